@@ -1,0 +1,203 @@
+// The module fastsb._C. Arrays arrive as addresses (0 for none) that fastsb.kernels.cpu has
+// checked and keeps alive; nothing here knows of torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "dispatch.h"
+#include "sampling/beta.h"
+#include "stack/plan.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace py = pybind11;
+
+namespace fastsb {
+namespace {
+
+// An array argument, which converts to whichever pointer the kernel takes.
+struct Address {
+  std::uintptr_t value;
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(value);
+  }
+};
+
+}  // namespace
+}  // namespace fastsb
+
+template <>
+struct py::detail::type_caster<fastsb::Address> {
+  PYBIND11_TYPE_CASTER(fastsb::Address, const_name("int"));
+  bool load(handle source, bool) {
+    value.value = reinterpret_cast<std::uintptr_t>(PyLong_AsVoidPtr(source.ptr()));
+    if (!PyErr_Occurred()) return true;
+    PyErr_Clear();
+    return false;
+  }
+};
+
+namespace fastsb {
+namespace {
+
+using A = Address;
+using Seed = std::uint64_t;
+constexpr py::call_guard<py::gil_scoped_release> kNoGil{};
+
+// Faulting in a large fresh buffer 4 KiB at a time costs more than computing its contents.
+void prefer_huge_pages([[maybe_unused]] A start, [[maybe_unused]] std::uintptr_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const std::uintptr_t begin = (start.value + kPage - 1) / kPage * kPage;
+  const std::uintptr_t end = (start.value + bytes) / kPage * kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+void bind_stack(py::module_& m) {
+  py::class_<StackPlan>(m, "StackPlan")
+      .def(py::init([](A masks, Index samples, Index layers, Index batch, Index width,
+                       bool shared_input, bool row_masks, float cutoff, bool taped, int threads) {
+        return StackPlan({samples, layers, batch, width, shared_input, row_masks, cutoff}, masks,
+                         taped, threads);
+      }))
+      .def("tape_size", &StackPlan::tape_size)
+      .def("forward_scratch", &StackPlan::forward_scratch)
+      .def("backward_scratch", &StackPlan::backward_scratch)
+      .def("predict_scratch", &StackPlan::predict_scratch)
+      .def(
+          "forward",
+          [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, A mean, A var,
+             A count, bool norm, bool fixed, float slope, A out, A tape, A scratch) {
+            const A none{0};
+            kernels().stack_forward(plan,
+                                    {h, masks, weight, bias, gain, shift, fixed ? mean : none,
+                                     fixed ? var : none, norm, slope},
+                                    {mean, var, fixed ? none : count}, out, tape, scratch);
+          },
+          kNoGil)
+      .def(
+          "predict",
+          [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, A mean, A var,
+             bool norm, float slope, A out, A scratch) {
+            kernels().stack_predict(
+                plan, {h, masks, weight, bias, gain, shift, mean, var, norm, slope}, out, scratch);
+          },
+          kNoGil)
+      .def(
+          "backward",
+          [](const StackPlan& plan, A masks, A weight, A gain, A shift, bool norm, bool fixed,
+             float slope, A grad_out, A tape, A grad_h, A grad_masks, A grad_weight, A grad_bias,
+             A grad_gain, A grad_shift, A scratch) {
+            kernels().stack_backward(
+                plan, {nullptr, masks, weight, nullptr, gain, shift, nullptr, nullptr, norm, slope},
+                norm && !fixed, grad_out, tape,
+                {grad_h, grad_masks, grad_weight, grad_bias, grad_gain, grad_shift}, scratch);
+          },
+          kNoGil);
+}
+
+template <auto Forward, auto Backward>
+void bind_relaxation(py::module_& m, const char* forward, const char* backward) {
+  m.def(
+      forward,
+      [](A logits, Index samples, Index rows, Index classes, Seed seed, float temperature,
+         bool hard, A out, int threads) {
+        (kernels().*Forward)({logits, samples, rows, classes, seed, temperature}, hard, out,
+                             threads);
+      },
+      kNoGil);
+  m.def(
+      backward,
+      [](A logits, Index samples, Index rows, Index classes, Seed seed, float temperature,
+         A grad_out, A grad, int threads) {
+        (kernels().*Backward)({logits, samples, rows, classes, seed, temperature}, grad_out, grad,
+                              threads);
+      },
+      kNoGil);
+}
+
+// Rejection sampling would never end on a NaN, so these return false for invalid sticks.
+void bind_sticks(py::module_& m) {
+  static constexpr auto valid = [](A a, A b, Index n) {
+    return all_positive_and_finite(a, n) && all_positive_and_finite(b, n);
+  };
+  m.def(
+      "structure_forward",
+      [](A a, A b, Index samples, Index layers, Index width, Seed seed, float temperature,
+         bool hard, A masks, A depths, int threads) {
+        if (!valid(a, b, layers)) return false;
+        kernels().structure_forward({a, b, samples, layers, width, seed, temperature}, hard, masks,
+                                    depths, threads);
+        return true;
+      },
+      kNoGil);
+  m.def(
+      "structure_backward",
+      [](A a, A b, Index samples, Index layers, Index width, Seed seed, float temperature, A depths,
+         A grad_masks, A grad_a, A grad_b, int threads) {
+        if (!valid(a, b, layers)) return false;
+        kernels().structure_backward({a, b, samples, layers, width, seed, temperature}, depths,
+                                     grad_masks, grad_a, grad_b, threads);
+        return true;
+      },
+      kNoGil);
+  m.def("beta_kl_forward", [](A a, A b, Index n, double alpha, double beta, A out) {
+    if (!valid(a, b, n)) return false;
+    beta_kl_forward(a, b, n, alpha, beta, out);
+    return true;
+  });
+  m.def("beta_kl_backward",
+        [](A a, A b, Index n, double alpha, double beta, A grad_out, A grad_a, A grad_b) {
+          if (!valid(a, b, n)) return false;
+          beta_kl_backward(a, b, n, alpha, beta, grad_out, grad_a, grad_b);
+          return true;
+        });
+}
+
+template <auto Rule>
+void bind_update(py::module_& m, const char* name) {
+  m.def(
+      name,
+      [](A param, A grad, A first, A second, A steps, Index layers, Index size, double lr,
+         double weight_decay, double beta1, double beta2, double eps, int threads) {
+        (kernels().*Rule)(
+            {param, grad, first, second, steps, layers, size, lr, weight_decay, beta1, beta2, eps},
+            threads);
+      },
+      kNoGil);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("supported_isas", supported_isas);
+  m.def("select_isa", select_isa);
+  m.def("active_isa", [] { return kernels().name; });
+#ifdef _OPENMP
+  m.attr("threaded") = true;
+#else
+  m.attr("threaded") = false;
+#endif
+  m.def("prefer_huge_pages", prefer_huge_pages);
+  m.def("uniforms", [](Seed seed, Index sample, Index first, Index n, A out) {
+    kernels().uniforms(seed, sample, first, n, out);
+  });
+  m.def("reached", [](A grad, Index layers, Index size) {
+    const float* values = grad;
+    while (layers > 0 && !kernels().any_live(values + (layers - 1) * size, size, 0)) --layers;
+    return layers;
+  });
+  bind_stack(m);
+  bind_relaxation<&Kernels::concrete_forward, &Kernels::concrete_backward>(m, "concrete_forward",
+                                                                           "concrete_backward");
+  bind_relaxation<&Kernels::gumbel_forward, &Kernels::gumbel_backward>(m, "gumbel_forward",
+                                                                       "gumbel_backward");
+  bind_sticks(m);
+  bind_update<&Kernels::adamw>(m, "adamw");
+  bind_update<&Kernels::sgd>(m, "sgd");
+}
+
+}  // namespace fastsb

@@ -1,0 +1,27 @@
+// The kernels of one instruction set. The build compiles each file that names FASTSB_ISA once for
+// each set, with that macro as its namespace.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels.h"
+
+namespace fastsb::FASTSB_ISA {
+
+#define FASTSB_DECLARE(name) std::remove_pointer_t<decltype(Kernels::name)> name
+FASTSB_DECLARE(any_live);
+FASTSB_DECLARE(stack_forward);
+FASTSB_DECLARE(stack_backward);
+FASTSB_DECLARE(stack_predict);
+FASTSB_DECLARE(uniforms);
+FASTSB_DECLARE(concrete_forward);
+FASTSB_DECLARE(concrete_backward);
+FASTSB_DECLARE(gumbel_forward);
+FASTSB_DECLARE(gumbel_backward);
+FASTSB_DECLARE(structure_forward);
+FASTSB_DECLARE(structure_backward);
+FASTSB_DECLARE(adamw);
+FASTSB_DECLARE(sgd);
+#undef FASTSB_DECLARE
+
+}  // namespace fastsb::FASTSB_ISA

@@ -1,0 +1,81 @@
+// What the bindings see of the kernels: their arguments, and one table of entry points for each
+// instruction set. Arrays are dense and row-major, and Python has checked them.
+#pragma once
+
+#include <cstdint>
+
+namespace fastsb {
+
+using Index = std::int64_t;
+
+constexpr Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
+constexpr Index round_up(Index n, Index d) { return ceil_div(n, d) * d; }
+
+class StackPlan;
+
+// bias, gain and shift may be null. Null mean and var ask for batch statistics.
+struct StackInputs {
+  const float *h, *masks, *weight, *bias, *gain, *shift, *mean, *var;
+  bool norm;
+  float slope;
+};
+
+// (L, M) each; null when nothing is tracked.
+struct RunningStats {
+  float *mean, *var;
+  std::int64_t* count;
+};
+
+// Shaped as the inputs; null where the gradient is not wanted.
+struct StackGrads {
+  float *h, *masks, *weight, *bias, *gain, *shift;
+};
+
+// `samples` draws from logits of shape (rows, classes). Concrete draws have one class.
+struct Relaxation {
+  const float* logits;
+  Index samples, rows, classes;
+  std::uint64_t seed;
+  float temperature;
+};
+
+struct Structure {
+  const float *a, *b;
+  Index samples, layers, width;
+  std::uint64_t seed;
+  float temperature;
+};
+
+// The first `layers` slices, of `size` values each, of a parameter and its optimiser state.
+struct Update {
+  float* param;
+  const float* grad;
+  float *first, *second;
+  std::int64_t* steps;
+  Index layers, size;
+  double lr, weight_decay, beta1, beta2, eps;
+};
+
+struct Kernels {
+  const char* name;
+  bool (*any_live)(const float* z, Index n, float cutoff);
+  void (*stack_forward)(const StackPlan&, const StackInputs&, const RunningStats&, float* out,
+                        float* tape, float* scratch);
+  void (*stack_backward)(const StackPlan&, const StackInputs&, bool batch_stats,
+                         const float* grad_out, const float* tape, const StackGrads&,
+                         float* scratch);
+  void (*stack_predict)(const StackPlan&, const StackInputs&, float* out, float* scratch);
+  void (*uniforms)(std::uint64_t seed, Index sample, Index first, Index n, float* out);
+  void (*concrete_forward)(const Relaxation&, bool hard, float* out, int threads);
+  void (*concrete_backward)(const Relaxation&, const float* grad_out, float* grad, int threads);
+  void (*gumbel_forward)(const Relaxation&, bool hard, float* out, int threads);
+  void (*gumbel_backward)(const Relaxation&, const float* grad_out, float* grad, int threads);
+  void (*structure_forward)(const Structure&, bool hard, float* masks, std::int64_t* depths,
+                            int threads);
+  void (*structure_backward)(const Structure&, const std::int64_t* depths, const float* grad_masks,
+                             float* grad_a, float* grad_b, int threads);
+  void (*adamw)(const Update&, int threads);
+  void (*sgd)(const Update&, int threads);
+};
+
+}  // namespace fastsb

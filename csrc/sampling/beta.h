@@ -1,0 +1,35 @@
+// The Beta distribution in double precision: draws, their gradients, and the KL divergence.
+// There are only a few sticks, so this is scalar code, compiled once.
+#pragma once
+
+#include "kernels.h"
+
+namespace fastsb {
+
+// A probability p as ln p and ln(1 - p): either may be far below what a double can hold of p.
+struct LogProbability {
+  double on, off;
+  double logit() const { return on - off; }
+};
+
+struct BetaGradient {
+  double a, b;
+};
+
+bool all_positive_and_finite(const float* values, Index n);
+
+LogProbability draw_stick(double a, double b, std::uint64_t seed, Index sample, Index layer);
+
+// The product of two probabilities.
+LogProbability operator*(LogProbability p, LogProbability q);
+
+// The implicit gradient of logit(nu) at a fixed quantile: -(dF/da, dF/db) / (dF/dlogit).
+BetaGradient stick_gradient(double a, double b, LogProbability nu);
+
+// KL(Beta(a, b) || Beta(alpha, beta)) of each of n sticks.
+void beta_kl_forward(const float* a, const float* b, Index n, double alpha, double beta,
+                     float* out);
+void beta_kl_backward(const float* a, const float* b, Index n, double alpha, double beta,
+                      const float* grad_out, float* grad_a, float* grad_b);
+
+}  // namespace fastsb

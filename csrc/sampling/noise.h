@@ -1,0 +1,83 @@
+// Vectors of noise from the Philox stream of the masks.
+#pragma once
+
+#include <algorithm>
+
+#include "sampling/philox.h"
+#include "simd/math.h"
+
+namespace fastsb::FASTSB_ISA {
+
+// Uniforms lie in [2^-24, 1 - 2^-24], so logistic noise is smaller than this.
+constexpr double kLogisticBound = 16.7;
+
+FASTSB_INLINE void multiply_words(Words x, std::uint32_t m, Words& high, Words& low) {
+  using Pairs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
+  const auto times_m = [m](Pairs v) FASTSB_LAMBDA {  // of the low word of each pair
+#if defined(__AVX512F__)
+    return (Pairs)_mm512_maskz_mul_epu32(0xff, (__m512i)v, _mm512_set1_epi64(m));
+#elif defined(__AVX2__)
+    return (Pairs)_mm256_mul_epu32((__m256i)v, _mm256_set1_epi64x(m));
+#elif defined(__x86_64__)
+    return (Pairs)_mm_mul_epu32((__m128i)v, _mm_set1_epi64x(m));
+#else
+    return (v & 0xffffffffu) * m;
+#endif
+  };
+  const Vec even = (Vec)times_m((Pairs)x), odd = (Vec)times_m((Pairs)x >> 32);
+  high = (Words)weave<1, 1>(even, odd), low = (Words)weave<1, 0>(even, odd);
+}
+
+// The 4 * kLanes uniforms from element 4 * index on: the top 23 bits of each word, centred.
+FASTSB_INLINE void uniform_block(std::uint64_t seed, Index sample, std::uint64_t index,
+                                 float* out) {
+  // Counters are dealt to the lanes so that transposing the quads puts the words in order.
+  const Words lanes = (Words)lane_numbers(), offset = (lanes & 3) * (kLanes / 4) + (lanes >> 2);
+  const Words low = offset + static_cast<std::uint32_t>(index);
+  const Words high = static_cast<std::uint32_t>(index >> 32) - (Words)(low < offset);
+  Words x[4] = {low, high, Words{} + static_cast<std::uint32_t>(sample), Words{}};
+  philox(seed, x, multiply_words);
+  Vec u[4];
+  FASTSB_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    u[i] = (__builtin_convertvector((Ints)(x[i] >> 9), Vec) + 0.5f) * 0x1p-23f;
+  }
+  transpose_quads(u);
+  FASTSB_UNROLL
+  for (int i = 0; i < 4; ++i) store(out + i * kLanes, u[i]);
+}
+
+// Calls body(i, u, left) for each vector u of the uniforms [first, first + n) of a sample, where
+// i counts from 0 and left = n - i. Lanes past `left` hold other valid uniforms.
+template <class Body>
+FASTSB_INLINE void for_uniforms(std::uint64_t seed, Index sample, Index first, Index n, Body body) {
+  constexpr Index kBatch = 512, kBlock = 4 * kLanes;
+  alignas(64) float buffer[kBatch + kBlock];
+  const Index skip = first % 4;
+  for (Index begin = 0; begin < n; begin += kBatch) {
+    const Index count = std::min(kBatch, n - begin);
+    for (Index i = 0; i < skip + round_up(count, kLanes); i += kBlock) {
+      uniform_block(seed, sample, (first + begin + i) / 4, buffer + i);
+    }
+    for (Index i = 0; i < count; i += kLanes) {
+      body(begin + i, load(buffer + skip + i), n - begin - i);
+    }
+  }
+}
+
+FASTSB_INLINE Vec logistic(Vec u) { return log(u / (1.0f - u)); }
+FASTSB_INLINE Vec gumbel(Vec u) { return -log(-log(u)); }
+
+// A Concrete draw, or the Bernoulli draw that it relaxes. A NaN logit stays NaN.
+FASTSB_INLINE Vec concrete(Vec logit, Vec u, float temperature, bool hard) {
+  const Vec x = logit + logistic(u);
+  if (hard) return x > 0.0f ? splat(1) : x <= 0.0f ? Vec{} : x;
+  return sigmoid(x / temperature);
+}
+
+// The derivative of the Concrete draw with respect to its logit.
+FASTSB_INLINE Vec concrete_slope(Vec logit, Vec u, float temperature) {
+  return sigmoid_slope((logit + logistic(u)) / temperature) / temperature;
+}
+
+}  // namespace fastsb::FASTSB_ISA

@@ -1,0 +1,143 @@
+// Register-tiled matrix products on unit-major rows. Operands are reached through callbacks, so
+// live rows are read where they lie and the epilogue runs on the accumulators.
+#pragma once
+
+#include <type_traits>
+
+#include "parallel.h"
+#include "simd/vec.h"
+
+namespace fastsb::FASTSB_ISA {
+
+// Accumulators, one row of the right operand and one broadcast fill the register file.
+constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
+constexpr int kDotRows = kRegisters == 32 ? 6 : 2, kDotColumns = 4;
+
+// Calls body with n, which is in [1, Most], as a compile-time constant.
+template <int Most, class Body>
+FASTSB_INLINE void with_constant(Index n, Body body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// Cuts `range` into runs of at most Most and calls body(begin, length). The last two runs share
+// what is left, since one very short tile would wait on the latency of its few accumulators.
+template <int Most, class Body>
+FASTSB_INLINE void for_tiles(Range range, Body body) {
+  for (Index i = range.begin; i < range.end;) {
+    const Index left = range.end - i;
+    const Index n = left >= 2 * Most ? Most : left > Most ? (left + 1) / 2 : left;
+    with_constant<Most>(n, [&](auto length) FASTSB_LAMBDA { body(i, length); });
+    i += n;
+  }
+}
+
+template <int R, int C, class Left, class Step, class Right, class Emit>
+__attribute__((noinline)) void product_tile(Index row, Index column, Range inner, const Left& left,
+                                            const Step& step, const Right& right,
+                                            const Emit& emit) {
+  const float* a[R];
+  Vec acc[R][C];
+  FASTSB_UNROLL
+  for (int r = 0; r < R; ++r) {
+    a[r] = left(row + r);
+    FASTSB_UNROLL
+    for (int c = 0; c < C; ++c) acc[r][c] = Vec{};
+  }
+  for (Index i = inner.begin; i < inner.end; ++i) {
+    const float* b = right(i) + column;
+    const Index at = step(i);
+    Vec x[C];
+    FASTSB_UNROLL
+    for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
+    FASTSB_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const Vec w = splat(a[r][at]);
+      FASTSB_UNROLL
+      for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
+    }
+  }
+  FASTSB_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const auto emit_row = emit(row + r);
+    FASTSB_UNROLL
+    for (int c = 0; c < C; ++c) emit_row(column + c * kLanes, acc[r][c]);
+  }
+}
+
+// emit(r)(b, sum over i in `inner` of left(r)[step(i)] * right(i)[b...]) for r in `rows` and each
+// vector b in [0, columns). Columns are the outer loop: their panel of `right` stays in cache.
+template <class Left, class Step, class Right, class Emit>
+void product(Range rows, Index columns, Range inner, Left left, Step step, Right right, Emit emit) {
+  for_tiles<kTileVectors>({0, columns / kLanes}, [&](Index vector, auto c) {
+    for_tiles<kTileRows>(rows, [&](Index row, auto r) FASTSB_LAMBDA {
+      product_tile<decltype(r)::value, decltype(c)::value>(row, vector * kLanes, inner, left, step,
+                                                           right, emit);
+    });
+  });
+}
+
+template <int R, class Left, class Right, class Out>
+__attribute__((noinline)) void dot_tiles(Index row, Range others, Range span, const Left& left,
+                                         const Right& right, const Out& out) {
+  const float* a[R];
+  float* target[R];
+  FASTSB_UNROLL
+  for (int r = 0; r < R; ++r) a[r] = left(row + r), target[r] = out(row + r);
+  for (Index j = others.begin; j < others.end; j += kDotColumns) {
+    const float* b[kDotColumns];
+    Vec acc[R][kDotColumns];
+    FASTSB_UNROLL
+    for (int c = 0; c < kDotColumns; ++c) {
+      b[c] = right(std::min(j + c, others.end - 1));
+      FASTSB_UNROLL
+      for (int r = 0; r < R; ++r) acc[r][c] = Vec{};
+    }
+    Index i = span.begin;
+    do {
+      Vec x[kDotColumns];
+      FASTSB_UNROLL
+      for (int c = 0; c < kDotColumns; ++c) x[c] = load(b[c] + i);
+      FASTSB_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vec y = load(a[r] + i);
+        FASTSB_UNROLL
+        for (int c = 0; c < kDotColumns; ++c) acc[r][c] = fma(y, x[c], acc[r][c]);
+      }
+    } while ((i += kLanes) < span.end);
+    FASTSB_UNROLL
+    for (int r = 0; r < R; ++r) {
+      typedef float UnalignedQuad __attribute__((vector_size(16), aligned(4)));
+      const Quad dots = sums(acc[r][0], acc[r][1], acc[r][2], acc[r][3]);
+      if (j + kDotColumns <= others.end) {
+        *reinterpret_cast<UnalignedQuad*>(target[r] + j) += dots;
+      } else {
+        FASTSB_UNROLL
+        for (int c = 0; c < kDotColumns - 1; ++c) {
+          if (j + c < others.end) target[r][j + c] += dots[c];
+        }
+      }
+    }
+  }
+}
+
+// out(r)[j] += dot(left(r), right(j)) over `columns` values, for r in `rows` and j in `others`.
+// The sum runs along the vector axis, so neither operand is transposed.
+template <class Left, class Right, class Out>
+void add_dots(Range rows, Range others, Index columns, Left left, Right right, Out out) {
+  constexpr Index kSpan = 512, kCachedFloats = 7168;  // a block of `right` stays in L1
+  for (Index begin = 0; begin < columns; begin += kSpan) {
+    const Range span{begin, std::min(begin + kSpan, columns)};
+    const Index block = kCachedFloats / span.size() / kDotColumns * kDotColumns;
+    for (Index j = others.begin; j < others.end; j += block) {
+      for_tiles<kDotRows>(rows, [&](Index row, auto r) FASTSB_LAMBDA {
+        dot_tiles<decltype(r)::value>(row, {j, std::min(j + block, others.end)}, span, left, right,
+                                      out);
+      });
+    }
+  }
+}
+
+}  // namespace fastsb::FASTSB_ISA

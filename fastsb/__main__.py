@@ -1,0 +1,5 @@
+import sys
+
+from fastsb.cli import main
+
+sys.exit(main())

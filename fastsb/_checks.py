@@ -1,0 +1,124 @@
+"""Argument checks. Each error says what was expected, what arrived and, where it helps, a remedy."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class InvalidSticksError(ValueError):
+    """The parameters of a Beta distribution are not positive and finite."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        name, values = ("b", b) if bool(((a > 0) & a.isfinite()).all()) else ("a", a)
+        bad = values[~((values > 0) & values.isfinite())][0].item()
+        super().__init__(
+            f"{name} must be positive and finite, got {bad}; "
+            "learn its logarithm, and lower the learning rate if training diverged"
+        )
+
+
+def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = int(value)
+    if not minimum <= value <= maximum:
+        bound = f"at least {minimum}" if value < minimum else f"at most {maximum}"
+        raise ValueError(f"{name} must be {bound}, got {value}")
+    return value
+
+
+def seed(value: Any) -> int:
+    """A seed given by the user, or for None one drawn from torch's generator."""
+    if value is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    return integer("seed", value, 0, 2**63 - 1)
+
+
+def number(name: str, value: Any, minimum: float = -math.inf, below: float = math.inf) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        value = float(value)
+    if not (minimum <= value < below and value > -math.inf):
+        bounds = f" and at least {minimum:g}" if minimum > -math.inf else ""
+        bounds += f" and below {below:g}" if below < math.inf else ""
+        raise ValueError(f"{name} must be finite{bounds}, got {value}")
+    return value
+
+
+def positive(name: str, value: Any) -> float:
+    value = number(name, value)
+    if not 1e-30 <= value <= 1e30:  # the kernels take it, and its inverse, as float32
+        raise ValueError(f"{name} must be positive (1e-30 to 1e30), got {value}")
+    return value
+
+
+def positive_pair(name: str, value: Any) -> tuple[float, float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair of positive numbers, got {value!r}")
+    return positive(f"{name}[0]", value[0]), positive(f"{name}[1]", value[1])
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+    return value
+
+
+def module(name: str, value: Any) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")
+
+
+def tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {type(value).__name__}; use torch.as_tensor"
+        )
+    if value.layout is not torch.strided or value.is_nested:
+        kind = "a nested tensor" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, got {kind}; make it dense first")
+
+
+def floating(name: str, value: Any) -> None:
+    tensor(name, value)
+    if value.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must have a floating-point dtype, got {value.dtype}; call .float() on it"
+        )
+
+
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(
+            f"{name} must be on the device of {other_name} ({other.device}), got {value.device}; "
+            "move it with .to()"
+        )
+
+
+def alike(name: str, value: Any, other_name: str, other: Tensor) -> None:
+    """A floating tensor on `other`'s device with its dtype; under autocast dtypes may differ."""
+    floating(name, value)
+    same_device(name, value, other_name, other)
+    if value.dtype is not other.dtype and not autocasting(other):
+        raise TypeError(
+            f"{name} must have the dtype of {other_name} ({other.dtype}), got {value.dtype}; "
+            "convert it with .to()"
+        )
+
+
+def shape(name: str, value: Tensor, axes: str, expected: tuple[int, ...]) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} must have shape {axes} = {expected}, got {tuple(value.shape)}")
+
+
+def autocasting(value: Tensor) -> bool:
+    kind = value.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)

@@ -1,0 +1,17 @@
+"""Synthetic data."""
+
+import numpy as np
+
+from fastsb import _checks
+
+
+def periodic_function(x: np.ndarray) -> np.ndarray:
+    """The noiseless test function of K C et al. (2021), whose frequency rises with x."""
+    return np.sin(6 * x) + 0.4 * x**2 - 0.1 * x**3 - x * np.cos(9 * np.sqrt(np.exp(x)))
+
+
+def periodic(rows: int, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """x (rows, 1), uniform on [-2, 2], and y (rows,) with Gaussian noise of scale 0.1."""
+    rng = np.random.default_rng(_checks.seed(seed))
+    x = rng.uniform(-2, 2, _checks.integer("rows", rows))
+    return x[:, None], periodic_function(x) + rng.normal(0, 0.1, len(x))

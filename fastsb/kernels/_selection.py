@@ -1,0 +1,90 @@
+"""Which backend runs a call."""
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastsb import _checks
+from fastsb.kernels.cpu import _extension
+
+_NAMES = ("auto", "cpu", "reference")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class _Choice(threading.local):
+    name: str | None = None
+
+
+_choice = _Choice()
+
+
+def backend(name: str) -> AbstractContextManager[None]:
+    """Chooses the backend for this thread within a `with` block.
+
+    "auto" (the default) runs float32 CPU tensors on the C++ kernels and everything else on the
+    PyTorch reference. "cpu" is the same but raises if the kernels are missing. "reference" always
+    uses PyTorch. The environment variable FASTSB_BACKEND sets the default for the process.
+    """
+    return _using(_checks.choice("backend", name, _NAMES))
+
+
+@contextmanager
+def _using(name: str) -> Iterator[None]:
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+_FROM_ENVIRONMENT = os.environ.get("FASTSB_BACKEND") or "auto"
+
+
+def _requested() -> str:
+    return _choice.name or _checks.choice("FASTSB_BACKEND", _FROM_ENVIRONMENT, _NAMES)
+
+
+@functools.cache
+def _warn_once() -> None:
+    message = f"fastsb is running its slow PyTorch reference: {_extension.problem}"
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
+def use_cpu_kernels(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether the C++ kernels take these tensors, which share a device and a dtype."""
+    name = _requested()
+    if name == "reference" or not first.is_cpu or first.dtype is not torch.float32:
+        return False
+    if _extension.problem:
+        if name == "cpu":
+            raise RuntimeError(f"the 'cpu' backend is not available: {_extension.problem}")
+        _warn_once()
+        return False
+    # Subclasses, torch.func wrappers and forward-mode tangents have no plain memory to hand over.
+    for value in (first, *others):
+        if value is not None and type(value) not in _PLAIN_TYPES:
+            return False
+    return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+
+
+def describe() -> dict[str, str]:
+    """The backend, instruction set and threads that a float32 CPU call gets, and why."""
+    name, threads = _requested(), f"{torch.get_num_threads()} (torch.get_num_threads())"
+    if name == "reference" or _extension.problem:
+        source = "fastsb.backend" if _choice.name else "FASTSB_BACKEND"
+        why = _extension.problem or f"chosen by {source}"
+        return {"backend": f"reference ({why})", "instruction set": "PyTorch's", "threads": threads}
+    native = _extension.native
+    why = "chosen by FASTSB_ISA from" if os.environ.get("FASTSB_ISA") else "the widest of"
+    return {
+        "backend": "cpu (the C++ kernels are built; other dtypes and devices use the reference)",
+        "instruction set": f"{native.active_isa()} ({why} {', '.join(native.supported_isas())})",
+        "threads": threads if native.threaded else "1 (the compiler had no OpenMP)",
+    }

@@ -1,0 +1,31 @@
+"""The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
+
+from fastsb.kernels.cpu._sampling import (
+    beta_kl,
+    beta_kl_backward,
+    concrete,
+    concrete_backward,
+    gumbel,
+    gumbel_backward,
+    structure,
+    structure_backward,
+)
+from fastsb.kernels.cpu._stack import stack, stack_backward, stack_with_tape
+from fastsb.kernels.cpu._update import adamw, reached, sgd
+
+__all__ = [
+    "adamw",
+    "beta_kl",
+    "beta_kl_backward",
+    "concrete",
+    "concrete_backward",
+    "gumbel",
+    "gumbel_backward",
+    "reached",
+    "sgd",
+    "stack",
+    "stack_backward",
+    "stack_with_tape",
+    "structure",
+    "structure_backward",
+]

@@ -1,0 +1,60 @@
+"""The memory that the kernels see."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels.cpu._extension import native
+
+_HUGE_FROM = 1 << 20  # floats
+_KEPT_SCRATCH = 1 << 24
+_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32) -> int:
+    """Where the `size` values of a caller's tensor start, or 0 for None.
+
+    The arguments of a call are checked earlier, with better messages. This last check also catches
+    a tensor whose data was swapped between the forward and the backward pass.
+    """
+    if tensor is None:
+        return 0
+    if tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous():
+        start = tensor.data_ptr()
+        if tensor.numel() == size and (start or not size):
+            return start
+    raise RuntimeError(
+        f"a kernel expected {size} contiguous {dtype} values in CPU memory, got shape "
+        f"{tuple(tensor.shape)}, {tensor.dtype} on {tensor.device}; "
+        "do not convert, resize or free a tensor between the forward and the backward pass"
+    )
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def empty(*shape: int) -> Tensor:
+    """Uninitialised float32, whatever torch's default dtype and device are."""
+    tensor = _FLOAT.new_empty(shape)
+    if tensor.numel() >= _HUGE_FROM:
+        native.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+class _Scratch(threading.local):
+    buffer = _FLOAT
+
+
+_scratch = _Scratch()
+
+
+def scratch(size: int) -> Tensor:
+    """Working memory for one call. A thread keeps up to 64 MiB, which saves faulting it in again."""
+    if size <= _scratch.buffer.numel():
+        return _scratch.buffer
+    buffer = empty(size)
+    if size <= _KEPT_SCRATCH:
+        _scratch.buffer = buffer
+    return buffer

@@ -1,0 +1,95 @@
+"""Launchers of the samplers and the Beta KL."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsb._checks import InvalidSticksError
+from fastsb.kernels.cpu._extension import native
+from fastsb.kernels.cpu._memory import address, empty
+
+
+def _relaxed(
+    kernel: Any, logits: Tensor, classes: int, seed: Tensor, samples: int, *settings: Any
+) -> None:
+    logits, size = logits.contiguous(), logits.numel()
+    sizes = samples, size // classes, classes
+    kernel(address(logits, size), *sizes, int(seed), *settings, torch.get_num_threads())
+
+
+def _draw(
+    kernel: Any, logits: Tensor, classes: int, seed: Tensor, samples: int, *settings: Any
+) -> Tensor:
+    out = empty(samples, *logits.shape)
+    _relaxed(kernel, logits, classes, seed, samples, *settings, out.data_ptr())
+    return out
+
+
+def _differentiate(
+    kernel: Any, grad: Tensor, logits: Tensor, classes: int, seed: Tensor, temperature: float
+) -> Tensor:
+    grad, out = grad.contiguous(), empty(*logits.shape)
+    upstream = address(grad, len(grad) * logits.numel())
+    _relaxed(kernel, logits, classes, seed, len(grad), temperature, upstream, out.data_ptr())
+    return out
+
+
+def concrete(logits: Tensor, seed: Tensor, samples: int, temperature: float, hard: bool) -> Tensor:
+    return _draw(native.concrete_forward, logits, 1, seed, samples, temperature, hard)
+
+
+def concrete_backward(grad: Tensor, logits: Tensor, seed: Tensor, temperature: float) -> Tensor:
+    return _differentiate(native.concrete_backward, grad, logits, 1, seed, temperature)
+
+
+def gumbel(logits: Tensor, seed: Tensor, samples: int, temperature: float, hard: bool) -> Tensor:
+    return _draw(native.gumbel_forward, logits, logits.shape[-1], seed, samples, temperature, hard)
+
+
+def gumbel_backward(grad: Tensor, logits: Tensor, seed: Tensor, temperature: float) -> Tensor:
+    return _differentiate(native.gumbel_backward, grad, logits, logits.shape[-1], seed, temperature)
+
+
+def _on_sticks(kernel: Any, a: Tensor, b: Tensor, *arguments: Any) -> None:
+    a, b, size = a.contiguous(), b.contiguous(), a.numel()
+    if not kernel(address(a, size), address(b, size), *arguments):
+        raise InvalidSticksError(a, b)
+
+
+def structure(
+    a: Tensor, b: Tensor, seed: Tensor, width: int, samples: int, temperature: float, hard: bool
+) -> tuple[Tensor, Tensor]:
+    masks, depths = empty(samples, a.numel(), width), a.new_empty(samples, dtype=torch.int64)
+    settings = samples, a.numel(), width, int(seed), temperature, hard
+    outputs = masks.data_ptr(), depths.data_ptr()
+    _on_sticks(native.structure_forward, a, b, *settings, *outputs, torch.get_num_threads())
+    return masks, depths
+
+
+def structure_backward(
+    grad: Tensor, a: Tensor, b: Tensor, seed: Tensor, depths: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    grad, layers, (samples, _, width) = grad.contiguous(), a.numel(), grad.shape
+    da, db = empty(layers), empty(layers)
+    settings = samples, layers, width, int(seed), temperature
+    inputs = address(depths, samples, torch.int64), address(grad, samples * layers * width)
+    outputs = da.data_ptr(), db.data_ptr()
+    threads = torch.get_num_threads()
+    _on_sticks(native.structure_backward, a, b, *settings, *inputs, *outputs, threads)
+    return da, db
+
+
+def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+    out = empty(*a.shape)
+    _on_sticks(native.beta_kl_forward, a, b, a.numel(), alpha, beta, out.data_ptr())
+    return out
+
+
+def beta_kl_backward(
+    grad: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float
+) -> tuple[Tensor, Tensor]:
+    grad, da, db = grad.contiguous(), empty(*a.shape), empty(*a.shape)
+    arrays = address(grad, a.numel()), da.data_ptr(), db.data_ptr()
+    _on_sticks(native.beta_kl_backward, a, b, a.numel(), alpha, beta, *arrays)
+    return da, db

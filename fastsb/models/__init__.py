@@ -1,0 +1,5 @@
+"""Whole networks. Each maps (B, ...) to (B, outputs), or to (S, B, outputs) given `num_samples`."""
+
+from fastsb.models._mlp import MLP
+
+__all__ = ["MLP"]

@@ -1,0 +1,5 @@
+"""Layers to drop into any PyTorch model."""
+
+from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
+
+__all__ = ["AdaptiveDepthMLP", "MaskedResidualLinear"]

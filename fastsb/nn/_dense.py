@@ -1,0 +1,133 @@
+"""The dense masked residual layer, and the stack of them that infers its depth."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import fastsb.functional as SF
+from fastsb import _checks
+from fastsb.nn._sticks import Sticks
+from fastsb.nn._units import Units
+
+
+class MaskedResidualLinear(Units):
+    """layer(h, mask) = BatchNorm(LeakyReLU(W h + b)) * mask + h, computing only the live units.
+
+    See `fastsb.functional.masked_residual_linear` for the shapes and the options. In eval(), a unit
+    that was never live in training adds nothing.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        bias: bool = True,
+        norm: bool = True,
+        cutoff: float | None = 1e-4,
+        negative_slope: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        units = (_checks.integer("features", features),)
+        super().__init__(units, units, bias, norm, cutoff, negative_slope, device, dtype)
+        self.features = units[0]
+
+    def forward(self, h: Tensor, mask: Tensor) -> Tensor:
+        return self._apply_units(SF.masked_residual_linear, h, mask)
+
+    def extra_repr(self) -> str:
+        return f"features={self.features}, bias={self.bias is not None}, norm={self.norm}"
+
+
+class AdaptiveDepthMLP(Units):
+    """A stack of masked residual layers that infers its depth and dropout (K C et al. 2021).
+
+    Add `fastsb.kl_loss` to the loss. The cost follows the inferred depth, not `max_depth`.
+
+    Args:
+        features: The width M of the input, every layer and the output.
+        max_depth: The truncation K.
+        prior: (α, β) of each stick's Beta prior. A larger α / β favours deeper networks.
+        temperature: Of the Concrete masks in training.
+        start: (a, b) at which the first `start_depth` sticks start; the rest start at the prior.
+        start_depth: See `start`.
+        mask_input: The authors' form: the first stick masks the input, which counts as a layer, so
+            there are `max_depth - 1` residual layers.
+        bias, norm, cutoff, negative_slope: As in `fastsb.functional.masked_residual_stack`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        max_depth: int = 16,
+        *,
+        prior: tuple[float, float] = (1.1, 2.0),
+        temperature: float = 0.1,
+        start: tuple[float, float] = (8.0, 1.0),
+        start_depth: int = 4,
+        mask_input: bool = False,
+        bias: bool = True,
+        norm: bool = True,
+        cutoff: float | None = 1e-4,
+        negative_slope: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        features = _checks.integer("features", features)
+        max_depth = _checks.integer("max_depth", max_depth, 2 if mask_input else 1)
+        units = (max_depth - bool(mask_input), features)
+        super().__init__(units, (features,), bias, norm, cutoff, negative_slope, device, dtype)
+        self.features, self.max_depth, self.mask_input = features, max_depth, bool(mask_input)
+        self.sticks = Sticks(
+            features, max_depth, prior, temperature, start, start_depth, device, dtype
+        )
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.sticks.reset_parameters()
+
+    def forward(
+        self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
+    ) -> Tensor:
+        """Maps (..., M) to (..., M); all the leading axes are rows of the batch.
+
+        A plain call draws one structure in training and uses the expected masks in eval().
+        `num_samples` draws that many and adds a first axis for them. `sample_dim` names an axis of
+        `x` that already holds samples, each of which gets a structure. Draws in eval() are hard.
+        """
+        _checks.alike("x", x, "the layer", self.weight)
+        if x.dim() == 0 or x.shape[-1] != self.features:
+            raise ValueError(
+                f"x must have {self.features} features on its last axis, got shape "
+                f"{tuple(x.shape)}; put an nn.Linear in front to change the width"
+            )
+        if sample_dim is None:
+            h = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), self.features)
+            out = self._run(h, num_samples)
+            if num_samples is None:
+                return out.view(x.shape)
+            return out if x.dim() == 2 else out.view(len(out), *x.shape)
+        axis = _checks.integer("sample_dim", sample_dim, -x.dim(), x.dim() - 1) % x.dim()
+        if axis == x.dim() - 1 or num_samples not in (None, x.shape[axis]):
+            raise ValueError(
+                "sample_dim must name an axis before the features, of length num_samples if that is "
+                f"given; got sample_dim={sample_dim}, num_samples={num_samples} and x of shape "
+                f"{tuple(x.shape)}"
+            )
+        x = x.movedim(axis, 0)
+        h = x.reshape(len(x), math.prod(x.shape[1:-1]), self.features)
+        return self._run(h, len(x)).view(x.shape).movedim(0, axis)
+
+    def _run(self, h: Tensor, num_samples: int | None) -> Tensor:
+        masks = self.sticks(num_samples)
+        if self.mask_input:
+            first, masks = masks[:, :1], masks[:, 1:]
+            h = h * (first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first))
+        return self._apply_units(SF.masked_residual_stack, h, masks)
+
+    def extra_repr(self) -> str:
+        return (
+            f"features={self.features}, max_depth={self.max_depth}, "
+            f"bias={self.bias is not None}, norm={self.norm}"
+        )

@@ -1,0 +1,100 @@
+"""Running any model on several sampled structures."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+
+_VALUES_PER_CHUNK = 16_384  # rows times samples
+
+
+class _Sampling(threading.local):
+    """Set within `sample`: layers in eval() then draw from it instead of using expected masks."""
+
+    generator: torch.Generator | None = None
+
+
+sampling = _Sampling()
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_num_samples(kind: type[nn.Module]) -> bool:
+    return "num_samples" in inspect.signature(kind.forward).parameters
+
+
+def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
+    """(S, B, ...) outputs: in one call if `forward` takes `num_samples`, else in S calls."""
+    batched = _takes_num_samples(type(model))
+    outputs = (
+        [model(x, num_samples=num_samples)] if batched else [model(x) for _ in range(num_samples)]
+    )
+    _checks.tensor("the model's output", outputs[0])
+    out = outputs[0] if batched else torch.stack(outputs)
+    if out.shape[:2] != (num_samples, x.shape[0]):
+        raise ValueError(
+            f"the model's draws must have shape (samples, rows, ...) = ({num_samples}, "
+            f"{x.shape[0]}, ...), got {tuple(out.shape)}; keep the rows on the first axis"
+        )
+    return out
+
+
+@contextmanager
+def _drawing(model: nn.Module, generator: torch.Generator) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    previous, sampling.generator = sampling.generator, generator
+    try:
+        if training:
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        sampling.generator = previous
+        for module in training:
+            module.training = True
+
+
+def sample(
+    model: nn.Module,
+    x: Tensor,
+    num_samples: int = 32,
+    *,
+    seed: int | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """The outputs (num_samples, B, ...) of `model` under hard structures drawn from its posterior.
+
+    The model runs in eval() without gradients, and its mode is restored. The rows of `x`, on its
+    first axis, go through `chunk_size` at a time, every chunk with the same structures. A `seed`
+    fixes those and leaves torch's generator alone.
+
+    A model whose `forward` takes `num_samples` and puts that axis first is called once for each
+    chunk; any other model is called once for each sample too. For class probabilities, average the
+    softmax of the draws, not the logits.
+    """
+    _checks.module("model", model)
+    _checks.tensor("x", x)
+    if x.dim() == 0:
+        raise ValueError("x must have its rows on the first axis, got a scalar")
+    num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
+    if chunk_size is None:
+        together = num_samples if _takes_num_samples(type(model)) else 8
+        chunk_size = max(1, _VALUES_PER_CHUNK // together // 64) * 64
+    chunk_size = _checks.integer("chunk_size", chunk_size)
+    generator = torch.Generator()
+    with _drawing(model, generator):
+        out = None
+        for start in range(0, max(len(x), 1), chunk_size):
+            generator.manual_seed(seed)
+            part = run_samples(model, x[start : start + chunk_size], num_samples)
+            if len(x) <= chunk_size:
+                return part
+            out = part.new_empty(num_samples, len(x), *part.shape[2:]) if out is None else out
+            out[:, start : start + chunk_size] = part
+    assert out is not None
+    return out

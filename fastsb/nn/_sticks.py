@@ -1,0 +1,87 @@
+"""The stick-breaking posterior over a stack's depth and dropout, and its KL term."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb import _checks
+from fastsb.functional._common import widen
+from fastsb.nn._draws import sampling
+
+# A layer counts towards the reported depth from this expected keep rate on.
+KEPT_FROM = 0.05
+
+
+class Sticks(nn.Module):
+    """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms."""
+
+    def __init__(
+        self,
+        width: int,
+        max_depth: int,
+        prior: tuple[float, float],
+        temperature: float,
+        start: tuple[float, float],
+        start_depth: int,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.prior = _checks.positive_pair("prior", prior)
+        self.temperature = _checks.positive("temperature", temperature)
+        self.start = _checks.positive_pair("start", start)
+        self.start_depth = _checks.integer("start_depth", start_depth, 0)
+        self.log_a = nn.Parameter(torch.empty(max_depth, device=device, dtype=dtype))
+        self.log_b = nn.Parameter(torch.empty(max_depth, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Only the first sticks start open: were all open, the cost would grow with max_depth."""
+        for log, start, prior in zip((self.log_a, self.log_b), self.start, self.prior, strict=True):
+            log.fill_(math.log(prior))
+            log[: self.start_depth] = math.log(start)
+
+    def concentrations(self) -> tuple[Tensor, Tensor]:
+        """a and b, in float32 at least."""
+        return widen(self.log_a).exp(), widen(self.log_b).exp()
+
+    def keep_rates(self) -> Tensor:
+        """E[π_k], the product of the sticks' means a / (a + b)."""
+        return torch.sigmoid(widen(self.log_a) - widen(self.log_b)).cumprod(0)
+
+    def kl(self) -> Tensor:
+        return SF.beta_kl(*self.concentrations(), *self.prior).sum()
+
+    def forward(self, num_samples: int | None) -> Tensor:
+        """Masks (S, K, M): relaxed in training, hard in eval(), or expected if none is asked for."""
+        if num_samples is None and not self.training and sampling.generator is None:
+            masks = self.keep_rates()[None, :, None].expand(1, -1, self.width)
+        else:
+            masks = SF.sample_structure(
+                *self.concentrations(),
+                self.width,
+                1 if num_samples is None else num_samples,
+                temperature=self.temperature,
+                hard=not self.training,
+                generator=sampling.generator,
+            ).masks
+        return masks if masks.dtype is self.log_a.dtype else masks.to(self.log_a.dtype)
+
+    def extra_repr(self) -> str:
+        return f"prior={self.prior}, temperature={self.temperature}"
+
+
+def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
+    """The term to add to a loss that is a mean over rows: the sticks' KL over `dataset_size`.
+
+    It sums over every fastsb layer in `model` (zero if there is none), and depends on the
+    parameters alone. `dataset_size` is the number of training rows, not the size of a batch.
+    """
+    _checks.module("model", model)
+    rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
+    terms = [module.kl() for module in model.modules() if isinstance(module, Sticks)]
+    return sum(terms[1:], terms[0]) / rows if terms else torch.zeros(())

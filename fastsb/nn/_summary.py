@@ -1,0 +1,96 @@
+"""What a model has inferred about its size."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fastsb import _checks
+from fastsb.kernels import reference
+from fastsb.nn._dense import AdaptiveDepthMLP
+from fastsb.nn._sticks import KEPT_FROM
+
+_DRAWS = 2000
+
+
+@dataclass(frozen=True)
+class StackSummary:
+    """One adaptive stack.
+
+    Attributes:
+        name: Its path in the model.
+        depth: The number of layers with E[π_k] ≥ 0.05.
+        depth_posterior: For d = 0..K, the probability that exactly d layers have π_k ≥ 0.05.
+        keep_rates: E[π_k] for each layer; the dropout rate is one minus this.
+        live_parameters: The expected number of its parameters that one sampled network uses.
+        parameters: The number that it stores.
+    """
+
+    name: str
+    depth: int
+    depth_posterior: tuple[float, ...]
+    keep_rates: tuple[float, ...]
+    live_parameters: int
+    parameters: int
+
+    def __str__(self) -> str:
+        most = len(self.keep_rates)
+        rates = " ".join(f"{rate:.2f}" for rate in self.keep_rates[: self.depth + 1])
+        likely = (f"{d}: {p:.0%}" for d, p in enumerate(self.depth_posterior) if p >= 0.01)
+        lines = [
+            f"{self.name or 'stack'}: depth {self.depth} of at most {most}",
+            f"  keep rates       {rates}{' ...' if self.depth + 1 < most else ''}",
+            f"  depth posterior  {', '.join(likely)}",
+        ]
+        if self.depth == most:
+            lines.append("  every layer is in use: a larger max_depth may fit better")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A model's adaptive stacks, and its parameter counts with every other layer included."""
+
+    stacks: tuple[StackSummary, ...]
+    live_parameters: int
+    parameters: int
+
+    @property
+    def depth(self) -> int:
+        """The depths of the stacks, added up."""
+        return sum(stack.depth for stack in self.stacks)
+
+    def __str__(self) -> str:
+        count = f"live parameters: {self.live_parameters:,} of {self.parameters:,}"
+        return "\n".join([*map(str, self.stacks), count])
+
+
+def _summarise(name: str, stack: AdaptiveDepthMLP) -> StackSummary:
+    rates = stack.sticks.keep_rates().cpu()
+    a, b = (value.cpu() for value in stack.sticks.concentrations())
+    log_pi, _ = reference.log_keep_rates(a, b, torch.tensor(0, device="cpu"), _DRAWS)
+    depths = (log_pi >= math.log(KEPT_FROM)).sum(1).bincount(minlength=len(rates) + 1)
+    stored = sum(p.numel() for p in stack.parameters(recurse=False))
+    return StackSummary(
+        name=name,
+        depth=int((rates >= KEPT_FROM).sum()),
+        depth_posterior=tuple((depths.double() / _DRAWS).tolist()),
+        keep_rates=tuple(rates.tolist()),
+        live_parameters=round(stored * float(rates[-len(stack.weight) :].mean())),
+        parameters=stored,
+    )
+
+
+@torch.no_grad()
+def summary(model: nn.Module) -> Summary:
+    """The depth posterior, keep rates and live parameters of each adaptive stack; print it."""
+    _checks.module("model", model)
+    stacks = tuple(
+        _summarise(name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, AdaptiveDepthMLP)
+    )
+    stored = sum(p.numel() for p in model.parameters())
+    dropped = sum(stack.parameters - stack.live_parameters for stack in stacks)
+    return Summary(stacks, stored - dropped, stored)

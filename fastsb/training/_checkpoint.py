@@ -1,0 +1,56 @@
+"""Training checkpoints: one safetensors file with a JSON header. See docs/training.md."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsb._files import write_atomically
+
+_KEY, _VERSION = "fastsb.checkpoint", 1
+_REMEDY = "pass another checkpoint path, or delete the file to start again"
+
+
+def fingerprint(*tensors: Tensor) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def write(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    from safetensors.torch import save
+
+    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+    copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+    write_atomically(path, save(copies, {_KEY: json.dumps({"version": _VERSION, **header})}))
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        newer = header["version"] > _VERSION
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a whole fastsb checkpoint ({error}); {_REMEDY}") from error
+    if newer:
+        raise ValueError(
+            f"{path} has checkpoint format {header['version']}, and this fastsb reads up to "
+            f"{_VERSION}; upgrade fastsb"
+        )
+    return header, tensors
+
+
+def check_matches(path: Path, saved: dict[str, Any], expected: dict[str, Any]) -> None:
+    for name in sorted(saved.keys() | expected.keys()):
+        if saved.get(name) != expected.get(name):
+            raise ValueError(
+                f"{path} belongs to another run: its {name} is {saved.get(name, 'missing')}, and "
+                f"this run's is {expected.get(name, 'missing')}; {_REMEDY}"
+            )

@@ -1,0 +1,112 @@
+"""Likelihoods: how a model's draws (S, B, outputs) score against targets."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+from fastsb import _checks
+from fastsb.training._data import as_tensor, check_finite
+from fastsb.training._mixture import LOG_ROOT_TWO_PI, GaussianMixture
+
+
+class Likelihood(nn.Module, ABC):
+    @abstractmethod
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        """`y` in the form that `forward` takes, checked against the outputs in some `draws`."""
+
+    @abstractmethod
+    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
+        """The negative log-likelihood, averaged over samples and rows."""
+
+    @abstractmethod
+    def predictive(self, draws: Tensor) -> Any:
+        """The mixture over the samples: a distribution with `log_prob`."""
+
+
+def _check_draws(draws: Tensor) -> None:
+    _checks.floating("draws", draws)
+    if draws.dim() != 3:
+        raise ValueError(
+            f"draws must have shape (samples, rows, outputs), got {tuple(draws.shape)}; "
+            "the model must return (rows, outputs) for each sample"
+        )
+
+
+class GaussianLikelihood(Likelihood):
+    """Gaussian noise with a learned scale, which starts at `scale`: standardise the targets.
+
+    A scale learned on the training rows gives poor intervals; `calibrate` refits it.
+    """
+
+    def __init__(self, scale: float = 1.0) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.tensor(math.log(_checks.positive("scale", scale))))
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        _check_draws(draws)
+        y = check_finite(name, as_tensor(name, y).to(draws))
+        y = y[:, None] if y.dim() == 1 else y
+        _checks.shape(name, y, "(rows, the model's outputs)", (len(y), draws.shape[2]))
+        return y
+
+    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
+        _check_draws(draws)
+        _checks.floating("y", y)
+        y = y[:, None] if y.dim() == 1 else y
+        _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
+        log_scale = self.log_scale
+        error = F.mse_loss(draws, y.expand_as(draws))
+        nll = torch.addcmul(log_scale + LOG_ROOT_TWO_PI, error, (-2 * log_scale).exp(), value=0.5)
+        return nll if y.shape[1] == 1 else nll * y.shape[1]
+
+    def predictive(self, draws: Tensor) -> GaussianMixture:
+        _check_draws(draws)
+        return GaussianMixture(draws.squeeze(2), self.log_scale.detach().exp().to(draws))
+
+    @torch.no_grad()
+    def calibrate(self, draws: Tensor, y: Any) -> None:
+        """Sets the scale that best explains held-out `y`, given `fastsb.sample` of those rows."""
+        y = self._targets("y", y, draws)
+        _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
+        _checks.integer("the number of held-out rows", len(y), 2)
+        squares = (check_finite("draws", draws) - y).double() ** 2
+        variance = squares.mean()
+        for _ in range(100):  # EM, as the component that explains a row is latent
+            variance = variance.clamp(min=1e-24)
+            variance = (torch.softmax(-0.5 * squares / variance, 0) * squares).sum(0).mean()
+        self.log_scale.copy_(0.5 * variance.clamp(min=1e-24).log())
+
+
+class CategoricalLikelihood(Likelihood):
+    """Classes numbered from 0, with the model's outputs as their logits."""
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        _check_draws(draws)
+        y, classes = as_tensor(name, y).to(draws.device), draws.shape[2]
+        y = y[:, 0] if y.shape[1:] == (1,) else y
+        _checks.shape(name, y, "(rows,)", (len(y),))
+        labels = y.long()
+        wrong = (labels != y) | (labels < 0) | (labels >= classes)
+        if bool(wrong.any()):
+            row = int(wrong.nonzero()[0])
+            raise ValueError(
+                f"{name} must hold class numbers from 0 to {classes - 1}, got {y[row].item()} in "
+                f"row {row}; give the model one output for each class"
+            )
+        return labels
+
+    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
+        _check_draws(draws)
+        _checks.tensor("y", y)
+        _checks.shape("y", y, "(rows,)", (draws.shape[1],))
+        return F.cross_entropy(draws.flatten(0, 1), y.repeat(len(draws)))
+
+    def predictive(self, draws: Tensor) -> Categorical:
+        """Averages the samples' probabilities, never their logits."""
+        _check_draws(draws)
+        return Categorical(logits=draws.log_softmax(2).logsumexp(0), validate_args=False)

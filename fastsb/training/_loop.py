@@ -1,0 +1,172 @@
+"""The training loop."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.nn._draws import sample
+from fastsb.training._checkpoint import fingerprint
+from fastsb.training._data import as_inputs, count_batches
+from fastsb.training._likelihoods import Likelihood
+from fastsb.training._run import History, Run
+from fastsb.training._settings import Settings
+
+_DEFAULT_STEPS, _VALIDATION_SAMPLES = 3000, 16
+
+
+def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
+    _checks.module("model", model)
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            f"likelihood must be GaussianLikelihood() or CategoricalLikelihood(), got {likelihood!r}"
+        )
+
+
+def _table(
+    model: nn.Module, likelihood: Likelihood, x: Any, y: Any, prefix: str = ""
+) -> tuple[Tensor, Tensor]:
+    """Checked inputs and targets. A trial prediction finds any mismatch before training starts."""
+    x = as_inputs(f"{prefix}x", x, model)
+    if len(x) == 0:
+        raise ValueError(f"{prefix}x must have at least one row, got shape {tuple(x.shape)}")
+    y = likelihood._targets(f"{prefix}y", y, sample(model, x[:2], 1, seed=0))
+    if len(y) != len(x):
+        raise ValueError(f"{prefix}y must have a row for each of the {len(x)} in x, got {len(y)}")
+    return x, y
+
+
+def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
+    """Each epoch has a seed of its own, so a resumed run needs no generator state."""
+    settings, epoch = run.settings, len(run.history.loss)
+    seed = int(np.random.SeedSequence([run.seed, epoch]).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if x.is_cuda:
+        torch.cuda.default_generators[x.device.index].manual_seed(seed)
+    order = torch.randperm(len(x), device="cpu").to(x.device)
+    batches = order.tensor_split(count_batches(len(x), settings.batch_size))
+    total = 0.0
+    for i, rows in enumerate(batches):
+        lr = settings.learning_rate((epoch + i / len(batches)) / settings.epochs)
+        total += run.step(x.index_select(0, rows), y.index_select(0, rows), lr) * rows.numel()
+    return total / len(x)
+
+
+def _validate(run: Run, x: Tensor, y: Tensor) -> float:
+    draws = sample(run.model, x, _VALIDATION_SAMPLES, seed=run.seed)
+    return -float(run.likelihood.predictive(draws).log_prob(y).sum()) / len(x)
+
+
+def fit(
+    model: nn.Module,
+    likelihood: Likelihood,
+    x: Any,
+    y: Any,
+    *,
+    epochs: int | None = None,
+    batch_size: int = 128,
+    num_samples: int = 5,
+    optimizer: str = "adamw",
+    lr: float = 1e-2,
+    weight_decay: float = 0.05,
+    momentum: float = 0.9,
+    schedule: str = "cosine",
+    validation: tuple[Any, Any] | None = None,
+    patience: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 30.0,
+    progress: bool | None = None,
+    seed: int | None = None,
+) -> History:
+    """Trains `model` and `likelihood` in place on the negative ELBO, and leaves them in eval().
+
+    Args:
+        model: Any module from (B, ...) to (B, outputs); see `fastsb.sample` for how it is called.
+        likelihood: `GaussianLikelihood()` or `CategoricalLikelihood()`.
+        x: Inputs, as a tensor or an array with rows on the first axis.
+        y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers.
+        epochs: By default, as many as make 3,000 steps.
+        batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
+        num_samples: Structures drawn for each step.
+        optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
+        lr: The initial learning rate.
+        weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD.
+        momentum: Of SGD.
+        schedule: "cosine" decay to zero, or "constant".
+        validation: (x, y) to score after each epoch.
+        patience: Stop after this many epochs without a better validation score, and end with the
+            weights of the best epoch.
+        checkpoint: A file to save the run in. If it exists, the run resumes from it.
+        checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.
+        progress: Show a bar; by default only on a terminal.
+        seed: Fixes the batches and the draws, and leaves torch's generator as it was.
+
+    Raises:
+        FloatingPointError: If training diverges. The last checkpoint is left as it was.
+    """
+    from tqdm import tqdm
+
+    _check_pair(model, likelihood)
+    x, y = _table(model, likelihood, x, y)
+    if validation is not None:
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise TypeError(f"validation must be a pair (x, y), got {type(validation).__name__}")
+        validation = _table(model, likelihood, validation[0], validation[1], "validation ")
+    elif patience is not None:
+        raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
+    batch_size = _checks.integer("batch_size", batch_size)
+    if epochs is None:
+        epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x), batch_size))
+    settings = Settings(
+        epochs, batch_size, num_samples, optimizer, lr, weight_decay, momentum, schedule, patience
+    )
+    interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
+    run = Run(model, likelihood.to(x.device), len(x), settings, _checks.seed(seed))
+
+    path = None if checkpoint is None else Path(checkpoint)
+    data = fingerprint(x, y, *(validation or ())) if path else ""
+    if path and path.exists():
+        run.resume(path, data, adopt_seed=seed is None)
+    elif path:
+        run.save(path, data)  # a path that cannot be written fails now, not after the work
+
+    hidden = None if progress is None else not progress
+    model.train()
+    with (
+        tqdm(total=epochs, initial=len(run.history.loss), unit="epoch", disable=hidden) as bar,
+        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        torch.enable_grad(),
+    ):
+        saved_at = time.monotonic()
+        while not run.done:
+            loss = _epoch(run, x, y)
+            score = None if validation is None else _validate(run, *validation)
+            run.record(loss, score)
+            due = time.monotonic() - saved_at >= interval
+            if run.done or (path and due):
+                run.check_weights()
+                if path:
+                    run.save(path, data)
+                    saved_at = time.monotonic()
+            note = "" if score is None else f", validation {score:.3f}"
+            bar.set_postfix_str(f"loss {loss:.3f}{note}", refresh=False)
+            bar.update()
+    run.finish()
+    return run.history
+
+
+def predict(
+    model: nn.Module, likelihood: Likelihood, x: Any, *, num_samples: int = 100, seed: int = 0
+) -> Any:
+    """The predictive distribution for each row of `x`, mixed over sampled structures.
+
+    It is a `GaussianMixture` for a regression and a `torch.distributions.Categorical` for classes.
+    """
+    _check_pair(model, likelihood)
+    return likelihood.predictive(sample(model, as_inputs("x", x, model), num_samples, seed=seed))

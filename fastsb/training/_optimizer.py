@@ -1,0 +1,81 @@
+"""AdamW and SGD that update only the layers that a step reached."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastsb.kernels import cpu, reference
+from fastsb.kernels._selection import use_cpu_kernels
+from fastsb.kernels._types import UpdateRule
+from fastsb.nn._units import Units
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
+
+class _Slot(NamedTuple):
+    name: str
+    param: Tensor
+    state: tuple[Tensor, ...]  # the step count of each slice, then the moments
+    decays: bool
+    kernels: Any
+
+
+class LayerwiseOptimizer:
+    """A packed parameter has a step count for each layer; layers past the last one with a gradient
+    keep their weights, moments and counts. Reading that depth from the gradients makes it the
+    maximum over whatever was added into them: samples, accumulation steps or processes.
+
+    Weight decay applies to matrices and filters, not to biases, gains, sticks or noise scales.
+    """
+
+    def __init__(self, root: nn.Module, kind: str, weight_decay: float, momentum: float) -> None:
+        self._kind, self._weight_decay = kind, weight_decay
+        self._betas = _BETAS if kind == "adamw" else (momentum, 0.0)
+        self._stacks: list[list[_Slot]] = []
+        self._plain: list[_Slot] = []
+        names = {p: name for name, p in root.named_parameters() if p.requires_grad}
+        for module in root.modules():
+            packed = isinstance(module, Units) and module.packed
+            own = [p for p in module.parameters(recurse=False) if p in names]
+            slots = [self._slot(names.pop(p), p, packed) for p in own]
+            if packed and slots:
+                self._stacks.append(slots)
+            else:
+                self._plain += slots
+        self._slots = [*self._plain, *(slot for stack in self._stacks for slot in stack)]
+        self.parameters = [slot.param for slot in self._slots]
+
+    def _slot(self, name: str, param: Tensor, packed: bool) -> _Slot:
+        steps = param.new_zeros(len(param) if packed else 1, dtype=torch.int64)
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        moments = [
+            param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + (self._kind == "adamw"))
+        ]
+        kernels = cpu if param.is_contiguous() and use_cpu_kernels(param) else reference
+        return _Slot(name, param, (steps, *moments), param.dim() - packed >= 2, kernels)
+
+    def zero_grad(self) -> None:
+        for param in self.parameters:
+            param.grad = None
+
+    def _update(self, slots: Iterable[_Slot], layers: int, rules: list[UpdateRule]) -> None:
+        for _, param, state, decays, kernels in slots:
+            if (grad := param.grad) is not None:
+                grad = grad.to_dense() if grad.is_sparse else grad
+                getattr(kernels, self._kind)(param, grad, state, layers, rules[decays])
+
+    def step(self, lr: float) -> None:
+        rules = [UpdateRule(lr, d, *self._betas, _EPSILON) for d in (0.0, self._weight_decay)]
+        self._update(self._plain, 1, rules)
+        for slots in self._stacks:
+            # The per-unit gradients tell the depth at a fraction of the cost of reading dW.
+            witnesses = [slot for slot in slots if not slot.decays] or slots
+            depths = [s.kernels.reached(g) for s in witnesses if (g := s.param.grad) is not None]
+            self._update(slots, max(depths, default=0), rules)
+        torch.autograd.graph.increment_version(self.parameters)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state itself, by name: read it to save, and copy into it to resume."""
+        return {f"{s.name}.{i}": value for s in self._slots for i, value in enumerate(s.state)}

@@ -1,0 +1,127 @@
+"""The state of a training run: what a step changes, and what a checkpoint keeps."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb._checks import InvalidSticksError
+from fastsb.nn._draws import run_samples
+from fastsb.nn._sticks import kl_loss
+from fastsb.training import _checkpoint
+from fastsb.training._likelihoods import Likelihood
+from fastsb.training._optimizer import LayerwiseOptimizer
+from fastsb.training._settings import Settings
+
+
+@dataclass
+class History:
+    """One value for each epoch.
+
+    Attributes:
+        loss: The negative log-likelihood plus the KL term, per training row.
+        validation_loss: The negative log predictive density per validation row, if there are any.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+
+
+def _layout(tensors: dict[str, Tensor]) -> dict[str, str]:
+    return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
+
+
+class Run:
+    def __init__(
+        self, model: nn.Module, likelihood: Likelihood, rows: int, settings: Settings, seed: int
+    ) -> None:
+        self.model, self.likelihood, self.rows = model, likelihood, rows
+        self.settings, self.seed, self.history = settings, seed, History()
+        self._both = nn.ModuleDict({"model": model, "likelihood": likelihood})
+        self._optimizer = LayerwiseOptimizer(
+            self._both, settings.optimizer, settings.weight_decay, settings.momentum
+        )
+        self._best = self._copy_weights() if settings.patience else {}
+
+    def _copy_weights(self) -> dict[str, Tensor]:
+        return {name: value.clone() for name, value in self._both.state_dict().items()}
+
+    def _diverged(self, cause: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"training stopped in epoch {len(self.history.loss) + 1}: {cause}; "
+            f"standardise x and y, or lower lr (now {self.settings.lr:g})"
+        )
+
+    def step(self, x: Tensor, y: Tensor, lr: float) -> float:
+        try:
+            nll = self.likelihood(run_samples(self.model, x, self.settings.num_samples), y)
+            kl = kl_loss(self.model, self.rows)
+        except InvalidSticksError as error:
+            raise self._diverged("the sticks are no longer positive and finite") from error
+        loss = nll + kl
+        if not math.isfinite(value := loss.item()):
+            raise self._diverged(
+                f"the loss is {value} (negative log-likelihood {nll.item():g}, KL {kl.item():g})"
+            )
+        self._optimizer.zero_grad()
+        loss.backward()
+        self._optimizer.step(lr)
+        return value
+
+    def record(self, loss: float, validation_loss: float | None) -> None:
+        """Ends an epoch."""
+        if validation_loss is not None:
+            if math.isnan(validation_loss):
+                raise self._diverged("the validation loss is nan")
+            losses = self.history.validation_loss
+            if self._best and validation_loss < min(losses, default=math.inf):
+                self._best = self._copy_weights()
+            losses.append(validation_loss)
+        self.history.loss.append(loss)
+
+    @property
+    def done(self) -> bool:
+        losses, patience = self.history.validation_loss, self.settings.patience
+        if patience and losses and len(losses) - 1 - losses.index(min(losses)) >= patience:
+            return True
+        return len(self.history.loss) >= self.settings.epochs
+
+    def check_weights(self) -> None:
+        """A step with a finite loss can still leave weights that are not."""
+        for name, value in self._both.named_parameters():
+            if not bool(value.isfinite().all()):
+                raise self._diverged(f"{name} is no longer finite")
+
+    def finish(self) -> None:
+        self._optimizer.zero_grad()
+        if self._best:
+            self._both.load_state_dict(self._best)
+        self._both.eval()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        parts = {"": self._both.state_dict(), "optimizer.": self._optimizer.tensors()}
+        parts["best."] = self._best
+        return {prefix + name: t for prefix, part in parts.items() for name, t in part.items()}
+
+    def _identity(self, data: str) -> dict[str, Any]:
+        return {**asdict(self.settings), "seed": self.seed, "data": data}
+
+    def save(self, path: Path, data: str) -> None:
+        header = {"run": self._identity(data), "history": asdict(self.history)}
+        _checkpoint.write(path, header, self._tensors())
+
+    @torch.no_grad()
+    def resume(self, path: Path, data: str, adopt_seed: bool) -> None:
+        """Changes nothing unless the whole file fits this run."""
+        header, saved = _checkpoint.read(path)
+        if adopt_seed:
+            self.seed = header["run"]["seed"]
+        tensors = self._tensors()
+        _checkpoint.check_matches(path, header["run"], self._identity(data))
+        _checkpoint.check_matches(path, _layout(saved), _layout(tensors))
+        self.history = History(**header["history"])
+        for name, value in tensors.items():
+            value.copy_(saved[name])
