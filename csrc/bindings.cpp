@@ -3,7 +3,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cmath>
+
 #include "dispatch.h"
+#include "gaussian.h"
 #include "sampling/beta.h"
 #include "stack/plan.h"
 
@@ -88,13 +91,15 @@ void bind_stack(py::module_& m) {
           kNoGil)
       .def(
           "backward",
-          [](const StackPlan& plan, A masks, A weight, A gain, A shift, bool norm, bool fixed,
+          [](const StackPlan& plan, A h, A masks, A weight, A gain, A shift, bool norm, bool fixed,
              float slope, A grad_out, A tape, A grad_h, A grad_masks, A grad_weight, A grad_bias,
-             A grad_gain, A grad_shift, A scratch) {
+             A grad_gain, A grad_shift, bool weight_is_clear, A scratch) {
             kernels().stack_backward(
-                plan, {nullptr, masks, weight, nullptr, gain, shift, nullptr, nullptr, norm, slope},
+                plan, {h, masks, weight, nullptr, gain, shift, nullptr, nullptr, norm, slope},
                 norm && !fixed, grad_out, tape,
-                {grad_h, grad_masks, grad_weight, grad_bias, grad_gain, grad_shift}, scratch);
+                {grad_h, grad_masks, grad_weight, grad_bias, grad_gain, grad_shift,
+                 weight_is_clear},
+                scratch);
           },
           kNoGil);
 }
@@ -119,42 +124,84 @@ void bind_relaxation(py::module_& m, const char* forward, const char* backward) 
       kNoGil);
 }
 
-// Rejection sampling would never end on a NaN, so these return false for invalid sticks.
+// Beta parameters, given as themselves or as their logarithms.
+struct Sticks {
+  std::vector<float> a, b;
+  bool logs;
+
+  Sticks(const float* x, const float* y, Index n, bool logs)
+      : a(x, x + n), b(y, y + n), logs(logs) {
+    for (Index i = 0; logs && i < n; ++i) a[i] = std::exp(a[i]), b[i] = std::exp(b[i]);
+  }
+
+  bool valid() const {
+    const auto good = [](float v) { return v > 0 && std::isfinite(v); };
+    return std::all_of(a.begin(), a.end(), good) && std::all_of(b.begin(), b.end(), good);
+  }
+
+  // Turns gradients for a and b into gradients for what was given.
+  void chain(float* grad_a, float* grad_b) const {
+    for (size_t i = 0; logs && i < a.size(); ++i) grad_a[i] *= a[i], grad_b[i] *= b[i];
+  }
+};
+
+// Binds name(a, b, n, logs, *args). Rejection sampling would never end on a NaN, so invalid sticks
+// return false and reach no kernel.
+template <class... Args>
+void def_on_sticks(py::module_& m, const char* name, void (*body)(const Sticks&, Index, Args...)) {
+  m.def(
+      name,
+      [body](A a, A b, Index n, bool logs, Args... args) {
+        const Sticks sticks(a, b, n, logs);
+        if (!sticks.valid()) return false;
+        body(sticks, n, args...);
+        return true;
+      },
+      kNoGil);
+}
+
 void bind_sticks(py::module_& m) {
-  static constexpr auto valid = [](A a, A b, Index n) {
-    return all_positive_and_finite(a, n) && all_positive_and_finite(b, n);
-  };
-  m.def(
-      "structure_forward",
-      [](A a, A b, Index samples, Index layers, Index width, Seed seed, float temperature,
-         bool hard, A masks, A depths, int threads) {
-        if (!valid(a, b, layers)) return false;
-        kernels().structure_forward({a, b, samples, layers, width, seed, temperature}, hard, masks,
-                                    depths, threads);
-        return true;
-      },
-      kNoGil);
-  m.def(
-      "structure_backward",
-      [](A a, A b, Index samples, Index layers, Index width, Seed seed, float temperature, A depths,
-         A grad_masks, A grad_a, A grad_b, int threads) {
-        if (!valid(a, b, layers)) return false;
-        kernels().structure_backward({a, b, samples, layers, width, seed, temperature}, depths,
-                                     grad_masks, grad_a, grad_b, threads);
-        return true;
-      },
-      kNoGil);
-  m.def("beta_kl_forward", [](A a, A b, Index n, double alpha, double beta, A out) {
-    if (!valid(a, b, n)) return false;
-    beta_kl_forward(a, b, n, alpha, beta, out);
-    return true;
-  });
-  m.def("beta_kl_backward",
-        [](A a, A b, Index n, double alpha, double beta, A grad_out, A grad_a, A grad_b) {
-          if (!valid(a, b, n)) return false;
-          beta_kl_backward(a, b, n, alpha, beta, grad_out, grad_a, grad_b);
-          return true;
+  def_on_sticks(
+      m, "structure_forward",
+      +[](const Sticks& s, Index layers, Index samples, Index width, Seed seed, float temperature,
+          bool hard, A masks, A depths, int threads) {
+        kernels().structure_forward(
+            {s.a.data(), s.b.data(), samples, layers, width, seed, temperature}, hard, masks,
+            depths, threads);
+      });
+  def_on_sticks(
+      m, "structure_backward",
+      +[](const Sticks& s, Index layers, Index samples, Index width, Seed seed, float temperature,
+          A depths, A grad_masks, A grad_a, A grad_b, int threads) {
+        kernels().structure_backward(
+            {s.a.data(), s.b.data(), samples, layers, width, seed, temperature}, depths, grad_masks,
+            grad_a, grad_b, threads);
+        s.chain(grad_a, grad_b);
+      });
+  def_on_sticks(
+      m, "beta_kl_forward",
+      +[](const Sticks& s, Index n, double alpha, double beta, std::optional<double> weight,
+          A out) { beta_kl_forward({s.a.data(), s.b.data(), n, alpha, beta, weight}, out); });
+  def_on_sticks(
+      m, "beta_kl_backward",
+      +[](const Sticks& s, Index n, double alpha, double beta, std::optional<double> weight,
+          A grad_out, A grad_a, A grad_b) {
+        beta_kl_backward({s.a.data(), s.b.data(), n, alpha, beta, weight}, grad_out, grad_a,
+                         grad_b);
+        s.chain(grad_a, grad_b);
+      });
+}
+
+void bind_gaussian(py::module_& m) {
+  m.def("gaussian_nll_forward",
+        [](A draws, A y, A log_scale, Index samples, Index rows, Index outputs, A out) {
+          gaussian_nll_forward({draws, y, log_scale, samples, rows, outputs}, out);
         });
+  m.def("gaussian_nll_backward", [](A draws, A y, A log_scale, Index samples, Index rows,
+                                    Index outputs, A grad_out, A grad_draws, A grad_log_scale) {
+    gaussian_nll_backward({draws, y, log_scale, samples, rows, outputs}, grad_out, grad_draws,
+                          grad_log_scale);
+  });
 }
 
 template <auto Rule>
@@ -196,6 +243,7 @@ PYBIND11_MODULE(_C, m) {
   bind_relaxation<&Kernels::gumbel_forward, &Kernels::gumbel_backward>(m, "gumbel_forward",
                                                                        "gumbel_backward");
   bind_sticks(m);
+  bind_gaussian(m);
   bind_update<&Kernels::adamw>(m, "adamw");
   bind_update<&Kernels::sgd>(m, "sgd");
 }

@@ -29,6 +29,7 @@ struct RunningStats {
 // Shaped as the inputs; null where the gradient is not wanted.
 struct StackGrads {
   float *h, *masks, *weight, *bias, *gain, *shift;
+  bool weight_is_clear;  // dW already holds zeros, so layers past the depth need no writing
 };
 
 // `samples` draws from logits of shape (rows, classes). Concrete draws have one class.

@@ -116,7 +116,9 @@ def alike(name: str, value: Any, other_name: str, other: Tensor) -> None:
 
 def shape(name: str, value: Tensor, axes: str, expected: tuple[int, ...]) -> None:
     if value.shape != expected:
-        raise ValueError(f"{name} must have shape {axes} = {expected}, got {tuple(value.shape)}")
+        raise ValueError(
+            f"{name} must have shape {axes} = {tuple(expected)}, got {tuple(value.shape)}"
+        )
 
 
 def autocasting(value: Tensor) -> bool:

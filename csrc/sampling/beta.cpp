@@ -106,10 +106,6 @@ Dual cdf_fraction(double a_value, double b_value, double x) {
 
 }  // namespace
 
-bool all_positive_and_finite(const float* values, Index n) {
-  return std::all_of(values, values + n, [](float v) { return v > 0 && std::isfinite(v); });
-}
-
 LogProbability draw_stick(double a, double b, std::uint64_t seed, Index sample, Index layer) {
   const double logit =
       draw_log_gamma(a, seed, sample, layer, 1) - draw_log_gamma(b, seed, sample, layer, 2);
@@ -133,25 +129,29 @@ BetaGradient stick_gradient(double a, double b, LogProbability nu) {
   return mirrored ? BetaGradient{db, da} : BetaGradient{-da, -db};
 }
 
-void beta_kl_forward(const float* a, const float* b, Index n, double alpha, double beta,
-                     float* out) {
+void beta_kl_forward(const BetaKL& kl, float* out) {
+  const auto [a, b, n, alpha, beta, weight] = kl;
   const double prior =
       log_gamma(alpha).value + log_gamma(beta).value - log_gamma(alpha + beta).value;
+  double total = 0;
   for (Index i = 0; i < n; ++i) {
     const LogGamma x = log_gamma(a[i]), y = log_gamma(b[i]), z = log_gamma(double{a[i]} + b[i]);
-    out[i] = static_cast<float>(prior - (x.value + y.value - z.value) +
-                                (a[i] - alpha) * (x.slope - z.slope) +
-                                (b[i] - beta) * (y.slope - z.slope));
+    const double value = prior - (x.value + y.value - z.value) +
+                         (a[i] - alpha) * (x.slope - z.slope) + (b[i] - beta) * (y.slope - z.slope);
+    total += value;
+    if (!weight) out[i] = static_cast<float>(value);
   }
+  if (weight) *out = static_cast<float>(*weight * total);
 }
 
-void beta_kl_backward(const float* a, const float* b, Index n, double alpha, double beta,
-                      const float* grad_out, float* grad_a, float* grad_b) {
+void beta_kl_backward(const BetaKL& kl, const float* grad_out, float* grad_a, float* grad_b) {
+  const auto [a, b, n, alpha, beta, weight] = kl;
   for (Index i = 0; i < n; ++i) {
-    const double da = a[i] - alpha, db = b[i] - beta;
+    const double da = a[i] - alpha, db = b[i] - beta,
+                 g = weight ? *weight * *grad_out : grad_out[i];
     const double both = (da + db) * trigamma(double{a[i]} + b[i]);
-    grad_a[i] = static_cast<float>(grad_out[i] * (da * trigamma(a[i]) - both));
-    grad_b[i] = static_cast<float>(grad_out[i] * (db * trigamma(b[i]) - both));
+    grad_a[i] = static_cast<float>(g * (da * trigamma(a[i]) - both));
+    grad_b[i] = static_cast<float>(g * (db * trigamma(b[i]) - both));
   }
 }
 

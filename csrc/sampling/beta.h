@@ -2,6 +2,8 @@
 // There are only a few sticks, so this is scalar code, compiled once.
 #pragma once
 
+#include <optional>
+
 #include "kernels.h"
 
 namespace fastsb {
@@ -16,8 +18,6 @@ struct BetaGradient {
   double a, b;
 };
 
-bool all_positive_and_finite(const float* values, Index n);
-
 LogProbability draw_stick(double a, double b, std::uint64_t seed, Index sample, Index layer);
 
 // The product of two probabilities.
@@ -26,10 +26,15 @@ LogProbability operator*(LogProbability p, LogProbability q);
 // The implicit gradient of logit(nu) at a fixed quantile: -(dF/da, dF/db) / (dF/dlogit).
 BetaGradient stick_gradient(double a, double b, LogProbability nu);
 
-// KL(Beta(a, b) || Beta(alpha, beta)) of each of n sticks.
-void beta_kl_forward(const float* a, const float* b, Index n, double alpha, double beta,
-                     float* out);
-void beta_kl_backward(const float* a, const float* b, Index n, double alpha, double beta,
-                      const float* grad_out, float* grad_a, float* grad_b);
+// KL(Beta(a, b) || Beta(alpha, beta)) of each of n sticks or, given a weight, their weighted sum.
+struct BetaKL {
+  const float *a, *b;
+  Index n;
+  double alpha, beta;
+  std::optional<double> weight;
+};
+
+void beta_kl_forward(const BetaKL& kl, float* out);
+void beta_kl_backward(const BetaKL& kl, const float* grad_out, float* grad_a, float* grad_b);
 
 }  // namespace fastsb

@@ -72,6 +72,32 @@ FASTSB_INLINE void store(float* p, Vec v, Index n) {
 #endif
 }
 
+// Copies around the caches, which saves reading a target that is too large for them anyway.
+// Call finish_streaming() before another thread reads it.
+inline void stream(const float* source, Index n, float* target) {
+  Index i = 0;
+#if defined(__x86_64__)
+  for (; i < n && reinterpret_cast<std::uintptr_t>(target + i) % sizeof(Vec); ++i)
+    target[i] = source[i];
+  for (; i + kLanes <= n; i += kLanes) {
+#if defined(__AVX512F__)
+    _mm512_stream_ps(target + i, load(source + i));
+#elif defined(__AVX2__)
+    _mm256_stream_ps(target + i, load(source + i));
+#else
+    _mm_stream_ps(target + i, load(source + i));
+#endif
+  }
+#endif
+  for (; i < n; ++i) target[i] = source[i];
+}
+
+inline void finish_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
 // v with `fill` in the lanes from n on.
 FASTSB_INLINE Vec first_lanes(Vec v, Index n, float fill = 0) {
   return n >= kLanes ? v : (lane_numbers() < static_cast<int>(n) ? v : splat(fill));

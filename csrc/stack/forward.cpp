@@ -2,7 +2,7 @@
 // sample with one thread, and meet once a layer.
 #include "entry_points.h"
 #include "simd/gemm.h"
-#include "stack/rows.h"
+#include "stack/residual.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
@@ -10,7 +10,8 @@ namespace {
 struct Forward {
   const StackPlan& plan;
   const StackInputs& in;
-  float *tape, *row_masks;
+  float* tape;
+  States states;
 
   // Calls body(sheet, columns) for this thread's share of `sheets` (batch, width) arrays.
   template <class Body>
@@ -25,11 +26,11 @@ struct Forward {
 
   void preactivate(Index layer, const Branch& branch, Range activations) const {
     const Index width = plan.width, *units = plan.units.data();
-    const Index* state = plan.state(layer, branch.samples.begin);
-    const float *weight = in.weight + layer * width * width, *rows = tape;
+
+    const float* weight = in.weight + layer * width * width;
     product(
         activations, plan.columns, {0, width}, [=](Index i) { return weight + units[i] * width; },
-        [](Index j) { return j; }, [=](Index j) { return rows + state[j]; },
+        [](Index j) { return j; }, states.row_of(layer, branch.samples.begin),
         [&](Index i) {
           float* row = tape + plan.preactivation(i);
           const float bias = value_or(in.bias, layer * width + units[i], 0);
@@ -44,9 +45,10 @@ struct Forward {
     const float slope = in.slope;
     if (!in.norm || in.mean) {
       for (Index i = activations.begin; i < activations.end; ++i) {
-        const Index parameter = layer * plan.width + plan.units[i];
-        tape[plan.moments(i)] = value_or(in.mean, parameter, 0);
-        tape[plan.moments(i) + 1] = value_or(in.var, parameter, 1);
+        const Affine fixed(in, layer * plan.width + plan.units[i]);
+        float* moments = tape + plan.moments(i);
+        moments[kMean] = fixed.mean, moments[kVariance] = 0,
+        moments[kInverseStd] = fixed.inverse_std;
       }
       return;
     }
@@ -56,51 +58,28 @@ struct Forward {
       const TwoSums total = sum_vectors(plan.columns, batch, [&](Index b, auto trim, Vec& s, Vec&) {
         s += trim(leaky(load(row + b), slope));
       });
-      tape[plan.moments(i)] = static_cast<float>(total.first * share);
+      tape[plan.moments(i) + kMean] = static_cast<float>(total.first * share);
     }
     for (Index i = activations.begin; i < activations.end; ++i) {
       const float* row = tape + plan.preactivation(i);
       float* moments = tape + plan.moments(i);
-      const float centre = moments[0];
+      const float centre = moments[kMean];
       const TwoSums total =
           sum_vectors(plan.columns, batch, [&](Index b, auto trim, Vec& s, Vec& squares) {
             const Vec d = trim(leaky(load(row + b), slope) - centre);
             s += d, squares = fma(d, d, squares);
           });
       const double offset = total.first * share;
-      moments[0] = static_cast<float>(centre + offset);
-      moments[1] = static_cast<float>(std::max(total.second * share - offset * offset, 0.0));
-    }
-  }
-
-  void add_residual(Index layer, Index sample, Range activations) const {
-    const Index *before = plan.state(layer, sample), *after = plan.state(layer + 1, sample);
-    const float slope = in.slope, cutoff = plan.cutoff;
-    for (Index i = activations.begin; i < activations.end; ++i) {
-      const Index u = plan.units[i];
-      if (before[u] == after[u]) continue;
-      const float *row = tape + plan.preactivation(i), *moments = tape + plan.moments(i);
-      const float* source = tape + before[u];
-      float* target = tape + after[u];
-      const Affine affine(in, layer * plan.width + u, moments[0], moments[1]);
-      const auto write = [&](auto mask) FASTSB_LAMBDA {
-        for_vectors({0, plan.columns}, plan.batch, [&](Index b, auto trim) {
-          const Vec y = affine(leaky(load(row + b), slope));
-          store(target + b, trim(fma(y, mask(b), load(source + b))));
-        });
-      };
-      if (plan.row_masks) {
-        const float* z = row_masks + (sample * plan.width + u) * plan.stride;
-        write([=](Index b) { return apply_cutoff(load(z + b), cutoff); });
-      } else {
-        write([z = splat(in.masks[plan.mask_offset(sample, layer) + u])](Index) { return z; });
-      }
+      moments[kMean] = static_cast<float>(centre + offset);
+      moments[kVariance] =
+          static_cast<float>(std::max(total.second * share - offset * offset, 0.0));
+      moments[kInverseStd] = inverse_std(moments[kVariance]);
     }
   }
 
   void run_layer(Team team, Index layer) const {
     if (plan.row_masks) {
-      load_row_masks(plan, in.masks, layer, team.share(plan.width, kLanes), row_masks);
+      states.load_row_masks(layer, team.share(plan.width, kLanes));
       team.barrier();
     }
     const Range all = plan.activations(layer), mine = team.share(all.size());
@@ -115,7 +94,7 @@ struct Forward {
         preactivate(layer, branch, activations);
         measure(layer, activations);
         for (Index s = branch.samples.begin; s < branch.samples.end; ++s) {
-          add_residual(layer, s, activations);
+          states.advance(layer, s, activations);
         }
       }
     }
@@ -123,19 +102,16 @@ struct Forward {
 
   void run(Team team, float* out) const {
     const Index batch = plan.batch, width = plan.width;
-    for_share(team, plan.inputs(), [&](Index s, Range columns) {
-      to_unit_major(in.h + s * batch * width, batch, width, columns, {0, width},
-                    [rows = tape, state = plan.state(0, s)](Index u) { return rows + state[u]; });
-    });
+    for_share(team, plan.inputs(),
+              [&](Index s, Range columns) { states.load_input(s, columns, {0, width}); });
     team.barrier();
     for (Index layer = 0; layer < plan.depth; ++layer) {
       run_layer(team, layer);
       team.barrier();
     }
     for_share(team, plan.samples, [&](Index s, Range columns) {
-      to_row_major(
-          out + s * batch * width, batch, width, columns, {0, width},
-          [rows = tape, state = plan.state(plan.depth, s)](Index u) { return rows + state[u]; });
+      to_row_major(out + s * batch * width, batch, width, columns, {0, width},
+                   states.row_of(plan.depth, s));
     });
   }
 };
@@ -154,7 +130,7 @@ void track(const StackPlan& plan, const float* tape, const RunningStats& stats) 
     for (Index i = all.begin; i < all.end; ++i) {
       Pool& pool = pools[plan.units[i]];
       const float* moments = tape + plan.moments(i);
-      pool.mean += moments[0], pool.var += moments[1], pool.samples += 1;
+      pool.mean += moments[kMean], pool.var += moments[kVariance], pool.samples += 1;
     }
     for (Index u = 0; u < plan.width; ++u) {
       const Pool& pool = pools[u];
@@ -180,7 +156,7 @@ bool any_live(const float* z, Index n, float cutoff) {
 
 void stack_forward(const StackPlan& plan, const StackInputs& in, const RunningStats& stats,
                    float* out, float* tape, float* scratch) {
-  const Forward forward{plan, in, tape, scratch};
+  const Forward forward{plan, in, tape, {plan, in, tape, scratch, scratch + plan.states_size()}};
   parallel(plan.threads, [&](Team team) { forward.run(team, out); });
   if (stats.count && plan.batch > 1) track(plan, tape, stats);
 }

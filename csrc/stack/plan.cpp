@@ -57,7 +57,7 @@ StackPlan::StackPlan(const StackShape& shape, const float* masks, bool taped, in
   for (Index s = 0; s < samples; ++s) {
     for (Index u = 0; u < n; ++u) *state++ = ((shared_input ? 0 : s) * n + u) * step;
   }
-  Index rows = inputs() * n + count;
+  Index rows = inputs() * n;
   for (Index k = 0; k < depth; ++k) {
     for (Index s = 0; s < samples; ++s, state += n) {
       std::copy_n(state - samples * n, n, state);

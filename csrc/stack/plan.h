@@ -1,8 +1,8 @@
-// Which units of a stack are live, and where their rows lie on the tape.
+// Which units of a stack are live, and where their rows lie.
 //
-// A row holds one unit's values over the batch. A layer writes new rows for its live units only,
-// and a table gives the current row of every unit, so nothing is copied past a dead unit. The tape
-// is [input rows | pre-activation rows | output rows | mean and variance of each activation].
+// A row holds one unit's values over the batch. A layer writes new state rows for its live units
+// only, and a table gives the current row of every unit, so nothing is copied past a dead unit.
+// The tape, which is kept for the backward pass, is [pre-activation rows | their moments].
 #pragma once
 
 #include <vector>
@@ -22,6 +22,8 @@ constexpr Index kChunk = 64;
 
 // A NaN mask is live, so that it shows in the output. A negative cutoff keeps everything.
 inline bool is_live(float z, float cutoff) { return !(__builtin_fabsf(z) <= cutoff); }
+
+enum Moment { kMean, kVariance, kInverseStd, kMoments };
 
 struct StackShape {
   Index samples, layers, batch, width;
@@ -56,21 +58,35 @@ class StackPlan : public StackShape {
     return (sample * layers + layer) * width * (row_masks ? batch : 1);
   }
 
-  // Tape offsets of the `width` rows that enter `layer`; layer `depth` is the output.
+  // Offsets of the `width` rows that enter `layer`; layer `depth` is the output.
   const Index* state(Index layer, Index sample) const {
     return states_.data() + (layer * samples + sample) * width;
   }
   bool updates(Index layer, Index sample, Index unit) const {
     return state(layer + 1, sample)[unit] != state(layer, sample)[unit];
   }
-  Index preactivation(Index activation) const { return (inputs() * width + activation) * stride; }
-  Index moments(Index activation) const { return rows_ * stride + 2 * activation; }
+  // The activations of a branch whose units lie in `range`.
+  Range within(const Branch& branch, Range range) const {
+    const auto first = [&](Index unit) {
+      return std::lower_bound(units.begin() + branch.activations.begin,
+                              units.begin() + branch.activations.end, unit) -
+             units.begin();
+    };
+    return {first(range.begin), first(range.end)};
+  }
+
+  // Offsets on the tape.
+  Index preactivation(Index activation) const { return activation * stride; }
+  Index moments(Index activation) const {
+    return preactivation(static_cast<Index>(units.size())) + kMoments * activation;
+  }
 
   // Buffer sizes in floats.
   Index tape_size() const { return moments(static_cast<Index>(units.size())); }
   Index sheet() const { return samples * width * stride; }  // one row for each sample and unit
-  Index forward_scratch() const { return row_masks ? sheet() : 0; }
-  Index backward_scratch() const { return (row_masks ? 4 : 3) * sheet(); }
+  Index states_size() const { return rows_ * stride; }
+  Index forward_scratch() const { return states_size() + (row_masks ? sheet() : 0); }
+  Index backward_scratch() const { return forward_scratch() + 3 * sheet(); }
   Index predict_scratch_per_thread() const { return 5 * width * kChunk; }
   Index predict_scratch() const { return threads * predict_scratch_per_thread(); }
 

@@ -7,6 +7,8 @@
 namespace fastsb::FASTSB_ISA {
 namespace {
 
+constexpr Index kStreamFrom = 1 << 23;  // floats of output
+
 struct Chunk {
   const StackPlan& plan;
   const StackInputs& in;
@@ -83,6 +85,21 @@ struct Chunk {
     }
   }
 
+  void store_output(float* target) const {
+    const Index width = plan.width;
+    const auto state = [table = current](Index u) { return table[u]; };
+    if (plan.samples * plan.batch * width < kStreamFrom) {
+      return to_row_major(target, rows, width, {0, columns}, {0, width}, state);
+    }
+    for (Index b = 0; b < rows; b += kLanes) {
+      float* staging = row(kMasks, 0);
+      const Index n = std::min<Index>(kLanes, rows - b);
+      to_row_major(staging, n, width, {0, kLanes}, {0, width},
+                   [&](Index u) { return state(u) + b; });
+      stream(staging, n * width, target + b * width);
+    }
+  }
+
   void run(Range samples, float* out) const {
     if (plan.shared_input) {
       load_input(0);
@@ -98,8 +115,7 @@ struct Chunk {
       for (Index layer = 0; layer < plan.depth; ++layer) {
         plan.row_masks ? run_layer<true>(layer, s) : run_layer<false>(layer, s);
       }
-      to_row_major(out + (s * plan.batch + first_row) * plan.width, rows, plan.width, {0, columns},
-                   {0, plan.width}, [state = current](Index u) { return state[u]; });
+      store_output(out + (s * plan.batch + first_row) * plan.width);
     }
   }
 };
@@ -110,7 +126,7 @@ void stack_predict(const StackPlan& plan, const StackInputs& in, float* out, flo
   std::vector<Affine> affines;
   affines.reserve(plan.depth * plan.width);
   for (Index i = 0; i < plan.depth * plan.width; ++i) {
-    affines.emplace_back(in, i, value_or(in.mean, i, 0), value_or(in.var, i, 1));
+    affines.emplace_back(in, i);
   }
   const Index table = 2 * plan.width + 16;  // threads' tables share no cache line
   std::vector<const float*> tables(plan.threads * table);
@@ -134,6 +150,7 @@ void stack_predict(const StackPlan& plan, const StackInputs& in, float* out, flo
       chunk.run(samples, out);
       task += samples.size();
     }
+    finish_streaming();
   });
 }
 

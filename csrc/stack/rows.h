@@ -15,15 +15,22 @@ FASTSB_INLINE float value_or(const float* values, Index i, float fallback) {
   return values ? values[i] : fallback;
 }
 
+FASTSB_INLINE float inverse_std(float var) { return 1 / std::sqrt(var + kNormEpsilon); }
+
 // What follows the LeakyReLU of one unit: gain * (a - mean) * inverse_std + shift.
 struct Affine {
   float mean, inverse_std, gain, shift;
 
-  FASTSB_INLINE Affine(const StackInputs& in, Index parameter, float mean, float var)
-      : mean(in.norm ? mean : 0),
-        inverse_std(in.norm ? 1 / std::sqrt(var + kNormEpsilon) : 1),
+  FASTSB_INLINE Affine(const StackInputs& in, Index parameter, float mean, float inverse_std)
+      : mean(mean),
+        inverse_std(inverse_std),
         gain(value_or(in.gain, parameter, 1)),
         shift(value_or(in.shift, parameter, 0)) {}
+
+  // With the running statistics, or with none.
+  Affine(const StackInputs& in, Index parameter)
+      : Affine(in, parameter, value_or(in.mean, parameter, 0),
+               in.var ? FASTSB_ISA::inverse_std(in.var[parameter]) : 1) {}
 
   FASTSB_INLINE Vec standardise(Vec a) const { return (a - mean) * inverse_std; }
   FASTSB_INLINE Vec operator()(Vec a) const {
@@ -58,18 +65,10 @@ FASTSB_INLINE TwoSums sum_vectors(Index columns, Index batch, Body body) {
     Vec first{}, second{};
     for_vectors({begin, std::min(begin + kSpan, columns)}, batch,
                 [&](Index b, auto trim) FASTSB_LAMBDA { body(b, trim, first, second); });
-    total.first += sum(first), total.second += sum(second);
+    const Quad both = sums(first, second, first, second);
+    total.first += both[0], total.second += both[1];
   }
   return total;
-}
-
-// Lays one layer's per-row masks for `units` out as a sheet of unit-major rows.
-inline void load_row_masks(const StackPlan& plan, const float* masks, Index layer, Range units,
-                           float* sheet) {
-  for (Index s = 0; s < plan.samples; ++s) {
-    to_unit_major(masks + plan.mask_offset(s, layer), plan.batch, plan.width, {0, plan.columns},
-                  units, [&](Index u) { return sheet + (s * plan.width + u) * plan.stride; });
-  }
 }
 
 }  // namespace fastsb::FASTSB_ISA

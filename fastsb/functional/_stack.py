@@ -16,7 +16,7 @@ from fastsb.kernels._types import RunningStats, StackOptions
 
 
 class _Stack(torch.autograd.Function):
-    """Saves the inputs and a tape of the live rows."""
+    """Saves the inputs and a tape: the pre-activations of the live units."""
 
     @staticmethod
     def forward(ctx: Any, stats: Any, options: StackOptions, *inputs: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from fastsb.functional._common import (
 )
 from fastsb.kernels import cpu, reference
 from fastsb.kernels._selection import use_cpu_kernels
+from fastsb.kernels._types import KLOptions, StructureOptions
 
 
 class Structure(NamedTuple):
@@ -29,12 +30,12 @@ class _Structure(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, a: Tensor, b: Tensor, seed: Tensor, settings: tuple[int, int, float, bool]
+        ctx: Any, a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
     ) -> tuple[Tensor, Tensor]:
-        masks, depths = cpu.structure(a, b, seed, *settings)
+        masks, depths = cpu.structure(a, b, seed, options)
         ctx.save_for_backward(a, b, seed, depths)
         ctx.set_materialize_grads(False)
-        ctx.settings = settings
+        ctx.options = options
         return masks, depths
 
     @staticmethod
@@ -43,9 +44,9 @@ class _Structure(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         if not torch.is_grad_enabled():
-            return *cpu.structure_backward(grad, a, b, seed, depths, ctx.settings[2]), None, None
+            return *cpu.structure_backward(grad, a, b, seed, depths, ctx.options), None, None
         grads = reference_gradients(
-            lambda a, b: reference.structure(a, b, seed, *ctx.settings)[0],
+            lambda a, b: reference.structure(a, b, seed, ctx.options)[0],
             (a, b),
             ctx.needs_input_grad,
             grad,
@@ -55,18 +56,18 @@ class _Structure(torch.autograd.Function):
 
 class _BetaKL(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, prior: tuple[float, float]) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
         ctx.save_for_backward(a, b)
-        ctx.prior = prior
-        return cpu.beta_kl(a, b, *prior)
+        ctx.options = options
+        return cpu.beta_kl(a, b, options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return *cpu.beta_kl_backward(grad, a, b, *ctx.prior), None
+            return *cpu.beta_kl_backward(grad, a, b, ctx.options), None
         grads = reference_gradients(
-            lambda a, b: reference.beta_kl(a, b, *ctx.prior), (a, b), ctx.needs_input_grad, grad
+            lambda a, b: reference.beta_kl(a, b, ctx.options), (a, b), ctx.needs_input_grad, grad
         )
         return *grads, None
 
@@ -74,9 +75,44 @@ class _BetaKL(torch.autograd.Function):
 def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     _checks.floating("a", a)
     _checks.alike("b", b, "a", a)
-    _checks.shape("b", b, "a.shape", tuple(a.shape))
+    _checks.shape("b", b, "a.shape", a.shape)
     a = widen(a)
     return a, b if b.dtype is a.dtype else b.to(a.dtype)
+
+
+def draw_structure(
+    a: Tensor,
+    b: Tensor,
+    options: StructureOptions,
+    differentiable: bool,
+    generator: torch.Generator | None,
+) -> Structure:
+    """`sample_structure`, also for the layers, which hold ln a and ln b."""
+    x, y = _check_sticks(a, b)
+    if a.dim() != 1 or a.numel() == 0:
+        raise ValueError(f"a must have shape (K,) with K at least 1, got {tuple(a.shape)}")
+    options = StructureOptions(
+        options.logs,
+        _checks.integer("width", options.width, 0),
+        _checks.integer("num_samples", options.samples),
+        _checks.positive("temperature", options.temperature),
+        bool(options.hard),
+    )
+    if not differentiable:
+        x, y = x.detach(), y.detach()
+    if use_cpu_kernels(x, y):
+        masks, depths = _Structure.apply(x, y, draw_seed(generator), options)
+    else:
+        masks, depths = reference.structure(x, y, draw_seed(generator), options)
+    return Structure(narrow(masks, a), depths)
+
+
+def stick_kl(a: Tensor, b: Tensor, logs: bool, prior: Any, weight: float | None) -> Tensor:
+    """`beta_kl` in float32 at least, with the options that the layers need."""
+    x, y = _check_sticks(a, b)
+    alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
+    function = _BetaKL.apply if use_cpu_kernels(x, y) else reference.beta_kl
+    return function(x, y, KLOptions(logs, alpha, beta, weight))
 
 
 def sample_structure(
@@ -96,27 +132,10 @@ def sample_structure(
     with probability π_k. A sample's depth is its last layer whose masks add up to more than 0.01.
     `hard` and `straight_through` are as in `concrete_bernoulli`.
     """
-    x, y = _check_sticks(a, b)
-    if a.dim() != 1 or a.numel() == 0:
-        raise ValueError(f"a must have shape (K,) with K at least 1, got {tuple(a.shape)}")
-    settings = (
-        _checks.integer("width", width, 0),
-        _checks.integer("num_samples", num_samples),
-        _checks.positive("temperature", temperature),
-        bool(hard),
-    )
-    if not carries_gradient(hard, straight_through):
-        x, y = x.detach(), y.detach()
-    if use_cpu_kernels(x, y):
-        masks, depths = _Structure.apply(x, y, draw_seed(generator), settings)
-    else:
-        masks, depths = reference.structure(x, y, draw_seed(generator), *settings)
-    return Structure(narrow(masks, a), depths)
+    options = StructureOptions(False, width, num_samples, temperature, hard)
+    return draw_structure(a, b, options, carries_gradient(hard, straight_through), generator)
 
 
 def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
     """KL(Beta(a, b) ‖ Beta(alpha, beta)) for each element, computed in float64."""
-    x, y = _check_sticks(a, b)
-    prior = _checks.positive("alpha", alpha), _checks.positive("beta", beta)
-    kl = _BetaKL.apply(x, y, prior) if use_cpu_kernels(x, y) else reference.beta_kl(x, y, *prior)
-    return narrow(kl, a)
+    return narrow(stick_kl(a, b, False, (alpha, beta), None), a)

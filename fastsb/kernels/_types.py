@@ -14,6 +14,21 @@ class StackOptions(NamedTuple):
     slope: float
 
 
+class StructureOptions(NamedTuple):
+    logs: bool  # the sticks are given as ln a and ln b
+    width: int
+    samples: int
+    temperature: float
+    hard: bool
+
+
+class KLOptions(NamedTuple):
+    logs: bool
+    alpha: float
+    beta: float
+    weight: float | None  # of the sum over the sticks; None gives each stick's own
+
+
 class UpdateRule(NamedTuple):
     lr: float
     weight_decay: float

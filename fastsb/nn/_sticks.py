@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.functional._common import widen
+from fastsb.functional._sticks import draw_structure, stick_kl
+from fastsb.kernels._types import StructureOptions
 from fastsb.nn._draws import sampling
 
 # A layer counts towards the reported depth from this expected keep rate on.
@@ -53,26 +54,28 @@ class Sticks(nn.Module):
         """E[π_k], the product of the sticks' means a / (a + b)."""
         return torch.sigmoid(widen(self.log_a) - widen(self.log_b)).cumprod(0)
 
-    def kl(self) -> Tensor:
-        return SF.beta_kl(*self.concentrations(), *self.prior).sum()
+    def kl(self, weight: float) -> Tensor:
+        return stick_kl(self.log_a, self.log_b, True, self.prior, weight)
 
     def forward(self, num_samples: int | None) -> Tensor:
         """Masks (S, K, M): relaxed in training, hard in eval(), or expected if none is asked for."""
         if num_samples is None and not self.training and sampling.generator is None:
-            masks = self.keep_rates()[None, :, None].expand(1, -1, self.width)
-        else:
-            masks = SF.sample_structure(
-                *self.concentrations(),
-                self.width,
-                1 if num_samples is None else num_samples,
-                temperature=self.temperature,
-                hard=not self.training,
-                generator=sampling.generator,
-            ).masks
-        return masks if masks.dtype is self.log_a.dtype else masks.to(self.log_a.dtype)
+            return self.keep_rates().to(self.log_a.dtype)[None, :, None].expand(1, -1, self.width)
+        samples = 1 if num_samples is None else num_samples
+        options = StructureOptions(True, self.width, samples, self.temperature, not self.training)
+        return draw_structure(self.log_a, self.log_b, options, self.training, sampling.generator)[0]
 
     def extra_repr(self) -> str:
         return f"prior={self.prior}, temperature={self.temperature}"
+
+
+def find_sticks(model: nn.Module) -> list[Sticks]:
+    return [module for module in model.modules() if isinstance(module, Sticks)]
+
+
+def total_kl(sticks: list[Sticks], rows: int) -> Tensor:
+    terms = [module.kl(1 / rows) for module in sticks]
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
 
 def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
@@ -83,5 +86,4 @@ def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
     """
     _checks.module("model", model)
     rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
-    terms = [module.kl() for module in model.modules() if isinstance(module, Sticks)]
-    return sum(terms[1:], terms[0]) / rows if terms else torch.zeros(())
+    return total_kl(find_sticks(model), rows)

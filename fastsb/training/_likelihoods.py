@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from fastsb import _checks
+from fastsb.functional._gaussian import gaussian_nll
 from fastsb.training._data import as_tensor, check_finite
-from fastsb.training._mixture import LOG_ROOT_TWO_PI, GaussianMixture
+from fastsb.training._mixture import GaussianMixture
 
 
 class Likelihood(nn.Module, ABC):
@@ -59,10 +60,9 @@ class GaussianLikelihood(Likelihood):
         _checks.floating("y", y)
         y = y[:, None] if y.dim() == 1 else y
         _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
-        log_scale = self.log_scale
-        error = F.mse_loss(draws, y.expand_as(draws))
-        nll = torch.addcmul(log_scale + LOG_ROOT_TWO_PI, error, (-2 * log_scale).exp(), value=0.5)
-        return nll if y.shape[1] == 1 else nll * y.shape[1]
+        _checks.same_device("y", y, "draws", draws)
+        _checks.same_device("the likelihood", self.log_scale, "draws", draws)
+        return gaussian_nll(draws, y, self.log_scale)
 
     def predictive(self, draws: Tensor) -> GaussianMixture:
         _check_draws(draws)

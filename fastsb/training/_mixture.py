@@ -8,8 +8,6 @@ from torch import Tensor
 
 from fastsb import _checks
 
-LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-
 
 class GaussianMixture:
     """For each row, an even mixture of Normal(means[s], scale) over the sampled structures.
@@ -39,7 +37,7 @@ class GaussianMixture:
 
     def log_prob(self, y: Any) -> Tensor:
         density = torch.logsumexp(-0.5 * self._standardise(y) ** 2, 0) - math.log(len(self.means))
-        return density - self.scale.log() - LOG_ROOT_TWO_PI
+        return density - self.scale.log() - 0.5 * math.log(2 * math.pi)
 
     def cdf(self, y: Any) -> Tensor:
         return torch.special.ndtr(self._standardise(y)).mean(0)

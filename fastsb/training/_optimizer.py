@@ -35,6 +35,7 @@ class LayerwiseOptimizer:
         self._betas = _BETAS if kind == "adamw" else (momentum, 0.0)
         self._stacks: list[list[_Slot]] = []
         self._plain: list[_Slot] = []
+        self._spares: list[Tensor] = []
         names = {p: name for name, p in root.named_parameters() if p.requires_grad}
         for module in root.modules():
             packed = isinstance(module, Units) and module.packed
@@ -46,6 +47,7 @@ class LayerwiseOptimizer:
                 self._plain += slots
         self._slots = [*self._plain, *(slot for stack in self._stacks for slot in stack)]
         self.parameters = [slot.param for slot in self._slots]
+        self._drop_gradients()
 
     def _slot(self, name: str, param: Tensor, packed: bool) -> _Slot:
         steps = param.new_zeros(len(param) if packed else 1, dtype=torch.int64)
@@ -56,7 +58,7 @@ class LayerwiseOptimizer:
         kernels = cpu if param.is_contiguous() and use_cpu_kernels(param) else reference
         return _Slot(name, param, (steps, *moments), param.dim() - packed >= 2, kernels)
 
-    def zero_grad(self) -> None:
+    def _drop_gradients(self) -> None:
         for param in self.parameters:
             param.grad = None
 
@@ -67,13 +69,22 @@ class LayerwiseOptimizer:
                 getattr(kernels, self._kind)(param, grad, state, layers, rules[decays])
 
     def step(self, lr: float) -> None:
+        """Applies the gradients, and uses them up."""
         rules = [UpdateRule(lr, d, *self._betas, _EPSILON) for d in (0.0, self._weight_decay)]
         self._update(self._plain, 1, rules)
+        self._spares = []
         for slots in self._stacks:
             # The per-unit gradients tell the depth at a fraction of the cost of reading dW.
             witnesses = [slot for slot in slots if not slot.decays] or slots
             depths = [s.kernels.reached(g) for s in witnesses if (g := s.param.grad) is not None]
-            self._update(slots, max(depths, default=0), rules)
+            layers = max(depths, default=0)
+            self._update(slots, layers, rules)
+            for _, param, _, decays, kernels in slots:
+                if decays and kernels is cpu and (grad := param.grad) is not None:
+                    grad[:layers].zero_()
+                    cpu.recycle(param, grad)
+                    self._spares.append(grad)
+        self._drop_gradients()
         torch.autograd.graph.increment_version(self.parameters)
 
     def tensors(self) -> dict[str, Tensor]:

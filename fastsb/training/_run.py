@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb.nn._draws import run_samples
-from fastsb.nn._sticks import kl_loss
+from fastsb.nn._sticks import find_sticks, total_kl
 from fastsb.training import _checkpoint
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
@@ -40,6 +40,7 @@ class Run:
     ) -> None:
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
+        self._sticks = find_sticks(model)
         self._both = nn.ModuleDict({"model": model, "likelihood": likelihood})
         self._optimizer = LayerwiseOptimizer(
             self._both, settings.optimizer, settings.weight_decay, settings.momentum
@@ -58,7 +59,7 @@ class Run:
     def step(self, x: Tensor, y: Tensor, lr: float) -> float:
         try:
             nll = self.likelihood(run_samples(self.model, x, self.settings.num_samples), y)
-            kl = kl_loss(self.model, self.rows)
+            kl = total_kl(self._sticks, self.rows)
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
         loss = nll + kl
@@ -66,7 +67,6 @@ class Run:
             raise self._diverged(
                 f"the loss is {value} (negative log-likelihood {nll.item():g}, KL {kl.item():g})"
             )
-        self._optimizer.zero_grad()
         loss.backward()
         self._optimizer.step(lr)
         return value
@@ -96,7 +96,6 @@ class Run:
                 raise self._diverged(f"{name} is no longer finite")
 
     def finish(self) -> None:
-        self._optimizer.zero_grad()
         if self._best:
             self._both.load_state_dict(self._best)
         self._both.eval()

@@ -1,5 +1,7 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
+from fastsb.kernels.cpu._gaussian import gaussian_nll, gaussian_nll_backward
+from fastsb.kernels.cpu._memory import recycle
 from fastsb.kernels.cpu._sampling import (
     beta_kl,
     beta_kl_backward,
@@ -19,9 +21,12 @@ __all__ = [
     "beta_kl_backward",
     "concrete",
     "concrete_backward",
+    "gaussian_nll",
+    "gaussian_nll_backward",
     "gumbel",
     "gumbel_backward",
     "reached",
+    "recycle",
     "sgd",
     "stack",
     "stack_backward",

@@ -1,6 +1,7 @@
 """The memory that the kernels see."""
 
 import threading
+import weakref
 
 import torch
 from torch import Tensor
@@ -58,3 +59,20 @@ def scratch(size: int) -> Tensor:
     if size <= _KEPT_SCRATCH:
         _scratch.buffer = buffer
     return buffer
+
+
+_spares: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def recycle(weight: Tensor, zeros: Tensor) -> None:
+    """Offers `zeros`, for as long as the caller keeps it, as the next gradient of a packed weight.
+
+    A step then neither allocates nor clears the layers that it does not reach.
+    """
+    _spares[id(weight)] = zeros
+
+
+def take_spare(weight: Tensor) -> Tensor | None:
+    # An alias, as autograd copies a gradient that something else refers to.
+    spare = _spares.pop(id(weight), None)
+    return None if spare is None else spare.detach()

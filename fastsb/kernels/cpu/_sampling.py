@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
+from fastsb.kernels._types import KLOptions, StructureOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, empty
 
@@ -51,45 +52,47 @@ def gumbel_backward(grad: Tensor, logits: Tensor, seed: Tensor, temperature: flo
     return _differentiate(native.gumbel_backward, grad, logits, logits.shape[-1], seed, temperature)
 
 
-def _on_sticks(kernel: Any, a: Tensor, b: Tensor, *arguments: Any) -> None:
+def _on_sticks(kernel: Any, a: Tensor, b: Tensor, logs: bool, *arguments: Any) -> None:
     a, b, size = a.contiguous(), b.contiguous(), a.numel()
-    if not kernel(address(a, size), address(b, size), *arguments):
-        raise InvalidSticksError(a, b)
+    if not kernel(address(a, size), address(b, size), size, logs, *arguments):
+        raise InvalidSticksError(a.exp(), b.exp()) if logs else InvalidSticksError(a, b)
 
 
 def structure(
-    a: Tensor, b: Tensor, seed: Tensor, width: int, samples: int, temperature: float, hard: bool
+    a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
 ) -> tuple[Tensor, Tensor]:
+    logs, width, samples, temperature, hard = options
     masks, depths = empty(samples, a.numel(), width), a.new_empty(samples, dtype=torch.int64)
-    settings = samples, a.numel(), width, int(seed), temperature, hard
+    settings = samples, width, int(seed), temperature, hard
     outputs = masks.data_ptr(), depths.data_ptr()
-    _on_sticks(native.structure_forward, a, b, *settings, *outputs, torch.get_num_threads())
+    _on_sticks(native.structure_forward, a, b, logs, *settings, *outputs, torch.get_num_threads())
     return masks, depths
 
 
 def structure_backward(
-    grad: Tensor, a: Tensor, b: Tensor, seed: Tensor, depths: Tensor, temperature: float
+    grad: Tensor, a: Tensor, b: Tensor, seed: Tensor, depths: Tensor, options: StructureOptions
 ) -> tuple[Tensor, Tensor]:
-    grad, layers, (samples, _, width) = grad.contiguous(), a.numel(), grad.shape
+    logs, width, samples, temperature, _ = options
+    grad, layers = grad.contiguous(), a.numel()
     da, db = empty(layers), empty(layers)
-    settings = samples, layers, width, int(seed), temperature
+    settings = samples, width, int(seed), temperature
     inputs = address(depths, samples, torch.int64), address(grad, samples * layers * width)
     outputs = da.data_ptr(), db.data_ptr()
     threads = torch.get_num_threads()
-    _on_sticks(native.structure_backward, a, b, *settings, *inputs, *outputs, threads)
+    _on_sticks(native.structure_backward, a, b, logs, *settings, *inputs, *outputs, threads)
     return da, db
 
 
-def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
-    out = empty(*a.shape)
-    _on_sticks(native.beta_kl_forward, a, b, a.numel(), alpha, beta, out.data_ptr())
+def beta_kl(a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
+    out = empty(*a.shape) if options.weight is None else empty()
+    _on_sticks(native.beta_kl_forward, a, b, *options, out.data_ptr())
     return out
 
 
 def beta_kl_backward(
-    grad: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float
+    grad: Tensor, a: Tensor, b: Tensor, options: KLOptions
 ) -> tuple[Tensor, Tensor]:
     grad, da, db = grad.contiguous(), empty(*a.shape), empty(*a.shape)
-    arrays = address(grad, a.numel()), da.data_ptr(), db.data_ptr()
-    _on_sticks(native.beta_kl_backward, a, b, a.numel(), alpha, beta, *arrays)
+    upstream = address(grad, a.numel() if options.weight is None else 1)
+    _on_sticks(native.beta_kl_backward, a, b, *options, upstream, da.data_ptr(), db.data_ptr())
     return da, db

@@ -1,5 +1,6 @@
 """Launchers of the masked residual stack."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fastsb.kernels._types import RunningStats, StackOptions
 from fastsb.kernels.cpu._extension import native
-from fastsb.kernels.cpu._memory import address, dense, empty, scratch
+from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_spare
 
 
 def _plan(h: Tensor, masks: Tensor, cutoff: float, taped: bool) -> tuple[Any, int]:
@@ -84,16 +85,22 @@ def stack_backward(
 ) -> list[Tensor | None]:
     """The gradients of those of the six inputs that `needs` marks."""
     h, masks, weight, _, gain, shift = inputs
+    spare = take_spare(weight) if needs[2] else None
     grad, masks, weight = grad.contiguous(), masks.contiguous(), weight.contiguous()
-    gain, shift = dense(gain), dense(shift)
+    h, gain, shift = h.contiguous(), dense(gain), dense(shift)
     samples, layers, (*per_sample, batch, width) = masks.shape[0], masks.shape[1], h.shape
     plan, masks_start = _plan(h, masks, options.cutoff, taped=True)
     row = (layers, width)
     h_shape = (samples, batch, width) if per_sample else (batch, width)
     shapes = h_shape, masks.shape, (layers, width, width), row, row, row
-    grads = [empty(*shape) if need else None for shape, need in zip(shapes, needs, strict=False)]
+    fresh = *needs[:2], needs[2] and spare is None, *needs[3:6]
+    grads = [empty(*shape) if need else None for shape, need in zip(shapes, fresh, strict=True)]
+    if spare is not None:
+        address(spare, layers * width * width)
+        grads[2] = spare
     work = scratch(plan.backward_scratch())
     plan.backward(
+        address(h, math.prod(h_shape)),
         masks_start,
         address(weight, layers * width * width),
         address(gain, layers * width),
@@ -104,6 +111,7 @@ def stack_backward(
         address(grad, samples * batch * width),
         address(tape, plan.tape_size()),
         *[0 if g is None else g.data_ptr() for g in grads],
+        spare is not None,
         work.data_ptr(),
     )
     return grads

@@ -1,5 +1,6 @@
 """The definition of every operation, in plain PyTorch: the test oracle and the fallback."""
 
+from fastsb.kernels.reference._gaussian import gaussian_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import stack
 from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, structure
@@ -9,6 +10,7 @@ __all__ = [
     "adamw",
     "beta_kl",
     "concrete",
+    "gaussian_nll",
     "gumbel",
     "log_keep_rates",
     "reached",

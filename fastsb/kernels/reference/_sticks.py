@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
+from fastsb.kernels._types import KLOptions, StructureOptions
 from fastsb.kernels.reference._philox import uniforms, words
 from fastsb.kernels.reference._relaxed import binary
 
@@ -96,8 +97,10 @@ def log_keep_rates(a: Tensor, b: Tensor, seed: Tensor, samples: int) -> tuple[Te
 
 
 def structure(
-    a: Tensor, b: Tensor, seed: Tensor, width: int, samples: int, temperature: float, hard: bool
+    a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
 ) -> tuple[Tensor, Tensor]:
+    logs, width, samples, temperature, hard = options
+    a, b = (a.exp(), b.exp()) if logs else (a, b)
     on, off = log_keep_rates(a, b, seed, samples)
     u = uniforms(seed, samples, a[:, None].expand(-1, width))
     masks = binary((on - off).to(a.dtype)[..., None], u, temperature, hard)
@@ -106,9 +109,10 @@ def structure(
     return masks * (number <= depths[:, None])[..., None], depths
 
 
-def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
-    x, y = _checked(a, b)
+def beta_kl(a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
+    logs, alpha, beta, weight = options
+    x, y = _checked(a.exp(), b.exp()) if logs else _checked(a, b)
     prior = math.lgamma(alpha) + math.lgamma(beta) - math.lgamma(alpha + beta)
     posterior, both = x.lgamma() + y.lgamma() - (x + y).lgamma(), (x + y).digamma()
     kl = prior - posterior + (x - alpha) * (x.digamma() - both) + (y - beta) * (y.digamma() - both)
-    return kl.to(a.dtype)
+    return (kl if weight is None else weight * kl.sum()).to(a.dtype)

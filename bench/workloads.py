@@ -1,0 +1,66 @@
+"""Inputs of the benchmarks: float32, five samples, temperature 0.1."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fastsb.datasets import periodic
+from fastsb.experiments._eager import draw_masks
+from fastsb.models import MLP
+from fastsb.training import GaussianLikelihood, fit
+
+KEEP = torch.tensor([0.95, 0.6, 0.25, 0.08, 0.02, 0.005])
+STICKS = KEEP / torch.cat([torch.ones(1), KEEP[:-1]])
+SAMPLES, TEMPERATURE, CUTOFF = 5, 0.1, 1e-4
+
+
+def parameters(layers: int, width: int) -> list[Tensor]:
+    """Packed weight, bias, gain and shift."""
+    weight = torch.randn(layers, width, width) * (2 / width) ** 0.5
+    bias, gain, shift = 0.1 * torch.randn(3, layers, width)
+    return [weight, bias.clone(), 0.5 + gain, shift.clone()]
+
+
+@functools.cache
+def trained_sticks() -> tuple[Tensor, Tensor]:
+    """a and b of a fit of the periodic function. K is small, as each depth is compiled anew."""
+    torch.manual_seed(0)
+    model = MLP(1, max_depth=8)
+    fit(model, GaussianLikelihood(), *periodic(1600), seed=0, progress=False)
+    a, b = model.stack.sticks.concentrations()
+    return a.detach(), b.detach()
+
+
+def masks(kind: str, width: int) -> Tensor:
+    """One fresh draw. Values under the cutoff are zeroed, so that all contenders agree."""
+    if kind == "dense":
+        return torch.ones(SAMPLES, len(KEEP), width)
+    if kind == "trained":
+        nu = torch.distributions.Beta(*trained_sticks()).sample(torch.Size([SAMPLES]))
+    else:
+        nu = STICKS.expand(SAMPLES, -1)
+    z = draw_masks(nu, width, TEMPERATURE)
+    number = torch.arange(1, z.shape[1] + 1)
+    depths = (number * (z.sum(2) > 0.01)).amax(1)
+    return z * (z > CUTOFF) * (number <= depths[:, None])[..., None]
+
+
+def depths(z: Tensor) -> list[int]:
+    return (torch.arange(1, z.shape[1] + 1) * z.ne(0).any(2)).amax(1).tolist()
+
+
+def live_flops(z: Tensor, rows: int) -> float:
+    """Of the forward products that the masks need, with the first layer shared."""
+    live = z != 0
+    return 2.0 * rows * z.shape[2] * float(live[:, 0].any(0).sum() + live[:, 1:].sum())
+
+
+def step_model(width: int = 100, max_depth: int = 16) -> MLP:
+    """A regressor whose posterior is concentrated on the keep probabilities above."""
+    model = MLP(8, width=width, max_depth=max_depth)
+    mean = torch.cat([STICKS, STICKS[-1].expand(max_depth - len(STICKS))])
+    with torch.no_grad():
+        model.stack.sticks.log_a.copy_((100 * mean).log())
+        model.stack.sticks.log_b.copy_((100 * (1 - mean)).log())
+    return model

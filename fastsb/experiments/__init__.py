@@ -1,0 +1,1 @@
+"""Experiments that the command line runs. Private."""

@@ -1,0 +1,108 @@
+"""The model as a careful user would write it in plain PyTorch: the yardstick for speed.
+
+Nothing here calls fastsb's kernels or its reference backend. Layers are separate tensors, so those
+that a step does not reach cost neither a gradient nor an update.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributions import Beta, kl_divergence
+
+from fastsb.models import MLP
+
+Layer = Sequence[Tensor]  # weight, bias, gain, shift
+Stack = Callable[[Tensor, Tensor, Sequence[Layer]], Tensor]
+
+
+def unpack(*packed: Any) -> list[Layer]:
+    """A trainable copy of each layer of packed weights, biases, gains and shifts."""
+    return [
+        [nn.Parameter(t.detach().clone()) for t in layer] for layer in zip(*packed, strict=True)
+    ]
+
+
+def _block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
+    """h is (B, M) or (B, S, M), so that each sample's units are channels of one batch norm.
+
+    The mask is folded into the gain and the shift, which saves a pass over the activations.
+    """
+    weight, bias, gain, shift = layer
+    y = F.leaky_relu_(F.linear(h.flatten(0, -2), weight, bias)).view(len(h), -1)
+    y = F.batch_norm(y, None, None, (gain * z).flatten(), (shift * z).flatten(), training=True)
+    return h + y.view(h.shape)
+
+
+def loop(h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int]) -> Tensor:
+    """One sample at a time, each to its own depth, as the method's authors do."""
+    outputs = []
+    for sample, depth in zip(masks, depths, strict=True):
+        out = h
+        for z, layer in zip(sample[:depth], layers, strict=False):
+            out = _block(out, z, layer)
+        outputs.append(out)
+    return torch.stack(outputs)
+
+
+def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """All samples at once through `layers`, sharing the first. Returns (B, S, M)."""
+    (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
+    y = F.batch_norm(F.leaky_relu_(F.linear(h, weight, bias)), None, None, gain, shift, True)
+    h = torch.addcmul(h[:, None], y[:, None], z[0])
+    for k in range(1, len(layers)):
+        h = _block(h, z[k], layers[k])
+    return h
+
+
+def draw_masks(nu: Tensor, width: int, temperature: float) -> Tensor:
+    """Concrete masks (S, K, M) from sticks (S, K)."""
+    logits = torch.logit(nu.cumprod(1), eps=1e-12)[..., None]
+    noise = torch.logit(torch.rand(*nu.shape, width), eps=1e-7)
+    return torch.sigmoid((logits + noise) / temperature)
+
+
+class EagerTrainer:
+    """A copy of an `MLP` regressor, with torch's own samplers and fused AdamW.
+
+    `stack` is `batched`, a compiled form of it, or None for `loop`. It is spared the running
+    statistics, which fastsb's step keeps.
+    """
+
+    def __init__(
+        self, model: MLP, rows: int, num_samples: int, lr: float, stack: Stack | None = batched
+    ) -> None:
+        units, sticks = model.stack, model.stack.sticks
+        self.layers = unpack(units.weight, units.bias, units.gain, units.shift)
+        others = (*model.input.parameters(), *model.head.parameters(), *sticks.parameters())
+        self.others = [nn.Parameter(p.detach().clone()) for p in (*others, torch.zeros(()))]
+        self.prior = Beta(*map(torch.tensor, sticks.prior), validate_args=False)
+        self.width, self.temperature = sticks.width, sticks.temperature
+        self.rows, self.num_samples, self.stack = rows, num_samples, stack
+        parameters = [*self.others, *(p for layer in self.layers for p in layer)]
+        self.optimizer = torch.optim.AdamW(parameters, lr=lr, fused=True)
+        self.draw_masks = draw_masks
+
+    def loss(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> Tensor:
+        w_in, b_in, w_out, b_out, log_a, log_b, log_scale = self.others
+        posterior = Beta(log_a.exp(), log_b.exp(), validate_args=False)
+        if masks is None:
+            nu = posterior.rsample(torch.Size([self.num_samples]))
+            masks = self.draw_masks(nu, self.width, self.temperature)
+        number = torch.arange(1, masks.shape[1] + 1)
+        depths = (number * (masks.detach().sum(2) > 0.01)).amax(1).tolist()
+        h = F.leaky_relu_(F.linear(x, w_in, b_in))
+        if self.stack is None:
+            h = loop(h, masks, self.layers, depths)
+        else:
+            h, y = self.stack(h, masks, self.layers[: max(*depths, 1)]), y[:, None]
+        out = F.linear(h, w_out, b_out)
+        nll = 0.5 * F.mse_loss(out, y.expand_as(out)) * (-2 * log_scale).exp() + log_scale
+        return nll + kl_divergence(posterior, self.prior).sum() / self.rows
+
+    def step(self, x: Tensor, y: Tensor) -> None:
+        self.optimizer.zero_grad()
+        self.loss(x, y).backward()
+        self.optimizer.step()
