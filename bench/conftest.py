@@ -31,11 +31,16 @@ def race(benchmark: Any) -> Callable[..., None]:
     """race(name, contenders, rounds): in each round, each contender takes that round's inputs.
 
     pytest-benchmark times the contender "fastsb"; the others run in its set-up, so all see the same
-    drift of the machine. The median time per input of each goes into extra_info.
+    drift of the machine. The median time per input of each goes into extra_info. `warm` runs,
+    untimed, before every contender's turn.
     """
 
     def run(
-        name: str, contenders: dict[str, Contender], rounds: Sequence[Sequence[Any]], **info: Any
+        name: str,
+        contenders: dict[str, Contender],
+        rounds: Sequence[Sequence[Any]],
+        warm: Callable[[], object] = lambda: None,
+        **info: Any,
     ) -> None:
         def take(contender: Contender, inputs: Sequence[Any]) -> None:
             for value in inputs:
@@ -48,9 +53,11 @@ def race(benchmark: Any) -> Callable[..., None]:
         def setup() -> tuple[tuple[Any, ...], dict[str, Any]]:
             inputs = next(remaining)
             for key, contender in rivals.items():
+                warm()
                 start = time.perf_counter()
                 take(contender, inputs)
                 seconds[key].append(time.perf_counter() - start)
+            warm()
             return (contenders["fastsb"], inputs), {}
 
         gc.collect()

@@ -3,6 +3,7 @@
 import statistics
 import time
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -10,6 +11,11 @@ import fastsb.functional as SF
 from bench import workloads
 
 WIDTH, ROWS, SAMPLES = 100, 10_000, 100
+
+
+def new_output():
+    """NumPy asks for huge pages, as fastsb does; torch.empty would handicap the contenders."""
+    return torch.from_numpy(np.empty((SAMPLES, ROWS, WIDTH), np.float32))
 
 
 def fold(masks, weight, bias, gain, shift, mean, var):
@@ -46,7 +52,7 @@ def test_predict(race, threads):
 
     def loop(chunk):
         def run(z):
-            out, layers = torch.empty(SAMPLES, ROWS, WIDTH), fold(z, *packed, mean, var)
+            out, layers = new_output(), fold(z, *packed, mean, var)
             for s, depth in enumerate(workloads.depths(z)):
                 own = [(w, b, scale[s], offset[s]) for w, b, scale, offset in layers[:depth]]
                 in_chunks(run_layers, chunk, h, own, out[s])
@@ -56,7 +62,7 @@ def test_predict(race, threads):
 
     def batched(function, chunk):
         def run(z):
-            out, layers = torch.empty(SAMPLES, ROWS, WIDTH), fold(z, *packed, mean, var)
+            out, layers = new_output(), fold(z, *packed, mean, var)
             in_chunks(function, chunk, h, layers[: max(workloads.depths(z))], out)
             return out
 
@@ -78,4 +84,12 @@ def test_predict(race, threads):
         "compiled": min((batched(compiled, n) for n in (10, 40, 200)), key=seconds),
     }
     flops = statistics.mean(workloads.live_flops(z, ROWS) for (z,) in inputs)
-    race("predict", {**contenders, "fastsb": ours}, inputs, flops=flops)
+    # Some virtual machines return idle memory to their host within seconds, and faulting 400 MB
+    # back in takes longer than the prediction. Touching it first spares every contender that.
+    race(
+        "predict",
+        {**contenders, "fastsb": ours},
+        inputs,
+        warm=lambda: new_output().zero_(),
+        flops=flops,
+    )

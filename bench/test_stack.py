@@ -70,4 +70,13 @@ def test_stack(race, threads, name):
             assert max(relative_error(*pair) for pair in pairs) < 1e-2
 
     flops = statistics.mean(3 * workloads.live_flops(z, rows) for b in inputs for z, _ in b)
-    race(name, {**contenders, "fastsb": ours}, inputs, flops=flops)
+    saved = {
+        "fastsb": [
+            workloads.saved_bytes(SF.masked_residual_stack, h, z, *packed) for z, _ in inputs[0]
+        ],
+        "batched": [
+            workloads.saved_bytes(_eager.batched, h, z, layers[: max(d)]) for z, d in inputs[0]
+        ],
+    }
+    saved = {key: statistics.mean(sizes) for key, sizes in saved.items()}
+    race(name, {**contenders, "fastsb": ours}, inputs, flops=flops, saved=saved)

@@ -1,6 +1,7 @@
 """Inputs of the benchmarks: float32, five samples, temperature 0.1."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -64,3 +65,16 @@ def step_model(width: int = 100, max_depth: int = 16) -> MLP:
         model.stack.sticks.log_a.copy_((100 * mean).log())
         model.stack.sticks.log_b.copy_((100 * (1 - mean)).log())
     return model
+
+
+def saved_bytes(function: Callable[..., object], *arguments: object) -> int:
+    """The memory that autograd keeps for backward, inputs and weights included, each once."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        function(*arguments)
+    return sum(storage.nbytes() for storage in storages.values())

@@ -1,4 +1,4 @@
-"""Argument checks. Each error says what was expected, what arrived and, where it helps, a remedy."""
+"""Argument checks. Each error says what was expected, what arrived and what to do."""
 
 import math
 import numbers

@@ -79,6 +79,13 @@ struct Backward {
         const TwoSums part = gather<Store>(layer, s, i, affine, first, d_row(i));
         total.first += part.first, total.second += part.second, first = false;
       }
+      if (branch.samples.size() > 1) {
+        // The mean of e as it was rounded: 1 / std would magnify any difference between the two.
+        total.first =
+            sum_vectors(plan.columns, plan.batch, [e = d_row(i)](Index b, auto, Vec& s, Vec&) {
+              s += load(e + b);
+            }).first;
+      }
     }
     const double share = batch_stats ? 1.0 / plan.batch : 0;
     for (Index i = group.begin; i < group.end; ++i) {

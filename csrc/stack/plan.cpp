@@ -1,5 +1,7 @@
 #include "stack/plan.h"
 
+#include <stdexcept>
+
 #include "dispatch.h"
 
 namespace fastsb {
@@ -17,6 +19,8 @@ void StackPlan::flag_live(const float* masks, Index sample, Index layer, char* f
 
 StackPlan::StackPlan(const StackShape& shape, const float* masks, bool taped, int max_threads)
     : StackShape(shape), columns(round_up(batch, kRowGrain)) {
+  if (samples < 1) throw std::invalid_argument("a stack needs at least one sample");
+
   // An odd number of cache lines between rows spreads a column over all the cache's sets.
   stride = columns | kRowGrain;
 

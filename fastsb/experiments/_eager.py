@@ -78,7 +78,7 @@ class EagerTrainer:
         self.layers = unpack(units.weight, units.bias, units.gain, units.shift)
         others = (*model.input.parameters(), *model.head.parameters(), *sticks.parameters())
         self.others = [nn.Parameter(p.detach().clone()) for p in (*others, torch.zeros(()))]
-        self.prior = Beta(*map(torch.tensor, sticks.prior), validate_args=False)
+        self.prior = Beta(sticks.prior[0], sticks.prior[1], validate_args=False)
         self.width, self.temperature = sticks.width, sticks.temperature
         self.rows, self.num_samples, self.stack = rows, num_samples, stack
         parameters = [*self.others, *(p for layer in self.layers for p in layer)]

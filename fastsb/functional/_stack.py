@@ -32,7 +32,7 @@ class _Stack(torch.autograd.Function):
             return None, None, *cpu.stack_backward(grad, tape, inputs, needs, ctx.options)
 
         def definition(*tensors: Any) -> Tensor:
-            return reference.stack(*(*tensors, ctx.stats, ctx.options))
+            return reference.stack(tensors, ctx.stats, ctx.options)
 
         return None, None, *reference_gradients(definition, inputs, needs, grad)
 
@@ -40,13 +40,13 @@ class _Stack(torch.autograd.Function):
 def _run(inputs: Sequence[Any], stats: Any, options: StackOptions) -> Tensor:
     """Runs tensors of one dtype, float32 or float64, on a backend."""
     h = inputs[0]
-    if not use_cpu_kernels(*inputs, *(stats or ())):
+    if not (inputs[1].shape[0] and use_cpu_kernels(*inputs, *(stats or ()))):
         kind = h.device.type
         with torch.autocast(kind, enabled=False) if _checks.autocasting(h) else nullcontext():
-            return reference.stack(*(*inputs, stats, options))
+            return reference.stack(inputs, stats, options)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
         return _Stack.apply(stats, options, *inputs)
-    return cpu.stack(*(*inputs, stats, options))
+    return cpu.stack(inputs, stats, options)
 
 
 def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions) -> Tensor:

@@ -1,9 +1,11 @@
 """Arguments that every backend takes."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+StackInputs = Sequence[Any]  # h, masks, weight, and bias, gain and shift, which may be None
 RunningStats = tuple[Tensor, Tensor, Tensor]  # mean, variance, count
 
 

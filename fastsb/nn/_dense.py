@@ -65,7 +65,7 @@ class AdaptiveDepthMLP(Units):
         prior: tuple[float, float] = (1.1, 2.0),
         temperature: float = 0.1,
         start: tuple[float, float] = (8.0, 1.0),
-        start_depth: int = 4,
+        start_depth: int = 2,
         mask_input: bool = False,
         bias: bool = True,
         norm: bool = True,
@@ -111,7 +111,7 @@ class AdaptiveDepthMLP(Units):
         axis = _checks.integer("sample_dim", sample_dim, -x.dim(), x.dim() - 1) % x.dim()
         if axis == x.dim() - 1 or num_samples not in (None, x.shape[axis]):
             raise ValueError(
-                "sample_dim must name an axis before the features, of length num_samples if that is "
+                "sample_dim must name an axis before the features, of length num_samples if "
                 f"given; got sample_dim={sample_dim}, num_samples={num_samples} and x of shape "
                 f"{tuple(x.shape)}"
             )

@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,13 +25,17 @@ sampling = _Sampling()
 
 
 @functools.lru_cache(maxsize=256)
-def _takes_num_samples(kind: type[nn.Module]) -> bool:
-    return "num_samples" in inspect.signature(kind.forward).parameters
+def _parameter_names(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _takes_num_samples(model: nn.Module) -> bool:
+    return "num_samples" in _parameter_names(type(model).forward)
 
 
 def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
     """(S, B, ...) outputs: in one call if `forward` takes `num_samples`, else in S calls."""
-    batched = _takes_num_samples(type(model))
+    batched = _takes_num_samples(model)
     outputs = (
         [model(x, num_samples=num_samples)] if batched else [model(x) for _ in range(num_samples)]
     )
@@ -83,7 +88,7 @@ def sample(
         raise ValueError("x must have its rows on the first axis, got a scalar")
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
     if chunk_size is None:
-        together = num_samples if _takes_num_samples(type(model)) else 8
+        together = num_samples if _takes_num_samples(model) else 8
         chunk_size = max(1, _VALUES_PER_CHUNK // together // 64) * 64
     chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()

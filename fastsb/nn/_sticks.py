@@ -58,7 +58,7 @@ class Sticks(nn.Module):
         return stick_kl(self.log_a, self.log_b, True, self.prior, weight)
 
     def forward(self, num_samples: int | None) -> Tensor:
-        """Masks (S, K, M): relaxed in training, hard in eval(), or expected if none is asked for."""
+        """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""
         if num_samples is None and not self.training and sampling.generator is None:
             return self.keep_rates().to(self.log_a.dtype)[None, :, None].expand(1, -1, self.width)
         samples = 1 if num_samples is None else num_samples

@@ -37,6 +37,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             header = json.loads((file.metadata() or {})[_KEY])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         newer = header["version"] > _VERSION
+        if not newer:
+            header = {"run": dict(header["run"]), "history": dict(header["history"])}
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a whole fastsb checkpoint ({error}); {_REMEDY}") from error
     if newer:

@@ -25,7 +25,7 @@ def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
     _checks.module("model", model)
     if not isinstance(likelihood, Likelihood):
         raise TypeError(
-            f"likelihood must be GaussianLikelihood() or CategoricalLikelihood(), got {likelihood!r}"
+            f"likelihood must be a GaussianLikelihood or CategoricalLikelihood, got {likelihood!r}"
         )
 
 

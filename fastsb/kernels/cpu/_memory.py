@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32
     )
 
 
-def dense(tensor: Tensor | None) -> Tensor | None:
+def dense(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.contiguous()
 
 
@@ -52,7 +53,7 @@ _scratch = _Scratch()
 
 
 def scratch(size: int) -> Tensor:
-    """Working memory for one call. A thread keeps up to 64 MiB, which saves faulting it in again."""
+    """Working memory for one call. A thread keeps up to 64 MiB, to save faulting it in again."""
     if size <= _scratch.buffer.numel():
         return _scratch.buffer
     buffer = empty(size)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.kernels._types import RunningStats, StackOptions
+from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_spare
 
@@ -22,9 +22,9 @@ def _plan(h: Tensor, masks: Tensor, cutoff: float, taped: bool) -> tuple[Any, in
 
 
 def _forward(
-    inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions, taped: bool
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, taped: bool
 ) -> tuple[Tensor, Tensor | None]:
-    h, masks, weight, bias, gain, shift = [t if t is None else t.contiguous() for t in inputs]
+    h, masks, weight, bias, gain, shift = map(dense, inputs)
     samples, (*per_sample, batch, width) = masks.shape[0], h.shape
     units = masks.shape[1] * width
     plan, masks_start = _plan(h, masks, options.cutoff, taped)
@@ -58,36 +58,25 @@ def _forward(
     return out, tape
 
 
-def stack(
-    h: Tensor,
-    masks: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gain: Tensor | None,
-    shift: Tensor | None,
-    stats: RunningStats | None,
-    options: StackOptions,
-) -> Tensor:
+def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
     """The output alone. Unless batch statistics tie the rows together, they run in small chunks."""
     taped = options.norm and not options.fixed_stats
-    return _forward((h, masks, weight, bias, gain, shift), stats, options, taped)[0]
+    return _forward(inputs, stats, options, taped)[0]
 
 
 def stack_with_tape(
-    inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions
 ) -> tuple[Tensor, Any]:
-    """The output for `stack`'s six tensors, and the live rows that `stack_backward` needs."""
+    """The output, and the live rows that `stack_backward` needs."""
     return _forward(inputs, stats, options, taped=True)
 
 
 def stack_backward(
-    grad: Tensor, tape: Tensor, inputs: Sequence[Any], needs: Sequence[bool], options: StackOptions
+    grad: Tensor, tape: Tensor, inputs: StackInputs, needs: Sequence[bool], options: StackOptions
 ) -> list[Tensor | None]:
     """The gradients of those of the six inputs that `needs` marks."""
-    h, masks, weight, _, gain, shift = inputs
-    spare = take_spare(weight) if needs[2] else None
-    grad, masks, weight = grad.contiguous(), masks.contiguous(), weight.contiguous()
-    h, gain, shift = h.contiguous(), dense(gain), dense(shift)
+    spare = take_spare(inputs[2]) if needs[2] else None
+    grad, h, masks, weight, _, gain, shift = map(dense, (grad, *inputs))
     samples, layers, (*per_sample, batch, width) = masks.shape[0], masks.shape[1], h.shape
     plan, masks_start = _plan(h, masks, options.cutoff, taped=True)
     row = (layers, width)

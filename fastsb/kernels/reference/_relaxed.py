@@ -15,7 +15,8 @@ def _straight_through(hard: Tensor, soft: Tensor) -> Tensor:
 
 def binary(logits: Tensor, u: Tensor, temperature: float, hard: bool) -> Tensor:
     noisy = logits + torch.log(u / (1 - u))
-    soft = torch.sigmoid(noisy / temperature)
+    x = noisy / temperature
+    soft = torch.where(x > 0, 1 - torch.sigmoid(-x), torch.sigmoid(x))  # keeps the slope near 1
     return _straight_through(noisy > 0, soft) if hard else soft
 
 

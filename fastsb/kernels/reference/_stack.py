@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.kernels._types import RunningStats, StackOptions
+from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 
 _EPSILON, _MOMENTUM = 1e-5, 0.1
 
@@ -23,16 +23,8 @@ def _track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Ten
         running[layer] = (1 - rate) * running[layer] + rate * pooled
 
 
-def stack(
-    h: Tensor,
-    masks: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gain: Tensor | None,
-    shift: Tensor | None,
-    stats: RunningStats | None,
-    options: StackOptions,
-) -> Tensor:
+def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
+    h, masks, weight, bias, gain, shift = inputs
     rows = h.shape[-2]
     h = h.expand(len(masks), -1, -1).contiguous()
     masks = masks if masks.dim() == 4 else masks[:, :, None]

@@ -1,0 +1,105 @@
+"""Writes a benchmark run into the performance page: python -m bench.report RESULTS.json PAGE.md"""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastsb._files import write_atomically
+
+# Speed-ups to reach over the best PyTorch contender.
+TARGETS = {
+    "tiny": 5,
+    "uci": 6,
+    "wide": 4,
+    "uci, every mask on": 2,
+    "uci, trained masks": None,
+    "predict": 8,
+    "whole step": 5,
+}
+RIVALS = ("loop", "batched", "compiled")
+Results = dict[tuple[str, int], dict[str, Any]]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def verdict(value: float, target: float | None, most: bool = False) -> str:
+    if target is None:
+        return ""
+    met = value <= target if most else value >= target
+    return f"{'at most ' * most}{target:g}x{'' if met else ', **missed**'}"
+
+
+def gigaflops(result: dict[str, Any]) -> float:
+    return result["flops"] / result["ms"]["fastsb"] / 1e6
+
+
+def speed(results: Results, threads: int) -> str:
+    ceilings, rows = results["torch.mm", threads], []
+    for name, target in TARGETS.items():
+        result = results[name, threads]
+        ms, share = result["ms"], ""
+        ratio = min(ms[rival] for rival in RIVALS) / ms["fastsb"]
+        if "flops" in result:
+            share = f"{gigaflops(result):.0f} ({gigaflops(result) / ceilings['peak']:.0%})"
+        times = [milliseconds(ms[key]) for key in (*RIVALS, "fastsb")]
+        rows.append([name, *times, f"**{ratio:.1f}x**", verdict(ratio, target), share])
+    header = ["workload", *RIVALS, "fastsb", "speed-up", "target", "live GFLOP/s (of peak)"]
+    step, fits = results["whole step", threads]["ms"], results["truncation", threads]["ms"]
+    over_loop, growth = step["loop"] / step["fastsb"], fits["fastsb"] / fits["K = 10"]
+    return (
+        f"### {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n\n"
+        f"- The whole step is {over_loop:.1f}x the loop's speed (target {verdict(over_loop, 10)}).\n"
+        f"- A default fit of Concrete takes {fits['K = 10'] / 1e3:.2f} s at K = 10 and "
+        f"{fits['fastsb'] / 1e3:.2f} s at K = 100: {growth:.2f}x "
+        f"(target {verdict(growth, 1.3, most=True)}).\n"
+        f"- The FMA peak is {ceilings['peak']:.0f} GFLOP/s, and `torch.mm` runs at "
+        f"{gigaflops(ceilings):.0f}."
+    )
+
+
+def memory(results: Results) -> str:
+    rows = []
+    for name in TARGETS:
+        if saved := results[name, 1].get("saved"):
+            ratio = saved["fastsb"] / saved["batched"]
+            sizes = [f"{saved[key] / 2**20:.2f}" for key in ("batched", "fastsb")]
+            target = verdict(ratio, 0.5 if name == "uci" else None, most=True)
+            rows.append([name, *sizes, f"{ratio:.2f}x", target])
+    header = ["workload", "batched, MiB", "fastsb, MiB", "ratio", "target"]
+    return f"### Memory saved for backward\n\n{table(header, rows)}"
+
+
+def render(run: dict[str, Any]) -> str:
+    infos = [benchmark["extra_info"] for benchmark in run["benchmarks"]]
+    results = {(info["workload"], info["threads"]): info for info in infos}
+    machine = run["machine_info"]
+    cpu, isa = machine["cpu"], machine["fastsb"]["instruction set"].split()[0]
+    provenance = (
+        f"`make bench` on {run['datetime'][:10]}: {cpu['brand_raw']} (family {cpu.get('family')}), "
+        f"{cpu['count']} cores, {isa}, torch {machine['torch']}, "
+        f"Python {machine['python_version']}.\nTimes are medians in milliseconds. "
+        "The speed-up is over the fastest of the three PyTorch contenders."
+    )
+    counts = sorted({threads for _, threads in results})
+    return "\n\n".join([provenance, *(speed(results, n) for n in counts), memory(results)])
+
+
+def main(results: Path, page: Path) -> None:
+    body = render(json.loads(results.read_text()))
+    block = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
+    write_atomically(page, block.sub(lambda _: f"{body}\n", page.read_text()).encode())
+    print(body)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,5 @@
+"""The `fastsb` command."""
+
+from fastsb.cli._main import main
+
+__all__ = ["main"]

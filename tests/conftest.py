@@ -1,0 +1,50 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fastsb
+from fastsb.kernels.cpu import _memory
+from fastsb.kernels.cpu._extension import native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fills every new buffer, scratch included, with NaN: a cell never written then shows."""
+    monkeypatch.setattr(_memory, "_KEPT_SCRATCH", 0)
+    monkeypatch.setattr(_memory._scratch, "buffer", _memory.empty(0))
+    torch.use_deterministic_algorithms(True)
+    assert _memory.scratch(3).isnan().all()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=native.supported_isas())
+def isa(request, poisoned):
+    before = native.active_isa()
+    native.select_isa(request.param)
+    with fastsb.backend("cpu"):
+        yield request.param
+    native.select_isa(before)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    with fastsb.backend(request.param):
+        yield request.param

@@ -1,0 +1,89 @@
+"""Wheels built from a source archive, with and without a compiler."""
+
+import os
+import shutil
+import zipfile
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+TRAIN = """
+import warnings, torch, fastsb
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    model = fastsb.models.MLP(1, width=8)
+    likelihood = fastsb.training.GaussianLikelihood()
+    loss = fastsb.training.fit(model, likelihood, *fastsb.datasets.periodic(64), epochs=30).loss
+assert loss[-1] < loss[0]
+print(fastsb.__file__, torch.__version__, [str(w.message) for w in caught], sep="\\n")
+"""
+
+# The editable install of the checkout must not lend its extension to the wheel under test.
+ISOLATE = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'ditable' not in repr(f)]\n"
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so")
+    shutil.copytree(ROOT, folder / "source", ignore=ignored)
+    script = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
+    python("-c", script, cwd=folder / "source", PYTHONPATH="")
+    return next(folder.glob("*.tar.gz"))
+
+
+def install(sdist, folder, **environment):
+    """Builds where importing torch fails, and unpacks the wheel into `folder`."""
+    (folder / "blocker").mkdir()
+    (folder / "blocker/torch.py").write_text("raise ImportError('the build must not need torch')")
+    options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-index"
+    blocked = {"PYTHONPATH": str(folder / "blocker"), **environment}
+    python("-m", "pip", "wheel", *options, sdist, cwd=folder, **blocked)
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(sdist, tmp_path_factory):
+    return install(sdist, tmp_path_factory.mktemp("wheel"), FASTSB_REQUIRE_KERNELS="1")
+
+
+def train(folder, path=""):
+    location, version, warned = python(
+        "-c", ISOLATE + TRAIN, cwd=folder, PYTHONPATH=path
+    ).stdout.splitlines()
+    assert location.startswith(str(folder))
+    return version, warned
+
+
+def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(installed):
+    assert train(installed)[1] == "[]"
+    binary = next(installed.glob("fastsb/_C*")).read_bytes()
+    assert not any(name in binary for name in (b"libtorch", b"libc10", b"libcuda"))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("FASTSB_OTHER_TORCH"),
+    reason="set FASTSB_OTHER_TORCH to a folder filled by pip install --target FOLDER torch==2.11.0",
+)
+def test_the_same_wheel_under_another_torch(installed):
+    version, warned = train(installed, os.environ["FASTSB_OTHER_TORCH"])
+    assert version != train(installed)[0]
+    assert warned == "[]"
+
+
+def test_no_compiler_gives_the_reference_and_one_warning(sdist, tmp_path):
+    folder = install(sdist, tmp_path, CXX="no-such-compiler", FASTSB_REQUIRE_KERNELS="0")
+    assert train(folder)[1].count("slow PyTorch reference") == 1
+    forced = python(
+        "-c", ISOLATE + TRAIN, cwd=folder, check=False, PYTHONPATH="", FASTSB_BACKEND="cpu"
+    )
+    assert "the 'cpu' backend is not available" in forced.stderr
+
+
+def test_import_loads_no_heavy_library():
+    heavy = "{'sklearn', 'scipy', 'pandas', 'matplotlib', 'triton', 'safetensors'}"
+    assert (
+        python("-c", f"import sys, fastsb; print({heavy} & set(sys.modules))").stdout == "set()\n"
+    )
