@@ -8,6 +8,7 @@ from fastsb.datasets import periodic
 from fastsb.models import MLP
 from fastsb.nn import AdaptiveDepthMLP
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
+from fastsb.training._optimizer import LayerwiseOptimizer
 
 X, Y = periodic(200)
 
@@ -57,10 +58,18 @@ def test_a_seed_repeats_the_fit_and_leaves_the_generator_alone():
 
 
 def test_sgd_learns():
-    history = trained(epochs=300, optimizer="sgd", lr=3e-3, weight_decay=1e-5, schedule="constant")[
+    history = trained(epochs=300, optimizer="sgd", lr=3e-3, weight_decay=1e-5)[
         2
     ]
     assert np.mean(history.loss[-20:]) < history.loss[0] - 0.7
+
+
+@pytest.mark.parametrize(("schedule", "shares"), [("constant", [1, 1, 1]), ("cosine", [1, 0.75, 0.25])])
+def test_schedules(monkeypatch, schedule, shares):
+    rates = []
+    monkeypatch.setattr(LayerwiseOptimizer, "step", lambda self, lr: rates.append(lr))
+    trained(epochs=3, batch_size=200, lr=0.5, schedule=schedule)
+    assert rates == pytest.approx([0.5 * share for share in shares])
 
 
 def test_any_model_learns_classes():
