@@ -17,9 +17,11 @@ int main() {
     for (int i = 0; i < kChains; ++i) acc[i] = splat(factor + i);
     const auto start = std::chrono::steady_clock::now();
     for (int round = 0; round < kRounds; ++round) {
-      FASTSB_UNROLL for (int i = 0; i < kChains; ++i) acc[i] = fma(acc[i], x, x);
+      FASTSB_UNROLL
+      for (int i = 0; i < kChains; ++i) acc[i] = fma(acc[i], x, x);
     }
-    FASTSB_UNROLL for (int i = 0; i < kChains; ++i) sink = sink + sum(acc[i]);
+    FASTSB_UNROLL
+    for (int i = 0; i < kChains; ++i) sink = sink + sum(acc[i]);
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best = std::max(best, 2e-9 * kLanes * kChains * kRounds / seconds.count());
   }

@@ -58,7 +58,7 @@ def speed(results: Results, threads: int) -> str:
     over_loop, growth = step["loop"] / step["fastsb"], fits["fastsb"] / fits["K = 10"]
     return (
         f"### {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n\n"
-        f"- The whole step is {over_loop:.1f}x faster than loop (target {verdict(over_loop, 10)}).\n"
+        f"- A step is {over_loop:.1f}x faster than loop (target {verdict(over_loop, 10)}).\n"
         f"- A default fit of Concrete takes {fits['K = 10'] / 1e3:.2f} s at K = 10 and "
         f"{fits['fastsb'] / 1e3:.2f} s at K = 100: {growth:.2f}x "
         f"(target {verdict(growth, 1.3, most=True)}).\n"

@@ -61,10 +61,11 @@ void prefer_huge_pages([[maybe_unused]] A start, [[maybe_unused]] std::uintptr_t
 
 void bind_stack(py::module_& m) {
   py::class_<StackPlan>(m, "StackPlan")
-      .def(py::init([](A masks, Index samples, Index layers, Index batch, Index width,
-                       bool shared_input, bool row_masks, float cutoff, bool taped, int threads) {
-        return StackPlan({samples, layers, batch, width, shared_input, row_masks, cutoff}, masks,
-                         taped, threads);
+      .def(py::init([](A masks, Index samples, Index layers, Index width, bool shared_input,
+                       bool row_masks, Index batch, Index lines, Index pixels, Index kernel,
+                       float cutoff, int pass, int threads) {
+        return StackPlan({samples, layers, width, shared_input, row_masks, cutoff},
+                         {batch, lines, pixels, kernel}, masks, static_cast<Pass>(pass), threads);
       }))
       .def("tape_size", &StackPlan::tape_size)
       .def("forward_scratch", &StackPlan::forward_scratch)
@@ -73,11 +74,12 @@ void bind_stack(py::module_& m) {
       .def(
           "forward",
           [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, A mean, A var,
-             A count, bool norm, bool fixed, float slope, A out, A tape, A scratch) {
+             A count, bool norm, bool fixed, float slope, bool channels_last, A out, A tape,
+             A scratch) {
             const A none{0};
             kernels().stack_forward(plan,
                                     {h, masks, weight, bias, gain, shift, fixed ? mean : none,
-                                     fixed ? var : none, norm, slope},
+                                     fixed ? var : none, norm, slope, channels_last},
                                     {mean, var, fixed ? none : count}, out, tape, scratch);
           },
           kNoGil)
@@ -86,22 +88,43 @@ void bind_stack(py::module_& m) {
           [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, A mean, A var,
              bool norm, float slope, A out, A scratch) {
             kernels().stack_predict(
-                plan, {h, masks, weight, bias, gain, shift, mean, var, norm, slope}, out, scratch);
+                plan, {h, masks, weight, bias, gain, shift, mean, var, norm, slope, false}, out,
+                scratch);
           },
           kNoGil)
       .def(
           "backward",
-          [](const StackPlan& plan, A h, A masks, A weight, A gain, A shift, bool norm, bool fixed,
-             float slope, A grad_out, A tape, A grad_h, A grad_masks, A grad_weight, A grad_bias,
-             A grad_gain, A grad_shift, bool weight_is_clear, A scratch) {
+          [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, bool norm,
+             bool fixed, float slope, bool channels_last, A grad_out, bool out_is_channels_last,
+             A tape, A grad_h, A grad_masks, A grad_weight, A grad_bias, A grad_gain, A grad_shift,
+             bool weight_is_clear, A scratch) {
             kernels().stack_backward(
-                plan, {h, masks, weight, nullptr, gain, shift, nullptr, nullptr, norm, slope},
+                plan,
+                {h, masks, weight, bias, gain, shift, nullptr, nullptr, norm, slope, channels_last},
                 norm && !fixed, grad_out, tape,
-                {grad_h, grad_masks, grad_weight, grad_bias, grad_gain, grad_shift,
-                 weight_is_clear},
+                {grad_h, grad_masks, grad_weight, grad_bias, grad_gain, grad_shift, weight_is_clear,
+                 out_is_channels_last},
                 scratch);
           },
           kNoGil);
+}
+
+void bind_mask_residual(py::module_& m) {
+  m.def(
+      "mask_residual_forward",
+      [](A y, A mask, Index outer, Index width, Index inner, float cutoff, A h, A out,
+         int threads) {
+        kernels().mask_residual_forward({y, mask, outer, width, inner, cutoff}, h, out, threads);
+      },
+      kNoGil);
+  m.def(
+      "mask_residual_backward",
+      [](A y, A mask, Index outer, Index width, Index inner, float cutoff, A grad_out, A grad_y,
+         A grad_mask, int threads) {
+        kernels().mask_residual_backward({y, mask, outer, width, inner, cutoff}, grad_out, grad_y,
+                                         grad_mask, threads);
+      },
+      kNoGil);
 }
 
 template <auto Forward, auto Backward>
@@ -238,6 +261,7 @@ PYBIND11_MODULE(_C, m) {
     return layers;
   });
   bind_stack(m);
+  bind_mask_residual(m);
   bind_relaxation<&Kernels::concrete_forward, &Kernels::concrete_backward>(m, "concrete_forward",
                                                                            "concrete_backward");
   bind_relaxation<&Kernels::gumbel_forward, &Kernels::gumbel_backward>(m, "gumbel_forward",

@@ -12,6 +12,8 @@ extern const Kernels kTable = {
     stack_forward,
     stack_backward,
     stack_predict,
+    mask_residual_forward,
+    mask_residual_backward,
     uniforms,
     concrete_forward,
     concrete_backward,

@@ -13,6 +13,8 @@ FASTSB_DECLARE(any_live);
 FASTSB_DECLARE(stack_forward);
 FASTSB_DECLARE(stack_backward);
 FASTSB_DECLARE(stack_predict);
+FASTSB_DECLARE(mask_residual_forward);
+FASTSB_DECLARE(mask_residual_backward);
 FASTSB_DECLARE(uniforms);
 FASTSB_DECLARE(concrete_forward);
 FASTSB_DECLARE(concrete_backward);

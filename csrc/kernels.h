@@ -18,6 +18,7 @@ struct StackInputs {
   const float *h, *masks, *weight, *bias, *gain, *shift, *mean, *var;
   bool norm;
   float slope;
+  bool channels_last;  // the layout of images: h, the output and the gradient of h
 };
 
 // (L, M) each; null when nothing is tracked.
@@ -29,7 +30,15 @@ struct RunningStats {
 // Shaped as the inputs; null where the gradient is not wanted.
 struct StackGrads {
   float *h, *masks, *weight, *bias, *gain, *shift;
-  bool weight_is_clear;  // dW already holds zeros, so layers past the depth need no writing
+  bool weight_is_clear;       // dW already holds zeros, so layers past the depth need no writing
+  bool out_is_channels_last;  // of the incoming gradient
+};
+
+// A block's output y, (outer, width, inner), and its mask (width).
+struct MaskedBlock {
+  const float *y, *mask;
+  Index outer, width, inner;
+  float cutoff;
 };
 
 // `samples` draws from logits of shape (rows, classes). Concrete draws have one class.
@@ -66,6 +75,9 @@ struct Kernels {
                          const float* grad_out, const float* tape, const StackGrads&,
                          float* scratch);
   void (*stack_predict)(const StackPlan&, const StackInputs&, float* out, float* scratch);
+  void (*mask_residual_forward)(const MaskedBlock&, const float* h, float* out, int threads);
+  void (*mask_residual_backward)(const MaskedBlock&, const float* grad_out, float* grad_y,
+                                 float* grad_mask, int threads);
   void (*uniforms)(std::uint64_t seed, Index sample, Index first, Index n, float* out);
   void (*concrete_forward)(const Relaxation&, bool hard, float* out, int threads);
   void (*concrete_backward)(const Relaxation&, const float* grad_out, float* grad, int threads);

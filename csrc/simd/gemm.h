@@ -13,6 +13,20 @@ namespace fastsb::FASTSB_ISA {
 constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kDotRows = kRegisters == 32 ? 6 : 2, kDotColumns = 4;
 
+// The offsets at which a row of the right operand is read, each with a weight of its own: those of
+// a filter (Sign = -1 mirrors it), or the single one of a plain product.
+template <int Sign>
+struct Taps {
+  const Index* offsets;
+  Index count;
+  Index size() const { return count; }
+  Index operator[](Index t) const { return Sign * offsets[t]; }
+};
+struct OneTap {
+  static constexpr Index size() { return 1; }
+  Index operator[](Index) const { return 0; }
+};
+
 // Calls body with n, which is in [1, Most], as a compile-time constant.
 template <int Most, class Body>
 FASTSB_INLINE void with_constant(Index n, Body body) {
@@ -34,9 +48,9 @@ FASTSB_INLINE void for_tiles(Range range, Body body) {
   }
 }
 
-template <int R, int C, class Left, class Step, class Right, class Emit>
-__attribute__((noinline)) void product_tile(Index row, Index column, Range inner, const Left& left,
-                                            const Step& step, const Right& right,
+template <int R, int C, class T, class Left, class Step, class Right, class Emit>
+__attribute__((noinline)) void product_tile(Index row, Index column, Range inner, T taps,
+                                            const Left& left, const Step& step, const Right& right,
                                             const Emit& emit) {
   const float* a[R];
   Vec acc[R][C];
@@ -47,17 +61,21 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
     for (int c = 0; c < C; ++c) acc[r][c] = Vec{};
   }
   for (Index i = inner.begin; i < inner.end; ++i) {
-    const float* b = right(i) + column;
+    const float* source = right(i) + column;
     const Index at = step(i);
-    Vec x[C];
-    FASTSB_UNROLL
-    for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
-    FASTSB_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const Vec w = splat(a[r][at]);
+    Index t = 0;
+    do {
+      const float* b = source + taps[t];
+      Vec x[C];
       FASTSB_UNROLL
-      for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
-    }
+      for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
+      FASTSB_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vec w = splat(a[r][at + t]);
+        FASTSB_UNROLL
+        for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
+      }
+    } while (++t < taps.size());
   }
   FASTSB_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -67,16 +85,19 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
   }
 }
 
-// emit(r)(b, sum over i in `inner` of left(r)[step(i)] * right(i)[b...]) for r in `rows` and each
-// vector b in [0, columns). Columns are the outer loop: their panel of `right` stays in cache.
-template <class Left, class Step, class Right, class Emit>
-void product(Range rows, Index columns, Range inner, Left left, Step step, Right right, Emit emit) {
-  for_tiles<kTileVectors>({0, columns / kLanes}, [&](Index vector, auto c) {
-    for_tiles<kTileRows>(rows, [&](Index row, auto r) FASTSB_LAMBDA {
-      product_tile<decltype(r)::value, decltype(c)::value>(row, vector * kLanes, inner, left, step,
-                                                           right, emit);
-    });
-  });
+// emit(r)(b, sum over i in `inner` and taps t of left(r)[step(i) + t] * right(i)[b + taps[t]...])
+// for r in `rows` and each vector b of `columns`. Columns are the outer loop: their panel of
+// `right` stays in cache.
+template <class T, class Left, class Step, class Right, class Emit>
+void product(Range rows, Range columns, Range inner, T taps, Left left, Step step, Right right,
+             Emit emit) {
+  for_tiles<kTileVectors>({columns.begin / kLanes, columns.end / kLanes},
+                          [&](Index vector, auto c) {
+                            for_tiles<kTileRows>(rows, [&](Index row, auto r) FASTSB_LAMBDA {
+                              product_tile<decltype(r)::value, decltype(c)::value>(
+                                  row, vector * kLanes, inner, taps, left, step, right, emit);
+                            });
+                          });
 }
 
 template <int R, class Left, class Right, class Out>
@@ -123,18 +144,20 @@ __attribute__((noinline)) void dot_tiles(Index row, Range others, Range span, co
   }
 }
 
-// out(r)[j] += dot(left(r), right(j)) over `columns` values, for r in `rows` and j in `others`.
-// The sum runs along the vector axis, so neither operand is transposed.
-template <class Left, class Right, class Out>
-void add_dots(Range rows, Range others, Index columns, Left left, Right right, Out out) {
+// out(r)[j * taps + t] += dot(left(r), right(j) + taps[t]) over `columns`, for r in `rows` and j in
+// `others`. The sum runs along the vector axis, so neither operand is transposed.
+template <class T, class Left, class Right, class Out>
+void add_dots(Range rows, Range others, Range columns, T taps, Left left, Right right, Out out) {
   constexpr Index kSpan = 512, kCachedFloats = 7168;  // a block of `right` stays in L1
-  for (Index begin = 0; begin < columns; begin += kSpan) {
-    const Range span{begin, std::min(begin + kSpan, columns)};
+  const Index n = taps.size();
+  for (Index begin = columns.begin; begin < columns.end; begin += kSpan) {
+    const Range span{begin, std::min(begin + kSpan, columns.end)};
     const Index block = kCachedFloats / span.size() / kDotColumns * kDotColumns;
     for (Index j = others.begin; j < others.end; j += block) {
+      const auto tapped = [=](Index q) { return right(q / taps.size()) + taps[q % taps.size()]; };
       for_tiles<kDotRows>(rows, [&](Index row, auto r) FASTSB_LAMBDA {
-        dot_tiles<decltype(r)::value>(row, {j, std::min(j + block, others.end)}, span, left, right,
-                                      out);
+        dot_tiles<decltype(r)::value>(row, {j * n, std::min(j + block, others.end) * n}, span, left,
+                                      tapped, out);
       });
     }
   }

@@ -1,222 +1,264 @@
 // The backward pass. A thread owns a run of units in every sample and layer: their rows of the
 // gradient g of the state, their entries of the small gradients, and those columns of dW. Only the
-// pre-activation gradients d are shared, in two alternating sheets, so threads meet once a layer.
+// pre-activation gradients d are shared, in two alternating buffers, so threads meet once a layer.
 //
 // With x the standardised activation and e = sum over the branch's samples of z g:
 //   dz = sum_b g (gain x + shift),  dshift = sum_b e,  dgain = sum_b e x,
 //   d = leaky' gain / std (e - mean_b e - x mean_b(e x)),  dW += d h^T,  g += W^T d.
 // Fixed statistics drop the two means.
 #include "entry_points.h"
-#include "simd/gemm.h"
-#include "stack/residual.h"
+#include "stack/states.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-struct Backward {
-  const StackPlan& plan;
-  const StackInputs& in;
+template <class Geometry>
+struct Backward : States<Geometry> {
+  using Base = States<Geometry>;
+  using Base::plan, Base::geometry, Base::in, Base::tape, Base::affine, Base::row_mask;
+
   bool batch_stats;
-  const float* tape;
   const StackGrads& grads;
-  States states;
-  float* scratch;  // three sheets
+  Team team;
+  Range mine;
+  float *g_sheet, *d_now, *d_before;
+  float *pooled_e, *pooled_g;  // for a shared input: sums over the samples, a row for each unit
 
-  float* g(Index sample, Index unit) const {
-    return scratch + (sample * plan.width + unit) * plan.stride;
+  auto rows_from(float* start) const {
+    return [start, stride = plan.stride](Index i) { return start + i * stride; };
   }
-  // The layer's sheet of d, whose first row belongs to the layer's first activation.
-  float* d_sheet(Index layer) const { return scratch + (1 + layer % 2) * plan.sheet(); }
+  auto g(Index sample) const { return rows_from(g_sheet + plan.in_sheet(sample, 0)); }
 
-  // Takes one sample's g through its mask: writes dz, and returns the sums of z g and z g x. With
-  // Store it also writes z g to e, or adds it if this is not the `first` sample. A row of per-row
-  // masks is replaced by its gradient.
-  template <bool Store>
-  FASTSB_INLINE TwoSums gather(Index layer, Index sample, Index activation, const Affine& affine,
-                               bool first, float* e) const {
-    const Index unit = plan.units[activation];
-    const float *row = tape + plan.preactivation(activation), *upstream = g(sample, unit);
-    const float slope = in.slope, cutoff = plan.cutoff;
-    if (Store && plan.row_masks) {
-      float* mask = states.row_mask(sample, unit);
-      return sum_vectors(plan.columns, plan.batch, [&](Index b, auto trim, Vec& s, Vec& sx) {
-        const Vec a = leaky(load(row + b), slope), z = load(mask + b), v = load(upstream + b);
-        const Vec zg = trim(apply_cutoff(z, cutoff) * v);
-        store(mask + b, abs(z) <= cutoff ? Vec{} : v * affine(a));
-        store(e + b, first ? zg : zg + load(e + b));
-        s += zg, sx = fma(zg, trim(affine.standardise(a)), sx);
-      });
-    }
-    const Index at = plan.mask_offset(sample, layer) + unit;
-    const float z = in.masks[at];
-    TwoSums total = sum_vectors(plan.columns, plan.batch, [&](Index b, auto trim, Vec& s, Vec& sx) {
-      const Vec v = load(upstream + b);
-      if (Store) store(e + b, first ? v * z : fma(v, splat(z), load(e + b)));
-      s += v, sx = fma(v, trim(leaky(load(row + b), slope) - affine.mean), sx);
+  // The sums of v and v x over a row; `also` sees each vector of v.
+  template <class Also>
+  FASTSB_INLINE TwoSums correlate(const float* v, Index activation, const Affine& unit,
+                                  Also also) const {
+    const float *row = tape + plan.preactivation(activation), slope = in.slope;
+    TwoSums total = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec& sx) {
+      const Vec value = load(v + b);
+      also(b, value);
+      s += value, sx = fma(value, trim(leaky(load(row + b), slope) - unit.mean), sx);
     });
-    total.second *= affine.inverse_std;
+    total.second *= unit.inverse_std;
+    return total;
+  }
+
+  void set_mask_grad(Index at, const Affine& unit, TwoSums total) const {
     if (grads.masks) {
-      grads.masks[at] = static_cast<float>(affine.gain * total.second + affine.shift * total.first);
-    }
-    return {z * total.first, z * total.second};
-  }
-
-  // Writes d for at most kGroup activations. One pass goes over all their rows before the next, so
-  // that their reductions overlap. Without Store, e is one sample's g times a scalar, and is not
-  // kept.
-  static constexpr Index kGroup = 8;
-  template <bool Store>
-  void differentiate(Index layer, const Branch& branch, Range group) const {
-    const Index first_row = plan.activations(layer).begin, sample = branch.samples.begin;
-    const auto d_row = [&](Index i) { return d_sheet(layer) + (i - first_row) * plan.stride; };
-    TwoSums totals[kGroup];
-    for (Index i = group.begin; i < group.end; ++i) {
-      const Affine affine = states.affine(layer, i);
-      TwoSums& total = totals[i - group.begin];
-      bool first = true;
-      for (Index s = sample; s < (Store ? branch.samples.end : sample + 1); ++s) {
-        if (Store && !plan.updates(layer, s, plan.units[i])) continue;
-        const TwoSums part = gather<Store>(layer, s, i, affine, first, d_row(i));
-        total.first += part.first, total.second += part.second, first = false;
-      }
-      if (branch.samples.size() > 1) {
-        // The mean of e as it was rounded: 1 / std would magnify any difference between the two.
-        total.first =
-            sum_vectors(plan.columns, plan.batch, [e = d_row(i)](Index b, auto, Vec& s, Vec&) {
-              s += load(e + b);
-            }).first;
-      }
-    }
-    const double share = batch_stats ? 1.0 / plan.batch : 0;
-    for (Index i = group.begin; i < group.end; ++i) {
-      const Index unit = plan.units[i], parameter = layer * plan.width + unit;
-      const Affine affine = states.affine(layer, i);
-      const TwoSums& total = totals[i - group.begin];
-      const float mean_e = total.first * share, tilt = -total.second * share * affine.inverse_std;
-      const float scale = affine.gain * affine.inverse_std, slope = in.slope;
-      const float z = Store ? 1 : in.masks[plan.mask_offset(sample, layer) + unit];
-      float* d = d_row(i);
-      const float *row = tape + plan.preactivation(i), *e = Store ? d : g(sample, unit);
-      const TwoSums bias =
-          sum_vectors(plan.columns, plan.batch, [&](Index b, auto trim, Vec& s, Vec&) {
-            const Vec pre = load(row + b), centred = leaky(pre, slope) - affine.mean;
-            const Vec da = fma(centred, splat(tilt), load(e + b) * z - mean_e) * scale;
-            const Vec v = trim(pre > 0.0f ? da : da * slope);
-            store(d + b, v);
-            s += v;
-          });
-      if (grads.shift) grads.shift[parameter] += static_cast<float>(total.first);
-      if (grads.gain) grads.gain[parameter] += static_cast<float>(total.second);
-      if (grads.bias) grads.bias[parameter] += static_cast<float>(bias.first);
+      grads.masks[at] = static_cast<float>(unit.gain * total.second + unit.shift * total.first);
     }
   }
 
-  void store_row_mask_grads(Index layer, Range mine) const {
-    for (Index s = 0; s < plan.samples; ++s) {
-      for (Index u = mine.begin; u < mine.end; ++u) {
-        if (!plan.updates(layer, s, u)) std::fill_n(states.row_mask(s, u), plan.columns, 0.0f);
+  // Takes one sample's g through its masks: writes dz, and adds z g to the rows e(activation).
+  template <class Rows>
+  void through_masks(Index layer, Index sample, Rows e) const {
+    const Range own = plan.within(plan.branch(layer, sample), mine);
+    const float slope = in.slope, cutoff = plan.cutoff;
+    const auto g_row = g(sample);
+    if (plan.row_masks) this->load_row_masks(layer, sample, mine);
+    for (Index i = own.begin; i < own.end; ++i) {
+      const Index u = plan.units[i];
+      if (!plan.updates(layer, sample, u)) continue;
+      const Affine unit = affine(layer, i);
+      const float *upstream = g_row(u), *row = tape + plan.preactivation(i);
+      float* total = e(i);
+      if (plan.row_masks) {
+        float* mask = row_mask(sample, u);  // its gradient takes its place
+        geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) {
+          const Vec z = load(mask + b), v = load(upstream + b);
+          store(mask + b, trim(abs(z) <= cutoff ? Vec{} : v * unit(leaky(load(row + b), slope))));
+          store(total + b, trim(fma(apply_cutoff(z, cutoff), v, load(total + b))));
+        });
+      } else {
+        const Index at = plan.mask_offset(sample, layer) + u;
+        const Vec z = splat(in.masks[at]);
+        const auto add = [=](Index b, Vec v) { store(total + b, fma(z, v, load(total + b))); };
+        set_mask_grad(at, unit, correlate(upstream, i, unit, add));
       }
-      to_row_major(grads.masks + plan.mask_offset(s, layer), plan.batch, plan.width,
-                   {0, plan.columns}, mine, [&](Index u) { return states.row_mask(s, u); });
     }
+    if (!plan.row_masks || !grads.masks) return;
+    for (Index u = mine.begin; u < mine.end; ++u) {
+      if (!plan.updates(layer, sample, u)) std::fill_n(row_mask(sample, u), plan.columns, 0.0f);
+    }
+    geometry.write_mask_grads(grads.masks + plan.mask_offset(sample, layer), mine,
+                              rows_from(row_mask(sample, 0)));
   }
 
-  void elementwise(Index layer, Range mine) const {
-    if (plan.row_masks) states.load_row_masks(layer, mine);
-    for (Index n = 0; n < plan.branch_count(layer); ++n) {
-      const Branch& branch = plan.branch(layer, n);
-      const Range own = plan.within(branch, mine);
-      for (Index i = own.begin; i < own.end; i += kGroup) {
-        const Range group{i, std::min(i + kGroup, own.end)};
-        plan.row_masks || branch.samples.size() > 1 ? differentiate<true>(layer, branch, group)
-                                                    : differentiate<false>(layer, branch, group);
+  // Writes the rows d(activation), given e as z times the rows v(activation). `masks` is the offset
+  // of those z, whose gradients are then written too, or negative where v is e itself.
+  template <class V, class D>
+  void differentiate(Index layer, Range own, Index masks, V v, D d) const {
+    const double share = batch_stats ? 1.0 / plan.values() : 0;
+    const float slope = in.slope;
+    for (Index begin = own.begin, step = rows_at_once(plan); begin < own.end; begin += step) {
+      const Index end = std::min(begin + step, own.end);
+      TwoSums totals[kMostRowsAtOnce];
+      for (Index i = begin; i < end; ++i) {
+        totals[i - begin] = correlate(v(i), i, affine(layer, i), [](Index, Vec) {});
       }
-    }
-    if (plan.row_masks && grads.masks) store_row_mask_grads(layer, mine);
-  }
-
-  // The states that enter each layer, which dW needs.
-  void rebuild_states(Range mine) const {
-    for (Index s = 0; s < plan.inputs(); ++s) states.load_input(s, {0, plan.columns}, mine);
-    for (Index layer = 0; layer + 1 < plan.depth; ++layer) {
-      if (plan.row_masks) states.load_row_masks(layer, mine);
-      for (Index n = 0; n < plan.branch_count(layer); ++n) {
-        const Branch& branch = plan.branch(layer, n);
-        for (Index s = branch.samples.begin; s < branch.samples.end; ++s) {
-          states.advance(layer, s, plan.within(branch, mine));
-        }
+      for (Index i = begin; i < end; ++i) {
+        const Index u = plan.units[i], parameter = layer * plan.width + u;
+        const Affine unit = affine(layer, i);
+        const float z = masks < 0 ? 1 : in.masks[masks + u];
+        if (masks >= 0) set_mask_grad(masks + u, unit, totals[i - begin]);
+        const double sum_e = z * totals[i - begin].first, sum_ex = z * totals[i - begin].second;
+        const float mean_e = sum_e * share, tilt = -sum_ex * share * unit.inverse_std;
+        const float scale = unit.gain * unit.inverse_std;
+        const float *row = tape + plan.preactivation(i), *source = v(i);
+        float* target = d(i);
+        const TwoSums bias = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec&) {
+          const Vec pre = load(row + b), centred = leaky(pre, slope) - unit.mean;
+          const Vec da = fma(centred, splat(tilt), load(source + b) * z - mean_e) * scale;
+          const Vec value = trim(pre > 0.0f ? da : da * slope);
+          store(target + b, value);
+          s += value;
+        });
+        if (grads.shift) grads.shift[parameter] += static_cast<float>(sum_e);
+        if (grads.gain) grads.gain[parameter] += static_cast<float>(sum_ex);
+        if (grads.bias) grads.bias[parameter] += static_cast<float>(bias.first);
       }
     }
   }
 
-  void products(Index layer, const Branch& branch, Range mine) const {
-    const Index width = plan.width, stride = plan.stride, sample = branch.samples.begin;
-    const Index* units = plan.units.data() + branch.activations.begin;
-    const Range live{0, branch.activations.size()};
+  template <class D, class G>
+  void products(Index layer, const Branch& branch, D d, G g_row) const {
+    const Range live = branch.activations;
     if (live.size() == 0) return;
-    const float* sheet =
-        d_sheet(layer) + (branch.activations.begin - plan.activations(layer).begin) * stride;
-    const auto d = [=](Index i) { return sheet + i * stride; };
+    const Index fan_in = plan.fan_in(), *units = plan.units.data();
+    const auto taps = geometry.template taps<1>();
     if (grads.weight) {
-      add_dots(live, mine, plan.columns, d, states.row_of(layer, sample),
-               [=, dw = grads.weight + layer * width * width](Index i) {
-                 return dw + units[i] * width;
-               });
+      float* dw = grads.weight + layer * plan.width * fan_in;
+      add_dots(live, mine, plan.body, taps, d, this->row_of(layer, branch.samples.begin),
+               [=](Index i) { return dw + units[i] * fan_in; });
     }
     if (layer == 0 && !grads.h) return;
+    const float* weight = in.weight + layer * plan.width * fan_in;
     product(
-        mine, plan.columns, live,
-        [w = in.weight + layer * width * width](Index j) { return w + j; },
-        [=](Index i) { return units[i] * width; }, d,
-        [=, rows = g(sample, 0)](Index j) {
-          return [row = rows + j * stride](Index b, Vec v) { store(row + b, load(row + b) + v); };
+        mine, plan.body, live, geometry.template taps<-1>(),
+        [=](Index j) { return weight + j * taps.size(); },
+        [=](Index i) { return units[i] * fan_in; }, d,
+        [=, trim = geometry.trim_product()](Index j) {
+          return
+              [=, row = g_row(j)](Index b, Vec v) { store(row + b, load(row + b) + trim(b, v)); };
         });
   }
 
-  // A shared input receives the sum of the samples' gradients, gathered in the first sample's rows.
-  void merge_samples(Range mine) const {
-    const Index columns = plan.columns;
-    for (Index u = mine.begin; u < mine.end; ++u) {
-      float* total = g(0, u);
-      for (Index s = 1; s < plan.samples; ++s) {
-        const float* part = g(s, u);
-        for (Index b = 0; b < columns; b += kLanes) {
-          store(total + b, load(total + b) + load(part + b));
-        }
+  // The rows of d for these activations, in the buffer that no thread is still reading.
+  auto next_d(Range live) {
+    std::swap(d_now, d_before);
+    return [row = rows_from(d_now), first = live.begin](Index i) { return row(i - first); };
+  }
+
+  template <class Rows>
+  auto by_unit(Rows rows) const {
+    return [rows, units = plan.units.data()](Index i) { return rows(units[i]); };
+  }
+
+  void run_layer(Index layer, Range samples) {
+    const Range live = plan.activations(layer, samples);
+    if (live.size() == 0) return;
+    const auto d = next_d(live);
+    for (Index s = samples.begin; s < samples.end; ++s) {
+      const Range own = plan.within(plan.branch(layer, s), mine);
+      if (plan.row_masks) {
+        std::fill_n(d(own.begin), own.size() * plan.stride, 0.0f);
+        through_masks(layer, s, d);
+        differentiate(layer, own, -1, d, d);
+      } else {
+        differentiate(layer, own, plan.mask_offset(s, layer), by_unit(g(s)), d);
+      }
+    }
+    team.barrier();
+    for (Index s = samples.begin; s < samples.end; ++s) {
+      products(layer, plan.branch(layer, s), d, g(s));
+    }
+  }
+
+  // Adds a sample's part to the sums that the pooled first layer and the shared input receive.
+  void pool(Index sample) const {
+    if (plan.depth > 0) through_masks(0, sample, by_unit(rows_from(pooled_e)));
+    const auto g_row = g(sample), total_row = rows_from(pooled_g);
+    for (Index u = mine.begin; grads.h && u < mine.end; ++u) {
+      float *total = total_row(u), *part = g_row(u);
+      for (Index b = 0, end = plan.columns; b < end; b += kLanes) {
+        store(total + b, sample == 0 ? load(part + b) : load(total + b) + load(part + b));
       }
     }
   }
 
-  void run(Team team, const float* grad_out) const {
-    const Index batch = plan.batch, width = plan.width, stride = plan.stride;
-    const Range mine = team.share(width, kDotColumns), columns{0, plan.columns};
-    const auto rows_of = [&](Index s) {
-      return [=, rows = g(s, 0)](Index u) { return rows + u * stride; };
-    };
-    if (grads.weight) {
-      const Range part =
-          team.share((grads.weight_is_clear ? plan.depth : plan.layers) * width * width);
-      std::fill_n(grads.weight + part.begin, part.size(), 0.0f);
-      rebuild_states(mine);
-    }
-    for (Index s = 0; s < plan.samples; ++s) {
-      to_unit_major(grad_out + s * batch * width, batch, width, columns, mine, rows_of(s));
-    }
-    const bool merge = plan.shared_input && grads.h;
-    if (merge && plan.depth == 0) merge_samples(mine);
-    for (Index layer = plan.depth - 1; layer >= 0; --layer) {
-      elementwise(layer, mine);
-      if (merge && layer == 0) merge_samples(mine);
-      team.barrier();
-      for (Index n = 0; n < plan.branch_count(layer); ++n) {
-        products(layer, plan.branch(layer, n), mine);
-      }
-    }
-    for (Index s = 0; grads.h && s < plan.inputs(); ++s) {
-      to_row_major(grads.h + s * batch * width, batch, width, columns, mine, rows_of(s));
+  void run_pooled_layer() {
+    const Branch& branch = plan.branch(0, 0);
+    const auto d = next_d(branch.activations);
+    differentiate(0, plan.within(branch, mine), -1, by_unit(rows_from(pooled_e)), d);
+    team.barrier();
+    products(0, branch, d, rows_from(pooled_g));
+  }
+
+  // The states that enter each of a sample's live layers, which dW needs.
+  void rebuild_states(Index sample) const {
+    if (!plan.shared_input || sample == 0) this->load_input(sample, geometry.of_units(mine));
+    Index last = plan.depth - 1;
+    while (last > 0 && plan.branch(last, sample).activations.size() == 0) --last;
+    for (Index layer = 0; layer < last; ++layer) {
+      if (plan.row_masks) this->load_row_masks(layer, sample, mine);
+      this->advance(layer, sample, plan.within(plan.branch(layer, sample), mine));
     }
   }
+
+  void run(const float* grad_out) {
+    const Index size = plan.values() * plan.width;
+    const auto part = geometry.of_units(mine);
+    if (grads.weight) {
+      const Index layers = grads.weight_is_clear ? plan.depth : plan.layers;
+      const Range share = team.share(layers * plan.width * plan.fan_in());
+      std::fill_n(grads.weight + share.begin, share.size(), 0.0f);
+    }
+    if (plan.shared_input) {
+      std::fill_n(rows_from(pooled_e)(mine.begin), mine.size() * plan.stride, 0.0f);
+    }
+    for (Index first = 0; first < plan.samples; first += plan.group) {
+      const Range samples = plan.group_from(first);
+      if (first > 0) team.barrier();  // state rows change hands between groups
+      for (Index s = samples.begin; s < samples.end; ++s) {
+        if (grads.weight) rebuild_states(s);
+        geometry.read(grad_out + s * size, grads.out_is_channels_last, part, g(s));
+      }
+      for (Index layer = plan.depth - 1; layer >= 0 && !plan.pooled(layer); --layer) {
+        run_layer(layer, samples);
+      }
+      for (Index s = samples.begin; s < samples.end; ++s) {
+        if (plan.shared_input) {
+          pool(s);
+        } else if (grads.h) {
+          geometry.write(grads.h + s * size, in.channels_last, part, g(s));
+        }
+      }
+    }
+    if (!plan.shared_input) return;
+    if (plan.depth > 0) run_pooled_layer();
+    if (grads.h) geometry.write(grads.h, in.channels_last, part, rows_from(pooled_g));
+  }
 };
+
+template <class Geometry>
+void backward(const StackPlan& plan, const StackInputs& in, bool batch_stats, const float* grad_out,
+              const float* tape, const StackGrads& grads, float* scratch) {
+  float *g = scratch + plan.forward_scratch(), *d = g + plan.sheet();
+  float* pooled = d + 2 * plan.step_size();
+  parallel(plan.threads, [&](Team team) {
+    Backward<Geometry> pass{{plan, in, tape, scratch},
+                            batch_stats,
+                            grads,
+                            team,
+                            team.share(plan.width, kDotColumns),
+                            g,
+                            d,
+                            d + plan.step_size(),
+                            pooled,
+                            plan.shared_input ? pooled + plan.width * plan.stride : nullptr};
+    pass.run(grad_out);
+  });
+}
 
 }  // namespace
 
@@ -226,14 +268,9 @@ void stack_backward(const StackPlan& plan, const StackInputs& in, bool batch_sta
   for (float* grad : {grads.bias, grads.gain, grads.shift}) {
     if (grad) std::fill_n(grad, plan.layers * plan.width, 0.0f);
   }
-  for (Index s = 0; grads.masks && s < plan.samples; ++s) {
-    std::fill(grads.masks + plan.mask_offset(s, plan.row_masks ? plan.depth : 0),
-              grads.masks + plan.mask_offset(s + 1, 0), 0.0f);
-  }
-  const States states{plan, in, tape, scratch, scratch + plan.states_size()};
-  const Backward backward{
-      plan, in, batch_stats, tape, grads, states, scratch + plan.forward_scratch()};
-  parallel(plan.threads, [&](Team team) { backward.run(team, grad_out); });
+  if (grads.masks) std::fill_n(grads.masks, plan.mask_offset(plan.samples, 0), 0.0f);
+  (plan.images ? backward<Images> : backward<Dense>)(plan, in, batch_stats, grad_out, tape, grads,
+                                                     scratch);
 }
 
 }  // namespace fastsb::FASTSB_ISA

@@ -1,47 +1,54 @@
 // The forward pass that keeps a tape. Threads share each layer's activations, which mostly leaves a
 // sample with one thread, and meet once a layer.
 #include "entry_points.h"
-#include "simd/gemm.h"
-#include "stack/residual.h"
+#include "stack/states.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-struct Forward {
-  const StackPlan& plan;
-  const StackInputs& in;
-  float* tape;
-  States states;
+template <class Geometry>
+struct Forward : States<Geometry> {
+  using Base = States<Geometry>;
+  using Base::plan, Base::geometry, Base::in;
 
-  // Calls body(sheet, columns) for this thread's share of `sheets` (batch, width) arrays.
+  float* tape;
+  Team team;
+
+  // Calls body(sample, part) for this thread's share of these samples' arrays.
   template <class Body>
-  void for_share(Team team, Index sheets, Body body) const {
-    const Range mine = team.share(sheets * plan.columns, kRowGrain);
-    for (Index s = 0; s < sheets; ++s) {
-      const Index start = s * plan.columns;
-      body(s,
-           Range{std::max(mine.begin - start, Index{0}), std::min(mine.end - start, plan.columns)});
+  void for_share(Range samples, Body body) const {
+    const Index extent = geometry.extent();
+    const Range mine = team.share(samples.size() * extent, kRowGrain);
+    for (Index s = samples.begin, start = 0; s < samples.end; ++s, start += extent) {
+      const Range part{std::max(mine.begin - start, Index{0}), std::min(mine.end - start, extent)};
+      if (part.size() > 0) body(s, geometry.along_extent(part));
     }
   }
 
-  void preactivate(Index layer, const Branch& branch, Range activations) const {
-    const Index width = plan.width, *units = plan.units.data();
-
-    const float* weight = in.weight + layer * width * width;
+  void preactivate(Index layer, Index sample, Range activations) const {
+    const Index fan_in = plan.fan_in(), *units = plan.units.data();
+    const float* weight = in.weight + layer * plan.width * fan_in;
+    const auto taps = geometry.template taps<1>();
     product(
-        activations, plan.columns, {0, width}, [=](Index i) { return weight + units[i] * width; },
-        [](Index j) { return j; }, states.row_of(layer, branch.samples.begin),
+        activations, plan.body, {0, plan.width}, taps,
+        [=](Index i) { return weight + units[i] * fan_in; },
+        [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
         [&](Index i) {
           float* row = tape + plan.preactivation(i);
-          const float bias = value_or(in.bias, layer * width + units[i], 0);
+          const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
           return [=](Index b, Vec v) { store(row + b, v + bias); };
         });
+    // The tape is a tensor that others may compare or hash, so none of it is left undefined.
+    for (Index i = activations.begin; i < activations.end; ++i) {
+      float* row = tape + plan.preactivation(i);
+      for (Index b = 0; b < plan.body.begin; b += kLanes) store(row + b, Vec{});
+      for (Index b = plan.body.end; b < plan.stride; b += kLanes) store(row + b, Vec{});
+    }
   }
 
   // Two passes, the second about the first's mean: E[x^2] - E[x]^2 would cancel.
   void measure(Index layer, Range activations) const {
-    const Index batch = plan.batch;
-    const double share = 1.0 / batch;
+    const double share = 1.0 / plan.values();
     const float slope = in.slope;
     if (!in.norm || in.mean) {
       for (Index i = activations.begin; i < activations.end; ++i) {
@@ -52,10 +59,10 @@ struct Forward {
       }
       return;
     }
-    // One pass over all the rows at a time: their reductions then overlap.
+
     for (Index i = activations.begin; i < activations.end; ++i) {
       const float* row = tape + plan.preactivation(i);
-      const TwoSums total = sum_vectors(plan.columns, batch, [&](Index b, auto trim, Vec& s, Vec&) {
+      const TwoSums total = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec&) {
         s += trim(leaky(load(row + b), slope));
       });
       tape[plan.moments(i) + kMean] = static_cast<float>(total.first * share);
@@ -64,11 +71,10 @@ struct Forward {
       const float* row = tape + plan.preactivation(i);
       float* moments = tape + plan.moments(i);
       const float centre = moments[kMean];
-      const TwoSums total =
-          sum_vectors(plan.columns, batch, [&](Index b, auto trim, Vec& s, Vec& squares) {
-            const Vec d = trim(leaky(load(row + b), slope) - centre);
-            s += d, squares = fma(d, d, squares);
-          });
+      const TwoSums total = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec& squares) {
+        const Vec d = trim(leaky(load(row + b), slope) - centre);
+        s += d, squares = fma(d, d, squares);
+      });
       const double offset = total.first * share;
       moments[kMean] = static_cast<float>(centre + offset);
       moments[kVariance] =
@@ -77,42 +83,55 @@ struct Forward {
     }
   }
 
-  void run_layer(Team team, Index layer) const {
-    if (plan.row_masks) {
-      states.load_row_masks(layer, team.share(plan.width, kLanes));
-      team.barrier();
-    }
-    const Range all = plan.activations(layer), mine = team.share(all.size());
-    // Few enough rows that they are still in cache for the element-wise passes.
-    const Index group = kTileRows * std::max<Index>(1, 2048 / plan.columns);
-    for (Index n = 0; n < plan.branch_count(layer); ++n) {
-      const Branch& branch = plan.branch(layer, n);
-      const Index end = std::min(branch.activations.end, all.begin + mine.end);
-      for (Index i = std::max(branch.activations.begin, all.begin + mine.begin); i < end;
-           i += group) {
-        const Range activations{i, std::min(i + group, end)};
-        preactivate(layer, branch, activations);
-        measure(layer, activations);
-        for (Index s = branch.samples.begin; s < branch.samples.end; ++s) {
-          states.advance(layer, s, activations);
-        }
+  // Computes `live`, which belong to one branch, unless an earlier group has, and advances
+  // `samples`.
+  void run_branch(Index layer, Range live, Range samples, bool compute) const {
+    // Short rows are still in cache for the element-wise passes if few are computed at a time.
+    const Index step = rows_at_once(plan), block = step < kTileRows ? live.size() : 4 * kTileRows;
+    for (Index begin = live.begin; begin < live.end; begin += block) {
+      const Index end = std::min(begin + block, live.end);
+      if (compute) preactivate(layer, samples.begin, {begin, end});
+      for (Index i = begin; i < end; i += step) {
+        const Range few{i, std::min(i + step, end)};
+        if (compute) measure(layer, few);
+        for (Index s = samples.begin; s < samples.end; ++s) this->advance(layer, s, few);
       }
     }
   }
 
-  void run(Team team, float* out) const {
-    const Index batch = plan.batch, width = plan.width;
-    for_share(team, plan.inputs(),
-              [&](Index s, Range columns) { states.load_input(s, columns, {0, width}); });
-    team.barrier();
-    for (Index layer = 0; layer < plan.depth; ++layer) {
-      run_layer(team, layer);
+  void run_layer(Index layer, Range samples) const {
+    const Range all = plan.activations(layer, samples), share = team.share(all.size());
+    if (all.size() == 0) return;
+    if (plan.row_masks) {
+      for (Index s = samples.begin; s < samples.end; ++s) {
+        this->load_row_masks(layer, s, team.share(plan.width, kLanes));
+      }
       team.barrier();
     }
-    for_share(team, plan.samples, [&](Index s, Range columns) {
-      to_row_major(out + s * batch * width, batch, width, columns, {0, width},
-                   states.row_of(plan.depth, s));
-    });
+    const Range mine{all.begin + share.begin, all.begin + share.end};
+    if (plan.pooled(layer)) run_branch(layer, mine, samples, samples.begin == 0);
+    for (Index s = samples.begin; s < samples.end && !plan.pooled(layer); ++s) {
+      const Range live = plan.branch(layer, s).activations;
+      run_branch(layer, {std::max(live.begin, mine.begin), std::min(live.end, mine.end)},
+                 {s, s + 1}, true);
+    }
+    team.barrier();
+  }
+
+  void run(float* out) const {
+    const auto load = [&](Index s, auto part) { this->load_input(s, part); };
+    if (plan.shared_input) for_share({0, 1}, load);
+    for (Index first = 0; first < plan.samples; first += plan.group) {
+      const Range samples = plan.group_from(first);
+      if (first > 0) team.barrier();  // the last group's output has been read
+      if (!plan.shared_input) for_share(samples, load);
+      team.barrier();
+      for (Index layer = 0; layer < plan.depth; ++layer) run_layer(layer, samples);
+      for_share(samples, [&](Index s, auto part) {
+        geometry.write(out + s * plan.values() * plan.width, in.channels_last, part,
+                       this->row_of(plan.depth, s));
+      });
+    }
   }
 };
 
@@ -123,10 +142,10 @@ void track(const StackPlan& plan, const float* tape, const RunningStats& stats) 
     double mean = 0, var = 0, samples = 0;
   };
   std::vector<Pool> pools(plan.width);
-  const double unbias = static_cast<double>(plan.batch) / (plan.batch - 1);
+  const double unbias = static_cast<double>(plan.values()) / (plan.values() - 1);
   for (Index layer = 0; layer < plan.depth; ++layer) {
     std::fill(pools.begin(), pools.end(), Pool{});
-    const Range all = plan.activations(layer);
+    const Range all = plan.activations(layer, {0, plan.samples});
     for (Index i = all.begin; i < all.end; ++i) {
       Pool& pool = pools[plan.units[i]];
       const float* moments = tape + plan.moments(i);
@@ -156,9 +175,11 @@ bool any_live(const float* z, Index n, float cutoff) {
 
 void stack_forward(const StackPlan& plan, const StackInputs& in, const RunningStats& stats,
                    float* out, float* tape, float* scratch) {
-  const Forward forward{plan, in, tape, {plan, in, tape, scratch, scratch + plan.states_size()}};
-  parallel(plan.threads, [&](Team team) { forward.run(team, out); });
-  if (stats.count && plan.batch > 1) track(plan, tape, stats);
+  parallel(plan.threads, [&](Team team) {
+    plan.images ? Forward<Images>{{plan, in, tape, scratch}, tape, team}.run(out)
+                : Forward<Dense>{{plan, in, tape, scratch}, tape, team}.run(out);
+  });
+  if (stats.count && plan.values() > 1) track(plan, tape, stats);
 }
 
 }  // namespace fastsb::FASTSB_ISA

@@ -6,75 +6,95 @@
 
 namespace fastsb {
 
-// Sets the flag of each unit that is live in any row.
-void StackPlan::flag_live(const float* masks, Index sample, Index layer, char* flags) const {
-  const float* z = masks + mask_offset(sample, layer);
+// Flags each unit that is live in any row of any of these samples.
+void StackPlan::flag_live(const float* masks, Range of, Index layer,
+                          std::vector<char>& flags) const {
   const Index rows = row_masks ? batch : 1, n = width;
   const float limit = cutoff;
-  for (Index row = 0; row < rows; ++row, z += n) {
-    for (Index u = 0; u < n; ++u) flags[u] |= is_live(z[u], limit);
-    if (row % 8 == 7 && std::find(flags, flags + n, 0) == flags + n) return;
+  flags.assign(n, 0);
+  char* flag = flags.data();
+  for (Index s = of.begin; s < of.end; ++s) {
+    const float* z = masks + mask_offset(s, layer);
+    for (Index row = 0; row < rows; ++row, z += n) {
+      for (Index u = 0; u < n; ++u) flag[u] |= is_live(z[u], limit);
+      if (row % 8 == 7 && std::find(flag, flag + n, 0) == flag + n) return;
+    }
   }
 }
 
-StackPlan::StackPlan(const StackShape& shape, const float* masks, bool taped, int max_threads)
-    : StackShape(shape), columns(round_up(batch, kRowGrain)) {
-  if (samples < 1) throw std::invalid_argument("a stack needs at least one sample");
-
-  // An odd number of cache lines between rows spreads a column over all the cache's sets.
-  stride = columns | kRowGrain;
-
+void StackPlan::list_units(const float* masks) {
   const auto any_live = kernels().any_live;
-  for (Index s = 0; s < samples && batch > 0; ++s) {
+  for (Index s = 0; s < samples && values() > 0; ++s) {
     Index k = layers;
     while (k > depth && !any_live(masks + mask_offset(s, k - 1), mask_offset(0, 1), cutoff)) --k;
     depth = k;
   }
-
-  std::vector<char> flags(width);
+  std::vector<char> flags;
   branches_.resize(depth * samples);
   units.resize(depth * samples * width + 1);
   Index count = 0;
   for (Index k = 0; k < depth; ++k) {
-    for (Index i = 0; i < branch_count(k); ++i) {
-      Branch& next = branches_[k * samples + i];
-      next.samples = split(samples, branch_count(k), i);
-      std::fill(flags.begin(), flags.end(), 0);
-      for (Index s = next.samples.begin; s < next.samples.end; ++s) {
-        flag_live(masks, s, k, flags.data());
-      }
+    for (Index s = 0; s < (pooled(k) ? 1 : samples); ++s) {
+      Branch& next = branches_[k * samples + s];
+      next.samples = {s, pooled(k) ? samples : s + 1};
+      flag_live(masks, next.samples, k, flags);
       next.activations.begin = count;
       for (Index u = 0, n = width; u < n; ++u) units[count] = u, count += flags[u];
       next.activations.end = count;
     }
   }
   units.resize(count);
+}
+
+void StackPlan::place_rows(const float* masks, bool keep_tape) {
+  const Index n = width, step = stride;
+  std::vector<char> flags;
+  states_.resize((depth + 1) * samples * n);
+  slots_.resize(units.size());
+  for (Index first = 0; first < samples; first += group) {
+    const Range members = group_from(first);
+    for (Index s = members.begin; s < members.end; ++s) {
+      const Index start = shared_input ? 0 : in_sheet(s, 0);
+      for (Index u = 0; u < n; ++u) states_[s * n + u] = start + u * step;
+    }
+    Index rows = shared_input ? n : group * n;
+    for (Index k = 0; k < depth; ++k) {
+      for (Index s = members.begin; s < members.end; ++s) {
+        Index* after =
+            std::copy_n(state(k, s), n, states_.data() + ((k + 1) * samples + s) * n) - n;
+        const Range live = branch(k, s).activations;
+        const bool subset = pooled(k);
+        if (subset) flag_live(masks, {s, s + 1}, k, flags);
+        for (Index i = live.begin; i < live.end; ++i) {
+          if (!subset || flags[units[i]]) after[units[i]] = rows++ * step;
+        }
+      }
+      // A transient tape keeps only the pooled layer's rows, which every group reads.
+      const Range live = activations(k, members);
+      const Index kept = pooled(0) ? branch(0, 0).activations.size() : 0;
+      const Index slot = keep_tape || pooled(k) ? live.begin : kept;
+      for (Index i = 0; i < live.size(); ++i) slots_[live.begin + i] = slot + i;
+      tape_rows_ = std::max(tape_rows_, slot + live.size());
+      widest_step_ = std::max(widest_step_, live.size());
+    }
+    state_rows_ = std::max(state_rows_, rows);
+  }
+}
+
+StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pass pass,
+                     int max_threads)
+    : StackShape(shape), Grid(std::move(grid)) {
+  if (samples < 1) throw std::invalid_argument("a stack needs at least one sample");
+  shared_input &= samples > 1;
+  constexpr Index kGroupFloats = 1 << 18;
+  group = std::clamp<Index>(kGroupFloats / std::max<Index>(width * stride, 1), 1, samples);
+  list_units(masks);
+  if (pass != Pass::kChunked) place_rows(masks, pass == Pass::kTaped);
 
   // A row costs its product and about 32 more operations a value; a thread needs some 10 us.
-  const Index work = (count * (width + 32) + samples * width * 16) * columns;
+  const Index live = static_cast<Index>(units.size());
+  const Index work = (live * (fan_in() + 32) + samples * width * 16) * columns;
   threads = useful_threads(max_threads, work, 1 << 19);
-  if (!taped) return;
-
-  states_.resize((depth + 1) * samples * width);
-  Index* state = states_.data();
-  const Index n = width, step = stride;
-  for (Index s = 0; s < samples; ++s) {
-    for (Index u = 0; u < n; ++u) *state++ = ((shared_input ? 0 : s) * n + u) * step;
-  }
-  Index rows = inputs() * n;
-  for (Index k = 0; k < depth; ++k) {
-    for (Index s = 0; s < samples; ++s, state += n) {
-      std::copy_n(state - samples * n, n, state);
-      std::fill(flags.begin(), flags.end(), 0);
-      const Range live = branch(k, branch_count(k) == 1 ? 0 : s).activations;
-      const bool pooled = branch_count(k) < samples;
-      if (pooled) flag_live(masks, s, k, flags.data());
-      for (Index i = live.begin; i < live.end; ++i) {
-        if (!pooled || flags[units[i]]) state[units[i]] = rows++ * step;
-      }
-    }
-  }
-  rows_ = rows;
 }
 
 }  // namespace fastsb

@@ -1,8 +1,9 @@
-// The forward pass with fixed statistics and no tape. Rows of the batch are then independent: a
-// thread takes kChunk of them through every sample and layer, in five sheets of (width, kChunk).
+// The dense forward pass with fixed statistics and no tape. Rows of the batch are then independent:
+// a thread takes kChunk of them through every sample and layer, in five sheets of (width, kChunk).
 #include "entry_points.h"
 #include "simd/gemm.h"
-#include "stack/rows.h"
+#include "simd/transpose.h"
+#include "stack/activation.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
@@ -39,8 +40,9 @@ struct Chunk {
     const Index width = plan.width, *units = plan.units.data();
     const float* weight = in.weight + layer * width * width;
     product(
-        branch.activations, columns, {0, width}, [=](Index i) { return weight + units[i] * width; },
-        [](Index j) { return j; }, [state = current](Index j) { return state[j]; },
+        branch.activations, {0, columns}, {0, width}, OneTap{},
+        [=](Index i) { return weight + units[i] * width; }, [](Index j) { return j; },
+        [state = current](Index j) { return state[j]; },
         [&](Index i) FASTSB_LAMBDA {
           const Index parameter = layer * width + units[i];
           return [affine = affines[parameter], bias = value_or(in.bias, parameter, 0),
@@ -64,8 +66,8 @@ struct Chunk {
 
   template <bool RowMasks>
   void run_layer(Index layer, Index sample) const {
-    const bool shared = layer == 0 && plan.shared_input;
-    const Branch& branch = plan.branch(layer, shared ? 0 : sample);
+    const bool shared = plan.pooled(layer);
+    const Branch& branch = plan.branch(layer, sample);
     const Range live = branch.activations;
     if (live.size() == 0) return;
     const float* masks = in.masks + plan.mask_offset(sample, layer);

@@ -1,7 +1,12 @@
 """The operations behind the layers: each checks its arguments and picks a backend."""
 
 from fastsb.functional._relaxed import concrete_bernoulli, gumbel_softmax
-from fastsb.functional._stack import masked_residual_linear, masked_residual_stack
+from fastsb.functional._stack import (
+    masked_residual_conv2d,
+    masked_residual_conv_stack,
+    masked_residual_linear,
+    masked_residual_stack,
+)
 from fastsb.functional._sticks import Structure, beta_kl, sample_structure
 
 __all__ = [
@@ -9,6 +14,8 @@ __all__ = [
     "beta_kl",
     "concrete_bernoulli",
     "gumbel_softmax",
+    "masked_residual_conv2d",
+    "masked_residual_conv_stack",
     "masked_residual_linear",
     "masked_residual_stack",
     "sample_structure",

@@ -1,6 +1,7 @@
 """What the autograd Functions share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,16 +22,17 @@ def narrow(result: Tensor, like: Tensor) -> Tensor:
     return result.to(like.dtype)
 
 
-def draw_seed(generator: torch.Generator | None) -> Tensor:
-    """The Philox key of one call. It is all that the call takes from the generator."""
+def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """The Philox key of one call, on `like`'s device. It is all that the call draws from torch."""
     if generator is None:
-        return torch.randint(2**63 - 1, (), device="cpu")
+        return torch.randint(2**63 - 1, (), device=like.device)
     if not isinstance(generator, torch.Generator):
         raise TypeError(
             f"generator must be a torch.Generator or None, got {generator!r}; "
             "use torch.Generator().manual_seed(seed)"
         )
-    return torch.randint(2**63 - 1, (), generator=generator, device=generator.device).cpu()
+    seed = torch.randint(2**63 - 1, (), generator=generator, device=generator.device)
+    return seed.to(like.device)
 
 
 def carries_gradient(hard: bool, straight_through: bool) -> bool:
@@ -39,14 +41,36 @@ def carries_gradient(hard: bool, straight_through: bool) -> bool:
     return straight_through or not hard
 
 
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """The reference computes in the dtype that it is given, as the kernels do."""
+    if _checks.autocasting(like):
+        return torch.autocast(like.device.type, enabled=False)
+    return nullcontext()
+
+
 def reference_gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Any], needs: Sequence[bool], grad: Tensor
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    needs: Sequence[bool],
+    grads: Sequence[Tensor],
 ) -> list[Tensor | None]:
     """Gradients that can be differentiated again, for a backward pass with create_graph=True."""
     # Aliases keep one input's gradient from also flowing through another that depends on it.
     inputs = [t if t is None else t.view_as(t) for t in inputs]
-    wanted = [t for t, need in zip(inputs, needs, strict=False) if need]
-    with torch.autocast(grad.device.type, enabled=False):
-        output = function(*inputs)
-    found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True, allow_unused=True))
-    return [next(found) if need else None for need in needs[: len(inputs)]]
+    wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
+    with without_autocast(grads[0]):
+        result = function(*inputs)
+    outputs = result[: len(grads)] if isinstance(result, tuple) else (result,)
+    pairs = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
+    outputs, grads = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))
+    return [next(found) if need else None for need in needs]
+
+
+def as_faked(grad: Tensor, like: Tensor, arguments: Sequence[Any]) -> Tensor:
+    """`grad` as a custom op promises it: laid out as empty_like(like), and not an argument."""
+    if grad.stride() == torch.empty_like(like, device="meta").stride() and not any(
+        grad is argument for argument in arguments
+    ):
+        return grad
+    return torch.empty_like(like).copy_(grad)

@@ -1,48 +1,24 @@
 """Concrete and Gumbel-softmax sampling."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import (
-    carries_gradient,
-    draw_seed,
-    narrow,
-    reference_gradients,
-    widen,
-)
-from fastsb.kernels import cpu, reference
-from fastsb.kernels._selection import use_cpu_kernels
+from fastsb.functional._common import carries_gradient, draw_seed, narrow, widen
+from fastsb.functional._fused import Fused
+from fastsb.kernels._types import RelaxedOptions
 
 
-class _Relaxed(torch.autograd.Function):
-    """Saves the logits and the seed; backward regenerates the noise."""
+def _fake(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    return logits.new_empty(options.samples, *logits.shape)
 
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, seed: Tensor, kind: str, settings: tuple[int, float, bool]
-    ) -> Tensor:
-        ctx.save_for_backward(logits, seed)
-        ctx.kind, ctx.settings = kind, settings
-        return getattr(cpu, kind)(logits, seed, *settings)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, seed = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            draw = getattr(reference, ctx.kind)
-            (result,) = reference_gradients(
-                lambda x: draw(x, seed, *ctx.settings), [logits], [True], grad
-            )
-        else:
-            result = getattr(cpu, f"{ctx.kind}_backward")(grad, logits, seed, ctx.settings[1])
-        return result, None, None, None
+_concrete = Fused("concrete", ("logits", "seed"), RelaxedOptions, _fake, gradients=1)
+_gumbel = Fused("gumbel", ("logits", "seed"), RelaxedOptions, _fake, gradients=1)
 
 
 def _draw(
-    kind: str,
+    sampler: Fused,
     logits: Tensor,
     temperature: float,
     num_samples: int | None,
@@ -51,12 +27,9 @@ def _draw(
     generator: torch.Generator | None,
 ) -> Tensor:
     samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
-    settings = samples, _checks.positive("temperature", temperature), bool(hard)
+    options = RelaxedOptions(samples, _checks.positive("temperature", temperature), bool(hard))
     wide = widen(logits if carries_gradient(hard, straight_through) else logits.detach())
-    if use_cpu_kernels(wide):
-        draws = _Relaxed.apply(wide, draw_seed(generator), kind, settings)
-    else:
-        draws = getattr(reference, kind)(wide, draw_seed(generator), *settings)
+    draws = sampler(wide, draw_seed(wide, generator), options=options)
     return narrow(draws.squeeze(0) if num_samples is None else draws, logits)
 
 
@@ -76,7 +49,7 @@ def concrete_bernoulli(
     gradient of the relaxed draws.
     """
     _checks.floating("logits", logits)
-    return _draw("concrete", logits, temperature, num_samples, hard, straight_through, generator)
+    return _draw(_concrete, logits, temperature, num_samples, hard, straight_through, generator)
 
 
 def gumbel_softmax(
@@ -98,4 +71,4 @@ def gumbel_softmax(
         raise ValueError(
             f"logits must have at least one class on its last axis, got shape {tuple(logits.shape)}"
         )
-    return _draw("gumbel", logits, temperature, num_samples, hard, straight_through, generator)
+    return _draw(_gumbel, logits, temperature, num_samples, hard, straight_through, generator)

@@ -1,5 +1,6 @@
 """Argument checks of the masked residual operations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ def check_options(
 
 
 def check_units(
-    weight: Tensor, values: tuple[Any, Any, Any], stats: Any, axes: str, shape: tuple[int, ...]
+    weight: Tensor, values: Sequence[Any], stats: Any, axes: str, shape: tuple[int, ...]
 ) -> None:
     """Bias, gain, shift and the running statistics: one value for each unit."""
     for name, value in zip(("bias", "gain", "shift"), values, strict=True):
@@ -53,34 +54,64 @@ def check_units(
             )
 
 
-def check_input(h: Tensor, weight: Tensor, width: int) -> None:
-    _checks.alike("h", h, "weight", weight)
-    if h.dim() not in (2, 3) or h.shape[-1] != width:
-        raise ValueError(
-            f"h must have shape (B, M) or (S, B, M) with M = {width}, got {tuple(h.shape)}"
-        )
-
-
-def check_stack(h: Tensor, masks: Tensor, weight: Tensor) -> tuple[int, int]:
-    """Returns the layers and the width."""
+def _check_weight(weight: Tensor, packed: bool, images: bool) -> int:
+    """Returns the width."""
     _checks.floating("weight", weight)
-    if weight.dim() != 3 or weight.shape[1] != weight.shape[2]:
+    shape = weight.shape[1:] if packed else weight.shape
+    square = len(shape) == (4 if images else 2) and shape[0] == shape[1]
+    if not square or (images and (shape[2] != shape[3] or shape[2] % 2 == 0)):
+        axes = "L, " * packed + ("M, M, k, k) with k odd" if images else "M, M)")
+        remedy = "; pack the layers' weights with torch.stack" * packed
+        raise ValueError(f"weight must have shape ({axes}, got {tuple(weight.shape)}{remedy}")
+    return shape[0]
+
+
+def _check_input(h: Tensor, weight: Tensor, width: int, images: bool) -> torch.Size:
+    """Returns (B,) or (S, B)."""
+    _checks.alike("h", h, "weight", weight)
+    axis = h.dim() - (3 if images else 1)
+    if axis not in (1, 2) or h.shape[axis] != width:
+        row = "B, M, H, W" if images else "B, M"
         raise ValueError(
-            f"weight must have shape (L, M, M), got {tuple(weight.shape)}; "
-            "pack the layers' weights with torch.stack"
+            f"h must have shape ({row}) or (S, {row}) with M = {width}, got {tuple(h.shape)}"
         )
-    layers, width, _ = weight.shape
-    check_input(h, weight, width)
+    return h.shape[:axis]
+
+
+def check_stack(h: Tensor, masks: Tensor, weight: Tensor, images: bool) -> tuple[int, int]:
+    """Returns the layers and the width."""
+    width = _check_weight(weight, True, images)
+    layers, (*per_sample, batch) = weight.shape[0], _check_input(h, weight, width, images)
     _checks.alike("masks", masks, "weight", weight)
-    batch = h.shape[-2]
-    if masks.shape[1:] != (layers, width) and masks.shape[1:] != (layers, batch, width):
+    if masks.shape[1:] != ((layers, batch, width) if masks.dim() == 4 else (layers, width)):
         raise ValueError(
             f"masks must have shape (S, L, M) or (S, L, B, M) with L = {layers}, B = {batch} and "
             f"M = {width}, got {tuple(masks.shape)}"
         )
-    if h.dim() == 3 and h.shape[0] != masks.shape[0]:
+    if per_sample and per_sample[0] != masks.shape[0]:
         raise ValueError(
             f"h must have as many samples as masks ({masks.shape[0]}), got shape {tuple(h.shape)}; "
-            "pass h as (B, M) to share it between the samples"
+            "leave out its sample axis to share it between the samples"
         )
     return layers, width
+
+
+def check_layer(h: Tensor, mask: Tensor, weight: Tensor, images: bool) -> Tensor:
+    """Returns the mask as those of a stack of one layer."""
+    width = _check_weight(weight, False, images)
+    *per_sample, batch = _check_input(h, weight, width, images)
+    _checks.alike("mask", mask, "weight", weight)
+    samples = per_sample[0] if per_sample else mask.shape[0] if mask.dim() == 3 else 1
+    if mask.shape == (width,):
+        return mask.expand(samples, 1, width)
+    if mask.shape == (samples, 1, width):
+        return mask
+    if mask.shape == (samples, batch, width) or (not per_sample and mask.shape == (batch, width)):
+        return mask.reshape(samples, 1, batch, width)
+    if per_sample and mask.shape == (samples, width):
+        return mask[:, None]
+    two_axes = "(S, M)" if per_sample else "(B, M)"
+    raise ValueError(
+        f"mask must have shape (M,), {two_axes}, (S, 1, M) or (S, B, M) for h of shape "
+        f"{tuple(h.shape)}, got {tuple(mask.shape)}; mask[:, None] gives one mask to each sample"
+    )

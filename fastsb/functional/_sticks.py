@@ -6,15 +6,8 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import (
-    carries_gradient,
-    draw_seed,
-    narrow,
-    reference_gradients,
-    widen,
-)
-from fastsb.kernels import cpu, reference
-from fastsb.kernels._selection import use_cpu_kernels
+from fastsb.functional._common import carries_gradient, draw_seed, narrow, widen
+from fastsb.functional._fused import Fused
 from fastsb.kernels._types import KLOptions, StructureOptions
 
 
@@ -25,51 +18,21 @@ class Structure(NamedTuple):
     depths: Tensor
 
 
-class _Structure(torch.autograd.Function):
-    """Saves the seed; backward redraws the sticks and the noise, to each sample's depth."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
-    ) -> tuple[Tensor, Tensor]:
-        masks, depths = cpu.structure(a, b, seed, options)
-        ctx.save_for_backward(a, b, seed, depths)
-        ctx.set_materialize_grads(False)
-        ctx.options = options
-        return masks, depths
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        a, b, seed, depths = ctx.saved_tensors
-        if grad is None:
-            return None, None, None, None
-        if not torch.is_grad_enabled():
-            return *cpu.structure_backward(grad, a, b, seed, depths, ctx.options), None, None
-        grads = reference_gradients(
-            lambda a, b: reference.structure(a, b, seed, ctx.options)[0],
-            (a, b),
-            ctx.needs_input_grad,
-            grad,
-        )
-        return *grads, None, None
+def _fake_structure(
+    a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
+) -> tuple[Tensor, Tensor]:
+    masks = a.new_empty(options.samples, a.shape[0], options.width)
+    return masks, a.new_empty(options.samples, dtype=torch.int64)
 
 
-class _BetaKL(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
-        ctx.save_for_backward(a, b)
-        ctx.options = options
-        return cpu.beta_kl(a, b, options)
+def _fake_kl(a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
+    return a.new_empty(a.shape if options.weight is None else ())
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            return *cpu.beta_kl_backward(grad, a, b, ctx.options), None
-        grads = reference_gradients(
-            lambda a, b: reference.beta_kl(a, b, ctx.options), (a, b), ctx.needs_input_grad, grad
-        )
-        return *grads, None
+
+_structure = Fused(
+    "structure", ("a", "b", "seed"), StructureOptions, _fake_structure, gradients=2, kept=1
+)
+_kl = Fused("beta_kl", ("a", "b"), KLOptions, _fake_kl, gradients=2)
 
 
 def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,10 +63,7 @@ def draw_structure(
     )
     if not differentiable:
         x, y = x.detach(), y.detach()
-    if use_cpu_kernels(x, y):
-        masks, depths = _Structure.apply(x, y, draw_seed(generator), options)
-    else:
-        masks, depths = reference.structure(x, y, draw_seed(generator), options)
+    masks, depths = _structure(x, y, draw_seed(x, generator), options=options)
     return Structure(narrow(masks, a), depths)
 
 
@@ -111,8 +71,7 @@ def stick_kl(a: Tensor, b: Tensor, logs: bool, prior: Any, weight: float | None)
     """`beta_kl` in float32 at least, with the options that the layers need."""
     x, y = _check_sticks(a, b)
     alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
-    function = _BetaKL.apply if use_cpu_kernels(x, y) else reference.beta_kl
-    return function(x, y, KLOptions(logs, alpha, beta, weight))
+    return _kl(x, y, options=KLOptions(logs, alpha, beta, weight))
 
 
 def sample_structure(

@@ -6,12 +6,14 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastsb import _checks
+from fastsb.kernels import cpu, reference
 from fastsb.kernels.cpu import _extension
 
 _NAMES = ("auto", "cpu", "reference")
@@ -57,21 +59,41 @@ def _warn_once() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def use_cpu_kernels(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether the C++ kernels take these tensors, which share a device and a dtype."""
+def kernels_for(first: Tensor, *others: Tensor | None) -> Any:
+    """The backend for these tensors, which share a device. The dtype of the first counts."""
     name = _requested()
     if name == "reference" or not first.is_cpu or first.dtype is not torch.float32:
-        return False
+        return reference
     if _extension.problem:
         if name == "cpu":
             raise RuntimeError(f"the 'cpu' backend is not available: {_extension.problem}")
-        _warn_once()
-        return False
-    # Subclasses, torch.func wrappers and forward-mode tangents have no plain memory to hand over.
-    for value in (first, *others):
+        if not torch.compiler.is_compiling():
+            _warn_once()
+        return reference
+    return cpu if _are_plain(first, *others) else reference
+
+
+def fused_kernels(first: Tensor) -> Any:
+    """The backend behind a custom op. `kernels_for` chose it when the graph was traced."""
+    if _extension.problem or not first.is_cpu:
+        raise RuntimeError(
+            f"fastsb has no kernels for {first.device} here; compile the model on this machine"
+        )
+    return cpu
+
+
+def _are_plain(*values: Tensor | None) -> bool:
+    """Subclasses, torch.func wrappers and tangents have no plain memory to hand over, and an
+    exported graph should run without fastsb."""
+    for value in values:
         if value is not None and type(value) not in _PLAIN_TYPES:
             return False
-    return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+    return not (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.compiler.is_exporting()
+        or torch._C._is_tracing()
+    )
 
 
 def describe() -> dict[str, str]:

@@ -16,6 +16,21 @@ class StackOptions(NamedTuple):
     slope: float
 
 
+class NoOptions(NamedTuple):
+    pass
+
+
+class MaskOptions(NamedTuple):
+    axis: int  # of the units, counted from the front
+    cutoff: float
+
+
+class RelaxedOptions(NamedTuple):
+    samples: int
+    temperature: float
+    hard: bool
+
+
 class StructureOptions(NamedTuple):
     logs: bool  # the sticks are given as ln a and ln b
     width: int

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb.kernels import cpu, reference
-from fastsb.kernels._selection import use_cpu_kernels
+from fastsb.kernels._selection import kernels_for
 from fastsb.kernels._types import UpdateRule
 from fastsb.nn._units import Units
 
@@ -55,7 +55,7 @@ class LayerwiseOptimizer:
         moments = [
             param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + (self._kind == "adamw"))
         ]
-        kernels = cpu if param.is_contiguous() and use_cpu_kernels(param) else reference
+        kernels = kernels_for(param) if param.is_contiguous() else reference
         return _Slot(name, param, (steps, *moments), param.dim() - packed >= 2, kernels)
 
     def _drop_gradients(self) -> None:

@@ -62,7 +62,7 @@ def test_a_thousand_extreme_sticks_are_finite(backend, temperature):
 
 def stick_logits(a, b, samples):
     a, b = (torch.full((samples,), v, dtype=torch.float64, requires_grad=True) for v in (a, b))
-    return a, b, reference._sticks._StickLogits.apply(a, b, torch.tensor(11), 1)[0]
+    return a, b, reference._beta.beta_logits(a, b, torch.tensor(11), 1)[0]
 
 
 @pytest.mark.parametrize(("a", "b"), [(1.1, 2), (0.2, 0.3), (8, 1), (1e4, 3), (500, 1e4)])

@@ -7,7 +7,8 @@ import torch
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.kernels._selection import use_cpu_kernels
+from fastsb.kernels import cpu, reference
+from fastsb.kernels._selection import kernels_for
 from tests.helpers import python, stack_inputs
 
 
@@ -15,11 +16,11 @@ def test_backend_blocks_nest_and_unwind():
     x = torch.ones(1)
     with fastsb.backend("reference"):
         with pytest.raises(KeyError), fastsb.backend("cpu"):
-            raise KeyError(use_cpu_kernels(x))
-        assert not use_cpu_kernels(x)
+            raise KeyError(kernels_for(x))
+        assert kernels_for(x) is reference
         with fastsb.backend("cpu"):
-            assert use_cpu_kernels(x)
-    assert use_cpu_kernels(x)
+            assert kernels_for(x) is cpu
+    assert kernels_for(x) is cpu
 
 
 def test_only_plain_float32_cpu_memory_reaches_the_kernels():
@@ -27,8 +28,8 @@ def test_only_plain_float32_cpu_memory_reaches_the_kernels():
         pass
 
     x = torch.ones(3)
-    assert not use_cpu_kernels(x.double())
-    assert not use_cpu_kernels(x, x.as_subclass(Subclass))
+    assert kernels_for(x.double()) is reference
+    assert kernels_for(x, x.as_subclass(Subclass)) is reference
     assert SF.concrete_bernoulli(x.to("meta"), 0.1).device.type == "meta"
 
 

@@ -58,13 +58,13 @@ def test_a_seed_repeats_the_fit_and_leaves_the_generator_alone():
 
 
 def test_sgd_learns():
-    history = trained(epochs=300, optimizer="sgd", lr=3e-3, weight_decay=1e-5)[
-        2
-    ]
+    history = trained(epochs=300, optimizer="sgd", lr=3e-3, weight_decay=1e-5)[2]
     assert np.mean(history.loss[-20:]) < history.loss[0] - 0.7
 
 
-@pytest.mark.parametrize(("schedule", "shares"), [("constant", [1, 1, 1]), ("cosine", [1, 0.75, 0.25])])
+@pytest.mark.parametrize(
+    ("schedule", "shares"), [("constant", [1, 1, 1]), ("cosine", [1, 0.75, 0.25])]
+)
 def test_schedules(monkeypatch, schedule, shares):
     rates = []
     monkeypatch.setattr(LayerwiseOptimizer, "step", lambda self, lr: rates.append(lr))

@@ -1,6 +1,7 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
 from fastsb.kernels.cpu._gaussian import gaussian_nll, gaussian_nll_backward
+from fastsb.kernels.cpu._mask_residual import mask_residual, mask_residual_backward
 from fastsb.kernels.cpu._memory import recycle
 from fastsb.kernels.cpu._sampling import (
     beta_kl,
@@ -25,6 +26,8 @@ __all__ = [
     "gaussian_nll_backward",
     "gumbel",
     "gumbel_backward",
+    "mask_residual",
+    "mask_residual_backward",
     "reached",
     "recycle",
     "sgd",

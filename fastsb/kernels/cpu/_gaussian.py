@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastsb.kernels._types import NoOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, empty
 
@@ -14,14 +15,14 @@ def _launch(kernel: Any, draws: Tensor, y: Tensor, log_scale: Tensor, *arrays: i
     kernel(*inputs, address(log_scale, 1), samples, rows, outputs, *arrays)
 
 
-def gaussian_nll(draws: Tensor, y: Tensor, log_scale: Tensor) -> Tensor:
+def gaussian_nll(draws: Tensor, log_scale: Tensor, y: Tensor, options: NoOptions) -> Tensor:
     out = empty()
     _launch(native.gaussian_nll_forward, draws, y, log_scale, out.data_ptr())
     return out
 
 
 def gaussian_nll_backward(
-    grad: Tensor, draws: Tensor, y: Tensor, log_scale: Tensor
+    grad: Tensor, draws: Tensor, log_scale: Tensor, y: Tensor, options: NoOptions
 ) -> tuple[Tensor, Tensor]:
     grads = empty(*draws.shape), empty()
     arrays = address(grad, 1), grads[0].data_ptr(), grads[1].data_ptr()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
-from fastsb.kernels._types import KLOptions, StructureOptions
+from fastsb.kernels._types import KLOptions, RelaxedOptions, StructureOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, empty
 
@@ -28,28 +28,32 @@ def _draw(
 
 
 def _differentiate(
-    kernel: Any, grad: Tensor, logits: Tensor, classes: int, seed: Tensor, temperature: float
-) -> Tensor:
-    grad, out = grad.contiguous(), empty(*logits.shape)
-    upstream = address(grad, len(grad) * logits.numel())
-    _relaxed(kernel, logits, classes, seed, len(grad), temperature, upstream, out.data_ptr())
-    return out
+    kernel: Any, grad: Tensor, logits: Tensor, classes: int, seed: Tensor, options: RelaxedOptions
+) -> tuple[Tensor]:
+    grad, out, (samples, temperature, _) = grad.contiguous(), empty(*logits.shape), options
+    upstream = address(grad, samples * logits.numel())
+    _relaxed(kernel, logits, classes, seed, samples, temperature, upstream, out.data_ptr())
+    return (out,)
 
 
-def concrete(logits: Tensor, seed: Tensor, samples: int, temperature: float, hard: bool) -> Tensor:
-    return _draw(native.concrete_forward, logits, 1, seed, samples, temperature, hard)
+def concrete(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    return _draw(native.concrete_forward, logits, 1, seed, *options)
 
 
-def concrete_backward(grad: Tensor, logits: Tensor, seed: Tensor, temperature: float) -> Tensor:
-    return _differentiate(native.concrete_backward, grad, logits, 1, seed, temperature)
+def concrete_backward(
+    grad: Tensor, logits: Tensor, seed: Tensor, options: RelaxedOptions
+) -> tuple[Tensor]:
+    return _differentiate(native.concrete_backward, grad, logits, 1, seed, options)
 
 
-def gumbel(logits: Tensor, seed: Tensor, samples: int, temperature: float, hard: bool) -> Tensor:
-    return _draw(native.gumbel_forward, logits, logits.shape[-1], seed, samples, temperature, hard)
+def gumbel(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    return _draw(native.gumbel_forward, logits, logits.shape[-1], seed, *options)
 
 
-def gumbel_backward(grad: Tensor, logits: Tensor, seed: Tensor, temperature: float) -> Tensor:
-    return _differentiate(native.gumbel_backward, grad, logits, logits.shape[-1], seed, temperature)
+def gumbel_backward(
+    grad: Tensor, logits: Tensor, seed: Tensor, options: RelaxedOptions
+) -> tuple[Tensor]:
+    return _differentiate(native.gumbel_backward, grad, logits, logits.shape[-1], seed, options)
 
 
 def _on_sticks(kernel: Any, a: Tensor, b: Tensor, logs: bool, *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Launchers of the masked residual stack."""
+"""Launchers of the masked residual stack, dense and convolutional."""
 
 import math
 from collections.abc import Sequence
@@ -7,40 +7,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb.kernels._layout import in_axis_order, in_memory_order, is_channels_last, memory_shape
 from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_spare
 
+_TAPED, _TRANSIENT, _CHUNKED = range(3)  # Pass in csrc/stack/plan.h
+_PIXELS_PER_CHUNK = 2048
 
-def _plan(h: Tensor, masks: Tensor, cutoff: float, taped: bool) -> tuple[Any, int]:
-    """The live units of contiguous masks, and the masks' address."""
-    samples, layers, *per_row, _ = masks.shape
-    *per_sample, batch, width = h.shape
-    start = address(masks, samples * layers * width * (batch if per_row else 1))
-    sizes = samples, layers, batch, width, not per_sample, bool(per_row)
-    return native.StackPlan(start, *sizes, cutoff, taped, torch.get_num_threads()), start
+
+class _Call:
+    """The six inputs as contiguous arrays, their checked addresses, and the plan of live units."""
+
+    __slots__ = ("_arrays", "addresses", "channels_last", "out_shape", "plan", "sizes")
+
+    def __init__(self, inputs: StackInputs, cutoff: float, kind: int) -> None:
+        h, masks, weight, bias, gain, shift = inputs
+        samples, layers, *per_row, width = masks.shape
+        if weight.dim() == 3:
+            *per_sample, batch, _ = h.shape
+            lines, pixels, kernel, self.channels_last = 1, 1, 0, False
+            self.out_shape: tuple[int, ...] = (samples, batch, width)
+        else:
+            *per_sample, batch, _, lines, pixels = h.shape
+            kernel, self.channels_last = weight.shape[-1] | 1, is_channels_last(h)
+            self.out_shape = (samples, batch, width, lines, pixels)
+        units = layers * width
+        self.sizes = (
+            (samples if per_sample else 1) * batch * width * lines * pixels,
+            samples * units * (batch if per_row else 1),
+            units * width * (kernel * kernel or 1),
+            *(units, units, units),
+        )
+        h = in_memory_order(h, self.channels_last)
+        self._arrays = h, *map(dense, (masks, weight, bias, gain, shift))
+        self.addresses = tuple(map(address, self._arrays, self.sizes))
+        self.plan = native.StackPlan(
+            self.addresses[1],
+            *(samples, layers, width, not per_sample, bool(per_row), batch, lines, pixels, kernel),
+            *(cutoff, kind, torch.get_num_threads()),
+        )
+
+    def new(self, shape: tuple[int, ...]) -> Tensor:
+        """States or their gradient, in the layout of h."""
+        return in_axis_order(empty(*memory_shape(shape, self.channels_last)), self.channels_last)
 
 
 def _forward(
-    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, taped: bool
-) -> tuple[Tensor, Tensor | None]:
-    h, masks, weight, bias, gain, shift = map(dense, inputs)
-    samples, (*per_sample, batch, width) = masks.shape[0], h.shape
-    units = masks.shape[1] * width
-    plan, masks_start = _plan(h, masks, options.cutoff, taped)
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, kind: int
+) -> tuple[Tensor, Any]:
+    call = _Call(inputs, options.cutoff, kind)
+    plan, units, out = call.plan, call.sizes[-1], call.new(call.out_shape)
     mean, var, count = stats or (None, None, None)
-    arrays = (
-        address(h, (samples if per_sample else 1) * batch * width),
-        masks_start,
-        address(weight, units * width),
-        address(bias, units),
-        address(gain, units),
-        address(shift, units),
-        address(mean, units),
-        address(var, units),
-    )
-    out = empty(samples, batch, width)
-    if not taped:
+    arrays = *call.addresses, address(mean, units), address(var, units)
+    if kind == _CHUNKED:
         work = scratch(plan.predict_scratch())
         plan.predict(*arrays, options.norm, options.slope, out.data_ptr(), work.data_ptr())
         return out, None
@@ -48,59 +68,56 @@ def _forward(
     plan.forward(
         *arrays,
         address(count, units, torch.int64),
-        options.norm,
-        options.fixed_stats,
-        options.slope,
-        out.data_ptr(),
-        tape.data_ptr(),
-        work.data_ptr(),
+        *(options.norm, options.fixed_stats, options.slope, call.channels_last),
+        *(out.data_ptr(), tape.data_ptr(), work.data_ptr()),
     )
     return out, tape
 
 
 def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
     """The output alone. Unless batch statistics tie the rows together, they run in small chunks."""
-    taped = options.norm and not options.fixed_stats
-    return _forward(inputs, stats, options, taped)[0]
+    h, masks, *parameters = inputs
+    tied = options.norm and not options.fixed_stats
+    if tied or parameters[0].dim() == 3:
+        return _forward(inputs, stats, options, _TRANSIENT if tied else _CHUNKED)[0]
+    step = max(1, _PIXELS_PER_CHUNK // max(math.prod(h.shape[-2:]), 1))
+    if h.shape[-4] <= step:
+        return _forward(inputs, stats, options, _TRANSIENT)[0]
+    last = is_channels_last(h)
+    out = in_axis_order(empty(*memory_shape((len(masks), *h.shape[-4:]), last)), last)
+    for start in range(0, h.shape[-4], step):
+        part = slice(start, start + step)
+        chunk = h[..., part, :, :, :], masks if masks.dim() == 3 else masks[:, :, part]
+        out[:, part] = _forward((*chunk, *parameters), stats, options, _TRANSIENT)[0]
+    return out
 
 
 def stack_with_tape(
     inputs: StackInputs, stats: RunningStats | None, options: StackOptions
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor]:
     """The output, and the live rows that `stack_backward` needs."""
-    return _forward(inputs, stats, options, taped=True)
+    return _forward(inputs, stats, options, _TAPED)
 
 
 def stack_backward(
     grad: Tensor, tape: Tensor, inputs: StackInputs, needs: Sequence[bool], options: StackOptions
 ) -> list[Tensor | None]:
     """The gradients of those of the six inputs that `needs` marks."""
+    call = _Call(inputs, options.cutoff, _TAPED)
     spare = take_spare(inputs[2]) if needs[2] else None
-    grad, h, masks, weight, _, gain, shift = map(dense, (grad, *inputs))
-    samples, layers, (*per_sample, batch, width) = masks.shape[0], masks.shape[1], h.shape
-    plan, masks_start = _plan(h, masks, options.cutoff, taped=True)
-    row = (layers, width)
-    h_shape = (samples, batch, width) if per_sample else (batch, width)
-    shapes = h_shape, masks.shape, (layers, width, width), row, row, row
-    fresh = *needs[:2], needs[2] and spare is None, *needs[3:6]
-    grads = [empty(*shape) if need else None for shape, need in zip(shapes, fresh, strict=True)]
-    if spare is not None:
-        address(spare, layers * width * width)
-        grads[2] = spare
+    address(spare, call.sizes[2])
+    grads = [call.new(inputs[0].shape) if needs[0] else None, None, spare, None, None, None]
+    for i in range(1, 6):
+        if needs[i] and grads[i] is None:
+            grads[i] = empty(*inputs[i].shape)
+    last = len(call.out_shape) == 5 and is_channels_last(grad)
+    grad, plan = in_memory_order(grad, last), call.plan
     work = scratch(plan.backward_scratch())
     plan.backward(
-        address(h, math.prod(h_shape)),
-        masks_start,
-        address(weight, layers * width * width),
-        address(gain, layers * width),
-        address(shift, layers * width),
-        options.norm,
-        options.fixed_stats,
-        options.slope,
-        address(grad, samples * batch * width),
-        address(tape, plan.tape_size()),
+        *call.addresses,
+        *(options.norm, options.fixed_stats, options.slope, call.channels_last),
+        *(address(grad, math.prod(call.out_shape)), last, address(tape, plan.tape_size())),
         *[0 if g is None else g.data_ptr() for g in grads],
-        spare is not None,
-        work.data_ptr(),
+        *(spare is not None, work.data_ptr()),
     )
     return grads

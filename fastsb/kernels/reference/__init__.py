@@ -1,6 +1,7 @@
 """The definition of every operation, in plain PyTorch: the test oracle and the fallback."""
 
 from fastsb.kernels.reference._gaussian import gaussian_nll
+from fastsb.kernels.reference._mask_residual import mask_residual
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import stack
 from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, structure
@@ -13,6 +14,7 @@ __all__ = [
     "gaussian_nll",
     "gumbel",
     "log_keep_rates",
+    "mask_residual",
     "reached",
     "sgd",
     "stack",

@@ -6,6 +6,7 @@ A hard draw has the gradient of the relaxed one; callers detach it unless that i
 import torch
 from torch import Tensor
 
+from fastsb.kernels._types import RelaxedOptions
 from fastsb.kernels.reference._philox import uniforms
 
 
@@ -20,11 +21,13 @@ def binary(logits: Tensor, u: Tensor, temperature: float, hard: bool) -> Tensor:
     return _straight_through(noisy > 0, soft) if hard else soft
 
 
-def concrete(logits: Tensor, seed: Tensor, samples: int, temperature: float, hard: bool) -> Tensor:
+def concrete(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    samples, temperature, hard = options
     return binary(logits, uniforms(seed, samples, logits), temperature, hard)
 
 
-def gumbel(logits: Tensor, seed: Tensor, samples: int, temperature: float, hard: bool) -> Tensor:
+def gumbel(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    samples, temperature, hard = options
     noisy = logits - torch.log(-torch.log(uniforms(seed, samples, logits)))
     soft = torch.softmax(noisy / temperature, dim=-1)
     if not hard:

@@ -1,15 +1,21 @@
-"""The masked residual stack: h <- BatchNorm(LeakyReLU(W h + b)) z + h, for S samples."""
+"""The masked residual stack: h <- BatchNorm(LeakyReLU(W h + b)) z + h, for S samples.
+
+W is a matrix or a bank of filters. Inside, the units come last: (S, B, M) or (S, B, H, W, M).
+"""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.reference._peek import known_to_hold
 
 _EPSILON, _MOMENTUM = 1e-5, 0.1
 
 
-@torch.no_grad()
 def _track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tensor) -> None:
     """Adds one observation for each live unit: the average over the samples in which it was live.
 
@@ -19,31 +25,46 @@ def _track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Ten
     count = stats[2][layer].add_(samples > 0)
     rate = (1 / count.clamp(min=1).to(mean.dtype)).clamp(min=_MOMENTUM) * (samples > 0)
     for running, observed in zip(stats[:2], (mean, var), strict=True):
-        pooled = torch.where(live, observed, 0).sum(0) / samples.clamp(min=1)
+        pooled = torch.where(live, observed.detach().flatten(1), 0).sum(0) / samples.clamp(min=1)
         running[layer] = (1 - rate) * running[layer] + rate * pooled
 
 
+def _product(h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.dim() == 2 or not h.numel():  # conv2d refuses images without pixels or channels
+        return F.linear(h, weight if weight.dim() == 2 else weight[..., 0, 0], bias)
+    y = F.conv2d(h.flatten(0, 1).movedim(-1, 1), weight, bias, padding=weight.shape[-1] // 2)
+    return y.movedim(1, -1).reshape(h.shape)
+
+
 def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
-    h, masks, weight, bias, gain, shift = inputs
-    rows = h.shape[-2]
-    h = h.expand(len(masks), -1, -1).contiguous()
+    given, masks, weight, bias, gain, shift = inputs
+    images = weight.dim() == 5
+    h = given.movedim(-3, -1) if images else given
+    h = h.expand(len(masks), *h.shape[-4 if images else -2 :]).contiguous()
+    rows, axes = math.prod(h.shape[1:-1]), (1, 2, 3) if images else (1,)
     masks = masks if masks.dim() == 4 else masks[:, :, None]
     dead = masks.abs() <= options.cutoff
+    # torch.func forbids writing to captured tensors.
+    tracked = None if torch._C._are_functorch_transforms_active() else stats
     # The first layer runs even if it is dead, so that every input receives a gradient.
     depth = len(weight)
-    while depth > 1 and bool(dead[:, depth - 1].all()):
+    while depth > 1 and known_to_hold(dead[:, depth - 1]):
         depth -= 1
     weights = weight[:depth].unbind()
     for k in range(depth):
-        y = F.leaky_relu(F.linear(h, weights[k], None if bias is None else bias[k]), options.slope)
+        y = F.leaky_relu(_product(h, weights[k], None if bias is None else bias[k]), options.slope)
         if stats is not None and options.fixed_stats:
             y = (y - stats[0][k]) * torch.rsqrt(stats[1][k] + _EPSILON)
         elif options.norm and y.numel():
-            var, mean = torch.var_mean(y, dim=1, correction=0, keepdim=True)
-            if stats is not None and rows > 1:
-                _track(stats, k, mean[:, 0], var[:, 0] * (rows / (rows - 1)), ~dead[:, k].all(1))
+            var, mean = torch.var_mean(y, dim=axes, correction=0, keepdim=True)
+            if tracked is not None and rows > 1:
+                _track(tracked, k, mean, var * (rows / (rows - 1)), ~dead[:, k].all(1))
             y = (y - mean) * torch.rsqrt(var + _EPSILON)
         y = y if gain is None else y * gain[k]
         y = y if shift is None else y + shift[k]
-        h = h + torch.where(dead[:, k], 0, y * masks[:, k])
-    return h if depth else h.clone()
+        z, off = (t[:, k, :, None, None] if images else t[:, k] for t in (masks, dead))
+        h = h + torch.where(off, 0, y * z)
+    h = h if depth else h.clone()
+    if not images:
+        return h
+    return h.movedim(-1, -3) if is_channels_last(given) else h.movedim(-1, -3).contiguous()

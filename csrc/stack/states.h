@@ -2,23 +2,25 @@
 // backward pass rebuilds them, bit for bit, which more than halves what is kept between the two.
 #pragma once
 
-#include "stack/rows.h"
+#include "stack/activation.h"
+#include "stack/geometry.h"
 
 namespace fastsb::FASTSB_ISA {
 
+template <class Geometry>
 struct States {
   const StackPlan& plan;
   const StackInputs& in;
   const float* tape;
-  float* rows;       // addressed by plan.state()
-  float* row_masks;  // a sheet, when masks are per row
+  float* rows;  // addressed by plan.state(); a sheet of per-row masks follows them
+  Geometry geometry{plan};
 
   auto row_of(Index layer, Index sample) const {
     return [base = rows, state = plan.state(layer, sample)](Index u) { return base + state[u]; };
   }
 
   float* row_mask(Index sample, Index unit) const {
-    return row_masks + (sample * plan.width + unit) * plan.stride;
+    return rows + plan.states_size() + plan.in_sheet(sample, unit);
   }
 
   FASTSB_INLINE Affine affine(Index layer, Index activation) const {
@@ -26,16 +28,16 @@ struct States {
     return {in, layer * plan.width + plan.units[activation], moments[kMean], moments[kInverseStd]};
   }
 
-  void load_input(Index sample, Range columns, Range units) const {
-    to_unit_major(in.h + sample * plan.batch * plan.width, plan.batch, plan.width, columns, units,
+  void load_input(Index sample, typename Geometry::Part part) const {
+    geometry.read(in.h + sample * plan.values() * plan.width, in.channels_last, part,
                   row_of(0, sample));
   }
 
-  void load_row_masks(Index layer, Range units) const {
-    for (Index s = 0; s < plan.samples; ++s) {
-      to_unit_major(in.masks + plan.mask_offset(s, layer), plan.batch, plan.width,
-                    {0, plan.columns}, units, [&](Index u) { return row_mask(s, u); });
-    }
+  void load_row_masks(Index layer, Index sample, Range units) const {
+    geometry.read_masks(in.masks + plan.mask_offset(sample, layer), units,
+                        [start = row_mask(sample, 0), stride = plan.stride](Index u) {
+                          return start + u * stride;
+                        });
   }
 
   // h_{k+1} = h_k + z y for some of a branch's activations.
@@ -50,7 +52,7 @@ struct States {
       float* target = rows + after[u];
       const Affine normalise = affine(layer, i);
       const auto write = [&](auto mask) FASTSB_LAMBDA {
-        for_vectors({0, plan.columns}, plan.batch, [&](Index b, auto trim) {
+        geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) {
           const Vec y = normalise(leaky(load(row + b), slope));
           store(target + b, trim(fma(y, mask(b), load(source + b))));
         });

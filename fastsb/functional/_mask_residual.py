@@ -1,0 +1,28 @@
+"""The mask and residual around a user's block."""
+
+import torch
+from torch import Tensor
+
+from fastsb.functional._common import widen
+from fastsb.functional._fused import Fused
+from fastsb.kernels._layout import is_channels_last
+from fastsb.kernels._types import MaskOptions
+
+_mask_residual = Fused(
+    "mask_residual",
+    ("y", "mask", "h"),
+    MaskOptions,
+    lambda y, mask, h, options: y.new_empty(y.shape),
+    gradients=3,
+)
+
+
+def mask_residual(y: Tensor, mask: Tensor, h: Tensor, axis: int, cutoff: float | None) -> Tensor:
+    """h + mask y, for checked y and h of one shape and a mask (M,) along `axis` ≥ 0."""
+    if axis == h.dim() - 3 and is_channels_last(h):
+        y, h = y.movedim(axis, -1), h.movedim(axis, -1)
+        return mask_residual(y, mask, h, h.dim() - 1, cutoff).movedim(-1, axis)
+    dtype = torch.promote_types(y.dtype, h.dtype)
+    y = widen(y.to(dtype))
+    options = MaskOptions(axis, -1.0 if cutoff is None else cutoff)
+    return _mask_residual(y, mask.to(y.dtype), h.to(y.dtype), options=options).to(dtype)

@@ -1,0 +1,121 @@
+"""The stack's route to a backend.
+
+Unlike a `Fused` operation it has optional inputs, statistics that it updates in place, and a tape
+that it keeps only if a gradient is wanted.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsb.functional._common import as_faked, reference_gradients, without_autocast
+from fastsb.functional._fused import option_schema
+from fastsb.kernels import reference
+from fastsb.kernels._layout import in_axis_order, is_channels_last, memory_shape
+from fastsb.kernels._selection import fused_kernels, kernels_for
+from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+
+
+class _Stack(torch.autograd.Function):
+    """Saves the inputs and a tape: the pre-activations of the live units."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, Any, StackOptions], *inputs: Tensor | None) -> Tensor:
+        kernels, stats, options = call
+        out, tape = kernels.stack_with_tape(inputs, stats, options)
+        ctx.save_for_backward(tape, *inputs)
+        ctx.call = kernels, stats if options.fixed_stats else None, options
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (tape, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        kernels, stats, options = ctx.call
+        if not torch.is_grad_enabled():
+            return None, *kernels.stack_backward(grad, tape, inputs, needs, options)
+
+        def definition(*tensors: Any) -> Tensor:
+            return reference.stack(tensors, stats, options)
+
+        return None, *reference_gradients(definition, inputs, needs, (grad,))
+
+
+_INPUTS = "Tensor h, Tensor masks, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift"
+_OPTIONS = ", ".join(option_schema(StackOptions))
+
+
+@torch.library.custom_op(
+    "fastsb::stack",
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor? mean, Tensor? var, Tensor? count, bool taped, {_OPTIONS})"
+    " -> Tensor[]",
+)
+def _op(*args: Any) -> list[Tensor]:
+    """The output, the tape and any new statistics: an op with a gradient may mutate nothing."""
+    inputs, stats, taped, options = args[:6], args[6:9], args[9], StackOptions(*args[10:])
+    kernels, tracked = fused_kernels(inputs[0]), stats[0] is not None and not options.fixed_stats
+    updated = tuple(t.clone() for t in stats) if tracked else ()
+    working = None if stats[0] is None else updated or stats
+    if taped:
+        return [*kernels.stack_with_tape(inputs, working, options), *updated]
+    return [kernels.stack(inputs, working, options), inputs[0].new_empty(0), *updated]
+
+
+@_op.register_fake
+def _(*args: Any) -> list[Tensor]:
+    (h, masks, weight), stats, taped = args[:3], args[6:9], args[9]
+    last = weight.dim() == 5 and is_channels_last(h)
+    out = h.new_empty(memory_shape((masks.shape[0], *h.shape[1 - weight.dim() :]), last))
+    tape = h.new_empty(torch.library.get_ctx().new_dynamic_size() if taped else 0)
+    tracked = stats[0] is not None and not StackOptions(*args[10:]).fixed_stats
+    return [in_axis_order(out, last), tape, *(torch.empty_like(t) for t in stats if tracked)]
+
+
+@torch.library.custom_op(
+    "fastsb::stack_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, Tensor tape, {_INPUTS}, bool[] needs, {_OPTIONS}) -> Tensor[]",
+)
+def _backward_op(grad: Tensor, tape: Tensor, *args: Any) -> list[Tensor]:
+    inputs, needs, options = args[:6], args[6], StackOptions(*args[7:])
+    found = fused_kernels(grad).stack_backward(grad, tape, inputs, needs, options)
+    return [as_faked(g, t, ()) for g, t in zip(found, inputs, strict=True) if g is not None]
+
+
+@_backward_op.register_fake
+def _(grad: Tensor, tape: Tensor, *args: Any) -> list[Tensor]:
+    return [torch.empty_like(t) for t, need in zip(args[:6], args[6], strict=True) if need]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:6])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.options = inputs[10:]
+
+
+def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    needs = list(ctx.needs_input_grad[:6])
+    found = iter(_backward_op(grads[0], *ctx.saved_tensors, needs, *ctx.options))
+    return *(next(found) if need else None for need in needs), *[None] * (4 + len(ctx.options))
+
+
+_op.register_autograd(_differentiate, setup_context=_setup_context)
+
+
+def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
+    """Runs checked tensors of one dtype, float32 or float64."""
+    kernels = kernels_for(*inputs, *(stats or ())) if inputs[1].shape[0] else reference
+    if kernels is reference:
+        with without_autocast(inputs[0]):
+            return reference.stack(inputs, stats, options)
+    taped = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    if torch.compiler.is_compiling():
+        out, _, *updated = _op(*inputs, *(stats or (None, None, None)), taped, *options)
+        for running, value in zip(stats or (), updated, strict=False):
+            running.copy_(value)
+        return out
+    if taped:
+        return _Stack.apply((kernels, stats, options), *inputs)
+    return kernels.stack(inputs, stats, options)

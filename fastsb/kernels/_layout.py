@@ -1,0 +1,22 @@
+"""The two memory layouts of images (..., M, H, W): contiguous and channels-last."""
+
+from torch import Tensor
+
+
+def is_channels_last(images: Tensor) -> bool:
+    """As torch's memory format, with any leading axes. Where the layouts coincide, False."""
+    return not images.is_contiguous() and images.movedim(-3, -1).is_contiguous()
+
+
+def in_memory_order(values: Tensor, channels_last: bool) -> Tensor:
+    """A contiguous array, copied if need be: (..., H, W, M) if `channels_last`, else as it is."""
+    return (values.movedim(-3, -1) if channels_last else values).contiguous()
+
+
+def in_axis_order(array: Tensor, channels_last: bool) -> Tensor:
+    """The view that undoes `in_memory_order`."""
+    return array.movedim(-1, -3) if channels_last else array
+
+
+def memory_shape(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
+    return (*shape[:-3], *shape[-2:], shape[-3]) if channels_last else shape
