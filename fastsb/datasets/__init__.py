@@ -1,6 +1,18 @@
 """Benchmark data. Files come from the folder FASTSB_DATA, else from a checksummed download."""
 
+from fastsb.datasets._images import load_cifar10, load_fashion_mnist, load_mnist, load_svhn
+from fastsb.datasets._split import Split
 from fastsb.datasets._synthetic import periodic, periodic_function
-from fastsb.datasets._uci import UCI_NAMES, Split, load_uci
+from fastsb.datasets._uci import UCI_NAMES, load_uci
 
-__all__ = ["UCI_NAMES", "Split", "load_uci", "periodic", "periodic_function"]
+__all__ = [
+    "UCI_NAMES",
+    "Split",
+    "load_cifar10",
+    "load_fashion_mnist",
+    "load_mnist",
+    "load_svhn",
+    "load_uci",
+    "periodic",
+    "periodic_function",
+]

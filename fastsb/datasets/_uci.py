@@ -9,6 +9,7 @@ import numpy as np
 
 from fastsb import _checks
 from fastsb.datasets._download import download, user_file
+from fastsb.datasets._split import Split
 
 
 class _Source(NamedTuple):
@@ -92,15 +93,6 @@ _SOURCES = {
 UCI_NAMES = tuple(_SOURCES)
 
 
-class Split(NamedTuple):
-    """float64 arrays in the original units: x is (rows, features) and y is (rows,)."""
-
-    x_train: np.ndarray
-    y_train: np.ndarray
-    x_test: np.ndarray
-    y_test: np.ndarray
-
-
 def _parse(text: bytes, source: _Source) -> tuple[np.ndarray, np.ndarray]:
     table = np.loadtxt(io.StringIO(text.decode("utf-8-sig"), newline=None), ndmin=2)
     return table[:, : source.features], table[:, source.features]
@@ -127,6 +119,7 @@ def _read(path: Path, source: _Source) -> tuple[np.ndarray, np.ndarray]:
 def load_uci(name: str, split: int = 0) -> Split:
     """One standard 90/10 split: 0 to 19, or 0 to 4 for "protein".
 
+    The arrays are float64: x is (rows, features) and y is (rows,).
     Reads uci/NAME.npz (arrays x and y) or uci/NAME.txt from FASTSB_DATA if it is there, and
     otherwise downloads the set once. Two of naval's features are constant.
     """

@@ -14,8 +14,9 @@ def in_memory_order(values: Tensor, channels_last: bool) -> Tensor:
 
 
 def in_axis_order(array: Tensor, channels_last: bool) -> Tensor:
-    """The view that undoes `in_memory_order`."""
-    return array.movedim(-1, -3) if channels_last else array
+    """Undoes `in_memory_order` on a kernel's result. Detached, as autograd forbids in-place changes
+    to a view that a Function returns."""
+    return array.movedim(-1, -3).detach() if channels_last else array
 
 
 def memory_shape(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:

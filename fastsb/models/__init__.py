@@ -1,5 +1,6 @@
 """Whole networks. Each maps (B, ...) to (B, outputs), or to (S, B, outputs) given `num_samples`."""
 
+from fastsb.models._convnet import ConvNet
 from fastsb.models._mlp import MLP
 
-__all__ = ["MLP"]
+__all__ = ["MLP", "ConvNet"]

@@ -1,13 +1,11 @@
 """The dense masked residual layer, and the stack of them that infers its depth."""
 
-import math
-
 import torch
 from torch import Tensor
 
 import fastsb.functional as SF
 from fastsb import _checks
-from fastsb.nn._sticks import Sticks
+from fastsb.nn._adaptive import PackedStack
 from fastsb.nn._units import Units
 
 
@@ -37,10 +35,10 @@ class MaskedResidualLinear(Units):
         return self._apply_units(SF.masked_residual_linear, h, mask)
 
     def extra_repr(self) -> str:
-        return f"features={self.features}, bias={self.bias is not None}, norm={self.norm}"
+        return f"features={self.features}, {super().extra_repr()}"
 
 
-class AdaptiveDepthMLP(Units):
+class AdaptiveDepthMLP(PackedStack):
     """A stack of masked residual layers that infers its depth and dropout (K C et al. 2021).
 
     Add `fastsb.kl_loss` to the loss. The cost follows the inferred depth, not `max_depth`.
@@ -75,17 +73,10 @@ class AdaptiveDepthMLP(Units):
         dtype: torch.dtype | None = None,
     ) -> None:
         features = _checks.integer("features", features)
-        max_depth = _checks.integer("max_depth", max_depth, 2 if mask_input else 1)
-        units = (max_depth - bool(mask_input), features)
-        super().__init__(units, (features,), bias, norm, cutoff, negative_slope, device, dtype)
-        self.features, self.max_depth, self.mask_input = features, max_depth, bool(mask_input)
-        self.sticks = Sticks(
-            features, max_depth, prior, temperature, start, start_depth, device, dtype
-        )
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.sticks.reset_parameters()
+        posterior = prior, temperature, start, start_depth
+        layer = bias, norm, cutoff, negative_slope
+        super().__init__(features, (), max_depth, posterior, mask_input, layer, device, dtype)
+        self.features = features
 
     def forward(
         self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
@@ -102,32 +93,7 @@ class AdaptiveDepthMLP(Units):
                 f"x must have {self.features} features on its last axis, got shape "
                 f"{tuple(x.shape)}; put an nn.Linear in front to change the width"
             )
-        if sample_dim is None:
-            h = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), self.features)
-            out = self._run(h, num_samples)
-            if num_samples is None:
-                return out.view(x.shape)
-            return out if x.dim() == 2 else out.view(len(out), *x.shape)
-        axis = _checks.integer("sample_dim", sample_dim, -x.dim(), x.dim() - 1) % x.dim()
-        if axis == x.dim() - 1 or num_samples not in (None, x.shape[axis]):
-            raise ValueError(
-                "sample_dim must name an axis before the features, of length num_samples if "
-                f"given; got sample_dim={sample_dim}, num_samples={num_samples} and x of shape "
-                f"{tuple(x.shape)}"
-            )
-        x = x.movedim(axis, 0)
-        h = x.reshape(len(x), math.prod(x.shape[1:-1]), self.features)
-        return self._run(h, len(x)).view(x.shape).movedim(0, axis)
-
-    def _run(self, h: Tensor, num_samples: int | None) -> Tensor:
-        masks = self.sticks(num_samples)
-        if self.mask_input:
-            first, masks = masks[:, :1], masks[:, 1:]
-            h = h * (first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first))
-        return self._apply_units(SF.masked_residual_stack, h, masks)
+        return self._call(SF.masked_residual_stack, x, num_samples, sample_dim)
 
     def extra_repr(self) -> str:
-        return (
-            f"features={self.features}, max_depth={self.max_depth}, "
-            f"bias={self.bias is not None}, norm={self.norm}"
-        )
+        return f"features={self.features}, max_depth={self.max_depth}, {super().extra_repr()}"

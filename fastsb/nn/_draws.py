@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _checks
 
-_VALUES_PER_CHUNK = 16_384  # rows times samples
+_ROWS_PER_CHUNK = 16_384  # times samples
+_PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
 
 
 class _Sampling(threading.local):
@@ -30,6 +33,8 @@ def _parameter_names(function: Any) -> frozenset[str]:
 
 
 def _takes_num_samples(model: nn.Module) -> bool:
+    while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
+        model = next(model.children())  # these wrappers, and torch.compile's, pass arguments on
     return "num_samples" in _parameter_names(type(model).forward)
 
 
@@ -89,7 +94,9 @@ def sample(
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
     if chunk_size is None:
         together = num_samples if _takes_num_samples(model) else 8
-        chunk_size = max(1, _VALUES_PER_CHUNK // together // 64) * 64
+        pixels = max(math.prod(x.shape[2:]), 1)
+        chunk_size = max(1, _ROWS_PER_CHUNK // together // 64) * 64
+        chunk_size = min(chunk_size, max(4, _PIXELS_PER_CHUNK // together // pixels))
     chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()
     with _drawing(model, generator):

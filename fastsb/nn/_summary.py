@@ -8,7 +8,7 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb.kernels import reference
-from fastsb.nn._dense import AdaptiveDepthMLP
+from fastsb.nn._adaptive import Adaptive
 from fastsb.nn._sticks import KEPT_FROM
 
 _DRAWS = 2000
@@ -66,19 +66,19 @@ class Summary:
         return "\n".join([*map(str, self.stacks), count])
 
 
-def _summarise(name: str, stack: AdaptiveDepthMLP) -> StackSummary:
+def _summarise(name: str, stack: Adaptive) -> StackSummary:
     rates = stack.sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in stack.sticks.concentrations())
     log_pi, _ = reference.log_keep_rates(a, b, torch.tensor(0, device="cpu"), _DRAWS)
     depths = (log_pi >= math.log(KEPT_FROM)).sum(1).bincount(minlength=len(rates) + 1)
-    stored = sum(p.numel() for p in stack.parameters(recurse=False))
+    sizes = stack._layer_sizes()
     return StackSummary(
         name=name,
         depth=int((rates >= KEPT_FROM).sum()),
         depth_posterior=tuple((depths.double() / _DRAWS).tolist()),
         keep_rates=tuple(rates.tolist()),
-        live_parameters=round(stored * float(rates[-len(stack.weight) :].mean())),
-        parameters=stored,
+        live_parameters=round(float(rates.double() @ torch.tensor(sizes, device="cpu").double())),
+        parameters=sum(sizes),
     )
 
 
@@ -89,7 +89,7 @@ def summary(model: nn.Module) -> Summary:
     stacks = tuple(
         _summarise(name, module)
         for name, module in model.named_modules()
-        if isinstance(module, AdaptiveDepthMLP)
+        if isinstance(module, Adaptive)
     )
     stored = sum(p.numel() for p in model.parameters())
     dropped = sum(stack.parameters - stack.live_parameters for stack in stacks)

@@ -69,3 +69,6 @@ class Units(nn.Module):
             cutoff=self.cutoff,
             negative_slope=self.negative_slope,
         )
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}, norm={self.norm}"

@@ -15,6 +15,7 @@ from fastsb.nn._draws import sample
 from fastsb.training._checkpoint import fingerprint
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihoods import Likelihood
+from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
 from fastsb.training._settings import Settings
 
@@ -42,25 +43,35 @@ def _table(
     return x, y
 
 
-def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
-    """Each epoch has a seed of its own, so a resumed run needs no generator state."""
-    settings, epoch = run.settings, len(run.history.loss)
-    seed = int(np.random.SeedSequence([run.seed, epoch]).generate_state(1, np.uint64)[0])
+def _seed(x: Tensor, *entropy: int) -> None:
+    seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
     torch.default_generator.manual_seed(seed)
     if x.is_cuda:
         torch.cuda.default_generators[x.device.index].manual_seed(seed)
+
+
+def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
+    """Each epoch has a seed of its own, so a resumed run needs no generator state."""
+    settings, epoch = run.settings, len(run.history.loss)
+    rank, size = run.replicas.rank, run.replicas.size
+    _seed(x, run.seed, epoch)
     order = torch.randperm(len(x), device="cpu").to(x.device)
-    batches = order.tensor_split(count_batches(len(x), settings.batch_size))
+    if rank:  # the processes share the order, and each draws structures of its own
+        _seed(x, run.seed, epoch, rank)
+    batches = order.tensor_split(count_batches(len(x) // size, settings.batch_size))
     total = 0.0
     for i, rows in enumerate(batches):
         lr = settings.learning_rate((epoch + i / len(batches)) / settings.epochs)
-        total += run.step(x.index_select(0, rows), y.index_select(0, rows), lr) * rows.numel()
+        own = rows if size == 1 else rows[rank::size]
+        total += run.step(x.index_select(0, own), y.index_select(0, own), lr) * rows.numel()
+    run.replicas.copy_from_first(run.model.buffers())
     return total / len(x)
 
 
 def _validate(run: Run, x: Tensor, y: Tensor) -> float:
     draws = sample(run.model, x, _VALIDATION_SAMPLES, seed=run.seed)
-    return -float(run.likelihood.predictive(draws).log_prob(y).sum()) / len(x)
+    score = -float(run.likelihood.predictive(draws).log_prob(y).sum()) / len(x)
+    return run.replicas.everyones(score)[0]  # so that all stop at the same epoch
 
 
 def fit(
@@ -83,6 +94,7 @@ def fit(
     checkpoint_seconds: float = 30.0,
     progress: bool | None = None,
     seed: int | None = None,
+    distributed: bool | None = None,
 ) -> History:
     """Trains `model` and `likelihood` in place on the negative ELBO, and leaves them in eval().
 
@@ -106,6 +118,9 @@ def fit(
         checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.
         progress: Show a bar; by default only on a terminal.
         seed: Fixes the batches and the draws, and leaves torch's generator as it was.
+        distributed: Share the work between the processes of a torchrun job or a process group; by
+            default, whenever there is one. Each passes all the data and takes `batch_size` rows of
+            a step. The first writes the checkpoint and shows the bar.
 
     Raises:
         FloatingPointError: If training diverges. The last checkpoint is left as it was.
@@ -121,22 +136,25 @@ def fit(
     elif patience is not None:
         raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
     batch_size = _checks.integer("batch_size", batch_size)
+    replicas = Replicas(distributed, x.device)
+    _checks.integer("the number of rows for each process", len(x) // replicas.size)
     if epochs is None:
-        epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x), batch_size))
+        epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
     settings = Settings(
         epochs, batch_size, num_samples, optimizer, lr, weight_decay, momentum, schedule, patience
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
-    run = Run(model, likelihood.to(x.device), len(x), settings, _checks.seed(seed))
+    run = Run(model, likelihood.to(x.device), len(x), settings, _checks.seed(seed), replicas)
 
-    path = None if checkpoint is None else Path(checkpoint)
-    data = fingerprint(x, y, *(validation or ())) if path else ""
+    path = None if checkpoint is None or replicas.rank else Path(checkpoint)
+    data = fingerprint(x, y, *(validation or ())) if path or replicas.size > 1 else ""
     if path and path.exists():
         run.resume(path, data, adopt_seed=seed is None)
     elif path:
         run.save(path, data)  # a path that cannot be written fails now, not after the work
+    run.join(data)
 
-    hidden = None if progress is None else not progress
+    hidden = True if replicas.rank else None if progress is None else not progress
     model.train()
     with (
         tqdm(total=epochs, initial=len(run.history.loss), unit="epoch", disable=hidden) as bar,

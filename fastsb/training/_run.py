@@ -14,6 +14,7 @@ from fastsb.nn._sticks import find_sticks, total_kl
 from fastsb.training import _checkpoint
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
+from fastsb.training._replicas import Replicas
 from fastsb.training._settings import Settings
 
 
@@ -36,10 +37,17 @@ def _layout(tensors: dict[str, Tensor]) -> dict[str, str]:
 
 class Run:
     def __init__(
-        self, model: nn.Module, likelihood: Likelihood, rows: int, settings: Settings, seed: int
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        rows: int,
+        settings: Settings,
+        seed: int,
+        replicas: Replicas | None = None,
     ) -> None:
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
+        self.replicas = replicas or Replicas()
         self._sticks = find_sticks(model)
         self._both = nn.ModuleDict({"model": model, "likelihood": likelihood})
         self._optimizer = LayerwiseOptimizer(
@@ -63,11 +71,13 @@ class Run:
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
         loss = nll + kl
+        loss.backward()
+        loss = self.replicas.average(loss, len(x), self._optimizer.parameters, self.model)
         if not math.isfinite(value := loss.item()):
+            self._both.zero_grad()
             raise self._diverged(
                 f"the loss is {value} (negative log-likelihood {nll.item():g}, KL {kl.item():g})"
             )
-        loss.backward()
         self._optimizer.step(lr)
         return value
 
@@ -106,7 +116,19 @@ class Run:
         return {prefix + name: t for prefix, part in parts.items() for name, t in part.items()}
 
     def _identity(self, data: str) -> dict[str, Any]:
-        return {**asdict(self.settings), "seed": self.seed, "data": data}
+        return {
+            **asdict(self.settings),
+            "seed": self.seed,
+            "processes": self.replicas.size,
+            "data": data,
+        }
+
+    def join(self, data: str) -> None:
+        """Checks that the processes run one job, and starts all from the state of the first."""
+        tensors, replicas = self._tensors(), self.replicas
+        replicas.check_same({**asdict(self.settings), "data": data, **_layout(tensors)})
+        self.seed, self.history = replicas.everyones((self.seed, self.history))[0]
+        replicas.copy_from_first(tensors.values())
 
     def save(self, path: Path, data: str) -> None:
         header = {"run": self._identity(data), "history": asdict(self.history)}

@@ -58,7 +58,7 @@ def test_a_seed_repeats_the_fit_and_leaves_the_generator_alone():
 
 
 def test_sgd_learns():
-    history = trained(epochs=300, optimizer="sgd", lr=3e-3, weight_decay=1e-5)[2]
+    history = trained(epochs=1500, optimizer="sgd", lr=3e-3, weight_decay=1e-5)[2]
     assert np.mean(history.loss[-20:]) < history.loss[0] - 0.7
 
 

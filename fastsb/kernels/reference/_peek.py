@@ -5,11 +5,16 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 
-def known_to_hold(condition: Tensor) -> bool:
-    """Whether every element is true, for every item of a vmap. False if values cannot be read."""
+def values_of(tensor: Tensor) -> Tensor | None:
+    """The plain tensor, with further axes under vmap; None where its values cannot be read."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if condition.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    condition = torch.func.debug_unwrap(condition)
-    return not (condition.is_meta or is_fake(condition)) and bool(condition.all())
+        return None
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    tensor = torch.func.debug_unwrap(tensor)
+    return None if tensor.is_meta or is_fake(tensor) else tensor
+
+
+def known_to_hold(condition: Tensor) -> bool:
+    values = values_of(condition)
+    return values is not None and bool(values.all())

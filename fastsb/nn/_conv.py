@@ -1,0 +1,106 @@
+"""The convolutional masked residual layer, and the stack of them that infers its depth."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+import fastsb.functional as SF
+from fastsb import _checks
+from fastsb.nn._adaptive import PackedStack
+from fastsb.nn._units import Units
+
+
+def _kernel(size: int | tuple[int, int]) -> tuple[int, int]:
+    if isinstance(size, tuple | list) and len(size) == 2 and size[0] == size[1]:
+        size = size[0]
+    size = _checks.integer("kernel_size", size)
+    if size % 2 == 0:
+        raise ValueError(f"kernel_size must be odd, so that images keep their size; got {size}")
+    return size, size
+
+
+class MaskedResidualConv2d(Units):
+    """layer(h, mask) = BatchNorm(LeakyReLU(Conv2d(h))) * mask + h, with only the live filters.
+
+    See `fastsb.functional.masked_residual_conv2d` for the shapes and the options.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int = 3,
+        *,
+        bias: bool = True,
+        norm: bool = True,
+        cutoff: float | None = 1e-4,
+        negative_slope: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        units, kernel = (_checks.integer("channels", channels),), _kernel(kernel_size)
+        super().__init__(units, units + kernel, bias, norm, cutoff, negative_slope, device, dtype)
+        self.channels, self.kernel_size = units[0], kernel[0]
+
+    def forward(self, h: Tensor, mask: Tensor) -> Tensor:
+        return self._apply_units(SF.masked_residual_conv2d, h, mask)
+
+    def extra_repr(self) -> str:
+        return f"channels={self.channels}, kernel_size={self.kernel_size}, {super().extra_repr()}"
+
+
+class AdaptiveDepthConv2d(PackedStack):
+    """`AdaptiveDepthMLP` for images: each layer is a convolution, and a mask drops a whole channel.
+
+    `kernel_size` is odd, and images keep their size. The other arguments are those of
+    `AdaptiveDepthMLP`, with the temperature that the authors use on images.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        max_depth: int = 10,
+        *,
+        kernel_size: int = 3,
+        prior: tuple[float, float] = (1.1, 2.0),
+        temperature: float = 0.5,
+        start: tuple[float, float] = (8.0, 1.0),
+        start_depth: int = 2,
+        mask_input: bool = False,
+        bias: bool = True,
+        norm: bool = True,
+        cutoff: float | None = 1e-4,
+        negative_slope: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        channels, kernel = _checks.integer("channels", channels), _kernel(kernel_size)
+        posterior = prior, temperature, start, start_depth
+        layer = bias, norm, cutoff, negative_slope
+        super().__init__(channels, kernel, max_depth, posterior, mask_input, layer, device, dtype)
+        self.channels, self.kernel_size = channels, kernel[0]
+
+    def forward(
+        self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
+    ) -> Tensor:
+        """Maps (..., M, H, W) to the same shape, as `AdaptiveDepthMLP.forward` does rows."""
+        _checks.alike("x", x, "the layer", self.weight)
+        if x.dim() < 3 or x.shape[-3] != self.channels:
+            raise ValueError(
+                f"x must have shape (..., {self.channels}, H, W), got {tuple(x.shape)}; "
+                "put an nn.Conv2d in front to change the number of channels"
+            )
+        return self._call(SF.masked_residual_conv_stack, x, num_samples, sample_dim)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # model.to(memory_format=torch.channels_last) refuses a parameter with five axes.
+        return super()._apply(
+            lambda t: fn(t.flatten(2)).view(t.shape) if t.dim() == 5 else fn(t), recurse
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"channels={self.channels}, max_depth={self.max_depth}, "
+            f"kernel_size={self.kernel_size}, {super().extra_repr()}"
+        )
