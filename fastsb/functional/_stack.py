@@ -17,18 +17,17 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
     h, masks, weight, *units = inputs
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
     working: Any = stats
-    if stats is not None and options.fixed_stats:
+    if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
         # Copies: a later training step may update the statistics before this call's backward pass.
         working = stats[0].to(dtype, copy=True), stats[1].to(dtype, copy=True), stats[2]
-        seen = stats[2] > 0
-        masks = masks * (seen if masks.dim() == 3 else seen[:, None])
-    elif stats is not None and not (stats[0].dtype is stats[1].dtype is dtype):
-        working = stats[0].to(dtype), stats[1].to(dtype), stats[2]
+        if options.fixed_stats:
+            seen = stats[2] > 0
+            masks = masks * (seen if masks.dim() == 3 else seen[:, None])
     inputs = [
         t if t is None or t.dtype is dtype else t.to(dtype) for t in (h, masks, weight, *units)
     ]
     out = run_stack(inputs, working, options)
-    if stats is not None and working is not stats and not options.fixed_stats:
+    if stats is not None and not options.fixed_stats and working[0] is not stats[0]:
         stats[0].copy_(working[0])
         stats[1].copy_(working[1])
     return narrow(out, weight)

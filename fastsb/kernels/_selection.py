@@ -92,7 +92,7 @@ def _are_plain(*values: Tensor | None) -> bool:
         forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch.compiler.is_exporting()
-        or torch._C._is_tracing()
+        or torch.jit.is_tracing()
     )
 
 

@@ -5,7 +5,7 @@ import inspect
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,11 +57,16 @@ def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
 @contextmanager
 def _drawing(model: nn.Module, generator: torch.Generator) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
+    # A compiled graph cannot draw from a generator of its own.
+    compiled = any(m._compiled_call_impl or "_orig_mod" in m._modules for m in model.modules())
     previous, sampling.generator = sampling.generator, generator
     try:
         if training:
             model.eval()
-        with torch.no_grad():
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+        ):
             yield
     finally:
         sampling.generator = previous

@@ -22,11 +22,20 @@ def _checked(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.double(), b.double()
 
 
+def _log_cumulative_sums(logs: Tensor) -> Tensor:
+    """logcumsumexp(1) by doubling: torch's has a NaN second derivative where a gradient is zero."""
+    step = 1
+    while step < logs.shape[1]:
+        pairs = torch.stack([logs[:, step:], logs[:, :-step]])
+        logs, step = torch.cat([logs[:, :step], pairs.logsumexp(0)], 1), 2 * step
+    return logs
+
+
 def log_keep_rates(a: Tensor, b: Tensor, seed: Tensor, samples: int) -> tuple[Tensor, Tensor]:
     """(samples, K) draws of ln π and ln(1 - π), where 1 - π_k = Σ_{j<=k} π_{j-1} (1 - ν_j)."""
     logit = beta_logits(*_checked(a, b), seed, samples)
     log_pi = F.logsigmoid(logit).cumsum(1)
-    return log_pi, (F.pad(log_pi, (1, -1)) + F.logsigmoid(-logit)).logcumsumexp(1)
+    return log_pi, _log_cumulative_sums(F.pad(log_pi, (1, -1)) + F.logsigmoid(-logit))
 
 
 def structure(

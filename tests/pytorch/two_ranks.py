@@ -1,0 +1,75 @@
+"""Run by test_distributed.py under torchrun. Each rank saves what it found in the given folder."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import fastsb
+from fastsb.training import GaussianLikelihood, _loop, fit
+from tests.pytorch.nets import KINDS, loss_of, make, set_depth
+
+
+def with_ddp(kind, rank):
+    """The ranks run at depths 1 and 3 of 4, whatever they draw."""
+    torch.manual_seed(rank)
+    net, x = make(kind, depth=4)
+    wrapped = DistributedDataParallel(net)
+    weights = [p for name, p in net.named_parameters() if "sticks" not in name]
+    optimizer, start = torch.optim.SGD(weights, lr=0.01), [p.detach().clone() for p in weights]
+    set_depth(net[1], 1 + 2 * rank)
+    for _ in range(3):
+        wrapped.zero_grad()
+        loss_of(wrapped, x).backward()
+        optimizer.step()
+    return {"start": start, "end": [p.detach() for p in weights]}
+
+
+def with_fit(kind, folder, stop_at=None, **options):
+    torch.manual_seed(0)
+    net, x = make(kind, depth=4)
+    x = torch.randn(65, *x.shape[1:])
+    y = x.flatten(1)[:, :2]
+    set_depth(net[1], 2)
+    torch.manual_seed(int(dist.is_initialized() and dist.get_rank()))
+    net[0].reset_parameters()  # fit starts every rank from the weights of the first
+    start, epoch = {name: t.clone() for name, t in net.state_dict().items()}, _loop._epoch
+
+    def interruptible(run, *arguments):
+        if len(run.history.loss) == stop_at:
+            raise KeyboardInterrupt
+        return epoch(run, *arguments)
+
+    _loop._epoch = interruptible
+    try:
+        options = {"epochs": 12, "batch_size": 8, "validation": (x[:9], y[:9]), **options}
+        history = fit(
+            net, GaussianLikelihood(), x, y, checkpoint=folder, checkpoint_seconds=0, **options
+        )
+    except KeyboardInterrupt:
+        return None
+    finally:
+        _loop._epoch = epoch
+    return {"start": start, "end": net.state_dict(), "loss": history.loss}
+
+
+def main(folder):
+    found = {f"fit {kind}": with_fit(kind, folder / kind) for kind in KINDS}  # starts the group
+    rank = dist.get_rank()
+    found |= {f"ddp {kind}": with_ddp(kind, rank) for kind in KINDS}
+    with_fit("conv", folder / "resumed", stop_at=5)
+    found["resumed"] = with_fit("conv", folder / "resumed")
+    found["alone"] = with_fit("dense", None, distributed=False)
+    try:
+        with_fit("dense", None, epochs=1 + rank)
+    except ValueError as error:
+        found["mismatch"] = str(error)
+    net, x = make("dense")
+    found["draws"] = fastsb.sample(DistributedDataParallel(net), x, 3).shape
+    torch.save(found, folder / f"{rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
