@@ -215,6 +215,82 @@ void bind_sticks(py::module_& m) {
       });
 }
 
+// Binds name(mean, log_std, logits, blocks, rows, inputs, gates, *args).
+template <class... Args>
+void def_on_weights(py::module_& m, const char* name, void (*body)(const GatedWeights&, Args...)) {
+  m.def(
+      name,
+      [body](A mean, A log_std, A logits, Index blocks, Index rows, Index inputs, Index gates,
+             Args... args) { body({mean, log_std, logits, blocks, rows, inputs, gates}, args...); },
+      kNoGil);
+}
+
+void bind_gated(py::module_& m) {
+  using W = const GatedWeights&;
+  def_on_weights(
+      m, "gated_weights_forward",
+      +[](W w, Seed seed, float temperature, bool hard, A out, int threads) {
+        kernels().gated_weights_forward(w, {seed, temperature, hard}, out, threads);
+      });
+  def_on_weights(
+      m, "gated_weights_backward",
+      +[](W w, Seed seed, float temperature, bool hard, A grad_out, A mean, A log_std, A logits,
+          int threads) {
+        kernels().gated_weights_backward(w, {seed, temperature, hard}, grad_out,
+                                         {mean, log_std, logits}, threads);
+      });
+  def_on_weights(
+      m, "gated_kl_forward", +[](W w, A prior, bool weighted, A out, int threads) {
+        kernels().gated_kl_forward(w, prior, weighted, out, threads);
+      });
+  def_on_weights(
+      m, "gated_kl_backward",
+      +[](W w, A prior, bool weighted, float grad, A mean, A log_std, A logits, A grad_prior,
+          int threads) {
+        kernels().gated_kl_backward(w, prior, weighted, grad, {mean, log_std, logits}, grad_prior,
+                                    threads);
+      });
+  m.def(
+      "kumaraswamy_forward",
+      [](A log_a, A log_b, Index n, Seed seed, double alpha, A log_probs, A kl, int threads) {
+        kernels().kumaraswamy_forward({log_a, log_b, n, seed, alpha}, log_probs, kl, threads);
+      },
+      kNoGil);
+  m.def(
+      "kumaraswamy_backward",
+      [](A log_a, A log_b, Index n, Seed seed, double alpha, A grad_log_probs, double grad_kl,
+         A grad_a, A grad_b, int threads) {
+        kernels().kumaraswamy_backward({log_a, log_b, n, seed, alpha}, grad_log_probs, grad_kl,
+                                       grad_a, grad_b, threads);
+      },
+      kNoGil);
+}
+
+void bind_competition(py::module_& m) {
+  m.def(
+      "compete_forward",
+      [](A h, Index outer, Index size, Index inner, Seed seed, float temperature, bool scaled,
+         A out, A kl, int threads) {
+        kernels().compete_forward({h, outer, size, inner}, {seed, temperature, scaled}, out, kl,
+                                  threads);
+      },
+      kNoGil);
+  m.def(
+      "compete_backward",
+      [](A h, Index outer, Index size, Index inner, Seed seed, float temperature, bool scaled,
+         A grad_out, float grad_kl, A grad, int threads) {
+        kernels().compete_backward({h, outer, size, inner}, {seed, temperature, scaled}, grad_out,
+                                   grad_kl, grad, threads);
+      },
+      kNoGil);
+  m.def(
+      "keep_winners",
+      [](A h, Index outer, Index size, Index inner, A values, A out, int threads) {
+        kernels().keep_winners({h, outer, size, inner}, values, out, threads);
+      },
+      kNoGil);
+}
+
 void bind_gaussian(py::module_& m) {
   m.def("gaussian_nll_forward",
         [](A draws, A y, A log_scale, Index samples, Index rows, Index outputs, A out) {
@@ -267,6 +343,8 @@ PYBIND11_MODULE(_C, m) {
   bind_relaxation<&Kernels::gumbel_forward, &Kernels::gumbel_backward>(m, "gumbel_forward",
                                                                        "gumbel_backward");
   bind_sticks(m);
+  bind_gated(m);
+  bind_competition(m);
   bind_gaussian(m);
   bind_update<&Kernels::adamw>(m, "adamw");
   bind_update<&Kernels::sgd>(m, "sgd");

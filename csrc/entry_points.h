@@ -22,6 +22,15 @@ FASTSB_DECLARE(gumbel_forward);
 FASTSB_DECLARE(gumbel_backward);
 FASTSB_DECLARE(structure_forward);
 FASTSB_DECLARE(structure_backward);
+FASTSB_DECLARE(gated_weights_forward);
+FASTSB_DECLARE(gated_weights_backward);
+FASTSB_DECLARE(gated_kl_forward);
+FASTSB_DECLARE(gated_kl_backward);
+FASTSB_DECLARE(compete_forward);
+FASTSB_DECLARE(compete_backward);
+FASTSB_DECLARE(keep_winners);
+FASTSB_DECLARE(kumaraswamy_forward);
+FASTSB_DECLARE(kumaraswamy_backward);
 FASTSB_DECLARE(adamw);
 FASTSB_DECLARE(sgd);
 #undef FASTSB_DECLARE

@@ -56,6 +56,42 @@ struct Structure {
   float temperature;
 };
 
+// Gaussian weights (blocks, rows, inputs) and their gates' logits (blocks, gates), where `gates`
+// is `inputs`, 1 or 0.
+struct GatedWeights {
+  const float *mean, *log_std, *logits;
+  Index blocks, rows, inputs, gates;
+};
+
+struct GatedGrads {
+  float *mean, *log_std, *logits;
+};
+
+struct GateNoise {
+  std::uint64_t seed;
+  float temperature;
+  bool hard;
+};
+
+// h is (outer, size, inner): the `size` values of a contest lie `inner` apart.
+struct Contests {
+  const float* h;
+  Index outer, size, inner;
+};
+
+struct ContestNoise {
+  std::uint64_t seed;
+  float temperature;
+  bool scaled;  // the output is the draw times h
+};
+
+struct Kumaraswamy {
+  const float *log_a, *log_b;
+  Index n;
+  std::uint64_t seed;
+  double alpha;
+};
+
 // The first `layers` slices, of `size` values each, of a parameter and its optimiser state.
 struct Update {
   float* param;
@@ -87,6 +123,20 @@ struct Kernels {
                             int threads);
   void (*structure_backward)(const Structure&, const std::int64_t* depths, const float* grad_masks,
                              float* grad_a, float* grad_b, int threads);
+  void (*gated_weights_forward)(const GatedWeights&, const GateNoise&, float* out, int threads);
+  void (*gated_weights_backward)(const GatedWeights&, const GateNoise&, const float* grad_out,
+                                 const GatedGrads&, int threads);
+  void (*gated_kl_forward)(const GatedWeights&, const float* prior, bool weighted, float* out,
+                           int threads);
+  void (*gated_kl_backward)(const GatedWeights&, const float* prior, bool weighted, float grad,
+                            const GatedGrads&, float* grad_prior, int threads);
+  void (*compete_forward)(const Contests&, const ContestNoise&, float* out, float* kl, int threads);
+  void (*compete_backward)(const Contests&, const ContestNoise&, const float* grad_out,
+                           float grad_kl, float* grad, int threads);
+  void (*keep_winners)(const Contests&, const float* values, float* out, int threads);
+  void (*kumaraswamy_forward)(const Kumaraswamy&, float* log_probs, float* kl, int threads);
+  void (*kumaraswamy_backward)(const Kumaraswamy&, const float* grad_log_probs, double grad_kl,
+                               float* grad_a, float* grad_b, int threads);
   void (*adamw)(const Update&, int threads);
   void (*sgd)(const Update&, int threads);
 };

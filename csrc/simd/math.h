@@ -8,7 +8,7 @@ namespace fastsb::FASTSB_ISA {
 // ln 2 in two parts; the first has few enough bits that its products with exponents are exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln 2 / 2. Results that would be subnormal are zero.
+// e^x for x <= 88, as 2^n e^r with |r| <= ln 2 / 2. Results that would be subnormal are zero.
 FASTSB_INLINE Vec exp_negative(Vec x) {
   constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves round(x) in the low bits
   const Vec shifted = fma(x, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
@@ -20,6 +20,9 @@ FASTSB_INLINE Vec exp_negative(Vec x) {
   }
   return x < -87.0f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
 }
+
+// e^x. Past 88 it is infinite.
+FASTSB_INLINE Vec exp(Vec x) { return x > 88.0f ? splat(__builtin_inff()) : exp_negative(x); }
 
 // ln x for normal x > 0, as n ln 2 + 2 atanh((m - 1) / (m + 1)) with m in [sqrt(1/2), sqrt 2).
 FASTSB_INLINE Vec log(Vec x) {
@@ -43,6 +46,53 @@ FASTSB_INLINE Vec sigmoid(Vec x) {
 FASTSB_INLINE Vec sigmoid_slope(Vec x) {
   const Vec e = exp_negative(-abs(x));
   return e / ((1.0f + e) * (1.0f + e));
+}
+
+// The two probabilities of a logit, each without cancellation.
+struct Odds {
+  Vec e, likelier;  // e^-|x| and 1 / (1 + e)
+  Ints positive;
+
+  FASTSB_INLINE explicit Odds(Vec x)
+      : e(exp_negative(-abs(x))), likelier(1.0f / (1.0f + e)), positive(x > 0.0f) {}
+  FASTSB_INLINE Vec on() const { return positive ? likelier : e * likelier; }
+  FASTSB_INLINE Vec off() const { return positive ? e * likelier : likelier; }
+  FASTSB_INLINE Vec slope() const { return e * likelier * likelier; }
+  FASTSB_INLINE Vec entropy(Vec x) const { return fma(abs(x), e * likelier, log(1.0f + e)); }
+};
+
+// The standard normal quantile sqrt(2) erfinv(x) at x = 2 u - 1, given w = -ln(1 - x^2), by the
+// polynomials of Giles (2010). One value in 300 needs the second.
+FASTSB_INLINE Vec normal_quantile(Vec x, Vec w) {
+  Vec p = splat(2.81022636e-08f);
+  FASTSB_UNROLL
+  for (float c : {3.43273939e-07f, -3.5233877e-06f, -4.39150654e-06f, 0.00021858087f,
+                  -0.00125372503f, -0.00417768164f, 0.246640727f, 1.50140941f}) {
+    p = fma(p, w - 2.5f, splat(c));
+  }
+  if (__builtin_expect(any(w >= 5.0f), 0)) {
+    const Vec root = sqrt(w) - 3.0f;
+    Vec tail = splat(-0.000200214257f);
+    for (float c : {0.000100950558f, 0.00134934322f, -0.00367342844f, 0.00573950773f,
+                    -0.0076224613f, 0.00943887047f, 1.00167406f, 2.83297682f}) {
+      tail = fma(tail, root, splat(c));
+    }
+    p = w >= 5.0f ? tail : p;
+  }
+  return p * (x * 1.41421356f);
+}
+
+// The sum of n values, of an array padded to whole vectors.
+FASTSB_INLINE double total(const float* values, Index n) {
+  double all = 0;
+  for (Index i = 0; i < n;) {
+    Vec part{};
+    for (int step = 0; step < 8 && i < n; ++step, i += kLanes) {
+      part += first_lanes(load(values + i), n - i);
+    }
+    all += sum(part);
+  }
+  return all;
 }
 
 }  // namespace fastsb::FASTSB_ISA

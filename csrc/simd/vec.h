@@ -118,6 +118,17 @@ FASTSB_INLINE Vec fma(Vec a, Vec b, Vec c) {
 
 FASTSB_INLINE Vec abs(Vec v) { return (Vec)((Ints)v & 0x7fffffff); }
 
+// Whether a comparison holds in some lane.
+FASTSB_INLINE bool any(Ints holds) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)holds);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)holds);
+#else
+  return holds[0] | holds[1] | holds[2] | holds[3];
+#endif
+}
+
 FASTSB_INLINE Vec sqrt(Vec v) {
   FASTSB_UNROLL
   for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);

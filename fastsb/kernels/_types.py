@@ -52,3 +52,19 @@ class UpdateRule(NamedTuple):
     beta1: float  # SGD's momentum
     beta2: float
     eps: float
+
+
+class GateOptions(NamedTuple):
+    hard: bool
+
+
+class GatedKLOptions(NamedTuple):
+    weighted: bool  # each weight's KL counts by the probability of its gate
+
+
+class CompeteOptions(NamedTuple):
+    scaled: bool  # return ξ h, not ξ
+
+
+class KumaraswamyOptions(NamedTuple):
+    alpha: float

@@ -1,6 +1,18 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
 from fastsb.kernels.cpu._gaussian import gaussian_nll, gaussian_nll_backward
+from fastsb.kernels.cpu._lwta import (
+    compete,
+    compete_backward,
+    gated_kl,
+    gated_kl_backward,
+    gated_weights,
+    gated_weights_backward,
+    kumaraswamy,
+    kumaraswamy_backward,
+    winners,
+    winners_backward,
+)
 from fastsb.kernels.cpu._mask_residual import mask_residual, mask_residual_backward
 from fastsb.kernels.cpu._memory import recycle
 from fastsb.kernels.cpu._sampling import (
@@ -20,12 +32,20 @@ __all__ = [
     "adamw",
     "beta_kl",
     "beta_kl_backward",
+    "compete",
+    "compete_backward",
     "concrete",
     "concrete_backward",
+    "gated_kl",
+    "gated_kl_backward",
+    "gated_weights",
+    "gated_weights_backward",
     "gaussian_nll",
     "gaussian_nll_backward",
     "gumbel",
     "gumbel_backward",
+    "kumaraswamy",
+    "kumaraswamy_backward",
     "mask_residual",
     "mask_residual_backward",
     "reached",
@@ -36,4 +56,6 @@ __all__ = [
     "stack_with_tape",
     "structure",
     "structure_backward",
+    "winners",
+    "winners_backward",
 ]

@@ -1,6 +1,9 @@
 """The definition of every operation, in plain PyTorch: the test oracle and the fallback."""
 
+from fastsb.kernels.reference._competition import compete, winners
+from fastsb.kernels.reference._gated import gated_kl, gated_weights
 from fastsb.kernels.reference._gaussian import gaussian_nll
+from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._mask_residual import mask_residual
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import stack
@@ -10,13 +13,18 @@ from fastsb.kernels.reference._update import adamw, reached, sgd
 __all__ = [
     "adamw",
     "beta_kl",
+    "compete",
     "concrete",
+    "gated_kl",
+    "gated_weights",
     "gaussian_nll",
     "gumbel",
+    "kumaraswamy",
     "log_keep_rates",
     "mask_residual",
     "reached",
     "sgd",
     "stack",
     "structure",
+    "winners",
 ]

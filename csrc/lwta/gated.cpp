@@ -1,0 +1,183 @@
+// Gaussian weights behind gates: draws and KL divergence, each in one pass over the parameters.
+// A thread takes whole blocks, and vectors run along the inputs. Backward regenerates the noise:
+// sample 0 of the Philox stream for the gates, and sample 1 for the weights.
+#include <vector>
+
+#include "entry_points.h"
+#include "parallel.h"
+#include "sampling/noise.h"
+
+namespace fastsb::FASTSB_ISA {
+namespace {
+
+constexpr Index kRun = 1024;  // inputs at a time, so that their gates stay in L1
+
+// Calls body(k, j, n) for runs of n inputs from j on. One thread sees all of block k, in order.
+template <class Body>
+void for_runs(const GatedWeights& w, int threads, Body body) {
+  parallel(useful_threads(threads, w.blocks * w.rows * w.inputs, 8192), [&](Team team) {
+    const Range mine = team.share(w.blocks);
+    for (Index k = mine.begin; k < mine.end; ++k) {
+      for (Index j = 0; j < w.inputs; j += kRun) body(k, j, std::min(kRun, w.inputs - j));
+    }
+  });
+}
+
+Index offset(const GatedWeights& w, Index k, Index row, Index j) {
+  return (k * w.rows + row) * w.inputs + j;
+}
+
+// The logits of a run, where one gate may serve the whole block.
+FASTSB_INLINE Vec logits_at(const GatedWeights& w, Index k, Index j, Index left) {
+  return w.gates == 1 ? splat(w.logits[k]) : load(w.logits + k * w.gates + j, left);
+}
+
+// The gates of a run and, with Slopes, their derivatives.
+template <bool Slopes>
+void draw_gates(const GatedWeights& w, const GateNoise& noise, Index k, Index j, Index n, float* z,
+                float* slope) {
+  const Index padded = round_up(n, kLanes);
+  if (w.gates == 0) return void(std::fill_n(z, padded, 1.0f));
+  const bool shared = w.gates == 1;
+  const float coldness = 1 / noise.temperature;
+  const auto draw = [&](Index i, Vec u, Index left) FASTSB_LAMBDA {
+    const Vec x = (logits_at(w, k, j + i, left) + logistic(u)) * coldness;
+    const Odds odds(x);
+    store(z + i, noise.hard ? (x > 0.0f ? splat(1) : x <= 0.0f ? Vec{} : x) : odds.on());
+    if constexpr (Slopes) store(slope + i, odds.slope() * coldness);
+  };
+  for_uniforms(noise.seed, 0, shared ? k : k * w.gates + j, shared ? 1 : n, draw);
+  if (shared) std::fill_n(z + 1, padded - 1, z[0]);
+}
+
+// KL(N(mean, std^2) || N(0, 1))
+FASTSB_INLINE Vec weight_kl(Vec mean, Vec log_std, Vec variance) {
+  return fma(fma(mean, mean, variance - 1.0f), splat(0.5f), -log_std);
+}
+
+// p ln p + (1 - p) ln(1 - p) - p ln pi - (1 - p) ln(1 - pi)
+FASTSB_INLINE Vec gate_kl(Vec logit, const Odds& odds, float on, float off) {
+  return -(odds.entropy(logit) + fma(odds.on(), splat(on), odds.off() * off));
+}
+
+}  // namespace
+
+void gated_weights_forward(const GatedWeights& w, const GateNoise& noise, float* out, int threads) {
+  for_runs(w, threads, [&](Index k, Index j, Index n) {
+    alignas(64) float z[kRun];
+    draw_gates<false>(w, noise, k, j, n, z, nullptr);
+    for (Index row = 0; row < w.rows; ++row) {
+      const Index at = offset(w, k, row, j);
+      const float *mean = w.mean + at, *log_std = w.log_std + at;
+      for_normals(noise.seed, 1, at, n, [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
+        const Vec weight = fma(exp(load(log_std + i, left)), normal, load(mean + i, left));
+        store(out + at + i, weight * load(z + i), left);
+      });
+    }
+  });
+}
+
+void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const float* grad_out,
+                            const GatedGrads& grads, int threads) {
+  if (w.gates == 1) std::fill_n(grads.logits, w.blocks, 0.0f);
+  for_runs(w, threads, [&](Index k, Index j, Index n) {
+    alignas(64) float z[kRun], slope[kRun], grad_z[kRun];
+    draw_gates<true>(w, noise, k, j, n, z, slope);
+    std::fill_n(grad_z, round_up(n, kLanes), 0.0f);
+    for (Index row = 0; row < w.rows; ++row) {
+      const Index at = offset(w, k, row, j);
+      const float *mean = w.mean + at, *log_std = w.log_std + at;
+      for_normals(noise.seed, 1, at, n, [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
+        const Vec spread = exp(load(log_std + i, left)) * normal;
+        const Vec g = load(grad_out + at + i, left), gated = g * load(z + i);
+        store(grads.mean + at + i, gated, left);
+        store(grads.log_std + at + i, gated * spread, left);
+        store(grad_z + i, fma(g, load(mean + i, left) + spread, load(grad_z + i)));
+      });
+    }
+    if (w.gates == 1) {
+      double total = 0;
+      for (Index i = 0; i < n; i += kLanes) total += sum(load(grad_z + i));
+      grads.logits[k] += total * slope[0];
+    } else if (w.gates) {
+      for (Index i = 0; i < n; i += kLanes) {
+        store(grads.logits + k * w.gates + j + i, load(grad_z + i) * load(slope + i), n - i);
+      }
+    }
+  });
+}
+
+void gated_kl_forward(const GatedWeights& w, const float* prior, bool weighted, float* out,
+                      int threads) {
+  std::vector<double> totals(w.blocks);
+  for_runs(w, threads, [&](Index k, Index j, Index n) {
+    alignas(64) float terms[kRun];
+    std::fill_n(terms, round_up(n, kLanes), 0.0f);
+    for (Index row = 0; row < w.rows; ++row) {
+      const float *mean = w.mean + offset(w, k, row, j), *log_std = w.log_std + (mean - w.mean);
+      for (Index i = 0; i < n; i += kLanes) {
+        const Vec s = load(log_std + i, n - i);
+        store(terms + i, load(terms + i) + weight_kl(load(mean + i, n - i), s, exp(s + s)));
+      }
+    }
+    for (Index i = 0; w.gates && i < n; i += kLanes) {
+      const Vec logit = logits_at(w, k, j + i, n - i);
+      const Odds odds(logit);
+      Vec term = weighted ? load(terms + i) * odds.on() : load(terms + i);
+      if (w.gates > 1) term += gate_kl(logit, odds, prior[k], prior[w.blocks + k]);
+      store(terms + i, term);
+    }
+    totals[k] += total(terms, n);
+  });
+  double all = 0;
+  for (Index k = 0; k < w.blocks; ++k) {
+    all += totals[k];
+    if (w.gates != 1) continue;
+    const Vec logit = splat(w.logits[k]);
+    all += gate_kl(logit, Odds(logit), prior[k], prior[w.blocks + k])[0];
+  }
+  *out = static_cast<float>(all);
+}
+
+// A logit's gradient is p (1 - p) (logit - logit pi + the KL of its weights, if weighted).
+void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted, float grad,
+                       const GatedGrads& grads, float* grad_prior, int threads) {
+  std::vector<double> open(w.blocks), closed(w.blocks), block_kl(w.blocks);
+  const auto prior_logit = [&](Index k) { return prior[k] - prior[w.blocks + k]; };
+  for_runs(w, threads, [&](Index k, Index j, Index n) {
+    alignas(64) float on[kRun], off[kRun], terms[kRun];
+    for (Index i = 0; w.gates && i < n; i += kLanes) {
+      const Odds odds(logits_at(w, k, j + i, n - i));
+      store(on + i, odds.on()), store(off + i, odds.off());
+    }
+    std::fill_n(terms, round_up(n, kLanes), 0.0f);
+    const bool gated = weighted && w.gates;
+    for (Index row = 0; row < w.rows; ++row) {
+      const Index at = offset(w, k, row, j);
+      for (Index i = 0; i < n; i += kLanes) {
+        const Vec mean = load(w.mean + at + i, n - i), s = load(w.log_std + at + i, n - i);
+        const Vec variance = exp(s + s), scale = gated ? load(on + i) * grad : splat(grad);
+        store(grads.mean + at + i, scale * mean, n - i);
+        store(grads.log_std + at + i, scale * (variance - 1.0f), n - i);
+        if (gated) store(terms + i, load(terms + i) + weight_kl(mean, s, variance));
+      }
+    }
+    if (w.gates == 1) block_kl[k] += total(terms, n);
+    if (w.gates <= 1) return;
+    open[k] += total(on, n), closed[k] += total(off, n);
+    for (Index i = 0; i < n; i += kLanes) {
+      const Vec pull = logits_at(w, k, j + i, n - i) - prior_logit(k) + load(terms + i);
+      store(grads.logits + k * w.gates + j + i, load(on + i) * load(off + i) * pull * grad, n - i);
+    }
+  });
+  for (Index k = 0; k < w.blocks; ++k) {
+    if (w.gates == 1) {
+      const Odds odds(splat(w.logits[k]));
+      open[k] = odds.on()[0], closed[k] = odds.off()[0];
+      grads.logits[k] = open[k] * closed[k] * (w.logits[k] - prior_logit(k) + block_kl[k]) * grad;
+    }
+    grad_prior[k] = -grad * open[k], grad_prior[w.blocks + k] = -grad * closed[k];
+  }
+}
+
+}  // namespace fastsb::FASTSB_ISA

@@ -1,0 +1,123 @@
+"""Local winner-take-all: relaxed for training, and hard for prediction."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastsb import _checks
+from fastsb.functional._common import draw_seed, narrow, widen
+from fastsb.functional._fused import Fused
+from fastsb.functional._gated import as_temperature
+from fastsb.kernels import reference
+from fastsb.kernels._layout import is_channels_last
+from fastsb.kernels._types import CompeteOptions, NoOptions
+
+_compete = Fused(
+    "compete",
+    ("h", "temperature", "seed"),
+    CompeteOptions,
+    lambda h, *_: (h.new_empty(h.shape), h.new_empty(())),
+    gradients=1,
+    outputs=2,
+)
+_winners = Fused("winners", ("h",), NoOptions, lambda h, _: h.new_empty(h.shape), gradients=1)
+
+
+class Competition(NamedTuple):
+    """`output` has the input's shape; `kl` is summed over all contests."""
+
+    output: Tensor
+    kl: Tensor
+
+
+def _axis(h: Tensor, competitors: int, dim: int) -> int:
+    _checks.floating("h", h)
+    competitors = _checks.integer("competitors", competitors)
+    if h.dim() == 0:
+        raise ValueError("h must have an axis of units, got a scalar")
+    axis = _checks.integer("dim", dim, -h.dim(), h.dim() - 1) % h.dim()
+    if h.shape[axis] % competitors:
+        raise ValueError(
+            f"h must have a multiple of competitors={competitors} units on axis {dim}, got shape "
+            f"{tuple(h.shape)}"
+        )
+    return axis
+
+
+def _contests(h: Tensor, competitors: int, axis: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """`h` as (outer, U, inner) in the order of its memory, and the way back."""
+    last = axis == h.dim() - 3 and not torch.compiler.is_exporting() and is_channels_last(h)
+    moved, at = (h.movedim(axis, -1), h.dim() - 1) if last else (h, axis)
+    shape = moved.shape
+    outer, inner = math.prod(shape[:at]) * (shape[at] // competitors), math.prod(shape[at + 1 :])
+
+    def back(y: Tensor) -> Tensor:
+        return y.reshape(shape).movedim(-1, axis) if last else y.reshape(shape)
+
+    return moved.reshape(outer, competitors, inner), back
+
+
+def _totals(h: Tensor, axis: int) -> Tensor:
+    return h.sum(tuple(range(axis + 1, h.dim())), keepdim=True) if axis + 1 < h.dim() else h
+
+
+def compete(
+    h: Tensor,
+    competitors: int,
+    temperature: float | Tensor,
+    *,
+    dim: int = -1,
+    pooled: bool = False,
+    generator: torch.Generator | None = None,
+) -> Competition:
+    """Multiplies each block of neighbouring units along `dim` by a Gumbel-softmax draw of itself.
+
+    Also returns KL(softmax ‖ uniform), summed over the contests, in float32 at least. With `pooled`
+    whole maps compete, by their sums over the axes after `dim`. `temperature` is as in
+    `gated_weights`.
+    """
+    axis = _axis(h, competitors, dim)
+    wide = widen(h)
+    scores, back = _contests(_totals(wide, axis) if pooled else wide, competitors, axis)
+    inputs = scores, as_temperature(temperature, wide), draw_seed(wide, generator)
+    y, kl = _compete(*inputs, options=CompeteOptions(not pooled))
+    return Competition(narrow(wide * back(y) if pooled else back(y), h), kl)
+
+
+def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False) -> Tensor:
+    """Keeps the largest unit of each block, or the first of equals, and zeroes the others.
+
+    The arguments are those of `compete`.
+    """
+    axis = _axis(h, competitors, dim)
+    if pooled:
+        scores, back = _contests(_totals(widen(h.detach()), axis), competitors, axis)
+        won = scores.argmax(1, keepdim=True) == torch.arange(competitors, device=h.device)[:, None]
+        return torch.where(back(won), h, 0)
+    scores, back = _contests(h, competitors, axis)
+    function = _winners if h.dtype is torch.float32 else reference.winners
+    return back(function(scores, options=NoOptions()))
+
+
+class _Penalised(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(y: Tensor, term: Tensor, weight: Tensor) -> Tensor:
+        return y.clone() if torch.compiler.is_compiling() else y.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.saved_tensors[0], None
+
+
+def penalised(y: Tensor, term: Tensor, weight: Tensor) -> Tensor:
+    """`y`, such that a backward pass through it also descends `weight * term`, both scalars."""
+    return _Penalised.apply(y, term, weight)

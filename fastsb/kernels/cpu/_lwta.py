@@ -1,0 +1,156 @@
+"""Launchers of the SB-LWTA kernels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels._types import (
+    CompeteOptions,
+    GatedKLOptions,
+    GateOptions,
+    KumaraswamyOptions,
+    NoOptions,
+)
+from fastsb.kernels.cpu._extension import native
+from fastsb.kernels.cpu._memory import address, empty
+
+
+def _temperature(value: Tensor) -> float:
+    if not 1e-30 <= (number := value.item()) <= 1e30:
+        raise ValueError(f"temperature must be positive (1e-30 to 1e30), got {number}")
+    return number
+
+
+def _addresses(*fresh: Tensor) -> list[int]:
+    return [tensor.data_ptr() for tensor in fresh]
+
+
+def _on_weights(kernel: Any, mean: Tensor, log_std: Tensor, logits: Tensor, *rest: Any) -> None:
+    mean, log_std, logits = mean.contiguous(), log_std.contiguous(), logits.contiguous()
+    (blocks, gates), inputs = logits.shape, math.prod(mean.shape[1:])
+    rows = mean.shape[0] // blocks
+    size, gates = blocks * rows * inputs, inputs if gates > 1 else gates
+    arrays = address(mean, size), address(log_std, size), address(logits, blocks * gates)
+    kernel(*arrays, blocks, rows, inputs, gates, *rest, torch.get_num_threads())
+
+
+def gated_weights(
+    mean: Tensor,
+    log_std: Tensor,
+    logits: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    options: GateOptions,
+) -> Tensor:
+    out, noise = empty(*mean.shape), (int(seed), _temperature(temperature), options.hard)
+    _on_weights(native.gated_weights_forward, mean, log_std, logits, *noise, out.data_ptr())
+    return out
+
+
+def gated_weights_backward(
+    grad: Tensor,
+    mean: Tensor,
+    log_std: Tensor,
+    logits: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    options: GateOptions,
+) -> tuple[Tensor, ...]:
+    grad, noise = grad.contiguous(), (int(seed), _temperature(temperature), options.hard)
+    grads = empty(*mean.shape), empty(*mean.shape), empty(*logits.shape)
+    arrays = address(grad, mean.numel()), *_addresses(*grads)
+    _on_weights(native.gated_weights_backward, mean, log_std, logits, *noise, *arrays)
+    return grads
+
+
+def gated_kl(
+    mean: Tensor, log_std: Tensor, logits: Tensor, prior: Tensor, options: GatedKLOptions
+) -> Tensor:
+    out, prior = empty(), prior.contiguous()
+    arguments = address(prior, 2 * logits.shape[0]), options.weighted, out.data_ptr()
+    _on_weights(native.gated_kl_forward, mean, log_std, logits, *arguments)
+    return out
+
+
+def gated_kl_backward(
+    grad: Tensor,
+    mean: Tensor,
+    log_std: Tensor,
+    logits: Tensor,
+    prior: Tensor,
+    options: GatedKLOptions,
+) -> tuple[Tensor, ...]:
+    prior, blocks = prior.contiguous(), logits.shape[0]
+    grads = empty(*mean.shape), empty(*mean.shape), empty(*logits.shape), empty(2, blocks)
+    arguments = address(prior, 2 * blocks), options.weighted, grad.item(), *_addresses(*grads)
+    _on_weights(native.gated_kl_backward, mean, log_std, logits, *arguments)
+    return grads
+
+
+def _on_contests(kernel: Any, h: Tensor, *rest: Any) -> None:
+    h, (outer, competitors, inner) = h.contiguous(), h.shape
+    kernel(address(h, h.numel()), outer, competitors, inner, *rest, torch.get_num_threads())
+
+
+def compete(
+    h: Tensor, temperature: Tensor, seed: Tensor, options: CompeteOptions
+) -> tuple[Tensor, Tensor]:
+    results, noise = (empty(*h.shape), empty()), (int(seed), _temperature(temperature))
+    _on_contests(native.compete_forward, h, *noise, options.scaled, *_addresses(*results))
+    return results
+
+
+def compete_backward(
+    grad: Tensor,
+    grad_kl: Tensor,
+    h: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    options: CompeteOptions,
+) -> tuple[Tensor]:
+    grad, out, noise = grad.contiguous(), empty(*h.shape), (int(seed), _temperature(temperature))
+    upstream = address(grad, h.numel()), grad_kl.item()
+    _on_contests(native.compete_backward, h, *noise, options.scaled, *upstream, out.data_ptr())
+    return (out,)
+
+
+def winners(h: Tensor, options: NoOptions) -> Tensor:
+    h = h.contiguous()
+    return winners_backward(h, h, options)[0]
+
+
+def winners_backward(grad: Tensor, h: Tensor, options: NoOptions) -> tuple[Tensor]:
+    grad, out = grad.contiguous(), empty(*h.shape)
+    _on_contests(native.keep_winners, h, address(grad, h.numel()), out.data_ptr())
+    return (out,)
+
+
+def _on_sticks(kernel: Any, log_a: Tensor, log_b: Tensor, seed: Tensor, *rest: Any) -> None:
+    log_a, log_b, size = log_a.contiguous(), log_b.contiguous(), log_a.numel()
+    arrays = address(log_a, size), address(log_b, size)
+    kernel(*arrays, size, int(seed), *rest, torch.get_num_threads())
+
+
+def kumaraswamy(
+    log_a: Tensor, log_b: Tensor, seed: Tensor, options: KumaraswamyOptions
+) -> tuple[Tensor, Tensor]:
+    results = empty(2, log_a.numel()), empty()
+    _on_sticks(native.kumaraswamy_forward, log_a, log_b, seed, *options, *_addresses(*results))
+    return results
+
+
+def kumaraswamy_backward(
+    grad: Tensor,
+    grad_kl: Tensor,
+    log_a: Tensor,
+    log_b: Tensor,
+    seed: Tensor,
+    options: KumaraswamyOptions,
+) -> tuple[Tensor, Tensor]:
+    grad, size = grad.contiguous(), log_a.numel()
+    grads = empty(size), empty(size)
+    arguments = *options, address(grad, 2 * size), grad_kl.item(), *_addresses(*grads)
+    _on_sticks(native.kumaraswamy_backward, log_a, log_b, seed, *arguments)
+    return grads

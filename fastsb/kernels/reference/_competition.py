@@ -1,0 +1,35 @@
+"""Local winner-take-all. `h` is (outer, U, inner), and the U values of each contest compete.
+
+Noise comes from Philox stream 0: the sample is the competitor, and the position is the contest's,
+outer * inner + i. Two competitors need only sample 0, as the difference of two Gumbel variables is
+logistic.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels._types import CompeteOptions, NoOptions
+from fastsb.kernels.reference._philox import uniforms
+
+
+def compete(
+    h: Tensor, temperature: Tensor, seed: Tensor, options: CompeteOptions
+) -> tuple[Tensor, Tensor]:
+    """ξ h, or ξ, for ξ ~ Gumbel-softmax(h); and Σ KL(softmax h ‖ uniform) over the contests."""
+    competitors = h.shape[1]
+    if competitors == 2:
+        u = uniforms(seed, 1, h[:, 0])[0]
+        noise = torch.stack([torch.log(u / (1 - u)), torch.zeros_like(u)], 1)
+    else:
+        noise = -torch.log(-torch.log(uniforms(seed, competitors, h[:, 0]))).movedim(0, 1)
+    xi, log_q = torch.softmax((h + noise) / temperature, 1), torch.log_softmax(h, 1)
+    kl = (log_q.exp() * (log_q + math.log(competitors))).sum()
+    return xi * h if options.scaled else xi, kl
+
+
+def winners(h: Tensor, options: NoOptions) -> Tensor:
+    """The largest value of each contest, the first if several are equal, and zeros for the rest."""
+    competitors = torch.arange(h.shape[1], device=h.device)[:, None]
+    return torch.where(h.argmax(1, keepdim=True) == competitors, h, 0)
