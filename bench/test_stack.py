@@ -7,6 +7,7 @@ import torch
 
 import fastsb.functional as SF
 from bench import workloads
+from bench.workloads import relative_error
 from fastsb.experiments import _eager
 
 # width, rows, masks, inputs in a round, rounds
@@ -17,10 +18,6 @@ WORKLOADS = {
     "uci, every mask on": (100, 128, "dense", 20, 21),
     "uci, trained masks": (100, 128, "trained", 20, 21),
 }
-
-
-def relative_error(got, expected):
-    return float((got - expected).detach().norm() / expected.detach().norm())
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

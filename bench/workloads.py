@@ -1,6 +1,8 @@
 """Inputs of the benchmarks: float32, five samples, temperature 0.1."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from fastsb.datasets import periodic
 from fastsb.experiments._eager import draw_masks
+from fastsb.kernels.cpu import _memory
 from fastsb.models import MLP
 from fastsb.training import GaussianLikelihood, fit
 
@@ -16,9 +19,9 @@ STICKS = KEEP / torch.cat([torch.ones(1), KEEP[:-1]])
 SAMPLES, TEMPERATURE, CUTOFF = 5, 0.1, 1e-4
 
 
-def parameters(layers: int, width: int) -> list[Tensor]:
+def parameters(layers: int, width: int, *kernel: int) -> list[Tensor]:
     """Packed weight, bias, gain and shift."""
-    weight = torch.randn(layers, width, width) * (2 / width) ** 0.5
+    weight = torch.randn(layers, width, width, *kernel) * (2 / width / math.prod(kernel)) ** 0.5
     bias, gain, shift = 0.1 * torch.randn(3, layers, width)
     return [weight, bias.clone(), 0.5 + gain, shift.clone()]
 
@@ -78,3 +81,17 @@ def saved_bytes(function: Callable[..., object], *arguments: object) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         function(*arguments)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def peak_bytes(function: Callable[..., object], *arguments: object) -> int:
+    """The most that torch's allocator holds during the call, beyond what it held before. fastsb's
+    scratch memory is dropped first, so that it counts."""
+    _memory._scratch.buffer = _memory.empty(0)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function(*arguments)
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((got - expected).detach().norm() / expected.detach().norm())

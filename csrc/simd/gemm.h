@@ -11,7 +11,7 @@ namespace fastsb::FASTSB_ISA {
 
 // Accumulators, one row of the right operand and one broadcast fill the register file.
 constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kDotRows = kRegisters == 32 ? 6 : 2, kDotColumns = 4;
+constexpr int kDotRows = kRegisters == 32 ? 6 : 3, kDotColumns = 4;
 
 // The offsets at which a row of the right operand is read, each with a weight of its own: those of
 // a filter (Sign = -1 mirrors it), or the single one of a plain product.
@@ -21,10 +21,32 @@ struct Taps {
   Index count;
   Index size() const { return count; }
   Index operator[](Index t) const { return Sign * offsets[t]; }
+  template <class Body>
+  FASTSB_INLINE void each(Body body) const {
+    Index t = 0;
+    do body(t, Sign * offsets[t]);
+    while (++t < count);
+  }
+};
+// A 3 x 3 filter, whose offsets within a line are constants.
+template <int Sign>
+struct NineTaps {
+  Index pitch;
+  static constexpr Index size() { return 9; }
+  Index operator[](Index t) const { return Sign * ((t / 3 - 1) * pitch + t % 3 - 1); }
+  template <class Body>
+  FASTSB_INLINE void each(Body body) const {
+    FASTSB_UNROLL
+    for (int t = 0; t < 9; ++t) body(t, (*this)[t]);
+  }
 };
 struct OneTap {
   static constexpr Index size() { return 1; }
   Index operator[](Index) const { return 0; }
+  template <class Body>
+  FASTSB_INLINE void each(Body body) const {
+    body(0, 0);
+  }
 };
 
 // Calls body with n, which is in [1, Most], as a compile-time constant.
@@ -63,9 +85,8 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
   for (Index i = inner.begin; i < inner.end; ++i) {
     const float* source = right(i) + column;
     const Index at = step(i);
-    Index t = 0;
-    do {
-      const float* b = source + taps[t];
+    taps.each([&](Index t, Index offset) FASTSB_LAMBDA {
+      const float* b = source + offset;
       Vec x[C];
       FASTSB_UNROLL
       for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
@@ -75,7 +96,7 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
         FASTSB_UNROLL
         for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
       }
-    } while (++t < taps.size());
+    });
   }
   FASTSB_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -100,6 +121,34 @@ void product(Range rows, Range columns, Range inner, T taps, Left left, Step ste
                           });
 }
 
+// A column of a matrix wider than this falls on too few of the cache's sets to be read in place.
+constexpr Index kPackFrom = 127;
+
+// add(r)(b, sum over i of left(i)[r] * right(i)[b...]) for one run of `inner` after another, each
+// on a compact copy of its block of `left`.
+template <class Left, class Right, class Add>
+void packed_product(Range rows, Range columns, Range inner, Left left, Right right, Add add) {
+  constexpr Index kRun = 128, kRows = 16 * kTileRows, kPitch = kRows + 16;
+  alignas(64) float block[kRun * kPitch];
+  const Index runs = ceil_div(inner.size(), kRun), blocks = ceil_div(rows.size(), kRows);
+  for (Index run = 0; run < runs; ++run) {
+    const Range part = split(inner.size(), runs, run);
+    const Index first = inner.begin + part.begin;
+    for (Index k = 0; k < blocks; ++k) {
+      const Index top = rows.begin + k * kRows, n = std::min(kRows, rows.end - top);
+      for (Index i = 0; i < part.size(); ++i) {
+        for (Index r = 0; r < n; r += kLanes) {
+          store(block + i * kPitch + r, load(left(first + i) + top + r, n - r));
+        }
+      }
+      product(
+          {0, n}, columns, {0, part.size()}, OneTap{},
+          [start = block](Index r) { return start + r; }, [](Index i) { return i * kPitch; },
+          [=](Index i) { return right(first + i); }, [=](Index r) { return add(top + r); });
+    }
+  }
+}
+
 template <int R, class Left, class Right, class Out>
 __attribute__((noinline)) void dot_tiles(Index row, Range others, Range span, const Left& left,
                                          const Right& right, const Out& out) {
@@ -118,14 +167,27 @@ __attribute__((noinline)) void dot_tiles(Index row, Range others, Range span, co
     }
     Index i = span.begin;
     do {
-      Vec x[kDotColumns];
-      FASTSB_UNROLL
-      for (int c = 0; c < kDotColumns; ++c) x[c] = load(b[c] + i);
-      FASTSB_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const Vec y = load(a[r] + i);
+      // The shorter side of the tile stays in registers while the other passes through one more.
+      if constexpr (R < kDotColumns) {
+        Vec y[R];
         FASTSB_UNROLL
-        for (int c = 0; c < kDotColumns; ++c) acc[r][c] = fma(y, x[c], acc[r][c]);
+        for (int r = 0; r < R; ++r) y[r] = load(a[r] + i);
+        FASTSB_UNROLL
+        for (int c = 0; c < kDotColumns; ++c) {
+          const Vec x = load(b[c] + i);
+          FASTSB_UNROLL
+          for (int r = 0; r < R; ++r) acc[r][c] = fma(y[r], x, acc[r][c]);
+        }
+      } else {
+        Vec x[kDotColumns];
+        FASTSB_UNROLL
+        for (int c = 0; c < kDotColumns; ++c) x[c] = load(b[c] + i);
+        FASTSB_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const Vec y = load(a[r] + i);
+          FASTSB_UNROLL
+          for (int c = 0; c < kDotColumns; ++c) acc[r][c] = fma(y, x[c], acc[r][c]);
+        }
       }
     } while ((i += kLanes) < span.end);
     FASTSB_UNROLL

@@ -125,22 +125,29 @@ struct Backward : States<Geometry> {
     const Range live = branch.activations;
     if (live.size() == 0) return;
     const Index fan_in = plan.fan_in(), *units = plan.units.data();
-    const auto taps = geometry.template taps<1>();
     if (grads.weight) {
       float* dw = grads.weight + layer * plan.width * fan_in;
-      add_dots(live, mine, plan.body, taps, d, this->row_of(layer, branch.samples.begin),
-               [=](Index i) { return dw + units[i] * fan_in; });
+      geometry.template with_taps<1>([&](auto taps) {
+        add_dots(live, mine, plan.body, taps, d, this->row_of(layer, branch.samples.begin),
+                 [=](Index i) { return dw + units[i] * fan_in; });
+      });
     }
     if (layer == 0 && !grads.h) return;
     const float* weight = in.weight + layer * plan.width * fan_in;
-    product(
-        mine, plan.body, live, geometry.template taps<-1>(),
-        [=](Index j) { return weight + j * taps.size(); },
-        [=](Index i) { return units[i] * fan_in; }, d,
-        [=, trim = geometry.trim_product()](Index j) {
-          return
-              [=, row = g_row(j)](Index b, Vec v) { store(row + b, load(row + b) + trim(b, v)); };
-        });
+    const auto add = [=, trim = geometry.trim_product()](Index j) {
+      return [=, row = g_row(j)](Index b, Vec v) { store(row + b, load(row + b) + trim(b, v)); };
+    };
+    if constexpr (std::is_same_v<Geometry, Dense>) {
+      if (plan.width > kPackFrom) {
+        return packed_product(
+            mine, plan.body, live, [=](Index i) { return weight + units[i] * fan_in; }, d, add);
+      }
+    }
+    geometry.template with_taps<-1>([&](auto taps) {
+      product(
+          mine, plan.body, live, taps, [=](Index j) { return weight + j * taps.size(); },
+          [=](Index i) { return units[i] * fan_in; }, d, add);
+    });
   }
 
   // The rows of d for these activations, in the buffer that no thread is still reading.

@@ -28,16 +28,17 @@ struct Forward : States<Geometry> {
   void preactivate(Index layer, Index sample, Range activations) const {
     const Index fan_in = plan.fan_in(), *units = plan.units.data();
     const float* weight = in.weight + layer * plan.width * fan_in;
-    const auto taps = geometry.template taps<1>();
-    product(
-        activations, plan.body, {0, plan.width}, taps,
-        [=](Index i) { return weight + units[i] * fan_in; },
-        [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
-        [&](Index i) {
-          float* row = tape + plan.preactivation(i);
-          const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
-          return [=](Index b, Vec v) { store(row + b, v + bias); };
-        });
+    geometry.template with_taps<1>([&](auto taps) {
+      product(
+          activations, plan.body, {0, plan.width}, taps,
+          [=](Index i) { return weight + units[i] * fan_in; },
+          [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
+          [&](Index i) {
+            float* row = tape + plan.preactivation(i);
+            const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
+            return [=](Index b, Vec v) { store(row + b, v + bias); };
+          });
+    });
     // The tape is a tensor that others may compare or hash, so none of it is left undefined.
     for (Index i = activations.begin; i < activations.end; ++i) {
       float* row = tape + plan.preactivation(i);

@@ -14,9 +14,9 @@ namespace fastsb::FASTSB_ISA {
 struct Dense {
   const StackPlan& plan;
 
-  template <int Sign>
-  static OneTap taps() {
-    return {};
+  template <int Sign, class Body>
+  static void with_taps(Body body) {
+    body(OneTap{});
   }
 
   template <class Body>
@@ -66,9 +66,10 @@ struct Dense {
 struct Images {
   const StackPlan& plan;
 
-  template <int Sign>
-  Taps<Sign> taps() const {
-    return {plan.taps.data(), static_cast<Index>(plan.taps.size())};
+  template <int Sign, class Body>
+  void with_taps(Body body) const {
+    const Index count = plan.taps.size();
+    count == 9 ? body(NineTaps<Sign>{plan.pitch}) : body(Taps<Sign>{plan.taps.data(), count});
   }
 
   auto trim_product() const {

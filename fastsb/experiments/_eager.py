@@ -57,6 +57,44 @@ def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     return h
 
 
+def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
+    """h is (B, S M, H, W). Channels-last samples are the groups of a convolution, and contiguous
+    ones are further images, so that neither layout needs a copy."""
+    (weight, bias, gain, shift), samples = layer, len(z)
+    if h.is_contiguous():
+        y = F.conv2d(h.view(-1, len(weight), *h.shape[2:]), weight, bias, padding=1).view(h.shape)
+    else:
+        y = F.conv2d(h, weight.repeat(samples, 1, 1, 1), bias.repeat(samples), 1, 1, 1, samples)
+    y = F.leaky_relu_(y)
+    return h + F.batch_norm(y, None, None, (gain * z).flatten(), (shift * z).flatten(), True)
+
+
+def conv_loop(
+    h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int]
+) -> list[Tensor]:
+    """`loop` on images, with 3 x 3 filters. Returns each sample's (B, M, H, W)."""
+    outputs = [h] * len(masks)
+    for s, depth in enumerate(depths):
+        for z, layer in zip(masks[s, :depth, None], layers, strict=False):
+            outputs[s] = _conv_block(outputs[s], z, layer)
+    return outputs
+
+
+def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """`batched` on images. Returns (B, S M, H, W) in the layout of h."""
+    (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
+    y = F.leaky_relu_(F.conv2d(h, weight, bias, padding=1))
+    y = F.batch_norm(y, None, None, gain, shift, True)
+    if h.is_contiguous():
+        h = torch.addcmul(h[:, None], y[:, None], z[0][..., None, None]).flatten(1, 2)
+    else:
+        h, y = (t.movedim(1, -1)[..., None, :] for t in (h, y))
+        h = torch.addcmul(h, y, z[0]).flatten(3).movedim(-1, 1)
+    for k in range(1, len(layers)):
+        h = _conv_block(h, z[k], layers[k])
+    return h
+
+
 def draw_masks(nu: Tensor, width: int, temperature: float) -> Tensor:
     """Concrete masks (S, K, M) from sticks (S, K)."""
     logits = torch.logit(nu.cumprod(1), eps=1e-12)[..., None]
