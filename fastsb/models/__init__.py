@@ -1,6 +1,7 @@
 """Whole networks. Each maps (B, ...) to (B, outputs), or to (S, B, outputs) given `num_samples`."""
 
 from fastsb.models._convnet import ConvNet
+from fastsb.models._lwta import VGG, CifarNet, LeNet5, LeNet300
 from fastsb.models._mlp import MLP
 
-__all__ = ["MLP", "ConvNet"]
+__all__ = ["MLP", "VGG", "CifarNet", "ConvNet", "LeNet5", "LeNet300"]

@@ -100,8 +100,9 @@ def sample(
     if chunk_size is None:
         together = num_samples if _takes_num_samples(model) else 8
         pixels = max(math.prod(x.shape[2:]), 1)
-        chunk_size = max(1, _ROWS_PER_CHUNK // together // 64) * 64
-        chunk_size = min(chunk_size, max(4, _PIXELS_PER_CHUNK // together // pixels))
+        room = 16 if x.is_cuda else 1
+        chunk_size = max(1, room * _ROWS_PER_CHUNK // together // 64) * 64
+        chunk_size = min(chunk_size, max(4, room * _PIXELS_PER_CHUNK // together // pixels))
     chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()
     with _drawing(model, generator):

@@ -15,7 +15,18 @@ from fastsb.nn._draws import sampling
 KEPT_FROM = 0.05
 
 
-class Sticks(nn.Module):
+class Variational(nn.Module):
+    """A module with a term in `kl_loss`."""
+
+    def kl(self, weight: float) -> Tensor:
+        raise NotImplementedError
+
+    def paces(self) -> dict[Tensor, float]:
+        """Parameters that `fit` does not decay, each with its multiple of the learning rate."""
+        return {}
+
+
+class Sticks(Variational):
     """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms."""
 
     def __init__(
@@ -69,21 +80,22 @@ class Sticks(nn.Module):
         return f"prior={self.prior}, temperature={self.temperature}"
 
 
-def find_sticks(model: nn.Module) -> list[Sticks]:
-    return [module for module in model.modules() if isinstance(module, Sticks)]
+def find_sticks(model: nn.Module) -> list[Variational]:
+    return [module for module in model.modules() if isinstance(module, Variational)]
 
 
-def total_kl(sticks: list[Sticks], rows: int) -> Tensor:
-    terms = [module.kl(1 / rows) for module in sticks]
+def total_kl(sticks: list[Variational], weight: float) -> Tensor:
+    terms = [module.kl(weight) for module in sticks]
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
 
 def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
-    """The term to add to a loss that is a mean over rows: the sticks' KL over `dataset_size`.
+    """The term to add to a loss that is a mean over rows: the KL over `dataset_size`.
 
     It sums over every fastsb layer in `model` (zero if there is none), and depends on the
     parameters alone. `dataset_size` is the number of training rows, not the size of a batch.
+    An SB-LWTA layer draws its sticks afresh for its gates' KL, and adds its winners' KL by itself.
     """
     _checks.module("model", model)
     rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
-    return total_kl(find_sticks(model), rows)
+    return total_kl(find_sticks(model), 1 / rows)

@@ -4,6 +4,7 @@ from fastsb.training._likelihoods import CategoricalLikelihood, GaussianLikeliho
 from fastsb.training._loop import fit, predict
 from fastsb.training._mixture import GaussianMixture
 from fastsb.training._run import History
+from fastsb.training._stages import fit_in_two_stages
 
 __all__ = [
     "CategoricalLikelihood",
@@ -11,5 +12,6 @@ __all__ = [
     "GaussianMixture",
     "History",
     "fit",
+    "fit_in_two_stages",
     "predict",
 ]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.nn._draws import sample
+from fastsb.nn._gated import find_gated
 from fastsb.training._checkpoint import fingerprint
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihoods import Likelihood
@@ -61,9 +62,12 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
     batches = order.tensor_split(count_batches(len(x) // size, settings.batch_size))
     total = 0.0
     for i, rows in enumerate(batches):
-        lr = settings.learning_rate((epoch + i / len(batches)) / settings.epochs)
+        progress = (epoch + i / len(batches)) / settings.epochs
+        lr = settings.learning_rate(progress)
+        run.annealing.set(progress)
         own = rows if size == 1 else rows[rank::size]
         total += run.step(x.index_select(0, own), y.index_select(0, own), lr) * rows.numel()
+        run.annealing.observe()
     run.replicas.copy_from_first(run.model.buffers())
     return total / len(x)
 
@@ -82,12 +86,15 @@ def fit(
     *,
     epochs: int | None = None,
     batch_size: int = 128,
-    num_samples: int = 5,
+    num_samples: int | None = None,
     optimizer: str = "adamw",
-    lr: float = 1e-2,
+    lr: float | None = None,
     weight_decay: float = 0.05,
     momentum: float = 0.9,
     schedule: str = "cosine",
+    kl_weight: float = 1.0,
+    kl_warmup: float = 0.0,
+    temperature: tuple[float, float] | None = (1.0, 0.5),
     validation: tuple[Any, Any] | None = None,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -105,12 +112,18 @@ def fit(
         y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers.
         epochs: By default, as many as make 3,000 steps.
         batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
-        num_samples: Structures drawn for each step.
+        num_samples: Structures drawn for each step: by default 5, or 1 with SB-LWTA layers.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
-        lr: The initial learning rate.
-        weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD.
+        lr: The initial learning rate: by default 0.01, or 0.002 with SB-LWTA layers. Their
+            variances, gates and sticks learn ten times faster.
+        weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD. SB-LWTA
+            layers have their prior instead.
         momentum: Of SGD.
         schedule: "cosine" decay to zero, or "constant".
+        kl_weight: Multiplies every KL term. SB-LWTA layers prune more as it grows.
+        kl_warmup: The share of the run over which the KL's weight rises linearly from zero.
+        temperature: The first and last temperature of SB-LWTA layers, annealed geometrically. None
+            leaves each layer its own.
         validation: (x, y) to score after each epoch.
         patience: Stop after this many epochs without a better validation score, and end with the
             weights of the best epoch.
@@ -140,8 +153,12 @@ def fit(
     _checks.integer("the number of rows for each process", len(x) // replicas.size)
     if epochs is None:
         epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
+    gated = bool(find_gated(model))
+    num_samples = (1 if gated else 5) if num_samples is None else num_samples
+    lr = (2e-3 if gated else 1e-2) if lr is None else lr
     settings = Settings(
-        epochs, batch_size, num_samples, optimizer, lr, weight_decay, momentum, schedule, patience
+        *(epochs, batch_size, num_samples, optimizer, lr, weight_decay, momentum, schedule),
+        *(patience, kl_weight, kl_warmup, temperature if gated else None),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
     run = Run(model, likelihood.to(x.device), len(x), settings, _checks.seed(seed), replicas)

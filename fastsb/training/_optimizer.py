@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastsb.kernels import cpu, reference
 from fastsb.kernels._selection import kernels_for
 from fastsb.kernels._types import UpdateRule
+from fastsb.nn._sticks import find_sticks
 from fastsb.nn._units import Units
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -36,6 +37,7 @@ class LayerwiseOptimizer:
         self._stacks: list[list[_Slot]] = []
         self._plain: list[_Slot] = []
         self._spares: list[Tensor] = []
+        self._paces = {p: pace for m in find_sticks(root) for p, pace in m.paces().items()}
         names = {p: name for name, p in root.named_parameters() if p.requires_grad}
         for module in root.modules():
             packed = isinstance(module, Units) and module.packed
@@ -56,7 +58,8 @@ class LayerwiseOptimizer:
             param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + (self._kind == "adamw"))
         ]
         kernels = kernels_for(param) if param.is_contiguous() else reference
-        return _Slot(name, param, (steps, *moments), param.dim() - packed >= 2, kernels)
+        decays = param.dim() - packed >= 2 and param not in self._paces
+        return _Slot(name, param, (steps, *moments), decays, kernels)
 
     def _drop_gradients(self) -> None:
         for param in self.parameters:
@@ -66,7 +69,10 @@ class LayerwiseOptimizer:
         for _, param, state, decays, kernels in slots:
             if (grad := param.grad) is not None:
                 grad = grad.to_dense() if grad.is_sparse else grad
-                getattr(kernels, self._kind)(param, grad, state, layers, rules[decays])
+                rule = rules[decays]
+                if self._paces and (pace := self._paces.get(param, 1)) != 1:
+                    rule = rule._replace(lr=pace * rule.lr)
+                getattr(kernels, self._kind)(param, grad, state, layers, rule)
 
     def step(self, lr: float) -> None:
         """Applies the gradients, and uses them up."""

@@ -12,6 +12,7 @@ from fastsb._checks import InvalidSticksError
 from fastsb.nn._draws import run_samples
 from fastsb.nn._sticks import find_sticks, total_kl
 from fastsb.training import _checkpoint
+from fastsb.training._annealing import Annealing
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
@@ -25,10 +26,12 @@ class History:
     Attributes:
         loss: The negative log-likelihood plus the KL term, per training row.
         validation_loss: The negative log predictive density per validation row, if there are any.
+        winner_kl: The KL of the SB-LWTA layers' winners per row, if there are any; not in `loss`.
     """
 
     loss: list[float] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
+    winner_kl: list[float] = field(default_factory=list)
 
 
 def _layout(tensors: dict[str, Tensor]) -> dict[str, str]:
@@ -49,6 +52,7 @@ class Run:
         self.settings, self.seed, self.history = settings, seed, History()
         self.replicas = replicas or Replicas()
         self._sticks = find_sticks(model)
+        self.annealing = Annealing(model, settings, rows)
         self._both = nn.ModuleDict({"model": model, "likelihood": likelihood})
         self._optimizer = LayerwiseOptimizer(
             self._both, settings.optimizer, settings.weight_decay, settings.momentum
@@ -67,10 +71,11 @@ class Run:
     def step(self, x: Tensor, y: Tensor, lr: float) -> float:
         try:
             nll = self.likelihood(run_samples(self.model, x, self.settings.num_samples), y)
-            kl = total_kl(self._sticks, self.rows)
+            kl = total_kl(self._sticks, self.settings.kl_weight / self.rows)
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
-        loss = nll + kl
+        warmth = self.annealing.warmth
+        loss = nll + (kl if warmth is None else warmth * kl)
         loss.backward()
         loss = self.replicas.average(loss, len(x), self._optimizer.parameters, self.model)
         if not math.isfinite(value := loss.item()):
@@ -91,6 +96,7 @@ class Run:
                 self._best = self._copy_weights()
             losses.append(validation_loss)
         self.history.loss.append(loss)
+        self.history.winner_kl += self.annealing.take_winner_kl()
 
     @property
     def done(self) -> bool:
@@ -108,6 +114,7 @@ class Run:
     def finish(self) -> None:
         if self._best:
             self._both.load_state_dict(self._best)
+        self.annealing.finish()
         self._both.eval()
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -117,7 +124,7 @@ class Run:
 
     def _identity(self, data: str) -> dict[str, Any]:
         return {
-            **asdict(self.settings),
+            **self.settings.stored(),
             "seed": self.seed,
             "processes": self.replicas.size,
             "data": data,

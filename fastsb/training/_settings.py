@@ -1,11 +1,13 @@
-"""The checked settings of a fit, and the learning rate that they give each step."""
+"""The checked settings of a fit, and the schedules that they give."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from fastsb import _checks
 
 _SCHEDULES = ("cosine", "constant")
+_ANNEALING = ("kl_weight", "kl_warmup", "temperature")
 
 
 @dataclass
@@ -21,6 +23,9 @@ class Settings:
     momentum: float
     schedule: str
     patience: int | None
+    kl_weight: float = 1.0
+    kl_warmup: float = 0.0
+    temperature: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         self.epochs = _checks.integer("epochs", self.epochs)
@@ -32,6 +37,26 @@ class Settings:
         self.schedule = _checks.choice("schedule", self.schedule, _SCHEDULES)
         if self.patience is not None:
             self.patience = _checks.integer("patience", self.patience)
+        self.kl_weight = _checks.number("kl_weight", self.kl_weight, 0.0)
+        self.kl_warmup = _checks.number("kl_warmup", self.kl_warmup, 0.0)
+        if self.kl_warmup > 1:
+            raise ValueError(f"kl_warmup must be a share of the run, 0 to 1, got {self.kl_warmup}")
+        if self.temperature is not None:
+            self.temperature = _checks.positive_pair("temperature", self.temperature)
+
+    def stored(self) -> dict[str, Any]:
+        """As a checkpoint holds them: annealing that is not in use is left out."""
+        values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        return {k: v for k, v in values.items() if k not in _ANNEALING or v != getattr(Settings, k)}
+
+    def warmth(self, progress: float) -> float:
+        """The share of `kl_weight` in force. It is never zero, so every step has the same graph."""
+        return min(max(progress / self.kl_warmup, 1e-9), 1.0) if self.kl_warmup else 1.0
+
+    def temperature_at(self, progress: float) -> float:
+        assert self.temperature is not None
+        start, end = self.temperature
+        return start * (end / start) ** progress
 
     def learning_rate(self, progress: float) -> float:
         """`progress` is the share of the steps that are done."""

@@ -1,0 +1,148 @@
+"""The four SB-LWTA networks of Panousis, Chatzis and Theodoridis (2019)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.nn import LWTAConv2d, LWTALinear
+
+_VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
+
+
+class _Maker:
+    """Makes a network's layers from its options. Widths are rounded up to whole blocks."""
+
+    def __init__(self, competitors: int, options: dict[str, Any]) -> None:
+        self._size = _checks.integer("competitors", competitors)
+        self._hidden = {"competitors": self._size, "relu": self._size == 1, **options}
+        self._dense = {k: v for k, v in self._hidden.items() if k not in ("pooled", "norm")}
+
+    def width(self, units: int) -> int:
+        return -(-units // self._size) * self._size
+
+    def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> LWTAConv2d:
+        return LWTAConv2d(inputs, self.width(outputs), kernel, **{**own, **self._hidden})
+
+    def classifier(self, inputs: int, hidden: tuple[int, ...], classes: int) -> list[nn.Module]:
+        layers: list[nn.Module] = [nn.Flatten()]
+        for width in map(self.width, hidden):
+            layers.append(LWTALinear(inputs, width, **self._dense))
+            inputs = width
+        last = {**self._dense, "competitors": 1, "relu": False}
+        return [*layers, LWTALinear(inputs, _checks.integer("out_features", classes), **last)]
+
+
+class Chain(nn.Module):
+    """`layers`, run in turn on rows of shape `row_shape`."""
+
+    def __init__(self, row_shape: tuple[int, ...], layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.row_shape, self.layers = tuple(row_shape), nn.Sequential(*layers)
+
+    def reset_parameters(self) -> None:
+        for layer in self.layers:
+            getattr(layer, "reset_parameters", lambda: None)()
+
+    def _checked(self, x: Tensor) -> Tensor:
+        _checks.floating("x", x)
+        if x.dim() > 1 and isinstance(next(iter(self.layers), None), nn.Flatten):
+            if x.shape[1:].numel() == torch.Size(self.row_shape).numel():
+                return x
+        elif x.dim() and x.shape[1:] == self.row_shape:
+            # torch convolves and pools channels-last images several times faster.
+            images = x.dim() == 4 and not torch.compiler.is_exporting()
+            return x.to(memory_format=torch.channels_last) if images else x
+        raise ValueError(
+            f"x must have shape (rows, {', '.join(map(str, self.row_shape))}), got "
+            f"{tuple(x.shape)}; a single row or channel needs its own axis"
+        )
+
+    def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
+        x = self._checked(x)
+        if num_samples is None:
+            return self.layers(x)
+        count = _checks.integer("num_samples", num_samples)
+        return torch.stack([self.layers(x) for _ in range(count)])
+
+
+class LeNet300(Chain):
+    """LeNet-300-100: dense layers of 300 and 100 units, on images or rows of `in_features` values.
+
+    `competitors=1` gives the SB-ReLU variant. Further keyword arguments go to every layer.
+    """
+
+    def __init__(
+        self,
+        in_features: int = 784,
+        out_features: int = 10,
+        *,
+        competitors: int = 2,
+        **options: Any,
+    ) -> None:
+        layers = _Maker(competitors, options).classifier(in_features, (300, 100), out_features)
+        super().__init__((in_features,), layers)
+
+
+class LeNet5(Chain):
+    """LeNet-5-Caffe, for 28 x 28 images: 20 and 50 filters of 5 x 5, each pooled, and 500 units.
+
+    The options are those of `LeNet300`, and `pooled` and `norm` for the convolutions.
+    """
+
+    def __init__(
+        self, in_channels: int = 1, out_features: int = 10, *, competitors: int = 2, **options: Any
+    ) -> None:
+        make = _Maker(competitors, options)
+        layers = [make.conv(in_channels, 20, 5), nn.MaxPool2d(2)]
+        layers += [make.conv(make.width(20), 50, 5), nn.MaxPool2d(2)]
+        layers += make.classifier(16 * make.width(50), (500,), out_features)
+        super().__init__((in_channels, 28, 28), layers)
+
+
+class CifarNet(Chain):
+    """The CIFAR ConvNet, for 32 x 32 images: twice 64 filters of 5 x 5, with 3 x 3 max pooling at
+    stride 2 and local response normalisation, then 384 and 192 units. Options as in `LeNet5`."""
+
+    def __init__(
+        self, in_channels: int = 3, out_features: int = 10, *, competitors: int = 2, **options: Any
+    ) -> None:
+        make = _Maker(competitors, options)
+        layers: list[nn.Module] = []
+        for inputs in (in_channels, make.width(64)):
+            layers += [make.conv(inputs, 64, 5, padding=2), nn.MaxPool2d(3, 2, 1)]
+            layers.append(nn.LocalResponseNorm(9, alpha=1e-3))
+        layers += make.classifier(64 * make.width(64), (384, 192), out_features)
+        super().__init__((in_channels, 32, 32), layers)
+
+
+class VGG(Chain):
+    """The VGG-like network, for 32 x 32 images: 13 batch-normalised 3 x 3 convolutions in five
+    pooled stages, and 512 units. Train it with `fastsb.training.fit_in_two_stages`.
+
+    `width` is the first stage's; all others scale with it. The options are those of `LeNet5`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 3,
+        out_features: int = 10,
+        *,
+        competitors: int = 2,
+        width: int = 64,
+        **options: Any,
+    ) -> None:
+        make, width, inputs = (
+            _Maker(competitors, options),
+            _checks.integer("width", width),
+            in_channels,
+        )
+        layers: list[nn.Module] = []
+        for stage in _VGG_STAGES:
+            for outputs in stage:
+                layers.append(make.conv(inputs, outputs * width // 64, 3, padding=1, norm=True))
+                inputs = make.width(outputs * width // 64)
+            layers.append(nn.MaxPool2d(2))
+        layers += make.classifier(inputs, (8 * width,), out_features)
+        super().__init__((in_channels, 32, 32), layers)

@@ -1,0 +1,182 @@
+"""The dense and convolutional SB-LWTA layers (Panousis, Chatzis and Theodoridis 2019)."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.functional._gated import draw_gated
+from fastsb.nn._gated import Gated
+
+
+def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
+    both = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+    return _checks.integer(name, both[0], minimum), _checks.integer(name, both[1], minimum)
+
+
+class LWTALinear(Gated):
+    """A linear layer with Gaussian weights, whose outputs compete in blocks of `competitors`.
+
+    Each input has a gate for each block, under a stick-breaking prior. Training samples weights,
+    gates and winners; eval() uses the expected weights and keeps each block's largest unit. Add
+    `fastsb.kl_loss` to the loss.
+
+    Args:
+        in_features: The length of the input's last axis.
+        out_features: That of the output: the number of blocks times `competitors`.
+        competitors: Units in a block. With 1 there is no competition, as an output layer needs.
+        bias: Whether to learn one.
+        relu: With `competitors=1`, the SB-ReLU variant.
+        gates: False trains without gates until `layer.gates = True`.
+        alpha: Of the sticks' Beta(alpha, 1) prior. A larger value favours more blocks.
+        temperature: Of the relaxed gates and winners.
+        threshold: In eval(), gates with a lower probability are closed.
+        weighted_kl: Multiply each weight's KL by the probability of its gate, which is what makes
+            gates close. False gives the paper's objective.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        competitors: int = 2,
+        *,
+        bias: bool = True,
+        relu: bool = False,
+        gates: bool = True,
+        alpha: float = 1.0,
+        temperature: float = 0.67,
+        threshold: float = 1e-3,
+        weighted_kl: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        inputs = _checks.integer("in_features", in_features)
+        shape = _checks.integer("out_features", out_features), inputs
+        posterior = alpha, temperature, threshold, weighted_kl
+        super().__init__(shape, -1, competitors, relu, bias, gates, posterior, device, dtype)
+        self.out_features, self.in_features = shape
+        self.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        _checks.alike("x", x, "the layer", self.weight)
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(
+                f"x must have {self.in_features} features on its last axis, got shape "
+                f"{tuple(x.shape)}; images need an nn.Flatten in front"
+            )
+        weight = self._gated(self.weight, self.log_std, self._seed())
+        return self._activate(F.linear(x, weight, self.bias))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
+
+
+class LWTAConv2d(Gated):
+    """`LWTALinear` for images. A block of `competitors` feature maps has one gate, which also
+    multiplies its bias, so that a closed block gives zeros.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding, dilation: As in `nn.Conv2d`.
+        pooled: Whole maps compete, by their sums, as in the paper. By default each pixel has a
+            contest of its own, as in the authors' code.
+        norm: Batch-normalise between the convolution and the gate. A batch norm after the layer
+            would undo the gate.
+
+    The other arguments are those of `LWTALinear`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        competitors: int = 2,
+        *,
+        stride: int | tuple[int, int] = 1,
+        padding: int | tuple[int, int] | str = 0,
+        dilation: int | tuple[int, int] = 1,
+        pooled: bool = False,
+        norm: bool = False,
+        bias: bool = True,
+        relu: bool = False,
+        gates: bool = True,
+        alpha: float = 1.0,
+        temperature: float = 0.67,
+        threshold: float = 1e-3,
+        weighted_kl: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        inputs = _checks.integer("in_channels", in_channels)
+        outputs = _checks.integer("out_channels", out_channels)
+        kernel = _pair("kernel_size", kernel_size)
+        shape, posterior = (outputs, inputs, *kernel), (alpha, temperature, threshold, weighted_kl)
+        super().__init__(shape, -3, competitors, relu, bias, gates, posterior, device, dtype)
+        self.in_channels, self.out_channels, self.kernel_size = inputs, outputs, kernel
+        self.stride, self.dilation = _pair("stride", stride), _pair("dilation", dilation)
+        self.padding = (
+            _checks.choice("padding", padding, ("same", "valid"))
+            if isinstance(padding, str)
+            else _pair("padding", padding, 0)
+        )
+        if padding == "same" and self.stride != (1, 1):
+            raise ValueError(f"padding='same' needs stride=1, got {stride}; pad by a number")
+        self.pooled, self.norm = bool(pooled), bool(norm)
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.register_parameter(
+            "gain", nn.Parameter(torch.empty(outputs, **place)) if norm else None
+        )
+        for name in ("running_mean", "running_var"):
+            self.register_buffer(name, torch.empty(outputs, **place) if norm else None)
+        self.reset_parameters()
+
+    gain: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.norm:
+            self.gain.fill_(1)
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+
+    def _behind_gates(self, values: Tensor | None, seed: Tensor | None) -> Tensor | None:
+        """One number for each map, times its gate: a weight with no variance."""
+        if values is None or not self.gates:
+            return values
+        column = values[:, None]
+        return self._gated(column, torch.full_like(column, -math.inf), seed)[:, 0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        _checks.alike("x", x, "the layer", self.weight)
+        if x.dim() not in (3, 4) or x.shape[-3] != self.in_channels:
+            raise ValueError(
+                f"x must have shape (images, {self.in_channels}, H, W), got {tuple(x.shape)}; "
+                "the channels come before the pixels, even if there is one"
+            )
+        geometry: Any = self.stride, self.padding, self.dilation
+        seed = self._seed()
+        bias = self._behind_gates(self.bias, seed)
+        if not self.norm:
+            weight = self._gated(self.weight, self.log_std, seed)
+            return self._activate(F.conv2d(x, weight, bias, *geometry))
+        weight = self.weight
+        if seed is not None:
+            weight = draw_gated(weight, self.log_std, None, self._scalars[0], False, seed)
+        h = F.conv2d(x if x.dim() == 4 else x[None], weight, None, *geometry)
+        gain = self._behind_gates(self.gain, seed)
+        h = F.batch_norm(h, self.running_mean, self.running_var, gain, bias, self.training)
+        return self._activate(h if x.dim() == 4 else h[0])
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"stride={self.stride}, padding={self.padding}, pooled={self.pooled}, "
+            f"norm={self.norm}, {super().extra_repr()}"
+        )

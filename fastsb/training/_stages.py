@@ -1,0 +1,43 @@
+"""The two-stage training of deep SB-LWTA networks."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fastsb import _checks
+from fastsb.nn import set_gates
+from fastsb.training._likelihoods import Likelihood
+from fastsb.training._loop import fit
+from fastsb.training._run import History
+
+
+def fit_in_two_stages(
+    model: nn.Module,
+    likelihood: Likelihood,
+    x: Any,
+    y: Any,
+    *,
+    epochs: tuple[int, int],
+    temperature: tuple[float, float] = (1.0, 0.5),
+    checkpoint: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> tuple[History, History]:
+    """Trains with the gates off, then fine-tunes with them on, at the last temperature.
+
+    `epochs` has a number for each stage, and the other options go to both calls of `fit`. The first
+    stage's checkpoint is beside `checkpoint`, with ".ungated" added to its name.
+    """
+    if not isinstance(epochs, tuple | list) or len(epochs) != 2:
+        raise TypeError(f"epochs must be a pair, one number for each stage; got {epochs!r}")
+    first, second = (_checks.integer("epochs", count) for count in epochs)
+    start, end = _checks.positive_pair("temperature", temperature)
+    paths = (None, None) if checkpoint is None else (Path(f"{checkpoint}.ungated"), checkpoint)
+
+    def stage(gates: bool, count: int, hot: float, path: Any) -> History:
+        set_gates(model, gates)
+        own = {"epochs": count, "temperature": (hot, end), "checkpoint": path}
+        return fit(model, likelihood, x, y, **own, **options)
+
+    return stage(False, first, start, paths[0]), stage(True, second, end, paths[1])

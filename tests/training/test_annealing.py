@@ -1,0 +1,83 @@
+"""SB-LWTA layers in the training loop."""
+
+import pytest
+import torch
+from torch import nn
+
+import fastsb
+from fastsb.nn import LWTALinear
+from fastsb.training import CategoricalLikelihood, _checkpoint, fit, fit_in_two_stages
+
+
+def problem(rows=64):
+    torch.manual_seed(0)
+    x = torch.randn(rows, 10)
+    model = nn.Sequential(LWTALinear(10, 16), LWTALinear(16, 2, 1))
+    return model, CategoricalLikelihood(), x, (x[:, 0] * x[:, 1] > 0).long()
+
+
+def test_the_schedules():
+    model, *rest = problem()
+    seen, layer = [], model[0]
+
+    def note(*_):
+        if layer.training:
+            seen.append((layer.temperature, layer.winner_kl_weight * 64))
+
+    layer.register_forward_pre_hook(note)
+    history = fit(model, *rest, epochs=2, batch_size=32, kl_weight=0.2, kl_warmup=0.5)
+    temperatures, weights = zip(*seen, strict=True)
+    assert temperatures == pytest.approx([0.5 ** (i / 4) for i in range(4)])
+    assert weights == pytest.approx([0, 0.1, 0.2, 0.2], abs=1e-9)
+    assert (layer.temperature, layer.winner_kl_weight) == (0.5, 0)
+    assert len(history.winner_kl) == 2
+    assert 0 < history.winner_kl[0] < 8 * 0.7
+
+
+def test_the_kl_in_the_loss_follows_its_weight():
+    def first_loss(**options):
+        return fit(*problem(), epochs=1, seed=0, **options).loss[0]
+
+    none, half, whole = (first_loss(kl_weight=w) for w in (0, 0.5, 1))
+    assert whole - none == pytest.approx(2 * (half - none), rel=1e-4)
+    assert whole - none > 1
+    assert first_loss(kl_warmup=0.5) == pytest.approx(none)
+
+
+def test_gates_close_on_the_inputs_that_do_not_matter():
+    model, likelihood, x, y = problem(1024)
+    fit(model, likelihood, x, y, epochs=60, lr=1e-2, kl_weight=0.2, kl_warmup=0.3, seed=0)
+    assert (model(x).argmax(1) == y).float().mean() > 0.93
+    open_gates = model[0].gate_logits > 0
+    assert open_gates[:, :2].float().mean() > 0.5
+    assert open_gates[:, 2:].float().mean() < 0.25
+    assert fastsb.training.predict(model, likelihood, x[:5]).probs.shape == (5, 2)
+
+
+def test_two_stages_resume_from_an_interruption(tmp_path, monkeypatch):
+    options = {"epochs": (2, 3), "kl_warmup": 0.5, "seed": 0, "checkpoint_seconds": 0}
+    whole = problem()
+    expected = fit_in_two_stages(*whole, **options)
+    assert whole[0][0].gates
+    write = _checkpoint.write
+
+    def interrupt(path, header, tensors):
+        write(path, header, tensors)
+        if path.name == "run" and len(header["history"]["loss"]) == 1:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_checkpoint, "write", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            fit_in_two_stages(*problem(), checkpoint=tmp_path / "run", **options)
+    resumed = problem()
+    assert fit_in_two_stages(*resumed, checkpoint=tmp_path / "run", **options) == expected
+    assert all(map(torch.equal, resumed[0].parameters(), whole[0].parameters()))
+    with pytest.raises(ValueError, match=r"its kl_warmup is 0\.5"):
+        fit_in_two_stages(*problem(), checkpoint=tmp_path / "run", **{**options, "kl_warmup": 0.1})
+
+
+@pytest.mark.parametrize("option", [{"kl_weight": -1}, {"kl_warmup": 2}, {"temperature": (1, 0)}])
+def test_errors(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        fit(*problem(), **option)
