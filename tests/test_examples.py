@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.helpers import ROOT, needs_data, python
+from tests.pytorch.test_distributed import torchrun
 
 
 @needs_data
@@ -10,6 +11,18 @@ def test_concrete_reaches_an_rmse_of_five():
     shown = python("examples/concrete.py").stdout
     assert shown.count("split") == 5
     assert float(re.search(r"mean RMSE ([\d.]+)", shown)[1]) <= 5.0
+
+
+@pytest.mark.parametrize("name", ["own_model", "own_block"])
+def test_the_digit_classifiers_learn(name):
+    shown = python(f"examples/{name}.py").stdout
+    assert "keep rates" in shown
+    assert float(re.search(r"test accuracy ([\d.]+)", shown)[1]) > 0.93
+
+
+def test_training_in_two_processes():
+    errors = re.findall(r"test RMSE ([\d.]+)", torchrun("examples/multi_process.py").stdout)
+    assert [float(error) < 0.4 for error in errors] == [True, True]  # a constant scores about 1
 
 
 PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
