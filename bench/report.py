@@ -18,6 +18,7 @@ TARGETS = {
     "uci, trained masks": None,
     "predict": 8,
     "whole step": 5,
+    "conv": 2,
 }
 RIVALS = ("loop", "batched", "compiled")
 Results = dict[tuple[str, int], dict[str, Any]]
@@ -76,7 +77,14 @@ def memory(results: Results) -> str:
             target = verdict(ratio, 0.5 if name == "uci" else None, most=True)
             rows.append([name, *sizes, f"{ratio:.2f}x", target])
     header = ["workload", "batched, MiB", "fastsb, MiB", "ratio", "target"]
-    return f"### Memory saved for backward\n\n{table(header, rows)}"
+    peaks = results["conv", 1]["peak_bytes"]
+    listed = ", ".join(f"{key} {peaks[key] / 2**20:.0f}" for key in (*RIVALS, "fastsb"))
+    ratio = peaks["fastsb"] / min(peaks[rival] for rival in RIVALS)
+    return (
+        f"### Memory\n\nSaved for backward:\n\n{table(header, rows)}\n\n"
+        f"The peak of conv, forward and backward, in MiB: {listed}. That is {ratio:.2f}x the least "
+        f"of PyTorch's (target {verdict(ratio, 1, most=True)})."
+    )
 
 
 def render(run: dict[str, Any]) -> str:
