@@ -57,9 +57,20 @@ def speed(results: Results, threads: int) -> str:
     header = ["workload", *RIVALS, "fastsb", "speed-up", "target", "live GFLOP/s (of peak)"]
     step, fits = results["whole step", threads]["ms"], results["truncation", threads]["ms"]
     over_loop, growth = step["loop"] / step["fastsb"], fits["fastsb"] / fits["K = 10"]
+    lwta = results["SB-LWTA step", threads]["ms"]
+
+    def against(rival: str, target: float) -> str:
+        ratio = lwta[rival] / lwta["fastsb"]
+        return (
+            f"{ratio:.1f}x faster than {rival} at {milliseconds(lwta[rival])} ms "
+            f"(target {verdict(ratio, target)})"
+        )
+
     return (
         f"### {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n\n"
         f"- A step is {over_loop:.1f}x faster than loop (target {verdict(over_loop, 10)}).\n"
+        f"- An SB-LWTA step takes {milliseconds(lwta['fastsb'])} ms: {against('eager', 3)}, and "
+        f"{against('compiled', 1.5)}.\n"
         f"- A default fit of Concrete takes {fits['K = 10'] / 1e3:.2f} s at K = 10 and "
         f"{fits['fastsb'] / 1e3:.2f} s at K = 100: {growth:.2f}x "
         f"(target {verdict(growth, 1.3, most=True)}).\n"
