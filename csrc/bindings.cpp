@@ -289,6 +289,15 @@ void bind_competition(py::module_& m) {
         kernels().keep_winners({h, outer, size, inner}, values, out, threads);
       },
       kNoGil);
+  m.def(
+      "pooled_conv",
+      [](A x, A weight, A bias, Index images, Index height, Index width, Index channels,
+         Index filters, Index kernel_height, Index kernel_width, bool pairs, A out, int threads) {
+        kernels().pooled_conv({x, weight, bias, images, height, width, channels, filters,
+                               kernel_height, kernel_width, pairs},
+                              out, threads);
+      },
+      kNoGil);
 }
 
 void bind_gaussian(py::module_& m) {

@@ -28,6 +28,7 @@ extern const Kernels kTable = {
     compete_forward,
     compete_backward,
     keep_winners,
+    pooled_conv,
     kumaraswamy_forward,
     kumaraswamy_backward,
     adamw,

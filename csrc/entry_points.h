@@ -29,6 +29,7 @@ FASTSB_DECLARE(gated_kl_backward);
 FASTSB_DECLARE(compete_forward);
 FASTSB_DECLARE(compete_backward);
 FASTSB_DECLARE(keep_winners);
+FASTSB_DECLARE(pooled_conv);
 FASTSB_DECLARE(kumaraswamy_forward);
 FASTSB_DECLARE(kumaraswamy_backward);
 FASTSB_DECLARE(adamw);

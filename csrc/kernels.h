@@ -85,6 +85,13 @@ struct ContestNoise {
   bool scaled;  // the output is the draw times h
 };
 
+// x is (images, height, width, channels), and weight as in torch. bias may be null.
+struct PooledConv {
+  const float *x, *weight, *bias;
+  Index images, height, width, channels, filters, kernel_height, kernel_width;
+  bool pairs;  // neighbouring filters compete; otherwise the activation is a ReLU
+};
+
 struct Kumaraswamy {
   const float *log_a, *log_b;
   Index n;
@@ -134,6 +141,7 @@ struct Kernels {
   void (*compete_backward)(const Contests&, const ContestNoise&, const float* grad_out,
                            float grad_kl, float* grad, int threads);
   void (*keep_winners)(const Contests&, const float* values, float* out, int threads);
+  void (*pooled_conv)(const PooledConv&, float* out, int threads);
   void (*kumaraswamy_forward)(const Kumaraswamy&, float* log_probs, float* kl, int threads);
   void (*kumaraswamy_backward)(const Kumaraswamy&, const float* grad_log_probs, double grad_kl,
                                float* grad_a, float* grad_b, int threads);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "entry_points.h"
+#include "lwta/winner.h"
 #include "parallel.h"
 #include "sampling/noise.h"
 
@@ -17,9 +18,6 @@ struct Unpair {
 template <int Half>
 struct Pair {
   static constexpr int lane(int i) { return Half * kLanes / 2 + i / 2 + (i & 1) * kLanes; }
-};
-struct Swap {
-  static constexpr int lane(int i) { return i ^ 1; }
 };
 
 Index run_length(const Contests& c) { return std::clamp<Index>(2048 / c.size / 32 * 32, 32, 512); }
@@ -137,9 +135,6 @@ struct Posterior {
   }
 };
 
-// Whether b beats the best so far. As in torch.argmax, the first NaN wins.
-FASTSB_INLINE Ints beats(Vec b, Vec best) { return ~(b <= best) & (best == best); }
-
 }  // namespace
 
 void compete_forward(const Contests& c, const ContestNoise& noise, float* out, float* kl,
@@ -222,10 +217,8 @@ void keep_winners(const Contests& c, const float* values, float* out, int thread
     const Index n = 2 * c.outer;
     return parallel(useful_threads(threads, n, 32768), [&](Team team) {
       const Range mine = team.share(n, kLanes);
-      const Ints second = (lane_numbers() & 1) == 1;
       for (Index i = mine.begin; i < mine.end; i += kLanes) {
-        const Vec own = load(c.h + i, n - i), rival = shuffle<Swap>(own, own, LaneSequence{});
-        const Ints won = (second & beats(own, rival)) | ~(second | beats(rival, own));
+        const Ints won = wins_pair(load(c.h + i, n - i));
         store(out + i, (Vec)((Ints)load(values + i, n - i) & won), n - i);
       }
     });

@@ -11,9 +11,26 @@ namespace fastsb::FASTSB_ISA {
 // Uniforms lie in [2^-24, 1 - 2^-24], so logistic noise is smaller than this.
 constexpr double kLogisticBound = 16.7;
 
-FASTSB_INLINE void multiply_words(Words x, std::uint32_t m, Words& high, Words& low) {
-  using Pairs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
-  const auto times_m = [m](Pairs v) FASTSB_LAMBDA {  // of the low word of each pair
+using Pairs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
+
+// The even and the odd lanes of a vector of words, each in the low half of a 64-bit lane, which is
+// where the multiplier reads them. The high halves hold anything, so a round needs no shuffle.
+struct SpreadWords {
+  Pairs even, odd;
+
+  SpreadWords() = default;
+  SpreadWords(Pairs even, Pairs odd) : even(even), odd(odd) {}
+  explicit SpreadWords(Words x) : even((Pairs)x), odd((Pairs)x >> 32) {}
+  Words joined() const { return (Words)weave<1, 0>((Vec)even, (Vec)odd); }
+  SpreadWords operator^(SpreadWords x) const { return {even ^ x.even, odd ^ x.odd}; }
+  SpreadWords operator^(std::uint32_t key) const {
+    return {even ^ (Pairs)(Words{} + key), odd ^ (Pairs)(Words{} + key)};
+  }
+};
+
+FASTSB_INLINE void multiply_words(SpreadWords x, std::uint32_t m, SpreadWords& high,
+                                  SpreadWords& low) {
+  const auto times_m = [m](Pairs v) FASTSB_LAMBDA {
 #if defined(__AVX512F__)
     return (Pairs)_mm512_maskz_mul_epu32(0xff, (__m512i)v, _mm512_set1_epi64(m));
 #elif defined(__AVX2__)
@@ -24,8 +41,7 @@ FASTSB_INLINE void multiply_words(Words x, std::uint32_t m, Words& high, Words& 
     return (v & 0xffffffffu) * m;
 #endif
   };
-  const Vec even = (Vec)times_m((Pairs)x), odd = (Vec)times_m((Pairs)x >> 32);
-  high = (Words)weave<1, 1>(even, odd), low = (Words)weave<1, 0>(even, odd);
+  low = {times_m(x.even), times_m(x.odd)}, high = {low.even >> 32, low.odd >> 32};
 }
 
 // The 4 * kLanes uniforms from element 4 * index on: the top 23 bits of each word, centred.
@@ -35,12 +51,14 @@ FASTSB_INLINE void uniform_block(std::uint64_t seed, Index sample, std::uint64_t
   const Words lanes = (Words)lane_numbers(), offset = (lanes & 3) * (kLanes / 4) + (lanes >> 2);
   const Words low = offset + static_cast<std::uint32_t>(index);
   const Words high = static_cast<std::uint32_t>(index >> 32) - (Words)(low < offset);
-  Words x[4] = {low, high, Words{} + static_cast<std::uint32_t>(sample), Words{}};
+  SpreadWords x[4] = {SpreadWords(low), SpreadWords(high),
+                      SpreadWords(Words{} + static_cast<std::uint32_t>(sample)),
+                      SpreadWords(Words{})};
   philox(seed, x, multiply_words);
   Vec u[4];
   FASTSB_UNROLL
   for (int i = 0; i < 4; ++i) {
-    u[i] = (__builtin_convertvector((Ints)(x[i] >> 9), Vec) + 0.5f) * 0x1p-23f;
+    u[i] = (__builtin_convertvector((Ints)(x[i].joined() >> 9), Vec) + 0.5f) * 0x1p-23f;
   }
   transpose_quads(u);
   FASTSB_UNROLL

@@ -16,7 +16,7 @@ inline __attribute__((always_inline)) void philox(std::uint64_t seed, Word (&x)[
     Word high0, low0, high1, low1;
     multiply(x[0], 0xD2511F53u, high0, low0);
     multiply(x[2], 0xCD9E8D57u, high1, low1);
-    x[0] = high1 ^ x[1] ^ key0, x[1] = low1, x[2] = high0 ^ x[3] ^ key1, x[3] = low0;
+    x[0] = x[1] ^ key0 ^ high1, x[1] = low1, x[2] = x[3] ^ key1 ^ high0, x[3] = low0;
   }
 }
 

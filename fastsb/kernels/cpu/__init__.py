@@ -10,6 +10,7 @@ from fastsb.kernels.cpu._lwta import (
     gated_weights_backward,
     kumaraswamy,
     kumaraswamy_backward,
+    pooled_conv,
     winners,
     winners_backward,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "kumaraswamy_backward",
     "mask_residual",
     "mask_residual_backward",
+    "pooled_conv",
     "reached",
     "recycle",
     "sgd",

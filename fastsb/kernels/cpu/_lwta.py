@@ -14,7 +14,7 @@ from fastsb.kernels._types import (
     NoOptions,
 )
 from fastsb.kernels.cpu._extension import native
-from fastsb.kernels.cpu._memory import address, empty
+from fastsb.kernels.cpu._memory import address, dense, empty
 
 
 def _temperature(value: Tensor) -> float:
@@ -154,3 +154,14 @@ def kumaraswamy_backward(
     arguments = *options, address(grad, 2 * size), grad_kl.item(), *_addresses(*grads)
     _on_sticks(native.kumaraswamy_backward, log_a, log_b, seed, *arguments)
     return grads
+
+
+def pooled_conv(x: Tensor, weight: Tensor, bias: Tensor | None, pairs: bool) -> Tensor:
+    x, weight, bias = x.movedim(1, -1).contiguous(), weight.contiguous(), dense(bias)
+    (images, height, width, channels), (filters, _, *kernel) = x.shape, weight.shape
+    out = empty(images, (height - kernel[0] + 1) // 2, (width - kernel[1] + 1) // 2, filters)
+    size = filters * channels * kernel[0] * kernel[1]
+    arrays = address(x, x.numel()), address(weight, size), address(bias, filters)
+    sizes = *x.shape, filters, *kernel
+    native.pooled_conv(*arrays, *sizes, pairs, out.data_ptr(), torch.get_num_threads())
+    return out.movedim(-1, 1)

@@ -1,0 +1,22 @@
+// Who wins a hard contest.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace fastsb::FASTSB_ISA {
+
+// Whether b beats the best so far. As in torch.argmax, the first NaN wins.
+FASTSB_INLINE Ints beats(Vec b, Vec best) { return ~(b <= best) & (best == best); }
+
+struct Swap {
+  static constexpr int lane(int i) { return i ^ 1; }
+};
+
+// The lanes that win against their neighbours.
+FASTSB_INLINE Ints wins_pair(Vec v) {
+  const Vec rival = shuffle<Swap>(v, v, LaneSequence{});
+  const Ints second = (lane_numbers() & 1) == 1;
+  return (second & beats(v, rival)) | ~(second | beats(rival, v));
+}
+
+}  // namespace fastsb::FASTSB_ISA
