@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import fastsb
+from fastsb.cli import _deployment
 from fastsb.kernels._selection import describe
 
 
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--seed", type=int, default=0, help="of the data and the fits (default: 0)")
     demo.set_defaults(run=_demo)
+    _deployment.add_commands(commands)
     return parser
 
 
@@ -61,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (OSError, ValueError, RuntimeError, FloatingPointError) as error:
+    except (OSError, ValueError, TypeError, RuntimeError, FloatingPointError, ImportError) as error:
         print(f"fastsb: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

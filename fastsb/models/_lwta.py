@@ -59,12 +59,15 @@ class Chain(nn.Module):
             f"{tuple(x.shape)}; a single row or channel needs its own axis"
         )
 
+    def _run(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         x = self._checked(x)
         if num_samples is None:
-            return self.layers(x)
+            return self._run(x)
         count = _checks.integer("num_samples", num_samples)
-        return torch.stack([self.layers(x) for _ in range(count)])
+        return torch.stack([self._run(x) for _ in range(count)])
 
 
 class LeNet300(Chain):

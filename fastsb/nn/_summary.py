@@ -9,6 +9,7 @@ from torch import nn
 from fastsb import _checks
 from fastsb.kernels import reference
 from fastsb.nn._adaptive import Adaptive
+from fastsb.nn._gated import Gated
 from fastsb.nn._sticks import KEPT_FROM
 
 _DRAWS = 2000
@@ -49,12 +50,39 @@ class StackSummary:
 
 
 @dataclass(frozen=True)
+class GatedSummary:
+    """One SB-LWTA layer.
+
+    Attributes:
+        name: Its path in the model.
+        live_blocks: The blocks with a gate that is more likely open than closed.
+        blocks: All its blocks.
+        live_weights: The expected number of weights behind open gates.
+        weights: All its weights.
+    """
+
+    name: str
+    live_blocks: int
+    blocks: int
+    live_weights: int
+    weights: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name or 'layer'}: {self.live_blocks} of {self.blocks} blocks, "
+            f"{self.live_weights:,} of {self.weights:,} weights"
+        )
+
+
+@dataclass(frozen=True)
 class Summary:
-    """A model's adaptive stacks, and its parameter counts with every other layer included."""
+    """A model's adaptive stacks and SB-LWTA layers, and its parameter counts with every other layer
+    included. A weight of an SB-LWTA layer counts once, without its variance and its gate."""
 
     stacks: tuple[StackSummary, ...]
     live_parameters: int
     parameters: int
+    gated: tuple[GatedSummary, ...] = ()
 
     @property
     def depth(self) -> int:
@@ -63,7 +91,7 @@ class Summary:
 
     def __str__(self) -> str:
         count = f"live parameters: {self.live_parameters:,} of {self.parameters:,}"
-        return "\n".join([*map(str, self.stacks), count])
+        return "\n".join([*map(str, self.stacks), *map(str, self.gated), count])
 
 
 def _summarise(name: str, stack: Adaptive) -> StackSummary:
@@ -82,9 +110,17 @@ def _summarise(name: str, stack: Adaptive) -> StackSummary:
     )
 
 
+def _summarise_gated(name: str, layer: Gated) -> GatedSummary:
+    p = layer.keep_probabilities().double().reshape(len(layer.log_a), -1)
+    weights = layer.weight.numel()
+    return GatedSummary(
+        name, int((p > 0.5).any(1).sum()), len(p), round(weights * float(p.mean())), weights
+    )
+
+
 @torch.no_grad()
 def summary(model: nn.Module) -> Summary:
-    """The depth posterior, keep rates and live parameters of each adaptive stack; print it."""
+    """What each adaptive stack and SB-LWTA layer has inferred about its size; print it."""
     _checks.module("model", model)
     stacks = tuple(
         _summarise(name, module)
@@ -93,4 +129,8 @@ def summary(model: nn.Module) -> Summary:
     )
     stored = sum(p.numel() for p in model.parameters())
     dropped = sum(stack.parameters - stack.live_parameters for stack in stacks)
-    return Summary(stacks, stored - dropped, stored)
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, Gated)}
+    gated = tuple(_summarise_gated(name, layer) for name, layer in layers.items())
+    stored -= sum(p.numel() for m in layers.values() for p in m.paces() if p is not m.weight)
+    dropped += sum(layer.weights - layer.live_weights for layer in gated)
+    return Summary(stacks, stored - dropped, stored, gated)

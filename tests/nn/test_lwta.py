@@ -172,6 +172,32 @@ def test_autocast_and_other_dtypes(options):
         assert fastsb.kl_loss(net, 1).dtype.itemsize >= 4
 
 
+def test_summary():
+    layer = LWTALinear(2, 6)
+    layer.gate_logits.data = torch.tensor([[1, 1], [0.4, 0.1], [0, 0.5 + 1e-3]]).logit()
+    shown = "layer: 2 of 3 blocks, 6 of 12 weights\nlive parameters: 12 of 18"
+    assert str(fastsb.summary(layer)) == shown
+
+
+def test_the_custom_ops():
+    def learned(*shape):
+        return torch.randn(shape, requires_grad=True)
+
+    posterior, noise = (
+        (learned(4, 3), learned(4, 3), learned(2, 3)),
+        (torch.tensor(0.6), torch.tensor(5)),
+    )
+    for name, arguments in {
+        "gated_weights": (*posterior, *noise, False),
+        "gated_kl": (*posterior, learned(2, 2), True),
+        "compete": (learned(5, 2, 3), *noise, True),
+        "winners": (learned(5, 2, 3),),
+        "kumaraswamy": (learned(3), learned(3), noise[1], 1.0),
+    }.items():
+        results = torch.library.opcheck(getattr(torch.ops.fastsb, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
 def test_a_layer_made_on_the_meta_device():
     layer = LWTALinear(3, 4, temperature=0.3, device="meta")
     layer.to_empty(device="cpu").reset_parameters()

@@ -1,0 +1,91 @@
+"""The commands `compress` and `export`."""
+
+import argparse
+import inspect
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fastsb
+from fastsb.compression import BudgetError, Report
+from fastsb.compression._onnx import compare_onnx
+from fastsb.datasets._arrays import read_pair
+
+_OPTIONS = {
+    "budget": (float, "how far the error may rise: 0.002 is 0.2 points, or 0.2%% of an RMSE"),
+    "max_kept": (float, "keep at most this share of the weights"),
+    "epochs": (int, "of fine-tuning"),
+    "batch_size": (int, "of fine-tuning"),
+    "lr": (float, "of fine-tuning"),
+    "input_dropout": (float, "the share of the inputs that fine-tuning drops"),
+    "seed": (int, "of fine-tuning"),
+}
+
+
+def _show(report: Report, as_json: bool) -> None:
+    print(
+        json.dumps({**asdict(report), "weights_kept": report.weights_kept}) if as_json else report
+    )
+
+
+def _check_output(output: Path, *inputs: Path | None) -> None:
+    if output.is_dir():
+        raise ValueError(f"-o must name a file, got the folder {output}")
+    if output.exists() and any(path and output.samefile(path) for path in inputs):
+        raise ValueError(f"-o must not be one of the inputs, got {output}; choose another name")
+
+
+def _compress(arguments: argparse.Namespace) -> None:
+    _check_output(arguments.output, arguments.model, arguments.validation, arguments.train)
+    model, validation = fastsb.load(arguments.model), read_pair(arguments.validation)
+    train = None if arguments.train is None else read_pair(arguments.train)
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    try:
+        small = fastsb.compress(model, validation, train=train, **options)
+    except BudgetError as error:
+        _show(error.model.report, arguments.json)
+        raise ValueError(f"{error}. Nothing was written") from error
+    fastsb.save(small, arguments.output)
+    _show(small.report, arguments.json)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    _check_output(arguments.output, arguments.model, arguments.validation)
+    model = fastsb.load(arguments.model)
+    pair = None if arguments.validation is None else read_pair(arguments.validation)
+    example = None if pair is None else pair[0]
+    if arguments.shape:
+        example = np.random.default_rng(0).normal(size=(9, *arguments.shape))
+    fastsb.export_onnx(model, arguments.output, example)
+    _show(compare_onnx(model, arguments.model, arguments.output, example, pair), arguments.json)
+
+
+def add_commands(commands: Any) -> None:
+    def command(name: str, summary: str, output: str, needs_rows: bool) -> Any:
+        parser = commands.add_parser(name, help=summary, description=summary)
+        parser.add_argument("model", type=Path, metavar="MODEL", help="a file from fastsb.save")
+        parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=output)
+        rows = "held-out arrays x and y, scaled as in training"
+        parser.add_argument(
+            "--validation", type=Path, required=needs_rows, metavar="NPZ", help=rows
+        )
+        parser.add_argument("--json", action="store_true", help="print the report as JSON")
+        return parser
+
+    summary = "prune a saved model within an accuracy budget, and pack its bits"
+    compress = command("compress", summary, "the model file to write", needs_rows=True)
+    compress.add_argument("--train", type=Path, metavar="NPZ", help="x and y to fine-tune on")
+    for name, (kind, meaning) in _OPTIONS.items():
+        default = inspect.signature(fastsb.compress).parameters[name].default
+        meaning += "" if default is None else " (default: %(default)s)"
+        flag = f"--{name.replace('_', '-')}"
+        compress.add_argument(flag, type=kind, default=default, metavar="N", help=meaning)
+    compress.set_defaults(run=_compress)
+
+    export = command("export", "write a saved model as ONNX", "the .onnx file", needs_rows=False)
+    shape = "of one input, such as 1 28 28, if neither the model nor --validation tells it"
+    export.add_argument("--shape", type=int, nargs="+", metavar="N", help=shape)
+    export.set_defaults(run=_export)

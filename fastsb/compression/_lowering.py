@@ -1,0 +1,181 @@
+"""Turns fastsb's layers into plain ones, without whatever scores below a threshold.
+
+A gate's score is its probability. A stack's layer scores its keep rate, and each unit a share of
+that by the size of its output.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb.compression._chain import layers_of
+from fastsb.compression._plain import Affine, Residual, Scale, Select, Spread, Winners
+from fastsb.nn import AdaptiveDepth, LWTAConv2d
+from fastsb.nn._adaptive import PackedStack
+from fastsb.nn._gated import Gated
+from fastsb.nn._units import Units
+
+_EPSILON = 1e-5  # of the stacks' batch norm
+UNPRUNED = -1.0  # the threshold that keeps even what has a score of zero
+
+
+def set_affine(layer: Any, weight: Tensor, bias: Tensor | None) -> Affine:
+    """Gives a linear or convolutional layer other parameters, of any size."""
+    layer.weight = nn.Parameter(weight.detach().clone())
+    layer.bias = None if bias is None else nn.Parameter(bias.detach().clone())
+    names = (
+        ("out_features", "in_features") if weight.dim() == 2 else ("out_channels", "in_channels")
+    )
+    for name, size in zip(names, weight.shape, strict=False):
+        setattr(layer, name, size)
+    return layer
+
+
+def _affine(weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+    if weight.dim() == 2:
+        return set_affine(nn.Linear(1, 1, device="meta"), weight, bias)
+    kernel: Any = tuple(weight.shape[2:])
+    return set_affine(nn.Conv2d(1, 1, kernel, *geometry, device="meta"), weight, bias)  # type: ignore[misc]
+
+
+def filled(module: Any, **tensors: Tensor) -> Any:
+    """The module, holding copies of `tensors` and on their device."""
+    for name, value in tensors.items():
+        getattr(module, name).data = value.detach().clone()
+    return module.to(next(iter(tensors.values())).device)
+
+
+def select(index: Tensor, dim: int) -> Select:
+    return filled(Select(len(index), dim), index=index)
+
+
+def _gated(layer: Gated, threshold: float | None) -> Iterator[nn.Module]:
+    p = layer.keep_probabilities()
+    p = torch.where(p < (layer.threshold if threshold is None else threshold), 0, p)
+    plain: Any
+    if not isinstance(layer, LWTAConv2d):
+        plain, norm = _affine(layer.weight * p, layer.bias), None
+    else:
+        geometry, norm = (layer.stride, layer.padding, layer.dilation), None
+        bias = None if layer.bias is None else layer.bias * p
+        if layer.norm:
+            plain = _affine(layer.weight * (p > 0)[:, None, None, None], None, *geometry)
+            stats = {"running_mean": layer.running_mean, "running_var": layer.running_var}
+            shift = torch.zeros_like(p) if bias is None else bias
+            norm = filled(nn.BatchNorm2d(len(p)), weight=layer.gain * p, bias=shift, **stats)
+        else:
+            plain = _affine(layer.weight * p[:, None, None, None], bias, *geometry)
+    plain.variance, plain.group = (2 * layer.log_std).exp(), layer.competitors
+    yield plain
+    if norm is not None:
+        yield norm
+    if layer.competitors > 1:
+        yield Winners(layer.competitors, layer._axis, layer.pooled)
+    elif layer.relu:
+        yield nn.ReLU()
+
+
+def _per_layer(units: Units, name: str) -> Any:
+    value = getattr(units, name)
+    return value if value is None or units.packed else value[None]
+
+
+def _unit_scores(units: Units) -> tuple[Tensor, Tensor]:
+    """Each layer's keep rate (L,), and each unit's score (L, M)."""
+    if units.norm:
+        size = torch.hypot(_per_layer(units, "gain"), _per_layer(units, "shift"))
+        size = size * (_per_layer(units, "running_count") > 0)
+    else:
+        size = _per_layer(units, "weight").flatten(2).norm(dim=2)
+        size = size if units.bias is None else torch.hypot(size, _per_layer(units, "bias"))
+    rates = torch.ones_like(size[:, 0])
+    if isinstance(units, PackedStack):
+        rates = units.sticks.keep_rates()[int(units.mask_input) :].to(size.dtype)
+    rates = rates if units.cutoff is None else torch.where(rates <= units.cutoff, 0, rates)
+    return rates, rates[:, None] * size / size.amax(1, keepdim=True).clamp(min=1e-30)
+
+
+def _kept(scores: Tensor, threshold: float | None) -> Tensor:
+    return (scores >= (threshold or 0)) & ((scores > 0) | (threshold == UNPRUNED))
+
+
+def _scale(gain: Tensor, shift: Tensor, dim: int) -> Scale:
+    return filled(Scale(len(gain), dim), gain=gain, shift=shift)
+
+
+def _units(units: Units, threshold: float | None) -> Iterator[nn.Module]:
+    weights, biases = _per_layer(units, "weight"), _per_layer(units, "bias")
+    dim, width = -1 if weights.dim() == 3 else -3, weights.shape[1]
+    if isinstance(units, PackedStack) and units.mask_input:
+        first = units.sticks.keep_rates()[0].to(weights.dtype).expand(width)
+        first = first if units.cutoff is None else torch.where(first <= units.cutoff, 0, first)
+        yield _scale(first, torch.zeros_like(first), dim)
+    for k, (rate, scores) in enumerate(zip(*_unit_scores(units), strict=True)):
+        kept = _kept(scores, threshold)
+        if not kept.any():
+            continue
+        gain, shift = rate.expand(width), torch.zeros_like(scores)
+        if units.norm:
+            own = (
+                _per_layer(units, n)[k] for n in ("gain", "shift", "running_mean", "running_var")
+            )
+            own_gain, own_shift, mean, var = own
+            gain = rate * own_gain * (var + _EPSILON).rsqrt() * (scores > 0)
+            shift = rate * own_shift * (scores > 0) - mean * gain
+        bias = None if biases is None else biases[k][kept]
+        branch = [_affine(weights[k][kept], bias, 1, weights.shape[-1] // 2)]
+        branch += [nn.LeakyReLU(units.negative_slope), _scale(gain[kept], shift[kept], dim)]
+        if not kept.all():
+            source = torch.where(kept, kept.cumsum(0) - 1, kept.sum())
+            branch.append(filled(Spread(width, dim), source=source))
+        yield Residual(branch)
+
+
+def _block_scores(stack: AdaptiveDepth) -> Tensor:
+    rates = stack.sticks.keep_rates()
+    return rates if stack.cutoff is None else torch.where(rates <= stack.cutoff, 0, rates)
+
+
+def _blocks(stack: AdaptiveDepth, threshold: float | None) -> Iterator[nn.Module]:
+    rates = _block_scores(stack)
+    for block, rate, kept in zip(stack.blocks, rates, _kept(rates, threshold), strict=True):
+        if kept:
+            gain = rate.expand(stack.features)
+            scale = _scale(gain, torch.zeros_like(gain), stack.feature_dim)
+            yield Residual([copy.deepcopy(block), scale])
+
+
+@torch.no_grad()
+def lower(model: nn.Module, threshold: float | None) -> list[nn.Module]:
+    """New layers in eval(). With no threshold they compute what `model` does in eval().
+
+    A layer that had a posterior carries its `variance`, and the `group` of rows that share gates.
+    """
+    layers: list[nn.Module] = []
+    for layer in layers_of(model):
+        if isinstance(layer, Gated):
+            layers += _gated(layer, threshold)
+        elif isinstance(layer, Units):
+            layers += _units(layer, threshold)
+        elif isinstance(layer, AdaptiveDepth):
+            layers += _blocks(layer, threshold)
+        elif not isinstance(layer, nn.Identity):
+            layers.append(copy.deepcopy(layer))
+    return [layer.eval() for layer in layers]
+
+
+@torch.no_grad()
+def thresholds(model: nn.Module) -> list[float]:
+    """In rising order, one for each distinct model that `lower` can give."""
+    scores = [torch.zeros(1)]
+    for layer in layers_of(model):
+        if isinstance(layer, Gated) and layer.gates:
+            scores.append(layer.gate_logits.sigmoid())
+        elif isinstance(layer, Units):
+            scores.append(_unit_scores(layer)[1])
+        elif isinstance(layer, AdaptiveDepth):
+            scores.append(_block_scores(layer))
+    return torch.cat([values.flatten().float().cpu() for values in scores]).unique().tolist()

@@ -1,0 +1,147 @@
+"""Model files: safetensors with a JSON header. See docs/model-file.md."""
+
+import hashlib
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb._files import write_atomically
+from fastsb.compression import _architecture, _floats
+from fastsb.compression._plain import format_of, set_format
+
+_KEY, _VERSION = "fastsb.model", 1
+_REMEDY = "copy or save it again"
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=lambda number: number.item())
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(_as_json([header["model"], header["packed"]]).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def _narrowed(values: Tensor) -> Tensor:
+    small = values.dtype is torch.int64 and bool((values.abs() < 2**15).all())
+    return values.short() if small else values
+
+
+def _check_state(model: nn.Module, state: dict[str, Tensor]) -> None:
+    expected = model.state_dict()
+    for name in sorted(expected.keys() | state.keys()):
+        shapes = [
+            tuple(part[name].shape) if name in part else "absent" for part in (expected, state)
+        ]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"{name} must be {shapes[0]}, and is {shapes[1]}")
+
+
+def serialise(model: nn.Module) -> bytes:
+    from safetensors.torch import save
+
+    state: dict[str, Tensor] = {}
+    header: dict[str, Any] = {"version": _VERSION, "packed": {}}
+    header["model"] = json.loads(_as_json(_architecture.describe(model, state)))
+    try:
+        _check_state(_architecture.build(header["model"]), state)
+        if any(value.is_meta for value in state.values()):
+            raise ValueError("it is on the meta device")
+    except ValueError as error:
+        raise ValueError(
+            f"the model could not be rebuilt from its file ({error}); give each layer just the "
+            "tensors that its constructor makes, for example with torch.nn.utils.prune.remove"
+        ) from error
+    forms = {m.weight.data_ptr(): form for m in model.modules() if (form := format_of(m))}  # type: ignore[operator]
+    tensors = {}
+    for name, value in state.items():
+        form = forms.get(value.data_ptr()) if value.dtype is torch.float32 else None
+        # Weights that were trained further no longer fit their format, and are stored whole.
+        if form and value.isfinite().all() and torch.equal(_floats.quantise(value, form), value):
+            header["packed"][name] = list(form)
+            tensors[f"{name}.index"], tensors[f"{name}.codes"] = _floats.pack(value, form)
+        else:
+            tensors[name] = _narrowed(value.cpu()).clone(memory_format=torch.contiguous_format)
+    header["checksum"] = _checksum(header, tensors)
+    return save(tensors, {_KEY: _as_json(header)})
+
+
+def _parse(data: bytes, source: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load
+
+    if data[8:9] != b"{":
+        pickled = data.startswith((b"PK", b"\x80"))
+        hint = "it looks like a pickle, which fastsb never loads" if pickled else "see fastsb.save"
+        raise ValueError(f"{source} is not a fastsb model file; {hint}")
+    try:
+        tensors = load(data)
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
+        header = json.loads(metadata[_KEY]) if _KEY in (metadata or {}) else None
+        newer = header is not None and header["version"] > _VERSION
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{source} is truncated or damaged ({error}); {_REMEDY}") from error
+    if header is None:
+        training = "fastsb.checkpoint" in (metadata or {})
+        kind = "a training checkpoint, for fit" if training else "another program's safetensors"
+        raise ValueError(f"{source} is not a fastsb model file, but {kind}; see fastsb.save")
+    if newer:
+        raise ValueError(
+            f"{source} has model format {header['version']}, and this fastsb reads up to "
+            f"{_VERSION}; upgrade fastsb"
+        )
+    return header, tensors
+
+
+def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+    if header["checksum"] != _checksum(header, tensors):
+        raise ValueError("its checksum is wrong")
+    model = _architecture.build(header["model"])
+    expected = model.state_dict()
+    for name, fields in header["packed"].items():
+        form, parts = (
+            _floats.Format(*fields),
+            (tensors.pop(f"{name}.{p}") for p in ("index", "codes")),
+        )
+        tensors[name] = _floats.unpack(next(parts), next(parts), expected[name].shape, form)
+        set_format(model.get_submodule(name.rpartition(".")[0]), form)
+    _check_state(model, tensors)
+    state = {n: t.long() if t.dtype is torch.int16 else t.clone() for n, t in tensors.items()}
+    model.load_state_dict(state, assign=True)
+    return model.cpu().eval()
+
+
+def deserialise(data: bytes, source: object = "the data") -> nn.Module:
+    header, tensors = _parse(data, source)
+    damage = (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError, zlib.error)
+    try:
+        return _assemble(header, tensors)
+    except damage as error:
+        raise ValueError(f"{source} cannot be loaded ({error}); {_REMEDY}") from error
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes the model's architecture and weights to one file, atomically and without pickle.
+
+    It takes fastsb's models and layers, compressed or not, and torch's common layers. A class of
+    your own is stored as the nn.Sequential that its `forward` amounts to, if there is one.
+    """
+    _checks.module("model", model)
+    write_atomically(path, serialise(model))
+
+
+def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> nn.Module:
+    """The model that `save` wrote, in eval(). Nothing in the file is run as code.
+
+    Raises:
+        ValueError: If the file is truncated, damaged, foreign or from a newer fastsb.
+    """
+    return deserialise(Path(path).read_bytes(), path).to(device)

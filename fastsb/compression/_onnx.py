@@ -1,0 +1,138 @@
+"""ONNX export, checked in onnxruntime."""
+
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb._files import write_atomically
+from fastsb.compression._chain import NotAChainError, layers_of, unwrapped
+from fastsb.compression._lowering import lower
+from fastsb.compression._report import Measures, Report, describe_layers
+from fastsb.compression._scoring import Predictor, Rows, latencies
+from fastsb.compression._shrinking import for_inference, shrink
+from fastsb.training._data import as_inputs
+
+_OPSET, _CHECKED_ROWS, _TOLERANCE = 18, 9, 1e-3
+
+
+def _session(data: bytes) -> Predictor:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
+
+
+def _example(model: nn.Module, example: Any) -> Tensor:
+    """Several rows, so that no size is taken for a constant."""
+    if example is not None:
+        x = as_inputs("example", example, model)
+        _checks.integer("the number of rows in example", len(x))
+        return x[torch.arange(_CHECKED_ROWS) % len(x)].contiguous()
+    shape = getattr(model, "row_shape", None)
+    with suppress(NotAChainError, IndexError):
+        width = getattr(layers_of(model)[0], "in_features", None)
+        shape = shape or (None if width is None else (width,))
+    if shape is None:
+        raise ValueError(
+            f"the shape of the input cannot be read from a {type(model).__name__}; pass an "
+            "example batch"
+        )
+    return torch.randn(_CHECKED_ROWS, *shape, generator=torch.Generator().manual_seed(0))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns about its own internals, and about packages that it does not need."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _graph(model: nn.Module, x: Tensor) -> bytes:
+    with _quietly():
+        program: Any = torch.onnx.export(
+            nn.Sequential(model).eval(),
+            (x,),
+            input_names=["input"],
+            output_names=["output"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    proto = program.model_proto
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        part.ClearField("metadata_props")  # stack traces, with the paths of this machine
+    return proto.SerializeToString()
+
+
+def _verify(run: Predictor, x: Tensor, expected: Tensor) -> None:
+    """By the median row: rounding may change the winner of a close contest in any one."""
+    alone = torch.cat([run(row) for row in x.split(1)])
+    for got in (run(x), alone):
+        gap = float((got - expected).abs().reshape(len(x), -1).amax(1).median())
+        if not gap <= _TOLERANCE * float(expected.abs().max()):
+            raise RuntimeError(
+                f"onnxruntime's outputs differ from the model's by {gap:g}, so nothing was "
+                "written; the model must treat each row alone, and not be random in eval()"
+            )
+
+
+def export_onnx(model: nn.Module, path: str | os.PathLike[str], example: Any = None) -> None:
+    """Writes what `model` computes in eval() as standard ONNX operators, for any batch size.
+
+    `example` is a batch of inputs. It is needed unless the model knows its input's shape, as a
+    compressed one does. The graph maps "input" to "output", and is compared with the model in
+    onnxruntime before the file is written. Install `fastsb[onnx]` for this.
+    """
+    _checks.module("model", model)
+    try:
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise ImportError(f"ONNX export needs {error.name}; pip install 'fastsb[onnx]'") from error
+    model = copy.deepcopy(unwrapped(model)).float().cpu().eval()
+    x = _example(model, example)
+    with torch.no_grad():
+        expected = model(x.clone())
+    _checks.floating("the model's output", expected)
+    with suppress(NotAChainError):
+        model = nn.Sequential(*for_inference(shrink(lower(model, None), x[:1]), x[:1]))
+    data = _graph(model, x)
+    _verify(_session(data), x, expected)
+    write_atomically(path, data)
+
+
+def compare_onnx(model: nn.Module, source: Path, target: Path, example: Any, pair: Any) -> Report:
+    """A loaded model against its export. `pair` is (x, y) to score both on, or None."""
+    runs: list[Predictor] = [model, _session(target.read_bytes())]
+    rows = None if pair is None else Rows("validation", pair, model)
+    times = latencies(runs, _example(model, example) if rows is None else rows.x)
+    layers = describe_layers(nn.Sequential(*lower(model, None)))
+    weights, layers = (
+        sum(layer.weights for layer in layers),
+        tuple(replace(layer, bits=32, precision=23) for layer in layers),
+    )
+    measures = []
+    for run, path, latency in zip(runs, (source, target), times, strict=True):
+        error, _, ece = (None, None, None) if rows is None else rows.score(run)
+        measures.append(Measures(error, ece, weights, path.stat().st_size, latency))
+    return Report(measures[0], measures[1], layers)

@@ -1,0 +1,150 @@
+"""The deterministic modules that a compressed model holds, besides torch's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb.compression._floats import Format
+from fastsb.functional._pooled_conv import pooled_conv
+from fastsb.models._lwta import Chain
+
+Affine = nn.Linear | nn.Conv2d
+
+
+class CompressedModel(Chain):
+    """What `fastsb.compress` returns: plain `layers`, with no posterior left in them.
+
+    `report` says what compression did. It is None for a model that was loaded from a file.
+    """
+
+    def __init__(self, row_shape: tuple[int, ...], layers: list[nn.Module]) -> None:
+        super().__init__(row_shape, layers)
+        self.report: Any = None
+
+    def _run(self, x: Tensor) -> Tensor:
+        layers, i = list(self.layers), 0
+        while i < len(layers):
+            fused = _in_one_pass(x, *layers[i : i + 3]) if i + 3 <= len(layers) else None
+            x, i = (layers[i](x), i + 1) if fused is None else (fused, i + 3)
+        return x
+
+
+def _in_one_pass(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tensor | None:
+    """The output of three layers, if they are what the fused kernel computes."""
+    if type(conv) is not nn.Conv2d or type(pool) is not nn.MaxPool2d:
+        return None
+    pairs = isinstance(activation, Winners) and activation.competitors == 2
+    fits = (
+        ((pairs and not activation.pooled and activation.dim == -3) or type(activation) is nn.ReLU)
+        and (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
+        and (conv.padding_mode == "zeros" and not isinstance(conv.padding, str))
+        and (pool.kernel_size in (2, (2, 2)) and pool.stride in (2, (2, 2)))
+        and (pool.padding, pool.dilation, pool.ceil_mode) == (0, 1, False)
+        and not any(m._forward_hooks or m._forward_pre_hooks for m in (conv, activation, pool))
+    )
+    padding: Any = conv.padding
+    return pooled_conv(x, conv.weight, conv.bias, padding, pairs) if fits else None
+
+
+def affine_layers(model: nn.Module) -> list[Affine]:
+    return [module for module in model.modules() if type(module) in (nn.Linear, nn.Conv2d)]  # type: ignore[misc]
+
+
+def format_of(layer: nn.Module) -> Format | None:
+    """The format that the layer's weights were rounded to. It is a plain tuple on the layer, so
+    that copies keep it."""
+    fields = getattr(layer, "weight_format", None)
+    return None if fields is None else Format(*fields)
+
+
+def set_format(layer: Any, form: Format) -> None:
+    layer.weight_format = tuple(form)
+
+
+class Winners(nn.Module):
+    def __init__(self, competitors: int, dim: int, pooled: bool) -> None:
+        super().__init__()
+        self.competitors, self.dim, self.pooled = competitors, dim, pooled
+
+    def forward(self, h: Tensor) -> Tensor:
+        return SF.winners(h, self.competitors, dim=self.dim, pooled=self.pooled)
+
+    def extra_repr(self) -> str:
+        return f"competitors={self.competitors}{', pooled=True' * self.pooled}"
+
+
+class Select(nn.Module):
+    """Keeps `kept` of the features, on axis `dim`."""
+
+    index: Tensor
+
+    def __init__(self, kept: int, dim: int) -> None:
+        super().__init__()
+        self.kept, self.dim = kept, dim
+        self.register_buffer("index", torch.zeros(kept, dtype=torch.int64))
+
+    def forward(self, h: Tensor) -> Tensor:
+        if self.dim == -1 and not torch.compiler.is_exporting():  # the quicker of the two here
+            return h.gather(-1, self.index.expand(*h.shape[:-1], -1))
+        return h.index_select(self.dim, self.index)
+
+    def extra_repr(self) -> str:
+        return f"kept={self.kept}"
+
+
+class ResponseNorm(nn.Module):
+    """`nn.LocalResponseNorm` over the channels that are left, each at its original position."""
+
+    positions: Tensor
+
+    def __init__(self, channels: int, size: int, alpha: float, beta: float, k: float) -> None:
+        super().__init__()
+        self.channels, self.size, self.alpha, self.beta, self.k = channels, size, alpha, beta, k
+        self.register_buffer("positions", torch.arange(channels))
+
+    def forward(self, h: Tensor) -> Tensor:
+        apart = self.positions - self.positions[:, None]
+        near = (apart >= -(self.size // 2)) & (apart <= (self.size - 1) // 2)
+        energy = F.conv2d(h * h, near.to(h.dtype)[:, :, None, None])
+        return h * (energy * (self.alpha / self.size) + self.k).pow(-self.beta)
+
+
+class Scale(nn.Module):
+    """h * gain + shift along axis `dim`."""
+
+    def __init__(self, features: int, dim: int) -> None:
+        super().__init__()
+        self.features, self.dim = features, dim
+        self.gain = nn.Parameter(torch.ones(features))
+        self.shift = nn.Parameter(torch.zeros(features))
+
+    def forward(self, h: Tensor) -> Tensor:
+        shape = -1, *[1] * (h.dim() - 1 - self.dim % h.dim())
+        return h * self.gain.view(shape) + self.shift.view(shape)
+
+
+class Spread(nn.Module):
+    """Undoes a `Select`: output i is input `source[i]`, or zero where that is past the end."""
+
+    source: Tensor
+
+    def __init__(self, features: int, dim: int) -> None:
+        super().__init__()
+        self.features, self.dim = features, dim
+        self.register_buffer("source", torch.zeros(features, dtype=torch.int64))
+
+    def forward(self, h: Tensor) -> Tensor:
+        return F.pad(h, (0, 0) * (-1 - self.dim) + (0, 1)).index_select(self.dim, self.source)
+
+
+class Residual(nn.Module):
+    def __init__(self, branch: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*branch)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return h + self.branch(h)

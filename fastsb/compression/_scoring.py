@@ -1,0 +1,93 @@
+"""A model's error on held-out rows, and its latency."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb._metrics import class_scores
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood
+from fastsb.training._data import as_inputs, as_tensor
+from fastsb.training._likelihoods import Likelihood
+
+Predictor = Callable[[Tensor], Tensor]
+LATENCY_ROWS = (1, 256)
+_CHUNK = 256
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 200, 0.5
+
+
+class Score(NamedTuple):
+    """Ordered by error, and then by loss."""
+
+    error: float  # the share of wrong classes, or the RMSE
+    loss: float
+    ece: float | None
+
+
+class Rows:
+    """Checked inputs and targets for `model`, which is in eval(). Its outputs decide the task."""
+
+    def __init__(self, name: str, pair: Any, model: nn.Module) -> None:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"{name} must be a pair (x, y), got {type(pair).__name__}")
+        self.x, y = as_inputs(f"{name} x", pair[0], model), as_tensor(f"{name} y", pair[1])
+        if len(y) != len(self.x) or len(y) == 0:
+            raise ValueError(
+                f"{name} x and y must have the same number of rows, at least 1; got {len(self.x)} "
+                f"and {len(y)}"
+            )
+        try:
+            with torch.no_grad():
+                out = model(self.x[:2].clone())
+        except RuntimeError as error:
+            raise ValueError(
+                f"{name} x of shape {tuple(self.x.shape)} does not fit the model ({error})"
+            ) from error
+        _checks.floating("the model's output", out)
+        self.classes = out.shape[1:] not in ((1,), y.shape[1:])
+        if not self.classes and not y.is_floating_point():
+            raise TypeError(
+                f"{name} y must be floating-point for a regression, got {y.dtype}; convert it, or "
+                "give a classifier one output for each class"
+            )
+        self.y = self.likelihood(1.0)._targets(f"{name} y", y, out[None])
+
+    def likelihood(self, rmse: float) -> Likelihood:
+        return CategoricalLikelihood() if self.classes else GaussianLikelihood(max(rmse, 1e-6))
+
+    @torch.no_grad()
+    def score(self, model: Predictor) -> Score:
+        out = torch.cat([model(x.clone()) for x in self.x.split(_CHUNK)]).to(self.y.device)
+        if not bool(out.isfinite().all()):
+            return Score(math.inf, math.inf, None)
+        if self.classes:
+            error, log_likelihood, ece = class_scores(out.log_softmax(1).cpu(), self.y.cpu())
+            return Score(error, -log_likelihood, ece)
+        rmse = float((out - self.y).double().square().mean().sqrt())
+        return Score(rmse, rmse, None)
+
+
+@torch.no_grad()
+def latencies(models: Sequence[Predictor], x: Tensor) -> list[dict[int, float]]:
+    """Each model's median milliseconds for each batch size. They take turns, so that all see the
+    same drift of the machine, and each timed call follows an untimed one."""
+    results: list[dict[int, float]] = [{} for _ in models]
+    for rows in LATENCY_ROWS:
+        batch = x[torch.arange(rows) % len(x)].cpu()
+        seconds: list[list[float]] = [[] for _ in models]
+        for done in range(1, _MOST_ROUNDS + 1):
+            for model, own in zip(models, seconds, strict=True):
+                model(batch)
+                start = time.perf_counter()
+                model(batch)
+                own.append(time.perf_counter() - start)
+            if done >= _LEAST_ROUNDS and 2 * sum(map(sum, seconds)) > _SECONDS:
+                break
+        for result, own in zip(results, seconds, strict=True):
+            result[rows] = 1e3 * statistics.median(own)
+    return results

@@ -1,0 +1,160 @@
+"""Takes dead blocks, filters and inputs out of the tensors of plain layers. Outputs do not change.
+
+A block is dead if the next layer reads none of it. One with no weights gives a constant, which
+moves into the next layer's bias, and is then dead too.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb.compression._lowering import filled, select, set_affine
+from fastsb.compression._plain import ResponseNorm, Winners
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+_ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout)
+_POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Dropout2d)
+# What may stand between two layers: each keeps the channels apart, or mixes them in a known way.
+_BETWEEN = (*_ELEMENTWISE, *_POOLS, *_NORMS, Winners, ResponseNorm, nn.Flatten)
+
+
+def _inputs(layers: list[nn.Module], row: Tensor) -> list[Tensor]:
+    """What each layer receives, and then the output."""
+    values = [row]
+    for layer in layers:
+        values.append(layer(values[-1].clone()))
+    return values
+
+
+def _is_affine(layer: Any) -> bool:
+    return type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+
+
+def _keep(layer: Any, axis: int, kept: Tensor) -> None:
+    at = (slice(None),) * axis + (kept,)
+    bias = layer.bias if axis or layer.bias is None else layer.bias[kept]
+    set_affine(layer, layer.weight[at], bias)
+    if hasattr(layer, "variance"):
+        layer.variance = layer.variance[at]
+
+
+def _keep_channels(layer: Any, kept: Tensor) -> None:
+    if isinstance(layer, ResponseNorm):
+        layer.positions, layer.channels = layer.positions[kept], int(kept.sum())
+    elif isinstance(layer, _NORMS):
+        layer.num_features = int(kept.sum())
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            if (value := getattr(layer, name)) is not None:
+                setattr(layer, name, nn.Parameter(value[kept]) if "_" not in name else value[kept])
+
+
+def _absorb(second: Any, constant: Tensor, arriving: Tensor) -> None:
+    """Moves the constant channels of `arriving` (channels, pixels) into the bias, where exact."""
+    weight = second.weight.reshape(len(second.weight), len(constant), -1)
+    if isinstance(second, nn.Conv2d):
+        padded = second.padding not in ((0, 0), "valid") and second.padding_mode == "zeros"
+        constant = constant & (arriving == (0 if padded else arriving[:, :1])).all(1)
+        arriving = arriving[:, :1]
+    shift = (weight * arriving)[:, constant].sum((1, 2))
+    bias = second.bias
+    if shift.any():
+        bias = shift if bias is None else bias + shift
+    set_affine(second, (weight * ~constant[:, None]).reshape(second.weight.shape), bias)
+
+
+def _prune_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
+    """Drops the dead blocks between layers[0] and layers[-1], and says whether there were any."""
+    first, *between, second = layers
+    channels, block = len(first.weight), 1
+    mixed = torch.zeros(channels, dtype=torch.bool, device=first.weight.device)
+    empty = ~first.weight.flatten(1).any(1)
+    for layer, h in zip(between, inputs[1:], strict=False):
+        if isinstance(layer, Winners):
+            block *= layer.competitors
+            empty = empty.view(-1, block).all(1).repeat_interleave(block)
+        elif isinstance(layer, ResponseNorm):  # only a channel of zeros leaves the others alone
+            mixed |= ~empty | h.reshape(channels, -1).any(1)
+    _absorb(second, empty & ~mixed, inputs[-1].reshape(channels, -1))
+    read = second.weight.reshape(len(second.weight), channels, -1).any(2).any(0) | mixed
+    live = read.view(-1, block).any(1)
+    live[0] |= ~live.any()  # torch and ONNX refuse some empty tensors
+    kept = live.repeat_interleave(block)
+    if kept.all():
+        return False
+    _keep(first, 0, kept)
+    for layer in between:
+        _keep_channels(layer, kept)
+    _keep(second, 1, kept.repeat_interleave(second.weight.shape[1] // channels))
+    return True
+
+
+def _is_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
+    """Whether the first layer's units stay on axis 1, in order, all the way to the last layer."""
+    first, *between, second = layers
+    if inputs[0].dim() != first.weight.dim() or inputs[-1].dim() != second.weight.dim():
+        return False
+    for layer, h in zip(between, inputs[1:], strict=False):
+        if type(layer) not in _BETWEEN or h.dim() not in (2, 4):
+            return False
+        if isinstance(layer, (*_NORMS, Winners)) and h.shape[1] != len(first.weight):
+            return False
+    return True
+
+
+def _by_position(layer: Any, h: Tensor) -> nn.Module:
+    if type(layer) is not nn.LocalResponseNorm or h.dim() != 4:
+        return layer
+    norm = ResponseNorm(h.shape[1], layer.size, layer.alpha, layer.beta, layer.k)
+    return filled(norm, positions=torch.arange(h.shape[1], device=h.device)).eval()
+
+
+@torch.no_grad()
+def shrink(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
+    """Uses up `layers`, which are in eval(). `row` is a batch of one input, of any values."""
+    inputs = _inputs(layers, row)
+    layers = [_by_position(layer, h) for layer, h in zip(layers, inputs, strict=False)]
+    affine = [i for i, layer in enumerate(layers) if _is_affine(layer)]
+    spans = [slice(i, j + 1) for i, j in pairwise(affine)]
+    spans = [span for span in spans if _is_pair(layers[span], inputs[span])]
+    changed = True
+    while changed:
+        changed = False
+        for span in spans:
+            if _prune_pair(layers[span], inputs[span]):
+                changed, inputs = True, _inputs(layers, row)
+    result: list[nn.Module] = []
+    for layer in layers:
+        if type(layer) is nn.Linear:
+            read = layer.weight.any(0)
+            read[0] |= ~read.any()
+            if not read.all():
+                _keep(layer, 1, read)
+                result.append(select(read.nonzero()[:, 0], -1).eval())
+        result.append(layer)
+    return result
+
+
+@torch.no_grad()
+def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
+    """Drops dropout, and folds each batch norm into an affine layer right before it."""
+    result: list[Any] = []
+    for layer, h in zip(layers, _inputs(layers, row), strict=False):
+        before = result[-1] if result else None
+        if isinstance(layer, nn.Dropout | nn.Dropout2d):
+            continue
+        fixed = isinstance(layer, _NORMS) and layer.running_var is not None
+        if not (fixed and before is not None and _is_affine(before)) or (
+            h.dim() != before.weight.dim()
+        ):
+            result.append(layer)
+            continue
+        norm: Any = layer
+        gain = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+        bias = ((0 if before.bias is None else before.bias) - norm.running_mean) * gain
+        gain = gain.view(-1, *[1] * (h.dim() - 1))
+        set_affine(before, before.weight * gain, bias + (norm.bias if norm.affine else 0))
+        if hasattr(before, "variance"):
+            before.variance = before.variance * gain**2
+    return result
