@@ -245,10 +245,10 @@ void bind_gated(py::module_& m) {
       });
   def_on_weights(
       m, "gated_kl_backward",
-      +[](W w, A prior, bool weighted, float grad, A mean, A log_std, A logits, A grad_prior,
+      +[](W w, A prior, bool weighted, float grad, A mean, A log_std, A logits, A grad_prior, A kl,
           int threads) {
         kernels().gated_kl_backward(w, prior, weighted, grad, {mean, log_std, logits}, grad_prior,
-                                    threads);
+                                    kl, threads);
       });
   m.def(
       "kumaraswamy_forward",

@@ -69,10 +69,12 @@ void gated_weights_forward(const GatedWeights& w, const GateNoise& noise, float*
     for (Index row = 0; row < w.rows; ++row) {
       const Index at = offset(w, k, row, j);
       const float *mean = w.mean + at, *log_std = w.log_std + at;
-      for_normals(noise.seed, 1, at, n, [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
-        const Vec weight = fma(exp(load(log_std + i, left)), normal, load(mean + i, left));
-        store(out + at + i, weight * load(z + i), left);
-      });
+      for_normals(noise.seed, 1, at, n, {w.mean, w.log_std, out},
+                  [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
+                    const Vec weight =
+                        fma(exp(load(log_std + i, left)), normal, load(mean + i, left));
+                    store(out + at + i, weight * load(z + i), left);
+                  });
     }
   });
 }
@@ -87,13 +89,14 @@ void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const
     for (Index row = 0; row < w.rows; ++row) {
       const Index at = offset(w, k, row, j);
       const float *mean = w.mean + at, *log_std = w.log_std + at;
-      for_normals(noise.seed, 1, at, n, [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
-        const Vec spread = exp(load(log_std + i, left)) * normal;
-        const Vec g = load(grad_out + at + i, left), gated = g * load(z + i);
-        store(grads.mean + at + i, gated, left);
-        store(grads.log_std + at + i, gated * spread, left);
-        store(grad_z + i, fma(g, load(mean + i, left) + spread, load(grad_z + i)));
-      });
+      for_normals(noise.seed, 1, at, n, {w.mean, w.log_std, grad_out, grads.mean, grads.log_std},
+                  [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
+                    const Vec spread = exp(load(log_std + i, left)) * normal;
+                    const Vec g = load(grad_out + at + i, left), gated = g * load(z + i);
+                    store(grads.mean + at + i, gated, left);
+                    store(grads.log_std + at + i, gated * spread, left);
+                    store(grad_z + i, fma(g, load(mean + i, left) + spread, load(grad_z + i)));
+                  });
     }
     if (w.gates == 1) {
       double total = 0;
@@ -141,9 +144,16 @@ void gated_kl_forward(const GatedWeights& w, const float* prior, bool weighted, 
 
 // A logit's gradient is p (1 - p) (logit - logit pi + the KL of its weights, if weighted).
 void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted, float grad,
-                       const GatedGrads& grads, float* grad_prior, int threads) {
-  std::vector<double> open(w.blocks), closed(w.blocks), block_kl(w.blocks);
+                       const GatedGrads& grads, float* grad_prior, float* kl, int threads) {
+  struct Sums {
+    double open, closed, weights, rest;  // p, 1 - p, the weights' KL, and the other terms of the KL
+  };
+  std::vector<Sums> sums(w.blocks);
   const auto prior_logit = [&](Index k) { return prior[k] - prior[w.blocks + k]; };
+  const bool gated = weighted && w.gates, adds = kl;
+  const auto emit = [adds](float* target, Vec value, Index left) FASTSB_LAMBDA {
+    store(target, adds ? load(target, left) + value : value, left);
+  };
   for_runs(w, threads, [&](Index k, Index j, Index n) {
     alignas(64) float on[kRun], off[kRun], terms[kRun];
     for (Index i = 0; w.gates && i < n; i += kLanes) {
@@ -151,33 +161,48 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       store(on + i, odds.on()), store(off + i, odds.off());
     }
     std::fill_n(terms, round_up(n, kLanes), 0.0f);
-    const bool gated = weighted && w.gates;
     for (Index row = 0; row < w.rows; ++row) {
       const Index at = offset(w, k, row, j);
+      const float *means = w.mean + at, *log_std = w.log_std + at;
+      float *grad_mean = grads.mean + at, *grad_log_std = grads.log_std + at;
       for (Index i = 0; i < n; i += kLanes) {
-        const Vec mean = load(w.mean + at + i, n - i), s = load(w.log_std + at + i, n - i);
+        const Vec mean = load(means + i, n - i), s = load(log_std + i, n - i);
         const Vec variance = exp(s + s), scale = gated ? load(on + i) * grad : splat(grad);
-        store(grads.mean + at + i, scale * mean, n - i);
-        store(grads.log_std + at + i, scale * (variance - 1.0f), n - i);
-        if (gated) store(terms + i, load(terms + i) + weight_kl(mean, s, variance));
+        emit(grad_mean + i, scale * mean, n - i);
+        emit(grad_log_std + i, scale * (variance - 1.0f), n - i);
+        store(terms + i, load(terms + i) + weight_kl(mean, s, variance));
       }
     }
-    if (w.gates == 1) block_kl[k] += total(terms, n);
+    Sums& own = sums[k];
+    if (w.gates <= 1 || !gated) own.weights += total(terms, n);
     if (w.gates <= 1) return;
-    open[k] += total(on, n), closed[k] += total(off, n);
+    own.open += total(on, n), own.closed += total(off, n);
     for (Index i = 0; i < n; i += kLanes) {
-      const Vec pull = logits_at(w, k, j + i, n - i) - prior_logit(k) + load(terms + i);
-      store(grads.logits + k * w.gates + j + i, load(on + i) * load(off + i) * pull * grad, n - i);
+      const Vec logit = logits_at(w, k, j + i, n - i), weights = gated ? load(terms + i) : Vec{};
+      const Vec p = load(on + i), q = load(off + i);
+      const Vec pull = logit - prior_logit(k) + weights;
+      emit(grads.logits + k * w.gates + j + i, p * q * pull * grad, n - i);
+      if (!adds) continue;
+      const Vec entropy = abs(logit) * (p > q ? q : p) - log(p > q ? p : q);
+      store(terms + i, fma(p, weights, -entropy));
     }
+    if (adds) own.rest += total(terms, n);
   });
+  double all = 0;
   for (Index k = 0; k < w.blocks; ++k) {
+    Sums& own = sums[k];
     if (w.gates == 1) {
-      const Odds odds(splat(w.logits[k]));
-      open[k] = odds.on()[0], closed[k] = odds.off()[0];
-      grads.logits[k] = open[k] * closed[k] * (w.logits[k] - prior_logit(k) + block_kl[k]) * grad;
+      const Vec logit = splat(w.logits[k]);
+      const Odds odds(logit);
+      own.open = odds.on()[0], own.closed = odds.off()[0], own.rest = -odds.entropy(logit)[0];
+      const double pull = w.logits[k] - prior_logit(k) + (gated ? own.weights : 0);
+      emit(grads.logits + k, splat(own.open * own.closed * pull * grad), 1);
+      if (gated) own.weights *= own.open;
     }
-    grad_prior[k] = -grad * open[k], grad_prior[w.blocks + k] = -grad * closed[k];
+    grad_prior[k] = -grad * own.open, grad_prior[w.blocks + k] = -grad * own.closed;
+    all += own.weights + own.rest - own.open * prior[k] - own.closed * prior[w.blocks + k];
   }
+  if (kl) *kl = static_cast<float>(all);
 }
 
 }  // namespace fastsb::FASTSB_ISA

@@ -85,13 +85,18 @@ FASTSB_INLINE void for_uniforms(std::uint64_t seed, Index sample, Index first, I
 
 // As for_uniforms, with each uniform turned into a standard normal by the inverse CDF. Short loops
 // over a buffer let the processor overlap several vectors' chains of dependent operations.
-template <class Body>
-FASTSB_INLINE void for_normals(std::uint64_t seed, Index sample, Index first, Index n, Body body) {
+// Meanwhile the same elements of `arrays`, which the body will use, are fetched from memory.
+template <int N, class Body>
+FASTSB_INLINE void for_normals(std::uint64_t seed, Index sample, Index first, Index n,
+                               const float* const (&arrays)[N], Body body) {
   constexpr Index kBatch = 512;
   alignas(64) float x[kBatch], w[kBatch];
   for (Index begin = 0; begin < n; begin += kBatch) {
     const Index count = std::min(kBatch, n - begin);
     for_uniforms(seed, sample, first + begin, count, [&](Index i, Vec u, Index) FASTSB_LAMBDA {
+      for (int a = 0; a < N; ++a) {
+        __builtin_prefetch(arrays[a] + first + begin + i);
+      }
       store(x + i, u + u - 1.0f), store(w + i, -log(4.0f * u * (1.0f - u)));
     });
     for (Index i = 0; i < count; i += kLanes) {

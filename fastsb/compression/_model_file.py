@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -121,10 +120,9 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
 
 def deserialise(data: bytes, source: object = "the data") -> nn.Module:
     header, tensors = _parse(data, source)
-    damage = (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError, zlib.error)
     try:
         return _assemble(header, tensors)
-    except damage as error:
+    except Exception as error:  # constructors that are given a file's arguments fail in many ways
         raise ValueError(f"{source} cannot be loaded ({error}); {_REMEDY}") from error
 
 

@@ -12,6 +12,7 @@ from fastsb import _checks
 from fastsb.functional._common import draw_seed
 from fastsb.functional._competition import penalised
 from fastsb.functional._gated import draw_gated
+from fastsb.functional._gated_step import on_cpu_kernels
 from fastsb.nn._draws import sampling
 from fastsb.nn._sticks import Variational
 
@@ -146,6 +147,15 @@ class Gated(Variational):
         return weight * (
             sticks + SF.gated_weights_kl(*posterior, log_probs, weighted=self.weighted_kl)
         )
+
+    def posterior(self) -> tuple[Tensor, ...]:
+        return self.weight, self.log_std, self.gate_logits, self.log_a, self.log_b
+
+    def takes_kl_in_place(self) -> bool:
+        """Whether `descend_kl` does all that a backward pass from `kl` would."""
+        posterior = self.posterior()
+        plain = all(p.is_leaf and p.requires_grad and not p._backward_hooks for p in posterior)
+        return plain and self._gates and type(self).kl is Gated.kl and on_cpu_kernels(*posterior)
 
     def keep_probabilities(self) -> Tensor:
         """Each gate's probability, repeated for each output: (outputs, inputs) or (outputs,)."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional._gated import draw_gated
+from fastsb.functional._gated_step import dense_layer, on_cpu_kernels
 from fastsb.nn._gated import Gated
 
 
@@ -68,8 +69,16 @@ class LWTALinear(Gated):
                 f"x must have {self.in_features} features on its last axis, got shape "
                 f"{tuple(x.shape)}; images need an nn.Flatten in front"
             )
-        weight = self._gated(self.weight, self.log_std, self._seed())
-        return self._activate(F.linear(x, weight, self.bias))
+        posterior, bias = (self.weight, self.log_std, self.gate_logits), self.bias
+        temperature, _, report = self._scalars
+        relaxed = self.training and self._gates and x.dim() == 2
+        if relaxed and on_cpu_kernels(x, temperature, *posterior) and x.shape[0]:
+            y = dense_layer(
+                x, bias, posterior, (self.competitors, temperature, self.winner_kl_weight, report)
+            )
+            return y.relu() if self.relu else y
+        weight = self._gated(*posterior[:2], self._seed())
+        return self._activate(F.linear(x, weight, bias))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"

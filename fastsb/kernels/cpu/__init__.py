@@ -2,6 +2,7 @@
 
 from fastsb.kernels.cpu._gaussian import gaussian_nll, gaussian_nll_backward
 from fastsb.kernels.cpu._lwta import (
+    add_gated_kl,
     compete,
     compete_backward,
     gated_kl,
@@ -31,6 +32,7 @@ from fastsb.kernels.cpu._update import adamw, reached, sgd
 
 __all__ = [
     "adamw",
+    "add_gated_kl",
     "beta_kl",
     "beta_kl_backward",
     "compete",

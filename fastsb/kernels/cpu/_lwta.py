@@ -84,9 +84,27 @@ def gated_kl_backward(
 ) -> tuple[Tensor, ...]:
     prior, blocks = prior.contiguous(), logits.shape[0]
     grads = empty(*mean.shape), empty(*mean.shape), empty(*logits.shape), empty(2, blocks)
-    arguments = address(prior, 2 * blocks), options.weighted, grad.item(), *_addresses(*grads)
+    arguments = address(prior, 2 * blocks), options.weighted, grad.item(), *_addresses(*grads), 0
     _on_weights(native.gated_kl_backward, mean, log_std, logits, *arguments)
     return grads
+
+
+def add_gated_kl(
+    mean: Tensor,
+    log_std: Tensor,
+    logits: Tensor,
+    prior: Tensor,
+    weighted: bool,
+    weight: float,
+    grads: list[Tensor],
+) -> tuple[Tensor, Tensor]:
+    """Adds to the `grads` of the first three. Returns the KL and the gradient of `prior`."""
+    blocks, sizes = logits.shape[0], (mean.numel(), mean.numel(), logits.numel())
+    kl, grad_prior = empty(), empty(2, blocks)
+    arrays = *map(address, grads, sizes), grad_prior.data_ptr(), kl.data_ptr()
+    arguments = address(prior, 2 * blocks), weighted, weight, *arrays
+    _on_weights(native.gated_kl_backward, mean, log_std, logits, *arguments)
+    return kl, grad_prior
 
 
 def _on_contests(kernel: Any, h: Tensor, *rest: Any) -> None:
