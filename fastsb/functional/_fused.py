@@ -76,7 +76,7 @@ class Fused:
         self._op = self._register(options, fake)
 
     def __call__(self, *inputs: Any, options: Any) -> Any:
-        kernels = kernels_for(*inputs)
+        kernels = kernels_for(*inputs, operation=self.name)
         if kernels is reference:
             with without_autocast(inputs[0]):
                 return getattr(reference, self.name)(*inputs, options)

@@ -11,11 +11,17 @@ from fastsb.functional._stack_checks import check_layer, check_options, check_st
 from fastsb.functional._stack_op import run_stack
 from fastsb.kernels._types import RunningStats, StackOptions
 
+_HALVES = {torch.float16: 1, torch.bfloat16: 2}
+
 
 def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions) -> Tensor:
     """Brings checked arguments to one dtype, and applies the rule for units never observed."""
     h, masks, weight, *units = inputs
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
+    if weight.is_cuda and torch.is_autocast_enabled("cuda"):
+        options = options._replace(half=_HALVES.get(torch.get_autocast_dtype("cuda"), 0))
+    elif weight.dtype is not dtype:
+        options = options._replace(half=_HALVES[weight.dtype])
     working: Any = stats
     if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
         # Copies: a later training step may update the statistics before this call's backward pass.

@@ -106,7 +106,8 @@ _op.register_autograd(_differentiate, setup_context=_setup_context)
 
 def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
     """Runs checked tensors of one dtype, float32 or float64."""
-    kernels = kernels_for(*inputs, *(stats or ())) if inputs[1].shape[0] else reference
+    samples = inputs[1].shape[0]
+    kernels = kernels_for(*inputs, *(stats or ()), operation="stack") if samples else reference
     if kernels is reference:
         with without_autocast(inputs[0]):
             return reference.stack(inputs, stats, options)

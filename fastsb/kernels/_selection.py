@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastsb import _checks
-from fastsb.kernels import cpu, reference
+from fastsb.kernels import _gpu, cpu, reference
 from fastsb.kernels.cpu import _extension
 
-_NAMES = ("auto", "cpu", "reference")
+_NAMES = ("auto", "cpu", "triton", "reference")
+_CPU = torch.device("cpu")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -30,9 +31,10 @@ _choice = _Choice()
 def backend(name: str) -> AbstractContextManager[None]:
     """Chooses the backend for this thread within a `with` block.
 
-    "auto" (the default) runs float32 CPU tensors on the C++ kernels and everything else on the
-    PyTorch reference. "cpu" is the same but raises if the kernels are missing. "reference" always
-    uses PyTorch. The environment variable FASTSB_BACKEND sets the default for the process.
+    "auto" (the default) runs CPU tensors on the C++ kernels, CUDA tensors on the Triton kernels,
+    and float64 or other devices on the PyTorch reference. "cpu" and "triton" raise if those kernels
+    cannot run; "triton" also takes CPU tensors, in Triton's interpreter, if TRITON_INTERPRET=1.
+    "reference" always uses PyTorch. The environment variable FASTSB_BACKEND sets the default.
     """
     return _using(_checks.choice("backend", name, _NAMES))
 
@@ -59,11 +61,13 @@ def _warn_once() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def kernels_for(first: Tensor, *others: Tensor | None) -> Any:
+def kernels_for(first: Tensor, *others: Tensor | None, operation: str = "update") -> Any:
     """The backend for these tensors, which share a device. The dtype of the first counts."""
     name = _requested()
-    if name == "reference" or not first.is_cpu or first.dtype is not torch.float32:
+    if name == "reference" or first.dtype is not torch.float32:
         return reference
+    if name == "triton" or not first.is_cpu:
+        return _triton_for(operation, name == "triton", first, *others)
     if _extension.problem:
         if name == "cpu":
             raise RuntimeError(f"the 'cpu' backend is not available: {_extension.problem}")
@@ -73,8 +77,19 @@ def kernels_for(first: Tensor, *others: Tensor | None) -> Any:
     return cpu if _are_plain(first, *others) else reference
 
 
+def _triton_for(operation: str, insist: bool, *tensors: Any) -> Any:
+    first = tensors[0]
+    interpreted = first.is_cpu and not torch.compiler.is_compiling()
+    if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
+        return reference
+    operation = _gpu.stack_kind(*tensors[:3]) if operation == "stack" else operation
+    return _gpu.kernels if _gpu.trusted(operation, first.device, insist) else reference
+
+
 def fused_kernels(first: Tensor) -> Any:
     """The backend behind a custom op. `kernels_for` chose it when the graph was traced."""
+    if first.is_cuda and not _gpu.problem(first.device):
+        return _gpu.kernels
     if _extension.problem or not first.is_cpu:
         raise RuntimeError(
             f"fastsb has no kernels for {first.device} here; compile the model on this machine"
@@ -91,22 +106,35 @@ def _are_plain(*values: Tensor | None) -> bool:
     return not (
         forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
-        or torch.compiler.is_exporting()
+        or torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() holds in any compile
         or torch.jit.is_tracing()
     )
 
 
 def describe() -> dict[str, str]:
-    """The backend, instruction set and threads that a float32 CPU call gets, and why."""
+    """The backends, instruction set and threads that float32 calls get, and why."""
+    return {**_describe_cpu(), "gpu": _describe_gpu()}
+
+
+def _describe_gpu() -> str:
+    if not torch.cuda.is_available():
+        return "none that this build of torch can use"
+    device = torch.device("cuda", torch.cuda.current_device())
+    why = "as chosen" if _requested() == "reference" else _gpu.problem(device)
+    return f"{torch.cuda.get_device_name(device)}: {f'reference ({why})' if why else 'triton'}"
+
+
+def _describe_cpu() -> dict[str, str]:
     name, threads = _requested(), f"{torch.get_num_threads()} (torch.get_num_threads())"
     if name == "reference" or _extension.problem:
         source = "fastsb.backend" if _choice.name else "FASTSB_BACKEND"
         why = _extension.problem or f"chosen by {source}"
         return {"backend": f"reference ({why})", "instruction set": "PyTorch's", "threads": threads}
     native = _extension.native
+    built = "cpu (the C++ kernels are built; float64 uses the reference)"
     why = "chosen by FASTSB_ISA from" if os.environ.get("FASTSB_ISA") else "the widest of"
     return {
-        "backend": "cpu (the C++ kernels are built; other dtypes and devices use the reference)",
+        "backend": built if name != "triton" else f"triton ({_gpu.problem(_CPU) or 'interpreted'})",
         "instruction set": f"{native.active_isa()} ({why} {', '.join(native.supported_isas())})",
         "threads": threads if native.threaded else "1 (the compiler had no OpenMP)",
     }

@@ -14,6 +14,7 @@ class StackOptions(NamedTuple):
     fixed_stats: bool  # normalise by the running statistics, and leave them as they are
     cutoff: float  # negative keeps every mask
     slope: float
+    half: int = 0  # large products on a GPU may round to float16 (1) or bfloat16 (2)
 
 
 class NoOptions(NamedTuple):

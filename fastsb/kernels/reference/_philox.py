@@ -13,7 +13,8 @@ _WORD = 0xFFFFFFFF
 def words(seed: Tensor, index: Tensor, sample: Tensor, stream: Tensor | int) -> Tensor:
     """The four 32-bit words of each counter, on a new last axis."""
     key0, key1 = seed & _WORD, (seed >> 32) & _WORD
-    x0, x1, x2, x3 = index & _WORD, index >> 32, sample, stream
+    zero = seed ^ seed  # or torch.compile takes the products below for 32-bit index arithmetic
+    x0, x1, x2, x3 = (index & _WORD) + zero, index >> 32, sample + zero, stream
     for _ in range(10):
         p0, p1 = x0 * 0xD2511F53, x2 * 0xCD9E8D57  # these wrap, which keeps all 64 bits
         x0, x1 = ((p1 >> 32) ^ x1 ^ key0) & _WORD, p1 & _WORD

@@ -1,0 +1,100 @@
+"""A small call of each operation, on which a backend is compared with the float64 reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels import _types, reference
+
+# Wide enough for TF32 and for a draw that rounds the other way; a broken kernel is far outside.
+_TOLERANCE = 2e-2
+
+
+def _example(operation: str) -> tuple[list[Tensor], Any]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shapes: tuple[int, ...]) -> list[Tensor]:
+        return [torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes]
+
+    seed, warm = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
+    if operation.endswith("stack"):
+        kernel = (3, 3) if operation == "conv_stack" else ()
+        h = (3, 37, 5, 4) if kernel else (50 if operation == "small_stack" else 300, 37)
+        h_, masks, weight, *units = normal(h, (3, 3, 37), (3, 37, 37, *kernel), *[(3, 37)] * 3)
+        options = _types.StackOptions(norm=True, fixed_stats=False, cutoff=0.5, slope=0.9)
+        return [h_, masks, weight / 6, *units], options
+    gated, sticks = normal((6, 9), (6, 9), (3, 9)), normal((20,), (20,))
+    examples: dict[str, tuple[list[Tensor], Any]] = {
+        "concrete": ([*normal((7, 9)), seed], _types.RelaxedOptions(3, 0.7, False)),
+        "gumbel": ([*normal((7, 9)), seed], _types.RelaxedOptions(3, 0.7, False)),
+        "structure": ([*sticks, seed], _types.StructureOptions(True, 19, 3, 0.7, False)),
+        "beta_kl": (sticks, _types.KLOptions(True, 1.1, 2.0, 0.5)),
+        "gaussian_nll": (normal((3, 7, 2), (), (7, 2)), _types.NoOptions()),
+        "mask_residual": (normal((7, 9), (9,), (7, 9)), _types.MaskOptions(1, 0.5)),
+        "gated_weights": ([*gated, warm, seed], _types.GateOptions(False)),
+        "gated_kl": ([*gated, *normal((2, 3))], _types.GatedKLOptions(True)),
+        "kumaraswamy": ([*sticks, seed], _types.KumaraswamyOptions(1.5)),
+        "compete": ([*normal((7, 3, 5)), warm, seed], _types.CompeteOptions(True)),
+        "winners": (normal((7, 3, 5)), _types.NoOptions()),
+    }
+    return examples[operation]
+
+
+def _results(value: Any) -> list[Tensor]:
+    return list(value) if isinstance(value, tuple) else [value]
+
+
+def _compare_operation(kernels: Any, operation: str, device: torch.device) -> tuple[list, list]:
+    inputs, options = _example(operation)
+
+    def placed(tensors: list[Tensor]) -> list[Tensor]:
+        return [
+            t.detach().to(device, torch.float32 if t.is_floating_point() else None) for t in tensors
+        ]
+
+    ours = placed(inputs)
+    leaves = [t.requires_grad_() for t in inputs if t.is_floating_point()]
+    stack = operation.endswith("stack")
+    arguments = (inputs, None) if stack else inputs
+    expected = _results(getattr(reference, "stack" if stack else operation)(*arguments, options))
+    outputs = [t for t in expected if t.requires_grad]
+    upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() for t in outputs]
+    expected += torch.autograd.grad(outputs, leaves, upstream)
+    if stack:
+        out, tape = kernels.stack_with_tape(ours, None, options)
+        grads = kernels.stack_backward(*placed(upstream), tape, ours, [True] * 6, options)
+        return [out, *grads], expected
+    got = _results(getattr(kernels, operation)(*ours, options))
+    backward = getattr(kernels, f"{operation}_backward")
+    return [*got, *backward(*placed(upstream), *ours, *got[len(outputs) :], options)], expected
+
+
+def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
+    """One step of AdamW on three layers, of which the gradient reaches two."""
+    start = torch.arange(3 * 1500, dtype=torch.float32).view(3, -1)
+    grad, rule = (
+        start.sin() * torch.tensor([[1], [1], [0]]),
+        _types.UpdateRule(0.5, 0.1, 0.9, 0.999, 1e-8),
+    )
+    expected = [start.cos(), torch.zeros(3, dtype=torch.int64), 0 * start, 0 * start]
+    param, *state = got = [t.to(device, copy=True) for t in expected]
+    reference.adamw(expected[0], grad, tuple(expected[1:]), 2, rule)
+    param.grad, lr = grad.to(device), param.new_full((), rule.lr)
+    slot = kernels.Slot(param, tuple(state), 1.0, rule.weight_decay, True)
+    kernels.Update([[slot]], True, *rule[2:])(lr, lr)
+    return got, expected
+
+
+def mismatch(kernels: Any, operation: str, device: torch.device) -> str:
+    """How the operation's results or gradients differ from the reference's; empty if they agree."""
+    if operation == "update":
+        got, expected = _compare_update(kernels, device)
+    else:
+        got, expected = _compare_operation(kernels, operation, device)
+    for i, (ours, exact) in enumerate(zip(got, expected, strict=False)):
+        exact = exact.detach().double()
+        error, size = float((ours.cpu() - exact).norm()), float(exact.norm())
+        if not error <= _TOLERANCE * size:
+            return f"its result {i}, of norm {size:.3g}, is off by {error:.3g}"
+    return ""

@@ -1,0 +1,181 @@
+"""Local winner-take-all on (outer, U, inner). A thread has whole contests, and loops over U."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastsb.kernels._types import CompeteOptions, NoOptions
+from fastsb.kernels.triton._launch import (
+    Floats,
+    Longs,
+    add_up,
+    ceil_div,
+    kernel,
+    loop,
+    parts_of_sum,
+    sized,
+)
+from fastsb.kernels.triton._math import exp, split
+from fastsb.kernels.triton._noise import gumbel, logistic, uniform
+
+_BLOCK = tl.constexpr(512)
+
+
+@triton.jit
+def _contests(
+    contests: tl.tensor, competitors: tl.tensor, inner: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's contests, where their first competitors are, and which of them exist."""
+    contest = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    i, outer = split(contest, inner)
+    return contest, outer * competitors * inner + i, contest < contests
+
+
+@triton.jit
+def _noisy(
+    x: tl.tensor, seed: tl.tensor, contest: tl.tensor, u: tl.tensor, competitors: tl.tensor
+) -> tl.tensor:
+    if competitors != 2:
+        x += gumbel(uniform(seed, contest, u))
+    elif u == 0:
+        x += logistic(uniform(seed, contest, u))
+    return x
+
+
+@triton.jit
+def _posterior(
+    h: tl.tensor, valid: tl.tensor, competitors: tl.tensor, inner: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For q = softmax h: max h, ln Σ e^(h - max), and Σ q ln q."""
+    top = tl.load(h, valid, 0.0)
+    for u in loop(1, competitors):
+        top = tl.maximum(top, tl.load(h + u * inner.to(tl.int64), valid, 0.0))
+    total = tl.zeros((_BLOCK,), tl.float32)
+    weighted = total
+    for u in loop(0, competitors):
+        x = tl.load(h + u * inner.to(tl.int64), valid, 0.0) - top
+        total += exp(x)
+        weighted += exp(x) * x
+    return top, tl.log(total), weighted / total - tl.log(total)
+
+
+@kernel()
+def _compete_forward(
+    h: Floats,
+    contests: tl.int64,
+    competitors: tl.int32,
+    inner: tl.int64,
+    temperatures: Floats,
+    seeds: Longs,
+    scaled: tl.int32,
+    out: Floats,
+    parts: Floats,
+) -> None:
+    contest, first, valid = _contests(contests, competitors, inner)
+    seed, temperature = tl.load(seeds), tl.load(temperatures)
+    top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
+    for u in loop(0, competitors):
+        x = tl.load(h + first + u * inner.to(tl.int64), valid, 0.0)
+        x = _noisy(x, seed, contest, u, competitors)
+        new = tl.maximum(top, x)
+        top, total = new, total * exp((top - new) / temperature) + exp((x - new) / temperature)
+    for u in loop(0, competitors):
+        at = first + u * inner.to(tl.int64)
+        x = tl.load(h + at, valid, 0.0)
+        xi = exp((_noisy(x, seed, contest, u, competitors) - top) / temperature) / total
+        tl.store(out + at, tl.where(scaled != 0, xi * x, xi), valid)
+    kl = _posterior(h + first, valid, competitors, inner)[2].to(tl.float64)
+    kl += tl.log(competitors.to(tl.float64))
+    tl.store(parts + tl.program_id(0), tl.sum(tl.where(valid, kl, 0.0)))
+
+
+@kernel()
+def _compete_backward(
+    h: Floats,
+    contests: tl.int64,
+    competitors: tl.int32,
+    inner: tl.int64,
+    temperatures: Floats,
+    seeds: Longs,
+    scaled: tl.int32,
+    grad: Floats,
+    grad_kl: Floats,
+    out: Floats,
+) -> None:
+    contest, first, valid = _contests(contests, competitors, inner)
+    seed, temperature = tl.load(seeds), tl.load(temperatures)
+    top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
+    expected = total
+    for u in loop(0, competitors):
+        at = first + u * inner.to(tl.int64)
+        x, g = tl.load(h + at, valid, 0.0), tl.load(grad + at, valid, 0.0)
+        noisy = _noisy(x, seed, contest, u, competitors)
+        new = tl.maximum(top, noisy)
+        factor, term = exp((top - new) / temperature), exp((noisy - new) / temperature)
+        top, total = new, total * factor + term
+        expected = expected * factor + term * tl.where(scaled != 0, g * x, g)
+    expected = tl.div_rn(expected, total)
+    most, log_total, negentropy = _posterior(h + first, valid, competitors, inner)
+    for u in loop(0, competitors):
+        at = first + u * inner.to(tl.int64)
+        x, g = tl.load(h + at, valid, 0.0), tl.load(grad + at, valid, 0.0)
+        xi = exp((_noisy(x, seed, contest, u, competitors) - top) / temperature) / total
+        dx = (tl.where(scaled != 0, g * x, g) - expected) / temperature
+        log_q = x - most - log_total
+        dx = xi * (dx + tl.where(scaled != 0, g, 0.0))
+        tl.store(out + at, dx + tl.load(grad_kl) * exp(log_q) * (log_q - negentropy), valid)
+
+
+@kernel()
+def _keep_winners(
+    h: Floats, contests: tl.int64, competitors: tl.int32, inner: tl.int64, kept: Floats, out: Floats
+) -> None:
+    """As in argmax, the first NaN wins."""
+    _, first, valid = _contests(contests, competitors, inner)
+    top, winner = tl.load(h + first, valid, 0.0), tl.zeros((_BLOCK,), tl.int32)
+    for u in loop(1, competitors):
+        x = tl.load(h + first + u * inner.to(tl.int64), valid, 0.0)
+        better = ~(x <= top) & (top == top)
+        top, winner = tl.where(better, x, top), tl.where(better, u, winner)
+    for u in loop(0, competitors):
+        at = first + u * inner.to(tl.int64)
+        tl.store(out + at, tl.load(kept + at, valid & (winner == u), 0.0), valid)
+
+
+def _arguments(h: Tensor) -> tuple[int, Tensor, int, int, int]:
+    outer, competitors, inner = h.shape
+    return ceil_div(outer * inner, _BLOCK.value), h.contiguous(), outer * inner, competitors, inner
+
+
+def compete(
+    h: Tensor, temperature: Tensor, seed: Tensor, options: CompeteOptions
+) -> tuple[Tensor, Tensor]:
+    arguments, noise = _arguments(h), (sized(temperature, 1), sized(seed, 1))
+    out, parts = h.new_empty(h.shape), parts_of_sum(h, arguments[0])
+    _compete_forward(*arguments, *noise, options.scaled, out, parts)
+    return out, add_up(parts)
+
+
+def compete_backward(
+    grad: Tensor,
+    grad_kl: Tensor,
+    h: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    options: CompeteOptions,
+) -> tuple[Tensor]:
+    out, noise = h.new_empty(h.shape), (sized(temperature, 1), sized(seed, 1))
+    upstream = sized(grad, h.numel()), sized(grad_kl, 1)
+    _compete_backward(*_arguments(h), *noise, options.scaled, *upstream, out)
+    return (out,)
+
+
+def winners(h: Tensor, options: NoOptions) -> Tensor:
+    h = h.contiguous()
+    return winners_backward(h, h, options)[0]
+
+
+def winners_backward(grad: Tensor, h: Tensor, options: NoOptions) -> tuple[Tensor]:
+    out = h.new_empty(h.shape)
+    _keep_winners(*_arguments(h), sized(grad, h.numel()), out)
+    return (out,)

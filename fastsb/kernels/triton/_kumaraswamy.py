@@ -1,0 +1,143 @@
+"""Kumaraswamy sticks and their products, carried as ln(-ln ·) in float64 as in the reference.
+
+A program has 32 sticks. It redraws those before its own, so that no program waits for another.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastsb.kernels._types import KumaraswamyOptions
+from fastsb.kernels.triton._launch import (
+    Doubles,
+    Floats,
+    Longs,
+    add_up,
+    ceil_div,
+    kernel,
+    loop,
+    parts_of_sum,
+    sized,
+)
+from fastsb.kernels.triton._math import expm1, log1p, log_cumsum_exp, log_gamma, trigamma
+from fastsb.kernels.triton._noise import uniform
+
+_BLOCK = tl.constexpr(32)
+_EULER, _TINY = tl.constexpr(0.5772156649015329), tl.constexpr(-36.0)
+
+
+@triton.jit
+def _log1mexp(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > -0.6931471805599453, tl.log(-expm1(x)), log1p(-tl.exp(x)))
+
+
+@triton.jit
+def _draw(
+    log_as: tl.tensor, log_bs: tl.tensor, seed: tl.tensor, k: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """ln a, ln b, t = ln v / b, and ln(-ln u)."""
+    log_a = tl.load(log_as + k, inside, 0.0).to(tl.float64)
+    log_b = tl.load(log_bs + k, inside, 0.0).to(tl.float64)
+    t = tl.log(uniform(seed, k.to(tl.int64), 0).to(tl.float64)) * tl.exp(-log_b)
+    return log_a, log_b, t, tl.where(t < _TINY, t, tl.log(-_log1mexp(t))) - log_a
+
+
+@kernel()
+def _forward(
+    log_as: Floats,
+    log_bs: Floats,
+    seeds: Longs,
+    size: tl.int32,
+    alpha: tl.float64,
+    products: Doubles,
+    log_alpha: tl.float64,
+    out: Floats,
+    parts: Floats,
+) -> None:
+    first, seed = tl.program_id(0) * _BLOCK, tl.load(seeds)
+    before = tl.full((), -float("inf"), tl.float64)
+    for start in loop(0, first, 128):
+        j = start + tl.arange(0, 128)
+        earlier = tl.where(j < first, _draw(log_as, log_bs, seed, j, j < first)[3], -float("inf"))
+        top = tl.maximum(tl.max(earlier), before)
+        before = top + tl.log(tl.sum(tl.exp(earlier - top)) + tl.exp(before - top))
+    k = first + tl.arange(0, _BLOCK)
+    log_a, log_b, _, sticks = _draw(log_as, log_bs, seed, k, k < size)
+    s = log_cumsum_exp(sticks, before)
+    tl.store(products + k, s, k < size)
+    tl.store(out + k, -tl.exp(s), k < size)
+    tl.store(out + size + k, tl.where(s < _TINY, s, _log1mexp(-tl.exp(s))), k < size)
+    harmonic = log_gamma(tl.exp(log_b) + 1)[1] + _EULER
+    kl = (tl.exp(-log_a) * alpha - 1) * harmonic + log_a + log_b + expm1(-log_b) - log_alpha
+    tl.store(parts + tl.program_id(0), tl.sum(tl.where(k < size, kl, 0.0)))
+
+
+@kernel()
+def _backward(
+    log_as: Floats,
+    log_bs: Floats,
+    seeds: Longs,
+    size: tl.int32,
+    alpha: tl.float64,
+    products: Doubles,
+    grad: Floats,
+    grad_kl: Floats,
+    grad_log_a: Floats,
+    grad_log_b: Floats,
+) -> None:
+    """The product s_k has the slope e^(stick_j - s_k) in each stick j <= k."""
+    first = tl.program_id(0) * _BLOCK
+    j = first + tl.arange(0, _BLOCK)
+    log_a, log_b, t, sticks = _draw(log_as, log_bs, tl.load(seeds), j, j < size)
+    terms = tl.zeros((_BLOCK, _BLOCK), tl.float64)
+    for start in loop(first, size, _BLOCK):
+        k = start + tl.arange(0, _BLOCK)
+        s = tl.load(products + k, k < size, 0.0)
+        e = tl.exp(s)
+        upstream = tl.load(grad + size + k, k < size, 0.0) * tl.where(s < _TINY, 1.0, e / expm1(e))
+        upstream -= tl.load(grad + k, k < size, 0.0) * e
+        later = (j[:, None] <= k[None, :]) & (k[None, :] < size)
+        terms += tl.where(later, tl.exp(sticks[:, None] - s[None, :]) * upstream[None, :], 0.0)
+    g, g_kl = tl.sum(terms, 1), tl.load(grad_kl).to(tl.float64)
+    slope = tl.where(t < _TINY, -t, t / (_log1mexp(t) * expm1(-t)))
+    b, ratio = tl.exp(log_b), tl.exp(-log_a) * alpha
+    harmonic = log_gamma(b + 1)[1] + _EULER
+    tl.store(grad_log_a + j, g_kl * (1 - ratio * harmonic) - g, j < size)
+    kl_slope = (ratio - 1) * trigamma(b + 1) * b - expm1(-log_b)
+    tl.store(grad_log_b + j, g_kl * kl_slope + g * slope, j < size)
+
+
+def _draw_products(
+    log_a: Tensor, log_b: Tensor, seed: Tensor, alpha: float
+) -> tuple[Tensor, Tensor, tuple]:
+    """The results, and the leading arguments of either kernel."""
+    size = log_a.numel()
+    programs, products = ceil_div(size, _BLOCK.value), log_a.new_empty(size, dtype=torch.float64)
+    shared = programs, log_a.contiguous(), sized(log_b, size), sized(seed, 1), size, alpha, products
+    out, parts = log_a.new_empty(2, size), parts_of_sum(log_a, programs)
+    _forward(*shared, math.log(alpha), out, parts)
+    return out, parts, shared
+
+
+def kumaraswamy(
+    log_a: Tensor, log_b: Tensor, seed: Tensor, options: KumaraswamyOptions
+) -> tuple[Tensor, Tensor]:
+    out, parts, _ = _draw_products(log_a, log_b, seed, options.alpha)
+    return out, add_up(parts)
+
+
+def kumaraswamy_backward(
+    grad: Tensor,
+    grad_kl: Tensor,
+    log_a: Tensor,
+    log_b: Tensor,
+    seed: Tensor,
+    options: KumaraswamyOptions,
+) -> tuple[Tensor, Tensor]:
+    out, _, shared = _draw_products(log_a, log_b, seed, options.alpha)
+    grads = log_a.new_empty(log_a.shape), log_a.new_empty(log_a.shape)
+    _backward(*shared, sized(grad, out.numel()), sized(grad_kl, 1), *grads)
+    return grads

@@ -1,0 +1,211 @@
+"""Kernels with a fixed signature, and the checked way to launch them.
+
+Triton's JIT compiles a kernel anew for many values of its arguments. Here the annotations are the
+whole signature, so `KERNELS` lists every binary that can ever run and tests can compile them all.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+KERNELS: list["Kernel"] = []
+
+# The types of a kernel's arguments. Pointers are to contiguous tensors.
+Floats: Any = tl.pointer_type(tl.float32)
+Aligned: Any = tl.pointer_type(tl.float32)  # to 16 bytes, which allows wide loads
+Operands: Any = tl.pointer_type(tl.float32)  # aligned, in the dtype that the variant multiplies
+Doubles: Any = tl.pointer_type(tl.float64)
+Ints: Any = tl.pointer_type(tl.int32)
+Longs: Any = tl.pointer_type(tl.int64)
+Padded: Any = tl.dtype("int32")  # a multiple of 16
+
+_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+_DTYPES = {name.replace("i", "int"): dtype for dtype, name in _NAMES.items()}
+
+
+def _interpreted_range(*bounds: Any, num_stages: int = 1) -> range:
+    return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
+
+
+# Triton 3.6's interpreter cannot take range() of a run-time value under NumPy 2.4.
+loop: Any = _interpreted_range if INTERPRETED else tl.range
+
+
+class _Argument(NamedTuple):
+    name: str
+    type: str
+    dtype: torch.dtype | None  # of a pointer's tensor
+    unit: int  # that the address or the value is a multiple of
+
+
+def _argument(name: str, kind: Any, operands: torch.dtype) -> _Argument:
+    unit = 16 if kind is Aligned or kind is Operands or kind is Padded else 1
+    if not kind.is_ptr():
+        return _Argument(name, kind.name.replace("int", "i"), None, unit)
+    dtype = operands if kind is Operands else _DTYPES[kind.element_ty.name]
+    return _Argument(name, f"*{_NAMES[dtype]}", dtype, unit)
+
+
+def _name(function: Any) -> str:
+    return f"fastsb_{function.__module__.rpartition('._')[2]}_{function.__name__.strip('_')}"
+
+
+def _jit(function: Any) -> Any:
+    return triton.jit(function, repr=lambda _: _name(function))  # the name that profiles show
+
+
+class Kernel:
+    """One variant of a Triton function: kernel(programs, *arguments) runs it on a flat grid."""
+
+    def __init__(
+        self,
+        function: Any,
+        variant: str = "",
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+        operands: torch.dtype = torch.float32,
+        **constants: Any,
+    ) -> None:
+        self.name = f"{_name(function.fn)} {variant}".strip()
+        self.function, self.constants = function, constants
+        self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+        self._options["sanitize_overflow"] = False
+        self._arguments: list[Any] = []
+        self._signature: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function.fn, eval_str=True).parameters.items():
+            kind = parameter.annotation
+            if kind is tl.constexpr:
+                self._signature[name] = "constexpr"
+            elif isinstance(kind, tuple):
+                self._arguments.append(each := [_argument(name, k, operands) for k in kind])
+                self._signature[name] = tuple(argument.type for argument in each)
+            else:
+                self._arguments.append(_argument(name, kind, operands))
+                self._signature[name] = self._arguments[-1].type
+        self._trailing = [constants[name] for name in list(self._signature)[len(self._arguments) :]]
+        self._binaries: dict[int, Any] = {}
+        KERNELS.append(self)
+
+    def compile(self, target: Any = None) -> Any:
+        """For the current device, or for a `GPUTarget` that need not be present."""
+        aligned = [i for i, a in enumerate(self._arguments) if getattr(a, "unit", 1) == 16]
+        hints = {(i,): [["tt.divisibility", 16]] for i in aligned}
+        source = ASTSource(self.function, self._signature, self.constants, hints)
+        return triton.compile(source, target=target, options=self._options)
+
+    def _lower(
+        self, values: Sequence[Any], arguments: list[Any], device: torch.device
+    ) -> list[Any]:
+        """Tensors as their addresses, once they are known to be what the kernel was built for."""
+        lowered = []
+        for value, argument in zip(values, arguments, strict=True):
+            if type(argument) is list:
+                value = tuple(self._lower(value, argument, device))
+            elif argument.dtype is not None:
+                tensor, value = value, value.data_ptr()
+                if not (
+                    tensor.dtype is argument.dtype
+                    and tensor.device == device
+                    and tensor.is_contiguous()
+                    and (value or not tensor.numel())
+                    and value % argument.unit == 0
+                ):
+                    raise RuntimeError(
+                        f"{self.name} expected contiguous {argument.dtype} on {device} for "
+                        f"{argument.name}, got shape {tuple(tensor.shape)}, {tensor.dtype} on "
+                        f"{tensor.device}; {REMEDY}"
+                    )
+            elif argument.type == "i32" and not 0 <= value < 2**31:
+                raise ValueError(
+                    f"{argument.name} must be below 2**31, got {value}; split the call"
+                )
+            lowered.append(value)
+        return lowered
+
+    def bind(self, *leading: Any) -> Callable[..., None]:
+        """launch(programs, *others), for leading arguments that are checked only once."""
+        device = leading[0].device
+        lowered = self._lower(leading, self._arguments[: len(leading)], device)
+
+        def launch(programs: int, *others: Any) -> None:
+            rest = self._lower(others, self._arguments[len(leading) :], device)
+            if programs >= 2**31:
+                raise ValueError(f"a launch has below 2**31 tiles, got {programs}; split the call")
+            if programs:
+                self._run(programs, device, (*leading, *others) if INTERPRETED else lowered + rest)
+
+        return launch
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        self.bind(*arguments)(programs)
+
+    def _run(self, programs: int, device: torch.device, arguments: Any) -> None:
+        if INTERPRETED:
+            with np.errstate(all="ignore"):
+                numbers = [int(v) if isinstance(v, bool) else v for v in arguments]
+                self.function[(programs,)](*numbers, **self.constants)
+        elif device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                self._run(programs, device, arguments)
+        else:
+            if device.index not in self._binaries:
+                self._binaries[device.index] = self.compile()
+            stream = triton.runtime.driver.active.get_current_stream(device.index)
+            self._binaries[device.index][programs, 1, 1](*arguments, *self._trailing, stream=stream)
+
+
+def kernel(**settings: Any) -> Callable[[Any], Kernel]:
+    """Decorates a function that has one variant."""
+    return lambda function: Kernel(_jit(function), **settings)
+
+
+def variants(settings: dict[Any, dict[str, Any]]) -> Callable[[Any], dict[Any, Kernel]]:
+    """Decorates a function that has several: the result is indexed as `settings` is."""
+
+    def decorate(function: Any) -> dict[Any, Kernel]:
+        build = functools.partial(Kernel, _jit(function))
+        return {key: build(str(key), **own) for key, own in settings.items()}
+
+    return decorate
+
+
+REMEDY = "do not convert, resize or free a tensor between the forward and the backward pass"
+
+
+def sized(tensor: Tensor, size: int) -> Tensor:
+    """A caller's tensor, contiguous and known to hold the values that a kernel will address."""
+    if tensor.numel() != size:
+        raise RuntimeError(
+            f"a kernel expected {size} values, got shape {tuple(tensor.shape)}; {REMEDY}"
+        )
+    return tensor.contiguous()
+
+
+def ceil_div(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def parts_of_sum(like: Tensor, programs: int) -> Tensor:
+    """Room for each program's share of a scalar. No sum depends on the order of the programs."""
+    return like.new_empty((programs,) if programs != 1 else ())
+
+
+def add_up(parts: Tensor) -> Tensor:
+    return parts.sum() if parts.dim() else parts

@@ -1,0 +1,182 @@
+"""Concrete and Gumbel-softmax draws. Backward regenerates the noise."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastsb.kernels._types import RelaxedOptions
+from fastsb.kernels.triton import _noise
+from fastsb.kernels.triton._launch import Floats, Longs, ceil_div, kernel, loop, sized, variants
+from fastsb.kernels.triton._math import exp, split
+
+_QUADS = tl.constexpr(256)
+_TILES = {
+    "few": {"ROWS": 128, "CLASSES": 4},
+    "many": {"ROWS": 32, "CLASSES": 32, "warps": 8},
+}
+
+
+@kernel()
+def _concrete_forward(
+    logits: Floats,
+    seeds: Longs,
+    out: Floats,
+    size: tl.int64,
+    samples: tl.int32,
+    temperature: tl.float32,
+    hard: tl.int32,
+) -> None:
+    flat = tl.program_id(0).to(tl.int64) * _QUADS + tl.arange(0, _QUADS)
+    index, sample = split(flat, tl.cdiv(size, 4))
+    at = index[:, None] * 4 + tl.arange(0, 4)[None, :]
+    valid = (sample[:, None] < samples) & (at < size)
+    u = _noise.four_uniforms(tl.load(seeds), index, sample)
+    z = _noise.concrete(tl.load(logits + at, valid, 0.0), u, temperature, hard)[0]
+    tl.store(out + sample[:, None] * size + at, z, valid)
+
+
+@kernel()
+def _concrete_backward(
+    logits: Floats,
+    seeds: Longs,
+    grad: Floats,
+    out: Floats,
+    size: tl.int64,
+    samples: tl.int32,
+    temperature: tl.float32,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * _QUADS + tl.arange(0, _QUADS)
+    at = index[:, None] * 4 + tl.arange(0, 4)[None, :]
+    logit, seed = tl.load(logits + at, at < size, 0.0), tl.load(seeds)
+    total = tl.zeros((_QUADS, 4), tl.float32)
+    for sample in loop(0, samples):
+        u = _noise.four_uniforms(seed, index, sample)
+        total += tl.load(grad + at, at < size, 0.0) * _noise.concrete(logit, u, temperature, 0)[1]
+        grad += size
+    tl.store(out + at, total, at < size)
+
+
+@triton.jit
+def _noisy(
+    logits: tl.tensor, seed: tl.tensor, sample: tl.tensor, at: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
+    noise = _noise.gumbel(_noise.uniform(seed, at, sample))
+    return tl.load(logits + at, valid, -float("inf")) + noise
+
+
+@triton.jit
+def _raise_top(
+    top: tl.tensor, x: tl.tensor, temperature: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of a softmax in pieces: the new maximum, the factor of the sums so far, and the
+    terms of this piece. The maximum starts finite, so that a piece of -inf gives zeros."""
+    new = tl.maximum(top, tl.max(x, 1))
+    return new, exp((top - new) / temperature), exp((x - new[:, None]) / temperature)
+
+
+@variants(_TILES)
+def _gumbel_forward(
+    logits: Floats,
+    seeds: Longs,
+    out: Floats,
+    rows: tl.int64,
+    classes: tl.int32,
+    samples: tl.int32,
+    temperature: tl.float32,
+    hard: tl.int32,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+) -> None:
+    flat = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    row, sample = split(flat, rows)
+    seed, step = tl.load(seeds), tl.arange(0, CLASSES)[None, :]
+    top, total = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
+    winner = tl.zeros((ROWS,), tl.int32)
+    for first in loop(0, classes, CLASSES):
+        valid = (sample < samples) & (first + step < classes)
+        x = _noisy(logits, seed, sample, row * classes + first + step, valid)
+        new, factor, terms = _raise_top(top, x, temperature)
+        best = first + tl.min(tl.where(x == new[:, None], step, CLASSES), 1)
+        winner = tl.where(new > top, best, winner)
+        top, total = new, total * factor + tl.sum(terms, 1)
+    for first in loop(0, classes, CLASSES):
+        valid = (sample < samples) & (first + step < classes)
+        x = _noisy(logits, seed, sample, row * classes + first + step, valid)
+        y = exp((x - top[:, None]) / temperature) / total[:, None]
+        y = tl.where((hard != 0) & (y == y), (first + step == winner[:, None]).to(tl.float32), y)
+        tl.store(out + flat * classes + first + step, y, valid)
+
+
+@variants(_TILES)
+def _gumbel_backward(
+    logits: Floats,
+    seeds: Longs,
+    grad: Floats,
+    out: Floats,
+    rows: tl.int64,
+    classes: tl.int32,
+    samples: tl.int32,
+    temperature: tl.float32,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    seed, step = tl.load(seeds), tl.arange(0, CLASSES)[None, :]
+    for sample in loop(0, samples):
+        top, total = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
+        inner = total
+        for first in loop(0, classes, CLASSES):
+            at, valid = row * classes + first + step, (row < rows) & (first + step < classes)
+            x = _noisy(logits, seed, sample, at, valid)
+            top, factor, terms = _raise_top(top, x, temperature)
+            total = total * factor + tl.sum(terms, 1)
+            inner = inner * factor + tl.sum(terms * tl.load(grad + at, valid, 0.0), 1)
+        inner = tl.div_rn(inner, total)
+        for first in loop(0, classes, CLASSES):
+            at, valid = row * classes + first + step, (row < rows) & (first + step < classes)
+            x = _noisy(logits, seed, sample, at, valid)
+            y = exp((x - top[:, None]) / temperature) / total[:, None]
+            g = y * (tl.load(grad + at, valid, 0.0) - inner[:, None]) / temperature
+            tl.store(out + at, tl.load(out + at, valid & (sample > 0), 0.0) + g, valid)
+        tl.debug_barrier()
+        grad += rows.to(tl.int64) * classes
+
+
+def concrete(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    out, size = logits.new_empty(options.samples, *logits.shape), logits.numel()
+    programs = ceil_div(options.samples * ceil_div(size, 4), _QUADS.value)
+    _concrete_forward(programs, logits.contiguous(), sized(seed, 1), out, size, *options)
+    return out
+
+
+def concrete_backward(
+    grad: Tensor, logits: Tensor, seed: Tensor, options: RelaxedOptions
+) -> tuple[Tensor]:
+    out, size = logits.new_empty(logits.shape), logits.numel()
+    arrays = logits.contiguous(), sized(seed, 1), sized(grad, options.samples * size), out
+    _concrete_backward(ceil_div(size, 4 * _QUADS.value), *arrays, size, *options[:2])
+    return (out,)
+
+
+def _tile(logits: Tensor) -> tuple[str, int, int]:
+    classes = logits.shape[-1]
+    return "few" if classes <= 16 else "many", logits.numel() // classes, classes
+
+
+def gumbel(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
+    out, (name, rows, classes) = logits.new_empty(options.samples, *logits.shape), _tile(logits)
+    programs = ceil_div(options.samples * rows, _TILES[name]["ROWS"])
+    arrays = logits.contiguous(), sized(seed, 1), out
+    _gumbel_forward[name](programs, *arrays, rows, classes, *options)
+    return out
+
+
+def gumbel_backward(
+    grad: Tensor, logits: Tensor, seed: Tensor, options: RelaxedOptions
+) -> tuple[Tensor]:
+    out, (name, rows, classes) = logits.new_empty(logits.shape), _tile(logits)
+    arrays = logits.contiguous(), sized(seed, 1), sized(grad, options.samples * out.numel()), out
+    _gumbel_backward[name](
+        ceil_div(rows, _TILES[name]["ROWS"]), *arrays, rows, classes, *options[:2]
+    )
+    return (out,)

@@ -1,0 +1,44 @@
+"""Launchers of the masked residual stack, dense and convolutional."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels._layout import in_axis_order, memory_shape
+from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.triton._stack import _small, _tiled
+from fastsb.kernels.triton._stack._call import Call
+
+
+def _forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
+    if call.empty:
+        out = call.new(*memory_shape(call.out_shape, call.channels_last))
+        return in_axis_order(out, call.channels_last).copy_(call.h), call.new(0)
+    return (_small if call.small else _tiled).forward(call, taped)
+
+
+def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
+    return _forward(Call(inputs, stats, options), taped=False)[0]
+
+
+def stack_with_tape(
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions
+) -> tuple[Tensor, Tensor]:
+    """The output, and what `stack_backward` needs."""
+    return _forward(Call(inputs, stats, options), taped=True)
+
+
+def stack_backward(
+    grad: Tensor, tape: Tensor, inputs: StackInputs, needs: Sequence[bool], options: StackOptions
+) -> list[Tensor | None]:
+    """The gradients of those of the six inputs that `needs` marks."""
+    call = Call(inputs, None, options)
+    if call.empty:
+        grads = [grad.sum(0) if call.shared else grad.clone()]
+        grads += [grad if t is None else torch.zeros_like(t) for t in inputs[1:]]
+    elif call.small:
+        grads = _small.backward(call, grad, tape)
+    else:
+        grads = _tiled.backward(call, grad, tape, needs)
+    return [g if need else None for g, need in zip(grads, needs, strict=True)]

@@ -1,0 +1,343 @@
+"""LeakyReLU, batch norm, mask and residual in one pass over a layer's rows, and their gradients.
+
+A program has COLUMNS units of one sample and a chunk of `span` rows. Sums over the rows go from one
+launch to the next as a value for each chunk, which every program adds up in the same order.
+
+Tiles are (COLUMNS, ROWS) and `padded` carries no hint, so that gathers by slot and plain loads get
+one layout: a thread keeps to one column, and a warp reads along a row.
+"""
+
+import triton
+import triton.language as tl
+
+from fastsb.kernels.triton._launch import (
+    Aligned,
+    Floats,
+    Ints,
+    Operands,
+    Padded,
+    kernel,
+    loop,
+    variants,
+)
+from fastsb.kernels.triton._math import is_live, split
+from fastsb.kernels.triton._stack._plan import depth_of
+from fastsb.kernels.triton._stack._products import OPERANDS
+from fastsb.kernels.triton._stack._units import (
+    BATCH_STATS,
+    PER_ROW,
+    SHARED,
+    fixed_moments,
+    gain_and_shift,
+    inverse_deviation,
+    leaky,
+    write_unit_gradients,
+)
+
+COLUMNS, MOST_CHUNKS = tl.constexpr(32), tl.constexpr(64)
+_TILE = {"ROWS": 32, "AHEAD": 3, "warps": 8}
+_DTYPES = {dtype: {"operands": dtype, **_TILE} for dtype in OPERANDS.values()}
+
+
+@triton.jit
+def _locate(
+    rows: tl.tensor, span: tl.tensor, padded: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's first column, chunk and sample."""
+    across, rest = split(tl.program_id(0), tl.cdiv(padded, COLUMNS))
+    chunk, sample = split(rest, tl.cdiv(rows, span))
+    return across * COLUMNS, chunk, sample.to(tl.int64)
+
+
+@triton.jit
+def _mask_tile(
+    masks: tl.tensor,
+    mask: tl.tensor,
+    row: tl.tensor,
+    valid: tl.tensor,
+    area: tl.tensor,
+    width: tl.tensor,
+    flags: tl.tensor,
+) -> tl.tensor:
+    """The units' own `mask`, or those of each image from the pointers `masks`."""
+    tile = tl.broadcast_to(mask[:, None], valid.shape)
+    if flags & PER_ROW != 0:
+        tile = tl.load(masks[:, None] + (row // area).to(tl.int64) * width, valid, 0.0)
+    return tile
+
+
+@triton.jit
+def _merge(
+    partial: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    tall: tl.tensor,
+    padded: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Mean and variance from those of tiles of `tall` rows, around the mean of the first."""
+    origin = tl.load(partial, live, 0.0)
+    offsets = tl.zeros((COLUMNS, ROWS), tl.float32)
+    squares = offsets
+    for first in loop(0, tl.cdiv(rows, tall), ROWS):
+        block = (first + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+        count = tl.minimum(rows - block * tall, tall).to(tl.float32)
+        own, valid = partial[:, None] + block * 2 * padded, (count > 0) & live[:, None]
+        offset = tl.where(valid, tl.load(own, valid, 0.0) - origin[:, None], 0.0)
+        offsets += count * offset
+        squares += tl.load(own + padded, valid, 0.0) + count * offset * offset
+    offset = tl.sum(offsets, 1) / rows
+    return origin + offset, tl.maximum(tl.sum(squares, 1) / rows - offset * offset, 0.0)
+
+
+@variants(_DTYPES)
+def update(
+    counts: Ints,
+    lists: Ints,
+    unit_masks: Floats,
+    masks: Floats,
+    gains: Floats,
+    shifts: Floats,
+    moments: Aligned,
+    samples: tl.int32,
+    layers: tl.int32,
+    rows: tl.int32,
+    area: tl.int32,
+    width: tl.int32,
+    padded: tl.int32,
+    span: tl.int32,
+    flags: tl.int32,
+    cutoff: tl.float32,
+    slope: tl.float32,
+    means: Floats,
+    variances: Floats,
+    partial: Aligned,
+    tall: tl.int32,
+    out: Aligned,
+    layer: tl.int32,
+    pres: Aligned,
+    states: Aligned,
+    following: Operands,
+    ROWS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """The new states go to `following`, the next product's operand, or after a sample's last layer
+    to `out`. Beside half-precision operands, `out` carries the float32 states all along."""
+    begin, chunk, sample = _locate(rows, span, padded)
+    depth = depth_of(counts + sample, samples, layers)
+    if layer >= depth:
+        return
+    unit, place = begin + tl.arange(0, COLUMNS), layer.to(tl.int64) * samples + sample
+    source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
+    at, own = layer.to(tl.int64) * width + unit, sample * layers + layer
+    mask = tl.load(unit_masks + own * width + unit, unit < width, 0.0)
+    live = (unit < width) & is_live(mask, cutoff)
+    slot = tl.load(lists + (place * 2 + 1) * padded + unit, live, 0)
+    gain, shift = gain_and_shift(gains, shifts, at, live, flags)
+    mean, variance, scale = fixed_moments(means, variances, at, live, flags)
+    if flags & BATCH_STATS != 0:
+        parts = partial + source * tl.cdiv(rows, tall) * 2 * padded + slot
+        mean, variance = _merge(parts, live, rows, tall, padded, ROWS)
+        scale = inverse_deviation(variance)
+    moments += place * 3 * padded
+    tl.store(moments + unit, mean, live & (chunk == 0))
+    tl.store(moments + padded + unit, variance, live & (chunk == 0))
+    tl.store(moments + 2 * padded + unit, scale, live & (chunk == 0))
+    masks += own * (rows // area) * width + unit
+    line = tl.arange(0, ROWS)[None, :]
+    tile = line * padded + unit[:, None]
+    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS, num_stages=AHEAD):
+        valid = (first + line < rows) & (unit[:, None] < padded)
+        read, written = (source * rows + first) * padded, (sample * rows + first) * padded
+        state = tl.load(states + read + tile, valid, 0.0)
+        on = valid & live[:, None]
+        pre = tl.load(pres + read + (line * padded + slot[:, None]), on, 0.0)
+        y = (leaky(pre, slope) - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
+        z = _mask_tile(masks, mask, first + line, on, area, width, flags)
+        state += tl.where(on & is_live(z, cutoff), y * z, 0.0)
+        last = layer + 1 == depth
+        tl.store(following + written + tile, state, valid & ~last)
+        if following.dtype.element_ty == tl.float32:
+            valid &= last
+        tl.store(out + written + tile, state, valid)
+
+
+@triton.jit
+def _live_columns(
+    lists: tl.tensor,
+    unit_masks: tl.tensor,
+    moments: tl.tensor,
+    slot: tl.tensor,
+    count: tl.tensor,
+    padded: tl.tensor,
+    cutoff: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The unit in each slot, whether it is live in this sample, and its mask, mean and scale."""
+    unit = tl.load(lists + slot, slot < count, 0)
+    mask = tl.load(unit_masks + unit)
+    live = (slot < count) & is_live(mask, cutoff)
+    mean, scale = (
+        tl.load(moments + unit, live, 0.0),
+        tl.load(moments + 2 * padded + unit, live, 0.0),
+    )
+    return unit, live, mask, mean, scale
+
+
+@kernel(**_TILE)
+def reduce(
+    counts: Ints,
+    lists: Ints,
+    unit_masks: Floats,
+    masks: Floats,
+    gains: Floats,
+    shifts: Floats,
+    moments: Aligned,
+    samples: tl.int32,
+    layers: tl.int32,
+    rows: tl.int32,
+    area: tl.int32,
+    width: tl.int32,
+    padded: tl.int32,
+    span: tl.int32,
+    flags: tl.int32,
+    cutoff: tl.float32,
+    slope: tl.float32,
+    grad_states: Aligned,
+    partial: Aligned,
+    grad_masks: Floats,
+    layer: tl.int32,
+    pres: Aligned,
+    ROWS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """Σ g and Σ g x̂ over each chunk, where x̂ is the standardised activation. Masks of single
+    images weigh these sums, and get their gradients here, one for each pixel."""
+    begin, chunk, sample = _locate(rows, span, padded)
+    place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
+    count = tl.load(counts + place)
+    if begin >= count:
+        return
+    slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
+    unit, live, _, mean, scale = _live_columns(
+        *(lists + place * 2 * padded, unit_masks + own * width, moments + place * 3 * padded),
+        *(slot, count, padded, cutoff),
+    )
+    gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
+    source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
+    written = (slot < (count + 15) // 16 * 16)[:, None]
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    moment = total
+    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS, num_stages=AHEAD):
+        row = first + line
+        on = (row < rows) & live[:, None]
+        start = grad_states + (sample * rows + first) * padded
+        g = tl.load(start + (line * padded + unit[:, None]), on, 0.0)
+        start = pres + (source * rows + first) * padded
+        pre = tl.load(start + (line * padded + slot[:, None]), (row < rows) & written, 0.0)
+        normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
+        if flags & PER_ROW != 0:
+            image = own * (rows // area) + row // area
+            z = tl.load(masks + image * width + unit[:, None], on, 0.0)
+            on &= is_live(z, cutoff)
+            y = normal * gain[:, None] + shift[:, None]
+            tl.store(grad_masks + (own * rows + row) * width + unit[:, None], g * y, on)
+            g = tl.where(on, g * z, 0.0)
+        total += g
+        moment += g * normal
+    partial += (sample * tl.cdiv(rows, span) + chunk) * 2 * padded
+    tl.store(partial + slot, tl.sum(total, 1), live)
+    tl.store(partial + padded + slot, tl.sum(moment, 1), live)
+
+
+@variants(_DTYPES)
+def differentiate(
+    counts: Ints,
+    lists: Ints,
+    unit_masks: Floats,
+    masks: Floats,
+    gains: Floats,
+    shifts: Floats,
+    moments: Aligned,
+    samples: tl.int32,
+    layers: tl.int32,
+    rows: tl.int32,
+    area: tl.int32,
+    width: tl.int32,
+    padded: tl.int32,
+    span: tl.int32,
+    flags: tl.int32,
+    cutoff: tl.float32,
+    slope: tl.float32,
+    grad_states: Aligned,
+    partial: Aligned,
+    sums: Aligned,
+    grad_pres: Operands,
+    layer: tl.int32,
+    pres: Aligned,
+    ROWS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """The gradient of the pre-activations, with zeros up to the next multiple of 16 slots."""
+    begin, chunk, sample = _locate(rows, span, padded)
+    place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
+    count, chunks = tl.load(counts + place), tl.cdiv(rows, span)
+    if begin >= count:
+        return
+    slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
+    unit, live, mask, mean, scale = _live_columns(
+        *(lists + place * 2 * padded, unit_masks + own * width, moments + place * 3 * padded),
+        *(slot, count, padded, cutoff),
+    )
+    gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
+    part = tl.arange(0, MOST_CHUNKS)[None, :]
+    partial += (sample * chunks + part) * 2 * padded + slot[:, None]
+    total = tl.sum(tl.load(partial, (part < chunks) & live[:, None], 0.0), 1)
+    moment = tl.sum(tl.load(partial + padded, (part < chunks) & live[:, None], 0.0), 1)
+    mask = tl.where(flags & PER_ROW != 0, 1.0, mask)
+    share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
+    source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
+    written = (slot < (count + 15) // 16 * 16)[:, None]
+    tile = line * padded + slot[:, None]
+    bias = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS, num_stages=AHEAD):
+        row, start = first + line, (sample * rows + first) * padded
+        on = (row < rows) & live[:, None]
+        g = tl.load(grad_states + start + (line * padded + unit[:, None]), on, 0.0)
+        pre = tl.load(pres + (source * rows + first) * padded + tile, (row < rows) & written, 0.0)
+        if flags & PER_ROW != 0:
+            image = own * (rows // area) + row // area
+            z = tl.load(masks + image * width + unit[:, None], on, 0.0)
+            g = tl.where(is_live(z, cutoff), g * z, 0.0)
+        normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
+        g -= (total * share)[:, None] + normal * (moment * share)[:, None]
+        g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
+        g = tl.where(on, g, 0.0)
+        tl.store(grad_pres + start + tile, g, (row < rows) & written)
+        bias += g
+    sums += (place * chunks + chunk) * 4 * padded + unit
+    tl.store(sums, gain * moment + shift * total, live)
+    tl.store(sums + padded, tl.sum(bias, 1), live)
+    tl.store(sums + 2 * padded, mask * moment, live)
+    tl.store(sums + 3 * padded, mask * total, live)
+
+
+@kernel(warps=8)
+def add_sums(
+    unit_masks: Floats,
+    sums: Aligned,
+    grad_masks: Floats,
+    grad_biases: Floats,
+    grad_gains: Floats,
+    grad_shifts: Floats,
+    samples: tl.int32,
+    layers: tl.int32,
+    width: tl.int32,
+    padded: Padded,
+    chunks: tl.int32,
+    cutoff: tl.float32,
+) -> None:
+    write_unit_gradients(
+        *(unit_masks, sums, grad_masks, grad_biases, grad_gains, grad_shifts),
+        *(tl.program_id(0).to(tl.int64), samples, layers, width, padded, chunks, cutoff),
+        CHUNKS=MOST_CHUNKS,
+    )

@@ -1,0 +1,72 @@
+"""The sizes and checked arrays of one call of the stack."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels._gpu import is_small
+from fastsb.kernels._layout import is_channels_last
+from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.triton._launch import ceil_div, sized
+from fastsb.kernels.triton._stack import _units
+
+
+class Call:
+    """A dense layer is a 1 x 1 convolution of images with one pixel; a row is then a pixel."""
+
+    def __init__(
+        self, inputs: StackInputs, stats: RunningStats | None, options: StackOptions
+    ) -> None:
+        h, masks, weight, *units = inputs
+        self.h, self.options, self.images = h, options, weight.dim() == 5
+        self.samples, self.layers, *per_row, self.width = masks.shape
+        self.per_row, self.shared = bool(per_row), h.dim() == weight.dim() - 1
+        self.lines: int = h.shape[-2] if self.images else 1
+        self.pixels: int = h.shape[-1] if self.images else 1
+        self.kernel_size = weight.shape[-1] if self.images else 1
+        self.batch = h.shape[0 if self.shared else 1]
+        self.rows = self.batch * self.lines * self.pixels
+        self.padded = 16 * ceil_div(self.width, 16)
+        self.channels_last = self.images and is_channels_last(h)
+        self.out_shape = (self.samples, self.batch, self.width, *h.shape[-2:][: 2 * self.images])
+        self.empty = not (self.layers and math.prod(self.out_shape))
+        self.small = is_small(h, masks, weight)
+
+        size = self.layers * self.width
+        self.weight = sized(weight, size * self.width * self.kernel_size**2)
+        self.masks = sized(masks, self.samples * size * (self.batch if per_row else 1))
+        # An absent array is never read, and any address stands for it.
+        arrays = *units, *(stats[:2] if stats else (None, None))
+        self.units = [self.masks if t is None else sized(t, size) for t in arrays]
+        batch_stats = options.norm and not options.fixed_stats
+        bits = *(t is not None for t in units), batch_stats, stats and options.fixed_stats
+        self.flags = sum(1 << i for i, bit in enumerate((*bits, self.shared, per_row)) if bit)
+        self.counts = sized(stats[2], size) if stats and batch_stats and self.rows > 1 else None
+
+    def unit_masks(self) -> Tensor:
+        """(S, L, M), live where the unit is live in any row."""
+        return self.masks.abs().amax(2) if self.per_row else self.masks
+
+    def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.masks.new_empty(shape, dtype=dtype)
+
+    def unit_gradients(self) -> list[Tensor]:
+        """Room for the gradients of the units' masks, the bias, the gain and the shift."""
+        shape = self.layers, self.width
+        return [self.new(self.samples, *shape), *(self.new(*shape) for _ in range(3))]
+
+    def track(self, unit_masks: Tensor, moments: Tensor) -> None:
+        if self.counts is not None:
+            _units.track(
+                self.layers * self.padded // 16,
+                *(unit_masks, moments, *self.units[3:], self.counts),
+                *(self.samples, self.layers, self.width, self.padded),
+                *(self.options.cutoff, self.rows / (self.rows - 1)),
+            )
+
+    def uses_tf32(self) -> bool:
+        """torch has one setting for matrix products and another for convolutions."""
+        owner: Any = torch.backends.cudnn if self.images else torch.backends.cuda
+        return (owner.conv if self.images else owner.matmul).fp32_precision == "tf32"

@@ -1,0 +1,390 @@
+"""The dense stack for small shapes: every layer of every sample in one launch.
+
+A layer of this size is over in microseconds, so the cost is in waiting. A task is 16 units of one
+stage of one sample, over all the rows, which keeps batch norm inside the task. Each sample has a
+team of programs that draw tickets for its tasks, in the order of the stages, until they pass its
+depth. A task waits until the stage before it is done. Whatever it waits for was drawn earlier by
+a program that is running, so any order of programs, and any number at once, gets to the end.
+
+Arrays between the stages are unit-major, (padded, ROWS), with zeros in the padding.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastsb.kernels.triton._launch import (
+    Aligned,
+    Floats,
+    Ints,
+    Kernel,
+    Padded,
+    ceil_div,
+    loop,
+    sized,
+    variants,
+)
+from fastsb.kernels.triton._math import is_live
+from fastsb.kernels.triton._stack._call import Call
+from fastsb.kernels.triton._stack._units import (
+    BATCH_STATS,
+    BIAS,
+    SHARED,
+    fixed_moments,
+    gain_and_shift,
+    inverse_deviation,
+    leaky,
+    write_unit_gradients,
+)
+
+_COUNTERS = tl.constexpr(64)  # for each sample: the tickets drawn and, a cache line on, tasks done
+_STAGES = {
+    f"{precision} {rows}": {
+        "PRECISION": precision,
+        "ROWS": rows,
+        "UNITS": 16,
+        "warps": rows // 32,
+        "stages": 3,
+    }
+    for precision in ("ieee", "tf32")
+    for rows in (128, 256)
+}
+
+
+@triton.jit
+def _draw_ticket(counters: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(counters, 1, sem="relaxed")
+
+
+@triton.jit
+def _wait(counters: tl.tensor, tasks: tl.tensor) -> None:
+    done = tl.atomic_add(counters + _COUNTERS // 2, 0, sem="acquire")
+    while done < tasks:
+        done = tl.atomic_add(counters + _COUNTERS // 2, 0, sem="acquire")
+
+
+@triton.jit
+def _announce(counters: tl.tensor) -> None:
+    tl.debug_barrier()  # one thread releases the stores of all
+    tl.atomic_add(counters + _COUNTERS // 2, 1, sem="release")
+
+
+@triton.jit
+def _product(
+    weights: tl.tensor,
+    stride: tl.tensor,
+    wanted: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """(16, ROWS): Σ_j weights[j stride] values[j] over j < count, for 16 pointers `weights`."""
+    step = tl.arange(0, 16)
+    weights = weights[:, None] + step[None, :] * stride
+    values += step[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
+    total = tl.zeros((wanted.shape[0], ROWS), tl.float32)
+    for j in loop(0, count, 16):
+        left = tl.load(weights + j * stride, wanted[:, None] & (step[None, :] < count - j), 0.0)
+        right = tl.load(values + j * ROWS, cache_modifier=".cg")
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def _depth(masks: tl.tensor, layers: tl.tensor, width: tl.tensor, cutoff: tl.tensor) -> tl.tensor:
+    last = tl.zeros((2048,), tl.int32)
+    for first in loop(0, layers * width, 2048):
+        at = first + tl.arange(0, 2048)
+        inside = at < layers * width
+        last = tl.where(inside & is_live(tl.load(masks + at, inside, 0.0), cutoff), at + 1, last)
+    return (tl.max(last) + width - 1) // width
+
+
+@variants(_STAGES)
+def _forward(
+    counters: Ints,
+    h: Floats,
+    masks: Floats,
+    weights: Floats,
+    biases: Floats,
+    gains: Floats,
+    shifts: Floats,
+    means: Floats,
+    variances: Floats,
+    out: Floats,
+    states: Aligned,
+    moments: Aligned,
+    pres: Aligned,
+    sources: Aligned,
+    depths: Ints,
+    samples: tl.int32,
+    layers: tl.int32,
+    rows: tl.int32,
+    width: tl.int32,
+    padded: Padded,
+    flags: tl.int32,
+    taped: tl.int32,
+    cutoff: tl.float32,
+    slope: tl.float32,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    """Stage 0 transposes the input and stage k + 1 applies layer k. Two states take turns."""
+    sample = (tl.program_id(0) % samples).to(tl.int64)
+    counters += sample * _COUNTERS
+    masks += sample * layers * width
+    states += sample * 2 * padded * ROWS
+    out += sample * rows * width
+    h += tl.where(flags & SHARED != 0, 0, sample * rows * width)
+    tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
+    ticket = _draw_ticket(counters)
+    depth, share = _depth(masks, layers, width, cutoff), tl.div_rn(1.0, rows.to(tl.float32))
+    if ticket == 0:
+        tl.store(depths + sample, depth)
+    while ticket < (depth + 1) * tiles:
+        stage, unit = ticket // tiles, ticket % tiles * UNITS + tl.arange(0, UNITS)
+        inside, tile = unit < width, unit[:, None] * ROWS + row
+        valid = inside[:, None] & (row < rows)
+        target, place = states + stage % 2 * padded * ROWS, stage * samples + sample
+        if stage == 0:
+            state = tl.load(h + row * width + unit[:, None], valid, 0.0)
+            tl.store(target + tile, state)
+            _announce(counters)
+        else:
+            at = (stage - 1) * width + unit
+            mask = tl.load(masks + at, inside, 0.0)
+            live = inside & is_live(mask, cutoff)
+            bias = tl.load(biases + at, live & (flags & BIAS != 0), 0.0)
+            gain, shift = gain_and_shift(gains, shifts, at, live, flags)
+            mean, variance, scale = fixed_moments(means, variances, at, live, flags)
+            count = width * tl.max(live.to(tl.int32))
+            source = states + (stage - 1) % 2 * padded * ROWS
+            _wait(counters, stage * tiles)
+            state = tl.load(source + tile, cache_modifier=".cg")
+            own = weights + at.to(tl.int64) * width
+            pre = _product(own, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
+            y = tl.where(valid, leaky(pre, slope), 0.0)
+            if flags & BATCH_STATS != 0:
+                mean = tl.sum(y, 1) * share
+                centred = tl.where(valid, y - mean[:, None], 0.0)
+                variance = tl.sum(centred * centred, 1) * share
+                scale = inverse_deviation(variance)
+            y = (y - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
+            state += tl.where(valid & live[:, None], y * mask[:, None], 0.0)
+            tl.store(target + tile, state)
+            _announce(counters)
+            own = moments + (place - samples) * 3 * padded + unit
+            tl.store(own, mean)
+            tl.store(own + padded, variance)
+            tl.store(own + 2 * padded, scale)
+            if taped != 0:
+                tl.store(pres + (place - samples) * padded * ROWS + tile, pre)
+        if stage == depth:
+            tl.store(out + row * width + unit[:, None], state, valid)
+        elif taped != 0:
+            tl.store(sources + place * padded * ROWS + row * padded + unit[:, None], state)
+        ticket = _draw_ticket(counters)
+
+
+@variants(_STAGES)
+def _backward(
+    counters: Ints,
+    grad: Floats,
+    masks: Floats,
+    weights: Floats,
+    gains: Floats,
+    shifts: Floats,
+    moments: Aligned,
+    pres: Aligned,
+    depths: Ints,
+    grad_states: Aligned,
+    grad_pres: Aligned,
+    sums: Aligned,
+    samples: tl.int32,
+    layers: tl.int32,
+    rows: tl.int32,
+    width: tl.int32,
+    padded: Padded,
+    flags: tl.int32,
+    cutoff: tl.float32,
+    slope: tl.float32,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    """A stage completes the gradient of one state, and takes it through the layer below as far as
+    the pre-activations. Both steps concern the same 16 units."""
+    sample = (tl.program_id(0) % samples).to(tl.int64)
+    counters += sample * _COUNTERS
+    masks += sample * layers * width
+    grad += sample * rows * width
+    grad_states += sample * padded * ROWS
+    tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
+    depth = tl.load(depths + sample)
+    share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
+    ticket = _draw_ticket(counters)
+    while ticket < (depth + 1) * tiles:
+        stage, unit = ticket // tiles, ticket % tiles * UNITS + tl.arange(0, UNITS)
+        inside, tile = unit < width, unit[:, None] * ROWS + row
+        valid = inside[:, None] & (row < rows)
+        layer = depth - stage - 1
+        at, place = layer * width + unit, layer * samples + sample
+        mask = tl.load(masks + at, inside & (layer >= 0), 0.0)
+        live = inside & (layer >= 0) & is_live(mask, cutoff)
+        gain, shift = gain_and_shift(gains, shifts, at, live, flags)
+        mean = tl.load(moments + place * 3 * padded + unit, live, 0.0)
+        scale = tl.load(moments + (place * 3 + 2) * padded + unit, live, 0.0)
+        pre = tl.load(pres + place * padded * ROWS + tile, live[:, None], 0.0)
+        if stage == 0:
+            g = tl.load(grad + row * width + unit[:, None], valid, 0.0)
+        else:
+            columns = weights + (layer + 1).to(tl.int64) * width * width + unit
+            above = grad_pres + (place + samples) * padded * ROWS
+            _wait(counters, stage * tiles)
+            g = tl.load(grad_states + tile, cache_modifier=".cg")
+            g += _product(columns, width, inside, above, width, PRECISION, ROWS)
+        tl.store(grad_states + tile, g)
+        if layer >= 0:
+            normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
+            total, moment = tl.sum(g, 1), tl.sum(g * normal, 1)
+            g -= (total * share)[:, None] + normal * (moment * share)[:, None]
+            g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
+            g = tl.where(valid & live[:, None], g, 0.0)
+            tl.store(grad_pres + place * padded * ROWS + tile, g)
+            _announce(counters)
+            own = sums + place * 4 * padded + unit
+            tl.store(own, gain * moment + shift * total)
+            tl.store(own + padded, tl.sum(g, 1))
+            tl.store(own + 2 * padded, mask * moment)
+            tl.store(own + 3 * padded, mask * total)
+        ticket = _draw_ticket(counters)
+
+
+@variants({name: {"PRECISION": name, "DEEP": 64, "stages": 4} for name in ("ieee", "tf32")})
+def _collect(
+    masks: Floats,
+    sources: Aligned,
+    depths: Ints,
+    grad_states: Aligned,
+    grad_pres: Aligned,
+    sums: Aligned,
+    grad_h: Floats,
+    grad_weights: Floats,
+    grad_masks: Floats,
+    grad_biases: Floats,
+    grad_gains: Floats,
+    grad_shifts: Floats,
+    samples: tl.int32,
+    layers: tl.int32,
+    rows: tl.int32,
+    room: Padded,
+    width: tl.int32,
+    padded: Padded,
+    flags: tl.int32,
+    cutoff: tl.float32,
+    PRECISION: tl.constexpr,
+    DEEP: tl.constexpr,
+) -> None:
+    """Sums over the samples. A program has a tile of dW, of the units' gradients, or of dh."""
+    program = tl.program_id(0).to(tl.int64)
+    tiles, across, step = padded // 16, tl.cdiv(width, 32), tl.arange(0, 32)
+    if program < layers * tiles * across:
+        layer = program // (tiles * across)
+        unit = (program // across % tiles * 16 + tl.arange(0, 16))[:, None]
+        column = (program % across * 32 + step)[None, :]
+        blocks, lines = tl.cdiv(rows, DEEP), tl.arange(0, DEEP)
+        total = tl.zeros((16, 32), tl.float32)
+        for first in loop(0, samples, 32):
+            # A bit for each sample that got here: a load in the loop would stall its prefetching.
+            depth = tl.load(depths + first + step, first + step < samples, 0)
+            reached = tl.sum((depth > layer).to(tl.int32) << step)
+            for i in loop(0, tl.where(reached != 0, tl.minimum(samples - first, 32) * blocks, 0)):
+                on, row = reached >> (i // blocks) & 1 != 0, i % blocks * DEEP + lines
+                start = (layer * samples + first + i // blocks) * padded * room
+                left = tl.load(grad_pres + start + (unit * room + row[None, :]), on, 0.0)
+                inputs = sources + start + (row[:, None] * padded + column)
+                right = tl.load(inputs, on & (column < padded), 0.0)
+                total = tl.dot(left, right, total, input_precision=PRECISION)
+        at = (layer * width + unit) * width + column
+        tl.store(grad_weights + at, total, (unit < width) & (column < width))
+    elif program < layers * tiles * (across + 1):
+        write_unit_gradients(
+            *(masks, sums, grad_masks, grad_biases, grad_gains, grad_shifts),
+            *(program - layers * tiles * across, samples, layers, width, padded, 1, cutoff),
+            CHUNKS=1,
+        )
+    else:
+        program -= layers * tiles * (across + 1)
+        unit = (program % tiles * 16 + tl.arange(0, 16))[:, None]
+        line = (program // tiles % (room // 32) * 32 + step)[None, :]
+        sample = program // (tiles * (room // 32))
+        grad_states += sample * padded * room
+        total = tl.zeros((16, 32), tl.float32)
+        for _ in loop(0, tl.where(flags & SHARED != 0, samples, 1)):
+            total += tl.load(grad_states + unit * room + line)
+            grad_states += padded * room
+        at = (sample * rows + line) * width + unit
+        tl.store(grad_h + at, total, (unit < width) & (line < rows))
+
+
+def _room(call: Call) -> int:
+    return 128 if call.rows <= 128 else 256
+
+
+def _tape_sizes(call: Call, taped: bool) -> list[int]:
+    """Of the moments, the pre-activations, the layers' inputs (row-major) and the depths."""
+    units = call.layers * call.samples * call.padded
+    return [3 * units, *[units * _room(call) * taped] * 2, call.samples]
+
+
+def _teams(call: Call, kernels: dict[str, Kernel]) -> Callable[..., None]:
+    """Launches with zeroed counters. Given two programs for each tile, one loads its parameters
+    while the other computes."""
+    kernel = kernels[f"{'tf32' if call.uses_tf32() else 'ieee'} {_room(call)}"]
+    team = call.padded // kernel.constants["UNITS"] * (2 if call.samples <= 16 else 1)
+    counters = call.new(call.samples, _COUNTERS.value, dtype=torch.int32).zero_()
+    return functools.partial(kernel, call.samples * team, counters)
+
+
+def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
+    sizes, room = _tape_sizes(call, taped), _room(call)
+    out, tape = call.new(*call.out_shape), call.new(sum(sizes))
+    *parts, depths = tape.split_with_sizes(sizes)
+    h = sized(call.h, out.numel() // (call.samples if call.shared else 1))
+    _teams(call, _forward)(
+        *(h, call.masks, call.weight, *call.units, out),
+        *(call.new(call.samples, 2, call.padded, room), *parts, depths.view(torch.int32)),
+        *(call.samples, call.layers, call.rows, call.width, call.padded, call.flags, taped),
+        *(call.options.cutoff, call.options.slope),
+    )
+    call.track(call.masks, parts[0])
+    return out, tape
+
+
+def backward(call: Call, grad: Tensor, tape: Tensor) -> list[Tensor]:
+    sizes, room, tiles = _tape_sizes(call, True), _room(call), call.padded // 16
+    moments, pres, sources, depths = sized(tape, sum(sizes)).split_with_sizes(sizes)
+    depths = depths.view(torch.int32)
+    work = [call.new(n) for n in (sizes[1] // call.layers, sizes[1], sizes[0] // 3 * 4)]
+    _teams(call, _backward)(
+        sized(grad, call.samples * call.rows * call.width),
+        *(call.masks, call.weight, *call.units[1:3], moments, pres, depths, *work),
+        *(call.samples, call.layers, call.rows, call.width, call.padded, call.flags),
+        *(call.options.cutoff, call.options.slope),
+    )
+    grad_h, grad_weight = call.new(*call.out_shape[call.shared :]), call.new(*call.weight.shape)
+    grad_masks, *others = call.unit_gradients()
+    for_h = (1 if call.shared else call.samples) * room // 32
+    _collect["tf32" if call.uses_tf32() else "ieee"](
+        tiles * (call.layers * (ceil_div(call.width, 32) + 1) + for_h),
+        *(call.masks, sources, depths, *work, grad_h, grad_weight, grad_masks, *others),
+        *(call.samples, call.layers, call.rows, room, call.width, call.padded, call.flags),
+        call.options.cutoff,
+    )
+    return [grad_h, grad_masks, grad_weight, *others]

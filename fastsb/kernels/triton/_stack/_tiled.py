@@ -1,0 +1,222 @@
+"""The stack for any shape, dense or convolutional: a few launches for each layer.
+
+The host launches every layer, and programs with nothing live leave at once.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fastsb.kernels._layout import in_axis_order
+from fastsb.kernels.triton._launch import INTERPRETED, Kernel, ceil_div, sized
+from fastsb.kernels.triton._stack import _activation, _plan, _products
+from fastsb.kernels.triton._stack._call import Call
+
+_PROGRAMS = 1024  # sums over rows are split until a launch has about this many
+_GRAIN = 64  # rows, a multiple of every tile that walks along them
+_LARGE_TAPE, _PACKED = 2**28, 2**25  # values
+
+
+class _Tiling:
+    """The variant and the grids of a call. They follow from its shape alone."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.taps = call, call.kernel_size**2
+        self.variant = ("tf32" if call.uses_tf32() else "ieee", "fp16", "bf16")[call.options.half]
+        if INTERPRETED and self.variant == "bf16":  # whose arithmetic the interpreter gets wrong
+            self.variant = "ieee"
+        self.dtype = _products.OPERANDS[self.variant]
+        self.states = call.samples, call.rows, call.padded
+        across = call.samples * ceil_div(call.padded, _activation.COLUMNS.value)
+        self.span = self.rows_each(min(_PROGRAMS // across, _activation.MOST_CHUNKS.value), 2)
+        self.chunks = ceil_div(call.rows, self.span)
+        self.programs = across * self.chunks
+
+    def rows_each(self, parts: int, least: int) -> int:
+        """The span that cuts the rows into at most `parts`, of at least `least` grains."""
+        return _GRAIN * max(least, ceil_div(self.call.rows, _GRAIN * max(parts, 1)))
+
+    def sources(self, layer: int) -> int:
+        """The number of different inputs that a layer has."""
+        return 1 if layer == 0 and self.call.shared else self.call.samples
+
+    def tiles(self, kernel: Kernel, tall: int) -> int:
+        across = ceil_div(self.call.padded, kernel.constants["WIDE"])
+        return across * ceil_div(tall, kernel.constants["TALL"])
+
+    def tape_sizes(self, depth: int) -> list[int]:
+        """In floats: counts, lists, moments, pre-activations, and the later layers' operands."""
+        call, size = self.call, math.prod(self.states)
+        places = call.layers * call.samples
+        plan = 4 * ceil_div(places, 4), 2 * places * call.padded, 3 * places * call.padded
+        return [*plan, depth * size, (depth - 1) * size * self.dtype.itemsize // 4]
+
+    def unpack(self, tape: Tensor, depth: int) -> tuple[Tensor, ...]:
+        sizes = self.tape_sizes(depth)
+        counts, lists, moments, pres, states = sized(tape, sum(sizes)).split_with_sizes(sizes)
+        states = states.view(self.dtype).view(depth - 1, *self.states)
+        return (
+            counts.view(torch.int32),
+            lists.view(torch.int32),
+            moments,
+            pres.view(depth, -1),
+            states,
+        )
+
+    def for_products(self, counts: Tensor) -> tuple[object, ...]:
+        c = self.call
+        return counts, c.samples, c.rows, c.lines, c.pixels, c.kernel_size, c.padded
+
+    def for_activations(self, plan: Sequence[Tensor], unit_masks: Tensor) -> tuple[object, ...]:
+        c, (counts, lists, moments) = self.call, plan
+        arrays = counts, lists, unit_masks, c.masks, *c.units[1:3], moments
+        sizes = c.samples, c.layers, c.rows, c.lines * c.pixels, c.width, c.padded, self.span
+        return *arrays, *sizes, c.flags, c.options.cutoff, c.options.slope
+
+    def filters(
+        self, counts: Tensor, lists: Tensor, depth: int, backward: bool
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each layer in the order of the pass, with its live filters. A launch packs several."""
+        call = self.call
+        shape = call.samples, self.taps, call.padded, call.padded
+        group = max(1, min(depth, _PACKED // math.prod(shape)))
+        packed = call.new(group, *shape, dtype=self.dtype)
+        pack = _products.pack[self.dtype].bind(
+            *(counts, lists, call.weight, packed, call.samples, call.width, self.taps, call.padded),
+            *(call.flags, backward, (self.variant == "ieee") != backward),
+        )
+        each, order = call.samples * self.taps * ceil_div(call.padded, 32) ** 2, 1 - 2 * backward
+        for first in range(0, depth, group)[::order]:
+            layers = range(first, min(first + group, depth))
+            pack(len(layers) * each, first)
+            yield from list(zip(layers, packed.unbind(), strict=False))[::order]
+
+    def to_rows(self, values: Tensor, copies: int, fresh: bool) -> Tensor:
+        """States or their gradient, from the caller's layout to (copies, rows, padded)."""
+        call = self.call
+        values = values.movedim(-3, -1) if call.images else values
+        whole = call.padded == call.width
+        if whole and not fresh and values.is_contiguous() and values.data_ptr() % 16 == 0:
+            return sized(values, copies * call.rows * call.padded)
+        rows = call.new(*values.shape[:-1], call.padded)
+        (rows if whole else rows.zero_()[..., : call.width]).copy_(values)
+        return sized(rows, copies * call.rows * call.padded)
+
+    def from_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """Undoes `to_rows`, into the layout of h."""
+        call = self.call
+        image = (call.lines, call.pixels) if call.images else ()
+        values = rows.view(*shape[: -1 - len(image)], *image, call.padded)[..., : call.width]
+        if call.images and not call.channels_last:
+            values = values.movedim(-1, -3)
+        if not values.is_contiguous() or call.padded != call.width:
+            values = values.clone(memory_format=torch.contiguous_format)
+        return in_axis_order(values, call.channels_last).detach()
+
+
+def _layers_to_run(tiling: _Tiling, unit_masks: Tensor, taped: bool) -> int:
+    """All of them, unless their tape is so large that it is worth waiting to learn the depth."""
+    call = tiling.call
+    if not taped or sum(tiling.tape_sizes(call.layers)) < _LARGE_TAPE:
+        return call.layers
+    if unit_masks.is_cuda and torch.cuda.is_current_stream_capturing():
+        return call.layers
+    dead = (unit_masks.abs() <= call.options.cutoff).all(2).all(0).tolist()
+    return max((k + 1 for k, off in enumerate(dead) if not off), default=1)
+
+
+def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
+    tiling, unit_masks = _Tiling(call), call.unit_masks()
+    depth, half = _layers_to_run(tiling, unit_masks, taped), tiling.dtype is not torch.float32
+    kept = depth if taped else 1
+    tape, out = call.new(sum(tiling.tape_sizes(kept))), call.new(*tiling.states)
+    counts, lists, moments, pres, later = tiling.unpack(tape, kept)
+    _plan.plan(
+        call.layers * call.samples,
+        *(unit_masks, counts, lists, call.samples, call.layers, call.width, call.padded),
+        *(call.flags, call.options.cutoff),
+    )
+    kernel = _products.product[tiling.variant]
+    tall, tiles = kernel.constants["TALL"], tiling.tiles(kernel, call.rows)
+    partial = call.new(call.samples, ceil_div(call.rows, tall), 2, call.padded)
+    product = kernel.bind(
+        *tiling.for_products(counts),
+        *(lists, call.units[0], partial, call.width, call.flags, call.options.slope),
+    )
+    update = _activation.update[tiling.dtype].bind(
+        *tiling.for_activations((counts, lists, moments), unit_masks),
+        *(*call.units[3:], partial, tall, out),
+    )
+    states = tiling.to_rows(call.h, tiling.sources(0), fresh=False)
+    first = states.to(tiling.dtype)
+    if taped:  # nothing follows the last layer
+        operands, own = [first, *later.unbind(), first], pres.unbind()
+    else:
+        reused = torch.empty_like(out, dtype=tiling.dtype) if half else out
+        operands, own = [first, *[reused] * depth], (pres,) * depth
+    for k, filters in tiling.filters(counts, lists, depth, backward=False):
+        product(tiling.sources(k) * tiles, k, filters, operands[k], own[k])
+        update(tiling.programs, k, own[k], states, operands[k + 1])
+        states = out if half else operands[k + 1]
+    call.track(unit_masks, moments)
+    return tiling.from_rows(out, call.out_shape), tape
+
+
+def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> list[Tensor]:
+    tiling, unit_masks = _Tiling(call), call.unit_masks()
+    one, two = (sum(tiling.tape_sizes(depth)) for depth in (1, 2))
+    depth = min(max((tape.numel() - one) // (two - one) + 1, 1), call.layers)
+    *plan, pres, later = tiling.unpack(tape, depth)
+    first = tiling.to_rows(call.h, tiling.sources(0), fresh=False).to(tiling.dtype)
+    operands, own = [first, *later.unbind()], pres.unbind()
+    grad_states = tiling.to_rows(grad, call.samples, fresh=True).view(tiling.states)
+    grad_pres = call.new(*tiling.states, dtype=tiling.dtype)
+    grad_weight, unit_grads = call.new(*call.weight.shape), call.unit_gradients()
+    grad_masks = unit_grads[0]
+    if call.per_row:
+        grad_masks = call.new(call.samples, call.layers, call.rows, call.width).zero_()
+    partial = call.new(call.samples, tiling.chunks, 2, call.padded)
+    sums = call.new(depth, call.samples, tiling.chunks, 4, call.padded)
+
+    shared = *tiling.for_activations(plan, unit_masks), grad_states, partial
+    reduce = _activation.reduce.bind(*shared, grad_masks)
+    differentiate = _activation.differentiate[tiling.dtype].bind(*shared, sums, grad_pres)
+    shared = tiling.for_products(plan[0])
+    kernel = _products.input_gradient[tiling.variant]
+    input_tiles = tiling.tiles(kernel, call.rows)
+    input_gradient = kernel.bind(*shared)
+    kernel = _products.weight_gradient[tiling.variant]
+    weight_tiles = tiling.tiles(kernel, tiling.taps * call.padded)
+    spans = {n: tiling.rows_each(_PROGRAMS // (n * weight_tiles), 4) for n in (1, call.samples)}
+    most = max(n * ceil_div(call.rows, span) for n, span in spans.items())
+    parts = call.new(most, call.padded, tiling.taps, call.padded)
+    weight_gradient = kernel.bind(*shared, parts)
+    kernel = _products.add_parts["few" if most <= 16 else "many"]
+    add_parts = kernel.bind(
+        plan[1], parts, grad_weight, call.samples, call.width, tiling.taps, call.padded
+    )
+    unit_tiles = call.width * ceil_div(tiling.taps * call.padded, kernel.constants["BLOCK"])
+
+    for k, filters in tiling.filters(plan[0], plan[1], depth, backward=True):
+        reduce(tiling.programs, k, own[k])
+        differentiate(tiling.programs, k, own[k])
+        if (n := tiling.sources(k)) < call.samples:
+            grad_pres, grad_states = grad_pres.sum(0, dtype=tiling.dtype), grad_states.sum(0)
+        if needs[2]:
+            count = ceil_div(call.rows, spans[n])
+            weight_gradient(n * count * weight_tiles, k, grad_pres, operands[k], spans[n])
+            add_parts(unit_tiles, k, n, count)
+        if k or needs[0]:
+            input_gradient(n * input_tiles, k, filters, grad_pres, grad_states)
+    if depth < call.layers:
+        grad_weight[depth:].zero_()
+    _activation.add_sums(
+        call.layers * call.padded // 16,
+        *(unit_masks, sums, *unit_grads, call.samples, call.layers, call.width, call.padded),
+        *(tiling.chunks, call.options.cutoff),
+    )
+    if call.per_row and call.images:
+        grad_masks = grad_masks.unflatten(2, (call.batch, -1)).sum(3)
+    return [tiling.from_rows(grad_states, call.h.shape), grad_masks, grad_weight, *unit_grads[1:]]

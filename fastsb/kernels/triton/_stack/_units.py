@@ -1,0 +1,135 @@
+"""What the two forms of the stack share: a unit's parameters, statistics and gradients.
+
+For each layer and sample, `moments` has three rows over the padded units: the mean, the variance
+and the inverse deviation that the forward pass used. `sums` has four for each chunk of rows: the
+gradients of the mask, the bias, the gain and the shift.
+"""
+
+import triton
+import triton.language as tl
+
+from fastsb.kernels.triton._launch import Floats, Longs, Padded, kernel, loop
+from fastsb.kernels.triton._math import is_live
+
+# Bits of the argument `flags`.
+BIAS, GAIN, SHIFT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
+BATCH_STATS, FIXED_STATS = tl.constexpr(8), tl.constexpr(16)
+SHARED, PER_ROW = tl.constexpr(32), tl.constexpr(64)
+
+_EPSILON, _MOMENTUM = tl.constexpr(1e-5), tl.constexpr(0.1)
+
+
+@triton.jit
+def leaky(pre: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.where(pre > 0, pre, pre * slope)
+
+
+@triton.jit
+def inverse_deviation(variance: tl.tensor) -> tl.tensor:
+    """A Newton step refines the hardware's estimate, without the branches of an exact division."""
+    root = tl.rsqrt(variance + _EPSILON)
+    return root + 0.5 * root * (1 - (variance + _EPSILON) * root * root)
+
+
+@triton.jit
+def gain_and_shift(
+    gains: tl.tensor, shifts: tl.tensor, at: tl.tensor, live: tl.tensor, flags: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    gain = tl.load(gains + at, live & (flags & GAIN != 0), 1.0)
+    return gain, tl.load(shifts + at, live & (flags & SHIFT != 0), 0.0)
+
+
+@triton.jit
+def fixed_moments(
+    means: tl.tensor, variances: tl.tensor, at: tl.tensor, live: tl.tensor, flags: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From the running statistics if they are in use; otherwise those of no normalisation."""
+    fixed = live & (flags & FIXED_STATS != 0)
+    variance = tl.load(variances + at, fixed, 1.0)
+    scale = tl.where(fixed, inverse_deviation(variance), 1.0)
+    return tl.load(means + at, fixed, 0.0), variance, scale
+
+
+@kernel(warps=1, SAMPLES=8, UNITS=16)
+def track(
+    masks: Floats,
+    moments: Floats,
+    means: Floats,
+    variances: Floats,
+    counts: Longs,
+    samples: tl.int32,
+    layers: tl.int32,
+    width: tl.int32,
+    padded: Padded,
+    cutoff: tl.float32,
+    unbias: tl.float32,
+    SAMPLES: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    """Adds one observation to each live unit's running statistics, as the reference does."""
+    program = tl.program_id(0).to(tl.int64)
+    layer, unit = program // (padded // UNITS), program % (padded // UNITS) * UNITS
+    unit += tl.arange(0, UNITS)
+    at, inside = layer * width + unit, unit < width
+    count = tl.load(counts + at, inside, 0) + 1
+    mean, variance = tl.load(means + at, inside, 0.0), tl.load(variances + at, inside, 0.0)
+    seen = tl.zeros((SAMPLES, UNITS), tl.float32)
+    mean_sum, variance_sum = seen, seen
+    for first in loop(0, samples, SAMPLES):
+        sample = (first + tl.arange(0, SAMPLES)).to(tl.int64)[:, None]
+        valid = (sample < samples) & inside[None, :]
+        mask = tl.load(masks + sample * layers * width + at[None, :], valid, 0.0)
+        live = valid & is_live(mask, cutoff)
+        own = moments + (layer * samples + sample) * 3 * padded + unit[None, :]
+        seen += live.to(tl.float32)
+        mean_sum += tl.load(own, live, 0.0)
+        variance_sum += tl.load(own + padded, live, 0.0)
+    times = tl.sum(seen, 0)
+    rate = tl.maximum(tl.div_rn(1.0, count.to(tl.float32)), _MOMENTUM)
+    observed = tl.div_rn(tl.sum(mean_sum, 0), times)
+    tl.debug_barrier()  # several threads may hold one unit, and all have read it by now
+    tl.store(means + at, (1 - rate) * mean + rate * observed, times > 0)
+    observed = tl.div_rn(tl.sum(variance_sum, 0) * unbias, times)
+    tl.store(variances + at, (1 - rate) * variance + rate * observed, times > 0)
+    tl.store(counts + at, count, times > 0)
+
+
+@triton.jit
+def write_unit_gradients(
+    masks: tl.tensor,
+    sums: tl.tensor,
+    grad_masks: tl.tensor,
+    grad_biases: tl.tensor,
+    grad_gains: tl.tensor,
+    grad_shifts: tl.tensor,
+    tile: tl.tensor,
+    samples: tl.tensor,
+    layers: tl.tensor,
+    width: tl.tensor,
+    padded: tl.tensor,
+    chunks: tl.tensor,
+    cutoff: tl.tensor,
+    CHUNKS: tl.constexpr,
+) -> None:
+    """Adds up `sums` for one tile of 16 units of one layer. Dead units get zeros."""
+    layer, unit = tile // (padded // 16), tile % (padded // 16) * 16 + tl.arange(0, 16)
+    at, inside = layer * width + unit, unit < width
+    chunk = tl.arange(0, CHUNKS)[None, :, None]
+    bias = tl.zeros((8, CHUNKS, 16), tl.float32)
+    gain = tl.zeros((8, 16), tl.float32)
+    shift = gain
+    for first in loop(0, samples, 8):
+        sample = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
+        valid = (sample < samples) & inside[None, :]
+        place = sample * layers * width + at[None, :]
+        live = valid & is_live(tl.load(masks + place, valid, 0.0), cutoff)
+        # The first chunk holds the totals, but for the bias.
+        own = sums + (layer * samples + sample) * chunks * 4 * padded + unit[None, :]
+        tl.store(grad_masks + place, tl.load(own, live, 0.0), valid)
+        parts = own[:, None, :] + (chunk * 4 + 1) * padded
+        bias += tl.load(parts, live[:, None, :] & (chunk < chunks), 0.0)
+        gain += tl.load(own + 2 * padded, live, 0.0)
+        shift += tl.load(own + 3 * padded, live, 0.0)
+    tl.store(grad_biases + at, tl.sum(tl.sum(bias, 1), 0), inside)
+    tl.store(grad_gains + at, tl.sum(gain, 0), inside)
+    tl.store(grad_shifts + at, tl.sum(shift, 0), inside)

@@ -1,0 +1,208 @@
+"""The optimiser's step on many parameters at once, with each stack's depth found on the device.
+
+A launch takes up to 16 parameters. Each is cut into slices with a step count of their own: the
+layers of a packed parameter, or else the whole. Slices and blocks are numbered through the launch.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastsb.kernels.triton._launch import Floats, Longs, ceil_div, kernel, loop, sized
+from fastsb.kernels.triton._math import split
+
+_SLOTS, _BLOCK = tl.constexpr(16), tl.constexpr(1024)
+# One for each slot. Annotations quote these names, which Triton would otherwise try to compile.
+EachFloats: Any = (Floats,) * _SLOTS.value
+EachLongs: Any = (Longs,) * _SLOTS.value
+EachIndex: Any = (tl.int32,) * _SLOTS.value
+EachSize: Any = (tl.int64,) * _SLOTS.value
+EachRate: Any = (tl.float32,) * _SLOTS.value
+
+
+@triton.jit
+def _owner(starts: tl.tuple) -> tl.tensor:
+    """The slot whose programs include this one."""
+    slot = tl.zeros((), tl.int32)
+    for i in tl.static_range(1, _SLOTS):
+        slot += (starts[i] <= tl.program_id(0)).to(tl.int32)
+    return slot
+
+
+@triton.jit
+def _pick(values: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    value = values[0]
+    for i in tl.static_range(1, _SLOTS):
+        value = tl.where(slot == i, values[i], value)
+    return value
+
+
+@kernel()
+def _survey(
+    notes: Floats,
+    steps: "EachLongs",
+    first_slices: "EachIndex",
+    sizes: "EachSize",
+    witnesses: tl.int32,
+    beta1: tl.float64,
+    beta2: tl.float64,
+    present: tl.int32,
+    grads: "EachFloats",
+) -> None:
+    """Three notes on a slice: whether it has a non-zero gradient, and Adam's two corrections."""
+    slot = _owner(first_slices)
+    layer, size = tl.program_id(0) - _pick(first_slices, slot), _pick(sizes, slot)
+    step = (tl.load(_pick(steps, slot) + layer) + 1).to(tl.float64)
+    grad = _pick(grads, slot) + layer.to(tl.int64) * size
+    touched = tl.zeros((_BLOCK,), tl.int32)
+    for first in loop(0, size * ((witnesses & present) >> slot & 1), _BLOCK):
+        at = first + tl.arange(0, _BLOCK)
+        touched |= (~(tl.load(grad + at, at < size, 0.0) == 0)).to(tl.int32)
+    notes += tl.program_id(0).to(tl.int64) * 3
+    tl.store(notes, tl.max(touched).to(tl.float32))
+    one = tl.full((), 1, tl.float64)
+    tl.store(notes + 1, 1 / (1 - tl.exp(step * tl.log(one * beta1))))
+    tl.store(notes + 2, 1 / tl.sqrt(1 - tl.exp(step * tl.log(one * beta2))))
+
+
+@kernel()
+def _apply(
+    notes: Floats,
+    steps: "EachLongs",
+    first_slices: "EachIndex",
+    sizes: "EachSize",
+    params: "EachFloats",
+    firsts: "EachFloats",
+    seconds: "EachFloats",
+    first_blocks: "EachIndex",
+    layer_counts: "EachIndex",
+    witness_starts: "EachIndex",
+    witness_counts: "EachIndex",
+    paces: "EachRate",
+    decays: "EachRate",
+    adam: tl.int32,
+    beta1: tl.float32,
+    rate1: tl.float32,
+    beta2: tl.float32,
+    rate2: tl.float32,
+    eps: tl.float32,
+    present: tl.int32,
+    grads: "EachFloats",
+    lrs: Floats,
+    losses: Floats,
+) -> None:
+    slot = _owner(first_blocks)
+    size, count = _pick(sizes, slot), _pick(witness_counts, slot)
+    block, layer = split(tl.program_id(0) - _pick(first_blocks, slot), tl.cdiv(size, _BLOCK))
+    own = notes + (_pick(first_slices, slot) + layer).to(tl.int64) * 3
+    lr, loss = tl.load(lrs) * _pick(paces, slot), tl.load(losses)
+    unbias1, unbias2 = tl.load(own + 1), tl.load(own + 2)
+    reached = tl.zeros((128,), tl.float32)
+    for first in loop(0, count, 128):
+        i = first + tl.arange(0, 128)
+        deeper = (i < count) & (i % _pick(layer_counts, slot) >= layer)
+        reached += tl.load(notes + (_pick(witness_starts, slot) + i).to(tl.int64) * 3, deeper, 0.0)
+    if ((count == 0) | (tl.sum(reached) > 0)) & (present >> slot & 1 != 0) & (loss - loss == 0):
+        place = block.to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+        at, inside = layer * size + place, place < size
+        param, moment = _pick(params, slot) + at, _pick(firsts, slot) + at
+        p, m = tl.load(param, inside, 0.0), tl.load(moment, inside, 0.0)
+        g, decay = tl.load(_pick(grads, slot) + at, inside, 0.0), _pick(decays, slot)
+        if adam != 0:
+            m += (g - m) * rate1
+            v = tl.load(_pick(seconds, slot) + at, inside, 0.0) * beta2 + g * g * rate2
+            tl.store(_pick(seconds, slot) + at, v, inside)
+            p = p * (1 - lr * decay) - m * (lr * unbias1) / (tl.sqrt_rn(v) * unbias2 + eps)
+        else:
+            m = m * beta1 + (g + p * decay)
+            p -= lr * m
+        tl.store(moment, m, inside)
+        tl.store(param, p, inside)
+        if block == 0:
+            tl.atomic_add(_pick(steps, slot) + layer, 1, sem="relaxed")
+
+
+class Slot(NamedTuple):
+    param: Tensor
+    state: tuple[Tensor, ...]  # the step count of each slice, then the moments
+    pace: float  # its multiple of the learning rate
+    decay: float
+    witness: bool  # its gradient tells how deep its group was reached
+
+
+def _filled(values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
+    return (*values, *[filler] * (_SLOTS.value - len(values)))
+
+
+class _Batch:
+    def __init__(self, groups: list[list[Slot]], rule: tuple[bool, float, float, float]) -> None:
+        slots = [slot for group in groups for slot in group]
+        self._params = [slot.param for slot in slots]
+        layers = [len(slot.state[0]) for slot in slots]
+        sizes = [p.numel() // max(n, 1) for p, n in zip(self._params, layers, strict=True)]
+        blocks = [n * ceil_div(size, _BLOCK.value) for n, size in zip(layers, sizes, strict=True)]
+        *first_slices, self._slices = accumulate(layers, initial=0)
+        *first_blocks, self._blocks = accumulate(blocks, initial=0)
+        starts: list[int] = []
+        counts: list[int] = []
+        for group in groups:  # whose witnesses come first
+            seen = sum(len(slot.state[0]) for slot in group if slot.witness)
+            starts += [first_slices[len(starts)]] * len(group)
+            counts += [seen] * len(group)
+
+        def arrays(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return _filled(tensors, tensors[0])
+
+        adam, beta1, beta2, eps = rule
+        shared = (
+            self._params[0].new_empty(self._slices, 3),
+            arrays(*(slot.state[0] for slot in slots)),
+            _filled(first_slices, self._slices),
+            _filled(sizes, 0),
+        )
+        witnesses = sum(slot.witness << i for i, slot in enumerate(slots))
+        self._survey = _survey.bind(*shared, witnesses, beta1, beta2)
+        self._apply = _apply.bind(
+            *shared,
+            arrays(*(p.detach() for p in self._params)),
+            *(arrays(*(sized(s.state[i], s.param.numel()) for s in slots)) for i in (1, -1)),
+            _filled(first_blocks, self._blocks),
+            *(_filled(values, 0) for values in (layers, starts, counts)),
+            *(_filled(values, 0.0) for values in zip(*(slot[2:4] for slot in slots), strict=True)),
+            *(adam, beta1, 1 - beta1, beta2, 1 - beta2, eps),
+        )
+        self._sizes = [p.numel() for p in self._params]
+
+    def __call__(self, lr: Tensor, loss: Tensor) -> None:
+        grads, present = [], 0
+        for i, (param, size) in enumerate(zip(self._params, self._sizes, strict=True)):
+            present |= (param.grad is not None) << i
+            grads.append(lr if param.grad is None else sized(param.grad.to_dense(), size))
+        self._survey(self._slices, present, _filled(grads, lr))
+        self._apply(self._blocks, present, _filled(grads, lr), lr, loss)
+
+
+class Update:
+    """AdamW, or SGD with momentum `beta1`, on groups of contiguous float32 parameters.
+
+    A group with witnesses is updated as far as the last slice in which one has a gradient. Nothing
+    changes if the loss is not finite.
+    """
+
+    def __init__(
+        self, groups: list[list[Slot]], adam: bool, beta1: float, beta2: float, eps: float
+    ) -> None:
+        batches: list[list[list[Slot]]] = []
+        for group in groups:
+            if not batches or sum(map(len, batches[-1])) + len(group) > _SLOTS.value:
+                batches.append([])
+            batches[-1].append(sorted(group, key=lambda slot: not slot.witness))
+        self._batches = [_Batch(batch, (adam, beta1, beta2, eps)) for batch in batches]
+
+    def __call__(self, lr: Tensor, loss: Tensor) -> None:
+        for batch in self._batches:
+            batch(sized(lr, 1), sized(loss, 1))
