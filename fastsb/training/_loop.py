@@ -69,7 +69,7 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
         total += run.step(x.index_select(0, own), y.index_select(0, own), lr) * rows.numel()
         run.annealing.observe()
     run.replicas.copy_from_first(run.model.buffers())
-    return total / len(x)
+    return float(total) / len(x)
 
 
 def _validate(run: Run, x: Tensor, y: Tensor) -> float:
@@ -102,6 +102,7 @@ def fit(
     progress: bool | None = None,
     seed: int | None = None,
     distributed: bool | None = None,
+    cuda_graph: bool | None = None,
 ) -> History:
     """Trains `model` and `likelihood` in place on the negative ELBO, and leaves them in eval().
 
@@ -134,6 +135,9 @@ def fit(
         distributed: Share the work between the processes of a torchrun job or a process group; by
             default, whenever there is one. Each passes all the data and takes `batch_size` rows of
             a step. The first writes the checkpoint and shows the bar.
+        cuda_graph: Replay the step from a CUDA graph. By default, if the model is made of torch's
+            and fastsb's own modules, has no hooks and never waits for the GPU. True vouches that
+            the forward pass does the same work each time; its Python code then runs only at first.
 
     Raises:
         FloatingPointError: If training diverges. The last checkpoint is left as it was.
@@ -161,7 +165,8 @@ def fit(
         *(patience, kl_weight, kl_warmup, temperature if gated else None),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
-    run = Run(model, likelihood.to(x.device), len(x), settings, _checks.seed(seed), replicas)
+    likelihood = likelihood.to(x.device)
+    run = Run(model, likelihood, len(x), settings, _checks.seed(seed), replicas, cuda_graph)
 
     path = None if checkpoint is None or replicas.rank else Path(checkpoint)
     data = fingerprint(x, y, *(validation or ())) if path or replicas.size > 1 else ""

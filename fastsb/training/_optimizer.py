@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastsb.kernels import cpu, reference
+from fastsb.kernels import _gpu, cpu, reference
 from fastsb.kernels._selection import kernels_for
 from fastsb.kernels._types import UpdateRule
 from fastsb.nn._sticks import find_sticks
@@ -29,6 +29,7 @@ class LayerwiseOptimizer:
     maximum over whatever was added into them: samples, accumulation steps or processes.
 
     Weight decay applies to matrices and filters, not to biases, gains, sticks or noise scales.
+    Parameters that the Triton kernels can take are updated together, with no wait for the GPU.
     """
 
     def __init__(self, root: nn.Module, kind: str, weight_decay: float, momentum: float) -> None:
@@ -49,7 +50,33 @@ class LayerwiseOptimizer:
                 self._plain += slots
         self._slots = [*self._plain, *(slot for stack in self._stacks for slot in stack)]
         self.parameters = [slot.param for slot in self._slots]
+        self._together = self._join()
+        self.on_device = self._together is not None and not (self._plain or self._stacks)
         self._drop_gradients()
+
+    def _join(self) -> Any:
+        """Takes the slots that Triton can update out of `_plain` and `_stacks`."""
+
+        def fits(*slots: _Slot) -> bool:
+            device = self.parameters[0].device
+            return all(s.kernels is _gpu.kernels and s.param.device == device for s in slots)
+
+        def describe(slot: _Slot, witness: bool) -> Any:
+            pace, decay = self._paces.get(slot.param, 1.0), self._weight_decay * slot.decays
+            return _gpu.kernels.Slot(slot.param, slot.state, float(pace), decay, witness)
+
+        def elsewhere(slot: _Slot) -> _Slot:
+            return slot if slot.kernels is cpu else slot._replace(kernels=reference)
+
+        groups = [[describe(slot, False)] for slot in self._plain if fits(slot)]
+        for stack in (stack for stack in self._stacks if fits(*stack)):
+            alone = all(slot.decays for slot in stack)
+            groups.append([describe(slot, alone or not slot.decays) for slot in stack])
+        self._plain = [elsewhere(slot) for slot in self._plain if not fits(slot)]
+        self._stacks = [[*map(elsewhere, stack)] for stack in self._stacks if not fits(*stack)]
+        if not groups:
+            return None
+        return _gpu.kernels.Update(groups, self._kind == "adamw", *self._betas, _EPSILON)
 
     def _slot(self, name: str, param: Tensor, packed: bool) -> _Slot:
         steps = param.new_zeros(len(param) if packed else 1, dtype=torch.int64)
@@ -76,6 +103,9 @@ class LayerwiseOptimizer:
 
     def step(self, lr: float) -> None:
         """Applies the gradients, and uses them up."""
+        if self._together is not None:
+            rate = self.parameters[0].new_full((), lr, dtype=torch.float32)
+            self._together(rate, rate)
         rules = [UpdateRule(lr, d, *self._betas, _EPSILON) for d in (0.0, self._weight_decay)]
         self._update(self._plain, 1, rules)
         self._spares = []
@@ -90,6 +120,12 @@ class LayerwiseOptimizer:
                     grad[:layers].zero_()
                     cpu.recycle(param, grad)
                     self._spares.append(grad)
+        self._drop_gradients()
+        torch.autograd.graph.increment_version(self.parameters)
+
+    def step_on_device(self, lr: Tensor, loss: Tensor) -> None:
+        """`step`, if `on_device`. It never waits, and changes nothing unless `loss` is finite."""
+        self._together(lr, loss)
         self._drop_gradients()
         torch.autograd.graph.increment_version(self.parameters)
 

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb.nn._draws import run_samples
-from fastsb.nn._sticks import find_sticks, total_kl
+from fastsb.nn._sticks import find_sticks
 from fastsb.training import _checkpoint
 from fastsb.training._annealing import Annealing
+from fastsb.training._graphs import Replays, runs_no_user_code
 from fastsb.training._likelihoods import Likelihood
+from fastsb.training._objective import descend
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
 from fastsb.training._settings import Settings
@@ -47,6 +49,7 @@ class Run:
         settings: Settings,
         seed: int,
         replicas: Replicas | None = None,
+        cuda_graph: bool | None = None,
     ) -> None:
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
@@ -58,6 +61,21 @@ class Run:
             self._both, settings.optimizer, settings.weight_decay, settings.momentum
         )
         self._best = self._copy_weights() if settings.patience else {}
+        self.replays = self._plan_replays(cuda_graph)
+
+    def _plan_replays(self, wanted: bool | None) -> Replays | None:
+        if wanted is not None and not isinstance(wanted, bool):
+            raise TypeError(f"cuda_graph must be True, False or None, got {wanted!r}")
+        optimizer = self._optimizer
+        able = optimizer.on_device and optimizer.parameters[0].is_cuda and self.replicas.size == 1
+        if wanted and not able:
+            raise ValueError(
+                "cuda_graph=True needs one process, the Triton backend, and contiguous float32 "
+                "parameters on one GPU; leave it at None to capture only where that is possible"
+            )
+        if wanted or (wanted is None and able and runs_no_user_code(self._both)):
+            return Replays(self._queue_step, optimizer.parameters[0].device, bool(wanted))
+        return None
 
     def _copy_weights(self) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in self._both.state_dict().items()}
@@ -68,16 +86,29 @@ class Run:
             f"standardise x and y, or lower lr (now {self.settings.lr:g})"
         )
 
-    def step(self, x: Tensor, y: Tensor, lr: float) -> float:
+    def _backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Leaves the gradients, and returns the loss with its two terms."""
         try:
             nll = self.likelihood(run_samples(self.model, x, self.settings.num_samples), y)
-            kl = total_kl(self._sticks, self.settings.kl_weight / self.rows)
+            weight = self.settings.kl_weight / self.rows
+            loss, kl = descend(nll, self._sticks, weight, self.annealing)
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
-        warmth = self.annealing.warmth
-        loss = nll + (kl if warmth is None else warmth * kl)
-        loss.backward()
-        loss = self.replicas.average(loss, len(x), self._optimizer.parameters, self.model)
+        return self.replicas.average(loss, len(x), self._optimizer.parameters, self.model), nll, kl
+
+    def _queue_step(self, x: Tensor, y: Tensor, lr: Tensor) -> Tensor:
+        torch.clear_autocast_cache()  # its copies are of the weights before the last step
+        loss = self._backward(x, y)[0].detach().float()
+        self._optimizer.step_on_device(lr, loss)
+        return loss
+
+    def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
+        """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
+        if self.replays is not None:
+            return self.replays(x, y, lr)
+        if self._optimizer.on_device:
+            return self._queue_step(x, y, x.new_full((), lr, dtype=torch.float32))
+        loss, nll, kl = self._backward(x, y)
         if not math.isfinite(value := loss.item()):
             self._both.zero_grad()
             raise self._diverged(
@@ -88,6 +119,9 @@ class Run:
 
     def record(self, loss: float, validation_loss: float | None) -> None:
         """Ends an epoch."""
+        if not math.isfinite(loss):
+            self.check_weights()
+            raise self._diverged(f"the loss is {loss}")
         if validation_loss is not None:
             if math.isnan(validation_loss):
                 raise self._diverged("the validation loss is nan")
