@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 
 import fastsb
 from fastsb.kernels.cpu import _memory
-from fastsb.kernels.cpu._extension import native
+from tests.helpers import ISAS, on_isa
 
 settings.register_profile(
     "seeded",
@@ -35,13 +35,10 @@ def poisoned(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=native.supported_isas())
+@pytest.fixture(params=ISAS)
 def isa(request, poisoned):
-    before = native.active_isa()
-    native.select_isa(request.param)
-    with fastsb.backend("cpu"):
+    with on_isa(request.param):
         yield request.param
-    native.select_isa(before)
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -3,19 +3,31 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
 import fastsb
+from fastsb.kernels.cpu._extension import native
 
 ROOT = Path(__file__).parent.parent
+ISAS = native.supported_isas() if native else []
 EPS = torch.finfo(torch.float32).eps
 
 needs_data = pytest.mark.skipif(
     not os.environ.get("FASTSB_DATA"), reason="set FASTSB_DATA to a folder with the data sets"
 )
+
+
+@contextmanager
+def on_isa(name):
+    before = native.active_isa()
+    native.select_isa(name)
+    with fastsb.backend("cpu"):
+        yield
+    native.select_isa(before)
 
 
 def evaluate(function, inputs, dtype=torch.float32):

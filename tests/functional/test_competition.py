@@ -36,7 +36,7 @@ def with_kl(h, *arguments, **options):
 
 @each_size
 @each_layout
-def test_relaxed_values_and_gradients(isa, size, shape, dim, pooled):
+def test_relaxed_values_and_gradients(fused, size, shape, dim, pooled):
     h, options = units(shape, dim, size), {"dim": dim, "pooled": pooled}
     assert_matches_reference(lambda h: SF.compete(h, size, 0.6, **options).output, [h], trials=3)
     assert_matches_reference(lambda h: SF.compete(h, size, 0.6, **options).kl, [h])
@@ -44,7 +44,7 @@ def test_relaxed_values_and_gradients(isa, size, shape, dim, pooled):
 
 @each_size
 @each_layout
-def test_hard_values_and_gradients(isa, size, shape, dim, pooled):
+def test_hard_values_and_gradients(fused, size, shape, dim, pooled):
     def hard(h):
         return SF.winners(h, size, dim=dim, pooled=pooled)
 
@@ -64,7 +64,7 @@ def test_who_wins(backend):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_channels_last_images_keep_their_layout(isa, size):
+def test_channels_last_images_keep_their_layout(fused, size):
     h = torch.randn(3, 2 * size, 5, 7).to(memory_format=torch.channels_last)
     assert_matches_reference(lambda h: with_kl(h, size, 0.7, dim=1), [h])
     assert SF.compete(h, size, 0.7, dim=1).output.stride() == h.stride()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fastsb
 import fastsb.functional as SF
-from tests.helpers import assert_matches_reference, evaluate, fresh_stats, stack_inputs
+from tests.helpers import assert_matches_reference, evaluate, fresh_stats, rms, stack_inputs
 
 
 def conv_inputs(size=(5, 7), kernel=3, channels_last=False, batch=4, width=9, **options):
@@ -52,7 +52,7 @@ def test_it_is_conv2d_batch_norm_mask_and_residual(backend):
         }
     ),
 )
-def test_values_and_gradients(isa, seed, norm, shapes):
+def test_values_and_gradients(fused, seed, norm, shapes):
     torch.manual_seed(seed)
     function = functools.partial(SF.masked_residual_conv_stack, norm=norm)
     assert_matches_reference(function, conv_inputs(**shapes))
@@ -60,7 +60,8 @@ def test_values_and_gradients(isa, seed, norm, shapes):
 
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("per_row", [True, False])
-def test_samples_that_run_in_several_groups(poisoned, shared, per_row):
+@pytest.mark.too_long_to_interpret
+def test_samples_that_run_in_several_groups(fused, shared, per_row):
     inputs = conv_inputs((14, 14), batch=40, width=20, shared=shared, per_row=per_row)
     # With no kink, since among this many values one would fall on either side of it.
     function = functools.partial(SF.masked_residual_conv_stack, negative_slope=1.0)
@@ -84,14 +85,16 @@ def test_samples_that_run_in_several_groups(poisoned, shared, per_row):
     ],
     ids=str,
 )
-def test_edges(isa, shapes):
+@pytest.mark.interpreted_tiles(rows=256)
+def test_edges(fused, shapes):
     assert_matches_reference(SF.masked_residual_conv_stack, conv_inputs(**shapes))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
-def test_running_statistics_and_chunked_prediction(isa, channels_last, per_row, shared):
+@pytest.mark.too_long_to_interpret
+def test_running_statistics_and_chunked_prediction(fused, channels_last, per_row, shared):
     inputs = conv_inputs((16, 12), 3, channels_last, 25, per_row=per_row, shared=shared)
 
     def train_then_predict():
@@ -107,7 +110,26 @@ def test_running_statistics_and_chunked_prediction(isa, channels_last, per_row, 
         assert (out.movedim(2, -1) if channels_last else out).is_contiguous()
 
 
-def test_gradients_with_running_statistics(isa):
+@pytest.mark.parametrize("per_row", [False, True])
+def test_running_statistics(fused, per_row):
+    def train(*inputs):
+        stats = fresh_stats(2, 9, dtype=inputs[0].dtype)
+        return SF.masked_residual_conv_stack(*inputs, running_stats=stats), *stats
+
+    assert_matches_reference(train, conv_inputs(layers=2, per_row=per_row, channels_last=per_row))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_loses_no_more_than_its_rounding(fused, dtype):
+    inputs = [t.to(dtype) for t in conv_inputs(samples=2, layers=2)]
+    function = functools.partial(SF.masked_residual_conv_stack, negative_slope=1.0)  # no kink
+    got, exact = (evaluate(function, inputs, own) for own in (dtype, torch.float64))
+    for i in (0, 1, 2, 3, 5, 6):  # without a kink, batch norm leaves the bias no gradient
+        assert got[i].dtype is dtype
+        assert rms(got[i] - exact[i]) < 4 * torch.finfo(dtype).eps * rms(exact[i])
+
+
+def test_gradients_with_running_statistics(fused):
     stats = torch.randn(3, 9), torch.rand(3, 9) + 0.5, torch.randint(3, (3, 9))
 
     def predict(*inputs):
@@ -127,7 +149,7 @@ def test_gradients_with_running_statistics(isa):
         torch.relu_,
     ],
 )
-def test_incoming_gradients_in_any_layout(poisoned, channels_last, after):
+def test_incoming_gradients_in_any_layout(fused, channels_last, after):
     assert_matches_reference(
         lambda h, *rest: after(SF.masked_residual_conv_stack(h[..., 1:, :], *rest)),
         conv_inputs(channels_last=channels_last),

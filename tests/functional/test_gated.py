@@ -39,7 +39,7 @@ def agrees(estimates, exact):
 @each_shape
 @each_gating
 @pytest.mark.parametrize("hard", [False, True])
-def test_draws_and_their_gradients(isa, blocks, rows, inputs, gates, hard):
+def test_draws_and_their_gradients(fused, blocks, rows, inputs, gates, hard):
     given = posterior(blocks, rows, inputs, gates)
     assert_matches_reference(lambda *p: SF.gated_weights(*p, 0.6, hard=hard), given)
 
@@ -47,19 +47,21 @@ def test_draws_and_their_gradients(isa, blocks, rows, inputs, gates, hard):
 @each_shape
 @each_gating
 @pytest.mark.parametrize("weighted", [False, True])
-def test_kl_and_its_gradients(isa, blocks, rows, inputs, gates, weighted):
+def test_kl_and_its_gradients(fused, blocks, rows, inputs, gates, weighted):
     given = [*posterior(blocks, rows, inputs, gates), log_probs(blocks) if gates else None]
     assert_matches_reference(lambda *p: SF.gated_weights_kl(*p, weighted=weighted), given)
 
 
-@pytest.mark.parametrize("count", [1, 17, 129, 2500])
+@pytest.mark.parametrize(
+    "count", [1, 17, 129, pytest.param(2500, marks=pytest.mark.too_long_to_interpret)]
+)
 @pytest.mark.parametrize("spread", [1, 4])
-def test_sticks_and_their_gradients(isa, count, spread):
+def test_sticks_and_their_gradients(fused, count, spread):
     assert_matches_reference(sticks, list(spread * torch.randn(2, count)))
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (4, 0)])
-def test_no_weights(isa, shape):
+def test_no_weights(fused, shape):
     mean, logits, prior = torch.zeros(shape), torch.randn(2), log_probs(2)
     assert_matches_reference(lambda *p: SF.gated_weights(*p, 1.0), [mean, mean, logits])
     assert_matches_reference(SF.gated_weights_kl, [mean, mean, logits, prior])
@@ -114,6 +116,7 @@ def test_the_kl_of_sticks_agrees_with_monte_carlo(backend, a, b, alpha):
 
 @pytest.mark.parametrize("a", [1e-3, 1.0, 1e4])
 @pytest.mark.parametrize("b", [1e-3, 1.0, 1e4])
+@pytest.mark.too_long_to_interpret
 def test_extreme_sticks_are_finite(backend, a, b):
     results = evaluate(sticks, [torch.full((1000,), math.log(v)) for v in (a, b)])
     assert all(result.isfinite().all() for result in results)

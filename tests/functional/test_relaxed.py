@@ -20,7 +20,7 @@ each_sampler = pytest.mark.parametrize("sampler", [SF.concrete_bernoulli, SF.gum
     samples=st.sampled_from([None, 1, 3]),
     hard=st.booleans(),
 )
-def test_values_and_gradients(isa, sampler, shape, temperature, samples, hard):
+def test_values_and_gradients(fused, sampler, shape, temperature, samples, hard):
     torch.manual_seed(sum(shape))
     options = {"num_samples": samples, "hard": hard, "straight_through": hard}
     assert_matches_reference(lambda x: sampler(x, temperature, **options), [torch.randn(shape)])
@@ -28,7 +28,7 @@ def test_values_and_gradients(isa, sampler, shape, temperature, samples, hard):
 
 @each_sampler
 @pytest.mark.parametrize("shape", [(0, 3), (1,), (17, 1), (129,), (3, 5001)])
-def test_edge_shapes(isa, sampler, shape):
+def test_edge_shapes(fused, sampler, shape):
     assert_matches_reference(lambda x: sampler(x, 1.0, num_samples=2), [torch.randn(shape)])
 
 

@@ -110,11 +110,11 @@ def test_running_statistics_pool_the_live_samples(backend):
     ],
     ids=["sum", "cat", "transpose", "slice"],
 )
-def test_incoming_gradients_of_any_layout(poisoned, use):
+def test_incoming_gradients_of_any_layout(fused, use):
     assert_matches_reference(lambda *t: use(SF.masked_residual_stack(*t)), stack_inputs())
 
 
-def test_inputs_of_any_layout(poisoned):
+def test_inputs_of_any_layout(fused):
     h, masks, weight, *units = inputs = stack_inputs(shared=False, per_row=True)
     awkward = [
         h.transpose(0, 2).contiguous().transpose(0, 2),

@@ -1,4 +1,4 @@
-"""The C++ stack against the float64 reference, on every instruction set."""
+"""The stack's kernels against the float64 reference: C++ on every instruction set, and Triton."""
 
 import pytest
 import torch
@@ -44,7 +44,19 @@ def make_stack(mode, layers, width, **options):
     seed=st.integers(0, 2**16),
 )
 def test_values_and_gradients(
-    isa, samples, layers, batch, width, shared, per_row, density, absent, mode, cutoff, slope, seed
+    fused,
+    samples,
+    layers,
+    batch,
+    width,
+    shared,
+    per_row,
+    density,
+    absent,
+    mode,
+    cutoff,
+    slope,
+    seed,
 ):
     torch.manual_seed(seed)
     inputs = stack_inputs(samples, layers, batch, width, shared, per_row, density)
@@ -57,22 +69,27 @@ def test_values_and_gradients(
 @pytest.mark.parametrize("batch", [0, 1, 17, 129])
 @pytest.mark.parametrize("width", [0, 1, 17, 129])
 @pytest.mark.parametrize("per_row", [False, True])
-def test_edge_shapes(isa, batch, width, per_row):
+@pytest.mark.interpreted_tiles(rows=256)
+def test_edge_shapes(fused, batch, width, per_row):
     for mode in MODES:
         inputs = stack_inputs(2, 2, batch, width, shared=mode != "tracked", per_row=per_row)
         assert_matches_reference(make_stack(mode, 2, width), inputs)
 
 
 @pytest.mark.parametrize(("batch", "width"), [(128, 100), (40, 512), (5000, 9)])
-def test_large_shapes(isa, batch, width):
+@pytest.mark.interpreted_tiles(rows=512)
+def test_large_shapes(fused, batch, width):
     assert_matches_reference(make_stack("tracked", 2, width), stack_inputs(2, 2, batch, width), 2)
 
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("batch", [0, 1, 64, 211])
-def test_without_gradients(isa, shared, per_row, mode, batch):
+@pytest.mark.parametrize(
+    "batch", [0, 1, 64, pytest.param(211, marks=pytest.mark.too_long_to_interpret)]
+)
+@pytest.mark.interpreted_tiles(rows=256)
+def test_without_gradients(fused, shared, per_row, mode, batch):
     inputs, stack = stack_inputs(4, 4, batch, 37, shared, per_row), make_stack(mode, 4, 37)
     with torch.no_grad():
         got = stack(*inputs)
@@ -81,7 +98,8 @@ def test_without_gradients(isa, shared, per_row, mode, batch):
         assert torch.equal(value, expected)
 
 
-def test_an_output_too_large_for_the_caches(isa):
+@pytest.mark.too_long_to_interpret
+def test_an_output_too_large_for_the_caches(fused):
     h, *rest = stack_inputs(90, 2, 2603, 37, density=0.1)
     out = SF.masked_residual_stack(h, *rest, norm=False)
     parts = [SF.masked_residual_stack(part, *rest, norm=False) for part in h.split(1000)]
@@ -89,7 +107,7 @@ def test_an_output_too_large_for_the_caches(isa):
     assert torch.equal(out, torch.cat(parts, 1))
 
 
-def test_variance_does_not_cancel(isa):
+def test_variance_does_not_cancel(fused):
     h, masks, weight, bias, gain, shift = stack_inputs(2, 1, 500, 24, density=1)
     inputs = [h, masks, weight, bias + 1e3, gain, shift]
     stack = make_stack("tracked", 1, 24)
@@ -102,7 +120,8 @@ def test_variance_does_not_cancel(isa):
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("mode", ["tracked", "eval"])
-def test_results_do_not_depend_on_the_threads(isa, per_row, shared, mode):
+@pytest.mark.too_long_to_interpret
+def test_results_do_not_depend_on_the_threads(fused, per_row, shared, mode):
     inputs, stack = stack_inputs(5, 4, 300, 70, shared, per_row), make_stack(mode, 4, 70)
     results = []
     for threads in (1, 2, 3, 7):
@@ -116,7 +135,7 @@ def test_results_do_not_depend_on_the_threads(isa, per_row, shared, mode):
 
 @pytest.mark.parametrize("only", range(6))
 @pytest.mark.parametrize("per_row", [False, True])
-def test_each_gradient_alone(poisoned, only, per_row):
+def test_each_gradient_alone(fused, only, per_row):
     inputs = stack_inputs(per_row=per_row)
 
     def one(value):

@@ -28,7 +28,7 @@ EXTREMES = [1e-3, 0.1, 1.0, 30.0, 1e4]
     hard=st.booleans(),
     logs=st.booleans(),
 )
-def test_values_and_gradients(isa, layers, width, samples, temperature, hard, logs):
+def test_values_and_gradients(fused, layers, width, samples, temperature, hard, logs):
     torch.manual_seed(layers + width)
     sticks = [torch.randn(layers) + 1, torch.randn(layers)]
     options = StructureOptions(logs, width, samples, temperature, hard)
@@ -41,12 +41,14 @@ def test_values_and_gradients(isa, layers, width, samples, temperature, hard, lo
 
 @pytest.mark.parametrize("a", EXTREMES)
 @pytest.mark.parametrize("b", EXTREMES)
-def test_extreme_sticks_agree(a, b):
+@pytest.mark.too_long_to_interpret
+def test_extreme_sticks_agree(fused, a, b):
     sticks = [torch.full((3,), value) for value in (a, b)]
     assert_matches_reference(lambda a, b: tuple(SF.sample_structure(a, b, 64, 40)), sticks, 3)
 
 
 @pytest.mark.parametrize("temperature", [0.01, 1.0])
+@pytest.mark.too_long_to_interpret
 def test_a_thousand_extreme_sticks_are_finite(backend, temperature):
     for a in EXTREMES:
         for b in EXTREMES:
@@ -93,6 +95,7 @@ def test_stick_gradients_are_differences_of_scipys_cdf(a, b):
         np.testing.assert_allclose(grad, -slope / np.exp(log_density), rtol=1e-5)
 
 
+@pytest.mark.too_long_to_interpret
 def test_live_units_follow_the_beta_binomial(backend):
     a, b = torch.tensor([2.0, 3, 1]), torch.tensor([1.5, 1, 4])
     masks = SF.sample_structure(a, b, 10, 20_000, hard=True).masks
@@ -104,6 +107,7 @@ def test_live_units_follow_the_beta_binomial(backend):
 
 
 @pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.too_long_to_interpret
 def test_depth_is_the_last_layer_with_mass(backend, poisoned, hard):
     a = torch.full((12,), 1.5, requires_grad=True)
     masks, depths = SF.sample_structure(a, torch.ones(12), 3, 500, hard=hard)
@@ -115,6 +119,7 @@ def test_depth_is_the_last_layer_with_mass(backend, poisoned, hard):
     assert ((masks.sum(2) > 0.01).sum(1) < depths).any(), "an empty layer need not be the last"
 
 
+@pytest.mark.too_long_to_interpret
 def test_seeds_and_threads(backend):
     def draw(layers=8, samples=300):
         a = torch.full((layers,), 50.0)
@@ -143,7 +148,7 @@ def test_kl_is_torchs():
     torch.testing.assert_close(SF.beta_kl(a, b, 1.1, 2), expected)
 
 
-def test_kl_values_and_gradients(poisoned):
+def test_kl_values_and_gradients(fused):
     for a in EXTREMES:
         for b in EXTREMES:
             sticks = [torch.tensor([[a, 1.5 * a]]), torch.tensor([[b, 0.7 * b]])]
@@ -152,7 +157,7 @@ def test_kl_values_and_gradients(poisoned):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 129, 1), (3, 17, 4)])
-def test_gaussian_values_and_gradients(poisoned, shape):
+def test_gaussian_values_and_gradients(fused, shape):
     draws, y, log_scale = inputs = torch.randn(shape), torch.randn(shape[1:]), torch.tensor(-0.4)
     assert_matches_reference(gaussian_nll, inputs)
     expected = -torch.distributions.Normal(draws, log_scale.exp()).log_prob(y).sum(2).mean()

@@ -9,10 +9,10 @@ from fastsb.nn import AdaptiveDepthMLP
 from fastsb.training._optimizer import LayerwiseOptimizer
 
 
-def follow_torch(kind):
+def follow_torch(kind, device="cpu"):
     """torch's optimiser on separate layers, which have no gradient when they are not reached."""
     model = nn.ModuleDict({"stack": AdaptiveDepthMLP(131, 4), "head": nn.Linear(131, 3)})
-    ours = LayerwiseOptimizer(model, kind, weight_decay=0.1, momentum=0.9)
+    ours = LayerwiseOptimizer(model.to(device), kind, weight_decay=0.1, momentum=0.9)
     packed = list(model.stack.parameters(recurse=False))
     pieces = [(p, k) for p in packed for k in range(4)]
     pieces += [(p, ...) for p in (*model.head.parameters(), *model.stack.sticks.parameters())]

@@ -1,0 +1,23 @@
+"""The interpreter accepts code that the compiler does not, and knows nothing of resources."""
+
+import json
+
+import pytest
+
+from tests.helpers import python
+from tests.triton_backend import needs_triton
+
+SHARED_KIB = {80: 163, 89: 99, 90: 227}  # for one program; RTX 30 cards (sm_86) have sm_89's
+STACK_BYTES = 64  # for one thread: spills, and the 40 bytes that a float64 cosine reserves
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
+def test_every_kernel_compiles_and_fits(capability):
+    from fastsb.kernels.triton._launch import KERNELS
+
+    output = python("-m", "tests.gpu.resources", capability, TRITON_INTERPRET="0").stdout
+    needs = json.loads(output.splitlines()[-1])
+    assert list(needs) == [kernel.name for kernel in KERNELS]
+    assert not {k: v for k, v in needs.items() if v["shared"] > 1024 * SHARED_KIB[capability]}
+    assert not {k: v for k, v in needs.items() if v["stack"] > STACK_BYTES}

@@ -1,0 +1,115 @@
+"""The choice of the Triton backend, and the check that guards each operation."""
+
+import pytest
+import torch
+
+import fastsb
+import fastsb.functional as SF
+from fastsb.kernels import _gpu, reference
+from fastsb.kernels._selection import kernels_for
+from tests.helpers import python, stack_inputs
+from tests.triton_backend import HAS_GPU, needs_triton
+
+OPERATIONS = [
+    "concrete",
+    "gumbel",
+    "structure",
+    "beta_kl",
+    "gaussian_nll",
+    "mask_residual",
+    "gated_weights",
+    "gated_kl",
+    "kumaraswamy",
+    "compete",
+    "winners",
+    "update",
+    "small_stack",
+    "tiled_stack",
+    "conv_stack",
+]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_each_operation_passes_its_check(device, operation):
+    assert _gpu._check(operation, device) == ""
+
+
+def test_every_fused_operation_has_a_kernel_and_a_check(device):
+    fused = {name for name in fastsb.kernels.cpu.__all__ if name.endswith("_backward")}
+    assert fused <= set(_gpu.kernels.__all__)
+    assert {name.removesuffix("_backward") for name in fused} - {"stack"} <= set(OPERATIONS)
+
+
+def wrong_gradient(grad, logits, seed, options):
+    return (torch.zeros_like(logits),)
+
+
+def no_compiler(*arguments):
+    raise OSError("ptxas is missing")
+
+
+@pytest.mark.parametrize(
+    ("name", "broken", "cause"),
+    [
+        ("concrete_backward", wrong_gradient, "result 1, of norm"),
+        ("concrete", no_compiler, "ptxas"),
+    ],
+)
+def test_a_failed_check_warns_once_and_falls_back(device, monkeypatch, name, broken, cause):
+    monkeypatch.setattr(_gpu.kernels, name, broken)
+    monkeypatch.setattr(_gpu, "_verdicts", {})
+    monkeypatch.setattr(_gpu, "_CHECKED_ON", (device.type,))
+    state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match=f"slow PyTorch reference.*concrete.*{cause}") as caught:
+        verdicts = [_gpu.trusted(op, device, False) for op in ("concrete", "concrete", "gumbel")]
+    assert (verdicts, len(caught)) == ([False, False, True], 1)
+    assert torch.equal(torch.get_rng_state(), state)
+    logits = torch.randn(5, device=device)
+    with pytest.raises(RuntimeError, match=f"'triton' backend is not available.*{cause}"):
+        SF.concrete_bernoulli(logits, 0.5)
+    if HAS_GPU:
+        with fastsb.backend("auto"):
+            assert kernels_for(logits, operation="concrete") is reference
+            assert SF.concrete_bernoulli(logits, 0.5).isfinite().all()
+
+
+def test_a_tensor_changed_between_the_passes_never_reaches_a_kernel(device):
+    inputs = [t.to(device).requires_grad_() for t in stack_inputs(1, 1, 4, 3)]
+    out = SF.masked_residual_stack(*inputs)
+    for changed in (inputs[2].data[:, :2], inputs[2].data.double()):
+        inputs[2].data = changed
+        with pytest.raises(RuntimeError, match="do not convert, resize or free"):
+            out.sum().backward(retain_graph=True)
+
+
+USE = """
+import sys, torch, fastsb
+assert "triton" not in sys.modules
+{}
+with fastsb.backend("triton"):
+    print(fastsb.functional.concrete_bernoulli(torch.zeros(3), 1.0).shape)
+"""
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("interpret", "before", "shown"),
+    [
+        ("1", "", "torch.Size([3])"),
+        ("0", "", "set TRITON_INTERPRET=1"),
+        ("1", "sys.modules['triton'] = None", "install fastsb[triton]"),
+    ],
+)
+def test_cpu_tensors_need_the_interpreter(interpret, before, shown):
+    result = python("-c", USE.format(before), check=False, TRITON_INTERPRET=interpret)
+    assert shown in result.stdout + result.stderr
+
+
+def test_an_old_gpu_takes_the_reference(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    monkeypatch.setattr(_gpu, "problem", _gpu.problem.__wrapped__)
+    monkeypatch.setattr(_gpu, "_verdicts", {})
+    with pytest.warns(RuntimeWarning, match="8.0 or more, got Tesla T4") as caught:
+        assert not any(_gpu.trusted(op, torch.device("cuda", 0), False) for op in OPERATIONS)
+    assert len(caught) == 1
