@@ -98,7 +98,7 @@ def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
 def draw_masks(nu: Tensor, width: int, temperature: float) -> Tensor:
     """Concrete masks (S, K, M) from sticks (S, K)."""
     logits = torch.logit(nu.cumprod(1), eps=1e-12)[..., None]
-    noise = torch.logit(torch.rand(*nu.shape, width), eps=1e-7)
+    noise = torch.logit(torch.rand(*nu.shape, width, device=nu.device), eps=1e-7)
     return torch.sigmoid((logits + noise) / temperature)
 
 
@@ -115,8 +115,10 @@ class EagerTrainer:
         units, sticks = model.stack, model.stack.sticks
         self.layers = unpack(units.weight, units.bias, units.gain, units.shift)
         others = (*model.input.parameters(), *model.head.parameters(), *sticks.parameters())
-        self.others = [nn.Parameter(p.detach().clone()) for p in (*others, torch.zeros(()))]
-        self.prior = Beta(sticks.prior[0], sticks.prior[1], validate_args=False)
+        scale = units.weight.new_zeros(())
+        self.others = [nn.Parameter(p.detach().clone()) for p in (*others, scale)]
+        alpha, beta = scale.new_tensor(sticks.prior)
+        self.prior = Beta(alpha, beta, validate_args=False)
         self.width, self.temperature = sticks.width, sticks.temperature
         self.rows, self.num_samples, self.stack = rows, num_samples, stack
         parameters = [*self.others, *(p for layer in self.layers for p in layer)]
@@ -129,7 +131,7 @@ class EagerTrainer:
         if masks is None:
             nu = posterior.rsample(torch.Size([self.num_samples]))
             masks = self.draw_masks(nu, self.width, self.temperature)
-        number = torch.arange(1, masks.shape[1] + 1)
+        number = torch.arange(1, masks.shape[1] + 1, device=masks.device)
         depths = (number * (masks.detach().sum(2) > 0.01)).amax(1).tolist()
         h = F.leaky_relu_(F.linear(x, w_in, b_in))
         if self.stack is None:
