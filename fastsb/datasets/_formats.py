@@ -81,7 +81,7 @@ def untar(data: bytes, names: Sequence[str]) -> list[bytes]:
 
 def svhn(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     """A MATLAB file with X (32, 32, 3, N) and y (N, 1), in which the digit 0 is labelled 10."""
-    from scipy.io import loadmat  # type: ignore[import-untyped]
+    from scipy.io import loadmat
 
     try:
         arrays = loadmat(io.BytesIO(data), variable_names=("X", "y"))
