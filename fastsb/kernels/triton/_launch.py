@@ -43,6 +43,20 @@ def _interpreted_range(*bounds: Any, num_stages: int = 1) -> range:
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
 
+def _mend_interpreter() -> None:
+    """It gives a comparison the dtype of its operands, so a scalar one spreads to a block of
+    numbers, which Triton 3.9 refuses as a mask."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+    interpreter_builder.create_splat = lambda kind, value: splat(
+        kind, TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
+    )
+
+
+if INTERPRETED:
+    _mend_interpreter()
+
 # Triton 3.6's interpreter cannot take range() of a run-time value under NumPy 2.4.
 loop: Any = _interpreted_range if INTERPRETED else tl.range
 
@@ -86,7 +100,7 @@ class Kernel:
         self.name = f"{_name(function.fn)} {variant}".strip()
         self.function, self.constants = function, constants
         self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
-        self._options["sanitize_overflow"] = False
+        self._options |= {"sanitize_overflow": False, "enable_fp_fusion": True}
         self._arguments: list[Any] = []
         self._signature: dict[str, Any] = {}
         for name, parameter in inspect.signature(function.fn, eval_str=True).parameters.items():
