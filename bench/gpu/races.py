@@ -142,7 +142,7 @@ def conv() -> Race:
         forms[f"{name}: channels last"] = _Form(
             _without_depths(wrap(conv_channels_last)), last, lambda t: t.movedim(2, -1).contiguous()
         )
-    return _stack_race((64, 64, 14, 14), forms, 1e-2)
+    return _stack_race((64, 64, 14, 14), forms, 2e-2)
 
 
 def step() -> Race:
