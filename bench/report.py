@@ -62,7 +62,7 @@ def speed(results: Results, threads: int) -> str:
     def against(rival: str, target: float) -> str:
         ratio = lwta[rival] / lwta["fastsb"]
         return (
-            f"{ratio:.1f}x faster than {rival} at {milliseconds(lwta[rival])} ms "
+            f"{ratio:.2f}x faster than {rival} at {milliseconds(lwta[rival])} ms "
             f"(target {verdict(ratio, target)})"
         )
 
