@@ -289,6 +289,17 @@ void bind_competition(py::module_& m) {
         kernels().keep_winners({h, outer, size, inner}, values, out, threads);
       },
       kNoGil);
+}
+
+void bind_pruned(py::module_& m) {
+  m.def(
+      "sparse_linear",
+      [](A x, A weight, A bias, A index, Index rows, Index features, Index inputs, Index outputs,
+         A out, int threads) {
+        return kernels().sparse_linear({x, weight, bias, index, rows, features, inputs, outputs},
+                                       out, threads);
+      },
+      kNoGil);
   m.def(
       "pooled_conv",
       [](A x, A weight, A bias, Index images, Index height, Index width, Index channels,
@@ -354,6 +365,7 @@ PYBIND11_MODULE(_C, m) {
   bind_sticks(m);
   bind_gated(m);
   bind_competition(m);
+  bind_pruned(m);
   bind_gaussian(m);
   bind_update<&Kernels::adamw>(m, "adamw");
   bind_update<&Kernels::sgd>(m, "sgd");

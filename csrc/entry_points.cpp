@@ -29,6 +29,7 @@ extern const Kernels kTable = {
     compete_backward,
     keep_winners,
     pooled_conv,
+    sparse_linear,
     kumaraswamy_forward,
     kumaraswamy_backward,
     adamw,

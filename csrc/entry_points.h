@@ -30,6 +30,7 @@ FASTSB_DECLARE(compete_forward);
 FASTSB_DECLARE(compete_backward);
 FASTSB_DECLARE(keep_winners);
 FASTSB_DECLARE(pooled_conv);
+FASTSB_DECLARE(sparse_linear);
 FASTSB_DECLARE(kumaraswamy_forward);
 FASTSB_DECLARE(kumaraswamy_backward);
 FASTSB_DECLARE(adamw);

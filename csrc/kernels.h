@@ -92,6 +92,14 @@ struct PooledConv {
   bool pairs;  // neighbouring filters compete; otherwise the activation is a ReLU
 };
 
+// x is (rows, features) and weight (outputs, inputs). Input j is feature index[j], or with a null
+// index feature j. bias may be null.
+struct SparseLinear {
+  const float *x, *weight, *bias;
+  const std::int64_t* index;
+  Index rows, features, inputs, outputs;
+};
+
 struct Kumaraswamy {
   const float *log_a, *log_b;
   Index n;
@@ -143,6 +151,7 @@ struct Kernels {
                            float grad_kl, float* grad, int threads);
   void (*keep_winners)(const Contests&, const float* values, float* out, int threads);
   void (*pooled_conv)(const PooledConv&, float* out, int threads);
+  bool (*sparse_linear)(const SparseLinear&, float* out, int threads);
   void (*kumaraswamy_forward)(const Kumaraswamy&, float* log_probs, float* kl, int threads);
   void (*kumaraswamy_backward)(const Kumaraswamy&, const float* grad_log_probs, double grad_kl,
                                float* grad_a, float* grad_b, int threads);

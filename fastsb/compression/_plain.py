@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb.compression._floats import Format
-from fastsb.functional._pooled_conv import pooled_conv
+from fastsb.functional._pruned import pooled_conv, sparse_linear
 from fastsb.models._lwta import Chain
 
 Affine = nn.Linear | nn.Conv2d
@@ -26,15 +26,25 @@ class CompressedModel(Chain):
         self.report: Any = None
 
     def _run(self, x: Tensor) -> Tensor:
-        layers, i = list(self.layers), 0
-        while i < len(layers):
-            fused = _in_one_pass(x, *layers[i : i + 3]) if i + 3 <= len(layers) else None
-            x, i = (layers[i](x), i + 1) if fused is None else (fused, i + 3)
+        layers: list[Any] = [*self.layers, None, None]
+        watched = any(m._forward_hooks or m._forward_pre_hooks for m in self.layers)
+        i = 0
+        while (layer := layers[i]) is not None:
+            fused, count = (None, 1) if watched else _in_one_pass(x, *layers[i : i + 3])
+            x, i = (layer(x), i + 1) if fused is None else (fused, i + count)
         return x
 
 
-def _in_one_pass(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tensor | None:
-    """The output of three layers, if they are what the fused kernel computes."""
+def _in_one_pass(x: Tensor, first: Any, second: Any, third: Any) -> tuple[Tensor | None, int]:
+    """The output of the leading layers, if one kernel computes it, and how many they are."""
+    if type(first) is nn.Linear:
+        return sparse_linear(x, None, first.weight, first.bias), 1
+    if type(first) is Select and first.dim == -1 and type(second) is nn.Linear:
+        return sparse_linear(x, first.index, second.weight, second.bias), 2
+    return _convolve_and_pool(x, first, second, third), 3
+
+
+def _convolve_and_pool(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tensor | None:
     if type(conv) is not nn.Conv2d or type(pool) is not nn.MaxPool2d:
         return None
     pairs = isinstance(activation, Winners) and activation.competitors == 2
@@ -44,7 +54,6 @@ def _in_one_pass(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tensor | N
         and (conv.padding_mode == "zeros" and not isinstance(conv.padding, str))
         and (pool.kernel_size in (2, (2, 2)) and pool.stride in (2, (2, 2)))
         and (pool.padding, pool.dilation, pool.ceil_mode) == (0, 1, False)
-        and not any(m._forward_hooks or m._forward_pre_hooks for m in (conv, activation, pool))
     )
     padding: Any = conv.padding
     return pooled_conv(x, conv.weight, conv.bias, padding, pairs) if fits else None
@@ -71,6 +80,12 @@ class Winners(nn.Module):
         self.competitors, self.dim, self.pooled = competitors, dim, pooled
 
     def forward(self, h: Tensor) -> Tensor:
+        if self.competitors == 2 and not self.pooled and torch.compiler.is_exporting():
+            # onnxruntime's ArgMax and Where take several times as long as a convolution.
+            pairs = h.unflatten(self.dim, (-1, 2))
+            a, b = pairs.split(1, self.dim)
+            first = (a >= b).to(h.dtype)
+            return torch.cat([a * first, b * (1 - first)], self.dim).flatten(self.dim - 1, self.dim)
         return SF.winners(h, self.competitors, dim=self.dim, pooled=self.pooled)
 
     def extra_repr(self) -> str:

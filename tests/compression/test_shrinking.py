@@ -2,16 +2,13 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-import fastsb.functional as SF
 from fastsb.compression import CompressedModel
 from fastsb.compression._chain import NotAChainError
 from fastsb.compression._lowering import UNPRUNED, lower
 from fastsb.compression._plain import Residual, Select, affine_layers
 from fastsb.compression._shrinking import for_inference, shrink
-from fastsb.functional._pooled_conv import pooled_conv
 from fastsb.nn import LWTALinear
 from fastsb.nn._sticks import find_sticks
 from tests.compression.nets import Branching, make
@@ -29,7 +26,7 @@ def size(model):
 @torch.no_grad()
 def test_outputs_do_not_change(case):
     model, x = case
-    small = plain(model, x)
+    small, x = plain(model, x), torch.cat([x] * 4)  # enough rows for the sparse kernel
     assert not find_sticks(small)
     torch.testing.assert_close(small(x), model(x), rtol=1e-3, atol=1e-4)
     assert size(plain(model, x, 0.1)) < size(nn.Sequential(*lower(model, UNPRUNED)))
@@ -71,29 +68,3 @@ def test_an_adaptive_net_keeps_only_its_live_layers_and_units():
 def test_a_model_with_a_branch_is_refused():
     with pytest.raises(NotAChainError, match=r"Branching must run .*\(add does not follow"):
         lower(Branching(), None)
-
-
-@pytest.mark.parametrize("pairs", [False, True])
-@pytest.mark.parametrize(
-    ("images", "weight", "padding"),
-    [
-        ((3, 1, 12, 12), (20, 1, 5, 5), (0, 0)),
-        ((2, 7, 9, 6), (130, 7, 3, 2), (1, 2)),
-        ((0, 2, 2, 2), (2, 2, 1, 1), (0, 0)),
-        ((40, 3, 17, 17), (18, 3, 3, 3), (0, 0)),
-    ],
-    ids=str,
-)
-def test_the_fused_convolution(isa, pairs, images, weight, padding):
-    def layers(x, weight, bias):
-        h = F.conv2d(x, weight, bias, padding=padding)
-        return F.max_pool2d(SF.winners(h, 2, dim=1) if pairs else h.relu(), 2)
-
-    # Eighths add up exactly, so the winners are the same, ties included.
-    given = [torch.randn(shape).mul(8).round() / 8 for shape in (images, weight, weight[:1])]
-    given[0].flatten()[-1:] = torch.nan
-    torch.set_num_threads(3)
-    for bias in (given[2], None):
-        ours, expected = pooled_conv(*given[:2], bias, padding, pairs), layers(*given[:2], bias)
-        torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
-    assert pooled_conv(given[0].requires_grad_(), *given[1:], padding, pairs) is None

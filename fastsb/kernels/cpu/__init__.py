@@ -12,6 +12,7 @@ from fastsb.kernels.cpu._lwta import (
     kumaraswamy,
     kumaraswamy_backward,
     pooled_conv,
+    sparse_linear,
     winners,
     winners_backward,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "reached",
     "recycle",
     "sgd",
+    "sparse_linear",
     "stack",
     "stack_backward",
     "stack_with_tape",

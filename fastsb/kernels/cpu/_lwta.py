@@ -183,3 +183,15 @@ def pooled_conv(x: Tensor, weight: Tensor, bias: Tensor | None, pairs: bool) -> 
     sizes = *x.shape, filters, *kernel
     native.pooled_conv(*arrays, *sizes, pairs, out.data_ptr(), torch.get_num_threads())
     return out.movedim(-1, 1)
+
+
+def sparse_linear(
+    x: Tensor, index: Tensor | None, weight: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """None if the weights are too dense, or an index is out of range."""
+    x, index, weight, bias = x.contiguous(), dense(index), weight.contiguous(), dense(bias)
+    (rows, features), (outputs, inputs) = x.shape, weight.shape
+    arrays = address(x, x.numel()), address(weight, outputs * inputs), address(bias, outputs)
+    sizes, out = (rows, features, inputs, outputs), empty(rows, outputs)
+    arguments = *arrays, address(index, inputs, torch.int64), *sizes, out.data_ptr()
+    return out if native.sparse_linear(*arguments, torch.get_num_threads()) else None
