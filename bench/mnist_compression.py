@@ -153,13 +153,13 @@ def train(arguments: argparse.Namespace) -> None:
 
 
 def measure(stem: Path, methods: list[str], test: Pair) -> dict[str, dict[str, Any]]:
-    """Each method's reloaded file, and the trained SB-LWTA net as unpruned float32 layers."""
+    """Each finished method's reloaded file, and the SB-LWTA net as unpruned float32 layers."""
     trained = fastsb.load(f"{stem}-trained.fastsb")
     models = {"unpruned": CompressedModel(SHAPE, lower(trained, UNPRUNED)).eval()}
     sizes = {"unpruned": len(serialise(models["unpruned"]))}
     for method in methods:
-        path = Path(f"{stem}-{method}.fastsb")
-        models[method], sizes[method] = fastsb.load(path), path.stat().st_size
+        if (path := Path(f"{stem}-{method}.fastsb")).exists():
+            models[method], sizes[method] = fastsb.load(path), path.stat().st_size
     results, times = {}, latencies(list(models.values()), test[0])
     whole = sum(layer.weight.numel() for layer in affine_layers(models["unpruned"]))
     for (method, model), latency in zip(models.items(), times, strict=True):
@@ -186,7 +186,7 @@ def report(arguments: argparse.Namespace) -> None:
         runs = everything[name] = [measure(stem, arguments.methods, test) for stem in stems]
         rows = []
         for method in runs[0]:
-            own = {key: [run[method][key] for run in runs] for key in runs[0][method]}
+            own = {key: [r[method][key] for r in runs if method in r] for key in runs[0][method]}
             mean = {k: statistics.mean(v) for k, v in own.items() if not isinstance(v[0], str)}
             each = [", ".join(f"{value:.2f}" for value in own[key]) for key in ("error", "kept")]
             size = f"{mean['bytes']:,.0f} ({mean['smaller']:.1f}x)"
