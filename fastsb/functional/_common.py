@@ -1,6 +1,5 @@
 """What the autograd Functions share."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -34,30 +33,6 @@ def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
         )
     seed = torch.randint(2**63 - 1, (), generator=generator, device=generator.device)
     return seed.to(like.device)
-
-
-class _Beside(threading.local):
-    """Set during a captured training step: a second stream, which left the first at its start."""
-
-    stream: torch.cuda.Stream | None = None
-
-
-second = _Beside()
-
-
-def beside(function: Callable[[], Any], *inputs: Tensor) -> Any:
-    """Calls a function of parameters alone on the second stream, if there is one. Both its passes
-    then overlap the rest of the step."""
-    stream = None if torch.compiler.is_compiling() else second.stream
-    if stream is None or any(type(t) is not torch.nn.Parameter for t in inputs):
-        return function()
-    first = torch.cuda.current_stream(stream.device)
-    with torch.cuda.stream(stream):
-        result = function()
-    first.wait_stream(stream)
-    for tensor in result if isinstance(result, tuple) else (result,):
-        tensor.record_stream(first)
-    return result
 
 
 def carries_gradient(hard: bool, straight_through: bool) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import beside, carries_gradient, draw_seed, narrow, widen
+from fastsb.functional._common import carries_gradient, draw_seed, narrow, widen
 from fastsb.functional._fused import Fused
 from fastsb.kernels._types import KLOptions, StructureOptions
 
@@ -63,11 +63,7 @@ def draw_structure(
     )
     if not differentiable:
         x, y = x.detach(), y.detach()
-
-    def draw() -> Any:
-        return _structure(x, y, draw_seed(x, generator), options=options)
-
-    masks, depths = beside(draw, x, y) if x.is_cuda else draw()
+    masks, depths = _structure(x, y, draw_seed(x, generator), options=options)
     return Structure(narrow(masks, a), depths)
 
 
@@ -75,10 +71,7 @@ def stick_kl(a: Tensor, b: Tensor, logs: bool, prior: Any, weight: float | None)
     """`beta_kl` in float32 at least, with the options that the layers need."""
     x, y = _check_sticks(a, b)
     alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
-    options = KLOptions(logs, alpha, beta, weight)
-    if x.is_cuda:
-        return beside(lambda: _kl(x, y, options=options), x, y)
-    return _kl(x, y, options=options)
+    return _kl(x, y, options=KLOptions(logs, alpha, beta, weight))
 
 
 def sample_structure(

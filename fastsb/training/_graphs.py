@@ -7,8 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastsb.functional._common import second
-
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # from x, y and the learning rate to the loss
 
 _REHEARSALS = 2  # the first compiles and checks the kernels, and the second shows any wait
@@ -42,7 +40,7 @@ class Replays:
     def __init__(self, step: Step, device: torch.device, insist: bool) -> None:
         self._step, self._insist, self._waits = step, insist, False
         self._lr = torch.zeros((), dtype=torch.float32, device=device)
-        self._stream, self._second = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)
         self._rehearsed: dict[torch.Size, int] = {}
         self.captures: dict[torch.Size, _Capture] = {}
 
@@ -59,22 +57,12 @@ class Replays:
         capture.graph.replay()
         return capture.loss
 
-    def _forked(self, x: Tensor, y: Tensor) -> Tensor:
-        """The step with a second stream for the sticks, which becomes a branch of the graph."""
-        self._second.wait_stream(self._stream)
-        second.stream = self._second
-        try:
-            return self._step(x, y, self._lr)
-        finally:
-            second.stream = None
-            self._stream.wait_stream(self._second)
-
     def _rehearse(self, x: Tensor, y: Tensor, watch: bool) -> Tensor:
         """A real step on the capture's stream, so that libraries set up their state for it."""
         outer = torch.cuda.current_stream(x.device)
         self._stream.wait_stream(outer)
         with torch.cuda.stream(self._stream):
-            loss = self._watched(x, y) if watch else self._forked(x, y)
+            loss = self._watched(x, y) if watch else self._step(x, y, self._lr)
         outer.wait_stream(self._stream)
         return loss
 
@@ -84,7 +72,7 @@ class Replays:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode(max(mode, 1))
             try:
-                loss = self._forked(x, y)
+                loss = self._step(x, y, self._lr)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         self._waits = any(_WAIT_WARNING in str(warning.message) for warning in caught)
@@ -99,7 +87,7 @@ class Replays:
                 torch.cuda.device(x.device),
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
-                loss = self._forked(x, y)
+                loss = self._step(x, y, self._lr)
         except RuntimeError as error:
             error.add_note("fastsb could not capture the step; pass cuda_graph=False to fit")
             raise

@@ -79,7 +79,7 @@ def test_a_step_takes_a_fraction_of_eager_pytorchs_operators(device):
     assert 0 < len(names) <= min(counts.values()) / 4
 
 
-def test_a_large_tape_is_cut_to_the_depth_and_filters_are_packed_in_groups(device, monkeypatch):
+def test_a_large_tape_is_cut_to_the_depth(device, monkeypatch):
     from fastsb.kernels.triton._stack import _tiled
 
     inputs = [t.to(device) for t in stack_inputs(2, 5, 5, 7, per_row=True, density=0.8)]
@@ -93,7 +93,6 @@ def test_a_large_tape_is_cut_to_the_depth_and_filters_are_packed_in_groups(devic
 
     whole, expected = run()
     monkeypatch.setattr(_tiled, "_LARGE_TAPE", 0)
-    monkeypatch.setattr(_tiled, "_PACKED", 2 * 2 * 16 * 16)
     cut, got = run()
     assert cut < whole
     assert all(map(torch.equal, got, expected))

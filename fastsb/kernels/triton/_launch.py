@@ -39,7 +39,7 @@ _NAMES = {
 _DTYPES = {name.replace("i", "int"): dtype for dtype, name in _NAMES.items()}
 
 
-def _interpreted_range(*bounds: Any, num_stages: int = 1) -> range:
+def _interpreted_range(*bounds: Any) -> range:
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
 
@@ -93,13 +93,12 @@ class Kernel:
         variant: str = "",
         warps: int = 4,
         stages: int = 1,
-        registers: int | None = None,
         operands: torch.dtype = torch.float32,
         **constants: Any,
     ) -> None:
         self.name = f"{_name(function.fn)} {variant}".strip()
         self.function, self.constants = function, constants
-        self._options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+        self._options = {"num_warps": warps, "num_stages": stages}
         self._options |= {"sanitize_overflow": False, "enable_fp_fusion": True}
         self._arguments: list[Any] = []
         self._signature: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from fastsb.kernels.triton._math import exp, split
 _QUADS = tl.constexpr(256)
 _TILES = {
     "few": {"ROWS": 128, "CLASSES": 4},
-    "many": {"ROWS": 32, "CLASSES": 32, "warps": 8},
+    "many": {"ROWS": 8, "CLASSES": 64},
 }
 
 

@@ -35,7 +35,7 @@ from fastsb.kernels.triton._stack._units import (
 )
 
 COLUMNS, MOST_CHUNKS = tl.constexpr(32), tl.constexpr(64)
-_TILE = {"ROWS": 32, "AHEAD": 3, "warps": 8}
+_TILE = {"ROWS": 32, "warps": 8}
 _DTYPES = {dtype: {"operands": dtype, **_TILE} for dtype in OPERANDS.values()}
 
 
@@ -119,7 +119,6 @@ def update(
     states: Aligned,
     following: Operands,
     ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """The new states go to `following`, the next product's operand, or after a sample's last layer
     to `out`. Beside half-precision operands, `out` carries the float32 states all along."""
@@ -146,7 +145,7 @@ def update(
     masks += own * (rows // area) * width + unit
     line = tl.arange(0, ROWS)[None, :]
     tile = line * padded + unit[:, None]
-    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS, num_stages=AHEAD):
+    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
         valid = (first + line < rows) & (unit[:, None] < padded)
         read, written = (source * rows + first) * padded, (sample * rows + first) * padded
         state = tl.load(states + read + tile, valid, 0.0)
@@ -208,7 +207,6 @@ def reduce(
     layer: tl.int32,
     pres: Aligned,
     ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """Σ g and Σ g x̂ over each chunk, where x̂ is the standardised activation. Masks of single
     images weigh these sums, and get their gradients here, one for each pixel."""
@@ -227,7 +225,7 @@ def reduce(
     written = (slot < (count + 15) // 16 * 16)[:, None]
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     moment = total
-    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS, num_stages=AHEAD):
+    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
         row = first + line
         on = (row < rows) & live[:, None]
         start = grad_states + (sample * rows + first) * padded
@@ -275,7 +273,6 @@ def differentiate(
     layer: tl.int32,
     pres: Aligned,
     ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """The gradient of the pre-activations, with zeros up to the next multiple of 16 slots."""
     begin, chunk, sample = _locate(rows, span, padded)
@@ -299,7 +296,7 @@ def differentiate(
     written = (slot < (count + 15) // 16 * 16)[:, None]
     tile = line * padded + slot[:, None]
     bias = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS, num_stages=AHEAD):
+    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
         row, start = first + line, (sample * rows + first) * padded
         on = (row < rows) & live[:, None]
         g = tl.load(grad_states + start + (line * padded + unit[:, None]), on, 0.0)

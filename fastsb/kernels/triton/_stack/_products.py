@@ -1,9 +1,9 @@
 """The three products of a layer, over its live units: convolutions as implicit matrix products.
 
 States are row-major, (S, rows, padded), where a row is a pixel. Pre-activations and their gradients
-have the same shape, with a column for each slot of the plan. The live filters are packed for each
-sample, in the order that the product reads fastest: along its sum for tensor cores, and across it
-for plain float32, where the threads then meet no bank conflicts.
+have the same shape, with a column for each slot of the plan. Weights are packed as
+(L, padded, taps, padded); for float32 without TF32, the forward pass takes them with the unit last,
+as (L, taps, padded, padded), so that the threads meet no bank conflicts.
 """
 
 import torch
@@ -16,11 +16,12 @@ from fastsb.kernels.triton._launch import (
     Ints,
     Operands,
     Padded,
+    kernel,
     loop,
     variants,
 )
 from fastsb.kernels.triton._math import split
-from fastsb.kernels.triton._stack._units import BATCH_STATS, BIAS, SHARED, leaky
+from fastsb.kernels.triton._stack._units import BATCH_STATS, BIAS, leaky
 
 OPERANDS = {
     "ieee": torch.float32,
@@ -45,117 +46,23 @@ def _within(y: tl.tensor, x: tl.tensor, lines: tl.tensor, pixels: tl.tensor) -> 
     return (y >= 0) & (y < lines) & (x >= 0) & (x < pixels)
 
 
-@triton.jit
-def _filled(count: tl.tensor) -> tl.tensor:
-    """Arrays by slot hold zeros up to here, so that loads can be wide."""
-    return (count + 15) // 16 * 16
-
-
-@variants({dtype: {"operands": dtype} for dtype in OPERANDS.values()})
-def pack(
-    counts: Ints,
-    lists: Ints,
-    weights: Floats,
-    packed: Operands,
-    samples: tl.int32,
-    width: tl.int32,
-    taps: tl.int32,
-    padded: Padded,
-    flags: tl.int32,
-    mirrored: tl.int32,
-    slots_last: tl.int32,
-    first_layer: tl.int32,
-) -> None:
-    """The live filters of some layers, as a (padded, padded) matrix for each sample and tap."""
-    across, rest = split(tl.program_id(0), tl.cdiv(padded, 32))
-    down, matrix = split(rest, tl.cdiv(padded, 32))
-    tap, place = split(matrix.to(tl.int64), taps)
-    place += first_layer.to(tl.int64) * samples
-    count = tl.load(counts + place)
-    if (down * 32 >= count) | ((place > 0) & (place < samples) & (flags & SHARED != 0)):
-        return
-    column, slot = (
-        (across * 32 + tl.arange(0, 32))[:, None],
-        (down * 32 + tl.arange(0, 32))[None, :],
-    )
-    unit = tl.load(lists + place * 2 * padded + slot, slot < count, 0)
-    at = ((place // samples * width + unit) * width + column) * taps
-    at += tl.where(mirrored != 0, taps - 1 - tap, tap)
-    values = tl.load(weights + at, (slot < count) & (column < width), 0.0)
-    packed += matrix.to(tl.int64) * padded * padded
-    if slots_last != 0:
-        tl.store(
-            packed + column.to(tl.int64) * padded + slot,
-            values,
-            (slot < padded) & (column < padded),
-        )
-    else:
-        tl.store(
-            packed + slot.to(tl.int64) * padded + column,
-            values,
-            (slot < padded) & (column < padded),
-        )
-
-
-@triton.jit
-def _convolve(
-    values: tl.tensor,
-    matrices: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    inputs: tl.tensor,
-    outputs: tl.tensor,
-    geometry: tl.tuple,
-    DEEP: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """Σ over the taps of the shifted `values`, which point at this tile's first row, times the
-    tap's matrix. `inputs` and `outputs` are the columns in use, each a multiple of 16."""
-    rows, lines, pixels, size, padded = geometry
-    step, reach = tl.arange(0, DEEP), size // 2
-    y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
-    near = tl.arange(0, row.shape[0])[:, None] * padded + step[None, :]
-    if PRECISION == "ieee":
-        cell = step[:, None] * padded + column[None, :]
-    else:
-        cell = step[:, None] + column.to(tl.int64)[None, :] * padded
-    total = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
-    first, dy, dx = tl.zeros((), tl.int32), -reach, -reach
-    for _ in loop(0, size * size * tl.cdiv(inputs, DEEP)):
-        more, inside = step < inputs - first, _within(y + dy, x + dx, lines, pixels)
-        shifted = values + ((dy * pixels + dx).to(tl.int64) * padded + first)
-        left = tl.load(shifted + near, inside[:, None] & more[None, :], 0.0)
-        part = matrices + (first.to(tl.int64) * padded if PRECISION == "ieee" else first)
-        right = tl.load(part + cell, more[:, None] & (column < outputs)[None, :], 0.0)
-        total = tl.dot(left, right, total, input_precision=PRECISION)
-        done = first + DEEP >= inputs  # the next tap, without a division
-        wraps = done & (dx == reach)
-        matrices += tl.where(done, padded, 0).to(tl.int64) * padded
-        first, dy = tl.where(done, 0, first + DEEP), tl.where(wraps, dy + 1, dy)
-        dx = tl.where(wraps, -reach, tl.where(done, dx + 1, dx))
-    return total
-
-
-_CONVOLUTIONS = _tiles(ieee=(32, 32, 32, 4, 4), tf32=(128, 64, 32, 4, 3), half=(128, 64, 64, 4, 3))
-
-
-@variants(_CONVOLUTIONS)
+@variants(_tiles(ieee=(32, 64, 32, 4, 4), tf32=(128, 32, 32, 4, 3), half=(128, 64, 64, 4, 3)))
 def product(
     counts: Ints,
+    lists: Ints,
     samples: tl.int32,
     rows: tl.int32,
     lines: tl.int32,
     pixels: tl.int32,
     size: tl.int32,
     padded: Padded,
-    lists: Ints,
+    weights: Operands,
     biases: Floats,
     partial: Aligned,
     width: tl.int32,
     flags: tl.int32,
     slope: tl.float32,
     layer: tl.int32,
-    packed: Operands,
     states: Operands,
     pres: Aligned,
     TALL: tl.constexpr,
@@ -171,20 +78,33 @@ def product(
     count = tl.load(counts + place)
     if across * WIDE >= count:
         return
-    slot, line = across * WIDE + tl.arange(0, WIDE), tl.arange(0, TALL)
+    slot, line, step = across * WIDE + tl.arange(0, WIDE), tl.arange(0, TALL), tl.arange(0, DEEP)
     live, row = slot < count, block * TALL + line
-    unit = tl.load(lists + place * 2 * padded + slot, live, 0)
+    unit = tl.load(lists + place * 2 * padded + slot, live, 0).to(tl.int64)
+    y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
     start = (sample.to(tl.int64) * rows + block * TALL) * padded
-    total = _convolve(
-        *(states + start, packed + sample.to(tl.int64) * size * size * padded * padded, row, slot),
-        *(padded, _filled(count), (rows, lines, pixels, size, padded)),
-        DEEP=DEEP,
-        PRECISION=PRECISION,
-    )
+    states += start + line[:, None] * padded + step[None, :]
+    weights += layer.to(tl.int64) * padded * size * size * padded
+    if PRECISION == "ieee":
+        weights += unit[:, None] + step[None, :] * padded
+    else:
+        weights += unit[:, None] * size * size * padded + step[None, :]
+    total, depth = tl.zeros((TALL, WIDE), tl.float32), tl.cdiv(padded, DEEP)
+    for i in loop(0, size * size * depth):
+        tap, first = i // depth, i % depth * DEEP
+        dy, dx = tap // size - size // 2, tap % size - size // 2
+        more, inside = step < padded - first, _within(y + dy, x + dx, lines, pixels)
+        shift = (dy * pixels + dx).to(tl.int64) * padded + first
+        left = tl.load(states + shift, inside[:, None] & more[None, :], 0.0)
+        shift = (tap * padded + first).to(tl.int64)
+        if PRECISION == "ieee":
+            shift *= padded
+        right = tl.load(weights + shift, live[:, None] & more[None, :], 0.0)
+        total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
     bias = tl.load(biases + layer.to(tl.int64) * width + unit, live & (flags & BIAS != 0), 0.0)
     total += bias[None, :]
-    valid = (row < rows)[:, None] & (slot < _filled(count))[None, :]
-    tl.store(pres + start + (line[:, None] * padded + slot[None, :]), total, valid)
+    valid = (row < rows)[:, None] & (slot < (count + 15) // 16 * 16)[None, :]
+    tl.store(pres + start + line[:, None] * padded + slot[None, :], total, valid)
     if flags & BATCH_STATS != 0:
         total = tl.where(valid, leaky(total, slope), 0.0)
         mean = tl.div_rn(tl.sum(total, 0), tl.minimum(rows - block * TALL, TALL).to(tl.float32))
@@ -194,17 +114,20 @@ def product(
         tl.store(partial + padded + slot, tl.sum(total * total, 0), live)
 
 
-@variants(_CONVOLUTIONS)
+# In both gradients, two warps keep TF32 off Hopper's warp-group instructions, which would need the
+# operands transposed.
+@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 7), half=(128, 64, 32, 4, 5)))
 def input_gradient(
     counts: Ints,
+    lists: Ints,
     samples: tl.int32,
     rows: tl.int32,
     lines: tl.int32,
     pixels: tl.int32,
     size: tl.int32,
     padded: Padded,
+    weights: Operands,
     layer: tl.int32,
-    packed: Operands,
     grad_pres: Operands,
     grad_states: Aligned,
     TALL: tl.constexpr,
@@ -215,26 +138,38 @@ def input_gradient(
     """Adds what flows through the layer to the gradient of the states."""
     across, rest = split(tl.program_id(0), tl.cdiv(padded, WIDE))
     block, sample = split(rest, tl.cdiv(rows, TALL))
-    count = tl.load(counts + layer.to(tl.int64) * samples + sample)
+    place = layer.to(tl.int64) * samples + sample
+    count = tl.load(counts + place)
     if count == 0:
         return
-    column, line = across * WIDE + tl.arange(0, WIDE), tl.arange(0, TALL)
-    row, start = block * TALL + line, (sample.to(tl.int64) * rows + block * TALL) * padded
-    total = _convolve(
-        *(grad_pres + start, packed + sample.to(tl.int64) * size * size * padded * padded, row),
-        *(column, _filled(count), padded, (rows, lines, pixels, size, padded)),
-        DEEP=DEEP,
-        PRECISION=PRECISION,
-    )
-    own = grad_states + start + (line[:, None] * padded + column[None, :])
-    valid = (row < rows)[:, None] & (column < padded)[None, :]
-    tl.store(own, tl.load(own, valid, 0.0) + total, valid)
+    column = (across * WIDE + tl.arange(0, WIDE))[None, :]
+    line, step = tl.arange(0, TALL), tl.arange(0, DEEP)
+    row, written = block * TALL + line, (count + 15) // 16 * 16
+    y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
+    start = (sample.to(tl.int64) * rows + block * TALL) * padded
+    grad_pres += start + line[:, None] * padded + step[None, :]
+    weights += layer.to(tl.int64) * padded * size * size * padded + column
+    lists += place * 2 * padded
+    total = tl.zeros((TALL, WIDE), tl.float32)
+    for i in loop(0, size * size * tl.cdiv(count, DEEP)):
+        tap, first = i % (size * size), i // (size * size) * DEEP
+        dy, dx = size // 2 - tap // size, size // 2 - tap % size
+        inside, live = _within(y + dy, x + dx, lines, pixels), step < count - first
+        shift = (dy * pixels + dx).to(tl.int64) * padded + first
+        left = tl.load(grad_pres + shift, inside[:, None] & (step < written - first)[None, :], 0.0)
+        unit = tl.load(lists + first + step, live, 0).to(tl.int64)[:, None]
+        own = weights + (unit * size * size + tap) * padded
+        right = tl.load(own, live[:, None] & (column < padded), 0.0)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    grad_states += start + line[:, None] * padded + column
+    valid = (row < rows)[:, None] & (column < padded)
+    tl.store(grad_states, tl.load(grad_states, valid, 0.0) + total, valid)
 
 
-# Two warps keep TF32 off Hopper's warp-group instructions, which would transpose both operands.
-@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 4), half=(64, 64, 32, 4, 4)))
+@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 4), half=(64, 64, 64, 4, 3)))
 def weight_gradient(
     counts: Ints,
+    lists: Ints,
     samples: tl.int32,
     rows: tl.int32,
     lines: tl.int32,
@@ -259,7 +194,7 @@ def weight_gradient(
     across, rest = split(tl.program_id(0), tl.cdiv(padded, WIDE))
     block, part = split(rest, tl.cdiv(size * size * padded, TALL))
     sample, begin = part // spans, part % spans * span
-    written = _filled(tl.load(counts + layer.to(tl.int64) * samples + sample))
+    written = (tl.load(counts + layer.to(tl.int64) * samples + sample) + 15) // 16 * 16
     if block * TALL >= size * size * written:
         return
     slot, tap = split(block * TALL + tl.arange(0, TALL), written)
@@ -287,7 +222,7 @@ def weight_gradient(
     tl.store(parts + own + column, total, (tap < size * size)[:, None] & (column < padded))
 
 
-@variants({"few": {"PARTS": 4, "BLOCK": 512}, "many": {"PARTS": 64, "BLOCK": 64}})
+@kernel(PARTS=16, BLOCK=128)
 def add_parts(
     lists: Ints,
     parts: Aligned,

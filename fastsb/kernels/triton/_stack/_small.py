@@ -9,9 +9,6 @@ a program that is running, so any order of programs, and any number at once, get
 Arrays between the stages are unit-major, (padded, ROWS), with zeros in the padding.
 """
 
-import functools
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
@@ -21,7 +18,6 @@ from fastsb.kernels.triton._launch import (
     Aligned,
     Floats,
     Ints,
-    Kernel,
     Padded,
     ceil_div,
     loop,
@@ -43,13 +39,7 @@ from fastsb.kernels.triton._stack._units import (
 
 _COUNTERS = tl.constexpr(64)  # for each sample: the tickets drawn and, a cache line on, tasks done
 _STAGES = {
-    f"{precision} {rows}": {
-        "PRECISION": precision,
-        "ROWS": rows,
-        "UNITS": 16,
-        "warps": rows // 32,
-        "stages": 3,
-    }
+    f"{precision} {rows}": {"PRECISION": precision, "ROWS": rows, "warps": rows // 32, "stages": 4}
     for precision in ("ieee", "tf32")
     for rows in (128, 256)
 }
@@ -87,7 +77,7 @@ def _product(
     step = tl.arange(0, 16)
     weights = weights[:, None] + step[None, :] * stride
     values += step[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
-    total = tl.zeros((wanted.shape[0], ROWS), tl.float32)
+    total = tl.zeros((16, ROWS), tl.float32)
     for j in loop(0, count, 16):
         left = tl.load(weights + j * stride, wanted[:, None] & (step[None, :] < count - j), 0.0)
         right = tl.load(values + j * ROWS, cache_modifier=".cg")
@@ -107,7 +97,6 @@ def _depth(masks: tl.tensor, layers: tl.tensor, width: tl.tensor, cutoff: tl.ten
 
 @variants(_STAGES)
 def _forward(
-    counters: Ints,
     h: Floats,
     masks: Floats,
     weights: Floats,
@@ -122,6 +111,7 @@ def _forward(
     pres: Aligned,
     sources: Aligned,
     depths: Ints,
+    counters: Ints,
     samples: tl.int32,
     layers: tl.int32,
     rows: tl.int32,
@@ -133,7 +123,6 @@ def _forward(
     slope: tl.float32,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
-    UNITS: tl.constexpr,
 ) -> None:
     """Stage 0 transposes the input and stage k + 1 applies layer k. Two states take turns."""
     sample = (tl.program_id(0) % samples).to(tl.int64)
@@ -142,13 +131,13 @@ def _forward(
     states += sample * 2 * padded * ROWS
     out += sample * rows * width
     h += tl.where(flags & SHARED != 0, 0, sample * rows * width)
-    tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
+    tiles, row = padded // 16, tl.arange(0, ROWS)[None, :]
     ticket = _draw_ticket(counters)
-    depth, share = _depth(masks, layers, width, cutoff), tl.div_rn(1.0, rows.to(tl.float32))
+    depth = _depth(masks, layers, width, cutoff)
     if ticket == 0:
         tl.store(depths + sample, depth)
     while ticket < (depth + 1) * tiles:
-        stage, unit = ticket // tiles, ticket % tiles * UNITS + tl.arange(0, UNITS)
+        stage, unit = ticket // tiles, ticket % tiles * 16 + tl.arange(0, 16)
         inside, tile = unit < width, unit[:, None] * ROWS + row
         valid = inside[:, None] & (row < rows)
         target, place = states + stage % 2 * padded * ROWS, stage * samples + sample
@@ -171,9 +160,9 @@ def _forward(
             pre = _product(own, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
             y = tl.where(valid, leaky(pre, slope), 0.0)
             if flags & BATCH_STATS != 0:
-                mean = tl.sum(y, 1) * share
+                mean = tl.div_rn(tl.sum(y, 1), rows.to(tl.float32))
                 centred = tl.where(valid, y - mean[:, None], 0.0)
-                variance = tl.sum(centred * centred, 1) * share
+                variance = tl.sum(centred * centred, 1) / rows
                 scale = inverse_deviation(variance)
             y = (y - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
             state += tl.where(valid & live[:, None], y * mask[:, None], 0.0)
@@ -194,7 +183,6 @@ def _forward(
 
 @variants(_STAGES)
 def _backward(
-    counters: Ints,
     grad: Floats,
     masks: Floats,
     weights: Floats,
@@ -206,6 +194,7 @@ def _backward(
     grad_states: Aligned,
     grad_pres: Aligned,
     sums: Aligned,
+    counters: Ints,
     samples: tl.int32,
     layers: tl.int32,
     rows: tl.int32,
@@ -216,7 +205,6 @@ def _backward(
     slope: tl.float32,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
-    UNITS: tl.constexpr,
 ) -> None:
     """A stage completes the gradient of one state, and takes it through the layer below as far as
     the pre-activations. Both steps concern the same 16 units."""
@@ -225,12 +213,11 @@ def _backward(
     masks += sample * layers * width
     grad += sample * rows * width
     grad_states += sample * padded * ROWS
-    tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
+    tiles, row = padded // 16, tl.arange(0, ROWS)[None, :]
     depth = tl.load(depths + sample)
-    share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
     ticket = _draw_ticket(counters)
     while ticket < (depth + 1) * tiles:
-        stage, unit = ticket // tiles, ticket % tiles * UNITS + tl.arange(0, UNITS)
+        stage, unit = ticket // tiles, ticket % tiles * 16 + tl.arange(0, 16)
         inside, tile = unit < width, unit[:, None] * ROWS + row
         valid = inside[:, None] & (row < rows)
         layer = depth - stage - 1
@@ -253,6 +240,7 @@ def _backward(
         if layer >= 0:
             normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
             total, moment = tl.sum(g, 1), tl.sum(g * normal, 1)
+            share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
             g -= (total * share)[:, None] + normal * (moment * share)[:, None]
             g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
             g = tl.where(valid & live[:, None], g, 0.0)
@@ -266,7 +254,7 @@ def _backward(
         ticket = _draw_ticket(counters)
 
 
-@variants({name: {"PRECISION": name, "DEEP": 64, "stages": 4} for name in ("ieee", "tf32")})
+@variants({name: {"PRECISION": name, "warps": 2, "stages": 7} for name in ("ieee", "tf32")})
 def _collect(
     masks: Floats,
     sources: Aligned,
@@ -289,7 +277,6 @@ def _collect(
     flags: tl.int32,
     cutoff: tl.float32,
     PRECISION: tl.constexpr,
-    DEEP: tl.constexpr,
 ) -> None:
     """Sums over the samples. A program has a tile of dW, of the units' gradients, or of dh."""
     program = tl.program_id(0).to(tl.int64)
@@ -298,19 +285,19 @@ def _collect(
         layer = program // (tiles * across)
         unit = (program // across % tiles * 16 + tl.arange(0, 16))[:, None]
         column = (program % across * 32 + step)[None, :]
-        blocks, lines = tl.cdiv(rows, DEEP), tl.arange(0, DEEP)
-        total = tl.zeros((16, 32), tl.float32)
+        deepest = tl.zeros((32,), tl.int32)
         for first in loop(0, samples, 32):
-            # A bit for each sample that got here: a load in the loop would stall its prefetching.
-            depth = tl.load(depths + first + step, first + step < samples, 0)
-            reached = tl.sum((depth > layer).to(tl.int32) << step)
-            for i in loop(0, tl.where(reached != 0, tl.minimum(samples - first, 32) * blocks, 0)):
-                on, row = reached >> (i // blocks) & 1 != 0, i % blocks * DEEP + lines
-                start = (layer * samples + first + i // blocks) * padded * room
-                left = tl.load(grad_pres + start + (unit * room + row[None, :]), on, 0.0)
-                inputs = sources + start + (row[:, None] * padded + column)
-                right = tl.load(inputs, on & (column < padded), 0.0)
-                total = tl.dot(left, right, total, input_precision=PRECISION)
+            deepest = tl.maximum(deepest, tl.load(depths + first + step, first + step < samples, 0))
+        blocks = tl.cdiv(rows, 32)
+        total = tl.zeros((16, 32), tl.float32)
+        for i in loop(0, tl.where(tl.max(deepest) > layer, samples * blocks, 0)):
+            reached, row = tl.load(depths + i // blocks) > layer, i % blocks * 32 + step
+            start = (layer * samples + i // blocks) * padded * room
+            left = tl.load(grad_pres + start + unit * room + row[None, :], reached, 0.0)
+            right = tl.load(
+                sources + start + row[:, None] * padded + column, reached & (column < padded), 0.0
+            )
+            total = tl.dot(left, right, total, input_precision=PRECISION)
         at = (layer * width + unit) * width + column
         tl.store(grad_weights + at, total, (unit < width) & (column < width))
     elif program < layers * tiles * (across + 1):
@@ -322,15 +309,15 @@ def _collect(
     else:
         program -= layers * tiles * (across + 1)
         unit = (program % tiles * 16 + tl.arange(0, 16))[:, None]
-        line = (program // tiles % (room // 32) * 32 + step)[None, :]
+        lines = (program // tiles % (room // 32) * 32 + step)[None, :]
         sample = program // (tiles * (room // 32))
         grad_states += sample * padded * room
         total = tl.zeros((16, 32), tl.float32)
         for _ in loop(0, tl.where(flags & SHARED != 0, samples, 1)):
-            total += tl.load(grad_states + unit * room + line)
+            total += tl.load(grad_states + unit * room + lines)
             grad_states += padded * room
-        at = (sample * rows + line) * width + unit
-        tl.store(grad_h + at, total, (unit < width) & (line < rows))
+        at = (sample * rows + lines) * width + unit
+        tl.store(grad_h + at, total, (unit < width) & (lines < rows))
 
 
 def _room(call: Call) -> int:
@@ -343,23 +330,21 @@ def _tape_sizes(call: Call, taped: bool) -> list[int]:
     return [3 * units, *[units * _room(call) * taped] * 2, call.samples]
 
 
-def _teams(call: Call, kernels: dict[str, Kernel]) -> Callable[..., None]:
-    """Launches with zeroed counters. Given two programs for each tile, one loads its parameters
-    while the other computes."""
-    kernel = kernels[f"{'tf32' if call.uses_tf32() else 'ieee'} {_room(call)}"]
-    team = call.padded // kernel.constants["UNITS"] * (2 if call.samples <= 16 else 1)
+def _team(call: Call) -> tuple[int, Tensor]:
+    """With two programs for each tile, one loads its parameters while the other computes."""
     counters = call.new(call.samples, _COUNTERS.value, dtype=torch.int32).zero_()
-    return functools.partial(kernel, call.samples * team, counters)
+    return call.samples * call.padded // 16 * (2 if call.samples <= 16 else 1), counters
 
 
 def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     sizes, room = _tape_sizes(call, taped), _room(call)
     out, tape = call.new(*call.out_shape), call.new(sum(sizes))
-    *parts, depths = tape.split_with_sizes(sizes)
+    (*parts, depths), (programs, counters) = tape.split_with_sizes(sizes), _team(call)
     h = sized(call.h, out.numel() // (call.samples if call.shared else 1))
-    _teams(call, _forward)(
+    _forward[f"{'tf32' if call.uses_tf32() else 'ieee'} {room}"](
+        programs,
         *(h, call.masks, call.weight, *call.units, out),
-        *(call.new(call.samples, 2, call.padded, room), *parts, depths.view(torch.int32)),
+        *(call.new(call.samples, 2, call.padded, room), *parts, depths.view(torch.int32), counters),
         *(call.samples, call.layers, call.rows, call.width, call.padded, call.flags, taped),
         *(call.options.cutoff, call.options.slope),
     )
@@ -372,16 +357,18 @@ def backward(call: Call, grad: Tensor, tape: Tensor) -> list[Tensor]:
     moments, pres, sources, depths = sized(tape, sum(sizes)).split_with_sizes(sizes)
     depths = depths.view(torch.int32)
     work = [call.new(n) for n in (sizes[1] // call.layers, sizes[1], sizes[0] // 3 * 4)]
-    _teams(call, _backward)(
+    precision, (programs, counters) = "tf32" if call.uses_tf32() else "ieee", _team(call)
+    _backward[f"{precision} {room}"](
+        programs,
         sized(grad, call.samples * call.rows * call.width),
-        *(call.masks, call.weight, *call.units[1:3], moments, pres, depths, *work),
+        *(call.masks, call.weight, *call.units[1:3], moments, pres, depths, *work, counters),
         *(call.samples, call.layers, call.rows, call.width, call.padded, call.flags),
         *(call.options.cutoff, call.options.slope),
     )
     grad_h, grad_weight = call.new(*call.out_shape[call.shared :]), call.new(*call.weight.shape)
     grad_masks, *others = call.unit_gradients()
     for_h = (1 if call.shared else call.samples) * room // 32
-    _collect["tf32" if call.uses_tf32() else "ieee"](
+    _collect[precision](
         tiles * (call.layers * (ceil_div(call.width, 32) + 1) + for_h),
         *(call.masks, sources, depths, *work, grad_h, grad_weight, grad_masks, *others),
         *(call.samples, call.layers, call.rows, room, call.width, call.padded, call.flags),

@@ -4,9 +4,10 @@ The host launches every layer, and programs with nothing live leave at once.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb.kernels._layout import in_axis_order
@@ -16,7 +17,7 @@ from fastsb.kernels.triton._stack._call import Call
 
 _PROGRAMS = 1024  # sums over rows are split until a launch has about this many
 _GRAIN = 64  # rows, a multiple of every tile that walks along them
-_LARGE_TAPE, _PACKED = 2**28, 2**25  # values
+_LARGE_TAPE = 2**28  # floats
 
 
 class _Tiling:
@@ -65,9 +66,9 @@ class _Tiling:
             states,
         )
 
-    def for_products(self, counts: Tensor) -> tuple[object, ...]:
+    def for_products(self, counts: Tensor, lists: Tensor) -> tuple[object, ...]:
         c = self.call
-        return counts, c.samples, c.rows, c.lines, c.pixels, c.kernel_size, c.padded
+        return counts, lists, c.samples, c.rows, c.lines, c.pixels, c.kernel_size, c.padded
 
     def for_activations(self, plan: Sequence[Tensor], unit_masks: Tensor) -> tuple[object, ...]:
         c, (counts, lists, moments) = self.call, plan
@@ -75,23 +76,15 @@ class _Tiling:
         sizes = c.samples, c.layers, c.rows, c.lines * c.pixels, c.width, c.padded, self.span
         return *arrays, *sizes, c.flags, c.options.cutoff, c.options.slope
 
-    def filters(
-        self, counts: Tensor, lists: Tensor, depth: int, backward: bool
-    ) -> Iterator[tuple[int, Tensor]]:
-        """Each layer in the order of the pass, with its live filters. A launch packs several."""
+    def packed_weights(self, depth: int, unit_last: bool) -> Tensor:
         call = self.call
-        shape = call.samples, self.taps, call.padded, call.padded
-        group = max(1, min(depth, _PACKED // math.prod(shape)))
-        packed = call.new(group, *shape, dtype=self.dtype)
-        pack = _products.pack[self.dtype].bind(
-            *(counts, lists, call.weight, packed, call.samples, call.width, self.taps, call.padded),
-            *(call.flags, backward, (self.variant == "ieee") != backward),
-        )
-        each, order = call.samples * self.taps * ceil_div(call.padded, 32) ** 2, 1 - 2 * backward
-        for first in range(0, depth, group)[::order]:
-            layers = range(first, min(first + group, depth))
-            pack(len(layers) * each, first)
-            yield from list(zip(layers, packed.unbind(), strict=False))[::order]
+        weights = call.weight.view(call.layers, call.width, call.width, self.taps)[:depth]
+        if extra := call.padded - call.width:
+            weights = F.pad(weights, (0, 0, 0, extra, 0, extra))
+        weights = weights.permute(0, 3, 2, 1) if unit_last else weights.transpose(2, 3)
+        if weights.dtype is self.dtype and weights.is_contiguous() and weights.data_ptr() % 16 == 0:
+            return weights
+        return call.new(*weights.shape, dtype=self.dtype).copy_(weights)
 
     def to_rows(self, values: Tensor, copies: int, fresh: bool) -> Tensor:
         """States or their gradient, from the caller's layout to (copies, rows, padded)."""
@@ -142,8 +135,9 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     tall, tiles = kernel.constants["TALL"], tiling.tiles(kernel, call.rows)
     partial = call.new(call.samples, ceil_div(call.rows, tall), 2, call.padded)
     product = kernel.bind(
-        *tiling.for_products(counts),
-        *(lists, call.units[0], partial, call.width, call.flags, call.options.slope),
+        *tiling.for_products(counts, lists),
+        tiling.packed_weights(depth, unit_last=tiling.variant == "ieee"),
+        *(call.units[0], partial, call.width, call.flags, call.options.slope),
     )
     update = _activation.update[tiling.dtype].bind(
         *tiling.for_activations((counts, lists, moments), unit_masks),
@@ -156,8 +150,8 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     else:
         reused = torch.empty_like(out, dtype=tiling.dtype) if half else out
         operands, own = [first, *[reused] * depth], (pres,) * depth
-    for k, filters in tiling.filters(counts, lists, depth, backward=False):
-        product(tiling.sources(k) * tiles, k, filters, operands[k], own[k])
+    for k in range(depth):
+        product(tiling.sources(k) * tiles, k, operands[k], own[k])
         update(tiling.programs, k, own[k], states, operands[k + 1])
         states = out if half else operands[k + 1]
     call.track(unit_masks, moments)
@@ -183,23 +177,22 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     shared = *tiling.for_activations(plan, unit_masks), grad_states, partial
     reduce = _activation.reduce.bind(*shared, grad_masks)
     differentiate = _activation.differentiate[tiling.dtype].bind(*shared, sums, grad_pres)
-    shared = tiling.for_products(plan[0])
+    shared = tiling.for_products(*plan[:2])
     kernel = _products.input_gradient[tiling.variant]
     input_tiles = tiling.tiles(kernel, call.rows)
-    input_gradient = kernel.bind(*shared)
+    input_gradient = kernel.bind(*shared, tiling.packed_weights(depth, unit_last=False))
     kernel = _products.weight_gradient[tiling.variant]
     weight_tiles = tiling.tiles(kernel, tiling.taps * call.padded)
     spans = {n: tiling.rows_each(_PROGRAMS // (n * weight_tiles), 4) for n in (1, call.samples)}
     most = max(n * ceil_div(call.rows, span) for n, span in spans.items())
     parts = call.new(most, call.padded, tiling.taps, call.padded)
     weight_gradient = kernel.bind(*shared, parts)
-    kernel = _products.add_parts["few" if most <= 16 else "many"]
-    add_parts = kernel.bind(
+    add_parts = _products.add_parts.bind(
         plan[1], parts, grad_weight, call.samples, call.width, tiling.taps, call.padded
     )
-    unit_tiles = call.width * ceil_div(tiling.taps * call.padded, kernel.constants["BLOCK"])
+    unit_tiles = call.width * ceil_div(tiling.taps * call.padded, 128)
 
-    for k, filters in tiling.filters(plan[0], plan[1], depth, backward=True):
+    for k in reversed(range(depth)):
         reduce(tiling.programs, k, own[k])
         differentiate(tiling.programs, k, own[k])
         if (n := tiling.sources(k)) < call.samples:
@@ -209,7 +202,7 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
             weight_gradient(n * count * weight_tiles, k, grad_pres, operands[k], spans[n])
             add_parts(unit_tiles, k, n, count)
         if k or needs[0]:
-            input_gradient(n * input_tiles, k, filters, grad_pres, grad_states)
+            input_gradient(n * input_tiles, k, grad_pres, grad_states)
     if depth < call.layers:
         grad_weight[depth:].zero_()
     _activation.add_sums(

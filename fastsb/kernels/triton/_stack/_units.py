@@ -26,9 +26,7 @@ def leaky(pre: tl.tensor, slope: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inverse_deviation(variance: tl.tensor) -> tl.tensor:
-    """A Newton step refines the hardware's estimate, without the branches of an exact division."""
-    root = tl.rsqrt(variance + _EPSILON)
-    return root + 0.5 * root * (1 - (variance + _EPSILON) * root * root)
+    return tl.div_rn(1.0, tl.sqrt_rn(variance + _EPSILON))
 
 
 @triton.jit
