@@ -46,7 +46,8 @@ def install(sdist, folder, **environment):
 
 @pytest.fixture(scope="module")
 def installed(sdist, tmp_path_factory):
-    return install(sdist, tmp_path_factory.mktemp("wheel"), FASTSB_REQUIRE_KERNELS="1")
+    folder = tmp_path_factory.mktemp("wheel")
+    return install(sdist, folder, FASTSB_REQUIRE_KERNELS="1", CXXFLAGS="-O0")  # quicker to build
 
 
 def train(folder, path=""):
