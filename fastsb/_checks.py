@@ -66,6 +66,11 @@ def positive_pair(name: str, value: Any) -> tuple[float, float]:
     return positive(f"{name}[0]", value[0]), positive(f"{name}[1]", value[1])
 
 
+def xy_pair(name: str, value: Any) -> None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair (x, y), got {type(value).__name__}")
+
+
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 import fastsb.models
 import fastsb.nn
 from fastsb.compression import _plain
-from fastsb.compression._chain import is_layer, traced, unwrapped
+from fastsb.compression._chain import is_layer, traced
+from fastsb.nn._user_models import unwrapped
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood
 
 _CONV = "in_channels out_channels kernel_size stride padding dilation"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fastsb.models import MLP, ConvNet
 from fastsb.models._lwta import Chain
+from fastsb.nn._user_models import evaluating, unwrapped
 
 
 class NotAChainError(TypeError):
@@ -19,13 +19,6 @@ class NotAChainError(TypeError):
             f"{type(model).__name__} must run torch's and fastsb's layers one after another, and "
             f"does not ({cause}); write it as an nn.Sequential"
         )
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    wrappers = DistributedDataParallel | nn.DataParallel
-    while isinstance(model, wrappers) or "_orig_mod" in model._modules:
-        model = next(model.children())
-    return model
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -94,10 +87,9 @@ def _as_module(node: fx.Node, root: nn.Module) -> nn.Module:
 def traced(model: nn.Module) -> list[nn.Module]:
     """The layers that a user's `forward` runs in eval(), with its functions turned into modules."""
     root, layers, sizes = nn.Sequential(model), [], set()
-    training = [module for module in model.modules() if module.training]
     try:
-        model.eval()
-        current, *nodes = _Tracer().trace(root).nodes
+        with evaluating(model):
+            current, *nodes = _Tracer().trace(root).nodes
         for node in nodes:
             indexed = node.target is operator.getitem and node.args[0] in sizes
             if indexed or node.target == "size" or node.args[1:] == ("shape",):
@@ -109,9 +101,6 @@ def traced(model: nn.Module) -> list[nn.Module]:
                 current = node
     except Exception as error:  # a forward that is given a proxy may fail in any way
         raise NotAChainError(model, error) from error
-    finally:
-        for module in training:
-            module.training = True
     return layers
 
 

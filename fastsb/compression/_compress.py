@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.compression import _floats
-from fastsb.compression._chain import unwrapped
 from fastsb.compression._lowering import UNPRUNED, lower, thresholds
 from fastsb.compression._model_file import deserialise, serialise
 from fastsb.compression._plain import CompressedModel, affine_layers, set_format
@@ -18,6 +17,7 @@ from fastsb.compression._report import Measures, Report, describe_layers
 from fastsb.compression._scoring import Rows, latencies
 from fastsb.compression._shrinking import for_inference, shrink
 from fastsb.nn._sticks import find_sticks
+from fastsb.nn._user_models import unwrapped
 from fastsb.training import fit
 
 _FIRST_PRECISION = 3  # of a layer with no posterior variance

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._files import write_atomically
-from fastsb.compression._chain import NotAChainError, layers_of, unwrapped
+from fastsb.compression._chain import NotAChainError, layers_of
 from fastsb.compression._lowering import lower
 from fastsb.compression._report import Measures, Report, describe_layers
 from fastsb.compression._scoring import Predictor, Rows, latencies
 from fastsb.compression._shrinking import for_inference, shrink
+from fastsb.nn._user_models import unwrapped
 from fastsb.training._data import as_inputs
 
 _OPSET, _CHECKED_ROWS, _TOLERANCE = 18, 9, 1e-3

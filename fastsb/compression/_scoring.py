@@ -33,8 +33,7 @@ class Rows:
     """Checked inputs and targets for `model`, which is in eval(). Its outputs decide the task."""
 
     def __init__(self, name: str, pair: Any, model: nn.Module) -> None:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"{name} must be a pair (x, y), got {type(pair).__name__}")
+        _checks.xy_pair(name, pair)
         self.x, y = as_inputs(f"{name} x", pair[0], model), as_tensor(f"{name} y", pair[1])
         if len(y) != len(self.x) or len(y) == 0:
             raise ValueError(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _checks
+from fastsb.nn._user_models import evaluating, unwrapped
 
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
@@ -33,9 +34,9 @@ def _parameter_names(function: Any) -> frozenset[str]:
 
 
 def _takes_num_samples(model: nn.Module) -> bool:
-    while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
-        model = next(model.children())  # these wrappers, and torch.compile's, pass arguments on
-    return "num_samples" in _parameter_names(type(model).forward)
+    # DistributedDataParallel passes arguments on; DataParallel would join the draws on axis 0.
+    inner = unwrapped(model, DistributedDataParallel)
+    return "num_samples" in _parameter_names(type(inner).forward)
 
 
 def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
@@ -56,22 +57,18 @@ def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
 
 @contextmanager
 def _drawing(model: nn.Module, generator: torch.Generator) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
     # A compiled graph cannot draw from a generator of its own.
     compiled = any(m._compiled_call_impl or "_orig_mod" in m._modules for m in model.modules())
     previous, sampling.generator = sampling.generator, generator
     try:
-        if training:
-            model.eval()
         with (
+            evaluating(model),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
         ):
             yield
     finally:
         sampling.generator = previous
-        for module in training:
-            module.training = True
 
 
 def sample(

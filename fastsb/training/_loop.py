@@ -147,8 +147,7 @@ def fit(
     _check_pair(model, likelihood)
     x, y = _table(model, likelihood, x, y)
     if validation is not None:
-        if not isinstance(validation, tuple | list) or len(validation) != 2:
-            raise TypeError(f"validation must be a pair (x, y), got {type(validation).__name__}")
+        _checks.xy_pair("validation", validation)
         validation = _table(model, likelihood, validation[0], validation[1], "validation ")
     elif patience is not None:
         raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
