@@ -1,6 +1,8 @@
 """Neural networks that infer their own size, on fused kernels."""
 
-from fastsb import compression, datasets, functional, models, nn, training
+from typing import TYPE_CHECKING, Any
+
+from fastsb import compression, datasets, estimators, functional, models, nn, training
 from fastsb.compression._compress import compress
 from fastsb.compression._model_file import load, save
 from fastsb.compression._onnx import export_onnx
@@ -9,12 +11,18 @@ from fastsb.nn._draws import sample
 from fastsb.nn._sticks import kl_loss
 from fastsb.nn._summary import summary
 
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
+
 __version__ = "0.1.0"
 __all__ = [
+    "SBClassifier",
+    "SBRegressor",
     "backend",
     "compress",
     "compression",
     "datasets",
+    "estimators",
     "export_onnx",
     "functional",
     "kl_loss",
@@ -26,3 +34,9 @@ __all__ = [
     "summary",
     "training",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("SBClassifier", "SBRegressor"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(estimators, name)

@@ -1,20 +1,26 @@
-"""Scores of predicted class probabilities."""
+"""Scores of predictions. Each is a mean over the rows, with weights if there are any."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_BINS = 15
+LEVEL = 0.9  # of the interval that "coverage" refers to
+_BINS, _CRPS_LEVELS = 15, 256
 
 
 class ClassScores(NamedTuple):
     error: float
-    log_likelihood: float  # for each row
+    log_likelihood: float
     ece: float
 
 
-def class_scores(log_probs: Tensor, y: Tensor) -> ClassScores:
+def confidence_bins(confidence: Tensor) -> Tensor:
+    return ((confidence * _BINS).ceil().long() - 1).clamp(0, _BINS - 1)
+
+
+def class_scores(log_probs: Tensor, y: Tensor, weights: Tensor | None = None) -> ClassScores:
     """For checked log probabilities (rows, classes) and labels (rows,).
 
     The expected calibration error is the gap between accuracy and confidence within each of 15
@@ -22,10 +28,51 @@ def class_scores(log_probs: Tensor, y: Tensor) -> ClassScores:
     """
     best, guess = log_probs.double().max(1)
     confidence, correct = best.exp(), (guess == y).double()
-    bins = ((confidence * _BINS).ceil().long() - 1).clamp(0, _BINS - 1)
-    gaps = torch.bincount(bins, correct - confidence, _BINS)
-    return ClassScores(
-        error=float((1 - correct).mean()),
-        log_likelihood=float(log_probs.double().gather(1, y[:, None]).mean()),
-        ece=float(gaps.abs().sum()) / len(y),
+    weights = torch.ones_like(best) if weights is None else weights
+    gaps = torch.bincount(confidence_bins(confidence), (correct - confidence) * weights, _BINS)
+    terms = 1 - correct, log_probs.double().gather(1, y[:, None])[:, 0]
+    sums = *((term * weights).sum() for term in terms), gaps.abs().sum()
+    return ClassScores(*(float(total / weights.sum()) for total in sums))
+
+
+def score_classes(
+    probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None
+) -> dict[str, float]:
+    """The Brier score sums over the classes, so it runs from 0 to 2."""
+    log_probs = torch.tensor(probabilities).clamp(min=1e-15).log()
+    scores = class_scores(
+        log_probs, torch.tensor(y), None if weights is None else torch.tensor(weights)
     )
+    brier = np.square(probabilities).sum(1) - 2 * probabilities[np.arange(len(y)), y] + 1
+    return {
+        "accuracy": 1 - scores.error,
+        "log_likelihood": scores.log_likelihood,
+        "brier": float(np.average(brier, weights=weights)),
+        "ece": scores.ece,
+    }
+
+
+def coverage(
+    predictive: Any, y: np.ndarray, level: float, weights: np.ndarray | None = None
+) -> float:
+    """The share of `y` within the central intervals of a distribution like SciPy's."""
+    inside = (predictive.ppf((1 - level) / 2) <= y) & (y <= predictive.ppf((1 + level) / 2))
+    return float(np.average(inside, weights=weights))
+
+
+def score_regression(
+    predictive: Any, y: np.ndarray, weights: np.ndarray | None = None
+) -> dict[str, float]:
+    """The CRPS is twice the pinball loss, integrated over the levels by the midpoint rule."""
+    pinball = np.zeros(len(y))
+    for q in (np.arange(_CRPS_LEVELS) + 0.5) / _CRPS_LEVELS:
+        gap = y - predictive.ppf(q)
+        pinball += np.maximum(q * gap, (q - 1) * gap)
+    errors = predictive.mean() - y
+    size = np.abs(errors).max() or 1.0  # squares of very large or small units would leave float64
+    return {
+        "rmse": float(size * np.sqrt(np.average(np.square(errors / size), weights=weights))),
+        "log_likelihood": float(np.average(predictive.logpdf(y), weights=weights)),
+        "crps": float(2 * np.average(pinball, weights=weights) / _CRPS_LEVELS),
+        "coverage": coverage(predictive, y, LEVEL, weights),
+    }

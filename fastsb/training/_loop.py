@@ -99,7 +99,7 @@ def fit(
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 30.0,
-    progress: bool | None = None,
+    progress: bool | str | None = None,
     seed: int | None = None,
     distributed: bool | None = None,
     cuda_graph: bool | None = None,
@@ -130,7 +130,7 @@ def fit(
             weights of the best epoch.
         checkpoint: A file to save the run in. If it exists, the run resumes from it.
         checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.
-        progress: Show a bar; by default only on a terminal.
+        progress: Show a bar; by default only on a terminal. A string shows it with that label.
         seed: Fixes the batches and the draws, and leaves torch's generator as it was.
         distributed: Share the work between the processes of a torchrun job or a process group; by
             default, whenever there is one. Each passes all the data and takes `batch_size` rows of
@@ -176,9 +176,10 @@ def fit(
     run.join(data)
 
     hidden = True if replicas.rank else None if progress is None else not progress
+    label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
     model.train()
     with (
-        tqdm(total=epochs, initial=len(run.history.loss), unit="epoch", disable=hidden) as bar,
+        tqdm(desc=label, total=epochs, initial=done, unit="epoch", disable=hidden) as bar,
         torch.random.fork_rng([x.device] if x.is_cuda else []),
         torch.enable_grad(),
     ):

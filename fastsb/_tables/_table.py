@@ -1,0 +1,185 @@
+"""A table's cells as text, numbers or days. What cannot be read is named by column and row."""
+
+import datetime
+import decimal
+import difflib
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fastsb._tables import _text
+from fastsb._tables._text import Evidence
+
+_EVIDENCE_ROWS = 5000
+
+
+def as_text(value: Any) -> str:
+    """One spelling for a value, whichever type of cell it came in."""
+    if isinstance(value, str | bool | np.bool_ | numbers.Integral):
+        return str(value)
+    if isinstance(value, numbers.Real | decimal.Decimal):
+        number = float(value)
+        return str(int(number)) if number.is_integer() and abs(number) < 1e16 else repr(number)
+    if isinstance(value, datetime.date | datetime.time | np.datetime64):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, datetime.timedelta):
+        return as_text(value.total_seconds())
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    raise TypeError(f"a cell is a {type(value).__name__}")
+
+
+def shorten(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:37]}...")
+
+
+class Table:
+    """Wraps a DataFrame, whose index names the rows in messages.
+
+    Attributes:
+        given: The conventions that the user chose: "decimal" is "." or ",", "dates" is "dmy" or
+            "mdy". A column's own cells overrule them.
+        in_file: Whether remedies should speak of the command line.
+        semicolons: Whether the file had them, which makes 1.234 as doubtful as 1,234.
+    """
+
+    def __init__(
+        self, frame: pd.DataFrame, in_file: bool = False, semicolons: bool = False
+    ) -> None:
+        self.frame, self.in_file, self.semicolons = frame, in_file, semicolons
+        self.names = [str(name) for name in frame.columns]
+        self.given: dict[str, str] = {}
+        self._shown: dict[str, set[str]] = {}
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def keep(self, rows: np.ndarray) -> None:
+        if not rows.all():
+            self.frame = self.frame[rows]
+
+    def find(self, name: str, role: str, among: Sequence[int] | None = None) -> int:
+        """The column with that name; failing that, the one that differs only in case or spacing."""
+        among = range(len(self.names)) if among is None else among
+        loose = {i: _text.loosely(self.names[i]) for i in among}
+        found = [i for i in among if self.names[i] == name]
+        found = found or [i for i in among if loose[i] == _text.loosely(name)]
+        if len(found) > 1:
+            raise ValueError(
+                f"{role} {name!r} must name one column, but columns {found[0] + 1} and "
+                f"{found[1] + 1} both have that name; rename one"
+            )
+        if not found:
+            names = {key: self.names[i] for i, key in loose.items()}
+            near = difflib.get_close_matches(_text.loosely(name), names, 1)
+            some = ", ".join(map(shorten, self.names[:12])) + ", ..." * (len(self.names) > 12)
+            hint = f"did you mean {names[near[0]]!r}?" if near else f"its columns are {some}"
+            raise ValueError(f"{role} {name!r} is not in the table; {hint}")
+        return found[0]
+
+    def cells(self, i: int) -> pd.Series:
+        cells = self.frame.iloc[:, i]
+        return cells.infer_objects() if cells.dtype == object else cells
+
+    def stored_as(self, i: int) -> str:
+        """ "number", "date", "category" or "text"."""
+        dtype = self.cells(i).dtype
+        if dtype.kind == "c":
+            raise ValueError(f"Complex data not supported: column {self.names[i]!r} is {dtype}")
+        if isinstance(dtype, pd.CategoricalDtype) or dtype.kind == "b":
+            return "category"
+        return "number" if dtype.kind in "iufm" else "date" if dtype.kind == "M" else "text"
+
+    def texts(self, i: int, rows: int | None = None) -> Any:
+        """An Arrow array of tidy strings."""
+        cells = self.cells(i).iloc[:rows]
+        if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
+            whole = pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
+            return _text.tidy(whole.cast(pa.string()))
+        try:
+            codes, distinct = pd.factorize(cells)
+            texts = pa.array([as_text(value) for value in distinct], pa.string())
+        except TypeError as error:
+            raise TypeError(
+                f"each cell of the X argument must be a string, a date or a number, but column "
+                f"{self.names[i]!r} holds something else ({error}); convert or drop it"
+            ) from error
+        return _text.tidy(texts).take(pa.array(codes, mask=codes < 0))
+
+    def complain(self, i: int, row: int, problem: str, remedy: str) -> ValueError:
+        cell = shorten(str(self.frame.iloc[row, i]).strip())
+        place = f"column {self.names[i]!r}, row {self.frame.index[row]}"
+        return ValueError(f"{place}: {cell} {problem}; {remedy}")
+
+    def _elsewhere(self, topic: str, evidence: Callable[[Any], Evidence]) -> set[str]:
+        """The conventions that the columns show which hold nothing but numbers, or dates."""
+        if topic not in self._shown:
+            self._shown[topic] = set()
+            for i in (i for i in range(len(self.names)) if self.stored_as(i) == "text"):
+                texts = _text.bare(_text.measured(self.texts(i, _EVIDENCE_ROWS))).drop_null()
+                if (_text.are_numbers if topic == "decimal" else _text.are_dates)(texts).all():
+                    self._shown[topic] |= evidence(texts).shown
+        return self._shown[topic]
+
+    def _convention(self, i: int, texts: Any, topic: str, known: str) -> str:
+        """By the column's cells, else the user's word, the other columns, and what is `known`."""
+        evidence = _text.decimal_evidence if topic == "decimal" else _text.order_evidence
+        found = evidence(texts)
+        if len(found.shown) > 1:
+            early, late = sorted(found.only.values())
+            other = f"{shorten(texts[early].as_py())} in row {self.frame.index[early]}"
+            raise self.complain(i, late, f"is not written like {other}", "write both one way")
+        if found.shown or found.doubtful < 0:
+            return min(found.shown, default=known)
+        if self.given.get(topic):
+            return self.given[topic]
+        if len(elsewhere := self._elsewhere(topic, evidence)) == 1:
+            return min(elsewhere)
+        if topic == "decimal" and not _text.matches(texts, ",").any():
+            # Where all the numbers have a point, the two readings differ only in their unit.
+            if not (self.semicolons and _text.matches(texts, r"^[^.]*[1-9][^.]*$").any()):
+                return "." if not self.semicolons else known or "."
+        if known:
+            return known
+        problem, remedy = {
+            "decimal": (
+                "may have decimals or thousands",
+                "pass --decimal point or --decimal comma",
+            ),
+            "dates": ("may have the day or the month first", "pass --dates dmy or --dates mdy"),
+        }[topic]
+        raise self.complain(i, found.doubtful, problem, remedy if self.in_file else "convert it")
+
+    def numbers(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
+        """With NaN for a blank, and the decimal mark if the cells have one."""
+        cells, mark = self.cells(i), ""
+        if self.stored_as(i) == "number" or cells.dtype == bool:
+            cells = cells.dt.total_seconds() if cells.dtype.kind == "m" else cells
+            plain = isinstance(cells.dtype, np.dtype)  # these are not copied
+            values = cells.to_numpy() if plain else cells.to_numpy(np.float64, na_value=np.nan)
+        else:
+            texts = _text.bare(_text.measured(self.texts(i)))
+            if (row := _text.first(_text.matches(texts, "") & ~_text.are_numbers(texts))) >= 0:
+                raise self.complain(i, row, "is not a number", f"correct or empty it{remedy}")
+            mark = self._convention(i, texts, "decimal", known)
+            values = _text.to_numbers(texts, mark or ".")
+        if (row := _text.first(np.isinf(values))) >= 0:
+            raise self.complain(i, row, "is infinite", "correct or empty it")
+        return values, mark
+
+    def days(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
+        """Since 1970, with NaN for a blank, and the order of day and month if the cells have one."""
+        if self.stored_as(i) == "date":
+            return _text.days(self.cells(i)), ""
+        texts = _text.measured(self.texts(i))
+        filled = _text.matches(texts, "")
+        if (row := _text.first(filled & ~_text.are_dates(texts))) < 0:
+            order = self._convention(i, texts, "dates", known)
+            values = _text.to_days(texts, order)
+            if (row := _text.first(filled & np.isnan(values))) < 0:
+                return values, order
+        raise self.complain(i, row, "is not a date", f"write it as 2024-12-31 or empty it{remedy}")

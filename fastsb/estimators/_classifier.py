@@ -1,0 +1,63 @@
+"""The classifier."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import type_of_target
+
+from fastsb.estimators._base import SBEstimator
+from fastsb.estimators._fit_classes import fit_classes
+from fastsb.estimators._predictors import ClassPredictor
+from fastsb.estimators._search import Trainer
+
+_MOST_CLASSES = 200
+
+
+class SBClassifier(ClassifierMixin, SBEstimator):
+    """Predicts calibrated class probabilities, from networks that infer their own depth.
+
+    Its parameters and attributes are those of `SBRegressor`, and:
+
+    Attributes:
+        classes_: The labels, sorted: numbers, booleans or text.
+        held_out_: "accuracy", "log_likelihood", "brier" and "ece", on rows that the networks had
+            not seen.
+    """
+
+    classes_: np.ndarray
+
+    def _encode_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        if y.dtype == object and pd.api.types.infer_dtype(y) != "string":
+            y = pd.Series(y).infer_objects().to_numpy()
+        if y.dtype.kind not in "biufUO" or (y.dtype == object and {*map(type, y)} - {str, np.str_}):
+            kinds = ", ".join(sorted({type(label).__name__ for label in y}))
+            raise ValueError(f"Unknown label type: y must be all numbers or all text, got {kinds}")
+        if y.dtype.kind == "f" and type_of_target(y, "y") == "continuous":
+            raise ValueError("Unknown label type: y is continuous; use SBRegressor for amounts")
+        codes, classes = pd.factorize(y, sort=True)
+        if not 2 <= len(classes) <= _MOST_CLASSES:
+            count = "one class" if len(classes) == 1 else f"{len(classes):,}"
+            remedy = "add rows of another" if len(classes) == 1 else "merge some, or use regression"
+            raise ValueError(
+                f"the target must have 2 to {_MOST_CLASSES} classes, got {count}; {remedy}"
+            )
+        return codes.astype(np.float64), {"classes_": np.asarray(classes, y.dtype)}
+
+    def _train(self, trainer: Trainer, outputs: int) -> tuple[ClassPredictor, dict[str, float]]:
+        return fit_classes(trainer, outputs)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, classes), in the order of `classes_`."""
+        return self._run(X)[0]
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The entropy of the probabilities, in nats, as two parts that add up to it: from the
+        networks' disagreement, and from the noise that each network expects."""
+        _, model, noise = self._run(X)
+        return model, noise

@@ -1,0 +1,69 @@
+"""Cross-fitting: which members learn from a row, and which are judged on it."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsb.estimators._ensemble import MEMBERS
+
+# Each row is hidden from one pair of members. Two held-out predictions show how much of the error
+# averaging removes, which one alone cannot.
+PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cpu")
+# A variance that is linear in 1 / members goes on by this much of its change from one to two.
+TO_ALL_MEMBERS = 1 - 2 / MEMBERS
+_MOST_REPEATED = 0.4
+
+
+@dataclass(frozen=True)
+class Folds:
+    """For each distinct row: its target, its weight (1 on average), the index in `PAIRS` of the
+    members that it is hidden from, and that of the members that are judged on it."""
+
+    y: np.ndarray
+    weights: np.ndarray
+    hidden: np.ndarray
+    judged: np.ndarray
+
+    def first(self, rows: int) -> "Folds":
+        weights = self.weights[:rows] / self.weights[:rows].mean()
+        return Folds(self.y[:rows], weights, self.hidden[:rows], self.judged[:rows])
+
+    @property
+    def effective_rows(self) -> float:
+        return float(self.weights.sum() ** 2 / np.square(self.weights).sum())
+
+    def packed(self, targets: np.ndarray) -> Tensor:
+        """What a `Loss` takes as y."""
+        return torch.from_numpy(np.column_stack([targets, self.weights, self.hidden])).float()
+
+
+def make_folds(
+    x: np.ndarray, y: np.ndarray, weights: np.ndarray, generator: np.random.Generator
+) -> tuple[np.ndarray, Folds]:
+    """The indices of the distinct rows, shuffled, and their folds.
+
+    Copies of a row become one row with their summed weight, so that upsampled rows cannot leak into
+    the held-out scores. The result does not depend on the order of the rows.
+    """
+    order = np.lexsort((y, *x.T))
+    same = np.ones(len(y) - 1, bool)
+    for column in (y, *x.T):
+        values = column[order]
+        same &= (values[1:] == values[:-1]) | (np.isnan(values[1:]) & np.isnan(values[:-1]))
+    starts = np.flatnonzero(np.r_[True, ~same])
+    shuffle = generator.permutation(len(starts))
+    rows, weights = order[starts][shuffle], np.add.reduceat(weights[order], starts)[shuffle]
+
+    hidden = np.empty(len(rows), np.int64)  # dealt out in the order of the target
+    hidden[np.argsort(y[rows], kind="stable")] = np.resize(
+        generator.permutation(len(PAIRS)), len(rows)
+    )
+    # Where a minority of rows recurs, new rows will also repeat old ones at about that rate (Good
+    # and Turing). Any pair may then be judged on those, whether or not it has seen them.
+    judged, repeated = hidden.copy(), weights > 1
+    if (weights % 1 == 0).all() and weights[repeated].sum() < _MOST_REPEATED * weights.sum():
+        judged[repeated] = generator.integers(len(PAIRS), size=repeated.sum())
+    return rows, Folds(y[rows], weights / weights.mean(), hidden, judged)

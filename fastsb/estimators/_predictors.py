@@ -1,0 +1,135 @@
+"""Fitted models as torch modules, from rows of numbers and codes to all that is predicted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsb.estimators._encoder import Encoder
+from fastsb.estimators._ensemble import Ensemble
+from fastsb.estimators._noise import Noise
+
+# Every product has this many rows, padded if need be: BLAS rounds differently at other sizes, and a
+# row's prediction must not depend on its company.
+_CHUNK_ROWS = 512
+
+
+def pool_means(draws: Sequence[Tensor], weights: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Each member's prediction (members, B), and the variance between all the networks (B,).
+
+    `draws` has each ensemble's (members, S, B, 1). The variance adds that between the members, that
+    between the ensembles, and that between a member's structures.
+    """
+    shares, outputs = torch.tensor(weights).double(), torch.stack(list(draws))[..., 0].double()
+    expected = outputs[:, :, 0]
+    members, means = (expected * shares[:, None, None]).sum(0), expected.mean(1)
+    variances = (
+        (expected - means[:, None]).square().sum(1) / (len(members) - 1)
+        + (means - members.mean(0)).square()
+        + (outputs[:, :, 1:] - expected[:, :, None]).square().mean((1, 2))
+    )
+    return members, (variances * shares[:, None]).sum(0)
+
+
+def pool_scales(draws: Tensor) -> Tensor:
+    return draws[:, 0, :, 0].double().mean(0)
+
+
+@dataclass(frozen=True)
+class Tempering:
+    """Each network's logits are multiplied by `sharpness`, and the share `doubt` of its probability
+    is spread evenly, as n rows cannot show an error rate below about 1 / n."""
+
+    sharpness: float
+    doubt: float
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        probabilities = (logits.double() * self.sharpness).softmax(-1)
+        return probabilities * (1 - self.doubt) + self.doubt / logits.shape[-1]
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    return -(probabilities * probabilities.log()).sum(-1)
+
+
+def pool_classes(
+    draws: Sequence[Tensor], weights: Sequence[float], tempering: Tempering
+) -> tuple[Tensor, Tensor]:
+    """Each member's probabilities (members, B, classes), and the networks' mean entropy (B,)."""
+    shares, each = torch.tensor(weights).double(), tempering(torch.stack(list(draws)))
+    shares = shares / shares.sum()
+    members = (each.mean(2) * shares[:, None, None, None]).sum(0)
+    return members, (_entropy(each).mean((1, 2)) * shares[:, None]).sum(0)
+
+
+class Predictor(nn.Module):
+    def __init__(
+        self, encoder: Encoder, ensembles: Sequence[Ensemble], weights: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.encoder, self.ensembles, self.weights = encoder, nn.ModuleList(ensembles), [*weights]
+
+    def _draws(self, encoded: Tensor) -> list[Tensor]:
+        return [ensemble.draws(encoded) for ensemble in self.ensembles]  # type: ignore[operator]
+
+    @torch.no_grad()
+    def run(self, columns: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
+        """`forward`, for any number of rows in bounded memory."""
+        chunk = np.zeros((_CHUNK_ROWS, len(columns)))
+        results: list[np.ndarray] = []
+        for start in range(0, max(rows, 1), _CHUNK_ROWS):
+            count = min(_CHUNK_ROWS, rows - start)
+            for i, column in enumerate(columns):
+                chunk[:count, i] = column[start : start + count]
+            outputs = self(torch.from_numpy(chunk))
+            results = results or [np.empty((rows, *out.shape[1:])) for out in outputs]
+            for result, out in zip(results, outputs, strict=True):
+                result[start : start + count] = out[:count].numpy()
+        return results
+
+
+class MeanPredictor(Predictor):
+    """Returns the mean, the model's and the noise's standard deviation."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        ensembles: Sequence[Ensemble],
+        weights: Sequence[float],
+        scales: Ensemble | None,
+        calibration: Noise,
+        centre: float,
+        scale: float,
+    ) -> None:
+        super().__init__(encoder, ensembles, weights)
+        self.scales, self.calibration, self.centre, self.scale = scales, calibration, centre, scale
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        encoded = self.encoder(x)
+        members, spread = pool_means(self._draws(encoded), self.weights)
+        flat = self.scales is None
+        g = torch.zeros_like(spread) if flat else pool_scales(self.scales.draws(encoded))  # type: ignore[union-attr]
+        model, noise = self.calibration.stds(spread, g)
+        centre, scale = x.new_tensor([self.centre, self.scale])  # ONNX rounds scalars to float32
+        return centre + scale * members.mean(0), scale * model, scale * noise
+
+
+class ClassPredictor(Predictor):
+    """Returns the probabilities, and their entropy's parts from the model and from the noise."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        ensembles: Sequence[Ensemble],
+        weights: Sequence[float],
+        calibration: Tempering,
+    ) -> None:
+        super().__init__(encoder, ensembles, weights)
+        self.calibration = calibration
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        members, noise = pool_classes(self._draws(self.encoder(x)), self.weights, self.calibration)
+        probabilities = members.mean(0)
+        return probabilities, (_entropy(probabilities) - noise).clamp(min=0), noise

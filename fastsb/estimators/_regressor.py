@@ -1,0 +1,83 @@
+"""The regressor."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import RegressorMixin
+
+from fastsb import _checks
+from fastsb._tables._table import Table
+from fastsb.estimators._base import SBEstimator
+from fastsb.estimators._distribution import PredictiveDistribution
+from fastsb.estimators._fit_regression import fit_regression
+from fastsb.estimators._predictors import MeanPredictor
+from fastsb.estimators._search import Trainer
+
+
+class SBRegressor(RegressorMixin, SBEstimator):
+    """Predicts a number with calibrated uncertainty, from networks that infer their own depth.
+
+    Args:
+        max_depth: The most layers that a network may use. `fit` warns if it uses them all.
+        width: The units in a layer; by default 64 or 96, by the number of rows.
+        steps: The length of the longest training run, which the others follow. By default it grows
+            with the fourth root of the number of rows.
+        n_jobs: The number of threads, -1 for all the cores. By default, as many as torch has.
+        verbose: Show a progress bar for each run.
+        random_state: A seed or a NumPy generator. No global generator is used or changed.
+
+    Attributes:
+        columns_: What each column was taken to be.
+        held_out_: Scores on rows that the networks had not seen: "rmse", "log_likelihood", "crps",
+            and the "coverage" of the 90% intervals, with "coverage_50" and "coverage_99".
+        depth_: The number of layers that are kept at a rate of at least 0.05.
+        depth_posterior_: The probability of each depth from 0 to `max_depth`.
+        keep_rates_: For each layer, the expected share of its units that are on.
+    """
+
+    _predictor: MeanPredictor
+
+    def _encode_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        values, _ = Table(pd.DataFrame({"y": y})).numbers(0, remedy=", or use SBClassifier")
+        if np.isnan(values).any():
+            raise ValueError(f"y must be numbers, got {y[np.isnan(values)][0]!r}; drop such rows")
+        return values.astype(np.float64), {}
+
+    def _train(self, trainer: Trainer, outputs: int) -> tuple[MeanPredictor, dict[str, float]]:
+        return fit_regression(trainer)
+
+    def _tails(self, confidence_level: float) -> tuple[float, float]:
+        level = _checks.number("confidence_level", confidence_level)
+        if not 0 < level < 1:
+            raise ValueError(f"confidence_level must be between 0 and 1, such as 0.9, got {level}")
+        needed = math.ceil(level / (1 - level) - 1e-9)
+        if round(getattr(self, "_rows", needed)) < needed:
+            warnings.warn(
+                f"an interval at level {level:g} needs at least {needed:,} rows to calibrate, and "
+                f"the fit had {self._rows:,.0f}; its coverage is extrapolated",
+                stacklevel=3,
+            )
+        return (1 - level) / 2, (1 + level) / 2
+
+    def predict_dist(self, X: Any) -> PredictiveDistribution:
+        """Each row's distribution, with `logpdf`, `cdf`, `ppf` and `sample`."""
+        mean, model, noise = self._run(X)
+        return PredictiveDistribution(mean, model, noise, self._predictor.calibration.shape)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean; or the mean and the standard deviation of a new observation."""
+        predictive = self.predict_dist(X)
+        return (predictive.mean(), predictive.std()) if return_std else predictive.mean()
+
+    def predict_interval(self, X: Any, confidence_level: float = 0.9) -> np.ndarray:
+        """(rows, 2): the bounds that a new observation falls outside equally often."""
+        tails, predictive = self._tails(confidence_level), self.predict_dist(X)
+        return np.column_stack([predictive.ppf(q) for q in tails])
+
+    def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The standard deviations due to the model and to the noise. They add in squares."""
+        _, model, noise = self._run(X)
+        return model, noise
