@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastsb import compression, datasets, estimators, functional, models, nn, training
 from fastsb.compression._compress import compress
-from fastsb.compression._model_file import load, save
-from fastsb.compression._onnx import export_onnx
+from fastsb.estimators._deployment import export_onnx, load, save
 from fastsb.kernels._selection import backend
 from fastsb.nn._draws import sample
 from fastsb.nn._sticks import kl_loss

@@ -58,6 +58,12 @@ class Table:
     def __len__(self) -> int:
         return len(self.frame)
 
+    @property
+    def has_points(self) -> bool:
+        """Whether nothing suggests that a point separates thousands."""
+        marks = {self.given.get("decimal"), *self._elsewhere("decimal", _text.decimal_evidence)}
+        return not self.semicolons and "," not in marks
+
     def keep(self, rows: np.ndarray) -> None:
         if not rows.all():
             self.frame = self.frame[rows]

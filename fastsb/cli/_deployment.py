@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 import fastsb
+from fastsb.cli._outputs import check_output
 from fastsb.compression import BudgetError, Report
 from fastsb.compression._onnx import compare_onnx
 from fastsb.datasets._arrays import read_pair
@@ -31,16 +33,14 @@ def _show(report: Report, as_json: bool) -> None:
     )
 
 
-def _check_output(output: Path, *inputs: Path | None) -> None:
-    if output.is_dir():
-        raise ValueError(f"-o must name a file, got the folder {output}")
-    if output.exists() and any(path and output.samefile(path) for path in inputs):
-        raise ValueError(f"-o must not be one of the inputs, got {output}; choose another name")
-
-
 def _compress(arguments: argparse.Namespace) -> None:
-    _check_output(arguments.output, arguments.model, arguments.validation, arguments.train)
-    model, validation = fastsb.load(arguments.model), read_pair(arguments.validation)
+    check_output(arguments.output, arguments.model, arguments.validation, arguments.train)
+    if not isinstance(model := fastsb.load(arguments.model), nn.Module):
+        raise ValueError(
+            f"MODEL must be a network, but {arguments.model} holds an estimator, which cannot be "
+            "compressed; for a smaller one, fit it with a smaller width"
+        )
+    validation = read_pair(arguments.validation)
     train = None if arguments.train is None else read_pair(arguments.train)
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     try:
@@ -52,9 +52,18 @@ def _compress(arguments: argparse.Namespace) -> None:
     _show(small.report, arguments.json)
 
 
+def _export_estimator(model: Any, arguments: argparse.Namespace) -> None:
+    if arguments.validation or arguments.shape:
+        raise ValueError("an estimator knows its inputs; leave out --validation and --shape")
+    fastsb.export_onnx(model, arguments.output)
+    size = arguments.output.stat().st_size
+    print(json.dumps({"bytes": size}) if arguments.json else f"Wrote {size:,} bytes")
+
+
 def _export(arguments: argparse.Namespace) -> None:
-    _check_output(arguments.output, arguments.model, arguments.validation)
-    model = fastsb.load(arguments.model)
+    check_output(arguments.output, arguments.model, arguments.validation)
+    if not isinstance(model := fastsb.load(arguments.model), nn.Module):
+        return _export_estimator(model, arguments)
     pair = None if arguments.validation is None else read_pair(arguments.validation)
     example = None if pair is None else pair[0]
     if arguments.shape:

@@ -1,15 +1,18 @@
 """Parses the command line and prints results."""
 
 import argparse
+import os
 import platform
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 import fastsb
-from fastsb.cli import _deployment
+from fastsb.cli import _deployment, _tables
 from fastsb.kernels._selection import describe
 
 
@@ -23,7 +26,7 @@ def _demo(arguments: argparse.Namespace) -> None:
     from fastsb.experiments import demo
 
     for name, depth, metrics, seconds in demo.fit_all(arguments.output, arguments.seed):
-        scores = ", ".join(f"{metric} {value:.3f}" for metric, value in metrics.items())
+        scores = _tables.in_a_line(metrics)
         print(f"{name:<23} {seconds:4.1f} s  depth {depth}  test {scores}", flush=True)
     ours, theirs = demo.time_steps()
     print(
@@ -34,8 +37,18 @@ def _demo(arguments: argparse.Namespace) -> None:
     print(f"Figure: {arguments.output}")
 
 
+def _say(message: object) -> None:
+    print("fastsb:", *str(message).splitlines(), file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _say(f"{message}; see {self.prog} --help")
+        raise SystemExit(2)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fastsb", description=fastsb.__doc__)
+    parser = _Parser(prog="fastsb", description=fastsb.__doc__)
     parser.add_argument("--version", action="version", version=f"fastsb {fastsb.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser(
@@ -55,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--seed", type=int, default=0, help="of the data and the fits (default: 0)")
     demo.set_defaults(run=_demo)
+    _tables.add_commands(commands)
     _deployment.add_commands(commands)
     return parser
 
@@ -62,9 +76,18 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.filterwarnings("default", category=UserWarning, module="fastsb")
+            arguments.run(arguments)
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except MemoryError:
+        _say("out of memory; use fewer rows or columns")
+        return 1
     except (OSError, ValueError, TypeError, RuntimeError, FloatingPointError, ImportError) as error:
-        print(f"fastsb: {error}", file=sys.stderr)
+        _say(error)
         return 1
     except KeyboardInterrupt:
         return 130

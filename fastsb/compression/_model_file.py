@@ -2,19 +2,16 @@
 
 import hashlib
 import json
-import os
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsb import _checks
-from fastsb._files import write_atomically
 from fastsb.compression import _architecture, _floats
 from fastsb.compression._plain import format_of, set_format
 
-_KEY, _VERSION = "fastsb.model", 1
+_KEY, _NETWORK_VERSION, ESTIMATOR_VERSION = "fastsb.model", 1, 2
 _REMEDY = "copy or save it again"
 
 
@@ -34,7 +31,7 @@ def _narrowed(values: Tensor) -> Tensor:
     return values.short() if small else values
 
 
-def _check_state(model: nn.Module, state: dict[str, Tensor]) -> None:
+def check_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     expected = model.state_dict()
     for name in sorted(expected.keys() | state.keys()):
         shapes = [
@@ -44,14 +41,18 @@ def _check_state(model: nn.Module, state: dict[str, Tensor]) -> None:
             raise ValueError(f"{name} must be {shapes[0]}, and is {shapes[1]}")
 
 
-def serialise(model: nn.Module) -> bytes:
+def seal(header: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     from safetensors.torch import save
 
+    return save(tensors, {_KEY: _as_json({**header, "checksum": _checksum(header, tensors)})})
+
+
+def serialise(model: nn.Module) -> bytes:
     state: dict[str, Tensor] = {}
-    header: dict[str, Any] = {"version": _VERSION, "packed": {}}
+    header: dict[str, Any] = {"version": _NETWORK_VERSION, "packed": {}}
     header["model"] = json.loads(_as_json(_architecture.describe(model, state)))
     try:
-        _check_state(_architecture.build(header["model"]), state)
+        check_state(_architecture.build(header["model"]), state)
         if any(value.is_meta for value in state.values()):
             raise ValueError("it is on the meta device")
     except ValueError as error:
@@ -69,8 +70,7 @@ def serialise(model: nn.Module) -> bytes:
             tensors[f"{name}.index"], tensors[f"{name}.codes"] = _floats.pack(value, form)
         else:
             tensors[name] = _narrowed(value.cpu()).clone(memory_format=torch.contiguous_format)
-    header["checksum"] = _checksum(header, tensors)
-    return save(tensors, {_KEY: _as_json(header)})
+    return seal(header, tensors)
 
 
 def _parse(data: bytes, source: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -85,7 +85,7 @@ def _parse(data: bytes, source: object) -> tuple[dict[str, Any], dict[str, Tenso
         tensors = load(data)
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
         header = json.loads(metadata[_KEY]) if _KEY in (metadata or {}) else None
-        newer = header is not None and header["version"] > _VERSION
+        newer = header is not None and header["version"] > ESTIMATOR_VERSION
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{source} is truncated or damaged ({error}); {_REMEDY}") from error
     if header is None:
@@ -95,14 +95,12 @@ def _parse(data: bytes, source: object) -> tuple[dict[str, Any], dict[str, Tenso
     if newer:
         raise ValueError(
             f"{source} has model format {header['version']}, and this fastsb reads up to "
-            f"{_VERSION}; upgrade fastsb"
+            f"{ESTIMATOR_VERSION}; upgrade fastsb"
         )
     return header, tensors
 
 
-def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
-    if header["checksum"] != _checksum(header, tensors):
-        raise ValueError("its checksum is wrong")
+def assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
     model = _architecture.build(header["model"])
     expected = model.state_dict()
     for name, fields in header["packed"].items():
@@ -112,34 +110,19 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
         )
         tensors[name] = _floats.unpack(next(parts), next(parts), expected[name].shape, form)
         set_format(model.get_submodule(name.rpartition(".")[0]), form)
-    _check_state(model, tensors)
+    check_state(model, tensors)
     state = {n: t.long() if t.dtype is torch.int16 else t.clone() for n, t in tensors.items()}
     model.load_state_dict(state, assign=True)
     return model.cpu().eval()
 
 
-def deserialise(data: bytes, source: object = "the data") -> nn.Module:
+def deserialise(
+    data: bytes, source: object = "the data", build: Callable[..., Any] = assemble
+) -> Any:
     header, tensors = _parse(data, source)
     try:
-        return _assemble(header, tensors)
+        if header["checksum"] != _checksum(header, tensors):
+            raise ValueError("its checksum is wrong")
+        return build(header, tensors)
     except Exception as error:  # constructors that are given a file's arguments fail in many ways
         raise ValueError(f"{source} cannot be loaded ({error}); {_REMEDY}") from error
-
-
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the model's architecture and weights to one file, atomically and without pickle.
-
-    It takes fastsb's models and layers, compressed or not, and torch's common layers. A class of
-    your own is stored as the nn.Sequential that its `forward` amounts to, if there is one.
-    """
-    _checks.module("model", model)
-    write_atomically(path, serialise(model))
-
-
-def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> nn.Module:
-    """The model that `save` wrote, in eval(). Nothing in the file is run as code.
-
-    Raises:
-        ValueError: If the file is truncated, damaged, foreign or from a newer fastsb.
-    """
-    return deserialise(Path(path).read_bytes(), path).to(device)

@@ -2,9 +2,8 @@
 
 import copy
 import logging
-import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._files import write_atomically
 from fastsb.compression._chain import NotAChainError, layers_of
 from fastsb.compression._lowering import lower
 from fastsb.compression._report import Measures, Report, describe_layers
@@ -26,12 +24,16 @@ from fastsb.training._data import as_inputs
 _OPSET, _CHECKED_ROWS, _TOLERANCE = 18, 9, 1e-3
 
 
-def _session(data: bytes) -> Predictor:
+def open_session(data: bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+
+
+def _session(data: bytes) -> Predictor:
+    session = open_session(data)
     return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
 
 
@@ -66,13 +68,13 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _graph(model: nn.Module, x: Tensor) -> bytes:
+def trace(model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]) -> Any:
     with _quietly():
         program: Any = torch.onnx.export(
             nn.Sequential(model).eval(),
             (x,),
-            input_names=["input"],
-            output_names=["output"],
+            input_names=[input_name],
+            output_names=output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=_OPSET,
             dynamo=True,
@@ -82,7 +84,7 @@ def _graph(model: nn.Module, x: Tensor) -> bytes:
     graph = proto.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         part.ClearField("metadata_props")  # stack traces, with the paths of this machine
-    return proto.SerializeToString()
+    return proto
 
 
 def _verify(run: Predictor, x: Tensor, expected: Tensor) -> None:
@@ -97,19 +99,16 @@ def _verify(run: Predictor, x: Tensor, expected: Tensor) -> None:
             )
 
 
-def export_onnx(model: nn.Module, path: str | os.PathLike[str], example: Any = None) -> None:
-    """Writes what `model` computes in eval() as standard ONNX operators, for any batch size.
-
-    `example` is a batch of inputs. It is needed unless the model knows its input's shape, as a
-    compressed one does. The graph maps "input" to "output", and is compared with the model in
-    onnxruntime before the file is written. Install `fastsb[onnx]` for this.
-    """
-    _checks.module("model", model)
+def require_onnx() -> None:
     try:
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError(f"ONNX export needs {error.name}; pip install 'fastsb[onnx]'") from error
+
+
+def export_network(model: nn.Module, example: Any) -> bytes:
+    require_onnx()
     model = copy.deepcopy(unwrapped(model)).float().cpu().eval()
     x = _example(model, example)
     with torch.no_grad():
@@ -117,9 +116,9 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], example: Any = N
     _checks.floating("the model's output", expected)
     with suppress(NotAChainError):
         model = nn.Sequential(*for_inference(shrink(lower(model, None), x[:1]), x[:1]))
-    data = _graph(model, x)
+    data = trace(model, x, "input", ["output"]).SerializeToString()
     _verify(_session(data), x, expected)
-    write_atomically(path, data)
+    return data
 
 
 def compare_onnx(model: nn.Module, source: Path, target: Path, example: Any, pair: Any) -> Report:

@@ -13,7 +13,7 @@ from fastsb.estimators._search import NOISE_RECIPE, Trainer, search
 _NOISE_EPOCHS = 12
 
 
-def _units(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+def units(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     size = float(np.abs(y).max()) or 1.0  # squares of very large or small units would leave float64
     if y.min() == y.max():
         return float(y[0]), 1e-9 * size
@@ -24,7 +24,7 @@ def _units(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
 def fit_regression(trainer: Trainer) -> tuple[MeanPredictor, dict[str, float]]:
     """The predictor and its held-out scores."""
     folds, judged = trainer.folds, trainer.judged
-    centre, scale = map(float, _units(folds.y, folds.weights))
+    centre, scale = map(float, units(folds.y, folds.weights))
     z = (folds.y - centre) / scale
     truth = torch.from_numpy(z[: len(judged.y)])
     found, shares = search(trainer, MeanLoss, z, 1, lambda draws: draws[:, 0] - truth[:, None])

@@ -4,20 +4,22 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.datasets import load_digits
 
 from fastsb import _checks
+from fastsb._tables._table import Table
 from fastsb.datasets import Split, periodic
-from fastsb.experiments._demo_figure import save_figure
+from fastsb.estimators._problems import pose
 from fastsb.experiments._eager import EagerTrainer
-from fastsb.experiments._regression import Regression
+from fastsb.experiments._evaluation import evaluate
+from fastsb.experiments._figures import check_figure, save_demo
 from fastsb.models import MLP
-from fastsb.nn._summary import summary
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
+from fastsb.training import GaussianLikelihood
 from fastsb.training._run import Run
 from fastsb.training._settings import Settings
 
@@ -31,40 +33,34 @@ class Result(NamedTuple):
     seconds: float
 
 
-def _periodic(rows: int, seed: int) -> tuple[Result, tuple[Split, Regression]]:
-    x, y = periodic(rows + 1000, seed=seed)
-    data, start = Split(x[:rows], y[:rows], x[rows:], y[rows:]), time.perf_counter()
-    fitted = Regression(data, width=20)
-    seconds, depth = time.perf_counter() - start, summary(fitted.model).depth
-    return Result(f"periodic, {rows:,} points", depth, fitted.score(), seconds), (data, fitted)
-
-
-def _digits(seed: int) -> Result:
-    """Alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them."""
-    x, y = map(torch.as_tensor, load_digits(return_X_y=True))
-    train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) * 4 // 5])
-    model, likelihood = MLP(64, 10, width=WIDTH), CategoricalLikelihood()
+def _fit(name: str, data: Split, seed: int) -> tuple[Result, Any]:
+    """As `fastsb fit` and `fastsb evaluate` do."""
+    train, test = (
+        Table(pd.DataFrame(x).assign(y=y))
+        for x, y in ((data.x_train, data.y_train), (data.x_test, data.y_test))
+    )
     start = time.perf_counter()
-    fit(model, likelihood, x[train] / 16, y[train], epochs=100)
-    seconds, predictive = time.perf_counter() - start, predict(model, likelihood, x[test] / 16)
-    metrics = {
-        "accuracy": float((predictive.mode == y[test]).double().mean()),
-        "log-likelihood": float(predictive.log_prob(y[test]).mean()),
-    }
-    return Result(f"digits, {len(train):,} images", summary(model).depth, metrics, seconds)
+    estimator = pose(train, "y").fit(random_state=seed)
+    seconds, scores = time.perf_counter() - start, evaluate(estimator, test).scores()["fastsb"]
+    return Result(name, estimator.depth_, scores, seconds), estimator
 
 
 def fit_all(figure: Path, seed: int) -> Iterator[Result]:
     """Yields each fit as it ends, and saves the figure of the periodic ones."""
-    _checks.choice("the figure's extension", figure.suffix.lower(), (".png", ".pdf", ".svg"))
-    torch.manual_seed(_checks.seed(seed))
-    curves = []
+    check_figure(figure)
+    state, curves = _checks.seed(seed) % 2**32, []
     for rows in (40, 1600):
-        result, curve = _periodic(rows, seed)
-        curves.append(curve)
+        x, y = periodic(rows + 1000, seed=seed)
+        data = Split(x[:rows], y[:rows], x[rows:], y[rows:])
+        result, estimator = _fit(f"periodic, {rows:,} points", data, state)
+        curves.append((data, estimator))
         yield result
-    save_figure(figure, curves)
-    yield _digits(seed)
+    save_demo(figure, curves)
+    # Alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them.
+    x, y = load_digits(return_X_y=True)
+    train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) * 4 // 5])
+    data = Split(x[train], y[train], x[test], y[test])
+    yield _fit(f"digits, {len(train):,} images", data, state)[0]
 
 
 def time_steps() -> tuple[float, float]:

@@ -1,0 +1,116 @@
+"""Writes a table with further columns. No cell of text can become a formula."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fastsb._files import write_atomically
+from fastsb._tables import _text
+from fastsb._tables._table import Table, as_text
+
+_CHUNK_ROWS, _XLSX_ROWS = 20_000, 1_048_575
+_PLAIN_NUMBER = r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?)?$"
+
+
+def extended(table: Table, added: dict[str, np.ndarray]) -> pd.DataFrame:
+    """A name that the table already has gets a number: prediction_2."""
+    taken, columns = {*map(_text.loosely, table.names)}, {}
+    for name, values in added.items():
+        free = (name if k == 1 else f"{name}_{k}" for k in range(1, len(taken) + 2))
+        columns[next(option for option in free if _text.loosely(option) not in taken)] = values
+    return pd.concat([table.frame, pd.DataFrame(columns, index=table.frame.index)], axis=1)
+
+
+def _strings(cells: pd.Series) -> Any:
+    if isinstance(cells.dtype, pd.ArrowDtype):
+        return pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
+    plain = (cell if pd.api.types.is_scalar(cell) else str(cell) for cell in cells)
+    return pa.array([None if pd.isna(cell) else as_text(cell) for cell in plain], pa.string())
+
+
+def _inert(cells: pd.Series) -> list[Any]:
+    """With an apostrophe before whatever a spreadsheet would evaluate."""
+    if cells.dtype.kind in "iu":
+        return cells.tolist()
+    texts = _strings(cells)
+    values = texts.to_pylist()
+    if (risky := _text.matches(texts, r"^(\s*[-+=@]|[\t\r])")).any():
+        risky &= ~_text.are_numbers(_text.bare(texts)) & ~_text.matches(texts, "^-+$")
+        for row in np.flatnonzero(risky):
+            values[row] = f"'{values[row]}"
+    return values
+
+
+def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
+    names = _inert(pd.Series(frame.columns, dtype=object))
+    for start in range(0, len(frame), _CHUNK_ROWS):
+        part = frame.iloc[start : start + _CHUNK_ROWS].reset_index(drop=True)
+        columns = (
+            cells if cells.dtype.kind in "iuf" else _inert(cells) for _, cells in part.items()
+        )
+        # Every line ending within a cell is quoted only if rows end in both.
+        yield pd.DataFrame(dict(enumerate(columns))).to_csv(
+            sep=delimiter, index=False, header=names if not start else False, lineterminator="\r\n"
+        )
+
+
+def _typed(cells: pd.Series, numbers: bool) -> pd.Series:
+    """Text that is plainly numbers as numbers, and cells of mixed types as text."""
+    if isinstance(cells.dtype, pd.ArrowDtype):
+        if numbers and _text.matches(_strings(cells).fill_null(""), _PLAIN_NUMBER).all():
+            return pd.to_numeric(cells.astype(object).where(cells.fillna("") != "", None))
+    elif pd.api.types.infer_dtype(cells) in ("mixed", "mixed-integer"):
+        return pd.Series(_strings(cells).to_pylist(), cells.index, object)
+    return cells
+
+
+def _xlsx(names: list[str], columns: list[pd.Series]) -> bytes:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
+    sheet = book.create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if pd.isna(value):
+            return None
+        too_long = isinstance(value, int) and abs(value) >= 10**15
+        if not (isinstance(value, str | bytes) or too_long or getattr(value, "tzinfo", None)):
+            return value
+        text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", as_text(value)))
+        text.data_type = "s"
+        return text
+
+    sheet.append([*map(cell, names)])
+    for row in zip(*columns, strict=True):
+        sheet.append([*map(cell, row)])
+    book.save(file)
+    return file.getvalue()
+
+
+def _parquet(names: list[str], columns: list[pd.Series]) -> bytes:
+    from pyarrow import parquet
+
+    file = io.BytesIO()
+    parquet.write_table(pa.table([pa.array(cells) for cells in columns], names), file)
+    return file.getvalue()
+
+
+def write_table(path: Path, frame: pd.DataFrame, decimal_points: bool) -> None:
+    """By the extension: xlsx, Parquet, tabs for .tsv, or else CSV. Text is UTF-8.
+
+    `decimal_points` says that text such as 1.234 is known to have one.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in (".xlsx", ".parquet"):
+        chunks = csv_chunks(frame, "\t" if suffix == ".tsv" else ",")
+        return write_atomically(path, (chunk.encode() for chunk in chunks))
+    if suffix == ".xlsx" and len(frame) > _XLSX_ROWS:
+        raise ValueError(f"xlsx holds {_XLSX_ROWS:,} rows, got {len(frame):,}; write a .csv file")
+    columns = [_typed(cells, decimal_points) for _, cells in frame.items()]
+    write_atomically(path, (_xlsx if suffix == ".xlsx" else _parquet)([*frame.columns], columns))

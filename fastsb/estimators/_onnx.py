@@ -1,0 +1,140 @@
+"""An estimator as one ONNX graph, from the table's values to the prediction's uncertainty."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from fastsb._metrics import LEVEL
+from fastsb._tables import Column
+from fastsb.compression._onnx import open_session, trace
+from fastsb.estimators._base import SBEstimator
+from fastsb.estimators._isolation import isolated
+from fastsb.estimators._predictors import MeanPredictor, Predictor
+
+_ROWS, _CHECKED_ROWS, _TOLERANCE = "fastsb_rows", 32, 1e-3
+_OF_MEANS = "mean", "std", "model_std", "noise_std", "lower", "upper"
+_OF_CLASSES = "probabilities", "model_entropy", "noise_entropy"
+
+
+class _Outputs(nn.Module):
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.predictor = predictor
+        self.tails: list[float] = []
+        if isinstance(predictor, MeanPredictor):
+            levels = np.array([1 - LEVEL, 1 + LEVEL]) / 2
+            self.tails = predictor.calibration.shape.ppf(levels).tolist()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        if not self.tails:
+            return self.predictor(x)
+        mean, model, noise = self.predictor(x)
+        std = (model.square() + noise.square()).sqrt()
+        return mean, std, model, noise, *(mean + tail * std for tail in self.tails)
+
+
+def _example(predictor: Predictor, columns: Sequence[Column]) -> np.ndarray:
+    """Rows around the training data's centre, with every kind of blank and unknown level."""
+    encoder, generator = predictor.encoder, np.random.default_rng(0)
+    x = np.column_stack(
+        [generator.integers(len(c.levels) + 1, size=_CHECKED_ROWS) for c in columns]
+    )
+    x = x.astype(np.float64)
+    for i, centre, scale in zip(
+        encoder.layout.numbers, encoder.centre, encoder.scale, strict=False
+    ):
+        x[:, i] = generator.normal(centre, scale if scale.isfinite() else 1, _CHECKED_ROWS)
+        x[i % _CHECKED_ROWS, i] = np.nan
+    return x
+
+
+def _constant(name: str, values: list[int]) -> Any:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(values)))
+
+
+def _from_matrix(columns: Sequence[Column], x: np.ndarray) -> tuple[list, list, dict]:
+    """The nodes and the inputs that come before the traced graph, and `x` as their feed."""
+    used = [i for i, column in enumerate(columns) if column.kind != "ignored"]
+    whole = np.zeros((len(x), len(columns)))
+    whole[:, used] = x
+    select = helper.make_node("Gather", ["input", f"{_ROWS}_used"], [_ROWS], axis=1)
+    matrix = helper.make_tensor_value_info("input", TensorProto.DOUBLE, ["batch", len(columns)])
+    return [_constant(f"{_ROWS}_used", used), select], [matrix], {"input": whole}
+
+
+def _from_columns(
+    columns: Sequence[Column], x: np.ndarray, taken: set[str]
+) -> tuple[list, list, dict]:
+    """Likewise, with an input for each column."""
+    nodes, inputs, feed = [_constant(f"{_ROWS}_axis", [1])], [], dict[str, np.ndarray]()
+    for i, column in enumerate(columns):
+        name, step = column.name or "unnamed", f"{_ROWS}_{i}"
+        while name in taken or name in feed or name.startswith(_ROWS):
+            name = f"input_{name}"
+        source, kind, feed[name] = name, TensorProto.DOUBLE, x[:, i].copy()
+        if column.levels:
+            levels, source, kind = column.levels, f"{step}_value", TensorProto.STRING
+            codes = {"keys_strings": levels, "values_int64s": range(1, len(levels) + 1)}
+            options: dict[str, Any] = {**codes, "default_int64": 0, "domain": "ai.onnx.ml"}
+            nodes.append(helper.make_node("LabelEncoder", [name], [f"{step}_code"], **options))
+            nodes.append(
+                helper.make_node("Cast", [f"{step}_code"], [source], to=TensorProto.DOUBLE)
+            )
+            feed[name] = np.array([max(levels) + "?", *levels], object)[x[:, i].astype(int)]
+        nodes.append(helper.make_node("Unsqueeze", [source, f"{_ROWS}_axis"], [step]))
+        inputs.append(helper.make_tensor_value_info(name, kind, ["batch"]))
+    parts = [f"{_ROWS}_{i}" for i in range(len(columns))]
+    return [*nodes, helper.make_node("Concat", parts, [_ROWS], axis=1)], inputs, feed
+
+
+def _rename(graph: Any, outputs: Sequence[str]) -> None:
+    """The exporter names its values "view", "mean" and so on, and so may a column or an output."""
+    outer = {
+        "": "",
+        _ROWS: _ROWS,
+        **{o.name: n for o, n in zip(graph.output, outputs, strict=True)},
+    }
+    for part in (*graph.initializer, *graph.value_info, *graph.output):
+        part.name = outer.get(part.name, f"{_ROWS}/{part.name}")
+    for names in (names for node in graph.node for names in (node.input, node.output)):
+        names[:] = [outer.get(name, f"{_ROWS}/{name}") for name in names]
+
+
+def export_estimator(estimator: SBEstimator) -> bytes:
+    if not (used := [column for column in estimator.columns_ if column.kind != "ignored"]):
+        raise ValueError("the estimator must use a column to be exported, and ignores them all")
+    model, x = _Outputs(estimator._predictor).eval(), _example(estimator._predictor, used)
+    names = _OF_MEANS if model.tails else _OF_CLASSES
+    with isolated():
+        expected = model(torch.from_numpy(x))
+        proto = trace(model, torch.from_numpy(x), _ROWS, [f"{_ROWS}_{name}" for name in names])
+    graph = proto.graph
+    _rename(graph, names)
+    if hasattr(estimator, "feature_names_in_") or any(column.levels for column in used):
+        nodes, inputs, feed = _from_columns(used, x, {*names})
+    else:
+        nodes, inputs, feed = _from_matrix(estimator.columns_, x)
+    for node in reversed(nodes):
+        graph.node.insert(0, node)
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    if any(column.levels for column in used):
+        proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+    if not model.tails:
+        helper.set_model_props(proto, {"classes": json.dumps(estimator.classes_.tolist())})
+    onnx.checker.check_model(proto)
+    data = proto.SerializeToString()
+    unit = getattr(estimator._predictor, "scale", 1.0)
+    for name, got, want in zip(names, open_session(data).run(None, feed), expected, strict=True):
+        if not np.allclose(got, want, rtol=1e-12, atol=_TOLERANCE * max(unit, expected[1].max())):
+            raise RuntimeError(
+                f"onnxruntime's {name} differs from the estimator's by "
+                f"{np.abs(got - want.numpy()).max():g}, so nothing was written; upgrade onnxruntime"
+            )
+    return data
