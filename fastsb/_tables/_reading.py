@@ -45,7 +45,9 @@ def _decoded(data: bytes) -> str:
     allowed = _ENCODINGS if b"\0" in data else ["utf_16", "cp1252"]
     best = charset_normalizer.from_bytes(data, cp_isolation=allowed, threshold=1).best()
     if best is None or "\0" in (text := str(best)):
-        raise ValueError(f"it must be {_FORMATS}, and is not text; save it as CSV in UTF-8")
+        raise ValueError(
+            f"it must be {_FORMATS}, and is not text, or has NUL bytes; save it as CSV in UTF-8"
+        )
     return text
 
 

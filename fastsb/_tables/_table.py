@@ -146,9 +146,11 @@ class Table:
         if len(elsewhere := self._elsewhere(topic, evidence)) == 1:
             return min(elsewhere)
         if topic == "decimal" and not _text.matches(texts, ",").any():
+            if not self.semicolons:
+                return "."
             # Where all the numbers have a point, the two readings differ only in their unit.
-            if not (self.semicolons and _text.matches(texts, r"^[^.]*[1-9][^.]*$").any()):
-                return "." if not self.semicolons else known or "."
+            if not _text.matches(texts, r"^[^.]*[1-9][^.]*$").any():
+                return known or "."
         if known:
             return known
         problem, remedy = {
@@ -178,7 +180,7 @@ class Table:
         return values, mark
 
     def days(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
-        """Since 1970, with NaN for a blank, and the order of day and month if the cells have one."""
+        """Since 1970, with NaN for a blank, and the order of day and month if they have one."""
         if self.stored_as(i) == "date":
             return _text.days(self.cells(i)), ""
         texts = _text.measured(self.texts(i))

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastsb import _checks
 from fastsb._tables._columns import Column, infer_column, read_column
 from fastsb._tables._table import Table
+from fastsb._tables._text import first
 from fastsb.estimators._isolation import isolated
 from fastsb.estimators._predictors import Predictor
 from fastsb.estimators._search import Trainer
@@ -33,7 +34,7 @@ def _frame(x: Any) -> pd.DataFrame:
             raise ValueError(f"X must have at least one row and one column, got shape {x.shape}")
         return x
     if isinstance(x, np.ma.MaskedArray):
-        x = x.astype(np.float64 if x.dtype.kind in "biuf" else object).filled(np.nan)
+        x = np.ma.filled(x.astype(np.float64 if x.dtype.kind in "biuf" else object), np.nan)
     elif isinstance(x, list | tuple) and np.asarray(x).dtype.kind == "U":
         x = np.array(x, object)  # NumPy would turn the numbers among the text into text
     return pd.DataFrame(check_array(x, dtype=None, ensure_all_finite=False), copy=False)
@@ -135,9 +136,9 @@ class SBEstimator(BaseEstimator):
         weights: np.ndarray,
     ) -> None:
         """`columns` are by their position in `table`, and all the weights are positive."""
-        if (blank := pd.isna(y)).any():
+        if (row := first(pd.isna(y))) >= 0:
             raise ValueError(
-                f"y must have no NaN or blank, got one in row {table.frame.index[blank.argmax()]}; "
+                f"y must have no NaN or blank, got one in row {table.frame.index[row]}; "
                 "drop the rows without a target"
             )
         if len(y) < 2:
@@ -152,7 +153,7 @@ class SBEstimator(BaseEstimator):
             trainer = Trainer((x, y, weights), [*used.values()], outputs, sizes, bool(self.verbose))
             del x
             predictor, scores = self._train(trainer, outputs)
-        vars(self).update(fitted, _target=target, _rows=trainer.judged.effective_rows)
+        self.__dict__.update(fitted, _target=target, _rows=trainer.judged.effective_rows)
         self._adopt(predictor, [*columns.values()], scores)
         self._warn(bool(used))
 

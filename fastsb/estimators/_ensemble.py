@@ -13,7 +13,7 @@ from fastsb.nn._sticks import Sticks
 from fastsb.nn._units import Units
 
 MEMBERS = 6
-_PRIOR, _TEMPERATURE, _START, _START_DEPTH = (1.1, 2.0), 0.1, (30.0, 1.0), 2
+_PRIOR, _TEMPERATURE, _START = (1.1, 2.0), 0.1, (30.0, 1.0)
 _STORED_DRAWS, _NEGLIGIBLE_RATE = 3, 0.01
 
 
@@ -26,19 +26,29 @@ class Ensemble(Adaptive):
     masks: Tensor
 
     def __init__(
-        self, layout: Layout, recipe: Recipe, outputs: int, width: int, max_depth: int, layers: int
+        self,
+        layout: Layout,
+        recipe: Recipe,
+        outputs: int,
+        width: int,
+        max_depth: int,
+        layers: int,
+        start_depth: int = 0,
     ) -> None:
         super().__init__()
         self.outputs, self.width, self.max_depth, self.layers = outputs, width, max_depth, layers
         self.inputs = Inputs(layout, recipe, MEMBERS, width)
         self.sticks = Sticks(
-            width, max_depth, _PRIOR, _TEMPERATURE, _START, _START_DEPTH, None, None
+            width, max_depth, _PRIOR, _TEMPERATURE, _START, start_depth, None, None
         )
         self.stacks = nn.ModuleList(
             Units((layers, width), (width,), True, True, 1e-4, 0.01, None, None)
             for _ in range(MEMBERS)
         )
-        self.head = nn.Parameter(torch.randn(MEMBERS, outputs, width) * 0.3 / math.sqrt(width))
+        # Without inputs only the bias learns: batch norm would magnify a constant state's drift.
+        fed = bool(layout.dense or layout.levels)
+        head = torch.randn(MEMBERS, outputs, width) * 0.3 / math.sqrt(width)
+        self.head = nn.Parameter(head * fed, requires_grad=fed)
         self.head_bias = nn.Parameter(torch.zeros(MEMBERS * outputs))
         self.register_buffer("masks", torch.zeros(MEMBERS, 1 + _STORED_DRAWS, layers, width))
 

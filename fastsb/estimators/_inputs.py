@@ -129,7 +129,8 @@ class Inputs(nn.Module):
             dense = dense @ self.whitener
         if self.training and self.recipe.jitter:
             dense = dense.add(torch.randn_like(dense), alpha=self.recipe.jitter)
-        features, weight = dense.expand(self.members, -1, -1), self.weight
+        features = dense.expand(self.members, -1, -1)
+        weight: Tensor = self.weight
         if len(self._columns):
             features = torch.cat([features, self._look_up(x)], 2)
         if self.recipe.relevance and len(self._gain_of):

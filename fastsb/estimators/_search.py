@@ -27,18 +27,23 @@ RECIPES = {
     "cautious": Recipe(0.0, 0.0, 0.3, False, False, 0.01, 1.0),
 }
 NOISE_RECIPE = Recipe(0.02, 0.3, 0.1, False, True, 0.01, 0.5)
-_TRIAL_SHARE, _SMALLEST_WEIGHT = 0.22, 0.08
+_SMALLEST_WEIGHT = 0.08
 _CHUNK_ROWS, _JUDGED_ROWS, _JUDGED_CELLS = 2048, 100_000, 2_000_000
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The sizes of a fit. `steps` is the length of its one long run."""
+    """The sizes of a fit. Its one long run has `steps` steps, and the others `trial`.
+
+    The first `start_depth` sticks start open.
+    """
 
     width: int
     max_depth: int
     batch_size: int
     steps: int
+    trial: float
+    start_depth: int
 
 
 def plan(rows: int, inputs: int, width: int | None, max_depth: int, steps: int | None) -> Budget:
@@ -47,7 +52,8 @@ def plan(rows: int, inputs: int, width: int | None, max_depth: int, steps: int |
     if steps is None:
         steps = min(200 + 5 * rows, round(1400 * max(rows / 1000, 1) ** 0.25))
         steps = round(steps / max(1, (inputs / 16) ** 0.25))
-    return Budget(width or (64, 64, 96)[size], max_depth, 128 << size, steps)
+    width, trial = width or (64, 64, 96)[size], (0.22, 0.18, 0.12)[size] * steps
+    return Budget(width, max_depth, 128 << size, steps, trial, 2 + size)
 
 
 class Candidate(NamedTuple):
@@ -81,7 +87,8 @@ class Trainer:
         """Learns from as many rows as `y` has."""
         budget, x = self.budget, self.x[: len(y)]
         measured, depth = x[: len(self.judged.y)], budget.max_depth
-        ensemble = Ensemble(self.encoder.layout, recipe, outputs, budget.width, depth, depth)
+        sizes = outputs, budget.width, depth, depth, budget.start_depth
+        ensemble = Ensemble(self.encoder.layout, recipe, *sizes)
         ensemble.inputs.fit_whitener(measured)
         fit(
             *(ensemble, loss, x, y),
@@ -103,7 +110,7 @@ class Trainer:
     def short_run(self, epochs: int) -> float:
         """The steps of a run that is to stop before it memorises."""
         batches = count_batches(len(self.x), self.budget.batch_size)
-        return min(max(epochs * batches, 60), _TRIAL_SHARE * self.budget.steps)
+        return min(max(epochs * batches, 60), self.budget.trial)
 
 
 def _error_products(errors: list[Tensor], weights: np.ndarray) -> np.ndarray:
@@ -143,7 +150,7 @@ def search(
     y, steps = trainer.folds.packed(targets), trainer.budget.steps
     found = []
     for name, recipe in RECIPES.items():
-        length = trainer.short_run(10) if name == "cautious" else _TRIAL_SHARE * steps
+        length = trainer.short_run(10) if name == "cautious" else trainer.budget.trial
         found.append(trainer.train(name, recipe, loss(), y, outputs, length))
     errors = [error(candidate.draws) for candidate in found]
     best = found[int(_error_products(errors, trainer.judged.weights).diagonal().argmin())].recipe

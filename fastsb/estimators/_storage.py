@@ -84,7 +84,7 @@ def assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> SBEstimator:
         predictor.load_state_dict({k: v.clone() for k, v in tensors.items()}, assign=True)
         blank = [np.zeros(0) for column in columns if column.kind != "ignored"]
         predictor.requires_grad_(False).eval().run(blank, 0)  # the parts must fit together
-    vars(estimator).update(_target=target, _rows=fields["rows"])
+    estimator._target, estimator._rows = target, fields["rows"]
     if kind is SBClassifier:
         estimator.classes_ = np.array(fields["classes"], fields["class_dtype"])
     estimator._adopt(predictor, columns, fields["held_out"])
