@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastsb._files import write_atomically
+from fastsb._metrics import score_regression
 from fastsb.datasets import load_uci
 
-LEVEL = 0.9
 Method = Callable[[np.ndarray, np.ndarray, int], Callable[[np.ndarray], Any]]
 
 
@@ -20,14 +20,7 @@ def run(method: Method, name: str, split: int, path: Path) -> dict[str, float]:
         data, start = load_uci(name, split), time.perf_counter()
         predict = method(data.x_train, data.y_train, split)
         seconds, predictive, y = time.perf_counter() - start, predict(data.x_test), data.y_test
-        lower, upper = predictive.ppf((1 - LEVEL) / 2), predictive.ppf((1 + LEVEL) / 2)
-        scores = {
-            "rmse": np.sqrt(np.mean((predictive.mean() - y) ** 2)),
-            "log_likelihood": predictive.logpdf(y).mean(),
-            "coverage": np.mean((lower <= y) & (y <= upper)),
-            "width": np.mean(upper - lower),
-            "seconds": seconds,
-        }
+        scores = {**score_regression(predictive, y), "seconds": seconds}
         if name == "wine":  # no density spike can raise the probability of the whole grade
             above = np.minimum(predictive.sf(y - 0.5), predictive.cdf(y + 0.5))
             beyond = np.minimum(predictive.sf(y + 0.5), predictive.cdf(y - 0.5))

@@ -1,15 +1,26 @@
-"""NGBoost (Duan et al. 2020) with a Gaussian output, its rounds chosen on held-out rows."""
+"""The contenders. Each returns a function from rows to their predictive distributions."""
 
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from fastsb import SBRegressor
+from fastsb.experiments._baselines import boosted_trees, fit_conformal
+
 _LARGE, _PATIENCE = 5000, 50
 
 
+def fit_fastsb(x: np.ndarray, y: np.ndarray, seed: int) -> Any:
+    return SBRegressor(random_state=seed).fit(x, y).predict_dist
+
+
+def fit_trees(x: np.ndarray, y: np.ndarray, seed: int) -> Any:
+    return fit_conformal(boosted_trees([], y, False, seed), x, y, np.ones(len(y)), seed)
+
+
 def fit_ngboost(x: np.ndarray, y: np.ndarray, seed: int) -> Any:
-    """Returns a function from rows to their predictive distributions.
+    """NGBoost (Duan et al. 2020) with a Gaussian output, its rounds chosen on held-out rows.
 
     Large sets take longer strides on half the rows, and can spare a tenth for validation. Small
     ones are fitted again on all their rows.
@@ -35,3 +46,6 @@ def fit_ngboost(x: np.ndarray, y: np.ndarray, seed: int) -> Any:
         return stats.norm(centre + scale * normal.loc, scale * normal.scale)
 
     return predict
+
+
+METHODS = {"fastsb": fit_fastsb, "ngboost": fit_ngboost, "trees": fit_trees}
