@@ -1,5 +1,7 @@
 """Writes a table with further columns. No cell of text can become a formula."""
 
+import csv
+import functools
 import io
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,10 +55,16 @@ def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
         columns = (
             cells if cells.dtype.kind in "iuf" else _inert(cells) for _, cells in part.items()
         )
-        # Every line ending within a cell is quoted only if rows end in both.
-        yield pd.DataFrame(dict(enumerate(columns))).to_csv(
-            sep=delimiter, index=False, header=names if not start else False, lineterminator="\r\n"
+        write = functools.partial(
+            pd.DataFrame(dict(enumerate(columns))).to_csv,
+            sep=delimiter,
+            index=False,
+            header=names if not start else False,
+            lineterminator="\n",
         )
+        text = write()
+        # The csv module leaves a cell unquoted that has a carriage return and no line feed.
+        yield write(quoting=csv.QUOTE_NONNUMERIC) if "\r" in text else text
 
 
 def _typed(cells: pd.Series, numbers: bool) -> pd.Series:

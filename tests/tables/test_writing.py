@@ -31,6 +31,11 @@ def test_csv_holds_no_formula(frame, tmp_path):
         ]
 
 
+def test_rows_end_in_a_line_feed_and_plain_cells_have_no_quotes():
+    frame = pd.DataFrame({"id": ["007", "a\nb"], "std": [0.5, np.nan]})
+    assert "".join(_writing.csv_chunks(frame)) == 'id,std\n007,0.5\n"a\nb",\n'
+
+
 def test_xlsx_keeps_text_as_text(frame, tmp_path):
     write_table(tmp_path / "out.xlsx", frame, True)
     header, first, *_ = openpyxl.load_workbook(tmp_path / "out.xlsx").active.iter_rows()
