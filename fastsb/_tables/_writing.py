@@ -3,7 +3,7 @@
 import csv
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
         columns = (
             cells if cells.dtype.kind in "iuf" else _inert(cells) for _, cells in part.items()
         )
-        write = functools.partial(
+        write: Callable[..., Any] = functools.partial(
             pd.DataFrame(dict(enumerate(columns))).to_csv,
             sep=delimiter,
             index=False,

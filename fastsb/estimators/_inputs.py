@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastsb.estimators._encoder import Layout
 
-_COARSE_SPANS, _MOST_CHANNELS = 16, 128
+_COARSE_SPANS, _FEW_MEASURES, _MOST_CHANNELS = 16, 3, 128
 _LEVEL_DROPOUT, _MOST_WHITENED = 0.1, 256
 
 
@@ -56,7 +56,9 @@ class Inputs(nn.Module):
         columns = [*curved, *range(len(layout.spans), len(layout.spans) + len(layout.levels))]
         fine = [*(layout.spans[i] for i in curved), *layout.levels]
         coarse = [min(spans, _COARSE_SPANS) for spans in fine[: len(curved)]] + [*layout.levels]
-        grids = [fine] if max(layout.spans, default=0) < 4 * _COARSE_SPANS else [fine, coarse]
+        # A few measures hold all the detail there is, and fine curves add few parameters to them.
+        fine_from = (1.5 if len(layout.spans) <= _FEW_MEASURES else 4) * _COARSE_SPANS
+        grids = [fine] if max(layout.spans, default=0) < fine_from else [fine, coarse]
         grids = grids if len(grids) > 1 and curved else [coarse]
 
         with torch.device("cpu"):  # these follow from the layout, and so are not in a file

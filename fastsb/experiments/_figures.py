@@ -4,6 +4,7 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -44,19 +45,20 @@ def _structure(axes: Axes, estimator: SBEstimator, layers: int) -> None:
     drawn = predictor.ensembles[int(np.argmax(predictor.weights))].masks[0, 1, :layers]  # type: ignore[index]
     z, number = np.pad(drawn, ((0, layers - len(drawn)), (0, 0))), np.arange(1, layers + 1)
     extent = (0.5, layers + 0.5, 0, z.shape[1])
-    axes.imshow(z.T, cmap="Greys", vmin=0, vmax=1.3, aspect="auto", extent=extent)
+    axes.imshow(z.T, "Greys", vmin=0, vmax=1.3, aspect="auto", extent=extent, interpolation="none")
     axes.vlines(number + 0.5, 0, z.shape[1], color="white", linewidth=4)
     axes.set(xticks=number, yticks=[], xlabel="layer", ylabel="one draw of Z\n(live units dark)")
 
 
 def _band(axes: Axes, estimator: SBRegressor, data: Split) -> None:
     x = np.linspace(-2, 2, 400)
-    lower, upper = estimator.predict_interval(x[:, None]).T
+    rows = pd.DataFrame(x, columns=estimator.feature_names_in_)
+    lower, upper = estimator.predict_interval(rows).T
     axes.fill_between(x, lower, upper, color=_BLUE, alpha=0.25, linewidth=0, label="90% interval")
     axes.plot(data.x_train[:, 0], data.y_train, ".", color="0.45", markersize=2.5, label="data")
     axes.plot(x, periodic_function(x), "--", color=_RED, linewidth=1, label="truth")
-    axes.plot(x, estimator.predict(x[:, None]), color=_BLUE, linewidth=1.3, label="mean")
-    axes.set(xlim=(-2, 2), ylim=(-3, 5.5), xlabel="x", ylabel="y")
+    axes.plot(x, estimator.predict(rows), color=_BLUE, linewidth=1.3, label="mean")
+    axes.set(xlim=(-2, 2), ylim=(-2.5, 4), xlabel="x", ylabel="y")
 
 
 def save_demo(path: Path, fits: list[tuple[Split, SBRegressor]]) -> None:

@@ -14,7 +14,8 @@ def test_info(capsys):
 
 def test_demo(capsys, tmp_path):
     assert main(["demo", "-o", str(tmp_path / "figure.png")]) == 0
-    shown = capsys.readouterr().out
+    shown, warned = capsys.readouterr()
+    assert not warned
     assert len(re.findall(r"depth \d+", shown)) == 3
     assert float(re.search(r"1,600 points.*RMSE ([\d.]+)", shown)[1]) < 0.13
     assert float(re.search(r"accuracy ([\d.]+)", shown)[1]) > 0.95
