@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib.image
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import torch
@@ -175,3 +176,16 @@ def test_a_usage_error_is_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["fit", "train.csv", "-o", "new"])
     assert re.fullmatch("fastsb: .*required: --target.*\n", capsys.readouterr().err)
+
+
+def test_an_estimator_is_exported_but_not_compressed(run, capsys):
+    size = json.loads(run("export bands -o bands.onnx --json").out)["bytes"]
+    assert Path("bands.onnx").stat().st_size == size
+    assert "probabilities" in [output.name for output in onnx.load("bands.onnx").graph.output]
+    for command, message in (
+        ("export bands -o bands.onnx --shape 3", "leave out --validation and --shape"),
+        ("compress bands -o bands.onnx --validation test.csv", "holds an estimator"),
+    ):
+        assert main(command.split()) == 1
+        assert message in capsys.readouterr().err
+    assert Path("bands.onnx").stat().st_size == size
