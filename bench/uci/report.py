@@ -36,11 +36,7 @@ def tables(scores: Scores) -> str:
         for i, name in enumerate(_SETS):
             paper = [f"{_PAPER[key][i]:.2f}"] if key in _PAPER else []
             rows.append(
-                [
-                    name.title().replace("8N", "8n"),
-                    *(_cell(s[name], key) for s in scores.values()),
-                    *paper,
-                ]
+                [name.capitalize(), *(_cell(s[name], key) for s in scores.values()), *paper]
             )
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
     grades = (f"{_NAMES[m]} {_cell(s['wine'], 'log_probability')}" for m, s in scores.items())

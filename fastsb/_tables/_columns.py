@@ -31,6 +31,10 @@ class Column:
     levels: tuple[str, ...] = ()
     note: str = ""
 
+    @property
+    def used(self) -> bool:
+        return self.kind != "ignored"
+
     def __str__(self) -> str:
         notes = {".": "", ",": "decimal comma", "dmy": "day first", "mdy": "month first"}
         note = f"{len(self.levels):,} levels" if self.levels else notes.get(self.note, self.note)

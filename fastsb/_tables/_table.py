@@ -4,7 +4,7 @@ import datetime
 import decimal
 import difflib
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,11 @@ def as_text(value: Any) -> str:
     raise TypeError(f"a cell is a {type(value).__name__}")
 
 
+def as_arrow(cells: pd.Series) -> Any:
+    """One Arrow array, however many chunks pandas holds."""
+    return pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
+
+
 def shorten(text: str) -> str:
     return repr(text if len(text) <= 40 else f"{text[:37]}...")
 
@@ -52,6 +57,7 @@ class Table:
     ) -> None:
         self.frame, self.in_file, self.semicolons = frame, in_file, semicolons
         self.names = [str(name) for name in frame.columns]
+        self._loose_names = [*map(_text.loosely, self.names)]
         self.given: dict[str, str] = {}
         self._shown: dict[str, set[str]] = {}
 
@@ -68,20 +74,19 @@ class Table:
         if not rows.all():
             self.frame = self.frame[rows]
 
-    def find(self, name: str, role: str, among: Sequence[int] | None = None) -> int:
+    def find(self, name: str, role: str) -> int:
         """The column with that name; failing that, the one that differs only in case or spacing."""
-        among = range(len(self.names)) if among is None else among
-        loose = {i: _text.loosely(self.names[i]) for i in among}
-        found = [i for i in among if self.names[i] == name]
-        found = found or [i for i in among if loose[i] == _text.loosely(name)]
+        key = _text.loosely(name)
+        found = [i for i, other in enumerate(self.names) if other == name]
+        found = found or [i for i, other in enumerate(self._loose_names) if other == key]
         if len(found) > 1:
             raise ValueError(
                 f"{role} {name!r} must name one column, but columns {found[0] + 1} and "
                 f"{found[1] + 1} both have that name; rename one"
             )
         if not found:
-            names = {key: self.names[i] for i, key in loose.items()}
-            near = difflib.get_close_matches(_text.loosely(name), names, 1)
+            names = dict(zip(self._loose_names, self.names, strict=True))
+            near = difflib.get_close_matches(key, names, 1)
             some = ", ".join(map(shorten, self.names[:12])) + ", ..." * (len(self.names) > 12)
             hint = f"did you mean {names[near[0]]!r}?" if near else f"its columns are {some}"
             raise ValueError(f"{role} {name!r} is not in the table; {hint}")
@@ -104,8 +109,7 @@ class Table:
         """An Arrow array of tidy strings."""
         cells = self.cells(i).iloc[:rows]
         if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
-            whole = pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
-            return _text.tidy(whole.cast(pa.string()))
+            return _text.tidy(as_arrow(cells).cast(pa.string()))
         try:
             codes, distinct = pd.factorize(cells)
             texts = pa.array([as_text(value) for value in distinct], pa.string())

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from fastsb._files import write_atomically
 from fastsb._tables import _text
-from fastsb._tables._table import Table, as_text
+from fastsb._tables._table import Table, as_arrow, as_text
 
 _CHUNK_ROWS, _XLSX_ROWS = 20_000, 1_048_575
 _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?)?$"
@@ -30,7 +30,7 @@ def extended(table: Table, added: dict[str, np.ndarray]) -> pd.DataFrame:
 
 def _strings(cells: pd.Series) -> Any:
     if isinstance(cells.dtype, pd.ArrowDtype):
-        return pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
+        return as_arrow(cells)
     plain = (cell if pd.api.types.is_scalar(cell) else str(cell) for cell in cells)
     return pa.array([None if pd.isna(cell) else as_text(cell) for cell in plain], pa.string())
 

@@ -144,7 +144,7 @@ class SBEstimator(BaseEstimator):
         if len(y) < 2:
             raise ValueError("fit needs at least 2 rows, got 1 sample")
         sizes, (y, fitted) = self._sizes(), self._encode_target(y)
-        used = {i: column for i, column in columns.items() if column.kind != "ignored"}
+        used = {i: column for i, column in columns.items() if column.used}
         x = np.empty((len(y), len(used)))
         for k, (i, column) in enumerate(used.items()):
             x[:, k] = read_column(table, i, column)
@@ -187,7 +187,7 @@ class SBEstimator(BaseEstimator):
     def _run(self, X: Any) -> list[np.ndarray]:
         """A `Table` is matched by name; anything else by scikit-learn's rules."""
         check_is_fitted(self)
-        used = {i: c for i, c in enumerate(self.columns_) if c.kind != "ignored"}
+        used = {i: c for i, c in enumerate(self.columns_) if c.used}
         if isinstance(X, Table):
             table, places = X, [X.find(c.name, "the model's column") for c in used.values()]
         else:

@@ -56,6 +56,9 @@ class Shape:
         t = np.where(tail > 0, np.abs(special.stdtrit(self.df, tail / 2)), np.inf)
         return (np.where(q < left, -t / self.skew, t * self.skew) - mean) / std
 
+    def interval(self, level: float) -> np.ndarray:
+        return self.ppf(np.array([1 - level, 1 + level]) / 2)
+
 
 class PredictiveDistribution:
     """One distribution for each row, with the methods of a frozen SciPy distribution.

@@ -58,8 +58,7 @@ class Inputs(nn.Module):
         coarse = [min(spans, _COARSE_SPANS) for spans in fine[: len(curved)]] + [*layout.levels]
         # A few measures hold all the detail there is, and fine curves add few parameters to them.
         fine_from = (1.5 if len(layout.spans) <= _FEW_MEASURES else 4) * _COARSE_SPANS
-        grids = [fine] if max(layout.spans, default=0) < fine_from else [fine, coarse]
-        grids = grids if len(grids) > 1 and curved else [coarse]
+        grids = [fine, coarse] if curved and max(layout.spans) >= fine_from else [coarse]
 
         with torch.device("cpu"):  # these follow from the layout, and so are not in a file
             spans, kinds = torch.tensor(grids).long().T, [len(curved), len(layout.levels)]

@@ -97,7 +97,7 @@ def _matched(
     noise: Noise, residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray
 ) -> Noise:
     """Rescaled until the central interval holds the conformal share of the residuals."""
-    lower, upper = noise.shape.ppf(np.array([1 - LEVEL, 1 + LEVEL]) / 2)
+    lower, upper = noise.shape.interval(LEVEL)
     reach = np.maximum(residuals / lower, residuals / upper)
     level = LEVEL * (1 + np.square(weights).sum() / weights.sum() ** 2)
     for _ in range(4):  # more than once only because of the floor

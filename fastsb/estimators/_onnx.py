@@ -28,8 +28,7 @@ class _Outputs(nn.Module):
         self.predictor = predictor
         self.tails: list[float] = []
         if isinstance(predictor, MeanPredictor):
-            levels = np.array([1 - LEVEL, 1 + LEVEL]) / 2
-            self.tails = predictor.calibration.shape.ppf(levels).tolist()
+            self.tails = predictor.calibration.shape.interval(LEVEL).tolist()
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         if not self.tails:
@@ -60,7 +59,7 @@ def _constant(name: str, values: list[int]) -> Any:
 
 def _from_matrix(columns: Sequence[Column], x: np.ndarray) -> tuple[list, list, dict]:
     """The nodes and the inputs that come before the traced graph, and `x` as their feed."""
-    used = [i for i, column in enumerate(columns) if column.kind != "ignored"]
+    used = [i for i, column in enumerate(columns) if column.used]
     whole = np.zeros((len(x), len(columns)))
     whole[:, used] = x
     select = helper.make_node("Gather", ["input", f"{_ROWS}_used"], [_ROWS], axis=1)
@@ -107,7 +106,7 @@ def _rename(graph: Any, outputs: Sequence[str]) -> None:
 
 
 def export_estimator(estimator: SBEstimator) -> bytes:
-    if not (used := [column for column in estimator.columns_ if column.kind != "ignored"]):
+    if not (used := [column for column in estimator.columns_ if column.used]):
         raise ValueError("the estimator must use a column to be exported, and ignores them all")
     model, x = _Outputs(estimator._predictor).eval(), _example(estimator._predictor, used)
     names = _OF_MEANS if model.tails else _OF_CLASSES

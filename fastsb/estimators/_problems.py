@@ -112,7 +112,7 @@ def pose(
         for i, name in enumerate(table.names)
         if i not in (at, weighed)
     }
-    if not (used := [c.name for c in columns.values() if c.kind != "ignored"]):
+    if not (used := [c.name for c in columns.values() if c.used]):
         raise ValueError(
             "the table must have a column to learn from besides the target, and every other is "
             "constant, empty, an identifier or ignored"

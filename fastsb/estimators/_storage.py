@@ -82,7 +82,7 @@ def assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> SBEstimator:
             predictor = _predictor(fields)
         _model_file.check_state(predictor, tensors)
         predictor.load_state_dict({k: v.clone() for k, v in tensors.items()}, assign=True)
-        blank = [np.zeros(0) for column in columns if column.kind != "ignored"]
+        blank = [np.zeros(0) for column in columns if column.used]
         predictor.requires_grad_(False).eval().run(blank, 0)  # the parts must fit together
     estimator._target, estimator._rows = target, fields["rows"]
     if kind is SBClassifier:

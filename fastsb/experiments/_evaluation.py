@@ -39,7 +39,7 @@ def _compared(
         raise ValueError(
             f"the baselines need {_FEWEST_TRAINING_ROWS} training rows, got {len(y)}; omit --train"
         )
-    used = [column for column in estimator.columns_ if column.kind != "ignored"]
+    used = [column for column in estimator.columns_ if column.used]
     x, rows = (
         np.column_stack([read_column(t, t.find(c.name, "the model's column"), c) for c in used])
         for t in (train, table)
