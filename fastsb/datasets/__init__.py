@@ -2,7 +2,7 @@
 
 from fastsb.datasets._images import load_cifar10, load_fashion_mnist, load_mnist, load_svhn
 from fastsb.datasets._split import Split
-from fastsb.datasets._synthetic import periodic, periodic_function
+from fastsb.datasets._synthetic import periodic, periodic_function, spirals
 from fastsb.datasets._uci import UCI_NAMES, load_uci
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "load_uci",
     "periodic",
     "periodic_function",
+    "spirals",
 ]

@@ -15,3 +15,16 @@ def periodic(rows: int, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(_checks.seed(seed))
     x = rng.uniform(-2, 2, _checks.integer("rows", rows))
     return x[:, None], periodic_function(x) + rng.normal(0, 0.1, len(x))
+
+
+def spirals(rows: int, degrees: float = 360, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """x (rows, 2) on two arms that each turn through `degrees`, and the arm y (rows,), 0 or 1.
+
+    A point at angle t = degrees √u lies t radians from the centre, plus uniform noise on [0, 0.15).
+    """
+    rng = np.random.default_rng(_checks.seed(seed))
+    arm = np.arange(_checks.integer("rows", rows)) % 2
+    t = np.radians(_checks.positive("degrees", degrees)) * np.sqrt(rng.uniform(size=len(arm)))
+    angle = t + np.pi * arm
+    x = t[:, None] * np.stack([np.cos(angle), np.sin(angle)], 1)
+    return x + rng.uniform(0, 0.15, x.shape), arm

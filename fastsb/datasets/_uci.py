@@ -93,6 +93,10 @@ _SOURCES = {
 UCI_NAMES = tuple(_SOURCES)
 
 
+def count_splits(name: str) -> int:
+    return _SOURCES[name].splits
+
+
 def _parse(text: bytes, source: _Source) -> tuple[np.ndarray, np.ndarray]:
     table = np.loadtxt(io.StringIO(text.decode("utf-8-sig"), newline=None), ndmin=2)
     return table[:, : source.features], table[:, source.features]

@@ -3,5 +3,6 @@
 from fastsb.models._convnet import ConvNet
 from fastsb.models._lwta import VGG, CifarNet, LeNet5, LeNet300
 from fastsb.models._mlp import MLP
+from fastsb.models._zoo import METHODS, create
 
-__all__ = ["MLP", "VGG", "CifarNet", "ConvNet", "LeNet5", "LeNet300"]
+__all__ = ["METHODS", "MLP", "VGG", "CifarNet", "ConvNet", "LeNet5", "LeNet300", "create"]

@@ -25,17 +25,20 @@ class Likelihood(nn.Module, ABC):
         """The negative log-likelihood, averaged over samples and rows."""
 
     @abstractmethod
-    def predictive(self, draws: Tensor) -> Any:
-        """The mixture over the samples: a distribution with `log_prob`."""
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
+        """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
 
 
-def _check_draws(draws: Tensor) -> None:
+def _check_draws(draws: Tensor, log_weights: Tensor | None = None) -> None:
     _checks.floating("draws", draws)
     if draws.dim() != 3:
         raise ValueError(
             f"draws must have shape (samples, rows, outputs), got {tuple(draws.shape)}; "
             "the model must return (rows, outputs) for each sample"
         )
+    if log_weights is not None:
+        _checks.floating("log_weights", log_weights)
+        _checks.shape("log_weights", log_weights, "(samples,)", (len(draws),))
 
 
 class GaussianLikelihood(Likelihood):
@@ -64,9 +67,10 @@ class GaussianLikelihood(Likelihood):
         _checks.same_device("the likelihood", self.log_scale, "draws", draws)
         return gaussian_nll(draws, y, self.log_scale)
 
-    def predictive(self, draws: Tensor) -> GaussianMixture:
-        _check_draws(draws)
-        return GaussianMixture(draws.squeeze(2), self.log_scale.detach().exp().to(draws))
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
+        _check_draws(draws, log_weights)
+        scale = self.log_scale.detach().exp().to(draws)
+        return GaussianMixture(draws.squeeze(2), scale, log_weights)
 
     @torch.no_grad()
     def calibrate(self, draws: Tensor, y: Any) -> None:
@@ -106,7 +110,9 @@ class CategoricalLikelihood(Likelihood):
         _checks.shape("y", y, "(rows,)", (draws.shape[1],))
         return F.cross_entropy(draws.flatten(0, 1), y.repeat(len(draws)))
 
-    def predictive(self, draws: Tensor) -> Categorical:
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Categorical:
         """Averages the samples' probabilities, never their logits."""
-        _check_draws(draws)
-        return Categorical(logits=draws.log_softmax(2).logsumexp(0), validate_args=False)
+        _check_draws(draws, log_weights)
+        each = draws.log_softmax(2)
+        each = each if log_weights is None else each + log_weights.to(each)[:, None, None]
+        return Categorical(logits=each.logsumexp(0), validate_args=False)

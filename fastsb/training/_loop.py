@@ -15,6 +15,7 @@ from fastsb.nn._draws import sample
 from fastsb.nn._gated import find_gated
 from fastsb.training._checkpoint import fingerprint
 from fastsb.training._data import as_inputs, count_batches
+from fastsb.training._expectation import predictive
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
@@ -73,8 +74,8 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
 
 
 def _validate(run: Run, x: Tensor, y: Tensor) -> float:
-    draws = sample(run.model, x, _VALIDATION_SAMPLES, seed=run.seed)
-    score = -float(run.likelihood.predictive(draws).log_prob(y).sum()) / len(x)
+    predicted = predictive(run.model, run.likelihood, x, _VALIDATION_SAMPLES, run.seed)
+    score = -float(predicted.log_prob(y).sum()) / len(x)
     return run.replicas.everyones(score)[0]  # so that all stop at the same epoch
 
 
@@ -207,6 +208,7 @@ def predict(
     """The predictive distribution for each row of `x`, mixed over sampled structures.
 
     It is a `GaussianMixture` for a regression and a `torch.distributions.Categorical` for classes.
+    A DUN's depths and an ensemble's members are summed over exactly, whatever `num_samples` is.
     """
     _check_pair(model, likelihood)
-    return likelihood.predictive(sample(model, as_inputs("x", x, model), num_samples, seed=seed))
+    return predictive(model, likelihood, as_inputs("x", x, model), num_samples, seed)

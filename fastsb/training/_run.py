@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
-from fastsb.nn._draws import run_samples
 from fastsb.nn._sticks import find_sticks
 from fastsb.training import _checkpoint
 from fastsb.training._annealing import Annealing
+from fastsb.training._expectation import expected_nll
 from fastsb.training._graphs import Replays, runs_no_user_code
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._objective import descend
@@ -89,7 +89,7 @@ class Run:
     def _backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Leaves the gradients, and returns the loss with its two terms."""
         try:
-            nll = self.likelihood(run_samples(self.model, x, self.settings.num_samples), y)
+            nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
             weight = self.settings.kl_weight / self.rows
             loss, kl = descend(nll, self._sticks, weight, self.annealing)
         except InvalidSticksError as error:

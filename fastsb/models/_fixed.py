@@ -1,0 +1,106 @@
+"""The stack of fixed depth on which the baselines differ only in their masks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb import _checks
+from fastsb.nn._draws import sampling
+from fastsb.nn._sticks import Variational
+from fastsb.nn._units import Units
+
+TEMPERATURE = 0.1  # of every baseline's relaxed masks
+
+
+class Layout(NamedTuple):
+    depth: int
+    width: int
+    images: bool
+    device: torch.device | str | None = None
+    dtype: torch.dtype | None = None
+
+
+class FixedStack(Units):
+    """`depth` of the main method's residual layers, with every unit on."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.depth, self.width, self.images = layout[:3]
+        fan_in = (self.width, 3, 3) if self.images else (self.width,)
+        super().__init__(layout[:2], fan_in, True, True, 1e-4, 0.01, layout.device, layout.dtype)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for child in self.children():
+            child.reset_parameters()  # type: ignore[operator]
+
+    def expected_masks(self) -> Tensor:
+        """What a plain call in eval() uses; it broadcasts to (L, M)."""
+        return self.weight.new_ones(())
+
+    def draw_masks(self, samples: int, rows: int) -> Tensor | None:
+        """(S, L, M) or (S, L, B, M), or None where the method draws nothing."""
+        return None
+
+    def forward(self, h: Tensor, num_samples: int | None = None) -> Tensor:
+        samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
+        repeatable = num_samples is None and not self.training and sampling.generator is None
+        masks = None if repeatable else self.draw_masks(samples, len(h))
+        if masks is None:
+            masks = self.expected_masks().expand(1, self.depth, self.width)
+        function = SF.masked_residual_conv_stack if self.images else SF.masked_residual_stack
+        out = self._apply_units(function, h, masks)
+        return out[0] if num_samples is None else out.expand(samples, *h.shape)
+
+    def every_depth(self, h: Tensor) -> Tensor:
+        """(L + 1, B, ...): `h`, and what each layer makes of it."""
+        function = SF.masked_residual_conv2d if self.images else SF.masked_residual_linear
+        states, mask = [h], h.new_ones(self.width)
+        tensors = self.weight, self.bias, self.gain, self.shift
+        tensors += self.running_mean, self.running_var, self.running_count
+        for layer in zip(*tensors, strict=True):
+            stats = layer[4:]
+            states.append(
+                function(states[-1], mask, *layer[:4], running_stats=stats, training=self.training)
+            )
+        return torch.stack(states)
+
+    def extra_repr(self) -> str:
+        return f"depth={self.depth}, width={self.width}, images={self.images}"
+
+
+class Posterior(Variational):
+    """Free parameters of a distribution over masks. They are not decayed, and every step updates
+    all of them, which is why they do not sit beside a stack's packed weights."""
+
+    def __init__(self, like: Tensor, shape: tuple[int, ...], **starts: float) -> None:
+        super().__init__()
+        self._starts = starts
+        for name in starts:
+            self.register_parameter(name, nn.Parameter(like.new_empty(shape)))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for name, start in self._starts.items():
+            self.get_parameter(name).fill_(start)
+
+    def paces(self) -> dict[Tensor, float]:
+        return dict.fromkeys(self.parameters(), 1.0)
+
+    def kl(self, weight: float) -> Tensor:
+        """Nothing, where the penalty belongs to the module that holds this one."""
+        return next(self.parameters()).new_zeros(())
+
+
+def draw_gates(logits: Tensor, samples: int | None, hard: bool) -> Tensor:
+    """Within `fastsb.sample` they come from its generator."""
+    return SF.concrete_bernoulli(
+        logits, TEMPERATURE, num_samples=samples, hard=hard, generator=sampling.generator
+    )
+
+
+def probability(name: str, value: float) -> float:
+    value = _checks.number(name, value, 0.0, 1.0)
+    return _checks.positive(name, value)

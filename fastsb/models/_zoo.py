@@ -1,0 +1,93 @@
+"""The main method and its baselines, behind one function."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastsb import _checks
+from fastsb.models._convnet import ConvNet
+from fastsb.models._dropouts import ConcreteDropout, IBPDropout, MCDropout
+from fastsb.models._fixed import FixedStack, Layout
+from fastsb.models._frames import ConvFrame, DenseFrame, Frame
+from fastsb.models._mixtures import DUN, DeepEnsemble
+from fastsb.models._mlp import MLP
+from fastsb.models._skips import BAL, StochasticDepth
+
+_STACKS: dict[str, type[FixedStack]] = {
+    "mc_dropout": MCDropout,
+    "concrete_dropout": ConcreteDropout,
+    "ibp_dropout": IBPDropout,
+    "stochastic_depth": StochasticDepth,
+    "bal": BAL,
+    "dun": FixedStack,
+    "ensemble": FixedStack,
+}
+METHODS = ("adaptive", *_STACKS)
+
+
+def _check_shape(input_shape: Any) -> tuple[int, bool]:
+    """The features or channels, and whether the rows are images."""
+    shape = input_shape if isinstance(input_shape, tuple | list) else (input_shape,)
+    if len(shape) not in (1, 3):
+        raise ValueError(
+            f"input_shape must be (features,) or (channels, H, W), got {tuple(shape)}; "
+            "pass x.shape[1:]"
+        )
+    return _checks.integer("input_shape[0]", shape[0]), len(shape) == 3
+
+
+def create(
+    method: str,
+    input_shape: int | Sequence[int],
+    out_features: int = 1,
+    *,
+    width: int | None = None,
+    depth: int | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> nn.Module:
+    """A network of one of `METHODS`, for `fastsb.training.fit` and `predict`.
+
+    All have the input layer, residual block and head of `MLP`, or of `ConvNet` on images. A dense
+    baseline's input layer is batch-normalised, as in the paper, and never masked.
+
+    Args:
+        method: "adaptive" is fastsb's own; the rest are the paper's baselines.
+        input_shape: Of one row: (features,), or (channels, H, W) for a convolutional network.
+        out_features: The targets or classes.
+        width: By default 100 units, or 64 channels.
+        depth: A baseline's residual layers, by default 5; for "adaptive" it is `max_depth`.
+        options: `p` (0.1) for "mc_dropout", `length_scale` (0.01) for "concrete_dropout",
+            `concentration` (1.1) for "ibp_dropout", the prior probability `skip` (0.1) for "bal",
+            `members` (5) for "ensemble", and the stack's options for "adaptive".
+    """
+    _checks.choice("method", method, METHODS)
+    inputs, images = _check_shape(input_shape)
+    width = (64 if images else 100) if width is None else _checks.integer("width", width)
+    if method == "adaptive":
+        sizes = {} if depth is None else {"max_depth": _checks.integer("depth", depth)}
+        adaptive = ConvNet if images else MLP
+        return adaptive(
+            inputs, out_features, width=width, device=device, dtype=dtype, **sizes, **options
+        )
+    known = [*inspect.signature(_STACKS[method]).parameters][1:]
+    known += ["members"] * (method == "ensemble")
+    if unknown := sorted(options.keys() - known):
+        takes = f"the option {known[0]}" if known else "no options"
+        raise TypeError(f"{method} takes {takes}, got {', '.join(unknown)}; remove or rename it")
+    depth = 5 if depth is None else _checks.integer("depth", depth)
+    members = _checks.integer("members", options.pop("members", 5))
+
+    def network() -> Frame:
+        stack = _STACKS[method](Layout(depth, width, images, device, dtype), **options)
+        if images:
+            return ConvFrame(inputs, out_features, stack)
+        return DenseFrame(inputs, out_features, stack, input_norm=True)
+
+    if method == "ensemble":
+        return DeepEnsemble(network() for _ in range(members))
+    return DUN(network()) if method == "dun" else network()

@@ -1,0 +1,43 @@
+"""Expectations over a model's structures: by sampling, or exactly for a finite mixture."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.models._mixtures import FiniteMixture
+from fastsb.nn._draws import run_samples, sample
+from fastsb.nn._user_models import unwrapped
+from fastsb.training._likelihoods import Likelihood
+
+
+def expected_nll(
+    model: nn.Module, likelihood: Likelihood, x: Tensor, y: Tensor, num_samples: int
+) -> Tensor:
+    if not isinstance(mixture := unwrapped(model), FiniteMixture):
+        return likelihood(run_samples(model, x, num_samples), y)
+    each = torch.stack([likelihood(outputs, y) for outputs in mixture.components(x).split(1)])
+    return (mixture.log_weights().exp() * each).sum()
+
+
+class _Components(nn.Module):
+    """Shows a mixture's components to `sample` as its draws."""
+
+    def __init__(self, mixture: FiniteMixture) -> None:
+        super().__init__()
+        self.mixture = mixture
+
+    def forward(self, x: Tensor, num_samples: int) -> Tensor:
+        return self.mixture.components(x)
+
+
+def predictive(
+    model: nn.Module, likelihood: Likelihood, x: Tensor, num_samples: int, seed: int
+) -> Any:
+    if not isinstance(mixture := unwrapped(model), FiniteMixture):
+        return likelihood.predictive(sample(model, x, num_samples, seed=seed))
+    _checks.integer("num_samples", num_samples)
+    log_weights = mixture.log_weights().detach()
+    draws = sample(_Components(mixture), x, len(log_weights), seed=seed)
+    return likelihood.predictive(draws, log_weights)
