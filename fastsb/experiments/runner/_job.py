@@ -1,0 +1,106 @@
+"""A job, and what a worker does with one."""
+
+import functools
+import hashlib
+import json
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastsb._files import write_atomically
+from fastsb.experiments.runner._provenance import hardware, versions
+
+_DIGITS = 6
+# torch's generator and thread count belong to the process, and a Dask worker may have threads.
+_one_at_a_time = threading.Lock()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _as_stored(value: Any) -> Any:
+    """What reading `value` back will give, so that a resumed job sees what a fresh one does."""
+    text = json.dumps(value, allow_nan=False)
+    return json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))
+
+
+class Workspace:
+    """Where a job runs, and the steps of it that are done."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self.folder, self.device = folder, device
+        self._saved_seconds = 0.0
+
+    def clock(self) -> float:
+        """Wall time, which also advances by what each reused step once took."""
+        return time.perf_counter() + self._saved_seconds
+
+    def once(self, key: Any, step: Callable[[], Any]) -> Any:
+        """The JSON value of `step()`, from an earlier attempt at this job if there was one."""
+        path = self.folder / f"{_digest(key)}.json"
+        with suppress(OSError, ValueError, TypeError):
+            value, seconds = json.loads(path.read_bytes())
+            self._saved_seconds += seconds
+            return value
+        start = self.clock()
+        value = _as_stored(step())
+        with suppress(OSError):  # a cluster's worker may not see the study's folder
+            write_atomically(path, json.dumps([value, self.clock() - start]).encode())
+        return value
+
+
+@dataclass(frozen=True)
+class Job:
+    """`task(settings, seed, workspace)` returns a dict for JSON.
+
+    `kind`, `settings` and `seed` identify the result, so the settings hold all that decides it.
+    `label`, `epochs` and `trials` are for people.
+    """
+
+    kind: str
+    task: Callable[[dict[str, Any], int, Workspace], dict[str, Any]]
+    settings: dict[str, Any]
+    seed: int
+    label: str
+    epochs: str
+    trials: int = 1
+
+    @functools.cached_property
+    def name(self) -> str:
+        return f"{self.kind}-{_digest([self.settings, self.seed])}"
+
+
+def failure(error: BaseException) -> dict[str, Any]:
+    message = f"{type(error).__name__}: {error}"
+    return {"error": message, "traceback": "".join(traceback.format_exception(error))}
+
+
+def execute(job: Job, work: Path, device: str) -> dict[str, Any]:
+    """The result with its provenance, or the error. A job has one thread: cores take jobs."""
+    space = Workspace(work / job.name, device)
+
+    def run() -> dict[str, Any]:
+        start, result = space.clock(), job.task(job.settings, job.seed, space)
+        return {
+            "result": result,
+            "seconds": space.clock() - start,
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "versions": versions(),
+            "hardware": hardware(device),
+        }
+
+    with _one_at_a_time:
+        torch.set_num_threads(1)
+        try:
+            return space.once("the whole job", run)
+        except Exception as error:
+            return failure(error)

@@ -1,0 +1,3 @@
+"""One module for each study. Its `jobs(preset)` lists the work; `findings` reads the results."""
+
+PRESETS = ("quick", "cpu", "paper")

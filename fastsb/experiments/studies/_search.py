@@ -1,0 +1,76 @@
+"""The hyperparameter search of supplement C.2, on Optuna."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+# name -> {"low", "high", "log", "default"}, integers if the default is one; or "choices" for them
+Space = dict[str, dict[str, Any]]
+# From values and a budget of epochs to the validation loss (None if it diverged) and best epoch.
+Objective = Callable[[dict[str, Any], int], tuple[float | None, int]]
+
+_ETA = 3
+
+
+def between(low: float, high: float, default: float, log: bool = True) -> dict[str, Any]:
+    return {"low": low, "high": high, "default": default, "log": log}
+
+
+def budgets(least: int, most: int) -> list[int]:
+    """Up to `most`, each a third of the next."""
+    count = 1 + int(math.log(most / least, _ETA) + 1e-9)
+    return [most // _ETA**i for i in reversed(range(count))]
+
+
+def require_optuna() -> Any:
+    try:
+        import optuna
+    except ImportError as error:
+        raise ImportError("the UCI study needs Optuna; pip install 'fastsb[studies]'") from error
+    return optuna
+
+
+def _suggest(trial: Any, name: str, span: dict[str, Any]) -> Any:
+    if "choices" in span:
+        return trial.suggest_categorical(name, span["choices"])
+    suggest = trial.suggest_int if isinstance(span["default"], int) else trial.suggest_float
+    return suggest(name, span["low"], span["high"], log=span["log"])
+
+
+def search(
+    objective: Objective, space: Space, rungs: list[int], trials: int, pruner: str, seed: int
+) -> dict[str, Any]:
+    """The best values and epoch at any budget. The first trial has the defaults.
+
+    As in BOHB, a trial that survives a budget trains afresh at the next. The search is a function
+    of its seed and its scores, so an objective that remembers its scores makes it resumable.
+    """
+    optuna = require_optuna()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    if pruner == "hyperband":
+        judge = optuna.pruners.HyperbandPruner(rungs[0], rungs[-1], _ETA)
+    else:  # Hyperband's thriftiest bracket
+        judge = optuna.pruners.SuccessiveHalvingPruner(rungs[0], _ETA)
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, trials // 2))
+    study = optuna.create_study(sampler=sampler, pruner=judge, study_name=f"seed {seed}")
+    study.enqueue_trial({name: span["default"] for name, span in space.items()})
+    scored, spent = [], 0
+
+    def attempt(trial: Any) -> float:
+        nonlocal spent
+        values = {name: _suggest(trial, name, span) for name, span in space.items()}
+        for budget in rungs:
+            loss, epochs = objective(values, budget)
+            spent += budget
+            if loss is None:
+                raise optuna.TrialPruned
+            scored.append({"loss": loss, "values": values, "epochs": epochs, "trial": trial.number})
+            trial.report(loss, budget)
+            if budget < rungs[-1] and trial.should_prune():
+                raise optuna.TrialPruned
+        return scored[-1]["loss"]
+
+    study.optimize(attempt, trials)
+    if not scored:
+        raise FloatingPointError(f"all {trials} trials diverged; search lower learning rates")
+    return min(scored, key=lambda entry: entry["loss"]) | {"epochs_spent": spent}

@@ -1,0 +1,110 @@
+"""The protocol of supplement C.1, which the studies on synthetic data share."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+import fastsb
+from fastsb.datasets import Split, periodic, spirals
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies._fitting import Fitted, Problem, Recipe, train
+from fastsb.training._data import count_batches
+
+SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
+GRID = np.linspace(-2, 2, 161)  # of the predictive band
+_TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _TRACE_POINTS, _DRAWN_LAYERS = 1800, 48, 4, 30, 12
+
+
+def protocol(preset: str) -> Recipe:
+    """The authors' form of the network, in which the input layer is the first masked layer."""
+    fit = {"optimizer": "sgd", "lr": 3e-3, "momentum": 0.9, "weight_decay": 1e-5}
+    fit |= {"schedule": "constant", "batch_size": 200, "epochs": 2 if preset == "quick" else 3000}
+    model = {"width": WIDTH, "depth": 100, "mask_input": True}
+    return {"method": "adaptive", "model": model, "fit": fit}
+
+
+def seeds(preset: str, on_two_cores: int) -> range:
+    return range({"quick": 2, "cpu": on_two_cores, "paper": 10}[preset])
+
+
+def generate(data: dict[str, Any]) -> Split:
+    """`data` has "rows" and "seed", and "degrees" for spirals."""
+    rows, seed = data["rows"], data["seed"]
+    if "degrees" in data:
+        x, y = spirals(rows + _TEST_ROWS, data["degrees"], seed=seed)
+    else:
+        x, y = periodic(rows + _TEST_ROWS, seed=seed)
+    return Split(x[:rows], y[:rows], x[rows:], y[rows:])
+
+
+def evidence(fitted: Fitted, units: float) -> dict[str, float]:
+    """Theorem 1's BIC = ln p(D | W, Z) - |Z| / 2 ln(N / 2π), and the ELBO, both in nats.
+
+    Each is an expectation over hard structures, for standardised targets. |Z| is `units`.
+    """
+    x, y = fitted.problem.x, fitted.problem.y
+    with torch.no_grad():
+        fit = -len(x) * float(fitted.likelihood(fastsb.sample(fitted.model, x, SAMPLES, seed=0), y))
+        kl = float(fastsb.kl_loss(fitted.model, 1))
+    penalty = units / 2 * math.log(len(x) / (2 * math.pi))
+    return {"training_log_likelihood": fit, "bic": fit - penalty, "elbo": fit - kl}
+
+
+def _rounded(values: torch.Tensor, digits: int) -> Any:
+    return values.detach().double().round(decimals=digits).tolist()
+
+
+def band(fitted: Fitted) -> list[list[float]]:
+    """The lower end of the 90% interval, the mean and the upper end, along GRID."""
+    predicted, problem = fitted.predict(GRID[:, None], SAMPLES), fitted.problem
+    lower, upper = predicted.interval()
+    return _rounded(problem.centre + problem.scale * torch.stack([lower, predicted.mean, upper]), 2)
+
+
+def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
+    """A draw of Z, and the band or the map of class probabilities."""
+    torch.manual_seed(0)
+    z = fitted.model.stack.sticks(1)[0, :_DRAWN_LAYERS].int().tolist()
+    shown: dict[str, Any] = {"z": ["".join(map(str, layer)) for layer in z]}
+    if not fitted.problem.classes:
+        return shown | {"band": band(fitted)}
+    reach = 1.1 * float(np.abs(data.x_train).max())
+    axis = np.linspace(-reach, reach, _MAP_SIDE)
+    probabilities = fitted.predict(np.dstack(np.meshgrid(axis, axis)).reshape(-1, 2), SAMPLES).probs
+    return shown | {"reach": reach, "map": _rounded(probabilities[:, 1].view(_MAP_SIDE, -1), 2)}
+
+
+def _trace(model: Any, steps: int) -> list[Any]:
+    """Fills with (share of the run, a, b) of the first sticks while `model` trains."""
+    trace, taken = [], 0
+
+    def note(*_: Any) -> None:
+        nonlocal taken
+        taken += model.training
+        if model.training and taken * _TRACE_POINTS >= len(trace) * steps:
+            a, b = (_rounded(v[:_TRACED_STICKS], 3) for v in model.stack.sticks.concentrations())
+            trace.append([taken / steps, a, b])
+
+    model.register_forward_pre_hook(note)
+    return trace
+
+
+def fit_adaptive(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+    data, recipe = generate(settings["data"]), settings["recipe"]
+    problem = Problem(data.x_train, data.y_train, space.device)
+    model, fit, result = problem.network(recipe, seed), recipe["fit"], {}
+    if "trace" in settings["keep"]:
+        steps = fit["epochs"] * count_batches(len(problem.x), fit["batch_size"])
+        result["trace"] = _trace(model, steps)
+    fitted = train(problem, recipe, seed, model)
+    structure = fitted.structure()
+    scores = fitted.scores(data.x_test, data.y_test, SAMPLES)
+    shown = picture(fitted, data) if "picture" in settings["keep"] else {}
+    return result | structure | scores | evidence(fitted, structure["live_units"]) | shown
+
+
+def adaptive_job(label: str, data: dict[str, Any], recipe: Recipe, seed: int, *keep: str) -> Job:
+    settings = {"data": data, "recipe": recipe, "keep": [*keep]}
+    return Job("synthetic", fit_adaptive, settings, seed, label, str(recipe["fit"]["epochs"]))

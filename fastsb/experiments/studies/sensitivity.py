@@ -1,0 +1,40 @@
+"""Supplement E.1, the prior; and two things that it does not vary, the sticks' start and the seed."""
+
+from typing import Any
+
+from fastsb.experiments.runner import Job
+from fastsb.experiments.studies._fitting import revised
+from fastsb.experiments.studies._synthetic import SIZES, adaptive_job, protocol, seeds
+
+DEFAULT, SAME_DATA = "default", "same data"
+PRIORS: dict[str, dict[str, Any]] = {
+    f"prior {prior}": {"prior": [*prior]} for prior in ((1, 10), (2, 2), (4, 2))
+}
+STARTS: dict[str, dict[str, Any]] = {
+    "no stick open": {"start_depth": 0},
+    "6 sticks open": {"start_depth": 6},
+}
+# With no stick on the input layer, one open stick gives the same residual layers as the default.
+UNMASKED = "input not masked"
+VARIANTS = {DEFAULT: {}} | PRIORS | STARTS | {UNMASKED: {"mask_input": False, "start_depth": 1}}
+
+
+def variant_job(preset: str, variant: str, rows: int, seed: int) -> Job:
+    """Variants of one seed share their data and their first weights. SAME_DATA is the default
+    variant on the data of seed 0."""
+    data = {"rows": rows, "seed": 0 if variant == SAME_DATA else seed}
+    recipe = revised(protocol(preset), model=VARIANTS.get(variant, {}))
+    return adaptive_job(f"{rows} points, {variant}", data, recipe, seed)
+
+
+def variant_seeds(preset: str, variant: str) -> range:
+    return seeds(preset, 5 if variant == SAME_DATA else 3)
+
+
+def jobs(preset: str) -> list[Job]:
+    return [
+        variant_job(preset, variant, rows, seed)
+        for variant in (*VARIANTS, SAME_DATA)
+        for rows in SIZES
+        for seed in variant_seeds(preset, variant)
+    ]

@@ -1,0 +1,17 @@
+"""Supplement E.2: two spiral arms, wound ever more tightly."""
+
+from fastsb.experiments.runner import Job
+from fastsb.experiments.studies._synthetic import adaptive_job, protocol, seeds
+
+DEGREES = (180, 360, 720)
+
+
+def jobs(preset: str) -> list[Job]:
+    return [
+        adaptive_job(
+            *(f"{degrees} degrees", {"rows": 200, "degrees": degrees, "seed": seed}),
+            *(protocol(preset), seed, *([] if seed else ["picture"])),
+        )
+        for degrees in DEGREES
+        for seed in seeds(preset, 5)
+    ]

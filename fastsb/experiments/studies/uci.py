@@ -1,0 +1,128 @@
+"""Supplement C.2: eight methods on nine tables. Each split has a search of its own, inside its
+training rows, since one split's training rows are another's test rows."""
+
+import math
+from typing import Any
+
+from fastsb.datasets import UCI_NAMES, Split
+from fastsb.datasets._uci import count_splits
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies._fitting import Problem, Recipe, hold_out, revised, train
+from fastsb.experiments.studies._search import Space, between, budgets, search
+from fastsb.experiments.studies._tables import OFFLINE, load_table
+from fastsb.models import METHODS
+
+SAMPLES, VALIDATION_SHARE = 10, 0.15
+
+_OWN: dict[str, Space] = {
+    "mc_dropout": {"p": between(5e-3, 0.5, 0.2)},
+    "concrete_dropout": {"length_scale": between(1e-4, 2.0, 1e-2)},
+    "ibp_dropout": {"concentration": between(0.54, 5.0, 1.1)},
+    "bal": {"skip": between(5e-3, 0.99, 0.1)},
+    "ensemble": {"depth": {"choices": [5, 10, 15, 20], "default": 5}},
+}
+_SGD = {
+    "lr": between(1e-4, 1.0, 1e-2),
+    "momentum": between(0.0, 0.99, 0.5, log=False),
+    "weight_decay": between(1e-6, 0.1, 5e-4),
+}
+# A few trials cannot find SGD's narrow range of stable rates, and would rank the methods by luck.
+_ADAMW = {"lr": between(1e-3, 0.1, 1e-2), "weight_decay": between(1e-3, 1.0, 0.05)}
+
+# The least and the most epochs of a trial, and how many times longer the last fit may be.
+_CPU_EPOCHS = {
+    "boston": (30, 270, 1),
+    "concrete": (18, 162, 1),
+    "energy": (36, 324, 1),
+    "kin8nm": (2, 18, 3),
+    "naval": (1, 9, 6),
+    "power": (1, 9, 5),
+    "protein": (1, 3, 6),
+    "wine": (9, 81, 1),
+    "yacht": (72, 648, 1),
+}
+PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
+PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
+
+
+def _recipe(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> Recipe:
+    of_fit = {name: value for name, value in values.items() if name in _SGD}
+    of_model = {name: value for name, value in values.items() if name not in _SGD}
+    return revised(settings["recipe"], model=of_model, fit=of_fit | {"epochs": epochs})
+
+
+def _tune(settings: dict[str, Any], data: Split, seed: int, space: Workspace) -> dict[str, Any]:
+    problem, patience = Problem(data.x_train, data.y_train, space.device), settings["patience"]
+    rows = problem.inputs(data.x_test), problem.targets(data.y_test)
+    stopping = {"validation": rows, "patience": patience} if patience else {}
+
+    def objective(values: dict[str, Any], budget: int) -> tuple[float | None, int]:
+        recipe = _recipe(settings, values, budget)
+        if recipe["method"] == "ensemble":  # a trial is one network, as for every other method
+            recipe = revised(recipe, model={"members": 1})
+        try:
+            fitted = train(problem, recipe, seed, **stopping)
+        except FloatingPointError:
+            return None, budget
+        loss = -fitted.scores(data.x_test, data.y_test, SAMPLES)["log_likelihood"]
+        losses = fitted.history.validation_loss
+        best = 1 + losses.index(min(losses)) if losses else budget
+        return loss if math.isfinite(loss) else None, best
+
+    return search(
+        lambda *trial: space.once(trial, lambda: objective(*trial)),
+        *(settings["space"], settings["budgets"], settings["trials"], settings["pruner"], seed),
+    )
+
+
+def tune_and_test(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+    data = load_table(settings["data"], settings["split"])
+    best = _tune(settings, hold_out(data, VALIDATION_SHARE), seed, space)
+    epochs = best["epochs"]
+    if epochs == settings["budgets"][-1]:  # it was still improving
+        epochs *= settings["stretch"]
+    problem = Problem(data.x_train, data.y_train, space.device)
+    fitted = train(problem, _recipe(settings, best["values"], epochs), seed)
+    result = fitted.scores(data.x_test, data.y_test, SAMPLES) | {"epochs": epochs, "search": best}
+    return result | (fitted.structure() if settings["recipe"]["method"] == "adaptive" else {})
+
+
+def _job(preset: str, method: str, name: str, split: int) -> Job:
+    if preset == "paper":
+        least, most, stretch = PAPER_EPOCHS[name] // 10, PAPER_EPOCHS[name], 1
+        fit, trials, pruner = {"optimizer": "sgd", "schedule": "constant"}, 100, "hyperband"
+        common, depth = _SGD, between(1, 40, 5, log=False)
+    else:
+        least, most, stretch = _CPU_EPOCHS.get(name, (1, 3, 1))
+        fit, pruner = {"optimizer": "adamw", "schedule": "cosine"}, "halving"
+        common, depth, trials = _ADAMW, between(1, 20, 5), 8 if preset == "cpu" else 2
+    model: dict[str, Any] = {"width": 8 if preset == "quick" else 100}
+    if method == "adaptive":
+        model |= {"mask_input": True, "depth": 40}
+    own = {} if method == "adaptive" else {"depth": depth} | _OWN.get(method, {})
+    rungs = budgets(least, most)
+    settings = {
+        "data": name,
+        "split": split,
+        "recipe": {"method": method, "model": model, "fit": fit | {"batch_size": 128}},
+        "space": common | own,
+        "budgets": rungs,
+        "trials": trials,
+        "pruner": pruner,
+        "patience": least if preset == "paper" else None,
+        "stretch": stretch,
+    }
+    epochs = f"{'/'.join(map(str, rungs))}, then up to {most * stretch}"
+    return Job("uci", tune_and_test, settings, split, f"{name} {split}, {method}", epochs, trials)
+
+
+def jobs(preset: str) -> list[Job]:
+    """Split by split, so that a study stopped early still compares every method."""
+    splits = {OFFLINE: 2} if preset == "quick" else {n: count_splits(n) for n in UCI_NAMES}
+    return [
+        _job(preset, method, name, split)
+        for split in range(max(splits.values()))
+        for name in splits
+        for method in METHODS
+        if split < splits[name] and (preset != "cpu" or method == "adaptive" or split < 5)
+    ]
