@@ -31,7 +31,7 @@ class Loss(Likelihood):
         shares = self._shares[pair[:, 0].long()] * (weight / (len(y) * len(draws)))
         return (self._terms(draws, target) * shares).sum()
 
-    def predictive(self, draws: Tensor) -> Any:
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
         raise TypeError("an ensemble is scored on its own held-out rows; pass no validation")
 
 

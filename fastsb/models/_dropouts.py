@@ -82,6 +82,4 @@ class IBPDropout(FixedStack, Variational):
     def kl(self, weight: float) -> Tensor:
         log_a, log_b = self.rates.log_a.flatten(), self.rates.log_b.flatten()
 
-        return weight * SF.kumaraswamy_sticks(
-            log_a, log_b, self.concentration
-        ).kl
+        return weight * SF.kumaraswamy_sticks(log_a, log_b, self.concentration).kl

@@ -1,6 +1,6 @@
 """The stack of fixed depth on which the baselines differ only in their masks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -57,10 +57,10 @@ class FixedStack(Units):
         """(L + 1, B, ...): `h`, and what each layer makes of it."""
         function = SF.masked_residual_conv2d if self.images else SF.masked_residual_linear
         states, mask = [h], h.new_ones(self.width)
-        tensors = self.weight, self.bias, self.gain, self.shift
-        tensors += self.running_mean, self.running_var, self.running_count
-        for layer in zip(*tensors, strict=True):
-            stats = layer[4:]
+        packed: list[Any] = [self.weight, self.bias, self.gain, self.shift]
+        packed += self.running_mean, self.running_var, self.running_count
+        for layer in zip(*packed, strict=True):
+            stats: Any = layer[4:]
             states.append(
                 function(states[-1], mask, *layer[:4], running_stats=stats, training=self.training)
             )
@@ -73,6 +73,12 @@ class FixedStack(Units):
 class Posterior(Variational):
     """Free parameters of a distribution over masks. They are not decayed, and every step updates
     all of them, which is why they do not sit beside a stack's packed weights."""
+
+    # Each holder names the ones that it has.
+    logit: Tensor
+    keep_logit: Tensor
+    log_a: Tensor
+    log_b: Tensor
 
     def __init__(self, like: Tensor, shape: tuple[int, ...], **starts: float) -> None:
         super().__init__()
