@@ -12,6 +12,9 @@ import joblib
 from bench.uci import jobs, report
 from bench.uci.methods import METHODS
 from fastsb.datasets import UCI_NAMES
+from fastsb.datasets._uci import count_splits
+from fastsb.experiments import reproduce
+from fastsb.experiments.runner import Store, local_pool
 
 
 def main() -> None:
@@ -21,19 +24,20 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=-1, help="fits at a time (default: all cores)")
     arguments = parser.parse_args()
     fits = [
-        (method, name, split)
+        jobs.job(method, name, split)
         for method in arguments.methods
         for name in UCI_NAMES
-        for split in range(5 if name == "protein" else 20)
+        for split in range(count_splits(name))
     ]
-    with joblib.parallel_config("loky", inner_max_num_threads=1):
-        results = joblib.Parallel(arguments.jobs, batch_size=1, verbose=5)(
-            joblib.delayed(jobs.run)(METHODS[m], name, k, arguments.out / m / f"{name}-{k}.json")
-            for m, name, k in fits
-        )
+    store = Store(arguments.out)
+    workers = joblib.effective_n_jobs(arguments.jobs)
+    reproduce.run(fits, store, local_pool(workers), "cpu")
+    if failed := store.pending(fits):
+        raise SystemExit(f"{len(failed)} fits failed; see {arguments.out / 'failures'}")
     scores: report.Scores = {}
-    for (method, name, _), result in zip(fits, results, strict=True):
-        scores.setdefault(method, {}).setdefault(name, []).append(result)
+    for fit in fits:
+        by_set = scores.setdefault(fit.settings["method"], {})
+        by_set.setdefault(fit.settings["data"], []).append(store.records[fit.name]["result"])
     print(report.tables(scores))
 
 

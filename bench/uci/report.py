@@ -2,14 +2,11 @@
 
 import numpy as np
 
+from fastsb.datasets import UCI_NAMES
+from fastsb.experiments.findings._published import PUBLISHED
+
 Scores = dict[str, dict[str, list[dict[str, float]]]]  # by method and set, for each split
 
-# K C et al. (2021), supplement, Tables 7 and 8. Naval's RMSE is printed there as 0.00.
-_SETS = "boston", "concrete", "energy", "kin8nm", "naval", "power", "protein", "wine", "yacht"
-_PAPER = {
-    "log_likelihood": (-2.36, -2.95, -0.79, 1.24, 5.79, -2.70, -2.57, -0.98, -0.98),
-    "rmse": (2.61, 4.58, 0.49, 0.07, 0.00, 3.61, 3.37, 0.60, 0.71),
-}
 _NAMES = {"fastsb": "fastsb", "ngboost": "NGBoost", "trees": "Trees"}
 _TITLES = {
     "log_likelihood": "Test log-likelihood",
@@ -31,10 +28,10 @@ def _cell(splits: list[dict[str, float]], key: str) -> str:
 def tables(scores: Scores) -> str:
     lines = []
     for key, title in _TITLES.items():
-        header = [title, *(_NAMES[method] for method in scores), *["Paper"] * (key in _PAPER)]
+        header = [title, *(_NAMES[method] for method in scores), *["Paper"] * (key in PUBLISHED)]
         rows = [header, ["---"] * len(header)]
-        for i, name in enumerate(_SETS):
-            paper = [f"{_PAPER[key][i]:.2f}"] if key in _PAPER else []
+        for name in UCI_NAMES:
+            paper = [f"{PUBLISHED[key][name, 'adaptive'][0]:.2f}"] if key in PUBLISHED else []
             rows.append(
                 [name.capitalize(), *(_cell(s[name], key) for s in scores.values()), *paper]
             )
