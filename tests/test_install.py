@@ -60,6 +60,7 @@ def train(folder, path=""):
 
 def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(installed):
     assert train(installed)[1] == "[]"
+    assert (installed / "fastsb/experiments/report/report.html").is_file()
     binary = next(installed.glob("fastsb/_C*")).read_bytes()
     assert not any(name in binary for name in (b"libtorch", b"libc10", b"libcuda"))
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 
 import fastsb
-from fastsb.cli import _deployment, _tables
+from fastsb.cli import _deployment, _reproduce, _tables
 from fastsb.kernels._selection import describe
 
 
@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
     _tables.add_commands(commands)
     _deployment.add_commands(commands)
+    _reproduce.add_commands(commands)
     return parser
 
 

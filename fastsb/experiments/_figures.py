@@ -1,6 +1,5 @@
 """Figures of fitted estimators: their depth, their calibration and their predictive band."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,12 @@ from matplotlib.figure import Figure
 from fastsb import _checks
 from fastsb._files import write_atomically
 from fastsb._metrics import confidence_bins, coverage
-from fastsb.datasets import Split, periodic_function
+from fastsb.datasets import Split
 from fastsb.estimators import SBRegressor
 from fastsb.estimators._base import SBEstimator
+from fastsb.experiments import _panels
 from fastsb.experiments._evaluation import Evaluation
-from fastsb.nn._sticks import KEPT_FROM
-
-_BLUE, _RED = "#2166ac", "#b2182b"
+from fastsb.experiments._panels import BLUE, RED
 
 
 def check_figure(path: Path) -> None:
@@ -26,39 +24,21 @@ def check_figure(path: Path) -> None:
 
 
 def _save(figure: Figure, path: Path) -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower(), dpi=110)
-    write_atomically(path, image.getvalue())
-
-
-def _keep_rates(axes: Axes, estimator: SBEstimator, layers: int) -> None:
-    rates = estimator.keep_rates_[:layers]
-    number = np.arange(1, len(rates) + 1)
-    axes.bar(number, rates, color=_BLUE)
-    axes.axhline(KEPT_FROM, color="grey", linestyle=":", linewidth=1)
-    axes.set(xlim=(0.5, len(rates) + 0.5), ylim=(0, 1.05), xticks=number, ylabel="keep rate π")
+    write_atomically(path, _panels.render(figure, path.suffix[1:].lower()))
 
 
 def _structure(axes: Axes, estimator: SBEstimator, layers: int) -> None:
     """A stored draw of the ensemble that has the most weight."""
     predictor = estimator._predictor
     drawn = predictor.ensembles[int(np.argmax(predictor.weights))].masks[0, 1, :layers]  # type: ignore[index]
-    z, number = np.pad(drawn, ((0, layers - len(drawn)), (0, 0))), np.arange(1, layers + 1)
-    extent = (0.5, layers + 0.5, 0, z.shape[1])
-    axes.imshow(z.T, "Greys", vmin=0, vmax=1.3, aspect="auto", extent=extent, interpolation="none")
-    axes.vlines(number + 0.5, 0, z.shape[1], color="white", linewidth=4)
-    axes.set(xticks=number, yticks=[], xlabel="layer", ylabel="one draw of Z\n(live units dark)")
+    _panels.structure(axes, np.pad(drawn, ((0, layers - len(drawn)), (0, 0))))
 
 
 def _band(axes: Axes, estimator: SBRegressor, data: Split) -> None:
     x = np.linspace(-2, 2, 400)
     rows = pd.DataFrame(x, columns=estimator.feature_names_in_)
     lower, upper = estimator.predict_interval(rows).T
-    axes.fill_between(x, lower, upper, color=_BLUE, alpha=0.25, linewidth=0, label="90% interval")
-    axes.plot(data.x_train[:, 0], data.y_train, ".", color="0.45", markersize=2.5, label="data")
-    axes.plot(x, periodic_function(x), "--", color=_RED, linewidth=1, label="truth")
-    axes.plot(x, estimator.predict(rows), color=_BLUE, linewidth=1.3, label="mean")
-    axes.set(xlim=(-2, 2), ylim=(-2.5, 4), xlabel="x", ylabel="y")
+    _panels.band(axes, data, x, lower, estimator.predict(rows), upper)
 
 
 def save_demo(path: Path, fits: list[tuple[Split, SBRegressor]]) -> None:
@@ -68,7 +48,7 @@ def save_demo(path: Path, fits: list[tuple[Split, SBRegressor]]) -> None:
     layers = min(max(estimator.depth_ for _, estimator in fits) + 3, fits[0][1].max_depth)
     for (bars, grid, band), (data, estimator) in zip(axes.T, fits, strict=True):
         bars.set_title(f"{len(data.y_train):,} points: depth {estimator.depth_}")
-        _keep_rates(bars, estimator, layers)
+        _panels.keep_rates(bars, estimator.keep_rates_[:layers])
         _structure(grid, estimator, layers)
         _band(band, estimator, data)
     axes[2, 0].legend(loc="upper center", ncols=2, frameon=False)
@@ -89,7 +69,7 @@ def _calibration(axes: Axes, evaluation: Evaluation) -> None:
     y, weights, predicted = evaluation
     levels = np.r_[np.arange(1, 20) / 20, 0.99]
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
-    for (name, p), colour in zip(predicted.items(), (_BLUE, "0.45", _RED), strict=False):
+    for (name, p), colour in zip(predicted.items(), (BLUE, "0.45", RED), strict=False):
         if evaluation.classifies:
             points = _reliability(p, y, weights)
         else:
@@ -104,9 +84,9 @@ def save_evaluation(path: Path, estimator: SBEstimator, evaluation: Evaluation) 
     figure = Figure(figsize=(13, 4.2), layout="constrained")
     calibration, rates, depths = figure.subplots(1, 3)
     _calibration(calibration, evaluation)
-    _keep_rates(rates, estimator, estimator.depth_ + 4)
+    _panels.keep_rates(rates, estimator.keep_rates_[: estimator.depth_ + 4])
     rates.set(title=f"Depth {estimator.depth_}", xlabel="layer")
     posterior = estimator.depth_posterior_[: estimator.depth_ + 7]
-    depths.bar(range(len(posterior)), posterior, color=_BLUE)
+    depths.bar(range(len(posterior)), posterior, color=BLUE)
     depths.set(title="Depth of a sampled network", xlabel="depth", ylabel="probability")
     _save(figure, path)

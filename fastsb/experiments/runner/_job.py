@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from fastsb._files import write_atomically
 from fastsb.experiments.runner._provenance import hardware, versions
@@ -98,7 +99,7 @@ def execute(job: Job, work: Path, device: str) -> dict[str, Any]:
             "hardware": hardware(device),
         }
 
-    with _one_at_a_time:
+    with _one_at_a_time, threadpool_limits(1):
         torch.set_num_threads(1)
         try:
             return space.once("the whole job", run)

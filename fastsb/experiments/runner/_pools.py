@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from fastsb.experiments.runner._job import Job, execute, failure
 
 Outcomes = Generator[tuple[Job, dict[str, Any]], None, None]
@@ -33,6 +35,7 @@ def _serve_while(lifeline: Connection) -> None:
         lifeline.poll(None)
         os._exit(1)
 
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which that exit would leak
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 

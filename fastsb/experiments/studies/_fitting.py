@@ -38,7 +38,7 @@ class Problem:
     def __init__(self, x: np.ndarray, y: np.ndarray, device: str) -> None:
         self.device, self.classes = device, int(y.max()) + 1 if y.dtype.kind in "iu" else 0
         self._x_centre, self._x_scale = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
-        self.centre, self.scale = (0, 1) if self.classes else (float(y.mean()), float(y.std()))
+        self.centre, self.scale = float(y.mean()), float(y.std())
         self.x, self.y = self.inputs(x), self.targets(y)
 
     def inputs(self, x: np.ndarray) -> Tensor:

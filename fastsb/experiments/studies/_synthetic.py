@@ -78,7 +78,8 @@ def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
 
 def _trace(model: Any, steps: int) -> list[Any]:
     """Fills with (share of the run, a, b) of the first sticks while `model` trains."""
-    trace, taken = [], 0
+    trace: list[Any] = []
+    taken = 0
 
     def note(*_: Any) -> None:
         nonlocal taken

@@ -1,4 +1,4 @@
-"""Supplement E.1, the prior; and two things that it does not vary, the sticks' start and the seed."""
+"""Supplement E.1, the prior; and what it does not vary: the sticks' start, and the seed."""
 
 from typing import Any
 
@@ -16,10 +16,11 @@ STARTS: dict[str, dict[str, Any]] = {
 }
 # With no stick on the input layer, one open stick gives the same residual layers as the default.
 UNMASKED = "input not masked"
-VARIANTS = {DEFAULT: {}} | PRIORS | STARTS | {UNMASKED: {"mask_input": False, "start_depth": 1}}
+VARIANTS: dict[str, dict[str, Any]] = {DEFAULT: {}, **PRIORS, **STARTS}
+VARIANTS[UNMASKED] = {"mask_input": False, "start_depth": 1}
 
 
-def variant_job(preset: str, variant: str, rows: int, seed: int) -> Job:
+def _job(preset: str, variant: str, rows: int, seed: int) -> Job:
     """Variants of one seed share their data and their first weights. SAME_DATA is the default
     variant on the data of seed 0."""
     data = {"rows": rows, "seed": 0 if variant == SAME_DATA else seed}
@@ -27,14 +28,10 @@ def variant_job(preset: str, variant: str, rows: int, seed: int) -> Job:
     return adaptive_job(f"{rows} points, {variant}", data, recipe, seed)
 
 
-def variant_seeds(preset: str, variant: str) -> range:
-    return seeds(preset, 5 if variant == SAME_DATA else 3)
-
-
 def jobs(preset: str) -> list[Job]:
     return [
-        variant_job(preset, variant, rows, seed)
+        _job(preset, variant, rows, seed)
         for variant in (*VARIANTS, SAME_DATA)
         for rows in SIZES
-        for seed in variant_seeds(preset, variant)
+        for seed in seeds(preset, 5 if variant == SAME_DATA else 3)
     ]

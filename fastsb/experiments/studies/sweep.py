@@ -57,7 +57,7 @@ def jobs(preset: str) -> list[Job]:
     return [
         Job(
             *("sweep", compare, {"data": name, "split": split} | grid, split),
-            *(f"{name} {split}", f"{steps} steps", 1 + len(depths) * len(rates)),
+            *(name, f"{steps} steps", 1 + len(depths) * len(rates)),
         )
         for name in names
         for split in range(splits)

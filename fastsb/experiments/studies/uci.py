@@ -113,7 +113,7 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
         "stretch": stretch,
     }
     epochs = f"{'/'.join(map(str, rungs))}, then up to {most * stretch}"
-    return Job("uci", tune_and_test, settings, split, f"{name} {split}, {method}", epochs, trials)
+    return Job("uci", tune_and_test, settings, split, f"{name}, {method}", epochs, trials)
 
 
 def jobs(preset: str) -> list[Job]:

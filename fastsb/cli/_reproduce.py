@@ -1,0 +1,92 @@
+"""The command that reruns the paper's experiments."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from fastsb import _checks
+from fastsb.cli._outputs import check_output
+from fastsb.experiments import reproduce, runner
+from fastsb.experiments.studies import PRESETS, STUDIES
+
+
+def _list(plans: dict[str, list[runner.Job]], store: runner.Store) -> None:
+    rows = [("STUDY", "JOB", "SEED", "EPOCHS", "TRIALS", "STATE")]
+    for study, jobs in plans.items():
+        for job in jobs:
+            state = "failed" if job.name in store.failures else "to do"
+            state = "done" if job.name in store.records else state
+            rows.append((study, job.label, str(job.seed), job.epochs, str(job.trials), state))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _pool(arguments: argparse.Namespace) -> runner.Pool:
+    import joblib
+
+    local = arguments.dask is None and arguments.ray is None
+    reproduce.check_device(arguments.device, here=local)
+    if arguments.dask is not None:
+        return runner.dask_pool(arguments.dask)
+    if arguments.ray is not None:
+        return runner.ray_pool(arguments.ray)
+    if arguments.workers is not None:
+        return runner.local_pool(_checks.integer("--workers", arguments.workers))
+    return runner.local_pool(joblib.cpu_count(True) if arguments.device == "cpu" else 1)
+
+
+def _reproduce(arguments: argparse.Namespace) -> None:
+    plans = reproduce.plan(arguments.studies, arguments.preset)
+    jobs = [*{job.name: job for jobs in plans.values() for job in jobs}.values()]
+    out = arguments.out or Path("fastsb-results", arguments.preset)
+    if not arguments.dry_run:
+        check_output(out / "report.html", flag="--out")
+    store = runner.Store(out)
+    if arguments.dry_run:
+        _list(plans, store)
+    print(f"{len(jobs)} jobs, {len(store.pending(jobs))} to do, in {out}", flush=True)
+    if arguments.dry_run:
+        return
+    if not arguments.report_only:
+        reproduce.run(jobs, store, _pool(arguments), arguments.device)
+    print(f"Report: {reproduce.report(arguments.preset, store, [*plans])}")
+    if not arguments.report_only and (failed := store.pending(jobs)):
+        ((reason, _),) = Counter(store.failures[job.name] for job in failed).most_common(1)
+        raise RuntimeError(
+            f"{len(failed)} of {len(jobs)} jobs failed, most often with {reason}. See "
+            f"{out / 'failures'}; the same command runs them again"
+        )
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("reproduce", help="rerun the paper's experiments, and report")
+    parser.set_defaults(run=_reproduce)
+    parser.add_argument(
+        "studies", nargs="+", metavar="STUDY", help=f"all, or any of: {', '.join(STUDIES)}"
+    )
+    parser.add_argument(
+        "--preset",
+        choices=PRESETS,
+        default="quick",
+        help="quick (default): seconds, offline; cpu: hours on two cores; paper: as published",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="for results and the report; a study resumes from it (default: fastsb-results/PRESET)",
+    )
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--workers", type=int, metavar="N", help="local processes (default: the cores; 1 on a GPU)"
+    )
+    where.add_argument("--dask", metavar="ADDRESS", help="a Dask scheduler, as tcp://HOST:8786")
+    where.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379 or auto")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="list the jobs, and run none")
+    instead.add_argument(
+        "--report-only", action="store_true", help="write the report from the results so far"
+    )

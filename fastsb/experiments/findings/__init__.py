@@ -1,0 +1,5 @@
+"""What each study's results show: a module of `studies` has one of the same name here.
+
+It has a TITLE, an ABOUT, CLAIMS (the supplement's section and its statement), `departures(preset)`,
+and `read(results)`, which gives a `Findings` with one outcome for each claim.
+"""

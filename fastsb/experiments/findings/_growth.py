@@ -1,0 +1,41 @@
+"""What the periodic and the spiral findings share: a network that grows along a series of tasks."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from fastsb.experiments import _panels
+from fastsb.experiments.findings._content import Outcome, Results
+from fastsb.experiments.findings._statistics import cell, clearly_above, column
+
+DEPARTURES = [
+    "The supplement does not say where the sticks start. The first two start at Beta(8, 1) and the "
+    "rest at the prior, and batch norm's gain starts at 0.1.",
+    "Predictions mix 100 samples; the supplement gives no number for these experiments.",
+]
+LEARNED_NOISE = "The noise scale is learned with the weights; the authors' code uses squared error."
+
+
+def grows(series: Results) -> Outcome:
+    """Each step must have clearly more live units, and on average more layers."""
+    holds = all(
+        clearly_above(b, a, "live_units") and column(b, "depth").mean() > column(a, "depth").mean()
+        for a, b in pairwise(series.values())
+    )
+    sizes = (
+        f"{label}: {cell(runs, 'depth', 1)} layers and {cell(runs, 'live_units', 0)} live units"
+        for label, runs in series.items()
+    )
+    return Outcome(holds, f"{'; '.join(sizes)}.")
+
+
+def draw_structures(bars: list[Axes], grids: list[Axes], shown: dict[str, Any]) -> None:
+    """`shown` has, for each label, the result of seed 0, or None if that job did not finish."""
+    layers = 2 + max((run["depth"] for run in shown.values() if run), default=0)
+    for top, below, (label, run) in zip(bars, grids, shown.items(), strict=True):
+        top.set_title(f"{label}: depth {run['depth']}" if run else f"{label}: not finished")
+        if run:
+            _panels.keep_rates(top, run["keep_rates"][:layers])
+            _panels.structure(below, np.array([[*map(int, layer)] for layer in run["z"][:layers]]))

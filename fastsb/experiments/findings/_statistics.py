@@ -1,0 +1,63 @@
+"""Spreads over seeds, and the rules by which a claim is judged."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from scipy import stats
+
+from fastsb.experiments.findings._content import Runs
+
+RULES = (
+    "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
+    "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "
+    "RMSE by at most 10%, or by at most two standard errors of the paired difference."
+)
+
+
+def column(runs: Runs, key: str) -> np.ndarray:
+    return np.array([run[key] for run in runs.values()], dtype=float)
+
+
+def part(runs: Runs, key: str) -> Runs:
+    return {seed: run[key] for seed, run in runs.items()}
+
+
+def spread(values: Iterable[float], places: int | None = None) -> str:
+    """By default with three significant digits of the mean."""
+    values = np.array([*values], dtype=float)
+    mean = values.mean()
+    if places is None:
+        places = max(0, 2 - math.floor(math.log10(abs(mean) or 1)))
+    deviation = f" ± {values.std(ddof=1):.{places}f}" if len(values) > 1 else ""
+    return f"{mean:.{places}f}{deviation}"
+
+
+def cell(runs: Runs, key: str, places: int | None = None) -> str:
+    return spread(column(runs, key), places)
+
+
+def paired(a: Runs, b: Runs, key: str) -> np.ndarray:
+    """a - b on the seeds that both have."""
+    return np.array([a[seed][key] - b[seed][key] for seed in a if seed in b], dtype=float)
+
+
+def margin(differences: np.ndarray) -> float:
+    """Half the width of the 95% interval of their mean."""
+    if len(differences) < 2:
+        return math.inf
+    return float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
+
+
+def clearly_above(a: Runs, b: Runs, key: str) -> bool:
+    differences = paired(a, b, key)
+    return len(differences) > 1 and bool(differences.mean() > margin(differences))
+
+
+def rmse_change(runs: Runs, default: Runs) -> tuple[float, bool]:
+    """The change in the mean RMSE as a share of the default's, and whether it is a difference."""
+    differences = paired(runs, default, "rmse")
+    if len(differences) < 2:
+        return math.nan, False
+    change = differences.mean() / column(default, "rmse").mean()
+    return change, bool(abs(change) > 0.1 and abs(differences.mean()) > 2 * stats.sem(differences))

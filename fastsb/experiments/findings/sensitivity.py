@@ -1,0 +1,122 @@
+"""Sensitivity to the prior, to the sticks' start and to the seed."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fastsb.experiments._panels import BLUE
+from fastsb.experiments.findings import _growth
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._statistics import cell, column, paired, rmse_change, spread
+from fastsb.experiments.studies._synthetic import SIZES
+from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
+
+TITLE = "Sensitivity to the prior, the start and the seed"
+ABOUT = (
+    "The periodic function again. The default has the prior (1.1, 2) and two sticks open at the "
+    "start. The variants of a seed share its data; 'same data' keeps the data of seed 0 and varies "
+    "only the weights, batches and draws."
+)
+CLAIMS = [
+    ("E.1", "The prior makes no difference to the performance, at any of the three sizes."),
+    ("E.1", "The KL term dominates the ELBO on few data, and the likelihood on many."),
+    ("implied", "The inferred depth follows the data, not the sticks' start (to one layer)."),
+    ("implied", "The inferred depth follows the data, not the seed (to one layer)."),
+]
+_ALL = [*VARIANTS, SAME_DATA]
+
+
+def departures(preset: str) -> list[str]:
+    return [
+        *_growth.DEPARTURES,
+        _growth.LEARNED_NOISE,
+        "The priors of the supplement's Figure 9 were not available. These run from shallow, "
+        "(1, 10), to deep, (4, 2).",
+    ]
+
+
+def _runs(results: Results, rows: int, variant: str) -> Runs:
+    return results[f"{rows} points, {variant}"]
+
+
+def _by_size(cells: Iterable[str]) -> str:
+    return "; ".join(f"{rows} points: {text}" for rows, text in zip(SIZES, cells, strict=True))
+
+
+def _prior(results: Results) -> Outcome:
+    changes = [
+        {v: rmse_change(_runs(results, n, v), _runs(results, n, DEFAULT)) for v in PRIORS}
+        for n in SIZES
+    ]
+    differing = sum(differs for size in changes for _, differs in size.values())
+    moved = _by_size(", ".join(f"{change:+.0%}" for change, _ in size.values()) for size in changes)
+    return Outcome(
+        not differing,
+        f"{differing} of {len(SIZES) * len(PRIORS)} cases differ. The test RMSE under "
+        f"{', '.join(PRIORS)} moves from the default's at {moved}.",
+    )
+
+
+def _balance(results: Results) -> Outcome:
+    defaults = [_runs(results, rows, DEFAULT) for rows in SIZES]
+    fits = [column(runs, "training_log_likelihood") for runs in defaults]
+    kls = [fit - column(runs, "elbo") for fit, runs in zip(fits, defaults, strict=True)]
+    leads = [kl.mean() > np.abs(fit).mean() for kl, fit in zip(kls, fits, strict=True)]
+    terms = (f"{spread(kl, 1)} and {spread(fit, 1)}" for kl, fit in zip(kls, fits, strict=True))
+    return Outcome(
+        bool(leads[0] and not leads[-1]),
+        f"The KL and the log-likelihood, in nats, at {_by_size(terms)}. The log-likelihood is of "
+        "standardised targets, and its size depends on that choice of unit.",
+    )
+
+
+def _start(results: Results) -> Outcome:
+    closed, opened = ([_runs(results, rows, variant) for rows in SIZES] for variant in STARTS)
+    gaps = [paired(a, b, "depth") for a, b in zip(opened, closed, strict=True)]
+    depths = (
+        f"{cell(a, 'depth', 1)} and {cell(b, 'depth', 1)}"
+        for a, b in zip(closed, opened, strict=True)
+    )
+    return Outcome(
+        all(abs(gap.sum()) <= len(gap) for gap in gaps),
+        f"Depths with {' and with '.join(STARTS)}, at {_by_size(depths)}.",
+    )
+
+
+def _seed(results: Results) -> Outcome:
+    series = [_runs(results, rows, SAME_DATA) for rows in SIZES]
+    depths = [column(runs, "depth") for runs in series]
+    ranges = (
+        f"depth {depth.min():.0f} to {depth.max():.0f}, test RMSE {cell(runs, 'rmse')}"
+        for depth, runs in zip(depths, series, strict=True)
+    )
+    return Outcome(all(np.ptp(depth) <= 1 for depth in depths), f"At {_by_size(ranges)}.")
+
+
+def _figure(results: Results) -> Figure:
+    figure = Figure(figsize=(13, 6), layout="constrained")
+    axes = figure.subplots(2, len(SIZES), sharey=True)
+    for (row, size), panel in np.ndenumerate(axes):
+        key, name = (("rmse", "test RMSE"), ("depth", "depth"))[row]
+        for place, variant in enumerate(_ALL):
+            values = column(_runs(results, SIZES[size], variant), key)
+            panel.plot(values, place + np.linspace(-0.2, 0.2, len(values)), ".", color=BLUE)
+            panel.plot(values.mean(), place, "|", color="black", markersize=14)
+        panel.set(title=f"{SIZES[size]} points" * (not row), xlabel=name, xlim=(0, None))
+        panel.grid(axis="y", color="0.92")
+    axes[0, 0].set_yticks(range(len(_ALL)), _ALL)
+    axes[0, 0].invert_yaxis()
+    return figure
+
+
+def read(results: Results) -> Findings:
+    columns = [(n, c) for c in (("depth", 1), ("rmse", 3)) for n in SIZES]
+    table = Table(
+        "By the number of points. Depths count the input layer only where it is masked.",
+        ["Variant", *(f"{name}, {n}" for name in ("Depth", "Test RMSE") for n in SIZES)],
+        [[v, *(cell(_runs(results, n, v), *c) for n, c in columns)] for v in _ALL],
+    )
+    plot = Plot("A dot for each seed, and a bar at their mean.", _figure(results))
+    outcomes = [judge(results) for judge in (_prior, _balance, _start, _seed)]
+    return Findings(outcomes, {"sensitivity": table}, {"sensitivity": plot})

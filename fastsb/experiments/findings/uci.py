@@ -1,0 +1,140 @@
+"""The UCI regressions."""
+
+import math
+
+import numpy as np
+
+from fastsb.experiments.findings import _growth
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
+from fastsb.experiments.findings._uci_scores import (
+    LIKELIHOOD,
+    NAMES,
+    Sets,
+    as_published,
+    comparison,
+    figure,
+    published,
+    ranks,
+    shared_splits,
+)
+from fastsb.models import METHODS
+
+TITLE = "UCI regression"
+ABOUT = (
+    "One network of the authors' form against seven baselines, on the standard splits. Every "
+    "method gets the same trials and epochs, on the last 15% of each split's training rows, and "
+    "is then trained again on all of them. Methods are compared on the splits that they share."
+)
+CLAIMS = [
+    ("E.9", "The method has the best mean rank in test log-likelihood (Table 7)."),
+    ("E.9", "The method has the best mean rank in test RMSE (Table 8)."),
+    ("E.9", "It reaches the log-likelihoods of Table 7."),
+    ("E.9", "It reaches the RMSEs of Table 8."),
+    ("E.9", "IBP dropout, stochastic depth and BAL rank last in log-likelihood (Table 7)."),
+]
+_ROUNDING = 0.005  # of the published figures
+
+
+def departures(preset: str) -> list[str]:
+    always = [
+        "Optuna's TPE sampler stands in for BOHB's, with Hyperband as its pruner at the paper "
+        "preset. The supplement gives no number of trials; that preset takes 100.",
+        "An ensemble is tuned as one network, and its members' noise variances are averaged.",
+        "Every method that samples predicts with 10 samples, the published number for dropout. The "
+        "adaptive method trains with 5 and is truncated at 40 layers; the baselines train with 1.",
+        "The baselines' input layer is not masked. IBP dropout starts at Kumaraswamy(8, 1), and "
+        "BAL's gates have temperature 0.1; the supplement gives neither.",
+        _growth.DEPARTURES[0],
+    ]
+    if preset == "paper":
+        return always
+    return [
+        "Training is shorter: at most 4 to 32% of the published maximum of epochs, by set. On the "
+        "four large sets the search is shorter still, and the last fit is 3 to 6 times its length.",
+        "A search has 8 trials, under successive halving. It chooses the epochs from its two or "
+        "three budgets, in place of early stopping.",
+        "AdamW with cosine decay replaces SGD, as in the authors' code, so momentum is not tuned. "
+        "The learning rate runs from 0.001 to 0.1, and weight decay from 0.001 to 1.",
+        "A baseline's depth runs from 1 to 20 on a log scale, not from 1 to 40.",
+        "The baselines run on the first five splits.",
+        *always,
+    ]
+
+
+def _leads(sets: Sets, key: str) -> Outcome:
+    each = ranks(sets, key)
+    mean = each.mean(0)
+    rival = 1 + int(mean[1:].argmin())
+    pairs = [(runs["adaptive"], runs[METHODS[rival]]) for runs in sets.values()]
+    above = sum(clearly_above(ours, theirs, key) for ours, theirs in pairs)
+    below = sum(clearly_above(theirs, ours, key) for ours, theirs in pairs)
+    wins, losses = (below, above) if key == "rmse" else (above, below)
+    return Outcome(
+        bool(mean[0] < mean[rival]),
+        f"Its rank over the sets is {spread(each[:, 0], 2)}, in place {1 + (mean < mean[0]).sum()} "
+        f"of {len(METHODS)} (published: {as_published(key, 'rank', 'adaptive')}). The best "
+        f"baseline, {NAMES[METHODS[rival]]}, has {spread(each[:, rival], 2)}; against it the "
+        f"method is clearly better on {wins} sets and clearly worse on {losses}.",
+    )
+
+
+def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
+    short = []
+    for name, runs in ours.items():
+        if (theirs := published(key, name, "adaptive")) is None:
+            return Outcome(None, f"The paper has no figure for {name}.")
+        values = column(runs, key)
+        error = math.sqrt((values.var(ddof=1) + theirs[1] ** 2) / len(values))
+        if (values.mean() - theirs[0]) * (1 if key == "rmse" else -1) > 2 * error + _ROUNDING:
+            short.append(f"{name.capitalize()} ({values.mean():.2f} against {theirs[0]:.2f})")
+    return Outcome(
+        not short,
+        f"Better, or within two standard errors, on {len(ours) - len(short)} of {len(ours)} sets."
+        + f" Short on {', '.join(short)}." * bool(short),
+    )
+
+
+def _trails(sets: Sets) -> Outcome:
+    mean = ranks(sets, LIKELIHOOD).mean(0)
+    last = {METHODS[i]: mean[i] for i in np.argsort(mean, kind="stable")[-3:]}
+    return Outcome(
+        last.keys() == {"ibp_dropout", "stochastic_depth", "bal"},
+        f"The last three are {', '.join(f'{NAMES[m]} ({rank:.2f})' for m, rank in last.items())}.",
+    )
+
+
+def _all_splits(ours: dict[str, Runs]) -> Table:
+    rows = [
+        [
+            f"{name.capitalize()} ({len(runs)})",
+            *(cell(runs, LIKELIHOOD, 2), as_published(LIKELIHOOD, name, "adaptive")),
+            *(cell(runs, "log_likelihood", 2), cell(runs, "rmse")),
+            *(as_published("rmse", name, "adaptive"), cell(runs, "coverage", 2)),
+            cell(runs, "depth", 1),
+        ]
+        for name, runs in ours.items()
+    ]
+    header = ["Set (splits)", "Log-likelihood", "Published", "Of the mixture", "RMSE", "Published"]
+    caption = "The adaptive method on all its splits. Depths count the input layer."
+    return Table(caption, [*header, "90% coverage", "Depth"], rows)
+
+
+def read(results: Results) -> Findings:
+    sets = shared_splits(results)
+    if not sets:
+        return Findings([Outcome(None, "No split has every method.")] * len(CLAIMS), {}, {})
+    ours = {name: results[f"{name}, adaptive"] for name in sets}
+    outcomes = [_leads(sets, LIKELIHOOD), _leads(sets, "rmse")]
+    outcomes += [_reaches(ours, LIKELIHOOD), _reaches(ours, "rmse"), _trails(sets)]
+    moments = "Table 7: the test log-likelihood of the Gaussian with the mixture's moments."
+    mixture = "The test log-likelihood of the mixture itself."
+    tables = {
+        "uci-adaptive": _all_splits(ours),
+        "uci-log-likelihood": comparison(sets, LIKELIHOOD, moments, True),
+        "uci-rmse": comparison(sets, "rmse", "Table 8: the test RMSE.", True),
+        "uci-mixture": comparison(sets, "log_likelihood", mixture, False),
+        "uci-coverage": comparison(sets, "coverage", "The coverage of 90% intervals.", False),
+    }
+    caption = "A dot for each shared split, beside the published mean over all splits."
+    return Findings(outcomes, tables, {"uci": Plot(caption, figure(sets))})

@@ -1,0 +1,66 @@
+"""The sections as one page, with the figures inside it."""
+
+import base64
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+
+from fastsb._files import write_atomically
+from fastsb.experiments._panels import render
+from fastsb.experiments.findings._content import Outcome, Plot
+from fastsb.experiments.findings._statistics import RULES
+from fastsb.experiments.report._sections import Claim, section
+from fastsb.experiments.runner import Job, Record, Store
+from fastsb.experiments.studies import STUDIES
+
+_NO_STUDY = [
+    ("C.3", "On four image sets the method matches or beats the baselines."),
+    ("C.4", "In continual learning it matches or beats the dropout baselines."),
+    ("E.3", "Performance on images is stable in the width M, and wider networks end shallower."),
+    ("E.4", "A truncation K of 10 or more changes neither performance nor cost."),
+    ("E.5", "Training and prediction cost about what the other dropout methods do (Table 5)."),
+    ("E.6", "Its entropy detects out-of-distribution images about as well as the baselines'."),
+    ("E.7", "On images a larger S converges sooner, and to the same validation loss."),
+    ("E.8", "It predicts with fewer feature maps than the dropout baselines."),
+]
+
+
+def _embed(plot: Plot) -> str:
+    return "data:image/png;base64," + base64.b64encode(render(plot.figure)).decode()
+
+
+def provenance(records: list[Record]) -> list[str]:
+    """A line for each machine and set of versions."""
+    seconds: dict[str, list[float]] = {}
+    for record in records:
+        fields = record["hardware"] | record["versions"]
+        line = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in fields.items())
+        seconds.setdefault(line, []).append(record["seconds"])
+    return [
+        f"{len(times)} jobs, {sum(times) / 3600:.2f} core-hours: {line}."
+        for line, times in seconds.items()
+    ]
+
+
+def write_report(preset: str, plans: dict[str, list[Job]], store: Store) -> Path:
+    sections = [section(name, preset, jobs, store) for name, jobs in plans.items()]
+    names = sorted({job.name for jobs in plans.values() for job in jobs} & store.records.keys())
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = pages.get_template("report.html").render(
+        preset=preset,
+        sections=sections,
+        tally=Counter(claim.outcome.verdict for part in sections for claim in part.claims),
+        left_out=[name for name in STUDIES if name not in plans],
+        no_study=[Claim(*claim, Outcome(None, "No study covers it.")) for claim in _NO_STUDY],
+        rules=RULES,
+        machines=provenance([store.records[name] for name in names]),
+        embed=_embed,
+    )
+    path = store.summary.with_name("report.html")
+    write_atomically(path, page.encode())
+    return path

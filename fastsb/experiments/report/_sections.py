@@ -1,0 +1,56 @@
+"""A study's part of the report, from whichever of its jobs have finished."""
+
+from importlib import import_module
+from typing import NamedTuple
+
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.runner import Job, Store
+
+
+class Claim(NamedTuple):
+    source: str
+    statement: str
+    outcome: Outcome
+
+
+class Section(NamedTuple):
+    name: str
+    title: str
+    about: str
+    claims: list[Claim]
+    departures: list[str]
+    tables: dict[str, Table]
+    plots: dict[str, Plot]
+    progress: str
+    failures: list[str]
+
+
+def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
+    module = import_module(f"fastsb.experiments.findings.{name}")
+    results: Results = {job.label: {} for job in jobs}
+    for job in jobs:
+        if record := store.records.get(job.name):
+            results[job.label][job.seed] = record["result"] | {"job_seconds": record["seconds"]}
+    counts = sorted({len(runs) for runs in results.values()})
+    seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    finished = sum(map(len, results.values()))
+    progress = f"{finished} of {len(jobs)} jobs finished: {seeds} seeds or splits for each setting."
+    if counts[0] < 2:
+        unknown = Outcome(None, f"{progress} A verdict needs two.")
+        findings = Findings([unknown] * len(module.CLAIMS), {}, {})
+    else:
+        findings = module.read(results)
+    outcomes = findings.outcomes
+    if preset == "quick":
+        outcomes = [Outcome(None, "The quick preset trains for a few steps.")] * len(outcomes)
+    claims = [
+        Claim(source, statement, outcome)
+        for (source, statement), outcome in zip(module.CLAIMS, outcomes, strict=True)
+    ]
+    failures = [
+        f"{job.label}, seed {job.seed}: {store.failures[job.name]}"
+        for job in store.pending(jobs)
+        if job.name in store.failures
+    ]
+    about = name, module.TITLE, module.ABOUT, claims, module.departures(preset)
+    return Section(*about, findings.tables, findings.plots, progress, failures)

@@ -1,0 +1,61 @@
+"""The studies by name, and a run of them from jobs to report."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from fastsb import _checks
+from fastsb.experiments.runner import Job, Pool, Store
+from fastsb.experiments.studies import PRESETS, STUDIES
+
+
+def plan(names: Sequence[str], preset: str) -> dict[str, list[Job]]:
+    _checks.choice("preset", preset, PRESETS)
+    for name in names:
+        _checks.choice("study", name, (*STUDIES, "all"))
+    return {
+        name: import_module(f"fastsb.experiments.studies.{name}").jobs(preset)
+        for name in STUDIES
+        if name in names or "all" in names
+    }
+
+
+def check_device(device: str, here: bool) -> None:
+    """A cluster's GPUs cannot be seen from `here`."""
+    try:
+        parsed = torch.device(device)
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f"--device must be cpu, cuda or cuda:N, got {device!r}")
+    if here and parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"--device {device} needs that GPU, and torch sees {torch.cuda.device_count()}; "
+            "install a CUDA build of torch, or use --device cpu"
+        )
+
+
+def run(jobs: list[Job], store: Store, pool: Pool, device: str) -> None:
+    """Ends with the summary written, even after an interruption."""
+    pending, total = store.pending(jobs), len({job.name for job in jobs})
+    store.write_summary()  # a folder that cannot be written fails now, not after the first job
+    with tqdm(total=total, initial=total - len(pending), unit="job", disable=None) as bar:
+        try:
+            store.run(pending, pool, device, lambda _: bar.update())
+        finally:
+            store.write_summary()
+
+
+def report(preset: str, store: Store, names: Sequence[str]) -> Path:
+    """Covers the studies `names`, and any other that has results in the store."""
+    from fastsb.experiments.report import write_report
+
+    plans = {
+        name: jobs
+        for name, jobs in plan(["all"], preset).items()
+        if name in names or any(job.name in store.records for job in jobs)
+    }
+    return write_report(preset, plans, store)
