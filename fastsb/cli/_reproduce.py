@@ -17,7 +17,8 @@ def _list(plans: dict[str, list[runner.Job]], store: runner.Store) -> None:
         for job in jobs:
             state = "failed" if job.name in store.failures else "to do"
             state = "done" if job.name in store.records else state
-            rows.append((study, job.label, str(job.seed), job.epochs, str(job.trials), state))
+            label = job.label + " (follow-up)" * bool(job.follow_up)
+            rows.append((study, label, str(job.seed), job.epochs, str(job.trials), state))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

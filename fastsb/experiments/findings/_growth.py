@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fastsb.experiments import _panels
-from fastsb.experiments.findings._content import Outcome, Results
-from fastsb.experiments.findings._statistics import cell, clearly_above, column
+from fastsb.experiments.findings._content import Outcome, Results, Runs
+from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
 
 DEPARTURES = [
     "The supplement does not say where the sticks start. The first two start at Beta(8, 1) and the "
@@ -16,6 +16,11 @@ DEPARTURES = [
     "Predictions mix 100 samples; the supplement gives no number for these experiments.",
 ]
 LEARNED_NOISE = "The noise scale is learned with the weights; the authors' code uses squared error."
+
+
+def mostly_on(runs: Runs) -> str:
+    """The reported depth also counts the prior's tail, which these layers leave out."""
+    return spread((sum(rate >= 0.5 for rate in run["keep_rates"]) for run in runs.values()), 1)
 
 
 def grows(series: Results) -> Outcome:

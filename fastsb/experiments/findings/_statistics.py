@@ -11,7 +11,8 @@ from fastsb.experiments.findings._content import Runs
 RULES = (
     "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
     "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "
-    "RMSE by at most 10%, or by at most two standard errors of the paired difference."
+    "RMSE by at most 10%; a larger move within two standard errors is too noisy to tell, and the "
+    "claim then counts as not run at this scale."
 )
 
 
@@ -54,10 +55,20 @@ def clearly_above(a: Runs, b: Runs, key: str) -> bool:
     return len(differences) > 1 and bool(differences.mean() > margin(differences))
 
 
-def rmse_change(runs: Runs, default: Runs) -> tuple[float, bool]:
-    """The change in the mean RMSE as a share of the default's, and whether it is a difference."""
+def rmse_change(runs: Runs, default: Runs) -> tuple[float, bool | None]:
+    """The change in the mean RMSE as a share of the default's, and whether that is no difference:
+    None if it is large, but so is its noise."""
     differences = paired(runs, default, "rmse")
     if len(differences) < 2:
-        return math.nan, False
+        return math.nan, None
     change = differences.mean() / column(default, "rmse").mean()
-    return change, bool(abs(change) > 0.1 and abs(differences.mean()) > 2 * stats.sem(differences))
+    if abs(change) <= 0.1:
+        return change, True
+    return change, False if abs(differences.mean()) > 2 * stats.sem(differences) else None
+
+
+def all_hold(parts: list[bool | None]) -> tuple[bool | None, str]:
+    """One failure decides; otherwise one that cannot be told leaves the whole open."""
+    same, differ, noisy = (parts.count(value) for value in (True, False, None))
+    counts = f"Cases within 10%: {same}; that differ: {differ}; too noisy to tell: {noisy}."
+    return False if differ else None if noisy else True, counts

@@ -64,7 +64,11 @@ def read(results: Results) -> Findings:
     bounded = [run["elbo"] <= run["bic"] for runs in ours.values() for run in runs.values()]
     outcomes = [
         _growth.grows(ours),
-        Outcome(near, f"Depths {', '.join(cell(runs, 'depth', 1) for runs in ours.values())}."),
+        Outcome(
+            near,
+            f"Depths {', '.join(cell(runs, 'depth', 1) for runs in ours.values())}. Of these "
+            f"layers, {', '.join(map(_growth.mostly_on, ours.values()))} keep half their units.",
+        ),
         Outcome(
             len(wins) == len(ours),
             f"Clearly better at {len(wins)} of {len(ours)} sizes. Test log-likelihood at "

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
-from fastsb.experiments.findings._statistics import cell, clearly_above, rmse_change
+from fastsb.experiments.findings._statistics import all_hold, cell, clearly_above, rmse_change
 
 TITLE = "The sample size S"
 ABOUT = "The periodic function at 400 points, with S structures drawn for each step."
@@ -47,10 +47,11 @@ def read(results: Results) -> Findings:
     changes = {label: rmse_change(runs, five) for label, runs in larger}
     moved = ", ".join(f"{change:+.0%} at {label}" for label, (change, _) in changes.items())
     times = (f"{cell(runs, 'job_seconds', 1)} s at {label}" for label, runs in results.items())
+    holds, counts = all_hold([same for _, same in changes.values()])
     outcomes = [
         Outcome(
-            not any(differs for _, differs in changes.values()),
-            f"From {cell(five, 'rmse')} at S = 5, the test RMSE moves by {moved}.",
+            holds,
+            f"From {cell(five, 'rmse')} at S = 5, the test RMSE moves by {moved}. {counts}",
         ),
         Outcome(clearly_above(larger[-1][1], five, "job_seconds"), f"{', '.join(times)}."),
     ]

@@ -8,7 +8,14 @@ from matplotlib.figure import Figure
 from fastsb.experiments._panels import BLUE
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
-from fastsb.experiments.findings._statistics import cell, column, paired, rmse_change, spread
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    cell,
+    column,
+    paired,
+    rmse_change,
+    spread,
+)
 from fastsb.experiments.studies._synthetic import SIZES
 from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
 
@@ -49,12 +56,11 @@ def _prior(results: Results) -> Outcome:
         {v: rmse_change(_runs(results, n, v), _runs(results, n, DEFAULT)) for v in PRIORS}
         for n in SIZES
     ]
-    differing = sum(differs for size in changes for _, differs in size.values())
+    holds, counts = all_hold([same for size in changes for _, same in size.values()])
     moved = _by_size(", ".join(f"{change:+.0%}" for change, _ in size.values()) for size in changes)
     return Outcome(
-        not differing,
-        f"{differing} of {len(SIZES) * len(PRIORS)} cases differ. The test RMSE under "
-        f"{', '.join(PRIORS)} moves from the default's at {moved}.",
+        holds,
+        f"The test RMSE under {', '.join(PRIORS)} moves from the default's at {moved}. {counts}",
     )
 
 

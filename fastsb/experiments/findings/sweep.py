@@ -58,7 +58,7 @@ def _figure(results: Results) -> Figure:
         axes.plot(*cells.T, "o", color="0.65", markersize=4, label="one cell of the grid")
         axes.plot(*centre(_winners(runs)), "s", color=RED, label="the sweep's winner")
         axes.plot(*centre(part(runs, "adaptive")), "*", color=BLUE, ms=14, label="adaptive")
-        axes.set(title=name.capitalize(), xscale="log", xlabel="seconds on one core")
+        axes.set(title=name.capitalize(), xlabel="seconds on one core", xlim=(0, None))
         axes.set_ylabel("test log-likelihood")
     figure.axes[0].legend(frameon=False)
     return figure

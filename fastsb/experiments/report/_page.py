@@ -54,7 +54,7 @@ def write_report(preset: str, plans: dict[str, list[Job]], store: Store) -> Path
     page = pages.get_template("report.html").render(
         preset=preset,
         sections=sections,
-        tally=Counter(claim.outcome.verdict for part in sections for claim in part.claims),
+        tally=Counter(claim.outcome.verdict for part in sections for claim in part.main.claims),
         left_out=[name for name in STUDIES if name not in plans],
         no_study=[Claim(*claim, Outcome(None, "No study covers it.")) for claim in _NO_STUDY],
         rules=RULES,

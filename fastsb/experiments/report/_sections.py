@@ -1,6 +1,7 @@
 """A study's part of the report, from whichever of its jobs have finished."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
@@ -13,20 +14,26 @@ class Claim(NamedTuple):
     outcome: Outcome
 
 
+class Reading(NamedTuple):
+    progress: str
+    claims: list[Claim]
+    tables: dict[str, Table]
+    plots: dict[str, Plot]
+
+
 class Section(NamedTuple):
+    """The verdicts that count are those of `main`. A follow-up, by what it changes, asks why."""
+
     name: str
     title: str
     about: str
-    claims: list[Claim]
+    main: Reading
+    follow_ups: dict[str, Reading]
     departures: list[str]
-    tables: dict[str, Table]
-    plots: dict[str, Plot]
-    progress: str
     failures: list[str]
 
 
-def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
-    module = import_module(f"fastsb.experiments.findings.{name}")
+def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
     results: Results = {job.label: {} for job in jobs}
     for job in jobs:
         if record := store.records.get(job.name):
@@ -36,7 +43,7 @@ def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
     finished = sum(map(len, results.values()))
     progress = f"{finished} of {len(jobs)} jobs finished: {seeds} seeds or splits for each setting."
     if counts[0] < 2:
-        unknown = Outcome(None, f"{progress} A verdict needs two.")
+        unknown = Outcome(None, "A verdict needs two seeds or splits for each setting.")
         findings = Findings([unknown] * len(module.CLAIMS), {}, {})
     else:
         findings = module.read(results)
@@ -47,10 +54,19 @@ def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
         Claim(source, statement, outcome)
         for (source, statement), outcome in zip(module.CLAIMS, outcomes, strict=True)
     ]
+    return Reading(progress, claims, findings.tables, findings.plots)
+
+
+def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
+    module = import_module(f"fastsb.experiments.findings.{name}")
+    readings = {
+        change: _read(module, preset, [job for job in jobs if job.follow_up == change], store)
+        for change in dict.fromkeys(job.follow_up for job in jobs)
+    }
     failures = [
         f"{job.label}, seed {job.seed}: {store.failures[job.name]}"
         for job in store.pending(jobs)
         if job.name in store.failures
     ]
-    about = name, module.TITLE, module.ABOUT, claims, module.departures(preset)
-    return Section(*about, findings.tables, findings.plots, progress, failures)
+    main, departures = readings.pop(""), module.departures(preset)
+    return Section(name, module.TITLE, module.ABOUT, main, readings, departures, failures)

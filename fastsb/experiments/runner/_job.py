@@ -64,7 +64,7 @@ class Job:
     """`task(settings, seed, workspace)` returns a dict for JSON.
 
     `kind`, `settings` and `seed` identify the result, so the settings hold all that decides it.
-    `label`, `epochs` and `trials` are for people.
+    The rest is for people. A job of a `follow_up` repeats its study with one thing changed.
     """
 
     kind: str
@@ -74,6 +74,7 @@ class Job:
     label: str
     epochs: str
     trials: int = 1
+    follow_up: str = ""
 
     @functools.cached_property
     def name(self) -> str:

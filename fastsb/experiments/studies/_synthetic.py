@@ -1,6 +1,8 @@
 """The protocol of supplement C.1, which the studies on synthetic data share."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,25 @@ GRID = np.linspace(-2, 2, 161)  # of the predictive band
 _TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _TRACE_POINTS, _DRAWN_LAYERS = 1800, 48, 4, 30, 12
 
 
-def protocol(preset: str) -> Recipe:
+def _published(preset: str) -> Recipe:
     """The authors' form of the network, in which the input layer is the first masked layer."""
     fit = {"optimizer": "sgd", "lr": 3e-3, "momentum": 0.9, "weight_decay": 1e-5}
     fit |= {"schedule": "constant", "batch_size": 200, "epochs": 2 if preset == "quick" else 3000}
     model = {"width": WIDTH, "depth": 100, "mask_input": True}
     return {"method": "adaptive", "model": model, "fit": fit}
+
+
+def with_follow_up(preset: str, plan: Callable[[Recipe], list[Job]]) -> list[Job]:
+    """The jobs of `plan` under the published protocol, and again under fastsb's default optimiser.
+
+    SGD at a constant rate ends on a noisy step and moves the sticks slowly, either of which could
+    hide an effect.
+    """
+    published = _published(preset)
+    fit = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
+    name = "AdamW with cosine decay, for a third of the epochs"
+    again = [] if preset == "quick" else plan(published | {"fit": fit})
+    return [*plan(published), *(replace(job, follow_up=name) for job in again)]
 
 
 def seeds(preset: str, on_two_cores: int) -> range:

@@ -6,7 +6,7 @@ from typing import Any
 from fastsb.datasets import periodic
 from fastsb.experiments.runner import Job, Workspace
 from fastsb.experiments.studies import _synthetic
-from fastsb.experiments.studies._fitting import Problem, train
+from fastsb.experiments.studies._fitting import Problem, Recipe, train
 from fastsb.experiments.studies._synthetic import SAMPLES, SIZES, WIDTH
 
 _RATES = [0.2, 0.4, 0.6, 0.8]
@@ -34,12 +34,13 @@ def against_dropout(settings: dict[str, Any], seed: int, space: Workspace) -> di
     return {"adaptive": ours, "dropout": max(tried, key=lambda result: result["held_out"])}
 
 
+def _job(recipe: Recipe, rows: int, seed: int) -> Job:
+    settings = {"data": {"rows": rows, "seed": seed}, "recipe": recipe, "rates": _RATES}
+    settings["keep"] = [] if seed else ["picture"]
+    cost = str(recipe["fit"]["epochs"]), 1 + len(_RATES)
+    return Job("periodic", against_dropout, settings, seed, f"{rows} points", *cost)
+
+
 def jobs(preset: str) -> list[Job]:
-    recipe, found = _synthetic.protocol(preset), []
-    for rows in SIZES:
-        for seed in _synthetic.seeds(preset, 5):
-            settings = {"data": {"rows": rows, "seed": seed}, "recipe": recipe, "rates": _RATES}
-            settings["keep"] = [] if seed else ["picture"]
-            cost = str(recipe["fit"]["epochs"]), 1 + len(_RATES)
-            found.append(Job("periodic", against_dropout, settings, seed, f"{rows} points", *cost))
-    return found
+    cases = [(rows, seed) for rows in SIZES for seed in _synthetic.seeds(preset, 5)]
+    return _synthetic.with_follow_up(preset, lambda recipe: [_job(recipe, *c) for c in cases])
