@@ -65,7 +65,7 @@ def test_a_dry_run_lists_epochs_and_trials_and_writes_nothing(tmp_path, capsys):
     assert main(["reproduce", "uci", "--preset", "paper", "--dry-run", "--out", str(out)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"uci +boston, adaptive +0 +222/666/2000, .* 2000 +100 +to do", lines[1])
-    assert lines[-1].startswith(f"{165 * 8} jobs, {165 * 8} to do")
+    assert lines[-1].startswith(f"{165 * 9} jobs, {165 * 9} to do")
     assert not out.exists()
 
 
@@ -90,7 +90,7 @@ def test_bad_arguments(arguments, message, tmp_path, monkeypatch, capsys):
 def test_every_method_has_the_same_tuning_budget(preset):
     jobs = reproduce.plan(["uci"], preset)["uci"]
     for name in UCI_NAMES:
-        own = [job for job in jobs if job.settings["data"] == name]
+        own = [job for job in jobs if job.settings["data"] == name and not job.follow_up]
         keys = "budgets", "trials", "pruner", "patience", "stretch"
         assert len({str([job.settings[key] for key in keys]) for job in own}) == 1
         for method in METHODS:

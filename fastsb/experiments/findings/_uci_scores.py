@@ -29,7 +29,7 @@ def shared_splits(results: Results) -> Sets:
     """Each set that has splits on which every method finished, with those splits alone."""
     sets = {}
     for name in dict.fromkeys(label.split(",")[0] for label in results):
-        runs = {method: results[f"{name}, {method}"] for method in METHODS}
+        runs = {method: results.get(f"{name}, {method}", {}) for method in METHODS}
         if shared := sorted(set.intersection(*map(set, runs.values()))):
             sets[name] = {method: {s: runs[method][s] for s in shared} for method in METHODS}
     return sets

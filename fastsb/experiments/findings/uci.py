@@ -27,10 +27,10 @@ ABOUT = (
     "is then trained again on all of them. Methods are compared on the splits that they share."
 )
 CLAIMS = [
+    ("E.9", "The method reaches the log-likelihoods of Table 7."),
+    ("E.9", "The method reaches the RMSEs of Table 8."),
     ("E.9", "The method has the best mean rank in test log-likelihood (Table 7)."),
     ("E.9", "The method has the best mean rank in test RMSE (Table 8)."),
-    ("E.9", "It reaches the log-likelihoods of Table 7."),
-    ("E.9", "It reaches the RMSEs of Table 8."),
     ("E.9", "IBP dropout, stochastic depth and BAL rank last in log-likelihood (Table 7)."),
 ]
 _ROUNDING = 0.005  # of the published figures
@@ -121,20 +121,21 @@ def _all_splits(ours: dict[str, Runs]) -> Table:
 
 
 def read(results: Results) -> Findings:
-    sets = shared_splits(results)
-    if not sets:
-        return Findings([Outcome(None, "No split has every method.")] * len(CLAIMS), {}, {})
-    ours = {name: results[f"{name}, adaptive"] for name in sets}
-    outcomes = [_leads(sets, LIKELIHOOD), _leads(sets, "rmse")]
-    outcomes += [_reaches(ours, LIKELIHOOD), _reaches(ours, "rmse"), _trails(sets)]
+    suffix = ", adaptive"
+    ours = {label.removesuffix(suffix): runs for label, runs in results.items() if suffix in label}
+    reached = [_reaches(ours, LIKELIHOOD), _reaches(ours, "rmse")]
+    tables = {"uci-adaptive": _all_splits(ours)}
+    if not (sets := shared_splits(results)):
+        alone = Outcome(None, "No split has every method.")
+        return Findings([*reached, alone, alone, alone], tables, {})
     moments = "Table 7: the test log-likelihood of the Gaussian with the mixture's moments."
     mixture = "The test log-likelihood of the mixture itself."
-    tables = {
-        "uci-adaptive": _all_splits(ours),
+    tables |= {
         "uci-log-likelihood": comparison(sets, LIKELIHOOD, moments, True),
         "uci-rmse": comparison(sets, "rmse", "Table 8: the test RMSE.", True),
         "uci-mixture": comparison(sets, "log_likelihood", mixture, False),
         "uci-coverage": comparison(sets, "coverage", "The coverage of 90% intervals.", False),
     }
+    ranked = [_leads(sets, LIKELIHOOD), _leads(sets, "rmse"), _trails(sets)]
     caption = "A dot for each shared split, beside the published mean over all splits."
-    return Findings(outcomes, tables, {"uci": Plot(caption, figure(sets))})
+    return Findings([*reached, *ranked], tables, {"uci": Plot(caption, figure(sets))})

@@ -2,6 +2,7 @@
 training rows, since one split's training rows are another's test rows."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from fastsb.datasets import UCI_NAMES, Split
@@ -41,8 +42,8 @@ _CPU_EPOCHS = {
     "wine": (9, 81, 1),
     "yacht": (72, 648, 1),
 }
-PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
-PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
+_PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
+_PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
 
 def _recipe(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> Recipe:
@@ -89,7 +90,7 @@ def tune_and_test(settings: dict[str, Any], seed: int, space: Workspace) -> dict
 
 def _job(preset: str, method: str, name: str, split: int) -> Job:
     if preset == "paper":
-        least, most, stretch = PAPER_EPOCHS[name] // 10, PAPER_EPOCHS[name], 1
+        least, most, stretch = _PAPER_EPOCHS[name] // 10, _PAPER_EPOCHS[name], 1
         fit, trials, pruner = {"optimizer": "sgd", "schedule": "constant"}, 100, "hyperband"
         common, depth = _SGD, between(1, 40, 5, log=False)
     else:
@@ -116,13 +117,22 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
     return Job("uci", tune_and_test, settings, split, f"{name}, {method}", epochs, trials)
 
 
+def _with_plain_input(job: Job) -> Job:
+    """Batch norm on the input layer adds noise in training, which the learned scale takes in."""
+    recipe = revised(job.settings["recipe"], model={"mask_input": False})
+    change = "the adaptive method alone, its input layer neither masked nor normalised"
+    return replace(job, settings=job.settings | {"recipe": recipe}, follow_up=change)
+
+
 def jobs(preset: str) -> list[Job]:
     """Split by split, so that a study stopped early still compares every method."""
     splits = {OFFLINE: 2} if preset == "quick" else {n: count_splits(n) for n in UCI_NAMES}
-    return [
+    main = [
         _job(preset, method, name, split)
         for split in range(max(splits.values()))
         for name in splits
         for method in METHODS
         if split < splits[name] and (preset != "cpu" or method == "adaptive" or split < 5)
     ]
+    ours = [job for job in main if job.settings["recipe"]["method"] == "adaptive"]
+    return [*main, *map(_with_plain_input, ours)]
