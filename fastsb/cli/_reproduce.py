@@ -27,6 +27,8 @@ def _list(plans: dict[str, list[runner.Job]], store: runner.Store) -> None:
 def _pool(arguments: argparse.Namespace) -> runner.Pool:
     import joblib
 
+    if "" in (arguments.dask, arguments.ray):  # each library would start a cluster of its own
+        raise ValueError("a cluster's address must not be empty; leave the flag out to run here")
     local = arguments.dask is None and arguments.ray is None
     reproduce.check_device(arguments.device, here=local)
     if arguments.dask is not None:

@@ -75,6 +75,7 @@ def test_a_dry_run_lists_epochs_and_trials_and_writes_nothing(tmp_path, capsys):
         (["mnist"], "study must be one of 'periodic'.*got 'mnist'"),
         (["uci", "--device", "gpu"], "--device must be cpu, cuda or cuda:N, got 'gpu'"),
         (["uci", "--device", "cuda:99"], "needs that GPU.*--device cpu"),
+        (["uci", "--ray", ""], "address must not be empty"),
         (["uci", "--workers", "0"], "--workers must be at least 1, got 0"),
         (["uci", "--out", __file__], "--out must be in a folder"),
     ],

@@ -11,7 +11,7 @@ from fastsb.experiments.findings._content import Runs
 RULES = (
     "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
     "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "
-    "RMSE by at most 10%; a larger move within two standard errors is too noisy to tell, and the "
+    "RMSE by at most 10%; a larger move that is not clear is too noisy to tell, and the "
     "claim then counts as not run at this scale."
 )
 
@@ -64,7 +64,7 @@ def rmse_change(runs: Runs, default: Runs) -> tuple[float, bool | None]:
     change = differences.mean() / column(default, "rmse").mean()
     if abs(change) <= 0.1:
         return change, True
-    return change, False if abs(differences.mean()) > 2 * stats.sem(differences) else None
+    return change, False if abs(differences.mean()) > margin(differences) else None
 
 
 def all_hold(parts: list[bool | None]) -> tuple[bool | None, str]:

@@ -11,10 +11,10 @@ from fastsb.experiments.findings._content import Findings, Outcome, Plot, Result
 from fastsb.experiments.findings._statistics import (
     all_hold,
     cell,
+    clearly_above,
     column,
     paired,
     rmse_change,
-    spread,
 )
 from fastsb.experiments.studies._synthetic import SIZES
 from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
@@ -27,7 +27,8 @@ ABOUT = (
 )
 CLAIMS = [
     ("E.1", "The prior makes no difference to the performance, at any of the three sizes."),
-    ("E.1", "The KL term dominates the ELBO on few data, and the likelihood on many."),
+    ("E.1", "The KL term holds the sticks nearer to their prior on few data than on many."),
+    ("E.1", "It is the larger part of the ELBO on few data, and the likelihood is on many."),
     ("implied", "The inferred depth follows the data, not the sticks' start (to one layer)."),
     ("implied", "The inferred depth follows the data, not the seed (to one layer)."),
 ]
@@ -64,17 +65,24 @@ def _prior(results: Results) -> Outcome:
     )
 
 
-def _balance(results: Results) -> Outcome:
-    defaults = [_runs(results, rows, DEFAULT) for rows in SIZES]
-    fits = [column(runs, "training_log_likelihood") for runs in defaults]
-    kls = [fit - column(runs, "elbo") for fit, runs in zip(fits, defaults, strict=True)]
-    leads = [kl.mean() > np.abs(fit).mean() for kl, fit in zip(kls, fits, strict=True)]
-    terms = (f"{spread(kl, 1)} and {spread(fit, 1)}" for kl, fit in zip(kls, fits, strict=True))
-    return Outcome(
-        bool(leads[0] and not leads[-1]),
-        f"The KL and the log-likelihood, in nats, at {_by_size(terms)}. The log-likelihood is of "
-        "standardised targets, and its size depends on that choice of unit.",
-    )
+def _balance(results: Results) -> list[Outcome]:
+    terms = [
+        {
+            seed: {"fit": (fit := run["training_log_likelihood"]), "kl": fit - run["elbo"]}
+            for seed, run in _runs(results, rows, DEFAULT).items()
+        }
+        for rows in SIZES
+    ]
+    leads = [column(runs, "kl").mean() > np.abs(column(runs, "fit")).mean() for runs in terms]
+    kls, fits = (_by_size(cell(runs, key, 1) for runs in terms) for key in ("kl", "fit"))
+    return [
+        Outcome(clearly_above(terms[-1], terms[0], "kl"), f"The KL, in nats, at {kls}."),
+        Outcome(
+            bool(leads[0] and not leads[-1]),
+            f"Beside that KL, the log-likelihood at {fits}. It is of standardised targets, and its "
+            "size depends on that choice of unit.",
+        ),
+    ]
 
 
 def _start(results: Results) -> Outcome:
@@ -124,5 +132,5 @@ def read(results: Results) -> Findings:
         [[v, *(cell(_runs(results, n, v), *c) for n, c in columns)] for v in _ALL],
     )
     plot = Plot("A dot for each seed, and a bar at their mean.", _figure(results))
-    outcomes = [judge(results) for judge in (_prior, _balance, _start, _seed)]
+    outcomes = [_prior(results), *_balance(results), _start(results), _seed(results)]
     return Findings(outcomes, {"sensitivity": table}, {"sensitivity": plot})
