@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from fastsb.models import MLP, ConvNet
+from fastsb.models._fixed import FixedStack
+from fastsb.models._mixtures import FiniteMixture
 from fastsb.models._lwta import Chain
 from fastsb.nn._user_models import evaluating, unwrapped
 
@@ -106,6 +108,11 @@ def traced(model: nn.Module) -> list[nn.Module]:
 
 def _parts(model: nn.Module) -> list[Any] | None:
     forward = type(model).forward
+    if isinstance(model, FiniteMixture) or isinstance(getattr(model, "stack", None), FixedStack):
+        raise TypeError(
+            "compress takes adaptive and SB-LWTA networks, got one of the zoo's baselines; "
+            "store its state_dict instead"
+        )
     if forward is nn.Sequential.forward and isinstance(model, nn.Sequential):
         return list(model)
     if forward is Chain.forward and isinstance(model, Chain):

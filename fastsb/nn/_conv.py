@@ -1,8 +1,5 @@
 """The convolutional masked residual layer, and the stack of them that infers its depth."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 from torch import Tensor
 
@@ -92,12 +89,6 @@ class AdaptiveDepthConv2d(PackedStack):
                 "put an nn.Conv2d in front to change the number of channels"
             )
         return self._call(SF.masked_residual_conv_stack, x, num_samples, sample_dim)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # model.to(memory_format=torch.channels_last) refuses a parameter with five axes.
-        return super()._apply(
-            lambda t: fn(t.flatten(2)).view(t.shape) if t.dim() == 5 else fn(t), recurse
-        )
 
     def extra_repr(self) -> str:
         return (

@@ -1,7 +1,8 @@
 """The parameters and running statistics of masked residual layers."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,12 @@ class Units(nn.Module):
         for name in ("bias", "gain", "shift", "running_mean", "running_var", "running_count"):
             if (value := getattr(self, name)) is not None:
                 value.fill_(starts.get(name, 0))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # model.to(memory_format=torch.channels_last) refuses a parameter with five axes.
+        return super()._apply(
+            lambda t: fn(t.flatten(2)).view(t.shape) if t.dim() == 5 else fn(t), recurse
+        )
 
     def _apply_units(self, function: Any, h: Tensor, masks: Tensor) -> Tensor:
         stats = (self.running_mean, self.running_var, self.running_count) if self.norm else None

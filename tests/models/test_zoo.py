@@ -55,6 +55,13 @@ def test_the_interface_is_the_same(method, shape, dtype):
     assert all(parameter.isfinite().all() for parameter in twin.parameters())
 
 
+def test_channels_last_changes_nothing(method):
+    model, x = create(method, (2, 6, 6), width=4, depth=2), torch.randn(5, 2, 6, 6)
+    model(x)
+    before = model.eval()(x)
+    assert_close(model.to(memory_format=torch.channels_last)(x), before)
+
+
 def test_a_checkpoint_restores_the_run(method, tmp_path):
     x, models = torch.randn(40, 3), []
     for _ in range(2):
@@ -75,6 +82,9 @@ def test_bad_arguments_are_named(method):
         create(method, 3, rate=0.5)
     with pytest.raises(ValueError, match=r"shape \(rows, 3\), got \(2, 4\)"):
         create(method, 3, width=4)(torch.ones(2, 4))
+    if method != "adaptive":
+        with pytest.raises(TypeError, match=r"baselines; store its state_dict"):
+            fastsb.compress(create(method, 3, 2, width=4), (torch.ones(4, 3), torch.arange(4) % 2))
     option = {"mc_dropout": "p", "concrete_dropout": "length_scale", "bal": "skip"}
     option |= {"ibp_dropout": "concentration", "ensemble": "members", "adaptive": "temperature"}
     if method in option:
