@@ -21,10 +21,10 @@ def _verdicts(part: Section) -> str:
     rows = []
     for i, claim in enumerate(part.main.claims):
         evidence = claim.outcome.evidence
-        for reading in part.follow_ups.values():
+        for change, reading in part.follow_ups.items():
             again = reading.claims[i].outcome
             if again.holds is not None or claim.outcome.holds is None:
-                evidence += f" *Follow-up: {again.verdict}.*"
+                evidence += f" *With {change}: {again.verdict}.*"
         cells = f"{claim.statement} ({claim.source})", f"**{claim.outcome.verdict}**", evidence
         rows.append([cell.replace("|", r"\|") for cell in cells])
     return table(["Claim", "Verdict", "Evidence"], rows)
@@ -37,9 +37,9 @@ def read() -> tuple[list[Section], dict[str, str]]:
     blocks = {"machines": "\n".join(provenance([*store.records.values()]))}
     for part in sections:
         blocks[f"{part.name} verdicts"] = _verdicts(part)
-        for reading in (part.main, *part.follow_ups.values()):
+        for i, reading in enumerate((part.main, *part.follow_ups.values())):
             for name, shown in reading.tables.items():
-                name += "" if reading is part.main else " follow-up"
+                name += f" follow-up {i}" if i else ""
                 blocks[name] = f"{shown.caption}\n\n{table(shown.header, shown.rows)}"
     return sections, blocks
 

@@ -65,7 +65,7 @@ def test_a_dry_run_lists_epochs_and_trials_and_writes_nothing(tmp_path, capsys):
     assert main(["reproduce", "uci", "--preset", "paper", "--dry-run", "--out", str(out)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"uci +boston, adaptive +0 +222/666/2000, .* 2000 +100 +to do", lines[1])
-    assert lines[-1].startswith(f"{165 * 9} jobs, {165 * 9} to do")
+    assert lines[-1].startswith(f"{165 * 9 + 10} jobs, {165 * 9 + 10} to do")
     assert not out.exists()
 
 

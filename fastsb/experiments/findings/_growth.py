@@ -10,10 +10,14 @@ from fastsb.experiments import _panels
 from fastsb.experiments.findings._content import Outcome, Results, Runs
 from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
 
-DEPARTURES = [
+SHARED_START = (
     "The supplement does not say where the sticks start. The first two start at Beta(8, 1) and the "
-    "rest at the prior, and batch norm's gain starts at 0.1.",
+    "rest at the prior, and batch norm's gain starts at 0.1."
+)
+DEPARTURES = [
+    SHARED_START,
     "Predictions mix 100 samples; the supplement gives no number for these experiments.",
+    "The follow-up has the default optimiser of fastsb's fit, and a third of the epochs.",
 ]
 LEARNED_NOISE = "The noise scale is learned with the weights; the authors' code uses squared error."
 

@@ -24,7 +24,8 @@ TITLE = "UCI regression"
 ABOUT = (
     "One network of the authors' form against seven baselines, on the standard splits. Every "
     "method gets the same trials and epochs, on the last 15% of each split's training rows, and "
-    "is then trained again on all of them. Methods are compared on the splits that they share."
+    "is then trained again on all of them. Methods are compared on the splits that they share. "
+    "The follow-ups rerun the adaptive method alone, so they rank nothing."
 )
 CLAIMS = [
     ("E.9", "The method reaches the log-likelihoods of Table 7."),
@@ -45,7 +46,7 @@ def departures(preset: str) -> list[str]:
         "adaptive method trains with 5 and is truncated at 40 layers; the baselines train with 1.",
         "The baselines' input layer is not masked. IBP dropout starts at Kumaraswamy(8, 1), and "
         "BAL's gates have temperature 0.1; the supplement gives neither.",
-        _growth.DEPARTURES[0],
+        _growth.SHARED_START,
     ]
     if preset == "paper":
         return always

@@ -35,7 +35,7 @@ def with_follow_up(preset: str, plan: Callable[[Recipe], list[Job]]) -> list[Job
     """
     published = _published(preset)
     fit = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
-    name = "AdamW with cosine decay, for a third of the epochs"
+    name = "AdamW with cosine decay"
     again = [] if preset == "quick" else plan(published | {"fit": fit})
     return [*plan(published), *(replace(job, follow_up=name) for job in again)]
 

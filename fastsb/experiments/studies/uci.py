@@ -117,11 +117,15 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
     return Job("uci", tune_and_test, settings, split, f"{name}, {method}", epochs, trials)
 
 
-def _with_plain_input(job: Job) -> Job:
-    """Batch norm on the input layer adds noise in training, which the learned scale takes in."""
-    recipe = revised(job.settings["recipe"], model={"mask_input": False})
-    change = "the adaptive method alone, its input layer neither masked nor normalised"
-    return replace(job, settings=job.settings | {"recipe": recipe}, follow_up=change)
+def _again(jobs: list[Job], change: str, **model: Any) -> list[Job]:
+    return [
+        replace(
+            job,
+            settings=job.settings | {"recipe": revised(job.settings["recipe"], model=model)},
+            follow_up=change,
+        )
+        for job in jobs
+    ]
 
 
 def jobs(preset: str) -> list[Job]:
@@ -135,4 +139,8 @@ def jobs(preset: str) -> list[Job]:
         if split < splits[name] and (preset != "cpu" or method == "adaptive" or split < 5)
     ]
     ours = [job for job in main if job.settings["recipe"]["method"] == "adaptive"]
-    return [*main, *map(_with_plain_input, ours)]
+    # Batch norm on the input layer adds noise in training, which the learned scale takes in.
+    plain = _again(ours, "an input layer neither masked nor normalised", mask_input=False)
+    # These two sets reward the baselines' depth, which the sticks may be too slow to reach.
+    hard = [job for job in ours if job.settings["data"] in ("power", "protein") and job.seed < 5]
+    return [*main, *plain, *_again(hard, "six sticks open at the start", start_depth=6)]
