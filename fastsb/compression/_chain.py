@@ -10,8 +10,8 @@ from torch import fx, nn
 
 from fastsb.models import MLP, ConvNet
 from fastsb.models._fixed import FixedStack
-from fastsb.models._mixtures import FiniteMixture
 from fastsb.models._lwta import Chain
+from fastsb.models._mixtures import FiniteMixture
 from fastsb.nn._user_models import evaluating, unwrapped
 
 
