@@ -117,7 +117,7 @@ def _all_splits(ours: dict[str, Runs]) -> Table:
         for name, runs in ours.items()
     ]
     header = ["Set (splits)", "Log-likelihood", "Published", "Of the mixture", "RMSE", "Published"]
-    caption = "The adaptive method on all its splits. Depths count the input layer."
+    caption = "The adaptive method on all its splits. Depths count the input layer if it is masked."
     return Table(caption, [*header, "90% coverage", "Depth"], rows)
 
 

@@ -1,0 +1,88 @@
+"""The verdicts follow the numbers: on made-up results, and on the committed ones."""
+
+import numpy as np
+import pytest
+
+from bench import reproduction
+from fastsb.experiments import reproduce
+from fastsb.experiments.findings import _growth, _uci_scores, uci
+from fastsb.experiments.findings._published import PUBLISHED
+from fastsb.experiments.findings._statistics import all_hold, clearly_above, rmse_change
+from fastsb.experiments.runner import Store
+from fastsb.experiments.studies import _synthetic
+from fastsb.experiments.studies._fitting import Problem, train
+from fastsb.models import METHODS
+
+
+def runs(**columns):
+    return dict(
+        enumerate(
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        )
+    )
+
+
+def test_a_difference_is_paired_and_must_beat_its_noise():
+    low = runs(x=[0, 10, 20])
+    assert clearly_above(runs(x=[1, 11.1, 20.9]), low, "x")
+    assert not clearly_above(runs(x=[1, 15, 20.1]), low, "x")
+    assert not clearly_above(runs(x=[100]), low, "x")
+
+
+def test_noise_does_not_pass_for_no_difference():
+    default = runs(rmse=[1, 1, 1])
+    cases = [1.05, 1, 1.1], [1.5, 1.4, 1.6], [0.5, 1, 3]
+    assert [rmse_change(runs(rmse=case), default)[1] for case in cases] == [True, False, None]
+    assert [all_hold(p)[0] for p in ([True], [True, None], [None, False])] == [True, None, False]
+
+
+def test_growth_needs_more_layers_and_more_units():
+    small = runs(depth=[1, 1, 1], live_units=[10, 11, 12])
+    assert _growth.grows({"a": small, "b": runs(depth=[2, 3, 2], live_units=[30, 32, 31])}).holds
+    assert not _growth.grows({"a": small, "b": runs(depth=[1] * 3, live_units=[30, 32, 31])}).holds
+
+
+def as_published(worse=0.0):
+    results = {}
+    for (name, method), (likelihood, _) in PUBLISHED["log_likelihood"].items():
+        shift = np.array([-1e-4, 1e-4]) + worse * (method == "adaptive")
+        rmse, others = PUBLISHED["rmse"][name, method][0] + shift, [1, 1]
+        scores = dict.fromkeys(("log_likelihood", _uci_scores.LIKELIHOOD), likelihood - shift)
+        if name != "rank":
+            results[f"{name}, {method}"] = runs(rmse=rmse, coverage=others, depth=others, **scores)
+    return results
+
+
+def test_the_papers_own_numbers_reproduce_its_claims_and_ranks():
+    results = as_published()
+    assert [outcome.holds for outcome in uci.read(results).outcomes] == [True] * 5
+    ranks = _uci_scores.ranks(_uci_scores.shared_splits(results), _uci_scores.LIKELIHOOD).mean(0)
+    theirs = [PUBLISHED["log_likelihood"]["rank", method][0] for method in METHODS]
+    assert ranks == pytest.approx(theirs, abs=0.45)  # it ranked figures before they were rounded
+    assert [outcome.holds for outcome in uci.read(as_published(5.0)).outcomes] == [False] * 5
+
+
+def test_methods_are_compared_on_the_splits_that_they_share():
+    results = as_published()
+    del results["boston, bal"][0]
+    sets = _uci_scores.shared_splits(results)
+    assert [[*each] for each in sets["boston"].values()] == [[1]] * len(METHODS)
+    assert [*sets["yacht"]["adaptive"]] == [0, 1]
+
+
+def test_the_bic_is_theorem_ones():
+    x, y = _synthetic.generate({"rows": 50, "seed": 0})[:2]
+    recipe = {"method": "mc_dropout", "model": {"width": 4, "p": 0.0}, "fit": {"epochs": 2}}
+    fitted = train(Problem(x, y, "cpu"), recipe, 0)
+    fit = fitted.predict(x, 1).log_prob(fitted.problem.y).sum().item()
+    found = _synthetic.evidence(fitted, units=24)
+    assert found["bic"] == pytest.approx(fit - 12 * np.log(50 / (2 * np.pi)), rel=1e-5)
+    assert found["elbo"] == pytest.approx(fit, rel=1e-5)
+
+
+def test_the_committed_results_are_the_whole_cpu_preset_and_the_docs_show_them():
+    jobs = [job for jobs in reproduce.plan(["all"], "cpu").values() for job in jobs]
+    assert Store(reproduction.RESULTS).records.keys() == {job.name for job in jobs}
+    page = reproduction.PAGE.read_text("utf-8")
+    assert "**reproduced**" in page
+    assert reproduction.filled(page, reproduction.read()[1]) == page
