@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
-from fastsb.nn._draws import sampling
+from fastsb.nn._draws import is_repeatable, sampling
 from fastsb.nn._sticks import Variational
 from fastsb.nn._units import Units
 
@@ -45,8 +45,7 @@ class FixedStack(Units):
 
     def forward(self, h: Tensor, num_samples: int | None = None) -> Tensor:
         samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
-        repeatable = num_samples is None and not self.training and sampling.generator is None
-        masks = None if repeatable else self.draw_masks(samples, len(h))
+        masks = None if is_repeatable(self, num_samples) else self.draw_masks(samples, len(h))
         if masks is None:
             masks = self.expected_masks().expand(1, self.depth, self.width)
         function = SF.masked_residual_conv_stack if self.images else SF.masked_residual_stack

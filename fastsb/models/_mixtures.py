@@ -10,7 +10,7 @@ import fastsb.functional as SF
 from fastsb.functional._common import widen
 from fastsb.models._fixed import Posterior
 from fastsb.models._frames import Frame
-from fastsb.nn._draws import sampling
+from fastsb.nn._draws import is_repeatable, sampling
 from fastsb.nn._sticks import Variational
 
 
@@ -27,7 +27,7 @@ class FiniteMixture(nn.Module):
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         outputs, weights = self.components(x), self.log_weights()
-        if num_samples is None and not self.training and sampling.generator is None:
+        if is_repeatable(self, num_samples):
             weights = weights.exp()
         else:
             weights = SF.gumbel_softmax(

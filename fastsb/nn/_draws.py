@@ -28,6 +28,11 @@ class _Sampling(threading.local):
 sampling = _Sampling()
 
 
+def is_repeatable(module: nn.Module, num_samples: int | None) -> bool:
+    """A plain call in eval(), outside `sample`, takes expectations in place of draws."""
+    return num_samples is None and not module.training and sampling.generator is None
+
+
 @functools.lru_cache(maxsize=256)
 def _parameter_names(function: Any) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)

@@ -9,7 +9,7 @@ from fastsb import _checks
 from fastsb.functional._common import widen
 from fastsb.functional._sticks import draw_structure, stick_kl
 from fastsb.kernels._types import StructureOptions
-from fastsb.nn._draws import sampling
+from fastsb.nn._draws import is_repeatable, sampling
 
 # A layer counts towards the reported depth from this expected keep rate on.
 KEPT_FROM = 0.05
@@ -70,7 +70,7 @@ class Sticks(Variational):
 
     def forward(self, num_samples: int | None) -> Tensor:
         """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""
-        if num_samples is None and not self.training and sampling.generator is None:
+        if is_repeatable(self, num_samples):
             return self.keep_rates().to(self.log_a.dtype)[None, :, None].expand(1, -1, self.width)
         samples = 1 if num_samples is None else num_samples
         options = StructureOptions(True, self.width, samples, self.temperature, not self.training)
