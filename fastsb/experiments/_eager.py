@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Beta, kl_divergence
 
-from fastsb.models import MLP
+from fastsb.models import MLP, ConvNet
 
 Layer = Sequence[Tensor]  # weight, bias, gain, shift
 Stack = Callable[[Tensor, Tensor, Sequence[Layer]], Tensor]
@@ -25,7 +25,7 @@ def unpack(*packed: Any) -> list[Layer]:
     ]
 
 
-def _block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
+def block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
     """h is (B, M) or (B, S, M), so that each sample's units are channels of one batch norm.
 
     The mask is folded into the gain and the shift, which saves a pass over the activations.
@@ -42,7 +42,7 @@ def loop(h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int
     for sample, depth in zip(masks, depths, strict=True):
         out = h
         for z, layer in zip(sample[:depth], layers, strict=False):
-            out = _block(out, z, layer)
+            out = block(out, z, layer)
         outputs.append(out)
     return torch.stack(outputs)
 
@@ -53,7 +53,7 @@ def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     y = F.batch_norm(F.leaky_relu_(F.linear(h, weight, bias)), None, None, gain, shift, True)
     h = torch.addcmul(h[:, None], y[:, None], z[0])
     for k in range(1, len(layers)):
-        h = _block(h, z[k], layers[k])
+        h = block(h, z[k], layers[k])
     return h
 
 
@@ -110,7 +110,12 @@ class EagerTrainer:
     """
 
     def __init__(
-        self, model: MLP, rows: int, num_samples: int, lr: float, stack: Stack | None = batched
+        self,
+        model: MLP | ConvNet,
+        rows: int,
+        num_samples: int,
+        lr: float,
+        stack: Stack | None = batched,
     ) -> None:
         units, sticks = model.stack, model.stack.sticks
         self.layers = unpack(units.weight, units.bias, units.gain, units.shift)
@@ -126,21 +131,25 @@ class EagerTrainer:
         self.draw_masks = draw_masks
 
     def loss(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> Tensor:
-        w_in, b_in, w_out, b_out, log_a, log_b, log_scale = self.others
+        log_a, log_b = self.others[4:6]
         posterior = Beta(log_a.exp(), log_b.exp(), validate_args=False)
         if masks is None:
             nu = posterior.rsample(torch.Size([self.num_samples]))
             masks = self.draw_masks(nu, self.width, self.temperature)
         number = torch.arange(1, masks.shape[1] + 1, device=masks.device)
         depths = (number * (masks.detach().sum(2) > 0.01)).amax(1).tolist()
+        nll = self._nll(x, y, masks, depths)
+        return nll + kl_divergence(posterior, self.prior).sum() / self.rows
+
+    def _nll(self, x: Tensor, y: Tensor, masks: Tensor, depths: list[int]) -> Tensor:
+        w_in, b_in, w_out, b_out, _, _, log_scale = self.others
         h = F.leaky_relu_(F.linear(x, w_in, b_in))
         if self.stack is None:
             h = loop(h, masks, self.layers, depths)
         else:
             h, y = self.stack(h, masks, self.layers[: max(*depths, 1)]), y[:, None]
         out = F.linear(h, w_out, b_out)
-        nll = 0.5 * F.mse_loss(out, y.expand_as(out)) * (-2 * log_scale).exp() + log_scale
-        return nll + kl_divergence(posterior, self.prior).sum() / self.rows
+        return 0.5 * F.mse_loss(out, y.expand_as(out)) * (-2 * log_scale).exp() + log_scale
 
     def step(self, x: Tensor, y: Tensor) -> None:
         self.optimizer.zero_grad()

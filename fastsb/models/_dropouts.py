@@ -44,9 +44,13 @@ class ConcreteDropout(FixedStack, Variational):
         return gates / logit.sigmoid()
 
     def kl(self, weight: float) -> Tensor:
-        """Σ over the layers of ℓ² ‖W‖² / (2 (1 - p)) - M H(p)."""
+        """Σ over the layers of ℓ² ‖W‖² / (2 (1 - p)) - M H(p).
+
+        A masked input layer's W lies outside the stack, and is left to weight decay.
+        """
         logit = widen(self.rates.keep_logit)
         keep, squares = logit.sigmoid(), widen(self.weight).square().flatten(1).sum(1)
+        squares = F.pad(squares, (int(self.mask_input), 0))
         entropy = F.softplus(logit) - keep * logit
         return weight * (self.length_scale**2 / 2 * squares / keep - self.width * entropy).sum()
 
@@ -81,5 +85,4 @@ class IBPDropout(FixedStack, Variational):
 
     def kl(self, weight: float) -> Tensor:
         log_a, log_b = self.rates.log_a.flatten(), self.rates.log_b.flatten()
-
         return weight * SF.kumaraswamy_sticks(log_a, log_b, self.concentration).kl

@@ -20,15 +20,21 @@ class Layout(NamedTuple):
     images: bool
     device: torch.device | str | None = None
     dtype: torch.dtype | None = None
+    norm: bool = True
+    mask_input: bool = False
 
 
 class FixedStack(Units):
-    """`depth` of the main method's residual layers, with every unit on."""
+    """`depth` of the main method's residual layers, with every unit on.
+
+    With `mask_input` the first of them is the layer before the stack, which takes only a mask here.
+    """
 
     def __init__(self, layout: Layout) -> None:
-        self.depth, self.width, self.images = layout[:3]
+        self.depth, self.width, self.images, device, dtype, norm, self.mask_input = layout
         fan_in = (self.width, 3, 3) if self.images else (self.width,)
-        super().__init__(layout[:2], fan_in, True, True, 1e-4, 0.01, layout.device, layout.dtype)
+        units = self.depth - self.mask_input, self.width
+        super().__init__(units, fan_in, True, norm, 1e-4, 0.01, device, dtype)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -49,7 +55,8 @@ class FixedStack(Units):
         if masks is None:
             masks = self.expected_masks().expand(1, self.depth, self.width)
         function = SF.masked_residual_conv_stack if self.images else SF.masked_residual_stack
-        out = self._apply_units(function, h, masks)
+        h_in, masks = self._mask_input(h, masks) if self.mask_input else (h, masks)
+        out = self._apply_units(function, h_in, masks)
         return out[0] if num_samples is None else out.expand(samples, *h.shape)
 
     def every_depth(self, h: Tensor) -> Tensor:
@@ -58,11 +65,11 @@ class FixedStack(Units):
         states, mask = [h], h.new_ones(self.width)
         packed: list[Any] = [self.weight, self.bias, self.gain, self.shift]
         packed += self.running_mean, self.running_var, self.running_count
-        for layer in zip(*packed, strict=True):
-            stats: Any = layer[4:]
-            states.append(
-                function(states[-1], mask, *layer[:4], running_stats=stats, training=self.training)
-            )
+        each = ([None] * self.depth if values is None else values for values in packed)
+        for layer in zip(*each, strict=True):
+            options: Any = {"norm": self.norm, "training": self.training}
+            options["running_stats"] = layer[4:] if self.norm else None
+            states.append(function(states[-1], mask, *layer[:4], **options))
         return torch.stack(states)
 
     def extra_repr(self) -> str:

@@ -26,6 +26,7 @@ _STACKS: dict[str, type[FixedStack]] = {
     "ensemble": FixedStack,
 }
 METHODS = ("adaptive", *_STACKS)
+DROPOUTS = ("mc_dropout", "concrete_dropout", "ibp_dropout")
 
 
 def _check_shape(input_shape: Any) -> tuple[int, bool]:
@@ -53,7 +54,7 @@ def create(
     """A network of one of `METHODS`, for `fastsb.training.fit` and `predict`.
 
     All have the input layer, residual block and head of `MLP`, or of `ConvNet` on images. A dense
-    baseline's input layer is batch-normalised, as in the paper, and never masked.
+    baseline's input layer is batch-normalised, as in the paper, and by default not masked.
 
     Args:
         method: "adaptive" is fastsb's own; the rest are the paper's baselines.
@@ -63,7 +64,9 @@ def create(
         depth: A baseline's residual layers, by default 5; for "adaptive" it is `max_depth`.
         options: `p` (0.1) for "mc_dropout", `length_scale` (0.01) for "concrete_dropout",
             `concentration` (1.1) for "ibp_dropout", the prior probability `skip` (0.1) for "bal",
-            `members` (5) for "ensemble", and the stack's options for "adaptive".
+            `members` (5) for "ensemble", and the stack's options for "adaptive". Every method takes
+            `norm=False`, for no batch norm. With `mask_input=True` the three dropouts, like
+            "adaptive", mask the input layer and count it in `depth`.
     """
     _checks.choice("method", method, METHODS)
     inputs, images = _check_shape(input_shape)
@@ -75,15 +78,17 @@ def create(
             inputs, out_features, width=width, device=device, dtype=dtype, **sizes, **options
         )
     known = [*inspect.signature(_STACKS[method]).parameters][1:]
-    known += ["members"] * (method == "ensemble")
+    known += ["members"] * (method == "ensemble") + ["mask_input"] * (method in DROPOUTS) + ["norm"]
     if unknown := sorted(options.keys() - known):
-        takes = f"the option {known[0]}" if known else "no options"
+        takes = f"the option{'s' * (len(known) > 1)} {', '.join(known)}"
         raise TypeError(f"{method} takes {takes}, got {', '.join(unknown)}; remove or rename it")
-    depth = 5 if depth is None else _checks.integer("depth", depth)
+    norm, mask_input = bool(options.pop("norm", True)), bool(options.pop("mask_input", False))
+    depth = 5 if depth is None else _checks.integer("depth", depth, 1 + mask_input)
+    layout = Layout(depth, width, images, device, dtype, norm, mask_input)
     members = _checks.integer("members", options.pop("members", 5))
 
     def network() -> Frame:
-        stack = _STACKS[method](Layout(depth, width, images, device, dtype), **options)
+        stack = _STACKS[method](layout, **options)
         if images:
             return ConvFrame(inputs, out_features, stack)
         return DenseFrame(inputs, out_features, stack, input_norm=True)

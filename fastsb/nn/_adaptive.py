@@ -84,7 +84,5 @@ class PackedStack(Units, Adaptive):
     def _run(self, function: Callable[..., Tensor], h: Tensor, num_samples: int | None) -> Tensor:
         masks = self.sticks(num_samples)
         if self.mask_input:
-            first, masks = masks[:, :1], masks[:, 1:]
-            first = first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first)
-            h = h * (first if self._row_axes == 1 else first[..., None, None])
+            h, masks = self._mask_input(h, masks)
         return self._apply_units(function, h, masks)

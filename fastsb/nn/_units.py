@@ -66,6 +66,12 @@ class Units(nn.Module):
             lambda t: fn(t.flatten(2)).view(t.shape) if t.dim() == 5 else fn(t), recurse
         )
 
+    def _mask_input(self, h: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        """For a stack: `h` under the first layer's masks, and the masks that are left."""
+        first = masks[:, :1] if masks.dim() == 3 else masks[:, 0]
+        first = first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first)
+        return h * (first if self.weight.dim() == 3 else first[..., None, None]), masks[:, 1:]
+
     def _apply_units(self, function: Any, h: Tensor, masks: Tensor) -> Tensor:
         stats = (self.running_mean, self.running_var, self.running_count) if self.norm else None
         return function(

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import threading
 import time
 import traceback
@@ -44,6 +45,14 @@ class Workspace:
     def clock(self) -> float:
         """Wall time, which also advances by what each reused step once took."""
         return time.perf_counter() + self._saved_seconds
+
+    def checkpoint(self, key: Any) -> Path | None:
+        """Where a long fit may keep its state; None on a worker that cannot write the folder."""
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if os.access(self.folder, os.W_OK):
+                return self.folder / f"{_digest(key)}.checkpoint"
+        return None
 
     def once(self, key: Any, step: Callable[[], Any]) -> Any:
         """The JSON value of `step()`, from an earlier attempt at this job if there was one."""

@@ -1,6 +1,7 @@
 """What every study does to a split: standardise it, train a network of the zoo, and score it."""
 
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from fastsb.training._likelihoods import Likelihood
 # {"method": a name in the zoo, "model": arguments of `create`, "fit": arguments of `fit`}
 Recipe = dict[str, Any]
 
+# The label of a table's one run at twice the epochs, which shows whether the rest are undertrained.
+LONGER = "twice as long"
 _SHOWN_LAYERS = 12
 
 
@@ -93,7 +96,12 @@ class Fitted(NamedTuple):
 
 
 def train(
-    problem: Problem, recipe: Recipe, seed: int, model: nn.Module | None = None, **options: Any
+    problem: Problem,
+    recipe: Recipe,
+    seed: int,
+    model: nn.Module | None = None,
+    checkpoint: Path | None = None,
+    **options: Any,
 ) -> Fitted:
     """Trains `model`, by default a new one. The adaptive method alone takes several samples a step.
 
@@ -109,6 +117,7 @@ def train(
         history = fit(
             *(member, likelihoods[i], problem.x, problem.y),
             seed=seed * len(members) + i,
+            checkpoint=checkpoint and f"{checkpoint}.{i}",
             progress=False,
             distributed=False,
             **options,

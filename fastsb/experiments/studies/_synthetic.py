@@ -12,11 +12,11 @@ import fastsb
 from fastsb.datasets import Split, periodic, spirals
 from fastsb.experiments.runner import Job, Workspace
 from fastsb.experiments.studies._fitting import Fitted, Problem, Recipe, train
-from fastsb.training._data import count_batches
+from fastsb.experiments.studies._trace import train_traced
 
 SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
 GRID = np.linspace(-2, 2, 161)  # of the predictive band
-_TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _TRACE_POINTS, _DRAWN_LAYERS = 1800, 48, 4, 30, 12
+_TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _DRAWN_LAYERS = 1800, 48, 4, 12
 
 
 def _published(preset: str) -> Recipe:
@@ -91,30 +91,16 @@ def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
     return shown | {"reach": reach, "map": _rounded(probabilities[:, 1].view(_MAP_SIDE, -1), 2)}
 
 
-def _trace(model: Any, steps: int) -> list[Any]:
-    """Fills with (share of the run, a, b) of the first sticks while `model` trains."""
-    trace: list[Any] = []
-    taken = 0
-
-    def note(*_: Any) -> None:
-        nonlocal taken
-        taken += model.training
-        if model.training and taken * _TRACE_POINTS >= len(trace) * steps:
-            a, b = (_rounded(v[:_TRACED_STICKS], 3) for v in model.stack.sticks.concentrations())
-            trace.append([taken / steps, a, b])
-
-    model.register_forward_pre_hook(note)
-    return trace
-
-
 def fit_adaptive(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
     data, recipe = generate(settings["data"]), settings["recipe"]
     problem = Problem(data.x_train, data.y_train, space.device)
-    model, fit, result = problem.network(recipe, seed), recipe["fit"], {}
     if "trace" in settings["keep"]:
-        steps = fit["epochs"] * count_batches(len(problem.x), fit["batch_size"])
-        result["trace"] = _trace(model, steps)
-    fitted = train(problem, recipe, seed, model)
+        fitted, trace = train_traced(problem, recipe, seed)
+        result: dict[str, Any] = {
+            "trace": [[share, *_rounded(ab[:, :_TRACED_STICKS], 3)] for share, ab in trace]
+        }
+    else:
+        fitted, result = train(problem, recipe, seed), {}
     structure = fitted.structure()
     scores = fitted.scores(data.x_test, data.y_test, SAMPLES)
     shown = picture(fitted, data) if "picture" in settings["keep"] else {}

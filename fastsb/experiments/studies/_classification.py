@@ -1,0 +1,148 @@
+"""The protocol of supplement C.3, which the studies of image classification share."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+from fastsb._metrics import class_scores
+from fastsb.datasets import Split
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies import _costs, _inspection
+from fastsb.experiments.studies._fitting import Fitted, Recipe, hold_out, revised, train
+from fastsb.experiments.studies._pictures import (
+    DIGITS,
+    TURNED_DIGITS,
+    VALIDATION_SHARE,
+    Pictures,
+    load_images,
+)
+from fastsb.experiments.studies._trace import train_traced
+from fastsb.models._zoo import DROPOUTS
+
+SAMPLES, _TRACED_LAYERS = 10, 10
+
+
+class Scale(NamedTuple):
+    """`foreign` is the set that stands for images out of distribution."""
+
+    epochs: int
+    seeds: int
+    foreign: str | None = None
+
+
+SETS = {
+    "quick": {DIGITS: Scale(2, 2, TURNED_DIGITS)},
+    "cpu": {"mnist": Scale(4, 3, "fashion_mnist"), "fashion_mnist": Scale(4, 2), "cifar10": Scale(4, 2)},
+    "paper": {
+        "mnist": Scale(100, 5, "fashion_mnist"),
+        "fashion_mnist": Scale(100, 5),
+        "svhn": Scale(100, 5),
+        "cifar10": Scale(100, 5, "svhn"),
+    },
+}
+WIDTHS = {"quick": 4, "cpu": 32, "paper": 256}
+_LAYERS = {"quick": 2, "cpu": 4, "paper": 5}  # a baseline's, and the sticks that start open
+# The paper preset's grid. At the others no method is tuned.
+_GRID: dict[str, dict[str, list[Any]]] = {
+    "mc_dropout": {"p": [0.05, 0.1, 0.2]},
+    "concrete_dropout": {"length_scale": [1e-4, 1e-2, 1.0]},
+    "ibp_dropout": {"concentration": [0.54, 1.1, 5.0]},
+    "bal": {"skip": [0.01, 0.1, 0.5]},
+}
+
+
+def published(preset: str, name: str, method: str) -> Recipe:
+    fit: dict[str, Any] = {"lr": 3e-3, "weight_decay": 1e-6, "batch_size": 64}
+    fit |= {"epochs": SETS[preset][name].epochs, "num_samples": 5 if method == "adaptive" else 1}
+    fit |= {"schedule": "constant", "patience": 20} if preset == "paper" else {"schedule": "cosine"}
+    model: dict[str, Any] = {"width": WIDTHS[preset], "depth": _LAYERS[preset]}
+    if method == "adaptive":
+        model |= {"depth": 10, "start_depth": _LAYERS[preset], "prior": [1.1, 10.0]}
+        model["temperature"] = 0.5 if preset == "paper" else 0.1
+    return {"method": method, "model": model, "fit": fit}
+
+
+def _fit(
+    problem: Pictures, data: Split, recipe: Recipe, seed: int, space: Workspace
+) -> tuple[Fitted, dict[str, Any]]:
+    """The test rows of `data` are the validation images."""
+    options: dict[str, Any] = {"checkpoint": space.checkpoint(recipe)}
+    if recipe["method"] == "adaptive" or "patience" in recipe["fit"]:
+        options["validation"] = problem.inputs(data.x_test), problem.targets(data.y_test)
+    if recipe["method"] != "adaptive":
+        return train(problem, recipe, seed, **options), {}
+    fitted, trace = train_traced(problem, recipe, seed, **options)
+    rates = [(ab[0] / ab.sum(0)).cumprod(0)[:_TRACED_LAYERS].tolist() for _, ab in trace]
+    return fitted, fitted.structure() | {
+        "validation_losses": fitted.history.validation_loss,
+        "shares": [round(share, 3) for share, _ in trace],
+        "rates": [[round(rate, 3) for rate in each] for each in rates],
+    }
+
+
+def classify(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+    """Trains each of the "candidates", and measures the one that validates best."""
+    data, keep = load_images(settings["data"]), settings["keep"]
+    rows = hold_out(data, VALIDATION_SHARE)
+    problem = Pictures(rows.x_train, rows.y_train, space.device, standardise=True)
+
+    @functools.lru_cache(1)  # an earlier one comes back from its checkpoint
+    def trained(i: int) -> tuple[Recipe, Fitted, dict[str, Any]]:
+        recipe = revised(settings["recipe"], model=settings["candidates"][i])
+        return recipe, *_fit(problem, rows, recipe, seed, space)
+
+    def validate(i: int) -> dict[str, float]:
+        return trained(i)[1].scores(rows.x_test, rows.y_test, SAMPLES)
+
+    tried = [space.once(i, functools.partial(validate, i)) for i in range(len(settings["candidates"]))]
+    best = max(range(len(tried)), key=lambda i: tried[i]["log_likelihood"])
+    result: dict[str, Any] = {"chosen": settings["candidates"][best], "validation": tried[best]}
+    if "test" not in keep:
+        return result
+    recipe, fitted, structure = trained(best)
+    predicted, seconds = _costs.timed(space.device, lambda: fitted.predict(data.x_test, SAMPLES))
+    y = torch.tensor(data.y_test, dtype=torch.int64)
+    result |= class_scores(predicted.logits.cpu(), y)._asdict() | structure
+    result |= {"prediction_seconds": seconds, "epoch_seconds": _costs.epoch_seconds(fitted, recipe)}
+    if settings["foreign"]:
+        foreign = fitted.predict(load_images(settings["foreign"]).x_test, SAMPLES)
+        result |= _inspection.doubt(predicted, y, foreign)
+    if recipe["method"] in ("adaptive", *DROPOUTS):
+        result |= _inspection.maps_in_use(fitted.model)
+    if "maps" in keep:
+        result["maps"] = _inspection.last_maps(fitted.model, problem.inputs(data.x_test[:1]))
+    if "eager" in keep:
+        result["eager"] = _costs.eager_seconds(fitted, recipe, len(y), SAMPLES)
+    return result
+
+
+def _candidates(preset: str, method: str) -> list[dict[str, Any]]:
+    if preset != "paper" or method == "adaptive":
+        return [{}]
+    grid = {"depth": [5, 10, 15, 20]} | _GRID.get(method, {})
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def job(preset: str, name: str, label: str, recipe: Recipe, seed: int, test: bool = True) -> Job:
+    """A job with the published recipe is the image study's own, and is shared with the others."""
+    method = recipe["method"]
+    whole, keep = recipe == published(preset, name, method), ["test"] * test
+    keep += ["maps"] * (whole and seed == 0 and method in ("adaptive", *DROPOUTS))
+    keep += ["eager"] * (whole and method == "adaptive")
+    candidates = _candidates(preset, method) if test else [{}]
+    settings = {"data": name, "recipe": recipe, "candidates": candidates, "keep": keep}
+    settings["foreign"] = SETS[preset][name].foreign if whole else None
+    epochs = str(recipe["fit"]["epochs"])
+    return Job("images", classify, settings, seed, f"{name}, {label}", epochs, len(candidates))
+
+
+def varied(preset: str, names: list[str], changes: dict[str, dict[str, Any]]) -> list[Job]:
+    """The adaptive method under each labelled change to the "model" and "fit" of its recipe."""
+    return [
+        job(preset, name, label, revised(published(preset, name, "adaptive"), **change), seed)
+        for name in names
+        for seed in range(SETS[preset][name].seeds)
+        for label, change in changes.items()
+    ]

@@ -1,0 +1,77 @@
+"""Supplement E.5: what a trained image network costs to train further, and to predict with."""
+
+import copy
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fastsb.experiments._eager import conv_batched
+from fastsb.experiments._eager_images import EagerImageTrainer, predict_images
+from fastsb.experiments.studies._fitting import Fitted, Problem, Recipe, train
+
+BATCH, _STEPS = 256, 8
+_LAYOUTS = torch.channels_last, torch.contiguous_format
+
+
+def timed(device: str, work: Callable[[], Any]) -> tuple[Any, float]:
+    """The result and its seconds. On a CPU they are the process's own, which other jobs' use of
+    the cores does not add to."""
+
+    def clock() -> float:
+        if device == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = clock()
+    return work(), clock() - start
+
+
+def _first(problem: Problem, steps: int) -> Problem:
+    part = copy.copy(problem)
+    part.x, part.y = problem.x[: steps * BATCH], problem.y[: steps * BATCH]
+    return part
+
+
+def epoch_seconds(fitted: Fitted, recipe: Recipe) -> float:
+    """From a few steps of a copy of the model, after one that warms up."""
+    problem, model = fitted.problem, copy.deepcopy(fitted.model)
+    options: dict[str, Any] = {"epochs": 1, "batch_size": BATCH, "patience": None}
+    train(_first(problem, 1), recipe, 0, model, **options)
+    part = _first(problem, _STEPS)
+    _, seconds = timed(problem.device, lambda: train(part, recipe, 0, model, **options))
+    return seconds * len(problem.y) / len(part.y)
+
+
+def eager_seconds(fitted: Fitted, recipe: Recipe, test_rows: int, samples: int) -> dict[str, float]:
+    """Of the adaptive network in plain PyTorch, in whichever form is quickest on one batch."""
+    problem, model, fit = fitted.problem, fitted.model, recipe["fit"]
+    part = _first(problem, _STEPS)
+    batches = [*zip(part.x.split(BATCH), part.y.split(BATCH), strict=True)]
+
+    def per_row(forms: list[Callable[..., Any]]) -> float:
+        def run(form: Callable[..., Any], count: int) -> float:
+            torch.manual_seed(0)  # every form meets the same structures
+            return timed(problem.device, lambda: [form(*batch) for batch in batches[:count]])[1]
+
+        best = min(forms, key=lambda form: min(run(form, 1), run(form, 1)))
+        return run(best, _STEPS) / len(part.y)
+
+    def predict(layout: torch.memory_format, x: torch.Tensor, _: torch.Tensor) -> None:
+        predict_images(model, x, masks, layout)
+
+    torch.manual_seed(0)
+    masks = model.stack.sticks(samples)
+    steps: list[Callable[..., Any]] = [
+        EagerImageTrainer(model, len(problem.y), fit["num_samples"], fit["lr"], *form).step
+        for form in itertools.product((None, conv_batched), _LAYOUTS)
+    ]
+    predictions: list[Callable[..., Any]] = [functools.partial(predict, each) for each in _LAYOUTS]
+    return {
+        "epoch_seconds": per_row(steps) * len(problem.y),
+        "prediction_seconds": per_row(predictions) * test_rows,
+    }

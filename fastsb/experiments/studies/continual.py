@@ -1,0 +1,98 @@
+"""Supplement C.4: five tasks made from MNIST, learned one after another with one head."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies._fitting import Recipe, hold_out, revised, train
+from fastsb.experiments.studies._pictures import DIGITS, VALIDATION_SHARE, Pictures, load_images
+from fastsb.models._zoo import DROPOUTS
+
+TASKS, KINDS, PLAIN = 5, ("permuted", "rotated"), "no_dropout"
+_SAMPLES, _DECAY = 10, 0.25
+_PLANS = {  # images, seeds, epochs of a task, batch size, width, dropout rates
+    "quick": (DIGITS, 2, 1, 64, 8, [0.2, 0.3]),
+    "cpu": ("mnist", 4, 5, 64, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
+    "paper": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
+}
+
+
+def as_task(images: np.ndarray, kind: str, task: int, seed: int) -> np.ndarray:
+    """Rows of pixels. Task 0 is the images themselves, and the last rotation is by 180°."""
+    if task and kind == "rotated":
+        angle = math.pi * task / (TASKS - 1)
+        cos, sin = math.cos(angle), math.sin(angle)
+        turn, x = torch.tensor([[[cos, -sin, 0], [sin, cos, 0]]]), torch.tensor(images).float()
+        grid = F.affine_grid(turn, [1, *x.shape[1:]], align_corners=False)
+        turned = F.grid_sample(x.transpose(0, 1), grid, align_corners=False)
+        images = turned.transpose(0, 1).round().byte().numpy()
+    rows = images.reshape(len(images), -1)
+    if task and kind == "permuted":
+        return rows.take(np.random.default_rng([seed, task]).permutation(rows.shape[1]), 1)
+    return rows
+
+
+def summarise(accuracy: list[list[float]]) -> dict[str, float]:
+    """`accuracy[t][i]` is that on task i after task t, for i ≤ t."""
+    final = accuracy[-1]
+    drops = [max(row[i] for row in accuracy[i:]) - final[i] for i in range(len(final) - 1)]
+    return {"average_accuracy": float(np.mean(final)), "forgetting": float(np.mean(drops))}
+
+
+def learn_in_turn(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+    """Of the "candidates", the one with the best average accuracy on held-out images counts."""
+    data = load_images(settings["data"])
+    x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
+    taught, held, tests = (
+        [as_task(images, settings["kind"], task, seed) for task in range(TASKS)]
+        for images in (x, x_held, data.x_test)
+    )
+
+    def run(candidate: dict[str, Any]) -> dict[str, Any]:
+        recipe, model, accuracy, sizes = revised(settings["recipe"], model=candidate), None, [], []
+        for task, rows in enumerate(taught):
+            problem = Pictures(rows, y, space.device, standardise=False)
+            lr = recipe["fit"]["lr"] * settings["decay"] ** task
+            fitted = train(problem, recipe, TASKS * seed + task, model, lr=lr)
+            model = fitted.model
+            seen = (fitted.scores(test, data.y_test, _SAMPLES) for test in tests[: task + 1])
+            accuracy.append([1 - scores["error"] for scores in seen])
+            sizes += [fitted.structure()] if recipe["method"] == "adaptive" else []
+        held_out = 1 - np.mean([fitted.scores(each, y_held, _SAMPLES)["error"] for each in held])
+        result = {"chosen": candidate, "held_out": held_out, "accuracy": accuracy, "sizes": sizes}
+        return result | summarise(accuracy)
+
+    tried = [space.once(each, functools.partial(run, each)) for each in settings["candidates"]]
+    return max(tried, key=lambda result: result["held_out"])
+
+
+def _job(preset: str, kind: str, method: str, seed: int) -> Job:
+    name, _, epochs, batch_size, width, rates = _PLANS[preset]
+    fit = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.8, "weight_decay": 0.0}
+    fit |= {"schedule": "constant", "epochs": epochs, "batch_size": batch_size}
+    model: dict[str, Any] = {"width": width, "depth": 2, "norm": False, "mask_input": True}
+    recipe: Recipe = {"method": method, "model": model, "fit": fit}
+    if method == "adaptive":
+        model |= {"depth": 20, "prior": [1.1, 1.0]}
+    elif method == PLAIN:
+        recipe["method"], model["p"] = "mc_dropout", 0.0
+    candidates = [{"p": p} for p in rates] if method == "mc_dropout" else [{}]
+    settings = {"data": name, "kind": kind, "recipe": recipe, "decay": _DECAY}
+    return Job(
+        *("continual", learn_in_turn, settings | {"candidates": candidates}, seed),
+        *(f"{kind}, {method}", f"{TASKS} x {epochs}", len(candidates)),
+    )
+
+
+def jobs(preset: str) -> list[Job]:
+    return [
+        _job(preset, kind, method, seed)
+        for seed in range(_PLANS[preset][1])
+        for kind in KINDS
+        for method in ("adaptive", *DROPOUTS, PLAIN)
+    ]
