@@ -3,7 +3,7 @@
 import bisect
 import copy
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +85,55 @@ def _rounded(model: CompressedModel, extra: int) -> CompressedModel:
     return model
 
 
+class Plan(NamedTuple):
+    """The checked options of `compress`. `tuning` has those of `fit`."""
+
+    budget: float
+    max_kept: float | None
+    input_dropout: float
+    tuning: dict[str, Any]
+
+
+class Reduced(NamedTuple):
+    model: CompressedModel
+    threshold: float
+    limit: float  # the most validation error that the budget allows
+    weights_before: int
+
+
+def reduce(original: nn.Module, rows: Rows, training: Rows | None, plan: Plan) -> Reduced:
+    """The steps of `compress` without its report, for a float32 model in eval()."""
+    start = rows.score(original).error
+    if not math.isfinite(start):
+        raise ValueError("the model's outputs must be finite, and are not; train it again")
+    allowed = plan.budget if rows.classes else plan.budget * start
+    limit = start + allowed + 1e-6 * start  # sums in another order round otherwise
+
+    whole = nn.Sequential(*lower(original, UNPRUNED))
+    if nested := find_sticks(whole):
+        raise TypeError(
+            f"fastsb's layers must not be inside an adaptive block, got {type(nested[0]).__name__} "
+            "in one; save the model without compressing it"
+        )
+    serialise(whole)  # a layer that no file can hold fails now, not after the work
+    weights = _count(whole, nonzero=False)
+    most_weights = math.inf if plan.max_kept is None else plan.max_kept * weights
+    threshold = _threshold(original, rows, limit, most_weights)
+    small = _pruned(original, threshold, rows.x)
+    if training is not None:
+        tuned = _fine_tuned(small, training, plan.input_dropout, start, plan.tuning)
+        small = min(small, tuned, key=lambda candidate: rows.score(candidate)[:2])
+    small = CompressedModel(small.row_shape, for_inference(list(small.layers), rows.x[:1])).eval()
+
+    exact = rows.score(small).error
+    enough = exact + _ROUNDING_SHARE * max(allowed, 0)
+    enough = min(enough, limit) if exact <= limit else enough
+    for extra in range(_floats.MOST_PRECISION + 1):
+        if rows.score(rounded := _rounded(small, extra)).error <= enough:
+            break
+    return Reduced(rounded, threshold, limit, weights)
+
+
 def _measured(
     model: CompressedModel, original: nn.Module, rows: Rows, threshold: float
 ) -> CompressedModel:
@@ -162,36 +211,9 @@ def compress(
     original = copy.deepcopy(unwrapped(model)).float().eval()
     rows = Rows("validation", validation, original)
     training = None if train is None or not epochs else Rows("train", train, original)
-    start = rows.score(original).error
-    if not math.isfinite(start):
-        raise ValueError("the model's outputs must be finite, and are not; train it again")
-    allowed = budget if rows.classes else budget * start
-    limit = start + allowed + 1e-6 * start  # sums in another order round otherwise
-
-    whole = nn.Sequential(*lower(original, UNPRUNED))
-    if nested := find_sticks(whole):
-        raise TypeError(
-            f"fastsb's layers must not be inside an adaptive block, got {type(nested[0]).__name__} "
-            "in one; save the model without compressing it"
-        )
-    serialise(whole)  # a layer that no file can hold fails now, not after the work
-    most_weights = math.inf if max_kept is None else max_kept * _count(whole, nonzero=False)
-    threshold = _threshold(original, rows, limit, most_weights)
-    small = _pruned(original, threshold, rows.x)
-    if training is not None:
-        options = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
-        tuned = _fine_tuned(
-            small, training, input_dropout, start, {**options, "progress": progress}
-        )
-        small = min(small, tuned, key=lambda candidate: rows.score(candidate)[:2])
-    small = CompressedModel(small.row_shape, for_inference(list(small.layers), rows.x[:1])).eval()
-
-    exact = rows.score(small).error
-    enough = exact + _ROUNDING_SHARE * max(allowed, 0)
-    enough = min(enough, limit) if exact <= limit else enough
-    for extra in range(_floats.MOST_PRECISION + 1):
-        if rows.score(rounded := _rounded(small, extra)).error <= enough:
-            break
+    tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
+    plan = Plan(budget, max_kept, input_dropout, tuning | {"progress": progress})
+    rounded, threshold, limit, _ = reduce(original, rows, training, plan)
     result = _measured(rounded, original, rows, threshold)
     _check_met(result, limit, max_kept, training is not None)
     return result

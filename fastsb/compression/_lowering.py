@@ -1,7 +1,7 @@
 """Turns fastsb's layers into plain ones, without whatever scores below a threshold.
 
 A gate's score is its probability. A stack's layer scores its keep rate, and each unit a share of
-that by the size of its output.
+that by the size of its output. A compression baseline's scales have scores of their own.
 """
 
 import copy
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from fastsb.compression._chain import layers_of
 from fastsb.compression._plain import Affine, Residual, Scale, Select, Spread, Winners
-from fastsb.nn import AdaptiveDepth, LWTAConv2d
+from fastsb.models._scaled import Scaled
+from fastsb.nn import AdaptiveDepth
 from fastsb.nn._adaptive import PackedStack
 from fastsb.nn._gated import Gated
 from fastsb.nn._units import Units
@@ -52,30 +53,36 @@ def select(index: Tensor, dim: int) -> Select:
     return filled(Select(len(index), dim), index=index)
 
 
-def _gated(layer: Gated, threshold: float | None) -> Iterator[nn.Module]:
-    p = layer.keep_probabilities()
-    p = torch.where(p < (layer.threshold if threshold is None else threshold), 0, p)
-    plain: Any
-    if not isinstance(layer, LWTAConv2d):
-        plain, norm = _affine(layer.weight * p, layer.bias), None
+def _multiplied(layer: Any, p: Tensor, variance: Tensor | None, group: int) -> Iterator[nn.Module]:
+    """`p` multiplies a dense layer's weights, or a convolution's maps after any batch norm."""
+    norm = None
+    if layer.weight.dim() == 2:
+        plain = _affine(layer.weight * p, layer.bias)
     else:
-        geometry, norm = (layer.stride, layer.padding, layer.dilation), None
+        geometry = layer.stride, layer.padding, layer.dilation
         bias = None if layer.bias is None else layer.bias * p
         if layer.norm:
-            plain = _affine(layer.weight * (p > 0)[:, None, None, None], None, *geometry)
+            plain = _affine(layer.weight * (p != 0)[:, None, None, None], None, *geometry)
             stats = {"running_mean": layer.running_mean, "running_var": layer.running_var}
             shift = torch.zeros_like(p) if bias is None else bias
             norm = filled(nn.BatchNorm2d(len(p)), weight=layer.gain * p, bias=shift, **stats)
         else:
             plain = _affine(layer.weight * p[:, None, None, None], bias, *geometry)
-    plain.variance, plain.group = (2 * layer.log_std).exp(), layer.competitors
+    if variance is not None:
+        plain.variance, plain.group = variance, group
     yield plain
     if norm is not None:
         yield norm
+    if layer.relu:
+        yield nn.ReLU()
+
+
+def _gated(layer: Gated, threshold: float | None) -> Iterator[nn.Module]:
+    p = layer.keep_probabilities()
+    p = torch.where(p < (layer.threshold if threshold is None else threshold), 0, p)
+    yield from _multiplied(layer, p, (2 * layer.log_std).exp(), layer.competitors)
     if layer.competitors > 1:
         yield Winners(layer.competitors, layer._axis, layer.pooled)
-    elif layer.relu:
-        yield nn.ReLU()
 
 
 def _per_layer(units: Units, name: str) -> Any:
@@ -158,6 +165,9 @@ def lower(model: nn.Module, threshold: float | None) -> list[nn.Module]:
     for layer in layers_of(model):
         if isinstance(layer, Gated):
             layers += _gated(layer, threshold)
+        elif isinstance(layer, Scaled):
+            scales = layer.expected_scales(threshold)
+            layers += _multiplied(layer, scales, layer.weight_variance(), 1)
         elif isinstance(layer, Units):
             layers += _units(layer, threshold)
         elif isinstance(layer, AdaptiveDepth):
@@ -174,6 +184,8 @@ def thresholds(model: nn.Module) -> list[float]:
     for layer in layers_of(model):
         if isinstance(layer, Gated) and layer.gates:
             scores.append(layer.gate_logits.sigmoid())
+        elif isinstance(layer, Scaled):
+            scores.append(layer.scales.scores())
         elif isinstance(layer, Units):
             scores.append(_unit_scores(layer)[1])
         elif isinstance(layer, AdaptiveDepth):

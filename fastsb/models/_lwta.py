@@ -1,4 +1,4 @@
-"""The four SB-LWTA networks of Panousis, Chatzis and Theodoridis (2019)."""
+"""The four networks of Panousis, Chatzis and Theodoridis (2019), for SB-LWTA and its baselines."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.models._scaled import Scaled
+from fastsb.models._scales import SCALES
 from fastsb.nn import LWTAConv2d, LWTALinear
 
 _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
@@ -22,16 +24,44 @@ class _Maker:
     def width(self, units: int) -> int:
         return -(-units // self._size) * self._size
 
-    def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> LWTAConv2d:
+    def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
         return LWTAConv2d(inputs, self.width(outputs), kernel, **{**own, **self._hidden})
+
+    def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
+        own: dict[str, Any] = {"competitors": 1, "relu": False} if last else {}
+        return LWTALinear(inputs, outputs, **{**self._dense, **own})
 
     def classifier(self, inputs: int, hidden: tuple[int, ...], classes: int) -> list[nn.Module]:
         layers: list[nn.Module] = [nn.Flatten()]
         for width in map(self.width, hidden):
-            layers.append(LWTALinear(inputs, width, **self._dense))
+            layers.append(self.dense(inputs, width, False))
             inputs = width
-        last = {**self._dense, "competitors": 1, "relu": False}
-        return [*layers, LWTALinear(inputs, _checks.integer("out_features", classes), **last)]
+        return [*layers, self.dense(inputs, _checks.integer("out_features", classes), True)]
+
+
+class _BaselineMaker(_Maker):
+    def __init__(self, method: str, options: dict[str, Any]) -> None:
+        if unknown := sorted(options.keys() - {"norm", "device", "dtype"}):
+            raise TypeError(
+                f"{method} takes the options norm, device and dtype, got {', '.join(unknown)}; "
+                "the others are SB-LWTA's"
+            )
+        self._size, self._method, self._hidden = 1, method, options
+        self._dense = {k: v for k, v in options.items() if k != "norm"}
+
+    def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
+        shape = outputs, _checks.integer("in_channels", inputs), kernel, kernel
+        return Scaled(self._method, shape, True, **{**own, **self._hidden})
+
+    def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
+        shape = outputs, _checks.integer("in_features", inputs)
+        return Scaled(self._method, shape, not last, **self._dense)
+
+
+def _maker(method: str, competitors: int, options: dict[str, Any]) -> _Maker:
+    if _checks.choice("method", method, ("sb_lwta", *SCALES)) == "sb_lwta":
+        return _Maker(competitors, options)
+    return _BaselineMaker(method, options | ({} if competitors == 2 else {"competitors": 0}))
 
 
 class Chain(nn.Module):
@@ -74,6 +104,7 @@ class LeNet300(Chain):
     """LeNet-300-100: dense layers of 300 and 100 units, on images or rows of `in_features` values.
 
     `competitors=1` gives the SB-ReLU variant. Further keyword arguments go to every layer.
+    A `method` of "vibnet", "bc_gnj" or "bc_ghs" gives that compression baseline, with ReLUs.
     """
 
     def __init__(
@@ -82,10 +113,11 @@ class LeNet300(Chain):
         out_features: int = 10,
         *,
         competitors: int = 2,
+        method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        layers = _Maker(competitors, options).classifier(in_features, (300, 100), out_features)
-        super().__init__((in_features,), layers)
+        make = _maker(method, competitors, options)
+        super().__init__((in_features,), make.classifier(in_features, (300, 100), out_features))
 
 
 class LeNet5(Chain):
@@ -95,9 +127,15 @@ class LeNet5(Chain):
     """
 
     def __init__(
-        self, in_channels: int = 1, out_features: int = 10, *, competitors: int = 2, **options: Any
+        self,
+        in_channels: int = 1,
+        out_features: int = 10,
+        *,
+        competitors: int = 2,
+        method: str = "sb_lwta",
+        **options: Any,
     ) -> None:
-        make = _Maker(competitors, options)
+        make = _maker(method, competitors, options)
         layers = [make.conv(in_channels, 20, 5), nn.MaxPool2d(2)]
         layers += [make.conv(make.width(20), 50, 5), nn.MaxPool2d(2)]
         layers += make.classifier(16 * make.width(50), (500,), out_features)
@@ -109,9 +147,15 @@ class CifarNet(Chain):
     stride 2 and local response normalisation, then 384 and 192 units. Options as in `LeNet5`."""
 
     def __init__(
-        self, in_channels: int = 3, out_features: int = 10, *, competitors: int = 2, **options: Any
+        self,
+        in_channels: int = 3,
+        out_features: int = 10,
+        *,
+        competitors: int = 2,
+        method: str = "sb_lwta",
+        **options: Any,
     ) -> None:
-        make = _Maker(competitors, options)
+        make = _maker(method, competitors, options)
         layers: list[nn.Module] = []
         for inputs in (in_channels, make.width(64)):
             layers += [make.conv(inputs, 64, 5, padding=2), nn.MaxPool2d(3, 2, 1)]
@@ -133,14 +177,12 @@ class VGG(Chain):
         out_features: int = 10,
         *,
         competitors: int = 2,
+        method: str = "sb_lwta",
         width: int = 64,
         **options: Any,
     ) -> None:
-        make, width, inputs = (
-            _Maker(competitors, options),
-            _checks.integer("width", width),
-            in_channels,
-        )
+        make = _maker(method, competitors, options)
+        width, inputs = _checks.integer("width", width), in_channels
         layers: list[nn.Module] = []
         for stage in _VGG_STAGES:
             for outputs in stage:

@@ -16,9 +16,9 @@ from fastsb.functional._gated_step import on_cpu_kernels
 from fastsb.nn._draws import sampling
 from fastsb.nn._sticks import Variational
 
-_START_LOG_STD, _START_LOGIT = -5.0, 3.0
+START_LOG_STD, _START_LOGIT = -5.0, 3.0
 # Logits and logarithms have several units to travel, and the weights about a tenth of one.
-_POSTERIOR_PACE = 10.0
+POSTERIOR_PACE = 10.0
 
 
 class Gated(Variational):
@@ -69,7 +69,7 @@ class Gated(Variational):
     def reset_parameters(self) -> None:
         """Gates start open, under sticks whose product falls to about 1 / e at the last block."""
         self.weight.normal_(0, self.weight[0].numel() ** -0.5)
-        self.log_std.fill_(_START_LOG_STD)
+        self.log_std.fill_(START_LOG_STD)
         self.gate_logits.fill_(_START_LOGIT)
         self.log_a.fill_(math.log(len(self.log_a)))
         self.log_b.zero_()
@@ -137,7 +137,7 @@ class Gated(Variational):
 
     def paces(self) -> dict[Tensor, float]:
         quick = self.log_std, self.gate_logits, self.log_a, self.log_b
-        return {self.weight: 1.0, **dict.fromkeys(quick, _POSTERIOR_PACE)}
+        return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_PACE)}
 
     def kl(self, weight: float) -> Tensor:
         if not self._gates:

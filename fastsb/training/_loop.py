@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.models._scaled import Scaled
 from fastsb.nn._draws import sample
 from fastsb.nn._gated import find_gated
 from fastsb.training._checkpoint import fingerprint
@@ -115,6 +116,7 @@ def fit(
         epochs: By default, as many as make 3,000 steps.
         batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
         num_samples: Structures drawn for each step: by default 5, or 1 with SB-LWTA layers.
+            The compression baselines have the defaults of those layers.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
         lr: The initial learning rate: by default 0.01, or 0.002 with SB-LWTA layers. Their
             variances, gates and sticks learn ten times faster.
@@ -158,8 +160,9 @@ def fit(
     if epochs is None:
         epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
     gated = bool(find_gated(model))
-    num_samples = (1 if gated else 5) if num_samples is None else num_samples
-    lr = (2e-3 if gated else 1e-2) if lr is None else lr
+    prunes = gated or any(isinstance(module, Scaled) for module in model.modules())
+    num_samples = (1 if prunes else 5) if num_samples is None else num_samples
+    lr = (2e-3 if prunes else 1e-2) if lr is None else lr
     settings = Settings(
         *(epochs, batch_size, num_samples, optimizer, lr, weight_decay, momentum, schedule),
         *(patience, kl_weight, kl_warmup, temperature if gated else None),

@@ -34,7 +34,11 @@ class Scale(NamedTuple):
 
 SETS = {
     "quick": {DIGITS: Scale(2, 2, TURNED_DIGITS)},
-    "cpu": {"mnist": Scale(4, 3, "fashion_mnist"), "fashion_mnist": Scale(4, 2), "cifar10": Scale(4, 2)},
+    "cpu": {
+        "mnist": Scale(4, 3, "fashion_mnist"),
+        "fashion_mnist": Scale(4, 2),
+        "cifar10": Scale(4, 2),
+    },
     "paper": {
         "mnist": Scale(100, 5, "fashion_mnist"),
         "fashion_mnist": Scale(100, 5),
@@ -96,7 +100,9 @@ def classify(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str,
     def validate(i: int) -> dict[str, float]:
         return trained(i)[1].scores(rows.x_test, rows.y_test, SAMPLES)
 
-    tried = [space.once(i, functools.partial(validate, i)) for i in range(len(settings["candidates"]))]
+    tried = [
+        space.once(i, functools.partial(validate, i)) for i in range(len(settings["candidates"]))
+    ]
     best = max(range(len(tried)), key=lambda i: tried[i]["log_likelihood"])
     result: dict[str, Any] = {"chosen": settings["candidates"][best], "validation": tried[best]}
     if "test" not in keep:

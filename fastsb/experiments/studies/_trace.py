@@ -21,7 +21,9 @@ def train_traced(
     model: Any = problem.network(recipe, seed)
     sticks, fit = model.stack.sticks, recipe["fit"]
     steps = fit["epochs"] * count_batches(len(problem.x), fit["batch_size"])
-    taken, noted_at = problem.y.new_zeros(1 + 1 + _POINTS, dtype=torch.int64).split([1, 1 + _POINTS])
+    taken, noted_at = problem.y.new_zeros(1 + 1 + _POINTS, dtype=torch.int64).split(
+        [1, 1 + _POINTS]
+    )
     values = sticks.log_a.new_zeros(1 + _POINTS, 2, len(sticks.log_a))
     buffers = {"taken": taken, "noted_at": noted_at, "noted": values}
     for name, buffer in buffers.items():

@@ -13,6 +13,8 @@ def jobs(preset: str) -> list[Job]:
         for seed in range(scale.seeds):
             listed += [job(preset, name, m, published(preset, name, m), seed) for m in METHODS]
         if preset != "paper":  # which stops early instead
-            longer = revised(published(preset, name, "mc_dropout"), fit={"epochs": 2 * scale.epochs})
+            longer = revised(
+                published(preset, name, "mc_dropout"), fit={"epochs": 2 * scale.epochs}
+            )
             listed.append(job(preset, name, LONGER, longer, 0, test=False))
     return listed

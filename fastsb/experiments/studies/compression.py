@@ -1,0 +1,157 @@
+"""The second supplement: SB-LWTA against SB-ReLU and three compression baselines, on four networks.
+
+Every method has the same epochs, and ends in the steps of `fastsb.compress` with the same budget.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastsb import models
+from fastsb.compression._compress import Plan, reduce
+from fastsb.compression._report import describe_layers
+from fastsb.compression._scoring import Rows
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies._fitting import LONGER, hold_out
+from fastsb.experiments.studies._pictures import (
+    COLOUR_DIGITS,
+    DIGITS,
+    VALIDATION_SHARE,
+    Pictures,
+    load_images,
+)
+from fastsb.training import CategoricalLikelihood, fit, fit_in_two_stages
+
+METHODS: dict[str, dict[str, Any]] = {
+    "sb_lwta_2": {"competitors": 2},
+    "sb_lwta_4": {"competitors": 4},
+    "sb_relu": {"competitors": 1},
+    **{name: {"method": name} for name in ("vibnet", "bc_gnj", "bc_ghs")},
+}
+BUDGET = 0.002  # of validation error, that pruning may cost and that a smaller model may give up
+_MARGIN = 4  # pixels, of a random crop
+
+
+class _Scale(NamedTuple):
+    data: str
+    seeds: int
+    epochs: int
+    tuning_epochs: int
+    batch_size: int
+    factors: tuple[float, ...] = (1.0,)  # each multiplies the method's weight on its KL
+
+
+_GRID = 0.25, 0.5, 1.0, 2.0, 4.0
+_SCALES = {
+    "quick": {
+        "LeNet300": _Scale(DIGITS, 2, 2, 1, 64, (1.0, 2.0)),
+        "LeNet5": _Scale(DIGITS, 1, 1, 0, 64),
+    },
+    "cpu": {
+        "LeNet300": _Scale("mnist", 3, 30, 10, 250),
+        "LeNet5": _Scale("mnist", 3, 6, 3, 125),
+        "CifarNet": _Scale("cifar10", 1, 2, 1, 125),
+    },
+    "paper": {
+        "LeNet300": _Scale("mnist", 5, 200, 30, 125, _GRID),
+        "LeNet5": _Scale("mnist", 5, 200, 30, 125, _GRID),
+        "CifarNet": _Scale("cifar10", 5, 200, 10, 125, _GRID),
+        "VGG": _Scale("cifar10", 5, 300, 10, 125, _GRID),
+    },
+}
+_KL_WEIGHTS = dict.fromkeys(METHODS, 0.2) | {"vibnet": 10.0}
+
+
+class _Jitter(nn.Module):
+    """The flips and crops of Zagoruyko and Komodakis (2016), in training."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        count, side = len(x), torch.arange(x.shape[-1], device=x.device)
+        rows, columns = side + torch.randint(2 * _MARGIN + 1, (2, count, 1), device=x.device)
+        columns = columns.where(torch.rand(count, 1, device=x.device) < 0.5, columns.flip(1))
+        padded = F.pad(x, (_MARGIN,) * 4, "reflect").movedim(1, -1)
+        image = torch.arange(count, device=x.device)[:, None, None]
+        return padded[image, rows[:, :, None], columns[:, None]].movedim(-1, 1)
+
+
+def _train(
+    settings: dict[str, Any], problem: Pictures, kl_weight: float, seed: int, space: Workspace
+) -> nn.Module:
+    torch.manual_seed(seed)
+    model = getattr(models, settings["network"])(**settings["model"]).to(space.device)
+    trained = nn.Sequential(_Jitter(), model) if settings["jitter"] else model
+    options = settings["fit"] | {"kl_weight": kl_weight, "checkpoint": space.checkpoint(kl_weight)}
+    options |= {"seed": seed, "progress": False, "distributed": False}
+    loop: Any = fit_in_two_stages if isinstance(options["epochs"], list) else fit
+    loop(trained, CategoricalLikelihood(), problem.x, problem.y, **options)
+    return model
+
+
+def train_and_compress(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+    """Of the "kl_weights", the one that keeps the fewest weights counts, among those within the
+    budget of the least validation error."""
+    data = load_images(settings["data"])
+    x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
+    problem = Pictures(x, y, space.device, standardise=x.shape[1] > 1)
+
+    def run(kl_weight: float) -> dict[str, Any]:
+        model = _train(settings, problem, kl_weight, seed, space)
+        training = Rows("train", (problem.x, problem.y), model)
+        held = Rows("validation", (problem.inputs(x_held), y_held), model)
+        test = Rows("test", (problem.inputs(data.x_test), data.y_test), model)
+        tuning = settings["tuning"] | {"seed": seed, "progress": False}
+        plan = Plan(settings["budget"], None, tuning.pop("input_dropout"), tuning)
+        reduced = reduce(model, held, training if tuning["epochs"] else None, plan)
+        layers = describe_layers(reduced.model)
+        weights = sum(layer.weights for layer in layers)
+        return {
+            "kl_weight": kl_weight,
+            "validation": {"error": held.score(reduced.model).error},
+            "unpruned_error": test.score(model).error,
+            "error": test.score(reduced.model).error,
+            "kept": weights / reduced.weights_before,
+            "mean_bits": sum(layer.weights * layer.bits for layer in layers) / max(weights, 1),
+            "layers": [vars(layer) for layer in layers],
+        }
+
+    tried = [space.once(each, functools.partial(run, each)) for each in settings["kl_weights"]]
+    limit = min(result["validation"]["error"] for result in tried) + settings["budget"]
+    good = (result for result in tried if result["validation"]["error"] <= limit + 1e-9)
+    return min(good, key=lambda result: result["kept"])
+
+
+def _job(preset: str, network: str, scale: _Scale, method: str, seed: int) -> Job:
+    fit = {"epochs": scale.epochs, "batch_size": scale.batch_size, "lr": 2e-3, "kl_warmup": 0.3}
+    options: dict[str, Any] = fit | {"num_samples": 1}
+    if network == "VGG" and "competitors" in METHODS[method]:
+        options["epochs"] = [scale.epochs - scale.epochs // 2, max(scale.epochs // 2, 1)]
+    tuning = {"epochs": scale.tuning_epochs, "batch_size": 250, "lr": 3e-3}
+    colour = scale.data in ("cifar10", COLOUR_DIGITS)
+    settings = {
+        "data": scale.data,
+        "network": network,
+        "model": METHODS[method],
+        "fit": options,
+        "jitter": colour and preset != "cpu",
+        "kl_weights": [factor * _KL_WEIGHTS[method] for factor in scale.factors],
+        "budget": BUDGET,
+        "tuning": tuning | {"input_dropout": 0.0 if colour else 0.1},
+    }
+    label, epochs = f"{network}, {method}", f"{scale.epochs} + {scale.tuning_epochs}"
+    return Job("compression", train_and_compress, settings, seed, label, epochs, len(scale.factors))
+
+
+def jobs(preset: str) -> list[Job]:
+    listed = []
+    for network, scale in _SCALES[preset].items():
+        listed += [_job(preset, network, scale, m, s) for s in range(scale.seeds) for m in METHODS]
+        if preset != "paper":
+            longer = _job(preset, network, scale._replace(epochs=2 * scale.epochs), "bc_gnj", 0)
+            listed.append(replace(longer, label=f"{network}, {LONGER}"))
+    return listed
