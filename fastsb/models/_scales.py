@@ -28,6 +28,9 @@ class Scales(Variational):
 
     threshold: float
 
+    def paces(self) -> dict[Tensor, float]:
+        return dict.fromkeys(self.parameters(), POSTERIOR_PACE)
+
     def draw(self, rows: int) -> Tensor:
         """(rows, groups)."""
         raise NotImplementedError
@@ -53,9 +56,6 @@ class _GaussianScales(Scales):
     def reset_parameters(self) -> None:
         self.mean.fill_(1)
         self.log_std.fill_(START_LOG_STD)
-
-    def paces(self) -> dict[Tensor, float]:
-        return {self.mean: 1.0, self.log_std: POSTERIOR_PACE}
 
     def draw(self, rows: int) -> Tensor:
         return torch.addcmul(self.mean, self.log_std.exp(), noise(self.mean, rows, len(self.mean)))
@@ -113,9 +113,6 @@ class Horseshoe(Scales):
         self.log_median.zero_()
         self.log_median[0, 0], self.log_median[1, 0] = _LOG_THETA, -_LOG_THETA
         self.log_std.fill_(START_LOG_STD)
-
-    def paces(self) -> dict[Tensor, float]:
-        return dict.fromkeys(self.parameters(), POSTERIOR_PACE)
 
     def _halves(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of ½ ln(s_a s_b), and of each ½ ln(α_i β_i)."""

@@ -37,7 +37,7 @@ SETS = {
     "cpu": {
         "mnist": Scale(4, 3, "fashion_mnist"),
         "fashion_mnist": Scale(4, 2),
-        "cifar10": Scale(4, 2),
+        "cifar10": Scale(4, 1),
     },
     "paper": {
         "mnist": Scale(100, 5, "fashion_mnist"),
@@ -47,6 +47,7 @@ SETS = {
     },
 }
 WIDTHS = {"quick": 4, "cpu": 32, "paper": 256}
+NARROW = WIDTHS | {"cpu": 16}  # of the studies of K and S
 _LAYERS = {"quick": 2, "cpu": 4, "paper": 5}  # a baseline's, and the sticks that start open
 # The paper preset's grid. At the others no method is tuned.
 _GRID: dict[str, dict[str, list[Any]]] = {
@@ -144,11 +145,11 @@ def job(preset: str, name: str, label: str, recipe: Recipe, seed: int, test: boo
     return Job("images", classify, settings, seed, f"{name}, {label}", epochs, len(candidates))
 
 
-def varied(preset: str, names: list[str], changes: dict[str, dict[str, Any]]) -> list[Job]:
+def varied(preset: str, names: list[str], changes: dict[str, Recipe], cpu_seeds: int) -> list[Job]:
     """The adaptive method under each labelled change to the "model" and "fit" of its recipe."""
     return [
         job(preset, name, label, revised(published(preset, name, "adaptive"), **change), seed)
         for name in names
-        for seed in range(SETS[preset][name].seeds)
+        for seed in range(cpu_seeds if preset == "cpu" else SETS[preset][name].seeds)
         for label, change in changes.items()
     ]

@@ -24,6 +24,7 @@ from fastsb.experiments.studies._pictures import (
     Pictures,
     load_images,
 )
+from fastsb.models._scales import Scales
 from fastsb.training import CategoricalLikelihood, fit, fit_in_two_stages
 
 METHODS: dict[str, dict[str, Any]] = {
@@ -45,14 +46,14 @@ class _Scale(NamedTuple):
     factors: tuple[float, ...] = (1.0,)  # each multiplies the method's weight on its KL
 
 
-_GRID = 0.25, 0.5, 1.0, 2.0, 4.0
+_GRID = 0.5, 1.0, 2.0, 5.0, 10.0  # reaches a weight of 1, the plain bound, for SB-LWTA and BC
 _SCALES = {
     "quick": {
         "LeNet300": _Scale(DIGITS, 2, 2, 1, 64, (1.0, 2.0)),
         "LeNet5": _Scale(DIGITS, 1, 1, 0, 64),
     },
     "cpu": {
-        "LeNet300": _Scale("mnist", 3, 30, 10, 250),
+        "LeNet300": _Scale("mnist", 3, 30, 10, 250, (1.0, 2.0)),
         "LeNet5": _Scale("mnist", 3, 6, 3, 125),
         "CifarNet": _Scale("cifar10", 1, 2, 1, 125),
     },
@@ -63,7 +64,7 @@ _SCALES = {
         "VGG": _Scale("cifar10", 5, 300, 10, 125, _GRID),
     },
 }
-_KL_WEIGHTS = dict.fromkeys(METHODS, 0.2) | {"vibnet": 10.0}
+_KL_WEIGHTS = dict.fromkeys(METHODS, 0.2) | {"vibnet": 20.0, "bc_gnj": 0.1, "bc_ghs": 0.1}
 
 
 class _Jitter(nn.Module):
@@ -90,6 +91,9 @@ def _train(
     options |= {"seed": seed, "progress": False, "distributed": False}
     loop: Any = fit_in_two_stages if isinstance(options["epochs"], list) else fit
     loop(trained, CategoricalLikelihood(), problem.x, problem.y, **options)
+    for module in model.modules():
+        if isinstance(module, Scales):  # a fixed rule can cost more than the budget
+            module.threshold = 0.0
     return model
 
 

@@ -1,0 +1,11 @@
+"""Supplement E.3: the adaptive method at several widths M, with its keep rates in training."""
+
+from fastsb.experiments.runner import Job
+from fastsb.experiments.studies._classification import SETS, varied
+
+_WIDTHS = {"quick": (4, 8), "cpu": (16, 32, 64), "paper": (64, 128, 192, 256, 320)}
+
+
+def jobs(preset: str) -> list[Job]:
+    changes = {f"M = {width}": {"model": {"width": width}} for width in _WIDTHS[preset]}
+    return varied(preset, ["mnist"] if preset == "cpu" else [*SETS[preset]], changes, 2)
