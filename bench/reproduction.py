@@ -1,6 +1,6 @@
-"""Writes the committed results into docs/reproduction.md: python -m bench.reproduction
+"""Writes the committed results into docs/reproduction*.md: python -m bench.reproduction
 
-A block of the page is named for what it holds: a study's verdicts, a table, or the machines.
+A block of a page is named for what it holds: a study's verdicts, a table, or the machines.
 """
 
 import re
@@ -14,7 +14,7 @@ from fastsb.experiments.report import Section, provenance, section
 from fastsb.experiments.runner import Store
 
 ROOT = Path(__file__).parent.parent
-PAGE, RESULTS = ROOT / "docs/reproduction.md", ROOT / "results/cpu"
+PAGES, RESULTS = sorted(ROOT.glob("docs/reproduction*.md")), ROOT / "results/cpu"
 
 
 def _verdicts(part: Section) -> str:
@@ -51,12 +51,13 @@ def filled(page: str, blocks: dict[str, str]) -> str:
 
 def main() -> None:
     sections, blocks = read()
-    page = filled(PAGE.read_text("utf-8"), blocks)
-    write_atomically(PAGE, page.encode())
-    for part in sections:
-        for name, plot in part.main.plots.items():
-            if (path := f"reproduction/{name}.png") in page:
-                write_atomically(PAGE.parent / path, render(plot.figure))
+    plots = {name: plot for part in sections for name, plot in part.main.plots.items()}
+    for path in PAGES:
+        page = filled(path.read_text("utf-8"), blocks)
+        write_atomically(path, page.encode())
+        for name, plot in plots.items():
+            if (image := f"reproduction/{name}.png") in page:
+                write_atomically(path.parent / image, render(plot.figure))
 
 
 if __name__ == "__main__":

@@ -77,6 +77,11 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
+def floating_dtype(dtype: Any) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+
+
 def module(name: str, value: Any) -> None:
     if not isinstance(value, torch.nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")

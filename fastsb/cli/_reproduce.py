@@ -1,4 +1,4 @@
-"""The command that reruns the paper's experiments."""
+"""The command that reruns the papers' experiments."""
 
 import argparse
 from collections import Counter
@@ -64,7 +64,7 @@ def _reproduce(arguments: argparse.Namespace) -> None:
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("reproduce", help="rerun the paper's experiments, and report")
+    parser = commands.add_parser("reproduce", help="rerun the papers' experiments, and report")
     parser.set_defaults(run=_reproduce)
     parser.add_argument(
         "studies", nargs="+", metavar="STUDY", help=f"all, or any of: {', '.join(STUDIES)}"

@@ -40,6 +40,7 @@ class Scaled(Variational):
         **place: Any,
     ) -> None:
         super().__init__()
+        _checks.floating_dtype(place.get("dtype"))
         self.method, self.relu, self.padding, self.norm = method, relu, padding, bool(norm)
 
         def parameter(*size: int) -> nn.Parameter:

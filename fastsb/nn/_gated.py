@@ -39,8 +39,7 @@ class Gated(Variational):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+        _checks.floating_dtype(dtype)
         self.competitors, self.relu = _checks.integer("competitors", competitors), bool(relu)
         if shape[0] % self.competitors:
             raise ValueError(

@@ -33,8 +33,7 @@ class Units(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+        _checks.floating_dtype(dtype)
         self.norm, self.packed, self._fan_in = bool(norm), len(units) == 2, math.prod(fan_in)
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
         self.negative_slope = _checks.number("negative_slope", negative_slope)

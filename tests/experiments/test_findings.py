@@ -7,7 +7,7 @@ from bench import reproduction
 from fastsb.experiments import reproduce
 from fastsb.experiments.findings import _growth, _uci_scores, uci
 from fastsb.experiments.findings._published import PUBLISHED
-from fastsb.experiments.findings._statistics import all_hold, clearly_above, rmse_change
+from fastsb.experiments.findings._statistics import all_hold, change_in, clearly_above
 from fastsb.experiments.runner import Store
 from fastsb.experiments.studies import _synthetic
 from fastsb.experiments.studies._fitting import Problem, train
@@ -32,7 +32,7 @@ def test_a_difference_is_paired_and_must_beat_its_noise():
 def test_noise_does_not_pass_for_no_difference():
     default = runs(rmse=[1, 1, 1])
     cases = [1.05, 1, 1.1], [1.5, 1.4, 1.6], [0.5, 1, 3]
-    assert [rmse_change(runs(rmse=case), default)[1] for case in cases] == [True, False, None]
+    assert [change_in(runs(rmse=case), default, "rmse")[1] for case in cases] == [True, False, None]
     assert [all_hold(p)[0] for p in ([True], [True, None], [None, False])] == [True, None, False]
 
 

@@ -28,6 +28,7 @@ def test_every_study_runs_offline_at_the_quick_preset(tmp_path, here, monkeypatc
     images = re.findall(r'<img src="data:image/png;base64,([^"]+)"', page)
     assert len(images) >= len(STUDIES)
     assert all(base64.b64decode(image).startswith(b"\x89PNG") for image in images)
+    assert "main texts were not available for comparison" in page
     assert not re.search(r'<script|<link|(src|href)="(?!#|data:)', page)
     assert set(re.findall(r'class="verdict \w+">([^<]+)', page)) == {"not run at this scale"}
 

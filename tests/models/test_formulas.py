@@ -1,5 +1,6 @@
 """Each baseline against its definition, written out in plain PyTorch."""
 
+import functools
 import math
 
 import pytest
@@ -209,3 +210,21 @@ def test_weight_decay_leaves_the_learned_rates_alone(method):
         return [*(model.depths if method == "dun" else model.stack.rates).parameters()]
 
     assert_close(after_a_step(0.0), after_a_step(10.0), atol=0, rtol=0)
+
+
+@SHAPES
+@pytest.mark.parametrize("method", ["mc_dropout", "concrete_dropout", "ibp_dropout"])
+def test_a_masked_input_layer_takes_the_first_mask(method, shape):
+    stack = scrambled(method, shape, mask_input=True, norm=False).stack
+    h = torch.randn(8, 6, *shape[1:])
+    torch.manual_seed(1)
+    ours = stack(h)
+    torch.manual_seed(1)
+    masks = F.threshold(stack.draw_masks(1, len(h))[0], 1e-4, 0)
+    first, *others = masks.view(*masks.shape, *[1] * len(shape[1:]))
+    h, layer = h * first, F.linear if len(shape) == 1 else functools.partial(F.conv2d, padding=1)
+    for weight, bias, mask in zip(stack.weight, stack.bias, others, strict=True):
+        h = h + F.leaky_relu(layer(h, weight, bias)) * mask
+    assert len(others) == 2
+    assert_close(ours, h, atol=1e-4, rtol=1e-4)
+    assert fastsb.kl_loss(stack, 8).isfinite()

@@ -90,3 +90,10 @@ def test_bad_arguments_are_named(method):
     if method in option:
         with pytest.raises(ValueError, match=f"{option[method]} must be"):
             create(method, 3, **{option[method]: -1})
+
+
+@SHAPES
+def test_without_batch_norm_nothing_is_kept_of_a_batch(method, shape):
+    model = create(method, shape, 4, width=5, depth=2, norm=False)
+    assert model(torch.randn(7, *shape), num_samples=3).shape == (3, 7, 4)
+    assert not [*model.buffers()]

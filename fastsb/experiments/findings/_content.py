@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 Runs = dict[int, dict[str, Any]]  # the results of jobs that differ in their seed alone, by seed
-Results = dict[str, Runs]  # by the jobs' label, in the study's order; each has two seeds or more
+Results = dict[str, Runs]  # by the jobs' label, in the study's order
+
+
+def first(runs: Runs) -> dict[str, Any]:
+    return next(iter(runs.values()))
 
 
 class Table(NamedTuple):

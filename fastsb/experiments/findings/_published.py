@@ -1,8 +1,19 @@
-"""Tables 7 and 8 of the supplement to K C, Li and Gilany (2021): means and standard deviations."""
+"""The figures in the supplements to K C, Li and Gilany (2021) and to Panousis et al. (2019)."""
 
 from fastsb.models import METHODS
 
-# A row has a "mean/deviation" for each of METHODS, in their order.
+NAMES = {
+    "adaptive": "Adaptive",
+    "mc_dropout": "MC dropout",
+    "concrete_dropout": "Concrete dropout",
+    "ibp_dropout": "IBP dropout",
+    "stochastic_depth": "Stochastic depth",
+    "bal": "BAL",
+    "dun": "DUN",
+    "ensemble": "Ensemble",
+}
+
+# Tables 7 and 8. A row has a "mean/deviation" for each of METHODS, in their order.
 _LOG_LIKELIHOOD = """
 boston   -2.36/0.22 -2.88/1.03 -2.82/0.01 -3.21/0.06 -2.62/0.43 -3.26/0.07 -2.60/0.35 -2.41/0.25
 concrete -2.95/0.06 -3.05/0.31 -3.84/0.01 -3.78/0.01 -3.78/0.23 -3.38/0.04 -3.01/0.21 -3.06/0.18
@@ -39,3 +50,40 @@ def _parse(text: str) -> dict[tuple[str, str], tuple[float, ...]]:
 
 # By score, then by (set, method). The set "rank" is the mean rank.
 PUBLISHED = {"log_likelihood": _parse(_LOG_LIKELIHOOD), "rmse": _parse(_RMSE)}
+
+# Table 5, by (set, method): the seconds for an epoch, and to predict the test images.
+_COSTS = {  # MNIST's pair, then CIFAR-10's
+    "adaptive": ((18.314, 1.016), (27.232, 1.016)),
+    "mc_dropout": ((10.128, 0.469), (16.717, 1.133)),
+    "concrete_dropout": ((14.325, 0.938), (15.423, 1.25)),
+    "ibp_dropout": ((37.368, 1.273), (37.063, 1.523)),
+    "stochastic_depth": ((22.538, 1.406), (41.125, 1.953)),
+    "dun": ((14.978, 0.820), (12.142, 0.938)),
+    "ensemble": ((50.642, 5.01), (83.583, 8.281)),
+}
+# Table 6, likewise: the AUROC's mean and deviation.
+_AUROC = {
+    "adaptive": ((0.968, 0.028), (0.869, 0.014)),
+    "mc_dropout": ((0.956, 0.015), (0.899, 0.004)),
+    "concrete_dropout": ((0.951, 0.001), (0.855, 0.009)),
+    "stochastic_depth": ((0.912, 0.001), (0.863, 0.018)),
+    "dun": ((0.847, 0.014), (0.838, 0.033)),
+    "ensemble": ((0.991, 0.002), (0.909, 0.001)),
+}
+COSTS, AUROC = (
+    {
+        (name, method): pair
+        for method, pairs in table.items()
+        for name, pair in zip(("mnist", "cifar10"), pairs, strict=True)
+    }
+    for table in (_COSTS, _AUROC)
+)
+
+# Table 1 of Panousis et al.: error and r_W in %, and bits of precision. BC-GNJ's row has 16 entries
+# for the 15 layers there too.
+VGG = {
+    "sb_lwta_2": (8.5, 5.18, "10/10/7/10/7/5/6/5/7/7/6/6/9/14/10"),
+    "vibnet": (8.8, 5.3, "23 in every layer"),
+    "bc_gnj": (8.6, 6.57, "10/10/10/10/10/8/8/8/5/5/5/5/5/6/7/11"),
+    "bc_ghs": (9.0, 5.4, "11/12/9/14/10/8/5/5/6/6/6/8/11/17/10"),
+}

@@ -11,8 +11,10 @@ from fastsb.experiments.findings._content import Runs
 RULES = (
     "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
     "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "
-    "RMSE by at most 10%; a larger move that is not clear is too noisy to tell, and the "
-    "claim then counts as not run at this scale."
+    "score by at most 10%, and a method matches another if it is at most 10% behind; a larger gap "
+    "that is not clear is too noisy to tell, and the claim then counts as not run at this scale. "
+    "So does a comparison that is undertrained: one baseline is run again for twice the epochs, "
+    "and this cuts its validation error by over half a point, or its r_W by over a third."
 )
 
 
@@ -38,6 +40,10 @@ def cell(runs: Runs, key: str, places: int | None = None) -> str:
     return spread(column(runs, key), places)
 
 
+def percent(runs: Runs, key: str, places: int = 2) -> str:
+    return spread(100 * column(runs, key), places)
+
+
 def paired(a: Runs, b: Runs, key: str) -> np.ndarray:
     """a - b on the seeds that both have."""
     return np.array([a[seed][key] - b[seed][key] for seed in a if seed in b], dtype=float)
@@ -55,13 +61,13 @@ def clearly_above(a: Runs, b: Runs, key: str) -> bool:
     return len(differences) > 1 and bool(differences.mean() > margin(differences))
 
 
-def rmse_change(runs: Runs, default: Runs) -> tuple[float, bool | None]:
-    """The change in the mean RMSE as a share of the default's, and whether that is no difference:
+def change_in(runs: Runs, default: Runs, key: str) -> tuple[float, bool | None]:
+    """The change in a mean score as a share of the default's, and whether that is no difference:
     None if it is large, but so is its noise."""
-    differences = paired(runs, default, "rmse")
+    differences = paired(runs, default, key)
     if len(differences) < 2:
         return math.nan, None
-    change = differences.mean() / column(default, "rmse").mean()
+    change = differences.mean() / (column(default, key).mean() or math.ulp(1))
     if abs(change) <= 0.1:
         return change, True
     return change, False if abs(differences.mean()) > margin(differences) else None

@@ -6,20 +6,10 @@ from scipy import stats
 
 from fastsb.experiments._panels import BLUE, RED
 from fastsb.experiments.findings._content import Results, Runs, Table
-from fastsb.experiments.findings._published import PUBLISHED
+from fastsb.experiments.findings._published import NAMES, PUBLISHED
 from fastsb.experiments.findings._statistics import cell, column, spread
 from fastsb.models import METHODS
 
-NAMES = {
-    "adaptive": "Adaptive",
-    "mc_dropout": "MC dropout",
-    "concrete_dropout": "Concrete dropout",
-    "ibp_dropout": "IBP dropout",
-    "stochastic_depth": "Stochastic depth",
-    "bal": "BAL",
-    "dun": "DUN",
-    "ensemble": "Ensemble",
-}
 # The paper follows DUN, which scores the Gaussian with the mixture's mean and variance.
 LIKELIHOOD = "gaussian_log_likelihood"
 Sets = dict[str, dict[str, Runs]]  # by set, then method

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
-from fastsb.experiments.findings._statistics import all_hold, cell, clearly_above, rmse_change
+from fastsb.experiments.findings._statistics import all_hold, cell, change_in, clearly_above
 
 TITLE = "The sample size S"
 ABOUT = "The periodic function at 400 points, with S structures drawn for each step."
@@ -44,7 +44,7 @@ def _figure(results: Results) -> Figure:
 
 def read(results: Results) -> Findings:
     _, (_, five), *larger = results.items()
-    changes = {label: rmse_change(runs, five) for label, runs in larger}
+    changes = {label: change_in(runs, five, "rmse") for label, runs in larger}
     moved = ", ".join(f"{change:+.0%} at {label}" for label, (change, _) in changes.items())
     times = (f"{cell(runs, 'job_seconds', 1)} s at {label}" for label, runs in results.items())
     holds, counts = all_hold([same for _, same in changes.values()])

@@ -11,10 +11,10 @@ from fastsb.experiments.findings._content import Findings, Outcome, Plot, Result
 from fastsb.experiments.findings._statistics import (
     all_hold,
     cell,
+    change_in,
     clearly_above,
     column,
     paired,
-    rmse_change,
 )
 from fastsb.experiments.studies._synthetic import SIZES
 from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
@@ -54,7 +54,7 @@ def _by_size(cells: Iterable[str]) -> str:
 
 def _prior(results: Results) -> Outcome:
     changes = [
-        {v: rmse_change(_runs(results, n, v), _runs(results, n, DEFAULT)) for v in PRIORS}
+        {v: change_in(_runs(results, n, v), _runs(results, n, DEFAULT), "rmse") for v in PRIORS}
         for n in SIZES
     ]
     holds, counts = all_hold([same for size in changes for _, same in size.values()])

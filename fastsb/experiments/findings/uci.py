@@ -6,10 +6,10 @@ import numpy as np
 
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
 from fastsb.experiments.findings._uci_scores import (
     LIKELIHOOD,
-    NAMES,
     Sets,
     as_published,
     comparison,

@@ -8,22 +8,11 @@ import jinja2
 
 from fastsb._files import write_atomically
 from fastsb.experiments._panels import render
-from fastsb.experiments.findings._content import Outcome, Plot
+from fastsb.experiments.findings._content import Plot
 from fastsb.experiments.findings._statistics import RULES
-from fastsb.experiments.report._sections import Claim, section
+from fastsb.experiments.report._sections import section
 from fastsb.experiments.runner import Job, Record, Store
 from fastsb.experiments.studies import STUDIES
-
-_NO_STUDY = [
-    ("C.3", "On four image sets the method matches or beats the baselines."),
-    ("C.4", "In continual learning it matches or beats the dropout baselines."),
-    ("E.3", "Performance on images is stable in the width M, and wider networks end shallower."),
-    ("E.4", "A truncation K of 10 or more changes neither performance nor cost."),
-    ("E.5", "Training and prediction cost about what the other dropout methods do (Table 5)."),
-    ("E.6", "Its entropy detects out-of-distribution images about as well as the baselines'."),
-    ("E.7", "On images a larger S converges sooner, and to the same validation loss."),
-    ("E.8", "It predicts with fewer feature maps than the dropout baselines."),
-]
 
 
 def _embed(plot: Plot) -> str:
@@ -56,7 +45,6 @@ def write_report(preset: str, plans: dict[str, list[Job]], store: Store) -> Path
         sections=sections,
         tally=Counter(claim.outcome.verdict for part in sections for claim in part.main.claims),
         left_out=[name for name in STUDIES if name not in plans],
-        no_study=[Claim(*claim, Outcome(None, "No study covers it.")) for claim in _NO_STUDY],
         rules=RULES,
         machines=provenance([store.records[name] for name in names]),
         embed=_embed,

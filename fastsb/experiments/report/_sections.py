@@ -33,6 +33,15 @@ class Section(NamedTuple):
     failures: list[str]
 
 
+def _ready(results: Results, grouped: bool) -> Results:
+    if not grouped:
+        return results if all(len(runs) > 1 for runs in results.values()) else {}
+    waiting = {label.partition(",")[0] for label, runs in results.items() if not runs}
+    return {
+        label: runs for label, runs in results.items() if label.partition(",")[0] not in waiting
+    }
+
+
 def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
     results: Results = {job.label: {} for job in jobs}
     for job in jobs:
@@ -42,11 +51,11 @@ def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Rea
     seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
     finished = sum(map(len, results.values()))
     progress = f"{finished} of {len(jobs)} jobs finished: {seeds} seeds or splits for each setting."
-    if counts[0] < 2:
+    if ready := _ready(results, getattr(module, "GROUPED", False)):
+        findings = module.read(ready)
+    else:
         unknown = Outcome(None, "A verdict needs two seeds or splits for each setting.")
         findings = Findings([unknown] * len(module.CLAIMS), {}, {})
-    else:
-        findings = module.read(results)
     outcomes = findings.outcomes
     if preset == "quick":
         outcomes = [Outcome(None, "The quick preset trains for a few steps.")] * len(outcomes)

@@ -139,8 +139,9 @@ def job(preset: str, name: str, label: str, recipe: Recipe, seed: int, test: boo
     keep += ["maps"] * (whole and seed == 0 and method in ("adaptive", *DROPOUTS))
     keep += ["eager"] * (whole and method == "adaptive")
     candidates = _candidates(preset, method) if test else [{}]
-    settings = {"data": name, "recipe": recipe, "candidates": candidates, "keep": keep}
-    settings["foreign"] = SETS[preset][name].foreign if whole else None
+    foreign = SETS[preset][name].foreign if whole else None
+    settings: dict[str, Any] = {"data": name, "recipe": recipe, "candidates": candidates}
+    settings |= {"keep": keep, "foreign": foreign}
     epochs = str(recipe["fit"]["epochs"])
     return Job("images", classify, settings, seed, f"{name}, {label}", epochs, len(candidates))
 

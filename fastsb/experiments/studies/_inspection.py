@@ -44,7 +44,7 @@ def _expected_masks(stack: Any) -> Tensor:
 @torch.no_grad()
 def maps_in_use(model: Any) -> dict[str, float]:
     """The feature maps that one pass computes, in the last layer and in all. The adaptive method
-    skips the maps that a draw drops; dropout is counted as the supplement counts it, at its mean."""
+    skips the maps that a draw drops. Dropout is counted at its mean, as in the supplement."""
     masks = _expected_masks(model.stack)
     used = (masks if hasattr(model.stack, "sticks") else masks > 0).sum(1)
     return {"last_maps": float(used[-1]), "all_maps": float(used.sum())}

@@ -47,7 +47,7 @@ class _Scale(NamedTuple):
 
 
 _GRID = 0.5, 1.0, 2.0, 5.0, 10.0  # reaches a weight of 1, the plain bound, for SB-LWTA and BC
-_SCALES = {
+SCALES = {
     "quick": {
         "LeNet300": _Scale(DIGITS, 2, 2, 1, 64, (1.0, 2.0)),
         "LeNet5": _Scale(DIGITS, 1, 1, 0, 64),
@@ -153,7 +153,7 @@ def _job(preset: str, network: str, scale: _Scale, method: str, seed: int) -> Jo
 
 def jobs(preset: str) -> list[Job]:
     listed = []
-    for network, scale in _SCALES[preset].items():
+    for network, scale in SCALES[preset].items():
         listed += [_job(preset, network, scale, m, s) for s in range(scale.seeds) for m in METHODS]
         if preset != "paper":
             longer = _job(preset, network, scale._replace(epochs=2 * scale.epochs), "bc_gnj", 0)

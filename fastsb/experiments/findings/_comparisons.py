@@ -1,0 +1,86 @@
+"""Studies with a table for each data set or network, and the rules for setting methods against
+each other within one. Their jobs are labelled "group, setting"."""
+
+from collections.abc import Callable, Iterable
+
+from fastsb.experiments.findings._content import Outcome, Results, Runs
+from fastsb.experiments.findings._statistics import all_hold, change_in, column
+from fastsb.experiments.studies._fitting import LONGER
+
+Group = dict[str, Runs]  # by setting
+
+TITLES = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "svhn": "SVHN", "cifar10": "CIFAR-10"}
+NO_RESULTS = Outcome(None, "It has no results here. The paper preset runs it.")
+_ERROR_GAIN, _SIZE_GAIN = 0.005, 1 / 3
+
+
+def grouped(results: Results) -> dict[str, Group]:
+    groups: dict[str, Group] = {}
+    for label, runs in results.items():
+        name, _, setting = label.partition(", ")
+        groups.setdefault(name, {})[setting] = runs
+    return groups
+
+
+def compared(group: Group) -> Group:
+    return {setting: runs for setting, runs in group.items() if setting != LONGER}
+
+
+def derived(group: Group, key: str, value: Callable[[dict], float]) -> Group:
+    """A copy in which each run also has `key`."""
+    return {
+        setting: {seed: run | {key: value(run)} for seed, run in runs.items()}
+        for setting, runs in group.items()
+    }
+
+
+def doubling(group: Group, probe: str) -> tuple[bool, str]:
+    """Whether the group is undertrained, by what twice the epochs do for the method `probe`."""
+    if LONGER not in group:
+        return False, ""
+    ((seed, longer),) = group[LONGER].items()
+    if (usual := group[probe].get(seed)) is None:
+        return True, "The run to set the longer one against has not finished."
+    before, after = (run["validation"]["error"] for run in (usual, longer))
+    under = before - after > _ERROR_GAIN
+    text = f"Twice the epochs take one run's validation error from {before:.2%} to {after:.2%}"
+    if "kept" in longer:
+        under |= longer["kept"] < (1 - _SIZE_GAIN) * usual["kept"]
+        text += f", and its r_W from {usual['kept']:.1%} to {longer['kept']:.1%}"
+    return under, text + (": undertrained, and not ranked." if under else ".")
+
+
+def no_worse(ours: Runs, theirs: Runs, key: str) -> bool | None:
+    """For a score that is better nearer to zero. None if a large shortfall is not clear."""
+    change, same = change_in(ours, theirs, key)
+    return True if change < 0 else same
+
+
+def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
+    """Whether `ours` is no worse than any rival in any of `scores`, which names each key."""
+    if len(ours) < 2:
+        return Outcome(None, "One seed gives no verdict.")
+    cases: list[bool | None] = []
+    lines = []
+    for key, name in scores.items():
+        each = {rival: no_worse(ours, runs, key) for rival, runs in rivals.items()}
+        means = sorted(abs(column(runs, key).mean()) for runs in rivals.values())
+        place = 1 + sum(mean < abs(column(ours, key).mean()) for mean in means)
+        ahead = [rival for rival, fine in each.items() if fine is False]
+        unclear = [rival for rival, fine in each.items() if fine is None]
+        lines.append(
+            f"In {name} it is in place {place} of {len(rivals) + 1}"
+            + f"; clearly behind {', '.join(ahead)}" * bool(ahead)
+            + f"; over 10% behind {', '.join(unclear)}, but not clearly" * bool(unclear)
+            + "."
+        )
+        cases += each.values()
+    return Outcome(all_hold(cases)[0], " ".join(lines))
+
+
+def together(outcomes: Iterable[tuple[str, Outcome]]) -> Outcome:
+    """One verdict from those of several named groups."""
+    if not (outcomes := [*outcomes]):
+        return NO_RESULTS
+    evidence = " ".join(f"{TITLES.get(name, name)}: {each.evidence}" for name, each in outcomes)
+    return Outcome(all_hold([each.holds for _, each in outcomes])[0], evidence)

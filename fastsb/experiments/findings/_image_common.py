@@ -1,0 +1,41 @@
+"""What the findings of the image studies share: their departures, and their table of scores."""
+
+from fastsb.experiments.findings._comparisons import TITLES, Group
+from fastsb.experiments.findings._content import Runs, Table
+from fastsb.experiments.findings._statistics import cell, percent
+
+SCORES = ["Error, %", "Log-likelihood", "ECE, %"]
+
+
+def departures(preset: str) -> list[str]:
+    always = [
+        "AdamW, K = 10 and the prior (1.1, 10) are those of the authors' code. The supplement "
+        "gives no number of epochs, no K and no prior for images.",
+        "Every method that samples predicts with 10 samples. ECE has 15 bins.",
+    ]
+    if preset == "paper":
+        return [*always, "A fit has at most 100 epochs, and ends with the best on validation."]
+    return [
+        "Training is short, and its learning rate decays to zero on a cosine where the "
+        "supplement's is fixed.",
+        "The masks' temperature is 0.1, as in the synthetic experiments, where the authors' code "
+        "has 0.5 for images. Four sticks start open.",
+        *always,
+    ]
+
+
+def scores(runs: Runs) -> list[str]:
+    return [percent(runs, "error"), cell(runs, "log_likelihood", 4), percent(runs, "ece")]
+
+
+def variants(groups: dict[str, Group], caption: str) -> Table:
+    """Of the adaptive method."""
+    sizes = ("depth", 1), ("live_units", 0), ("epoch_seconds", 0), ("prediction_seconds", 1)
+    rows = [
+        [TITLES.get(name, name), setting, str(len(runs)), *scores(runs)]
+        + [cell(runs, *size) for size in sizes]
+        for name, group in groups.items()
+        for setting, runs in group.items()
+    ]
+    header = ["Set", "Setting", "Seeds", *SCORES, "Depth", "Live maps", "Epoch, s", "Prediction, s"]
+    return Table(caption, header, rows)

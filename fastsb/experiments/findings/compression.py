@@ -1,0 +1,159 @@
+"""Compression by SB-LWTA and its baselines."""
+
+from matplotlib.figure import Figure
+
+from fastsb.experiments.findings._comparisons import (
+    NO_RESULTS,
+    Group,
+    compared,
+    doubling,
+    grouped,
+    matches,
+    together,
+)
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table, first
+from fastsb.experiments.findings._published import VGG
+from fastsb.experiments.findings._statistics import cell, column, percent
+from fastsb.experiments.studies.compression import SCALES
+
+GROUPED = True
+TITLE = "Compression"
+ABOUT = (
+    "The experiments of Panousis, Chatzis and Theodoridis (2019). Every method trains for the same "
+    "epochs on the first 90% of the training images. The rest choose its pruning threshold, at a "
+    "cost of at most 0.2 points of error, and it is then fine-tuned and rounded. Only VGG's "
+    "figures are in that supplement, so the claims for the other networks are implied."
+)
+_NETWORKS = {"LeNet300": "LeNet-300-100", "LeNet5": "LeNet-5", "CifarNet": "the CIFAR ConvNet"}
+_NETWORKS["VGG"] = "VGG"
+_NAMES = {"sb_lwta_2": "SB-LWTA-2", "sb_lwta_4": "SB-LWTA-4", "sb_relu": "SB-ReLU"}
+_BASELINES = {"vibnet": "VIBNet", "bc_gnj": "BC-GNJ", "bc_ghs": "BC-GHS"}
+_NAMES |= _BASELINES
+CLAIMS = [
+    *(
+        (
+            "C" if network == "VGG" else "implied",
+            f"On {name} SB-LWTA-2 matches or beats the three baselines in error, r_W and bits.",
+        )
+        for network, name in _NETWORKS.items()
+    ),
+    ("C", "On VGG it reaches the error and r_W of Table 1."),
+    ("implied", "Competition does as well as ReLU units under the same prior, in error and r_W."),
+    ("B", "Three exponent bits hold the weights of every SB-LWTA layer."),
+]
+_SCORES = {"error": "error", "kept": "r_W"}
+
+
+def departures(preset: str) -> list[str]:
+    always = [
+        "A weight's KL in SB-LWTA is multiplied by the probability of its gate. The objective as "
+        "written prunes next to nothing in a run of this length.",
+        "Every method's KL is warmed up over 30% of the run and has a weight, listed in the "
+        "tables. VIBNet's γ is that weight over N. Where several are tried, the one that keeps "
+        "the fewest weights counts, among those within 0.2 points of the best validation error.",
+        "Thresholds are chosen on validation images, for VIBNet too in place of σ² < μ². The "
+        "pruned network is fine-tuned, on MNIST with 10% input dropout, unlike in the papers.",
+        "Bits are the sign, exponent and precision of the rounded weights, and the error is that "
+        "of the rounded network. VIBNet has no variance to set its precision, and gets the least "
+        "from 3 bits up that keeps its error; Table 1 leaves it at 23.",
+        "MNIST's pixels are in [0, 1], not [-1, 1], and CIFAR-10's channels are standardised. With "
+        "4 competitors LeNet-5 has 52 filters in place of 50.",
+    ]
+    if preset == "paper":
+        return always
+    scales = SCALES[preset].items()
+    epochs = ", ".join(f"{_NETWORKS[n]} {s.epochs} and {s.tuning_epochs}" for n, s in scales)
+    return [
+        f"Training is short. Epochs, and those of fine-tuning: {epochs}.",
+        "CIFAR-10 has no augmentation.",
+        "VGG is too large for two cores, and is not run.",
+        *always,
+    ]
+
+
+def _reaches(group: Group) -> Outcome:
+    ours, (error, kept, _) = group["sb_lwta_2"], VGG["sb_lwta_2"]
+    means = (100 * column(ours, key).mean() for key in _SCORES)
+    close = all(mean <= 1.1 * theirs for mean, theirs in zip(means, (error, kept), strict=True))
+    found = f"Error {percent(ours, 'error')}% and r_W {percent(ours, 'kept')}%"
+    return Outcome(close if len(ours) > 1 else None, f"{found}, against {error}% and {kept}%.")
+
+
+def _exponents(groups: dict[str, Group]) -> Outcome:
+    needed = [
+        layer["bits"] - layer["precision"] - 1
+        for group in groups.values()
+        for method in ("sb_lwta_2", "sb_lwta_4")
+        for run in group[method].values()
+        for layer in run["layers"]
+    ]
+    return Outcome(
+        max(needed) <= 3,
+        f"They do in {needed.count(3)} of {len(needed)} layers; the most needed is {max(needed)}. "
+        "A layer gets more if over a quarter of its weights would be subnormal.",
+    )
+
+
+def _table(name: str, group: Group, note: str) -> Table:
+    rows = []
+    for method, runs in group.items():
+        layers = first(runs)["layers"]
+        weights = sorted({run["kl_weight"] for run in runs.values()})
+        units = [layers[0]["shape"][1], *(layer["shape"][0] for layer in layers)]
+        rows.append(
+            [_NAMES[method], str(len(runs)), ", ".join(f"{weight:g}" for weight in weights)]
+            + [percent(runs, key) for key in ("unpruned_error", "error", "kept")]
+            + [cell(runs, "mean_bits", 1), "-".join(map(str, units))]
+            + ["/".join(str(layer[key]) for layer in layers) for key in ("bits", "precision")]
+        )
+    title = _NETWORKS[name].removeprefix("the ")
+    caption = f"{title}, on the test images. The last three columns are of one seed. {note}"
+    header = ["Method", "Seeds", "KL weight", "Error unpruned, %", "Error, %", "r_W, %"]
+    header += ["Bits a weight", "Inputs and units", "Bits by layer", "Of which precision"]
+    return Table(caption.strip(), header, rows)
+
+
+def _published() -> Table:
+    rows = [[_NAMES[method], *map(str, figures)] for method, figures in VGG.items()]
+    header = ["Method", "Error, %", "r_W, %", "Bit precision"]
+    return Table("Table 1 as published, for VGG on CIFAR-10.", header, rows)
+
+
+def _figure(groups: dict[str, Group]) -> Figure:
+    figure = Figure(figsize=(1.6 + 4 * len(groups), 3.6), layout="constrained")
+    for i, (name, group) in enumerate(groups.items()):
+        axes = figure.add_subplot(1, len(groups), i + 1)
+        for method, runs in group.items():
+            points = (100 * column(runs, key) for key in ("kept", "error"))
+            axes.plot(*points, "s" if method in _BASELINES else "o", label=_NAMES[method])
+        title = _NETWORKS[name].removeprefix("the ")
+        axes.set(title=title, xlabel="weights kept, %", ylabel="test error, %", xlim=(0, None))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def read(results: Results) -> Findings:
+    whole = grouped(results)
+    checks = {name: doubling(group, "bc_gnj") for name, group in whole.items()}
+    groups = {name: compared(group) for name, group in whole.items()}
+    trained = {name: group for name, group in groups.items() if not checks[name][0]}
+
+    def against_baselines(name: str) -> Outcome:
+        if name not in trained:
+            return Outcome(None, checks[name][1]) if name in checks else NO_RESULTS
+        rivals = {title: trained[name][method] for method, title in _BASELINES.items()}
+        return matches(trained[name]["sb_lwta_2"], rivals, _SCORES | {"mean_bits": "bits"})
+
+    outcomes = [
+        *map(against_baselines, _NETWORKS),
+        _reaches(trained["VGG"]) if "VGG" in trained else NO_RESULTS,
+        together(
+            (_NETWORKS[name], matches(group["sb_lwta_2"], {"SB-ReLU": group["sb_relu"]}, _SCORES))
+            for name, group in trained.items()
+        ),
+        _exponents(groups),
+    ]
+    tables = {f"compression-{n}": _table(n, group, checks[n][1]) for n, group in groups.items()}
+    tables["compression-published"] = _published()
+    plot = Plot("A point for each seed. Lower and further left is better.", _figure(groups))
+    return Findings(outcomes, tables, {"compression": plot})

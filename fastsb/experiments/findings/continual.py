@@ -1,0 +1,129 @@
+"""Continual learning."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fastsb.experiments.findings._comparisons import (
+    NO_RESULTS,
+    Group,
+    derived,
+    grouped,
+    matches,
+    together,
+)
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._published import NAMES
+from fastsb.experiments.findings._statistics import cell, clearly_above, percent, spread
+from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS
+from fastsb.models._zoo import DROPOUTS
+
+GROUPED = True
+TITLE = "Continual learning"
+ABOUT = (
+    "Five tasks, each MNIST under a permutation of its pixels or a rotation, learned in turn with "
+    "one head and no replay. The supplement gives the protocol and the main text its results, so "
+    "the claims are implied."
+)
+CLAIMS = [
+    *(
+        ("C.4, implied", f"On {kind} MNIST its average accuracy matches or beats the dropouts'.")
+        for kind in KINDS
+    ),
+    ("C.4, implied", "It forgets no more than the dropouts do."),
+    ("C.4, implied", "The network grows as tasks arrive."),
+]
+_NAMES = NAMES | {PLAIN: "No dropout"}
+
+
+def departures(preset: str) -> list[str]:
+    batch = "16, as in its source" if preset == "paper" else "64; its source has 16"
+    return [
+        f"The supplement gives no batch size. Here it is {batch}.",
+        "Reducing the learning rate by 0.25 after a task is read as multiplying it by 0.25. "
+        "Momentum starts afresh with each task.",
+        "The first task is MNIST itself, and the rotations are by 0, 45, 90, 135 and 180 degrees.",
+        "No network has batch norm, which C.4 alone does not mention. Every method masks its input "
+        "layer and counts it in its depth. Pixels are in [0, 1].",
+        "MC dropout's rate is chosen for each seed on the last 10% of the training images, on "
+        "which no method trains. The other methods have nothing tuned.",
+        "The adaptive network is truncated at 20 layers, and two of its sticks start open.",
+    ]
+
+
+def _against_dropouts(group: Group, key: str, name: str) -> Outcome:
+    group = derived(group, "error", lambda run: 1 - run["average_accuracy"])
+    return matches(group["adaptive"], {NAMES[m]: group[m] for m in DROPOUTS}, {key: name})
+
+
+def _after(runs: Runs, task: int) -> Runs:
+    return {seed: run["sizes"][task] for seed, run in runs.items()}
+
+
+def _grows(runs: Runs) -> Outcome:
+    start, end = _after(runs, 0), _after(runs, -1)
+    sizes = (
+        f"{cell(r, 'depth', 1)} layers and {cell(r, 'live_units', 0)} units" for r in (start, end)
+    )
+    holds = clearly_above(end, start, "live_units") if len(runs) > 1 else None
+    return Outcome(holds, "{} after the first task, and {} after the last.".format(*sizes))
+
+
+def _accuracies(groups: dict[str, Group]) -> Table:
+    rows = []
+    for kind, group in groups.items():
+        for method, runs in group.items():
+            final = 100 * np.array([run["accuracy"][-1] for run in runs.values()])
+            rates = sorted({run["chosen"]["p"] for run in runs.values() if run["chosen"]})
+            name = _NAMES[method] + f" (p = {', '.join(map(str, rates))})" * bool(rates)
+            overall = (percent(runs, key, 1) for key in ("average_accuracy", "forgetting"))
+            rows.append([kind.capitalize(), name, *(spread(task, 1) for task in final.T), *overall])
+    header = ["Tasks", "Method", *(f"Task {i + 1}" for i in range(TASKS)), "Average", "Forgetting"]
+    return Table("Test accuracy in % after the last task, and forgetting in points.", header, rows)
+
+
+def _depths(groups: dict[str, Group]) -> Table:
+    rows = [
+        [
+            kind.capitalize(),
+            name,
+            *(cell(_after(group["adaptive"], t), key, 1) for t in range(TASKS)),
+        ]
+        for kind, group in groups.items()
+        for key, name in (("depth", "Layers"), ("live_units", "Live units"))
+    ]
+    header = ["Tasks", "Size", *(f"After task {i + 1}" for i in range(TASKS))]
+    return Table("The adaptive network's size, with its input layer.", header, rows)
+
+
+def _figure(groups: dict[str, Group]) -> Figure:
+    figure = Figure(figsize=(13, 0.5 + 2.7 * len(groups)), layout="constrained")
+    panels = figure.subplots(len(groups), TASKS, sharex=True, sharey="row", squeeze=False)
+    for row, (kind, group) in zip(panels, groups.items(), strict=True):
+        for i, axes in enumerate(row):
+            for method, runs in group.items():
+                later = np.mean([[a[i] for a in run["accuracy"][i:]] for run in runs.values()], 0)
+                width = 2.6 if method == "adaptive" else 1.2
+                axes.plot(range(i + 1, TASKS + 1), later, ".-", lw=width, label=_NAMES[method])
+            axes.set(title=f"{kind.capitalize()}, task {i + 1}", xticks=range(1, TASKS + 1))
+    figure.supxlabel("tasks learned", size="medium")
+    figure.supylabel("test accuracy", size="medium")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    return figure
+
+
+def read(results: Results) -> Findings:
+    groups = grouped(results)
+    named = [(kind.capitalize(), group) for kind, group in groups.items()]
+    outcomes = [
+        *(
+            _against_dropouts(groups[kind], "error", "average error")
+            if kind in groups
+            else NO_RESULTS
+            for kind in KINDS
+        ),
+        together((n, _against_dropouts(group, "forgetting", "forgetting")) for n, group in named),
+        together((n, _grows(group["adaptive"])) for n, group in named),
+    ]
+    tables = {"continual": _accuracies(groups), "continual-depth": _depths(groups)}
+    plot = Plot("Each task's accuracy as later ones are learned.", _figure(groups))
+    return Findings(outcomes, tables, {"continual": plot})

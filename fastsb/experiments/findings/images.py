@@ -1,0 +1,101 @@
+"""Image classification, and what is read from the same networks."""
+
+from fastsb.experiments.findings import _image_common, _image_costs, _image_doubt, _image_maps
+from fastsb.experiments.findings._comparisons import (
+    NO_RESULTS,
+    TITLES,
+    Group,
+    compared,
+    doubling,
+    grouped,
+    matches,
+    together,
+)
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._published import NAMES
+from fastsb.experiments.studies._classification import SETS, WIDTHS
+
+GROUPED = True
+TITLE = "Image classification"
+ABOUT = (
+    "The adaptive network against seven baselines, with the same width, epochs and optimiser. Each "
+    "trains on the first 90% of the training images, without augmentation. The costs, the "
+    "detection of foreign images and the feature maps come from the same networks. The paper's "
+    "table of errors is in its main text, so none is quoted."
+)
+CLAIMS = [
+    *(
+        ("E.3, E.8", f"On {title} the method matches or beats every baseline.")
+        for title in TITLES.values()
+    ),
+    ("D, implied", "Its calibration error matches or beats every baseline's."),
+    *_image_costs.CLAIMS,
+    *_image_doubt.CLAIMS,
+    _image_maps.CLAIM,
+]
+
+
+def departures(preset: str) -> list[str]:
+    always = [
+        *_image_common.departures(preset),
+        "Each member of the ensemble is trained by itself, for the epochs of any other network.",
+        "On a CPU the costs are process time, taken while other jobs run on the other cores. IBP "
+        "dropout and stochastic depth predict in one pass, as they are defined to.",
+        "The supplement shows feature maps of CIFAR-10 at M = 256; here they are of every set.",
+    ]
+    if preset == "paper":
+        return [*always, "A baseline's depth and own option come from a grid, in place of BOHB."]
+    epochs = ", ".join(f"{TITLES.get(n, n)} {scale.epochs}" for n, scale in SETS[preset].items())
+    return [
+        f"The width is {WIDTHS[preset]}, where the supplement's starts at 64. Epochs: {epochs}.",
+        "No method is tuned. The baselines have four residual layers and the zoo's defaults.",
+        "SVHN is not run, nor therefore CIFAR-10 against SVHN.",
+        *always,
+    ]
+
+
+def _against_baselines(group: Group, scores: dict[str, str]) -> Outcome:
+    rivals = {NAMES[method]: runs for method, runs in group.items() if method != "adaptive"}
+    return matches(group["adaptive"], rivals, scores)
+
+
+def read(results: Results) -> Findings:
+    whole = grouped(results)
+    checks = {name: doubling(group, "mc_dropout") for name, group in whole.items()}
+    groups = {name: compared(group) for name, group in whole.items()}
+    trained = {name: group for name, group in groups.items() if not checks[name][0]}
+    judged = {name: group for name, group in trained.items() if len(group["adaptive"]) > 1}
+
+    def accuracy(name: str) -> Outcome:
+        if name not in trained:
+            return Outcome(None, checks[name][1]) if name in checks else NO_RESULTS
+        scores = {"error": "error", "log_likelihood": "log-likelihood"}
+        holds, evidence = _against_baselines(trained[name], scores)
+        return Outcome(holds, f"{evidence} {checks[name][1]}".strip())
+
+    outcomes = [
+        *map(accuracy, TITLES),
+        together((n, _against_baselines(group, {"ece": "ECE"})) for n, group in judged.items()),
+        *_image_costs.outcomes(*next(iter(groups.items()))),
+        *_image_doubt.outcomes(_image_doubt.measured(trained)),
+        together((name, _image_maps.outcome(group)) for name, group in judged.items()),
+    ]
+    tables = {
+        f"images-{name}": Table(
+            f"{TITLES.get(name, name)}, on the test images. {checks[name][1]}".strip(),
+            ["Method", "Seeds", *_image_common.SCORES],
+            [[NAMES[m], str(len(runs)), *_image_common.scores(runs)] for m, runs in group.items()],
+        )
+        for name, group in groups.items()
+    }
+    tables["images-costs"], plots = _image_costs.table(groups), {}
+    if measured := _image_doubt.measured(groups):
+        tables["images-auroc"] = _image_doubt.table(measured)
+        caption = (
+            "Accuracy on familiar and foreign images together, as the most doubtful are rejected."
+        )
+        plots["rejection"] = Plot(caption, _image_doubt.figure(measured))
+    if maps := _image_maps.figure(groups):
+        caption = "What the last layer adds for the first test image: up to 12 of the maps in use."
+        plots["maps"] = Plot(caption, maps)
+    return Findings(outcomes, tables, plots)
