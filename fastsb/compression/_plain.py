@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb.compression._floats import Format
 from fastsb.functional._pruned import pooled_conv, sparse_linear
+from fastsb.functional._response import response_norm
 from fastsb.models._lwta import Chain
 
 Affine = nn.Linear | nn.Conv2d
@@ -27,7 +28,7 @@ class CompressedModel(Chain):
 
     def _run(self, x: Tensor) -> Tensor:
         layers: list[Any] = [*self.layers, None, None]
-        watched = any(m._forward_hooks or m._forward_pre_hooks for m in self.layers)
+        watched = self._is_watched()
         i = 0
         while (layer := layers[i]) is not None:
             fused, count = (None, 1) if watched else _in_one_pass(x, *layers[i : i + 3])
@@ -122,10 +123,7 @@ class ResponseNorm(nn.Module):
         self.register_buffer("positions", torch.arange(channels))
 
     def forward(self, h: Tensor) -> Tensor:
-        apart = self.positions - self.positions[:, None]
-        near = (apart >= -(self.size // 2)) & (apart <= (self.size - 1) // 2)
-        energy = F.conv2d(h * h, near.to(h.dtype)[:, :, None, None])
-        return h * (energy * (self.alpha / self.size) + self.k).pow(-self.beta)
+        return response_norm(h, self.positions, self)
 
 
 class Scale(nn.Module):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.functional._response import response_norm
 from fastsb.models._scaled import Scaled
 from fastsb.models._scales import SCALES
 from fastsb.nn import LWTAConv2d, LWTALinear
@@ -89,6 +90,13 @@ class Chain(nn.Module):
             f"{tuple(x.shape)}; a single row or channel needs its own axis"
         )
 
+    def _is_watched(self) -> bool:
+        """A quicker way through the layers would pass their hooks by."""
+        return any(
+            m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+            for m in (self.layers, *self.layers)
+        )
+
     def _run(self, x: Tensor) -> Tensor:
         return self.layers(x)
 
@@ -162,6 +170,16 @@ class CifarNet(Chain):
             layers.append(nn.LocalResponseNorm(9, alpha=1e-3))
         layers += make.classifier(64 * make.width(64), (384, 192), out_features)
         super().__init__((in_channels, 32, 32), layers)
+
+    def _run(self, x: Tensor) -> Tensor:
+        if self._is_watched():
+            return self.layers(x)
+        for layer in self.layers:
+            if type(layer) is nn.LocalResponseNorm:
+                x = response_norm(x, torch.arange(x.shape[1], device=x.device), layer)
+            else:
+                x = layer(x)
+        return x
 
 
 class VGG(Chain):

@@ -102,7 +102,9 @@ class Scaled(Variational):
         h = self._product(x, self.weight, None if self.norm else self.bias)
         if self.log_std is not None and not exact:
             variance = self._product(x.square(), (2 * self.log_std).exp(), None)
-            h = torch.addcmul(h, (variance + _LEAST_VARIANCE).sqrt(), noise(h))
+            # Images are channels-last, and torch vectorises its draws only for contiguous tensors.
+            epsilon = noise(h, *h.movedim(1, -1).shape).movedim(-1, 1)
+            h = torch.addcmul(h, (variance + _LEAST_VARIANCE).sqrt(), epsilon)
         if self.norm:
             stats = self.running_mean, self.running_var
             h = F.batch_norm(h, *stats, self.gain, self.bias, self.training)

@@ -19,8 +19,8 @@ _LOG_THETA = 2 * math.log(1e-5)  # of τ0², the scale of the horseshoe's global
 def noise(like: Tensor, *shape: int) -> Tensor:
     """Standard normal. Within `fastsb.sample` it comes from that generator, which is a CPU's."""
     if sampling.generator is None:
-        return like.new_empty(shape).normal_() if shape else torch.randn_like(like)
-    return torch.randn(shape or like.shape, generator=sampling.generator, device="cpu").to(like)
+        return like.new_empty(shape).normal_()
+    return torch.randn(shape, generator=sampling.generator, device="cpu").to(like)
 
 
 class Scales(Variational):

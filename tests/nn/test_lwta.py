@@ -249,3 +249,14 @@ def test_the_networks(name, shape, weights):
 def test_errors(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_cifarnets_quick_response_norm_is_torchs():
+    model, seen = fastsb.models.CifarNet(dtype=torch.float64).eval(), []
+    x = (100 * torch.randn(2, 3, 32, 32, dtype=torch.float64)).requires_grad_()
+    ours, theirs = model(x), model.layers(x)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in (ours, theirs)))
+    model.layers[2].register_forward_hook(lambda *_: seen.append(True))
+    model(x)
+    assert seen == [True]
