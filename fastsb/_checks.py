@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -80,6 +81,16 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 def floating_dtype(dtype: Any) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+
+
+def installed(package: str, extra: str, purpose: str) -> Any:
+    """Imports a package that one of fastsb's extras brings."""
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs the package {error.name}; pip install 'fastsb[{extra}]'"
+        ) from error
 
 
 def module(name: str, value: Any) -> None:

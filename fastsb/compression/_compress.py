@@ -16,7 +16,7 @@ from fastsb.compression._plain import CompressedModel, affine_layers, set_format
 from fastsb.compression._report import Measures, Report, describe_layers
 from fastsb.compression._scoring import Rows, latencies
 from fastsb.compression._shrinking import for_inference, shrink
-from fastsb.nn._sticks import find_sticks
+from fastsb.nn._sticks import find_variational
 from fastsb.nn._user_models import unwrapped
 from fastsb.training import fit
 
@@ -110,7 +110,7 @@ def reduce(original: nn.Module, rows: Rows, training: Rows | None, plan: Plan) -
     limit = start + allowed + 1e-6 * start  # sums in another order round otherwise
 
     whole = nn.Sequential(*lower(original, UNPRUNED))
-    if nested := find_sticks(whole):
+    if nested := find_variational(whole):
         raise TypeError(
             f"fastsb's layers must not be inside an adaptive block, got {type(nested[0]).__name__} "
             "in one; save the model without compressing it"

@@ -100,11 +100,8 @@ def _verify(run: Predictor, x: Tensor, expected: Tensor) -> None:
 
 
 def require_onnx() -> None:
-    try:
-        import onnxruntime  # noqa: F401
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise ImportError(f"ONNX export needs {error.name}; pip install 'fastsb[onnx]'") from error
+    for package in ("onnxruntime", "onnxscript"):
+        _checks.installed(package, "onnx", "ONNX export")
 
 
 def export_network(model: nn.Module, example: Any) -> bytes:

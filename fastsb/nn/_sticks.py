@@ -65,6 +65,9 @@ class Sticks(Variational):
         """E[π_k], the product of the sticks' means a / (a + b)."""
         return torch.sigmoid(widen(self.log_a) - widen(self.log_b)).cumprod(0)
 
+    def depth(self) -> int:
+        return int((self.keep_rates() >= KEPT_FROM).sum())
+
     def kl(self, weight: float) -> Tensor:
         return stick_kl(self.log_a, self.log_b, True, self.prior, weight)
 
@@ -80,12 +83,12 @@ class Sticks(Variational):
         return f"prior={self.prior}, temperature={self.temperature}"
 
 
-def find_sticks(model: nn.Module) -> list[Variational]:
+def find_variational(model: nn.Module) -> list[Variational]:
     return [module for module in model.modules() if isinstance(module, Variational)]
 
 
-def total_kl(sticks: list[Variational], weight: float) -> Tensor:
-    terms = [module.kl(weight) for module in sticks]
+def total_kl(modules: list[Variational], weight: float) -> Tensor:
+    terms = [module.kl(weight) for module in modules]
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
 
@@ -98,4 +101,4 @@ def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
     """
     _checks.module("model", model)
     rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
-    return total_kl(find_sticks(model), 1 / rows)
+    return total_kl(find_variational(model), 1 / rows)

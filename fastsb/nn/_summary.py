@@ -102,7 +102,7 @@ def _summarise(name: str, stack: Adaptive) -> StackSummary:
     sizes = stack._layer_sizes()
     return StackSummary(
         name=name,
-        depth=int((rates >= KEPT_FROM).sum()),
+        depth=stack.sticks.depth(),
         depth_posterior=tuple((depths.double() / _DRAWS).tolist()),
         keep_rates=tuple(rates.tolist()),
         live_parameters=round(float(rates.double() @ torch.tensor(sizes, device="cpu").double())),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastsb.kernels import _gpu, cpu, reference
 from fastsb.kernels._selection import kernels_for
 from fastsb.kernels._types import UpdateRule
-from fastsb.nn._sticks import find_sticks
+from fastsb.nn._sticks import find_variational
 from fastsb.nn._units import Units
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -38,7 +38,7 @@ class LayerwiseOptimizer:
         self._stacks: list[list[_Slot]] = []
         self._plain: list[_Slot] = []
         self._spares: list[Tensor] = []
-        self._paces = {p: pace for m in find_sticks(root) for p, pace in m.paces().items()}
+        self._paces = {p: pace for m in find_variational(root) for p, pace in m.paces().items()}
         names = {p: name for name, p in root.named_parameters() if p.requires_grad}
         for module in root.modules():
             packed = isinstance(module, Units) and module.packed

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
-from fastsb.nn._sticks import find_sticks
+from fastsb.nn._sticks import find_variational
 from fastsb.training import _checkpoint
 from fastsb.training._annealing import Annealing
 from fastsb.training._expectation import expected_nll
@@ -54,7 +54,7 @@ class Run:
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
         self.replicas = replicas or Replicas()
-        self._sticks = find_sticks(model)
+        self._variational = find_variational(model)
         self.annealing = Annealing(model, settings, rows)
         self._both = nn.ModuleDict({"model": model, "likelihood": likelihood})
         self._optimizer = LayerwiseOptimizer(
@@ -91,7 +91,7 @@ class Run:
         try:
             nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
             weight = self.settings.kl_weight / self.rows
-            loss, kl = descend(nll, self._sticks, weight, self.annealing)
+            loss, kl = descend(nll, self._variational, weight, self.annealing)
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
         return self.replicas.average(loss, len(x), self._optimizer.parameters, self.model), nll, kl

@@ -10,7 +10,7 @@ from fastsb.compression._lowering import UNPRUNED, lower
 from fastsb.compression._plain import Residual, Select, affine_layers
 from fastsb.compression._shrinking import for_inference, shrink
 from fastsb.nn import LWTALinear
-from fastsb.nn._sticks import find_sticks
+from fastsb.nn._sticks import find_variational
 from tests.compression.nets import Branching, make
 
 
@@ -27,7 +27,7 @@ def size(model):
 def test_outputs_do_not_change(case):
     model, x = case
     small, x = plain(model, x), torch.cat([x] * 4)  # enough rows for the sparse kernel
-    assert not find_sticks(small)
+    assert not find_variational(small)
     torch.testing.assert_close(small(x), model(x), rtol=1e-3, atol=1e-4)
     assert size(plain(model, x, 0.1)) < size(nn.Sequential(*lower(model, UNPRUNED)))
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fastsb
 from fastsb.nn import LWTAConv2d, LWTALinear
-from fastsb.nn._sticks import find_sticks
+from fastsb.nn._sticks import find_variational
 from fastsb.training import CategoricalLikelihood, _checkpoint, fit, fit_in_two_stages
 from fastsb.training._annealing import Annealing
 from fastsb.training._objective import descend
@@ -58,13 +58,13 @@ def test_the_short_cuts_give_the_references_loss_and_gradients(isa, weighted):
     settings = Settings(1, 8, 1, "adamw", 1e-3, 0.0, 0.9, "cosine", None, 0.3, 0.5, (1.0, 0.5))
     annealing, x = Annealing(model, settings, 10), torch.randn(8, 2, 16, 16)
     annealing.set(0.2)
-    for layer in find_sticks(model):
+    for layer in find_variational(model):
         layer.gate_logits.data.normal_(0, 3)
 
     def step():
         torch.manual_seed(1)
         model.zero_grad()
-        terms = descend(model(x).square().mean(), find_sticks(model), 0.03, annealing)
+        terms = descend(model(x).square().mean(), find_variational(model), 0.03, annealing)
         return [*terms, model[2].winner_kl, *(p.grad for p in model.parameters())]
 
     assert model[0].takes_kl_in_place()

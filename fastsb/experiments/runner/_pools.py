@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from fastsb import _checks
 from fastsb.experiments.runner._job import Job, execute, failure
 
 Outcomes = Generator[tuple[Job, dict[str, Any]], None, None]
@@ -71,17 +71,8 @@ def local_pool(workers: int) -> Pool:
     return run
 
 
-def _require(module: str, extra: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"a {extra.title()} cluster needs the package {module}; pip install 'fastsb[{extra}]'"
-        ) from error
-
-
 def dask_pool(address: str) -> Pool:
-    distributed = _require("distributed", "dask")
+    distributed = _checks.installed("distributed", "dask", "a Dask cluster")
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
         with distributed.Client(address, set_as_default=False) as client:
@@ -100,7 +91,7 @@ def dask_pool(address: str) -> Pool:
 
 
 def ray_pool(address: str) -> Pool:
-    ray = _require("ray", "ray")
+    ray = _checks.installed("ray", "ray", "a Ray cluster")
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
         with ray.init(address, logging_level="error"):

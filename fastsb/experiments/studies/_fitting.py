@@ -12,7 +12,6 @@ from fastsb._metrics import LEVEL, class_scores
 from fastsb.datasets import Split
 from fastsb.models import create
 from fastsb.models._mixtures import DeepEnsemble
-from fastsb.nn._sticks import KEPT_FROM
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, History, fit, predict
 from fastsb.training._likelihoods import Likelihood
 
@@ -89,7 +88,7 @@ class Fitted(NamedTuple):
         sticks = self.model.stack.sticks
         rates = sticks.keep_rates().tolist()
         return {
-            "depth": sum(rate >= KEPT_FROM for rate in rates),
+            "depth": sticks.depth(),
             "keep_rates": [round(rate, 3) for rate in rates[:_SHOWN_LAYERS]],
             "live_units": sticks.width * sum(rates),
         }

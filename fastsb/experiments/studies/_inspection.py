@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 import fastsb.functional as SF
-from fastsb.nn._sticks import KEPT_FROM
 
 REJECTED = np.arange(20) / 20  # the shares of the images at which a rejection curve is read
 _SHOWN_MAPS = 12
@@ -37,8 +36,7 @@ def _expected_masks(stack: Any) -> Tensor:
     """(layers in use, M)."""
     if not hasattr(stack, "sticks"):
         return stack.expected_masks().expand(stack.depth, stack.width)
-    masks = stack.sticks(None)[0]
-    return masks[: max(int((masks[:, 0] >= KEPT_FROM).sum()), 1)]
+    return stack.sticks(None)[0, : max(stack.sticks.depth(), 1)]
 
 
 @torch.no_grad()

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fastsb import _checks
+
 # name -> {"low", "high", "log", "default"}, integers if the default is one; or "choices" for them
 Space = dict[str, dict[str, Any]]
 # From values and a budget of epochs to the validation loss (None if it diverged) and best epoch.
@@ -22,14 +24,6 @@ def budgets(least: int, most: int) -> list[int]:
     return [most // _ETA**i for i in reversed(range(count))]
 
 
-def require_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError as error:
-        raise ImportError("the UCI study needs Optuna; pip install 'fastsb[studies]'") from error
-    return optuna
-
-
 def _suggest(trial: Any, name: str, span: dict[str, Any]) -> Any:
     if "choices" in span:
         return trial.suggest_categorical(name, span["choices"])
@@ -45,7 +39,7 @@ def search(
     As in BOHB, a trial that survives a budget trains afresh at the next. The search is a function
     of its seed and its scores, so an objective that remembers its scores makes it resumable.
     """
-    optuna = require_optuna()
+    optuna = _checks.installed("optuna", "studies", "the UCI study")
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     if pruner == "hyperband":
         judge = optuna.pruners.HyperbandPruner(rungs[0], rungs[-1], _ETA)
