@@ -6,18 +6,32 @@ TORCH ?= torch
 # Further requirements, for example PINS=triton==3.6.0.
 PINS ?=
 
+SANITIZED := build/sanitize
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard bench/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
-.PHONY: demo test bench gpu-check lint format build clean
+.PHONY: demo test sanitize stress bench gpu-check lint format build clean
 
 demo: build
 	$(BIN)/fastsb demo
 
 test: build
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 8 --dist worksteal --benchmark-disable
+
+# A second build of the package. Python is not instrumented, so the runtime has to be preloaded, and
+# the C++ library after it so that it can intercept exceptions.
+sanitize: $(VENV)/.installed
+	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
+		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)-objects
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys \
+		-m 'not triton' tests/functional tests/training/test_optimizer.py $(PYTEST_FLAGS)
+
+stress: build
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hardening.fuzz 5000
+	$(BIN)/python -m tests.hardening.endurance 300 100000
 
 bench: build
 	$(BIN)/pytest bench -s --benchmark-quiet --benchmark-json=build/bench.json

@@ -55,7 +55,7 @@ def _delimiter(start: str) -> str:
     """The one that splits the most rows into equally many cells."""
     if named := re.match(r'"?sep=(.)"?\s*[\r\n]', start):
         return named[1]
-    if re.fullmatch(r"[^,;\t|\r\n]+(\s+-?\d+(,\d+)?)+\s*", start):
+    if re.fullmatch(r"[^,;\t|\r\n]++(?:\s++-?\d++(?:,\d++)?)+\s*", start):
         return ";"  # one column, with decimal commas
 
     def agreeing(delimiter: str) -> int:
@@ -70,8 +70,10 @@ def _delimiter(start: str) -> str:
 
 
 def _records(text: str, delimiter: str) -> Iterator[list[str]]:
-    # StringIO would hold four bytes for each character.
-    lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n\x1a]+", text))
+    # StringIO would hold four bytes for each character. No pattern may scan a long run twice.
+    end = max(text.rfind("\n"), text.rfind("\r")) + 1
+    ended = re.compile(r"[^\r\n]*(?:\r{0,8}\n|\r)").finditer(text, 0, end)
+    lines = (line[0] for line in itertools.chain(ended, re.finditer(r"[^\x1a]+", text[end:])))
     rows, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
     try:
         for row in rows:

@@ -91,7 +91,10 @@ def unpack(index: Tensor, packed: Tensor, shape: torch.Size, form: Format) -> Te
         raise ValueError(f"no weights of shape {tuple(shape)} have the format {form}")
     positions = shape.numel() // form.group
     size = -(-positions // 8)
-    bitmap = zlib.decompressobj().decompress(index.numpy().tobytes(), size + 1)
+    try:
+        bitmap = zlib.decompressobj().decompress(index.numpy().tobytes(), size + 1)
+    except zlib.error as error:
+        raise ValueError(f"an index must be a whole deflate stream ({error})") from error
     if len(bitmap) != size:
         raise ValueError(f"an index must have {size} bytes, got {len(bitmap)}")
     present = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=positions).astype(bool)

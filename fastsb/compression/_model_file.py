@@ -13,6 +13,8 @@ from fastsb.compression._plain import format_of, set_format
 
 _KEY, _NETWORK_VERSION, ESTIMATOR_VERSION = "fastsb.model", 1, 2
 _REMEDY = "copy or save it again"
+# Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
+_FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
 
 
 def _as_json(value: Any) -> str:
@@ -41,13 +43,17 @@ def check_state(model: nn.Module, state: dict[str, Tensor]) -> None:
             raise ValueError(f"{name} must be {shapes[0]}, and is {shapes[1]}")
 
 
+def _most_packed(tensors: dict[str, Tensor]) -> int:
+    return _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * sum(value.nbytes for value in tensors.values())
+
+
 def seal(header: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     from safetensors.torch import save
 
     return save(tensors, {_KEY: _as_json({**header, "checksum": _checksum(header, tensors)})})
 
 
-def serialise(model: nn.Module) -> bytes:
+def serialise(model: nn.Module, pack: bool = True) -> bytes:
     state: dict[str, Tensor] = {}
     header: dict[str, Any] = {"version": _NETWORK_VERSION, "packed": {}}
     header["model"] = json.loads(_as_json(_architecture.describe(model, state)))
@@ -63,13 +69,15 @@ def serialise(model: nn.Module) -> bytes:
     forms = {m.weight.data_ptr(): form for m in model.modules() if (form := format_of(m))}  # type: ignore[operator]
     tensors = {}
     for name, value in state.items():
-        form = forms.get(value.data_ptr()) if value.dtype is torch.float32 else None
+        form = forms.get(value.data_ptr()) if pack and value.dtype is torch.float32 else None
         # Weights that were trained further no longer fit their format, and are stored whole.
         if form and value.isfinite().all() and torch.equal(_floats.quantise(value, form), value):
             header["packed"][name] = list(form)
             tensors[f"{name}.index"], tensors[f"{name}.codes"] = _floats.pack(value, form)
         else:
             tensors[name] = _narrowed(value.cpu()).clone(memory_format=torch.contiguous_format)
+    if sum(state[name].numel() for name in header["packed"]) > _most_packed(tensors):
+        return serialise(model, pack=False)
     return seal(header, tensors)
 
 
@@ -86,7 +94,7 @@ def _parse(data: bytes, source: object) -> tuple[dict[str, Any], dict[str, Tenso
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
         header = json.loads(metadata[_KEY]) if _KEY in (metadata or {}) else None
         newer = header is not None and header["version"] > ESTIMATOR_VERSION
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{source} is truncated or damaged ({error}); {_REMEDY}") from error
     if header is None:
         training = "fastsb.checkpoint" in (metadata or {})
@@ -103,6 +111,9 @@ def _parse(data: bytes, source: object) -> tuple[dict[str, Any], dict[str, Tenso
 def assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
     model = _architecture.build(header["model"])
     expected = model.state_dict()
+    packed = sum(expected[name].numel() for name in header["packed"])
+    if packed > (most := _most_packed(tensors)):
+        raise ValueError(f"a file of its size holds at most {most:,} weights, got {packed:,}")
     for name, fields in header["packed"].items():
         form, parts = (
             _floats.Format(*fields),

@@ -1,7 +1,5 @@
 """Users' inputs and targets in a NumPy archive."""
 
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,7 @@ def read_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
                 if {"x", "y"} <= set(archive.files):
                     return np.asarray(archive["x"]), np.asarray(archive["y"])
                 found = ", ".join(archive.files) or "none"
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        except Exception as error:  # zip, zlib and NumPy's header parser each have their own
             raise ValueError(
                 f"{path} must be an .npz file of numbers ({error}); {_REMEDY}"
             ) from error

@@ -26,6 +26,7 @@ class _Sampling(threading.local):
 
 
 sampling = _Sampling()
+_stance_lock = threading.RLock()  # the compiler's stance belongs to the process
 
 
 def is_repeatable(module: nn.Module, num_samples: int | None) -> bool:
@@ -69,6 +70,7 @@ def _drawing(model: nn.Module, generator: torch.Generator) -> Iterator[None]:
         with (
             evaluating(model),
             torch.no_grad(),
+            _stance_lock if compiled else nullcontext(),
             torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
         ):
             yield

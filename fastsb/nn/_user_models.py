@@ -1,11 +1,16 @@
 """Looking through a user's model's wrappers, and borrowing it in eval()."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+_lock = threading.RLock()
+_borrowers: Counter[int] = Counter()  # by the id of a module that was training
 
 
 def unwrapped(
@@ -19,12 +24,20 @@ def unwrapped(
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """eval() within the block, after which each module is back in its own mode."""
-    training = [module for module in model.modules() if module.training]
+    """eval() within the block. Each module is back in its own mode once the last thread that
+    borrowed it has left."""
+    borrowed: list[nn.Module] = []
     try:
-        if training:
-            model.eval()
+        with _lock:
+            borrowed = [m for m in model.modules() if m.training or id(m) in _borrowers]
+            _borrowers.update(map(id, borrowed))
+            if borrowed:
+                model.eval()
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _lock:
+            for module in borrowed:
+                _borrowers[id(module)] -= 1
+                if not _borrowers[id(module)]:
+                    del _borrowers[id(module)]
+                    module.training = True

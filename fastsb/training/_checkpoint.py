@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb import _checks
 from fastsb._files import write_atomically
 
 _KEY, _VERSION = "fastsb.checkpoint", 1
+_CURVES = "loss", "validation_loss", "winner_kl"
 _REMEDY = "pass another checkpoint path, or delete the file to start again"
 
 
@@ -29,6 +31,15 @@ def write(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> Non
     write_atomically(path, save(copies, {_KEY: json.dumps({"version": _VERSION, **header})}))
 
 
+def _checked(header: dict[str, Any]) -> dict[str, Any]:
+    run, history = dict(header["run"]), dict(header["history"])
+    _checks.integer("its seed", run["seed"], 0, 2**63 - 1)
+    for name, values in history.items():
+        if name not in _CURVES or not isinstance(values, list) or {*map(type, values)} - {float}:
+            raise ValueError(f"its history's {name} is not a list of losses")
+    return {"run": run, "history": history}
+
+
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     from safetensors import SafetensorError, safe_open
 
@@ -38,8 +49,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         newer = header["version"] > _VERSION
         if not newer:
-            header = {"run": dict(header["run"]), "history": dict(header["history"])}
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+            header = _checked(header)
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a whole fastsb checkpoint ({error}); {_REMEDY}") from error
     if newer:
         raise ValueError(
