@@ -16,6 +16,13 @@ class ClassScores(NamedTuple):
     ece: float
 
 
+def moments(values: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
+    """The mean and the standard deviation, also of values whose squares would leave float64."""
+    size = float(np.abs(values).max()) or 1.0
+    centre = np.average(values / size, weights=weights)
+    return size * centre, size * np.sqrt(np.average((values / size - centre) ** 2, weights=weights))
+
+
 def confidence_bins(confidence: Tensor) -> Tensor:
     return ((confidence * _BINS).ceil().long() - 1).clamp(0, _BINS - 1)
 
@@ -68,10 +75,8 @@ def score_regression(
     for q in (np.arange(_CRPS_LEVELS) + 0.5) / _CRPS_LEVELS:
         gap = y - predictive.ppf(q)
         pinball += np.maximum(q * gap, (q - 1) * gap)
-    errors = predictive.mean() - y
-    size = np.abs(errors).max() or 1.0  # squares of very large or small units would leave float64
     return {
-        "rmse": float(size * np.sqrt(np.average(np.square(errors / size), weights=weights))),
+        "rmse": float(np.hypot(*moments(predictive.mean() - y, weights))),
         "log_likelihood": float(np.average(predictive.logpdf(y), weights=weights)),
         "crps": float(2 * np.average(pinball, weights=weights) / _CRPS_LEVELS),
         "coverage": coverage(predictive, y, LEVEL, weights),

@@ -117,14 +117,8 @@ def _parts(model: nn.Module) -> list[Any] | None:
         return list(model)
     if forward is Chain.forward and isinstance(model, Chain):
         return list(model.layers)
-    if forward is MLP.forward and isinstance(model, MLP):
-        leaky = nn.LeakyReLU(model.stack.negative_slope)
-        return [model.input, leaky, model.input_norm, model.stack, model.head]
-    if forward is ConvNet.forward and isinstance(model, ConvNet):
-        slope = model.stack.negative_slope
-        middle = [nn.MaxPool2d(2), nn.LeakyReLU(slope)][:: 1 if slope >= 0 else -1]
-        mean = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-        return [model.input, *middle, model.stack, *mean, model.dense, model.head]
+    if forward in (MLP.forward, ConvNet.forward) and isinstance(model, MLP | ConvNet):
+        return model._as_layers()
     return None if is_layer(model) else traced(model)
 
 

@@ -184,8 +184,11 @@ class SBEstimator(BaseEstimator):
         for message in (message for message, applies in messages.items() if applies):
             warnings.warn(message, stacklevel=4)
 
-    def _run(self, X: Any) -> list[np.ndarray]:
-        """A `Table` is matched by name; anything else by scikit-learn's rules."""
+    def _read(self, X: Any) -> tuple[list[np.ndarray], int]:
+        """The used columns, and the number of rows.
+
+        A `Table` is matched by name; anything else by scikit-learn's rules.
+        """
         check_is_fitted(self)
         used = {i: c for i, c in enumerate(self.columns_) if c.used}
         if isinstance(X, Table):
@@ -194,5 +197,9 @@ class SBEstimator(BaseEstimator):
             table, places = Table(_frame(X)), [*used]
             validate_data(self, table.frame, reset=False, skip_check_array=True)
         values = [read_column(table, i, c) for i, c in zip(places, used.values(), strict=True)]
+        return values, len(table)
+
+    def _run(self, X: Any) -> list[np.ndarray]:
+        values, rows = self._read(X)
         with isolated(self.n_jobs):
-            return self._predictor.run(values, len(table))
+            return self._predictor.run(values, rows)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsb._metrics import moments
 from fastsb._tables import Column
 
 _CYCLES = (1.0, 7.0, 365.2425)  # of a date, in days
@@ -95,9 +96,7 @@ def _describe(values: np.ndarray, spans: int) -> tuple[float, float, np.ndarray]
     if not len(values) or values.min() == values.max():
         return float(values[0]) if len(values) else 0.0, math.inf, np.arange(2.0)
     inner = np.clip(values, *np.quantile(values, [0.01, 0.99], method="nearest"))
-    inner = inner if np.ptp(inner) else values
-    size = np.abs(inner).max()  # squares of very large or small units would leave float64
-    centre, scale = (inner / size).mean() * size, (inner / size).std() * size
+    centre, scale = moments(inner if np.ptp(inner) else values)
     knots = np.unique(values)
     if len(knots) > spans + 1:
         knots = np.quantile(values, np.linspace(0, 1, spans + 1), method="nearest")

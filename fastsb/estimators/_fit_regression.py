@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from fastsb._metrics import coverage, score_regression
+from fastsb._metrics import coverage, moments, score_regression
 from fastsb.estimators._distribution import PredictiveDistribution
 from fastsb.estimators._losses import MeanLoss, ScaleLoss
 from fastsb.estimators._noise import fit_noise, grid_step
@@ -14,11 +14,9 @@ _NOISE_EPOCHS = 12
 
 
 def units(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    size = float(np.abs(y).max()) or 1.0  # squares of very large or small units would leave float64
     if y.min() == y.max():
-        return float(y[0]), 1e-9 * size
-    centre = np.average(y / size, weights=weights)
-    return size * centre, size * np.sqrt(np.average((y / size - centre) ** 2, weights=weights))
+        return float(y[0]), 1e-9 * (abs(float(y[0])) or 1.0)
+    return moments(y, weights)
 
 
 def fit_regression(trainer: Trainer) -> tuple[MeanPredictor, dict[str, float]]:

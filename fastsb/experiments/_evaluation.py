@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsb._metrics import score_classes, score_regression
-from fastsb._tables._columns import read_column
 from fastsb._tables._table import Table
 from fastsb.estimators import SBClassifier, SBRegressor
 from fastsb.estimators._base import SBEstimator
@@ -40,10 +39,7 @@ def _compared(
             f"the baselines need {_FEWEST_TRAINING_ROWS} training rows, got {len(y)}; omit --train"
         )
     used = [column for column in estimator.columns_ if column.used]
-    x, rows = (
-        np.column_stack([read_column(t, t.find(c.name, "the model's column"), c) for c in used])
-        for t in (train, table)
-    )
+    x, rows = (np.column_stack(estimator._read(each)[0]) for each in (train, table))
     categories = [i for i, column in enumerate(used) if column.kind == "category"]
     classes = len(getattr(estimator, "classes_", ()))
     for name in ("linear", "boosted_trees"):

@@ -25,6 +25,10 @@ class Frame(nn.Module):
     def _leave(self, h: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _as_layers(self) -> list[nn.Module]:
+        """What `forward` does, as modules that run one after another."""
+        raise NotImplementedError
+
 
 def _place(stack: Any) -> dict[str, Any]:
     return {"device": stack.weight.device, "dtype": stack.weight.dtype}
@@ -54,6 +58,10 @@ class DenseFrame(Frame):
 
     def _leave(self, h: Tensor) -> Tensor:
         return self.head(h)
+
+    def _as_layers(self) -> list[nn.Module]:
+        norm = [] if self.input_norm is None else [self.input_norm]
+        return [self.input, nn.LeakyReLU(self.stack.negative_slope), *norm, self.stack, self.head]
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         return self._leave(self.stack(self._enter(x), num_samples))
@@ -90,6 +98,12 @@ class ConvFrame(Frame):
     def _leave(self, h: Tensor) -> Tensor:
         h = h.mean((-2, -1))
         return self.head(self.dense(h, h.new_ones(h.shape[-1])))
+
+    def _as_layers(self) -> list[nn.Module]:
+        slope = self.stack.negative_slope
+        middle = [nn.MaxPool2d(2), nn.LeakyReLU(slope)][:: 1 if slope >= 0 else -1]
+        mean = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return [self.input, *middle, self.stack, *mean, self.dense, self.head]
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         return self._leave(self.stack(self._enter(x), num_samples))

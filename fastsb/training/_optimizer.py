@@ -23,6 +23,11 @@ class _Slot(NamedTuple):
     kernels: Any
 
 
+def _witnesses(stack: list[_Slot]) -> list[_Slot]:
+    """The per-unit gradients tell the depth at a fraction of the cost of reading dW."""
+    return [slot for slot in stack if not slot.decays] or stack
+
+
 class LayerwiseOptimizer:
     """A packed parameter has a step count for each layer; layers past the last one with a gradient
     keep their weights, moments and counts. Reading that depth from the gradients makes it the
@@ -70,8 +75,8 @@ class LayerwiseOptimizer:
 
         groups = [[describe(slot, False)] for slot in self._plain if fits(slot)]
         for stack in (stack for stack in self._stacks if fits(*stack)):
-            alone = all(slot.decays for slot in stack)
-            groups.append([describe(slot, alone or not slot.decays) for slot in stack])
+            witnesses = {slot.name for slot in _witnesses(stack)}
+            groups.append([describe(slot, slot.name in witnesses) for slot in stack])
         self._plain = [elsewhere(slot) for slot in self._plain if not fits(slot)]
         self._stacks = [[*map(elsewhere, stack)] for stack in self._stacks if not fits(*stack)]
         if not groups:
@@ -110,8 +115,7 @@ class LayerwiseOptimizer:
         self._update(self._plain, 1, rules)
         self._spares = []
         for slots in self._stacks:
-            # The per-unit gradients tell the depth at a fraction of the cost of reading dW.
-            witnesses = [slot for slot in slots if not slot.decays] or slots
+            witnesses = _witnesses(slots)
             depths = [s.kernels.reached(g) for s in witnesses if (g := s.param.grad) is not None]
             layers = max(depths, default=0)
             self._update(slots, layers, rules)

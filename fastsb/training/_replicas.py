@@ -21,7 +21,7 @@ class Replicas:
     """Alone, every method leaves things as they are."""
 
     def __init__(self, wanted: bool | None = False, device: torch.device | None = None) -> None:
-        self.rank, self.size, self._device = 0, 1, device
+        self.rank, self.size = 0, 1
         if wanted is not None and not isinstance(wanted, bool):
             raise TypeError(f"distributed must be True, False or None, got {wanted!r}")
         if wanted is False:
