@@ -54,7 +54,7 @@ SCALES = {
     },
     "cpu": {
         "LeNet300": _Scale("mnist", 3, 30, 10, 250, (1.0, 2.0)),
-        "LeNet5": _Scale("mnist", 3, 6, 3, 125),
+        "LeNet5": _Scale("mnist", 2, 12, 3, 125),
         "CifarNet": _Scale("cifar10", 1, 2, 1, 125),
     },
     "paper": {
