@@ -7,7 +7,7 @@ from bench import reproduction
 from fastsb.experiments import reproduce
 from fastsb.experiments.findings import _growth, _uci_scores, uci
 from fastsb.experiments.findings._published import PUBLISHED
-from fastsb.experiments.findings._statistics import all_hold, change_in, clearly_above
+from fastsb.experiments.findings._statistics import all_hold, change_in, clearly_above, exceeds
 from fastsb.experiments.runner import Store
 from fastsb.experiments.studies import _synthetic
 from fastsb.experiments.studies._fitting import Problem, train
@@ -27,6 +27,14 @@ def test_a_difference_is_paired_and_must_beat_its_noise():
     assert clearly_above(runs(x=[1, 11.1, 20.9]), low, "x")
     assert not clearly_above(runs(x=[1, 15, 20.1]), low, "x")
     assert not clearly_above(runs(x=[100]), low, "x")
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [([11, 11.01], True), ([12, 20], None), ([20], None), ([10, 10.5], False), ([2, 8], False)],
+)
+def test_a_large_gap_in_the_claims_direction_that_is_not_clear_refutes_nothing(values, verdict):
+    assert exceeds(runs(x=values), runs(x=[10, 10]), "x") is verdict
 
 
 def test_noise_does_not_pass_for_no_difference():
@@ -80,9 +88,14 @@ def test_the_bic_is_theorem_ones():
     assert found["elbo"] == pytest.approx(fit, rel=1e-5)
 
 
-def test_the_committed_results_are_the_whole_cpu_preset_and_the_docs_show_them():
-    jobs = [job for jobs in reproduce.plan(["all"], "cpu").values() for job in jobs]
-    assert Store(reproduction.RESULTS).records.keys() == {job.name for job in jobs}
-    page = reproduction.PAGE.read_text("utf-8")
-    assert "**reproduced**" in page
-    assert reproduction.filled(page, reproduction.read()[1]) == page
+def test_the_committed_results_are_of_the_cpu_preset_and_the_docs_show_them_and_what_is_missing():
+    plans, store = reproduce.plan(["all"], "cpu"), Store(reproduction.RESULTS)
+    assert store.records.keys() <= {job.name for jobs in plans.values() for job in jobs}
+    for study in "periodic", "sensitivity", "spirals", "samples", "uci", "sweep":
+        assert not store.pending(plans[study])
+    pages = [path.read_text("utf-8") for path in reproduction.PAGES]
+    assert any("<!-- pending -->" in page for page in pages)
+    blocks = reproduction.read()[1]
+    for page in pages:
+        assert "**reproduced**" in page
+        assert reproduction.filled(page, blocks) == page

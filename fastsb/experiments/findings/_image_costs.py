@@ -3,7 +3,7 @@
 from fastsb.experiments.findings._comparisons import TITLES, Group
 from fastsb.experiments.findings._content import Outcome, Table
 from fastsb.experiments.findings._published import COSTS, NAMES
-from fastsb.experiments.findings._statistics import cell, clearly_above, column, part
+from fastsb.experiments.findings._statistics import all_hold, cell, column, exceeds, part
 from fastsb.models._zoo import DROPOUTS
 
 CLAIMS = [
@@ -29,7 +29,7 @@ def outcomes(name: str, group: Group) -> list[Outcome]:
         return f"On {title} the method's time is {listed}."
 
     def slower(method: str, key: str) -> Outcome:
-        return Outcome(clearly_above(group[method], ours, key), times(key, method))
+        return Outcome(exceeds(group[method], ours, key), times(key, method))
 
     gains = [column(eager, key).mean() / column(ours, key).mean() for key in KEYS]
     return [
@@ -38,7 +38,7 @@ def outcomes(name: str, group: Group) -> list[Outcome]:
         Outcome(any(ratio(m, _PREDICTION) <= 1.1 for m in DROPOUTS), times(_PREDICTION, *DROPOUTS)),
         slower("ensemble", _PREDICTION),
         Outcome(
-            all(clearly_above(eager, ours, key) for key in KEYS),
+            all_hold([exceeds(eager, ours, key) for key in KEYS])[0],
             "On {} eager PyTorch takes {:.1f} times as long to train, and {:.1f} times as long to "
             "predict.".format(title, *gains),
         ),

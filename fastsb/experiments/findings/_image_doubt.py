@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings._comparisons import NO_RESULTS, TITLES, Group, derived, matches
 from fastsb.experiments.findings._content import Outcome, Runs, Table, first
 from fastsb.experiments.findings._published import AUROC, NAMES
-from fastsb.experiments.findings._statistics import cell, clearly_above, column
+from fastsb.experiments.findings._statistics import cell, column, exceeds
 from fastsb.experiments.studies._inspection import REJECTED
 
 CLAIMS = [
@@ -35,7 +35,7 @@ def _rejects(group: Group) -> Outcome:
     best = max(group, key=lambda method: column(group[method], "area").mean())
     ours, theirs = group["adaptive"], group["dun"]
     return Outcome(
-        best == "ensemble" and clearly_above(ours, theirs, "high") if len(ours) > 1 else None,
+        best == "ensemble" and exceeds(ours, theirs, "high") if len(ours) > 1 else None,
         f"{NAMES[best]} has the highest curve. With half or more rejected, the method's accuracy "
         f"is {cell(ours, 'high', 3)} and DUN's {cell(theirs, 'high', 3)}.",
     )
@@ -67,7 +67,7 @@ def table(groups: dict[str, Group]) -> Table:
 
 
 def figure(groups: dict[str, Group]) -> Figure:
-    drawing = Figure(figsize=(7 * len(groups), 4.4), layout="constrained")
+    drawing = Figure(figsize=(2 + 6 * len(groups), 4.4), layout="constrained")
     for i, (name, group) in enumerate(groups.items()):
         axes = drawing.add_subplot(1, len(groups), i + 1)
         best = np.minimum(first(group["adaptive"])["familiar_share"] / (1 - REJECTED), 1)
@@ -78,5 +78,5 @@ def figure(groups: dict[str, Group]) -> Figure:
                 100 * REJECTED, column(runs, "rejection").mean(0), lw=width, label=NAMES[method]
             )
         axes.set(title=TITLES.get(name, name), xlabel="images rejected, %", ylabel="accuracy")
-    drawing.axes[0].legend(frameon=False, loc="lower right")
+    drawing.legend(*drawing.axes[0].get_legend_handles_labels(), loc="outside right center")
     return drawing

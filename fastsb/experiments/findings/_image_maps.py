@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings._comparisons import TITLES, Group
 from fastsb.experiments.findings._content import Outcome
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import cell, clearly_above
+from fastsb.experiments.findings._statistics import all_hold, cell, exceeds
 from fastsb.models._zoo import DROPOUTS
 
 CLAIM = "E.8", "The method's last layer uses fewer feature maps than those of the dropouts."
@@ -16,12 +16,12 @@ CLAIM = "E.8", "The method's last layer uses fewer feature maps than those of th
 
 def outcome(group: Group) -> Outcome:
     ours, methods = group["adaptive"], ("adaptive", *DROPOUTS)
-    fewer = all(clearly_above(group[method], ours, "last_maps") for method in DROPOUTS)
+    fewer, _ = all_hold([exceeds(group[method], ours, "last_maps") for method in DROPOUTS])
     last, whole = (
         ", ".join(f"{NAMES[method]} {cell(group[method], key, 0)}" for method in methods)
         for key in ("last_maps", "all_maps")
     )
-    return Outcome(fewer if len(ours) > 1 else None, f"{last}. In all the layers: {whole}.")
+    return Outcome(fewer, f"{last}. In all the layers: {whole}.")
 
 
 def figure(groups: dict[str, Group]) -> Figure | None:

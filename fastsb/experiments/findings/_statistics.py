@@ -73,6 +73,15 @@ def change_in(runs: Runs, default: Runs, key: str) -> tuple[float, bool | None]:
     return change, False if abs(differences.mean()) > margin(differences) else None
 
 
+def exceeds(a: Runs, b: Runs, key: str) -> bool | None:
+    """None with one seed, or if `a` is over 10% above `b` but not clearly."""
+    if clearly_above(a, b, key):
+        return True
+    too_noisy = change_in(a, b, key)[1] is None
+    differences = paired(a, b, key)
+    return None if len(differences) < 2 or (too_noisy and differences.mean() > 0) else False
+
+
 def all_hold(parts: list[bool | None]) -> tuple[bool | None, str]:
     """One failure decides; otherwise one that cannot be told leaves the whole open."""
     same, differ, noisy = (parts.count(value) for value in (True, False, None))

@@ -13,7 +13,7 @@ from fastsb.experiments.findings._comparisons import (
 )
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import cell, clearly_above, percent, spread
+from fastsb.experiments.findings._statistics import cell, exceeds, percent, spread
 from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS
 from fastsb.models._zoo import DROPOUTS
 
@@ -64,7 +64,7 @@ def _grows(runs: Runs) -> Outcome:
     sizes = (
         f"{cell(r, 'depth', 1)} layers and {cell(r, 'live_units', 0)} units" for r in (start, end)
     )
-    holds = clearly_above(end, start, "live_units") if len(runs) > 1 else None
+    holds = exceeds(end, start, "live_units")
     return Outcome(holds, "{} after the first task, and {} after the last.".format(*sizes))
 
 

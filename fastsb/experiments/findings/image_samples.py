@@ -14,7 +14,7 @@ from fastsb.experiments.findings._comparisons import (
     together,
 )
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results
-from fastsb.experiments.findings._statistics import all_hold, cell, clearly_above
+from fastsb.experiments.findings._statistics import all_hold, cell, exceeds
 from fastsb.experiments.studies._classification import NARROW
 
 GROUPED = True
@@ -38,8 +38,7 @@ def _listed(group: Group) -> str:
 def _sooner(group: Group) -> Outcome:
     group = derived(group, "loss", lambda run: run["validation_losses"][0])
     one, *_, most = group.values()
-    holds = clearly_above(one, most, "loss") if len(most) > 1 else None
-    return Outcome(holds, f"After one epoch it is {_listed(group)}.")
+    return Outcome(exceeds(one, most, "loss"), f"After one epoch it is {_listed(group)}.")
 
 
 def _ends_well(group: Group) -> Outcome:

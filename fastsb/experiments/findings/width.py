@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, grouped, together
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, first
-from fastsb.experiments.findings._statistics import all_hold, cell, change_in, clearly_above
+from fastsb.experiments.findings._statistics import all_hold, cell, change_in, exceeds
 from fastsb.nn._sticks import KEPT_FROM
 
 GROUPED = True
@@ -43,8 +43,7 @@ def _compact(group: Group) -> Outcome:
     group = derived(group, "layers", lambda run: sum(run["keep_rates"]))
     narrowest, *_, widest = group.values()
     sums = ", ".join(f"{cell(runs, 'layers', 2)} at {setting}" for setting, runs in group.items())
-    holds = clearly_above(narrowest, widest, "layers") if len(widest) > 1 else None
-    return Outcome(holds, f"The keep rates add up to {sums}.")
+    return Outcome(exceeds(narrowest, widest, "layers"), f"The keep rates add up to {sums}.")
 
 
 def _figure(groups: dict[str, Group]) -> Figure:
