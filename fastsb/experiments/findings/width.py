@@ -22,7 +22,7 @@ _LEAST_PUBLISHED = 64
 
 def departures(preset: str) -> list[str]:
     narrow = (
-        "Only MNIST is run, at widths up to the supplement's least, 64. A narrower network that "
+        "Only MNIST is run, at widths below the supplement's least, 64. A narrower network that "
         "does worse therefore leaves the first claim open."
     )
     return [narrow] * (preset != "paper") + _image_common.departures(preset)

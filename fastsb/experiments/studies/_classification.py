@@ -35,7 +35,7 @@ class Scale(NamedTuple):
 SETS = {
     "quick": {DIGITS: Scale(2, 2, TURNED_DIGITS)},
     "cpu": {
-        "mnist": Scale(4, 3, "fashion_mnist"),
+        "mnist": Scale(4, 2, "fashion_mnist"),
         "fashion_mnist": Scale(4, 2),
         "cifar10": Scale(4, 1),
     },
@@ -146,11 +146,11 @@ def job(preset: str, name: str, label: str, recipe: Recipe, seed: int, test: boo
     return Job("images", classify, settings, seed, f"{name}, {label}", epochs, len(candidates))
 
 
-def varied(preset: str, names: list[str], changes: dict[str, Recipe], cpu_seeds: int) -> list[Job]:
+def varied(preset: str, names: list[str], changes: dict[str, Recipe]) -> list[Job]:
     """The adaptive method under each labelled change to the "model" and "fit" of its recipe."""
     return [
         job(preset, name, label, revised(published(preset, name, "adaptive"), **change), seed)
         for name in names
-        for seed in range(cpu_seeds if preset == "cpu" else SETS[preset][name].seeds)
+        for seed in range(SETS[preset][name].seeds)
         for label, change in changes.items()
     ]

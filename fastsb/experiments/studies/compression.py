@@ -53,7 +53,7 @@ SCALES = {
         "LeNet5": _Scale(DIGITS, 1, 1, 0, 64),
     },
     "cpu": {
-        "LeNet300": _Scale("mnist", 3, 30, 10, 250, (1.0, 2.0)),
+        "LeNet300": _Scale("mnist", 2, 30, 10, 250, (1.0, 2.0)),
         "LeNet5": _Scale("mnist", 2, 12, 3, 125),
         "CifarNet": _Scale("cifar10", 1, 2, 1, 125),
     },

@@ -17,7 +17,7 @@ TASKS, KINDS, PLAIN = 5, ("permuted", "rotated"), "no_dropout"
 _SAMPLES, _DECAY = 10, 0.25
 _PLANS = {  # images, seeds, epochs of a task, batch size, width, dropout rates
     "quick": (DIGITS, 2, 1, 64, 8, [0.2, 0.3]),
-    "cpu": ("mnist", 3, 5, 64, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
+    "cpu": ("mnist", 2, 5, 64, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
     "paper": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
 }
 

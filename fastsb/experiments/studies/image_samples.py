@@ -6,7 +6,7 @@ from fastsb.experiments.studies._pictures import DIGITS
 
 _PLANS = {
     "quick": ([DIGITS], (1, 5)),
-    "cpu": (["mnist"], (1, 5, 20)),
+    "cpu": (["mnist"], (1, 5, 10)),
     "paper": (["svhn", "cifar10"], (1, 5, 10, 15, 20)),
 }
 
@@ -14,4 +14,4 @@ _PLANS = {
 def jobs(preset: str) -> list[Job]:
     (names, counts), model = _PLANS[preset], {"width": NARROW[preset]}
     changes = {f"S = {count}": {"model": model, "fit": {"num_samples": count}} for count in counts}
-    return varied(preset, names, changes, 3)
+    return varied(preset, names, changes)

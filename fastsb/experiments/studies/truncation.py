@@ -10,4 +10,4 @@ def jobs(preset: str) -> list[Job]:
     changes = {
         f"K = {k}": {"model": {"depth": k, "width": NARROW[preset]}} for k in _LEVELS[preset]
     }
-    return varied(preset, [*SETS[preset]][:1], changes, 3)
+    return varied(preset, [*SETS[preset]][:1], changes)

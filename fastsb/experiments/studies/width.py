@@ -3,9 +3,9 @@
 from fastsb.experiments.runner import Job
 from fastsb.experiments.studies._classification import SETS, varied
 
-_WIDTHS = {"quick": (4, 8), "cpu": (16, 32, 64), "paper": (64, 128, 192, 256, 320)}
+_WIDTHS = {"quick": (4, 8), "cpu": (8, 16, 32), "paper": (64, 128, 192, 256, 320)}
 
 
 def jobs(preset: str) -> list[Job]:
     changes = {f"M = {width}": {"model": {"width": width}} for width in _WIDTHS[preset]}
-    return varied(preset, ["mnist"] if preset == "cpu" else [*SETS[preset]], changes, 2)
+    return varied(preset, ["mnist"] if preset == "cpu" else [*SETS[preset]], changes)
