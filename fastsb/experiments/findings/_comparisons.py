@@ -4,7 +4,7 @@ each other within one. Their jobs are labelled "group, setting"."""
 from collections.abc import Callable, Iterable
 
 from fastsb.experiments.findings._content import Outcome, Results, Runs
-from fastsb.experiments.findings._statistics import all_hold, change_in, column
+from fastsb.experiments.findings._statistics import all_hold, column, no_worse
 from fastsb.experiments.studies._fitting import LONGER
 
 Group = dict[str, Runs]  # by setting
@@ -48,12 +48,6 @@ def doubling(group: Group, probe: str) -> tuple[bool, str]:
         under |= longer["kept"] < (1 - _SIZE_GAIN) * usual["kept"]
         text += f", and its r_W from {usual['kept']:.1%} to {longer['kept']:.1%}"
     return under, text + (": undertrained, and not ranked." if under else ".")
-
-
-def no_worse(ours: Runs, theirs: Runs, key: str) -> bool | None:
-    """For a score that is better nearer to zero. None if a large shortfall is not clear."""
-    change, same = change_in(ours, theirs, key)
-    return True if change < 0 else same
 
 
 def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:

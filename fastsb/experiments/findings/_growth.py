@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from fastsb.experiments import _panels
 from fastsb.experiments.findings._content import Outcome, Results, Runs
-from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
+from fastsb.experiments.findings._statistics import all_hold, cell, column, exceeds, spread
 
 SHARED_START = (
     "The supplement does not say where the sticks start. The first two start at Beta(8, 1) and the "
@@ -29,15 +29,15 @@ def mostly_on(runs: Runs) -> str:
 
 def grows(series: Results) -> Outcome:
     """Each step must have clearly more live units, and on average more layers."""
-    holds = all(
-        clearly_above(b, a, "live_units") and column(b, "depth").mean() > column(a, "depth").mean()
+    steps = [
+        bool(column(b, "depth").mean() > column(a, "depth").mean()) and exceeds(b, a, "live_units")
         for a, b in pairwise(series.values())
-    )
+    ]
     sizes = (
         f"{label}: {cell(runs, 'depth', 1)} layers and {cell(runs, 'live_units', 0)} live units"
         for label, runs in series.items()
     )
-    return Outcome(holds, f"{'; '.join(sizes)}.")
+    return Outcome(all_hold(steps)[0], f"{'; '.join(sizes)}.")
 
 
 def draw_structures(bars: list[Axes], grids: list[Axes], shown: dict[str, Any]) -> None:

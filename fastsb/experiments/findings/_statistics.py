@@ -73,13 +73,17 @@ def change_in(runs: Runs, default: Runs, key: str) -> tuple[float, bool | None]:
     return change, False if abs(differences.mean()) > margin(differences) else None
 
 
+def no_worse(ours: Runs, theirs: Runs, key: str) -> bool | None:
+    """For a score that is better nearer to zero. None if a large shortfall is not clear."""
+    change, same = change_in(ours, theirs, key)
+    return True if change < 0 else same
+
+
 def exceeds(a: Runs, b: Runs, key: str) -> bool | None:
-    """None with one seed, or if `a` is over 10% above `b` but not clearly."""
+    """For a positive quantity. None with one seed, or if `a` is over 10% above but not clearly."""
     if clearly_above(a, b, key):
         return True
-    too_noisy = change_in(a, b, key)[1] is None
-    differences = paired(a, b, key)
-    return None if len(differences) < 2 or (too_noisy and differences.mean() > 0) else False
+    return False if no_worse(a, b, key) else None
 
 
 def all_hold(parts: list[bool | None]) -> tuple[bool | None, str]:

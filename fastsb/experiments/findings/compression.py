@@ -52,7 +52,7 @@ def departures(preset: str) -> list[str]:
         "tables. VIBNet's γ is that weight over N. Where several are tried, the one that keeps "
         "the fewest weights counts, among those within 0.2 points of the best validation error.",
         "Thresholds are chosen on validation images, for VIBNet too in place of σ² < μ². The "
-        "pruned network is fine-tuned, on MNIST with 10% input dropout, unlike in the papers.",
+        "pruned network is fine-tuned, on MNIST with 10% input dropout, a step of fastsb's own.",
         "Bits are the sign, exponent and precision of the rounded weights, and the error is that "
         "of the rounded network. VIBNet has no variance to set its precision, and gets the least "
         "from 3 bits up that keeps its error; Table 1 leaves it at 23.",

@@ -5,16 +5,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fastsb.experiments.findings import _image_common
-from fastsb.experiments.findings._comparisons import (
-    TITLES,
-    Group,
-    derived,
-    grouped,
-    no_worse,
-    together,
-)
+from fastsb.experiments.findings._comparisons import TITLES, Group, derived, grouped, together
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results
-from fastsb.experiments.findings._statistics import all_hold, cell, exceeds
+from fastsb.experiments.findings._statistics import all_hold, cell, exceeds, no_worse
 from fastsb.experiments.studies._classification import NARROW
 
 GROUPED = True

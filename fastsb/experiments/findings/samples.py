@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
-from fastsb.experiments.findings._statistics import all_hold, cell, change_in, clearly_above
+from fastsb.experiments.findings._statistics import all_hold, cell, change_in, exceeds
 
 TITLE = "The sample size S"
 ABOUT = "The periodic function at 400 points, with S structures drawn for each step."
@@ -53,7 +53,7 @@ def read(results: Results) -> Findings:
             holds,
             f"From {cell(five, 'rmse')} at S = 5, the test RMSE moves by {moved}. {counts}",
         ),
-        Outcome(clearly_above(larger[-1][1], five, "job_seconds"), f"{', '.join(times)}."),
+        Outcome(exceeds(larger[-1][1], five, "job_seconds"), f"{', '.join(times)}."),
     ]
     columns = ("depth", 1), ("rmse", 3), ("log_likelihood", 2), ("job_seconds", 1)
     table = Table(

@@ -12,8 +12,8 @@ from fastsb.experiments.findings._statistics import (
     all_hold,
     cell,
     change_in,
-    clearly_above,
     column,
+    exceeds,
     paired,
 )
 from fastsb.experiments.studies._synthetic import SIZES
@@ -76,7 +76,7 @@ def _balance(results: Results) -> list[Outcome]:
     leads = [column(runs, "kl").mean() > np.abs(column(runs, "fit")).mean() for runs in terms]
     kls, fits = (_by_size(cell(runs, key, 1) for runs in terms) for key in ("kl", "fit"))
     return [
-        Outcome(clearly_above(terms[-1], terms[0], "kl"), f"The KL, in nats, at {kls}."),
+        Outcome(exceeds(terms[-1], terms[0], "kl"), f"The KL, in nats, at {kls}."),
         Outcome(
             bool(leads[0] and not leads[-1]),
             f"Beside that KL, the log-likelihood at {fits}. It is of standardised targets, and its "

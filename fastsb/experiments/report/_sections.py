@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
+from fastsb.experiments.findings._comparisons import grouped
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
 from fastsb.experiments.runner import Job, Store
 
@@ -33,12 +34,14 @@ class Section(NamedTuple):
     failures: list[str]
 
 
-def _ready(results: Results, grouped: bool) -> Results:
-    if not grouped:
+def _ready(results: Results, by_group: bool) -> Results:
+    if not by_group:
         return results if all(len(runs) > 1 for runs in results.values()) else {}
-    waiting = {label.partition(",")[0] for label, runs in results.items() if not runs}
     return {
-        label: runs for label, runs in results.items() if label.partition(",")[0] not in waiting
+        f"{name}, {setting}": runs
+        for name, group in grouped(results).items()
+        if all(group.values())
+        for setting, runs in group.items()
     }
 
 
