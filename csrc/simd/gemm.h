@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "parallel.h"
+#include "simd/transpose.h"
 #include "simd/vec.h"
 
 namespace fastsb::FASTSB_ISA {
@@ -124,29 +125,66 @@ void product(Range rows, Range columns, Range inner, T taps, Left left, Step ste
 // A column of a matrix wider than this falls on too few of the cache's sets to be read in place.
 constexpr Index kPackFrom = 127;
 
+// Large products go a block at a time: kRun terms of the sum, for kBlock rows.
+constexpr Index kRun = 128, kBlock = 16 * kTileRows, kPitch = kBlock + 16;
+
+// Cuts `range` into the fewest nearly equal runs of at most `most`, which is a multiple of `grain`.
+template <class Body>
+FASTSB_INLINE void for_runs(Range range, Index most, Index grain, Body body) {
+  const Index runs = std::max<Index>(ceil_div(range.size(), most), 1);
+  const Index step = round_up(ceil_div(range.size(), runs), grain);
+  for (Index i = range.begin; i < range.end; i += step) {
+    body(Range{i, std::min(i + step, range.end)});
+  }
+}
+
 // add(r)(b, sum over i of left(i)[r] * right(i)[b...]) for one run of `inner` after another, each
 // on a compact copy of its block of `left`.
 template <class Left, class Right, class Add>
 void packed_product(Range rows, Range columns, Range inner, Left left, Right right, Add add) {
-  constexpr Index kRun = 128, kRows = 16 * kTileRows, kPitch = kRows + 16;
   alignas(64) float block[kRun * kPitch];
-  const Index runs = ceil_div(inner.size(), kRun), blocks = ceil_div(rows.size(), kRows);
-  for (Index run = 0; run < runs; ++run) {
-    const Range part = split(inner.size(), runs, run);
-    const Index first = inner.begin + part.begin;
-    for (Index k = 0; k < blocks; ++k) {
-      const Index top = rows.begin + k * kRows, n = std::min(kRows, rows.end - top);
-      for (Index i = 0; i < part.size(); ++i) {
+  for_runs(inner, kRun, 1, [&](Range run) {
+    for_runs(rows, kBlock, kTileRows, [&](Range some) {
+      const Index top = some.begin, n = some.size(), first = run.begin;
+      for (Index i = 0; i < run.size(); ++i) {
         for (Index r = 0; r < n; r += kLanes) {
           store(block + i * kPitch + r, load(left(first + i) + top + r, n - r));
         }
       }
       product(
-          {0, n}, columns, {0, part.size()}, OneTap{},
+          {0, n}, columns, {0, run.size()}, OneTap{},
           [start = block](Index r) { return start + r; }, [](Index i) { return i * kPitch; },
           [=](Index i) { return right(first + i); }, [=](Index r) { return add(top + r); });
-    }
-  }
+    });
+  });
+}
+
+// Fewer rows than this do not repay the transposition below.
+constexpr Index kTransposeFrom = 32;
+
+// out(r)[j] += dot(left(r), right(j)) over the first n columns, for r in `rows` and j in `others`.
+// Blocks of `right` are transposed, which makes j the vector axis: no sum then crosses lanes, and
+// the padding after n costs nothing.
+template <class Left, class Right, class Out>
+void transposed_product(Range rows, Range others, Index n, Left left, Right right, Out out) {
+  alignas(64) float block[kRun * kPitch];
+  for_runs({0, n}, kRun, kLanes, [&](Range run) {
+    for_runs(others, kBlock, 2 * kLanes, [&](Range part) {
+      const Index count = part.size(), padded = round_up(count, kLanes);
+      to_row_major(block, run.size(), kPitch, {0, run.size()}, {0, padded},
+                   [&](Index j) { return right(part.begin + std::min(j, count - 1)) + run.begin; });
+      for_runs(rows, kBlock, kTileRows, [&](Range some) {
+        product(
+            some, {0, padded}, {0, run.size()}, OneTap{},
+            [=](Index r) { return left(r) + run.begin; }, [](Index i) { return i; },
+            [start = block](Index i) { return start + i * kPitch; },
+            [=](Index r) {
+              return [=, row = out(r) + part.begin](Index j, Vec v)
+                         FASTSB_LAMBDA { store(row + j, load(row + j, count - j) + v, count - j); };
+            });
+      });
+    });
+  });
 }
 
 template <int R, class Left, class Right, class Out>

@@ -127,10 +127,14 @@ struct Backward : States<Geometry> {
     const Index fan_in = plan.fan_in(), *units = plan.units.data();
     if (grads.weight) {
       float* dw = grads.weight + layer * plan.width * fan_in;
-      geometry.template with_taps<1>([&](auto taps) {
-        add_dots(live, mine, plan.body, taps, d, this->row_of(layer, branch.samples.begin),
-                 [=](Index i) { return dw + units[i] * fan_in; });
-      });
+      const auto h = this->row_of(layer, branch.samples.begin);
+      const auto dw_row = [=](Index i) { return dw + units[i] * fan_in; };
+      if (std::is_same_v<Geometry, Dense> && live.size() >= kTransposeFrom) {
+        transposed_product(live, mine, plan.batch, d, h, dw_row);
+      } else {
+        geometry.template with_taps<1>(
+            [&](auto taps) { add_dots(live, mine, plan.body, taps, d, h, dw_row); });
+      }
     }
     if (layer == 0 && !grads.h) return;
     const float* weight = in.weight + layer * plan.width * fan_in;

@@ -29,15 +29,20 @@ struct Forward : States<Geometry> {
     const Index fan_in = plan.fan_in(), *units = plan.units.data();
     const float* weight = in.weight + layer * plan.width * fan_in;
     geometry.template with_taps<1>([&](auto taps) {
-      product(
-          activations, plan.body, {0, plan.width}, taps,
-          [=](Index i) { return weight + units[i] * fan_in; },
-          [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
-          [&](Index i) {
-            float* row = tape + plan.preactivation(i);
-            const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
-            return [=](Index b, Vec v) { store(row + b, v + bias); };
-          });
+      // A run's panel of the state stays in L1 while the rows of W pass.
+      for_runs({0, plan.width}, 2 * kRun, 1, [&](Range inner) {
+        product(
+            activations, plan.body, inner, taps,
+            [=](Index i) { return weight + units[i] * fan_in; },
+            [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
+            [&](Index i) {
+              float* row = tape + plan.preactivation(i);
+              const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
+              return [=, first = inner.begin == 0](Index b, Vec v) {
+                store(row + b, v + (first ? splat(bias) : load(row + b)));
+              };
+            });
+      });
     });
     // The tape is a tensor that others may compare or hash, so none of it is left undefined.
     for (Index i = activations.begin; i < activations.end; ++i) {
@@ -88,7 +93,10 @@ struct Forward : States<Geometry> {
   // `samples`.
   void run_branch(Index layer, Range live, Range samples, bool compute) const {
     // Short rows are still in cache for the element-wise passes if few are computed at a time.
-    const Index step = rows_at_once(plan), block = step < kTileRows ? live.size() : 4 * kTileRows;
+    // Each block reads the whole state, though, so a wide layer takes larger ones.
+    const Index step = rows_at_once(plan),
+                few_rows = plan.width > kPackFrom ? kBlock : 4 * kTileRows;
+    const Index block = step < kTileRows ? live.size() : few_rows;
     for (Index begin = live.begin; begin < live.end; begin += block) {
       const Index end = std::min(begin + block, live.end);
       if (compute) preactivate(layer, samples.begin, {begin, end});

@@ -82,6 +82,16 @@ def test_large_shapes(fused, batch, width):
     assert_matches_reference(make_stack("tracked", 2, width), stack_inputs(2, 2, batch, width), 2)
 
 
+@pytest.mark.parametrize(("batch", "width"), [(3, 301), (131, 259), (259, 131)])
+def test_products_that_end_inside_a_block(isa, batch, width):
+    inputs, stack = stack_inputs(2, 2, batch, width), make_stack("tracked", 2, width)
+    torch.set_num_threads(1)
+    assert_matches_reference(stack, inputs)
+    alone = evaluate(stack, inputs)
+    torch.set_num_threads(3)
+    assert all(map(torch.equal, evaluate(stack, inputs), alone))
+
+
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize("mode", MODES)
