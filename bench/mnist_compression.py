@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import fastsb
-from bench.report import table
+from bench.formatting import table
 from fastsb._files import write_atomically
 from fastsb.compression import BudgetError, CompressedModel
 from fastsb.compression._lowering import UNPRUNED, lower

@@ -3,45 +3,24 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bench import analysis
+from bench.formatting import RIVALS, Results, gigaflops, milliseconds, speed_up, table, verdict
 from fastsb._files import write_atomically
 
 # Speed-ups to reach over the best PyTorch contender.
 TARGETS = {
     "tiny": 5,
-    "uci": 6,
+    "uci": 10,
     "wide": 4,
     "uci, every mask on": 2,
     "uci, trained masks": None,
     "predict": 8,
     "whole step": 5,
-    "conv": 2,
+    "conv": 2.5,
 }
-RIVALS = ("loop", "batched", "compiled")
-Results = dict[tuple[str, int], dict[str, Any]]
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-
-
-def milliseconds(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def verdict(value: float, target: float | None, most: bool = False) -> str:
-    if target is None:
-        return ""
-    met = value <= target if most else value >= target
-    return f"{'at most ' * most}{target:g}x{'' if met else ', **missed**'}"
-
-
-def gigaflops(result: dict[str, Any]) -> float:
-    return result["flops"] / result["ms"]["fastsb"] / 1e6
 
 
 def speed(results: Results, threads: int) -> str:
@@ -49,7 +28,7 @@ def speed(results: Results, threads: int) -> str:
     for name, target in TARGETS.items():
         result = results[name, threads]
         ms, share = result["ms"], ""
-        ratio = min(ms[rival] for rival in RIVALS) / ms["fastsb"]
+        ratio = speed_up(ms)
         if "flops" in result:
             share = f"{gigaflops(result):.0f} ({gigaflops(result) / ceilings['peak']:.0%})"
         times = [milliseconds(ms[key]) for key in (*RIVALS, "fastsb")]
@@ -57,7 +36,15 @@ def speed(results: Results, threads: int) -> str:
     header = ["workload", *RIVALS, "fastsb", "speed-up", "target", "live GFLOP/s (of peak)"]
     step, fits = results["whole step", threads]["ms"], results["truncation", threads]["ms"]
     over_loop, growth = step["loop"] / step["fastsb"], fits["fastsb"] / fits["K = 10"]
-    lwta = results["SB-LWTA step", threads]["ms"]
+    lwta, wide = results["SB-LWTA step", threads]["ms"], results["wide", threads]
+    over_dropout = step["fastsb"] / step["dropout"]
+    used = gigaflops(wide) / ceilings["peak"]
+    scaling = results["wide", 1]["ms"]["fastsb"] / wide["ms"]["fastsb"]
+    by_threads = (
+        f"at {used:.0%} of the peak (target 60%{', **missed**' * (used < 0.6)})"
+        if threads == 1
+        else f"{scaling:.2f}x as fast as on one thread (target {verdict(scaling, 1.6)})"
+    )
 
     def against(rival: str, target: float) -> str:
         ratio = lwta[rival] / lwta["fastsb"]
@@ -69,6 +56,9 @@ def speed(results: Results, threads: int) -> str:
     return (
         f"### {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n\n"
         f"- A step is {over_loop:.1f}x faster than loop (target {verdict(over_loop, 10)}).\n"
+        f"- With S = 5 it takes {over_dropout:.2f}x the time of a step of an eager dropout net "
+        f"of six layers (target {verdict(over_dropout, 1, most=True)}).\n"
+        f"- Wide runs {by_threads}.\n"
         f"- An SB-LWTA step takes {milliseconds(lwta['fastsb'])} ms: {against('eager', 3)}, and "
         f"{against('compiled', 1.5)}.\n"
         f"- A default fit of Concrete takes {fits['K = 10'] / 1e3:.2f} s at K = 10 and "
@@ -110,7 +100,13 @@ def render(run: dict[str, Any]) -> str:
         "The speed-up is over the fastest of the three PyTorch contenders."
     )
     counts = sorted({threads for _, threads in results})
-    return "\n\n".join([provenance, *(speed(results, n) for n in counts), memory(results)])
+    parts = [provenance, *(speed(results, n) for n in counts), memory(results)]
+    parts += [
+        analysis.sweep(results, counts),
+        analysis.roofline(results),
+        analysis.savings(results),
+    ]
+    return "\n\n".join(parts)
 
 
 def main(results: Path, page: Path) -> None:

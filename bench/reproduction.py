@@ -7,7 +7,7 @@ that have not run.
 import re
 from pathlib import Path
 
-from bench.report import table
+from bench.formatting import table
 from fastsb._files import write_atomically
 from fastsb.experiments import reproduce
 from fastsb.experiments._panels import render

@@ -1,7 +1,8 @@
-"""What the machine can do: its FMA peak, and the rate of torch.mm."""
+"""What the machine can do: its FMA peak, its memory's bandwidth, and the rate of torch.mm."""
 
 import os
 import subprocess
+import timeit
 from pathlib import Path
 
 import torch
@@ -16,8 +17,12 @@ def test_ceilings(race, threads, tmp_path):
     copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(threads)]
     peak = sum(float(copy.communicate()[0]) for copy in copies)
 
+    source, target = torch.ones(2, 1 << 26)  # far larger than the caches
+    bandwidth = 2e-9 * source.nbytes / min(timeit.repeat(lambda: target.copy_(source), number=1))
+
     # The product of one layer of the wide workload; it takes the slot that pytest-benchmark times.
     h, weight = torch.randn(1280, 512), torch.randn(512, 512)
     assert torch.allclose((h @ weight.T).double(), h.double() @ weight.T.double(), atol=1e-3)
     contenders = {"fastsb": lambda _: h @ weight.T}
-    race("torch.mm", contenders, [range(3)] * 21, flops=2.0 * h.numel() * 512, peak=peak)
+    flops = 2.0 * h.numel() * 512
+    race("torch.mm", contenders, [range(3)] * 21, flops=flops, peak=peak, bandwidth=bandwidth)

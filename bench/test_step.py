@@ -3,6 +3,8 @@
 import math
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import fastsb
 import fastsb.functional as SF
@@ -15,6 +17,32 @@ from fastsb.training._run import Run
 from fastsb.training._settings import Settings
 
 ROWS, LR = 1000, 1e-5  # slow enough that the posterior, and so the work, stays as it is
+
+
+def dropout_step(x, y, width=100, layers=6):
+    """One sample through the same residual layers, with dropout in place of the masks."""
+    first, head = nn.Linear(x.shape[1], width), nn.Linear(width, 1)
+    blocks = [
+        nn.Sequential(
+            nn.Linear(width, width),
+            nn.LeakyReLU(inplace=True),
+            nn.BatchNorm1d(width),
+            nn.Dropout(0.1),
+        )
+        for _ in range(layers)
+    ]
+    parameters = nn.ModuleList([first, *blocks, head]).parameters()
+    optimizer = torch.optim.AdamW(parameters, LR, fused=True)
+
+    def step(_):
+        optimizer.zero_grad()
+        h = F.leaky_relu_(first(x))
+        for block in blocks:
+            h = h + block(h)
+        F.mse_loss(head(h), y).backward()
+        optimizer.step()
+
+    return step
 
 
 def test_step(race, threads):
@@ -36,7 +64,7 @@ def test_step(race, threads):
     for depth in range(1, 13):
         z = torch.rand(workloads.SAMPLES, 16, 100).clamp(min=0.01)
         z = (z * (torch.arange(16) < depth)[:, None]).requires_grad_()
-        h = torch.nn.functional.leaky_relu(model.input(x))
+        h = F.leaky_relu(model.input(x))
         h = SF.masked_residual_stack(h, z, stack.weight, stack.bias, stack.gain, stack.shift)
         ours = likelihood(model.head(h), y) + fastsb.kl_loss(model, ROWS)
         for trainer in trainers.values():
@@ -47,6 +75,7 @@ def test_step(race, threads):
     settings = Settings(1, 128, workloads.SAMPLES, "adamw", LR, 0.01, 0.9, "constant", None)
     run = Run(model, likelihood, ROWS, settings, seed=0)
     contenders = {name: lambda _, t=trainer: t.step(x, y) for name, trainer in trainers.items()}
+    contenders["dropout"] = dropout_step(x, y)
     contenders["fastsb"] = lambda _: run.step(x, y, LR)
     for contender in [*contenders.values()] * 10:
         contender(None)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from bench.report import table, verdict
+from bench.formatting import table, verdict
 from fastsb._files import write_atomically
 
 RIVALS = ("loop", "batched", "compiled", "graph")
