@@ -155,7 +155,7 @@ def jobs(preset: str) -> list[Job]:
     listed = []
     for network, scale in SCALES[preset].items():
         listed += [_job(preset, network, scale, m, s) for s in range(scale.seeds) for m in METHODS]
-        if preset != "paper":
+        if preset != "paper" and scale.seeds > 1:  # a single seed is not ranked in any case
             longer = _job(preset, network, scale._replace(epochs=2 * scale.epochs), "bc_gnj", 0)
             listed.append(replace(longer, label=f"{network}, {LONGER}"))
     return listed
