@@ -42,8 +42,8 @@ def test_undertraining_shows_in_the_longer_run(error, kept, undertrained):
 
 def test_a_table_waits_for_all_its_methods_and_holds_up_no_other():
     results = {"a, x": runs(v=[1]), "a, y": runs(v=[1]), "b, x": runs(v=[1, 2]), "b, y": {}}
-    assert [*_ready(results, grouped=True)] == ["a, x", "a, y"]
-    assert _ready(results, grouped=False) == {}
+    assert [*_ready(results, by_group=True)] == ["a, x", "a, y"]
+    assert _ready(results, by_group=False) == {}
 
 
 def image_result(name, setting, wobble, error=0.1, seconds=(20, 1)):

@@ -3,7 +3,7 @@
 from fastsb.experiments.runner import Job
 from fastsb.experiments.studies._classification import NARROW, SETS, varied
 
-_LEVELS = {"quick": (10, 20), "cpu": (3, 10, 100), "paper": (3, 5, 10, 25, 50, 100)}
+_LEVELS = {"quick": (10, 20), "cpu": (10, 100), "paper": (3, 5, 10, 25, 50, 100)}
 
 
 def jobs(preset: str) -> list[Job]:
