@@ -1,7 +1,6 @@
 """Writes the committed results into docs/reproduction*.md: python -m bench.reproduction
 
-A block of a page is named for what it holds: a study's verdicts, a table, the machines, or the jobs
-that have not run.
+A block of a page is named for what it holds: a study's verdicts, a table, or the machines.
 """
 
 import re
@@ -11,9 +10,8 @@ from bench.formatting import table
 from fastsb._files import write_atomically
 from fastsb.experiments import reproduce
 from fastsb.experiments._panels import render
-from fastsb.experiments.findings._comparisons import TITLES
 from fastsb.experiments.report import Section, provenance, section
-from fastsb.experiments.runner import Job, Store
+from fastsb.experiments.runner import Store
 
 ROOT = Path(__file__).parent.parent
 PAGES, RESULTS = sorted(ROOT.glob("docs/reproduction*.md")), ROOT / "results/cpu"
@@ -32,27 +30,11 @@ def _verdicts(part: Section) -> str:
     return table(["Claim", "Verdict", "Evidence"], rows)
 
 
-def _pending(plans: dict[str, list[Job]], store: Store) -> str:
-    rows = []
-    for study, jobs in plans.items():
-        parts: dict[str, list[Job]] = {}
-        for job in jobs:
-            parts.setdefault(job.label.partition(",")[0], []).append(job)
-        for name, listed in parts.items():
-            if left := store.pending(listed):
-                rows.append([f"`{study}`", TITLES.get(name, name), f"{len(left)} of {len(listed)}"])
-    if not rows:
-        return "Every job of the `cpu` preset has run."
-    caption = "These parts of the `cpu` preset have not run yet."
-    return f"{caption}\n\n{table(['Study', 'Part', 'Jobs left'], rows)}"
-
-
 def read() -> tuple[list[Section], dict[str, str]]:
     """The sections, and every block that the page may ask for."""
     store, plans = Store(RESULTS), reproduce.plan(["all"], "cpu")
     sections = [section(name, "cpu", jobs, store) for name, jobs in plans.items()]
     blocks = {"machines": "\n".join(provenance([*store.records.values()]))}
-    blocks["pending"] = _pending(plans, store)
     for part in sections:
         blocks[f"{part.name} verdicts"] = _verdicts(part)
         for i, reading in enumerate((part.main, *part.follow_ups.values())):

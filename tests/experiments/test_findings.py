@@ -88,13 +88,11 @@ def test_the_bic_is_theorem_ones():
     assert found["elbo"] == pytest.approx(fit, rel=1e-5)
 
 
-def test_the_committed_results_are_of_the_cpu_preset_and_the_docs_show_them_and_what_is_missing():
+def test_the_committed_results_are_the_whole_cpu_preset_and_the_docs_show_them():
     plans, store = reproduce.plan(["all"], "cpu"), Store(reproduction.RESULTS)
-    assert store.records.keys() <= {job.name for jobs in plans.values() for job in jobs}
-    for study in "periodic", "sensitivity", "spirals", "samples", "uci", "sweep":
-        assert not store.pending(plans[study])
+    assert store.records.keys() == {job.name for jobs in plans.values() for job in jobs}
     pages = [path.read_text("utf-8") for path in reproduction.PAGES]
-    assert any("<!-- pending -->" in page for page in pages)
+    assert all(any(f"<!-- {study} verdicts -->" in page for page in pages) for study in plans)
     blocks = reproduction.read()[1]
     for page in pages:
         assert "**reproduced**" in page
