@@ -29,20 +29,15 @@ struct Forward : States<Geometry> {
     const Index fan_in = plan.fan_in(), *units = plan.units.data();
     const float* weight = in.weight + layer * plan.width * fan_in;
     geometry.template with_taps<1>([&](auto taps) {
-      // A run's panel of the state stays in L1 while the rows of W pass.
-      for_runs({0, plan.width}, 2 * kRun, 1, [&](Range inner) {
-        product(
-            activations, plan.body, inner, taps,
-            [=](Index i) { return weight + units[i] * fan_in; },
-            [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
-            [&](Index i) {
-              float* row = tape + plan.preactivation(i);
-              const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
-              return [=, first = inner.begin == 0](Index b, Vec v) {
-                store(row + b, v + (first ? splat(bias) : load(row + b)));
-              };
-            });
-      });
+      product(
+          activations, plan.body, {0, plan.width}, taps,
+          [=](Index i) { return weight + units[i] * fan_in; },
+          [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
+          [&](Index i) {
+            float* row = tape + plan.preactivation(i);
+            const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
+            return [=](Index b, Vec v) { store(row + b, v + bias); };
+          });
     });
     // The tape is a tensor that others may compare or hash, so none of it is left undefined.
     for (Index i = activations.begin; i < activations.end; ++i) {

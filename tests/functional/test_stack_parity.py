@@ -108,6 +108,13 @@ def test_without_gradients(fused, shared, per_row, mode, batch):
         assert torch.equal(value, expected)
 
 
+def test_a_wide_stack_predicts_the_same_without_gradients(isa):
+    inputs, stack = stack_inputs(2, 2, 19, 301), make_stack("eval", 2, 301)
+    with torch.no_grad():
+        got = stack(*inputs)[0]
+    assert torch.equal(got, evaluate(stack, inputs)[0])
+
+
 @pytest.mark.too_long_to_interpret
 def test_an_output_too_large_for_the_caches(fused):
     h, *rest = stack_inputs(90, 2, 2603, 37, density=0.1)
