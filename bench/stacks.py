@@ -30,9 +30,10 @@ class Stacks:
         self.layers = _eager.unpack(*self.packed)
         self.grad = torch.randn(samples, rows, width)
 
-    def ours(self, value: Draw) -> Result:
-        out = SF.masked_residual_stack(self.h, value[0], *self.packed)
-        return out, torch.autograd.grad(out, [self.h, value[0], *self.packed], self.grad)
+    def ours(self, value: Draw, h: Tensor | None = None) -> Result:
+        inputs = self.h if h is None else h, value[0], *self.packed
+        out = SF.masked_residual_stack(*inputs)
+        return out, torch.autograd.grad(out, inputs, self.grad)
 
     def theirs(self, stack: _eager.Stack | None) -> Callable[[Draw], Result]:
         """Each contender gets the output's gradient in its own layout."""

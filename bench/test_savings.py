@@ -7,7 +7,6 @@ kernels lose a saving without a switch of their own.
 import pytest
 import torch
 
-import fastsb.functional as SF
 from bench import workloads
 from bench.stacks import Stacks, draw
 from bench.test_stack import WORKLOADS
@@ -36,15 +35,11 @@ def test_savings(race, threads, name):
     eager, copies = stacks.theirs(unshared), stacks.h.detach().repeat(workloads.SAMPLES, 1, 1)
     copies.requires_grad_()
 
-    def apart(value):
-        out = SF.masked_residual_stack(copies, value[0], *stacks.packed)
-        return out, torch.autograd.grad(out, [copies, value[0], *stacks.packed], stacks.grad)
-
     steps = {
         "none": lambda each: eager(each[0]),
-        "fusion": lambda each: apart(each[0]),
-        "depth truncation": lambda each: apart(each[1]),
-        "unit compaction": lambda each: apart(each[2]),
+        "fusion": lambda each: stacks.ours(each[0], copies),
+        "depth truncation": lambda each: stacks.ours(each[1], copies),
+        "unit compaction": lambda each: stacks.ours(each[2], copies),
         "fastsb": lambda each: stacks.ours(each[2]),
     }
     *results, exact = (step(inputs[0][0])[0] for step in steps.values())
