@@ -7,6 +7,7 @@
 //   d = leaky' gain / std (e - mean_b e - x mean_b(e x)),  dW += d h^T,  g += W^T d.
 // Fixed statistics drop the two means.
 #include "entry_points.h"
+#include "stack/merged.h"
 #include "stack/states.h"
 
 namespace fastsb::FASTSB_ISA {
@@ -17,6 +18,8 @@ struct Backward : States<Geometry> {
   using Base = States<Geometry>;
   using Base::plan, Base::geometry, Base::in, Base::tape, Base::affine, Base::row_mask;
 
+  static constexpr bool kDense = std::is_same_v<Geometry, Dense>;
+
   bool batch_stats;
   const StackGrads& grads;
   Team team;
@@ -24,10 +27,8 @@ struct Backward : States<Geometry> {
   float *g_sheet, *d_now, *d_before;
   float *pooled_e, *pooled_g;  // for a shared input: sums over the samples, a row for each unit
 
-  auto rows_from(float* start) const {
-    return [start, stride = plan.stride](Index i) { return start + i * stride; };
-  }
-  auto g(Index sample) const { return rows_from(g_sheet + plan.in_sheet(sample, 0)); }
+  Rows rows_from(float* start) const { return {start, plan.stride}; }
+  Rows g(Index sample) const { return rows_from(g_sheet + plan.in_sheet(sample, 0)); }
 
   // The sums of v and v x over a row; `also` sees each vector of v.
   template <class Also>
@@ -50,8 +51,8 @@ struct Backward : States<Geometry> {
   }
 
   // Takes one sample's g through its masks: writes dz, and adds z g to the rows e(activation).
-  template <class Rows>
-  void through_masks(Index layer, Index sample, Rows e) const {
+  template <class E>
+  void through_masks(Index layer, Index sample, E e) const {
     const Range own = plan.within(plan.branch(layer, sample), mine);
     const float slope = in.slope, cutoff = plan.cutoff;
     const auto g_row = g(sample);
@@ -120,20 +121,20 @@ struct Backward : States<Geometry> {
     }
   }
 
-  template <class D, class G>
-  void products(Index layer, const Branch& branch, D d, G g_row) const {
-    const Range live = branch.activations;
+  // dW += d h^T and g += W^T d. Row i of d belongs to units[i], and `body` holds n columns.
+  template <class D, class H>
+  void products(Index layer, const Index* units, Range live, Range body, Index n, D d, H h,
+                Rows g_row) const {
     if (live.size() == 0) return;
-    const Index fan_in = plan.fan_in(), *units = plan.units.data();
+    const Index fan_in = plan.fan_in();
     if (grads.weight) {
       float* dw = grads.weight + layer * plan.width * fan_in;
-      const auto h = this->row_of(layer, branch.samples.begin);
       const auto dw_row = [=](Index i) { return dw + units[i] * fan_in; };
-      if (std::is_same_v<Geometry, Dense> && live.size() >= kTransposeFrom) {
-        transposed_product(live, mine, plan.batch, d, h, dw_row);
+      if (kDense && live.size() >= kTransposeFrom) {
+        if constexpr (kDense) transposed_product(live, mine, n, d, h, dw_row);
       } else {
         geometry.template with_taps<1>(
-            [&](auto taps) { add_dots(live, mine, plan.body, taps, d, h, dw_row); });
+            [&](auto taps) { add_dots(live, mine, body, taps, d, h, dw_row); });
       }
     }
     if (layer == 0 && !grads.h) return;
@@ -141,26 +142,54 @@ struct Backward : States<Geometry> {
     const auto add = [=, trim = geometry.trim_product()](Index j) {
       return [=, row = g_row(j)](Index b, Vec v) { store(row + b, load(row + b) + trim(b, v)); };
     };
-    if constexpr (std::is_same_v<Geometry, Dense>) {
+    if constexpr (kDense) {
       if (plan.width > kPackFrom) {
         return packed_product(
-            mine, plan.body, live, [=](Index i) { return weight + units[i] * fan_in; }, d, add);
+            mine, body, live, [=](Index i) { return weight + units[i] * fan_in; }, d, add);
       }
     }
     geometry.template with_taps<-1>([&](auto taps) {
       product(
-          mine, plan.body, live, taps, [=](Index j) { return weight + j * taps.size(); },
+          mine, body, live, taps, [=](Index j) { return weight + j * taps.size(); },
           [=](Index i) { return units[i] * fan_in; }, d, add);
     });
   }
 
-  // The rows of d for these activations, in the buffer that no thread is still reading.
-  auto next_d(Range live) {
-    std::swap(d_now, d_before);
-    return [row = rows_from(d_now), first = live.begin](Index i) { return row(i - first); };
+  void branch_products(Index layer, const Branch& branch, Rows d, Rows g_row) const {
+    products(layer, plan.units.data(), branch.activations, plan.body, plan.batch, d,
+             this->row_of(layer, branch.samples.begin), g_row);
   }
 
-  template <class Rows>
+  void merged_products(Index layer, Range samples, Rows d) const {
+    const std::vector<Index>& units = plan.merged_units(layer, samples.begin);
+    const Merged h(plan, this->rows, Merged::kState, samples);
+    const Merged all_d(plan, this->rows, Merged::kActivation, samples);
+    const Merged all_g(plan, this->rows, Merged::kGradient, samples);
+    if (grads.weight) h.gather(this->rows, layer, mine);
+    all_d.clear(mine), all_g.clear(mine);
+    for (Index s = samples.begin; s < samples.end; ++s) {
+      const Range own = plan.within(plan.branch(layer, s), mine);
+      for (Index i = own.begin; i < own.end; ++i) all_d.put(s, plan.units[i], d(i));
+    }
+    team.barrier();
+    products(
+        layer, units.data(), {0, static_cast<Index>(units.size())}, h.body(), h.columns(),
+        [row = all_d.row, unit = units.data()](Index i) { return row(unit[i]); }, h.row, all_g.row);
+    for (Index s = samples.begin; s < samples.end; ++s) {
+      const Rows g_row = g(s);
+      for (Index u = mine.begin; u < mine.end; ++u) {
+        all_g.get(s, u, [row = g_row(u)](Index b, Vec v) { store(row + b, load(row + b) + v); });
+      }
+    }
+    team.barrier();  // all_d has no second buffer
+  }
+
+  // The rows of d for these activations, in the buffer that no thread is still reading.
+  Rows next_d(Range live) {
+    std::swap(d_now, d_before);
+    return {d_now, plan.stride, live.begin};
+  }
+
   auto by_unit(Rows rows) const {
     return [rows, units = plan.units.data()](Index i) { return rows(units[i]); };
   }
@@ -179,9 +208,13 @@ struct Backward : States<Geometry> {
         differentiate(layer, own, plan.mask_offset(s, layer), by_unit(g(s)), d);
       }
     }
+    if constexpr (kDense) {
+      if (!plan.merged_units(layer, samples.begin).empty())
+        return merged_products(layer, samples, d);
+    }
     team.barrier();
     for (Index s = samples.begin; s < samples.end; ++s) {
-      products(layer, plan.branch(layer, s), d, g(s));
+      branch_products(layer, plan.branch(layer, s), d, g(s));
     }
   }
 
@@ -202,7 +235,7 @@ struct Backward : States<Geometry> {
     const auto d = next_d(branch.activations);
     differentiate(0, plan.within(branch, mine), -1, by_unit(rows_from(pooled_e)), d);
     team.barrier();
-    products(0, branch, d, rows_from(pooled_g));
+    branch_products(0, branch, d, rows_from(pooled_g));
   }
 
   // The states that enter each of a sample's live layers, which dW needs.

@@ -1,6 +1,7 @@
 // The forward pass that keeps a tape. Threads share each layer's activations, which mostly leaves a
 // sample with one thread, and meet once a layer.
 #include "entry_points.h"
+#include "stack/merged.h"
 #include "stack/states.h"
 
 namespace fastsb::FASTSB_ISA {
@@ -25,20 +26,49 @@ struct Forward : States<Geometry> {
     }
   }
 
-  void preactivate(Index layer, Index sample, Range activations) const {
-    const Index fan_in = plan.fan_in(), *units = plan.units.data();
+  // emit(i)(b, W h) for the units of `which`.
+  template <class H, class Emit>
+  void multiply(Index layer, const Index* units, Range which, Range body, H h, Emit emit) const {
+    const Index fan_in = plan.fan_in();
     const float* weight = in.weight + layer * plan.width * fan_in;
     geometry.template with_taps<1>([&](auto taps) {
       product(
-          activations, plan.body, {0, plan.width}, taps,
-          [=](Index i) { return weight + units[i] * fan_in; },
-          [=](Index j) { return j * taps.size(); }, this->row_of(layer, sample),
-          [&](Index i) {
-            float* row = tape + plan.preactivation(i);
-            const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
-            return [=](Index b, Vec v) { store(row + b, v + bias); };
-          });
+          which, body, {0, plan.width}, taps, [=](Index i) { return weight + units[i] * fan_in; },
+          [=](Index j) { return j * taps.size(); }, h, emit);
     });
+  }
+
+  void multiply_merged(Index layer, Range samples) const {
+    const std::vector<Index>& units = plan.merged_units(layer, samples.begin);
+    if (units.empty()) return;
+    const Merged h(plan, this->rows, Merged::kState, samples);
+    const Merged result(plan, this->rows, Merged::kActivation, samples);
+    h.gather(this->rows, layer, team.share(plan.width));
+    team.barrier();
+    for_runs(team.share(units.size()), kBlock, kTileRows, [&](Range some) {
+      multiply(layer, units.data(), some, h.body(), h.row, [&](Index i) {
+        return [row = result.row(units[i])](Index b, Vec v) { store(row + b, v); };
+      });
+    });
+    team.barrier();
+  }
+
+  void preactivate(Index layer, Index sample, Range activations) const {
+    const Index* units = plan.units.data();
+    const auto to_tape = [&](Index i) {
+      float* row = tape + plan.preactivation(i);
+      const float bias = value_or(in.bias, layer * plan.width + units[i], 0);
+      return [=](Index b, Vec v) { store(row + b, v + bias); };
+    };
+    if (plan.merged_units(layer, sample).empty()) {
+      multiply(layer, units, activations, plan.body, this->row_of(layer, sample), to_tape);
+    } else {
+      const Range group = plan.group_from(sample - sample % plan.group);
+      const Merged result(plan, this->rows, Merged::kActivation, group);
+      for (Index i = activations.begin; i < activations.end; ++i) {
+        result.get(sample, units[i], to_tape(i));
+      }
+    }
     // The tape is a tensor that others may compare or hash, so none of it is left undefined.
     for (Index i = activations.begin; i < activations.end; ++i) {
       float* row = tape + plan.preactivation(i);
@@ -80,6 +110,10 @@ struct Forward : States<Geometry> {
       moments[kMean] = static_cast<float>(centre + offset);
       moments[kVariance] =
           static_cast<float>(std::max(total.second * share - offset * offset, 0.0));
+    }
+    // Apart, so that the roots do not wait in turn at the end of each long chain above.
+    for (Index i = activations.begin; i < activations.end; ++i) {
+      float* moments = tape + plan.moments(i);
       moments[kInverseStd] = inverse_std(moments[kVariance]);
     }
   }
@@ -112,6 +146,7 @@ struct Forward : States<Geometry> {
       }
       team.barrier();
     }
+    if constexpr (std::is_same_v<Geometry, Dense>) multiply_merged(layer, samples);
     const Range mine{all.begin + share.begin, all.begin + share.end};
     if (plan.pooled(layer)) run_branch(layer, mine, samples, samples.begin == 0);
     for (Index s = samples.begin; s < samples.end && !plan.pooled(layer); ++s) {

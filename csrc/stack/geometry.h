@@ -11,6 +11,13 @@
 
 namespace fastsb::FASTSB_ISA {
 
+// Evenly spaced rows, numbered from `first`.
+struct Rows {
+  float* start;
+  Index stride, first = 0;
+  FASTSB_INLINE float* operator()(Index i) const { return start + (i - first) * stride; }
+};
+
 struct Dense {
   const StackPlan& plan;
 
@@ -22,6 +29,10 @@ struct Dense {
   template <class Body>
   FASTSB_INLINE void for_vectors(Range span, Body body) const {
     const Index batch = plan.batch;
+    if (span.size() == kLanes && batch < span.end) {  // a small batch, whose loops would cost most
+      return body(span.begin,
+                  [&](Vec v) FASTSB_LAMBDA { return first_lanes(v, batch - span.begin); });
+    }
     Index b = span.begin;
     for (const Index whole = std::min(span.end, batch) - kLanes; b <= whole; b += kLanes) {
       body(b, [](Vec v) FASTSB_LAMBDA { return v; });
@@ -187,13 +198,18 @@ template <class Geometry, class Body>
 FASTSB_INLINE TwoSums sum_vectors(const Geometry& geometry, Body body) {
   constexpr Index kSpan = 32 * kLanes;
   const Index columns = geometry.plan.columns;
-  TwoSums total;
-  for (Index begin = 0; begin < columns; begin += kSpan) {
+  const auto add = [&](Range span) FASTSB_LAMBDA {
     Vec first{}, second{};
-    geometry.for_vectors({begin, std::min(begin + kSpan, columns)},
+    geometry.for_vectors(span,
                          [&](Index b, auto trim) FASTSB_LAMBDA { body(b, trim, first, second); });
     const Quad both = sums(first, second, first, second);
-    total.first += both[0], total.second += both[1];
+    return TwoSums{both[0], both[1]};
+  };
+  if (columns <= kSpan) return add({0, columns});
+  TwoSums total;
+  for (Index begin = 0; begin < columns; begin += kSpan) {
+    const TwoSums part = add({begin, std::min(begin + kSpan, columns)});
+    total.first += part.first, total.second += part.second;
   }
   return total;
 }

@@ -81,6 +81,31 @@ void StackPlan::place_rows(const float* masks, bool keep_tape) {
   }
 }
 
+void StackPlan::merge_samples() {
+  // Costs in columns of a product: to fetch its weights, and to copy a sample's column in and out.
+  constexpr Index kFetch = 16, kCopy = 8, kLargestBatch = 64;
+  merged_.resize(ceil_div(samples, group) * depth);
+  if (images || batch > kLargestBatch) return;
+  std::vector<char> flags;
+  for (Index first = 0; first < samples; first += group) {
+    const Range members = group_from(first);
+    for (Index k = pooled(0); k < depth; ++k) {
+      const Range live = activations(k, members);
+      flags.assign(width, 0);
+      for (Index i = live.begin; i < live.end; ++i) flags[units[i]] = 1;
+      const Index needed = std::count(flags.begin(), flags.end(), 1), n = members.size();
+      const Index together =
+          needed * (round_up(n * batch, kRowGrain) + kFetch) + n * columns * kCopy;
+      if (together >= live.size() * (columns + kFetch)) continue;
+      merges_ = true;
+      std::vector<Index>& list = merged_[first / group * depth + k];
+      for (Index u = 0; u < width; ++u) {
+        if (flags[u]) list.push_back(u);
+      }
+    }
+  }
+}
+
 StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pass pass,
                      int max_threads)
     : StackShape(shape), Grid(std::move(grid)) {
@@ -89,7 +114,10 @@ StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pas
   constexpr Index kGroupFloats = 1 << 18;
   group = std::clamp<Index>(kGroupFloats / std::max<Index>(width * stride, 1), 1, samples);
   list_units(masks);
-  if (pass != Pass::kChunked) place_rows(masks, pass == Pass::kTaped);
+  if (pass != Pass::kChunked) {
+    place_rows(masks, pass == Pass::kTaped);
+    merge_samples();
+  }
 
   // A row costs its product and about 32 more operations a value; a thread needs some 10 us.
   const Index live = static_cast<Index>(units.size());

@@ -63,6 +63,10 @@ class StackPlan : public StackShape, public Grid {
     return {std::lower_bound(begin, end, range.begin) - units.data(),
             std::lower_bound(begin, end, range.end) - units.data()};
   }
+  // The units of a group's one product in this layer; none if each sample has its own (merged.h).
+  const std::vector<Index>& merged_units(Index layer, Index sample) const {
+    return merged_[sample / group * depth + layer];
+  }
   // Where a sample's masks for a layer start.
   Index mask_offset(Index sample, Index layer) const {
     return (sample * layers + layer) * width * (row_masks ? batch : 1);
@@ -85,12 +89,20 @@ class StackPlan : public StackShape, public Grid {
   Index preactivation(Index activation) const { return slots_[activation] * stride; }
   Index moments(Index activation) const { return tape_rows_ * stride + kMoments * activation; }
 
+  // Merged matrices follow the states and the masks' sheet. A row has a spare vector at its end.
+  Index merged_stride() const {
+    return (round_up(group * batch, kRowGrain) + kRowGrain) | kRowGrain;
+  }
+  Index merged_matrix(Index number) const {
+    return states_size() + (row_masks ? sheet() : 0) + merges_ * number * width * merged_stride();
+  }
+
   // Buffer sizes in floats.
   Index tape_size() const { return moments(static_cast<Index>(units.size())); }
   Index sheet() const { return group * width * stride; }
   Index states_size() const { return state_rows_ * stride; }
   Index step_size() const { return widest_step_ * stride; }  // a layer's live rows for a group
-  Index forward_scratch() const { return states_size() + (row_masks ? sheet() : 0); }
+  Index forward_scratch() const { return merged_matrix(3); }
   Index backward_scratch() const {
     return forward_scratch() + sheet() + 2 * step_size() + (shared_input ? 2 * width * stride : 0);
   }
@@ -101,9 +113,12 @@ class StackPlan : public StackShape, public Grid {
   void flag_live(const float* masks, Range of, Index layer, std::vector<char>& flags) const;
   void list_units(const float* masks);
   void place_rows(const float* masks, bool keep_tape);
+  void merge_samples();
 
   std::vector<Branch> branches_;
   std::vector<Index> states_, slots_;
+  std::vector<std::vector<Index>> merged_;
+  bool merges_ = false;
   Index state_rows_ = 0, tape_rows_ = 0, widest_step_ = 0;
 };
 

@@ -82,14 +82,28 @@ def test_large_shapes(fused, batch, width):
     assert_matches_reference(make_stack("tracked", 2, width), stack_inputs(2, 2, batch, width), 2)
 
 
-@pytest.mark.parametrize(("batch", "width"), [(3, 301), (131, 259), (259, 131)])
-def test_products_that_end_inside_a_block(isa, batch, width):
-    inputs, stack = stack_inputs(2, 2, batch, width), make_stack("tracked", 2, width)
+def assert_right_on_any_threads(stack, inputs):
     torch.set_num_threads(1)
     assert_matches_reference(stack, inputs)
     alone = evaluate(stack, inputs)
     torch.set_num_threads(3)
     assert all(map(torch.equal, evaluate(stack, inputs), alone))
+
+
+@pytest.mark.parametrize(("batch", "width"), [(3, 301), (131, 259), (259, 131)])
+def test_products_that_end_inside_a_block(isa, batch, width):
+    assert_right_on_any_threads(make_stack("tracked", 2, width), stack_inputs(2, 2, batch, width))
+
+
+# The last has several groups, the last of them short.
+@pytest.mark.parametrize("shape", [(9, 3, 1, 21), (7, 3, 5, 70), (6, 3, 19, 150), (70, 2, 3, 260)])
+@pytest.mark.parametrize(("shared", "per_row"), [(True, False), (False, False), (True, True)])
+def test_small_batches_whose_samples_share_a_product(isa, shape, shared, per_row):
+    inputs = stack_inputs(*shape, shared, per_row, density=0.8)
+    inputs[1][1, 1:] = 0  # a sample that ends early
+    inputs[1][..., 2] = 0  # and a unit that none needs
+    mode = "tracked" if shape[2] >= 5 else "eval"
+    assert_right_on_any_threads(make_stack(mode, shape[1], shape[3]), inputs)
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -108,10 +122,12 @@ def test_without_gradients(fused, shared, per_row, mode, batch):
         assert torch.equal(value, expected)
 
 
-def test_a_wide_stack_predicts_the_same_without_gradients(isa):
-    inputs, stack = stack_inputs(2, 2, 19, 301), make_stack("eval", 2, 301)
+def test_a_wide_stack_predicts_the_same_without_gradients_and_for_few_rows(isa):
+    inputs, stack = stack_inputs(6, 2, 19, 301), make_stack("eval", 2, 301)
     with torch.no_grad():
         got = stack(*inputs)[0]
+        for rows in (1, 3):
+            assert torch.equal(stack(inputs[0][:rows], *inputs[1:])[0], got[:, :rows])
     assert torch.equal(got, evaluate(stack, inputs)[0])
 
 

@@ -79,7 +79,9 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
     h, masks, *parameters = inputs
     tied = options.norm and not options.fixed_stats
     if tied or parameters[0].dim() == 3:
-        return _forward(inputs, stats, options, _TRANSIENT if tied else _CHUNKED)[0]
+        # A few wide rows gain more from merged samples (csrc/stack/merged.h) than from chunks.
+        whole = tied or (h.shape[-2] <= 4 and h.shape[-1] >= 128 and len(masks) > 1)
+        return _forward(inputs, stats, options, _TRANSIENT if whole else _CHUNKED)[0]
     step = max(1, _PIXELS_PER_CHUNK // max(math.prod(h.shape[-2:]), 1))
     if h.shape[-4] <= step:
         return _forward(inputs, stats, options, _TRANSIENT)[0]
