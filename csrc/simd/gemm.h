@@ -126,7 +126,7 @@ void product(Range rows, Range columns, Range inner, T taps, Left left, Step ste
 constexpr Index kPackFrom = 127;
 
 // Large products go a block at a time: kRun terms of the sum, for kBlock rows.
-constexpr Index kRun = 128, kBlock = 16 * kTileRows, kPitch = kBlock + 16;
+constexpr Index kRun = 128, kBlock = 16 * kTileRows;
 
 // Cuts `range` into the fewest nearly equal runs of at most `most`, which is a multiple of `grain`.
 template <class Body>
@@ -142,18 +142,20 @@ FASTSB_INLINE void for_runs(Range range, Index most, Index grain, Body body) {
 // on a compact copy of its block of `left`.
 template <class Left, class Right, class Add>
 void packed_product(Range rows, Range columns, Range inner, Left left, Right right, Add add) {
+  constexpr Index kAhead = 12, kPitch = kBlock + 16;
   alignas(64) float block[kRun * kPitch];
   for_runs(inner, kRun, 1, [&](Range run) {
     for_runs(rows, kBlock, kTileRows, [&](Range some) {
       const Index top = some.begin, n = some.size(), first = run.begin;
       for (Index i = 0; i < run.size(); ++i) {
+        prefetch(left(first + std::min(i + kAhead, run.size() - 1)) + top, n);
         for (Index r = 0; r < n; r += kLanes) {
           store(block + i * kPitch + r, load(left(first + i) + top + r, n - r));
         }
       }
       product(
           {0, n}, columns, {0, run.size()}, OneTap{},
-          [start = block](Index r) { return start + r; }, [](Index i) { return i * kPitch; },
+          [start = block](Index r) { return start + r; }, [=](Index i) { return i * kPitch; },
           [=](Index i) { return right(first + i); }, [=](Index r) { return add(top + r); });
     });
   });
@@ -167,17 +169,21 @@ constexpr Index kTransposeFrom = 32;
 // the padding after n costs nothing.
 template <class Left, class Right, class Out>
 void transposed_product(Range rows, Range others, Index n, Left left, Right right, Out out) {
+  constexpr Index kColumns = 128, kPitch = kColumns + 16;
   alignas(64) float block[kRun * kPitch];
   for_runs({0, n}, kRun, kLanes, [&](Range run) {
-    for_runs(others, kBlock, 2 * kLanes, [&](Range part) {
+    for_runs(others, kColumns, 2 * kLanes, [&](Range part) {
       const Index count = part.size(), padded = round_up(count, kLanes);
       to_row_major(block, run.size(), kPitch, {0, run.size()}, {0, padded},
                    [&](Index j) { return right(part.begin + std::min(j, count - 1)) + run.begin; });
       for_runs(rows, kBlock, kTileRows, [&](Range some) {
         product(
             some, {0, padded}, {0, run.size()}, OneTap{},
-            [=](Index r) { return left(r) + run.begin; }, [](Index i) { return i; },
-            [start = block](Index i) { return start + i * kPitch; },
+            [=](Index r) {
+              prefetch(out(r) + part.begin, count);
+              return left(r) + run.begin;
+            },
+            [](Index i) { return i; }, [=, start = block](Index i) { return start + i * kPitch; },
             [=](Index r) {
               return [=, row = out(r) + part.begin](Index j, Vec v)
                          FASTSB_LAMBDA { store(row + j, load(row + j, count - j) + v, count - j); };

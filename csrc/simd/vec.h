@@ -72,6 +72,11 @@ FASTSB_INLINE void store(float* p, Vec v, Index n) {
 #endif
 }
 
+// Asks for n floats that the hardware would not foresee, such as a short run of each of many rows.
+FASTSB_INLINE void prefetch(const float* p, Index n) {
+  for (Index i = 0; i < n; i += 16) __builtin_prefetch(p + i);
+}
+
 // Copies around the caches, which saves reading a target that is too large for them anyway.
 // Call finish_streaming() before another thread reads it.
 inline void stream(const float* source, Index n, float* target) {
