@@ -13,6 +13,11 @@ _HUGE_FROM = 1 << 20  # floats
 _KEPT_SCRATCH = 1 << 24
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
+# glibc returns free memory to the system beyond twice the largest block that was ever freed, up to
+# blocks of 32 MiB. Freeing one such block, untouched, stops it from returning a step's gradients
+# only to fault them in again, which costs an SB-LWTA step a fifth of its time.
+_FLOAT.new_empty(31 << 18)
+
 
 def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32) -> int:
     """Where the `size` values of a caller's tensor start, or 0 for None.
