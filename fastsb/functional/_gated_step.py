@@ -51,7 +51,7 @@ class _DenseLayer(torch.autograd.Function):
         ctx.call = size, temperature.clone(), x.new_full((), winner_weight / rows), seeds
         mean, log_std, logits = posterior
         weight = cpu.gated_weights(mean, log_std, logits, temperature, seeds[0], _RELAXED)
-        y = F.linear(x, weight, bias)
+        y = cpu.linear(x, weight, bias)
         h = y.view(-1, size, 1) if size > 1 else None
         ctx.save_for_backward(x, bias, *posterior, weight if ctx.needs_input_grad[1] else None, h)
         if h is None:
@@ -75,10 +75,10 @@ class _DenseLayer(torch.autograd.Function):
             )
             grad = through.view(grad.shape)
         noise = temperature, seeds[0], _RELAXED
-        grads = cpu.gated_weights_backward(grad.T.mm(x), mean, log_std, logits, *noise)
+        grads = cpu.gated_weights_backward(cpu.linear(grad.T, x.T), mean, log_std, logits, *noise)
         return (
             None,
-            grad.mm(weight) if needs[0] else None,
+            cpu.linear(grad, weight.T) if needs[0] else None,
             grad.sum(0) if needs[1] else None,
             *grads,
         )

@@ -51,6 +51,14 @@ def test_the_backends_agree_draw_for_draw(options):
     assert all(grad.any() for grad in ours)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_large_enough_for_onednn(bias):
+    net, x = nn.Sequential(nn.Linear(3, 259), LWTALinear(259, 134, bias=bias)), torch.randn(131, 3)
+    ours = gradients(net, x)
+    with fastsb.backend("reference"):
+        assert close(ours, gradients(net, x))
+
+
 def test_prediction_uses_expected_weights_and_the_largest_unit():
     layer, x = LWTALinear(2, 4, threshold=0.2, bias=False).eval(), torch.tensor([1.0, 10])
     layer.weight.data = torch.tensor([[2.0, 1], [4, 1], [2, 4], [2, 2]])

@@ -1,6 +1,7 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
 from fastsb.kernels.cpu._gaussian import gaussian_nll, gaussian_nll_backward
+from fastsb.kernels.cpu._linear import linear
 from fastsb.kernels.cpu._lwta import (
     add_gated_kl,
     compete,
@@ -50,6 +51,7 @@ __all__ = [
     "gumbel_backward",
     "kumaraswamy",
     "kumaraswamy_backward",
+    "linear",
     "mask_residual",
     "mask_residual_backward",
     "pooled_conv",
