@@ -33,9 +33,18 @@ stress: build
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hardening.fuzz 5000
 	$(BIN)/python -m tests.hardening.endurance 300 100000
 
+# A CPU with AVX-512 also times the AVX2 path, with each of torch's libraries held to AVX2 as well.
+AVX2_RESULTS := $(if $(shell grep -sm1 avx512f /proc/cpuinfo),build/bench-avx2.json)
+AVX2 := FASTSB_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+BENCH := $(BIN)/pytest bench -s --benchmark-quiet
+
 bench: build
-	$(BIN)/pytest bench -s --benchmark-quiet --benchmark-json=build/bench.json
-	$(BIN)/python -m bench.report build/bench.json docs/performance.md
+	$(BENCH) --benchmark-json=build/bench.json
+ifdef AVX2_RESULTS
+	$(AVX2) $(BENCH) --benchmark-json=$(AVX2_RESULTS) \
+		-k '1-threads and not (savings or truncation or lwta)'
+endif
+	$(BIN)/python -m bench.report build/bench.json docs/performance.md $(AVX2_RESULTS)
 
 # Installs and builds nothing, so that it runs offline on the CUDA build of torch that is at hand.
 gpu-check:

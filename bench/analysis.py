@@ -13,17 +13,19 @@ _SAVINGS = {
 }
 
 
-def sweep(results: Results, counts: list[int]) -> str:
+def sweep(columns: dict[str, tuple[Results, int]]) -> str:
+    """A column for each run and number of threads."""
+
     def cell(ms: dict[str, float]) -> str:
         ratio, best = speed_up(ms), min(RIVALS, key=ms.__getitem__)
         return f"{ratio:.2f}x {best}{', **slower**' * (ratio < 1)}"
 
     rows = [
-        [*result["point"].values(), *(cell(results[name, n]["ms"]) for n in counts)]
-        for (name, threads), result in results.items()
+        [*result["point"].values(), *(cell(run[name, n]["ms"]) for run, n in columns.values())]
+        for (name, threads), result in next(iter(columns.values()))[0].items()
         if "point" in result and threads == 1
     ]
-    header = ["width", "rows", "S", "density", *(f"{n} thread{'s' * (n > 1)}" for n in counts)]
+    header = ["width", "rows", "S", "density", *columns]
     about = "Three layers, forward and backward. The speed-up is over the fastest contender, named."
     return f"### Sweep\n\n{about}\n\n{table(header, rows)}"
 

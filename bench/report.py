@@ -1,4 +1,7 @@
-"""Writes a benchmark run into the performance page: python -m bench.report RESULTS.json PAGE.md"""
+"""Writes a benchmark run into the performance page.
+
+python -m bench.report RESULTS.json PAGE.md [AVX2.json]
+"""
 
 import json
 import re
@@ -20,10 +23,15 @@ TARGETS = {
     "predict": 8,
     "whole step": 5,
     "conv": 2.5,
+    "conv, nothing to save": 1,
 }
 
 
-def speed(results: Results, threads: int) -> str:
+def _threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def workloads(results: Results, threads: int) -> str:
     ceilings, rows = results["torch.mm", threads], []
     for name, target in TARGETS.items():
         result = results[name, threads]
@@ -34,11 +42,19 @@ def speed(results: Results, threads: int) -> str:
         times = [milliseconds(ms[key]) for key in (*RIVALS, "fastsb")]
         rows.append([name, *times, f"**{ratio:.1f}x**", verdict(ratio, target), share])
     header = ["workload", *RIVALS, "fastsb", "speed-up", "target", "live GFLOP/s (of peak)"]
+    return (
+        f"{table(header, rows)}\n\n"
+        f"- The FMA peak is {ceilings['peak']:.0f} GFLOP/s, and `torch.mm` runs at "
+        f"{gigaflops(ceilings):.0f}."
+    )
+
+
+def speed(results: Results, threads: int) -> str:
     step, fits = results["whole step", threads]["ms"], results["truncation", threads]["ms"]
     over_loop, growth = step["loop"] / step["fastsb"], fits["fastsb"] / fits["K = 10"]
     lwta, wide = results["SB-LWTA step", threads]["ms"], results["wide", threads]
     over_dropout = step["fastsb"] / step["dropout"]
-    used = gigaflops(wide) / ceilings["peak"]
+    used = gigaflops(wide) / results["torch.mm", threads]["peak"]
     scaling = results["wide", 1]["ms"]["fastsb"] / wide["ms"]["fastsb"]
     by_threads = (
         f"at {used:.0%} of the peak (target 60%{', **missed**' * (used < 0.6)})"
@@ -54,7 +70,7 @@ def speed(results: Results, threads: int) -> str:
         )
 
     return (
-        f"### {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n\n"
+        f"### {_threads(threads)}\n\n{workloads(results, threads)}\n"
         f"- A step is {over_loop:.1f}x faster than loop (target {verdict(over_loop, 10)}).\n"
         f"- With S = 5 it takes {over_dropout:.2f}x the time of a step of an eager dropout net "
         f"of six layers (target {verdict(over_dropout, 1, most=True)}).\n"
@@ -63,9 +79,7 @@ def speed(results: Results, threads: int) -> str:
         f"{against('compiled', 1.5)}.\n"
         f"- A default fit of Concrete takes {fits['K = 10'] / 1e3:.2f} s at K = 10 and "
         f"{fits['fastsb'] / 1e3:.2f} s at K = 100: {growth:.2f}x "
-        f"(target {verdict(growth, 1.3, most=True)}).\n"
-        f"- The FMA peak is {ceilings['peak']:.0f} GFLOP/s, and `torch.mm` runs at "
-        f"{gigaflops(ceilings):.0f}."
+        f"(target {verdict(growth, 1.3, most=True)})."
     )
 
 
@@ -88,10 +102,13 @@ def memory(results: Results) -> str:
     )
 
 
-def render(run: dict[str, Any]) -> str:
+def _results(run: dict[str, Any]) -> Results:
     infos = [benchmark["extra_info"] for benchmark in run["benchmarks"]]
-    results = {(info["workload"], info["threads"]): info for info in infos}
-    machine = run["machine_info"]
+    return {(info["workload"], info["threads"]): info for info in infos}
+
+
+def render(run: dict[str, Any], avx2_run: dict[str, Any] | None = None) -> str:
+    results, machine = _results(run), run["machine_info"]
     cpu, isa = machine["cpu"], machine["fastsb"]["instruction set"].split()[0]
     provenance = (
         f"`make bench` on {run['datetime'][:10]}: {cpu['brand_raw']} (family {cpu.get('family')}), "
@@ -100,17 +117,24 @@ def render(run: dict[str, Any]) -> str:
         "The speed-up is over the fastest of the three PyTorch contenders."
     )
     counts = sorted({threads for _, threads in results})
-    parts = [provenance, *(speed(results, n) for n in counts), memory(results)]
+    parts = [provenance, *(speed(results, n) for n in counts)]
+    columns = {_threads(n): (results, n) for n in counts}
+    if avx2_run:
+        avx2 = _results(avx2_run)
+        about = "The same machine, with fastsb and PyTorch both held to AVX2."
+        parts.append(f"### AVX2, 1 thread\n\n{about}\n\n{workloads(avx2, 1)}")
+        columns["AVX2, 1 thread"] = avx2, 1
     parts += [
-        analysis.sweep(results, counts),
+        memory(results),
+        analysis.sweep(columns),
         analysis.roofline(results),
         analysis.savings(results),
     ]
     return "\n\n".join(parts)
 
 
-def main(results: Path, page: Path) -> None:
-    body = render(json.loads(results.read_text()))
+def main(results: Path, page: Path, avx2: Path | None = None) -> None:
+    body = render(*(json.loads(path.read_text()) for path in (results, avx2) if path))
     block = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
     write_atomically(page, block.sub(lambda _: f"{body}\n", page.read_text()).encode())
     print(body)

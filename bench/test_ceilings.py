@@ -11,7 +11,8 @@ HERE = Path(__file__).parent
 
 
 def test_ceilings(race, threads, tmp_path):
-    flags = "-O2", "-std=c++17", "-march=native", "-DFASTSB_ISA=native", f"-I{HERE.parent}/csrc"
+    flags = ["-O2", "-std=c++17", "-march=native", "-DFASTSB_ISA=native", f"-I{HERE.parent}/csrc"]
+    flags += ["-mno-avx512f"] * (os.environ.get("FASTSB_ISA") == "avx2")
     compiler, program = os.environ.get("CXX", "c++"), tmp_path / "peak"
     subprocess.run([compiler, *flags, HERE / "peak.cpp", "-o", program], check=True)
     copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(threads)]

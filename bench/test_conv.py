@@ -3,6 +3,7 @@
 import statistics
 import time
 
+import pytest
 import torch
 
 import fastsb.functional as SF
@@ -12,13 +13,19 @@ from fastsb.experiments import _eager
 
 WIDTH, IMAGES, SIDE = 64, 64, 14
 LAYOUTS = torch.contiguous_format, torch.channels_last
+MASKS = {
+    "conv": lambda: workloads.masks("standard", WIDTH),
+    "conv, nothing to save": lambda: torch.ones(1, 3, WIDTH),
+}
 
 
-def test_conv(race, threads):
-    inputs = [[workloads.masks("standard", WIDTH).requires_grad_()] for _ in range(11)]
+@pytest.mark.parametrize("workload", MASKS)
+def test_conv(race, threads, workload):
+    inputs = [[MASKS[workload]().requires_grad_()] for _ in range(11)]
+    samples, depth, _ = inputs[0][0].shape
     images = torch.randn(IMAGES, WIDTH, SIDE, SIDE, requires_grad=True)
-    packed = [p.requires_grad_() for p in workloads.parameters(len(workloads.KEEP), WIDTH, 3, 3)]
-    grad = torch.randn(workloads.SAMPLES, *images.shape)
+    packed = [p.requires_grad_() for p in workloads.parameters(depth, WIDTH, 3, 3)]
+    grad = torch.randn(samples, *images.shape)
 
     def ours(z):
         out = SF.masked_residual_conv_stack(images, z, *packed)
@@ -73,4 +80,4 @@ def test_conv(race, threads):
         for name, contender in contenders.items()
     }
     flops = statistics.mean(3 * 9 * workloads.live_flops(z, IMAGES * SIDE**2) for (z,) in inputs)
-    race("conv", contenders, inputs, flops=flops, peak_bytes=peak)
+    race(workload, contenders, inputs, flops=flops, peak_bytes=peak)

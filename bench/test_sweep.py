@@ -5,16 +5,17 @@ import torch
 
 from bench.stacks import Stacks, draw
 
+# Rows stop at 4,096: at 8,192 the compiled contender of torch 2.13 fails its check, by 4 to 20%.
 LAYERS = 3
 CENTRE = {"width": 100, "rows": 128, "samples": 5, "density": 0.3}
 AXES = {
     "width": (8, 32, 256, 1024),
-    "rows": (8, 32, 1024, 8192),
+    "rows": (2, 8, 32, 1024, 4096),
     "samples": (1, 20),
     "density": (0.05, 0.6, 1.0),
 }
 # With every mask on there is nothing to skip, and with one sample nothing to share.
-CORNERS = (8, 8192, 5), (100, 8, 20), (1024, 8, 5), (1024, 1024, 1)
+CORNERS = (8, 4096, 5), (100, 2, 50), (100, 8, 20), (1024, 8, 5), (1024, 1024, 1)
 POINTS = [CENTRE, *(CENTRE | {axis: value} for axis, values in AXES.items() for value in values)]
 POINTS += [dict(zip(CENTRE, (*corner, 1.0), strict=True)) for corner in CORNERS]
 
