@@ -86,6 +86,11 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
   for (Index i = inner.begin; i < inner.end; ++i) {
     const float* source = right(i) + column;
     const Index at = step(i);
+    if constexpr (!std::is_same_v<T, OneTap>) {
+      // Images are more streams than the hardware follows: each tile asks for some of the next
+      // panel.
+      __builtin_prefetch(source + (C + 1 + row / kTileRows % C) * kLanes, 0, 2);
+    }
     taps.each([&](Index t, Index offset) FASTSB_LAMBDA {
       const float* b = source + offset;
       Vec x[C];
