@@ -12,7 +12,7 @@ CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard bench/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
-.PHONY: demo test sanitize stress bench gpu-check lint format build clean
+.PHONY: demo test sanitize stress release-check bench gpu-check lint format build clean
 
 demo: build
 	$(BIN)/fastsb demo
@@ -32,6 +32,9 @@ sanitize: $(VENV)/.installed
 stress: build
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hardening.fuzz 5000
 	$(BIN)/python -m tests.hardening.endurance 300 100000
+
+release-check:
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/release.sh
 
 # A CPU with AVX-512 also times the AVX2 path, with each of torch's libraries held to AVX2 as well.
 AVX2_RESULTS := $(if $(shell grep -sm1 avx512f /proc/cpuinfo),build/bench-avx2.json)
