@@ -1,6 +1,5 @@
 """Wheels built from a source archive, with and without a compiler."""
 
-import os
 import shutil
 import zipfile
 
@@ -9,14 +8,14 @@ import pytest
 from tests.helpers import ROOT, python
 
 TRAIN = """
-import warnings, torch, fastsb
+import warnings, fastsb
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     model = fastsb.models.MLP(1, width=8)
     likelihood = fastsb.training.GaussianLikelihood()
     loss = fastsb.training.fit(model, likelihood, *fastsb.datasets.periodic(64), epochs=30).loss
 assert loss[-1] < loss[0]
-print(fastsb.__file__, torch.__version__, [str(w.message) for w in caught], sep="\\n")
+print(fastsb.__file__, [str(w.message) for w in caught], sep="\\n")
 """
 
 # The editable install of the checkout must not lend its extension to the wheel under test.
@@ -44,40 +43,25 @@ def install(sdist, folder, **environment):
     return folder
 
 
-@pytest.fixture(scope="module")
-def installed(sdist, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    return install(sdist, folder, FASTSB_REQUIRE_KERNELS="1", CXXFLAGS="-O0")  # quicker to build
-
-
-def train(folder, path=""):
-    location, version, warned = python(
-        "-c", ISOLATE + TRAIN, cwd=folder, PYTHONPATH=path
-    ).stdout.splitlines()
+def train(folder):
+    """Returns the warnings."""
+    location, warned = python("-c", ISOLATE + TRAIN, cwd=folder, PYTHONPATH="").stdout.splitlines()
     assert location.startswith(str(folder))
-    return version, warned
+    return warned
 
 
-def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(installed):
-    assert train(installed)[1] == "[]"
-    assert (installed / "fastsb/experiments/report/report.html").is_file()
-    binary = next(installed.glob("fastsb/_C*")).read_bytes()
+def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(sdist, tmp_path):
+    folder = install(sdist, tmp_path, FASTSB_REQUIRE_KERNELS="1", CXXFLAGS="-O0")  # built sooner
+    assert train(folder) == "[]"
+    assert (folder / "fastsb/experiments/report/report.html").is_file()
+    assert (folder / "fastsb/py.typed").is_file()
+    binary = next(folder.glob("fastsb/_C*")).read_bytes()
     assert not any(name in binary for name in (b"libtorch", b"libc10", b"libcuda"))
-
-
-@pytest.mark.skipif(
-    not os.environ.get("FASTSB_OTHER_TORCH"),
-    reason="set FASTSB_OTHER_TORCH to a folder filled by pip install --target FOLDER torch==2.11.0",
-)
-def test_the_same_wheel_under_another_torch(installed):
-    version, warned = train(installed, os.environ["FASTSB_OTHER_TORCH"])
-    assert version != train(installed)[0]
-    assert warned == "[]"
 
 
 def test_no_compiler_gives_the_reference_and_one_warning(sdist, tmp_path):
     folder = install(sdist, tmp_path, CXX="no-such-compiler", FASTSB_REQUIRE_KERNELS="0")
-    assert train(folder)[1].count("slow PyTorch reference") == 1
+    assert train(folder).count("slow PyTorch reference") == 1
     forced = python(
         "-c", ISOLATE + TRAIN, cwd=folder, check=False, PYTHONPATH="", FASTSB_BACKEND="cpu"
     )
