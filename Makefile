@@ -37,11 +37,14 @@ release-check:
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/release.sh
 
 # A CPU with AVX-512 also times the AVX2 path, with each of torch's libraries held to AVX2 as well.
+# That pass has its own cache, so that it cannot be served code compiled for wider vectors.
 AVX2_RESULTS := $(if $(shell grep -sm1 avx512f /proc/cpuinfo),build/bench-avx2.json)
 AVX2 := FASTSB_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+AVX2 += TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/inductor-avx2
 BENCH := $(BIN)/pytest bench -s --benchmark-quiet
 
 bench: build
+	mkdir -p build
 	$(BENCH) --benchmark-json=build/bench.json
 ifdef AVX2_RESULTS
 	$(AVX2) $(BENCH) --benchmark-json=$(AVX2_RESULTS) \
