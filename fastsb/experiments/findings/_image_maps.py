@@ -34,7 +34,7 @@ def figure(groups: dict[str, Group]) -> Figure | None:
     ]
     if not rows:
         return None
-    drawing = Figure(figsize=(11, 0.1 + 0.85 * len(rows)), layout="constrained")
+    drawing = Figure(figsize=(12, 0.1 + 0.85 * len(rows)), layout="compressed")
     strips = []
     for _, stored in rows:
         maps = np.frombuffer(base64.b64decode(stored["bytes"]), np.uint8)
