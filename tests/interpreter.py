@@ -129,9 +129,13 @@ def make_quick(patch):
 
 
 def enlarge_tiles(patch, rows):
-    """For the tiled stack on large shapes: the interpreter's cost is mostly by the tile."""
+    """For large shapes: the interpreter's cost is mostly by the tile."""
+    from fastsb.kernels.triton import _relaxed
     from fastsb.kernels.triton._stack import _activation, _products, _tiled
 
+    patch.setitem(_relaxed._TILES["many"], "ROWS", rows)
+    for variants in (_relaxed._gumbel_forward, _relaxed._gumbel_backward):
+        patch.setitem(variants["many"].constants, "ROWS", rows)
     patch.setattr(_tiled, "_GRAIN", rows)
     for kernel in (*_activation.update.values(), *_activation.differentiate.values()):
         patch.setitem(kernel.constants, "ROWS", rows)

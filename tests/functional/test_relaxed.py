@@ -13,6 +13,7 @@ each_sampler = pytest.mark.parametrize("sampler", [SF.concrete_bernoulli, SF.gum
 
 
 @each_sampler
+@pytest.mark.interpreted_tiles(rows=256)
 @settings(max_examples=40)
 @given(
     shape=st.lists(st.integers(2, 40), min_size=2, max_size=3),
@@ -27,7 +28,7 @@ def test_values_and_gradients(fused, sampler, shape, temperature, samples, hard)
 
 
 @each_sampler
-@pytest.mark.parametrize("shape", [(0, 3), (1,), (17, 1), (129,), (3, 5001)])
+@pytest.mark.parametrize("shape", [(0, 3), (1,), (17, 1), (129,), (19, 33), (3, 5001)])
 def test_edge_shapes(fused, sampler, shape):
     assert_matches_reference(lambda x: sampler(x, 1.0, num_samples=2), [torch.randn(shape)])
 
