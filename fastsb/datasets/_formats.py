@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastsb.datasets._matlab import read_arrays
+
 MOST_BYTES = 1 << 29  # twice the largest set; a gzip file may unpack to any size
 _GZIP = b"\x1f\x8b"
 _CIFAR_RECORD = 1 + 3 * 32 * 32
@@ -81,15 +83,13 @@ def untar(data: bytes, names: Sequence[str]) -> list[bytes]:
 
 def svhn(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     """A MATLAB file with X (32, 32, 3, N) and y (N, 1), in which the digit 0 is labelled 10."""
-    from scipy.io import loadmat
-
     try:
-        arrays = loadmat(io.BytesIO(data), variable_names=("X", "y"))
-        x, y = np.asarray(arrays["X"]), np.asarray(arrays["y"], np.float64).ravel()
-    except Exception as error:  # SciPy raises many kinds on a damaged file
+        arrays = read_arrays(data, MOST_BYTES)
+        x, y = arrays["X"], arrays["y"].ravel()
+    except (KeyError, ValueError) as error:
         raise FormatError(f"a MATLAB file with the arrays X and y ({error!r})") from error
     if x.dtype != np.uint8 or x.shape != (32, 32, 3, len(y)):
         raise FormatError(
             f"uint8 images (32, 32, 3, N) with N labels, got {x.dtype} {x.shape} and {len(y)}"
         )
-    return np.ascontiguousarray(x.transpose(3, 2, 0, 1)), _classes(y, first=1)
+    return x.transpose(3, 2, 0, 1).copy(), _classes(y, first=1)

@@ -52,9 +52,9 @@ def cifar_archive(members=None):
     return {"cifar10/cifar-10-binary.tar.gz": file.getvalue()}
 
 
-def mat(**arrays):
+def mat(compressed=True, **arrays):
     file = io.BytesIO()
-    savemat(file, arrays, do_compression=True)
+    savemat(file, arrays, do_compression=compressed)
     return file.getvalue()
 
 
@@ -133,6 +133,7 @@ def test_a_download_is_checked_and_cached(offline, tmp_path, monkeypatch, name):
 
 IMAGES, DIGITS = "mnist/train-images-idx3-ubyte.gz", "mnist/train-labels-idx1-ubyte.gz"
 BATCH, HOUSES = "cifar-10-batches-bin/test_batch.bin", "svhn/test_32x32.mat"
+UNTYPED = mat(False, X=COLOUR).replace(b"X\0\0\0\2\0", b"X\0\0\0\xff\x7f", 1)
 DAMAGE = [
     ("mnist", {IMAGES: gzip.compress(idx(GREY[:, 0]))[:-99]}, "a whole gzip file"),
     ("mnist", {IMAGES: idx(GREY[:, 0])[:-1]}, "bytes long"),
@@ -146,6 +147,8 @@ DAMAGE = [
     ("cifar", cifar_archive({BATCH: b""}), "holds 'data_batch_1.bin'"),
     ("cifar", {"cifar10/cifar-10-binary.tar.gz": b"no archive"}, "a whole tar archive"),
     ("svhn", {HOUSES: svhn_files()[HOUSES][:-50]}, "a MATLAB file"),
+    ("svhn", {HOUSES: UNTYPED}, "a variable is damaged"),
+    ("svhn", {HOUSES: mat(X=np.zeros(1 << 21, np.uint8))}, "too large"),
     ("svhn", {HOUSES: mat(X=COLOUR)}, "the arrays X and y"),
     ("svhn", {HOUSES: mat(X=COLOUR, y=LABELS)}, r"\(32, 32, 3, N\)"),
 ]
