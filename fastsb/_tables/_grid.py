@@ -15,6 +15,7 @@ from fastsb._tables._table import as_text
 _MOST = {"rows": 5_000_000, "columns": 2000, "cells": 100_000_000}
 _INSPECTED_ROWS, _CHUNK_CELLS = 200, 200_000
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
+_INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff\u200b"
 Row = tuple[int, list[Any]]  # its number in the file, and its cells
 
 
@@ -27,7 +28,7 @@ def check_size(rows: int, columns: int) -> None:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell is None else as_text(cell).strip().strip("\ufeff\u200b")
+    return "" if cell is None else as_text(cell).strip(_INVISIBLE)
 
 
 def _header(rows: Sequence[Row]) -> int:
@@ -77,7 +78,7 @@ def _without_total(frame: pd.DataFrame) -> pd.DataFrame:
 
 def to_frame(grid: Iterator[list[Any]], expected_rows: int, kind: Any) -> pd.DataFrame:
     """`kind` is the Arrow type of all the cells, or None if they are Python values of any type."""
-    has_value = (lambda cells: "".join(cells).strip()) if kind else lambda c: any(map(_text, c))
+    has_value = (lambda cells: _text("".join(cells))) if kind else lambda c: any(map(_text, c))
     rows = ((number, cells) for number, cells in enumerate(grid, 1) if has_value(cells))
     if not (start := [*itertools.islice(rows, _INSPECTED_ROWS)]):
         return pd.DataFrame()

@@ -189,3 +189,9 @@ def test_sheets(read):
     assert len(read(file.getvalue(), sheet="new")) == 2
     with pytest.raises(ValueError, match="one of 'old', 'new'; got 'other'"):
         read(file.getvalue(), sheet="other")
+
+
+@pytest.mark.parametrize("row", ["\ufeff", "\u200b, ,\ufeff", "\ufeff \ufeff"])
+def test_a_row_of_invisible_characters_is_empty(tmp_path, row):
+    (path := tmp_path / "table.csv").write_text(f"a,b\n1,2\n{row}\n3,4\n", encoding="utf-8")
+    assert read_table(path).frame.to_numpy().tolist() == [["1", "2"], ["3", "4"]]
