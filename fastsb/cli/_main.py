@@ -1,6 +1,7 @@
 """Parses the command line and prints results."""
 
 import argparse
+import io
 import os
 import platform
 import sys
@@ -76,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8")  # a table's own text is printed in any locale
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")

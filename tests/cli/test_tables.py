@@ -52,6 +52,14 @@ def test_fit_reports_and_equals_the_python_estimator(run):
     assert_allclose(pd.read_csv(io.StringIO(run("predict new train.csv").out)).prediction, expected)
 
 
+def test_predictions_are_printed_in_an_ascii_locale(monkeypatch):
+    houses(3)[0].assign(note="Köln 概").to_csv("notes.csv", index=False)
+    with open("shown.csv", "w", encoding="ascii") as file, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", file)
+        assert main(["predict", "prices", "notes.csv"]) == 0
+    assert pd.read_csv("shown.csv").note.tolist() == ["Köln 概"] * 3
+
+
 def test_a_messy_table_gives_the_same_model(run):
     run(f"{FIT} -q")
     frame = pd.read_csv("train.csv", dtype={"id": str}, parse_dates=["sold"])
