@@ -1,4 +1,5 @@
-// Prints one core's float32 FMA rate in GFLOP/s: independent chains in registers, best of 20 runs.
+// Prints one core's float32 FMA rate in GFLOP/s: independent chains in registers. It is the best
+// run in several seconds, as a shared machine can stay at half its speed for more than one.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -11,7 +12,7 @@ int main() {
   constexpr int kChains = 12, kRounds = 5'000'000;
   volatile float factor = 0.5f, sink = 0;
   double best = 0;
-  for (int run = 0; run < 20; ++run) {
+  for (int run = 0; run < 500; ++run) {
     const Vec x = splat(factor);
     Vec acc[kChains];
     for (int i = 0; i < kChains; ++i) acc[i] = splat(factor + i);

@@ -55,7 +55,7 @@ def speed(results: Results, threads: int) -> str:
     lwta, wide = results["SB-LWTA step", threads]["ms"], results["wide", threads]
     over_dropout = step["fastsb"] / step["dropout"]
     used = gigaflops(wide) / results["torch.mm", threads]["peak"]
-    scaling = results["wide", 1]["ms"]["fastsb"] / wide["ms"]["fastsb"]
+    scaling = wide["ms"]["fastsb" if threads == 1 else "one thread"] / wide["ms"]["fastsb"]
     by_threads = (
         f"at {used:.0%} of the peak (target 60%{', **missed**' * (used < 0.6)})"
         if threads == 1

@@ -3,6 +3,7 @@
 import statistics
 
 import pytest
+import torch
 
 import fastsb.functional as SF
 from bench import workloads
@@ -36,4 +37,13 @@ def test_stack(race, threads, name):
         ],
     }
     saved = {key: statistics.mean(sizes) for key, sizes in saved.items()}
-    race(name, stacks.contenders(draws), inputs, saved=saved, **stacks.work(draws))
+    contenders = stacks.contenders(draws)
+
+    def on_one_thread(value):
+        torch.set_num_threads(1)
+        contenders["fastsb"](value)
+        torch.set_num_threads(threads)
+
+    if name == "wide" and threads > 1:  # in the same race, so that drift does not pass for scaling
+        contenders["one thread"] = on_one_thread
+    race(name, contenders, inputs, saved=saved, **stacks.work(draws))
