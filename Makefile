@@ -68,7 +68,9 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-build: $(VENV)/.built
+# A second make, which sees that a new install has built the kernels already.
+build: $(VENV)/.installed
+	@$(MAKE) --silent --no-print-directory $(VENV)/.built
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
