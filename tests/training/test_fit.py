@@ -13,9 +13,9 @@ from fastsb.training._optimizer import LayerwiseOptimizer
 X, Y = periodic(200)
 
 
-def trained(x=X, y=Y, **options):
+def trained(x=X, y=Y, width=20, **options):
     torch.manual_seed(0)
-    model, likelihood = MLP(1, width=20), GaussianLikelihood()
+    model, likelihood = MLP(1, width=width), GaussianLikelihood()
     return model, likelihood, fit(model, likelihood, x, y, **{"seed": 0, **options})
 
 
@@ -24,10 +24,10 @@ def rmse(model, likelihood):
     return float((predict(model, likelihood, x).mean - torch.tensor(y)).square().mean().sqrt())
 
 
-def on_both_backends(**options):
+def on_both_backends(rows=256, **options):
     for name in ("cpu", "reference"):
         with fastsb.backend(name):
-            model, likelihood, history = trained(*periodic(256), **options)
+            model, likelihood, history = trained(*periodic(rows), **options)
             result = history.loss, rmse(model, likelihood)
         yield result
 
@@ -38,9 +38,16 @@ def test_both_backends_follow_one_curve():
     assert ours == pytest.approx(theirs, rel=1e-6)
 
 
+def test_both_backends_take_the_same_first_step_of_adam():
+    (ours, _), (theirs, _) = on_both_backends(epochs=1)
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
 def test_both_backends_end_equally_well():
-    (ours, our_error), (theirs, their_error) = on_both_backends(epochs=500)
-    assert ours[0] == pytest.approx(theirs[0], rel=1e-5)
+    # Rounding sends two fits apart, so they must converge to be compared. Between instruction sets
+    # the final loss and the error of this one differ with a standard deviation of 0.03 and 3%.
+    settings = {"width": 64, "epochs": 250, "batch_size": 256, "lr": 0.02}
+    (ours, our_error), (theirs, their_error) = on_both_backends(1024, **settings)
     assert np.mean(ours[-50:]) == pytest.approx(np.mean(theirs[-50:]), abs=0.15)
     assert our_error == pytest.approx(their_error, rel=0.15)
     assert our_error < 0.2
