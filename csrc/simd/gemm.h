@@ -71,38 +71,61 @@ FASTSB_INLINE void for_tiles(Range range, Body body) {
   }
 }
 
+// Large products go a block at a time: kRun terms of the sum, for kBlock rows.
+constexpr Index kRun = 128, kBlock = 16 * kTileRows;
+
+// The rounding error of one chain of additions grows with the root of its length. So a plain sum of
+// more than kRun terms is made of chains of this many, which depend on nothing but `inner`.
+constexpr Index kChain = 64;
+
+template <int R, int C, class Body>
+FASTSB_INLINE void for_cells(Body body) {
+  FASTSB_UNROLL
+  for (int r = 0; r < R; ++r) {
+    FASTSB_UNROLL
+    for (int c = 0; c < C; ++c) body(r, c);
+  }
+}
+
 template <int R, int C, class T, class Left, class Step, class Right, class Emit>
 __attribute__((noinline)) void product_tile(Index row, Index column, Range inner, T taps,
                                             const Left& left, const Step& step, const Right& right,
                                             const Emit& emit) {
+  constexpr bool kPlain = std::is_same_v<T, OneTap>;
   const float* a[R];
-  Vec acc[R][C];
   FASTSB_UNROLL
-  for (int r = 0; r < R; ++r) {
-    a[r] = left(row + r);
-    FASTSB_UNROLL
-    for (int c = 0; c < C; ++c) acc[r][c] = Vec{};
-  }
-  for (Index i = inner.begin; i < inner.end; ++i) {
-    const float* source = right(i) + column;
-    const Index at = step(i);
-    if constexpr (!std::is_same_v<T, OneTap>) {
-      // Images are more streams than the hardware follows: each tile asks for some of the next
-      // panel.
-      __builtin_prefetch(source + (C + 1 + row / kTileRows % C) * kLanes, 0, 2);
-    }
-    taps.each([&](Index t, Index offset) FASTSB_LAMBDA {
-      const float* b = source + offset;
-      Vec x[C];
-      FASTSB_UNROLL
-      for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
-      FASTSB_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const Vec w = splat(a[r][at + t]);
-        FASTSB_UNROLL
-        for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
+  for (int r = 0; r < R; ++r) a[r] = left(row + r);
+  Vec acc[R][C];
+  alignas(64) float earlier[R][C][kLanes];  // the sum of the chains so far
+  const Index chain = kPlain && inner.size() > kRun ? kChain : inner.size();
+  if (kPlain) for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], Vec{}); });
+  for (Index i = inner.begin;;) {
+    for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { acc[r][c] = Vec{}; });
+    for (const Index end = std::min(i + chain, inner.end); i < end; ++i) {
+      const float* source = right(i) + column;
+      const Index at = step(i);
+      if constexpr (!kPlain) {
+        // Images are more streams than the hardware follows: each tile asks for some of the next
+        // panel.
+        __builtin_prefetch(source + (C + 1 + row / kTileRows % C) * kLanes, 0, 2);
       }
-    });
+      taps.each([&](Index t, Index offset) FASTSB_LAMBDA {
+        const float* b = source + offset;
+        Vec x[C];
+        FASTSB_UNROLL
+        for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
+        FASTSB_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const Vec w = splat(a[r][at + t]);
+          FASTSB_UNROLL
+          for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
+        }
+      });
+    }
+    if (chain == inner.size()) break;
+    for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { acc[r][c] += load(earlier[r][c]); });
+    if (i >= inner.end) break;
+    for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], acc[r][c]); });
   }
   FASTSB_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -130,9 +153,6 @@ void product(Range rows, Range columns, Range inner, T taps, Left left, Step ste
 // A column of a matrix wider than this falls on too few of the cache's sets to be read in place.
 constexpr Index kPackFrom = 127;
 
-// Large products go a block at a time: kRun terms of the sum, for kBlock rows.
-constexpr Index kRun = 128, kBlock = 16 * kTileRows;
-
 // Cuts `range` into the fewest nearly equal runs of at most `most`, which is a multiple of `grain`.
 template <class Body>
 FASTSB_INLINE void for_runs(Range range, Index most, Index grain, Body body) {
@@ -143,11 +163,11 @@ FASTSB_INLINE void for_runs(Range range, Index most, Index grain, Body body) {
   }
 }
 
-// add(r)(b, sum over i of left(i)[r] * right(i)[b...]) for one run of `inner` after another, each
-// on a compact copy of its block of `left`.
-template <class Left, class Right, class Add>
-void packed_product(Range rows, Range columns, Range inner, Left left, Right right, Add add) {
-  constexpr Index kAhead = 12, kPitch = kBlock + 16;
+// out(r)[b] += sum over i of left(i)[r] * right(i)[b] for one run of `inner` after another, each on
+// a compact copy of its block of `left`.
+template <class Left, class Right, class Out>
+void packed_product(Range rows, Range columns, Range inner, Left left, Right right, Out out) {
+  constexpr Index kAhead = 12, kPitch = kBlock + 16, kPanel = kTileVectors * kLanes;
   alignas(64) float block[kRun * kPitch];
   for_runs(inner, kRun, 1, [&](Range run) {
     for_runs(rows, kBlock, kTileRows, [&](Range some) {
@@ -158,10 +178,19 @@ void packed_product(Range rows, Range columns, Range inner, Left left, Right rig
           store(block + i * kPitch + r, load(left(first + i) + top + r, n - r));
         }
       }
-      product(
-          {0, n}, columns, {0, run.size()}, OneTap{},
-          [start = block](Index r) { return start + r; }, [=](Index i) { return i * kPitch; },
-          [=](Index i) { return right(first + i); }, [=](Index r) { return add(top + r); });
+      for_runs(columns, kPanel, kLanes, [&](Range panel) {
+        product(
+            {0, n}, panel, {0, run.size()}, OneTap{},
+            [=, start = block](Index r) {
+              prefetch(out(top + r) + panel.begin, kPanel);
+              return start + r;
+            },
+            [=](Index i) { return i * kPitch; }, [=](Index i) { return right(first + i); },
+            [=](Index r) {
+              return [row = out(top + r)](Index b, Vec v)
+                         FASTSB_LAMBDA { store(row + b, load(row + b) + v); };
+            });
+      });
     });
   });
 }

@@ -139,15 +139,15 @@ struct Backward : States<Geometry> {
     }
     if (layer == 0 && !grads.h) return;
     const float* weight = in.weight + layer * plan.width * fan_in;
-    const auto add = [=, trim = geometry.trim_product()](Index j) {
-      return [=, row = g_row(j)](Index b, Vec v) { store(row + b, load(row + b) + trim(b, v)); };
-    };
     if constexpr (kDense) {
       if (plan.width > kPackFrom) {
         return packed_product(
-            mine, body, live, [=](Index i) { return weight + units[i] * fan_in; }, d, add);
+            mine, body, live, [=](Index i) { return weight + units[i] * fan_in; }, d, g_row);
       }
     }
+    const auto add = [=, trim = geometry.trim_product()](Index j) {
+      return [=, row = g_row(j)](Index b, Vec v) { store(row + b, load(row + b) + trim(b, v)); };
+    };
     geometry.template with_taps<-1>([&](auto taps) {
       product(
           mine, body, live, taps, [=](Index j) { return weight + j * taps.size(); },
