@@ -53,10 +53,10 @@ def on_triton(cpu_tensors=True):
     assert not _gpu.problem(DEVICE)
     with pytest.MonkeyPatch.context() as patch, fastsb.backend("triton"):
         if not HAS_GPU:
-            from tests import interpreter
+            from tests import interpreter, quick_interpreter
 
             interpreter.make_strict(patch)
-            interpreter.make_quick(patch)
+            quick_interpreter.make_quick(patch)
         else:
             patch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
             if cpu_tensors:
