@@ -16,6 +16,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     threads = torch.get_num_threads()

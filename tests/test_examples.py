@@ -7,6 +7,7 @@ from tests.pytorch.test_distributed import torchrun
 
 
 @needs_data
+@pytest.mark.long
 def test_concrete_reaches_an_rmse_of_five():
     shown = python("examples/concrete.py").stdout
     assert shown.count("split") == 5
@@ -20,6 +21,7 @@ def test_the_digit_classifiers_learn(name):
     assert float(re.search(r"test accuracy ([\d.]+)", shown)[1]) > 0.93
 
 
+@pytest.mark.long
 def test_training_in_two_processes():
     errors = re.findall(r"test RMSE ([\d.]+)", torchrun("examples/multi_process.py").stdout)
     assert [float(error) < 0.4 for error in errors] == [True, True]  # a constant scores about 1

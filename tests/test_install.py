@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import ROOT, python
 
+pytestmark = pytest.mark.long
+
 TRAIN = """
 import warnings, fastsb
 with warnings.catch_warnings(record=True) as caught:

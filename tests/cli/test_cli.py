@@ -1,6 +1,7 @@
 import re
 
 import matplotlib.image
+import pytest
 
 from fastsb.cli import main
 from fastsb.kernels.cpu._extension import native
@@ -12,6 +13,7 @@ def test_info(capsys):
     assert re.search(rf"backend +cpu .*\ninstruction set +{native.active_isa()} .*\nthreads", shown)
 
 
+@pytest.mark.long
 def test_demo(capsys, tmp_path):
     assert main(["demo", "-o", str(tmp_path / "figure.png")]) == 0
     shown, warned = capsys.readouterr()

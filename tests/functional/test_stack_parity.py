@@ -28,6 +28,7 @@ def make_stack(mode, layers, width, **options):
     return run
 
 
+@pytest.mark.long
 @settings(max_examples=120)
 @given(
     samples=st.integers(1, 5),
