@@ -45,15 +45,23 @@ def _kind(value):
     return value.type.name if type(value) is tl.tensor else repr(value)
 
 
+def _operand(value, first):
+    if type(value) is not tl.tensor:
+        return first
+    handle = value.handle
+    if handle.dtype is first.dtype and handle.data.dtype == first.data.dtype:
+        return handle
+    return TensorHandle(handle.data.astype(first.data.dtype, copy=False), first.dtype)
+
+
 def _converted(value, first):
     """`value` in the type and shape of `first`, which an operand of its kind once became."""
     if type(value) is not tl.tensor:
         return first
-    data, like = value.handle.data, first.handle.data
-    if data.shape != like.shape or data.dtype != like.dtype:
-        data, source = np.empty(like.shape, like.dtype), data
-        data[...] = source
-    return tl.tensor(TensorHandle(data, first.handle.dtype), first.type)
+    handle, shape = _operand(value, first.handle), first.handle.data.shape
+    if handle.data.shape != shape:
+        handle = TensorHandle(np.full(shape, handle.data), handle.dtype)
+    return tl.tensor(handle, first.type)
 
 
 def _remembered_conversion(unify):
@@ -72,15 +80,6 @@ def _recorded(method):
         return result
 
     return call
-
-
-def _operand(value, first):
-    if type(value) is not tl.tensor:
-        return first
-    handle = value.handle
-    if handle.dtype is first.dtype and handle.data.dtype == first.data.dtype:
-        return handle
-    return TensorHandle(handle.data.astype(first.data.dtype, copy=False), first.dtype)
 
 
 def _replayed(name, operator):

@@ -97,8 +97,9 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
   for (int r = 0; r < R; ++r) a[r] = left(row + r);
   Vec acc[R][C];
   alignas(64) float earlier[R][C][kLanes];  // the sum of the chains so far
-  const Index chain = kPlain && inner.size() > kRun ? kChain : inner.size();
-  if (kPlain) for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], Vec{}); });
+  const bool chained = kPlain && inner.size() > kRun;
+  const Index chain = chained ? kChain : inner.size();
+  if (chained) for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], Vec{}); });
   for (Index i = inner.begin;;) {
     for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { acc[r][c] = Vec{}; });
     for (const Index end = std::min(i + chain, inner.end); i < end; ++i) {
@@ -122,7 +123,7 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
         }
       });
     }
-    if (chain == inner.size()) break;
+    if (!chained) break;
     for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { acc[r][c] += load(earlier[r][c]); });
     if (i >= inner.end) break;
     for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], acc[r][c]); });
