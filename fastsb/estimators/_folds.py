@@ -14,22 +14,20 @@ from fastsb.estimators._ensemble import MEMBERS
 PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cpu")
 # A variance that is linear in 1 / members goes on by this much of its change from one to two.
 TO_ALL_MEMBERS = 1 - 2 / MEMBERS
-_MOST_REPEATED = 0.4
 
 
 @dataclass(frozen=True)
 class Folds:
-    """For each distinct row: its target, its weight (1 on average), the index in `PAIRS` of the
-    members that it is hidden from, and that of the members that are judged on it."""
+    """For each distinct row: its target, its weight (1 on average), and the index in `PAIRS` of
+    the members that it is hidden from. Only they are ever scored on it."""
 
     y: np.ndarray
     weights: np.ndarray
     hidden: np.ndarray
-    judged: np.ndarray
 
     def first(self, rows: int) -> "Folds":
         weights = self.weights[:rows] / self.weights[:rows].mean()
-        return Folds(self.y[:rows], weights, self.hidden[:rows], self.judged[:rows])
+        return Folds(self.y[:rows], weights, self.hidden[:rows])
 
     @property
     def effective_rows(self) -> float:
@@ -61,9 +59,4 @@ def make_folds(
     hidden[np.argsort(y[rows], kind="stable")] = np.resize(
         generator.permutation(len(PAIRS)), len(rows)
     )
-    # Where a minority of rows recurs, new rows will also repeat old ones at about that rate (Good
-    # and Turing). Any pair may then be judged on those, whether or not it has seen them.
-    judged, repeated = hidden.copy(), weights > 1
-    if (weights % 1 == 0).all() and weights[repeated].sum() < _MOST_REPEATED * weights.sum():
-        judged[repeated] = generator.integers(len(PAIRS), size=repeated.sum())
-    return rows, Folds(y[rows], weights / weights.mean(), hidden, judged)
+    return rows, Folds(y[rows], weights / weights.mean(), hidden)

@@ -102,7 +102,7 @@ class Trainer:
         )
         ensemble.inputs.spread_new_levels(measured)
         ensemble, parts = ensemble.settled(), []
-        pairs = PAIRS[torch.from_numpy(self.judged.judged)]
+        pairs = PAIRS[torch.from_numpy(self.judged.hidden)]
         for rows, pair in zip(measured.split(_CHUNK_ROWS), pairs.split(_CHUNK_ROWS), strict=True):
             parts.append(ensemble.draws(rows).take_along_dim(pair.T[:, None, :, None], 0))
         return Candidate(name, ensemble, torch.cat(parts, 2))
