@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,19 +19,49 @@ def _unnamed(folder: Path) -> BinaryIO | None:
     return None
 
 
+def check_replaceable(path: str | os.PathLike[str]) -> None:
+    """A rename would destroy a pipe or a device, and reading one could wait for ever."""
+    if (target := Path(path)).exists() and not target.is_file():
+        kind = "a folder" if target.is_dir() else "a pipe, a socket or a device"
+        error = IsADirectoryError if target.is_dir() else ValueError
+        raise error(f"{path} must be an ordinary file or a new name, got {kind}; pass another")
+
+
+def _inherit_access(descriptor: int, target: Path) -> None:
+    """The new file has the owner, group and mode of the one that it replaces."""
+    if os.name != "posix" or not target.exists():
+        return
+    old = target.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):  # only root may give a file away
+            os.fchown(descriptor, owner, group)
+    mode = stat.S_IMODE(old.st_mode)
+    if os.fstat(descriptor).st_gid != old.st_gid:
+        mode &= ~stat.S_IRWXG | mode << 3  # another group gets no more than everybody had
+    with suppress(PermissionError):  # FAT and some network mounts have no modes
+        os.fchmod(descriptor, mode)
+
+
 def write_atomically(path: str | os.PathLike[str], data: bytes | Iterable[bytes]) -> None:
     """After a crash at any moment, `path` holds either its old contents or all of `data`."""
+    check_replaceable(path)
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    draft = target.with_name(f".fastsb-{secrets.token_hex(8)}.tmp")
     unnamed = _unnamed(target.parent)
     try:
         with unnamed or draft.open("xb") as file:
+            _inherit_access(descriptor := file.fileno(), target)
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
-            os.fsync(descriptor := file.fileno())
+            os.fsync(descriptor)
             if unnamed:  # only given a dir_fd, which goes unused, does Python follow the link
                 os.link(_OPEN_FILES / str(descriptor), draft, src_dir_fd=descriptor)
         draft.replace(target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error  # not the draft
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
