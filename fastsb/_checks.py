@@ -6,6 +6,7 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,18 @@ def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -
         bound = f"at least {minimum}" if value < minimum else f"at most {maximum}"
         raise ValueError(f"{name} must be {bound}, got {value}")
     return value
+
+
+def boolean(name: str, value: Any) -> bool:
+    """True or False, also as NumPy, torch and C spell them. None is off, as it is in torch."""
+    if type(value) is bool:
+        return value
+    plain = value
+    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
+        plain = value.item()
+    if plain is not None and not (isinstance(plain, int | float) and plain in (0, 1)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(plain)
 
 
 def seed(value: Any) -> int:

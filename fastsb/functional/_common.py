@@ -32,10 +32,14 @@ def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
             "use torch.Generator().manual_seed(seed)"
         )
     seed = torch.randint(2**63 - 1, (), generator=generator, device=generator.device)
+    if seed.is_cpu and not like.is_cpu:  # a fill is queued, where a copy would wait for the GPU
+        return torch.full((), int(seed), device=like.device)
     return seed.to(like.device)
 
 
 def carries_gradient(hard: bool, straight_through: bool) -> bool:
+    hard = _checks.boolean("hard", hard)
+    straight_through = _checks.boolean("straight_through", straight_through)
     if straight_through and not hard:
         raise ValueError("straight_through=True applies to hard draws; pass hard=True as well")
     return straight_through or not hard

@@ -89,7 +89,7 @@ def draw_gated(
     """`gated_weights` for a given key. One key gives the same gates, whatever the weights."""
     wide, log_std, logits = _posterior(mean, log_std, gate_logits)
     inputs = wide, log_std, logits.detach() if hard else logits, as_temperature(temperature, wide)
-    return narrow(_weights(*inputs, seed, options=GateOptions(bool(hard))), mean)
+    return narrow(_weights(*inputs, seed, options=GateOptions(_checks.boolean("hard", hard))), mean)
 
 
 def gated_weights(
@@ -136,7 +136,7 @@ def gated_weights_kl(
         _checks.same_device("log_probs", log_probs, "mean", mean)
         _checks.shape("log_probs", log_probs, "(2, K)", (2, logits.shape[0]))
         prior = log_probs.to(wide.dtype)
-    return _kl(wide, log_std, logits, prior, options=GatedKLOptions(bool(weighted)))
+    return _kl(wide, log_std, logits, prior, options=GatedKLOptions(_checks.boolean("weighted", weighted)))
 
 
 def kumaraswamy_sticks(

@@ -59,7 +59,7 @@ def draw_structure(
         _checks.integer("width", options.width, 0),
         _checks.integer("num_samples", options.samples),
         _checks.positive("temperature", options.temperature),
-        bool(options.hard),
+        _checks.boolean("hard", options.hard),
     )
     if not differentiable:
         x, y = x.detach(), y.detach()

@@ -41,7 +41,8 @@ class Scaled(Variational):
     ) -> None:
         super().__init__()
         _checks.floating_dtype(place.get("dtype"))
-        self.method, self.relu, self.padding, self.norm = method, relu, padding, bool(norm)
+        self.method, self.padding = method, padding
+        self.relu, self.norm = _checks.boolean("relu", relu), _checks.boolean("norm", norm)
 
         def parameter(*size: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(size, **place))

@@ -20,7 +20,8 @@ def noise(like: Tensor, *shape: int) -> Tensor:
     """Standard normal. Within `fastsb.sample` it comes from that generator, which is a CPU's."""
     if sampling.generator is None:
         return like.new_empty(shape).normal_()
-    return torch.randn(shape, generator=sampling.generator, device="cpu").to(like)
+    drawn = torch.randn(shape, generator=sampling.generator, device="cpu", pin_memory=like.is_cuda)
+    return drawn.to(like, non_blocking=like.is_cuda)
 
 
 class Scales(Variational):

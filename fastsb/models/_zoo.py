@@ -82,7 +82,8 @@ def create(
     if unknown := sorted(options.keys() - known):
         takes = f"the option{'s' * (len(known) > 1)} {', '.join(known)}"
         raise TypeError(f"{method} takes {takes}, got {', '.join(unknown)}; remove or rename it")
-    norm, mask_input = bool(options.pop("norm", True)), bool(options.pop("mask_input", False))
+    norm = _checks.boolean("norm", options.pop("norm", True))
+    mask_input = _checks.boolean("mask_input", options.pop("mask_input", False))
     depth = 5 if depth is None else _checks.integer("depth", depth, 1 + mask_input)
     layout = Layout(depth, width, images, device, dtype, norm, mask_input)
     members = _checks.integer("members", options.pop("members", 5))

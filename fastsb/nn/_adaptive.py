@@ -47,9 +47,10 @@ class PackedStack(Units, Adaptive):
         dtype: torch.dtype | None,
     ) -> None:
         max_depth = _checks.integer("max_depth", max_depth, 2 if mask_input else 1)
-        units = (max_depth - bool(mask_input), width)
+        mask_input = _checks.boolean("mask_input", mask_input)
+        units = (max_depth - mask_input, width)
         super().__init__(units, (width, *kernel), *layer, device, dtype)
-        self.max_depth, self.mask_input = max_depth, bool(mask_input)
+        self.max_depth, self.mask_input = max_depth, mask_input
         self.sticks = Sticks(width, max_depth, *posterior, device, dtype)
         self._row_axes = 1 + len(kernel)
 

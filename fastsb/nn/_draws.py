@@ -17,6 +17,7 @@ from fastsb.nn._user_models import evaluating, unwrapped
 
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
+_SAMPLES_PER_CALL = 256  # each has masks and buffers of its own, however few the rows
 
 
 class _Sampling(threading.local):
@@ -45,6 +46,12 @@ def _takes_num_samples(model: nn.Module) -> bool:
     return "num_samples" in _parameter_names(type(inner).forward)
 
 
+def needs_num_samples(model: nn.Module) -> bool:
+    """Whether `model(x)` alone would fail."""
+    parameter = inspect.signature(model.forward).parameters.get("num_samples")
+    return parameter is not None and parameter.default is parameter.empty
+
+
 def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
     """(S, B, ...) outputs: in one call if `forward` takes `num_samples`, else in S calls."""
     batched = _takes_num_samples(model)
@@ -62,7 +69,8 @@ def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
 
 
 @contextmanager
-def _drawing(model: nn.Module, generator: torch.Generator) -> Iterator[None]:
+def inferring(model: nn.Module, generator: torch.Generator | None) -> Iterator[None]:
+    """Eager, in eval() and without gradients. Layers draw from `generator`, if there is one."""
     # A compiled graph cannot draw from a generator of its own.
     compiled = any(m._compiled_call_impl or "_orig_mod" in m._modules for m in model.modules())
     previous, sampling.generator = sampling.generator, generator
@@ -93,30 +101,39 @@ def sample(
     fixes those and leaves torch's generator alone.
 
     A model whose `forward` takes `num_samples` and puts that axis first is called once for each
-    chunk; any other model is called once for each sample too. For class probabilities, average the
-    softmax of the draws, not the logits.
+    chunk and 256 samples; any other model is called once for each chunk and sample. For class
+    probabilities, average the softmax of the draws, not the logits.
     """
     _checks.module("model", model)
     _checks.tensor("x", x)
     if x.dim() == 0:
         raise ValueError("x must have its rows on the first axis, got a scalar")
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
+    return sample_in_chunks(model, x, num_samples, seed, chunk_size, group=_SAMPLES_PER_CALL)
+
+
+def sample_in_chunks(
+    model: nn.Module, x: Tensor, num_samples: int, seed: int, chunk_size: int | None, *, group: int
+) -> Tensor:
+    """Each call of the model gets at most `chunk_size` rows and `group` samples."""
     if chunk_size is None:
-        together = num_samples if _takes_num_samples(model) else 8
+        together = min(num_samples, group) if _takes_num_samples(model) else 8
         pixels = max(math.prod(x.shape[2:]), 1)
         room = 16 if x.is_cuda else 1
         chunk_size = max(1, room * _ROWS_PER_CHUNK // together // 64) * 64
         chunk_size = min(chunk_size, max(4, room * _PIXELS_PER_CHUNK // together // pixels))
     chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()
-    with _drawing(model, generator):
+    with inferring(model, generator):
         out = None
         for start in range(0, max(len(x), 1), chunk_size):
             generator.manual_seed(seed)
-            part = run_samples(model, x[start : start + chunk_size], num_samples)
-            if len(x) <= chunk_size:
-                return part
-            out = part.new_empty(num_samples, len(x), *part.shape[2:]) if out is None else out
-            out[:, start : start + chunk_size] = part
+            rows = slice(start, start + chunk_size)
+            for first in range(0, num_samples, group):
+                part = run_samples(model, x[rows], min(group, num_samples - first))
+                if part.shape[:2] == (num_samples, len(x)):
+                    return part
+                out = part.new_empty(num_samples, len(x), *part.shape[2:]) if out is None else out
+                out[first : first + group, rows] = part
     assert out is not None
     return out

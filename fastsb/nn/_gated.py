@@ -40,7 +40,8 @@ class Gated(Variational):
     ) -> None:
         super().__init__()
         _checks.floating_dtype(dtype)
-        self.competitors, self.relu = _checks.integer("competitors", competitors), bool(relu)
+        self.competitors = _checks.integer("competitors", competitors)
+        self.relu, bias = _checks.boolean("relu", relu), _checks.boolean("bias", bias)
         if shape[0] % self.competitors:
             raise ValueError(
                 f"the outputs must be a multiple of competitors={competitors}, got {shape[0]}; "
@@ -49,7 +50,8 @@ class Gated(Variational):
         if self.relu and self.competitors > 1:
             raise ValueError(f"relu=True needs competitors=1, got {competitors}")
         alpha, temperature, threshold, weighted_kl = posterior
-        self.alpha, self.weighted_kl = _checks.positive("alpha", alpha), bool(weighted_kl)
+        self.alpha = _checks.positive("alpha", alpha)
+        self.weighted_kl = _checks.boolean("weighted_kl", weighted_kl)
         self.threshold = _checks.number("threshold", threshold, 0.0, 1.0)
         self.pooled, self._axis, blocks = False, axis, shape[0] // self.competitors
 
@@ -121,7 +123,7 @@ class Gated(Variational):
 
     @gates.setter
     def gates(self, on: bool) -> None:
-        self._gates = bool(on)
+        self._gates = _checks.boolean("gates", on)
         for param in (self.gate_logits, self.log_a, self.log_b):
             param.requires_grad_(self._gates)
 

@@ -134,7 +134,7 @@ class LWTAConv2d(Gated):
         )
         if padding == "same" and self.stride != (1, 1):
             raise ValueError(f"padding='same' needs stride=1, got {stride}; pad by a number")
-        self.pooled, self.norm = bool(pooled), bool(norm)
+        self.pooled, self.norm = _checks.boolean("pooled", pooled), _checks.boolean("norm", norm)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.register_parameter(
             "gain", nn.Parameter(torch.empty(outputs, **place)) if norm else None

@@ -10,6 +10,7 @@ from fastsb.functional._common import widen
 from fastsb.functional._sticks import draw_structure, stick_kl
 from fastsb.kernels._types import StructureOptions
 from fastsb.nn._draws import is_repeatable, sampling
+from fastsb.nn._user_models import gathered
 
 # A layer counts towards the reported depth from this expected keep rate on.
 KEPT_FROM = 0.05
@@ -101,4 +102,4 @@ def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
     """
     _checks.module("model", model)
     rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
-    return total_kl(find_variational(model), 1 / rows)
+    return total_kl([gathered(module) for module in find_variational(model)], 1 / rows)

@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 from fastsb import _checks
+from fastsb._warnings import warn
 from fastsb.kernels import reference
 from fastsb.nn._adaptive import Adaptive
 from fastsb.nn._gated import Gated
 from fastsb.nn._sticks import KEPT_FROM
+from fastsb.nn._user_models import gathered
 
 _DRAWS = 2000
 
@@ -68,9 +70,10 @@ class GatedSummary:
     weights: int
 
     def __str__(self) -> str:
+        dead = "" if self.live_blocks else "\n  no block is live: nothing gets past this layer"
         return (
             f"{self.name or 'layer'}: {self.live_blocks} of {self.blocks} blocks, "
-            f"{self.live_weights:,} of {self.weights:,} weights"
+            f"{self.live_weights:,} of {self.weights:,} weights{dead}"
         )
 
 
@@ -95,14 +98,15 @@ class Summary:
 
 
 def _summarise(name: str, stack: Adaptive) -> StackSummary:
-    rates = stack.sticks.keep_rates().cpu()
-    a, b = (value.cpu() for value in stack.sticks.concentrations())
+    sticks = gathered(stack.sticks)
+    rates = sticks.keep_rates().cpu()
+    a, b = (value.cpu() for value in sticks.concentrations())
     log_pi, _ = reference.log_keep_rates(a, b, torch.tensor(0, device="cpu"), _DRAWS)
     depths = (log_pi >= math.log(KEPT_FROM)).sum(1).bincount(minlength=len(rates) + 1)
     sizes = stack._layer_sizes()
     return StackSummary(
         name=name,
-        depth=stack.sticks.depth(),
+        depth=sticks.depth(),
         depth_posterior=tuple((depths.double() / _DRAWS).tolist()),
         keep_rates=tuple(rates.tolist()),
         live_parameters=round(float(rates.double() @ torch.tensor(sizes, device="cpu").double())),
@@ -111,11 +115,22 @@ def _summarise(name: str, stack: Adaptive) -> StackSummary:
 
 
 def _summarise_gated(name: str, layer: Gated) -> GatedSummary:
-    p = layer.keep_probabilities().double().reshape(len(layer.log_a), -1)
+    p = gathered(layer).keep_probabilities().double().reshape(len(layer.log_a), -1)
     weights = layer.weight.numel()
     return GatedSummary(
         name, int((p > 0.5).any(1).sum()), len(p), round(weights * float(p.mean())), weights
     )
+
+
+@torch.no_grad()
+def warn_of_dead_layers(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, Gated) and not _summarise_gated(name, layer).live_blocks:
+            warn(
+                f"{name or 'the layer'} has no live block: every gate is more likely closed than "
+                "open. Lower kl_weight or set kl_warmup. A batch norm after a gated layer undoes "
+                "its gates, so that nothing keeps them open; use LWTAConv2d(norm=True) in its place"
+            )
 
 
 @torch.no_grad()

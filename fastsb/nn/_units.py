@@ -34,7 +34,8 @@ class Units(nn.Module):
     ) -> None:
         super().__init__()
         _checks.floating_dtype(dtype)
-        self.norm, self.packed, self._fan_in = bool(norm), len(units) == 2, math.prod(fan_in)
+        bias, norm = _checks.boolean("bias", bias), _checks.boolean("norm", norm)
+        self.norm, self.packed, self._fan_in = norm, len(units) == 2, math.prod(fan_in)
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
         self.negative_slope = _checks.number("negative_slope", negative_slope)
 

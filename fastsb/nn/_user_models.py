@@ -4,10 +4,12 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+Module = TypeVar("Module", bound=nn.Module)
 
 _lock = threading.RLock()
 _borrowers: Counter[int] = Counter()  # by the id of a module that was training
@@ -20,6 +22,30 @@ def unwrapped(
     while isinstance(model, wrappers) or "_orig_mod" in model._modules:
         model = next(model.children())
     return model
+
+
+def gathered(module: Module) -> Module:
+    """`module`, or a stand-in with whole tensors where FSDP2 has sharded its parameters.
+
+    That is an all-gather, so every process must call it. Gradients flow back to the shards.
+    """
+    if not any(hasattr(p, "full_tensor") for p in module.parameters()):
+        return module
+    whole = object.__new__(type(module))
+    whole.__dict__.update(
+        vars(module),
+        _parameters={
+            name: p.full_tensor() if p is not None and hasattr(p, "full_tensor") else p
+            for name, p in module._parameters.items()
+        },
+        _modules={name: child and gathered(child) for name, child in module._modules.items()},
+    )
+    return whole
+
+
+def has_global_hooks() -> bool:
+    """Those of `register_module_forward_hook` and its like, which run for every module."""
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.models._mixtures import FiniteMixture
-from fastsb.nn._draws import run_samples, sample
+from fastsb.nn._draws import run_samples, sample, sample_in_chunks
 from fastsb.nn._user_models import unwrapped
 from fastsb.training._likelihoods import Likelihood
 
@@ -39,5 +39,6 @@ def predictive(
         return likelihood.predictive(sample(model, x, num_samples, seed=seed))
     _checks.integer("num_samples", num_samples)
     log_weights = mixture.log_weights().detach()
-    draws = sample(_Components(mixture), x, len(log_weights), seed=seed)
+    count = len(log_weights)
+    draws = sample_in_chunks(_Components(mixture), x, count, _checks.seed(seed), None, group=count)
     return likelihood.predictive(draws, log_weights)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastsb.nn._user_models import has_global_hooks
+
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # from x, y and the learning rate to the loss
 
 _REHEARSALS = 2  # the first compiles and checks the kernels, and the second shows any wait
@@ -15,6 +17,8 @@ _WAIT_WARNING = "called a synchronizing CUDA operation"
 
 def runs_no_user_code(root: nn.Module) -> bool:
     """A replay skips Python, so a forward pass or hook that we do not know might go stale."""
+    if has_global_hooks():
+        return False
     for module in root.modules():
         hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
         known = type(module).forward.__module__.startswith(("torch.nn.modules.", "fastsb."))

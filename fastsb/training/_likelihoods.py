@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from fastsb import _checks
+from fastsb.functional._common import widen
 from fastsb.functional._gaussian import gaussian_nll
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._mixture import GaussianMixture
@@ -53,7 +54,8 @@ class GaussianLikelihood(Likelihood):
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         _check_draws(draws)
-        y = check_finite(name, as_tensor(name, y).to(draws))
+        like = widen(draws) if _checks.autocasting(draws) else draws  # autocast rounds no targets
+        y = check_finite(name, as_tensor(name, y).to(like))
         y = y[:, None] if y.dim() == 1 else y
         _checks.shape(name, y, "(rows, the model's outputs)", (len(y), draws.shape[2]))
         return y
@@ -69,13 +71,15 @@ class GaussianLikelihood(Likelihood):
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
         _check_draws(draws, log_weights)
+        draws = widen(draws) if _checks.autocasting(draws) else draws
         scale = self.log_scale.detach().exp().to(draws)
         return GaussianMixture(draws.squeeze(2), scale, log_weights)
 
     @torch.no_grad()
     def calibrate(self, draws: Tensor, y: Any) -> None:
         """Sets the scale that best explains held-out `y`, given `fastsb.sample` of those rows."""
-        y = self._targets("y", y, draws)
+        _check_draws(draws)
+        y = self._targets("y", y, draws := widen(draws))
         _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
         _checks.integer("the number of held-out rows", len(y), 2)
         squares = (check_finite("draws", draws) - y).double() ** 2
@@ -113,6 +117,6 @@ class CategoricalLikelihood(Likelihood):
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Categorical:
         """Averages the samples' probabilities, never their logits."""
         _check_draws(draws, log_weights)
-        each = draws.log_softmax(2)
+        each = (widen(draws) if _checks.autocasting(draws) else draws).log_softmax(2)
         each = each if log_weights is None else each + log_weights.to(each)[:, None, None]
         return Categorical(logits=each.logsumexp(0), validate_args=False)

@@ -3,6 +3,8 @@
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,14 @@ from fastsb import _checks
 from fastsb.models._scaled import Scaled
 from fastsb.nn._draws import sample
 from fastsb.nn._gated import find_gated
+from fastsb.nn._summary import warn_of_dead_layers
 from fastsb.training._checkpoint import fingerprint
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihoods import Likelihood
+from fastsb.training._modes import start_training
 from fastsb.training._replicas import Replicas
+from fastsb.training._resuming import Checkpointer
 from fastsb.training._run import History, Run
 from fastsb.training._settings import Settings
 
@@ -44,6 +49,25 @@ def _table(
     if len(y) != len(x):
         raise ValueError(f"{prefix}y must have a row for each of the {len(x)} in x, got {len(y)}")
     return x, y
+
+
+def _fingerprint(model: nn.Module, *tables: tuple[Tensor, Tensor] | None) -> str:
+    """Targets count in the dtype of the model's outputs, as they have in every checkpoint."""
+    pairs = [table for table in tables if table is not None]
+    x, y = pairs[0]
+    dtype = y.dtype
+    if y.is_floating_point() and _checks.autocasting(x):
+        dtype = sample(model, x[:2], 1, seed=0).dtype
+    return fingerprint(*(part for x, y in pairs for part in (x, y.to(dtype))))
+
+
+@contextmanager
+def _fresh_autocast_cache() -> Iterator[None]:
+    """An enclosing autocast block keeps its copies of the weights until it ends."""
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def _seed(x: Tensor, *entropy: int) -> None:
@@ -75,6 +99,7 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
 
 
 def _validate(run: Run, x: Tensor, y: Tensor) -> float:
+    torch.clear_autocast_cache()
     predicted = predictive(run.model, run.likelihood, x, _VALIDATION_SAMPLES, run.seed)
     score = -float(predicted.log_prob(y).sum()) / len(x)
     return run.replicas.everyones(score)[0]  # so that all stop at the same epoch
@@ -108,6 +133,9 @@ def fit(
 ) -> History:
     """Trains `model` and `likelihood` in place on the negative ELBO, and leaves them in eval().
 
+    A part that is frozen (no parameter requires a gradient) and in eval() stays in eval(), so its
+    batch-norm statistics do not change. So does a norm layer that alone was put in eval().
+
     Args:
         model: Any module from (B, ...) to (B, outputs); see `fastsb.sample` for how it is called.
         likelihood: `GaussianLikelihood()` or `CategoricalLikelihood()`.
@@ -131,7 +159,8 @@ def fit(
         validation: (x, y) to score after each epoch.
         patience: Stop after this many epochs without a better validation score, and end with the
             weights of the best epoch.
-        checkpoint: A file to save the run in. If it exists, the run resumes from it.
+        checkpoint: A file to save the run in. If it exists, the run resumes from it; one that is
+            damaged, or of other settings, data or another model, is refused.
         checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.
         progress: Show a bar; by default only on a terminal. A string shows it with that label.
         seed: Fixes the batches and the draws, and leaves torch's generator as it was.
@@ -148,6 +177,8 @@ def fit(
     from tqdm import tqdm
 
     _check_pair(model, likelihood)
+    if progress is not None and not isinstance(progress, str):
+        progress = _checks.boolean("progress", progress)
     x, y = _table(model, likelihood, x, y)
     if validation is not None:
         _checks.xy_pair("validation", validation)
@@ -172,20 +203,22 @@ def fit(
     run = Run(model, likelihood, len(x), settings, _checks.seed(seed), replicas, cuda_graph)
 
     path = None if checkpoint is None or replicas.rank else Path(checkpoint)
-    data = fingerprint(x, y, *(validation or ())) if path or replicas.size > 1 else ""
-    if path and path.exists():
-        run.resume(path, data, adopt_seed=seed is None)
-    elif path:
-        run.save(path, data)  # a path that cannot be written fails now, not after the work
+    data = _fingerprint(model, (x, y), validation) if path or replicas.size > 1 else ""
+    checkpointer = Checkpointer(run, path, data, x) if path else None
+    if checkpointer and path and path.exists():
+        checkpointer.resume(adopt_seed=seed is None)
+    elif checkpointer:
+        checkpointer.save()  # a path that cannot be written fails now, not after the work
     run.join(data)
 
     hidden = True if replicas.rank else None if progress is None else not progress
     label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
-    model.train()
+    start_training(model)
     with (
         tqdm(desc=label, total=epochs, initial=done, unit="epoch", disable=hidden) as bar,
         torch.random.fork_rng([x.device] if x.is_cuda else []),
         torch.enable_grad(),
+        _fresh_autocast_cache(),
     ):
         saved_at = time.monotonic()
         while not run.done:
@@ -193,15 +226,16 @@ def fit(
             score = None if validation is None else _validate(run, *validation)
             run.record(loss, score)
             due = time.monotonic() - saved_at >= interval
-            if run.done or (path and due):
+            if run.done or (checkpointer and due):
                 run.check_weights()
-                if path:
-                    run.save(path, data)
+                if checkpointer:
+                    checkpointer.save()
                     saved_at = time.monotonic()
             note = "" if score is None else f", validation {score:.3f}"
             bar.set_postfix_str(f"loss {loss:.3f}{note}", refresh=False)
             bar.update()
     run.finish()
+    warn_of_dead_layers(model)
     return run.history
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb.nn._sticks import find_variational
-from fastsb.training import _checkpoint
 from fastsb.training._annealing import Annealing
 from fastsb.training._expectation import expected_nll
 from fastsb.training._graphs import Replays, runs_no_user_code
@@ -36,7 +34,7 @@ class History:
     winner_kl: list[float] = field(default_factory=list)
 
 
-def _layout(tensors: dict[str, Tensor]) -> dict[str, str]:
+def layout(tensors: dict[str, Tensor]) -> dict[str, str]:
     return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
 
 
@@ -56,9 +54,9 @@ class Run:
         self.replicas = replicas or Replicas()
         self._variational = find_variational(model)
         self.annealing = Annealing(model, settings, rows)
-        self._both = nn.ModuleDict({"model": model, "likelihood": likelihood})
+        self.modules = nn.ModuleDict({"model": model, "likelihood": likelihood})
         self._optimizer = LayerwiseOptimizer(
-            self._both, settings.optimizer, settings.weight_decay, settings.momentum
+            self.modules, settings.optimizer, settings.weight_decay, settings.momentum
         )
         self._best = self._copy_weights() if settings.patience else {}
         self.replays = self._plan_replays(cuda_graph)
@@ -73,12 +71,12 @@ class Run:
                 "cuda_graph=True needs one process, the Triton backend, and contiguous float32 "
                 "parameters on one GPU; leave it at None to capture only where that is possible"
             )
-        if wanted or (wanted is None and able and runs_no_user_code(self._both)):
+        if wanted or (wanted is None and able and runs_no_user_code(self.modules)):
             return Replays(self._queue_step, optimizer.parameters[0].device, bool(wanted))
         return None
 
     def _copy_weights(self) -> dict[str, Tensor]:
-        return {name: value.clone() for name, value in self._both.state_dict().items()}
+        return {name: value.clone() for name, value in self.modules.state_dict().items()}
 
     def _diverged(self, cause: str) -> FloatingPointError:
         return FloatingPointError(
@@ -88,6 +86,7 @@ class Run:
 
     def _backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Leaves the gradients, and returns the loss with its two terms."""
+        torch.clear_autocast_cache()  # its copies are of the weights before the last step
         try:
             nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
             weight = self.settings.kl_weight / self.rows
@@ -97,7 +96,6 @@ class Run:
         return self.replicas.average(loss, len(x), self._optimizer.parameters, self.model), nll, kl
 
     def _queue_step(self, x: Tensor, y: Tensor, lr: Tensor) -> Tensor:
-        torch.clear_autocast_cache()  # its copies are of the weights before the last step
         loss = self._backward(x, y)[0].detach().float()
         self._optimizer.step_on_device(lr, loss)
         return loss
@@ -110,7 +108,7 @@ class Run:
             return self._queue_step(x, y, x.new_full((), lr, dtype=torch.float32))
         loss, nll, kl = self._backward(x, y)
         if not math.isfinite(value := loss.item()):
-            self._both.zero_grad()
+            self.modules.zero_grad()
             raise self._diverged(
                 f"the loss is {value} (negative log-likelihood {nll.item():g}, KL {kl.item():g})"
             )
@@ -141,49 +139,25 @@ class Run:
 
     def check_weights(self) -> None:
         """A step with a finite loss can still leave weights that are not."""
-        for name, value in self._both.named_parameters():
+        for name, value in self.modules.named_parameters():
             if not bool(value.isfinite().all()):
                 raise self._diverged(f"{name} is no longer finite")
 
     def finish(self) -> None:
         if self._best:
-            self._both.load_state_dict(self._best)
+            self.modules.load_state_dict(self._best)
         self.annealing.finish()
-        self._both.eval()
+        self.modules.eval()
 
-    def _tensors(self) -> dict[str, Tensor]:
-        parts = {"": self._both.state_dict(), "optimizer.": self._optimizer.tensors()}
+    def tensors(self) -> dict[str, Tensor]:
+        parts = {"": self.modules.state_dict(), "optimizer.": self._optimizer.tensors()}
         parts["best."] = self._best
         return {prefix + name: t for prefix, part in parts.items() for name, t in part.items()}
 
-    def _identity(self, data: str) -> dict[str, Any]:
-        return {
-            **self.settings.stored(),
-            "seed": self.seed,
-            "processes": self.replicas.size,
-            "data": data,
-        }
-
     def join(self, data: str) -> None:
         """Checks that the processes run one job, and starts all from the state of the first."""
-        tensors, replicas = self._tensors(), self.replicas
-        replicas.check_same({**asdict(self.settings), "data": data, **_layout(tensors)})
+        tensors, replicas = self.tensors(), self.replicas
+        replicas.check_same({**asdict(self.settings), "data": data, **layout(tensors)})
         self.seed, self.history = replicas.everyones((self.seed, self.history))[0]
         replicas.copy_from_first(tensors.values())
 
-    def save(self, path: Path, data: str) -> None:
-        header = {"run": self._identity(data), "history": asdict(self.history)}
-        _checkpoint.write(path, header, self._tensors())
-
-    @torch.no_grad()
-    def resume(self, path: Path, data: str, adopt_seed: bool) -> None:
-        """Changes nothing unless the whole file fits this run."""
-        header, saved = _checkpoint.read(path)
-        if adopt_seed:
-            self.seed = header["run"]["seed"]
-        tensors = self._tensors()
-        _checkpoint.check_matches(path, header["run"], self._identity(data))
-        _checkpoint.check_matches(path, _layout(saved), _layout(tensors))
-        self.history = History(**header["history"])
-        for name, value in tensors.items():
-            value.copy_(saved[name])

@@ -1,5 +1,6 @@
 """The two-stage training of deep SB-LWTA networks."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,16 @@ from fastsb.nn import set_gates
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._loop import fit
 from fastsb.training._run import History
+
+_LONGEST_NAME = 255  # bytes
+
+
+def _ungated(checkpoint: Path) -> Path:
+    """A name too long for the suffix gives way to its hash."""
+    name = os.fsencode(checkpoint.name)
+    if len(name) + len(".ungated") <= _LONGEST_NAME:
+        return Path(f"{checkpoint}.ungated")
+    return checkpoint.with_name(f"{hashlib.sha256(name).hexdigest()}.ungated")
 
 
 def fit_in_two_stages(
@@ -31,12 +42,16 @@ def fit_in_two_stages(
     """
     if not isinstance(epochs, tuple | list) or len(epochs) != 2:
         raise TypeError(f"epochs must be a pair, one number for each stage; got {epochs!r}")
+    _checks.module("model", model)
     first, second = (_checks.integer("epochs", count) for count in epochs)
     start, end = _checks.positive_pair("temperature", temperature)
-    paths = (None, None) if checkpoint is None else (Path(f"{checkpoint}.ungated"), checkpoint)
+    paths = (None, None) if checkpoint is None else (_ungated(Path(checkpoint)), checkpoint)
+    modes = {module: module.training for module in model.modules()}
 
     def stage(gates: bool, count: int, hot: float, path: Any) -> History:
         set_gates(model, gates)
+        for module, training in modes.items():  # the first stage leaves all in eval()
+            module.training = training
         own = {"epochs": count, "temperature": (hot, end), "checkpoint": path}
         return fit(model, likelihood, x, y, **own, **options)
 

@@ -1,0 +1,87 @@
+"""What tells two models apart whose tensors have the same names and shapes.
+
+Classes and attributes show a prior, a dropout rate or an activation module. The outputs on a few
+rows show what only the code of a `forward` holds.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb.functional._common import without_autocast
+from fastsb.nn._draws import inferring, needs_num_samples
+from fastsb.nn._gated import Gated
+from fastsb.nn._user_models import unwrapped
+
+PROBE_ROWS, _PROBE_OUTPUTS = 9, 16
+_TOLERANCE = 0.02  # of the largest output: above the rounding of another device, or of TF32
+
+
+def _from(module: nn.Module, *packages: str) -> bool:
+    return type(module).__module__.startswith(packages)
+
+
+def classes(root: nn.Module) -> dict[str, str]:
+    """Of torch's layers. Any other class may be renamed and remain the same model."""
+    layers = {name: m for name, m in root.named_modules() if _from(m, "torch.nn.modules.")}
+    return {name: type(m).__name__ for name, m in layers.items() if not m._modules}
+
+
+def _is_plain(value: Any, kinds: Any) -> bool:
+    parts = value if isinstance(value, tuple | list) else [value]
+    return len(parts) <= 16 and all(isinstance(part, kinds) for part in parts)
+
+
+def _spelling(value: Any) -> str:
+    """The same for 1 and 1.0, and for a list and a tuple."""
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_spelling, value))})"
+    return repr(float(value)).removesuffix(".0") if isinstance(value, float) else repr(value)
+
+
+def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[str, str]:
+    """The plain settings of every module. Text in a user's own is often a path or a run's name."""
+    found = {}
+    for prefix, module in root.named_modules():
+        known = _from(module, "torch.nn.modules.", "fastsb.")
+        if not known and (not users or _from(module, "torch.")):
+            continue
+        values = {name: v for name, v in vars(module).items() if not name.startswith("_")}
+        if isinstance(module, Gated):
+            values |= {"gates": module.gates} | ({} if annealed else {"temperature": module.temperature})
+        kinds = int | float | str | None if known else int | float
+        for name, value in values.items():
+            if name not in ("training", "inplace") and _is_plain(value, kinds):
+                found[f"{prefix}.{name}"] = _spelling(value)
+    return found
+
+
+def outputs(model: nn.Module, rows: Tensor) -> list[list[float]]:
+    """Of a plain call in eval(); nothing if the model has no such call that repeats."""
+    model = unwrapped(model)
+    if needs_num_samples(model):
+        return []
+    with (
+        inferring(model, None),
+        without_autocast(rows),
+        torch.random.fork_rng([rows.device] if rows.is_cuda else []),
+    ):
+        first, second = model(rows.clone()), model(rows.clone())
+    if not isinstance(first, Tensor) or not first.numel() or not torch.equal(first, second):
+        return []
+    values = first.flatten()
+    values = values.view(len(rows), -1) if len(values) % len(rows) == 0 else values[None]
+    return values[:, :_PROBE_OUTPUTS].double().tolist() if bool(values.isfinite().all()) else []
+
+
+def same_outputs(saved: list[list[float]], found: list[list[float]]) -> bool:
+    """By the median row, as rounding can change the winner of a contest in a few."""
+    if not saved or not found:
+        return True
+    if [*map(len, saved)] != [*map(len, found)]:
+        return False
+    old, new = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (saved, found))
+    gap = float((old - new).abs().amax(1).median())
+    return math.isfinite(gap) and gap <= _TOLERANCE * float(old.abs().max())
