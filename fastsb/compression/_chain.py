@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from fastsb.compression._examples import plausible_inputs
 from fastsb.models import MLP, ConvNet
 from fastsb.models._fixed import FixedStack
 from fastsb.models._lwta import Chain
@@ -29,12 +30,54 @@ def is_layer(module: nn.Module) -> bool:
     return known and not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
 
 
-def _rows(*shape: Any) -> nn.Module:
-    """x.view(rows, -1) or x.view(-1, features), where a size read from x has become None."""
-    shape = tuple(shape[0]) if len(shape) == 1 else shape
-    if len(shape) != 2 or shape[0] not in (None, -1):
-        raise ValueError(f"a reshape to {shape}")
-    return nn.Flatten()
+class _Size(NamedTuple):
+    """`tensor.size(dim)` in a traced `forward`. Its value is not known, only where it came from."""
+
+    tensor: fx.Node
+    dim: Any  # None for the whole shape
+
+
+def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
+    source: Any = node.args[0] if node.args else None
+    if node.op == "call_method" and node.target == "size":
+        return _Size(source, node.args[1] if node.args[1:] else node.kwargs.get("dim"))
+    if node.target is getattr and node.args[1] == "shape":
+        return _Size(source, None)
+    if node.target is operator.getitem and source in sizes:
+        tensor, dim = sizes[source]
+        return _Size(tensor, node.args[1] if dim is None else (dim, node.args[1]))
+    return None
+
+
+def _reshape(shape: Any, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
+    """A reshape to two axes. `layers[i]` turned `steps[i]` into `steps[i + 1]`."""
+    rows, columns = shape if len(shape) == 2 else (None, None)
+    if isinstance(rows, _Size) and rows.dim == 0:
+        if all(map(_keeps_rows, layers[steps.index(rows.tensor) :])):
+            return nn.Flatten()
+    elif rows == -1 and isinstance(columns, int):
+        # Not nn.Flatten(): a row of the input may hold more or fewer values than `columns`.
+        return nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (-1, columns)))
+    elif rows == -1 and columns == _Size(steps[-1], -1):
+        return nn.Flatten(0, -2)
+    elif rows == -1 and columns == _Size(steps[-1], 1) and layers:
+        if getattr(layers[-1], "output_size", None) in (1, (1, 1)):  # global pooling
+            return nn.Flatten()
+    raise ValueError("it reshapes in a way that no layer does; flatten(1) is one that does")
+
+
+def _keeps_rows(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Flatten):
+        return layer.start_dim > 0
+    if isinstance(layer, nn.Unflatten):
+        return isinstance(layer.dim, int) and layer.dim > 0
+    return all(map(_keeps_rows, layer)) if isinstance(layer, nn.Sequential) else True
+
+
+def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn.Module:
+    if training and p:
+        raise ValueError("it calls dropout with training=True in eval(); pass self.training")
+    return nn.Dropout(p)
 
 
 def _max_pool(
@@ -53,20 +96,18 @@ _MODULES: dict[str, Callable[..., nn.Module]] = {
     "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
     "avg_pool2d": nn.AvgPool2d,
     "contiguous": lambda: nn.Identity(),
-    "dropout": lambda p=0.5, training=True, inplace=False: nn.Dropout(p),
+    "dropout": _dropout,
     "elu": nn.ELU,
     "flatten": lambda start_dim=0, end_dim=-1: nn.Flatten(start_dim, end_dim),
     "gelu": nn.GELU,
     "leaky_relu": nn.LeakyReLU,
-    "log_softmax": lambda dim, **_: nn.LogSoftmax(dim),
+    "log_softmax": lambda dim, _stacklevel=3: nn.LogSoftmax(dim),
     "max_pool2d": _max_pool,
     "relu": nn.ReLU,
-    "reshape": _rows,
     "sigmoid": nn.Sigmoid,
     "silu": nn.SiLU,
-    "softmax": lambda dim, **_: nn.Softmax(dim),
+    "softmax": lambda dim, _stacklevel=3: nn.Softmax(dim),
     "tanh": nn.Tanh,
-    "view": _rows,
 }
 
 
@@ -75,39 +116,75 @@ class _Tracer(fx.Tracer):
         return is_layer(module)
 
 
-def _as_module(node: fx.Node, root: nn.Module) -> nn.Module:
-    arguments, options = fx.node.map_arg((node.args[1:], node.kwargs), lambda _: None)
+def _as_module(
+    node: fx.Node,
+    root: nn.Module,
+    sizes: dict[fx.Node, _Size],
+    steps: list[fx.Node],
+    layers: list[nn.Module],
+) -> nn.Module:
     if node.op == "call_module" and len(node.args) == 1 and not node.kwargs:
-        return root.get_submodule(str(node.target))
+        if (layer := root.get_submodule(str(node.target))).training:
+            raise ValueError(f"it runs a {type(layer).__name__} in train() even in eval()")
+        return layer
     name = str(getattr(node.target, "__name__", node.target))
     ours = node.op == "call_method" or node.target in (getattr(m, name, None) for m in (torch, F))
-    if node.op == "call_module" or not ours or name not in _MODULES:
+    if node.op == "call_module" or not ours or name not in (*_MODULES, "view", "reshape"):
         raise ValueError(f"it calls {name}")
-    return _MODULES[name](*arguments, **options)
+    if name not in _MODULES:
+        shape: Any = node.args[1] if len(node.args) == 2 else node.args[1:]
+        return _reshape([sizes.get(length, length) for length in shape], steps, layers)
+    if len(node.all_input_nodes) > 1:
+        hint = "; adaptive_avg_pool2d needs none" if "pool" in name else ""
+        raise ValueError(f"it gives {name} a size that depends on the input{hint}")
+    options = dict(node.kwargs)
+    dtype = options.pop("dtype", None)
+    if dtype is not None and {p.dtype for p in root.parameters()} != {dtype}:
+        raise ValueError(f"it converts to {dtype} in {name}")
+    return _MODULES[name](*node.args[1:], **options)
 
 
+def _check_same(model: nn.Module, layers: list[nn.Module]) -> None:
+    """Tracing misses what Python decides, such as `isinstance(x, Tensor)`, and autocast."""
+    for x in plausible_inputs(nn.Sequential(*layers)):
+        try:
+            expected = model(x.clone())
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            continue  # not this model's shape
+        got = nn.Sequential(*layers)(x)
+        same = (got.shape, got.dtype) == (expected.shape, expected.dtype)
+        if not same or not torch.allclose(got, expected, rtol=1e-4, atol=1e-6, equal_nan=True):
+            raise ValueError("the layers that it appears to run give other outputs than it does")
+        return
+
+
+@torch.no_grad()
 def traced(model: nn.Module) -> list[nn.Module]:
     """The layers that a user's `forward` runs in eval(), with its functions turned into modules."""
-    root, layers, sizes = nn.Sequential(model), [], set()
+    root = nn.Sequential(model)
+    layers: list[nn.Module] = []
+    sizes: dict[fx.Node, _Size] = {}
     try:
         with evaluating(model):
-            current, *nodes = _Tracer().trace(root).nodes
-        for node in nodes:
-            indexed = node.target is operator.getitem and node.args[0] in sizes
-            if indexed or node.target == "size" or node.args[1:] == ("shape",):
-                sizes.add(node)
-            elif set(node.all_input_nodes) - sizes != {current} or node.args[0] is not current:
-                raise ValueError(f"{node.name} does not follow from the step before alone")
-            elif node.op != "output":
-                layers.append(_as_module(node, root))
-                current = node
+            first, *nodes = _Tracer().trace(root).nodes
+            steps = [first]
+            for node in nodes:
+                inputs = [source for source in node.all_input_nodes if source not in sizes]
+                if size := _size(node, sizes):
+                    sizes[node] = size
+                elif inputs != steps[-1:] or node.args[0] is not steps[-1]:
+                    raise ValueError(f"{node.name} does not follow from the step before alone")
+                elif node.op != "output":
+                    layers.append(_as_module(node, root, sizes, steps, layers).eval())
+                    steps.append(node)
+            _check_same(model, layers)
     except Exception as error:  # a forward that is given a proxy may fail in any way
         raise NotAChainError(model, error) from error
     return layers
 
 
 def _parts(model: nn.Module) -> list[Any] | None:
-    forward = type(model).forward
+    forward = vars(model).get("forward", type(model).forward)
     if isinstance(model, FiniteMixture) or isinstance(getattr(model, "stack", None), FixedStack):
         raise TypeError(
             "compress takes adaptive and SB-LWTA networks, got one of the zoo's baselines; "

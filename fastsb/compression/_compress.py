@@ -12,15 +12,18 @@ from fastsb import _checks
 from fastsb.compression import _floats
 from fastsb.compression._lowering import UNPRUNED, lower, thresholds
 from fastsb.compression._model_file import deserialise, serialise
+from fastsb.compression._patches import check_unpatched
 from fastsb.compression._plain import CompressedModel, affine_layers, set_format
 from fastsb.compression._report import Measures, Report, describe_layers
-from fastsb.compression._scoring import Rows, latencies
+from fastsb.compression._scoring import Rows, disagreement, latencies
 from fastsb.compression._shrinking import for_inference, shrink
 from fastsb.nn._sticks import find_variational
-from fastsb.nn._user_models import unwrapped
+from fastsb.nn._summary import warn_of_dead_layers
+from fastsb.nn._user_models import float_copy, without_autocast
 from fastsb.training import fit
 
 _FIRST_PRECISION = 3  # of a layer with no posterior variance
+_CHECKED_ROWS = 33
 _ROUNDING_SHARE = 0.25  # of the budget
 
 
@@ -35,8 +38,17 @@ def _count(model: nn.Module, nonzero: bool = True) -> int:
     return sum(int(w.count_nonzero()) if nonzero else w.numel() for w in weights)
 
 
-def _pruned(model: nn.Module, threshold: float, x: Tensor) -> CompressedModel:
+def _pruned(model: nn.Module, threshold: float | None, x: Tensor) -> CompressedModel:
     return CompressedModel(x.shape[1:], shrink(lower(model, threshold), x[:1])).eval()
+
+
+@torch.no_grad()
+def _check_lowering(model: nn.Module, x: Tensor) -> None:
+    if gap := disagreement(_pruned(model, None, x)(x.clone()), model(x.clone())):
+        raise TypeError(
+            f"{type(model).__name__} must compute what its layers do one after another, and "
+            f"differs from them by {gap:g}; write it as an nn.Sequential"
+        )
 
 
 def _threshold(model: nn.Module, rows: Rows, limit: float, most_weights: float) -> float:
@@ -116,6 +128,7 @@ def reduce(original: nn.Module, rows: Rows, training: Rows | None, plan: Plan) -
             "in one; save the model without compressing it"
         )
     serialise(whole)  # a layer that no file can hold fails now, not after the work
+    _check_lowering(original, rows.x[:_CHECKED_ROWS])
     weights = _count(whole, nonzero=False)
     most_weights = math.inf if plan.max_kept is None else plan.max_kept * weights
     threshold = _threshold(original, rows, limit, most_weights)
@@ -208,12 +221,16 @@ def compress(
     input_dropout = _checks.number("input_dropout", input_dropout, 0.0, 1.0)
     if max_kept is not None and not 0 < _checks.number("max_kept", max_kept) <= 1:
         raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
-    original = copy.deepcopy(unwrapped(model)).float().eval()
-    rows = Rows("validation", validation, original)
-    training = None if train is None or not epochs else Rows("train", train, original)
+    progress = None if progress is None else _checks.boolean("progress", progress)
     tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     plan = Plan(budget, max_kept, input_dropout, tuning | {"progress": progress})
-    rounded, threshold, limit, _ = reduce(original, rows, training, plan)
-    result = _measured(rounded, original, rows, threshold)
+    with without_autocast(model):
+        check_unpatched(model)
+        original = float_copy(model)
+        warn_of_dead_layers(original)
+        rows = Rows("validation", validation, original)
+        training = None if train is None or not epochs else Rows("train", train, original)
+        rounded, threshold, limit, _ = reduce(original, rows, training, plan)
+        result = _measured(rounded, original, rows, threshold)
     _check_met(result, limit, max_kept, training is not None)
     return result

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb.compression import _architecture, _floats
+from fastsb.compression._patches import check_unpatched
 from fastsb.compression._plain import format_of, set_format
 
 _KEY, _NETWORK_VERSION, ESTIMATOR_VERSION = "fastsb.model", 1, 2
@@ -54,6 +55,7 @@ def seal(header: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
 
 
 def serialise(model: nn.Module, pack: bool = True) -> bytes:
+    check_unpatched(model)
     state: dict[str, Tensor] = {}
     header: dict[str, Any] = {"version": _NETWORK_VERSION, "packed": {}}
     header["model"] = json.loads(_as_json(_architecture.describe(model, state)))

@@ -1,7 +1,7 @@
 """ONNX export, checked in onnxruntime."""
 
-import copy
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,16 +15,18 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.compression._chain import NotAChainError, layers_of
 from fastsb.compression._lowering import lower
+from fastsb.compression._patches import check_unpatched
 from fastsb.compression._report import Measures, Report, describe_layers
-from fastsb.compression._scoring import Predictor, Rows, latencies
+from fastsb.compression._scoring import Predictor, Rows, disagreement, latencies
 from fastsb.compression._shrinking import for_inference, shrink
-from fastsb.nn._user_models import unwrapped
+from fastsb.nn._user_models import float_copy, without_autocast
 from fastsb.training._data import as_inputs
 
-_OPSET, _CHECKED_ROWS, _TOLERANCE = 18, 9, 1e-3
+_OPSET, _CHECKED_ROWS = 18, 9
 
 
 def open_session(data: bytes) -> Any:
+    require_onnx()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -88,11 +90,9 @@ def trace(model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[s
 
 
 def _verify(run: Predictor, x: Tensor, expected: Tensor) -> None:
-    """By the median row: rounding may change the winner of a close contest in any one."""
     alone = torch.cat([run(row) for row in x.split(1)])
     for got in (run(x), alone):
-        gap = float((got - expected).abs().reshape(len(x), -1).amax(1).median())
-        if not gap <= _TOLERANCE * float(expected.abs().max()):
+        if gap := disagreement(got, expected):
             raise RuntimeError(
                 f"onnxruntime's outputs differ from the model's by {gap:g}, so nothing was "
                 "written; the model must treat each row alone, and not be random in eval()"
@@ -100,20 +100,32 @@ def _verify(run: Predictor, x: Tensor, expected: Tensor) -> None:
 
 
 def require_onnx() -> None:
+    """Call this before onnxruntime is imported, which is when it reads the variable."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it reports to its makers otherwise
     for package in ("onnxruntime", "onnxscript"):
         _checks.installed(package, "onnx", "ONNX export")
 
 
+def _simplified(model: nn.Module, row: Tensor) -> nn.Module:
+    """Plain and smaller layers, if they do the same. The exporter follows hooks and branches."""
+    try:
+        check_unpatched(model)
+    except (TypeError, ValueError):
+        return model
+    with suppress(NotAChainError):
+        return nn.Sequential(*for_inference(shrink(lower(model, None), row), row))
+    return model
+
+
 def export_network(model: nn.Module, example: Any) -> bytes:
     require_onnx()
-    model = copy.deepcopy(unwrapped(model)).float().cpu().eval()
-    x = _example(model, example)
-    with torch.no_grad():
-        expected = model(x.clone())
-    _checks.floating("the model's output", expected)
-    with suppress(NotAChainError):
-        model = nn.Sequential(*for_inference(shrink(lower(model, None), x[:1]), x[:1]))
-    data = trace(model, x, "input", ["output"]).SerializeToString()
+    model = float_copy(model).cpu()
+    with without_autocast(model):
+        x = _example(model, example)
+        with torch.no_grad():
+            expected = model(x.clone())
+        _checks.floating("the model's output", expected)
+        data = trace(_simplified(model, x[:1]), x, "input", ["output"]).SerializeToString()
     _verify(_session(data), x, expected)
     return data
 

@@ -17,7 +17,7 @@ from fastsb.training._likelihoods import Likelihood
 
 Predictor = Callable[[Tensor], Tensor]
 LATENCY_ROWS = (1, 256)
-_CHUNK = 256
+_CHUNK, _TOLERANCE = 256, 1e-3
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 200, 0.5
 
 
@@ -69,6 +69,17 @@ class Rows:
             return Score(error, -log_likelihood, ece)
         rmse = float((out - self.y).double().square().mean().sqrt())
         return Score(rmse, rmse, None)
+
+
+def disagreement(got: Tensor, expected: Tensor) -> float | None:
+    """The median row's largest difference, if it is more than rounding explains.
+
+    Rounding may change the winner of a close contest in any one row.
+    """
+    if got.shape != expected.shape:
+        return math.inf
+    gap = float((got - expected).abs().reshape(len(got), -1).amax(1).median())
+    return None if gap <= _TOLERANCE * float(expected.abs().max()) else gap
 
 
 @torch.no_grad()

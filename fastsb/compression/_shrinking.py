@@ -98,6 +98,8 @@ def _is_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
     for layer, h in zip(between, inputs[1:], strict=False):
         if type(layer) not in _BETWEEN or h.dim() not in (2, 4):
             return False
+        if isinstance(layer, nn.Flatten) and layer.start_dim % h.dim() == 0:
+            return False
         if isinstance(layer, (*_NORMS, Winners)) and h.shape[1] != len(first.weight):
             return False
     return True
@@ -110,9 +112,22 @@ def _by_position(layer: Any, h: Tensor) -> nn.Module:
     return filled(norm, positions=torch.arange(h.shape[1], device=h.device)).eval()
 
 
+def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:
+    """A traced `view(-1, n)` becomes nn.Flatten() where each row has n values."""
+    layers, inputs = list(layers), _inputs(layers, row)
+    for i in reversed(range(len(layers) - 1)):
+        first, second, h = layers[i], layers[i + 1], inputs[i]
+        whole = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (0, -1)
+        if whole and type(second) is nn.Unflatten and h.dim() > 1 and len(h) == 1:
+            if second.unflattened_size == (-1, h.numel()):
+                layers[i : i + 2] = [nn.Flatten().eval()]
+    return layers
+
+
 @torch.no_grad()
 def shrink(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
     """Uses up `layers`, which are in eval(). `row` is a batch of one input, of any values."""
+    layers = _with_flatten(layers, row)
     inputs = _inputs(layers, row)
     layers = [_by_position(layer, h) for layer, h in zip(layers, inputs, strict=False)]
     affine = [i for i, layer in enumerate(layers) if _is_affine(layer)]

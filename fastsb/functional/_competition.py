@@ -79,7 +79,7 @@ def compete(
     whole maps compete, by their sums over the axes after `dim`. `temperature` is as in
     `gated_weights`.
     """
-    axis = _axis(h, competitors, dim)
+    axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     wide = widen(h)
     scores, back = _contests(_totals(wide, axis) if pooled else wide, competitors, axis)
     inputs = scores, as_temperature(temperature, wide), draw_seed(wide, generator)
@@ -92,7 +92,7 @@ def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False)
 
     The arguments are those of `compete`.
     """
-    axis = _axis(h, competitors, dim)
+    axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     if pooled:
         scores, back = _contests(_totals(widen(h.detach()), axis), competitors, axis)
         won = scores.argmax(1, keepdim=True) == torch.arange(competitors, device=h.device)[:, None]

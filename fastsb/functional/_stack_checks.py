@@ -13,12 +13,13 @@ from fastsb.kernels._types import StackOptions
 def check_options(
     norm: bool, stats: Any, training: bool, cutoff: float | None, slope: float
 ) -> StackOptions:
+    norm, training = _checks.boolean("norm", norm), _checks.boolean("training", training)
     if stats is not None and not norm:
         raise ValueError(
             "running_stats belong to batch norm, got norm=False; pass one or the other"
         )
     return StackOptions(
-        bool(norm),
+        norm,
         stats is not None and not training,
         -1.0 if cutoff is None else _checks.number("cutoff", cutoff, 0.0),
         _checks.number("negative_slope", slope),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.nn._user_models import has_global_hooks
 from fastsb.functional._response import response_norm
 from fastsb.models._scaled import Scaled
 from fastsb.models._scales import SCALES
@@ -92,7 +93,7 @@ class Chain(nn.Module):
 
     def _is_watched(self) -> bool:
         """A quicker way through the layers would pass their hooks by."""
-        return any(
+        return has_global_hooks() or any(
             m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
             for m in (self.layers, *self.layers)
         )

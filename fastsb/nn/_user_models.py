@@ -1,12 +1,14 @@
 """Looking through a user's model's wrappers, and borrowing it in eval()."""
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -22,6 +24,28 @@ def unwrapped(
     while isinstance(model, wrappers) or "_orig_mod" in model._modules:
         model = next(model.children())
     return model
+
+
+def float_copy(model: nn.Module) -> nn.Module:
+    """The model without its wrappers, copied, in float32 and eval()."""
+    model = unwrapped(model)
+    # deepcopy refuses a tensor that autograd computed, such as a pruned weight or a kept output.
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, computed).float().eval()
+
+
+@contextmanager
+def without_autocast(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in {"cpu", *(p.device.type for p in model.parameters())}:
+            if torch.amp.is_autocast_available(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def gathered(module: Module) -> Module:

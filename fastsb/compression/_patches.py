@@ -1,0 +1,78 @@
+"""What a model computes beyond its classes and tensors: hooks, and methods that were replaced.
+
+No file holds those, so a model that needs them is refused.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from fastsb.compression._chain import is_layer
+from fastsb.compression._examples import plausible_inputs
+from fastsb.nn._user_models import evaluating, unwrapped
+
+_REMOVERS = {
+    BasePruningMethod: "torch.nn.utils.prune.remove",
+    WeightNorm: "torch.nn.utils.remove_weight_norm",
+    SpectralNorm: "torch.nn.utils.remove_spectral_norm",
+}
+
+
+def _only_watches(module: nn.Module, key: int, hook: Any) -> bool:
+    """Whether the hook, tried on made-up tensors, returns nothing new and changes none of them."""
+    x = next(plausible_inputs(module), torch.linspace(-3, 3, 384).view(2, 3, 8, 8))
+    try:
+        output = module.forward(x.clone())
+    except (RuntimeError, ValueError, IndexError, TypeError):
+        output = x.clone()
+    is_before = key in module._forward_pre_hooks
+    with_kwargs = key in module._forward_hooks_with_kwargs | module._forward_pre_hooks_with_kwargs
+    inputs = (x,)
+    tensors = [x, output, *module.parameters(), *module.buffers()]
+    try:
+        versions = [tensor._version for tensor in tensors]
+        values = x.clone(), output.clone()
+        result = hook(module, inputs, *[{}] * with_kwargs, *[output] * (not is_before))
+    except Exception:  # the user's code, on tensors that it did not expect
+        return False
+    unchanged = versions == [tensor._version for tensor in tensors]
+    unchanged = unchanged and all(map(torch.equal, values, (x, output)))  # `.data` has no version
+    return unchanged and (result is None or result is (inputs if is_before else output))
+
+
+def _check_module(module: nn.Module, where: str) -> None:
+    for key, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()):
+        for kind, remover in _REMOVERS.items():
+            if isinstance(hook, kind):
+                raise ValueError(
+                    f"{where} must hold its weights as parameters, and computes them in a hook; "
+                    f"make them permanent first, with {remover}"
+                )
+        if not _only_watches(module, key, hook):
+            raise TypeError(
+                f"{where} has a forward hook that may change what it computes, and no file holds "
+                "a hook; remove it, or write it as a layer"
+            )
+    if "forward" in vars(module):
+        raise TypeError(
+            f"{where} must run the forward of its class, and has been given another; unwrap it, "
+            "or delete its `forward` attribute"
+        )
+    if module.training and is_layer(module):
+        raise TypeError(
+            f"{where} stays in train() when the model is put in eval(), which no file records; "
+            "store the state_dict instead"
+        )
+
+
+def check_unpatched(model: nn.Module) -> None:
+    """The hooks of a user's own classes are left to the tracer, which runs them."""
+    model = unwrapped(model)
+    with evaluating(model), torch.inference_mode(False), torch.no_grad():
+        for name, module in model.named_modules():
+            if is_layer(module) or isinstance(module, nn.Sequential):
+                _check_module(module, f"the {type(module).__name__} at {name or 'the top'}")
