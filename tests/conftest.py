@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,8 @@ from hypothesis import HealthCheck, settings
 import fastsb
 from fastsb.kernels.cpu import _memory
 from tests.helpers import ISAS, on_isa
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 
 settings.register_profile(
     "seeded",

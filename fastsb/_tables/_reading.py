@@ -18,7 +18,9 @@ import pandas as pd
 import pyarrow as pa
 
 from fastsb._tables._grid import check_size, to_frame
+from fastsb._tables._parquet_size import expanded_bytes
 from fastsb._tables._table import Table
+from fastsb._warnings import warn
 
 _MOST_BYTES, _MOST_XLSX_BYTES, _SNIFFED = 1 << 30, 1 << 28, 1 << 18
 _DELIMITERS = "\t;,|"  # in a tie the first wins: 1,5;2,5 has semicolons
@@ -69,15 +71,25 @@ def _delimiter(start: str) -> str:
     return best if agreeing(best) else ","
 
 
-def _records(text: str, delimiter: str) -> Iterator[list[str]]:
+def _looks_like_rows(row: list[str], delimiter: str) -> bool:
+    """Whether each line of a row that spans several has as many cells as the row."""
+    lines = filter(None, re.split("[\r\n]", delimiter.join(row)))
+    return all(line.count(delimiter) == len(row) - 1 for line in lines)
+
+
+def _records(text: str, delimiter: str, swallowed: dict[int, int]) -> Iterator[list[str]]:
+    """`swallowed` receives, by row number, how many lines of its quoted cells look like rows."""
     # StringIO would hold four bytes for each character. No pattern may scan a long run twice.
     end = max(text.rfind("\n"), text.rfind("\r")) + 1
     ended = re.compile(r"[^\r\n]*(?:\r{0,8}\n|\r)").finditer(text, 0, end)
     lines = (line[0] for line in itertools.chain(ended, re.finditer(r"[^\x1a]+", text[end:])))
     rows, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    last_line = 0
     try:
         for row in rows:
-            done += 1
+            done, extra_lines, last_line = done + 1, rows.line_num - last_line - 1, rows.line_num
+            if extra_lines and len(row) > 1 and _looks_like_rows(row, delimiter):
+                swallowed[done] = extra_lines
             yield [] if done == 1 and row and row[0].startswith("sep=") else row
     except csv.Error as error:
         raise ValueError(
@@ -91,13 +103,33 @@ def _read_text(data: bytes) -> Table:
     check_size(lines, 1)
     text = _decoded(data)
     delimiter = _delimiter(text[:_SNIFFED])
-    return Table(to_frame(_records(text, delimiter), lines, pa.string()), True, delimiter == ";")
+    swallowed: dict[int, int] = {}
+    frame = to_frame(_records(text, delimiter, swallowed), lines, pa.string())
+    if swallowed:
+        row = min(swallowed)
+        cells = frame.loc[row].items() if row in frame.index else ()
+        place = "".join([f"column {n!r}, " for n, c in cells if re.search("[\r\n]", str(c))][:1])
+        warn(
+            f"quotes fold {sum(swallowed.values()):,} lines that look like rows into other rows' "
+            f"cells, from {place}row {row}; remove a stray quote, or write it as four quotes"
+        )
+    return Table(frame, True, delimiter == ";")
 
 
 def _shown(cell: Any) -> Any:
     """A cell's value. A number that is formatted as 007 is that text."""
     padded = type(cell.value) is int and re.fullmatch("00+", cell.number_format)
     return str(cell.value).zfill(len(padded[0])) if padded else cell.value
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[Any]]:
+    """A workbook stores repeated text once, so its size does not bound that of its cells."""
+    characters = 0
+    for row in sheet.iter_rows():
+        cells = [*map(_shown, row)]
+        characters += sum(len(cell) for cell in cells if type(cell) is str)
+        _check_bytes(characters, _MOST_BYTES, "its text, unpacked,")
+        yield cells
 
 
 def _choose_sheet(book: Any, name: str | None) -> Any:
@@ -129,8 +161,7 @@ def _read_xlsx(data: bytes, name: str | None) -> Table:
             with closing(book):
                 sheet = _choose_sheet(book, name)
                 sheet.reset_dimensions()  # some programs record wrong ones
-                rows = ([_shown(cell) for cell in row] for row in sheet.iter_rows())
-                return Table(to_frame(rows, 0, None), True)
+                return Table(to_frame(_sheet_rows(sheet), 0, None), True)
     except ValueError:
         raise
     except Exception as error:  # zip, XML and openpyxl each have errors of their own
@@ -143,8 +174,8 @@ def _read_parquet(data: bytes) -> Table:
     try:
         file = parquet.ParquetFile(pa.BufferReader(data))
         check_size(file.metadata.num_rows, len(file.schema_arrow))
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        _check_bytes(sum(g.total_byte_size for g in groups), 2 * _MOST_BYTES, "its data, unpacked,")
+        for size in expanded_bytes(data):
+            _check_bytes(size, 2 * _MOST_BYTES, "its data, unpacked,")
         frame = file.read().to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"it is not a whole Parquet file ({error}); save it again") from error

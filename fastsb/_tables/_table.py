@@ -105,11 +105,11 @@ class Table:
             return "category"
         return "number" if dtype.kind in "iufm" else "date" if dtype.kind == "M" else "text"
 
-    def texts(self, i: int, rows: int | None = None) -> Any:
-        """An Arrow array of tidy strings."""
+    def texts(self, i: int, rows: int | None = None, *, verbatim: bool = False) -> Any:
+        """An Arrow array of tidy strings. If `verbatim`, only an empty cell is blank."""
         cells = self.cells(i).iloc[:rows]
         if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
-            return _text.tidy(as_arrow(cells).cast(pa.string()))
+            return _text.tidy(as_arrow(cells).cast(pa.string()), verbatim)
         try:
             codes, distinct = pd.factorize(cells)
             texts = pa.array([as_text(value) for value in distinct], pa.string())
@@ -118,7 +118,7 @@ class Table:
                 f"each cell of the X argument must be a string, a date or a number, but column "
                 f"{self.names[i]!r} holds something else ({error}); convert or drop it"
             ) from error
-        return _text.tidy(texts).take(pa.array(codes, mask=codes < 0))
+        return _text.tidy(texts, verbatim).take(pa.array(codes, mask=codes < 0))
 
     def complain(self, i: int, row: int, problem: str, remedy: str) -> ValueError:
         cell = shorten(str(self.frame.iloc[row, i]).strip())
@@ -195,3 +195,9 @@ class Table:
             if (row := _text.first(filled & np.isnan(values))) < 0:
                 return values, order
         raise self.complain(i, row, "is not a date", f"write it as 2024-12-31 or empty it{remedy}")
+
+    def zoned(self, i: int) -> np.ndarray:
+        """For each cell of a column of dates, whether it has a time zone."""
+        if self.stored_as(i) == "date":
+            return np.full(len(self), self.cells(i).dt.tz is not None)
+        return _text.are_zoned(self.texts(i))

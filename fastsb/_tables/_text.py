@@ -59,9 +59,13 @@ def _without(texts: Any, words: list[str]) -> Any:
     return pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(words)), None, texts)
 
 
-def tidy(texts: Any) -> Any:
-    """Without surrounding spaces, and with null for every blank."""
-    return _without(pc.utf8_trim_whitespace(texts), _BLANKS)
+def tidy(texts: Any, verbatim: bool = False) -> Any:
+    """Without surrounding spaces, and with null for a blank. If `verbatim`, "NA" is no blank."""
+    return _without(pc.utf8_trim_whitespace(texts), [""] if verbatim else _BLANKS)
+
+
+def is_blank(text: str) -> bool:
+    return text.lower() in _BLANKS
 
 
 def measured(texts: Any) -> Any:
@@ -114,6 +118,10 @@ def to_numbers(texts: Any, decimal: str) -> np.ndarray:
 
 def are_dates(texts: Any) -> np.ndarray:
     return matches(texts, _DATE)
+
+
+def are_zoned(texts: Any) -> np.ndarray:
+    return matches(texts, r"(?i):\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$")
 
 
 def order_evidence(texts: Any) -> Evidence:

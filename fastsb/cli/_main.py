@@ -6,9 +6,10 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -75,14 +76,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _complete_stdout() -> Iterator[None]:
+    """A failed write raises, here and not at exit. Under `python -u`, stdout drops a short one."""
+    if not isinstance(stdout := sys.stdout, io.TextIOWrapper) or stdout is not sys.__stdout__:
+        yield
+        return
+    stdout.flush()
+    options: Any = {"encoding": stdout.encoding, "errors": stdout.errors, "closefd": False}
+    by_line = stdout.line_buffering or stdout.write_through
+    with open(stdout.fileno(), "w", 1 if by_line else -1, **options) as own, redirect_stdout(own):
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(encoding="utf-8")  # a table's own text is printed in any locale
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _complete_stdout():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            warnings.filterwarnings("default", category=UserWarning, module="fastsb")
+            warnings.filterwarnings("default", category=UserWarning)
             arguments.run(arguments)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -86,20 +86,29 @@ def _fit(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from fastsb._tables._writing import csv_chunks, extended, write_table
+    from fastsb._tables._writing import (
+        check_format,
+        csv_chunks,
+        extended,
+        prepare_cells,
+        write_table,
+    )
     from fastsb.estimators._problems import predictions
 
     if arguments.output:
         check_output(arguments.output, arguments.model, arguments.table)
+        check_format(arguments.output)
     if not 0 < arguments.level < 1:
         raise ValueError(f"--level must be between 0 and 1, such as 0.9, got {arguments.level:g}")
     estimator, table = _load(arguments.model), _read(arguments.table, arguments)
-    frame = extended(table, predictions(estimator, table, arguments.level))
+    added = predictions(estimator, table, arguments.level)
     if arguments.output:
-        write_table(arguments.output, frame, table.has_points)
-        print(f"Wrote {len(frame):,} rows to {arguments.output}", file=sys.stderr)
+        has_points = table.has_points
+        prepare_cells(table, [*estimator.columns_, estimator._target], arguments.output)
+        write_table(arguments.output, extended(table, added), has_points)
+        print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
     else:
-        sys.stdout.writelines(csv_chunks(frame))
+        sys.stdout.writelines(csv_chunks(extended(table, added)))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from fastsb.compression import _architecture, _floats
 from fastsb.compression._patches import check_unpatched
 from fastsb.compression._plain import format_of, set_format
 
-_KEY, _NETWORK_VERSION, ESTIMATOR_VERSION = "fastsb.model", 1, 2
+_KEY, NETWORK_VERSION, ESTIMATOR_VERSION = "fastsb.model", 1, 3
 _REMEDY = "copy or save it again"
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
@@ -57,7 +57,7 @@ def seal(header: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
 def serialise(model: nn.Module, pack: bool = True) -> bytes:
     check_unpatched(model)
     state: dict[str, Tensor] = {}
-    header: dict[str, Any] = {"version": _NETWORK_VERSION, "packed": {}}
+    header: dict[str, Any] = {"version": NETWORK_VERSION, "packed": {}}
     header["model"] = json.loads(_as_json(_architecture.describe(model, state)))
     try:
         check_state(_architecture.build(header["model"]), state)

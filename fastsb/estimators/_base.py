@@ -1,6 +1,6 @@
 """What the two estimators share: their parameters, their input and the course of a fit."""
 
-import warnings
+import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,9 +12,11 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastsb import _checks
-from fastsb._tables._columns import Column, infer_column, read_column
+from fastsb._tables._columns import Column, infer_columns, read_column
 from fastsb._tables._table import Table
 from fastsb._tables._text import first
+from fastsb._warnings import warn
+from fastsb.estimators import _data_warnings
 from fastsb.estimators._isolation import isolated
 from fastsb.estimators._predictors import Predictor
 from fastsb.estimators._search import Trainer
@@ -120,9 +122,9 @@ class SBEstimator(BaseEstimator):
         table, weights = Table(frame), check_weights(sample_weight, len(y))
         table.keep(weights > 0)
         y, weights = y[weights > 0], weights[weights > 0]
-        columns = [infer_column(table, i, weights) for i in range(len(table.names))]
+        columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
         target = Column(name if isinstance(name, str) else "", "ignored")
-        self._fit(table, dict(enumerate(columns)), target, y, weights)
+        self._fit(table, columns, target, y, weights)
         if not hasattr(blank, "feature_names_in_"):
             del self.feature_names_in_
         return self
@@ -149,8 +151,17 @@ class SBEstimator(BaseEstimator):
         for k, (i, column) in enumerate(used.items()):
             x[:, k] = read_column(table, i, column)
         outputs = len(fitted.get("classes_", [0]))
+        verbose = (
+            self.verbose
+            if isinstance(self.verbose, numbers.Integral)
+            else _checks.boolean("verbose", self.verbose)
+        )
+        if used:
+            _data_warnings.warn_of_ignored([*columns.values()])
+        if "classes_" not in fitted:
+            _data_warnings.warn_of_wild_targets(table, target.name, y)
         with isolated(self.n_jobs, self._seed()):
-            trainer = Trainer((x, y, weights), [*used.values()], outputs, sizes, bool(self.verbose))
+            trainer = Trainer((x, y, weights), [*used.values()], outputs, sizes, bool(verbose))
             del x
             predictor, scores = self._train(trainer, outputs)
         self.__dict__.update(fitted, _target=target, _rows=trainer.judged.effective_rows)
@@ -182,24 +193,41 @@ class SBEstimator(BaseEstimator):
             "prediction": not has_inputs,
         }
         for message in (message for message, applies in messages.items() if applies):
-            warnings.warn(message, stacklevel=4)
+            warn(message)
 
-    def _read(self, X: Any) -> tuple[list[np.ndarray], int]:
-        """The used columns, and the number of rows.
+    def _locate(self, X: Any) -> tuple[Table, dict[int, Column]]:
+        """The used columns, by their position in the table.
 
-        A `Table` is matched by name; anything else by scikit-learn's rules.
+        A `Table` is matched by name; anything else by scikit-learn's rules, except that a DataFrame
+        may leave out the columns that `fit` ignored.
         """
         check_is_fitted(self)
-        used = {i: c for i, c in enumerate(self.columns_) if c.used}
+        used = [column for column in self.columns_ if column.used]
         if isinstance(X, Table):
-            table, places = X, [X.find(c.name, "the model's column") for c in used.values()]
-        else:
-            table, places = Table(_frame(X)), [*used]
+            found = {X.find(column.name, "the model's column"): column for column in used}
+            if len(found) < len(used):
+                name = next(c.name for c in used if c not in found.values())
+                raise ValueError(
+                    f"the model's column {name!r} is not in the table, which has only another "
+                    "that is spelt much like it; add it"
+                )
+            return X, found
+        table = Table(_frame(X))
+        names = {*table.frame.columns}
+        present = [c for c in self.columns_ if c.used or c.name in names]
+        named = hasattr(self, "feature_names_in_")
+        if not (named and [c.name for c in present] == [*table.frame.columns]):
             validate_data(self, table.frame, reset=False, skip_check_array=True)
-        values = [read_column(table, i, c) for i, c in zip(places, used.values(), strict=True)]
-        return values, len(table)
+            present = [*self.columns_]
+        return table, {i: column for i, column in enumerate(present) if column.used}
+
+    def _read(self, X: Any) -> list[np.ndarray]:
+        table, columns = self._locate(X)
+        return [read_column(table, i, column) for i, column in columns.items()]
 
     def _run(self, X: Any) -> list[np.ndarray]:
-        values, rows = self._read(X)
+        table, columns = self._locate(X)
+        values = [read_column(table, i, column) for i, column in columns.items()]
+        _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor.encoder)
         with isolated(self.n_jobs):
-            return self._predictor.run(values, rows)
+            return self._predictor.run(values, len(table))

@@ -43,7 +43,7 @@ def save(model: "nn.Module | SBEstimator", path: str | os.PathLike[str]) -> None
 
 
 def _assemble(header: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Any:
-    if header["version"] != _model_file.ESTIMATOR_VERSION:
+    if header["version"] <= _model_file.NETWORK_VERSION:
         return _model_file.assemble(header, tensors)
     from fastsb.estimators._storage import assemble
 

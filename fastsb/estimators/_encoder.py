@@ -63,6 +63,16 @@ class Encoder(nn.Module):
         # Standardised, and continued upwards to a power of two for the bisection.
         self.register_buffer("knots", torch.zeros(count, 1 << self._bits, dtype=torch.float64))
 
+    def ranges(self) -> dict[int, tuple[float, float]]:
+        """The least and the greatest training value of each of the `numbers` columns."""
+        knots, centres, scales = self.knots.numpy(), self.centre.tolist(), self.scale.tolist()
+        ranges = {}
+        for k, column in enumerate(self.layout.numbers):
+            scale = scales[k] if math.isfinite(scales[k]) else 0.0  # a constant among blanks
+            low, high = float(knots[k, 0]), float(knots[k, self.layout.spans[k]])
+            ranges[column] = centres[k] + scale * low, centres[k] + scale * high
+        return ranges
+
     def _positions(self, z: Tensor) -> Tensor:
         """By bisection, as ONNX has no searchsorted."""
         knots, spans = self.knots.flatten(), torch.tensor(self.layout.spans)

@@ -1,17 +1,18 @@
 """From a table file to an estimator's task, and from a fitted estimator to columns of results."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fastsb._tables._columns import Column, infer_column, kind_of, level_codes
-from fastsb._tables._table import Table, as_text
-from fastsb._tables._text import first, measured
+from fastsb._tables._columns import Column, infer_columns, kind_of, level_codes
+from fastsb._tables._table import Table, as_text, shorten
+from fastsb._tables._text import first, is_blank, measured
+from fastsb._warnings import warn
 from fastsb.estimators._base import SBEstimator
 from fastsb.estimators._classifier import SBClassifier
+from fastsb.estimators._data_warnings import AS_ASKED
 from fastsb.estimators._regressor import SBRegressor
 
 _MOST_CLASS_NUMBERS = 10
@@ -33,17 +34,43 @@ class Problem:
         return estimator
 
 
-def _keep_scored_rows(table: Table, target: int, numeric: bool, weight: int | None) -> np.ndarray:
+def _filled(texts: Any) -> np.ndarray:
+    return texts.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _spelt_like_blanks(table: Table, i: int, rows: np.ndarray) -> str:
+    words = table.texts(i, verbatim=True).filter(rows).drop_null().unique().to_pylist()
+    return ", ".join(map(shorten, sorted(words)[:5]))
+
+
+def _labelled_rows(table: Table, i: int, declared: bool) -> np.ndarray:
+    """The rows that have a class. "NA" or "-" is one if declared, or if there is no other."""
+    tidy = table.texts(i)
+    if not declared and len(tidy.drop_null().unique()) != 1:
+        return _filled(tidy)
+    filled = _filled(table.texts(i, verbatim=True))
+    if (doubtful := filled & ~_filled(tidy)).any():
+        warn(
+            f"{doubtful.sum():,} rows of {table.names[i]!r} have "
+            f"{_spelt_like_blanks(table, i, doubtful)}, which is taken as a class; empty those "
+            "cells if it means that the class is not known"
+        )
+    return filled
+
+
+def _keep_scored_rows(
+    table: Table, target: int, filled: np.ndarray, weight: int | None, may_be_labels: bool = False
+) -> np.ndarray:
     """Drops the rows without a target or with no weight, and returns the weights of the rest."""
-    texts = measured(table.texts(target)) if numeric else table.texts(target)
-    filled, name = texts.is_valid().to_numpy(zero_copy_only=False), table.names[target]
+    name = table.names[target]
     if not filled.any():
         raise ValueError(f"the target {name!r} must have values, and is blank in every row")
     if not filled.all():
-        warnings.warn(
+        words = _spelt_like_blanks(table, target, ~filled) if may_be_labels else ""
+        remedy = f"; if {words} is a class, name the target in --categorical" if words else ""
+        warn(
             f"{(~filled).sum():,} of {len(table):,} rows have no {name!r} and are left out, from "
-            f"row {table.frame.index[first(~filled)]}",
-            stacklevel=2,
+            f"row {table.frame.index[first(~filled)]}{remedy}"
         )
     table.keep(filled)
     weights = np.ones(len(table)) if weight is None else table.numbers(weight)[0].astype(float)
@@ -63,7 +90,24 @@ def _number_classes(values: np.ndarray) -> bool:
     return len(distinct) == 2 or bool(counting and few)
 
 
-def _target(table: Table, i: int, kind: str, task: str | None) -> tuple[Column, np.ndarray]:
+def _labels(table: Table, i: int, kind: str, task: str | None, categorical: bool) -> np.ndarray:
+    """Whole numbers become integers. Other labels that the user declared keep their spelling."""
+    labels = np.array(table.texts(i, verbatim=True).to_pylist(), object)
+    try:
+        values = table.numbers(i)[0] if kind == "number" else None
+    except ValueError:  # numbers among other labels
+        values = None
+    if values is None or np.isnan(values).any():
+        return labels
+    merges = categorical and len({*labels}) > len(np.unique(values))
+    if (values % 1 == 0).all() and not merges:
+        return values.astype(np.int64)
+    return labels if task else np.array([*map(as_text, values)], object)
+
+
+def _target(
+    table: Table, i: int, kind: str, task: str | None, categorical: bool
+) -> tuple[Column, np.ndarray]:
     name, remedy = table.names[i], ", or pass --task classification"
     if kind == "date" and task != "classification":
         raise ValueError(
@@ -74,15 +118,8 @@ def _target(table: Table, i: int, kind: str, task: str | None) -> tuple[Column, 
         values, mark = table.numbers(i, remedy=remedy)
         if task or not _number_classes(values):
             return Column(name, "number", note=mark), values
-    labels = np.array(table.texts(i).to_pylist(), object)
-    if kind == "number":
-        try:
-            values = table.numbers(i)[0]
-        except ValueError:  # numbers among other labels
-            return Column(name, "category"), labels
-        whole = (values % 1 == 0).all()
-        labels = values.astype(np.int64) if whole else np.array([*map(as_text, values)], object)
-    return Column(name, "category"), labels
+    labels = _labels(table, i, kind, task, categorical)
+    return Column(name, "category", verbatim=bool(task) and labels.dtype == object), labels
 
 
 def pose(
@@ -103,14 +140,16 @@ def pose(
     kind = kind_of(table, at)
     task = task or ("classification" if at in kinds else None)
     numeric = task == "regression" or (kind == "number" and not task)
-    weights = _keep_scored_rows(table, at, numeric, weighed)
-    column, y = _target(table, at, kind, task)
+    declared = at in kinds or table.stored_as(at) == "category" or bool(task and kind != "number")
+    filled = _filled(measured(table.texts(at))) if numeric else _labelled_rows(table, at, declared)
+    weights = _keep_scored_rows(table, at, filled, weighed, may_be_labels=not numeric)
+    column, y = _target(table, at, kind, task, at in kinds)
+    inputs = [i for i in range(len(table.names)) if i not in (at, weighed)]
+    inferred = infer_columns(
+        table, {i: kinds.get(i) for i in inputs if i not in ignored}, y, weights
+    )
     columns = {
-        i: Column(name, "ignored", note="as asked")
-        if i in ignored
-        else infer_column(table, i, weights, kinds.get(i))
-        for i, name in enumerate(table.names)
-        if i not in (at, weighed)
+        i: inferred.get(i) or Column(table.names[i], "ignored", note=AS_ASKED) for i in inputs
     }
     if not (used := [c.name for c in columns.values() if c.used]):
         raise ValueError(
@@ -133,13 +172,19 @@ def truth(
         raise ValueError("the model was fitted on a target without a name; pass --target COLUMN")
     at, classes = table.find(name, "the target"), getattr(estimator, "classes_", None)
     weighed = None if weight is None else table.find(weight, "the weight")
-    weights = _keep_scored_rows(table, at, classes is None, weighed)
     if classes is None:
+        weights = _keep_scored_rows(table, at, _filled(measured(table.texts(at))), weighed)
         return table.numbers(at, estimator._target.note)[0].astype(np.float64), weights
-    codes = level_codes(table, at, tuple(as_text(label).strip() for label in classes))
+    labels = tuple(as_text(label).strip() for label in classes)
+    exact = np.isin(
+        table.texts(at, verbatim=True).fill_null("").to_pylist(), [*filter(None, labels)]
+    )
+    weights = _keep_scored_rows(table, at, _filled(table.texts(at)) | exact, weighed)
+    verbatim = estimator._target.verbatim or any(map(is_blank, labels))
+    codes = level_codes(table, at, labels, verbatim)
     if (row := first(codes == 0)) >= 0:
         problem = f"is none of the model's classes, in {(codes == 0).sum():,} rows"
-        warnings.warn(str(table.complain(at, row, problem, "they count as errors")), stacklevel=2)
+        warn(str(table.complain(at, row, problem, "they count as errors")))
     return (codes.astype(np.int64) - 1) % (len(classes) + 1), weights
 
 

@@ -69,7 +69,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean; or the mean and the standard deviation of a new observation."""
-        predictive = self.predict_dist(X)
+        return_std, predictive = _checks.boolean("return_std", return_std), self.predict_dist(X)
         return (predictive.mean(), predictive.std()) if return_std else predictive.mean()
 
     def predict_interval(self, X: Any, confidence_level: float = 0.9) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A fitted estimator as JSON and tensors: format 2 of docs/model-file.md."""
+"""A fitted estimator as JSON and tensors: formats 2 and 3 of docs/model-file.md."""
 
 import numbers
 from dataclasses import asdict
@@ -74,7 +74,7 @@ def assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> SBEstimator:
     kind = {"SBRegressor": SBRegressor, "SBClassifier": SBClassifier}[fields["type"]]
     estimator = kind(**fields["parameters"])
     *columns, target = (
-        Column(**{**c, "levels": tuple(c["levels"])})
+        Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
         for c in (*fields["columns"], fields["target"])
     )
     with isolated():

@@ -39,7 +39,7 @@ def _compared(
             f"the baselines need {_FEWEST_TRAINING_ROWS} training rows, got {len(y)}; omit --train"
         )
     used = [column for column in estimator.columns_ if column.used]
-    x, rows = (np.column_stack(estimator._read(each)[0]) for each in (train, table))
+    x, rows = (np.column_stack(estimator._read(each)) for each in (train, table))
     categories = [i for i, column in enumerate(used) if column.kind == "category"]
     classes = len(getattr(estimator, "classes_", ()))
     for name in ("linear", "boosted_trees"):

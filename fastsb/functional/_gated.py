@@ -136,7 +136,9 @@ def gated_weights_kl(
         _checks.same_device("log_probs", log_probs, "mean", mean)
         _checks.shape("log_probs", log_probs, "(2, K)", (2, logits.shape[0]))
         prior = log_probs.to(wide.dtype)
-    return _kl(wide, log_std, logits, prior, options=GatedKLOptions(_checks.boolean("weighted", weighted)))
+    return _kl(
+        wide, log_std, logits, prior, options=GatedKLOptions(_checks.boolean("weighted", weighted))
+    )
 
 
 def kumaraswamy_sticks(

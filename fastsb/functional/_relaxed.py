@@ -27,7 +27,9 @@ def _draw(
     generator: torch.Generator | None,
 ) -> Tensor:
     samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
-    options = RelaxedOptions(samples, _checks.positive("temperature", temperature), _checks.boolean("hard", hard))
+    options = RelaxedOptions(
+        samples, _checks.positive("temperature", temperature), _checks.boolean("hard", hard)
+    )
     wide = widen(logits if carries_gradient(hard, straight_through) else logits.detach())
     draws = sampler(wide, draw_seed(wide, generator), options=options)
     return narrow(draws.squeeze(0) if num_samples is None else draws, logits)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn._user_models import has_global_hooks
 from fastsb.functional._response import response_norm
 from fastsb.models._scaled import Scaled
 from fastsb.models._scales import SCALES
 from fastsb.nn import LWTAConv2d, LWTALinear
+from fastsb.nn._user_models import has_global_hooks
 
 _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
 

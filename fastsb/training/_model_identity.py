@@ -50,7 +50,9 @@ def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[s
             continue
         values = {name: v for name, v in vars(module).items() if not name.startswith("_")}
         if isinstance(module, Gated):
-            values |= {"gates": module.gates} | ({} if annealed else {"temperature": module.temperature})
+            values |= {"gates": module.gates} | (
+                {} if annealed else {"temperature": module.temperature}
+            )
         kinds = int | float | str | None if known else int | float
         for name, value in values.items():
             if name not in ("training", "inplace") and _is_plain(value, kinds):

@@ -16,7 +16,9 @@ class Checkpointer:
 
     def __init__(self, run: Run, path: Path, data: str, x: Tensor) -> None:
         self._run, self._path, self._data = run, path, data
-        self._rows = x[:: max(len(x) // _model_identity.PROBE_ROWS, 1)][: _model_identity.PROBE_ROWS]
+        self._rows = x[:: max(len(x) // _model_identity.PROBE_ROWS, 1)][
+            : _model_identity.PROBE_ROWS
+        ]
         self._at_start = self._attributes()
 
     def _attributes(self, users: bool = True) -> dict[str, str]:
@@ -70,7 +72,9 @@ class Checkpointer:
         before = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
         for name, value in tensors.items():
             value.copy_(saved[name])
-        if header["outputs"] and not _model_identity.same_outputs(header["outputs"], self._outputs()):
+        if header["outputs"] and not _model_identity.same_outputs(
+            header["outputs"], self._outputs()
+        ):
             for name, value in tensors.items():
                 value.copy_(before[name])
             raise ValueError(

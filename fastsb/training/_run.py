@@ -160,4 +160,3 @@ class Run:
         replicas.check_same({**asdict(self.settings), "data": data, **layout(tensors)})
         self.seed, self.history = replicas.everyones((self.seed, self.history))[0]
         replicas.copy_from_first(tensors.values())
-

@@ -1,0 +1,56 @@
+"""How much memory a Parquet file's values take. Its metadata counts a repeated value once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_BATCH_ROWS, _DELTA_BATCH_ROWS = 16_384, 1024
+
+
+def _text_bytes(values: Any) -> int:
+    kind = values.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _text_bytes(values.storage)
+    if pa.types.is_dictionary(kind):
+        text = values.dictionary.type in (
+            pa.string(),
+            pa.binary(),
+            pa.large_string(),
+            pa.large_binary(),
+        )
+        lengths = pc.binary_length(values.dictionary).take(values.indices) if text else None
+        return 0 if lengths is None else pc.sum(lengths).as_py() or 0
+    if pa.types.is_struct(kind):
+        return sum(map(_text_bytes, values.flatten()))
+    if pa.types.is_nested(kind):
+        return _text_bytes(values.values)
+    return 0 if pa.types.is_primitive(kind) else values.nbytes
+
+
+def expanded_bytes(data: bytes) -> Iterator[int]:
+    """Lower bounds, the cheapest first, so that the caller can stop before much is unpacked."""
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(pa.BufferReader(data))
+    groups = [*map(file.metadata.row_group, range(file.num_row_groups))]
+    yield sum(group.total_byte_size for group in groups)
+
+    total, texts, deltas = 0, set(), set()
+    for i, column in enumerate(file.schema):
+        for chunk in (group.column(i) for group in groups):
+            total += chunk.num_values * max(column.length, 8)
+            if column.physical_type == "BYTE_ARRAY":
+                delta = any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+                (deltas if delta else texts).add(column.path)
+    yield total
+
+    if texts or deltas:
+        # Read as dictionaries, repeated text is measured without being repeated.
+        file = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=[*texts - deltas])
+        rows = _DELTA_BATCH_ROWS if deltas else _BATCH_ROWS
+        for group in range(len(groups)):
+            for batch in file.iter_batches(rows, row_groups=[group]):
+                total += sum(map(_text_bytes, batch.columns))
+                yield total

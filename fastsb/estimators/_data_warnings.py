@@ -1,0 +1,107 @@
+"""Warnings about data that an estimator takes, but that its answers cannot be trusted on."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fastsb._tables import _text
+from fastsb._tables._columns import Column, distinct_texts
+from fastsb._tables._table import Table, shorten
+from fastsb._warnings import warn
+from fastsb.estimators._encoder import Encoder
+
+AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
+_MOST_NAMED = 5
+_FAR = 0.5  # of the training range, beyond either end
+_WILD = 5.0  # times the range of the middle 90% of the targets, beyond either end
+_DISTRUST = "their predictions may be far off, and too confident"
+
+
+def warn_of_ignored(columns: Sequence[Column]) -> None:
+    if ignored := [c for c in columns if not c.used and c.note != AS_ASKED]:
+        named = ", ".join(f"{c.name!r} ({c.note})" for c in ignored[:_MOST_NAMED])
+        more = f" and {len(ignored) - _MOST_NAMED:,} more" * (len(ignored) > _MOST_NAMED)
+        warn(f"fit ignores {len(ignored):,} of {len(columns):,} columns: {named}{more}")
+
+
+def warn_of_wild_targets(table: Table, name: str, y: np.ndarray) -> None:
+    """Values far from the others that also hold most of the variance, and so steer the fit."""
+    low, high = np.quantile(y, 0.05, method="higher"), np.quantile(y, 0.95, method="lower")
+    with np.errstate(over="ignore", invalid="ignore"):
+        reach, distance = _WILD * (high - low), np.abs(y - np.median(y))
+        wild = (y < low - reach) | (y > high + reach)
+        if not (low < high and wild.any()):
+            return
+        squares = np.square(distance / distance.max())
+    if squares[wild].sum() > squares[~wild].sum():
+        worst = distance.argmax()
+        warn(
+            f"the target {name or 'y'!r} is wild in {wild.sum():,} of {len(y):,} rows: row "
+            f"{table.frame.index[worst]} has {y[worst]:g}, and 90% lie between {low:g} and "
+            f"{high:g}. That can spoil every prediction; correct or drop such rows, or fit the "
+            "target's logarithm"
+        )
+
+
+def _levels(
+    table: Table, i: int, column: Column, codes: np.ndarray
+) -> Iterator[tuple[np.ndarray, str]]:
+    if codes.all():
+        return
+    values, index = distinct_texts(table, i, column.verbatim)
+    seen = {*column.rare}
+    new = np.array([value not in seen for value in values])[index] & (codes == 0)
+    blank = np.array([*map(_text.is_blank, values)])[index]
+    yield new & blank, "is blank, as it never was in training,"
+    if (row := _text.first(new & ~blank)) >= 0:
+        yield (
+            new & ~blank,
+            f"has a level that fit did not learn, such as {shorten(values[index[row]])},",
+        )
+
+
+def _shown(value: float, column: Column) -> str:
+    if column.kind == "date":
+        return str(np.datetime64(int(np.floor(value + 1e-6)), "D"))
+    return f"{value:.6g}"
+
+
+def _amounts(
+    table: Table,
+    i: int,
+    column: Column,
+    values: np.ndarray,
+    bounds: tuple[float, float],
+    gappy: bool,
+) -> Iterator[tuple[np.ndarray, str]]:
+    (low, high), blank = bounds, pd.isna(values)
+    if not gappy:
+        yield blank, "is blank, as it never was in training,"
+    reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
+    seen = f"{_shown(low, column)} to {_shown(high, column)}"
+    far = (values < np.float64(low - reach)) | (values > np.float64(high + reach))
+    yield far, f"is far outside its training range, {seen},"
+    if column.zoned is not None:
+        change = "has a time zone, but had none in training, where times counted as UTC,"
+        if column.zoned:
+            change = "has no time zone, unlike in training, and is read as UTC"
+        yield ~blank & (table.zoned(i) != column.zoned), change
+
+
+def warn_of_unfamiliar(
+    table: Table, columns: dict[int, Column], values: Sequence[np.ndarray], encoder: Encoder
+) -> None:
+    """`columns` are the used ones, by their position in `table`, and `values` are their cells."""
+    ranges = encoder.ranges()
+    for k, ((i, column), cells) in enumerate(zip(columns.items(), values, strict=True)):
+        if column.kind == "category":
+            findings = _levels(table, i, column, cells)
+        else:
+            findings = _amounts(table, i, column, cells, ranges[k], k in encoder.layout.gappy)
+        for rows, finding in findings:
+            if rows.any():
+                warn(
+                    f"column {column.name!r} {finding} in {rows.sum():,} of {len(table):,} rows, "
+                    f"from row {table.frame.index[rows.argmax()]}; {_DISTRUST}"
+                )
