@@ -37,7 +37,7 @@ def expanded_bytes(data: bytes) -> Iterator[int]:
     groups = [*map(file.metadata.row_group, range(file.num_row_groups))]
     yield sum(group.total_byte_size for group in groups)
 
-    total, texts, deltas = 0, set(), set()
+    total, texts, deltas = 0, set[str](), set[str]()
     for i, column in enumerate(file.schema):
         for chunk in (group.column(i) for group in groups):
             total += chunk.num_values * max(column.length, 8)

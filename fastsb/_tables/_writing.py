@@ -34,7 +34,7 @@ def check_format(path: Path) -> None:
         )
 
 
-def _as_dates(table: Table, i: int, order: str) -> pd.Series:
+def _as_dates(table: Table, i: int, order: str) -> Any:
     """Unchanged if a spreadsheet's dates would lose or invent something: a zone, or a day."""
     texts = table.texts(i)
     if _text.are_zoned(texts).any() or _text.matches(texts, r"^\d{4}-\d\d$").any():
@@ -57,7 +57,7 @@ def prepare_cells(table: Table, columns: Sequence[Column], path: Path) -> None:
             continue
         if column.verbatim:
             if _text.matches(table.texts(i), r"[^-\d]").any():
-                table.frame.isetitem(i, cells.astype(object))
+                table.frame.isetitem(i, cells.to_numpy(object))
         elif path.suffix.lower() == ".xlsx" and kind_of(table, i) == "date":
             with suppress(ValueError):  # unused, and not all dates or not in a clear order
                 order = column.note if column.kind == "date" else ""
@@ -113,7 +113,7 @@ def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
 
 
 def _typed(cells: pd.Series, numbers: bool, may_mix: bool) -> pd.Series:
-    """Text that is plainly numbers as numbers; cells of mixed types as text, unless they may mix."""
+    """Text that is plainly numbers as numbers; mixed types as text, unless they may mix."""
     if isinstance(cells.dtype, pd.ArrowDtype):
         if numbers and _text.matches(_strings(cells).fill_null(""), _PLAIN_NUMBER).all():
             return pd.to_numeric(cells.astype(object).where(cells.fillna("") != "", None))

@@ -52,6 +52,7 @@ def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
 def _reshape(shape: Any, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
     """A reshape to two axes. `layers[i]` turned `steps[i]` into `steps[i + 1]`."""
     rows, columns = shape if len(shape) == 2 else (None, None)
+    is_pooled = layers and getattr(layers[-1], "output_size", None) in (1, (1, 1))
     if isinstance(rows, _Size) and rows.dim == 0:
         if all(map(_keeps_rows, layers[steps.index(rows.tensor) :])):
             return nn.Flatten()
@@ -60,9 +61,8 @@ def _reshape(shape: Any, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Mo
         return nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (-1, columns)))
     elif rows == -1 and columns == _Size(steps[-1], -1):
         return nn.Flatten(0, -2)
-    elif rows == -1 and columns == _Size(steps[-1], 1) and layers:
-        if getattr(layers[-1], "output_size", None) in (1, (1, 1)):  # global pooling
-            return nn.Flatten()
+    elif rows == -1 and columns == _Size(steps[-1], 1) and is_pooled:
+        return nn.Flatten()
     raise ValueError("it reshapes in a way that no layer does; flatten(1) is one that does")
 
 

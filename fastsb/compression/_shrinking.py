@@ -118,9 +118,9 @@ def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:
     for i in reversed(range(len(layers) - 1)):
         first, second, h = layers[i], layers[i + 1], inputs[i]
         whole = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (0, -1)
-        if whole and type(second) is nn.Unflatten and h.dim() > 1 and len(h) == 1:
-            if second.unflattened_size == (-1, h.numel()):
-                layers[i : i + 2] = [nn.Flatten().eval()]
+        rows = type(second) is nn.Unflatten and second.unflattened_size == (-1, h.numel())
+        if whole and rows and h.dim() > 1 and len(h) == 1:
+            layers[i : i + 2] = [nn.Flatten().eval()]
     return layers
 
 

@@ -103,5 +103,5 @@ def warn_of_unfamiliar(
             if rows.any():
                 warn(
                     f"column {column.name!r} {finding} in {rows.sum():,} of {len(table):,} rows, "
-                    f"from row {table.frame.index[rows.argmax()]}; {_DISTRUST}"
+                    f"from row {table.frame.index[_text.first(rows)]}; {_DISTRUST}"
                 )

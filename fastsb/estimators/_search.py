@@ -59,7 +59,7 @@ def plan(rows: int, inputs: int, width: int | None, max_depth: int, steps: int |
 class Candidate(NamedTuple):
     recipe: str
     ensemble: Ensemble
-    draws: Tensor  # (2, S, judged rows, outputs), by the pair that is judged on each row
+    draws: Tensor  # (2, S, judged rows, outputs), by the pair that each row is hidden from
 
 
 class Trainer:
