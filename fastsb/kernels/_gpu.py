@@ -15,17 +15,25 @@ SMALL = 256  # the most rows and units of the one-launch stack
 _CHECKED_ON = ("cuda",)  # the interpreter is slow, and CI has checked it
 
 kernels: Any = None
-_verdicts: dict[tuple[str, torch.device], str] = {}
+_verdicts: dict[tuple[str, torch.device, bool], str] = {}
 
 
 def is_small(h: Tensor, masks: Tensor, weight: Tensor) -> bool:
     return weight.dim() == masks.dim() == 3 and h.shape[-2] <= SMALL and h.shape[-1] <= SMALL
 
 
-def stack_kind(h: Tensor, masks: Tensor, weight: Tensor) -> str:
+def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, half: int = 0) -> str:
+    """The name under which the call's kernels are checked. `half` is that of `StackOptions`."""
     if is_small(h, masks, weight):
         return "small_stack"
-    return "conv_stack" if weight.dim() == 5 else "tiled_stack"
+    kind = "conv_stack" if weight.dim() == 5 else "tiled_stack"
+    return f"{kind} in {_probes.HALVES[half]}" if half else kind
+
+
+def uses_tf32(images: bool) -> bool:
+    """torch has one setting for matrix products and another for convolutions."""
+    owner: Any = torch.backends.cudnn if images else torch.backends.cuda
+    return (owner.conv if images else owner.matmul).fp32_precision == "tf32"
 
 
 @functools.cache
@@ -67,7 +75,9 @@ def _check(operation: str, device: torch.device) -> str:
 
 def trusted(operation: str, device: torch.device, insist: bool) -> bool:
     """Whether to run Triton's kernel. If not, warns once, or raises if it was asked for by name."""
-    verdict = _verdicts.get((operation, device))
+    # A change of torch's precision selects other kernels, which have their own verdict.
+    key = operation, device, operation.endswith("stack") and uses_tf32(operation == "conv_stack")
+    verdict = _verdicts.get(key)
     if verdict is None:
         verdict = problem(device)
         if not verdict and device.type in _CHECKED_ON:
@@ -77,7 +87,7 @@ def trusted(operation: str, device: torch.device, insist: bool) -> bool:
         if verdict and not insist and verdict not in _verdicts.values():
             message = f"fastsb is running its slow PyTorch reference: {verdict}"
             warnings.warn(message, RuntimeWarning, stacklevel=6)
-        _verdicts[operation, device] = verdict
+        _verdicts[key] = verdict
     if verdict and insist:
         raise RuntimeError(f"the 'triton' backend is not available: {verdict}")
     return not verdict

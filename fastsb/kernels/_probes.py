@@ -1,4 +1,7 @@
-"""A small call of each operation, on which a backend is compared with the float64 reference."""
+"""Small calls of each operation, on which a backend is compared with the float64 reference.
+
+Together they launch every kernel that the operation can, at the precision in force.
+"""
 
 from typing import Any
 
@@ -11,23 +14,37 @@ from fastsb.kernels import _types, reference
 _TOLERANCE = 2e-2
 
 
-def _example(operation: str) -> tuple[list[Tensor], Any]:
+# The shapes of h. Up to 128 and up to 256 rows have a kernel each; beyond, sums come in parts.
+_STATES = {
+    "small_stack": [(50, 37), (200, 37)],
+    "tiled_stack": [(300, 37)],
+    "conv_stack": [(3, 37, 10, 9)],
+}
+HALVES = ("", "float16", "bfloat16")  # by `StackOptions.half`
+
+
+def _examples(operation: str) -> list[tuple[list[Tensor], Any]]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shapes: tuple[int, ...]) -> list[Tensor]:
         return [torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes]
 
-    seed, warm = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
-    if operation.endswith("stack"):
-        kernel = (3, 3) if operation == "conv_stack" else ()
-        h = (3, 37, 5, 4) if kernel else (50 if operation == "small_stack" else 300, 37)
+    def stack(h: tuple[int, ...]) -> tuple[list[Tensor], Any]:
+        kernel = (3, 3) * (len(h) == 4)
         h_, masks, weight, *units = normal(h, (3, 3, 37), (3, 37, 37, *kernel), *[(3, 37)] * 3)
-        options = _types.StackOptions(norm=True, fixed_stats=False, cutoff=0.5, slope=0.9)
+        options = _types.StackOptions(True, False, cutoff=0.5, slope=0.9, half=HALVES.index(half))
         return [h_, masks, weight / 6, *units], options
+
+    seed, warm = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
+    kind, _, half = operation.partition(" in ")
+    if kind in _STATES:
+        return [*map(stack, _STATES[kind])]
+    if operation == "gumbel":
+        options = _types.RelaxedOptions(3, 0.7, False)
+        return [([logits, seed], options) for logits in normal((7, 9), (3, 70))]
     gated, sticks = normal((6, 9), (6, 9), (3, 9)), normal((20,), (20,))
     examples: dict[str, tuple[list[Tensor], Any]] = {
         "concrete": ([*normal((7, 9)), seed], _types.RelaxedOptions(3, 0.7, False)),
-        "gumbel": ([*normal((7, 9)), seed], _types.RelaxedOptions(3, 0.7, False)),
         "structure": ([*sticks, seed], _types.StructureOptions(True, 19, 3, 0.7, False)),
         "beta_kl": (sticks, _types.KLOptions(True, 1.1, 2.0, 0.5)),
         "gaussian_nll": (normal((3, 7, 2), (), (7, 2)), _types.NoOptions()),
@@ -38,16 +55,16 @@ def _example(operation: str) -> tuple[list[Tensor], Any]:
         "compete": ([*normal((7, 3, 5)), warm, seed], _types.CompeteOptions(True)),
         "winners": (normal((7, 3, 5)), _types.NoOptions()),
     }
-    return examples[operation]
+    return [examples[operation]]
 
 
 def _results(value: Any) -> list[Tensor]:
     return list(value) if isinstance(value, tuple) else [value]
 
 
-def _compare_operation(kernels: Any, operation: str, device: torch.device) -> tuple[list, list]:
-    inputs, options = _example(operation)
-
+def _compare_operation(
+    kernels: Any, operation: str, device: torch.device, inputs: list[Tensor], options: Any
+) -> tuple[list, list]:
     def placed(tensors: list[Tensor]) -> list[Tensor]:
         return [
             t.detach().to(device, torch.float32 if t.is_floating_point() else None) for t in tensors
@@ -55,16 +72,19 @@ def _compare_operation(kernels: Any, operation: str, device: torch.device) -> tu
 
     ours = placed(inputs)
     leaves = [t.requires_grad_() for t in inputs if t.is_floating_point()]
-    stack = operation.endswith("stack")
-    arguments = (inputs, None) if stack else inputs
+    stack = isinstance(options, _types.StackOptions)
+    zeros = torch.zeros(3, 37, dtype=torch.float64)
+    stats = [zeros, zeros + 1, zeros.long()] if stack else []
+    our_stats = [t.clone() for t in placed(stats)]
+    arguments = (inputs, tuple(stats)) if stack else inputs
     expected = _results(getattr(reference, "stack" if stack else operation)(*arguments, options))
     outputs = [t for t in expected if t.requires_grad]
     upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() for t in outputs]
     expected += torch.autograd.grad(outputs, leaves, upstream)
     if stack:
-        out, tape = kernels.stack_with_tape(ours, None, options)
+        out, tape = kernels.stack_with_tape(ours, tuple(our_stats), options)
         grads = kernels.stack_backward(*placed(upstream), tape, ours, [True] * 6, options)
-        return [out, *grads], expected
+        return [out, *grads, *our_stats], expected + stats
     got = _results(getattr(kernels, operation)(*ours, options))
     backward = getattr(kernels, f"{operation}_backward")
     return [*got, *backward(*placed(upstream), *ours, *got[len(outputs) :], options)], expected
@@ -89,12 +109,13 @@ def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
 def mismatch(kernels: Any, operation: str, device: torch.device) -> str:
     """How the operation's results or gradients differ from the reference's; empty if they agree."""
     if operation == "update":
-        got, expected = _compare_update(kernels, device)
+        pairs = [_compare_update(kernels, device)]
     else:
-        got, expected = _compare_operation(kernels, operation, device)
-    for i, (ours, exact) in enumerate(zip(got, expected, strict=False)):
-        exact = exact.detach().double()
-        error, size = float((ours.cpu() - exact).norm()), float(exact.norm())
-        if not error <= _TOLERANCE * size:
-            return f"its result {i}, of norm {size:.3g}, is off by {error:.3g}"
+        pairs = [_compare_operation(kernels, operation, device, *e) for e in _examples(operation)]
+    for got, expected in pairs:
+        for i, (ours, exact) in enumerate(zip(got, expected, strict=False)):
+            exact = exact.detach().double()
+            error, size = float((ours.cpu() - exact).norm()), float(exact.norm())
+            if not error <= _TOLERANCE * size:
+                return f"its result {i}, of norm {size:.3g}, is off by {error:.3g}"
     return ""

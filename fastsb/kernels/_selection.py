@@ -61,13 +61,13 @@ def _warn_once() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def kernels_for(first: Tensor, *others: Tensor | None, operation: str = "update") -> Any:
+def kernels_for(first: Tensor, *others: Tensor | None, operation: str = "update", half: int = 0) -> Any:
     """The backend for these tensors, which share a device. The dtype of the first counts."""
     name = _requested()
     if name == "reference" or first.dtype is not torch.float32:
         return reference
     if name == "triton" or not first.is_cpu:
-        return _triton_for(operation, name == "triton", first, *others)
+        return _triton_for(operation, half, name == "triton", first, *others)
     if _extension.problem:
         if name == "cpu":
             raise RuntimeError(f"the 'cpu' backend is not available: {_extension.problem}")
@@ -77,12 +77,12 @@ def kernels_for(first: Tensor, *others: Tensor | None, operation: str = "update"
     return cpu if _are_plain(first, *others) else reference
 
 
-def _triton_for(operation: str, insist: bool, *tensors: Any) -> Any:
+def _triton_for(operation: str, half: int, insist: bool, *tensors: Any) -> Any:
     first = tensors[0]
     interpreted = first.is_cpu and not torch.compiler.is_compiling()
     if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
         return reference
-    operation = _gpu.stack_kind(*tensors[:3]) if operation == "stack" else operation
+    operation = _gpu.stack_kind(tensors[0], tensors[1], tensors[2], half) if operation == "stack" else operation
     return _gpu.kernels if _gpu.trusted(operation, first.device, insist) else reference
 
 

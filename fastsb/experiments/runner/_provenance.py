@@ -16,7 +16,8 @@ from fastsb.kernels._selection import describe
 
 def versions() -> dict[str, str]:
     found = {"fastsb": fastsb.__version__, "python": platform.python_version()}
-    for name in ("torch", "numpy", "optuna"):
+    found["torch"] = str(torch.__version__)  # its metadata may leave out the build, as "+cu130"
+    for name in ("numpy", "optuna"):
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found

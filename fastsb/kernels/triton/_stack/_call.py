@@ -1,12 +1,11 @@
 """The sizes and checked arrays of one call of the stack."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastsb.kernels._gpu import is_small
+from fastsb.kernels._gpu import is_small, uses_tf32
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.triton._launch import ceil_div, sized
@@ -67,6 +66,4 @@ class Call:
             )
 
     def uses_tf32(self) -> bool:
-        """torch has one setting for matrix products and another for convolutions."""
-        owner: Any = torch.backends.cudnn if self.images else torch.backends.cuda
-        return (owner.conv if self.images else owner.matmul).fp32_precision == "tf32"
+        return uses_tf32(self.images)
