@@ -87,7 +87,9 @@ def add_commands(commands: Any) -> None:
         "--workers", type=int, metavar="N", help="local processes (default: the cores; 1 on a GPU)"
     )
     where.add_argument("--dask", metavar="ADDRESS", help="a Dask scheduler, as tcp://HOST:8786")
-    where.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379 or auto")
+    where.add_argument(
+        "--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379, auto or local"
+    )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--dry-run", action="store_true", help="list the jobs, and run none")
     instead.add_argument(

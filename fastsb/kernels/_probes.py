@@ -29,16 +29,18 @@ def _examples(operation: str) -> list[tuple[list[Tensor], Any]]:
     def normal(*shapes: tuple[int, ...]) -> list[Tensor]:
         return [torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes]
 
-    def stack(h: tuple[int, ...]) -> tuple[list[Tensor], Any]:
+    def stack(h: tuple[int, ...], fixed_stats: bool) -> tuple[list[Tensor], Any]:
         kernel = (3, 3) * (len(h) == 4)
         h_, masks, weight, *units = normal(h, (3, 3, 37), (3, 37, 37, *kernel), *[(3, 37)] * 3)
-        options = _types.StackOptions(True, False, cutoff=0.5, slope=0.9, half=HALVES.index(half))
+        options = _types.StackOptions(
+            True, fixed_stats, cutoff=0.5, slope=0.9, half=HALVES.index(half)
+        )
         return [h_, masks, weight / 6, *units], options
 
     seed, warm = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
     kind, _, half = operation.partition(" in ")
     if kind in _STATES:
-        return [*map(stack, _STATES[kind])]
+        return [*(stack(h, False) for h in _STATES[kind]), stack(_STATES[kind][0], True)]
     if operation == "gumbel":
         options = _types.RelaxedOptions(3, 0.7, False)
         return [([logits, seed], options) for logits in normal((7, 9), (3, 70))]
@@ -74,17 +76,22 @@ def _compare_operation(
     leaves = [t.requires_grad_() for t in inputs if t.is_floating_point()]
     stack = isinstance(options, _types.StackOptions)
     zeros = torch.zeros(3, 37, dtype=torch.float64)
-    stats = [zeros, zeros + 1, zeros.long()] if stack else []
+    stats = [zeros, zeros + 1, zeros.long() + 1] if stack else []
     our_stats = [t.clone() for t in placed(stats)]
     arguments = (inputs, tuple(stats)) if stack else inputs
     expected = _results(getattr(reference, "stack" if stack else operation)(*arguments, options))
     outputs = [t for t in expected if t.requires_grad]
-    upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() for t in outputs]
+    upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() + 0.1 for t in outputs]
     expected += torch.autograd.grad(outputs, leaves, upstream)
     if stack:
         out, tape = kernels.stack_with_tape(ours, tuple(our_stats), options)
         grads = kernels.stack_backward(*placed(upstream), tape, ours, [True] * 6, options)
-        return [out, *grads, *our_stats], expected + stats
+        got = [out, *grads, *our_stats]
+        expected += stats
+        if not options.fixed_stats:
+            # Batch statistics cancel nearly all of the bias's gradient, and leave rounding noise.
+            del got[4], expected[4]
+        return got, expected
     got = _results(getattr(kernels, operation)(*ours, options))
     backward = getattr(kernels, f"{operation}_backward")
     return [*got, *backward(*placed(upstream), *ours, *got[len(outputs) :], options)], expected

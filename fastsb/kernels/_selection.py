@@ -61,7 +61,9 @@ def _warn_once() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def kernels_for(first: Tensor, *others: Tensor | None, operation: str = "update", half: int = 0) -> Any:
+def kernels_for(
+    first: Tensor, *others: Tensor | None, operation: str = "update", half: int = 0
+) -> Any:
     """The backend for these tensors, which share a device. The dtype of the first counts."""
     name = _requested()
     if name == "reference" or first.dtype is not torch.float32:
@@ -82,7 +84,11 @@ def _triton_for(operation: str, half: int, insist: bool, *tensors: Any) -> Any:
     interpreted = first.is_cpu and not torch.compiler.is_compiling()
     if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
         return reference
-    operation = _gpu.stack_kind(tensors[0], tensors[1], tensors[2], half) if operation == "stack" else operation
+    operation = (
+        _gpu.stack_kind(tensors[0], tensors[1], tensors[2], half)
+        if operation == "stack"
+        else operation
+    )
     return _gpu.kernels if _gpu.trusted(operation, first.device, insist) else reference
 
 

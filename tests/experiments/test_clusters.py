@@ -1,7 +1,11 @@
 """Clusters on this machine's loopback address, reached as a user's would be."""
 
+import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,6 +54,28 @@ def test_ray(tmp_path, monkeypatch):
         assert address.startswith("127.0.0.1:")
         check(tmp_path, ray_pool(address))
         check_command(tmp_path, "--ray", address)
+
+
+def test_a_local_ray_starts_with_the_same_guards(tmp_path, monkeypatch):
+    """On a stand-in: a real Ray would make its requests if a guard were missing."""
+    constants, seen, before = SimpleNamespace(ENABLE_RAY_CLUSTER=True), [], dict(os.environ)
+
+    def init(address, **options):
+        config = (Path.home() / "ray_bootstrap_config.yaml").read_text()
+        seen.extend([dict(os.environ), options, config, constants.ENABLE_RAY_CLUSTER])
+        return nullcontext()
+
+    private = SimpleNamespace(ray_constants=constants)
+    ray = SimpleNamespace(init=init, _private=private, remote=lambda **_: id)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    assert not [*ray_pool("local")([], tmp_path, "cpu")]
+    environment, options, config, on_the_network = seen
+    assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert (config, on_the_network) == ("provider: {type: local}", False)
+    assert options["include_dashboard"] is False
+    assert options["runtime_env"]["env_vars"]["HOME"] == str(Path.home())
+    assert dict(os.environ) == before
 
 
 @pytest.mark.parametrize(("extra", "module"), [("dask", "distributed"), ("ray", "ray")])

@@ -3,22 +3,20 @@
 import multiprocessing
 import os
 import signal
-import site
-import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from tqdm import tqdm
 
 from fastsb import _checks
 from fastsb.experiments.runner._job import Job, execute, failure
+from fastsb.experiments.runner._local_ray import start_ray
 
 Outcomes = Generator[tuple[Job, dict[str, Any]], None, None]
 Pool = Callable[[list[Job], Path, str], Outcomes]  # of the jobs, their work folder and the device
@@ -93,39 +91,12 @@ def dask_pool(address: str) -> Pool:
     return run
 
 
-@contextmanager
-def _private_ray() -> Iterator[Any]:
-    """A Ray on this machine's loopback address, which asks nothing of any other host.
-
-    A head node reports its usage, and asks three clouds' metadata servers where it runs unless it
-    finds ~/ray_bootstrap_config.yaml. So it starts in a home of its own; jobs get the user's back.
-    """
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        homes = dict.fromkeys(("HOME", "USERPROFILE"), home)
-        guards = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        # Python finds what `pip install --user` wrote through the home.
-        guards["PYTHONUSERBASE"] = site.getuserbase()
-        workers = {"env_vars": dict.fromkeys(homes, str(Path.home()))}
-        with mock.patch.dict(os.environ, guards):
-            ray = _checks.installed("ray", "ray", "a Ray cluster")
-            # Read at import, which the caller may have done already.
-            with (
-                mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-                mock.patch.dict(os.environ, homes),
-            ):
-                context = ray.init(
-                    "local", include_dashboard=False, logging_level="error", runtime_env=workers
-                )
-        with context:
-            yield
-
-
 def ray_pool(address: str) -> Pool:
+    """The address "local" starts a Ray of the study's own."""
     ray = _checks.installed("ray", "ray", "a Ray cluster")
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
-        with _private_ray() if address == "local" else ray.init(address, logging_level="error"):
+        with start_ray(ray) if address == "local" else ray.init(address, logging_level="error"):
             remote = ray.remote(num_cpus=1, num_gpus=int(device.startswith("cuda")))(execute)
             running = {remote.remote(job, work, device): job for job in jobs}
             while running:
