@@ -32,6 +32,19 @@ def _seeded():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def _affordable(request, monkeypatch):
+    marks = {mark.name: mark for mark in request.node.iter_markers()}
+    if "triton" not in marks or torch.cuda.is_available():
+        return
+    if "too_long_to_interpret" in marks:
+        pytest.skip("thousands of programs; `make gpu-check` runs it")
+    if "interpreted_tiles" in marks:
+        from tests.interpreter import enlarge_tiles
+
+        enlarge_tiles(monkeypatch, **marks["interpreted_tiles"].kwargs)
+
+
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fills every new buffer, scratch included, with NaN: a cell never written then shows."""

@@ -53,10 +53,9 @@ def on_triton(cpu_tensors=True):
     assert not _gpu.problem(DEVICE)
     with pytest.MonkeyPatch.context() as patch, fastsb.backend("triton"):
         if not HAS_GPU:
-            from tests import interpreter, quick_interpreter
+            from tests import interpreter
 
             interpreter.make_strict(patch)
-            quick_interpreter.make_quick(patch)
         else:
             patch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
             if cpu_tensors:

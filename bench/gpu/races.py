@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fastsb
@@ -41,12 +42,30 @@ class _Form(NamedTuple):
     from_samples: Callable[[Tensor], Any]  # from (S, B, M, ...) to the layout of its output
 
 
-def _stack_race(shape: tuple[int, ...], forms: dict[str, _Form], tolerance: float) -> Race:
-    """Forward and backward, with every gradient. PyTorch is told each draw's depths for free."""
-    width, kernel = shape[1], (3, 3) * (len(shape) == 4)
-    draws = [workloads.masks("standard", width) for _ in range(20)]
-    inputs = [(z.cuda().requires_grad_(), workloads.depths(z)) for z in draws]
-    packed = [p.cuda() for p in workloads.parameters(len(workloads.KEEP), width, *kernel)]
+class _Draw(NamedTuple):
+    masks: Tensor
+    depths: list[int]
+    padded: Tensor  # the masks, with zeros up to `max_depth`
+
+
+def _stack_race(
+    shape: tuple[int, ...], forms: dict[str, _Form], tolerance: float, max_depth: int
+) -> Race:
+    """Forward and backward, with every gradient.
+
+    fastsb gets masks and weights for `max_depth` layers. PyTorch is told each draw's depths for
+    free, and never sees the layers that no draw reaches.
+    """
+    width, kernel, reached = shape[1], (3, 3) * (len(shape) == 4), len(workloads.KEEP)
+    inputs = [
+        _Draw(
+            z.cuda().requires_grad_(),
+            workloads.depths(z),
+            F.pad(z, (0, 0, 0, max_depth - reached)).cuda().requires_grad_(),
+        )
+        for z in [workloads.masks("standard", width) for _ in range(20)]
+    ]
+    packed = [p.cuda() for p in workloads.parameters(max_depth, width, *kernel)]
     h, grad = torch.randn(shape).cuda(), torch.randn(SAMPLES, *shape).cuda()
     if kernel:
         h = h.contiguous(memory_format=torch.channels_last)
@@ -76,31 +95,34 @@ def _stack_race(shape: tuple[int, ...], forms: dict[str, _Form], tolerance: floa
 
         return run
 
-    examples = {max(depths): (z, depths) for z, depths in inputs}
-    eager, replayed = ours(), graphed(ours(), inputs[0][0])
-    contenders = {"fastsb": lambda v: eager(v[0]), "fastsb, graph": lambda v: replayed(v[0])}
+    examples = {max(draw.depths): draw for draw in inputs}
+    eager, replayed = ours(), graphed(ours(), inputs[0].padded)
+    contenders = {
+        "fastsb": lambda v: eager(v.padded),
+        "fastsb, graph": lambda v: replayed(v.padded),
+    }
     layouts = dict.fromkeys(contenders, lambda out: out)
     for name, form in forms.items():
         run = theirs(form)
-        contenders[name] = lambda v, run=run: run(*v)
+        contenders[name] = lambda v, run=run: run(v.masks, v.depths)
         layouts[name] = form.from_samples
         if not name.startswith("loop"):  # a graph for each depth
             graphs = {
-                depth: graphed(functools.partial(theirs(form), depths=depths), z)
-                for depth, (z, depths) in examples.items()
+                depth: graphed(functools.partial(theirs(form), depths=v.depths), v.masks)
+                for depth, v in examples.items()
             }
-            contenders[f"graph: {name}"] = lambda v, graphs=graphs: graphs[max(v[1])](v[0])
+            contenders[f"graph: {name}"] = lambda v, graphs=graphs: graphs[max(v.depths)](v.masks)
             layouts[f"graph: {name}"] = form.from_samples
 
     for depth, value in examples.items():
-        out, (dh, dz, *dparams) = eager(value[0])
+        out, (dh, dz, *dparams) = eager(value.padded)
         for name, contender in contenders.items():
             got, (eh, ez, *eparams) = contender(value)
             if not name.startswith("fastsb"):
                 eparams = [torch.stack(eparams[i::4]) for i in range(4)]
             outs = [torch.stack(t) if isinstance(t, list) else t for t in (layouts[name](out), got)]
             assert relative_error(*outs) < tolerance, name
-            pairs = [(dh, eh), (dz, ez * (value[0] != 0))]
+            pairs = [(dh, eh), (dz[:, :reached], ez[:, :reached] * (value.masks != 0))]
             pairs += [(a[:depth], b[:depth]) for a, b in zip(dparams, eparams, strict=True)]
             # Pre-activations within that tolerance of the LeakyReLU's kink may change sides.
             assert max(relative_error(*pair) for pair in pairs) < max(1e-2, tolerance**0.5), name
@@ -111,7 +133,7 @@ def _without_depths(stack: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda h, z, layers, depths: stack(h, z, layers)
 
 
-def dense(rows: int, width: int) -> Race:
+def dense(rows: int, width: int, max_depth: int = 16) -> Race:
     def by_row(t: Tensor) -> Tensor:
         return t.transpose(0, 1).contiguous()
 
@@ -121,7 +143,7 @@ def dense(rows: int, width: int) -> Race:
         "batched": _Form(_without_depths(_eager.batched), plain, by_row),
         "compiled": _Form(_without_depths(_compile(_eager.batched)), plain, by_row),
     }
-    return _stack_race((rows, width), forms, 1e-5)
+    return _stack_race((rows, width), forms, 1e-5, max_depth)
 
 
 def conv() -> Race:
@@ -142,7 +164,7 @@ def conv() -> Race:
         forms[f"{name}: channels last"] = _Form(
             _without_depths(wrap(conv_channels_last)), last, lambda t: t.movedim(2, -1).contiguous()
         )
-    return _stack_race((64, 64, 14, 14), forms, 2e-2)
+    return _stack_race((64, 64, 14, 14), forms, 2e-2, max_depth=16)
 
 
 def step() -> Race:
@@ -161,7 +183,7 @@ def step() -> Race:
 
     with torch.no_grad():  # on the same masks all compute the same loss, up to known constants
         z = torch.rand(SAMPLES, 16, 100).clamp(min=0.01) * (torch.arange(16) < depth)[:, None]
-        z, h = z.cuda(), torch.nn.functional.leaky_relu(model.input(x))
+        z, h = z.cuda(), F.leaky_relu(model.input(x))
         h = SF.masked_residual_stack(h, z, stack.weight, stack.bias, stack.gain, stack.shift)
         ours = (
             likelihood(model.head(h), y) + fastsb.kl_loss(model, rows) - math.log(2 * math.pi) / 2
@@ -228,8 +250,12 @@ def lwta_step() -> Race:
 
 RACES: dict[str, Callable[[], Race]] = {
     "uci step": step,
+    **{
+        f"stack, K = {max_depth}, {rows:,} rows": functools.partial(dense, rows, 100, max_depth)
+        for rows in (128, 1024)
+        for max_depth in (16, 100)
+    },
     "tiny": functools.partial(dense, 200, 20),
-    "uci": functools.partial(dense, 128, 100),
     "wide": functools.partial(dense, 256, 512),
     "conv": conv,
     "SB-LWTA step": lwta_step,

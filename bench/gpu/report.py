@@ -1,35 +1,18 @@
-"""Writes a run of `make gpu-check` into the performance page.
+"""Turns the results that `python -m bench.gpu` left in a folder into the docs' tables."""
 
-python -m bench.gpu.report build/gpu.json PAGE.md does so again from the saved results.
-"""
-
-import datetime
+import argparse
 import json
-import platform
 import re
-import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from bench.formatting import table, verdict
+from bench.formatting import table
+from bench.gpu.stages import STAGES
 from fastsb._files import write_atomically
 
 RIVALS = ("loop", "batched", "compiled", "graph")
 OURS = ("fastsb", "fastsb, graph")
-TARGETS = {"uci step": 3, "conv": 2}  # over the best PyTorch contender
-OVER_EAGER = 10  # of the uci step
-
-
-def machine(cores: int) -> dict[str, str]:
-    return {
-        "date": datetime.date.today().isoformat(),
-        "hardware": f"{torch.cuda.get_device_name()}, {cores} host cores",
-        "software": f"torch {torch.__version__}, Triton {version('triton')}, "
-        f"Python {platform.python_version()}",
-    }
+_BLOCK = re.compile(r"(?<=<!-- gpu -->\n).*(?=<!-- /gpu -->)", re.DOTALL)
 
 
 def _fastest(race: dict[str, Any]) -> dict[str, str]:
@@ -38,42 +21,64 @@ def _fastest(race: dict[str, Any]) -> dict[str, str]:
     return {name.partition(":")[0]: name for name in by_time}
 
 
-def render(run: dict[str, Any]) -> str:
-    rows, columns = [], (*RIVALS, *OURS)
-    for name, race in run["races"].items():
-        us = {column: race["us"][form] for column, form in _fastest(race).items()}
-        ratio = min(us[c] for c in RIVALS if c in us) / min(us[c] for c in OURS)
-        times = [f"{us[c]:,.0f}" if c in us else "" for c in columns]
-        rows.append([name, *times, f"**{ratio:.1f}x**", verdict(ratio, TARGETS.get(name))])
-    step = run["races"]["uci step"]
-    loop, batched = (step["us"][c] / step["us"]["fastsb, graph"] for c in RIVALS[:2])
-    launches = ", ".join(
-        f"{column} {sum(count for count, _ in step['kernels'][form].values()):.0f}"
-        for column in ("loop", "batched", "compiled", "fastsb")
-        for form in [_fastest(step)[column]]
-    )
-    about, tests = run["machine"], run["tests"]
-    return (
-        f"`make gpu-check` on {about['date']}: {about['hardware']}, {about['software']}.\n"
-        f"It took {run['seconds'] / 60:.1f} minutes; {tests['passed']} tests passed and "
-        f"{tests['skipped']} were skipped.\n"
-        "Times are medians in microseconds. The speed-up is of fastsb's faster column over "
-        "PyTorch's fastest.\n\n"
-        f"{table(['workload', *columns, 'speed-up', 'target'], rows)}\n\n"
-        f"- The uci step in a graph is {loop:.0f}x faster than loop and {batched:.0f}x faster than "
-        f"batched (target {verdict(min(loop, batched), OVER_EAGER)}).\n"
-        f"- Kernels and copies in that step, by the profiler: {launches}."
-    )
+def _race_row(name: str, race: dict[str, Any]) -> list[str]:
+    fastest = _fastest(race)
+    us = {column: race["us"][form] for column, form in fastest.items()}
+    ratio = min(us[c] for c in RIVALS if c in us) / min(us[c] for c in OURS)
+    times = [f"{us[c]:,.0f}" if c in us else "" for c in (*RIVALS, *OURS)]
+    launches = [
+        f"{sum(count for count, _ in race['kernels'][fastest[column]].values()):.0f}"
+        for column in ("fastsb", "batched")
+    ]
+    return [name, *times, f"**{ratio:.1f}x**", " / ".join(launches)]
 
 
-def write(run: dict[str, Any], page: Path) -> None:
-    body, block = render(run), re.compile(r"(?<=<!-- gpu -->\n).*(?=<!-- /gpu -->)", re.DOTALL)
-    print(body)
-    text, found = block.subn(lambda _: f"{body}\n", page.read_text())
-    if not found:
-        sys.exit(f"{page} must have the lines <!-- gpu --> and <!-- /gpu -->, and has not")
-    write_atomically(page, text.encode())
+def _outcome(result: dict[str, Any]) -> str:
+    findings = result["findings"]
+    if tests := findings.get("tests"):
+        counts = (
+            f"{tests['passed']} passed, {len(tests['failed'])} failed, {tests['skipped']} skipped"
+        )
+        return f"{result['status']}: {counts}"
+    failed = [name for name, found in findings.items() if "error" in found and name != "stage"]
+    return result["status"] + f": {', '.join(failed)}" * bool(failed)
+
+
+def render(results: dict[str, dict[str, Any]]) -> str:
+    """`results` are by stage. Stages may have run on different days and machines."""
+    stages, races = [], []
+    for name in STAGES:
+        if (result := results.get(name)) is None:
+            stages.append([name, "not run", ""])
+            continue
+        machine = "{hardware}; {software}; {date}".format(**result["machine"])
+        stages.append([name, _outcome(result), machine])
+        races += [_race_row(*item) for item in result["findings"].items() if "us" in item[1]]
+    parts = ["From `make gpu-check`:", table(["stage", "result", "measured on"], stages)]
+    if races:
+        parts += [
+            "Times are medians in microseconds. The speed-up is of fastsb's faster column over "
+            "PyTorch's fastest.",
+            table(["workload", *RIVALS, *OURS, "speed-up", "launches, fastsb / batched"], races),
+        ]
+    return "\n\n".join(parts)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu.report", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("page", type=Path, nargs="?", help="to rewrite (default: only print)")
+    arguments = parser.parse_args(argv)
+    paths = {name: arguments.folder / f"{name}.json" for name in STAGES}
+    if not (results := {n: json.loads(p.read_text()) for n, p in paths.items() if p.exists()}):
+        parser.error(f"{arguments.folder} must hold results of python -m bench.gpu, and has none")
+    print(body := render(results))
+    if page := arguments.page:
+        text, found = _BLOCK.subn(lambda _: f"{body}\n", page.read_text())
+        if not found:
+            parser.error(f"{page} must have the lines <!-- gpu --> and <!-- /gpu -->, and has not")
+        write_atomically(page, text.encode())
 
 
 if __name__ == "__main__":
-    write(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
+    main()

@@ -3,14 +3,21 @@
 import multiprocessing
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 import torch
 
-from bench.gpu.races import RACES, Race
+from bench.gpu.driver import SECONDS, Findings
+from bench.gpu.races import Race
 
 _ROUNDS = 15
+_COMPILE_SECONDS = SECONDS - 80  # the rest is for starting and for timing
 
 
 def _time(race: Race) -> dict[str, float]:
@@ -41,29 +48,69 @@ def profile(contender: Any, inputs: Any) -> dict[str, tuple[float, float]]:
     }
 
 
-def _run(name: str, ready: Any, turn: Any) -> dict[str, Any]:
+def measure(race: Race) -> dict[str, Any]:
+    times = _time(race)
+    return {
+        "us": times,
+        "kernels": {k: profile(c, race.inputs) for k, c in race.contenders.items()},
+    }
+
+
+def _serve(build: Callable[[], Race], measure: Callable[[Race], Any], parent: Connection) -> None:
+    """Reports that the race is ready, waits for its turn, and reports the times."""
     try:
+        warnings.filterwarnings("error", "fastsb is running its slow")  # never time the reference
         torch.manual_seed(0)
         torch.backends.cudnn.benchmark = True
         with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
-            race = RACES[name]()
+            race = build()
             for contender in race.contenders.values():
                 for value in race.inputs:
                     contender(value)
-        torch.cuda.synchronize()
-    finally:
-        ready.wait()
-    with turn:
-        times = _time(race)
-        return {
-            "us": times,
-            "kernels": {k: profile(c, race.inputs) for k, c in race.contenders.items()},
-        }
+        parent.send({})
+        parent.recv()
+        parent.send(measure(race))
+    except Exception:
+        parent.send({"error": traceback.format_exc()})
 
 
-def run_all() -> dict[str, Any]:
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(RACES), context) as pool:
-        ready, turn = manager.Barrier(len(RACES)), manager.Lock()
-        jobs = {name: pool.submit(_run, name, ready, turn) for name in RACES}
-        return {name: job.result() for name, job in jobs.items()}
+def _answer(child: Connection, seconds: float | None) -> dict[str, Any]:
+    try:
+        if child.poll(seconds):
+            return child.recv()
+    except (EOFError, ConnectionError):
+        return {"error": "its process died"}
+    return {"error": "it was still compiling; run the stage again, which continues from the cache"}
+
+
+def _stop(pid: int) -> None:
+    """With the compiler's workers, which would disturb the timing."""
+    with suppress(psutil.NoSuchProcess):
+        for process in (*psutil.Process(pid).children(recursive=True), psutil.Process(pid)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def run_races(
+    races: dict[str, Callable[[], Race]],
+    *,
+    measure: Callable[[Race], Any] = measure,
+    compile_seconds: float = _COMPILE_SECONDS,
+) -> Findings:
+    """A race that fails, or is not ready in time, is stopped before the others are timed."""
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + compile_seconds
+    workers = {}
+    for name, build in races.items():
+        ours, theirs = context.Pipe()
+        workers[name] = context.Process(target=_serve, args=(build, measure, theirs)), ours
+        workers[name][0].start()
+        theirs.close()
+    for name, (worker, pipe) in [*workers.items()]:
+        if failure := _answer(pipe, max(deadline - time.monotonic(), 0)):
+            _stop(worker.pid)
+            del workers[name]
+            yield name, failure
+    for name, (worker, pipe) in workers.items():
+        pipe.send("go")
+        yield name, _answer(pipe, None)
+        worker.join()

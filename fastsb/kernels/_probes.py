@@ -21,6 +21,12 @@ _STATES = {
     "conv_stack": [(3, 37, 10, 9)],
 }
 HALVES = ("", "float16", "bfloat16")  # by `StackOptions.half`
+OPERATIONS = (
+    *_STATES,
+    *(f"{kind} in {half}" for kind in ("tiled_stack", "conv_stack") for half in HALVES[1:]),
+    *("concrete", "gumbel", "structure", "beta_kl", "gaussian_nll", "mask_residual"),
+    *("gated_weights", "gated_kl", "kumaraswamy", "compete", "winners", "update"),
+)
 
 
 def _examples(operation: str) -> list[tuple[list[Tensor], Any]]:

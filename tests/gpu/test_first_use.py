@@ -5,33 +5,52 @@ import torch
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.kernels import _gpu, reference
+from fastsb.kernels import _gpu, _probes, reference
+from fastsb.kernels._probes import OPERATIONS
 from fastsb.kernels._selection import kernels_for
 from tests.helpers import python, stack_inputs
 from tests.triton_backend import HAS_GPU, needs_triton
 
-OPERATIONS = [
-    "concrete",
-    "gumbel",
-    "structure",
-    "beta_kl",
-    "gaussian_nll",
-    "mask_residual",
-    "gated_weights",
-    "gated_kl",
-    "kumaraswamy",
-    "compete",
-    "winners",
-    "update",
-    "small_stack",
-    "tiled_stack",
-    "conv_stack",
-]
 
-
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.interpreted_tiles(rows=128)
+@pytest.mark.parametrize(
+    "operation",
+    [pytest.param(name, marks=[pytest.mark.full] * name.endswith("16")) for name in OPERATIONS],
+)
 def test_each_operation_passes_its_check(device, operation):
     assert _gpu._check(operation, device) == ""
+
+
+def test_the_checks_launch_every_kernel(device, monkeypatch):
+    from fastsb.kernels.triton import _launch
+    from fastsb.kernels.triton._stack import _tiled
+
+    launched = set()
+    monkeypatch.setattr(_launch.Kernel, "_run", lambda kernel, *_: launched.add(kernel.name))
+    monkeypatch.setattr(_tiled, "INTERPRETED", False)  # which avoids bfloat16
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        for operation in OPERATIONS:
+            assert _probes.mismatch(_gpu.kernels, operation, device)  # as nothing is computed
+    assert launched == {kernel.name for kernel in _launch.KERNELS}
+
+
+def test_each_precision_has_a_check_of_its_own(device, monkeypatch):
+    checked = []
+    monkeypatch.setattr(_gpu, "_verdicts", {})
+    monkeypatch.setattr(_gpu, "_CHECKED_ON", (device.type,))
+    monkeypatch.setattr(_gpu, "_check", lambda operation, _: checked.append(operation) or "wrong")
+    inputs = [t.to(device) for t in stack_inputs(1, 1, 257, 3)]
+    for precision, dtype in [
+        *[("ieee", torch.float32)] * 2,
+        ("tf32", torch.float32),
+        ("tf32", torch.float16),
+        ("tf32", torch.bfloat16),
+    ]:
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        with pytest.raises(RuntimeError, match="wrong"):
+            SF.masked_residual_stack(*(t.to(dtype) for t in inputs))
+    assert checked == [*["tiled_stack"] * 2, "tiled_stack in float16", "tiled_stack in bfloat16"]
 
 
 def test_every_fused_operation_has_a_kernel_and_a_check(device):
