@@ -56,7 +56,7 @@ def first_use(device: str = "cuda:0", operations: tuple[str, ...] = _probes.OPER
             yield name, {"error": problem} if (problem := check.result()) else {}
 
 
-def tests(*arguments: str, seconds: float = _TEST_SECONDS) -> Findings:
+def run_tests(*arguments: str, seconds: float = _TEST_SECONDS) -> Findings:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "tests.xml")
         command = [sys.executable, "-m", "pytest", "-q", "-m", "triton", f"-n{_workers()}"]
@@ -90,8 +90,10 @@ STAGES: dict[str, Stage] = {
     "first-use": first_use,
     "headline": _races("uci step", *(name for name in RACES if name.startswith("stack"))),
     "conv-and-lwta": _races("conv", "SB-LWTA step"),
-    "parity-stack": partial(tests, *_STACK_TESTS),
-    "parity-others": partial(tests, "tests/functional", *(f"--ignore={f}" for f in _STACK_TESTS)),
-    "training": partial(tests, "tests/gpu"),
+    "parity-stack": partial(run_tests, *_STACK_TESTS),
+    "parity-others": partial(
+        run_tests, "tests/functional", *(f"--ignore={f}" for f in _STACK_TESTS)
+    ),
+    "training": partial(run_tests, "tests/gpu"),
     "widths": _races("tiny", "wide"),
 }

@@ -3,6 +3,8 @@
 No file holds those, so a model that needs them is refused.
 """
 
+from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ _REMOVERS = {
     WeightNorm: "torch.nn.utils.remove_weight_norm",
     SpectralNorm: "torch.nn.utils.remove_spectral_norm",
 }
+_checking = ContextVar("checking", default=False)  # a hook that is tried may itself call `save`
 
 
 def _only_watches(module: nn.Module, key: int, hook: Any) -> bool:
@@ -44,7 +47,7 @@ def _only_watches(module: nn.Module, key: int, hook: Any) -> bool:
     return unchanged and (result is None or result is (inputs if is_before else output))
 
 
-def _check_module(module: nn.Module, where: str) -> None:
+def _check_module(module: nn.Module, where: str, evaluated: bool) -> None:
     for key, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items()):
         for kind, remover in _REMOVERS.items():
             if isinstance(hook, kind):
@@ -62,7 +65,7 @@ def _check_module(module: nn.Module, where: str) -> None:
             f"{where} must run the forward of its class, and has been given another; unwrap it, "
             "or delete its `forward` attribute"
         )
-    if module.training and is_layer(module):
+    if evaluated and module.training and is_layer(module):
         raise TypeError(
             f"{where} stays in train() when the model is put in eval(), which no file records; "
             "store the state_dict instead"
@@ -71,8 +74,20 @@ def _check_module(module: nn.Module, where: str) -> None:
 
 def check_unpatched(model: nn.Module) -> None:
     """The hooks of a user's own classes are left to the tracer, which runs them."""
+    if _checking.get():
+        return
     model = unwrapped(model)
-    with evaluating(model), torch.inference_mode(False), torch.no_grad():
-        for name, module in model.named_modules():
-            if is_layer(module) or isinstance(module, nn.Sequential):
-                _check_module(module, f"the {type(module).__name__} at {name or 'the top'}")
+    # Most models need not change mode, which another thread that trains them would notice.
+    evaluated = any(
+        m._forward_hooks or m._forward_pre_hooks or type(m).train is not nn.Module.train
+        for m in model.modules()
+    )
+    mode, token = evaluating(model) if evaluated else nullcontext(), _checking.set(True)
+    try:
+        with mode, torch.inference_mode(False), torch.no_grad():
+            for name, module in model.named_modules():
+                if is_layer(module) or isinstance(module, nn.Sequential):
+                    where = f"the {type(module).__name__} at {name or 'the top'}"
+                    _check_module(module, where, evaluated)
+    finally:
+        _checking.reset(token)

@@ -64,7 +64,7 @@ def test_a_test_stage_counts_and_names_failures(tmp_path):
         "import pytest\npytestmark = pytest.mark.triton\n"
         "def test_good(): pass\ndef test_bad(): assert 1 == 2\ndef test_other(): pytest.skip()\n"
     )
-    found = dict(stages.tests(str(tmp_path), f"--rootdir={tmp_path}"))["tests"]
+    found = dict(stages.run_tests(str(tmp_path), f"--rootdir={tmp_path}"))["tests"]
     assert (found["passed"], found["skipped"], found["error"]) == (1, 1, "the tests failed")
     assert "1 == 2" in found["failed"]["test_some.test_bad"]
 
