@@ -20,7 +20,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so only the first case of each of its grids is a quick test."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("triton") and item.path.parent.name == "functional":
+            if item.function in seen:
+                item.add_marker("full")
+            seen.add(item.function)
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 

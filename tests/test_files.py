@@ -4,9 +4,12 @@ import os
 import signal
 
 import pytest
+import torch
 
+import fastsb
 from fastsb import _files
 from fastsb._files import write_atomically
+from fastsb.training import GaussianLikelihood, fit
 
 
 @pytest.fixture(params=["unnamed", "named"])
@@ -51,3 +54,26 @@ def test_a_killed_write_leaves_no_draft(tmp_path):
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     assert contents(path) == {"file": b"old"}
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o755])
+def test_a_replaced_file_keeps_its_permissions(tmp_path, mode):
+    write_atomically(path := tmp_path / "file", b"old")
+    path.chmod(mode)
+    write_atomically(path, b"new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", mode)
+
+
+def test_the_longest_name_can_be_written(tmp_path):
+    write_atomically(path := tmp_path / ("n" * 255), b"data")
+    assert [*tmp_path.iterdir()] == [path]
+
+
+def test_a_pipe_is_neither_replaced_nor_waited_for(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    model, x = torch.nn.Linear(2, 1), torch.randn(9, 2)
+    with pytest.raises(ValueError, match="got a pipe"):
+        fastsb.save(model, pipe)
+    with pytest.raises(ValueError, match="got a pipe"):
+        fit(model, GaussianLikelihood(), x, x[:, 0], epochs=1, checkpoint=pipe)
+    assert pipe.is_fifo()

@@ -72,7 +72,9 @@ def test_a_messy_table_gives_the_same_model(run):
         lineterminator="\r\n",
     )
     Path("messy.csv").write_bytes(f"Sales\r\n\r\n{text};;\r\n".encode("utf-16"))
-    assert run("fit messy.csv --target price -o messy --steps 10 -q").err == ""
+    assert run("fit messy.csv --target price -o messy --steps 10 -q").err == (
+        "fastsb: warning: fit ignores 1 of 7 columns: 'ID' (identifier or free text)\n"
+    )
     assert run("predict messy test.csv") == run("predict new test.csv")
 
 
@@ -99,7 +101,10 @@ def test_weights_categories_and_blank_targets(run):
         "fit train.csv --target band -o new --steps 5 -q --weight n --categorical rooms"
     )
     assert re.search(r"classification, 3 classes.*198 rows.*rooms +category.*accuracy", shown, re.S)
-    assert warned == "fastsb: warning: 4 of 400 rows have no 'band' and are left out, from row 2\n"
+    assert warned.splitlines() == [
+        "fastsb: warning: 4 of 400 rows have no 'band' and are left out, from row 2",
+        "fastsb: warning: fit ignores 1 of 7 columns: 'id' (identifier)",
+    ]
 
 
 def test_predict_matches_by_name_and_keeps_the_table(run):

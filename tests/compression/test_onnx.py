@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -6,6 +8,7 @@ import torch
 from torch import nn
 
 import fastsb
+from fastsb.compression import _onnx
 from tests.compression.nets import Branching, compressed, make
 from tests.helpers import ROOT, python
 
@@ -47,3 +50,16 @@ def test_nothing_is_written_unless_the_graph_is_right(tmp_path):
     with pytest.raises(RuntimeError, match="treat each row alone"):
         fastsb.export_onnx(nn.Sequential(nn.Linear(2, 2), nn.Softmax(0)), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_telemetry_is_off_before_onnxruntime_loads(monkeypatch):
+    """With a stand-in for the import, so that nothing could be sent if this failed."""
+    seen = {}
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setattr(
+        _onnx._checks,
+        "installed",
+        lambda package, *_: seen.update({package: os.environ.get("ORT_DISABLE_TELEMETRY")}),
+    )
+    _onnx.require_onnx()
+    assert seen["onnxruntime"] == "1"

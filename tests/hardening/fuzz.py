@@ -158,7 +158,7 @@ def checkpoints(path):
             path.write_bytes(damaged(data, rng))
         else:
             _checkpoint.write(path, altered(header, rng), tensors)
-        with suppress(FloatingPointError):  # a checkpoint has no checksum over its weights
+        with suppress(FloatingPointError):  # `write` gives an altered header a good checksum
             fit()
 
     return case

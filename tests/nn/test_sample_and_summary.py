@@ -71,3 +71,15 @@ def test_summary():
     assert "larger max_depth" in str(fastsb.summary(AdaptiveDepthMLP(4, 2)))
     torch.set_rng_state(state)
     assert fastsb.summary(stack).stacks[0].depth_posterior == body.depth_posterior
+
+
+def test_many_samples_are_drawn_a_few_at_a_time():
+    model, counts = fastsb.models.MLP(2, width=8), []
+    model(torch.randn(50, 2))
+    model.stack.register_forward_hook(lambda module, inputs, out: counts.append(len(out)))
+    x = torch.randn(1, 2).expand(3, 2)
+    draws = fastsb.sample(model, x, 1000, seed=0, chunk_size=2)
+    assert draws.shape == (1000, 3, 1)
+    assert max(counts) <= 256
+    torch.testing.assert_close(draws[:, 0], draws[:, 2])  # all rows meet the same structures
+    assert not torch.equal(draws[:256], draws[256:512])

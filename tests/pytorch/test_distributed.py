@@ -58,6 +58,13 @@ def test_ranks_that_disagree_are_told(ranks):
         assert "the same epochs, got 1 on rank 0 and 2 on rank 1" in found["mismatch"]
 
 
+def test_the_kl_of_sharded_parameters(ranks):
+    for found in ranks:
+        whole, sharded = found["fsdp"]
+        assert len(whole[1]) >= 5
+        torch.testing.assert_close(sharded, whole)
+
+
 def test_sampling_a_wrapped_model(ranks):
     assert ranks[0]["draws"] == (3, 8, 2)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fastsb
@@ -55,6 +57,21 @@ def with_fit(kind, folder, stop_at=None, **options):
     return {"start": start, "end": net.state_dict(), "loss": history.loss}
 
 
+def with_fsdp():
+    """The KL and its gradients, from whole and from sharded parameters."""
+    found = []
+    for sharded in (False, True):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(fastsb.nn.AdaptiveDepthMLP(4, 5), fastsb.nn.LWTALinear(4, 6))
+        if sharded:
+            fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
+        (loss := fastsb.kl_loss(net, 10)).backward()
+        grads = [p.grad for p in net.parameters() if p.grad is not None]
+        grads = [grad.full_tensor() if sharded else grad for grad in grads]
+        found.append((loss.detach(), grads, fastsb.summary(net).stacks[0].depth))
+    return found
+
+
 def main(folder):
     found = {f"fit {kind}": with_fit(kind, folder / kind) for kind in KINDS}  # starts the group
     rank = dist.get_rank()
@@ -68,6 +85,7 @@ def main(folder):
         found["mismatch"] = str(error)
     net, x = make("dense")
     found["draws"] = fastsb.sample(DistributedDataParallel(net), x, 3).shape
+    found["fsdp"] = with_fsdp()
     torch.save(found, folder / f"{rank}.pt")
 
 
