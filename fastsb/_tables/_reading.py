@@ -72,9 +72,15 @@ def _delimiter(start: str) -> str:
 
 
 def _looks_like_rows(row: list[str], delimiter: str) -> bool:
-    """Whether each line of a row that spans several has as many cells as the row."""
-    lines = filter(None, re.split("[\r\n]", delimiter.join(row)))
-    return all(line.count(delimiter) == len(row) - 1 for line in lines)
+    """Whether a row that spans several lines would be as many rows without its quotes.
+
+    Each line then has the row's number of cells, and most columns agree on starting with a digit.
+    """
+    lines = [line.split(delimiter) for line in re.split("[\r\n]", delimiter.join(row)) if line]
+    if any(len(cells) != len(row) for cells in lines):
+        return False
+    kinds = [{cell[0].isdigit() for cell in column if cell} for column in zip(*lines, strict=True)]
+    return sum(len(kind) > 1 for kind in kinds) <= len(row) / 2
 
 
 def _records(text: str, delimiter: str, swallowed: dict[int, int]) -> Iterator[list[str]]:

@@ -40,7 +40,8 @@ def _fit(name: str, data: Split, seed: int) -> tuple[Result, Any]:
         for x, y in ((data.x_train, data.y_train), (data.x_test, data.y_test))
     )
     start = time.perf_counter()
-    estimator = pose(train, "y").fit(random_state=seed)
+    constant = [str(i) for i in np.flatnonzero(np.ptp(np.asarray(data.x_train), axis=0) == 0)]
+    estimator = pose(train, "y", ignore=constant).fit(random_state=seed)
     seconds, scores = time.perf_counter() - start, evaluate(estimator, test).scores()["fastsb"]
     return Result(name, estimator.depth_, scores, seconds), estimator
 

@@ -46,7 +46,7 @@ def test_a_categorical_keeps_levels_that_are_spelt_like_blanks(tmp_path):
         np.arange(280) % 7,
     )
     x = pd.DataFrame({"region": pd.Categorical(values[codes])})
-    model = regressor(x, 10.0 * codes + np.random.default_rng(0).normal(size=280), steps=100)
+    model = regressor(x, 10.0 * codes + np.random.default_rng(0).normal(size=280), steps=400)
     fastsb.save(model, tmp_path / "model")
     for new in (x[:7], x[:7].astype(object)):
         assert abs(fastsb.load(tmp_path / "model").predict(new) - 10 * np.arange(7)).max() < 3

@@ -75,4 +75,4 @@ def test_a_layer_with_no_live_block_is_named():
     assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="^0 has no live block"):
         fastsb.compress(model, (x, y), budget=1)
-    assert "no live block" in str(fastsb.summary(model))
+    assert "no block is live" in str(fastsb.summary(model))
