@@ -1,10 +1,13 @@
-# Every target but gpu-check sets up what it needs in $(VENV).
+# Every target but the GPU's sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 # The torch to install, for example TORCH=torch==2.13.0.
 TORCH ?= torch
 # Further requirements, for example PINS=triton==3.6.0.
 PINS ?=
+# Of gpu-check: the stages to run (default: all), and the folder for their results.
+STAGES ?=
+GPU_RESULTS ?= build/gpu
 
 SANITIZED := build/sanitize
 BIN := $(VENV)/bin
@@ -12,24 +15,29 @@ CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard bench/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
-.PHONY: demo test sanitize stress release-check bench gpu-check lint format build clean
+.PHONY: demo test test-full sanitize stress release-check bench gpu-check gpu-report lint format build clean
 
 demo: build
 	$(BIN)/fastsb demo
 
-test: build
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 8 --dist worksteal --benchmark-disable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 8 --dist worksteal --benchmark-disable
+
+test: $(VENV)/.dev build
+	$(PYTEST) -m 'not full'
+
+test-full: $(VENV)/.dev build
+	$(PYTEST)
 
 # A second build of the package. Python is not instrumented, so the runtime has to be preloaded, and
 # the C++ library after it so that it can intercept exceptions.
-sanitize: $(VENV)/.installed
+sanitize: $(VENV)/.dev
 	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
 		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)-objects
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys \
 		-m 'not triton' tests/functional tests/training/test_optimizer.py $(PYTEST_FLAGS)
 
-stress: build
+stress: $(VENV)/.dev build
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hardening.fuzz 5000
 	$(BIN)/python -m tests.hardening.endurance 300 100000
 
@@ -43,7 +51,7 @@ AVX2 := FASTSB_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENA
 AVX2 += TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/inductor-avx2
 BENCH := $(BIN)/pytest bench -s --benchmark-quiet
 
-bench: build
+bench: $(VENV)/.dev build
 	mkdir -p build
 	$(BENCH) --benchmark-json=build/bench.json
 ifdef AVX2_RESULTS
@@ -53,17 +61,22 @@ endif
 	$(BIN)/python -m bench.report build/bench.json docs/performance.md $(AVX2_RESULTS)
 
 # Installs and builds nothing, so that it runs offline on the CUDA build of torch that is at hand.
-gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu docs/performance.md
+GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-lint: $(VENV)/.installed
+gpu-check:
+	$(GPU_PYTHON) -m bench.gpu --out '$(GPU_RESULTS)' $(STAGES)
+
+gpu-report:
+	$(GPU_PYTHON) -m bench.gpu.report '$(GPU_RESULTS)' docs/performance.md
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
-format: $(VENV)/.installed
+format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
@@ -72,11 +85,17 @@ format: $(VENV)/.installed
 build: $(VENV)/.installed
 	@$(MAKE) --silent --no-print-directory $(VENV)/.built
 
+# What running fastsb needs, and the three packages that rebuild its kernels.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' $(PINS)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[build]'
 	touch $@ $(VENV)/.built
+
+# Through the installed package's metadata, so that the kernels are not built again.
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet 'fastsb[dev]' $(PINS)
+	touch $@
 
 $(VENV)/.built: setup.py $(CSRC) | $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace

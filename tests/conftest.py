@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import fastsb
 from fastsb.kernels.cpu import _memory
@@ -22,11 +22,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter is slow, so only the first case of each of its grids is a quick test."""
+    """Triton's interpreter is slow, so its quick tests are the first case of each fixed grid."""
     seen = set()
     for item in items:
         if item.get_closest_marker("triton") and item.path.parent.name == "functional":
-            if item.function in seen:
+            if item.function in seen or is_hypothesis_test(item.function):
                 item.add_marker("full")
             seen.add(item.function)
     items.sort(key=lambda item: not item.get_closest_marker("long"))

@@ -8,6 +8,7 @@ from tests.pytorch.test_distributed import torchrun
 
 @needs_data
 @pytest.mark.long
+@pytest.mark.full
 def test_concrete_reaches_an_rmse_of_five():
     shown = python("examples/concrete.py").stdout
     assert shown.count("split") == 5
@@ -15,6 +16,7 @@ def test_concrete_reaches_an_rmse_of_five():
 
 
 @pytest.mark.parametrize("name", ["own_model", "own_block"])
+@pytest.mark.full
 def test_the_digit_classifiers_learn(name):
     shown = python(f"examples/{name}.py").stdout
     assert "keep rates" in shown
@@ -22,6 +24,7 @@ def test_the_digit_classifiers_learn(name):
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_training_in_two_processes():
     errors = re.findall(r"test RMSE ([\d.]+)", torchrun("examples/multi_process.py").stdout)
     assert [float(error) < 0.4 for error in errors] == [True, True]  # a constant scores about 1
@@ -30,7 +33,10 @@ def test_training_in_two_processes():
 PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.full] * (p.name != "README.md")) for p in PAGES],
+)
 def test_the_docs_run(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert python("-c", code, cwd=tmp_path).stdout

@@ -50,9 +50,11 @@ def test_a_flag_must_be_a_boolean(function, name):
 def test_the_flags_of_training_and_of_the_estimators():
     x, model = torch.randn(30, 4), models.MLP(4, width=4)
     with pytest.raises(TypeError, match="progress must be True or False"):
-        fastsb.training.fit(model, fastsb.training.GaussianLikelihood(), x, x[:, 0], progress="no")
+        fastsb.training.fit(
+            model, fastsb.training.GaussianLikelihood(), x, x[:, 0], progress=[False]
+        )
     with pytest.raises(TypeError, match="progress must be True or False"):
-        fastsb.compress(model, (x, x[:, 0]), progress="no")
+        fastsb.compress(model, (x, x[:, 0]), progress=[False])
     with pytest.raises(TypeError, match="verbose must be True or False"):
         fastsb.SBRegressor(verbose="no").fit(x.numpy(), x[:, 0].numpy())
     with pytest.raises(TypeError, match="return_std must be True or False"):

@@ -52,6 +52,7 @@ def train(folder):
     return warned
 
 
+@pytest.mark.full
 def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(sdist, tmp_path):
     folder = install(sdist, tmp_path, FASTSB_REQUIRE_KERNELS="1", CXXFLAGS="-O0")  # built sooner
     assert train(folder) == "[]"

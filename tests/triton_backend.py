@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -48,16 +48,26 @@ class _ThroughTheGPU:
 
 
 @contextmanager
+def precision(owner, name):
+    """monkeypatch cannot undo these settings, which are no ordinary attributes."""
+    before, owner.fp32_precision = owner.fp32_precision, name
+    try:
+        yield
+    finally:
+        owner.fp32_precision = before
+
+
+@contextmanager
 def on_triton(cpu_tensors=True):
     """With `cpu_tensors=False` the test puts its own tensors on DEVICE."""
     assert not _gpu.problem(DEVICE)
-    with pytest.MonkeyPatch.context() as patch, fastsb.backend("triton"):
+    with pytest.MonkeyPatch.context() as patch, fastsb.backend("triton"), ExitStack() as stack:
         if not HAS_GPU:
             from tests import interpreter
 
             interpreter.make_strict(patch)
         else:
-            patch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+            stack.enter_context(precision(torch.backends.cudnn.conv, "ieee"))
             if cpu_tensors:
                 patch.setattr(_gpu, "kernels", _ThroughTheGPU(_gpu.kernels))
                 patch.setattr(_gpu, "trusted", lambda *_: True)

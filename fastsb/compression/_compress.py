@@ -221,7 +221,8 @@ def compress(
     input_dropout = _checks.number("input_dropout", input_dropout, 0.0, 1.0)
     if max_kept is not None and not 0 < _checks.number("max_kept", max_kept) <= 1:
         raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
-    progress = None if progress is None else _checks.boolean("progress", progress)
+    if progress is not None and not isinstance(progress, str):  # a string is the bar's label
+        progress = _checks.boolean("progress", progress)
     tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     plan = Plan(budget, max_kept, input_dropout, tuning | {"progress": progress})
     with without_autocast(model):

@@ -14,6 +14,7 @@ def test_info(capsys):
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_demo(capsys, tmp_path):
     assert main(["demo", "-o", str(tmp_path / "figure.png")]) == 0
     shown, warned = capsys.readouterr()

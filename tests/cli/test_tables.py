@@ -191,6 +191,7 @@ def test_a_usage_error_is_one_line(capsys):
     assert re.fullmatch("fastsb: .*required: --target.*\n", capsys.readouterr().err)
 
 
+@pytest.mark.full
 def test_an_estimator_is_exported_but_not_compressed(run, capsys):
     size = json.loads(run("export bands -o bands.onnx --json").out)["bytes"]
     assert Path("bands.onnx").stat().st_size == size

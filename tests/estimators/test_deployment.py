@@ -82,6 +82,7 @@ def test_onnx_takes_the_tables_columns(path):
         assert_allclose(np.column_stack(found), everything(regressor(), x[:rows]), atol=0.02)
 
 
+@pytest.mark.full
 def test_onnx_takes_a_matrix(path):
     x, y = plane(60)
     x[:, 2], x[0, 1] = 1, np.nan

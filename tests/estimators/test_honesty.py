@@ -46,10 +46,11 @@ def test_a_categorical_keeps_levels_that_are_spelt_like_blanks(tmp_path):
         np.arange(280) % 7,
     )
     x = pd.DataFrame({"region": pd.Categorical(values[codes])})
-    model = regressor(x, 10.0 * codes + np.random.default_rng(0).normal(size=280), steps=400)
+    model = regressor(x, 10.0 * codes + np.random.default_rng(0).normal(size=280), steps=200)
     fastsb.save(model, tmp_path / "model")
     for new in (x[:7], x[:7].astype(object)):
-        assert abs(fastsb.load(tmp_path / "model").predict(new) - 10 * np.arange(7)).max() < 3
+        assert np.diff(fastsb.load(tmp_path / "model").predict(new)).min() > 5  # merged, it is 0
+    assert model.columns_[0].levels == ("", "-", "1.1", "1.10", "?", "NA", "null")
 
 
 @pytest.mark.parametrize(

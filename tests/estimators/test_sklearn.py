@@ -25,6 +25,7 @@ def test_column_names_must_agree(estimator):
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
 
 
+@pytest.mark.full
 def test_a_grid_search_over_a_pipeline_in_two_processes():
     x, y = plane(120)
     pipeline = make_pipeline(StandardScaler(), SBRegressor(**QUICK))

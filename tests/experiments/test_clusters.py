@@ -41,6 +41,7 @@ def test_dask_with_threads_in_its_worker(tmp_path):
         check_command(tmp_path, "--dask", cluster.scheduler_address)
 
 
+@pytest.mark.full
 def test_ray(tmp_path, monkeypatch):
     # These keep Ray on loopback. Without the file it asks cloud metadata servers where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")

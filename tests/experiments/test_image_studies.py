@@ -181,6 +181,7 @@ def paper_jobs():
 
 
 @pytest.mark.parametrize("job", paper_jobs())
+@pytest.mark.full
 def test_the_paper_presets_jobs_build_and_take_a_step(job, tmp_path, monkeypatch):
     def load(name):
         x, y, *_ = load_images(COLOUR_DIGITS if name in ("svhn", "cifar10") else DIGITS)

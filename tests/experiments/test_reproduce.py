@@ -17,6 +17,7 @@ from fastsb.models import METHODS
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_every_study_runs_offline_at_the_quick_preset(tmp_path, here, monkeypatch, capsys):
     monkeypatch.delenv("FASTSB_DATA", raising=False)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))

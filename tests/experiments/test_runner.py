@@ -73,6 +73,7 @@ def test_failed_and_crashed_jobs_stop_no_other_and_are_tried_again(tmp_path, her
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
+@pytest.mark.full
 def test_a_killed_study_resumes_within_the_job_and_leaves_no_worker(tmp_path, here, how):
     log, hold = tmp_path / "log", tmp_path / "log.hold1"
     log.touch()

@@ -14,6 +14,7 @@ STACK_BYTES = 64  # for one thread: spills, and the 40 bytes that a float64 cosi
 @needs_triton
 @pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
 @pytest.mark.long
+@pytest.mark.full
 def test_every_kernel_compiles_and_fits(capability):
     from fastsb.kernels.triton._launch import KERNELS
 

@@ -1,5 +1,7 @@
 """The choice of the Triton backend, and the check that guards each operation."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from fastsb.kernels import _gpu, _probes, reference
 from fastsb.kernels._probes import OPERATIONS
 from fastsb.kernels._selection import kernels_for
 from tests.helpers import python, stack_inputs
-from tests.triton_backend import HAS_GPU, needs_triton
+from tests.triton_backend import HAS_GPU, needs_triton, precision
 
 
 @pytest.mark.interpreted_tiles(rows=128)
@@ -28,9 +30,8 @@ def test_the_checks_launch_every_kernel(device, monkeypatch):
     launched = set()
     monkeypatch.setattr(_launch.Kernel, "_run", lambda kernel, *_: launched.add(kernel.name))
     monkeypatch.setattr(_tiled, "INTERPRETED", False)  # which avoids bfloat16
-    for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-        for operation in OPERATIONS:
+    for name, operation in itertools.product(("ieee", "tf32"), OPERATIONS):
+        with precision(torch.backends.cuda.matmul, name):
             assert _probes.mismatch(_gpu.kernels, operation, device)  # as nothing is computed
     assert launched == {kernel.name for kernel in _launch.KERNELS}
 
@@ -41,14 +42,16 @@ def test_each_precision_has_a_check_of_its_own(device, monkeypatch):
     monkeypatch.setattr(_gpu, "_CHECKED_ON", (device.type,))
     monkeypatch.setattr(_gpu, "_check", lambda operation, _: checked.append(operation) or "wrong")
     inputs = [t.to(device) for t in stack_inputs(1, 1, 257, 3)]
-    for precision, dtype in [
+    for name, dtype in [
         *[("ieee", torch.float32)] * 2,
         ("tf32", torch.float32),
         ("tf32", torch.float16),
         ("tf32", torch.bfloat16),
     ]:
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-        with pytest.raises(RuntimeError, match="wrong"):
+        with (
+            precision(torch.backends.cuda.matmul, name),
+            pytest.raises(RuntimeError, match="wrong"),
+        ):
             SF.masked_residual_stack(*(t.to(dtype) for t in inputs))
     assert checked == [*["tiled_stack"] * 2, "tiled_stack in float16", "tiled_stack in bfloat16"]
 
@@ -119,6 +122,7 @@ with fastsb.backend("triton"):
         ("1", "sys.modules['triton'] = None", "install fastsb[triton]"),
     ],
 )
+@pytest.mark.full
 def test_cpu_tensors_need_the_interpreter(interpret, before, shown):
     result = python("-c", USE.format(before), check=False, TRITON_INTERPRET=interpret)
     assert shown in result.stdout + result.stderr

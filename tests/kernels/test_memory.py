@@ -41,6 +41,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
         "model.stack(h, num_samples=2)",
     ],
 )
+@pytest.mark.full
 def test_prediction_needs_little_beyond_its_output(call):
     script = f"""
         import re, torch, fastsb

@@ -22,6 +22,7 @@ def _fresh_compiler():
         yield
 
 
+@pytest.mark.full
 def test_one_graph_serves_every_depth(case):
     net, x = case
     twin, counter = copy.deepcopy(net), CompileCounterWithBackend("inductor")

@@ -44,6 +44,7 @@ def test_both_backends_take_the_same_first_step_of_adam():
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_both_backends_end_equally_well():
     # Rounding sends two fits apart, so they must converge to be compared. Between instruction sets
     # the final loss and the error of this one differ with a standard deviation of 0.03 and 3%.
