@@ -18,7 +18,7 @@ from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, pred
 from fastsb.training._graphs import Replays
 from tests.functional.test_conv_stack import conv_inputs
 from tests.helpers import rms, stack_inputs
-from tests.triton_backend import needs_gpu
+from tests.triton_backend import needs_gpu, precision
 
 pytestmark = [needs_gpu, pytest.mark.triton]
 
@@ -66,15 +66,18 @@ def test_cuda_tensors_take_triton_without_being_asked():
 @pytest.mark.parametrize(
     ("mode", "bits"), [("tf32", 10), ("float16", 10), ("bfloat16", 7), ("autocast", 7)]
 )
-def test_reduced_precision_loses_no_more_than_its_rounding(device, monkeypatch, kind, mode, bits):
+def test_reduced_precision_loses_no_more_than_its_rounding(device, kind, mode, bits):
     function, inputs = STACKS[kind]
     dtype = getattr(torch, mode, torch.float32) if mode != "autocast" else torch.float32
     inputs = [t.to(device, dtype) for t in inputs()]
     exact = results(function, [t.double() for t in inputs], negative_slope=1.0)  # no kink
     full = results(function, [t.float() for t in inputs], negative_slope=1.0)
-    for owner in (torch.backends.cuda.matmul, torch.backends.cudnn.conv) * (mode == "tf32"):
-        monkeypatch.setattr(owner, "fp32_precision", "tf32")
-    with torch.autocast("cuda", torch.bfloat16, enabled=mode == "autocast"):
+    name = "tf32" if mode == "tf32" else "ieee"
+    with (
+        precision(torch.backends.cuda.matmul, name),
+        precision(torch.backends.cudnn.conv, name),
+        torch.autocast("cuda", torch.bfloat16, enabled=mode == "autocast"),
+    ):
         got = results(function, inputs, negative_slope=1.0)
     assert mode != "tf32" or not torch.equal(got[0], full[0])
     for i in (0, 1, 2, 3, 5, 6):  # without a kink, batch norm leaves the bias no gradient

@@ -60,3 +60,8 @@ def test_a_cell_of_several_lines_is_no_fault(tmp_path):
         'a,address,b\n1,"1 High St, Flat 2\nLeeds, UK",1\n2,x,2\n'
     )
     assert len(read_table(path)) == 2
+
+
+def test_the_dates_that_stand_for_never_and_always(tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,until\n1,9999-12-31\n2,1970-01-02\n3,1600-01-01\n")
+    assert read_table(path).days(1)[0].tolist() == [2_932_896, 1, -135_140]
