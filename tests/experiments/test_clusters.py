@@ -12,6 +12,7 @@ import pytest
 from fastsb.cli import main
 from fastsb.experiments.runner import Store, dask_pool, ray_pool
 from tests.experiments.tasks import expected, make, run
+from tests.helpers import python
 
 RAY_HEAD = """
 import sys, ray
@@ -57,26 +58,42 @@ def test_ray(tmp_path, monkeypatch):
         check_command(tmp_path, "--ray", address)
 
 
-def test_a_local_ray_starts_with_the_same_guards(tmp_path, monkeypatch):
-    """On a stand-in: a real Ray would make its requests if a guard were missing."""
-    constants, seen, before = SimpleNamespace(ENABLE_RAY_CLUSTER=True), [], dict(os.environ)
+def guarded(ray, init):
+    """Refuses to start a Ray that would make a request."""
 
-    def init(address, **options):
-        config = (Path.home() / "ray_bootstrap_config.yaml").read_text()
-        seen.extend([dict(os.environ), options, config, constants.ENABLE_RAY_CLUSTER])
-        return nullcontext()
+    def checked(address, **options):
+        assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "provider: {type: local}"
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        assert options["include_dashboard"] is False
+        return init(address, **options)
 
-    private = SimpleNamespace(ray_constants=constants)
-    ray = SimpleNamespace(init=init, _private=private, remote=lambda **_: id)
+    return checked
+
+
+def test_a_local_ray_has_the_same_guards_and_its_jobs_the_users_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    seen, before = [], dict(os.environ)
+    private = SimpleNamespace(ray_constants=SimpleNamespace(ENABLE_RAY_CLUSTER=True))
+    ray = SimpleNamespace(_private=private, remote=lambda **_: id)
+    ray.init = guarded(ray, lambda _, **options: nullcontext(seen.append(options)))
     monkeypatch.setitem(sys.modules, "ray", ray)
     assert not [*ray_pool("local")([], tmp_path, "cpu")]
-    environment, options, config, on_the_network = seen
-    assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
-    assert environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    assert (config, on_the_network) == ("provider: {type: local}", False)
-    assert options["include_dashboard"] is False
-    assert options["runtime_env"]["env_vars"]["HOME"] == str(Path.home())
+    assert seen[0]["runtime_env"]["env_vars"]["HOME"] == str(tmp_path)
     assert dict(os.environ) == before
+
+
+@pytest.mark.full
+def test_a_local_ray_runs_a_study(tmp_path):
+    """In a process of its own, as Ray keeps the first token that a process reads."""
+    pytest.importorskip("ray")
+    script = (
+        "import pathlib, ray; from tests.experiments.test_clusters import check_command, guarded; "
+        "ray.init = guarded(ray, ray.init); check_command(pathlib.Path.home(), '--ray', 'local')"
+    )
+    python("-c", script, HOME=str(tmp_path))
+    assert len(Store(tmp_path / "study").records) == 6
 
 
 @pytest.mark.parametrize(("extra", "module"), [("dask", "distributed"), ("ray", "ray")])

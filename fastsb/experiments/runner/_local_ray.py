@@ -19,6 +19,8 @@ def start_ray(ray: Any) -> Iterator[Any]:
     """Ray's processes get a home that has the file. The jobs, and the caller, keep their own."""
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        (own := Path.home() / ".ray").mkdir(exist_ok=True)  # all must read one authentication token
+        Path(home, ".ray").symlink_to(own, target_is_directory=True)
         homes = ("HOME", "USERPROFILE")
         for_jobs = {"env_vars": dict.fromkeys(homes, str(Path.home()))}
         for_ray = {
