@@ -72,15 +72,16 @@ def guarded(ray, init):
     return checked
 
 
-def test_a_local_ray_has_the_same_guards_and_its_jobs_the_users_home(tmp_path, monkeypatch):
+def test_a_local_ray_has_the_same_guards_and_its_jobs_the_users_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     seen, before = [], dict(os.environ)
     private = SimpleNamespace(ray_constants=SimpleNamespace(ENABLE_RAY_CLUSTER=True))
     ray = SimpleNamespace(_private=private, remote=lambda **_: id)
-    ray.init = guarded(ray, lambda _, **options: nullcontext(seen.append(options)))
+    ray.init = guarded(ray, lambda _, **options: nullcontext(seen.append(dict(os.environ))))
     monkeypatch.setitem(sys.modules, "ray", ray)
     assert not [*ray_pool("local")([], tmp_path, "cpu")]
-    assert seen[0]["runtime_env"]["env_vars"]["HOME"] == str(tmp_path)
+    assert seen[0]["XDG_CACHE_HOME"] == str(tmp_path / ".cache")
     assert dict(os.environ) == before
 
 
@@ -92,7 +93,7 @@ def test_a_local_ray_runs_a_study(tmp_path):
         "import pathlib, ray; from tests.experiments.test_clusters import check_command, guarded; "
         "ray.init = guarded(ray, ray.init); check_command(pathlib.Path.home(), '--ray', 'local')"
     )
-    python("-c", script, HOME=str(tmp_path))
+    python("-c", script, HOME=str(tmp_path), XDG_CACHE_HOME="")
     assert len(Store(tmp_path / "study").records) == 6
 
 
