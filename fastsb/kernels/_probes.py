@@ -15,7 +15,7 @@ _TOLERANCE = 2e-2
 
 
 # The shapes of h. Up to 128 and up to 256 rows have a kernel each; beyond, sums come in parts.
-_STATES = {
+_STATES: dict[str, list[tuple[int, ...]]] = {
     "small_stack": [(50, 37), (200, 37)],
     "tiled_stack": [(300, 37)],
     "conv_stack": [(3, 37, 10, 9)],
