@@ -97,6 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _complete_stdout():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             warnings.filterwarnings("default", category=UserWarning)
+            warnings.filterwarnings("ignore", category=DeprecationWarning)  # other packages' own
             arguments.run(arguments)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
