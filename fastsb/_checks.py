@@ -48,6 +48,11 @@ def boolean(name: str, value: Any) -> bool:
     return bool(plain)
 
 
+def progress(value: Any) -> Any:
+    """Whether to show a progress bar, or its label. None leaves it to the terminal."""
+    return value if value is None or isinstance(value, str) else boolean("progress", value)
+
+
 def seed(value: Any) -> int:
     """A seed given by the user, or for None one drawn from torch's generator."""
     if value is None:

@@ -17,9 +17,10 @@ from fastsb.compression._plain import CompressedModel, affine_layers, set_format
 from fastsb.compression._report import Measures, Report, describe_layers
 from fastsb.compression._scoring import Rows, disagreement, latencies
 from fastsb.compression._shrinking import for_inference, shrink
+from fastsb.functional._common import without_autocast
 from fastsb.nn._sticks import find_variational
 from fastsb.nn._summary import warn_of_dead_layers
-from fastsb.nn._user_models import float_copy, without_autocast
+from fastsb.nn._user_models import float_copy
 from fastsb.training import fit
 
 _FIRST_PRECISION = 3  # of a layer with no posterior variance
@@ -221,11 +222,11 @@ def compress(
     input_dropout = _checks.number("input_dropout", input_dropout, 0.0, 1.0)
     if max_kept is not None and not 0 < _checks.number("max_kept", max_kept) <= 1:
         raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
-    if progress is not None and not isinstance(progress, str):  # a string is the bar's label
-        progress = _checks.boolean("progress", progress)
+    progress = _checks.progress(progress)
     tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     plan = Plan(budget, max_kept, input_dropout, tuning | {"progress": progress})
-    with without_autocast(model):
+    weight = next(model.parameters(), torch.empty(0))
+    with without_autocast(weight), torch.autocast("cpu", enabled=False):  # latency is the CPU's
         check_unpatched(model)
         original = float_copy(model)
         warn_of_dead_layers(original)

@@ -19,7 +19,7 @@ from fastsb.compression._patches import check_unpatched
 from fastsb.compression._report import Measures, Report, describe_layers
 from fastsb.compression._scoring import Predictor, Rows, disagreement, latencies
 from fastsb.compression._shrinking import for_inference, shrink
-from fastsb.nn._user_models import float_copy, without_autocast
+from fastsb.nn._user_models import float_copy
 from fastsb.training._data import as_inputs
 
 _OPSET, _CHECKED_ROWS = 18, 9
@@ -120,7 +120,7 @@ def _simplified(model: nn.Module, row: Tensor) -> nn.Module:
 def export_network(model: nn.Module, example: Any) -> bytes:
     require_onnx()
     model = float_copy(model).cpu()
-    with without_autocast(model):
+    with torch.autocast("cpu", enabled=False):
         x = _example(model, example)
         with torch.no_grad():
             expected = model(x.clone())

@@ -114,6 +114,8 @@ def _by_position(layer: Any, h: Tensor) -> nn.Module:
 
 def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:
     """A traced `view(-1, n)` becomes nn.Flatten() where each row has n values."""
+    if not any(type(layer) is nn.Unflatten for layer in layers):
+        return layers
     layers, inputs = list(layers), _inputs(layers, row)
     for i in reversed(range(len(layers) - 1)):
         first, second, h = layers[i], layers[i + 1], inputs[i]

@@ -4,10 +4,9 @@ import copy
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,15 +36,6 @@ def float_copy(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(model, computed).float().eval()
-
-
-@contextmanager
-def without_autocast(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for device in {"cpu", *(p.device.type for p in model.parameters())}:
-            if torch.amp.is_autocast_available(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        yield
 
 
 def gathered(module: Module) -> Module:

@@ -16,6 +16,11 @@ from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._mixture import GaussianMixture
 
 
+def _widened_in_autocast(draws: Tensor) -> Tensor:
+    """Autocast's half precision is for the model, and not for targets or probabilities."""
+    return widen(draws) if _checks.autocasting(draws) else draws
+
+
 class Likelihood(nn.Module, ABC):
     @abstractmethod
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
@@ -54,8 +59,7 @@ class GaussianLikelihood(Likelihood):
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         _check_draws(draws)
-        like = widen(draws) if _checks.autocasting(draws) else draws  # autocast rounds no targets
-        y = check_finite(name, as_tensor(name, y).to(like))
+        y = check_finite(name, as_tensor(name, y).to(_widened_in_autocast(draws)))
         y = y[:, None] if y.dim() == 1 else y
         _checks.shape(name, y, "(rows, the model's outputs)", (len(y), draws.shape[2]))
         return y
@@ -71,7 +75,7 @@ class GaussianLikelihood(Likelihood):
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
         _check_draws(draws, log_weights)
-        draws = widen(draws) if _checks.autocasting(draws) else draws
+        draws = _widened_in_autocast(draws)
         scale = self.log_scale.detach().exp().to(draws)
         return GaussianMixture(draws.squeeze(2), scale, log_weights)
 
@@ -117,6 +121,6 @@ class CategoricalLikelihood(Likelihood):
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Categorical:
         """Averages the samples' probabilities, never their logits."""
         _check_draws(draws, log_weights)
-        each = (widen(draws) if _checks.autocasting(draws) else draws).log_softmax(2)
+        each = _widened_in_autocast(draws).log_softmax(2)
         each = each if log_weights is None else each + log_weights.to(each)[:, None, None]
         return Categorical(logits=each.logsumexp(0), validate_args=False)

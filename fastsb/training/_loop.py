@@ -177,8 +177,7 @@ def fit(
     from tqdm import tqdm
 
     _check_pair(model, likelihood)
-    if progress is not None and not isinstance(progress, str):
-        progress = _checks.boolean("progress", progress)
+    progress = _checks.progress(progress)
     x, y = _table(model, likelihood, x, y)
     if validation is not None:
         _checks.xy_pair("validation", validation)
