@@ -67,6 +67,8 @@ def _serve(build: Callable[[], Race], measure: Callable[[Race], Any], parent: Co
             for contender in race.contenders.values():
                 for value in race.inputs:
                     contender(value)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # nothing may be queued while another race is timed
         parent.send({})
         parent.recv()
         parent.send(measure(race))
