@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from fastsb.kernels._selection import describe
+from fastsb.kernels._selection import backend_info
 
 Contender = Callable[[Any], object]
 
@@ -73,4 +73,4 @@ def race(benchmark: Any) -> Callable[..., None]:
 
 
 def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
-    machine_info.update(torch=torch.__version__, fastsb=describe())
+    machine_info.update(torch=torch.__version__, fastsb=backend_info())

@@ -25,10 +25,10 @@ from bench.formatting import table
 from fastsb._files import write_atomically
 from fastsb.compression import BudgetError, CompressedModel
 from fastsb.compression._lowering import UNPRUNED, lower
-from fastsb.compression._model_file import serialise
 from fastsb.compression._plain import affine_layers
-from fastsb.compression._report import describe_layers
-from fastsb.compression._scoring import LATENCY_ROWS, Rows, latencies
+from fastsb.compression._reporting import describe_layers
+from fastsb.compression._scoring import LATENCY_ROWS, LabelledRows, latencies
+from fastsb.io._model_file import serialise
 from fastsb.training import CategoricalLikelihood, fit
 
 Pair = tuple[Tensor, Tensor]
@@ -48,7 +48,7 @@ def dense_5(share: float) -> list[nn.Module]:
     return [*layers, nn.Linear(16 * b, c), nn.ReLU(), nn.Linear(c, 10)]
 
 
-class Recipe(NamedTuple):
+class Schedule(NamedTuple):
     network: Callable[[], nn.Module]
     dense: Callable[[float], list[nn.Module]]  # with ReLU, and narrower for a share below 1
     epochs: int
@@ -58,12 +58,12 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "LeNet-300-100": Recipe(
+    "LeNet-300-100": Schedule(
         *(fastsb.models.LeNet300, dense_300, 30, 250),
         pruning={"budget": 0.002, "max_kept": 0.08},
         tuning={"epochs": 30, "batch_size": 250, "lr": 4e-3, "input_dropout": 0.2},
     ),
-    "LeNet-5": Recipe(
+    "LeNet-5": Schedule(
         *(fastsb.models.LeNet5, dense_5, 6, 125),
         pruning={"budget": 0.001, "max_kept": 0.1},
         tuning={"epochs": 6, "batch_size": 250, "lr": 3e-3, "input_dropout": 0.1},
@@ -163,7 +163,7 @@ def measure(stem: Path, methods: list[str], test: Pair) -> dict[str, dict[str, A
     results, times = {}, latencies(list(models.values()), test[0])
     whole = sum(layer.weight.numel() for layer in affine_layers(models["unpruned"]))
     for (method, model), latency in zip(models.items(), times, strict=True):
-        score, layers = Rows("test", test, model).score(model), describe_layers(model)
+        score, layers = LabelledRows("test", test, model).score(model), describe_layers(model)
         results[method] = {
             "error": 100 * score.error,
             "ece": 100 * (score.ece or 0),

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from bench.formatting import table
 from fastsb._files import write_atomically
+from fastsb.estimators.plots import render
 from fastsb.experiments import reproduce
-from fastsb.experiments._panels import render
 from fastsb.experiments.report import Section, provenance, section
 from fastsb.experiments.runner import Store
 

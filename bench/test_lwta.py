@@ -12,6 +12,15 @@ from fastsb.training._run import Run
 from fastsb.training._settings import Settings
 
 BATCH, ROWS, KL_WEIGHT, LR, EULER = 250, 55_000, 0.2, 1e-7, 0.5772156649015329
+SETTINGS = Settings(
+    epochs=1,
+    batch_size=BATCH,
+    num_samples=1,
+    lr=LR,
+    kl_weight=KL_WEIGHT,
+    kl_warmup=0.3,
+    temperature=(1.0, 0.5),
+)
 
 
 class Layer(nn.Module):
@@ -103,8 +112,7 @@ def test_lwta_step(race, threads):
         "eager": trainer(model, x, y),
         "compiled": trainer(model, x, y, compiled),
     }
-    plan = 1, BATCH, 1, "adamw", LR, 0.0, 0.9, "constant", None, KL_WEIGHT, 0.3, (1.0, 0.5)
-    run = Run(model, CategoricalLikelihood(), ROWS, Settings(*plan), seed=0)
+    run = Run(model, CategoricalLikelihood(), SETTINGS, rows=ROWS, seed=0)
 
     def step(_):
         run.annealing.set(0.5)

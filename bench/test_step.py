@@ -72,8 +72,10 @@ def test_step(race, threads):
             theirs.backward()
             assert torch.allclose(ours, theirs, rtol=1e-4)
 
-    settings = Settings(1, 128, workloads.SAMPLES, "adamw", LR, 0.01, 0.9, "constant", None)
-    run = Run(model, likelihood, ROWS, settings, seed=0)
+    settings = Settings(
+        epochs=1, batch_size=128, num_samples=workloads.SAMPLES, lr=LR, weight_decay=0.01
+    )
+    run = Run(model, likelihood, settings, rows=ROWS, seed=0)
     contenders = {name: lambda _, t=trainer: t.step(x, y) for name, trainer in trainers.items()}
     contenders["dropout"] = dropout_step(x, y)
     contenders["fastsb"] = lambda _: run.step(x, y, LR)

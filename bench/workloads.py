@@ -86,7 +86,7 @@ def saved_bytes(function: Callable[..., object], *arguments: object) -> int:
 def peak_bytes(function: Callable[..., object], *arguments: object) -> int:
     """The most that torch's allocator holds during the call, beyond what it held before. fastsb's
     scratch memory is dropped first, so that it counts."""
-    _memory._scratch.buffer = _memory.empty(0)
+    _memory._thread.scratch = _memory.empty(0)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function(*arguments)
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <cmath>
 
 #include "dispatch.h"
@@ -59,70 +60,87 @@ void prefer_huge_pages([[maybe_unused]] A start, [[maybe_unused]] std::uintptr_t
 #endif
 }
 
+using Sizes = std::array<Index, 3>;
+using StackArrays = std::array<A, 6>;   // h, masks, weight, bias, gain, shift
+using RunningStats = std::array<A, 3>;  // mean, variance, count
+using StackOptions = std::tuple<bool, bool, float, float, int>;  // as in kernels/_types.py
+
 void bind_stack(py::module_& m) {
+  using namespace py::literals;
   py::class_<StackPlan>(m, "StackPlan")
-      .def(py::init([](A masks, Index samples, Index layers, Index width, bool shared_input,
-                       bool row_masks, Index batch, Index lines, Index pixels, Index kernel,
-                       float cutoff, int pass, int threads) {
-        return StackPlan({samples, layers, width, shared_input, row_masks, cutoff},
-                         {batch, lines, pixels, kernel}, masks, static_cast<Pass>(pass), threads);
-      }))
+      .def(py::init([](A masks, Sizes shape, Sizes rows, Index kernel, bool shared_input,
+                       bool row_masks, float cutoff, int kind, int threads) {
+             return StackPlan({shape[0], shape[1], shape[2], shared_input, row_masks, cutoff},
+                              {rows[0], rows[1], rows[2], kernel}, masks, static_cast<Pass>(kind),
+                              threads);
+           }),
+           "masks"_a, "shape"_a, "rows"_a, "kernel"_a, "shared_input"_a, "row_masks"_a, "cutoff"_a,
+           "kind"_a, "threads"_a)
       .def("tape_size", &StackPlan::tape_size)
       .def("forward_scratch", &StackPlan::forward_scratch)
       .def("backward_scratch", &StackPlan::backward_scratch)
       .def("predict_scratch", &StackPlan::predict_scratch)
       .def(
           "forward",
-          [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, A mean, A var,
-             A count, bool norm, bool fixed, float slope, bool channels_last, A out, A tape,
-             A scratch) {
+          [](const StackPlan& plan, StackArrays inputs, RunningStats running, StackOptions options,
+             bool channels_last, A out, A tape, A scratch) {
+            const auto [h, masks, weight, bias, gain, shift] = inputs;
+            const auto [mean, var, count] = running;
+            const auto [norm, fixed, cutoff, slope, half] = options;
             const A none{0};
             kernels().stack_forward(plan,
                                     {h, masks, weight, bias, gain, shift, fixed ? mean : none,
                                      fixed ? var : none, norm, slope, channels_last},
                                     {mean, var, fixed ? none : count}, out, tape, scratch);
           },
+          "inputs"_a, "running"_a, "options"_a, "channels_last"_a, "out"_a, "tape"_a, "scratch"_a,
           kNoGil)
       .def(
           "predict",
-          [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, A mean, A var,
-             bool norm, float slope, A out, A scratch) {
+          [](const StackPlan& plan, StackArrays inputs, RunningStats running, StackOptions options,
+             A out, A scratch) {
+            const auto [h, masks, weight, bias, gain, shift] = inputs;
+            const auto [mean, var, count] = running;
+            const auto [norm, fixed, cutoff, slope, half] = options;
             kernels().stack_predict(
                 plan, {h, masks, weight, bias, gain, shift, mean, var, norm, slope, false}, out,
                 scratch);
           },
-          kNoGil)
+          "inputs"_a, "running"_a, "options"_a, "out"_a, "scratch"_a, kNoGil)
       .def(
           "backward",
-          [](const StackPlan& plan, A h, A masks, A weight, A bias, A gain, A shift, bool norm,
-             bool fixed, float slope, bool channels_last, A grad_out, bool out_is_channels_last,
-             A tape, A grad_h, A grad_masks, A grad_weight, A grad_bias, A grad_gain, A grad_shift,
+          [](const StackPlan& plan, StackArrays inputs, StackArrays grads, StackOptions options,
+             bool channels_last, A grad_out, bool grad_is_channels_last, A tape,
              bool weight_is_clear, A scratch) {
+            const auto [h, masks, weight, bias, gain, shift] = inputs;
+            const auto [norm, fixed, cutoff, slope, half] = options;
             kernels().stack_backward(
                 plan,
                 {h, masks, weight, bias, gain, shift, nullptr, nullptr, norm, slope, channels_last},
                 norm && !fixed, grad_out, tape,
-                {grad_h, grad_masks, grad_weight, grad_bias, grad_gain, grad_shift, weight_is_clear,
-                 out_is_channels_last},
+                {grads[0], grads[1], grads[2], grads[3], grads[4], grads[5], weight_is_clear,
+                 grad_is_channels_last},
                 scratch);
           },
-          kNoGil);
+          "inputs"_a, "grads"_a, "options"_a, "channels_last"_a, "grad_out"_a,
+          "grad_is_channels_last"_a, "tape"_a, "weight_is_clear"_a, "scratch"_a, kNoGil);
 }
 
+// The sizes are those before, of and after the units' axis.
 void bind_mask_residual(py::module_& m) {
   m.def(
       "mask_residual_forward",
-      [](A y, A mask, Index outer, Index width, Index inner, float cutoff, A h, A out,
-         int threads) {
-        kernels().mask_residual_forward({y, mask, outer, width, inner, cutoff}, h, out, threads);
+      [](std::array<A, 3> inputs, Sizes n, float cutoff, std::array<A, 1> out, int threads) {
+        const auto [y, mask, h] = inputs;
+        kernels().mask_residual_forward({y, mask, n[0], n[1], n[2], cutoff}, h, out[0], threads);
       },
       kNoGil);
   m.def(
       "mask_residual_backward",
-      [](A y, A mask, Index outer, Index width, Index inner, float cutoff, A grad_out, A grad_y,
-         A grad_mask, int threads) {
-        kernels().mask_residual_backward({y, mask, outer, width, inner, cutoff}, grad_out, grad_y,
-                                         grad_mask, threads);
+      [](std::array<A, 3> inputs, Sizes n, float cutoff, std::array<A, 2> grads, int threads) {
+        const auto [y, mask, grad_out] = inputs;
+        kernels().mask_residual_backward({y, mask, n[0], n[1], n[2], cutoff}, grad_out, grads[0],
+                                         grads[1], threads);
       },
       kNoGil);
 }
@@ -327,8 +345,11 @@ template <auto Rule>
 void bind_update(py::module_& m, const char* name) {
   m.def(
       name,
-      [](A param, A grad, A first, A second, A steps, Index layers, Index size, double lr,
-         double weight_decay, double beta1, double beta2, double eps, int threads) {
+      [](std::array<A, 4> arrays, A steps, std::array<Index, 2> shape, std::array<double, 5> rule,
+         int threads) {
+        const auto [param, grad, first, second] = arrays;
+        const auto [layers, size] = shape;
+        const auto [lr, weight_decay, beta1, beta2, eps] = rule;
         (kernels().*Rule)(
             {param, grad, first, second, steps, layers, size, lr, weight_decay, beta1, beta2, eps},
             threads);

@@ -1,41 +1,51 @@
 """Neural networks that infer their own size, on fused kernels."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from fastsb import compression, datasets, estimators, functional, models, nn, training
-from fastsb.compression._compress import compress
-from fastsb.estimators._deployment import export_onnx, load, save
-from fastsb.kernels._selection import backend
-from fastsb.nn._draws import sample
-from fastsb.nn._sticks import kl_loss
-from fastsb.nn._summary import summary
+from fastsb import _pickles
 
 if TYPE_CHECKING:
+    from fastsb import (
+        compression,
+        datasets,
+        estimators,
+        functional,
+        io,
+        models,
+        nn,
+        tabular,
+        training,
+    )
+    from fastsb._compress import compress
     from fastsb.estimators import SBClassifier, SBRegressor
+    from fastsb.io import export_onnx, load, save
+    from fastsb.kernels import backend, backend_info
+    from fastsb.nn import kl_loss, sample, summary
 
 __version__ = "0.1.0"
-__all__ = [
-    "SBClassifier",
-    "SBRegressor",
-    "backend",
-    "compress",
-    "compression",
-    "datasets",
-    "estimators",
-    "export_onnx",
-    "functional",
-    "kl_loss",
-    "load",
-    "models",
-    "nn",
-    "sample",
-    "save",
-    "summary",
-    "training",
-]
+
+# Each is imported at its first use, so that `fastsb --help` need not wait for torch.
+_PACKAGES = "compression datasets estimators functional io models nn tabular training"
+_HOMES = {
+    **dict.fromkeys(("SBClassifier", "SBRegressor"), "estimators"),
+    **dict.fromkeys(("backend", "backend_info"), "kernels"),
+    **dict.fromkeys(("export_onnx", "load", "save"), "io"),
+    **dict.fromkeys(("kl_loss", "sample", "summary"), "nn"),
+    "compress": "_compress",
+}
+__all__ = [*_HOMES, *_PACKAGES.split()]
+
+_pickles.find_released_paths()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("SBClassifier", "SBRegressor"):
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(estimators, name)
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -57,7 +57,7 @@ def _affordable(request, monkeypatch):
 def poisoned(monkeypatch):
     """Fills every new buffer, scratch included, with NaN: a cell never written then shows."""
     monkeypatch.setattr(_memory, "_KEPT_SCRATCH", 0)
-    monkeypatch.setattr(_memory._scratch, "buffer", _memory.empty(0))
+    monkeypatch.setattr(_memory._thread, "scratch", _memory.empty(0))
     torch.use_deterministic_algorithms(True)
     assert _memory.scratch(3).isnan().all()
     yield

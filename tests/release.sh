@@ -33,10 +33,10 @@ extras = project["optional-dependencies"]
 for requirement in (*project["dependencies"], *extras["onnx"], *extras["studies"]):
     print(requirement.replace(">=", "=="))
 END
-venv/bin/pip install --quiet --requirement lowest.txt pytest pytest-xdist hypothesis psutil
+venv/bin/pip install --quiet --requirement lowest.txt pytest pytest-xdist hypothesis psutil polars
 demo dist/*.whl lowest-versions
 rm -r source/fastsb # so that the tests import the wheel
 cd source
 OMP_NUM_THREADS=1 ../venv/bin/pytest -q -n logical --maxprocesses 8 -m 'not full and not triton' \
-    tests/{tables,estimators,cli,compression,compatibility,training,nn,datasets}
+    tests/{tabular,estimators,cli,compression,compatibility,training,nn,datasets}
 echo "passed: the tests with the lowest versions"

@@ -60,7 +60,7 @@ def precision(owner, name):
 @contextmanager
 def on_triton(cpu_tensors=True):
     """With `cpu_tensors=False` the test puts its own tensors on DEVICE."""
-    assert not _gpu.problem(DEVICE)
+    assert not _gpu.unavailable(DEVICE)
     with pytest.MonkeyPatch.context() as patch, fastsb.backend("triton"), ExitStack() as stack:
         if not HAS_GPU:
             from tests import interpreter
@@ -70,5 +70,5 @@ def on_triton(cpu_tensors=True):
             stack.enter_context(precision(torch.backends.cudnn.conv, "ieee"))
             if cpu_tensors:
                 patch.setattr(_gpu, "kernels", _ThroughTheGPU(_gpu.kernels))
-                patch.setattr(_gpu, "trusted", lambda *_: True)
+                patch.setattr(_gpu, "is_verified", lambda *_: True)
         yield "triton"

@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"STAGE must be one of {', '.join(STAGES)}, got {unknown[0]!r}")
     if not torch.cuda.is_available():
         parser.error("it needs a GPU and a CUDA build of torch; `make test` needs neither")
-    if problem := _gpu.problem(torch.device("cuda", 0)):
+    if problem := _gpu.unavailable(torch.device("cuda", 0)):
         parser.error(problem)
     if _gpu.kernels.INTERPRETED:
         parser.error("it compiles the kernels; unset TRITON_INTERPRET")

@@ -193,13 +193,15 @@ def step() -> Race:
         losses = [*(t.loss(x, y, z) for t in eager.values()), fixed().loss(x, y, z, z) + prior]
         assert all(torch.allclose(ours, theirs, rtol=1e-4) for theirs in losses)
 
-    settings = Settings(1, 128, SAMPLES, "adamw", lr, 0.01, 0.9, "constant", None)
+    settings = Settings(epochs=1, batch_size=128, num_samples=SAMPLES, lr=lr, weight_decay=0.01)
     steps = {name: trainer.step for name, trainer in eager.items()}
     steps["compiled"] = fixed(_compile).step
     steps["graph: batched"] = graphed(fixed().step, x, y)
     steps["graph: compiled"] = graphed(fixed(_compile).step, x, y)
     for name, graph in (("fastsb", False), ("fastsb, graph", True)):
-        run = Run(*copy.deepcopy((model, likelihood)), rows, settings, 0, cuda_graph=graph)
+        run = Run(
+            *copy.deepcopy((model, likelihood)), settings, rows=rows, seed=0, cuda_graph=graph
+        )
         steps[name] = functools.partial(run.step, lr=lr)
     return Race({name: lambda _, f=f: f(x, y) for name, f in steps.items()}, range(20))
 
@@ -227,9 +229,8 @@ def lwta_step() -> Race:
         return step
 
     def ours(graph: bool) -> tuple[Run, Callable[..., Tensor]]:
-        plan = 1, lwta.BATCH, 1, "adamw", lwta.LR, 0.0, 0.9, "constant", None, lwta.KL_WEIGHT
-        settings, likelihood = Settings(*plan, 0.3, (1.0, 0.5)), CategoricalLikelihood()
-        run = Run(copy.deepcopy(model), likelihood, lwta.ROWS, settings, 0, cuda_graph=graph)
+        own = copy.deepcopy(model), CategoricalLikelihood()
+        run = Run(*own, lwta.SETTINGS, rows=lwta.ROWS, seed=0, cuda_graph=graph)
         run.annealing.set(0.5)
         return run, functools.partial(run.step, lr=lwta.LR)
 

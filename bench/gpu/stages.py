@@ -19,7 +19,7 @@ import torch
 from bench.gpu.driver import SECONDS, Findings, Stage
 from bench.gpu.races import RACES
 from bench.gpu.timing import run_races
-from fastsb.kernels import _gpu, _probes
+from fastsb.kernels import _gpu, _self_test
 
 _TEST_SECONDS = SECONDS - 40  # the rest is for starting, and for pytest to write what it has
 
@@ -43,10 +43,12 @@ def _check(device: torch.device, operation: str, precision: str) -> str:
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.fp32_precision = precision
     torch.backends.cudnn.conv.fp32_precision = precision
-    return _gpu.problem(device) or _gpu._check(operation, device)
+    return _gpu.unavailable(device) or _gpu._check(operation, device)
 
 
-def first_use(device: str = "cuda:0", operations: tuple[str, ...] = _probes.OPERATIONS) -> Findings:
+def first_use(
+    device: str = "cuda:0", operations: tuple[str, ...] = _self_test.OPERATIONS
+) -> Findings:
     """It also compiles every kernel into Triton's cache, which the other stages then read."""
     cases = {name: (name, "ieee") for name in operations}
     cases |= {f"{name} in TF32": (name, "tf32") for name in operations if name.endswith("stack")}

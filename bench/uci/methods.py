@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from fastsb import SBRegressor
-from fastsb.experiments._baselines import boosted_trees, fit_conformal
+from fastsb.estimators._baselines import boosted_trees, fit_conformal
 
 _LARGE, _PATIENCE = 5000, 50
 

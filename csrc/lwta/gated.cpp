@@ -150,10 +150,7 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
   };
   std::vector<Sums> sums(w.blocks);
   const auto prior_logit = [&](Index k) { return prior[k] - prior[w.blocks + k]; };
-  const bool gated = weighted && w.gates, adds = kl;
-  const auto emit = [adds](float* target, Vec value, Index left) FASTSB_LAMBDA {
-    store(target, adds ? load(target, left) + value : value, left);
-  };
+  const bool gated = weighted && w.gates;
   for_runs(w, threads, [&](Index k, Index j, Index n) {
     alignas(64) float on[kRun], off[kRun], terms[kRun];
     for (Index i = 0; w.gates && i < n; i += kLanes) {
@@ -168,8 +165,8 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       for (Index i = 0; i < n; i += kLanes) {
         const Vec mean = load(means + i, n - i), s = load(log_std + i, n - i);
         const Vec variance = exp(s + s), scale = gated ? load(on + i) * grad : splat(grad);
-        emit(grad_mean + i, scale * mean, n - i);
-        emit(grad_log_std + i, scale * (variance - 1.0f), n - i);
+        store(grad_mean + i, scale * mean, n - i);
+        store(grad_log_std + i, scale * (variance - 1.0f), n - i);
         store(terms + i, load(terms + i) + weight_kl(mean, s, variance));
       }
     }
@@ -181,12 +178,12 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       const Vec logit = logits_at(w, k, j + i, n - i), weights = gated ? load(terms + i) : Vec{};
       const Vec p = load(on + i), q = load(off + i);
       const Vec pull = logit - prior_logit(k) + weights;
-      emit(grads.logits + k * w.gates + j + i, p * q * pull * grad, n - i);
-      if (!adds) continue;
+      store(grads.logits + k * w.gates + j + i, p * q * pull * grad, n - i);
+      if (!kl) continue;
       const Vec entropy = abs(logit) * (p > q ? q : p) - log(p > q ? p : q);
       store(terms + i, fma(p, weights, -entropy));
     }
-    if (adds) own.rest += total(terms, n);
+    if (kl) own.rest += total(terms, n);
   });
   double all = 0;
   for (Index k = 0; k < w.blocks; ++k) {
@@ -196,7 +193,7 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       const Odds odds(logit);
       own.open = odds.on()[0], own.closed = odds.off()[0], own.rest = -odds.entropy(logit)[0];
       const double pull = w.logits[k] - prior_logit(k) + (gated ? own.weights : 0);
-      emit(grads.logits + k, splat(own.open * own.closed * pull * grad), 1);
+      store(grads.logits + k, splat(own.open * own.closed * pull * grad), 1);
       if (gated) own.weights *= own.open;
     }
     grad_prior[k] = -grad * own.open, grad_prior[w.blocks + k] = -grad * own.closed;

@@ -1,33 +1,35 @@
 """The commands `compress` and `export`."""
 
 import argparse
-import inspect
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 import fastsb
+from fastsb.cli._arrays import read_pair
 from fastsb.cli._outputs import check_output
-from fastsb.compression import BudgetError, Report
-from fastsb.compression._onnx import compare_onnx
-from fastsb.datasets._arrays import read_pair
+from fastsb.cli._tables import is_estimator
 
-_OPTIONS = {
-    "budget": (float, "how far the error may rise: 0.002 is 0.2 points, or 0.2%% of an RMSE"),
-    "max_kept": (float, "keep at most this share of the weights"),
-    "epochs": (int, "of fine-tuning"),
-    "batch_size": (int, "of fine-tuning"),
-    "lr": (float, "of fine-tuning"),
-    "input_dropout": (float, "the share of the inputs that fine-tuning drops"),
-    "seed": (int, "of fine-tuning"),
+# Each one's type, default and help. A test holds the defaults to those of `fastsb.compress`.
+_OPTIONS: dict[str, tuple[type, float | None, str]] = {
+    "budget": (
+        float,
+        0.002,
+        "how far the error may rise: 0.002 is 0.2 points, or 0.2%% of an RMSE",
+    ),
+    "max_kept": (float, None, "keep at most this share of the weights"),
+    "epochs": (int, 10, "of fine-tuning"),
+    "batch_size": (int, 128, "of fine-tuning"),
+    "lr": (float, 2e-3, "of fine-tuning"),
+    "input_dropout": (float, 0.0, "the share of the inputs that fine-tuning drops"),
+    "seed": (int, None, "of fine-tuning"),
 }
 
 
-def _show(report: Report, as_json: bool) -> None:
+def _show(report: "fastsb.compression.Report", as_json: bool) -> None:
     print(
         json.dumps({**asdict(report), "weights_kept": report.weights_kept}) if as_json else report
     )
@@ -35,7 +37,7 @@ def _show(report: Report, as_json: bool) -> None:
 
 def _compress(arguments: argparse.Namespace) -> None:
     check_output(arguments.output, arguments.model, arguments.validation, arguments.train)
-    if not isinstance(model := fastsb.load(arguments.model), nn.Module):
+    if is_estimator(model := fastsb.load(arguments.model)):
         raise ValueError(
             f"MODEL must be a network, but {arguments.model} holds an estimator, which cannot be "
             "compressed; for a smaller one, fit it with a smaller width"
@@ -45,7 +47,7 @@ def _compress(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     try:
         small = fastsb.compress(model, validation, train=train, **options)
-    except BudgetError as error:
+    except fastsb.compression.BudgetError as error:
         _show(error.model.report, arguments.json)
         raise ValueError(f"{error}. Nothing was written") from error
     fastsb.save(small, arguments.output)
@@ -62,14 +64,15 @@ def _export_estimator(model: Any, arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     check_output(arguments.output, arguments.model, arguments.validation)
-    if not isinstance(model := fastsb.load(arguments.model), nn.Module):
+    if is_estimator(model := fastsb.load(arguments.model)):
         return _export_estimator(model, arguments)
     pair = None if arguments.validation is None else read_pair(arguments.validation)
     example = None if pair is None else pair[0]
     if arguments.shape:
         example = np.random.default_rng(0).normal(size=(9, *arguments.shape))
     fastsb.export_onnx(model, arguments.output, example)
-    _show(compare_onnx(model, arguments.model, arguments.output, example, pair), arguments.json)
+    paths = arguments.model, arguments.output
+    _show(fastsb.io.compare_onnx(*paths, validation=pair, example=example), arguments.json)
 
 
 def add_commands(commands: Any) -> None:
@@ -87,8 +90,7 @@ def add_commands(commands: Any) -> None:
     summary = "prune a saved model within an accuracy budget, and pack its bits"
     compress = command("compress", summary, "the model file to write", needs_rows=True)
     compress.add_argument("--train", type=Path, metavar="NPZ", help="x and y to fine-tune on")
-    for name, (kind, meaning) in _OPTIONS.items():
-        default = inspect.signature(fastsb.compress).parameters[name].default
+    for name, (kind, default, meaning) in _OPTIONS.items():
         meaning += "" if default is None else " (default: %(default)s)"
         flag = f"--{name.replace('_', '-')}"
         compress.add_argument(flag, type=kind, default=default, metavar="N", help=meaning)

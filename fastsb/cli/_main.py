@@ -1,4 +1,4 @@
-"""Parses the command line and prints results."""
+"""Parses the command line and prints results. Nothing heavy is imported until a command runs."""
 
 import argparse
 import io
@@ -11,16 +11,19 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
 import fastsb
 from fastsb.cli import _deployment, _reproduce, _tables
-from fastsb.kernels._selection import describe
 
 
 def _info(_: argparse.Namespace) -> None:
+    import torch
+
     versions = {"fastsb": fastsb.__version__, "torch": torch.__version__}
-    for name, value in {**versions, "python": platform.python_version(), **describe()}.items():
+    for name, value in {
+        **versions,
+        "python": platform.python_version(),
+        **fastsb.backend_info(),
+    }.items():
         print(f"{name:<17}{value}")
 
 

@@ -5,42 +5,27 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from fastsb import _checks
+from tabulate import tabulate
+
 from fastsb.cli._outputs import check_output
-from fastsb.experiments import reproduce, runner
 from fastsb.experiments.studies import PRESETS, STUDIES
 
 
-def _list(plans: dict[str, list[runner.Job]], store: runner.Store) -> None:
-    rows = [("STUDY", "JOB", "SEED", "EPOCHS", "TRIALS", "STATE")]
+def _list(plans: dict[str, list[Any]], store: Any) -> None:
+    rows = []
     for study, jobs in plans.items():
         for job in jobs:
             state = "failed" if job.name in store.failures else "to do"
             state = "done" if job.name in store.records else state
             label = job.label + " (follow-up)" * bool(job.follow_up)
-            rows.append((study, label, str(job.seed), job.epochs, str(job.trials), state))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _pool(arguments: argparse.Namespace) -> runner.Pool:
-    import joblib
-
-    if "" in (arguments.dask, arguments.ray):  # each library would start a cluster of its own
-        raise ValueError("a cluster's address must not be empty; leave the flag out to run here")
-    local = arguments.dask is None and arguments.ray is None
-    reproduce.check_device(arguments.device, here=local)
-    if arguments.dask is not None:
-        return runner.dask_pool(arguments.dask)
-    if arguments.ray is not None:
-        return runner.ray_pool(arguments.ray)
-    if arguments.workers is not None:
-        return runner.local_pool(_checks.integer("--workers", arguments.workers))
-    return runner.local_pool(joblib.cpu_count(True) if arguments.device == "cpu" else 1)
+            rows.append((study, label, job.seed, job.epochs, job.trials, state))
+    headers = "STUDY", "JOB", "SEED", "EPOCHS", "TRIALS", "STATE"
+    print(tabulate(rows, headers, tablefmt="plain", disable_numparse=True))
 
 
 def _reproduce(arguments: argparse.Namespace) -> None:
+    from fastsb.experiments import reproduce, runner
+
     plans = reproduce.plan(arguments.studies, arguments.preset)
     jobs = [*{job.name: job for jobs in plans.values() for job in jobs}.values()]
     out = arguments.out or Path("fastsb-results", arguments.preset)
@@ -53,7 +38,8 @@ def _reproduce(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         return
     if not arguments.report_only:
-        reproduce.run(jobs, store, _pool(arguments), arguments.device)
+        where = {name: getattr(arguments, name) for name in ("device", "workers", "dask", "ray")}
+        reproduce.run(jobs, store, reproduce.choose_pool(**where), arguments.device)
     print(f"Report: {reproduce.report(arguments.preset, store, [*plans])}")
     if not arguments.report_only and (failed := store.pending(jobs)):
         ((reason, _),) = Counter(store.failures[job.name] for job in failed).most_common(1)

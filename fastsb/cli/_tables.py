@@ -1,20 +1,17 @@
-"""The commands `fit`, `predict` and `evaluate`. They load pandas and scikit-learn when run."""
+"""The commands `fit`, `predict` and `evaluate`."""
 
 import argparse
 import json
 import sys
+import textwrap
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from tabulate import tabulate
 
 import fastsb
-from fastsb import _checks
-from fastsb._metrics import LEVEL
 from fastsb.cli._outputs import check_output
-
-if TYPE_CHECKING:
-    from fastsb._tables._table import Table
-    from fastsb.estimators._base import SBEstimator
 
 SCORES = {
     "rmse": ("RMSE", ".4g"),
@@ -37,19 +34,20 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _read(path: Path, arguments: argparse.Namespace) -> "Table":
-    from fastsb._tables._reading import read_table
-
-    table = read_table(path, arguments.sheet)
-    mark = {"point": ".", "comma": ","}.get(arguments.decimal, "")
-    table.given = {"decimal": mark, "dates": arguments.dates}
-    return table
+def _read(path: Path, arguments: argparse.Namespace) -> "fastsb.tabular.Table":
+    mark = {"point": ".", "comma": ","}.get(arguments.decimal)
+    return fastsb.tabular.read_table(
+        path, sheet=arguments.sheet, decimal=mark, dates=arguments.dates
+    )
 
 
-def _load(path: Path) -> "SBEstimator":
-    from fastsb.estimators._base import SBEstimator
+def is_estimator(model: Any) -> bool:
+    """Of what `fastsb.load` returns. A network need not wait for scikit-learn to be imported."""
+    return hasattr(model, "predict_frame")
 
-    if not isinstance(model := fastsb.load(path), SBEstimator):
+
+def _load(path: Path) -> Any:
+    if not is_estimator(model := fastsb.load(path)):
         raise ValueError(
             f"MODEL must be an estimator, as `fastsb fit` writes, but {path} holds a "
             f"{type(model).__name__}; run that with fastsb.load in Python"
@@ -58,87 +56,80 @@ def _load(path: Path) -> "SBEstimator":
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    from fastsb.estimators._problems import pose
-
     check_output(arguments.output, arguments.table)
-    _checks.integer("--seed", arguments.seed, 0, 2**32 - 1)
-    choices = (getattr(arguments, name) for name in ("task", "categorical", "ignore", "weight"))
-    problem = pose(_read(arguments.table, arguments), arguments.target, *choices)
-    target, columns = problem.target, problem.columns.values()
-    task = (
-        "regression" if target.kind == "number" else f"classification, {len({*problem.y})} classes"
+    if not 0 <= arguments.seed < 2**32:
+        raise ValueError(f"--seed must be at least 0 and at most {2**32 - 1}, got {arguments.seed}")
+    choices = {
+        name: getattr(arguments, name) for name in ("task", "categorical", "ignore", "weight")
+    }
+    X, y, weights = fastsb.tabular.split_target(
+        _read(arguments.table, arguments), arguments.target, **choices
     )
-    print(f"Target: {_printable(target.name)} ({task}; --task overrides), {len(problem.y):,} rows")
-    width = min(max(len(column.name) for column in columns), 40)
-    print(
-        "Columns:",
-        *(f"  {_printable(c.name):<{width}}  {c}" for c in columns),
-        sep="\n",
-        flush=True,
-    )
+    task = X.task if X.task == "regression" else f"classification, {len({*y})} classes"
+    print(f"Target: {_printable(X.target.name)} ({task}; --task overrides), {len(y):,} rows")
+    kinds = [(_printable(column.name), str(column)) for column in X.columns.values()]
+    listing = tabulate(kinds, tablefmt="plain", disable_numparse=True)
+    print("Columns:", textwrap.indent(listing, "  "), sep="\n", flush=True)
     start = time.perf_counter()
-    sizes = {name: getattr(arguments, name) for name in ("max_depth", "steps")}
-    estimator = problem.fit(**sizes, verbose=not arguments.quiet, random_state=arguments.seed)
-    fastsb.save(estimator, arguments.output)
+    estimator = (fastsb.SBRegressor if X.task == "regression" else fastsb.SBClassifier)(
+        max_depth=arguments.max_depth,
+        steps=arguments.steps,
+        verbose=not arguments.quiet,
+        random_state=arguments.seed,
+    )
+    fastsb.save(estimator.fit(X, y, weights), arguments.output)
     print(f"Held out: {in_a_line(estimator.held_out_)}")
     print(f"Depth: {estimator.depth_} of at most {estimator.max_depth}")
     print(f"Wrote {arguments.output} after {time.perf_counter() - start:.1f} s")
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from fastsb._tables._writing import (
-        check_format,
-        csv_chunks,
-        extended,
-        prepare_cells,
-        write_table,
-    )
-    from fastsb.estimators._problems import predictions
-
     if arguments.output:
         check_output(arguments.output, arguments.model, arguments.table)
-        check_format(arguments.output)
+        fastsb.tabular.check_format(arguments.output)
     if not 0 < arguments.level < 1:
         raise ValueError(f"--level must be between 0 and 1, such as 0.9, got {arguments.level:g}")
     estimator, table = _load(arguments.model), _read(arguments.table, arguments)
-    added = predictions(estimator, table, arguments.level)
+    options = {} if hasattr(estimator, "classes_") else {"confidence_level": arguments.level}
+    added, columns = (
+        estimator.predict_frame(table, **options),
+        [*estimator.columns_, estimator.target_],
+    )
+    fastsb.tabular.write_table(table, added, arguments.output or sys.stdout, columns=columns)
     if arguments.output:
-        has_points = table.has_points
-        prepare_cells(table, [*estimator.columns_, estimator._target], arguments.output)
-        write_table(arguments.output, extended(table, added), has_points)
         print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
-    else:
-        sys.stdout.writelines(csv_chunks(extended(table, added)))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from fastsb.experiments._evaluation import evaluate
-
     if arguments.plot:
-        from fastsb.experiments._figures import check_figure, save_evaluation
-
-        check_figure(arguments.plot)
-        inputs = arguments.model, arguments.table, arguments.train
-        check_output(arguments.plot, *inputs, flag="--plot")
-    estimator, table = _load(arguments.model), _read(arguments.table, arguments)
-    train = arguments.train and _read(arguments.train, arguments)
-    evaluation = evaluate(estimator, table, train, arguments.target, arguments.weight)
-    scores, rows = evaluation.scores(), len(evaluation.y)
-    if arguments.plot:
-        save_evaluation(arguments.plot, estimator, evaluation)
-    if arguments.json:
-        task, ours = (
-            "classification" if evaluation.classifies else "regression",
-            scores.pop("fastsb"),
+        check_output(
+            arguments.plot, arguments.model, arguments.table, arguments.train, flag="--plot"
         )
-        facts = {"task": task, "rows": rows, "depth": estimator.depth_}
-        print(json.dumps({**facts, **ours, "baselines": scores}))
+    estimator = _load(arguments.model)
+    found = fastsb.estimators.evaluate(
+        estimator,
+        _read(arguments.table, arguments),
+        arguments.target,
+        sample_weight=arguments.weight,
+        train=arguments.train and _read(arguments.train, arguments),
+        plot=arguments.plot,
+    )
+    if arguments.json:
+        facts, others = (
+            {"task": found.task, "rows": found.rows, "depth": estimator.depth_},
+            dict(found.scores),
+        )
+        print(json.dumps({**facts, **others.pop("fastsb"), "baselines": others}))
         return
-    shown = {key: style for key, style in SCORES.items() if key in scores["fastsb"]}
-    print(f"{f'{rows:,} rows':<14}", *(f"{name:>15}" for name, _ in shown.values()))
-    for model, found in scores.items():
-        cells = (f"{found[key]:>15{form}}" for key, (_, form) in shown.items())
-        print(f"{model.replace('_', ' '):<14}", *cells)
+    shown = {key: style for key, style in SCORES.items() if key in found.scores["fastsb"]}
+    rows = [
+        [model.replace("_", " "), *(f"{scores[key]:{form}}" for key, (_, form) in shown.items())]
+        for model, scores in found.scores.items()
+    ]
+    headers = [f"{found.rows:,} rows", *(name for name, _ in shown.values())]
+    print(
+        tabulate(rows, headers, "plain", disable_numparse=True, stralign="right", colalign=["left"])
+    )
 
 
 def add_commands(commands: Any) -> None:
@@ -177,7 +168,7 @@ def add_commands(commands: Any) -> None:
     add = command("predict", "add predictions and their uncertainty to a table", _predict)
     formats = "a .csv, .tsv, .xlsx or .parquet file (default: print CSV)"
     add("-o", "--output", type=Path, metavar="FILE", help=formats)
-    add("--level", type=float, default=LEVEL, metavar="P", help="of the interval (default: 0.9)")
+    add("--level", type=float, default=0.9, metavar="P", help="of the interval (default: 0.9)")
 
     add = command("evaluate", "score a model on a table that has the target", _evaluate)
     baselines = "the training table, to compare with a linear model and boosted trees"

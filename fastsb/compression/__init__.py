@@ -1,7 +1,44 @@
-"""Pruning, bit packing, model files and ONNX export."""
+"""Pruning and rounding, and the model and the report that `fastsb.compress` returns."""
 
-from fastsb.compression._compress import BudgetError
-from fastsb.compression._plain import CompressedModel
-from fastsb.compression._report import Report
+from fastsb import _pickles
+from fastsb.compression._chain import NotAChainError, is_layer, layers_of, traced
+from fastsb.compression._examples import plausible_inputs
+from fastsb.compression._floats import FloatFormat, pack, quantise, unpack
+from fastsb.compression._lowering import UNPRUNED, lower
+from fastsb.compression._plain import (
+    CompressedModel,
+    Residual,
+    ResponseNorm,
+    Scale,
+    Select,
+    Spread,
+    Winners,
+    format_of,
+    set_format,
+)
+from fastsb.compression._pruning import PruningOptions, count_weights, prune_and_round
+from fastsb.compression._reporting import (
+    BudgetError,
+    LayerReport,
+    Measurements,
+    Report,
+    describe_layers,
+)
+from fastsb.compression._scoring import Forward, LabelledRows, disagreement, latencies
+from fastsb.compression._shrinking import for_inference, shrink
 
-__all__ = ["BudgetError", "CompressedModel", "Report"]
+__all__ = [
+    "BudgetError",
+    "CompressedModel",
+    "LayerReport",
+    "Measurements",
+    "Report",
+    "Residual",
+    "ResponseNorm",
+    "Scale",
+    "Select",
+    "Spread",
+    "Winners",
+]
+
+_pickles.use_public_paths(__name__)

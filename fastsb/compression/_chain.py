@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from fastsb.compression._examples import plausible_inputs
-from fastsb.models import MLP, ConvNet
-from fastsb.models._fixed import FixedStack
-from fastsb.models._lwta import Chain
-from fastsb.models._mixtures import FiniteMixture
-from fastsb.nn._user_models import evaluating, unwrapped
+from fastsb.models import MLP, ConvNet, SequentialNetwork
+from fastsb.models.baselines import FiniteMixture, FixedStack
+from fastsb.nn import evaluating, unwrapped
 
 
 class NotAChainError(TypeError):
@@ -192,7 +190,7 @@ def _parts(model: nn.Module) -> list[Any] | None:
         )
     if forward is nn.Sequential.forward and isinstance(model, nn.Sequential):
         return list(model)
-    if forward is Chain.forward and isinstance(model, Chain):
+    if forward is SequentialNetwork.forward and isinstance(model, SequentialNetwork):
         return list(model.layers)
     if forward in (MLP.forward, ConvNet.forward) and isinstance(model, MLP | ConvNet):
         return model._as_layers()

@@ -12,7 +12,7 @@ MOST_PRECISION = 23
 _EXPONENT, _MOST_EXPONENT = 3, 8
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     """A sign, `exponent` bits and `precision` bits of fraction: IEEE 754 with no infinity or NaN.
 
     The largest binade starts at 2^`top`. Each `group` of rows shares one row of the index.
@@ -38,21 +38,21 @@ def precision_for(variance: float) -> int:
     return next((t for t in range(MOST_PRECISION) if 2.0 ** -(t + 1) < variance), MOST_PRECISION)
 
 
-def choose_format(weight: Tensor, precision: int, group: int) -> Format:
+def choose_format(weight: Tensor, precision: int, group: int) -> FloatFormat:
     """Three exponent bits, or as many more as keep three quarters of the weights normal."""
     sizes = np.abs(_array(weight[weight != 0]))
     if not sizes.size:
-        return Format(_EXPONENT, precision, 0, group)
+        return FloatFormat(_EXPONENT, precision, 0, group)
     top, low = (math.frexp(value)[1] - 1 for value in (sizes.max(), np.quantile(sizes, 0.25)))
     exponent = min(max(_EXPONENT, (top - low + 1).bit_length()), _MOST_EXPONENT)
-    return Format(exponent, precision, top, group)
+    return FloatFormat(exponent, precision, top, group)
 
 
 def _array(values: Tensor) -> np.ndarray:
     return values.detach().cpu().double().numpy()
 
 
-def _encode(values: np.ndarray, form: Format) -> np.ndarray:
+def _encode(values: np.ndarray, form: FloatFormat) -> np.ndarray:
     """Rounds to the nearest code. A fraction that rounds up carries into the exponent."""
     sizes = np.abs(values)
     binade = np.frexp(np.maximum(sizes, 2.0**form.bottom))[1].astype(np.int64) - 1
@@ -62,7 +62,7 @@ def _encode(values: np.ndarray, form: Format) -> np.ndarray:
     return codes | np.where((values < 0) & (codes > 0), sign, 0)
 
 
-def _decode(codes: np.ndarray, form: Format) -> np.ndarray:
+def _decode(codes: np.ndarray, form: FloatFormat) -> np.ndarray:
     sign = 1 << (form.bits - 1)
     above = np.maximum(((codes & (sign - 1)) >> form.precision) - 1, 0)
     steps = (codes & (sign - 1)) - (above << form.precision)
@@ -70,11 +70,11 @@ def _decode(codes: np.ndarray, form: Format) -> np.ndarray:
     return np.where(codes & sign, -sizes, sizes)
 
 
-def quantise(weight: Tensor, form: Format) -> Tensor:
+def quantise(weight: Tensor, form: FloatFormat) -> Tensor:
     return torch.from_numpy(_decode(_encode(_array(weight), form), form)).to(weight)
 
 
-def pack(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+def pack(weight: Tensor, form: FloatFormat) -> tuple[Tensor, Tensor]:
     """The deflated bitmap of the positions that hold a weight, and those weights' codes."""
     values = _array(weight).reshape(len(weight) // form.group, form.group, -1)
     present = (values != 0).any(1, keepdims=True)
@@ -84,7 +84,7 @@ def pack(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(index.copy()), torch.from_numpy(np.packbits(bits))
 
 
-def unpack(index: Tensor, packed: Tensor, shape: torch.Size, form: Format) -> Tensor:
+def unpack(index: Tensor, packed: Tensor, shape: torch.Size, form: FloatFormat) -> Tensor:
     """Raises ValueError unless the parts fit each other and `shape`."""
     sound = 1 <= form.exponent <= _MOST_EXPONENT and 0 <= form.precision <= MOST_PRECISION
     if not (sound and -150 < form.top < 128 and form.group > 0 and shape[0] % form.group == 0):

@@ -13,11 +13,8 @@ from torch import Tensor, nn
 
 from fastsb.compression._chain import layers_of
 from fastsb.compression._plain import Affine, Residual, Scale, Select, Spread, Winners
-from fastsb.models._scaled import Scaled
-from fastsb.nn import AdaptiveDepth
-from fastsb.nn._adaptive import PackedStack
-from fastsb.nn._gated import Gated
-from fastsb.nn._units import Units
+from fastsb.models.baselines import ScaledLayer
+from fastsb.nn import AdaptiveDepth, GatedLayer, PackedStack, ResidualLayers
 
 _EPSILON = 1e-5  # of the stacks' batch norm
 UNPRUNED = -1.0  # the threshold that keeps even what has a score of zero
@@ -35,14 +32,14 @@ def set_affine(layer: Any, weight: Tensor, bias: Tensor | None) -> Affine:
     return layer
 
 
-def _affine(weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+def _affine(weight: Tensor, bias: Tensor | None, **geometry: Any) -> Any:
     if weight.dim() == 2:
         return set_affine(nn.Linear(1, 1, device="meta"), weight, bias)
     kernel: Any = tuple(weight.shape[2:])
-    return set_affine(nn.Conv2d(1, 1, kernel, *geometry, device="meta"), weight, bias)  # type: ignore[misc]
+    return set_affine(nn.Conv2d(1, 1, kernel, **geometry, device="meta"), weight, bias)
 
 
-def filled(module: Any, **tensors: Tensor) -> Any:
+def with_tensors(module: Any, **tensors: Tensor) -> Any:
     """The module, holding copies of `tensors` and on their device."""
     for name, value in tensors.items():
         getattr(module, name).data = value.detach().clone()
@@ -50,24 +47,26 @@ def filled(module: Any, **tensors: Tensor) -> Any:
 
 
 def select(index: Tensor, dim: int) -> Select:
-    return filled(Select(len(index), dim), index=index)
+    return with_tensors(Select(len(index), dim), index=index)
 
 
-def _multiplied(layer: Any, p: Tensor, variance: Tensor | None, group: int) -> Iterator[nn.Module]:
+def _lower_scaled(
+    layer: Any, p: Tensor, variance: Tensor | None, group: int
+) -> Iterator[nn.Module]:
     """`p` multiplies a dense layer's weights, or a convolution's maps after any batch norm."""
     norm = None
     if layer.weight.dim() == 2:
         plain = _affine(layer.weight * p, layer.bias)
     else:
-        geometry = layer.stride, layer.padding, layer.dilation
+        geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
         bias = None if layer.bias is None else layer.bias * p
         if layer.norm:
-            plain = _affine(layer.weight * (p != 0)[:, None, None, None], None, *geometry)
+            plain = _affine(layer.weight * (p != 0)[:, None, None, None], None, **geometry)
             stats = {"running_mean": layer.running_mean, "running_var": layer.running_var}
             shift = torch.zeros_like(p) if bias is None else bias
-            norm = filled(nn.BatchNorm2d(len(p)), weight=layer.gain * p, bias=shift, **stats)
+            norm = with_tensors(nn.BatchNorm2d(len(p)), weight=layer.gain * p, bias=shift, **stats)
         else:
-            plain = _affine(layer.weight * p[:, None, None, None], bias, *geometry)
+            plain = _affine(layer.weight * p[:, None, None, None], bias, **geometry)
     if variance is not None:
         plain.variance, plain.group = variance, group
     yield plain
@@ -77,20 +76,20 @@ def _multiplied(layer: Any, p: Tensor, variance: Tensor | None, group: int) -> I
         yield nn.ReLU()
 
 
-def _gated(layer: Gated, threshold: float | None) -> Iterator[nn.Module]:
+def _lower_gated(layer: GatedLayer, threshold: float | None) -> Iterator[nn.Module]:
     p = layer.keep_probabilities()
     p = torch.where(p < (layer.threshold if threshold is None else threshold), 0, p)
-    yield from _multiplied(layer, p, (2 * layer.log_std).exp(), layer.competitors)
+    yield from _lower_scaled(layer, p, (2 * layer.log_std).exp(), layer.competitors)
     if layer.competitors > 1:
         yield Winners(layer.competitors, layer._axis, layer.pooled)
 
 
-def _per_layer(units: Units, name: str) -> Any:
+def _per_layer(units: ResidualLayers, name: str) -> Any:
     value = getattr(units, name)
     return value if value is None or units.packed else value[None]
 
 
-def _unit_scores(units: Units) -> tuple[Tensor, Tensor]:
+def _unit_scores(units: ResidualLayers) -> tuple[Tensor, Tensor]:
     """Each layer's keep rate (L,), and each unit's score (L, M)."""
     if units.norm:
         size = torch.hypot(_per_layer(units, "gain"), _per_layer(units, "shift"))
@@ -110,10 +109,10 @@ def _kept(scores: Tensor, threshold: float | None) -> Tensor:
 
 
 def _scale(gain: Tensor, shift: Tensor, dim: int) -> Scale:
-    return filled(Scale(len(gain), dim), gain=gain, shift=shift)
+    return with_tensors(Scale(len(gain), dim), gain=gain, shift=shift)
 
 
-def _units(units: Units, threshold: float | None) -> Iterator[nn.Module]:
+def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[nn.Module]:
     weights, biases = _per_layer(units, "weight"), _per_layer(units, "bias")
     dim, width = -1 if weights.dim() == 3 else -3, weights.shape[1]
     if isinstance(units, PackedStack) and units.mask_input:
@@ -133,11 +132,11 @@ def _units(units: Units, threshold: float | None) -> Iterator[nn.Module]:
             gain = rate * own_gain * (var + _EPSILON).rsqrt() * (scores > 0)
             shift = rate * own_shift * (scores > 0) - mean * gain
         bias = None if biases is None else biases[k][kept]
-        branch = [_affine(weights[k][kept], bias, 1, weights.shape[-1] // 2)]
+        branch = [_affine(weights[k][kept], bias, padding=weights.shape[-1] // 2)]
         branch += [nn.LeakyReLU(units.negative_slope), _scale(gain[kept], shift[kept], dim)]
         if not kept.all():
             source = torch.where(kept, kept.cumsum(0) - 1, kept.sum())
-            branch.append(filled(Spread(width, dim), source=source))
+            branch.append(with_tensors(Spread(width, dim), source=source))
         yield Residual(branch)
 
 
@@ -146,7 +145,7 @@ def _block_scores(stack: AdaptiveDepth) -> Tensor:
     return rates if stack.cutoff is None else torch.where(rates <= stack.cutoff, 0, rates)
 
 
-def _blocks(stack: AdaptiveDepth, threshold: float | None) -> Iterator[nn.Module]:
+def _lower_blocks(stack: AdaptiveDepth, threshold: float | None) -> Iterator[nn.Module]:
     rates = _block_scores(stack)
     for block, rate, kept in zip(stack.blocks, rates, _kept(rates, threshold), strict=True):
         if kept:
@@ -163,15 +162,15 @@ def lower(model: nn.Module, threshold: float | None) -> list[nn.Module]:
     """
     layers: list[nn.Module] = []
     for layer in layers_of(model):
-        if isinstance(layer, Gated):
-            layers += _gated(layer, threshold)
-        elif isinstance(layer, Scaled):
+        if isinstance(layer, GatedLayer):
+            layers += _lower_gated(layer, threshold)
+        elif isinstance(layer, ScaledLayer):
             scales = layer.expected_scales(threshold)
-            layers += _multiplied(layer, scales, layer.weight_variance(), 1)
-        elif isinstance(layer, Units):
-            layers += _units(layer, threshold)
+            layers += _lower_scaled(layer, scales, layer.weight_variance(), 1)
+        elif isinstance(layer, ResidualLayers):
+            layers += _lower_residual(layer, threshold)
         elif isinstance(layer, AdaptiveDepth):
-            layers += _blocks(layer, threshold)
+            layers += _lower_blocks(layer, threshold)
         elif not isinstance(layer, nn.Identity):
             layers.append(copy.deepcopy(layer))
     return [layer.eval() for layer in layers]
@@ -182,11 +181,11 @@ def thresholds(model: nn.Module) -> list[float]:
     """In rising order, one for each distinct model that `lower` can give."""
     scores = [torch.zeros(1)]
     for layer in layers_of(model):
-        if isinstance(layer, Gated) and layer.gates:
+        if isinstance(layer, GatedLayer) and layer.gates:
             scores.append(layer.gate_logits.sigmoid())
-        elif isinstance(layer, Scaled):
+        elif isinstance(layer, ScaledLayer):
             scores.append(layer.scales.scores())
-        elif isinstance(layer, Units):
+        elif isinstance(layer, ResidualLayers):
             scores.append(_unit_scores(layer)[1])
         elif isinstance(layer, AdaptiveDepth):
             scores.append(_block_scores(layer))

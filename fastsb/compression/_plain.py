@@ -8,15 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastsb.functional as SF
-from fastsb.compression._floats import Format
-from fastsb.functional._pruned import pooled_conv, sparse_linear
-from fastsb.functional._response import response_norm
-from fastsb.models._lwta import Chain
+from fastsb.compression._floats import FloatFormat
+from fastsb.functional import pooled_conv, response_norm, sparse_linear
+from fastsb.models import SequentialNetwork
 
 Affine = nn.Linear | nn.Conv2d
 
 
-class CompressedModel(Chain):
+class CompressedModel(SequentialNetwork):
     """What `fastsb.compress` returns: plain `layers`, with no posterior left in them.
 
     `report` says what compression did. It is None for a model that was loaded from a file.
@@ -28,7 +27,7 @@ class CompressedModel(Chain):
 
     def _run(self, x: Tensor) -> Tensor:
         layers: list[Any] = [*self.layers, None, None]
-        watched = self._is_watched()
+        watched = self._has_hooks()
         i = 0
         while (layer := layers[i]) is not None:
             fused, count = (None, 1) if watched else _in_one_pass(x, *layers[i : i + 3])
@@ -64,14 +63,14 @@ def affine_layers(model: nn.Module) -> list[Affine]:
     return [module for module in model.modules() if type(module) in (nn.Linear, nn.Conv2d)]  # type: ignore[misc]
 
 
-def format_of(layer: nn.Module) -> Format | None:
+def format_of(layer: nn.Module) -> FloatFormat | None:
     """The format that the layer's weights were rounded to. It is a plain tuple on the layer, so
     that copies keep it."""
     fields = getattr(layer, "weight_format", None)
-    return None if fields is None else Format(*fields)
+    return None if fields is None else FloatFormat(*fields)
 
 
-def set_format(layer: Any, form: Format) -> None:
+def set_format(layer: Any, form: FloatFormat) -> None:
     layer.weight_format = tuple(form)
 
 

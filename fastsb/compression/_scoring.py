@@ -11,11 +11,15 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._metrics import class_scores
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood
-from fastsb.training._data import as_inputs, as_tensor
-from fastsb.training._likelihoods import Likelihood
+from fastsb.training import (
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+    as_inputs,
+    as_tensor,
+)
 
-Predictor = Callable[[Tensor], Tensor]
+Forward = Callable[[Tensor], Tensor]
 LATENCY_ROWS = (1, 256)
 _CHUNK, _TOLERANCE = 256, 1e-3
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 200, 0.5
@@ -29,7 +33,7 @@ class Score(NamedTuple):
     ece: float | None
 
 
-class Rows:
+class LabelledRows:
     """Checked inputs and targets for `model`, which is in eval(). Its outputs decide the task."""
 
     def __init__(self, name: str, pair: Any, model: nn.Module) -> None:
@@ -60,7 +64,7 @@ class Rows:
         return CategoricalLikelihood() if self.classes else GaussianLikelihood(max(rmse, 1e-6))
 
     @torch.no_grad()
-    def score(self, model: Predictor) -> Score:
+    def score(self, model: Forward) -> Score:
         out = torch.cat([model(x.clone()) for x in self.x.split(_CHUNK)]).to(self.y.device)
         if not bool(out.isfinite().all()):
             return Score(math.inf, math.inf, None)
@@ -83,7 +87,7 @@ def disagreement(got: Tensor, expected: Tensor) -> float | None:
 
 
 @torch.no_grad()
-def latencies(models: Sequence[Predictor], x: Tensor) -> list[dict[int, float]]:
+def latencies(models: Sequence[Forward], x: Tensor) -> list[dict[int, float]]:
     """Each model's median milliseconds for each batch size. They take turns, so that all see the
     same drift of the machine, and each timed call follows an untimed one."""
     results: list[dict[int, float]] = [{} for _ in models]

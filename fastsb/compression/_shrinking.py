@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb.compression._lowering import filled, select, set_affine
+from fastsb.compression._lowering import select, set_affine, with_tensors
 from fastsb.compression._plain import ResponseNorm, Winners
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
@@ -109,7 +109,7 @@ def _by_position(layer: Any, h: Tensor) -> nn.Module:
     if type(layer) is not nn.LocalResponseNorm or h.dim() != 4:
         return layer
     norm = ResponseNorm(h.shape[1], layer.size, layer.alpha, layer.beta, layer.k)
-    return filled(norm, positions=torch.arange(h.shape[1], device=h.device)).eval()
+    return with_tensors(norm, positions=torch.arange(h.shape[1], device=h.device)).eval()
 
 
 def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:

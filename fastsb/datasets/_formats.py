@@ -10,8 +10,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastsb.datasets._matlab import read_arrays
-
 MOST_BYTES = 1 << 29  # twice the largest set; a gzip file may unpack to any size
 _GZIP = b"\x1f\x8b"
 _CIFAR_RECORD = 1 + 3 * 32 * 32
@@ -83,10 +81,12 @@ def untar(data: bytes, names: Sequence[str]) -> list[bytes]:
 
 def svhn(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     """A MATLAB file with X (32, 32, 3, N) and y (N, 1), in which the digit 0 is labelled 10."""
+    from scipy.io import loadmat
+
     try:
-        arrays = read_arrays(data, MOST_BYTES)
+        arrays = loadmat(io.BytesIO(data), variable_names=["X", "y"])
         x, y = arrays["X"], arrays["y"].ravel()
-    except (KeyError, ValueError) as error:
+    except Exception as error:  # zlib and each part of the reader have errors of their own
         raise FormatError(f"a MATLAB file with the arrays X and y ({error!r})") from error
     if x.dtype != np.uint8 or x.shape != (32, 32, 3, len(y)):
         raise FormatError(

@@ -32,15 +32,21 @@ _CIFAR_BATCHES = (*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin
 _REMEDY = "replace the file, or remove it to download the original"
 
 
-def _load(parse: Callable[[bytes], Any], folder: str, file: str, *also_in: str) -> Any:
+def _load(
+    parse: Callable[[bytes], Any], folder: str, file: str, *, also_in: str | None = None
+) -> Any:
     """Parses the user's copy, gzipped or not, or else the download. Only a download has a checksum
     to meet: the same contents compress to different bytes."""
     name, plain = f"{folder}/{file}", file.removesuffix(".gz")
-    places = [f"{place}/{n}" for place in (folder, *also_in) for n in (file, plain, f"{plain}.gz")]
+    places = [
+        f"{place}/{n}"
+        for place in (folder, also_in or folder)
+        for n in (file, plain, f"{plain}.gz")
+    ]
     if path := user_file(*places):
         data = path.read_bytes()
     elif name in _MD5:
-        data = download(f"{_URLS[folder]}/{file}", name, f"md5:{_MD5[name]}", _formats.MOST_BYTES)
+        data = download(f"{_URLS[folder]}/{file}", name, f"md5:{_MD5[name]}")
     else:
         raise FileNotFoundError(
             f"FASTSB_DATA must hold {name}, and does not; add it, or remove the folder to download"
@@ -51,11 +57,11 @@ def _load(parse: Callable[[bytes], Any], folder: str, file: str, *also_in: str) 
         raise ValueError(f"{path or name} must be {error}; {_REMEDY}") from error
 
 
-def _load_idx(folder: str, *also_in: str) -> Split:
+def _load_idx(folder: str, also_in: str) -> Split:
     arrays = []
     for part in ("train", "t10k"):
-        x = _load(_formats.idx_images, folder, f"{part}-images-idx3-ubyte.gz", *also_in)
-        y = _load(_formats.idx_labels, folder, f"{part}-labels-idx1-ubyte.gz", *also_in)
+        x = _load(_formats.idx_images, folder, f"{part}-images-idx3-ubyte.gz", also_in=also_in)
+        y = _load(_formats.idx_labels, folder, f"{part}-labels-idx1-ubyte.gz", also_in=also_in)
         if len(x) != len(y):
             raise ValueError(
                 f"{folder} must have a {part} label for each of its {len(x)} images, got {len(y)}; "
@@ -86,7 +92,9 @@ def load_cifar10() -> Split:
     else:
         batches = _load(
             lambda data: [_formats.cifar_batch(b) for b in _formats.untar(data, _CIFAR_BATCHES)],
-            *("cifar10", "cifar-10-binary.tar.gz", "."),
+            "cifar10",
+            "cifar-10-binary.tar.gz",
+            also_in=".",
         )
     x, y = (np.concatenate(arrays) for arrays in zip(*batches[:-1], strict=True))
     return Split(x, y, *batches[-1])
@@ -94,5 +102,7 @@ def load_cifar10() -> Split:
 
 def load_svhn() -> Split:
     """uint8 images (N, 3, 32, 32) and their digits, from the cropped-digit .mat files in svhn/."""
-    train, test = (_load(_formats.svhn, "svhn", f"{p}_32x32.mat", ".") for p in ("train", "test"))
+    train, test = (
+        _load(_formats.svhn, "svhn", f"{p}_32x32.mat", also_in=".") for p in ("train", "test")
+    )
     return Split(*train, *test)

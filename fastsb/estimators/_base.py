@@ -2,67 +2,38 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, Self
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastsb import _checks
-from fastsb._tables._columns import Column, infer_columns, read_column
-from fastsb._tables._table import Table
-from fastsb._tables._text import first
+from fastsb import _checks, _pickles
+from fastsb._container import Header, Tensors
 from fastsb._warnings import warn
 from fastsb.estimators import _data_warnings
-from fastsb.estimators._isolation import isolated
-from fastsb.estimators._predictors import Predictor
-from fastsb.estimators._search import Trainer
-from fastsb.nn._sticks import KEPT_FROM
-from fastsb.nn._summary import summary
+from fastsb.estimators._predictor import Predictor
+from fastsb.estimators._search import CrossFitter, FitOptions
+from fastsb.estimators._storage import restore_predictor, store_predictor
+from fastsb.estimators._torch_settings import on_cpu
+from fastsb.estimators._validation import as_frame, check_weights
+from fastsb.io import Storable
+from fastsb.nn import MIN_KEEP_RATE, summary
+from fastsb.tabular import Column, Features, Table, first_true, infer_columns, read_column
 
 _FEW_ROWS = 20
 
 
-def _frame(x: Any) -> pd.DataFrame:
-    if sparse.issparse(x):
-        raise TypeError("X must be dense, got a sparse matrix; call .toarray() on it")
-    if hasattr(x, "to_pandas"):  # Polars and Arrow
-        x = x.to_pandas()
-    if isinstance(x, pd.DataFrame):
-        if not x.size:
-            raise ValueError(f"X must have at least one row and one column, got shape {x.shape}")
-        return x
-    if isinstance(x, np.ma.MaskedArray):
-        x = np.ma.filled(x.astype(np.float64 if x.dtype.kind in "biuf" else object), np.nan)
-    elif isinstance(x, list | tuple) and np.asarray(x).dtype.kind == "U":
-        x = np.array(x, object)  # NumPy would turn the numbers among the text into text
-    return pd.DataFrame(check_array(x, dtype=None, ensure_all_finite=False), copy=False)
-
-
-def check_weights(weights: Any, rows: int) -> np.ndarray:
-    weights = np.asarray(1.0 if weights is None else weights, np.float64)
-    weights = np.full(rows, weights) if not weights.ndim else weights
-    if weights.shape != (rows,):
-        raise ValueError(f"sample_weight must have shape ({rows},), got {weights.shape}")
-    if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
-        raise ValueError(
-            f"sample_weight must be finite and not negative, got {weights[wrong][0]} at position "
-            f"{wrong.argmax()}"
-        )
-    if not weights.any():
-        raise ValueError("sample_weight must have a positive entry, but all the weights are zero")
-    return weights
-
-
-class SBEstimator(BaseEstimator):
+class SBEstimator(BaseEstimator, Storable):
     columns_: tuple[Column, ...]
+    target_: Column
     held_out_: dict[str, float]
     _predictor: Predictor
     _rows: float  # the number of equally weighted rows that the calibration is worth
-    _target: Column  # its name is empty if y had none
+    _stored_type: ClassVar[str]
 
     def __init__(
         self,
@@ -89,7 +60,7 @@ class SBEstimator(BaseEstimator):
         """y as float64, and the fitted attributes that follow from it."""
         raise NotImplementedError
 
-    def _train(self, trainer: Trainer, outputs: int) -> tuple[Predictor, dict[str, float]]:
+    def _train(self, fitter: CrossFitter) -> tuple[Predictor, dict[str, float]]:
         raise NotImplementedError
 
     def _seed(self) -> int:
@@ -98,84 +69,89 @@ class SBEstimator(BaseEstimator):
             return int(np.random.default_rng(state).integers(2**31))
         return int(check_random_state(state).randint(2**31 - 1))
 
-    def _sizes(self) -> tuple[int | None, int, int | None]:
-        return (
-            None if self.width is None else _checks.integer("width", self.width, 1, 4096),
-            _checks.integer("max_depth", self.max_depth, 1, 1000),
-            None if self.steps is None else _checks.integer("steps", self.steps),
+    def _options(self) -> FitOptions:
+        verbose = bool(self.verbose) if isinstance(self.verbose, numbers.Integral) else self.verbose
+        return FitOptions(
+            width=None if self.width is None else _checks.integer("width", self.width, 1, 4096),
+            max_depth=_checks.integer("max_depth", self.max_depth, 1, 1000),
+            steps=None if self.steps is None else _checks.integer("steps", self.steps),
+            verbose=_checks.boolean("verbose", verbose),
+            seed=self._seed(),
         )
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learns from an array or a DataFrame of numbers, categories, dates and blanks.
 
+        X may also be the `Features` that `fastsb.tabular.split_target` takes from a table file.
         A row with a whole weight k counts exactly as k copies of it. A fit that fails leaves the
         estimator as it was.
         """
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None")
-        frame, name = _frame(X), getattr(y, "name", None)
-        name = y.columns[0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else name
+        table = X if isinstance(X, Features) else Table(as_frame(X))
+        name = (
+            y.columns[0]
+            if isinstance(y, pd.DataFrame) and y.shape[1] == 1
+            else getattr(y, "name", None)
+        )
         y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
-        check_consistent_length(frame, y)
-        blank = type(self)()
-        validate_data(blank, frame, skip_check_array=True)
-        table, weights = Table(frame), check_weights(sample_weight, len(y))
-        table.keep(weights > 0)
-        y, weights = y[weights > 0], weights[weights > 0]
-        columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
-        target = Column(name if isinstance(name, str) else "", "ignored")
-        self._fit(table, columns, target, y, weights)
-        if not hasattr(blank, "feature_names_in_"):
+        check_consistent_length(table.frame, y)
+        named = table is X or self._has_feature_names(table.frame)
+        weights = check_weights(sample_weight, len(y))
+        table, y, weights = table.filter(weights > 0), y[weights > 0], weights[weights > 0]
+        if not isinstance(table, Features):
+            columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
+            table = Features(
+                table, columns, Column(name if isinstance(name, str) else "", "ignored")
+            )
+        self._fit(table, y, weights)
+        if not named:
             del self.feature_names_in_
         return self
 
-    def _fit(
-        self,
-        table: Table,
-        columns: dict[int, Column],
-        target: Column,
-        y: np.ndarray,
-        weights: np.ndarray,
-    ) -> None:
-        """`columns` are by their position in `table`, and all the weights are positive."""
-        if (row := first(pd.isna(y))) >= 0:
+    def _has_feature_names(self, frame: pd.DataFrame) -> bool:
+        """By scikit-learn's rules, which also refuse names of mixed types."""
+        validate_data(unfitted := type(self)(), frame, skip_check_array=True)
+        return hasattr(unfitted, "feature_names_in_")
+
+    def _fit(self, table: Features, y: np.ndarray, weights: np.ndarray) -> None:
+        """All the weights are positive."""
+        if (row := first_true(pd.isna(y))) >= 0:
             raise ValueError(
                 f"y must have no NaN or blank, got one in row {table.frame.index[row]}; "
                 "drop the rows without a target"
             )
         if len(y) < 2:
             raise ValueError("fit needs at least 2 rows, got 1 sample")
-        sizes, (y, fitted) = self._sizes(), self._encode_target(y)
-        used = {i: column for i, column in columns.items() if column.used}
+        options, (y, fitted) = self._options(), self._encode_target(y)
+        columns = [*table.columns.values()]
+        used = {i: column for i, column in table.columns.items() if column.used}
         x = np.empty((len(y), len(used)))
         for k, (i, column) in enumerate(used.items()):
             x[:, k] = read_column(table, i, column)
-        outputs = len(fitted.get("classes_", [0]))
-        verbose = (
-            self.verbose
-            if isinstance(self.verbose, numbers.Integral)
-            else _checks.boolean("verbose", self.verbose)
-        )
         if used:
-            _data_warnings.warn_of_ignored([*columns.values()])
+            _data_warnings.warn_of_ignored(columns)
         if "classes_" not in fitted:
-            _data_warnings.warn_of_wild_targets(table, target.name, y)
-        with isolated(self.n_jobs, self._seed()):
-            trainer = Trainer((x, y, weights), [*used.values()], outputs, sizes, bool(verbose))
+            _data_warnings.warn_of_wild_targets(table, table.target.name, y)
+        with on_cpu(self.n_jobs):
+            outputs = len(fitted.get("classes_", [0]))
+            fitter = CrossFitter(
+                x, y, weights=weights, columns=[*used.values()], outputs=outputs, options=options
+            )
             del x
-            predictor, scores = self._train(trainer, outputs)
-        self.__dict__.update(fitted, _target=target, _rows=trainer.judged.effective_rows)
-        self._adopt(predictor, [*columns.values()], scores)
+            predictor, scores = self._train(fitter)
+        self.__dict__.update(fitted, target_=table.target, _rows=fitter.out_of_fold.effective_rows)
+        self._adopt(predictor, columns, scores)
         self._warn(bool(used))
 
     def _adopt(
         self, predictor: Predictor, columns: Sequence[Column], scores: dict[str, float]
     ) -> None:
-        with isolated():
+        with on_cpu():
             stacks = [summary(ensemble).stacks[0] for ensemble in predictor.ensembles]
         self.keep_rates_ = predictor.weights @ np.array([s.keep_rates for s in stacks])
         self.depth_posterior_ = predictor.weights @ np.array([s.depth_posterior for s in stacks])
-        self.depth_ = int((self.keep_rates_ >= KEPT_FROM).sum())
+        self.depth_ = int((self.keep_rates_ >= MIN_KEEP_RATE).sum())
         self._predictor, self.columns_, self.held_out_ = predictor.eval(), tuple(columns), scores
         self.n_features_in_ = len(columns)
         self.feature_names_in_ = np.array([column.name for column in columns], object)
@@ -212,7 +188,7 @@ class SBEstimator(BaseEstimator):
                     "that is spelt much like it; add it"
                 )
             return X, found
-        table = Table(_frame(X))
+        table = Table(as_frame(X))
         names = {*table.frame.columns}
         present = [c for c in self.columns_ if c.used or c.name in names]
         named = hasattr(self, "feature_names_in_")
@@ -229,5 +205,57 @@ class SBEstimator(BaseEstimator):
         table, columns = self._locate(X)
         values = [read_column(table, i, column) for i, column in columns.items()]
         _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor.encoder)
-        with isolated(self.n_jobs):
+        with on_cpu(self.n_jobs):
             return self._predictor.run(values, len(table))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the predictor as a model file does, and so names no private class."""
+        state = dict(super().__getstate__())
+        if "_predictor" in state:
+            state["_predictor"] = store_predictor(self._predictor)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _pickles.migrate_estimator(state)
+        if "_predictor" in state:
+            used = sum(column.used for column in state["columns_"])
+            state["_predictor"] = restore_predictor(*state["_predictor"], columns=used)
+        super().__setstate__(state)
+
+    def _to_stored(self) -> tuple[Header, Tensors]:
+        check_is_fitted(self)
+        parameters = {name: getattr(self, name) for name in SBEstimator().get_params()}
+        if not isinstance(self.random_state, numbers.Integral):
+            parameters["random_state"] = None
+        fields, tensors = store_predictor(self._predictor)
+        fields.update(
+            type=self._stored_type,
+            parameters=parameters,
+            columns=[asdict(column) for column in self.columns_],
+            named=hasattr(self, "feature_names_in_"),
+            target=asdict(self.target_),
+            rows=self._rows,
+            held_out=self.held_out_,
+        )
+        return fields, tensors
+
+    @classmethod
+    def _from_stored(cls, fields: Header, tensors: Tensors) -> Self:
+        estimator = cls(**fields["parameters"])
+        *columns, estimator.target_ = (
+            Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
+            for c in (*fields["columns"], fields["target"])
+        )
+        estimator._rows, used = fields["rows"], sum(column.used for column in columns)
+        estimator._adopt(
+            restore_predictor(fields, tensors, columns=used), columns, fields["held_out"]
+        )
+        if not fields["named"]:
+            del estimator.feature_names_in_
+        return estimator
+
+    def _to_onnx(self) -> bytes:
+        from fastsb.estimators._onnx import export_estimator  # it needs the onnx extra
+
+        check_is_fitted(self)
+        return export_estimator(self)

@@ -1,16 +1,18 @@
 """The classifier."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import type_of_target
 
+from fastsb._container import Header, Tensors
 from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._fit_classes import fit_classes
-from fastsb.estimators._predictors import ClassPredictor
-from fastsb.estimators._search import Trainer
+from fastsb.estimators._fit_classes import fit_classification
+from fastsb.estimators._predictor import ClassPredictor
+from fastsb.estimators._search import CrossFitter
+from fastsb.tabular import as_text
 
 _MOST_CLASSES = 200
 
@@ -27,6 +29,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
     """
 
     classes_: np.ndarray
+    _stored_type = "SBClassifier"
 
     def _encode_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         if y.dtype == object and pd.api.types.infer_dtype(y) != "string":
@@ -45,8 +48,19 @@ class SBClassifier(ClassifierMixin, SBEstimator):
             )
         return codes.astype(np.float64), {"classes_": np.asarray(classes, y.dtype)}
 
-    def _train(self, trainer: Trainer, outputs: int) -> tuple[ClassPredictor, dict[str, float]]:
-        return fit_classes(trainer, outputs)
+    def _train(self, fitter: CrossFitter) -> tuple[ClassPredictor, dict[str, float]]:
+        return fit_classification(fitter)
+
+    def _to_stored(self) -> tuple[Header, Tensors]:
+        fields, tensors = super()._to_stored()
+        dtype = "U" if self.classes_.dtype.kind == "U" else self.classes_.dtype.name
+        return fields | {"classes": self.classes_.tolist(), "class_dtype": dtype}, tensors
+
+    @classmethod
+    def _from_stored(cls, fields: Header, tensors: Tensors) -> Self:
+        estimator = super()._from_stored(fields, tensors)
+        estimator.classes_ = np.array(fields["classes"], fields["class_dtype"])
+        return estimator
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
@@ -61,3 +75,12 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         networks' disagreement, and from the noise that each network expects."""
         _, model, noise = self._run(X)
         return model, noise
+
+    def predict_frame(self, X: Any) -> pd.DataFrame:
+        """A row for each of X: the "prediction", and "probability_CLASS" for each class."""
+        probabilities = self.predict_proba(X)
+        frame = pd.DataFrame(
+            probabilities, columns=[f"probability_{as_text(c)}" for c in self.classes_]
+        )
+        frame.insert(0, "prediction", self.classes_[probabilities.argmax(1)])
+        return frame

@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from fastsb._tables import _text
-from fastsb._tables._columns import Column, distinct_texts
-from fastsb._tables._table import Table, shorten
 from fastsb._warnings import warn
-from fastsb.estimators._encoder import Encoder
+from fastsb.estimators._encoding import Encoder
+from fastsb.tabular import AS_ASKED, Column, Table, distinct_texts, first_true, is_blank, shorten
 
-AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
 _MOST_NAMED = 5
 _FAR = 0.5  # of the training range, beyond either end
 _WILD = 5.0  # times the range of the middle 90% of the targets, beyond either end
@@ -52,9 +49,9 @@ def _levels(
     values, index = distinct_texts(table, i, column.verbatim)
     seen = {*column.rare}
     new = np.array([value not in seen for value in values])[index] & (codes == 0)
-    blank = np.array([*map(_text.is_blank, values)])[index]
+    blank = np.array([*map(is_blank, values)])[index]
     yield new & blank, "is blank, as it never was in training,"
-    if (row := _text.first(new & ~blank)) >= 0:
+    if (row := first_true(new & ~blank)) >= 0:
         yield (
             new & ~blank,
             f"has a level that fit did not learn, such as {shorten(values[index[row]])},",
@@ -73,10 +70,10 @@ def _amounts(
     column: Column,
     values: np.ndarray,
     bounds: tuple[float, float],
-    gappy: bool,
+    with_missing: bool,
 ) -> Iterator[tuple[np.ndarray, str]]:
     (low, high), blank = bounds, pd.isna(values)
-    if not gappy:
+    if not with_missing:
         yield blank, "is blank, as it never was in training,"
     reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
     seen = f"{_shown(low, column)} to {_shown(high, column)}"
@@ -98,10 +95,12 @@ def warn_of_unfamiliar(
         if column.kind == "category":
             findings = _levels(table, i, column, cells)
         else:
-            findings = _amounts(table, i, column, cells, ranges[k], k in encoder.layout.gappy)
+            findings = _amounts(
+                table, i, column, cells, ranges[k], k in encoder.layout.with_missing
+            )
         for rows, finding in findings:
             if rows.any():
                 warn(
                     f"column {column.name!r} {finding} in {rows.sum():,} of {len(table):,} rows, "
-                    f"from row {table.frame.index[_text.first(rows)]}; {_DISTRUST}"
+                    f"from row {table.frame.index[first_true(rows)]}; {_DISTRUST}"
                 )

@@ -4,44 +4,60 @@ import numpy as np
 import torch
 
 from fastsb._metrics import coverage, moments, score_regression
-from fastsb.estimators._distribution import PredictiveDistribution
-from fastsb.estimators._losses import MeanLoss, ScaleLoss
-from fastsb.estimators._noise import fit_noise, grid_step
-from fastsb.estimators._predictors import MeanPredictor, pool_means, pool_scales
-from fastsb.estimators._search import NOISE_RECIPE, Trainer, search
+from fastsb.estimators._calibration import fit_noise, grid_step
+from fastsb.estimators._losses import ResidualScaleLoss
+from fastsb.estimators._predictive import PredictiveDistribution
+from fastsb.estimators._predictor import RegressionPredictor, pool_means, pool_scales
+from fastsb.estimators._search import NOISE_PRESET, CrossFitter, search
+from fastsb.training import GaussianLikelihood
 
 _NOISE_EPOCHS = 12
 
 
-def units(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+def target_moments(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     if y.min() == y.max():
         return float(y[0]), 1e-9 * (abs(float(y[0])) or 1.0)
     return moments(y, weights)
 
 
-def fit_regression(trainer: Trainer) -> tuple[MeanPredictor, dict[str, float]]:
+def fit_regression(fitter: CrossFitter) -> tuple[RegressionPredictor, dict[str, float]]:
     """The predictor and its held-out scores."""
-    folds, judged = trainer.folds, trainer.judged
-    centre, scale = map(float, units(folds.y, folds.weights))
+    folds, out_of_fold = fitter.folds, fitter.out_of_fold
+    centre, scale = map(float, target_moments(folds.y, folds.weights))
     z = (folds.y - centre) / scale
-    truth = torch.from_numpy(z[: len(judged.y)])
-    found, shares = search(trainer, MeanLoss, z, 1, lambda draws: draws[:, 0] - truth[:, None])
+    truth = torch.from_numpy(z[: len(out_of_fold.y)])
+    found, shares = search(
+        fitter, GaussianLikelihood, z, error=lambda draws: draws[:, 0] - truth[:, None]
+    )
     pair, spread = pool_means([candidate.draws for candidate in found], shares)
     residuals = (truth - pair).numpy()
 
     sizes = np.abs(residuals.mean(0))
-    sizes = judged.packed(sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75)
-    steps = trainer.short_run(_NOISE_EPOCHS)
-    scales = trainer.train("noise", NOISE_RECIPE, ScaleLoss(), sizes, 1, steps)
-    g = pool_scales(scales.draws)
-    of_pair, noise = fit_noise(residuals, spread, g, judged.weights, grid_step(judged.y) / scale)
-
-    stds = (scale * std.numpy() for std in of_pair.stds(spread, g))
-    held_out = PredictiveDistribution(
-        centre + scale * pair.mean(0).numpy(), next(stds), next(stds), of_pair.shape
+    sizes = out_of_fold.packed(sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75)
+    steps = fitter.short_run(_NOISE_EPOCHS)
+    scales = fitter.train(
+        "noise", NOISE_PRESET, likelihood=ResidualScaleLoss(), y=sizes, steps=steps
     )
-    scores = score_regression(held_out, judged.y, judged.weights)
+    g = pool_scales(scales.draws)
+    of_pair, noise = fit_noise(
+        residuals, spread, g, out_of_fold.weights, grid_step(out_of_fold.y) / scale
+    )
+
+    model_std, noise_std = (scale * std.numpy() for std in of_pair.stds(spread, g))
+    mean = centre + scale * pair.mean(0).numpy()
+    held_out = PredictiveDistribution(mean, model_std, noise_std, of_pair.shape)
+    scores = score_regression(held_out, out_of_fold.y, out_of_fold.weights)
     for percent in (50, 99):
-        scores[f"coverage_{percent}"] = coverage(held_out, judged.y, percent / 100, judged.weights)
+        scores[f"coverage_{percent}"] = coverage(
+            held_out, out_of_fold.y, percent / 100, out_of_fold.weights
+        )
     ensembles, varying = [c.ensemble for c in found], scales.ensemble if noise.slope else None
-    return MeanPredictor(trainer.encoder, ensembles, shares, varying, noise, centre, scale), scores
+    return RegressionPredictor(
+        fitter.encoder,
+        ensembles,
+        shares,
+        scales=varying,
+        calibration=noise,
+        centre=centre,
+        scale=scale,
+    ), scores

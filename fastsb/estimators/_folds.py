@@ -1,4 +1,4 @@
-"""Cross-fitting: which members learn from a row, and which are judged on it."""
+"""Cross-fitting: which members learn from a row, and which are scored on it."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsb.estimators._ensemble import MEMBERS
+from fastsb.estimators._network import MEMBERS
 
-# Each row is hidden from one pair of members. Two held-out predictions show how much of the error
+# Each row is held out from one pair of members. Two held-out predictions show how much of the error
 # averaging removes, which one alone cannot.
 PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cpu")
 # A variance that is linear in 1 / members goes on by this much of its change from one to two.
@@ -19,23 +19,25 @@ TO_ALL_MEMBERS = 1 - 2 / MEMBERS
 @dataclass(frozen=True)
 class Folds:
     """For each distinct row: its target, its weight (1 on average), and the index in `PAIRS` of
-    the members that it is hidden from. Only they are ever scored on it."""
+    the members that it is held out from. Only they are ever scored on it."""
 
     y: np.ndarray
     weights: np.ndarray
-    hidden: np.ndarray
+    held_out_pair: np.ndarray
 
     def first(self, rows: int) -> "Folds":
         weights = self.weights[:rows] / self.weights[:rows].mean()
-        return Folds(self.y[:rows], weights, self.hidden[:rows])
+        return Folds(self.y[:rows], weights, self.held_out_pair[:rows])
 
     @property
     def effective_rows(self) -> float:
         return float(self.weights.sum() ** 2 / np.square(self.weights).sum())
 
     def packed(self, targets: np.ndarray) -> Tensor:
-        """What a `Loss` takes as y."""
-        return torch.from_numpy(np.column_stack([targets, self.weights, self.hidden])).float()
+        """What an `OutOfFoldLikelihood` takes as y."""
+        return torch.from_numpy(
+            np.column_stack([targets, self.weights, self.held_out_pair])
+        ).float()
 
 
 def make_folds(
@@ -55,8 +57,8 @@ def make_folds(
     shuffle = generator.permutation(len(starts))
     rows, weights = order[starts][shuffle], np.add.reduceat(weights[order], starts)[shuffle]
 
-    hidden = np.empty(len(rows), np.int64)  # dealt out in the order of the target
-    hidden[np.argsort(y[rows], kind="stable")] = np.resize(
+    held_out_pair = np.empty(len(rows), np.int64)  # dealt out in the order of the target
+    held_out_pair[np.argsort(y[rows], kind="stable")] = np.resize(
         generator.permutation(len(PAIRS)), len(rows)
     )
-    return rows, Folds(y[rows], weights / weights.mean(), hidden)
+    return rows, Folds(y[rows], weights / weights.mean(), held_out_pair)

@@ -11,11 +11,10 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from fastsb._metrics import LEVEL
-from fastsb._tables import Column
-from fastsb.compression._onnx import open_session, trace
-from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._isolation import isolated
-from fastsb.estimators._predictors import MeanPredictor, Predictor
+from fastsb.estimators._predictor import Predictor, RegressionPredictor
+from fastsb.estimators._torch_settings import on_cpu
+from fastsb.io import open_session, trace_to_onnx
+from fastsb.tabular import Column
 
 _ROWS, _CHECKED_ROWS, _TOLERANCE = "fastsb_rows", 32, 1e-3
 _OF_MEANS = "mean", "std", "model_std", "noise_std", "lower", "upper"
@@ -27,7 +26,7 @@ class _Outputs(nn.Module):
         super().__init__()
         self.predictor = predictor
         self.tails: list[float] = []
-        if isinstance(predictor, MeanPredictor):
+        if isinstance(predictor, RegressionPredictor):
             self.tails = predictor.calibration.shape.interval(LEVEL).tolist()
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -105,14 +104,16 @@ def _rename(graph: Any, outputs: Sequence[str]) -> None:
         names[:] = [outer.get(name, f"{_ROWS}/{name}") for name in names]
 
 
-def export_estimator(estimator: SBEstimator) -> bytes:
+def export_estimator(estimator: Any) -> bytes:
     if not (used := [column for column in estimator.columns_ if column.used]):
         raise ValueError("the estimator must use a column to be exported, and ignores them all")
     model, x = _Outputs(estimator._predictor).eval(), _example(estimator._predictor, used)
     names = _OF_MEANS if model.tails else _OF_CLASSES
-    with isolated():
+    with on_cpu():
         expected = model(torch.from_numpy(x))
-        proto = trace(model, torch.from_numpy(x), _ROWS, [f"{_ROWS}_{name}" for name in names])
+        proto = trace_to_onnx(
+            model, torch.from_numpy(x), _ROWS, [f"{_ROWS}_{name}" for name in names]
+        )
     graph = proto.graph
     _rename(graph, names)
     if hasattr(estimator, "feature_names_in_") or any(column.levels for column in used):

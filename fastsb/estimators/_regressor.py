@@ -1,7 +1,6 @@
 """The regressor."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,13 @@ import pandas as pd
 from sklearn.base import RegressorMixin
 
 from fastsb import _checks
-from fastsb._tables._table import Table
+from fastsb._warnings import warn
 from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._distribution import PredictiveDistribution
 from fastsb.estimators._fit_regression import fit_regression
-from fastsb.estimators._predictors import MeanPredictor
-from fastsb.estimators._search import Trainer
+from fastsb.estimators._predictive import PredictiveDistribution
+from fastsb.estimators._predictor import RegressionPredictor
+from fastsb.estimators._search import CrossFitter
+from fastsb.tabular import Table
 
 
 class SBRegressor(RegressorMixin, SBEstimator):
@@ -25,12 +25,13 @@ class SBRegressor(RegressorMixin, SBEstimator):
         width: The units in a layer; by default 64 or 96, by the number of rows.
         steps: The length of the longest training run, which the others follow. By default it grows
             with the fourth root of the number of rows.
-        n_jobs: The number of threads, -1 for all the cores. By default, as many as torch has.
+        n_jobs: The most threads to use, of those that torch has. By default, or with -1, all.
         verbose: Show a progress bar for each run.
         random_state: A seed or a NumPy generator. No global generator is used or changed.
 
     Attributes:
         columns_: What each column was taken to be.
+        target_: Likewise for y. Its name is empty if y had none.
         held_out_: Scores on rows that the networks had not seen: "rmse", "log_likelihood", "crps",
             and the "coverage" of the 90% intervals, with "coverage_50" and "coverage_99".
         depth_: The number of layers that are kept at a rate of at least 0.05.
@@ -38,7 +39,8 @@ class SBRegressor(RegressorMixin, SBEstimator):
         keep_rates_: For each layer, the expected share of its units that are on.
     """
 
-    _predictor: MeanPredictor
+    _predictor: RegressionPredictor
+    _stored_type = "SBRegressor"
 
     def _encode_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         values, _ = Table(pd.DataFrame({"y": y})).numbers(0, remedy=", or use SBClassifier")
@@ -46,8 +48,8 @@ class SBRegressor(RegressorMixin, SBEstimator):
             raise ValueError(f"y must be numbers, got {y[np.isnan(values)][0]!r}; drop such rows")
         return values.astype(np.float64), {}
 
-    def _train(self, trainer: Trainer, outputs: int) -> tuple[MeanPredictor, dict[str, float]]:
-        return fit_regression(trainer)
+    def _train(self, fitter: CrossFitter) -> tuple[RegressionPredictor, dict[str, float]]:
+        return fit_regression(fitter)
 
     def _tails(self, confidence_level: float) -> tuple[float, float]:
         level = _checks.number("confidence_level", confidence_level)
@@ -55,10 +57,9 @@ class SBRegressor(RegressorMixin, SBEstimator):
             raise ValueError(f"confidence_level must be between 0 and 1, such as 0.9, got {level}")
         needed = math.ceil(level / (1 - level) - 1e-9)
         if round(getattr(self, "_rows", needed)) < needed:
-            warnings.warn(
+            warn(
                 f"an interval at level {level:g} needs at least {needed:,} rows to calibrate, and "
-                f"the fit had {self._rows:,.0f}; its coverage is extrapolated",
-                stacklevel=3,
+                f"the fit had {self._rows:,.0f}; its coverage is extrapolated"
             )
         return (1 - level) / 2, (1 + level) / 2
 
@@ -81,3 +82,16 @@ class SBRegressor(RegressorMixin, SBEstimator):
         """The standard deviations due to the model and to the noise. They add in squares."""
         _, model, noise = self._run(X)
         return model, noise
+
+    def predict_frame(self, X: Any, confidence_level: float = 0.9) -> pd.DataFrame:
+        """A row for each of X: the "prediction", its "std", and the "lower" and "upper" bounds."""
+        tails, predictive = self._tails(confidence_level), self.predict_dist(X)
+        lower, upper = (predictive.ppf(q) for q in tails)
+        return pd.DataFrame(
+            {
+                "prediction": predictive.mean(),
+                "std": predictive.std(),
+                "lower": lower,
+                "upper": upper,
+            }
+        )

@@ -1,4 +1,4 @@
-"""Trains ensembles from a few recipes, and weighs them by their held-out error."""
+"""Trains ensembles from a few presets, and weighs them by their held-out error."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,27 +8,43 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.optimize import nnls
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastsb import _checks
-from fastsb._tables import Column
-from fastsb.estimators._encoder import fit_encoder
-from fastsb.estimators._ensemble import Ensemble
+from fastsb.estimators._embedding import Hyperparameters
+from fastsb.estimators._encoding import fit_encoder
 from fastsb.estimators._folds import PAIRS, TO_ALL_MEMBERS, make_folds
-from fastsb.estimators._inputs import Recipe
-from fastsb.estimators._losses import Loss
-from fastsb.training import fit
-from fastsb.training._data import count_batches
+from fastsb.estimators._losses import OutOfFoldLikelihood
+from fastsb.estimators._network import EnsembleSize, build_ensemble, stored_draws
+from fastsb.models import ResidualNetwork
+from fastsb.nn import drawing_from
+from fastsb.tabular import Column
+from fastsb.training import count_batches, fit
 
-RECIPES = {
-    "smooth": Recipe(0.0, 0.0, 0.0, True, True, 0.03, 0.1),
-    "detailed": Recipe(0.05, 0.15, 0.0, False, True, 0.03, 0.2),
-    "noisy": Recipe(0.3, 0.3, 0.15, False, False, 0.02, 0.5),
-    "cautious": Recipe(0.0, 0.0, 0.3, False, False, 0.01, 1.0),
+PRESETS = {
+    "smooth": Hyperparameters(whiten=True, relevance=True, lr=0.03, weight_decay=0.1),
+    "detailed": Hyperparameters(
+        piecewise_linear=0.05, knot_dropout=0.15, relevance=True, lr=0.03, weight_decay=0.2
+    ),
+    "noisy": Hyperparameters(
+        piecewise_linear=0.3, knot_dropout=0.3, jitter=0.15, lr=0.02, weight_decay=0.5
+    ),
+    "cautious": Hyperparameters(jitter=0.3, lr=0.01, weight_decay=1.0),
 }
-NOISE_RECIPE = Recipe(0.02, 0.3, 0.1, False, True, 0.01, 0.5)
+NOISE_PRESET = Hyperparameters(
+    piecewise_linear=0.02, knot_dropout=0.3, jitter=0.1, relevance=True, lr=0.01, weight_decay=0.5
+)
 _SMALLEST_WEIGHT = 0.08
-_CHUNK_ROWS, _JUDGED_ROWS, _JUDGED_CELLS = 2048, 100_000, 2_000_000
+_CHUNK_ROWS, _SCORED_ROWS, _SCORED_CELLS = 2048, 100_000, 2_000_000
+
+
+class FitOptions(NamedTuple):
+    """An estimator's checked parameters."""
+
+    max_depth: int
+    width: int | None
+    steps: int | None
+    verbose: bool
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -39,72 +55,90 @@ class Budget:
     """
 
     width: int
-    max_depth: int
     batch_size: int
     steps: int
     trial: float
     start_depth: int
 
 
-def plan(rows: int, inputs: int, width: int | None, max_depth: int, steps: int | None) -> Budget:
+def plan(rows: int, inputs: int, options: FitOptions) -> Budget:
     """The work grows about as the root of the rows. Many inputs make a step dear, so get fewer."""
     size = int(rows >= 3000) + int(rows >= 20_000)
-    if steps is None:
+    if (steps := options.steps) is None:
         steps = min(200 + 5 * rows, round(1400 * max(rows / 1000, 1) ** 0.25))
         steps = round(steps / max(1, (inputs / 16) ** 0.25))
-    width, trial = width or (64, 64, 96)[size], (0.22, 0.18, 0.12)[size] * steps
-    return Budget(width, max_depth, 128 << size, steps, trial, 2 + size)
+    width, trial = options.width or (64, 64, 96)[size], (0.22, 0.18, 0.12)[size] * steps
+    return Budget(
+        width=width, batch_size=128 << size, steps=steps, trial=trial, start_depth=2 + size
+    )
 
 
 class Candidate(NamedTuple):
-    recipe: str
-    ensemble: Ensemble
-    draws: Tensor  # (2, S, judged rows, outputs), by the pair that each row is hidden from
+    preset: str
+    ensemble: ResidualNetwork
+    draws: Tensor  # (2, S, scored rows, outputs), by the pair that each row is held out from
 
 
-class Trainer:
-    """The distinct rows, encoded, with their folds. Only the first, `judged`, are ever scored."""
+class CrossFitter:
+    """The distinct rows, encoded, with their folds. Only the first, `out_of_fold`, are scored."""
 
     def __init__(
         self,
-        data: tuple[np.ndarray, np.ndarray, np.ndarray],
+        x: np.ndarray,
+        y: np.ndarray,
+        *,
+        weights: np.ndarray,
         columns: Sequence[Column],
         outputs: int,
-        sizes: tuple[int | None, int, int | None],
-        progress: bool,
+        options: FitOptions,
     ) -> None:
-        """`data` is x, y and positive weights; `sizes` is the width, max_depth and steps."""
-        rows, self.folds = make_folds(*data, np.random.default_rng(_checks.seed(None)))
-        x = data[0][rows]
+        self.outputs, self._options = outputs, options
+        self._generator = torch.Generator().manual_seed(options.seed)
+        rows, self.folds = make_folds(x, y, weights, np.random.default_rng(self._new_seed()))
+        x = x[rows]
         self.encoder = fit_encoder(x, columns)
         self.x = torch.cat([self.encoder(part) for part in torch.from_numpy(x).split(_CHUNK_ROWS)])
-        self.judged = self.folds.first(min(_JUDGED_ROWS, _JUDGED_CELLS // outputs))
-        self.budget, self._progress = plan(len(x), len(columns), *sizes), progress
+        self.out_of_fold = self.folds.first(min(_SCORED_ROWS, _SCORED_CELLS // outputs))
+        self.budget = plan(len(x), len(columns), options)
+
+    def _new_seed(self) -> int:
+        return int(torch.randint(2**63 - 1, (), generator=self._generator))
 
     def train(
-        self, name: str, recipe: Recipe, loss: Loss, y: Tensor, outputs: int, steps: float
+        self, name: str, preset: Hyperparameters, *, likelihood: nn.Module, y: Tensor, steps: float
     ) -> Candidate:
         """Learns from as many rows as `y` has."""
-        budget, x = self.budget, self.x[: len(y)]
-        measured, depth = x[: len(self.judged.y)], budget.max_depth
-        sizes = outputs, budget.width, depth, depth, budget.start_depth
-        ensemble = Ensemble(self.encoder.layout, recipe, *sizes)
-        ensemble.inputs.fit_whitener(measured)
+        budget, depth, x = self.budget, self._options.max_depth, self.x[: len(y)]
+        scored = x[: len(self.out_of_fold.y)]
+        size = EnsembleSize(self.outputs, budget.width, max_depth=depth, layers=depth)
+        ensemble = build_ensemble(
+            self.encoder.layout,
+            preset,
+            size,
+            start_depth=budget.start_depth,
+            generator=self._generator,
+        )
+        ensemble.input.fit_whitener(scored)
         fit(
-            *(ensemble, loss, x, y),
+            ensemble,
+            OutOfFoldLikelihood(likelihood),
+            x,
+            y,
             epochs=math.ceil(steps / count_batches(len(x), budget.batch_size)),
             batch_size=budget.batch_size,
             num_samples=1,
-            lr=recipe.lr,
-            weight_decay=recipe.weight_decay,
-            progress=self._progress and name,
+            lr=preset.lr,
+            weight_decay=preset.weight_decay,
+            progress=self._options.verbose and name,
+            seed=self._new_seed(),
             distributed=False,
         )
-        ensemble.inputs.spread_new_levels(measured)
-        ensemble, parts = ensemble.settled(), []
-        pairs = PAIRS[torch.from_numpy(self.judged.hidden)]
-        for rows, pair in zip(measured.split(_CHUNK_ROWS), pairs.split(_CHUNK_ROWS), strict=True):
-            parts.append(ensemble.draws(rows).take_along_dim(pair.T[:, None, :, None], 0))
+        ensemble.input.spread_new_levels(scored)
+        with drawing_from(self._generator, in_eval=True):
+            ensemble.requires_grad_(False).stack.prune()
+        parts, pairs = [], PAIRS[torch.from_numpy(self.out_of_fold.held_out_pair)]
+        for rows, pair in zip(scored.split(_CHUNK_ROWS), pairs.split(_CHUNK_ROWS), strict=True):
+            parts.append(stored_draws(ensemble, rows).take_along_dim(pair.T[:, None, :, None], 0))
         return Candidate(name, ensemble, torch.cat(parts, 2))
 
     def short_run(self, epochs: int) -> float:
@@ -137,24 +171,28 @@ def _mix(products: np.ndarray) -> np.ndarray:
 
 
 def search(
-    trainer: Trainer,
-    loss: type[Loss],
+    fitter: CrossFitter,
+    likelihood: Callable[[], nn.Module],
     targets: np.ndarray,
-    outputs: int,
+    *,
     error: Callable[[Tensor], Tensor],
 ) -> tuple[list[Candidate], list[float]]:
-    """Tries each recipe briefly, trains the best at length, and mixes all of those runs.
+    """Tries each preset briefly, trains the best at length, and mixes all of those runs.
 
     `error` maps a candidate's draws to the errors (2, rows, outputs) whose squares are to be small.
     """
-    y, steps = trainer.folds.packed(targets), trainer.budget.steps
+    y, steps = fitter.folds.packed(targets), fitter.budget.steps
     found = []
-    for name, recipe in RECIPES.items():
-        length = trainer.short_run(10) if name == "cautious" else trainer.budget.trial
-        found.append(trainer.train(name, recipe, loss(), y, outputs, length))
+    for name, preset in PRESETS.items():
+        length = fitter.short_run(10) if name == "cautious" else fitter.budget.trial
+        found.append(fitter.train(name, preset, likelihood=likelihood(), y=y, steps=length))
     errors = [error(candidate.draws) for candidate in found]
-    best = found[int(_error_products(errors, trainer.judged.weights).diagonal().argmin())].recipe
-    found.append(trainer.train(f"{best}, at length", RECIPES[best], loss(), y, outputs, steps))
-    products = _error_products([*errors, error(found[-1].draws)], trainer.judged.weights)
+    best = found[
+        int(_error_products(errors, fitter.out_of_fold.weights).diagonal().argmin())
+    ].preset
+    found.append(
+        fitter.train(f"{best}, at length", PRESETS[best], likelihood=likelihood(), y=y, steps=steps)
+    )
+    products = _error_products([*errors, error(found[-1].draws)], fitter.out_of_fold.weights)
     weights = _mix(products)
     return [found[i] for i in np.flatnonzero(weights)], weights[weights > 0].tolist()

@@ -1,93 +1,108 @@
-"""A fitted estimator as JSON and tensors: formats 2 and 3 of docs/model-file.md."""
+"""A fitted predictor as JSON and tensors: formats 2 and 3 of docs/model-file.md."""
 
-import numbers
+import re
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fastsb._tables import Column
-from fastsb.compression import _model_file
-from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._classifier import SBClassifier
-from fastsb.estimators._encoder import Encoder, Layout
-from fastsb.estimators._ensemble import Ensemble
-from fastsb.estimators._inputs import Recipe
-from fastsb.estimators._isolation import isolated
-from fastsb.estimators._noise import Noise
-from fastsb.estimators._predictors import ClassPredictor, MeanPredictor, Predictor, Tempering
-from fastsb.estimators._regressor import SBRegressor
+from fastsb._container import Header, Tensors
+from fastsb.estimators._calibration import NoiseModel
+from fastsb.estimators._embedding import Hyperparameters
+from fastsb.estimators._encoding import Encoder, FeatureLayout
+from fastsb.estimators._network import EnsembleSize, build_ensemble, size_of
+from fastsb.estimators._predictor import (
+    ClassPredictor,
+    Predictor,
+    RegressionPredictor,
+    TemperatureScaling,
+)
+from fastsb.estimators._torch_settings import on_cpu
+from fastsb.io import check_shapes, without_weights
+from fastsb.models import ResidualNetwork
 
-_SIZES = "outputs", "width", "max_depth", "layers"
-
-
-def _ensemble_fields(ensemble: Ensemble) -> dict[str, Any]:
-    return {"recipe": asdict(ensemble.inputs.recipe), **{k: getattr(ensemble, k) for k in _SIZES}}
-
-
-def serialise(estimator: SBEstimator) -> bytes:
-    predictor: Any = estimator._predictor
-    parameters = SBRegressor().get_params()
-    parameters = {name: getattr(estimator, name) for name in parameters}
-    if not isinstance(parameters["random_state"], numbers.Integral):
-        parameters["random_state"] = None
-    fields = {
-        "parameters": parameters,
-        "columns": [asdict(column) for column in estimator.columns_],
-        "named": hasattr(estimator, "feature_names_in_"),
-        "target": asdict(estimator._target),
-        "rows": estimator._rows,
-        "held_out": estimator.held_out_,
-        "layout": asdict(predictor.encoder.layout),
-        "ensembles": [*map(_ensemble_fields, predictor.ensembles)],
-        "weights": predictor.weights,
-        "calibration": asdict(predictor.calibration),
-    }
-    if isinstance(estimator, SBClassifier):
-        classes = estimator.classes_
-        dtype = "U" if classes.dtype.kind == "U" else classes.dtype.name
-        fields.update(type="SBClassifier", classes=classes.tolist(), class_dtype=dtype)
-    else:
-        scales = None if predictor.scales is None else _ensemble_fields(predictor.scales)
-        fields.update(type="SBRegressor", scales=scales, units=[predictor.centre, predictor.scale])
-    tensors = {name: value.contiguous() for name, value in predictor.state_dict().items()}
-    header = {"version": _model_file.ESTIMATOR_VERSION, "packed": {}, "model": fields}
-    return _model_file.seal(header, tensors)
+# What a file calls an ensemble's tensors, and the fields of the dataclasses.
+_TENSOR_NAMES = {
+    "input.": "inputs.",
+    "stack.sticks.": "sticks.",
+    "stack.members.": "stacks.",
+    "stack.masks": "masks",
+    "head.weight": "head",
+    "head.bias": "head_bias",
+}
+_FIELD_NAMES = {
+    "with_missing": "gappy",
+    "bins": "spans",
+    "piecewise_linear": "curves",
+    "knot_dropout": "curve_dropout",
+    "inverse_temperature": "sharpness",
+    "label_smoothing": "doubt",
+}
 
 
-def _predictor(fields: dict[str, Any]) -> Predictor:
-    layout = Layout(**fields["layout"])
-
-    def ensemble(part: dict[str, Any]) -> Ensemble:
-        return Ensemble(layout, Recipe(**part["recipe"]), *(part[k] for k in _SIZES))
-
-    shared = Encoder(layout), [*map(ensemble, fields["ensembles"])], fields["weights"]
-    if fields["type"] == "SBClassifier":
-        return ClassPredictor(*shared, Tempering(**fields["calibration"]))
-    scales = fields["scales"] and ensemble(fields["scales"])
-    return MeanPredictor(*shared, scales, Noise(**fields["calibration"]), *fields["units"])
-
-
-def assemble(fields: dict[str, Any], tensors: dict[str, Tensor]) -> SBEstimator:
-    kind = {"SBRegressor": SBRegressor, "SBClassifier": SBClassifier}[fields["type"]]
-    estimator = kind(**fields["parameters"])
-    *columns, target = (
-        Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
-        for c in (*fields["columns"], fields["target"])
+def _stored_name(name: str) -> str:
+    return re.sub(
+        "|".join(map(re.escape, _TENSOR_NAMES)), lambda part: _TENSOR_NAMES[part[0]], name
     )
-    with isolated():
-        with torch.device("meta"):  # sizes from the file allocate nothing until they are checked
-            predictor = _predictor(fields)
-        _model_file.check_state(predictor, tensors)
-        predictor.load_state_dict({k: v.clone() for k, v in tensors.items()}, assign=True)
-        blank = [np.zeros(0) for column in columns if column.used]
-        predictor.requires_grad_(False).eval().run(blank, 0)  # the parts must fit together
-    estimator._target, estimator._rows = target, fields["rows"]
-    if kind is SBClassifier:
-        estimator.classes_ = np.array(fields["classes"], fields["class_dtype"])
-    estimator._adopt(predictor, columns, fields["held_out"])
-    if not fields["named"]:
-        del estimator.feature_names_in_
-    return estimator
+
+
+def _fields(value: Any) -> Header:
+    return {_FIELD_NAMES.get(name, name): field for name, field in asdict(value).items()}
+
+
+def _from_fields(kind: Any, fields: Header) -> Any:
+    return kind(**{name: fields[_FIELD_NAMES.get(name, name)] for name in kind.__annotations__})
+
+
+def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
+    def describe(ensemble: ResidualNetwork) -> Header:
+        return {"recipe": _fields(ensemble.input.hyperparameters), **size_of(ensemble)._asdict()}
+
+    fields = {
+        "layout": _fields(predictor.encoder.layout),
+        "ensembles": [*map(describe, predictor.ensembles)],
+        "weights": predictor.weights,
+        "calibration": _fields(predictor.calibration),
+    }
+    if isinstance(predictor, RegressionPredictor):
+        fields["scales"] = predictor.scales and describe(predictor.scales)
+        fields["units"] = [predictor.centre, predictor.scale]
+    return fields, {
+        _stored_name(name): t.contiguous() for name, t in predictor.state_dict().items()
+    }
+
+
+def _build(fields: Header) -> Predictor:
+    layout = _from_fields(FeatureLayout, fields["layout"])
+
+    def build(part: Header) -> ResidualNetwork:
+        preset = _from_fields(Hyperparameters, part["recipe"])
+        return build_ensemble(layout, preset, _from_fields(EnsembleSize, part))
+
+    encoder, ensembles = Encoder(layout), [*map(build, fields["ensembles"])]
+    if "units" not in fields:
+        scaling = _from_fields(TemperatureScaling, fields["calibration"])
+        return ClassPredictor(encoder, ensembles, fields["weights"], scaling)
+    centre, scale = fields["units"]
+    return RegressionPredictor(
+        encoder,
+        ensembles,
+        fields["weights"],
+        scales=fields["scales"] and build(fields["scales"]),
+        calibration=_from_fields(NoiseModel, fields["calibration"]),
+        centre=centre,
+        scale=scale,
+    )
+
+
+def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Predictor:
+    """`columns` is the number that it reads."""
+    with on_cpu():
+        with without_weights():
+            predictor = _build(fields)
+        own = predictor.state_dict()
+        check_shapes({_stored_name(name): value for name, value in own.items()}, tensors)
+        predictor.load_state_dict({n: tensors[_stored_name(n)].clone() for n in own}, assign=True)
+        # The parts must fit together.
+        predictor.requires_grad_(False).eval().run([np.zeros(0)] * columns, 0)
+    return predictor

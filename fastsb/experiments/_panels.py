@@ -1,29 +1,11 @@
 """The panels that the demo's figure and the studies' figures share."""
 
-import io
-
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from fastsb.datasets import Split, periodic_function
-from fastsb.nn._sticks import KEPT_FROM
-
-BLUE, RED = "#2166ac", "#b2182b"
-
-
-def render(figure: Figure, kind: str = "png") -> bytes:
-    image = io.BytesIO()
-    figure.savefig(image, format=kind, dpi=110)
-    return image.getvalue()
-
-
-def keep_rates(axes: Axes, rates: np.ndarray | list[float]) -> None:
-    number = np.arange(1, len(rates) + 1)
-    axes.bar(number, rates, color=BLUE)
-    axes.axhline(KEPT_FROM, color="grey", linestyle=":", linewidth=1)
-    axes.set(xlim=(0.5, len(rates) + 0.5), ylim=(0, 1.05), xticks=number, ylabel="keep rate π")
+from fastsb.estimators.plots import BLUE, RED
 
 
 def structure(axes: Axes, z: np.ndarray) -> None:

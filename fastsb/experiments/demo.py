@@ -12,16 +12,14 @@ import torch
 from sklearn.datasets import load_digits
 
 from fastsb import _checks
-from fastsb._tables._table import Table
 from fastsb.datasets import Split, periodic
-from fastsb.estimators._problems import pose
+from fastsb.estimators import SBClassifier, SBRegressor, evaluate
+from fastsb.estimators.plots import check_figure
+from fastsb.experiments._demo_figure import save_demo
 from fastsb.experiments._eager import EagerTrainer
-from fastsb.experiments._evaluation import evaluate
-from fastsb.experiments._figures import check_figure, save_demo
 from fastsb.models import MLP
-from fastsb.training import GaussianLikelihood
-from fastsb.training._run import Run
-from fastsb.training._settings import Settings
+from fastsb.tabular import Table, split_target
+from fastsb.training import GaussianLikelihood, Run, Settings
 
 ROWS, SAMPLES, WIDTH = 128, 5, 100
 
@@ -35,14 +33,15 @@ class Result(NamedTuple):
 
 def _fit(name: str, data: Split, seed: int) -> tuple[Result, Any]:
     """As `fastsb fit` and `fastsb evaluate` do."""
-    train, test = (
-        Table(pd.DataFrame(x).assign(y=y))
-        for x, y in ((data.x_train, data.y_train), (data.x_test, data.y_test))
-    )
     start = time.perf_counter()
     constant = [str(i) for i in np.flatnonzero(np.ptp(np.asarray(data.x_train), axis=0) == 0)]
-    estimator = pose(train, "y", ignore=constant).fit(random_state=seed)
-    seconds, scores = time.perf_counter() - start, evaluate(estimator, test).scores()["fastsb"]
+    table = Table(pd.DataFrame(data.x_train).assign(y=data.y_train))
+    X, y, _ = split_target(table, "y", ignore=constant)
+    estimator = (SBRegressor if X.task == "regression" else SBClassifier)(random_state=seed).fit(
+        X, y
+    )
+    seconds, test = time.perf_counter() - start, pd.DataFrame(data.x_test).assign(y=data.y_test)
+    scores = evaluate(estimator, test).scores["fastsb"]
     return Result(name, estimator.depth_, scores, seconds), estimator
 
 
@@ -68,8 +67,8 @@ def time_steps() -> tuple[float, float]:
     """Median seconds for a training step of a new default model: fastsb's, and eager PyTorch's."""
     model, x, y, lr = MLP(8, width=WIDTH), torch.randn(ROWS, 8), torch.randn(ROWS, 1), 1e-5
     eager = EagerTrainer(model, 1000, SAMPLES, lr)
-    settings = Settings(1, ROWS, SAMPLES, "adamw", lr, 0.01, 0.9, "constant", None)
-    run = Run(model, GaussianLikelihood(), 1000, settings, seed=0)
+    settings = Settings(epochs=1, batch_size=ROWS, num_samples=SAMPLES, lr=lr, weight_decay=0.01)
+    run = Run(model, GaussianLikelihood(), settings, rows=1000, seed=0)
 
     def seconds(step: Callable[[], object]) -> float:
         start = time.perf_counter()

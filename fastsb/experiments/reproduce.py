@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+import joblib
 import torch
 from tqdm import tqdm
 
 from fastsb import _checks
+from fastsb.experiments import runner
 from fastsb.experiments.runner import Job, Pool, Store
 from fastsb.experiments.studies import PRESETS, STUDIES
 
@@ -23,7 +25,7 @@ def plan(names: Sequence[str], preset: str) -> dict[str, list[Job]]:
     }
 
 
-def check_device(device: str, here: bool) -> None:
+def _check_device(device: str, here: bool) -> None:
     """A cluster's GPUs cannot be seen from `here`."""
     try:
         parsed = torch.device(device)
@@ -36,6 +38,22 @@ def check_device(device: str, here: bool) -> None:
             f"--device {device} needs that GPU, and torch sees {torch.cuda.device_count()}; "
             "install a CUDA build of torch, or use --device cpu"
         )
+
+
+def choose_pool(
+    *, device: str, workers: int | None = None, dask: str | None = None, ray: str | None = None
+) -> Pool:
+    """A cluster, by its address; or else local processes, by default one for each core."""
+    if "" in (dask, ray):  # each library would start a cluster of its own
+        raise ValueError("a cluster's address must not be empty; leave the flag out to run here")
+    _check_device(device, here=dask is None and ray is None)
+    if dask is not None:
+        return runner.dask_pool(dask)
+    if ray is not None:
+        return runner.ray_pool(ray)
+    if workers is not None:
+        return runner.local_pool(_checks.integer("--workers", workers))
+    return runner.local_pool(joblib.cpu_count(only_physical_cores=True) if device == "cpu" else 1)
 
 
 def run(jobs: list[Job], store: Store, pool: Pool, device: str) -> None:

@@ -1,17 +1,33 @@
 """The operations behind the layers: each checks its arguments and picks a backend."""
 
-from fastsb.functional._competition import compete, winners
-from fastsb.functional._gated import gated_weights, gated_weights_kl, kumaraswamy_sticks
+from fastsb import _pickles
+from fastsb.functional._common import at_least_float32, draw_seed, without_autocast
+from fastsb.functional._competition import Competition, compete, compete_and_penalise, winners
+from fastsb.functional._gated import (
+    StickDraw,
+    draw_gated,
+    gated_weights,
+    gated_weights_kl,
+    kumaraswamy_sticks,
+    layer_kl,
+)
+from fastsb.functional._gaussian import gaussian_nll
+from fastsb.functional._linear import linear
+from fastsb.functional._mask_residual import mask_residual
+from fastsb.functional._pruned import pooled_conv, sparse_linear
 from fastsb.functional._relaxed import concrete_bernoulli, gumbel_softmax
+from fastsb.functional._response import response_norm
 from fastsb.functional._stack import (
     masked_residual_conv2d,
     masked_residual_conv_stack,
     masked_residual_linear,
     masked_residual_stack,
 )
-from fastsb.functional._sticks import Structure, beta_kl, sample_structure
+from fastsb.functional._sticks import Structure, beta_kl, draw_structure, sample_structure, stick_kl
 
 __all__ = [
+    "Competition",
+    "StickDraw",
     "Structure",
     "beta_kl",
     "compete",
@@ -27,3 +43,5 @@ __all__ = [
     "sample_structure",
     "winners",
 ]
+
+_pickles.use_public_paths(__name__)

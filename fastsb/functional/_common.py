@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb.kernels import cpu, kernels_for
 
 
-def widen(value: Any) -> Any:
+def at_least_float32(value: Any) -> Any:
     """Half-precision tensors are computed in float32."""
     return value if value is None or value.dtype.itemsize >= 4 else value.float()
 
 
-def narrow(result: Tensor, like: Tensor) -> Tensor:
+def to_dtype_of(result: Tensor, like: Tensor) -> Tensor:
     """Back to the caller's dtype; under autocast results stay float32."""
     if result.dtype is like.dtype or _checks.autocasting(like):
         return result
@@ -71,10 +72,20 @@ def reference_gradients(
     return [next(found) if need else None for need in needs]
 
 
-def as_faked(grad: Tensor, like: Tensor, arguments: Sequence[Any]) -> Tensor:
+def match_fake_layout(grad: Tensor, like: Tensor, arguments: Sequence[Any]) -> Tensor:
     """`grad` as a custom op promises it: laid out as empty_like(like), and not an argument."""
     if grad.stride() == torch.empty_like(like, device="meta").stride() and not any(
         grad is argument for argument in arguments
     ):
         return grad
     return torch.empty_like(like).copy_(grad)
+
+
+def on_cpu_kernels(*tensors: Tensor) -> bool:
+    """Whether an eager call on these tensors would reach the C++ kernels as they are."""
+    return (
+        not torch.compiler.is_compiling()
+        and all(t.is_cpu and t.dtype is torch.float32 for t in tensors)
+        and not _checks.autocasting(tensors[0])
+        and kernels_for(*tensors) is cpu
+    )

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import draw_seed, narrow, widen
+from fastsb.functional._common import at_least_float32, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
 from fastsb.functional._gated import as_temperature
-from fastsb.kernels import reference
-from fastsb.kernels._layout import is_channels_last
-from fastsb.kernels._types import CompeteOptions, NoOptions
+from fastsb.kernels import CompeteOptions, NoOptions, is_channels_last, reference
 
 _compete = Fused(
     "compete",
-    ("h", "temperature", "seed"),
+    ("h", "temperature", "kl_weight", "seed"),
     CompeteOptions,
     lambda h, *_: (h.new_empty(h.shape), h.new_empty(())),
     gradients=1,
@@ -47,7 +45,7 @@ def _axis(h: Tensor, competitors: int, dim: int) -> int:
     return axis
 
 
-def _contests(h: Tensor, competitors: int, axis: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def _as_blocks(h: Tensor, competitors: int, axis: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """`h` as (outer, U, inner) in the order of its memory, and the way back."""
     last = axis == h.dim() - 3 and not torch.compiler.is_exporting() and is_channels_last(h)
     moved, at = (h.movedim(axis, -1), h.dim() - 1) if last else (h, axis)
@@ -79,12 +77,38 @@ def compete(
     whole maps compete, by their sums over the axes after `dim`. `temperature` is as in
     `gated_weights`.
     """
+    _checks.floating("h", h)
+    return compete_and_penalise(
+        h,
+        competitors,
+        temperature,
+        dim=dim,
+        pooled=pooled,
+        generator=generator,
+        kl_weight=h.new_zeros(()),
+        rows=1,
+    )
+
+
+def compete_and_penalise(
+    h: Tensor,
+    competitors: int,
+    temperature: float | Tensor,
+    *,
+    dim: int,
+    pooled: bool,
+    generator: torch.Generator | None,
+    kl_weight: Tensor,
+    rows: int,
+) -> Competition:
+    """`compete`, with the KL over `rows`. A backward pass through the output adds the gradient of
+    the scalar `kl_weight` times that KL."""
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
-    wide = widen(h)
-    scores, back = _contests(_totals(wide, axis) if pooled else wide, competitors, axis)
-    inputs = scores, as_temperature(temperature, wide), draw_seed(wide, generator)
-    y, kl = _compete(*inputs, options=CompeteOptions(not pooled))
-    return Competition(narrow(wide * back(y) if pooled else back(y), h), kl)
+    wide = at_least_float32(h)
+    scores, back = _as_blocks(_totals(wide, axis) if pooled else wide, competitors, axis)
+    scalars = as_temperature(temperature, wide), kl_weight.to(wide), draw_seed(wide, generator)
+    y, kl = _compete(scores, *scalars, options=CompeteOptions(not pooled, rows))
+    return Competition(to_dtype_of(wide * back(y) if pooled else back(y), h), kl)
 
 
 def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False) -> Tensor:
@@ -94,30 +118,9 @@ def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False)
     """
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     if pooled:
-        scores, back = _contests(_totals(widen(h.detach()), axis), competitors, axis)
+        scores, back = _as_blocks(_totals(at_least_float32(h.detach()), axis), competitors, axis)
         won = scores.argmax(1, keepdim=True) == torch.arange(competitors, device=h.device)[:, None]
         return torch.where(back(won), h, 0)
-    scores, back = _contests(h, competitors, axis)
+    scores, back = _as_blocks(h, competitors, axis)
     function = _winners if h.dtype is torch.float32 else reference.winners
     return back(function(scores, options=NoOptions()))
-
-
-class _Penalised(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(y: Tensor, term: Tensor, weight: Tensor) -> Tensor:
-        return y.clone() if torch.compiler.is_compiling() else y.detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, ctx.saved_tensors[0], None
-
-
-def penalised(y: Tensor, term: Tensor, weight: Tensor) -> Tensor:
-    """`y`, such that a backward pass through it also descends `weight * term`, both scalars."""
-    return _Penalised.apply(y, term, weight)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.functional._common import as_faked, reference_gradients, without_autocast
-from fastsb.kernels import reference
-from fastsb.kernels._selection import fused_kernels, kernels_for
+from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
+from fastsb.kernels import fused_kernels, kernels_for, reference
 
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", float | None: "float?"}
 
@@ -114,7 +113,9 @@ class Fused:
 
         def backward(*args: Any) -> list[Tensor]:
             found = getattr(fused_kernels(args[0]), self.backward_name)(*args)
-            return [as_faked(g, t, args) for g, t in zip(found, args[outputs:], strict=False)]
+            return [
+                match_fake_layout(g, t, args) for g, t in zip(found, args[outputs:], strict=False)
+            ]
 
         def fake_backward(*args: Any) -> list[Tensor]:
             return [torch.empty_like(t) for t in args[outputs : outputs + gradients]]

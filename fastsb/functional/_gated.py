@@ -1,15 +1,16 @@
 """Gaussian weights behind gates, and the Kumaraswamy sticks that give the gates their prior."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import draw_seed, narrow, widen
+from fastsb.functional._common import at_least_float32, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
-from fastsb.kernels._types import GatedKLOptions, GateOptions, KumaraswamyOptions
+from fastsb.kernels import GatedKLOptions, GateOptions, KumaraswamyOptions, LayerKLOptions
 
 _weights = Fused(
     "gated_weights",
@@ -33,6 +34,14 @@ _sticks = Fused(
     gradients=2,
     outputs=2,
 )
+_layer_kl = Fused(
+    "layer_kl",
+    ("mean", "log_std", "logits", "log_a", "log_b", "seed"),
+    LayerKLOptions,
+    lambda *inputs: (inputs[0].new_empty(()), *(t.new_empty(t.shape) for t in inputs[:5])),
+    gradients=5,
+    kept=5,
+)
 
 
 class StickDraw(NamedTuple):
@@ -53,7 +62,9 @@ def as_temperature(value: Any, like: Tensor) -> Tensor:
     return value.to(like.device, like.dtype)
 
 
-def _companion(name: str, value: Tensor, first_name: str, first: Tensor, wide: Tensor) -> Tensor:
+def _converted_like(
+    name: str, value: Tensor, first_name: str, first: Tensor, wide: Tensor
+) -> Tensor:
     _checks.alike(name, value, first_name, first)
     return value if value.dtype is wide.dtype else value.to(wide.dtype)
 
@@ -62,13 +73,13 @@ def _posterior(mean: Tensor, log_std: Tensor, logits: Tensor | None) -> tuple[Te
     _checks.floating("mean", mean)
     if mean.dim() < 2:
         raise ValueError(f"mean must have shape (outputs, inputs, ...), got {tuple(mean.shape)}")
-    wide = widen(mean)
-    log_std = _companion("log_std", log_std, "mean", mean, wide)
+    wide = at_least_float32(mean)
+    log_std = _converted_like("log_std", log_std, "mean", mean, wide)
     _checks.shape("log_std", log_std, "mean.shape", mean.shape)
     rows, inputs = mean.shape[0], math.prod(mean.shape[1:])
     if logits is None:
         return wide, log_std, wide.new_empty(max(rows, 1), 0)
-    logits = _companion("gate_logits", logits, "mean", mean, wide)
+    logits = _converted_like("gate_logits", logits, "mean", mean, wide)
     blocks = logits.shape[0] if logits.dim() else 0
     if blocks == 0 or rows % blocks or logits.shape[1:] not in ((), (inputs,)):
         raise ValueError(
@@ -83,13 +94,16 @@ def draw_gated(
     log_std: Tensor,
     gate_logits: Tensor | None,
     temperature: float | Tensor,
+    *,
     hard: bool,
     seed: Tensor,
 ) -> Tensor:
     """`gated_weights` for a given key. One key gives the same gates, whatever the weights."""
     wide, log_std, logits = _posterior(mean, log_std, gate_logits)
     inputs = wide, log_std, logits.detach() if hard else logits, as_temperature(temperature, wide)
-    return narrow(_weights(*inputs, seed, options=GateOptions(_checks.boolean("hard", hard))), mean)
+    return to_dtype_of(
+        _weights(*inputs, seed, options=GateOptions(_checks.boolean("hard", hard))), mean
+    )
 
 
 def gated_weights(
@@ -108,7 +122,9 @@ def gated_weights(
     no gradient to their logits. A scalar tensor as `temperature` can change without recompiling.
     """
     _checks.floating("mean", mean)
-    return draw_gated(mean, log_std, gate_logits, temperature, hard, draw_seed(mean, generator))
+    return draw_gated(
+        mean, log_std, gate_logits, temperature, hard=hard, seed=draw_seed(mean, generator)
+    )
 
 
 def gated_weights_kl(
@@ -151,8 +167,20 @@ def kumaraswamy_sticks(
     _checks.floating("log_a", log_a)
     if log_a.dim() != 1 or log_a.numel() == 0:
         raise ValueError(f"log_a must have shape (K,) with K at least 1, got {tuple(log_a.shape)}")
-    wide = widen(log_a)
-    log_b = _companion("log_b", log_b, "log_a", log_a, wide)
+    wide = at_least_float32(log_a)
+    log_b = _converted_like("log_b", log_b, "log_a", log_a, wide)
     _checks.shape("log_b", log_b, "log_a.shape", log_a.shape)
     options = KumaraswamyOptions(_checks.positive("alpha", alpha))
     return StickDraw(*_sticks(wide, log_b, draw_seed(wide, generator), options=options))
+
+
+def layer_kl(
+    posterior: Sequence[Tensor], options: LayerKLOptions, generator: torch.Generator | None
+) -> Tensor:
+    """`kumaraswamy_sticks` and `gated_weights_kl` as one operation, for a layer's mean, log_std,
+    gate_logits, log_a and log_b."""
+    mean, log_std, logits = _posterior(*posterior[:3])
+    sticks = [_converted_like("the sticks", t, "mean", posterior[0], mean) for t in posterior[3:]]
+    for each in sticks:
+        _checks.shape("the sticks", each, "(K,)", (len(logits),))
+    return _layer_kl(mean, log_std, logits, *sticks, draw_seed(mean, generator), options=options)[0]

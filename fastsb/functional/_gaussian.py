@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from fastsb.functional._common import widen
+from fastsb.functional._common import at_least_float32
 from fastsb.functional._fused import Fused
-from fastsb.kernels import reference
-from fastsb.kernels._types import NoOptions
+from fastsb.kernels import NoOptions, reference
 
 _nll = Fused(
     "gaussian_nll",
@@ -18,7 +17,7 @@ _nll = Fused(
 
 def gaussian_nll(draws: Tensor, y: Tensor, log_scale: Tensor) -> Tensor:
     """For checked draws (S, B, T), y (B, T) and a scalar log_scale, on one device."""
-    draws = widen(draws)
+    draws = at_least_float32(draws)
     if not (y.dtype is log_scale.dtype is draws.dtype):
         y, log_scale = y.to(draws.dtype), log_scale.to(draws.dtype)
     function = reference.gaussian_nll if y.requires_grad else _nll

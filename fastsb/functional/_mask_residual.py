@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastsb.functional._common import widen
+from fastsb.functional._common import at_least_float32
 from fastsb.functional._fused import Fused
-from fastsb.kernels._layout import is_channels_last
-from fastsb.kernels._types import MaskOptions
+from fastsb.kernels import MaskOptions, is_channels_last
 
 _mask_residual = Fused(
     "mask_residual",
@@ -23,6 +22,6 @@ def mask_residual(y: Tensor, mask: Tensor, h: Tensor, axis: int, cutoff: float |
         y, h = y.movedim(axis, -1), h.movedim(axis, -1)
         return mask_residual(y, mask, h, h.dim() - 1, cutoff).movedim(-1, axis)
     dtype = torch.promote_types(y.dtype, h.dtype)
-    y = widen(y.to(dtype))
+    y = at_least_float32(y.to(dtype))
     options = MaskOptions(axis, -1.0 if cutoff is None else cutoff)
     return _mask_residual(y, mask.to(y.dtype), h.to(y.dtype), options=options).to(dtype)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.functional._gated_step import on_cpu_kernels
+from fastsb.functional._common import on_cpu_kernels
 from fastsb.kernels import cpu
 
 _MOST_FAN_IN = 1024  # beyond it the filters leave the cache, and oneDNN is faster

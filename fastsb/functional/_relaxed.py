@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import carries_gradient, draw_seed, narrow, widen
+from fastsb.functional._common import at_least_float32, carries_gradient, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
-from fastsb.kernels._types import RelaxedOptions
+from fastsb.kernels import RelaxedOptions
 
 
 def _fake(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
@@ -21,6 +21,7 @@ def _draw(
     sampler: Fused,
     logits: Tensor,
     temperature: float,
+    *,
     num_samples: int | None,
     hard: bool,
     straight_through: bool,
@@ -30,9 +31,9 @@ def _draw(
     options = RelaxedOptions(
         samples, _checks.positive("temperature", temperature), _checks.boolean("hard", hard)
     )
-    wide = widen(logits if carries_gradient(hard, straight_through) else logits.detach())
+    wide = at_least_float32(logits if carries_gradient(hard, straight_through) else logits.detach())
     draws = sampler(wide, draw_seed(wide, generator), options=options)
-    return narrow(draws.squeeze(0) if num_samples is None else draws, logits)
+    return to_dtype_of(draws.squeeze(0) if num_samples is None else draws, logits)
 
 
 def concrete_bernoulli(
@@ -51,7 +52,15 @@ def concrete_bernoulli(
     gradient of the relaxed draws.
     """
     _checks.floating("logits", logits)
-    return _draw(_concrete, logits, temperature, num_samples, hard, straight_through, generator)
+    return _draw(
+        _concrete,
+        logits,
+        temperature,
+        num_samples=num_samples,
+        hard=hard,
+        straight_through=straight_through,
+        generator=generator,
+    )
 
 
 def gumbel_softmax(
@@ -73,4 +82,12 @@ def gumbel_softmax(
         raise ValueError(
             f"logits must have at least one class on its last axis, got shape {tuple(logits.shape)}"
         )
-    return _draw(_gumbel, logits, temperature, num_samples, hard, straight_through, generator)
+    return _draw(
+        _gumbel,
+        logits,
+        temperature,
+        num_samples=num_samples,
+        hard=hard,
+        straight_through=straight_through,
+        generator=generator,
+    )

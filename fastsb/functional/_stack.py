@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.functional._common import narrow
+from fastsb.functional._common import to_dtype_of
 from fastsb.functional._stack_checks import check_layer, check_options, check_stack, check_units
 from fastsb.functional._stack_op import run_stack
-from fastsb.kernels._types import RunningStats, StackOptions
+from fastsb.kernels import RunningStats, StackOptions
 
 _HALVES = {torch.float16: 1, torch.bfloat16: 2}
 
@@ -36,7 +36,7 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
     if stats is not None and not options.fixed_stats and working[0] is not stats[0]:
         stats[0].copy_(working[0])
         stats[1].copy_(working[1])
-    return narrow(out, weight)
+    return to_dtype_of(out, weight)
 
 
 def masked_residual_stack(

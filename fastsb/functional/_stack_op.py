@@ -9,12 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.functional._common import as_faked, reference_gradients, without_autocast
+from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.functional._fused import option_schema
-from fastsb.kernels import reference
-from fastsb.kernels._layout import in_axis_order, is_channels_last, memory_shape
-from fastsb.kernels._selection import fused_kernels, kernels_for
-from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels import (
+    RunningStats,
+    StackInputs,
+    StackOptions,
+    fused_kernels,
+    in_axis_order,
+    is_channels_last,
+    kernels_for,
+    memory_shape,
+    reference,
+)
 
 
 class _Stack(torch.autograd.Function):
@@ -80,7 +87,9 @@ def _(*args: Any) -> list[Tensor]:
 def _backward_op(grad: Tensor, tape: Tensor, *args: Any) -> list[Tensor]:
     inputs, needs, options = args[:6], args[6], StackOptions(*args[7:])
     found = fused_kernels(grad).stack_backward(grad, tape, inputs, needs, options)
-    return [as_faked(g, t, ()) for g, t in zip(found, inputs, strict=True) if g is not None]
+    return [
+        match_fake_layout(g, t, ()) for g, t in zip(found, inputs, strict=True) if g is not None
+    ]
 
 
 @_backward_op.register_fake

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.functional._common import carries_gradient, draw_seed, narrow, widen
+from fastsb.functional._common import at_least_float32, carries_gradient, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
-from fastsb.kernels._types import KLOptions, StructureOptions
+from fastsb.kernels import KLOptions, StructureOptions
 
 
 class Structure(NamedTuple):
@@ -39,7 +39,7 @@ def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     _checks.floating("a", a)
     _checks.alike("b", b, "a", a)
     _checks.shape("b", b, "a.shape", a.shape)
-    a = widen(a)
+    a = at_least_float32(a)
     return a, b if b.dtype is a.dtype else b.to(a.dtype)
 
 
@@ -64,10 +64,10 @@ def draw_structure(
     if not differentiable:
         x, y = x.detach(), y.detach()
     masks, depths = _structure(x, y, draw_seed(x, generator), options=options)
-    return Structure(narrow(masks, a), depths)
+    return Structure(to_dtype_of(masks, a), depths)
 
 
-def stick_kl(a: Tensor, b: Tensor, logs: bool, prior: Any, weight: float | None) -> Tensor:
+def stick_kl(a: Tensor, b: Tensor, *, logs: bool, prior: Any, weight: float | None) -> Tensor:
     """`beta_kl` in float32 at least, with the options that the layers need."""
     x, y = _check_sticks(a, b)
     alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
@@ -97,4 +97,4 @@ def sample_structure(
 
 def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
     """KL(Beta(a, b) ‖ Beta(alpha, beta)) for each element, computed in float64."""
-    return narrow(stick_kl(a, b, False, (alpha, beta), None), a)
+    return to_dtype_of(stick_kl(a, b, logs=False, prior=(alpha, beta), weight=None), a)

@@ -2,42 +2,24 @@
 
 import functools
 import importlib
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fastsb.kernels import _probes
+from fastsb import _compat
+from fastsb._warnings import warn
+from fastsb.kernels import _self_test
+from fastsb.kernels._stack_variants import uses_tf32
 
-SMALL = 256  # the most rows and units of the one-launch stack
 _CHECKED_ON = ("cuda",)  # the interpreter is slow, and CI has checked it
 
 kernels: Any = None
-_verdicts: dict[tuple[str, torch.device, bool], str] = {}
-
-
-def is_small(h: Tensor, masks: Tensor, weight: Tensor) -> bool:
-    return weight.dim() == masks.dim() == 3 and h.shape[-2] <= SMALL and h.shape[-1] <= SMALL
-
-
-def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, half: int = 0) -> str:
-    """The name under which the call's kernels are checked. `half` is that of `StackOptions`."""
-    if is_small(h, masks, weight):
-        return "small_stack"
-    kind = "conv_stack" if weight.dim() == 5 else "tiled_stack"
-    return f"{kind} in {_probes.HALVES[half]}" if half else kind
-
-
-def uses_tf32(images: bool) -> bool:
-    """torch has one setting for matrix products and another for convolutions."""
-    owner: Any = torch.backends.cudnn if images else torch.backends.cuda
-    return (owner.conv if images else owner.matmul).fp32_precision == "tf32"
+_failures: dict[tuple[str, torch.device, bool], str] = {}
 
 
 @functools.cache
-def problem(device: torch.device) -> str:
+def unavailable(device: torch.device) -> str:
     """Why the backend cannot run on this device; empty if it can."""
     global kernels
     if device.type == "cuda":
@@ -50,7 +32,9 @@ def problem(device: torch.device) -> str:
         version = importlib.import_module("triton").__version__
         if tuple(map(int, version.split(".")[:2])) < (3, 6):
             return f"the kernels need Triton 3.6 or later, got {version}; upgrade torch"
-        kernels = importlib.import_module("fastsb.kernels.triton")
+        from fastsb.kernels import triton
+
+        kernels = triton
     except ImportError as error:
         return f"Triton did not load ({error}); install fastsb[triton]"
     if device.type == "cpu" and not kernels.INTERPRETED:
@@ -65,7 +49,7 @@ def _check(operation: str, device: torch.device) -> str:
     # In a thread of its own the check sees none of the caller's modes, hooks or streams.
     with ThreadPoolExecutor(1) as pool:
         try:
-            found = pool.submit(_probes.mismatch, kernels, operation, device).result()
+            found = pool.submit(_self_test.mismatch, kernels, operation, device).result()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a compiler or a driver may raise anything
@@ -73,25 +57,21 @@ def _check(operation: str, device: torch.device) -> str:
     return found and f"the Triton kernel of {operation} failed its check on {device} ({found})"
 
 
-def trusted(operation: str, device: torch.device, insist: bool) -> bool:
+@_compat.assume_constant_result
+def is_verified(operation: str, device: torch.device, required: bool) -> bool:
     """Whether to run Triton's kernel. If not, warns once, or raises if it was asked for by name."""
-    # A change of torch's precision selects other kernels, which have their own verdict.
+    # A change of torch's precision selects other kernels, which have their own check.
     key = operation, device, operation.endswith("stack") and uses_tf32(operation == "conv_stack")
-    verdict = _verdicts.get(key)
-    if verdict is None:
-        verdict = problem(device)
-        if not verdict and device.type in _CHECKED_ON:
+    failure = _failures.get(key)
+    if failure is None:
+        failure = unavailable(device)
+        if not failure and device.type in _CHECKED_ON:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return True  # no result can be read now
-            verdict = _check(operation, device)
-        if verdict and not insist and verdict not in _verdicts.values():
-            message = f"fastsb is running its slow PyTorch reference: {verdict}"
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
-        _verdicts[key] = verdict
-    if verdict and insist:
-        raise RuntimeError(f"the 'triton' backend is not available: {verdict}")
-    return not verdict
-
-
-# torch.compiler.assume_constant_result, without the second that it takes to import the compiler.
-trusted._dynamo_marked_constant = True  # type: ignore[attr-defined]
+            failure = _check(operation, device)
+        if failure and not required and failure not in _failures.values():
+            warn(f"fastsb is running its slow PyTorch reference: {failure}", RuntimeWarning)
+        _failures[key] = failure
+    if failure and required:
+        raise RuntimeError(f"the 'triton' backend is not available: {failure}")
+    return not failure

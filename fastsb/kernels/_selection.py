@@ -3,18 +3,17 @@
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from fastsb import _checks
+from fastsb import _checks, _compat
+from fastsb._warnings import warn
 from fastsb.kernels import _gpu, cpu, reference
-from fastsb.kernels.cpu import _extension
+from fastsb.kernels._stack_variants import stack_kind
 
 _NAMES = ("auto", "cpu", "triton", "reference")
 _CPU = torch.device("cpu")
@@ -57,8 +56,7 @@ def _requested() -> str:
 
 @functools.cache
 def _warn_once() -> None:
-    message = f"fastsb is running its slow PyTorch reference: {_extension.problem}"
-    warnings.warn(message, RuntimeWarning, stacklevel=5)
+    warn(f"fastsb is running its slow PyTorch reference: {cpu.unavailable}", RuntimeWarning)
 
 
 def kernels_for(
@@ -70,33 +68,31 @@ def kernels_for(
         return reference
     if name == "triton" or not first.is_cpu:
         return _triton_for(operation, half, name == "triton", first, *others)
-    if _extension.problem:
+    if cpu.unavailable:
         if name == "cpu":
-            raise RuntimeError(f"the 'cpu' backend is not available: {_extension.problem}")
+            raise RuntimeError(f"the 'cpu' backend is not available: {cpu.unavailable}")
         if not torch.compiler.is_compiling():
             _warn_once()
         return reference
     return cpu if _are_plain(first, *others) else reference
 
 
-def _triton_for(operation: str, half: int, insist: bool, *tensors: Any) -> Any:
+def _triton_for(operation: str, half: int, required: bool, *tensors: Any) -> Any:
     first = tensors[0]
     interpreted = first.is_cpu and not torch.compiler.is_compiling()
     if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
         return reference
     operation = (
-        _gpu.stack_kind(tensors[0], tensors[1], tensors[2], half)
-        if operation == "stack"
-        else operation
+        stack_kind(tensors[0], tensors[1], tensors[2], half) if operation == "stack" else operation
     )
-    return _gpu.kernels if _gpu.trusted(operation, first.device, insist) else reference
+    return _gpu.kernels if _gpu.is_verified(operation, first.device, required) else reference
 
 
 def fused_kernels(first: Tensor) -> Any:
     """The backend behind a custom op. `kernels_for` chose it when the graph was traced."""
-    if first.is_cuda and not _gpu.problem(first.device):
+    if first.is_cuda and not _gpu.unavailable(first.device):
         return _gpu.kernels
-    if _extension.problem or not first.is_cpu:
+    if cpu.unavailable or not first.is_cpu:
         raise RuntimeError(
             f"fastsb has no kernels for {first.device} here; compile the model on this machine"
         )
@@ -110,15 +106,18 @@ def _are_plain(*values: Tensor | None) -> bool:
         if value is not None and type(value) not in _PLAIN_TYPES:
             return False
     return not (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() holds in any compile
+        _compat.in_forward_ad()
+        or _compat.in_func_transform()
+        or _compat.in_export()
         or torch.jit.is_tracing()
     )
 
 
-def describe() -> dict[str, str]:
-    """The backends, instruction set and threads that float32 calls get, and why."""
+def backend_info() -> dict[str, str]:
+    """The backends, instruction set and threads that float32 calls get, and why.
+
+    >>> fastsb.backend_info()["backend"]  # also "instruction set", "threads" and "gpu"
+    """
     return {**_describe_cpu(), "gpu": _describe_gpu()}
 
 
@@ -126,21 +125,23 @@ def _describe_gpu() -> str:
     if not torch.cuda.is_available():
         return "none that this build of torch can use"
     device = torch.device("cuda", torch.cuda.current_device())
-    why = "as chosen" if _requested() == "reference" else _gpu.problem(device)
+    why = "as chosen" if _requested() == "reference" else _gpu.unavailable(device)
     return f"{torch.cuda.get_device_name(device)}: {f'reference ({why})' if why else 'triton'}"
 
 
 def _describe_cpu() -> dict[str, str]:
     name, threads = _requested(), f"{torch.get_num_threads()} (torch.get_num_threads())"
-    if name == "reference" or _extension.problem:
+    if name == "reference" or cpu.unavailable:
         source = "fastsb.backend" if _choice.name else "FASTSB_BACKEND"
-        why = _extension.problem or f"chosen by {source}"
+        why = cpu.unavailable or f"chosen by {source}"
         return {"backend": f"reference ({why})", "instruction set": "PyTorch's", "threads": threads}
-    native = _extension.native
+    native = cpu.native
     built = "cpu (the C++ kernels are built; float64 uses the reference)"
     why = "chosen by FASTSB_ISA from" if os.environ.get("FASTSB_ISA") else "the widest of"
     return {
-        "backend": built if name != "triton" else f"triton ({_gpu.problem(_CPU) or 'interpreted'})",
+        "backend": built
+        if name != "triton"
+        else f"triton ({_gpu.unavailable(_CPU) or 'interpreted'})",
         "instruction set": f"{native.active_isa()} ({why} {', '.join(native.supported_isas())})",
         "threads": threads if native.threaded else "1 (the compiler had no OpenMP)",
     }

@@ -48,11 +48,21 @@ class KLOptions(NamedTuple):
 
 
 class UpdateRule(NamedTuple):
-    lr: float
-    weight_decay: float
+    adam: bool  # AdamW, or else SGD
     beta1: float  # SGD's momentum
     beta2: float
     eps: float
+
+
+class ParamState(NamedTuple):
+    """A parameter as an `Update` sees it. Its slices are a stack's layers, or else the whole."""
+
+    param: Tensor
+    steps: Tensor  # int64, a count for each slice
+    moments: tuple[Tensor, ...]
+    lr_multiplier: float
+    weight_decay: float
+    shows_depth: bool  # its gradient tells how many slices of its group a step reached
 
 
 class GateOptions(NamedTuple):
@@ -65,7 +75,14 @@ class GatedKLOptions(NamedTuple):
 
 class CompeteOptions(NamedTuple):
     scaled: bool  # return ξ h, not ξ
+    rows: int = 1  # divides the KL
 
 
 class KumaraswamyOptions(NamedTuple):
     alpha: float
+
+
+class LayerKLOptions(NamedTuple):
+    weighted: bool  # as in `GatedKLOptions`
+    alpha: float
+    weight: float  # of the whole sum

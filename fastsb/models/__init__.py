@@ -1,8 +1,26 @@
 """Whole networks. Each maps (B, ...) to (B, outputs), or to (S, B, outputs) given `num_samples`."""
 
+from fastsb import _pickles
+from fastsb.models import baselines
 from fastsb.models._convnet import ConvNet
-from fastsb.models._lwta import VGG, CifarNet, LeNet5, LeNet300
+from fastsb.models._lwta import VGG, CifarNet, LeNet5, LeNet300, SequentialNetwork
+from fastsb.models._members import MemberLinear, MemberStack
 from fastsb.models._mlp import MLP
-from fastsb.models._zoo import METHODS, create
+from fastsb.models._network import ConvResidualNetwork, ResidualNetwork
+from fastsb.models._zoo import DROPOUTS, METHODS, create
 
-__all__ = ["METHODS", "MLP", "VGG", "CifarNet", "ConvNet", "LeNet5", "LeNet300", "create"]
+__all__ = [
+    "METHODS",
+    "MLP",
+    "VGG",
+    "CifarNet",
+    "ConvNet",
+    "ConvResidualNetwork",
+    "LeNet5",
+    "LeNet300",
+    "ResidualNetwork",
+    "baselines",
+    "create",
+]
+
+_pickles.use_public_paths(__name__)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from fastsb import _checks
-from fastsb.models._frames import ConvFrame
+from fastsb.models._network import ConvResidualNetwork
 from fastsb.nn import AdaptiveDepthConv2d
 
 
-class ConvNet(ConvFrame):
+class ConvNet(ConvResidualNetwork):
     """The image network of K C et al.: a 5 x 5 convolution with LeakyReLU and 2 x 2 max pooling, an
     `AdaptiveDepthConv2d`, the average over the pixels, a dense residual layer and a linear head.
 

@@ -5,17 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb import _checks
-from fastsb.functional._response import response_norm
-from fastsb.models._scaled import Scaled
-from fastsb.models._scales import SCALES
+from fastsb import _checks, _compat
+from fastsb.functional import response_norm
+from fastsb.models.baselines import SCALES, ScaledLayer
 from fastsb.nn import LWTAConv2d, LWTALinear
-from fastsb.nn._user_models import has_global_hooks
 
 _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
 
 
-class _Maker:
+class _LayerFactory:
     """Makes a network's layers from its options. Widths are rounded up to whole blocks."""
 
     def __init__(self, competitors: int, options: dict[str, Any]) -> None:
@@ -36,12 +34,12 @@ class _Maker:
     def classifier(self, inputs: int, hidden: tuple[int, ...], classes: int) -> list[nn.Module]:
         layers: list[nn.Module] = [nn.Flatten()]
         for width in map(self.width, hidden):
-            layers.append(self.dense(inputs, width, False))
+            layers.append(self.dense(inputs, width, last=False))
             inputs = width
-        return [*layers, self.dense(inputs, _checks.integer("out_features", classes), True)]
+        return [*layers, self.dense(inputs, _checks.integer("out_features", classes), last=True)]
 
 
-class _BaselineMaker(_Maker):
+class _BaselineFactory(_LayerFactory):
     def __init__(self, method: str, options: dict[str, Any]) -> None:
         if unknown := sorted(options.keys() - {"norm", "device", "dtype"}):
             raise TypeError(
@@ -53,20 +51,20 @@ class _BaselineMaker(_Maker):
 
     def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
         shape = outputs, _checks.integer("in_channels", inputs), kernel, kernel
-        return Scaled(self._method, shape, True, **{**own, **self._hidden})
+        return ScaledLayer(self._method, shape, relu=True, **{**own, **self._hidden})
 
     def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
         shape = outputs, _checks.integer("in_features", inputs)
-        return Scaled(self._method, shape, not last, **self._dense)
+        return ScaledLayer(self._method, shape, relu=not last, **self._dense)
 
 
-def _maker(method: str, competitors: int, options: dict[str, Any]) -> _Maker:
+def _factory(method: str, competitors: int, options: dict[str, Any]) -> _LayerFactory:
     if _checks.choice("method", method, ("sb_lwta", *SCALES)) == "sb_lwta":
-        return _Maker(competitors, options)
-    return _BaselineMaker(method, options | ({} if competitors == 2 else {"competitors": 0}))
+        return _LayerFactory(competitors, options)
+    return _BaselineFactory(method, options | ({} if competitors == 2 else {"competitors": 0}))
 
 
-class Chain(nn.Module):
+class SequentialNetwork(nn.Module):
     """`layers`, run in turn on rows of shape `row_shape`."""
 
     def __init__(self, row_shape: tuple[int, ...], layers: list[nn.Module]) -> None:
@@ -91,12 +89,9 @@ class Chain(nn.Module):
             f"{tuple(x.shape)}; a single row or channel needs its own axis"
         )
 
-    def _is_watched(self) -> bool:
+    def _has_hooks(self) -> bool:
         """A quicker way through the layers would pass their hooks by."""
-        return has_global_hooks() or any(
-            m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-            for m in (self.layers, *self.layers)
-        )
+        return any(_compat.has_hooks(m) for m in (self.layers, *self.layers))
 
     def _run(self, x: Tensor) -> Tensor:
         return self.layers(x)
@@ -109,7 +104,7 @@ class Chain(nn.Module):
         return torch.stack([self._run(x) for _ in range(count)])
 
 
-class LeNet300(Chain):
+class LeNet300(SequentialNetwork):
     """LeNet-300-100: dense layers of 300 and 100 units, on images or rows of `in_features` values.
 
     `competitors=1` gives the SB-ReLU variant. Further keyword arguments go to every layer.
@@ -125,11 +120,11 @@ class LeNet300(Chain):
         method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        make = _maker(method, competitors, options)
-        super().__init__((in_features,), make.classifier(in_features, (300, 100), out_features))
+        factory = _factory(method, competitors, options)
+        super().__init__((in_features,), factory.classifier(in_features, (300, 100), out_features))
 
 
-class LeNet5(Chain):
+class LeNet5(SequentialNetwork):
     """LeNet-5-Caffe, for 28 x 28 images: 20 and 50 filters of 5 x 5, each pooled, and 500 units.
 
     The options are those of `LeNet300`, and `pooled` and `norm` for the convolutions.
@@ -144,14 +139,14 @@ class LeNet5(Chain):
         method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        make = _maker(method, competitors, options)
-        layers = [make.conv(in_channels, 20, 5), nn.MaxPool2d(2)]
-        layers += [make.conv(make.width(20), 50, 5), nn.MaxPool2d(2)]
-        layers += make.classifier(16 * make.width(50), (500,), out_features)
+        factory = _factory(method, competitors, options)
+        layers = [factory.conv(in_channels, 20, 5), nn.MaxPool2d(2)]
+        layers += [factory.conv(factory.width(20), 50, 5), nn.MaxPool2d(2)]
+        layers += factory.classifier(16 * factory.width(50), (500,), out_features)
         super().__init__((in_channels, 28, 28), layers)
 
 
-class CifarNet(Chain):
+class CifarNet(SequentialNetwork):
     """The CIFAR ConvNet, for 32 x 32 images: twice 64 filters of 5 x 5, with 3 x 3 max pooling at
     stride 2 and local response normalisation, then 384 and 192 units. Options as in `LeNet5`."""
 
@@ -164,16 +159,16 @@ class CifarNet(Chain):
         method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        make = _maker(method, competitors, options)
+        factory = _factory(method, competitors, options)
         layers: list[nn.Module] = []
-        for inputs in (in_channels, make.width(64)):
-            layers += [make.conv(inputs, 64, 5, padding=2), nn.MaxPool2d(3, 2, 1)]
+        for inputs in (in_channels, factory.width(64)):
+            layers += [factory.conv(inputs, 64, 5, padding=2), nn.MaxPool2d(3, 2, 1)]
             layers.append(nn.LocalResponseNorm(9, alpha=1e-3))
-        layers += make.classifier(64 * make.width(64), (384, 192), out_features)
+        layers += factory.classifier(64 * factory.width(64), (384, 192), out_features)
         super().__init__((in_channels, 32, 32), layers)
 
     def _run(self, x: Tensor) -> Tensor:
-        if self._is_watched():
+        if self._has_hooks():
             return self.layers(x)
         for layer in self.layers:
             if type(layer) is nn.LocalResponseNorm:
@@ -183,7 +178,7 @@ class CifarNet(Chain):
         return x
 
 
-class VGG(Chain):
+class VGG(SequentialNetwork):
     """The VGG-like network, for 32 x 32 images: 13 batch-normalised 3 x 3 convolutions in five
     pooled stages, and 512 units. Train it with `fastsb.training.fit_in_two_stages`.
 
@@ -200,13 +195,13 @@ class VGG(Chain):
         width: int = 64,
         **options: Any,
     ) -> None:
-        make = _maker(method, competitors, options)
+        factory = _factory(method, competitors, options)
         width, inputs = _checks.integer("width", width), in_channels
         layers: list[nn.Module] = []
         for stage in _VGG_STAGES:
             for outputs in stage:
-                layers.append(make.conv(inputs, outputs * width // 64, 3, padding=1, norm=True))
-                inputs = make.width(outputs * width // 64)
+                layers.append(factory.conv(inputs, outputs * width // 64, 3, padding=1, norm=True))
+                inputs = factory.width(outputs * width // 64)
             layers.append(nn.MaxPool2d(2))
-        layers += make.classifier(inputs, (8 * width,), out_features)
+        layers += factory.classifier(inputs, (8 * width,), out_features)
         super().__init__((in_channels, 32, 32), layers)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from fastsb import _checks
-from fastsb.models._frames import DenseFrame
+from fastsb.models._network import ResidualNetwork, dense_parts
 from fastsb.nn import AdaptiveDepthMLP
 
 
-class MLP(DenseFrame):
+class MLP(ResidualNetwork):
     """A linear layer with LeakyReLU, an `AdaptiveDepthMLP` and a linear head.
 
     Further keyword arguments go to the stack. With `mask_input=True` the input layer has the
@@ -29,4 +29,6 @@ class MLP(DenseFrame):
     ) -> None:
         width = _checks.integer("width", width)
         stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
-        super().__init__(in_features, out_features, stack, stack.mask_input)
+        super().__init__(
+            **dense_parts(in_features, out_features, stack, input_norm=stack.mask_input)
+        )

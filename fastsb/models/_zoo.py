@@ -9,12 +9,19 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb.models._convnet import ConvNet
-from fastsb.models._dropouts import ConcreteDropout, IBPDropout, MCDropout
-from fastsb.models._fixed import FixedStack, Layout
-from fastsb.models._frames import ConvFrame, DenseFrame, Frame
-from fastsb.models._mixtures import DUN, DeepEnsemble
 from fastsb.models._mlp import MLP
-from fastsb.models._skips import BAL, StochasticDepth
+from fastsb.models._network import ConvResidualNetwork, ResidualNetwork, dense_parts
+from fastsb.models.baselines import (
+    BAL,
+    DUN,
+    ConcreteDropout,
+    DeepEnsemble,
+    FixedStack,
+    IBPDropout,
+    MCDropout,
+    StackConfig,
+    StochasticDepth,
+)
 
 _STACKS: dict[str, type[FixedStack]] = {
     "mc_dropout": MCDropout,
@@ -85,14 +92,16 @@ def create(
     norm = _checks.boolean("norm", options.pop("norm", True))
     mask_input = _checks.boolean("mask_input", options.pop("mask_input", False))
     depth = 5 if depth is None else _checks.integer("depth", depth, 1 + mask_input)
-    layout = Layout(depth, width, images, device, dtype, norm, mask_input)
+    config = StackConfig(
+        depth, width, images, device=device, dtype=dtype, norm=norm, mask_input=mask_input
+    )
     members = _checks.integer("members", options.pop("members", 5))
 
-    def network() -> Frame:
-        stack = _STACKS[method](layout, **options)
+    def network() -> ResidualNetwork:
+        stack = _STACKS[method](config, **options)
         if images:
-            return ConvFrame(inputs, out_features, stack)
-        return DenseFrame(inputs, out_features, stack, input_norm=True)
+            return ConvResidualNetwork(inputs, out_features, stack)
+        return ResidualNetwork(**dense_parts(inputs, out_features, stack, input_norm=True))
 
     if method == "ensemble":
         return DeepEnsemble(network() for _ in range(members))

@@ -1,18 +1,48 @@
 """Layers to drop into any PyTorch model."""
 
+from fastsb import _pickles
+from fastsb.nn._adaptive import AdaptiveStack, PackedStack
 from fastsb.nn._blocks import AdaptiveDepth
 from fastsb.nn._conv import AdaptiveDepthConv2d, MaskedResidualConv2d
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
-from fastsb.nn._gated import set_gates
+from fastsb.nn._draws import inference, needs_num_samples, run_samples, sample, sample_in_chunks
+from fastsb.nn._evaluating import evaluating
+from fastsb.nn._gated import (
+    POSTERIOR_LR_MULTIPLIER,
+    PRUNING_FIT_DEFAULTS,
+    START_LOG_STD,
+    GatedLayer,
+    set_gates,
+)
+from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
+from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
+from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
+from fastsb.nn._user_models import float_copy, is_builtin, unwrapped
+from fastsb.nn._variational import (
+    AnnealedModule,
+    Enumerable,
+    VariationalModule,
+    find_annealed,
+    find_variational,
+    kl_loss,
+    total_kl,
+)
 
 __all__ = [
     "AdaptiveDepth",
     "AdaptiveDepthConv2d",
     "AdaptiveDepthMLP",
+    "GatedSummary",
     "LWTAConv2d",
     "LWTALinear",
     "MaskedResidualConv2d",
     "MaskedResidualLinear",
+    "StackSummary",
+    "Sticks",
+    "Summary",
     "set_gates",
 ]
+
+_pickles.use_public_paths(__name__)

@@ -1,21 +1,20 @@
 """What the stacks that infer their depth share: sticks, and the handling of the sample axis."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn._sticks import Sticks
-from fastsb.nn._units import Units
+from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._stick_breaking import Sticks
 
 
-class Adaptive(nn.Module):
+class AdaptiveStack(nn.Module):
     sticks: Sticks
     max_depth: int
 
-    def _layer_sizes(self) -> list[int]:
+    def _parameters_per_layer(self) -> list[int]:
         """The number of parameters that each stick switches."""
         raise NotImplementedError
 
@@ -32,58 +31,42 @@ def sample_axis(x: Tensor, num_samples: int | None, sample_dim: int, taken: rang
     return axis
 
 
-class PackedStack(Units, Adaptive):
+class PackedStack(ResidualLayers, AdaptiveStack):
     """Adaptive masked residual layers. A row of the batch is (M,), or (M, H, W) given a kernel."""
 
-    def __init__(
-        self,
-        width: int,
-        kernel: tuple[int, ...],
-        max_depth: int,
-        posterior: tuple[tuple[float, float], float, tuple[float, float], int],
-        mask_input: bool,
-        layer: tuple[bool, bool, float | None, float],
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        max_depth = _checks.integer("max_depth", max_depth, 2 if mask_input else 1)
-        mask_input = _checks.boolean("mask_input", mask_input)
-        units = (max_depth - mask_input, width)
-        super().__init__(units, (width, *kernel), *layer, device, dtype)
-        self.max_depth, self.mask_input = max_depth, mask_input
-        self.sticks = Sticks(width, max_depth, *posterior, device, dtype)
-        self._row_axes = 1 + len(kernel)
+    def __init__(self, sticks: Sticks, *, mask_input: bool, **layer_options: Any) -> None:
+        mask_input, like = _checks.boolean("mask_input", mask_input), sticks.log_a
+        max_depth = _checks.integer("max_depth", len(like), 1 + mask_input)
+        super().__init__(
+            sticks.width,
+            layers=max_depth - mask_input,
+            device=like.device,
+            dtype=like.dtype,
+            **layer_options,
+        )
+        self.max_depth, self.mask_input, self.sticks = max_depth, mask_input, sticks
+        self._row_axes = self.weight.dim() - 2
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.sticks.reset_parameters()
-
-    def _layer_sizes(self) -> list[int]:
+    def _parameters_per_layer(self) -> list[int]:
         each = sum(p[0].numel() for p in self.parameters(recurse=False))
         return [0] * self.mask_input + [each] * len(self.weight)
 
-    def _call(
-        self,
-        function: Callable[..., Tensor],
-        x: Tensor,
-        num_samples: int | None,
-        sample_dim: int | None,
-    ) -> Tensor:
+    def _call(self, x: Tensor, num_samples: int | None, sample_dim: int | None) -> Tensor:
         """Takes all the leading axes of a checked `x`, but for its sample axis, as the batch."""
         leading = x.dim() - self._row_axes
         if sample_dim is None:
             h = x if leading == 1 else x.reshape(math.prod(x.shape[:leading]), *x.shape[leading:])
-            out = self._run(function, h, num_samples)
+            out = self._run(h, num_samples)
             if num_samples is None:
                 return out.view(x.shape)
             return out if leading == 1 else out.view(num_samples, *x.shape)
         axis = sample_axis(x, num_samples, sample_dim, range(leading, x.dim()))
         x = x.movedim(axis, 0)
         h = x.reshape(x.shape[0], math.prod(x.shape[1:leading]), *x.shape[leading:])
-        return self._run(function, h, x.shape[0]).view(x.shape).movedim(0, axis)
+        return self._run(h, x.shape[0]).view(x.shape).movedim(0, axis)
 
-    def _run(self, function: Callable[..., Tensor], h: Tensor, num_samples: int | None) -> Tensor:
+    def _run(self, h: Tensor, num_samples: int | None) -> Tensor:
         masks = self.sticks(num_samples)
         if self.mask_input:
             h, masks = self._mask_input(h, masks)
-        return self._apply_units(function, h, masks)
+        return self._run_layers(h, masks)

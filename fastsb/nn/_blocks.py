@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.functional._mask_residual import mask_residual
-from fastsb.kernels.reference._peek import values_of
-from fastsb.nn._adaptive import Adaptive, sample_axis
-from fastsb.nn._sticks import Sticks
+from fastsb.functional import mask_residual
+from fastsb.kernels.reference import readable_values
+from fastsb.nn._adaptive import AdaptiveStack, sample_axis
+from fastsb.nn._stick_breaking import Sticks
 
 
 def _make_blocks(make_block: Any, features: int, count: int) -> nn.ModuleList:
@@ -32,7 +32,7 @@ def _make_blocks(make_block: Any, features: int, count: int) -> nn.ModuleList:
     return nn.ModuleList(blocks)
 
 
-class AdaptiveDepth(Adaptive):
+class AdaptiveDepth(AdaptiveStack):
     """h <- block_k(h) * z_k + h over up to `max_depth` blocks, inferring the depth and the dropout.
 
     A block runs only for the samples that keep some of its features, one sample at a time, and the
@@ -70,7 +70,14 @@ class AdaptiveDepth(Adaptive):
         self.feature_dim = _checks.integer("feature_dim", feature_dim, -64, 63)
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
         self.sticks = Sticks(
-            self.features, self.max_depth, prior, temperature, start, start_depth, device, dtype
+            self.features,
+            max_depth,
+            prior=prior,
+            temperature=temperature,
+            start=start,
+            start_depth=start_depth,
+            device=device,
+            dtype=dtype,
         )
         self.blocks = _make_blocks(make_block, self.features, self.max_depth).to(device, dtype)
 
@@ -79,7 +86,7 @@ class AdaptiveDepth(Adaptive):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
-    def _layer_sizes(self) -> list[int]:
+    def _parameters_per_layer(self) -> list[int]:
         owner = {
             p: k for k, block in reversed(list(enumerate(self.blocks))) for p in block.parameters()
         }
@@ -137,7 +144,7 @@ class AdaptiveDepth(Adaptive):
 
         # Where the masks cannot be read, as under torch.compile, every block runs. The first always
         # does, so that the output depends on the masks.
-        dead = None if self.cutoff is None else values_of((masks.abs() <= self.cutoff).all(2))
+        dead = None if self.cutoff is None else readable_values((masks.abs() <= self.cutoff).all(2))
         skips = dead.tolist() if dead is not None and dead.dim() == 2 else None
         firsts, outputs = [branch(0, h) for h in inputs], []
         for s, own in enumerate(masks.unbind()):

@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.nn._adaptive import PackedStack
-from fastsb.nn._units import Units
+from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._stick_breaking import Sticks
 
 
-def _kernel(size: int | tuple[int, int]) -> tuple[int, int]:
+def _odd_size(size: int | tuple[int, int]) -> int:
     if isinstance(size, tuple | list) and len(size) == 2 and size[0] == size[1]:
         size = size[0]
     size = _checks.integer("kernel_size", size)
     if size % 2 == 0:
         raise ValueError(f"kernel_size must be odd, so that images keep their size; got {size}")
-    return size, size
+    return size
 
 
-class MaskedResidualConv2d(Units):
+class MaskedResidualConv2d(ResidualLayers):
     """layer(h, mask) = BatchNorm(LeakyReLU(Conv2d(h))) * mask + h, with only the live filters.
 
     See `fastsb.functional.masked_residual_conv2d` for the shapes and the options.
@@ -36,12 +36,21 @@ class MaskedResidualConv2d(Units):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        units, kernel = (_checks.integer("channels", channels),), _kernel(kernel_size)
-        super().__init__(units, units + kernel, bias, norm, cutoff, negative_slope, device, dtype)
-        self.channels, self.kernel_size = units[0], kernel[0]
+        channels, size = _checks.integer("channels", channels), _odd_size(kernel_size)
+        super().__init__(
+            channels,
+            kernel_size=size,
+            bias=bias,
+            norm=norm,
+            cutoff=cutoff,
+            negative_slope=negative_slope,
+            device=device,
+            dtype=dtype,
+        )
+        self.channels, self.kernel_size = channels, size
 
     def forward(self, h: Tensor, mask: Tensor) -> Tensor:
-        return self._apply_units(SF.masked_residual_conv2d, h, mask)
+        return self._run_layers(h, mask)
 
     def extra_repr(self) -> str:
         return f"channels={self.channels}, kernel_size={self.kernel_size}, {super().extra_repr()}"
@@ -72,11 +81,27 @@ class AdaptiveDepthConv2d(PackedStack):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        channels, kernel = _checks.integer("channels", channels), _kernel(kernel_size)
-        posterior = prior, temperature, start, start_depth
-        layer = bias, norm, cutoff, negative_slope
-        super().__init__(channels, kernel, max_depth, posterior, mask_input, layer, device, dtype)
-        self.channels, self.kernel_size = channels, kernel[0]
+        channels, size = _checks.integer("channels", channels), _odd_size(kernel_size)
+        sticks = Sticks(
+            channels,
+            max_depth,
+            prior=prior,
+            temperature=temperature,
+            start=start,
+            start_depth=start_depth,
+            device=device,
+            dtype=dtype,
+        )
+        super().__init__(
+            sticks,
+            mask_input=mask_input,
+            kernel_size=size,
+            bias=bias,
+            norm=norm,
+            cutoff=cutoff,
+            negative_slope=negative_slope,
+        )
+        self.channels, self.kernel_size = channels, size
 
     def forward(
         self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
@@ -88,7 +113,7 @@ class AdaptiveDepthConv2d(PackedStack):
                 f"x must have shape (..., {self.channels}, H, W), got {tuple(x.shape)}; "
                 "put an nn.Conv2d in front to change the number of channels"
             )
-        return self._call(SF.masked_residual_conv_stack, x, num_samples, sample_dim)
+        return self._call(x, num_samples, sample_dim)
 
     def extra_repr(self) -> str:
         return (

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.nn._adaptive import PackedStack
-from fastsb.nn._units import Units
+from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._stick_breaking import Sticks
 
 
-class MaskedResidualLinear(Units):
+class MaskedResidualLinear(ResidualLayers):
     """layer(h, mask) = BatchNorm(LeakyReLU(W h + b)) * mask + h, computing only the live units.
 
     See `fastsb.functional.masked_residual_linear` for the shapes and the options. In eval(), a unit
@@ -27,12 +27,20 @@ class MaskedResidualLinear(Units):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        units = (_checks.integer("features", features),)
-        super().__init__(units, units, bias, norm, cutoff, negative_slope, device, dtype)
-        self.features = units[0]
+        features = _checks.integer("features", features)
+        super().__init__(
+            features,
+            bias=bias,
+            norm=norm,
+            cutoff=cutoff,
+            negative_slope=negative_slope,
+            device=device,
+            dtype=dtype,
+        )
+        self.features = features
 
     def forward(self, h: Tensor, mask: Tensor) -> Tensor:
-        return self._apply_units(SF.masked_residual_linear, h, mask)
+        return self._run_layers(h, mask)
 
     def extra_repr(self) -> str:
         return f"features={self.features}, {super().extra_repr()}"
@@ -73,9 +81,24 @@ class AdaptiveDepthMLP(PackedStack):
         dtype: torch.dtype | None = None,
     ) -> None:
         features = _checks.integer("features", features)
-        posterior = prior, temperature, start, start_depth
-        layer = bias, norm, cutoff, negative_slope
-        super().__init__(features, (), max_depth, posterior, mask_input, layer, device, dtype)
+        sticks = Sticks(
+            features,
+            max_depth,
+            prior=prior,
+            temperature=temperature,
+            start=start,
+            start_depth=start_depth,
+            device=device,
+            dtype=dtype,
+        )
+        super().__init__(
+            sticks,
+            mask_input=mask_input,
+            bias=bias,
+            norm=norm,
+            cutoff=cutoff,
+            negative_slope=negative_slope,
+        )
         self.features = features
 
     def forward(
@@ -93,7 +116,7 @@ class AdaptiveDepthMLP(PackedStack):
                 f"x must have {self.features} features on its last axis, got shape "
                 f"{tuple(x.shape)}; put an nn.Linear in front to change the width"
             )
-        return self._call(SF.masked_residual_stack, x, num_samples, sample_dim)
+        return self._call(x, num_samples, sample_dim)
 
     def extra_repr(self) -> str:
         return f"features={self.features}, max_depth={self.max_depth}, {super().extra_repr()}"

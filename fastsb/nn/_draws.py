@@ -3,9 +3,8 @@
 import functools
 import inspect
 import math
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,26 +12,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _checks
-from fastsb.nn._user_models import evaluating, unwrapped
+from fastsb.nn._evaluating import evaluating
+from fastsb.nn._generators import drawing_from
+from fastsb.nn._user_models import unwrapped
 
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
 _SAMPLES_PER_CALL = 256  # each has masks and buffers of its own, however few the rows
-
-
-class _Sampling(threading.local):
-    """Set within `sample`: layers in eval() then draw from it instead of using expected masks."""
-
-    generator: torch.Generator | None = None
-
-
-sampling = _Sampling()
-_stance_lock = threading.RLock()  # the compiler's stance belongs to the process
-
-
-def is_repeatable(module: nn.Module, num_samples: int | None) -> bool:
-    """A plain call in eval(), outside `sample`, takes expectations in place of draws."""
-    return num_samples is None and not module.training and sampling.generator is None
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,21 +55,10 @@ def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
 
 
 @contextmanager
-def inferring(model: nn.Module, generator: torch.Generator | None) -> Iterator[None]:
+def inference(model: nn.Module, generator: torch.Generator | None) -> Iterator[None]:
     """Eager, in eval() and without gradients. Layers draw from `generator`, if there is one."""
-    # A compiled graph cannot draw from a generator of its own.
-    compiled = any(m._compiled_call_impl or "_orig_mod" in m._modules for m in model.modules())
-    previous, sampling.generator = sampling.generator, generator
-    try:
-        with (
-            evaluating(model),
-            torch.no_grad(),
-            _stance_lock if compiled else nullcontext(),
-            torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
-        ):
-            yield
-    finally:
-        sampling.generator = previous
+    with evaluating(model), torch.no_grad(), drawing_from(generator, in_eval=generator is not None):
+        yield
 
 
 def sample(
@@ -109,11 +84,13 @@ def sample(
     if x.dim() == 0:
         raise ValueError("x must have its rows on the first axis, got a scalar")
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
-    return sample_in_chunks(model, x, num_samples, seed, chunk_size, group=_SAMPLES_PER_CALL)
+    return sample_in_chunks(
+        model, x, num_samples, seed=seed, chunk_size=chunk_size, group=_SAMPLES_PER_CALL
+    )
 
 
 def sample_in_chunks(
-    model: nn.Module, x: Tensor, num_samples: int, seed: int, chunk_size: int | None, *, group: int
+    model: nn.Module, x: Tensor, num_samples: int, *, seed: int, chunk_size: int | None, group: int
 ) -> Tensor:
     """Each call of the model gets at most `chunk_size` rows and `group` samples."""
     if chunk_size is None:
@@ -124,7 +101,7 @@ def sample_in_chunks(
         chunk_size = min(chunk_size, max(4, room * _PIXELS_PER_CHUNK // together // pixels))
     chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()
-    with inferring(model, generator):
+    with inference(model, generator):
         out = None
         for start in range(0, max(len(x), 1), chunk_size):
             generator.manual_seed(seed)

@@ -8,33 +8,37 @@ import torch
 from torch import Tensor, nn
 
 import fastsb.functional as SF
-from fastsb import _checks
-from fastsb.functional._common import draw_seed
-from fastsb.functional._competition import penalised
-from fastsb.functional._gated import draw_gated
-from fastsb.functional._gated_step import on_cpu_kernels
-from fastsb.nn._draws import sampling
-from fastsb.nn._sticks import Variational
+from fastsb import _checks, _compat
+from fastsb.functional import compete_and_penalise, draw_gated, draw_seed, layer_kl
+from fastsb.kernels import LayerKLOptions
+from fastsb.nn._generators import current_generator, uses_expectations
+from fastsb.nn._variational import AnnealedModule
 
 START_LOG_STD, _START_LOGIT = -5.0, 3.0
 # Logits and logarithms have several units to travel, and the weights about a tenth of one.
-POSTERIOR_PACE = 10.0
+POSTERIOR_LR_MULTIPLIER = 10.0
+PRUNING_FIT_DEFAULTS = {"num_samples": 1, "lr": 2e-3}
 
 
-class Gated(Variational):
+class GatedLayer(AnnealedModule):
     """`shape` is the weight's: K blocks of `competitors` rows. `axis` is that of the units."""
 
     bias: Tensor | None
+    _fit_defaults = PRUNING_FIT_DEFAULTS
 
     def __init__(
         self,
         shape: tuple[int, ...],
+        *,
         axis: int,
         competitors: int,
         relu: bool,
         bias: bool,
         gates: bool,
-        posterior: tuple[float, float, float, bool],
+        alpha: float,
+        temperature: float,
+        threshold: float,
+        weighted_kl: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
@@ -49,7 +53,6 @@ class Gated(Variational):
             )
         if self.relu and self.competitors > 1:
             raise ValueError(f"relu=True needs competitors=1, got {competitors}")
-        alpha, temperature, threshold, weighted_kl = posterior
         self.alpha = _checks.positive("alpha", alpha)
         self.weighted_kl = _checks.boolean("weighted_kl", weighted_kl)
         self.threshold = _checks.number("threshold", threshold, 0.0, 1.0)
@@ -80,9 +83,16 @@ class Gated(Variational):
     def _place_scalars(self) -> None:
         """Tensors can change under a compiled or captured graph. They are not buffers, which DDP
         would overwrite between a forward and its backward pass, and .half() would round."""
-        place: dict[str, Any] = {"device": self.weight.device, "dtype": torch.float32}
-        self._scalars = [torch.full((), value, **place) for value in (*self._numbers, 0.0)]
-        self._adds_winner_kl = self._numbers[1] > 0
+        factory_options: dict[str, Any] = {"device": self.weight.device, "dtype": torch.float32}
+        self._scalars = [
+            torch.full((), value, **factory_options) for value in (*self._numbers, 0.0)
+        ]
+
+    def _set_scalar(self, i: int, value: float) -> None:
+        """A CUDA graph reads the same memory. On a CPU, a pending backward pass keeps its value."""
+        if value != self._numbers[i]:
+            old, self._numbers[i] = self._scalars[i], value
+            self._scalars[i] = old.new_full((), value) if old.is_cpu else old.fill_(value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -97,8 +107,7 @@ class Gated(Variational):
 
     @temperature.setter
     def temperature(self, value: float) -> None:
-        self._numbers[0] = _checks.positive("temperature", value)
-        self._scalars[0].fill_(self._numbers[0])
+        self._set_scalar(0, _checks.positive("temperature", value))
 
     @property
     def winner_kl_weight(self) -> float:
@@ -107,9 +116,7 @@ class Gated(Variational):
 
     @winner_kl_weight.setter
     def winner_kl_weight(self, value: float) -> None:
-        self._numbers[1] = _checks.number("winner_kl_weight", value, 0.0)
-        self._scalars[1].fill_(self._numbers[1])
-        self._adds_winner_kl = self._numbers[1] > 0
+        self._set_scalar(1, _checks.number("winner_kl_weight", value, 0.0))
 
     @property
     def winner_kl(self) -> Tensor:
@@ -127,6 +134,13 @@ class Gated(Variational):
         for param in (self.gate_logits, self.log_a, self.log_b):
             param.requires_grad_(self._gates)
 
+    @property
+    def _competes(self) -> bool:  # type: ignore[override]
+        return self.competitors > 1
+
+    def _identity(self) -> dict[str, Any]:
+        return {"gates": self._gates}
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(
             self._gates, device="cpu" if self.weight.is_meta else self.weight.device
@@ -136,27 +150,18 @@ class Gated(Variational):
         if bool(state) != self._gates:
             self.gates = bool(state)
 
-    def paces(self) -> dict[Tensor, float]:
+    def lr_multipliers(self) -> dict[Tensor, float]:
         quick = self.log_std, self.gate_logits, self.log_a, self.log_b
-        return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_PACE)}
+        return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_LR_MULTIPLIER)}
 
     def kl(self, weight: float) -> Tensor:
         if not self._gates:
             return weight * SF.gated_weights_kl(self.weight, self.log_std)
-        log_probs, sticks = SF.kumaraswamy_sticks(self.log_a, self.log_b, self.alpha)
-        posterior = self.weight, self.log_std, self.gate_logits
-        return weight * (
-            sticks + SF.gated_weights_kl(*posterior, log_probs, weighted=self.weighted_kl)
-        )
+        options = LayerKLOptions(self.weighted_kl, _checks.positive("alpha", self.alpha), weight)
+        return layer_kl(self.posterior(), options, current_generator())
 
     def posterior(self) -> tuple[Tensor, ...]:
         return self.weight, self.log_std, self.gate_logits, self.log_a, self.log_b
-
-    def takes_kl_in_place(self) -> bool:
-        """Whether `descend_kl` does all that a backward pass from `kl` would."""
-        posterior = self.posterior()
-        plain = all(p.is_leaf and p.requires_grad and not p._backward_hooks for p in posterior)
-        return plain and self._gates and type(self).kl is Gated.kl and on_cpu_kernels(*posterior)
 
     def keep_probabilities(self) -> Tensor:
         """Each gate's probability, repeated for each output: (outputs, inputs) or (outputs,)."""
@@ -176,16 +181,17 @@ class Gated(Variational):
         """The key of this call's weights and gates; None asks for their expected values."""
         if self._scalars[0].device != self.weight.device:  # after load_state_dict(assign=True)
             self._place_scalars()
-        if self.training:
-            return draw_seed(self.weight, None)
-        generator = sampling.generator
-        return None if generator is None else draw_seed(self.weight, generator)
+        return (
+            None if uses_expectations(self, None) else draw_seed(self.weight, current_generator())
+        )
 
     def _gated(self, mean: Tensor, log_std: Tensor, seed: Tensor | None) -> Tensor:
         if seed is None:
             return self._expected(mean)
         logits = self.gate_logits if self._gates else None
-        return draw_gated(mean, log_std, logits, self._scalars[0], not self.training, seed)
+        return draw_gated(
+            mean, log_std, logits, self._scalars[0], hard=not self.training, seed=seed
+        )
 
     def _activate(self, h: Tensor) -> Tensor:
         if self.competitors == 1:
@@ -193,25 +199,37 @@ class Gated(Variational):
         if not self.training:
             return SF.winners(h, self.competitors, dim=self._axis, pooled=self.pooled)
         temperature, weight, report = self._scalars
-        y, kl = SF.compete(h, self.competitors, temperature, dim=self._axis, pooled=self.pooled)
-        rows = max(math.prod(h.shape[: self._axis]), 1)
-        if not torch._C._are_functorch_transforms_active():
-            report.copy_(kl.detach() / rows)
-        return penalised(y, kl, weight / rows) if self._adds_winner_kl else y
+        y, kl = compete_and_penalise(
+            h,
+            self.competitors,
+            temperature,
+            dim=self._axis,
+            pooled=self.pooled,
+            generator=current_generator(),
+            kl_weight=weight,
+            rows=max(math.prod(h.shape[: self._axis]), 1),
+        )
+        if not _compat.in_func_transform():
+            report.copy_(kl.detach())
+        return y
+
+    def paces(self) -> dict[Tensor, float]:
+        """The released name of `lr_multipliers`."""
+        return self.lr_multipliers()
+
+    def takes_kl_in_place(self) -> bool:
+        """Kept for released callers. The KL's gradient always comes from `kl`, through autograd."""
+        return False
 
     def extra_repr(self) -> str:
         activation = "relu=True" if self.relu else f"competitors={self.competitors}"
         return f"{activation}, bias={self.bias is not None}, gates={self._gates}"
 
 
-def find_gated(model: nn.Module) -> list[Gated]:
-    return [module for module in model.modules() if isinstance(module, Gated)]
-
-
 def set_gates(model: nn.Module, on: bool = True) -> None:
     """Switches the gates of every SB-LWTA layer in `model` on or off."""
     _checks.module("model", model)
-    if not (layers := find_gated(model)):
+    if not (layers := [module for module in model.modules() if isinstance(module, GatedLayer)]):
         raise ValueError(
             f"model must hold an LWTALinear or LWTAConv2d, got {type(model).__name__} with none"
         )

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.functional._gated import draw_gated
-from fastsb.functional._gated_step import dense_layer, on_cpu_kernels
-from fastsb.nn._gated import Gated
+from fastsb.functional import draw_gated, linear
+from fastsb.nn._gated import GatedLayer
 
 
 def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
@@ -18,7 +17,7 @@ def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
     return _checks.integer(name, both[0], minimum), _checks.integer(name, both[1], minimum)
 
 
-class LWTALinear(Gated):
+class LWTALinear(GatedLayer):
     """A linear layer with Gaussian weights, whose outputs compete in blocks of `competitors`.
 
     Each input has a gate for each block, under a stick-breaking prior. Training samples weights,
@@ -57,8 +56,20 @@ class LWTALinear(Gated):
     ) -> None:
         inputs = _checks.integer("in_features", in_features)
         shape = _checks.integer("out_features", out_features), inputs
-        posterior = alpha, temperature, threshold, weighted_kl
-        super().__init__(shape, -1, competitors, relu, bias, gates, posterior, device, dtype)
+        super().__init__(
+            shape,
+            axis=-1,
+            competitors=competitors,
+            relu=relu,
+            bias=bias,
+            gates=gates,
+            alpha=alpha,
+            temperature=temperature,
+            threshold=threshold,
+            weighted_kl=weighted_kl,
+            device=device,
+            dtype=dtype,
+        )
         self.out_features, self.in_features = shape
         self.reset_parameters()
 
@@ -69,22 +80,14 @@ class LWTALinear(Gated):
                 f"x must have {self.in_features} features on its last axis, got shape "
                 f"{tuple(x.shape)}; images need an nn.Flatten in front"
             )
-        posterior, bias = (self.weight, self.log_std, self.gate_logits), self.bias
-        temperature, _, report = self._scalars
-        relaxed = self.training and self._gates and x.dim() == 2
-        if relaxed and on_cpu_kernels(x, temperature, *posterior) and x.shape[0]:
-            y = dense_layer(
-                x, bias, posterior, (self.competitors, temperature, self.winner_kl_weight, report)
-            )
-            return y.relu() if self.relu else y
-        weight = self._gated(*posterior[:2], self._seed())
-        return self._activate(F.linear(x, weight, bias))
+        weight = self._gated(self.weight, self.log_std, self._seed())
+        return self._activate(linear(x, weight, self.bias))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
 
 
-class LWTAConv2d(Gated):
+class LWTAConv2d(GatedLayer):
     """`LWTALinear` for images. A block of `competitors` feature maps has one gate, which also
     multiplies its bias, so that a closed block gives zeros.
 
@@ -123,8 +126,20 @@ class LWTAConv2d(Gated):
         inputs = _checks.integer("in_channels", in_channels)
         outputs = _checks.integer("out_channels", out_channels)
         kernel = _pair("kernel_size", kernel_size)
-        shape, posterior = (outputs, inputs, *kernel), (alpha, temperature, threshold, weighted_kl)
-        super().__init__(shape, -3, competitors, relu, bias, gates, posterior, device, dtype)
+        super().__init__(
+            (outputs, inputs, *kernel),
+            axis=-3,
+            competitors=competitors,
+            relu=relu,
+            bias=bias,
+            gates=gates,
+            alpha=alpha,
+            temperature=temperature,
+            threshold=threshold,
+            weighted_kl=weighted_kl,
+            device=device,
+            dtype=dtype,
+        )
         self.in_channels, self.out_channels, self.kernel_size = inputs, outputs, kernel
         self.stride, self.dilation = _pair("stride", stride), _pair("dilation", dilation)
         self.padding = (
@@ -135,12 +150,12 @@ class LWTAConv2d(Gated):
         if padding == "same" and self.stride != (1, 1):
             raise ValueError(f"padding='same' needs stride=1, got {stride}; pad by a number")
         self.pooled, self.norm = _checks.boolean("pooled", pooled), _checks.boolean("norm", norm)
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory_options: dict[str, Any] = {"device": device, "dtype": dtype}
         self.register_parameter(
-            "gain", nn.Parameter(torch.empty(outputs, **place)) if norm else None
+            "gain", nn.Parameter(torch.empty(outputs, **factory_options)) if norm else None
         )
         for name in ("running_mean", "running_var"):
-            self.register_buffer(name, torch.empty(outputs, **place) if norm else None)
+            self.register_buffer(name, torch.empty(outputs, **factory_options) if norm else None)
         self.reset_parameters()
 
     gain: Tensor
@@ -169,16 +184,16 @@ class LWTAConv2d(Gated):
                 f"x must have shape (images, {self.in_channels}, H, W), got {tuple(x.shape)}; "
                 "the channels come before the pixels, even if there is one"
             )
-        geometry: Any = self.stride, self.padding, self.dilation
+        geometry: Any = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
         seed = self._seed()
         bias = self._behind_gates(self.bias, seed)
         if not self.norm:
             weight = self._gated(self.weight, self.log_std, seed)
-            return self._activate(F.conv2d(x, weight, bias, *geometry))
+            return self._activate(F.conv2d(x, weight, bias, **geometry))
         weight = self.weight
         if seed is not None:
-            weight = draw_gated(weight, self.log_std, None, self._scalars[0], False, seed)
-        h = F.conv2d(x if x.dim() == 4 else x[None], weight, None, *geometry)
+            weight = draw_gated(weight, self.log_std, None, self._scalars[0], hard=False, seed=seed)
+        h = F.conv2d(x if x.dim() == 4 else x[None], weight, None, **geometry)
         gain = self._behind_gates(self.gain, seed)
         h = F.batch_norm(h, self.running_mean, self.running_var, gain, bias, self.training)
         return self._activate(h if x.dim() == 4 else h[0])

@@ -9,10 +9,10 @@ from torch import nn
 from fastsb import _checks
 from fastsb._warnings import warn
 from fastsb.kernels import reference
-from fastsb.nn._adaptive import Adaptive
-from fastsb.nn._gated import Gated
-from fastsb.nn._sticks import KEPT_FROM
-from fastsb.nn._user_models import gathered
+from fastsb.nn._adaptive import AdaptiveStack
+from fastsb.nn._gated import GatedLayer
+from fastsb.nn._stick_breaking import MIN_KEEP_RATE
+from fastsb.nn._user_models import unsharded
 
 _DRAWS = 2000
 
@@ -97,13 +97,13 @@ class Summary:
         return "\n".join([*map(str, self.stacks), *map(str, self.gated), count])
 
 
-def _summarise(name: str, stack: Adaptive) -> StackSummary:
-    sticks = gathered(stack.sticks)
+def _summarise(name: str, stack: AdaptiveStack) -> StackSummary:
+    sticks = unsharded(stack.sticks)
     rates = sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in sticks.concentrations())
     log_pi, _ = reference.log_keep_rates(a, b, torch.tensor(0, device="cpu"), _DRAWS)
-    depths = (log_pi >= math.log(KEPT_FROM)).sum(1).bincount(minlength=len(rates) + 1)
-    sizes = stack._layer_sizes()
+    depths = (log_pi >= math.log(MIN_KEEP_RATE)).sum(1).bincount(minlength=len(rates) + 1)
+    sizes = stack._parameters_per_layer()
     return StackSummary(
         name=name,
         depth=sticks.depth(),
@@ -114,8 +114,8 @@ def _summarise(name: str, stack: Adaptive) -> StackSummary:
     )
 
 
-def _summarise_gated(name: str, layer: Gated) -> GatedSummary:
-    p = gathered(layer).keep_probabilities().double().reshape(len(layer.log_a), -1)
+def _summarise_gated(name: str, layer: GatedLayer) -> GatedSummary:
+    p = unsharded(layer).keep_probabilities().double().reshape(len(layer.log_a), -1)
     weights = layer.weight.numel()
     return GatedSummary(
         name, int((p > 0.5).any(1).sum()), len(p), round(weights * float(p.mean())), weights
@@ -125,7 +125,7 @@ def _summarise_gated(name: str, layer: Gated) -> GatedSummary:
 @torch.no_grad()
 def warn_of_dead_layers(model: nn.Module) -> None:
     for name, layer in model.named_modules():
-        if isinstance(layer, Gated) and not _summarise_gated(name, layer).live_blocks:
+        if isinstance(layer, GatedLayer) and not _summarise_gated(name, layer).live_blocks:
             warn(
                 f"{name or 'the layer'} has no live block: every gate is more likely closed than "
                 "open. Lower kl_weight or set kl_warmup. A batch norm after a gated layer undoes "
@@ -140,12 +140,14 @@ def summary(model: nn.Module) -> Summary:
     stacks = tuple(
         _summarise(name, module)
         for name, module in model.named_modules()
-        if isinstance(module, Adaptive)
+        if isinstance(module, AdaptiveStack)
     )
     stored = sum(p.numel() for p in model.parameters())
     dropped = sum(stack.parameters - stack.live_parameters for stack in stacks)
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, Gated)}
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, GatedLayer)}
     gated = tuple(_summarise_gated(name, layer) for name, layer in layers.items())
-    stored -= sum(p.numel() for m in layers.values() for p in m.paces() if p is not m.weight)
+    stored -= sum(
+        p.numel() for m in layers.values() for p in m.lr_multipliers() if p is not m.weight
+    )
     dropped += sum(layer.weights - layer.live_weights for layer in gated)
     return Summary(stacks, stored - dropped, stored, gated)

@@ -1,9 +1,12 @@
 """The training loop, likelihoods and predictive distributions."""
 
-from fastsb.training._likelihoods import CategoricalLikelihood, GaussianLikelihood
+from fastsb import _pickles
+from fastsb.training._data import as_inputs, as_tensor, count_batches
+from fastsb.training._likelihoods import CategoricalLikelihood, GaussianLikelihood, Likelihood
 from fastsb.training._loop import fit, predict
 from fastsb.training._mixture import GaussianMixture
-from fastsb.training._run import History
+from fastsb.training._run import History, Run
+from fastsb.training._settings import Settings
 from fastsb.training._stages import fit_in_two_stages
 
 __all__ = [
@@ -15,3 +18,5 @@ __all__ = [
     "fit_in_two_stages",
     "predict",
 ]
+
+_pickles.use_public_paths(__name__)

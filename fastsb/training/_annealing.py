@@ -3,47 +3,49 @@
 import torch
 from torch import Tensor, nn
 
-from fastsb.nn._gated import find_gated
+from fastsb.nn import find_annealed
 from fastsb.training._settings import Settings
 
 
 class Annealing:
-    """Each value is a tensor that `set` overwrites, so a compiled or captured step sees it."""
+    """A compiled or captured step sees each value that `set` gives."""
 
     def __init__(self, model: nn.Module, settings: Settings, rows: int) -> None:
-        self._settings, self._rows, self._layers = settings, rows, find_gated(model)
-        self._contests = [layer for layer in self._layers if layer.competitors > 1]
-        self._own_weights = [layer.winner_kl_weight for layer in self._contests]
+        self._settings, self._rows, self._layers = settings, rows, find_annealed(model)
+        self._competing = [layer for layer in self._layers if layer._competes]
+        self._own_weights = [layer.winner_kl_weight for layer in self._competing]
         self._winner_kl: list[Tensor] = []
-        self.warmth: Tensor | None = None  # the share of the KL's weight that is in force
-        if settings.kl_warmup:
-            self.warmth = torch.ones((), device=next(model.parameters()).device)
+        # The share of the KL's weight that is in force. Only a CUDA graph needs it as a tensor.
+        device = next(model.parameters()).device
+        on_gpu = settings.kl_warmup and device.type == "cuda"
+        self.kl_scale: Tensor | float = torch.ones((), device=device) if on_gpu else 1.0
 
     def set(self, progress: float) -> None:
         """`progress` is the share of the steps that are done."""
         settings = self._settings
-        warmth = settings.warmth(progress)
-        if self.warmth is not None:
-            self.warmth.fill_(warmth)
+        kl_scale = settings.kl_scale(progress)
+        self.kl_scale = (
+            self.kl_scale.fill_(kl_scale) if isinstance(self.kl_scale, Tensor) else kl_scale
+        )
         for layer in self._layers if settings.temperature else ():
             layer.temperature = settings.temperature_at(progress)
         # Each sample's backward pass adds the term, and the loss is a mean over the samples.
-        weight = settings.kl_weight * warmth / (self._rows * settings.num_samples)
-        for layer in self._contests:
+        weight = settings.kl_weight * kl_scale / (self._rows * settings.num_samples)
+        for layer in self._competing:
             layer.winner_kl_weight = weight
 
     def observe(self) -> None:
         """Notes the winners' KL of the step just taken."""
-        if self._contests:
-            self._winner_kl.append(torch.stack([layer.winner_kl for layer in self._contests]))
+        if self._competing:
+            self._winner_kl.append(torch.stack([layer.winner_kl for layer in self._competing]))
 
     def take_winner_kl(self) -> list[float]:
-        """Its mean since the last call, alone in a list; nothing for a model with no contests."""
+        """Its mean since the last call, alone in a list; nothing if no layer competes."""
         seen, self._winner_kl = self._winner_kl, []
         return [float(torch.stack(seen).sum()) / len(seen)] if seen else []
 
     def finish(self) -> None:
         """Leaves the last temperature, and the layers' own winner weights."""
         self.set(1.0)
-        for layer, weight in zip(self._contests, self._own_weights, strict=True):
+        for layer, weight in zip(self._competing, self._own_weights, strict=True):
             layer.winner_kl_weight = weight

@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from fastsb import _checks
-from fastsb.functional._common import widen
-from fastsb.functional._gaussian import gaussian_nll
+from fastsb.functional import at_least_float32, gaussian_nll
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._mixture import GaussianMixture
 
 
-def _widened_in_autocast(draws: Tensor) -> Tensor:
+def _float32_in_autocast(draws: Tensor) -> Tensor:
     """Autocast's half precision is for the model, and not for targets or probabilities."""
-    return widen(draws) if _checks.autocasting(draws) else draws
+    return at_least_float32(draws) if _checks.autocasting(draws) else draws
 
 
 class Likelihood(nn.Module, ABC):
@@ -59,7 +58,7 @@ class GaussianLikelihood(Likelihood):
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         _check_draws(draws)
-        y = check_finite(name, as_tensor(name, y).to(_widened_in_autocast(draws)))
+        y = check_finite(name, as_tensor(name, y).to(_float32_in_autocast(draws)))
         y = y[:, None] if y.dim() == 1 else y
         _checks.shape(name, y, "(rows, the model's outputs)", (len(y), draws.shape[2]))
         return y
@@ -73,9 +72,15 @@ class GaussianLikelihood(Likelihood):
         _checks.same_device("the likelihood", self.log_scale, "draws", draws)
         return gaussian_nll(draws, y, self.log_scale)
 
+    def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        """Σ w nll over the rows, for one output. Residuals times √(w / mean w) have that mean."""
+        total = weights.sum().clamp(min=1e-30)
+        root = (weights * (len(weights) / total)).sqrt()[:, None]
+        return total * gaussian_nll(draws * root, y[:, None] * root, self.log_scale)
+
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
         _check_draws(draws, log_weights)
-        draws = _widened_in_autocast(draws)
+        draws = _float32_in_autocast(draws)
         scale = self.log_scale.detach().exp().to(draws)
         return GaussianMixture(draws.squeeze(2), scale, log_weights)
 
@@ -83,7 +88,7 @@ class GaussianLikelihood(Likelihood):
     def calibrate(self, draws: Tensor, y: Any) -> None:
         """Sets the scale that best explains held-out `y`, given `fastsb.sample` of those rows."""
         _check_draws(draws)
-        y = self._targets("y", y, draws := widen(draws))
+        y = self._targets("y", y, draws := at_least_float32(draws))
         _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
         _checks.integer("the number of held-out rows", len(y), 2)
         squares = (check_finite("draws", draws) - y).double() ** 2
@@ -118,9 +123,14 @@ class CategoricalLikelihood(Likelihood):
         _checks.shape("y", y, "(rows,)", (draws.shape[1],))
         return F.cross_entropy(draws.flatten(0, 1), y.repeat(len(draws)))
 
+    def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        """Σ w nll over the rows."""
+        terms = F.cross_entropy(draws.flatten(0, 1), y.long().repeat(len(draws)), reduction="none")
+        return (terms.view(len(draws), -1) * weights).sum() / len(draws)
+
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Categorical:
         """Averages the samples' probabilities, never their logits."""
         _check_draws(draws, log_weights)
-        each = _widened_in_autocast(draws).log_softmax(2)
+        each = _float32_in_autocast(draws).log_softmax(2)
         each = each if log_weights is None else each + log_weights.to(each)[:, None, None]
         return Categorical(logits=each.logsumexp(0), validate_args=False)

@@ -8,15 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.models._scaled import Scaled
-from fastsb.nn._draws import sample
-from fastsb.nn._gated import find_gated
-from fastsb.nn._summary import warn_of_dead_layers
+from fastsb.nn import find_annealed, find_variational, sample, warn_of_dead_layers
 from fastsb.training._checkpoint import fingerprint
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._expectation import predictive
@@ -70,21 +66,13 @@ def _fresh_autocast_cache() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def _seed(x: Tensor, *entropy: int) -> None:
-    seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
-    torch.default_generator.manual_seed(seed)
-    if x.is_cuda:
-        torch.cuda.default_generators[x.device.index].manual_seed(seed)
-
-
 def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
-    """Each epoch has a seed of its own, so a resumed run needs no generator state."""
     settings, epoch = run.settings, len(run.history.loss)
     rank, size = run.replicas.rank, run.replicas.size
-    _seed(x, run.seed, epoch)
-    order = torch.randperm(len(x), device="cpu").to(x.device)
+    run.generators.seed(run.seed, epoch)
+    order = torch.randperm(len(x), generator=run.generators.for_batches, device="cpu").to(x.device)
     if rank:  # the processes share the order, and each draws structures of its own
-        _seed(x, run.seed, epoch, rank)
+        run.generators.seed(run.seed, epoch, rank)
     batches = order.tensor_split(count_batches(len(x) // size, settings.batch_size))
     total = 0.0
     for i, rows in enumerate(batches):
@@ -94,7 +82,7 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
         own = rows if size == 1 else rows[rank::size]
         total += run.step(x.index_select(0, own), y.index_select(0, own), lr) * rows.numel()
         run.annealing.observe()
-    run.replicas.copy_from_first(run.model.buffers())
+    run.replicas.broadcast(run.model.buffers())
     return float(total) / len(x)
 
 
@@ -102,7 +90,7 @@ def _validate(run: Run, x: Tensor, y: Tensor) -> float:
     torch.clear_autocast_cache()
     predicted = predictive(run.model, run.likelihood, x, _VALIDATION_SAMPLES, run.seed)
     score = -float(predicted.log_prob(y).sum()) / len(x)
-    return run.replicas.everyones(score)[0]  # so that all stop at the same epoch
+    return run.replicas.all_gather(score)[0]  # so that all stop at the same epoch
 
 
 def fit(
@@ -163,7 +151,8 @@ def fit(
             damaged, or of other settings, data or another model, is refused.
         checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.
         progress: Show a bar; by default only on a terminal. A string shows it with that label.
-        seed: Fixes the batches and the draws, and leaves torch's generator as it was.
+        seed: Fixes the batches and the draws. Torch's generator is seeded only for a model with
+            other random layers or code of its own, and is left as it was.
         distributed: Share the work between the processes of a torchrun job or a process group; by
             default, whenever there is one. Each passes all the data and takes `batch_size` rows of
             a step. The first writes the checkpoint and shows the bar.
@@ -189,17 +178,34 @@ def fit(
     _checks.integer("the number of rows for each process", len(x) // replicas.size)
     if epochs is None:
         epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
-    gated = bool(find_gated(model))
-    prunes = gated or any(isinstance(module, Scaled) for module in model.modules())
-    num_samples = (1 if prunes else 5) if num_samples is None else num_samples
-    lr = (2e-3 if prunes else 1e-2) if lr is None else lr
+    defaults = {"num_samples": 5, "lr": 1e-2}
+    for module in find_variational(model):
+        defaults.update(module._fit_defaults)
     settings = Settings(
-        *(epochs, batch_size, num_samples, optimizer, lr, weight_decay, momentum, schedule),
-        *(patience, kl_weight, kl_warmup, temperature if gated else None),
+        epochs=epochs,
+        batch_size=batch_size,
+        num_samples=int(defaults["num_samples"]) if num_samples is None else num_samples,
+        lr=defaults["lr"] if lr is None else lr,
+        optimizer=optimizer,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        schedule=schedule,
+        patience=patience,
+        kl_weight=kl_weight,
+        kl_warmup=kl_warmup,
+        temperature=temperature if find_annealed(model) else None,
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
     likelihood = likelihood.to(x.device)
-    run = Run(model, likelihood, len(x), settings, _checks.seed(seed), replicas, cuda_graph)
+    run = Run(
+        model,
+        likelihood,
+        settings,
+        rows=len(x),
+        seed=_checks.seed(seed),
+        replicas=replicas,
+        cuda_graph=cuda_graph,
+    )
 
     path = None if checkpoint is None or replicas.rank else Path(checkpoint)
     data = _fingerprint(model, (x, y), validation) if path or replicas.size > 1 else ""
@@ -208,14 +214,14 @@ def fit(
         checkpointer.resume(adopt_seed=seed is None)
     elif checkpointer:
         checkpointer.save()  # a path that cannot be written fails now, not after the work
-    run.join(data)
+    run.synchronise(data)
 
     hidden = True if replicas.rank else None if progress is None else not progress
     label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
     start_training(model)
     with (
         tqdm(desc=label, total=epochs, initial=done, unit="epoch", disable=hidden) as bar,
-        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        run.generators.restoring_torch(),
         torch.enable_grad(),
         _fresh_autocast_cache(),
     ):

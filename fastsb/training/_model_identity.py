@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb.functional._common import without_autocast
-from fastsb.nn._draws import inferring, needs_num_samples
-from fastsb.nn._gated import Gated
-from fastsb.nn._user_models import unwrapped
+from fastsb import _compat
+from fastsb.functional import without_autocast
+from fastsb.nn import AnnealedModule, inference, needs_num_samples, unwrapped
 
 PROBE_ROWS, _PROBE_OUTPUTS = 9, 16
 _TOLERANCE = 0.02  # of the largest output: above the rounding of another device, or of TF32
@@ -26,7 +25,7 @@ def _from(module: nn.Module, *packages: str) -> bool:
 def classes(root: nn.Module) -> dict[str, str]:
     """Of torch's layers. Any other class may be renamed and remain the same model."""
     layers = {name: m for name, m in root.named_modules() if _from(m, "torch.nn.modules.")}
-    return {name: type(m).__name__ for name, m in layers.items() if not m._modules}
+    return {name: type(m).__name__ for name, m in layers.items() if not _compat.children(m)}
 
 
 def _is_plain(value: Any, kinds: Any) -> bool:
@@ -49,10 +48,8 @@ def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[s
         if not known and (not users or _from(module, "torch.")):
             continue
         values = {name: v for name, v in vars(module).items() if not name.startswith("_")}
-        if isinstance(module, Gated):
-            values |= {"gates": module.gates} | (
-                {} if annealed else {"temperature": module.temperature}
-            )
+        if isinstance(module, AnnealedModule):
+            values |= module._identity() | ({} if annealed else {"temperature": module.temperature})
         kinds = int | float | str | None if known else int | float
         for name, value in values.items():
             if name not in ("training", "inplace") and _is_plain(value, kinds):
@@ -65,11 +62,7 @@ def outputs(model: nn.Module, rows: Tensor) -> list[list[float]]:
     model = unwrapped(model)
     if needs_num_samples(model):
         return []
-    with (
-        inferring(model, None),
-        without_autocast(rows),
-        torch.random.fork_rng([rows.device] if rows.is_cuda else []),
-    ):
+    with inference(model, None), without_autocast(rows):
         first, second = model(rows.clone()), model(rows.clone())
     if not isinstance(first, Tensor) or not first.numel() or not torch.equal(first, second):
         return []
@@ -79,7 +72,7 @@ def outputs(model: nn.Module, rows: Tensor) -> list[list[float]]:
 
 
 def same_outputs(saved: list[list[float]], found: list[list[float]]) -> bool:
-    """By the median row, as rounding can change the winner of a contest in a few."""
+    """By the median row, as rounding can change the winner of a block in a few."""
     if not saved or not found:
         return True
     if [*map(len, saved)] != [*map(len, found)]:

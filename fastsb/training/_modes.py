@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from fastsb.nn._sticks import Sticks
+from fastsb import _compat
+from fastsb.nn import Sticks
 
 
-def _held(module: nn.Module, parent_training: bool) -> Iterator[nn.Module]:
+def _kept_in_eval(module: nn.Module, parent_training: bool) -> Iterator[nn.Module]:
     """The parts in eval() that are frozen, or are a norm layer singled out of a training parent.
 
     Being in eval() is not enough: `fit` and most loaders of pretrained models leave all of it so.
@@ -16,16 +16,16 @@ def _held(module: nn.Module, parent_training: bool) -> Iterator[nn.Module]:
     """
     parameters = [*module.parameters()]
     frozen = parameters and not any(p.requires_grad for p in parameters)
-    singled_out = parent_training and isinstance(module, _NormBase)
+    singled_out = parent_training and isinstance(module, _compat.NormBase)
     if not module.training and (singled_out or (frozen and not isinstance(module, Sticks))):
         yield from (part for part in module.modules() if not part.training)
     else:
         for child in module.children():
-            yield from _held(child, module.training)
+            yield from _kept_in_eval(child, module.training)
 
 
 def start_training(model: nn.Module) -> None:
-    held = [*_held(model, parent_training=False)]
+    kept = [*_kept_in_eval(model, parent_training=False)]
     model.train()
-    for module in held:
+    for module in kept:
         module.training = False

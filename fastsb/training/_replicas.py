@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastsb.nn._blocks import AdaptiveDepth
+from fastsb.nn import AdaptiveDepth
 
 
 def _leave() -> None:
@@ -42,7 +42,7 @@ class Replicas:
                 "torchrun, or call torch.distributed.init_process_group first"
             )
 
-    def everyones(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -50,7 +50,7 @@ class Replicas:
 
     def check_same(self, settings: dict[str, Any]) -> None:
         """Ranks that disagree would wait for each other for ever."""
-        first, *others = self.everyones(settings)
+        first, *others = self.all_gather(settings)
         for rank, other in enumerate(others, 1):
             for name in sorted(first.keys() | other.keys()):
                 if first.get(name) != other.get(name):
@@ -61,7 +61,7 @@ class Replicas:
                     )
 
     @torch.no_grad()
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dense = tensor.contiguous()
             dist.broadcast(dense, 0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastsb.training import _checkpoint, _model_identity
-from fastsb.training._run import History, Run, layout
+from fastsb.training._run import History, Run, shapes_and_dtypes
 
 
 class Checkpointer:
@@ -16,9 +16,8 @@ class Checkpointer:
 
     def __init__(self, run: Run, path: Path, data: str, x: Tensor) -> None:
         self._run, self._path, self._data = run, path, data
-        self._rows = x[:: max(len(x) // _model_identity.PROBE_ROWS, 1)][
-            : _model_identity.PROBE_ROWS
-        ]
+        count = _model_identity.PROBE_ROWS
+        self._rows = x[:: max(len(x) // count, 1)][:count]
         self._at_start = self._attributes()
 
     def _attributes(self, users: bool = True) -> dict[str, str]:
@@ -27,8 +26,10 @@ class Checkpointer:
 
     def _outputs(self) -> list[list[float]]:
         # Only the first process is here, and a forward pass might wait for the others.
-        alone = self._run.replicas.size == 1
-        return _model_identity.outputs(self._run.model, self._rows) if alone else []
+        if self._run.replicas.size > 1:
+            return []
+        with self._run.generators.restoring_torch():
+            return _model_identity.outputs(self._run.model, self._rows)
 
     def _identity(self) -> dict[str, Any]:
         run = self._run
@@ -67,7 +68,7 @@ class Checkpointer:
             run.seed = header["run"]["seed"]
         tensors = run.tensors()
         _checkpoint.check_matches(path, header["run"], self._identity())
-        _checkpoint.check_matches(path, layout(saved), layout(tensors))
+        _checkpoint.check_matches(path, shapes_and_dtypes(saved), shapes_and_dtypes(tensors))
         self._check_description(header)
         before = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
         for name, value in tensors.items():

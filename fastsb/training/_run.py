@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
-from fastsb.nn._sticks import find_variational
+from fastsb.kernels.cpu import Workspace
+from fastsb.nn import find_variational, total_kl
 from fastsb.training._annealing import Annealing
+from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._expectation import expected_nll
-from fastsb.training._graphs import Replays, runs_no_user_code
 from fastsb.training._likelihoods import Likelihood
-from fastsb.training._objective import descend
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
+from fastsb.training._seeding import Generators
 from fastsb.training._settings import Settings
 
 
@@ -34,7 +35,7 @@ class History:
     winner_kl: list[float] = field(default_factory=list)
 
 
-def layout(tensors: dict[str, Tensor]) -> dict[str, str]:
+def shapes_and_dtypes(tensors: dict[str, Tensor]) -> dict[str, str]:
     return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
 
 
@@ -43,8 +44,9 @@ class Run:
         self,
         model: nn.Module,
         likelihood: Likelihood,
-        rows: int,
         settings: Settings,
+        *,
+        rows: int,
         seed: int,
         replicas: Replicas | None = None,
         cuda_graph: bool | None = None,
@@ -58,10 +60,12 @@ class Run:
         self._optimizer = LayerwiseOptimizer(
             self.modules, settings.optimizer, settings.weight_decay, settings.momentum
         )
+        self.generators = Generators(self.modules, next(model.parameters()).device, seed)
+        self._workspace = Workspace()
         self._best = self._copy_weights() if settings.patience else {}
-        self.replays = self._plan_replays(cuda_graph)
+        self.cuda_graph = self._plan_cuda_graph(cuda_graph)
 
-    def _plan_replays(self, wanted: bool | None) -> Replays | None:
+    def _plan_cuda_graph(self, wanted: bool | None) -> CudaGraphRunner | None:
         if wanted is not None and not isinstance(wanted, bool):
             raise TypeError(f"cuda_graph must be True, False or None, got {wanted!r}")
         optimizer = self._optimizer
@@ -72,7 +76,7 @@ class Run:
                 "parameters on one GPU; leave it at None to capture only where that is possible"
             )
         if wanted or (wanted is None and able and runs_no_user_code(self.modules)):
-            return Replays(self._queue_step, optimizer.parameters[0].device, bool(wanted))
+            return CudaGraphRunner(self._step, self.generators.for_layers, required=bool(wanted))
         return None
 
     def _copy_weights(self) -> dict[str, Tensor]:
@@ -84,36 +88,38 @@ class Run:
             f"standardise x and y, or lower lr (now {self.settings.lr:g})"
         )
 
-    def _backward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _backward_elbo(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Leaves the gradients, and returns the loss with its two terms."""
         torch.clear_autocast_cache()  # its copies are of the weights before the last step
         try:
             nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
-            weight = self.settings.kl_weight / self.rows
-            loss, kl = descend(nll, self._variational, weight, self.annealing)
+            weight, scale = self.settings.kl_weight / self.rows, self.annealing.kl_scale
+            if isinstance(scale, Tensor):
+                kl = scale * total_kl(self._variational, weight)
+            else:
+                kl = total_kl(self._variational, scale * weight)
+            loss = nll + kl if self._variational else nll
+            loss.backward()
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
-        return self.replicas.average(loss, len(x), self._optimizer.parameters, self.model), nll, kl
+        parameters = self._optimizer.parameters
+        return self.replicas.average(loss.detach(), len(x), parameters, self.model), nll, kl
 
-    def _queue_step(self, x: Tensor, y: Tensor, lr: Tensor) -> Tensor:
-        loss = self._backward(x, y)[0].detach().float()
-        self._optimizer.step_on_device(lr, loss)
-        return loss
-
-    def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
-        """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
-        if self.replays is not None:
-            return self.replays(x, y, lr)
-        if self._optimizer.on_device:
-            return self._queue_step(x, y, x.new_full((), lr, dtype=torch.float32))
-        loss, nll, kl = self._backward(x, y)
+    def _step(self, x: Tensor, y: Tensor, lr: float | Tensor) -> Any:
+        with self._workspace, self.generators.passed_to_layers():
+            loss, nll, kl = self._backward_elbo(x, y)
+            self._optimizer.step(lr, loss)
+        if not loss.is_cpu:
+            return loss.float()
         if not math.isfinite(value := loss.item()):
-            self.modules.zero_grad()
             raise self._diverged(
                 f"the loss is {value} (negative log-likelihood {nll.item():g}, KL {kl.item():g})"
             )
-        self._optimizer.step(lr)
         return value
+
+    def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
+        """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
+        return (self.cuda_graph or self._step)(x, y, lr)
 
     def record(self, loss: float, validation_loss: float | None) -> None:
         """Ends an epoch."""
@@ -154,9 +160,9 @@ class Run:
         parts["best."] = self._best
         return {prefix + name: t for prefix, part in parts.items() for name, t in part.items()}
 
-    def join(self, data: str) -> None:
+    def synchronise(self, data: str) -> None:
         """Checks that the processes run one job, and starts all from the state of the first."""
         tensors, replicas = self.tensors(), self.replicas
-        replicas.check_same({**asdict(self.settings), "data": data, **layout(tensors)})
-        self.seed, self.history = replicas.everyones((self.seed, self.history))[0]
-        replicas.copy_from_first(tensors.values())
+        replicas.check_same({**asdict(self.settings), "data": data, **shapes_and_dtypes(tensors)})
+        self.seed, self.history = replicas.all_gather((self.seed, self.history))[0]
+        replicas.broadcast(tensors.values())

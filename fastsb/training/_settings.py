@@ -10,19 +10,19 @@ _SCHEDULES = ("cosine", "constant")
 _ANNEALING = ("kl_weight", "kl_warmup", "temperature")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
     """All that a resumed run must share with the run that wrote the checkpoint."""
 
     epochs: int
     batch_size: int
     num_samples: int
-    optimizer: str
     lr: float
-    weight_decay: float
-    momentum: float
-    schedule: str
-    patience: int | None
+    optimizer: str = "adamw"
+    weight_decay: float = 0.0
+    momentum: float = 0.9
+    schedule: str = "constant"
+    patience: int | None = None
     kl_weight: float = 1.0
     kl_warmup: float = 0.0
     temperature: tuple[float, float] | None = None
@@ -49,7 +49,7 @@ class Settings:
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
         return {k: v for k, v in values.items() if k not in _ANNEALING or v != getattr(Settings, k)}
 
-    def warmth(self, progress: float) -> float:
+    def kl_scale(self, progress: float) -> float:
         """The share of `kl_weight` in force. It is never zero, so every step has the same graph."""
         return min(max(progress / self.kl_warmup, 1e-9), 1.0) if self.kl_warmup else 1.0
 

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 import fastsb
-from fastsb._tables._table import Table
 from fastsb.cli import main
-from fastsb.estimators._problems import pose
+from fastsb.tabular._table import Table
+from fastsb.tabular._targets import split_target
 from tests.helpers import ROOT
 
 FIT = "fit t.csv --target y -q -o model --steps"
@@ -46,7 +46,7 @@ def write(labels):
 )
 def test_which_cells_are_labels(cells, options, labels):
     frame = pd.DataFrame({"x": range(4 * len(cells)), "y": cells * 4})
-    assert pose(Table(frame, True), "y", **options).y.tolist() == labels * 4
+    assert split_target(Table(frame, True), "y", **options)[1].tolist() == labels * 4
 
 
 def test_a_label_that_is_taken_for_a_blank_is_named(capsys):

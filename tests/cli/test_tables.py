@@ -13,9 +13,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import fastsb
-from fastsb._tables._table import Table
 from fastsb.cli import main
-from fastsb.estimators._problems import pose
+from fastsb.tabular._table import Table
+from fastsb.tabular._targets import split_target
 from tests.estimators.data import band, classifier, houses, regressor
 
 FIT = "fit train.csv --target price -o new --steps 10"
@@ -91,7 +91,10 @@ def test_a_messy_table_gives_the_same_model(run):
     ],
 )
 def test_the_task(y, task, kind):
-    assert pose(Table(pd.DataFrame({"x": range(12), "y": y})), "y", task).target.kind == kind
+    assert (
+        split_target(Table(pd.DataFrame({"x": range(12), "y": y})), "y", task=task)[0].target.kind
+        == kind
+    )
 
 
 def test_weights_categories_and_blank_targets(run):

@@ -9,7 +9,7 @@ from torch import nn
 import fastsb
 from fastsb.models import MLP, VGG, ConvNet
 from fastsb.nn import AdaptiveDepth, LWTAConv2d, LWTALinear
-from fastsb.nn._gated import find_gated
+from fastsb.nn._variational import find_annealed
 from fastsb.training import CategoricalLikelihood, fit
 
 
@@ -74,7 +74,7 @@ def make(kind):
     for name, param in model.named_parameters():
         if name.endswith(("bias", "shift", "gain")):
             param.normal_(0.2, 0.5)
-    for layer in find_gated(model):
+    for layer in find_annealed(model):
         logits = layer.gate_logits.normal_(2, 1)
         logits[torch.rand_like(logits) < 0.2] = -20
         logits[1::3] = -20

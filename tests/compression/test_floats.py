@@ -1,12 +1,19 @@
 import pytest
 import torch
 
-from fastsb.compression._floats import Format, choose_format, pack, precision_for, quantise, unpack
+from fastsb.compression._floats import (
+    FloatFormat,
+    choose_format,
+    pack,
+    precision_for,
+    quantise,
+    unpack,
+)
 
 
 @pytest.mark.parametrize(
     ("form", "dtype"),
-    [(Format(5, 10, 16, 1), torch.half), (Format(4, 3, 8, 1), torch.float8_e4m3fn)],
+    [(FloatFormat(5, 10, 16, 1), torch.half), (FloatFormat(4, 3, 8, 1), torch.float8_e4m3fn)],
 )
 def test_rounding_is_ieee(form, dtype):
     values = (torch.randn(5000) * 10 ** torch.empty(5000).uniform_(-9, 2)).clamp(-400, 400)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fastsb
-from fastsb.compression import _model_file
+from fastsb.io import _model_file
 from fastsb.nn import LWTALinear
 from fastsb.training import GaussianLikelihood, _checkpoint
 from tests.compression.nets import Branching, compressed, make

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastsb
-from fastsb.compression import _onnx
+from fastsb.io import _onnx
 from tests.compression.nets import Branching, compressed, make
 from tests.helpers import ROOT, python
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fastsb
-from fastsb.compression._onnx import open_session
+from fastsb.io._onnx import open_session
 from fastsb.nn import LWTALinear
 
 

@@ -10,7 +10,7 @@ from fastsb.compression._lowering import UNPRUNED, lower
 from fastsb.compression._plain import Residual, Select, affine_layers
 from fastsb.compression._shrinking import for_inference, shrink
 from fastsb.nn import LWTALinear
-from fastsb.nn._sticks import find_variational
+from fastsb.nn._variational import find_variational
 from tests.compression.nets import Branching, make
 
 

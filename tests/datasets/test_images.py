@@ -123,7 +123,7 @@ def test_a_download_is_checked_and_cached(offline, tmp_path, monkeypatch, name):
     write(offline, files)
     with pytest.raises(OSError, match="checksum"):
         load()
-    assert not (tmp_path / "cache").exists()
+    assert not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
     for file, data in files.items():
         monkeypatch.setitem(_images._MD5, file, hashlib.md5(data).hexdigest())
     assert_loads(load)

@@ -29,8 +29,7 @@ def test_the_published_splits(name):
 @pytest.fixture
 def yacht(server, monkeypatch):
     folder, url = server
-    source = _uci._SOURCES["yacht"]._replace(sha256=hashlib.sha256(TEXT).hexdigest())
-    monkeypatch.setitem(_uci._SOURCES, "yacht", source)
+    monkeypatch.setitem(_uci._SHA256, "yacht", hashlib.sha256(TEXT).hexdigest())
     monkeypatch.setattr(_uci, "_URL", url + "/{}")
     return folder / "yacht"
 

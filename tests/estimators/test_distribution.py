@@ -4,13 +4,13 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 from fastsb.estimators import PredictiveDistribution
-from fastsb.estimators._distribution import Shape
+from fastsb.estimators._predictive import SkewedStudentT
 
 MEAN, MODEL, NOISE = np.array([1.0, -20]), np.array([0.3, 3]), np.array([0.4, 4])
 
 
 def make(df=6.0, skew=1.5):
-    return PredictiveDistribution(MEAN, MODEL, NOISE, Shape(df, skew))
+    return PredictiveDistribution(MEAN, MODEL, NOISE, SkewedStudentT(df, skew))
 
 
 def test_without_skew_it_is_students_t():

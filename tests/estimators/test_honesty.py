@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fastsb
-from fastsb._tables._columns import infer_columns, level_codes
-from fastsb._tables._table import Table
+from fastsb.tabular._columns import infer_columns, level_codes
+from fastsb.tabular._table import Table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -9,7 +9,7 @@ from fastsb.experiments import reproduce
 from fastsb.experiments.findings._comparisons import doubling, matches
 from fastsb.experiments.findings._published import AUROC, COSTS, VGG
 from fastsb.experiments.report._sections import _ready
-from fastsb.experiments.studies._fitting import LONGER
+from fastsb.experiments.studies.fitting import LONGER
 from tests.experiments.test_findings import runs
 
 

@@ -9,8 +9,8 @@ from fastsb.experiments.findings import _growth, _uci_scores, uci
 from fastsb.experiments.findings._published import PUBLISHED
 from fastsb.experiments.findings._statistics import all_hold, change_in, clearly_above, exceeds
 from fastsb.experiments.runner import Store
-from fastsb.experiments.studies import _synthetic
-from fastsb.experiments.studies._fitting import Problem, train
+from fastsb.experiments.studies import synthetic_protocol
+from fastsb.experiments.studies.fitting import TrainingSet, train
 from fastsb.models import METHODS
 
 
@@ -79,11 +79,11 @@ def test_methods_are_compared_on_the_splits_that_they_share():
 
 
 def test_the_bic_is_theorem_ones():
-    x, y = _synthetic.generate({"rows": 50, "seed": 0})[:2]
+    x, y = synthetic_protocol.generate({"rows": 50, "seed": 0})[:2]
     recipe = {"method": "mc_dropout", "model": {"width": 4, "p": 0.0}, "fit": {"epochs": 2}}
-    fitted = train(Problem(x, y, "cpu"), recipe, 0)
-    fit = fitted.predict(x, 1).log_prob(fitted.problem.y).sum().item()
-    found = _synthetic.evidence(fitted, units=24)
+    fitted = train(TrainingSet(x, y, "cpu"), recipe, 0)
+    fit = fitted.predict(x, 1).log_prob(fitted.train_set.y).sum().item()
+    found = synthetic_protocol.evidence(fitted, units=24)
     assert found["bic"] == pytest.approx(fit - 12 * np.log(50 / (2 * np.pi)), rel=1e-5)
     assert found["elbo"] == pytest.approx(fit, rel=1e-5)
 

@@ -16,9 +16,9 @@ from fastsb.experiments import reproduce
 from fastsb.experiments._eager import conv_batched
 from fastsb.experiments._eager_images import EagerImageTrainer, predict_images
 from fastsb.experiments.runner import Workspace
-from fastsb.experiments.studies import _classification, _inspection, compression, continual
-from fastsb.experiments.studies._fitting import LONGER, revised
-from fastsb.experiments.studies._pictures import COLOUR_DIGITS, DIGITS, Pictures, load_images
+from fastsb.experiments.studies import compression, continual, image_protocol, inspection
+from fastsb.experiments.studies._image_sets import COLOUR_DIGITS, DIGITS, ImageSet, load_images
+from fastsb.experiments.studies.fitting import LONGER, with_overrides
 from fastsb.models import METHODS, ConvNet, create
 from fastsb.training import _loop
 
@@ -28,10 +28,10 @@ STUDIES = ["images", "width", "truncation", "image_samples", "continual", "compr
 
 def test_channels_are_standardised_by_the_training_images():
     x = np.random.default_rng(0).integers(0, [[[10]], [[256]]], (50, 2, 4, 4)).astype(np.uint8)
-    problem = Pictures(x, np.arange(50) % 10, "cpu", standardise=True)
+    problem = ImageSet(x, np.arange(50) % 10, "cpu", standardise=True)
     assert_close(torch.std_mean(problem.x, (0, 2, 3)), (torch.ones(2), torch.zeros(2)))
     assert torch.equal(problem.inputs(x[:3]), problem.x[:3])
-    assert Pictures(x, np.arange(50) % 10, "cpu", standardise=False).x.max() == 1
+    assert ImageSet(x, np.arange(50) % 10, "cpu", standardise=False).x.max() == 1
 
 
 def test_tasks_are_rotations_and_fixed_permutations():
@@ -54,7 +54,7 @@ def test_forgetting_is_from_each_earlier_tasks_best():
 def test_doubt_orders_the_images_by_entropy():
     familiar = Categorical(torch.tensor([[0.99, 0.01], [0.9, 0.1], [0.6, 0.4]]))
     foreign = Categorical(torch.tensor([[0.8, 0.2]]))
-    found = _inspection.doubt(familiar, torch.tensor([0, 1, 0]), foreign)
+    found = inspection.uncertainty(familiar, torch.tensor([0, 1, 0]), foreign)
     assert found["auroc"] == pytest.approx(2 / 3)
     assert found["rejection"][::5] == pytest.approx([2 / 4, 1 / 3, 1 / 2, 1])
 
@@ -63,21 +63,21 @@ def test_doubt_orders_the_images_by_entropy():
 def test_the_maps_are_those_of_the_last_layer_in_use():
     model, x = ConvNet(width=6, start_depth=2, prior=(1, 100)), torch.randn(4, 1, 8, 8)
     model(x, num_samples=20)
-    stack, h = model.eval().stack, model._enter(x[:1])
+    stack, h = model.eval().stack, model._stem(x[:1])
     for k, rate in enumerate(stack.sticks.keep_rates()[:2]):
         y = F.leaky_relu(F.conv2d(h, stack.weight[k], stack.bias[k], padding=1))
         y = F.batch_norm(
             y, stack.running_mean[k], stack.running_var[k], stack.gain[k], stack.shift[k]
         )
         h = h + rate * y
-    assert _inspection.maps_in_use(model)["last_maps"] == pytest.approx(6 * (8 / 9) ** 2)
-    stored = base64.b64decode(_inspection.last_maps(model, x[:1])["bytes"])
+    assert inspection.maps_in_use(model)["last_maps"] == pytest.approx(6 * (8 / 9) ** 2)
+    stored = base64.b64decode(inspection.last_maps(model, x[:1])["bytes"])
     maps, best = np.frombuffer(stored, np.uint8).reshape(5, 16), y[0, y[0].std((1, 2)).argmax()]
     assert np.corrcoef(maps[0], best.flatten())[0, 1] > 0.999
 
     dropout = create("ibp_dropout", (1, 8, 8), width=6, depth=2)
     dropout.stack.rates.log_a[1, :2] = -10
-    assert _inspection.maps_in_use(dropout) == {"last_maps": 4, "all_maps": 10}
+    assert inspection.maps_in_use(dropout) == {"last_maps": 4, "all_maps": 10}
 
 
 @LAYOUTS
@@ -117,7 +117,7 @@ def test_jitter_crops_and_flips_in_training_alone():
 
 def test_a_cut_fit_resumes_with_its_trace(tmp_path, monkeypatch):
     job = reproduce.plan(["images"], "quick")["images"][0]
-    recipe = revised(job.settings["recipe"], fit={"epochs": 3, "checkpoint_seconds": 0})
+    recipe = with_overrides(job.settings["recipe"], fit={"epochs": 3, "checkpoint_seconds": 0})
     settings, epoch, done = job.settings | {"recipe": recipe}, _loop._epoch, []
     whole = job.task(settings, 0, Workspace(tmp_path / "whole", "cpu"))
 
@@ -196,7 +196,7 @@ def test_the_paper_presets_jobs_build_and_take_a_step(job, tmp_path, monkeypatch
     epoch = _loop._epoch
     monkeypatch.setattr(_loop, "_epoch", first_step)
     monkeypatch.setattr(Workspace, "checkpoint", lambda *_: None)
-    for module in (_classification, continual, compression):
+    for module in (image_protocol, continual, compression):
         monkeypatch.setattr(module, "load_images", load)
     with pytest.raises(FirstStep) as stopped:
         job.task(job.settings, job.seed, Workspace(tmp_path, "cpu"))
@@ -210,7 +210,9 @@ def test_a_narrow_vgg_goes_through_the_whole_study(method, tmp_path):
     jobs = reproduce.plan(["compression"], "paper")["compression"]
     settings = next(job.settings for job in jobs if job.label == f"VGG, {method}")
     epochs = [1, 1] if method == "sb_lwta_2" else 2
-    settings = revised(settings, model={"width": 4}, fit={"epochs": epochs}, tuning={"epochs": 1})
+    settings = with_overrides(
+        settings, model={"width": 4}, fit={"epochs": epochs}, tuning={"epochs": 1}
+    )
     settings |= {"data": COLOUR_DIGITS, "kl_weights": [1.0]}
     result = compression.train_and_compress(settings, 0, Workspace(tmp_path, "cpu"))
     assert len(result["layers"]) == 15
@@ -219,7 +221,7 @@ def test_a_narrow_vgg_goes_through_the_whole_study(method, tmp_path):
 
 def test_a_baselines_grid_is_chosen_on_validation_images(tmp_path):
     job = reproduce.plan(["images"], "quick")["images"][1]
-    recipe = revised(job.settings["recipe"], fit={"patience": 1})
+    recipe = with_overrides(job.settings["recipe"], fit={"patience": 1})
 
     def run(*depths):
         settings = job.settings | {"recipe": recipe, "candidates": [{"depth": d} for d in depths]}

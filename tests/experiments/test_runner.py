@@ -64,7 +64,7 @@ def test_failed_and_crashed_jobs_stop_no_other_and_are_tried_again(tmp_path, her
     failures = Store(tmp_path).failures
     assert failures == store.failures
     assert failures[jobs[0].name] == "ValueError: bad <b>luck</b>"
-    assert failures[jobs[1].name].startswith("BrokenProcessPool")
+    assert failures[jobs[1].name].startswith("ProcessExpired")
     assert "not JSON compliant" in failures[jobs[3].name]
     assert "in steps" in (tmp_path / "failures" / f"{jobs[0].name}.txt").read_text()
     (tmp_path / "log.mended").touch()

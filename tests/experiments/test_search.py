@@ -6,9 +6,9 @@ import pytest
 from fastsb.datasets import Split
 from fastsb.experiments.runner import Workspace
 from fastsb.experiments.studies import uci
-from fastsb.experiments.studies._fitting import Problem, hold_out, train
 from fastsb.experiments.studies._search import between, budgets, search
 from fastsb.experiments.studies._tables import load_table
+from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train
 
 SPACE = {"lr": between(1e-4, 1.0, 0.5), "depth": between(1, 40, 5, log=False)}
 
@@ -57,7 +57,7 @@ def test_scores_are_in_the_targets_units():
     for unit in (1, 1000):
         x = np.c_[data.x_train * unit, np.full(len(data.x_train), 0.1)]  # with a constant column
         y = data.y_train * unit + 5
-        scores.append(train(Problem(x, y, "cpu"), recipe, 0).scores(x, y, 10))
+        scores.append(train(TrainingSet(x, y, "cpu"), recipe, 0).scores(x, y, 10))
     assert scores[1]["rmse"] == pytest.approx(1000 * scores[0]["rmse"], rel=1e-3)
     for key in ("log_likelihood", "gaussian_log_likelihood"):
         assert scores[1][key] == pytest.approx(scores[0][key] - math.log(1000), abs=1e-3)

@@ -153,7 +153,9 @@ def test_kl_values_and_gradients(fused):
         for b in EXTREMES:
             sticks = [torch.tensor([[a, 1.5 * a]]), torch.tensor([[b, 0.7 * b]])]
             assert_matches_reference(lambda a, b: SF.beta_kl(a, b, 1.1, 2), sticks)
-    assert_matches_reference(lambda a, b: stick_kl(a, b, True, (3, 1), 0.01), torch.randn(2, 30))
+    assert_matches_reference(
+        lambda a, b: stick_kl(a, b, logs=True, prior=(3, 1), weight=0.01), torch.randn(2, 30)
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 129, 1), (3, 17, 4)])

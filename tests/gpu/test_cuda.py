@@ -15,7 +15,7 @@ from fastsb.kernels._selection import kernels_for
 from fastsb.models import MLP, ConvNet, LeNet300
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthConv2d, AdaptiveDepthMLP
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
-from fastsb.training._graphs import Replays
+from fastsb.training._cuda_graphs import CudaGraphRunner
 from tests.functional.test_conv_stack import conv_inputs
 from tests.helpers import rms, stack_inputs
 from tests.triton_backend import needs_gpu, precision
@@ -186,9 +186,9 @@ def test_a_fit_resumes_to_the_same_weights(tmp_path, monkeypatch):
         fit(model, GaussianLikelihood(), x, x[:, 0], epochs=6, batch_size=25, seed=0, **options)
         return model.state_dict()
 
-    expected, calls, step = run(), iter(range(14)), Replays.__call__
+    expected, calls, step = run(), iter(range(14)), CudaGraphRunner.__call__
     with monkeypatch.context() as patch:
-        patch.setattr(Replays, "__call__", lambda *args: (next(calls), step(*args))[1])
+        patch.setattr(CudaGraphRunner, "__call__", lambda *args: (next(calls), step(*args))[1])
         with pytest.raises(StopIteration):
             run(checkpoint=tmp_path / "run", checkpoint_seconds=0)
     torch.testing.assert_close(run(checkpoint=tmp_path / "run"), expected, rtol=0, atol=0)
@@ -228,7 +228,7 @@ def test_modules_follow_the_reference_in_training_and_prediction(device):
 def test_torch_compile_runs_the_kernels():
     model, x = MLP(5, width=24).cuda(), torch.randn(30, 5, device="cuda")
     twin, seen = copy.deepcopy(model), []
-    _gpu._verdicts.clear()  # the first use then falls in the tracing
+    _gpu._failures.clear()  # the first use then falls in the tracing
     with torch._inductor.config.patch(fallback_random=True), warnings.catch_warnings():
         warnings.filterwarnings("error", "fastsb")
         for own, function in ((twin, torch.compile(twin, fullgraph=True)), (model, model)):

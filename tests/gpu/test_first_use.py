@@ -7,9 +7,9 @@ import torch
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.kernels import _gpu, _probes, reference
-from fastsb.kernels._probes import OPERATIONS
+from fastsb.kernels import _gpu, _self_test, reference
 from fastsb.kernels._selection import kernels_for
+from fastsb.kernels._self_test import OPERATIONS
 from tests.helpers import python, stack_inputs
 from tests.triton_backend import HAS_GPU, needs_triton, precision
 
@@ -32,13 +32,13 @@ def test_the_checks_launch_every_kernel(device, monkeypatch):
     monkeypatch.setattr(_tiled, "INTERPRETED", False)  # which avoids bfloat16
     for name, operation in itertools.product(("ieee", "tf32"), OPERATIONS):
         with precision(torch.backends.cuda.matmul, name):
-            assert _probes.mismatch(_gpu.kernels, operation, device)  # as nothing is computed
+            assert _self_test.mismatch(_gpu.kernels, operation, device)  # as nothing is computed
     assert launched == {kernel.name for kernel in _launch.KERNELS}
 
 
 def test_each_precision_has_a_check_of_its_own(device, monkeypatch):
     checked = []
-    monkeypatch.setattr(_gpu, "_verdicts", {})
+    monkeypatch.setattr(_gpu, "_failures", {})
     monkeypatch.setattr(_gpu, "_CHECKED_ON", (device.type,))
     monkeypatch.setattr(_gpu, "_check", lambda operation, _: checked.append(operation) or "wrong")
     inputs = [t.to(device) for t in stack_inputs(1, 1, 257, 3)]
@@ -79,11 +79,13 @@ def no_compiler(*arguments):
 )
 def test_a_failed_check_warns_once_and_falls_back(device, monkeypatch, name, broken, cause):
     monkeypatch.setattr(_gpu.kernels, name, broken)
-    monkeypatch.setattr(_gpu, "_verdicts", {})
+    monkeypatch.setattr(_gpu, "_failures", {})
     monkeypatch.setattr(_gpu, "_CHECKED_ON", (device.type,))
     state = torch.get_rng_state()
     with pytest.warns(RuntimeWarning, match=f"slow PyTorch reference.*concrete.*{cause}") as caught:
-        verdicts = [_gpu.trusted(op, device, False) for op in ("concrete", "concrete", "gumbel")]
+        verdicts = [
+            _gpu.is_verified(op, device, False) for op in ("concrete", "concrete", "gumbel")
+        ]
     assert (verdicts, len(caught)) == ([False, False, True], 1)
     assert torch.equal(torch.get_rng_state(), state)
     logits = torch.randn(5, device=device)
@@ -131,8 +133,8 @@ def test_cpu_tensors_need_the_interpreter(interpret, before, shown):
 def test_an_old_gpu_takes_the_reference(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
-    monkeypatch.setattr(_gpu, "problem", _gpu.problem.__wrapped__)
-    monkeypatch.setattr(_gpu, "_verdicts", {})
+    monkeypatch.setattr(_gpu, "unavailable", _gpu.unavailable.__wrapped__)
+    monkeypatch.setattr(_gpu, "_failures", {})
     with pytest.warns(RuntimeWarning, match="8.0 or more, got Tesla T4") as caught:
-        assert not any(_gpu.trusted(op, torch.device("cuda", 0), False) for op in OPERATIONS)
+        assert not any(_gpu.is_verified(op, torch.device("cuda", 0), False) for op in OPERATIONS)
     assert len(caught) == 1

@@ -80,7 +80,7 @@ def test_stages_are_chosen_by_name_and_every_race_has_one(tmp_path, monkeypatch,
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(command, "machine", lambda: MACHINE)
-    monkeypatch.setattr(command._gpu, "problem", lambda _: "")
+    monkeypatch.setattr(command._gpu, "unavailable", lambda _: "")
     monkeypatch.setattr(command._gpu, "kernels", type("Compiled", (), {"INTERPRETED": False}))
     monkeypatch.setitem(stages.STAGES, "widths", stand_ins.passing)
     assert command.main(["--out", str(tmp_path), "widths"]) == 0
@@ -101,7 +101,7 @@ def test_the_contenders_of_each_race_agree_on_the_cpu(name, monkeypatch):
     monkeypatch.setattr(races, "graphed", lambda function, *_: function)
     monkeypatch.setattr(races, "_compile", lambda function: function)
     run = races.Run
-    monkeypatch.setattr(races, "Run", lambda *arguments, cuda_graph: run(*arguments))
+    monkeypatch.setattr(races, "Run", lambda *a, cuda_graph, **k: run(*a, **k))
     for optimiser in ("Adam", "AdamW"):
         kind = getattr(torch.optim, optimiser)
         monkeypatch.setattr(

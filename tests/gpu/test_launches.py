@@ -69,8 +69,10 @@ def test_a_step_takes_a_fraction_of_eager_pytorchs_operators(device):
         with Operators() as operators:
             trainer.step(x, y)
         counts[name] = len(operators.names)
-    settings = Settings(1, 128, workloads.SAMPLES, "adamw", 1e-5, 0.01, 0.9, "constant", None)
-    run = Run(model, likelihood, 1000, settings, seed=0, cuda_graph=False)
+    settings = Settings(
+        epochs=1, batch_size=128, num_samples=workloads.SAMPLES, lr=1e-5, weight_decay=0.01
+    )
+    run = Run(model, likelihood, settings, rows=1000, seed=0, cuda_graph=False)
     if x.is_cuda:
         run.step(x, y, 1e-5)
     with launches() as names:

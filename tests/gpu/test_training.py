@@ -35,7 +35,7 @@ def test_the_optimiser_takes_any_mix_of_parameters(device):
     for root, optimizer in ((model, ours), (twin, theirs)):
         for name, p in root.named_parameters():
             p.grad = grads[name]
-        optimizer.step(0.01)
+        optimizer.step(0.01, torch.zeros((), device=device))
     assert not ours.on_device
     assert ours.tensors()["8.weight.0"].tolist() == [1, 1, 0]
     torch.testing.assert_close(ours.tensors(), theirs.tensors())

@@ -28,11 +28,12 @@ import torch
 from scipy.io import savemat
 
 import fastsb
-from fastsb._tables._reading import read_table
-from fastsb.compression import _floats, _model_file
+from fastsb.cli._arrays import read_pair
+from fastsb.compression import _floats
 from fastsb.datasets import _formats
-from fastsb.datasets._arrays import read_pair
 from fastsb.experiments.runner import _store
+from fastsb.io import _model_file
+from fastsb.tabular._reading import read_table
 from fastsb.training import _checkpoint
 from tests.compression.nets import compressed, make
 from tests.helpers import ROOT
@@ -104,14 +105,14 @@ def model_files(path):
 
     def case(rng):
         data, x = rng.choice(files)
-        (header, tensors), kind = _model_file._parse(data, ""), rng.random()
+        (header, tensors), kind = _model_file.MODEL_FILE._parse(data, ""), rng.random()
         if kind < 0.2:
             data = damaged(data, rng)
         elif kind < 0.45:
-            data = _model_file.seal(header, altered_tensors(tensors, rng))
+            data = _model_file.MODEL_FILE.write(header, altered_tensors(tensors, rng))
         else:
             header = {"model": None, "packed": None} | altered(header, rng)
-            data = _model_file.seal(header, tensors)
+            data = _model_file.MODEL_FILE.write(header, tensors)
         path.write_bytes(data)
         model = fastsb.load(path)
         if x is not None:  # it may refuse the rows, but its tensors reach the kernels
@@ -137,7 +138,9 @@ def bit_packing(_):
         header = {"version": 1, "model": {"type": "Linear", "args": sizes}}
         tensors = {"weight.index": index, "weight.codes": codes}
         tensors = {name: torch.tensor([*part], dtype=torch.uint8) for name, part in tensors.items()}
-        _model_file.deserialise(_model_file.seal(header | {"packed": {"weight": fields}}, tensors))
+        _model_file.deserialise(
+            _model_file.MODEL_FILE.write(header | {"packed": {"weight": fields}}, tensors)
+        )
 
     return case
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import fastsb
-from fastsb._tables._reading import read_table
-from fastsb.compression import _floats, _model_file
+from fastsb.compression import _floats
 from fastsb.compression._plain import set_format
+from fastsb.io import _model_file
+from fastsb.tabular._reading import read_table
 from tests.helpers import python
 
 
@@ -35,7 +36,7 @@ def test_long_runs_are_read_in_linear_time(text, tmp_path):
 def test_a_network_too_sparse_to_be_believed_is_stored_whole(monkeypatch):
     layer = nn.Linear(2000, 500, bias=False)
     layer.weight.data.zero_()
-    set_format(layer, _floats.Format(3, 3, 0, 4))
+    set_format(layer, _floats.FloatFormat(3, 3, 0, 4))
     packed = _model_file.serialise(layer)
     monkeypatch.setattr(_model_file, "_FREE_WEIGHTS", 0)
     with pytest.raises(ValueError, match=r"holds at most [\d,]+ weights, got 1,000,000"):

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import fastsb
 from fastsb.compression._lowering import lower
 from fastsb.models import VGG, CifarNet, LeNet5, LeNet300
-from fastsb.models._scaled import Scaled
-from fastsb.models._scales import SCALES
+from fastsb.models.baselines._scaled import ScaledLayer
+from fastsb.models.baselines._scales import SCALES
 from fastsb.training import CategoricalLikelihood, fit
 
 EACH = pytest.mark.parametrize("method", SCALES)
@@ -22,7 +22,7 @@ SHAPES = pytest.mark.parametrize("shape", [(4, 3), (4, 3, 2, 2)], ids=["dense", 
 @torch.no_grad()
 def scrambled(method, shape=(4, 3), relu=False, **options):
     """Its noise is of the size of its means, so that a wrong variance shows."""
-    layer = Scaled(method, shape, relu, dtype=torch.float64, **options)
+    layer = ScaledLayer(method, shape, relu, dtype=torch.float64, **options)
     for name, parameter in layer.named_parameters():
         parameter.add_(0.3 * torch.randn_like(parameter) + 4 * name.endswith("log_std"))
     return layer

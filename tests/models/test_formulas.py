@@ -156,10 +156,10 @@ def test_stochastic_depth_decays_linearly_and_predicts_with_every_layer():
 def test_dun_has_one_head_on_every_depth(shape):
     model, x = scrambled("dun", shape, 2), torch.randn(8, *shape)
     network = model.network
-    states = [network._enter(x)]
+    states = [network._stem(x)]
     for k in range(3):
         states.append(states[-1] + branch(network.stack, k, states[-1]))
-    expected = network._leave(torch.cat(states)).view(4, 8, 2)
+    expected = network._read_out(torch.cat(states)).view(4, 8, 2)
     assert_close(model.components(x), expected, atol=1e-4, rtol=1e-4)
 
 

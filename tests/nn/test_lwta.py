@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fastsb
 import fastsb.functional as SF
+from fastsb import _compat
+from fastsb.functional import _linear
 from fastsb.nn import LWTAConv2d, LWTALinear, set_gates
 
 
@@ -52,7 +54,9 @@ def test_the_backends_agree_draw_for_draw(options):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_layer_large_enough_for_onednn(bias):
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+def test_a_layer_large_enough_for_onednn(bias, monkeypatch):
+    monkeypatch.setattr(_linear, "_ONEDNN", _compat.onednn_linear)  # on any CPU
     net, x = nn.Sequential(nn.Linear(3, 259), LWTALinear(259, 134, bias=bias)), torch.randn(131, 3)
     ours = gradients(net, x)
     with fastsb.backend("reference"):
@@ -144,6 +148,27 @@ def test_checkpointing_keeps_the_draws(reentrant):
     assert close([p.grad for p in net.parameters()], expected)
 
 
+def test_annealing_between_the_passes_changes_no_gradient():
+    net, x = small_net(), torch.randn(7, 2, 4, 4)
+
+    def run(x):
+        y = net(x)
+        net[0].temperature = net[2].temperature = net[2].winner_kl_weight = 0.2
+        return y
+
+    expected = gradients(net, x)
+    assert all(map(torch.equal, gradients(net, x, run), expected))
+
+
+def test_the_kl_can_be_scaled_and_differentiated_twice_over():
+    layer = LWTALinear(3, 4)
+    kl = fastsb.kl_loss(layer, 5)
+    once = [g.clone() for g in torch.autograd.grad(kl, layer.posterior(), retain_graph=True)]
+    for scale in (1, 1, 3):
+        (scale * kl).backward(retain_graph=True)
+    torch.testing.assert_close([p.grad for p in layer.posterior()], [5 * g for g in once])
+
+
 def test_copies_after_a_backward_pass():
     net, x = small_net(), torch.randn(7, 2, 4, 4)
     net[0].temperature = net[0].winner_kl_weight = 0.3
@@ -198,7 +223,8 @@ def test_the_custom_ops():
     for name, arguments in {
         "gated_weights": (*posterior, *noise, False),
         "gated_kl": (*posterior, learned(2, 2), True),
-        "compete": (learned(5, 2, 3), *noise, True),
+        "compete": (learned(5, 2, 3), noise[0], torch.tensor(0.0), noise[1], True, 5),
+        "layer_kl": (*posterior, learned(2), learned(2), noise[1], True, 1.0, 0.5),
         "winners": (learned(5, 2, 3),),
         "kumaraswamy": (learned(3), learned(3), noise[1], 1.0),
     }.items():

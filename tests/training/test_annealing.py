@@ -6,10 +6,9 @@ from torch import nn
 
 import fastsb
 from fastsb.nn import LWTAConv2d, LWTALinear
-from fastsb.nn._sticks import find_variational
+from fastsb.nn._variational import find_variational
 from fastsb.training import CategoricalLikelihood, _checkpoint, fit, fit_in_two_stages
-from fastsb.training._annealing import Annealing
-from fastsb.training._objective import descend
+from fastsb.training._run import Run
 from fastsb.training._settings import Settings
 
 
@@ -49,25 +48,32 @@ def test_the_kl_in_the_loss_follows_its_weight():
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_the_short_cuts_give_the_references_loss_and_gradients(isa, weighted):
+def test_a_step_gives_the_references_loss_and_gradients(isa, weighted):
     model = nn.Sequential(
         *(LWTAConv2d(2, 6, 3, weighted_kl=weighted), nn.Flatten()),
         LWTALinear(6 * 14 * 14, 9, 3, weighted_kl=weighted, bias=False),
         *(LWTALinear(9, 6), LWTALinear(6, 5, 1, relu=True), LWTALinear(5, 2, 1)),
     )
-    settings = Settings(1, 8, 1, "adamw", 1e-3, 0.0, 0.9, "cosine", None, 0.3, 0.5, (1.0, 0.5))
-    annealing, x = Annealing(model, settings, 10), torch.randn(8, 2, 16, 16)
-    annealing.set(0.2)
+    settings = Settings(
+        epochs=1,
+        batch_size=8,
+        num_samples=1,
+        lr=1e-3,
+        kl_weight=0.3,
+        kl_warmup=0.5,
+        temperature=(1.0, 0.5),
+    )
+    x, y = torch.randn(8, 2, 16, 16), torch.arange(8) % 2
     for layer in find_variational(model):
         layer.gate_logits.data.normal_(0, 3)
 
     def step():
-        torch.manual_seed(1)
-        model.zero_grad()
-        terms = descend(model(x).square().mean(), find_variational(model), 0.03, annealing)
+        run = Run(model, CategoricalLikelihood(), settings, rows=10, seed=1)
+        run.annealing.set(0.2)
+        with run.generators.passed_to_layers():
+            terms = run._backward_elbo(x, y)
         return [*terms, model[2].winner_kl, *(p.grad for p in model.parameters())]
 
-    assert model[0].takes_kl_in_place()
     ours = step()
     with fastsb.backend("reference"):
         torch.testing.assert_close(ours, step(), rtol=1e-4, atol=1e-5)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fastsb
+from fastsb.kernels.cpu import Workspace
 from fastsb.nn import AdaptiveDepthMLP
 from fastsb.training._optimizer import LayerwiseOptimizer
 
@@ -28,7 +29,7 @@ def follow_torch(kind, device="cpu"):
             twin.grad = p.grad[k].clone() if k is ... or k < depth else None
         for group in theirs.param_groups:
             group["lr"] = 0.01 / (1 + step)
-        ours.step(0.01 / (1 + step))
+        ours.step(0.01 / (1 + step), torch.zeros((), device=device))
         theirs.step()
     for twin, (p, k) in zip(twins, pieces, strict=True):
         torch.testing.assert_close(p[k], twin, atol=3e-7, rtol=1e-6)
@@ -50,15 +51,16 @@ def test_the_reference_follows_torch(kind):
 def test_a_reused_gradient_buffer_holds_nothing_stale(poisoned, options):
     stack, x = AdaptiveDepthMLP(8, 30, **options), torch.randn(16, 8)
     optimizer, addresses = LayerwiseOptimizer(stack, "adamw", 0.1, 0.9), set()
-    for step in range(20):
-        twin = copy.deepcopy(stack)
-        for module in (stack, twin):
-            torch.manual_seed(step)
-            for _ in range(1 + step % 2):
-                module(x).square().mean().backward()
-        assert torch.equal(stack.weight.grad, twin.weight.grad)
-        addresses.add(stack.weight.grad.data_ptr())
-        optimizer.step(0.01)
+    with Workspace():
+        for step in range(20):
+            twin = copy.deepcopy(stack)
+            for module in (stack, twin):
+                torch.manual_seed(step)
+                for _ in range(1 + step % 2):
+                    module(x).square().mean().backward()
+            assert torch.equal(stack.weight.grad, twin.weight.grad)
+            addresses.add(stack.weight.grad.data_ptr())
+            optimizer.step(0.01, torch.zeros(()))
     assert len(addresses) == 1
     assert len(optimizer.tensors()["weight.0"].unique()) > 3
 
@@ -68,6 +70,15 @@ def test_frozen_parameters_stay():
     stack.weight.requires_grad_(False)
     before, optimizer = copy.deepcopy(stack), LayerwiseOptimizer(stack, "adamw", 0.1, 0.9)
     stack(torch.randn(16, 8)).square().mean().backward()
-    optimizer.step(0.01)
+    optimizer.step(0.01, torch.zeros(()))
     assert torch.equal(stack.weight, before.weight)
     assert not torch.equal(stack.gain, before.gain)
+
+
+def test_a_loss_that_is_not_finite_changes_nothing(backend):
+    stack = AdaptiveDepthMLP(8)
+    before, optimizer = copy.deepcopy(stack), LayerwiseOptimizer(stack, "adamw", 0.1, 0.9)
+    stack(torch.randn(16, 8)).square().mean().backward()
+    optimizer.step(0.01, torch.tensor(torch.inf))
+    assert all(map(torch.equal, stack.parameters(), before.parameters()))
+    assert not any(state.any() for state in optimizer.tensors().values())

@@ -6,7 +6,7 @@ from torch import nn
 
 import fastsb
 from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood, _graphs, fit
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood, _cuda_graphs, fit
 
 
 @pytest.mark.parametrize("offset", [0.0, 3.0])
@@ -58,9 +58,9 @@ def test_a_model_that_is_wholly_in_eval_trains_as_usual():
 
 def test_global_hooks_prevent_capture_and_shortcuts():
     model, seen = fastsb.models.LeNet5().eval(), []
-    assert _graphs.runs_no_user_code(model)
+    assert _cuda_graphs.runs_no_user_code(model)
     with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
-        assert not _graphs.runs_no_user_code(model)
+        assert not _cuda_graphs.runs_no_user_code(model)
         with torch.no_grad():
             model(torch.randn(2, 1, 28, 28))
     assert all(layer in seen for layer in model.layers)

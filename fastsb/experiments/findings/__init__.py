@@ -6,3 +6,7 @@ and `read(results)`, which gives a `Findings` with one outcome for each claim.
 `read` gets every label with two seeds or more. If the module sets GROUPED, it gets instead each
 group, the part of a label before its comma, in which every label has a result.
 """
+
+from fastsb.experiments.findings._comparisons import grouped
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._statistics import RULES

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from fastsb.experiments.findings._content import Outcome, Results, Runs
 from fastsb.experiments.findings._statistics import all_hold, column, no_worse
-from fastsb.experiments.studies._fitting import LONGER
+from fastsb.experiments.studies.fitting import LONGER
 
 Group = dict[str, Runs]  # by setting
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from fastsb.estimators.plots import keep_rates
 from fastsb.experiments import _panels
 from fastsb.experiments.findings._content import Outcome, Results, Runs
 from fastsb.experiments.findings._statistics import all_hold, cell, column, exceeds, spread
@@ -46,5 +47,5 @@ def draw_structures(bars: list[Axes], grids: list[Axes], shown: dict[str, Any]) 
     for top, below, (label, run) in zip(bars, grids, shown.items(), strict=True):
         top.set_title(f"{label}: depth {run['depth']}" if run else f"{label}: not finished")
         if run:
-            _panels.keep_rates(top, run["keep_rates"][:layers])
+            keep_rates(top, run["keep_rates"][:layers])
             _panels.structure(below, np.array([[*map(int, layer)] for layer in run["z"][:layers]]))

@@ -4,7 +4,7 @@ from fastsb.experiments.findings._comparisons import TITLES, Group
 from fastsb.experiments.findings._content import Outcome, Table
 from fastsb.experiments.findings._published import COSTS, NAMES
 from fastsb.experiments.findings._statistics import all_hold, cell, column, exceeds, part
-from fastsb.models._zoo import DROPOUTS
+from fastsb.models import DROPOUTS
 
 CLAIMS = [
     ("E.5", "Training takes less than ten times as long as with any of the dropouts."),

@@ -9,7 +9,7 @@ from fastsb.experiments.findings._comparisons import TITLES, Group
 from fastsb.experiments.findings._content import Outcome
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import all_hold, cell, exceeds
-from fastsb.models._zoo import DROPOUTS
+from fastsb.models import DROPOUTS
 
 CLAIM = "E.8", "The method's last layer uses fewer feature maps than those of the dropouts."
 

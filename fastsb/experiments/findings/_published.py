@@ -3,7 +3,7 @@
 from fastsb.models import METHODS
 
 NAMES = {
-    "adaptive": "Adaptive",
+    "adaptive": "AdaptiveStack",
     "mc_dropout": "MC dropout",
     "concrete_dropout": "Concrete dropout",
     "ibp_dropout": "IBP dropout",

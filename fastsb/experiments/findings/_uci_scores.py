@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-from fastsb.experiments._panels import BLUE, RED
+from fastsb.estimators.plots import BLUE, RED
 from fastsb.experiments.findings._content import Results, Runs, Table
 from fastsb.experiments.findings._published import NAMES, PUBLISHED
 from fastsb.experiments.findings._statistics import cell, column, spread

@@ -62,7 +62,7 @@ def departures(preset: str) -> list[str]:
     if preset == "paper":
         return always
     scales = SCALES[preset].items()
-    epochs = ", ".join(f"{_NETWORKS[n]} {s.epochs} and {s.tuning_epochs}" for n, s in scales)
+    epochs = ", ".join(f"{_NETWORKS[n]} {s.epochs[0]} and {s.epochs[1]}" for n, s in scales)
     return [
         f"Training is short. Epochs, and those of fine-tuning: {epochs}.",
         "CIFAR-10 has no augmentation.",

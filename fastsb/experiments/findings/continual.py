@@ -15,7 +15,7 @@ from fastsb.experiments.findings._content import Findings, Outcome, Plot, Result
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import cell, exceeds, percent, spread
 from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS
-from fastsb.models._zoo import DROPOUTS
+from fastsb.models import DROPOUTS
 
 GROUPED = True
 TITLE = "Continual learning"

@@ -8,7 +8,7 @@ from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, grouped, together
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results
 from fastsb.experiments.findings._statistics import all_hold, cell, exceeds, no_worse
-from fastsb.experiments.studies._classification import NARROW
+from fastsb.experiments.studies.image_protocol import NARROW
 
 GROUPED = True
 TITLE = "The sample size S on images"

@@ -1,6 +1,6 @@
 """Image classification, and what is read from the same networks."""
 
-from fastsb.experiments.findings import _image_common, _image_costs, _image_doubt, _image_maps
+from fastsb.experiments.findings import _image_common, _image_costs, _image_maps, _image_uncertainty
 from fastsb.experiments.findings._comparisons import (
     NO_RESULTS,
     TITLES,
@@ -13,7 +13,7 @@ from fastsb.experiments.findings._comparisons import (
 )
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.studies._classification import SETS, WIDTHS
+from fastsb.experiments.studies.image_protocol import SETS, WIDTHS
 
 GROUPED = True
 TITLE = "Image classification"
@@ -30,7 +30,7 @@ CLAIMS = [
     ),
     ("D, implied", "Its calibration error matches or beats every baseline's."),
     *_image_costs.CLAIMS,
-    *_image_doubt.CLAIMS,
+    *_image_uncertainty.CLAIMS,
     _image_maps.CLAIM,
 ]
 
@@ -64,7 +64,7 @@ def read(results: Results) -> Findings:
     checks = {name: doubling(group, "mc_dropout") for name, group in whole.items()}
     groups = {name: compared(group) for name, group in whole.items()}
     trained = {name: group for name, group in groups.items() if not checks[name][0]}
-    judged = {name: group for name, group in trained.items() if len(group["adaptive"]) > 1}
+    out_of_fold = {name: group for name, group in trained.items() if len(group["adaptive"]) > 1}
 
     def accuracy(name: str) -> Outcome:
         if name not in trained:
@@ -75,10 +75,12 @@ def read(results: Results) -> Findings:
 
     outcomes = [
         *map(accuracy, TITLES),
-        together((n, _against_baselines(group, {"ece": "ECE"})) for n, group in judged.items()),
+        together(
+            (n, _against_baselines(group, {"ece": "ECE"})) for n, group in out_of_fold.items()
+        ),
         *_image_costs.outcomes(*next(iter(groups.items()))),
-        *_image_doubt.outcomes(_image_doubt.measured(trained)),
-        together((name, _image_maps.outcome(group)) for name, group in judged.items()),
+        *_image_uncertainty.outcomes(_image_uncertainty.measured(trained)),
+        together((name, _image_maps.outcome(group)) for name, group in out_of_fold.items()),
     ]
     tables = {
         f"images-{name}": Table(
@@ -89,12 +91,12 @@ def read(results: Results) -> Findings:
         for name, group in groups.items()
     }
     tables["images-costs"], plots = _image_costs.table(groups), {}
-    if measured := _image_doubt.measured(groups):
-        tables["images-auroc"] = _image_doubt.table(measured)
+    if measured := _image_uncertainty.measured(groups):
+        tables["images-auroc"] = _image_uncertainty.table(measured)
         caption = (
             "Accuracy on familiar and foreign images together, as the most doubtful are rejected."
         )
-        plots["rejection"] = Plot(caption, _image_doubt.figure(measured))
+        plots["rejection"] = Plot(caption, _image_uncertainty.figure(measured))
     if maps := _image_maps.figure(groups):
         caption = "What the last layer adds for the first test image: up to 12 of the maps in use."
         plots["maps"] = Plot(caption, maps)

@@ -6,7 +6,7 @@ from fastsb.experiments import _panels
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
 from fastsb.experiments.findings._statistics import cell, clearly_above, column, part
-from fastsb.experiments.studies._synthetic import GRID, SIZES, generate
+from fastsb.experiments.studies.synthetic_protocol import GRID, SIZES, generate
 
 TITLE = "The periodic function"
 ABOUT = (

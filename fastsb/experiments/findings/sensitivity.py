@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastsb.experiments._panels import BLUE
+from fastsb.estimators.plots import BLUE
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._statistics import (
@@ -16,8 +16,8 @@ from fastsb.experiments.findings._statistics import (
     exceeds,
     paired,
 )
-from fastsb.experiments.studies._synthetic import SIZES
 from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
+from fastsb.experiments.studies.synthetic_protocol import SIZES
 
 TITLE = "Sensitivity to the prior, the start and the seed"
 ABOUT = (

@@ -3,12 +3,12 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastsb.experiments._panels import BLUE, RED
+from fastsb.estimators.plots import BLUE, RED
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Plot, Results, Table
 from fastsb.experiments.findings._statistics import cell
-from fastsb.experiments.studies._synthetic import generate
 from fastsb.experiments.studies.spirals import DEGREES, spiral
+from fastsb.experiments.studies.synthetic_protocol import generate
 
 TITLE = "Spirals"
 ABOUT = "Two arms, 200 training points and 1,800 test points. Each seed has data of its own."

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastsb.experiments._panels import BLUE, RED
+from fastsb.estimators.plots import BLUE, RED
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._statistics import cell, clearly_above, paired, part, spread
 

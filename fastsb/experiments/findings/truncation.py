@@ -2,12 +2,12 @@
 
 from matplotlib.figure import Figure
 
-from fastsb.experiments._panels import BLUE
+from fastsb.estimators.plots import BLUE
 from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import Group, grouped
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results
 from fastsb.experiments.findings._statistics import all_hold, change_in, column
-from fastsb.experiments.studies._classification import NARROW
+from fastsb.experiments.studies.image_protocol import NARROW
 
 GROUPED = True
 TITLE = "The truncation level K"

@@ -8,7 +8,7 @@ from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, grouped, together
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, first
 from fastsb.experiments.findings._statistics import all_hold, cell, change_in, exceeds
-from fastsb.nn._sticks import KEPT_FROM
+from fastsb.nn import MIN_KEEP_RATE
 
 GROUPED = True
 TITLE = "The width M"
@@ -53,11 +53,11 @@ def _figure(groups: dict[str, Group]) -> Figure:
     for row, (name, group) in zip(panels, groups.items(), strict=True):
         for axes, (setting, runs) in zip(row, group.items(), strict=False):
             run = first(runs)
-            rates = np.ma.masked_less(np.array(run["rates"]).T, KEPT_FROM)
+            rates = np.ma.masked_less(np.array(run["rates"]).T, MIN_KEEP_RATE)
             for k, layer in enumerate(rates):
                 label = f"layer {k + 1}" if layer.count() else None
                 axes.plot(run["shares"], layer, color=colormaps["tab10"](k), label=label)
-            axes.axhline(KEPT_FROM, color="grey", linestyle=":", linewidth=1)
+            axes.axhline(MIN_KEEP_RATE, color="grey", linestyle=":", linewidth=1)
             axes.set(title=f"{TITLES.get(name, name)}, {setting}", ylim=(0, 1.02))
     figure.supxlabel("share of the run", size="medium")
     figure.supylabel("keep rate π", size="medium")

@@ -7,9 +7,8 @@ from pathlib import Path
 import jinja2
 
 from fastsb._files import write_atomically
-from fastsb.experiments._panels import render
-from fastsb.experiments.findings._content import Plot
-from fastsb.experiments.findings._statistics import RULES
+from fastsb.estimators.plots import render
+from fastsb.experiments.findings import RULES, Plot
 from fastsb.experiments.report._sections import section
 from fastsb.experiments.runner import Job, Record, Store
 from fastsb.experiments.studies import STUDIES

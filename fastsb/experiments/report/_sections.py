@@ -4,8 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from fastsb.experiments.findings._comparisons import grouped
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings import Findings, Outcome, Plot, Results, Table, grouped
 from fastsb.experiments.runner import Job, Store
 
 

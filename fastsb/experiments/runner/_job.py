@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import os
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -21,8 +20,6 @@ from fastsb._files import write_atomically
 from fastsb.experiments.runner._provenance import hardware, versions
 
 _DIGITS = 6
-# torch's generator and thread count belong to the process, and a Dask worker may have threads.
-_one_at_a_time = threading.Lock()
 
 
 def _digest(value: Any) -> str:
@@ -96,22 +93,25 @@ def failure(error: BaseException) -> dict[str, Any]:
 
 
 def execute(job: Job, work: Path, device: str) -> dict[str, Any]:
-    """The result with its provenance, or the error. A job has one thread: cores take jobs."""
-    space = Workspace(work / job.name, device)
+    """The result with its provenance, or the error. A job has one thread: cores take jobs.
+
+    It seeds torch's generator, so a process must run one at a time.
+    """
+    workspace = Workspace(work / job.name, device)
 
     def run() -> dict[str, Any]:
-        start, result = space.clock(), job.task(job.settings, job.seed, space)
+        start, result = workspace.clock(), job.task(job.settings, job.seed, workspace)
         return {
             "result": result,
-            "seconds": space.clock() - start,
+            "seconds": workspace.clock() - start,
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
             "versions": versions(),
             "hardware": hardware(device),
         }
 
-    with _one_at_a_time, threadpool_limits(1):
+    with threadpool_limits(1):
         torch.set_num_threads(1)
         try:
-            return space.once("the whole job", run)
+            return workspace.once("the whole job", run)
         except Exception as error:
             return failure(error)

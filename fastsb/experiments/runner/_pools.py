@@ -2,16 +2,13 @@
 
 import multiprocessing
 import os
-import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
-from contextlib import ExitStack
-from multiprocessing.connection import Connection
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+import pebble
 from tqdm import tqdm
 
 from fastsb import _checks
@@ -29,58 +26,52 @@ def _outcome(fetch: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str,
         return failure(error)
 
 
-def _serve_while(lifeline: Connection) -> None:
-    """The worker ends as soon as the study closes its end of the pipe, or is killed."""
+def _end_with_the_study() -> None:
+    """A worker that is in a job would not notice that the study was killed."""
 
     def watch() -> None:
-        lifeline.poll(None)
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which that exit would leak
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
 
 def local_pool(workers: int) -> Pool:
-    """Each worker is an executor by itself, as a crash breaks every job of a shared one."""
-
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
-        context, waiting = multiprocessing.get_context("spawn"), deque(jobs)
-        lifeline, held = context.Pipe(duplex=False)
-        running: dict[Future[Any], tuple[Job, ProcessPoolExecutor]] = {}
-
-        def start_next(worker: ProcessPoolExecutor | None) -> None:
-            if worker is None:
-                worker = ProcessPoolExecutor(1, context, _serve_while, (lifeline,))
-                executors.enter_context(worker)
-            try:
-                future = worker.submit(execute, waiting[0], work, device)
-            except BrokenExecutor:
-                return start_next(None)
-            running[future] = waiting.popleft(), worker
-
-        with lifeline, ExitStack() as executors, held:  # closed first, so nothing waits for a job
-            for _ in range(min(workers, len(jobs))):
-                start_next(None)
-            while running:
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    job, worker = running.pop(future)
-                    yield job, _outcome(future.result)
-                    if waiting:
-                        start_next(worker)
+        context: Any = multiprocessing.get_context("spawn")
+        pool = pebble.ProcessPool(
+            min(workers, len(jobs)), initializer=_end_with_the_study, context=context
+        )
+        try:
+            running: Any = {pool.schedule(execute, [job, work, device]): job for job in jobs}
+            for future in as_completed(running):
+                yield running[future], _outcome(future.result)
+        finally:
+            pool.stop()
+            pool.join()
 
     return run
 
 
+def _add_executor(dask_worker: Any) -> None:
+    """With one thread, however many the worker has."""
+    dask_worker.executors.setdefault("fastsb", ThreadPoolExecutor(1))
+
+
 def dask_pool(address: str) -> Pool:
-    distributed = _checks.installed("distributed", "dask", "a Dask cluster")
+    distributed, dask = (
+        _checks.installed(name, "dask", "a Dask cluster") for name in ("distributed", "dask")
+    )
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
         with distributed.Client(address, set_as_default=False) as client:
-            running = {
-                client.submit(execute, job, work, device, pure=False, priority=-i): job
-                for i, job in enumerate(jobs)
-            }
+            client.register_worker_callbacks(_add_executor)
+            with dask.annotate(executor="fastsb"):
+                running = {
+                    client.submit(execute, job, work, device, pure=False, priority=-i): job
+                    for i, job in enumerate(jobs)
+                }
             for future in distributed.as_completed(running, loop=client.loop):
                 if client.status != "running" or future.cancelled():
                     raise ConnectionError(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import fastsb
-from fastsb.kernels._selection import describe
+from fastsb.kernels import backend_info
 
 
 def versions() -> dict[str, str]:
@@ -33,7 +33,7 @@ def _processor() -> str:
 
 
 def hardware(device: str) -> dict[str, Any]:
-    kernels, on_gpu = describe(), torch.device(device).type == "cuda"
+    kernels, on_gpu = backend_info(), torch.device(device).type == "cuda"
     return {
         "processor": _processor(),
         "cores": os.cpu_count(),

@@ -11,7 +11,7 @@ import torch
 
 from fastsb.experiments._eager import conv_batched
 from fastsb.experiments._eager_images import EagerImageTrainer, predict_images
-from fastsb.experiments.studies._fitting import Fitted, Problem, Recipe, train
+from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train
 
 BATCH, _STEPS = 256, 8
 _LAYOUTS = torch.channels_last, torch.contiguous_format
@@ -31,32 +31,34 @@ def timed(device: str, work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), clock() - start
 
 
-def _first(problem: Problem, steps: int) -> Problem:
-    part = copy.copy(problem)
-    part.x, part.y = problem.x[: steps * BATCH], problem.y[: steps * BATCH]
+def _first(train_set: TrainingSet, steps: int) -> TrainingSet:
+    part = copy.copy(train_set)
+    part.x, part.y = train_set.x[: steps * BATCH], train_set.y[: steps * BATCH]
     return part
 
 
-def epoch_seconds(fitted: Fitted, recipe: Recipe) -> float:
+def epoch_seconds(fitted: Fitted, config: RunConfig) -> float:
     """From a few steps of a copy of the model, after one that warms up."""
-    problem, model = fitted.problem, copy.deepcopy(fitted.model)
+    train_set, model = fitted.train_set, copy.deepcopy(fitted.model)
     options: dict[str, Any] = {"epochs": 1, "batch_size": BATCH, "patience": None}
-    train(_first(problem, 1), recipe, 0, model, **options)
-    part = _first(problem, _STEPS)
-    _, seconds = timed(problem.device, lambda: train(part, recipe, 0, model, **options))
-    return seconds * len(problem.y) / len(part.y)
+    train(_first(train_set, 1), config, 0, model, **options)
+    part = _first(train_set, _STEPS)
+    _, seconds = timed(train_set.device, lambda: train(part, config, 0, model, **options))
+    return seconds * len(train_set.y) / len(part.y)
 
 
-def eager_seconds(fitted: Fitted, recipe: Recipe, test_rows: int, samples: int) -> dict[str, float]:
+def eager_seconds(
+    fitted: Fitted, config: RunConfig, test_rows: int, samples: int
+) -> dict[str, float]:
     """Of the adaptive network in plain PyTorch, in whichever form is quickest on one batch."""
-    problem, model, fit = fitted.problem, fitted.model, recipe["fit"]
-    part = _first(problem, _STEPS)
+    train_set, model, fit = fitted.train_set, fitted.model, config["fit"]
+    part = _first(train_set, _STEPS)
     batches = [*zip(part.x.split(BATCH), part.y.split(BATCH), strict=True)]
 
     def per_row(forms: list[Callable[..., Any]]) -> float:
         def run(form: Callable[..., Any], count: int) -> float:
             torch.manual_seed(0)  # every form meets the same structures
-            return timed(problem.device, lambda: [form(*batch) for batch in batches[:count]])[1]
+            return timed(train_set.device, lambda: [form(*batch) for batch in batches[:count]])[1]
 
         best = min(forms, key=lambda form: min(run(form, 1), run(form, 1)))
         return run(best, _STEPS) / len(part.y)
@@ -67,11 +69,11 @@ def eager_seconds(fitted: Fitted, recipe: Recipe, test_rows: int, samples: int) 
     torch.manual_seed(0)
     masks = model.stack.sticks(samples)
     steps: list[Callable[..., Any]] = [
-        EagerImageTrainer(model, len(problem.y), fit["num_samples"], fit["lr"], *form).step
+        EagerImageTrainer(model, len(train_set.y), fit["num_samples"], fit["lr"], *form).step
         for form in itertools.product((None, conv_batched), _LAYOUTS)
     ]
     predictions: list[Callable[..., Any]] = [functools.partial(predict, each) for each in _LAYOUTS]
     return {
-        "epoch_seconds": per_row(steps) * len(problem.y),
+        "epoch_seconds": per_row(steps) * len(train_set.y),
         "prediction_seconds": per_row(predictions) * test_rows,
     }

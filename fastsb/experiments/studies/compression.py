@@ -12,19 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import models
-from fastsb.compression._compress import Plan, reduce
-from fastsb.compression._report import describe_layers
-from fastsb.compression._scoring import Rows
+from fastsb.compression import LabelledRows, PruningOptions, describe_layers, prune_and_round
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._fitting import LONGER, hold_out
-from fastsb.experiments.studies._pictures import (
+from fastsb.experiments.studies._image_sets import (
     COLOUR_DIGITS,
     DIGITS,
     VALIDATION_SHARE,
-    Pictures,
+    ImageSet,
     load_images,
 )
-from fastsb.models._scales import Scales
+from fastsb.experiments.studies.fitting import LONGER, hold_out
+from fastsb.models.baselines import Scales
 from fastsb.training import CategoricalLikelihood, fit, fit_in_two_stages
 
 METHODS: dict[str, dict[str, Any]] = {
@@ -40,28 +38,27 @@ _MARGIN = 4  # pixels, of a random crop
 class _Scale(NamedTuple):
     data: str
     seeds: int
-    epochs: int
-    tuning_epochs: int
-    batch_size: int
+    epochs: tuple[int, int]  # of training, and of fine-tuning
+    batch: int
     factors: tuple[float, ...] = (1.0,)  # each multiplies the method's weight on its KL
 
 
 _GRID = 0.5, 1.0, 2.0, 5.0, 10.0  # reaches a weight of 1, the plain bound, for SB-LWTA and BC
 SCALES = {
     "quick": {
-        "LeNet300": _Scale(DIGITS, 2, 2, 1, 64, (1.0, 2.0)),
-        "LeNet5": _Scale(DIGITS, 1, 1, 0, 64),
+        "LeNet300": _Scale(DIGITS, seeds=2, epochs=(2, 1), batch=64, factors=(1.0, 2.0)),
+        "LeNet5": _Scale(DIGITS, seeds=1, epochs=(1, 0), batch=64),
     },
     "cpu": {
-        "LeNet300": _Scale("mnist", 2, 30, 10, 250, (1.0, 2.0)),
-        "LeNet5": _Scale("mnist", 2, 12, 3, 125),
-        "CifarNet": _Scale("cifar10", 1, 2, 1, 125),
+        "LeNet300": _Scale("mnist", seeds=2, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
+        "LeNet5": _Scale("mnist", seeds=2, epochs=(12, 3), batch=125),
+        "CifarNet": _Scale("cifar10", seeds=1, epochs=(2, 1), batch=125),
     },
     "paper": {
-        "LeNet300": _Scale("mnist", 5, 200, 30, 125, _GRID),
-        "LeNet5": _Scale("mnist", 5, 200, 30, 125, _GRID),
-        "CifarNet": _Scale("cifar10", 5, 200, 10, 125, _GRID),
-        "VGG": _Scale("cifar10", 5, 300, 10, 125, _GRID),
+        "LeNet300": _Scale("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
+        "LeNet5": _Scale("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
+        "CifarNet": _Scale("cifar10", seeds=5, epochs=(200, 10), batch=125, factors=_GRID),
+        "VGG": _Scale("cifar10", seeds=5, epochs=(300, 10), batch=125, factors=_GRID),
     },
 }
 _KL_WEIGHTS = dict.fromkeys(METHODS, 0.2) | {"vibnet": 20.0, "bc_gnj": 0.1, "bc_ghs": 0.1}
@@ -82,60 +79,69 @@ class _Jitter(nn.Module):
 
 
 def _train(
-    settings: dict[str, Any], problem: Pictures, kl_weight: float, seed: int, space: Workspace
+    settings: dict[str, Any], train_set: ImageSet, kl_weight: float, seed: int, workspace: Workspace
 ) -> nn.Module:
     torch.manual_seed(seed)
-    model = getattr(models, settings["network"])(**settings["model"]).to(space.device)
+    model = getattr(models, settings["network"])(**settings["model"]).to(workspace.device)
     trained = nn.Sequential(_Jitter(), model) if settings["jitter"] else model
-    options = settings["fit"] | {"kl_weight": kl_weight, "checkpoint": space.checkpoint(kl_weight)}
+    options = settings["fit"] | {
+        "kl_weight": kl_weight,
+        "checkpoint": workspace.checkpoint(kl_weight),
+    }
     options |= {"seed": seed, "progress": False, "distributed": False}
     loop: Any = fit_in_two_stages if isinstance(options["epochs"], list) else fit
-    loop(trained, CategoricalLikelihood(), problem.x, problem.y, **options)
+    loop(trained, CategoricalLikelihood(), train_set.x, train_set.y, **options)
     for module in model.modules():
         if isinstance(module, Scales):  # a fixed rule can cost more than the budget
             module.threshold = 0.0
     return model
 
 
-def train_and_compress(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+def train_and_compress(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
     """Of the "kl_weights", the one that keeps the fewest weights counts, among those within the
     budget of the least validation error."""
     data = load_images(settings["data"])
     x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
-    problem = Pictures(x, y, space.device, standardise=x.shape[1] > 1)
+    train_set = ImageSet(x, y, workspace.device, standardise=x.shape[1] > 1)
 
     def run(kl_weight: float) -> dict[str, Any]:
-        model = _train(settings, problem, kl_weight, seed, space)
-        training = Rows("train", (problem.x, problem.y), model)
-        held = Rows("validation", (problem.inputs(x_held), y_held), model)
-        test = Rows("test", (problem.inputs(data.x_test), data.y_test), model)
+        model = _train(settings, train_set, kl_weight, seed, workspace)
+        training = LabelledRows("train", (train_set.x, train_set.y), model)
+        held = LabelledRows("validation", (train_set.inputs(x_held), y_held), model)
+        test = LabelledRows("test", (train_set.inputs(data.x_test), data.y_test), model)
         tuning = settings["tuning"] | {"seed": seed, "progress": False}
-        plan = Plan(settings["budget"], None, tuning.pop("input_dropout"), tuning)
-        reduced = reduce(model, held, training if tuning["epochs"] else None, plan)
-        layers = describe_layers(reduced.model)
+        plan = PruningOptions(
+            settings["budget"],
+            max_kept=None,
+            input_dropout=tuning.pop("input_dropout"),
+            tuning=tuning,
+        )
+        result = prune_and_round(model, held, training if tuning["epochs"] else None, plan)
+        layers = describe_layers(result.model)
         weights = sum(layer.weights for layer in layers)
         return {
             "kl_weight": kl_weight,
-            "validation": {"error": held.score(reduced.model).error},
+            "validation": {"error": held.score(result.model).error},
             "unpruned_error": test.score(model).error,
-            "error": test.score(reduced.model).error,
-            "kept": weights / reduced.weights_before,
+            "error": test.score(result.model).error,
+            "kept": weights / result.weights_before,
             "mean_bits": sum(layer.weights * layer.bits for layer in layers) / max(weights, 1),
             "layers": [vars(layer) for layer in layers],
         }
 
-    tried = [space.once(each, functools.partial(run, each)) for each in settings["kl_weights"]]
+    tried = [workspace.once(each, functools.partial(run, each)) for each in settings["kl_weights"]]
     limit = min(result["validation"]["error"] for result in tried) + settings["budget"]
     good = (result for result in tried if result["validation"]["error"] <= limit + 1e-9)
     return min(good, key=lambda result: result["kept"])
 
 
 def _job(preset: str, network: str, scale: _Scale, method: str, seed: int) -> Job:
-    fit = {"epochs": scale.epochs, "batch_size": scale.batch_size, "lr": 2e-3, "kl_warmup": 0.3}
+    epochs, tuning_epochs = scale.epochs
+    fit = {"epochs": epochs, "batch_size": scale.batch, "lr": 2e-3, "kl_warmup": 0.3}
     options: dict[str, Any] = fit | {"num_samples": 1}
     if network == "VGG" and "competitors" in METHODS[method]:
-        options["epochs"] = [scale.epochs - scale.epochs // 2, max(scale.epochs // 2, 1)]
-    tuning = {"epochs": scale.tuning_epochs, "batch_size": 250, "lr": 3e-3}
+        options["epochs"] = [epochs - epochs // 2, max(epochs // 2, 1)]
+    tuning = {"epochs": tuning_epochs, "batch_size": 250, "lr": 3e-3}
     colour = scale.data in ("cifar10", COLOUR_DIGITS)
     settings = {
         "data": scale.data,
@@ -147,8 +153,16 @@ def _job(preset: str, network: str, scale: _Scale, method: str, seed: int) -> Jo
         "budget": BUDGET,
         "tuning": tuning | {"input_dropout": 0.0 if colour else 0.1},
     }
-    label, epochs = f"{network}, {method}", f"{scale.epochs} + {scale.tuning_epochs}"
-    return Job("compression", train_and_compress, settings, seed, label, epochs, len(scale.factors))
+    label, length = f"{network}, {method}", f"{epochs} + {tuning_epochs}"
+    return Job(
+        "compression",
+        train_and_compress,
+        settings,
+        seed,
+        label=label,
+        epochs=length,
+        trials=len(scale.factors),
+    )
 
 
 def jobs(preset: str) -> list[Job]:
@@ -156,6 +170,12 @@ def jobs(preset: str) -> list[Job]:
     for network, scale in SCALES[preset].items():
         listed += [_job(preset, network, scale, m, s) for s in range(scale.seeds) for m in METHODS]
         if preset != "paper" and scale.seeds > 1:  # a single seed is not ranked in any case
-            longer = _job(preset, network, scale._replace(epochs=2 * scale.epochs), "bc_gnj", 0)
+            longer = _job(
+                preset,
+                network,
+                scale._replace(epochs=(2 * scale.epochs[0], scale.epochs[1])),
+                "bc_gnj",
+                0,
+            )
             listed.append(replace(longer, label=f"{network}, {LONGER}"))
     return listed

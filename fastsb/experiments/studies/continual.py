@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._fitting import Recipe, hold_out, revised, train
-from fastsb.experiments.studies._pictures import DIGITS, VALIDATION_SHARE, Pictures, load_images
-from fastsb.models._zoo import DROPOUTS
+from fastsb.experiments.studies._image_sets import DIGITS, VALIDATION_SHARE, ImageSet, load_images
+from fastsb.experiments.studies.fitting import RunConfig, hold_out, train, with_overrides
+from fastsb.models import DROPOUTS
 
 TASKS, KINDS, PLAIN = 5, ("permuted", "rotated"), "no_dropout"
 _SAMPLES, _DECAY = 10, 0.25
@@ -44,7 +44,7 @@ def summarise(accuracy: list[list[float]]) -> dict[str, float]:
     return {"average_accuracy": float(np.mean(final)), "forgetting": float(np.mean(drops))}
 
 
-def learn_in_turn(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+def learn_in_turn(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
     """Of the "candidates", the one with the best average accuracy on held-out images counts."""
     data = load_images(settings["data"])
     x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
@@ -54,20 +54,25 @@ def learn_in_turn(settings: dict[str, Any], seed: int, space: Workspace) -> dict
     )
 
     def run(candidate: dict[str, Any]) -> dict[str, Any]:
-        recipe, model, accuracy, sizes = revised(settings["recipe"], model=candidate), None, [], []
+        config, model, accuracy, sizes = (
+            with_overrides(settings["recipe"], model=candidate),
+            None,
+            [],
+            [],
+        )
         for task, rows in enumerate(taught):
-            problem = Pictures(rows, y, space.device, standardise=False)
-            lr = recipe["fit"]["lr"] * settings["decay"] ** task
-            fitted = train(problem, recipe, TASKS * seed + task, model, lr=lr)
+            train_set = ImageSet(rows, y, workspace.device, standardise=False)
+            lr = config["fit"]["lr"] * settings["decay"] ** task
+            fitted = train(train_set, config, TASKS * seed + task, model, lr=lr)
             model = fitted.model
             seen = (fitted.scores(test, data.y_test, _SAMPLES) for test in tests[: task + 1])
             accuracy.append([1 - scores["error"] for scores in seen])
-            sizes += [fitted.structure()] if recipe["method"] == "adaptive" else []
+            sizes += [fitted.structure()] if config["method"] == "adaptive" else []
         held_out = 1 - np.mean([fitted.scores(each, y_held, _SAMPLES)["error"] for each in held])
         result = {"chosen": candidate, "held_out": held_out, "accuracy": accuracy, "sizes": sizes}
         return result | summarise(accuracy)
 
-    tried = [space.once(each, functools.partial(run, each)) for each in settings["candidates"]]
+    tried = [workspace.once(each, functools.partial(run, each)) for each in settings["candidates"]]
     return max(tried, key=lambda result: result["held_out"])
 
 
@@ -76,16 +81,22 @@ def _job(preset: str, kind: str, method: str, seed: int) -> Job:
     fit = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.8, "weight_decay": 0.0}
     fit |= {"schedule": "constant", "epochs": epochs, "batch_size": batch_size}
     model: dict[str, Any] = {"width": width, "depth": 2, "norm": False, "mask_input": True}
-    recipe: Recipe = {"method": method, "model": model, "fit": fit}
+    config: RunConfig = {"method": method, "model": model, "fit": fit}
     if method == "adaptive":
         model |= {"depth": 20, "prior": [1.1, 1.0]}
     elif method == PLAIN:
-        recipe["method"], model["p"] = "mc_dropout", 0.0
+        config["method"], model["p"] = "mc_dropout", 0.0
     candidates = [{"p": p} for p in rates] if method == "mc_dropout" else [{}]
-    settings = {"data": name, "kind": kind, "recipe": recipe, "decay": _DECAY}
+    settings = {"data": name, "kind": kind, "recipe": config, "decay": _DECAY}
+    settings["candidates"], label = candidates, f"{kind}, {method}"
     return Job(
-        *("continual", learn_in_turn, settings | {"candidates": candidates}, seed),
-        *(f"{kind}, {method}", f"{TASKS} x {epochs}", len(candidates)),
+        "continual",
+        learn_in_turn,
+        settings,
+        seed,
+        label=label,
+        epochs=f"{TASKS} x {epochs}",
+        trials=len(candidates),
     )
 
 

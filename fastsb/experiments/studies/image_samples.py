@@ -1,8 +1,8 @@
 """Supplement E.7: the validation loss on images, for each number S of structures in a step."""
 
 from fastsb.experiments.runner import Job
-from fastsb.experiments.studies._classification import NARROW, varied
-from fastsb.experiments.studies._pictures import DIGITS
+from fastsb.experiments.studies._image_sets import DIGITS
+from fastsb.experiments.studies.image_protocol import NARROW, varied
 
 _PLANS = {
     "quick": ([DIGITS], (1, 5)),

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastsb.experiments.runner import Job
-from fastsb.experiments.studies._fitting import Recipe, revised
-from fastsb.experiments.studies._synthetic import SIZES, adaptive_job, seeds, with_follow_up
+from fastsb.experiments.studies.fitting import RunConfig, with_overrides
+from fastsb.experiments.studies.synthetic_protocol import SIZES, adaptive_job, seeds, with_follow_up
 
 DEFAULT, SAME_DATA = "default", "same data"
 PRIORS: dict[str, dict[str, Any]] = {
@@ -20,11 +20,11 @@ VARIANTS: dict[str, dict[str, Any]] = {DEFAULT: {}, **PRIORS, **STARTS}
 VARIANTS[UNMASKED] = {"mask_input": False, "start_depth": 1}
 
 
-def _job(recipe: Recipe, variant: str, rows: int, seed: int) -> Job:
+def _job(config: RunConfig, variant: str, rows: int, seed: int) -> Job:
     """Variants of one seed share their data. SAME_DATA is the default on the data of seed 0."""
     data = {"rows": rows, "seed": 0 if variant == SAME_DATA else seed}
-    recipe = revised(recipe, model=VARIANTS.get(variant, {}))
-    return adaptive_job(f"{rows} points, {variant}", data, recipe, seed)
+    config = with_overrides(config, model=VARIANTS.get(variant, {}))
+    return adaptive_job(f"{rows} points, {variant}", data, config, seed)
 
 
 def jobs(preset: str) -> list[Job]:
@@ -34,4 +34,4 @@ def jobs(preset: str) -> list[Job]:
         for rows in SIZES
         for seed in seeds(preset, 5 if variant == SAME_DATA else 3)
     ]
-    return with_follow_up(preset, lambda recipe: [_job(recipe, *case) for case in cases])
+    return with_follow_up(preset, lambda config: [_job(config, *case) for case in cases])

@@ -6,48 +6,69 @@ network's noise scale and choose among the grid. One job holds them all, so one 
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastsb
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._fitting import Problem, hold_out, train
 from fastsb.experiments.studies._tables import OFFLINE, load_table
+from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train
 from fastsb.experiments.studies.uci import VALIDATION_SHARE
-from fastsb.training._data import count_batches
+from fastsb.training import count_batches
 
 _BATCH, _SAMPLES = 128, 100
-_PLANS = {  # tables, splits, steps, depths, rates
-    "quick": ([OFFLINE], 2, 6, [1, 2], [0.0, 0.1]),
-    "cpu": (["concrete", "energy", "kin8nm"], 5, 1500, [1, 2, 4, 8], [0.0, 0.02, 0.1, 0.3]),
-    "paper": (
+
+
+class _Plan(NamedTuple):
+    tables: list[str]
+    splits: int
+    steps: int
+    depths: list[int]
+    rates: list[float]
+
+
+_PLANS = {
+    "quick": _Plan([OFFLINE], splits=2, steps=6, depths=[1, 2], rates=[0.0, 0.1]),
+    "cpu": _Plan(
+        ["concrete", "energy", "kin8nm"],
+        splits=5,
+        steps=1500,
+        depths=[1, 2, 4, 8],
+        rates=[0.0, 0.02, 0.1, 0.3],
+    ),
+    "paper": _Plan(
         ["boston", "concrete", "energy", "kin8nm", "naval", "power", "wine", "yacht"],
-        *(20, 10_000, [1, 2, 4, 8, 16, 32], [0.0, 0.005, 0.02, 0.1, 0.3, 0.5]),
+        splits=20,
+        steps=10_000,
+        depths=[1, 2, 4, 8, 16, 32],
+        rates=[0.0, 0.005, 0.02, 0.1, 0.3, 0.5],
     ),
 }
 
 
-def compare(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+def compare(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
     data = load_table(settings["data"], settings["split"])
     x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
-    problem = Problem(x, y, space.device)
+    train_set = TrainingSet(x, y, workspace.device)
     epochs = math.ceil(settings["steps"] / count_batches(len(y), _BATCH))
 
     def run(method: str, epochs: int, **model: Any) -> dict[str, Any]:
-        recipe = {"method": method, "model": model, "fit": {"epochs": epochs, "batch_size": _BATCH}}
-        start = space.clock()
-        fitted = train(problem, recipe, seed)
-        draws = fastsb.sample(fitted.model, problem.inputs(x_held), _SAMPLES, seed=0)
-        fitted.likelihood.calibrate(draws, problem.targets(y_held))
-        held_out = fitted.likelihood.predictive(draws).log_prob(problem.targets(y_held)).mean()
-        result = model | {"held_out": float(held_out), "seconds": space.clock() - start}
+        config = {"method": method, "model": model, "fit": {"epochs": epochs, "batch_size": _BATCH}}
+        start = workspace.clock()
+        fitted = train(train_set, config, seed)
+        draws = fastsb.sample(fitted.model, train_set.inputs(x_held), _SAMPLES, seed=0)
+        fitted.likelihood.calibrate(draws, train_set.targets(y_held))
+        held_out = fitted.likelihood.predictive(draws).log_prob(train_set.targets(y_held)).mean()
+        result = model | {"held_out": float(held_out), "seconds": workspace.clock() - start}
         result |= fitted.scores(data.x_test, data.y_test, _SAMPLES)
         return result | (fitted.structure() if method == "adaptive" else {})
 
     run("adaptive", 1)  # a process's first fit pays for imports
     cells = [{"depth": d, "p": p} for d in settings["depths"] for p in settings["rates"]]
     return {
-        "adaptive": space.once("adaptive", lambda: run("adaptive", epochs)),
-        "grid": [space.once(c, functools.partial(run, "mc_dropout", epochs, **c)) for c in cells],
+        "adaptive": workspace.once("adaptive", lambda: run("adaptive", epochs)),
+        "grid": [
+            workspace.once(c, functools.partial(run, "mc_dropout", epochs, **c)) for c in cells
+        ],
     }
 
 
@@ -56,8 +77,13 @@ def jobs(preset: str) -> list[Job]:
     grid = {"steps": steps, "depths": depths, "rates": rates}
     return [
         Job(
-            *("sweep", compare, {"data": name, "split": split} | grid, split),
-            *(name, f"{steps} steps", 1 + len(depths) * len(rates)),
+            "sweep",
+            compare,
+            {"data": name, "split": split} | grid,
+            seed=split,
+            label=name,
+            epochs=f"{steps} steps",
+            trials=1 + len(depths) * len(rates),
         )
         for name in names
         for split in range(splits)

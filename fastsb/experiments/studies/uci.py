@@ -5,12 +5,17 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fastsb.datasets import UCI_NAMES, Split
-from fastsb.datasets._uci import count_splits
+from fastsb.datasets import UCI_NAMES, Split, count_splits
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._fitting import Problem, Recipe, hold_out, revised, train
 from fastsb.experiments.studies._search import Space, between, budgets, search
 from fastsb.experiments.studies._tables import OFFLINE, load_table
+from fastsb.experiments.studies.fitting import (
+    RunConfig,
+    TrainingSet,
+    hold_out,
+    train,
+    with_overrides,
+)
 from fastsb.models import METHODS
 
 SAMPLES, VALIDATION_SHARE = 10, 0.15
@@ -46,23 +51,26 @@ _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
 _PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
 
-def _recipe(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> Recipe:
+def _recipe(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> RunConfig:
     of_fit = {name: value for name, value in values.items() if name in _SGD}
     of_model = {name: value for name, value in values.items() if name not in _SGD}
-    return revised(settings["recipe"], model=of_model, fit=of_fit | {"epochs": epochs})
+    return with_overrides(settings["recipe"], model=of_model, fit=of_fit | {"epochs": epochs})
 
 
-def _tune(settings: dict[str, Any], data: Split, seed: int, space: Workspace) -> dict[str, Any]:
-    problem, patience = Problem(data.x_train, data.y_train, space.device), settings["patience"]
-    rows = problem.inputs(data.x_test), problem.targets(data.y_test)
+def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: Workspace) -> dict[str, Any]:
+    train_set, patience = (
+        TrainingSet(data.x_train, data.y_train, workspace.device),
+        settings["patience"],
+    )
+    rows = train_set.inputs(data.x_test), train_set.targets(data.y_test)
     stopping = {"validation": rows, "patience": patience} if patience else {}
 
     def objective(values: dict[str, Any], budget: int) -> tuple[float | None, int]:
-        recipe = _recipe(settings, values, budget)
-        if recipe["method"] == "ensemble":  # a trial is one network, as for every other method
-            recipe = revised(recipe, model={"members": 1})
+        config = _recipe(settings, values, budget)
+        if config["method"] == "ensemble":  # a trial is one network, as for every other method
+            config = with_overrides(config, model={"members": 1})
         try:
-            fitted = train(problem, recipe, seed, **stopping)
+            fitted = train(train_set, config, seed, **stopping)
         except FloatingPointError:
             return None, budget
         loss = -fitted.scores(data.x_test, data.y_test, SAMPLES)["log_likelihood"]
@@ -71,19 +79,23 @@ def _tune(settings: dict[str, Any], data: Split, seed: int, space: Workspace) ->
         return loss if math.isfinite(loss) else None, best
 
     return search(
-        lambda *trial: space.once(trial, lambda: objective(*trial)),
-        *(settings["space"], settings["budgets"], settings["trials"], settings["pruner"], seed),
+        lambda *trial: workspace.once(trial, lambda: objective(*trial)),
+        settings["space"],
+        rungs=settings["budgets"],
+        trials=settings["trials"],
+        pruner=settings["pruner"],
+        seed=seed,
     )
 
 
-def tune_and_test(settings: dict[str, Any], seed: int, space: Workspace) -> dict[str, Any]:
+def tune_and_test(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
     data = load_table(settings["data"], settings["split"])
-    best = _tune(settings, hold_out(data, VALIDATION_SHARE), seed, space)
+    best = _tune(settings, hold_out(data, VALIDATION_SHARE), seed, workspace)
     epochs = best["epochs"]
     if epochs == settings["budgets"][-1]:  # it was still improving
         epochs *= settings["stretch"]
-    problem = Problem(data.x_train, data.y_train, space.device)
-    fitted = train(problem, _recipe(settings, best["values"], epochs), seed)
+    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
+    fitted = train(train_set, _recipe(settings, best["values"], epochs), seed)
     result = fitted.scores(data.x_test, data.y_test, SAMPLES) | {"epochs": epochs, "search": best}
     return result | (fitted.structure() if settings["recipe"]["method"] == "adaptive" else {})
 
@@ -114,14 +126,22 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
         "stretch": stretch,
     }
     epochs = f"{'/'.join(map(str, rungs))}, then up to {most * stretch}"
-    return Job("uci", tune_and_test, settings, split, f"{name}, {method}", epochs, trials)
+    return Job(
+        "uci",
+        tune_and_test,
+        settings,
+        seed=split,
+        label=f"{name}, {method}",
+        epochs=epochs,
+        trials=trials,
+    )
 
 
 def _again(jobs: list[Job], change: str, **model: Any) -> list[Job]:
     return [
         replace(
             job,
-            settings=job.settings | {"recipe": revised(job.settings["recipe"], model=model)},
+            settings=job.settings | {"recipe": with_overrides(job.settings["recipe"], model=model)},
             follow_up=change,
         )
         for job in jobs

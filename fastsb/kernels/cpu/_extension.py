@@ -1,4 +1,4 @@
-"""Loads the compiled module. `problem` says why it is missing, and is empty when it is not."""
+"""Loads the compiled module. `unavailable` says why it is missing, and is empty when it is not."""
 
 import importlib
 import os
@@ -9,12 +9,14 @@ import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP 
 from fastsb import _checks
 
 native: Any = None
-problem = ""
+unavailable = ""
 
 try:
     native = importlib.import_module("fastsb._C")
 except ImportError as error:
-    problem = f"the C++ kernels did not load ({error}); install GCC or Clang and reinstall fastsb"
+    unavailable = (
+        f"the C++ kernels did not load ({error}); install GCC or Clang and reinstall fastsb"
+    )
 else:
     if _isa := os.environ.get("FASTSB_ISA"):
         native.select_isa(_checks.choice("FASTSB_ISA on this CPU", _isa, native.supported_isas()))

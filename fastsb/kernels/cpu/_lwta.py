@@ -11,6 +11,7 @@ from fastsb.kernels._types import (
     GatedKLOptions,
     GateOptions,
     KumaraswamyOptions,
+    LayerKLOptions,
     NoOptions,
 )
 from fastsb.kernels.cpu._extension import native
@@ -89,35 +90,43 @@ def gated_kl_backward(
     return grads
 
 
-def add_gated_kl(
+def layer_kl(
     mean: Tensor,
     log_std: Tensor,
     logits: Tensor,
-    prior: Tensor,
-    weighted: bool,
-    weight: float,
-    grads: list[Tensor],
-) -> tuple[Tensor, Tensor]:
-    """Adds to the `grads` of the first three. Returns the KL and the gradient of `prior`."""
-    blocks, sizes = logits.shape[0], (mean.numel(), mean.numel(), logits.numel())
-    kl, grad_prior = empty(), empty(2, blocks)
-    arrays = *map(address, grads, sizes), grad_prior.data_ptr(), kl.data_ptr()
-    arguments = address(prior, 2 * blocks), weighted, weight, *arrays
+    log_a: Tensor,
+    log_b: Tensor,
+    seed: Tensor,
+    options: LayerKLOptions,
+) -> tuple[Tensor, ...]:
+    (weighted, alpha, weight), blocks = options, logits.shape[0]
+    prior, sticks = kumaraswamy(log_a, log_b, seed, KumaraswamyOptions(alpha))
+    grads = empty(*mean.shape), empty(*mean.shape), empty(*logits.shape)
+    grad_prior, kl, stick_grads = empty(2, blocks), empty(), (empty(blocks), empty(blocks))
+    arguments = address(prior, 2 * blocks), weighted, weight, *_addresses(*grads, grad_prior, kl)
     _on_weights(native.gated_kl_backward, mean, log_std, logits, *arguments)
-    return kl, grad_prior
+    arguments = alpha, grad_prior.data_ptr(), weight, *_addresses(*stick_grads)
+    _on_sticks(native.kumaraswamy_backward, log_a, log_b, seed, *arguments)
+    return kl.fill_(weight * (kl.item() + sticks.item())), *grads, *stick_grads
 
 
-def _on_contests(kernel: Any, h: Tensor, *rest: Any) -> None:
+def layer_kl_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+    """`saved` is the inputs, the five gradients and the options."""
+    scale, grads = grad.item(), saved[-6:-1]
+    return grads if scale == 1 else tuple(each * scale for each in grads)
+
+
+def _on_blocks(kernel: Any, h: Tensor, *rest: Any) -> None:
     h, (outer, competitors, inner) = h.contiguous(), h.shape
     kernel(address(h, h.numel()), outer, competitors, inner, *rest, torch.get_num_threads())
 
 
 def compete(
-    h: Tensor, temperature: Tensor, seed: Tensor, options: CompeteOptions
+    h: Tensor, temperature: Tensor, kl_weight: Tensor, seed: Tensor, options: CompeteOptions
 ) -> tuple[Tensor, Tensor]:
     results, noise = (empty(*h.shape), empty()), (int(seed), _temperature(temperature))
-    _on_contests(native.compete_forward, h, *noise, options.scaled, *_addresses(*results))
-    return results
+    _on_blocks(native.compete_forward, h, *noise, options.scaled, *_addresses(*results))
+    return results[0], results[1].fill_(results[1].item() / options.rows)
 
 
 def compete_backward(
@@ -125,12 +134,13 @@ def compete_backward(
     grad_kl: Tensor,
     h: Tensor,
     temperature: Tensor,
+    kl_weight: Tensor,
     seed: Tensor,
     options: CompeteOptions,
 ) -> tuple[Tensor]:
     grad, out, noise = grad.contiguous(), empty(*h.shape), (int(seed), _temperature(temperature))
-    upstream = address(grad, h.numel()), grad_kl.item()
-    _on_contests(native.compete_backward, h, *noise, options.scaled, *upstream, out.data_ptr())
+    upstream = address(grad, h.numel()), (grad_kl.item() + kl_weight.item()) / options.rows
+    _on_blocks(native.compete_backward, h, *noise, options.scaled, *upstream, out.data_ptr())
     return (out,)
 
 
@@ -141,7 +151,7 @@ def winners(h: Tensor, options: NoOptions) -> Tensor:
 
 def winners_backward(grad: Tensor, h: Tensor, options: NoOptions) -> tuple[Tensor]:
     grad, out = grad.contiguous(), empty(*h.shape)
-    _on_contests(native.keep_winners, h, address(grad, h.numel()), out.data_ptr())
+    _on_blocks(native.keep_winners, h, address(grad, h.numel()), out.data_ptr())
     return (out,)
 
 

@@ -16,12 +16,8 @@ def _launch(
 ) -> None:
     y, mask, other, axis = y.contiguous(), mask.contiguous(), other.contiguous(), options.axis
     sizes = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
-    kernel(
-        *(address(y, y.numel()), address(mask, sizes[1]), *sizes, options.cutoff),
-        address(other, y.numel()),
-        *[out.data_ptr() for out in outputs],
-        torch.get_num_threads(),
-    )
+    inputs = address(y, y.numel()), address(mask, sizes[1]), address(other, y.numel())
+    kernel(inputs, sizes, options.cutoff, [t.data_ptr() for t in outputs], torch.get_num_threads())
 
 
 def mask_residual(y: Tensor, mask: Tensor, h: Tensor, options: MaskOptions) -> Tensor:

@@ -1,9 +1,9 @@
 """The memory that the kernels see."""
 
 import threading
-import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,12 +11,8 @@ from fastsb.kernels.cpu._extension import native
 
 _HUGE_FROM = 1 << 20  # floats
 _KEPT_SCRATCH = 1 << 24
+_RESERVED, _HEAP_BLOCK = 60 << 20, 120 << 10  # bytes; a larger block would be mapped by itself
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
-
-# glibc returns free memory to the system beyond twice the largest block that was ever freed, up to
-# blocks of 32 MiB. Freeing one such block, untouched, stops it from returning a step's gradients
-# only to fault them in again, which costs an SB-LWTA step a fifth of its time.
-_FLOAT.new_empty(31 << 18)
 
 
 def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32) -> int:
@@ -50,35 +46,59 @@ def empty(*shape: int) -> Tensor:
     return tensor
 
 
-class _Scratch(threading.local):
-    buffer = _FLOAT
+class _ThreadMemory(threading.local):
+    scratch = _FLOAT
+    workspace: "Workspace | None" = None
 
 
-_scratch = _Scratch()
+_thread = _ThreadMemory()
 
 
 def scratch(size: int) -> Tensor:
     """Working memory for one call. A thread keeps up to 64 MiB, to save faulting it in again."""
-    if size <= _scratch.buffer.numel():
-        return _scratch.buffer
+    if size <= _thread.scratch.numel():
+        return _thread.scratch
     buffer = empty(size)
     if size <= _KEPT_SCRATCH:
-        _scratch.buffer = buffer
+        _thread.scratch = buffer
     return buffer
 
 
-_spares: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+def _reserve_heap() -> np.ndarray:
+    """A block with `_RESERVED` free bytes below it, untouched, for a step's temporary tensors.
 
-
-def recycle(weight: Tensor, zeros: Tensor) -> None:
-    """Offers `zeros`, for as long as the caller keeps it, as the next gradient of a packed weight.
-
-    A step then neither allocates nor clears the layers that it does not reach.
+    glibc gives the free top of its heap back to the system, only to fault it in again at the next
+    step, which costs a small network up to a fifth of its time. Below a live block it cannot.
     """
-    _spares[id(weight)] = zeros
+    blocks = [np.empty(_HEAP_BLOCK, np.uint8) for _ in range(_RESERVED // _HEAP_BLOCK)]
+    return blocks[-1]
 
 
-def take_spare(weight: Tensor) -> Tensor | None:
-    # An alias, as autograd copies a gradient that something else refers to.
-    spare = _spares.pop(id(weight), None)
-    return None if spare is None else spare.detach()
+class Workspace:
+    """Memory that a training run keeps from step to step. Kernels use it within a `with` block.
+
+    It holds each stack's weight gradient, zeroed, so that a step neither allocates nor clears the
+    layers that it does not reach.
+    """
+
+    def __init__(self) -> None:
+        self.zeroed_gradients: dict[Tensor, Tensor] = {}
+        self._top_of_heap = _reserve_heap()
+
+    def __enter__(self) -> None:
+        self._outer, _thread.workspace = _thread.workspace, self
+
+    def __exit__(self, *_: object) -> None:
+        _thread.workspace = self._outer
+
+
+def recycle_gradient(weight: Tensor, grad: Tensor, layers: int) -> None:
+    """`grad` has been applied, and is zero past its first `layers` slices."""
+    if workspace := _thread.workspace:
+        grad[:layers].zero_()
+        workspace.zeroed_gradients[weight] = grad
+
+
+def take_zeroed_gradient(weight: Tensor) -> Tensor | None:
+    workspace = _thread.workspace
+    return workspace.zeroed_gradients.pop(weight, None) if workspace else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastsb.kernels._layout import in_axis_order, in_memory_order, is_channels_last, memory_shape
 from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
-from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_spare
+from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_zeroed_gradient
 
 _TAPED, _TRANSIENT, _CHUNKED = range(3)  # Pass in csrc/stack/plan.h
 _PIXELS_PER_CHUNK = 2048
@@ -37,15 +37,21 @@ class _Call:
             (samples if per_sample else 1) * batch * width * lines * pixels,
             samples * units * (batch if per_row else 1),
             units * width * (kernel * kernel or 1),
-            *(units, units, units),
+            *[units] * 3,
         )
         h = in_memory_order(h, self.channels_last)
         self._arrays = h, *map(dense, (masks, weight, bias, gain, shift))
         self.addresses = tuple(map(address, self._arrays, self.sizes))
         self.plan = native.StackPlan(
-            self.addresses[1],
-            *(samples, layers, width, not per_sample, bool(per_row), batch, lines, pixels, kernel),
-            *(cutoff, kind, torch.get_num_threads()),
+            masks=self.addresses[1],
+            shape=(samples, layers, width),
+            rows=(batch, lines, pixels),
+            kernel=kernel,
+            shared_input=not per_sample,
+            row_masks=bool(per_row),
+            cutoff=cutoff,
+            kind=kind,
+            threads=torch.get_num_threads(),
         )
 
     def new(self, shape: tuple[int, ...]) -> Tensor:
@@ -59,17 +65,20 @@ def _forward(
     call = _Call(inputs, options.cutoff, kind)
     plan, units, out = call.plan, call.sizes[-1], call.new(call.out_shape)
     mean, var, count = stats or (None, None, None)
-    arrays = *call.addresses, address(mean, units), address(var, units)
+    running = address(mean, units), address(var, units), address(count, units, torch.int64)
     if kind == _CHUNKED:
         work = scratch(plan.predict_scratch())
-        plan.predict(*arrays, options.norm, options.slope, out.data_ptr(), work.data_ptr())
+        plan.predict(call.addresses, running, options, out=out.data_ptr(), scratch=work.data_ptr())
         return out, None
     tape, work = empty(plan.tape_size()), scratch(plan.forward_scratch())
     plan.forward(
-        *arrays,
-        address(count, units, torch.int64),
-        *(options.norm, options.fixed_stats, options.slope, call.channels_last),
-        *(out.data_ptr(), tape.data_ptr(), work.data_ptr()),
+        call.addresses,
+        running,
+        options,
+        channels_last=call.channels_last,
+        out=out.data_ptr(),
+        tape=tape.data_ptr(),
+        scratch=work.data_ptr(),
     )
     return out, tape
 
@@ -106,7 +115,7 @@ def stack_backward(
 ) -> list[Tensor | None]:
     """The gradients of those of the six inputs that `needs` marks."""
     call = _Call(inputs, options.cutoff, _TAPED)
-    spare = take_spare(inputs[2]) if needs[2] else None
+    spare = take_zeroed_gradient(inputs[2]) if needs[2] else None
     address(spare, call.sizes[2])
     grads = [call.new(inputs[0].shape) if needs[0] else None, None, spare, None, None, None]
     for i in range(1, 6):
@@ -116,10 +125,14 @@ def stack_backward(
     grad, plan = in_memory_order(grad, last), call.plan
     work = scratch(plan.backward_scratch())
     plan.backward(
-        *call.addresses,
-        *(options.norm, options.fixed_stats, options.slope, call.channels_last),
-        *(address(grad, math.prod(call.out_shape)), last, address(tape, plan.tape_size())),
-        *[0 if g is None else g.data_ptr() for g in grads],
-        *(spare is not None, work.data_ptr()),
+        call.addresses,
+        [0 if g is None else g.data_ptr() for g in grads],
+        options,
+        channels_last=call.channels_last,
+        grad_out=address(grad, math.prod(call.out_shape)),
+        grad_is_channels_last=last,
+        tape=address(tape, plan.tape_size()),
+        weight_is_clear=spare is not None,
+        scratch=work.data_ptr(),
     )
     return grads

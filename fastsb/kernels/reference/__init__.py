@@ -1,30 +1,12 @@
 """The definition of every operation, in plain PyTorch: the test oracle and the fallback."""
 
 from fastsb.kernels.reference._competition import compete, winners
-from fastsb.kernels.reference._gated import gated_kl, gated_weights
+from fastsb.kernels.reference._gated import gated_kl, gated_weights, layer_kl
 from fastsb.kernels.reference._gaussian import gaussian_nll
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._mask_residual import mask_residual
+from fastsb.kernels.reference._peek import readable_values
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import stack
 from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, structure
-from fastsb.kernels.reference._update import adamw, reached, sgd
-
-__all__ = [
-    "adamw",
-    "beta_kl",
-    "compete",
-    "concrete",
-    "gated_kl",
-    "gated_weights",
-    "gaussian_nll",
-    "gumbel",
-    "kumaraswamy",
-    "log_keep_rates",
-    "mask_residual",
-    "reached",
-    "sgd",
-    "stack",
-    "structure",
-    "winners",
-]
+from fastsb.kernels.reference._update import Update

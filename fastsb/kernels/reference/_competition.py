@@ -6,18 +6,41 @@ logistic.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb.kernels._types import CompeteOptions, NoOptions
+from fastsb.kernels.reference._peek import known_to_hold
 from fastsb.kernels.reference._philox import uniforms
 
 
+class _AuxiliaryLoss(torch.autograd.Function):
+    """`y`, such that a backward pass through it also descends `weight * term`, both scalars."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(y: Tensor, term: Tensor, weight: Tensor) -> Tensor:
+        return y.clone() if torch.compiler.is_compiling() else y.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.saved_tensors[0], None
+
+
 def compete(
-    h: Tensor, temperature: Tensor, seed: Tensor, options: CompeteOptions
+    h: Tensor, temperature: Tensor, kl_weight: Tensor, seed: Tensor, options: CompeteOptions
 ) -> tuple[Tensor, Tensor]:
-    """ξ h, or ξ, for ξ ~ Gumbel-softmax(h); and Σ KL(softmax h ‖ uniform) over the contests."""
+    """ξ h, or ξ, for ξ ~ Gumbel-softmax(h); and Σ KL(softmax h ‖ uniform) over the blocks, per row.
+
+    A backward pass through the first result adds the gradient of `kl_weight` times the second.
+    """
     competitors = h.shape[1]
     if competitors == 2:
         u = uniforms(seed, 1, h[:, 0])[0]
@@ -25,8 +48,9 @@ def compete(
     else:
         noise = -torch.log(-torch.log(uniforms(seed, competitors, h[:, 0]))).movedim(0, 1)
     xi, log_q = torch.softmax((h + noise) / temperature, 1), torch.log_softmax(h, 1)
-    kl = (log_q.exp() * (log_q + math.log(competitors))).sum()
-    return xi * h if options.scaled else xi, kl
+    kl = (log_q.exp() * (log_q + math.log(competitors))).sum() / options.rows
+    y = xi * h if options.scaled else xi
+    return y if known_to_hold(kl_weight == 0) else _AuxiliaryLoss.apply(y, kl, kl_weight), kl
 
 
 def winners(h: Tensor, options: NoOptions) -> Tensor:

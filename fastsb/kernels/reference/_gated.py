@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.kernels._types import GatedKLOptions, GateOptions
+from fastsb.kernels._types import GatedKLOptions, GateOptions, KumaraswamyOptions, LayerKLOptions
+from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._philox import uniforms
 from fastsb.kernels.reference._relaxed import binary
 
@@ -54,3 +55,21 @@ def gated_kl(
     if options.weighted and logits.shape[1]:
         weights = _by_block(weights, logits) * on.exp()[:, None]
     return weights.sum() + gates.sum()
+
+
+def layer_kl(
+    mean: Tensor,
+    log_std: Tensor,
+    logits: Tensor,
+    log_a: Tensor,
+    log_b: Tensor,
+    seed: Tensor,
+    options: LayerKLOptions,
+) -> tuple[Tensor]:
+    """A layer's whole KL, under one draw of its sticks. A fused backend computes the five gradients
+    in the same pass, and returns them after it."""
+    prior, sticks = kumaraswamy(log_a, log_b, seed, KumaraswamyOptions(options.alpha))
+    return (
+        options.weight
+        * (sticks + gated_kl(mean, log_std, logits, prior, GatedKLOptions(options.weighted))),
+    )

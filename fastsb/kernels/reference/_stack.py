@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastsb import _compat
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.reference._peek import known_to_hold
@@ -45,7 +46,7 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
     masks = masks if masks.dim() == 4 else masks[:, :, None]
     dead = masks.abs() <= options.cutoff
     # torch.func forbids writing to captured tensors.
-    tracked = None if torch._C._are_functorch_transforms_active() else stats
+    tracked = None if _compat.in_func_transform() else stats
     # The first layer runs even if it is dead, so that every input receives a gradient.
     depth = len(weight)
     while depth > 1 and known_to_hold(dead[:, depth - 1]):

@@ -10,6 +10,8 @@ from fastsb.kernels.triton._gated import (
     gated_kl_backward,
     gated_weights,
     gated_weights_backward,
+    layer_kl,
+    layer_kl_backward,
 )
 from fastsb.kernels.triton._gaussian import gaussian_nll, gaussian_nll_backward
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
@@ -18,35 +20,4 @@ from fastsb.kernels.triton._mask_residual import mask_residual, mask_residual_ba
 from fastsb.kernels.triton._relaxed import concrete, concrete_backward, gumbel, gumbel_backward
 from fastsb.kernels.triton._stack import stack, stack_backward, stack_with_tape
 from fastsb.kernels.triton._structure import structure, structure_backward
-from fastsb.kernels.triton._update import Slot, Update
-
-__all__ = [
-    "INTERPRETED",
-    "Slot",
-    "Update",
-    "beta_kl",
-    "beta_kl_backward",
-    "compete",
-    "compete_backward",
-    "concrete",
-    "concrete_backward",
-    "gated_kl",
-    "gated_kl_backward",
-    "gated_weights",
-    "gated_weights_backward",
-    "gaussian_nll",
-    "gaussian_nll_backward",
-    "gumbel",
-    "gumbel_backward",
-    "kumaraswamy",
-    "kumaraswamy_backward",
-    "mask_residual",
-    "mask_residual_backward",
-    "stack",
-    "stack_backward",
-    "stack_with_tape",
-    "structure",
-    "structure_backward",
-    "winners",
-    "winners_backward",
-]
+from fastsb.kernels.triton._update import Update

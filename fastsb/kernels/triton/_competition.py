@@ -1,5 +1,7 @@
 """Local winner-take-all on (outer, U, inner). A thread has whole contests, and loops over U."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +24,7 @@ _BLOCK = tl.constexpr(512)
 
 
 @triton.jit
-def _contests(
+def _as_blocks(
     contests: tl.tensor, competitors: tl.tensor, inner: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's contests, where their first competitors are, and which of them exist."""
@@ -71,7 +73,7 @@ def _compete_forward(
     out: Floats,
     parts: Floats,
 ) -> None:
-    contest, first, valid = _contests(contests, competitors, inner)
+    contest, first, valid = _as_blocks(contests, competitors, inner)
     seed, temperature = tl.load(seeds), tl.load(temperatures)
     top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
     for u in loop(0, competitors):
@@ -102,7 +104,7 @@ def _compete_backward(
     grad_kl: Floats,
     out: Floats,
 ) -> None:
-    contest, first, valid = _contests(contests, competitors, inner)
+    contest, first, valid = _as_blocks(contests, competitors, inner)
     seed, temperature = tl.load(seeds), tl.load(temperatures)
     top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
     expected = total
@@ -131,7 +133,7 @@ def _keep_winners(
     h: Floats, contests: tl.int64, competitors: tl.int32, inner: tl.int64, kept: Floats, out: Floats
 ) -> None:
     """As in argmax, the first NaN wins."""
-    _, first, valid = _contests(contests, competitors, inner)
+    _, first, valid = _as_blocks(contests, competitors, inner)
     top, winner = tl.load(h + first, valid, 0.0), tl.zeros((_BLOCK,), tl.int32)
     for u in loop(1, competitors):
         x = tl.load(h + first + u * inner.to(tl.int64), valid, 0.0)
@@ -142,18 +144,26 @@ def _keep_winners(
         tl.store(out + at, tl.load(kept + at, valid & (winner == u), 0.0), valid)
 
 
-def _arguments(h: Tensor) -> tuple[int, Tensor, int, int, int]:
+def _arguments(h: Tensor) -> tuple[int, dict[str, Any]]:
+    """The programs, and what all the kernels take."""
     outer, competitors, inner = h.shape
-    return ceil_div(outer * inner, _BLOCK.value), h.contiguous(), outer * inner, competitors, inner
+    shared = {
+        "h": h.contiguous(),
+        "contests": outer * inner,
+        "competitors": competitors,
+        "inner": inner,
+    }
+    return ceil_div(outer * inner, _BLOCK.value), shared
 
 
 def compete(
-    h: Tensor, temperature: Tensor, seed: Tensor, options: CompeteOptions
+    h: Tensor, temperature: Tensor, kl_weight: Tensor, seed: Tensor, options: CompeteOptions
 ) -> tuple[Tensor, Tensor]:
-    arguments, noise = _arguments(h), (sized(temperature, 1), sized(seed, 1))
-    out, parts = h.new_empty(h.shape), parts_of_sum(h, arguments[0])
-    _compete_forward(*arguments, *noise, options.scaled, out, parts)
-    return out, add_up(parts)
+    programs, shared = _arguments(h)
+    shared |= {"temperatures": sized(temperature, 1), "seeds": sized(seed, 1)}
+    out, parts = h.new_empty(h.shape), parts_of_sum(h, programs)
+    _compete_forward(programs, shared=shared, scaled=options.scaled, out=out, parts=parts)
+    return out, add_up(parts) / options.rows
 
 
 def compete_backward(
@@ -161,12 +171,16 @@ def compete_backward(
     grad_kl: Tensor,
     h: Tensor,
     temperature: Tensor,
+    kl_weight: Tensor,
     seed: Tensor,
     options: CompeteOptions,
 ) -> tuple[Tensor]:
-    out, noise = h.new_empty(h.shape), (sized(temperature, 1), sized(seed, 1))
-    upstream = sized(grad, h.numel()), sized(grad_kl, 1)
-    _compete_backward(*_arguments(h), *noise, options.scaled, *upstream, out)
+    (programs, shared), out = _arguments(h), h.new_empty(h.shape)
+    shared |= {"temperatures": sized(temperature, 1), "seeds": sized(seed, 1)}
+    grad, grad_kl = sized(grad, h.numel()), sized((grad_kl + kl_weight) / options.rows, 1)
+    _compete_backward(
+        programs, shared=shared, scaled=options.scaled, grad=grad, grad_kl=grad_kl, out=out
+    )
     return (out,)
 
 
@@ -176,6 +190,6 @@ def winners(h: Tensor, options: NoOptions) -> Tensor:
 
 
 def winners_backward(grad: Tensor, h: Tensor, options: NoOptions) -> tuple[Tensor]:
-    out = h.new_empty(h.shape)
-    _keep_winners(*_arguments(h), sized(grad, h.numel()), out)
+    (programs, shared), out = _arguments(h), h.new_empty(h.shape)
+    _keep_winners(programs, shared=shared, kept=sized(grad, h.numel()), out=out)
     return (out,)

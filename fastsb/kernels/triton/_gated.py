@@ -4,12 +4,15 @@ Weights are (K, U, J). A program has a tile of (K, J) with its gates, and loops 
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import GatedKLOptions, GateOptions
+from fastsb import _compat
+from fastsb.kernels._types import GatedKLOptions, GateOptions, KumaraswamyOptions, LayerKLOptions
+from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
 from fastsb.kernels.triton._launch import (
     Floats,
     Longs,
@@ -253,3 +256,28 @@ def gated_kl_backward(
     arguments = sized(prior, 2 * call.blocks), options.weighted, sized(grad, 1)
     _kl_backward(call.programs, *call.arguments, *arguments, *grads, parts)
     return *call.finish(grads), parts.sum(1)
+
+
+def layer_kl(
+    mean: Tensor,
+    log_std: Tensor,
+    logits: Tensor,
+    log_a: Tensor,
+    log_b: Tensor,
+    seed: Tensor,
+    options: LayerKLOptions,
+) -> tuple[Tensor, ...]:
+    sticks, weight = (
+        (log_a, log_b, seed, KumaraswamyOptions(options.alpha)),
+        mean.new_full((), options.weight),
+    )
+    prior, stick_kl = kumaraswamy(*sticks)
+    gated = mean, log_std, logits, prior, GatedKLOptions(options.weighted)
+    *grads, grad_prior = gated_kl_backward(weight, *gated)
+    kl = weight * (stick_kl + gated_kl(*gated))
+    return kl, *grads, *kumaraswamy_backward(grad_prior, weight, *sticks)
+
+
+def layer_kl_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+    """`saved` is the inputs, the five gradients and the options."""
+    return _compat.foreach_mul(saved[-6:-1], grad)

@@ -6,6 +6,7 @@ whole signature, so `KERNELS` lists every binary that can ever run and tests can
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +86,11 @@ def _jit(function: Any) -> Any:
 
 
 class Kernel:
-    """One variant of a Triton function: kernel(programs, *arguments) runs it on a flat grid."""
+    """One variant of a Triton function: kernel(programs, ...) runs it on a flat grid.
+
+    Arguments go by position or by name. `shared` holds those of several kernels by name, and this
+    one takes from it what it needs and was not given.
+    """
 
     def __init__(
         self,
@@ -113,6 +118,7 @@ class Kernel:
                 self._arguments.append(_argument(name, kind, operands))
                 self._signature[name] = self._arguments[-1].type
         self._trailing = [constants[name] for name in list(self._signature)[len(self._arguments) :]]
+        self._names = list(self._signature)[: len(self._arguments)]
         self._binaries: dict[int, Any] = {}
         KERNELS.append(self)
 
@@ -152,8 +158,15 @@ class Kernel:
             lowered.append(value)
         return lowered
 
-    def bind(self, *leading: Any) -> Callable[..., None]:
+    def bind(
+        self, *given: Any, shared: dict[str, Any] | None = None, **named: Any
+    ) -> Callable[..., None]:
         """launch(programs, *others), for leading arguments that are checked only once."""
+        known = shared | named if shared else named
+        names = [*itertools.takewhile(known.__contains__, self._names[len(given) :])]
+        if unused := named.keys() - names:
+            raise TypeError(f"{self.name} has no place for {sorted(unused)} after {names}")
+        leading = (*given, *[known[name] for name in names])
         device = leading[0].device
         lowered = self._lower(leading, self._arguments[: len(leading)], device)
 
@@ -166,8 +179,8 @@ class Kernel:
 
         return launch
 
-    def __call__(self, programs: int, *arguments: Any) -> None:
-        self.bind(*arguments)(programs)
+    def __call__(self, programs: int, *given: Any, **named: Any) -> None:
+        self.bind(*given, **named)(programs)
 
     def _run(self, programs: int, device: torch.device, arguments: Any) -> None:
         if INTERPRETED:

@@ -6,12 +6,13 @@ layers of a packed parameter, or else the whole. Slices and blocks are numbered 
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastsb.kernels._types import ParamState, UpdateRule
 from fastsb.kernels.triton._launch import Floats, Longs, ceil_div, kernel, loop, sized
 from fastsb.kernels.triton._math import split
 
@@ -42,12 +43,12 @@ def _pick(values: tl.tuple, slot: tl.tensor) -> tl.tensor:
 
 
 @kernel()
-def _survey(
+def _prepare(
     notes: Floats,
     steps: "EachLongs",
     first_slices: "EachIndex",
     sizes: "EachSize",
-    witnesses: tl.int32,
+    depth_sources: tl.int32,
     beta1: tl.float64,
     beta2: tl.float64,
     present: tl.int32,
@@ -59,7 +60,7 @@ def _survey(
     step = (tl.load(_pick(steps, slot) + layer) + 1).to(tl.float64)
     grad = _pick(grads, slot) + layer.to(tl.int64) * size
     touched = tl.zeros((_BLOCK,), tl.int32)
-    for first in loop(0, size * ((witnesses & present) >> slot & 1), _BLOCK):
+    for first in loop(0, size * ((depth_sources & present) >> slot & 1), _BLOCK):
         at = first + tl.arange(0, _BLOCK)
         touched |= (~(tl.load(grad + at, at < size, 0.0) == 0)).to(tl.int32)
     notes += tl.program_id(0).to(tl.int64) * 3
@@ -80,9 +81,9 @@ def _apply(
     seconds: "EachFloats",
     first_blocks: "EachIndex",
     layer_counts: "EachIndex",
-    witness_starts: "EachIndex",
-    witness_counts: "EachIndex",
-    paces: "EachRate",
+    depth_source_starts: "EachIndex",
+    depth_source_counts: "EachIndex",
+    lr_multipliers: "EachRate",
     decays: "EachRate",
     adam: tl.int32,
     beta1: tl.float32,
@@ -96,16 +97,18 @@ def _apply(
     losses: Floats,
 ) -> None:
     slot = _owner(first_blocks)
-    size, count = _pick(sizes, slot), _pick(witness_counts, slot)
+    size, count = _pick(sizes, slot), _pick(depth_source_counts, slot)
     block, layer = split(tl.program_id(0) - _pick(first_blocks, slot), tl.cdiv(size, _BLOCK))
     own = notes + (_pick(first_slices, slot) + layer).to(tl.int64) * 3
-    lr, loss = tl.load(lrs) * _pick(paces, slot), tl.load(losses)
+    lr, loss = tl.load(lrs) * _pick(lr_multipliers, slot), tl.load(losses)
     unbias1, unbias2 = tl.load(own + 1), tl.load(own + 2)
     reached = tl.zeros((128,), tl.float32)
     for first in loop(0, count, 128):
         i = first + tl.arange(0, 128)
         deeper = (i < count) & (i % _pick(layer_counts, slot) >= layer)
-        reached += tl.load(notes + (_pick(witness_starts, slot) + i).to(tl.int64) * 3, deeper, 0.0)
+        reached += tl.load(
+            notes + (_pick(depth_source_starts, slot) + i).to(tl.int64) * 3, deeper, 0.0
+        )
     if ((count == 0) | (tl.sum(reached) > 0)) & (present >> slot & 1 != 0) & (loss - loss == 0):
         place = block.to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
         at, inside = layer * size + place, place < size
@@ -126,54 +129,50 @@ def _apply(
             tl.atomic_add(_pick(steps, slot) + layer, 1, sem="relaxed")
 
 
-class Slot(NamedTuple):
-    param: Tensor
-    state: tuple[Tensor, ...]  # the step count of each slice, then the moments
-    pace: float  # its multiple of the learning rate
-    decay: float
-    witness: bool  # its gradient tells how deep its group was reached
-
-
 def _filled(values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
     return (*values, *[filler] * (_SLOTS.value - len(values)))
 
 
 class _Batch:
-    def __init__(self, groups: list[list[Slot]], rule: tuple[bool, float, float, float]) -> None:
+    def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
         slots = [slot for group in groups for slot in group]
         self._params = [slot.param for slot in slots]
-        layers = [len(slot.state[0]) for slot in slots]
+        layers = [len(slot.steps) for slot in slots]
         sizes = [p.numel() // max(n, 1) for p, n in zip(self._params, layers, strict=True)]
         blocks = [n * ceil_div(size, _BLOCK.value) for n, size in zip(layers, sizes, strict=True)]
         *first_slices, self._slices = accumulate(layers, initial=0)
         *first_blocks, self._blocks = accumulate(blocks, initial=0)
         starts: list[int] = []
         counts: list[int] = []
-        for group in groups:  # whose witnesses come first
-            seen = sum(len(slot.state[0]) for slot in group if slot.witness)
+        for group in groups:  # those that show its depth come first
             starts += [first_slices[len(starts)]] * len(group)
-            counts += [seen] * len(group)
+            counts += [sum(len(slot.steps) for slot in group if slot.shows_depth)] * len(group)
 
-        def arrays(*tensors: Tensor) -> tuple[Tensor, ...]:
+        def arrays(tensors: list[Tensor]) -> tuple[Tensor, ...]:
             return _filled(tensors, tensors[0])
 
-        adam, beta1, beta2, eps = rule
-        shared = (
-            self._params[0].new_empty(self._slices, 3),
-            arrays(*(slot.state[0] for slot in slots)),
-            _filled(first_slices, self._slices),
-            _filled(sizes, 0),
-        )
-        witnesses = sum(slot.witness << i for i, slot in enumerate(slots))
-        self._survey = _survey.bind(*shared, witnesses, beta1, beta2)
+        shared = {
+            **rule._asdict(),
+            "notes": self._params[0].new_empty(self._slices, 3),
+            "steps": arrays([slot.steps for slot in slots]),
+            "first_slices": _filled(first_slices, self._slices),
+            "sizes": _filled(sizes, 0),
+        }
+        sources = sum(slot.shows_depth << i for i, slot in enumerate(slots))
+        self._prepare = _prepare.bind(shared=shared, depth_sources=sources)
         self._apply = _apply.bind(
-            *shared,
-            arrays(*(p.detach() for p in self._params)),
-            *(arrays(*(sized(s.state[i], s.param.numel()) for s in slots)) for i in (1, -1)),
-            _filled(first_blocks, self._blocks),
-            *(_filled(values, 0) for values in (layers, starts, counts)),
-            *(_filled(values, 0.0) for values in zip(*(slot[2:4] for slot in slots), strict=True)),
-            *(adam, beta1, 1 - beta1, beta2, 1 - beta2, eps),
+            shared=shared,
+            params=arrays([p.detach() for p in self._params]),
+            firsts=arrays([sized(s.moments[0], s.param.numel()) for s in slots]),
+            seconds=arrays([sized(s.moments[-1], s.param.numel()) for s in slots]),
+            first_blocks=_filled(first_blocks, self._blocks),
+            layer_counts=_filled(layers, 0),
+            depth_source_starts=_filled(starts, 0),
+            depth_source_counts=_filled(counts, 0),
+            lr_multipliers=_filled([slot.lr_multiplier for slot in slots], 0.0),
+            decays=_filled([slot.weight_decay for slot in slots], 0.0),
+            rate1=1 - rule.beta1,
+            rate2=1 - rule.beta2,
         )
         self._sizes = [p.numel() for p in self._params]
 
@@ -182,27 +181,22 @@ class _Batch:
         for i, (param, size) in enumerate(zip(self._params, self._sizes, strict=True)):
             present |= (param.grad is not None) << i
             grads.append(lr if param.grad is None else sized(param.grad.to_dense(), size))
-        self._survey(self._slices, present, _filled(grads, lr))
+        self._prepare(self._slices, present, _filled(grads, lr))
         self._apply(self._blocks, present, _filled(grads, lr), lr, loss)
 
 
 class Update:
-    """AdamW, or SGD with momentum `beta1`, on groups of contiguous float32 parameters.
+    """As `HostUpdate`, for contiguous float32 parameters on one device. It never waits for it."""
 
-    A group with witnesses is updated as far as the last slice in which one has a gradient. Nothing
-    changes if the loss is not finite.
-    """
-
-    def __init__(
-        self, groups: list[list[Slot]], adam: bool, beta1: float, beta2: float, eps: float
-    ) -> None:
-        batches: list[list[list[Slot]]] = []
+    def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
+        batches: list[list[list[ParamState]]] = []
         for group in groups:
             if not batches or sum(map(len, batches[-1])) + len(group) > _SLOTS.value:
                 batches.append([])
-            batches[-1].append(sorted(group, key=lambda slot: not slot.witness))
-        self._batches = [_Batch(batch, (adam, beta1, beta2, eps)) for batch in batches]
+            batches[-1].append(sorted(group, key=lambda slot: not slot.shows_depth))
+        self._batches, self._like = [_Batch(batch, rule) for batch in batches], groups[0][0].param
 
-    def __call__(self, lr: Tensor, loss: Tensor) -> None:
+    def __call__(self, lr: float | Tensor, loss: Tensor) -> None:
+        lr = lr if isinstance(lr, Tensor) else self._like.new_full((), lr)
         for batch in self._batches:
-            batch(sized(lr, 1), sized(loss, 1))
+            batch(sized(lr, 1), sized(loss.to(lr), 1))

@@ -217,8 +217,13 @@ def reduce(
         return
     slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
     unit, live, _, mean, scale = _live_columns(
-        *(lists + place * 2 * padded, unit_masks + own * width, moments + place * 3 * padded),
-        *(slot, count, padded, cutoff),
+        lists=lists + place * 2 * padded,
+        unit_masks=unit_masks + own * width,
+        moments=moments + place * 3 * padded,
+        slot=slot,
+        count=count,
+        padded=padded,
+        cutoff=cutoff,
     )
     gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
     source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
@@ -282,8 +287,13 @@ def differentiate(
         return
     slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
     unit, live, mask, mean, scale = _live_columns(
-        *(lists + place * 2 * padded, unit_masks + own * width, moments + place * 3 * padded),
-        *(slot, count, padded, cutoff),
+        lists=lists + place * 2 * padded,
+        unit_masks=unit_masks + own * width,
+        moments=moments + place * 3 * padded,
+        slot=slot,
+        count=count,
+        padded=padded,
+        cutoff=cutoff,
     )
     gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
     part = tl.arange(0, MOST_CHUNKS)[None, :]
@@ -334,7 +344,18 @@ def add_sums(
     cutoff: tl.float32,
 ) -> None:
     write_unit_gradients(
-        *(unit_masks, sums, grad_masks, grad_biases, grad_gains, grad_shifts),
-        *(tl.program_id(0).to(tl.int64), samples, layers, width, padded, chunks, cutoff),
+        masks=unit_masks,
+        sums=sums,
+        grad_masks=grad_masks,
+        grad_biases=grad_biases,
+        grad_gains=grad_gains,
+        grad_shifts=grad_shifts,
+        tile=tl.program_id(0).to(tl.int64),
+        samples=samples,
+        layers=layers,
+        width=width,
+        padded=padded,
+        chunks=chunks,
+        cutoff=cutoff,
         CHUNKS=MOST_CHUNKS,
     )

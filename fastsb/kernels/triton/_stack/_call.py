@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fastsb.kernels._gpu import is_small, uses_tf32
 from fastsb.kernels._layout import is_channels_last
+from fastsb.kernels._stack_variants import is_small, uses_tf32
 from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.triton._launch import ceil_div, sized
 from fastsb.kernels.triton._stack import _units
@@ -38,11 +38,25 @@ class Call:
         self.masks = sized(masks, self.samples * size * (self.batch if per_row else 1))
         # An absent array is never read, and any address stands for it.
         arrays = *units, *(stats[:2] if stats else (None, None))
-        self.units = [self.masks if t is None else sized(t, size) for t in arrays]
+        names = "biases", "gains", "shifts", "means", "variances"
+        checked = (self.masks if t is None else sized(t, size) for t in arrays)
         batch_stats = options.norm and not options.fixed_stats
         bits = *(t is not None for t in units), batch_stats, stats and options.fixed_stats
-        self.flags = sum(1 << i for i, bit in enumerate((*bits, self.shared, per_row)) if bit)
+        flags = sum(1 << i for i, bit in enumerate((*bits, self.shared, per_row)) if bit)
         self.counts = sized(stats[2], size) if stats and batch_stats and self.rows > 1 else None
+        self.arguments = dict(  # by the names that the kernels give them
+            zip(names, checked, strict=True),
+            masks=self.masks,
+            weights=self.weight,
+            samples=self.samples,
+            layers=self.layers,
+            rows=self.rows,
+            width=self.width,
+            padded=self.padded,
+            flags=flags,
+            cutoff=options.cutoff,
+            slope=options.slope,
+        )
 
     def unit_masks(self) -> Tensor:
         """(S, L, M), live where the unit is live in any row."""
@@ -51,18 +65,21 @@ class Call:
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.masks.new_empty(shape, dtype=dtype)
 
-    def unit_gradients(self) -> list[Tensor]:
+    def unit_gradients(self) -> dict[str, Tensor]:
         """Room for the gradients of the units' masks, the bias, the gain and the shift."""
         shape = self.layers, self.width
-        return [self.new(self.samples, *shape), *(self.new(*shape) for _ in range(3))]
+        others = {name: self.new(*shape) for name in ("grad_biases", "grad_gains", "grad_shifts")}
+        return {"grad_masks": self.new(self.samples, *shape), **others}
 
     def track(self, unit_masks: Tensor, moments: Tensor) -> None:
         if self.counts is not None:
             _units.track(
                 self.layers * self.padded // 16,
-                *(unit_masks, moments, *self.units[3:], self.counts),
-                *(self.samples, self.layers, self.width, self.padded),
-                *(self.options.cutoff, self.rows / (self.rows - 1)),
+                shared=self.arguments,
+                masks=unit_masks,
+                moments=moments,
+                counts=self.counts,
+                unbias=self.rows / (self.rows - 1),
             )
 
     def uses_tf32(self) -> bool:

@@ -302,8 +302,19 @@ def _collect(
         tl.store(grad_weights + at, total, (unit < width) & (column < width))
     elif program < layers * tiles * (across + 1):
         write_unit_gradients(
-            *(masks, sums, grad_masks, grad_biases, grad_gains, grad_shifts),
-            *(program - layers * tiles * across, samples, layers, width, padded, 1, cutoff),
+            masks=masks,
+            sums=sums,
+            grad_masks=grad_masks,
+            grad_biases=grad_biases,
+            grad_gains=grad_gains,
+            grad_shifts=grad_shifts,
+            tile=program - layers * tiles * across,
+            samples=samples,
+            layers=layers,
+            width=width,
+            padded=padded,
+            chunks=1,
+            cutoff=cutoff,
             CHUNKS=1,
         )
     else:
@@ -339,39 +350,51 @@ def _team(call: Call) -> tuple[int, Tensor]:
 def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     sizes, room = _tape_sizes(call, taped), _room(call)
     out, tape = call.new(*call.out_shape), call.new(sum(sizes))
-    (*parts, depths), (programs, counters) = tape.split_with_sizes(sizes), _team(call)
-    h = sized(call.h, out.numel() // (call.samples if call.shared else 1))
+    (moments, pres, sources, depths), (programs, counters) = (
+        tape.split_with_sizes(sizes),
+        _team(call),
+    )
     _forward[f"{'tf32' if call.uses_tf32() else 'ieee'} {room}"](
         programs,
-        *(h, call.masks, call.weight, *call.units, out),
-        *(call.new(call.samples, 2, call.padded, room), *parts, depths.view(torch.int32), counters),
-        *(call.samples, call.layers, call.rows, call.width, call.padded, call.flags, taped),
-        *(call.options.cutoff, call.options.slope),
+        shared=call.arguments,
+        h=sized(call.h, out.numel() // (call.samples if call.shared else 1)),
+        out=out,
+        states=call.new(call.samples, 2, call.padded, room),
+        moments=moments,
+        pres=pres,
+        sources=sources,
+        depths=depths.view(torch.int32),
+        counters=counters,
+        taped=taped,
     )
-    call.track(call.masks, parts[0])
+    call.track(call.masks, moments)
     return out, tape
 
 
 def backward(call: Call, grad: Tensor, tape: Tensor) -> list[Tensor]:
     sizes, room, tiles = _tape_sizes(call, True), _room(call), call.padded // 16
     moments, pres, sources, depths = sized(tape, sum(sizes)).split_with_sizes(sizes)
-    depths = depths.view(torch.int32)
-    work = [call.new(n) for n in (sizes[1] // call.layers, sizes[1], sizes[0] // 3 * 4)]
+    shared = call.arguments | {
+        "depths": depths.view(torch.int32),
+        "grad_states": call.new(sizes[1] // call.layers),
+        "grad_pres": call.new(sizes[1]),
+        "sums": call.new(sizes[0] // 3 * 4),
+    }
     precision, (programs, counters) = "tf32" if call.uses_tf32() else "ieee", _team(call)
+    grad = sized(grad, call.samples * call.rows * call.width)
     _backward[f"{precision} {room}"](
-        programs,
-        sized(grad, call.samples * call.rows * call.width),
-        *(call.masks, call.weight, *call.units[1:3], moments, pres, depths, *work, counters),
-        *(call.samples, call.layers, call.rows, call.width, call.padded, call.flags),
-        *(call.options.cutoff, call.options.slope),
+        programs, shared=shared, grad=grad, moments=moments, pres=pres, counters=counters
     )
     grad_h, grad_weight = call.new(*call.out_shape[call.shared :]), call.new(*call.weight.shape)
-    grad_masks, *others = call.unit_gradients()
+    unit_grads = call.unit_gradients()
     for_h = (1 if call.shared else call.samples) * room // 32
     _collect[precision](
         tiles * (call.layers * (ceil_div(call.width, 32) + 1) + for_h),
-        *(call.masks, sources, depths, *work, grad_h, grad_weight, grad_masks, *others),
-        *(call.samples, call.layers, call.rows, room, call.width, call.padded, call.flags),
-        call.options.cutoff,
+        shared=shared | unit_grads,
+        sources=sources,
+        grad_h=grad_h,
+        grad_weights=grad_weight,
+        room=room,
     )
+    grad_masks, *others = unit_grads.values()
     return [grad_h, grad_masks, grad_weight, *others]

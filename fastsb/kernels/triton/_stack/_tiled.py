@@ -5,6 +5,7 @@ The host launches every layer, and programs with nothing live leave at once.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,27 +55,24 @@ class _Tiling:
         plan = 4 * ceil_div(places, 4), 2 * places * call.padded, 3 * places * call.padded
         return [*plan, depth * size, (depth - 1) * size * self.dtype.itemsize // 4]
 
-    def unpack(self, tape: Tensor, depth: int) -> tuple[Tensor, ...]:
-        sizes = self.tape_sizes(depth)
+    def unpack(
+        self, tape: Tensor, depth: int, unit_masks: Tensor
+    ) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """The arguments that the kernels share, the pre-activations, and the later operands."""
+        call, sizes = self.call, self.tape_sizes(depth)
         counts, lists, moments, pres, states = sized(tape, sum(sizes)).split_with_sizes(sizes)
-        states = states.view(self.dtype).view(depth - 1, *self.states)
-        return (
-            counts.view(torch.int32),
-            lists.view(torch.int32),
-            moments,
-            pres.view(depth, -1),
-            states,
-        )
-
-    def for_products(self, counts: Tensor, lists: Tensor) -> tuple[object, ...]:
-        c = self.call
-        return counts, lists, c.samples, c.rows, c.lines, c.pixels, c.kernel_size, c.padded
-
-    def for_activations(self, plan: Sequence[Tensor], unit_masks: Tensor) -> tuple[object, ...]:
-        c, (counts, lists, moments) = self.call, plan
-        arrays = counts, lists, unit_masks, c.masks, *c.units[1:3], moments
-        sizes = c.samples, c.layers, c.rows, c.lines * c.pixels, c.width, c.padded, self.span
-        return *arrays, *sizes, c.flags, c.options.cutoff, c.options.slope
+        shared = call.arguments | {
+            "counts": counts.view(torch.int32),
+            "lists": lists.view(torch.int32),
+            "moments": moments,
+            "unit_masks": unit_masks,
+            "lines": call.lines,
+            "pixels": call.pixels,
+            "area": call.lines * call.pixels,
+            "size": call.kernel_size,
+            "span": self.span,
+        }
+        return shared, pres.view(depth, -1), states.view(self.dtype).view(depth - 1, *self.states)
 
     def packed_weights(self, depth: int, unit_last: bool) -> Tensor:
         call = self.call
@@ -125,23 +123,15 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     depth, half = _layers_to_run(tiling, unit_masks, taped), tiling.dtype is not torch.float32
     kept = depth if taped else 1
     tape, out = call.new(sum(tiling.tape_sizes(kept))), call.new(*tiling.states)
-    counts, lists, moments, pres, later = tiling.unpack(tape, kept)
-    _plan.plan(
-        call.layers * call.samples,
-        *(unit_masks, counts, lists, call.samples, call.layers, call.width, call.padded),
-        *(call.flags, call.options.cutoff),
-    )
+    shared, pres, later = tiling.unpack(tape, kept, unit_masks)
+    _plan.plan(call.layers * call.samples, shared=shared, masks=unit_masks)
     kernel = _products.product[tiling.variant]
     tall, tiles = kernel.constants["TALL"], tiling.tiles(kernel, call.rows)
     partial = call.new(call.samples, ceil_div(call.rows, tall), 2, call.padded)
-    product = kernel.bind(
-        *tiling.for_products(counts, lists),
-        tiling.packed_weights(depth, unit_last=tiling.variant == "ieee"),
-        *(call.units[0], partial, call.width, call.flags, call.options.slope),
-    )
+    weights = tiling.packed_weights(depth, unit_last=tiling.variant == "ieee")
+    product = kernel.bind(shared=shared, weights=weights, partial=partial)
     update = _activation.update[tiling.dtype].bind(
-        *tiling.for_activations((counts, lists, moments), unit_masks),
-        *(*call.units[3:], partial, tall, out),
+        shared=shared, partial=partial, tall=tall, out=out
     )
     states = tiling.to_rows(call.h, tiling.sources(0), fresh=False)
     first = states.to(tiling.dtype)
@@ -154,7 +144,7 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
         product(tiling.sources(k) * tiles, k, operands[k], own[k])
         update(tiling.programs, k, own[k], states, operands[k + 1])
         states = out if half else operands[k + 1]
-    call.track(unit_masks, moments)
+    call.track(unit_masks, shared["moments"])
     return tiling.from_rows(out, call.out_shape), tape
 
 
@@ -162,33 +152,37 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     tiling, unit_masks = _Tiling(call), call.unit_masks()
     one, two = (sum(tiling.tape_sizes(depth)) for depth in (1, 2))
     depth = min(max((tape.numel() - one) // (two - one) + 1, 1), call.layers)
-    *plan, pres, later = tiling.unpack(tape, depth)
+    shared, pres, later = tiling.unpack(tape, depth, unit_masks)
     first = tiling.to_rows(call.h, tiling.sources(0), fresh=False).to(tiling.dtype)
     operands, own = [first, *later.unbind()], pres.unbind()
     grad_states = tiling.to_rows(grad, call.samples, fresh=True).view(tiling.states)
     grad_pres = call.new(*tiling.states, dtype=tiling.dtype)
     grad_weight, unit_grads = call.new(*call.weight.shape), call.unit_gradients()
-    grad_masks = unit_grads[0]
+    grad_masks, *other_grads = unit_grads.values()
     if call.per_row:
         grad_masks = call.new(call.samples, call.layers, call.rows, call.width).zero_()
     partial = call.new(call.samples, tiling.chunks, 2, call.padded)
     sums = call.new(depth, call.samples, tiling.chunks, 4, call.padded)
 
-    shared = *tiling.for_activations(plan, unit_masks), grad_states, partial
-    reduce = _activation.reduce.bind(*shared, grad_masks)
-    differentiate = _activation.differentiate[tiling.dtype].bind(*shared, sums, grad_pres)
-    shared = tiling.for_products(*plan[:2])
+    reduce = _activation.reduce.bind(
+        shared=shared, grad_states=grad_states, partial=partial, grad_masks=grad_masks
+    )
+    differentiate = _activation.differentiate[tiling.dtype].bind(
+        shared=shared, grad_states=grad_states, partial=partial, sums=sums, grad_pres=grad_pres
+    )
     kernel = _products.input_gradient[tiling.variant]
     input_tiles = tiling.tiles(kernel, call.rows)
-    input_gradient = kernel.bind(*shared, tiling.packed_weights(depth, unit_last=False))
+    input_gradient = kernel.bind(
+        shared=shared, weights=tiling.packed_weights(depth, unit_last=False)
+    )
     kernel = _products.weight_gradient[tiling.variant]
     weight_tiles = tiling.tiles(kernel, tiling.taps * call.padded)
     spans = {n: tiling.rows_each(_PROGRAMS // (n * weight_tiles), 4) for n in (1, call.samples)}
     most = max(n * ceil_div(call.rows, span) for n, span in spans.items())
     parts = call.new(most, call.padded, tiling.taps, call.padded)
-    weight_gradient = kernel.bind(*shared, parts)
+    weight_gradient = kernel.bind(shared=shared, parts=parts)
     add_parts = _products.add_parts.bind(
-        plan[1], parts, grad_weight, call.samples, call.width, tiling.taps, call.padded
+        shared=shared, parts=parts, grad_weights=grad_weight, taps=tiling.taps
     )
     unit_tiles = call.width * ceil_div(tiling.taps * call.padded, 128)
 
@@ -206,10 +200,8 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     if depth < call.layers:
         grad_weight[depth:].zero_()
     _activation.add_sums(
-        call.layers * call.padded // 16,
-        *(unit_masks, sums, *unit_grads, call.samples, call.layers, call.width, call.padded),
-        *(tiling.chunks, call.options.cutoff),
+        call.layers * call.padded // 16, shared=shared | unit_grads, sums=sums, chunks=tiling.chunks
     )
     if call.per_row and call.images:
         grad_masks = grad_masks.unflatten(2, (call.batch, -1)).sum(3)
-    return [tiling.from_rows(grad_states, call.h.shape), grad_masks, grad_weight, *unit_grads[1:]]
+    return [tiling.from_rows(grad_states, call.h.shape), grad_masks, grad_weight, *other_grads]

@@ -1,0 +1,102 @@
+"""Every use of a private part of torch. Check this file first when a new torch breaks something."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+NormBase = nn.modules.batchnorm._NormBase  # of the batch and instance norms
+DropoutBase = nn.modules.dropout._DropoutNd
+foreach_copy, foreach_mul = torch._foreach_copy_, torch._foreach_mul
+onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_export() -> bool:
+    return torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() holds in any compile
+
+
+def may_be_recomputed() -> bool:
+    """Whether this could be either pass of `torch.utils.checkpoint`, reentrant or not."""
+    return (
+        not torch.is_grad_enabled()
+        or torch._C._current_graph_task_id() != -1
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    )
+
+
+def assume_constant_result(function: Function) -> Function:
+    """torch.compiler's, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the changes made in place."""
+    return tensor._version
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, with each place of a module that is held twice."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def with_parameters(module: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A stand-in for the module and its children, with each parameter converted."""
+    result = object.__new__(type(module))
+    vars(result).update(
+        vars(module),
+        _parameters={n: None if p is None else convert(p) for n, p in module._parameters.items()},
+        _modules={n: with_parameters(child, convert) for n, child in children(module).items()},
+    )
+    return result
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns. Its only child is the original."""
+    return "_orig_mod" in module._modules
+
+
+def eager_attributes(module: nn.Module) -> dict[str, Any]:
+    """The instance attributes to replace for a compiled module to run eagerly; none if it does."""
+    found: dict[str, Any] = {"_compiled_call_impl": None} if module._compiled_call_impl else {}
+    return found | ({"forward": module._orig_mod} if is_compile_wrapper(module) else {})
+
+
+class ForwardHook(NamedTuple):
+    function: Callable[..., Any]
+    is_pre_hook: bool
+    with_kwargs: bool
+
+
+def forward_hooks(module: nn.Module) -> Iterator[ForwardHook]:
+    with_kwargs = module._forward_hooks_with_kwargs | module._forward_pre_hooks_with_kwargs
+    for key, function in (module._forward_pre_hooks | module._forward_hooks).items():
+        yield ForwardHook(function, key in module._forward_pre_hooks, key in with_kwargs)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Forward or backward: its own, or the global ones that run for every module."""
+    return bool(
+        nn.modules.module._has_any_global_hook()
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -1,0 +1,130 @@
+"""`compress`: the steps of `fastsb.compression`, measured on the file that `fastsb.io` writes."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastsb import _checks
+from fastsb.compression import (
+    UNPRUNED,
+    BudgetError,
+    CompressedModel,
+    LabelledRows,
+    Measurements,
+    PruningOptions,
+    Report,
+    count_weights,
+    describe_layers,
+    for_inference,
+    latencies,
+    lower,
+    prune_and_round,
+)
+from fastsb.functional import without_autocast
+from fastsb.io import check_unpatched, deserialise, serialise
+from fastsb.nn import find_variational, float_copy, warn_of_dead_layers
+
+
+def _check_storable(model: nn.Module) -> None:
+    """A layer that no file can hold fails now, not after the work."""
+    whole = nn.Sequential(*lower(model, UNPRUNED))
+    if nested := find_variational(whole):
+        raise TypeError(
+            f"fastsb's layers must not be inside an adaptive block, got {type(nested[0]).__name__} "
+            "in one; save the model without compressing it"
+        )
+    serialise(whole)
+
+
+def _measured(
+    model: CompressedModel, original: nn.Module, rows: LabelledRows, threshold: float
+) -> CompressedModel:
+    """The model as its file loads, with the report."""
+    data, x = serialise(model), rows.x
+    loaded: Any = deserialise(data)
+    unpruned = CompressedModel(x.shape[1:], for_inference(lower(original, UNPRUNED), x[:1])).eval()
+    old, new = rows.score(original), rows.score(loaded.to(x.device))
+    *slow, quick = latencies([original.cpu(), unpruned.cpu(), loaded.cpu()], x)
+    best = {size: min(times[size] for times in slow) for size in quick}
+    weights, size = count_weights(unpruned, nonzero=False), len(serialise(unpruned))
+    before = Measurements(old.error, old.ece, weights=weights, bytes=size, latency=best)
+    after = Measurements(
+        new.error, new.ece, weights=count_weights(loaded), bytes=len(data), latency=quick
+    )
+    loaded.report = Report(before, after, describe_layers(loaded), threshold)
+    return loaded.to(x.device)
+
+
+def _check_met(model: CompressedModel, limit: float, max_kept: float | None, tuned: bool) -> None:
+    report = model.report
+    form = ".4g" if report.before.ece is None else ".2%"
+    if max_kept is not None and report.weights_kept > max_kept:
+        cause = f"the highest threshold keeps {report.weights_kept:.2%} of the weights"
+        message = f"max_kept={max_kept:g} cannot be met: {cause}; raise it"
+    elif report.after.error > limit:
+        remedy = "fine-tune for more epochs" if tuned else "pass training rows to fine-tune on"
+        message = (
+            f"the budget cannot be met: with {report.weights_kept:.2%} of the weights the "
+            f"validation error is {report.after.error:{form}}, and the limit is {limit:{form}}; "
+            f"raise budget{' or max_kept' * (max_kept is not None)}, or {remedy}"
+        )
+    else:
+        return
+    error = BudgetError(message)
+    error.model = model
+    raise error
+
+
+def compress(
+    model: nn.Module,
+    validation: tuple[Any, Any],
+    *,
+    train: tuple[Any, Any] | None = None,
+    budget: float = 0.002,
+    max_kept: float | None = None,
+    epochs: int = 10,
+    batch_size: int = 128,
+    lr: float = 2e-3,
+    input_dropout: float = 0.0,
+    seed: int | None = None,
+    progress: bool | None = None,
+) -> CompressedModel:
+    """A pruned float32 copy of `model`, with weights rounded to few bits. Print its `.report`.
+
+    Args:
+        model: Layers that run one after another: SB-LWTA layers, adaptive stacks and torch's own.
+            It is not changed.
+        validation: (x, y) that the model was not trained on: class numbers, or a regression's
+            targets. They choose the threshold and check the budget.
+        train: (x, y) to fine-tune on after pruning. The result is kept if it validates better.
+        budget: How far the validation error may rise: 0.002 is 0.2 points of a classifier's error,
+            or 0.2% of a regression's RMSE.
+        max_kept: Keep at most this share of the weights, even if only fine-tuning can then meet
+            the budget.
+        epochs, batch_size, lr, seed, progress: Of the fine-tuning, as in `fit`.
+        input_dropout: The share of the inputs that fine-tuning drops at random.
+
+    Raises:
+        BudgetError: If the result misses `budget` or `max_kept`. Its `model` is that result.
+    """
+    _checks.module("model", model)
+    budget, epochs = _checks.number("budget", budget), _checks.integer("epochs", epochs, 0)
+    input_dropout = _checks.number("input_dropout", input_dropout, 0.0, 1.0)
+    if max_kept is not None and not 0 < _checks.number("max_kept", max_kept) <= 1:
+        raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
+    progress = _checks.progress(progress)
+    tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
+    options = PruningOptions(budget, max_kept, input_dropout, tuning | {"progress": progress})
+    weight = next(model.parameters(), torch.empty(0))
+    with without_autocast(weight), torch.autocast("cpu", enabled=False):  # latency is the CPU's
+        check_unpatched(model)
+        original = float_copy(model)
+        warn_of_dead_layers(original)
+        rows = LabelledRows("validation", validation, original)
+        training = None if train is None or not epochs else LabelledRows("train", train, original)
+        _check_storable(original)
+        rounded, threshold, limit, _ = prune_and_round(original, rows, training, options)
+        result = _measured(rounded, original, rows, threshold)
+    _check_met(result, limit, max_kept, training is not None)
+    return result

@@ -1,0 +1,89 @@
+"""The container of model files and checkpoints: safetensors, with a versioned JSON header.
+
+It lies below `fastsb.io` because `fit` writes checkpoints. See docs/model-file.md.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+Header = dict[str, Any]
+Tensors = dict[str, Tensor]
+Contents = TypeVar("Contents")
+
+_OWNERS = {
+    "fastsb.model": "a model file, for load",
+    "fastsb.checkpoint": "a training checkpoint, for fit",
+}
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=lambda number: number.item())
+
+
+class FileFormat(NamedTuple):
+    """`key` names the header in the metadata. Versions before `checked_from` have no checksum."""
+
+    name: str
+    key: str
+    newest: int
+    checksum: Callable[[Header, Tensors], str]
+    refusal: str
+    remedy: str
+    checked_from: int = 1
+
+    def write(self, header: Header, tensors: Tensors) -> bytes:
+        """`header` has the version. The tensors are contiguous, on the CPU, and share no memory."""
+        from safetensors.torch import save
+
+        header = json.loads(as_json(header))  # as `read` will see it
+        return save(
+            tensors, {self.key: as_json(header | {"checksum": self.checksum(header, tensors)})}
+        )
+
+    def read(
+        self, data: bytes, source: object, build: Callable[[Header, Tensors], Contents]
+    ) -> Contents:
+        """What `build` makes of a whole file. Any failure is a ValueError that names `source`."""
+        header, tensors = self._parse(data, source)
+        try:
+            checked = header["version"] not in range(1, self.checked_from) or "checksum" in header
+            if checked and header.pop("checksum") != self.checksum(header, tensors):
+                raise ValueError("it is damaged: its checksum does not match its contents")
+            return build(header, tensors)
+        except (
+            Exception
+        ) as error:  # constructors that are given a file's arguments fail in many ways
+            raise self._refused(source, error) from error
+
+    def _refused(self, source: object, cause: object) -> ValueError:
+        return ValueError(f"{source} {self.refusal} ({cause}); {self.remedy}")
+
+    def _parse(self, data: bytes, source: object) -> tuple[Header, Tensors]:
+        from safetensors import SafetensorError
+        from safetensors.torch import load
+
+        foreign = f"it is not a fastsb {self.name}"
+        if data[8:9] != b"{":
+            pickled = data.startswith((b"PK", b"\x80"))
+            hint = ": it looks like a pickle, which fastsb never loads" * pickled
+            raise self._refused(source, foreign + hint)
+        try:
+            tensors, length = load(data), int.from_bytes(data[:8], "little")
+            metadata = json.loads(data[8 : 8 + length]).get("__metadata__") or {}
+            header = json.loads(metadata[self.key]) if self.key in metadata else None
+            newer = header is not None and header["version"] > self.newest
+        except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+            raise self._refused(source, f"it is truncated or damaged: {error}") from error
+        if header is None:
+            kinds = (kind for key, kind in _OWNERS.items() if key in metadata)
+            kind = next(kinds, "another program's safetensors")
+            raise self._refused(source, f"{foreign}, but {kind}")
+        if newer:
+            raise ValueError(
+                f"{source} has {self.name} format {header['version']}, and this fastsb reads up to "
+                f"{self.newest}; upgrade fastsb"
+            )
+        return header, tensors

@@ -1,0 +1,106 @@
+"""Whole-object pickles. New ones name public paths; this file translates those of release 0.1.0.
+
+A path that is not listed here still holds what it did. tests/compatibility checks them all.
+"""
+
+import importlib.util
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+# An estimator's parts come back as bare attributes, which `migrate_estimator` reads.
+_MODULE, _RECORD = "torch.nn.Module", "types.SimpleNamespace"
+_BASELINES = "fastsb.models.baselines."
+
+# By module of the release, what each name has become. A final dot keeps the name.
+_MOVED: dict[str, dict[str, str]] = {
+    "_tables": {},
+    "_tables._columns": {"Column": "fastsb.tabular."},
+    "_tables._reading": {"read_table": "fastsb.tabular."},
+    "compression._compress": {"BudgetError": "fastsb.compression.", "compress": "fastsb."},
+    "compression._report": {
+        **dict.fromkeys(("LayerReport", "Report"), "fastsb.compression."),
+        "Measures": "fastsb.compression.Measurements",
+    },
+    "estimators._deployment": dict.fromkeys(("export_onnx", "load", "save"), "fastsb."),
+    "estimators._distribution": {"PredictiveDistribution": "fastsb.estimators.", "Shape": _RECORD},
+    "estimators._encoder": {"Encoder": _MODULE, "Layout": _RECORD},
+    "estimators._ensemble": {"Ensemble": _MODULE},
+    "estimators._inputs": {"Inputs": _MODULE, "Recipe": _RECORD},
+    "estimators._noise": {"Noise": _RECORD},
+    "estimators._predictors": {
+        "ClassPredictor": _MODULE,
+        "MeanPredictor": _MODULE,
+        "Tempering": _RECORD,
+    },
+    "models._dropouts": dict.fromkeys(("ConcreteDropout", "IBPDropout", "MCDropout"), _BASELINES),
+    "models._fixed": {"FixedStack": _BASELINES, "Posterior": f"{_BASELINES}MaskPosterior"},
+    "models._frames": {
+        "ConvFrame": "fastsb.models.ConvResidualNetwork",
+        "DenseFrame": "fastsb.models.ResidualNetwork",
+    },
+    "models._mixtures": dict.fromkeys(("DUN", "DeepEnsemble"), _BASELINES),
+    "models._scaled": {"Scaled": f"{_BASELINES}ScaledLayer"},
+    "models._scales": dict.fromkeys(("Bottleneck", "Horseshoe", "NormalJeffreys"), _BASELINES),
+    "models._skips": dict.fromkeys(("BAL", "StochasticDepth"), _BASELINES),
+    "nn._sticks": {"Sticks": "fastsb.nn.", "kl_loss": "fastsb."},
+    "nn._units": {"Units": _MODULE},
+}
+
+
+class _ReleasedPaths:
+    """Imports the modules of `_MOVED`. Python asks it only about those that it cannot find."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if package != "fastsb" or inner not in _MOVED:
+            return None
+        return importlib.util.spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, path in _MOVED[module.__name__.removeprefix("fastsb.")].items():
+            setattr(module, name, pkgutil.resolve_name(path + name * path.endswith(".")))
+
+
+def find_released_paths() -> None:
+    sys.meta_path.append(_ReleasedPaths())
+
+
+def use_public_paths(package: str) -> None:
+    """Pickles then name the classes in the package's `__all__` by it, wherever their files move."""
+    module = sys.modules[package]
+    for value in (getattr(module, name) for name in module.__all__):
+        if isinstance(value, type):
+            value.__module__ = package
+
+
+def migrate_estimator(state: dict[str, Any]) -> dict[str, Any]:
+    """A fitted estimator of the release, with its predictor as in a model file of format 2."""
+    if "_target" not in state:
+        return state
+
+    def describe(ensemble: Any) -> dict[str, Any]:
+        return vars(ensemble) | {"recipe": vars(ensemble.inputs.recipe)}
+
+    old = state["_predictor"]
+    fields = {
+        "layout": vars(old.encoder.layout),
+        "ensembles": [*map(describe, old.ensembles)],
+        "weights": old.weights,
+        "calibration": vars(old.calibration),
+    }
+    if hasattr(old, "centre"):
+        fields.update(scales=old.scales and describe(old.scales), units=[old.centre, old.scale])
+    state["target_"] = state.pop("_target")
+    return state | {"_predictor": (fields, old.state_dict())}
+
+
+def migrate_distribution(state: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(shape := state.pop("_shape", None), SimpleNamespace):
+        state.update(_df=shape.df, _skew=shape.skew)
+    return state

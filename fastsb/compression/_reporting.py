@@ -1,0 +1,116 @@
+"""What compression or export did to a model, and how that is printed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+from torch import nn
+
+from fastsb.compression._plain import CompressedModel, affine_layers, format_of
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """One model, measured.
+
+    Attributes:
+        error: The share of wrong classes, or the RMSE of a regression; None with no rows to score.
+        ece: The expected calibration error of a classifier, over 15 bins.
+        weights: The weights of its linear and convolutional layers; after compression, those that
+            are not zero.
+        bytes: The size of its file.
+        latency: Median milliseconds on the CPU, for each batch size.
+    """
+
+    error: float | None
+    ece: float | None
+    weights: int
+    bytes: int
+    latency: dict[int, float]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """A weight tensor: `bits` is 1 for the sign, the exponent's bits, and `precision`."""
+
+    shape: tuple[int, ...]
+    weights: int
+    bits: int
+    precision: int
+
+
+def describe_layers(model: nn.Module) -> tuple[LayerReport, ...]:
+    layers = []
+    for layer in affine_layers(model):
+        form = format_of(layer)
+        bits = (32, 23) if form is None else (form.bits, form.precision)
+        layers.append(
+            LayerReport(tuple(layer.weight.shape), int(layer.weight.count_nonzero()), *bits)
+        )
+    return tuple(layers)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    return tabulate(
+        rows, tablefmt="plain", disable_numparse=True, stralign="right", colalign=["left"]
+    )
+
+
+@dataclass(frozen=True)
+class Report:
+    """A model before and after; print it.
+
+    Attributes:
+        before: For `compress`, the unpruned predictor in float32, without its posterior.
+        after: Measured on the model that the new file's bytes load as.
+        layers: The linear and convolutional layers that are left.
+        threshold: Gates and units that scored below this were removed.
+    """
+
+    before: Measurements
+    after: Measurements
+    layers: tuple[LayerReport, ...]
+    threshold: float | None = None
+
+    @property
+    def weights_kept(self) -> float:
+        """r_W, a share between 0 and 1."""
+        return self.after.weights / max(self.before.weights, 1)
+
+    def __str__(self) -> str:
+        before, after = self.before, self.after
+        rows = [["", "before", "after", ""]]
+
+        def add(label: str, read: Callable[[Measurements], Any], form: str, note: str = "") -> None:
+            if read(before) is not None and read(after) is not None:
+                rows.append([label, form.format(read(before)), form.format(read(after)), note])
+
+        def gain(old: float, new: float, better: str, worse: str) -> str:
+            return f"{old / new:.1f}x {better}" if old >= new else f"{new / old:.1f}x {worse}"
+
+        classes = before.ece is not None
+        add("error" if classes else "RMSE", lambda m: m.error, "{:.2%}" if classes else "{:.4g}")
+        add("ECE", lambda m: m.ece, "{:.2%}")
+        add("weights", lambda m: m.weights, "{:,}", f"r_W {self.weights_kept:.2%}")
+        add(
+            "bytes", lambda m: m.bytes, "{:,}", gain(before.bytes, after.bytes, "smaller", "larger")
+        )
+        for size, old in before.latency.items():
+            times = old, after.latency[size]
+            cells = [f"{ms:.3f} ms" for ms in times]
+            rows.append([f"latency, batch {size}", *cells, gain(*times, "faster", "slower")])
+        layers = [["layer", "shape", "weights", "bits", "precision"]]
+        for i, layer in enumerate(self.layers, 1):
+            numbers = (f"{n:,}" for n in (layer.weights, layer.bits, layer.precision))
+            layers.append([str(i), " x ".join(map(str, layer.shape)), *numbers])
+        parts = [_table(rows), _table(layers)] if self.layers else [_table(rows)]
+        return "\n\n".join(
+            parts if self.threshold is None else [*parts, f"threshold {self.threshold:.4g}"]
+        )
+
+
+class BudgetError(ValueError):
+    """No model met the budget. `model` is the nearest one, with its report."""
+
+    model: CompressedModel

@@ -1,0 +1,89 @@
+"""A linear model and boosted trees, for comparison. Rows are numbers and category codes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import KFold
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
+
+from fastsb.estimators._calibration import fit_noise, grid_step
+from fastsb.estimators._fit_regression import target_moments
+from fastsb.estimators._predictive import PredictiveDistribution
+
+_FOLDS, _FEWEST_TO_STOP_EARLY = 5, 50
+
+
+def linear(categories: Sequence[int], y: np.ndarray, classify: bool) -> Pipeline:
+    filled = SimpleImputer(add_indicator=True, keep_empty_features=True)
+    encoder = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore", max_categories=255), list(categories)),
+        remainder=make_pipeline(filled, StandardScaler()),
+    )
+    model = LogisticRegression(max_iter=2000) if classify else RidgeCV(np.logspace(-6, 4, 11))
+    return Pipeline([("encoder", encoder), ("model", model)])
+
+
+def boosted_trees(
+    categories: Sequence[int], y: np.ndarray, classify: bool, seed: int = 0
+) -> Pipeline:
+    """They stop early, where a tenth of the rows can stand for every class."""
+    codes = OrdinalEncoder(
+        handle_unknown="use_encoded_value", unknown_value=np.nan, max_categories=255
+    )
+    counts = np.unique(y, return_counts=True)[1] if classify else np.array([len(y)])
+    stops = len(y) >= max(_FEWEST_TO_STOP_EARLY, 10 * len(counts)) and counts.min() > 1
+    model = (HistGradientBoostingClassifier if classify else HistGradientBoostingRegressor)(
+        max_iter=1000 if stops else 100,
+        early_stopping=bool(stops),
+        n_iter_no_change=30,
+        min_samples_leaf=20 if classify or len(y) >= 5000 else 5,
+        categorical_features=list(range(len(categories))) or None,
+        random_state=seed,
+    )
+    encoder = make_column_transformer((codes, list(categories)), remainder="passthrough")
+    return Pipeline([("encoder", encoder), ("model", model)])
+
+
+def _fitted(model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Pipeline:
+    uneven = weights / weights.mean() if np.ptp(weights) else None
+    return clone(model).fit(x, y, model__sample_weight=uneven)
+
+
+def fit_conformal(
+    model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int = 0
+) -> Callable[[np.ndarray], PredictiveDistribution]:
+    """The mean of five fits, with the conformal 90% interval of their out-of-fold residuals.
+
+    The density is the estimator's own skewed t, with one scale for all rows.
+    """
+    centre, scale = target_moments(y, weights)
+    z, residuals, models = (y - centre) / scale, np.empty(len(y)), []
+    for kept, held in KFold(min(_FOLDS, len(y)), shuffle=True, random_state=seed).split(x):
+        models.append(_fitted(model, x[kept], z[kept], weights[kept]))
+        residuals[held] = z[held] - models[-1].predict(x[held])
+    none, order = torch.zeros(len(y)).double(), np.random.default_rng(seed).permutation(len(y))
+    twice, shares = np.stack([residuals[order]] * 2), weights[order] / weights.mean()
+    noise, _ = fit_noise(twice, none, none, shares, grid_step(y) / scale)
+    std = scale * noise.std(none[:1], none[:1])[0]
+
+    def predict(rows: np.ndarray) -> PredictiveDistribution:
+        mean = centre + scale * np.mean([fold.predict(rows) for fold in models], 0)
+        return PredictiveDistribution(mean, 0 * mean, np.full(len(rows), std), noise.shape)
+
+    return predict
+
+
+def fit_probabilities(
+    model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: int
+) -> Callable[[np.ndarray], Any]:
+    """The result has a column for each of `classes`, whether or not `y` has it."""
+    model = _fitted(model, x, y, weights)
+    return lambda rows: model.predict_proba(rows) @ np.eye(classes)[model.classes_]

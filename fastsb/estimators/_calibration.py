@@ -1,0 +1,127 @@
+"""Fits the size and the shape of a regression's errors to held-out residuals."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from fastsb._metrics import LEVEL
+from fastsb.estimators._folds import TO_ALL_MEMBERS
+from fastsb.estimators._network import MEMBERS
+from fastsb.estimators._predictive import SkewedStudentT
+
+_TINY, _FITTED_ROWS = 1e-7, 20_000
+_SIGNIFICANT = 2.0  # the log-likelihood that a varying noise must gain
+
+
+@dataclass(frozen=True)
+class NoiseModel:
+    """In units of the target's standard deviation, a row's predictive variance is the sum of
+
+    model = model_scale² x the variance between the networks, and
+    noise = (noise_scale exp(slope g))², where g is the noise networks' output, held within
+    `lowest` and `highest`. The noise is raised until the sum is at least `floor`².
+    """
+
+    model_scale: float
+    noise_scale: float
+    slope: float
+    lowest: float
+    highest: float
+    floor: float
+    df: float
+    skew: float
+
+    @property
+    def shape(self) -> SkewedStudentT:
+        return SkewedStudentT(self.df, self.skew)
+
+    def stds(self, spread: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the model and of the noise. `spread` is the variance between the networks."""
+        model = self.model_scale * spread.sqrt()
+        noise = self.noise_scale * (self.slope * g.clamp(self.lowest, self.highest)).exp()
+        return model, torch.maximum(noise, (self.floor**2 - model**2).clamp(min=0).sqrt())
+
+    def std(self, spread: Tensor, g: Tensor) -> np.ndarray:
+        return torch.hypot(*self.stds(spread, g)).numpy()
+
+    def scaled(self, factor: float) -> "NoiseModel":
+        return replace(
+            self, model_scale=factor * self.model_scale, noise_scale=factor * self.noise_scale
+        )
+
+
+def grid_step(y: np.ndarray) -> float:
+    """The usual gap between the target's values if they repeat, as counts and grades do; else 0."""
+    values = np.unique(y)
+    return float(np.median(np.diff(values))) if 1 < len(values) <= len(y) / 2 else 0.0
+
+
+def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> float:
+    order = np.argsort(values)
+    reached = np.cumsum(weights[order])
+    return float(values[order][min(np.searchsorted(reached, level * reached[-1]), len(order) - 1)])
+
+
+def _maximum_likelihood(
+    residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray, step: float
+) -> NoiseModel:
+    """Maximum likelihood under weak priors, with a slope only if the rows call for one."""
+    size = max(math.sqrt(np.average(residuals**2, weights=weights)), _TINY)
+    lowest, highest = np.quantile(g.numpy(), [0.005, 0.995]).tolist()
+
+    def build(p: np.ndarray) -> NoiseModel:
+        shape = SkewedStudentT(1 / float(p[2]), math.exp(p[3]))
+        # No density may exceed that of a certain guess spread over one step of the target's grid,
+        # unless the errors are so far below a step that this would only widen every interval.
+        floor = max(shape.peak * min(step, 2 * size), _TINY)
+        return NoiseModel(
+            model_scale=math.exp(p[0]),
+            noise_scale=size * math.exp(p[1]),
+            slope=float(p[4]),
+            lowest=lowest,
+            highest=highest,
+            floor=floor,
+            df=shape.df,
+            skew=shape.skew,
+        )
+
+    def cost(p: np.ndarray) -> float:
+        noise = build(p)
+        std = noise.std(spread, g)
+        prior = (p[0] + 0.3) ** 2 * 2 + p[1] ** 2 / 2 + p[3] ** 2 * 10
+        return (prior - weights @ (noise.shape.logpdf(residuals / std) - np.log(std))) / len(std)
+
+    bounds = [(-0.5 * math.log(MEMBERS), 0.7), (-6, 2), (0.005, 1 / 3), (-1, 1)]
+    flat = minimize(cost, [-0.3, -0.2, 0.1, 0, 0], method="L-BFGS-B", bounds=[*bounds, (0, 0)])
+    sloped = minimize(cost, flat.x, method="L-BFGS-B", bounds=[*bounds, (0, 3)])
+    return build(sloped.x if (flat.fun - sloped.fun) * len(residuals) > _SIGNIFICANT else flat.x)
+
+
+def _conformalised(
+    noise: NoiseModel, residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray
+) -> NoiseModel:
+    """Rescaled until the central interval holds the conformal share of the residuals."""
+    lower, upper = noise.shape.interval(LEVEL)
+    reach = np.maximum(residuals / lower, residuals / upper)
+    level = LEVEL * (1 + np.square(weights).sum() / weights.sum() ** 2)
+    for _ in range(4):  # more than once only because of the floor
+        noise = noise.scaled(max(_quantile(reach / noise.std(spread, g), weights, level), 0.3))
+    return noise
+
+
+def fit_noise(
+    residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray, step: float
+) -> tuple[NoiseModel, NoiseModel]:
+    """The noise of a pair's mean, and that of all the members'. `residuals` is (2, rows)."""
+    mean, few = residuals.mean(0), slice(_FITTED_ROWS)
+    noise = _maximum_likelihood(mean[few], spread[few], g[few], weights[few], step)
+    noise = _conformalised(noise, mean, spread, g, weights)
+    # The variance of the error is a + b / members. Absolute values measure it with less scatter.
+    std = noise.std(spread, g)
+    one, two = (np.abs(residuals) / std).mean(0) @ weights, np.abs(mean) / std @ weights
+    ratio = 1 - TO_ALL_MEMBERS * ((one / two) ** 2 - 1) if two else 1.0
+    return noise, noise.scaled(math.sqrt(max(ratio, 2 / MEMBERS)))

@@ -1,0 +1,163 @@
+"""The first layer of every member of an ensemble, computed at once."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastsb.estimators._encoding import FeatureLayout
+from fastsb.nn import current_generator
+
+_COARSE_BINS, _FEW_FEATURES, _MOST_CHANNELS = 16, 3, 128
+_LEVEL_DROPOUT, _MOST_WHITENED = 0.1, 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    """How the networks see their inputs, and how strongly they are regularised.
+
+    Attributes:
+        piecewise_linear: The initial strength of the piecewise linear embedding that is learned
+            for each numeric feature, beside its value. Zero leaves it out.
+        knot_dropout: The share of the embeddings' knots that a training row loses.
+        jitter: The standard deviation of the noise added to the numeric features in training.
+        whiten: Decorrelate those, which exposes small differences between similar ones.
+        relevance: Learn a gain for each input.
+    """
+
+    piecewise_linear: float = 0.0
+    knot_dropout: float = 0.0
+    jitter: float = 0.0
+    whiten: bool = False
+    relevance: bool = False
+    lr: float
+    weight_decay: float
+
+
+class FeatureEmbedding(nn.Module):
+    """Maps encoded rows (B, in_features) to pre-activations (members, B, width).
+
+    One table holds the knots of every piecewise linear embedding and the levels of every category,
+    with some channels for each member. A category is such an embedding that is only ever read at
+    its knots. A feature with many bins has the sum of a fine and a coarse one.
+    """
+
+    whitener: Tensor
+
+    def __init__(
+        self,
+        layout: FeatureLayout,
+        hyperparameters: Hyperparameters,
+        *,
+        members: int,
+        width: int,
+        generator: torch.Generator | None,
+    ) -> None:
+        super().__init__()
+        self.layout, self.hyperparameters, self.members = layout, hyperparameters, members
+        self.in_features = layout.dense + len(layout.bins) + len(layout.levels)
+        binned = [
+            i for i, bins in enumerate(layout.bins) if hyperparameters.piecewise_linear and bins > 1
+        ]
+        columns = [*binned, *range(len(layout.bins), len(layout.bins) + len(layout.levels))]
+        fine = [*(layout.bins[i] for i in binned), *layout.levels]
+        coarse = [min(bins, _COARSE_BINS) for bins in fine[: len(binned)]] + [*layout.levels]
+        # A few features hold all the detail there is, and fine bins add few parameters to them.
+        fine_from = (1.5 if len(layout.bins) <= _FEW_FEATURES else 4) * _COARSE_BINS
+        grids = [fine, coarse] if binned and max(layout.bins) >= fine_from else [coarse]
+
+        with torch.device("cpu"):  # these follow from the layout, and so are not in a file
+            bins, kinds = torch.tensor(grids).long().T, [len(binned), len(layout.levels)]
+            self._columns = torch.tensor(columns).long() + layout.dense
+            self._stretch = bins.float() / torch.tensor(fine).long()[:, None]
+            self._last = bins - 1
+            self._first = (bins + 1).flatten().cumsum(0).view(bins.shape) - bins - 1
+            each = [
+                (hyperparameters.piecewise_linear, hyperparameters.knot_dropout),
+                (1.0 / len(grids), _LEVEL_DROPOUT),
+            ]
+            rates = torch.tensor(each, dtype=torch.float32).repeat_interleave(
+                torch.tensor(kinds), 0
+            )
+            self._strength, self._dropout = rates.T[:, :, None, None]
+        self.channels = max(1, min(8, _MOST_CHANNELS // max(len(columns), 1)))
+        zeros = functools.partial(torch.zeros, dtype=torch.float32)
+        self.table = nn.Parameter(zeros(int((bins + 1).sum()), members * self.channels))
+        bound = 1 / math.sqrt(max(layout.dense + len(layout.levels), 1))
+        weight = zeros(members, layout.dense + len(columns) * self.channels, width)
+        self.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
+        # Vectors, so that the optimiser does not decay them.
+        self.bias = nn.Parameter(
+            zeros(members * width).uniform_(-bound, bound, generator=generator)
+        )
+        inputs = layout.dense + len(columns)
+        self.log_gain = nn.Parameter(zeros(members * inputs), hyperparameters.relevance)
+        self._gain_of = torch.arange(inputs, device="cpu").repeat_interleave(
+            torch.tensor([1] * layout.dense + [self.channels] * len(columns), device="cpu").long()
+        )
+        whitened = hyperparameters.whiten and layout.dense <= _MOST_WHITENED
+        self.register_buffer("whitener", zeros(layout.dense, layout.dense) if whitened else None)
+
+    @torch.no_grad()
+    def fit_whitener(self, x: Tensor) -> None:
+        """The symmetric inverse root of the covariance, which keeps each input near its axis."""
+        if self.whitener is not None and self.layout.dense:
+            dense = x[:, : self.layout.dense].double()
+            values, vectors = torch.linalg.eigh(dense.T @ dense / len(x))
+            floor = max(1e-4, (self.layout.dense / len(x)) ** 2)
+            # A direction that the rows never take gets no gain, as nothing is learned about it.
+            gains = torch.where(values > 1e-9, (values + floor).rsqrt(), 1.0)
+            self.whitener.copy_(vectors * gains @ vectors.T)
+
+    @torch.no_grad()
+    def spread_new_levels(self, x: Tensor) -> None:
+        """Where training met no rare level, each member reads a new one as some known level.
+
+        The members then disagree on such rows by about as much as the category matters.
+        """
+        table = self.table.view(len(self.table), self.members, self.channels)
+        ranks, member = (
+            (torch.arange(self.members).float() + 0.5) / self.members,
+            range(self.members),
+        )
+        for i in range(-len(self.layout.levels), 0):
+            codes = x[:, i].long().sort().values
+            if int((codes == 0).sum()) < 10:
+                for first in self._first[i]:
+                    table[first] = table[first + codes[(ranks * len(x)).long()], member]
+
+    def _look_up(self, x: Tensor) -> Tensor:
+        position = x.index_select(1, self._columns)[:, :, None] * self._stretch
+        low = torch.minimum(position.long(), self._last)
+        beyond, low = position - low, low + self._first
+        shares = torch.stack([1 - beyond, beyond], 3) * self._strength
+        if self.training:
+            uniform = torch.empty_like(shares).uniform_(generator=current_generator())
+            shares = shares * (uniform >= self._dropout) / (1 - self._dropout)
+        knots, shares = torch.stack([low, low + 1], 3).flatten(2), shares.flatten(2)
+        if torch.compiler.is_exporting():  # ONNX would loop over the bags
+            found = (self.table[knots] * shares[..., None]).sum(2)
+        else:
+            bags, shares = knots.flatten(0, 1), shares.flatten(0, 1)
+            found = F.embedding_bag(bags, self.table, per_sample_weights=shares, mode="sum")
+        shape = -1, len(self._columns), self.members, self.channels
+        return found.view(shape).permute(2, 0, 1, 3).flatten(2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        dense = x[:, : self.layout.dense]
+        if self.whitener is not None:
+            dense = dense @ self.whitener
+        if self.training and self.hyperparameters.jitter:
+            noise = torch.empty_like(dense).normal_(generator=current_generator())
+            dense = dense.add(noise, alpha=self.hyperparameters.jitter)
+        features = dense.expand(self.members, -1, -1)
+        weight: Tensor = self.weight
+        if len(self._columns):
+            features = torch.cat([features, self._look_up(x)], 2)
+        if self.hyperparameters.relevance and len(self._gain_of):
+            gains = self.log_gain.view(self.members, -1).exp().index_select(1, self._gain_of)
+            weight = weight * gains[:, :, None]
+        return torch.baddbmm(self.bias.view(self.members, 1, -1), features, weight)

@@ -1,0 +1,82 @@
+"""Table 6 and Figure 14: telling images out of distribution by the predictive entropy."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fastsb.experiments.findings._comparisons import NO_RESULTS, TITLES, Group, derived, matches
+from fastsb.experiments.findings._content import Outcome, Runs, Table, first
+from fastsb.experiments.findings._published import AUROC, NAMES
+from fastsb.experiments.findings._statistics import cell, column, exceeds
+from fastsb.experiments.studies.inspection import REJECTED
+
+CLAIMS = [
+    ("E.6", "On MNIST against Fashion-MNIST the method reaches the AUROC of Table 6."),
+    ("E.6", "There it matches or beats the single networks of Table 6."),
+    ("E.6", "On CIFAR-10 against SVHN it reaches the AUROC of Table 6."),
+    ("E.6", "There the ensemble rejects best, and the method beats DUN at high rejection rates."),
+]
+_SINGLE = "mc_dropout", "concrete_dropout", "stochastic_depth", "dun"
+
+
+def measured(groups: dict[str, Group]) -> dict[str, Group]:
+    return {name: group for name, group in groups.items() if "auroc" in first(group["adaptive"])}
+
+
+def _reaches(name: str, runs: Runs) -> Outcome:
+    mean, deviation = AUROC[name, "adaptive"]
+    holds = bool(column(runs, "auroc").mean() >= mean - deviation) if len(runs) > 1 else None
+    return Outcome(holds, f"{cell(runs, 'auroc', 3)}, against {mean} ± {deviation} published.")
+
+
+def _rejects(group: Group) -> Outcome:
+    high = REJECTED >= 0.5
+    group = derived(group, "area", lambda run: np.mean(run["rejection"]))
+    group = derived(group, "high", lambda run: np.array(run["rejection"])[high].mean())
+    best = max(group, key=lambda method: column(group[method], "area").mean())
+    ours, theirs = group["adaptive"], group["dun"]
+    return Outcome(
+        best == "ensemble" and exceeds(ours, theirs, "high") if len(ours) > 1 else None,
+        f"{NAMES[best]} has the highest curve. With half or more rejected, the method's accuracy "
+        f"is {cell(ours, 'high', 3)} and DUN's {cell(theirs, 'high', 3)}.",
+    )
+
+
+def outcomes(groups: dict[str, Group]) -> list[Outcome]:
+    """Of the groups that are measured and trained enough."""
+    digits, colour = [NO_RESULTS] * 2, [NO_RESULTS] * 2
+    if group := groups.get("mnist"):
+        group = derived(group, "missed", lambda run: 1 - run["auroc"])
+        rivals = {NAMES[method]: group[method] for method in _SINGLE}
+        ours = group["adaptive"]
+        digits = [_reaches("mnist", ours), matches(ours, rivals, {"missed": "1 - AUROC"})]
+    if group := groups.get("cifar10"):
+        colour = [_reaches("cifar10", group["adaptive"]), _rejects(group)]
+    return digits + colour
+
+
+def table(groups: dict[str, Group]) -> Table:
+    half, rows = int(np.searchsorted(REJECTED, 0.5)), []
+    for name, group in groups.items():
+        for method, runs in derived(group, "half", lambda run: run["rejection"][half]).items():
+            theirs = AUROC.get((name, method))
+            published = "{:.3f} ± {:.3f}".format(*theirs) if theirs else ""
+            cells = cell(runs, "auroc", 3), published, cell(runs, "half", 3)
+            rows.append([TITLES.get(name, name), NAMES[method], *cells])
+    caption = "Table 6. MNIST is set against Fashion-MNIST, and CIFAR-10 against SVHN."
+    return Table(caption, ["Set", "Method", "AUROC", "Published", "Accuracy, half rejected"], rows)
+
+
+def figure(groups: dict[str, Group]) -> Figure:
+    drawing = Figure(figsize=(2 + 6 * len(groups), 4.4), layout="constrained")
+    for i, (name, group) in enumerate(groups.items()):
+        axes = drawing.add_subplot(1, len(groups), i + 1)
+        best = np.minimum(first(group["adaptive"])["familiar_share"] / (1 - REJECTED), 1)
+        axes.plot(100 * REJECTED, best, color="black", label="The most possible")
+        for method, runs in group.items():
+            width = 2.6 if method == "adaptive" else 1.2
+            axes.plot(
+                100 * REJECTED, column(runs, "rejection").mean(0), lw=width, label=NAMES[method]
+            )
+        axes.set(title=TITLES.get(name, name), xlabel="images rejected, %", ylabel="accuracy")
+    drawing.legend(*drawing.axes[0].get_legend_handles_labels(), loc="outside right center")
+    return drawing

@@ -1,0 +1,47 @@
+"""The image sets of the studies, their scaling, and a stand-in that needs no download."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsb import datasets
+from fastsb.datasets import Split
+from fastsb.experiments.studies.fitting import TrainingSet
+
+VALIDATION_SHARE = 0.1  # the last of the training images; no study trains on them
+# scikit-learn's digits, enlarged to the shapes of MNIST and of CIFAR-10, and upside down.
+DIGITS, COLOUR_DIGITS, TURNED_DIGITS = "digits", "colour_digits", "turned_digits"
+_TRAINING_DIGITS, _TEST_DIGITS = 22, 10
+
+
+def _digits(name: str) -> Split:
+    from sklearn.datasets import load_digits
+
+    x, y = (part[: _TRAINING_DIGITS + _TEST_DIGITS] for part in load_digits(return_X_y=True))
+    x = (x * (255 / 16)).astype(np.uint8).reshape(-1, 1, 8, 8).repeat(4, 2).repeat(4, 3)
+    x = x.repeat(3, 1) if name == COLOUR_DIGITS else x[..., 2:-2, 2:-2]
+    x = np.ascontiguousarray(x[:, :, ::-1] if name == TURNED_DIGITS else x)
+    cut = _TRAINING_DIGITS
+    return Split(x[:cut], y[:cut], x[cut:], y[cut:])
+
+
+def load_images(name: str) -> Split:
+    """uint8 images (N, C, H, W)."""
+    if name in (DIGITS, COLOUR_DIGITS, TURNED_DIGITS):
+        return _digits(name)
+    return getattr(datasets, f"load_{name}")()
+
+
+class ImageSet(TrainingSet):
+    """Pixels from 0 to 255, with each channel standardised, or else brought into [0, 1]."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, device: str, standardise: bool) -> None:
+        self.device, self.classes, self.centre, self.scale = device, int(y.max()) + 1, 0.0, 1.0
+        self._moments = torch.tensor(255.0), torch.tensor(0.0)
+        if standardise:
+            self._moments = torch.std_mean(torch.tensor(x).float(), (0, 2, 3), keepdim=True)
+        self.x, self.y = self.inputs(x), self.targets(y)
+
+    def inputs(self, x: np.ndarray) -> Tensor:
+        scale, centre = self._moments
+        return torch.tensor(x).float().sub_(centre).div_(scale).to(self.device)

@@ -1,0 +1,141 @@
+"""What every study does to a split: standardise it, train a network of the zoo, and score it."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsb._metrics import LEVEL, class_scores
+from fastsb.datasets import Split
+from fastsb.models import create
+from fastsb.models.baselines import DeepEnsemble
+from fastsb.training import (
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    History,
+    Likelihood,
+    fit,
+    predict,
+)
+
+# {"method": a name in the zoo, "model": arguments of `create`, "fit": arguments of `fit`}
+RunConfig = dict[str, Any]
+
+# The label of a table's one run at twice the epochs, which shows whether the rest are undertrained.
+LONGER = "twice as long"
+_SHOWN_LAYERS = 12
+
+
+def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
+    """A copy with some arguments of its "model" or "fit" replaced."""
+    return config | {name: config[name] | values for name, values in parts.items()}
+
+
+def hold_out(data: Split, share: float) -> Split:
+    """The training rows alone, with the last `share` of them in the place of the test rows."""
+    cut = len(data.y_train) - max(round(share * len(data.y_train)), 2)
+    return Split(data.x_train[:cut], data.y_train[:cut], data.x_train[cut:], data.y_train[cut:])
+
+
+class TrainingSet:
+    """Training rows, and the scales that they give. Integer targets are classes."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, device: str) -> None:
+        self.device, self.classes = device, int(y.max()) + 1 if y.dtype.kind in "iu" else 0
+        self._x_centre, self._x_scale = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
+        self.centre, self.scale = float(y.mean()), float(y.std())
+        self.x, self.y = self.inputs(x), self.targets(y)
+
+    def inputs(self, x: np.ndarray) -> Tensor:
+        standard = (x - self._x_centre) / self._x_scale
+        return torch.tensor(standard, dtype=torch.float32, device=self.device)
+
+    def targets(self, y: np.ndarray) -> Tensor:
+        if self.classes:
+            return torch.tensor(y, dtype=torch.int64, device=self.device)
+        return torch.tensor((y - self.centre) / self.scale, dtype=torch.float32, device=self.device)
+
+    def network(self, config: RunConfig, seed: int) -> nn.Module:
+        torch.manual_seed(seed)
+        shape, outputs = self.x.shape[1:], self.classes or 1
+        return create(config["method"], shape, outputs, **config["model"]).to(self.device)
+
+
+class Fitted(NamedTuple):
+    train_set: TrainingSet
+    model: Any
+    likelihood: Any
+    history: History
+
+    def predict(self, x: np.ndarray, samples: int) -> Any:
+        """In standard units."""
+        return predict(self.model, self.likelihood, self.train_set.inputs(x), num_samples=samples)
+
+    def scores(self, x: np.ndarray, y: np.ndarray, samples: int) -> dict[str, float]:
+        """In the target's own units. A regression's log-likelihood is given twice: of the mixture,
+        and of the Gaussian with its mean and variance."""
+        predicted, y_, scale = (
+            self.predict(x, samples),
+            self.train_set.targets(y),
+            self.train_set.scale,
+        )
+        if self.train_set.classes:
+            return class_scores(predicted.logits.cpu(), y_.cpu())._asdict()
+        gaussian = torch.distributions.Normal(predicted.mean, predicted.stddev, validate_args=False)
+        inside = (predicted.cdf(y_) - 0.5).abs() <= LEVEL / 2
+        return {
+            "rmse": scale * float((predicted.mean - y_).square().mean().sqrt()),
+            "log_likelihood": float(predicted.log_prob(y_).mean()) - math.log(scale),
+            "gaussian_log_likelihood": float(gaussian.log_prob(y_).mean()) - math.log(scale),
+            "coverage": float(inside.float().mean()),
+        }
+
+    def structure(self) -> dict[str, Any]:
+        """Of the adaptive method: its depth, first keep rates, and units in an average draw."""
+        sticks = self.model.stack.sticks
+        rates = sticks.keep_rates().tolist()
+        return {
+            "depth": sticks.depth(),
+            "keep_rates": [round(rate, 3) for rate in rates[:_SHOWN_LAYERS]],
+            "live_units": sticks.width * sum(rates),
+        }
+
+
+def train(
+    train_set: TrainingSet,
+    config: RunConfig,
+    seed: int,
+    model: nn.Module | None = None,
+    checkpoint: Path | None = None,
+    **options: Any,
+) -> Fitted:
+    """Trains `model`, by default a new one. The adaptive method alone takes several samples a step.
+
+    Each member of an ensemble is a run by itself, with its own batches and noise scale; the
+    ensemble's noise variance is the mean of theirs.
+    """
+    model = train_set.network(config, seed) if model is None else model
+    members = [*model.members] if isinstance(model, DeepEnsemble) else [model]
+    options = {"num_samples": 5 if config["method"] == "adaptive" else 1} | config["fit"] | options
+    likelihoods: list[Likelihood] = []
+    for i, member in enumerate(members):
+        likelihoods.append(CategoricalLikelihood() if train_set.classes else GaussianLikelihood())
+        history = fit(
+            member,
+            likelihoods[i],
+            train_set.x,
+            train_set.y,
+            seed=seed * len(members) + i,
+            checkpoint=checkpoint and f"{checkpoint}.{i}",
+            progress=False,
+            distributed=False,
+            **options,
+        )
+    likelihood = likelihoods[0]
+    if len(members) > 1 and not train_set.classes:
+        variances = [math.exp(2 * each.get_parameter("log_scale").item()) for each in likelihoods]
+        likelihood = GaussianLikelihood(math.sqrt(np.mean(variances))).to(train_set.device)
+    return Fitted(train_set, model.eval(), likelihood, history)

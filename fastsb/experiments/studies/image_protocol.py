@@ -1,0 +1,169 @@
+"""The protocol of supplement C.3, which the studies of image classification share."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+from fastsb._metrics import class_scores
+from fastsb.datasets import Split
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies import _costs, inspection
+from fastsb.experiments.studies._image_sets import (
+    DIGITS,
+    TURNED_DIGITS,
+    VALIDATION_SHARE,
+    ImageSet,
+    load_images,
+)
+from fastsb.experiments.studies._trace import train_traced
+from fastsb.experiments.studies.fitting import Fitted, RunConfig, hold_out, train, with_overrides
+from fastsb.models import DROPOUTS
+
+SAMPLES, _TRACED_LAYERS = 10, 10
+
+
+class Scale(NamedTuple):
+    """`foreign` is the set that stands for images out of distribution."""
+
+    epochs: int
+    seeds: int
+    foreign: str | None = None
+
+
+SETS = {
+    "quick": {DIGITS: Scale(2, 2, TURNED_DIGITS)},
+    "cpu": {
+        "mnist": Scale(4, 2, "fashion_mnist"),
+        "fashion_mnist": Scale(4, 2),
+        "cifar10": Scale(4, 1),
+    },
+    "paper": {
+        "mnist": Scale(100, 5, "fashion_mnist"),
+        "fashion_mnist": Scale(100, 5),
+        "svhn": Scale(100, 5),
+        "cifar10": Scale(100, 5, "svhn"),
+    },
+}
+WIDTHS = {"quick": 4, "cpu": 32, "paper": 256}
+NARROW = WIDTHS | {"cpu": 16}  # of the studies of K and S
+_LAYERS = {"quick": 2, "cpu": 4, "paper": 5}  # a baseline's, and the sticks that start open
+# The paper preset's grid. At the others no method is tuned.
+_GRID: dict[str, dict[str, list[Any]]] = {
+    "mc_dropout": {"p": [0.05, 0.1, 0.2]},
+    "concrete_dropout": {"length_scale": [1e-4, 1e-2, 1.0]},
+    "ibp_dropout": {"concentration": [0.54, 1.1, 5.0]},
+    "bal": {"skip": [0.01, 0.1, 0.5]},
+}
+
+
+def published(preset: str, name: str, method: str) -> RunConfig:
+    fit: dict[str, Any] = {"lr": 3e-3, "weight_decay": 1e-6, "batch_size": 64}
+    fit |= {"epochs": SETS[preset][name].epochs, "num_samples": 5 if method == "adaptive" else 1}
+    fit |= {"schedule": "constant", "patience": 20} if preset == "paper" else {"schedule": "cosine"}
+    model: dict[str, Any] = {"width": WIDTHS[preset], "depth": _LAYERS[preset]}
+    if method == "adaptive":
+        model |= {"depth": 10, "start_depth": _LAYERS[preset], "prior": [1.1, 10.0]}
+        model["temperature"] = 0.5 if preset == "paper" else 0.1
+    return {"method": method, "model": model, "fit": fit}
+
+
+def _fit(
+    train_set: ImageSet, data: Split, config: RunConfig, seed: int, workspace: Workspace
+) -> tuple[Fitted, dict[str, Any]]:
+    """The test rows of `data` are the validation images."""
+    options: dict[str, Any] = {"checkpoint": workspace.checkpoint(config)}
+    if config["method"] == "adaptive" or "patience" in config["fit"]:
+        options["validation"] = train_set.inputs(data.x_test), train_set.targets(data.y_test)
+    if config["method"] != "adaptive":
+        return train(train_set, config, seed, **options), {}
+    fitted, trace = train_traced(train_set, config, seed, **options)
+    rates = [(ab[0] / ab.sum(0)).cumprod(0)[:_TRACED_LAYERS].tolist() for _, ab in trace]
+    return fitted, fitted.structure() | {
+        "validation_losses": fitted.history.validation_loss,
+        "shares": [round(share, 3) for share, _ in trace],
+        "rates": [[round(rate, 3) for rate in each] for each in rates],
+    }
+
+
+def classify(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+    """Trains each of the "candidates", and measures the one that validates best."""
+    data, keep = load_images(settings["data"]), settings["keep"]
+    rows = hold_out(data, VALIDATION_SHARE)
+    train_set = ImageSet(rows.x_train, rows.y_train, workspace.device, standardise=True)
+
+    @functools.lru_cache(1)  # an earlier one comes back from its checkpoint
+    def trained(i: int) -> tuple[RunConfig, Fitted, dict[str, Any]]:
+        config = with_overrides(settings["recipe"], model=settings["candidates"][i])
+        return config, *_fit(train_set, rows, config, seed, workspace)
+
+    def validate(i: int) -> dict[str, float]:
+        return trained(i)[1].scores(rows.x_test, rows.y_test, SAMPLES)
+
+    tried = [
+        workspace.once(i, functools.partial(validate, i))
+        for i in range(len(settings["candidates"]))
+    ]
+    best = max(range(len(tried)), key=lambda i: tried[i]["log_likelihood"])
+    result: dict[str, Any] = {"chosen": settings["candidates"][best], "validation": tried[best]}
+    if "test" not in keep:
+        return result
+    config, fitted, structure = trained(best)
+    predicted, seconds = _costs.timed(
+        workspace.device, lambda: fitted.predict(data.x_test, SAMPLES)
+    )
+    y = torch.tensor(data.y_test, dtype=torch.int64)
+    result |= class_scores(predicted.logits.cpu(), y)._asdict() | structure
+    result |= {"prediction_seconds": seconds, "epoch_seconds": _costs.epoch_seconds(fitted, config)}
+    if settings["foreign"]:
+        foreign = fitted.predict(load_images(settings["foreign"]).x_test, SAMPLES)
+        result |= inspection.uncertainty(predicted, y, foreign)
+    if config["method"] in ("adaptive", *DROPOUTS):
+        result |= inspection.maps_in_use(fitted.model)
+    if "maps" in keep:
+        result["maps"] = inspection.last_maps(fitted.model, train_set.inputs(data.x_test[:1]))
+    if "eager" in keep:
+        result["eager"] = _costs.eager_seconds(fitted, config, len(y), SAMPLES)
+    return result
+
+
+def _candidates(preset: str, method: str) -> list[dict[str, Any]]:
+    if preset != "paper" or method == "adaptive":
+        return [{}]
+    grid = {"depth": [5, 10, 15, 20]} | _GRID.get(method, {})
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: bool = True) -> Job:
+    """A job with the published recipe is the image study's own, and is shared with the others."""
+    method = config["method"]
+    whole, keep = config == published(preset, name, method), ["test"] * test
+    keep += ["maps"] * (whole and seed == 0 and method in ("adaptive", *DROPOUTS))
+    keep += ["eager"] * (whole and method == "adaptive")
+    candidates = _candidates(preset, method) if test else [{}]
+    foreign = SETS[preset][name].foreign if whole else None
+    settings: dict[str, Any] = {"data": name, "recipe": config, "candidates": candidates}
+    settings |= {"keep": keep, "foreign": foreign}
+    epochs = str(config["fit"]["epochs"])
+    return Job(
+        "images",
+        classify,
+        settings,
+        seed,
+        label=f"{name}, {label}",
+        epochs=epochs,
+        trials=len(candidates),
+    )
+
+
+def varied(preset: str, names: list[str], changes: dict[str, RunConfig]) -> list[Job]:
+    """The adaptive method under each labelled change to the "model" and "fit" of its recipe."""
+    return [
+        job(
+            preset, name, label, with_overrides(published(preset, name, "adaptive"), **change), seed
+        )
+        for name in names
+        for seed in range(SETS[preset][name].seeds)
+        for label, change in changes.items()
+    ]

@@ -1,0 +1,114 @@
+"""The protocol of supplement C.1, which the studies on synthetic data share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+import fastsb
+from fastsb.datasets import Split, periodic, spirals
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies._trace import train_traced
+from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train
+
+SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
+GRID = np.linspace(-2, 2, 161)  # of the predictive band
+_TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _DRAWN_LAYERS = 1800, 48, 4, 12
+
+
+def _published(preset: str) -> RunConfig:
+    """The authors' form of the network, in which the input layer is the first masked layer."""
+    fit = {"optimizer": "sgd", "lr": 3e-3, "momentum": 0.9, "weight_decay": 1e-5}
+    fit |= {"schedule": "constant", "batch_size": 200, "epochs": 2 if preset == "quick" else 3000}
+    model = {"width": WIDTH, "depth": 100, "mask_input": True}
+    return {"method": "adaptive", "model": model, "fit": fit}
+
+
+def with_follow_up(preset: str, plan: Callable[[RunConfig], list[Job]]) -> list[Job]:
+    """The jobs of `plan` under the published protocol, and again under fastsb's default optimiser.
+
+    SGD at a constant rate ends on a noisy step and moves the sticks slowly, either of which could
+    hide an effect.
+    """
+    published = _published(preset)
+    fit = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
+    name = "AdamW with cosine decay"
+    again = [] if preset == "quick" else plan(published | {"fit": fit})
+    return [*plan(published), *(replace(job, follow_up=name) for job in again)]
+
+
+def seeds(preset: str, on_two_cores: int) -> range:
+    return range({"quick": 2, "cpu": on_two_cores, "paper": 10}[preset])
+
+
+def generate(data: dict[str, Any]) -> Split:
+    """`data` has "rows" and "seed", and "degrees" for spirals."""
+    rows, seed = data["rows"], data["seed"]
+    if "degrees" in data:
+        x, y = spirals(rows + _TEST_ROWS, data["degrees"], seed=seed)
+    else:
+        x, y = periodic(rows + _TEST_ROWS, seed=seed)
+    return Split(x[:rows], y[:rows], x[rows:], y[rows:])
+
+
+def evidence(fitted: Fitted, units: float) -> dict[str, float]:
+    """Theorem 1's BIC = ln p(D | W, Z) - |Z| / 2 ln(N / 2π), and the ELBO, both in nats.
+
+    Each is an expectation over hard structures, for standardised targets. |Z| is `units`.
+    """
+    x, y = fitted.train_set.x, fitted.train_set.y
+    with torch.no_grad():
+        fit = -len(x) * float(fitted.likelihood(fastsb.sample(fitted.model, x, SAMPLES, seed=0), y))
+        kl = float(fastsb.kl_loss(fitted.model, 1))
+    penalty = units / 2 * math.log(len(x) / (2 * math.pi))
+    return {"training_log_likelihood": fit, "bic": fit - penalty, "elbo": fit - kl}
+
+
+def _rounded(values: torch.Tensor, digits: int) -> Any:
+    return values.detach().double().round(decimals=digits).tolist()
+
+
+def band(fitted: Fitted) -> list[list[float]]:
+    """The lower end of the 90% interval, the mean and the upper end, along GRID."""
+    predicted, train_set = fitted.predict(GRID[:, None], SAMPLES), fitted.train_set
+    lower, upper = predicted.interval()
+    return _rounded(
+        train_set.centre + train_set.scale * torch.stack([lower, predicted.mean, upper]), 2
+    )
+
+
+def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
+    """A draw of Z, and the band or the map of class probabilities."""
+    torch.manual_seed(0)
+    z = fitted.model.stack.sticks(1)[0, :_DRAWN_LAYERS].int().tolist()
+    shown: dict[str, Any] = {"z": ["".join(map(str, layer)) for layer in z]}
+    if not fitted.train_set.classes:
+        return shown | {"band": band(fitted)}
+    reach = 1.1 * float(np.abs(data.x_train).max())
+    axis = np.linspace(-reach, reach, _MAP_SIDE)
+    probabilities = fitted.predict(np.dstack(np.meshgrid(axis, axis)).reshape(-1, 2), SAMPLES).probs
+    return shown | {"reach": reach, "map": _rounded(probabilities[:, 1].view(_MAP_SIDE, -1), 2)}
+
+
+def fit_adaptive(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+    data, config = generate(settings["data"]), settings["recipe"]
+    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
+    if "trace" in settings["keep"]:
+        fitted, trace = train_traced(train_set, config, seed)
+        result: dict[str, Any] = {
+            "trace": [[share, *_rounded(ab[:, :_TRACED_STICKS], 3)] for share, ab in trace]
+        }
+    else:
+        fitted, result = train(train_set, config, seed), {}
+    structure = fitted.structure()
+    scores = fitted.scores(data.x_test, data.y_test, SAMPLES)
+    shown = picture(fitted, data) if "picture" in settings["keep"] else {}
+    return result | structure | scores | evidence(fitted, structure["live_units"]) | shown
+
+
+def adaptive_job(label: str, data: dict[str, Any], config: RunConfig, seed: int, *keep: str) -> Job:
+    settings = {"data": data, "recipe": config, "keep": [*keep]}
+    return Job("synthetic", fit_adaptive, settings, seed, label, str(config["fit"]["epochs"]))

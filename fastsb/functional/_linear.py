@@ -1,0 +1,43 @@
+"""A dense product, on the faster of the two libraries that torch carries."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastsb import _compat
+from fastsb.functional._common import on_cpu_kernels
+
+# torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it on
+# any, but only the operator that torch's compiler calls reaches it without a change of layout.
+_ONEDNN = _compat.onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
+_FROM = 1 << 22  # multiplications that repay its set-up
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        assert _ONEDNN is not None
+        return _ONEDNN.default(
+            x, weight, None if bias is None else bias.contiguous(), "none", [], ""
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            linear(grad, weight.T) if needs[0] else None,
+            linear(grad.T, x.T) if needs[1] else None,
+            grad.sum(0) if needs[2] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for checked tensors."""
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    usable = _ONEDNN and on_cpu_kernels(*tensors) and torch.backends.mkldnn.enabled
+    if usable and x.dim() == 2 and x.numel() * len(weight) >= _FROM:
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)

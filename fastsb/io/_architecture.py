@@ -1,0 +1,150 @@
+"""A tree of modules as JSON, and back. Only the classes named here are ever built from a file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+import fastsb.models
+import fastsb.nn
+from fastsb import _compat, compression
+from fastsb.compression import is_layer, traced
+from fastsb.nn import unwrapped
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood
+
+_CONV = "in_channels out_channels kernel_size stride padding dilation"
+_BATCH_NORM = "num_features eps momentum affine track_running_stats"
+_UNITS = "bias norm cutoff negative_slope"
+_STICKS = "max_depth prior temperature start start_depth"
+_GATED = "competitors bias relu gates alpha temperature threshold weighted_kl"
+
+# Classes that their constructor rebuilds, and the attributes that it takes as arguments.
+_LAYERS: dict[type, str] = {
+    nn.Linear: "in_features out_features bias",
+    nn.Conv1d: f"{_CONV} groups bias padding_mode",
+    nn.Conv2d: f"{_CONV} groups bias padding_mode",
+    nn.Embedding: "num_embeddings embedding_dim padding_idx max_norm norm_type",
+    nn.BatchNorm1d: _BATCH_NORM,
+    nn.BatchNorm2d: _BATCH_NORM,
+    nn.LayerNorm: "normalized_shape eps elementwise_affine bias",
+    nn.GroupNorm: "num_groups num_channels eps affine",
+    nn.LocalResponseNorm: "size alpha beta k",
+    nn.MaxPool2d: "kernel_size stride padding dilation return_indices ceil_mode",
+    nn.AvgPool2d: "kernel_size stride padding ceil_mode count_include_pad divisor_override",
+    nn.AdaptiveAvgPool2d: "output_size",
+    nn.AdaptiveMaxPool2d: "output_size return_indices",
+    nn.Flatten: "start_dim end_dim",
+    nn.Unflatten: "dim unflattened_size",
+    nn.Dropout: "p",
+    nn.Dropout2d: "p",
+    nn.LeakyReLU: "negative_slope",
+    nn.ELU: "alpha",
+    nn.GELU: "approximate",
+    nn.Softmax: "dim",
+    nn.LogSoftmax: "dim",
+    **dict.fromkeys((nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh, nn.Sigmoid), ""),
+    **dict.fromkeys((CategoricalLikelihood, GaussianLikelihood), ""),
+    fastsb.nn.LWTALinear: f"in_features out_features {_GATED}",
+    fastsb.nn.LWTAConv2d: f"{_CONV} pooled norm {_GATED}",
+    fastsb.nn.MaskedResidualLinear: f"features {_UNITS}",
+    fastsb.nn.MaskedResidualConv2d: f"channels kernel_size {_UNITS}",
+    fastsb.nn.AdaptiveDepthMLP: f"features mask_input {_STICKS} {_UNITS}",
+    fastsb.nn.AdaptiveDepthConv2d: f"channels kernel_size mask_input {_STICKS} {_UNITS}",
+    fastsb.nn.AdaptiveDepth: f"features feature_dim cutoff {_STICKS}",
+    compression.Winners: "competitors dim pooled",
+    compression.Select: "kept dim",
+    compression.Spread: "features dim",
+    compression.Scale: "features dim",
+    compression.ResponseNorm: "channels size alpha beta k",
+}
+# Classes that are no more than their children and these attributes.
+_CONTAINERS: dict[type, str] = {
+    **dict.fromkeys((nn.Sequential, nn.ModuleList, nn.ModuleDict, compression.Residual), ""),
+    **dict.fromkeys((fastsb.models.MLP, fastsb.models.ConvNet), ""),
+    **dict.fromkeys((fastsb.models.LeNet300, fastsb.models.LeNet5), "row_shape"),
+    **dict.fromkeys((fastsb.models.CifarNet, fastsb.models.VGG), "row_shape"),
+    compression.CompressedModel: "row_shape",
+}
+_CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
+_EMPTY = {
+    fastsb.models.MLP: "input_norm",
+    compression.CompressedModel: "report",
+}  # None unless stored
+
+
+def _argument(module: Any, name: str) -> Any:
+    value = getattr(module if hasattr(module, name) else module.sticks, name)
+    return value is not None if name == "bias" else value
+
+
+def describe(module: nn.Module, tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Any]:
+    """The node for `module`. Its state goes into `tensors`, under the names of a state_dict."""
+    module = unwrapped(module)
+    kind = type(module)
+    if kind not in _LAYERS and kind not in _CONTAINERS:
+        if is_layer(module):
+            raise TypeError(
+                f"a model file cannot hold a {kind.__name__} (at {prefix[:-1] or 'the top'}); it "
+                f"holds {', '.join(sorted(_CLASSES))}. Save the state_dict with safetensors instead"
+            )
+        return describe(nn.Sequential(*traced(module)), tensors, prefix)
+    node: dict[str, Any] = {"type": kind.__name__}
+    if names := {**_LAYERS, **_CONTAINERS}[kind].split():
+        node["args"] = {name: _argument(module, name) for name in names}
+    children = _compat.children(module)
+    if kind is fastsb.nn.AdaptiveDepth:
+        tensors.update(children.pop("sticks").state_dict(prefix=f"{prefix}sticks."))
+    elif kind in _LAYERS:
+        tensors.update(module.state_dict(prefix=prefix))
+        return node
+    node["children"] = {
+        n: describe(child, tensors, f"{prefix}{n}.") for n, child in children.items()
+    }
+    return node
+
+
+def _build(node: dict[str, Any]) -> nn.Module:
+    if node["type"] not in _CLASSES:
+        raise ValueError(f"it holds a {node['type']}, which this fastsb does not know")
+    kind = _CLASSES[node["type"]]
+    given, names = node.get("args", {}), {**_LAYERS, **_CONTAINERS}[kind].split()
+    arguments: Any = {n: tuple(given[n]) if isinstance(given[n], list) else given[n] for n in names}
+    children = {name: _build(child) for name, child in node.get("children", {}).items()}
+    if kind is fastsb.nn.AdaptiveDepth:
+        blocks = iter(children["blocks"].children())
+        return kind(lambda: next(blocks), **arguments)
+    if kind in _LAYERS:
+        return kind(**arguments)
+    module: nn.Module = object.__new__(kind)
+    nn.Module.__init__(module)
+    vars(module).update(arguments)
+    for name, child in children.items():
+        module.add_module(name, child)
+    if kind in _EMPTY and _EMPTY[kind] not in children:
+        setattr(module, _EMPTY[kind], None)
+    return module
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """On the meta device there is nothing to fill, and `normal_` would import torch's compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("normal_", "uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Builds on the meta device, so that no size in a file is allocated before it is checked."""
+    with torch.device("meta"), _SkipInitialisation():
+        yield
+
+
+def build(node: dict[str, Any]) -> nn.Module:
+    with without_weights():
+        return _build(node)

@@ -1,0 +1,117 @@
+"""The residual network of every method: an input layer, a stack of residual layers and a head."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.nn import MaskedResidualLinear
+
+
+def _factory_options(stack: Any) -> dict[str, Any]:
+    return {"device": stack.weight.device, "dtype": stack.weight.dtype}
+
+
+class ResidualNetwork(nn.Module):
+    """head(stack(LeakyReLU(input(x)))), from rows (B, features) to (B, outputs).
+
+    The methods differ in `stack`, which keeps the shape (B, M), or gives (S, B, M) for
+    `num_samples`. `input_norm` follows the activation. An ensemble's three parts pass a leading
+    axis of members between them.
+    """
+
+    def __init__(
+        self,
+        *,
+        input: nn.Module,
+        stack: nn.Module,
+        head: nn.Module,
+        input_norm: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.input: Any = input
+        self.input_norm = input_norm
+        self.stack: Any = stack
+        self.head: Any = head
+
+    def reset_parameters(self) -> None:
+        for module in self.children():
+            module.reset_parameters()  # type: ignore[operator]
+
+    def _stem(self, x: Tensor) -> Tensor:
+        layer = self.input
+        _checks.alike("x", x, "the model", layer.weight)
+        if x.dim() != 2 or x.shape[1] != layer.in_features:
+            raise ValueError(
+                f"x must have shape (rows, {layer.in_features}), got {tuple(x.shape)}; "
+                "a single row or feature needs its own axis"
+            )
+        h = F.leaky_relu(layer(x), self.stack.negative_slope)
+        return h if self.input_norm is None else self.input_norm(h)
+
+    def _read_out(self, h: Tensor) -> Tensor:
+        return self.head(h)
+
+    def _as_layers(self) -> list[nn.Module]:
+        """What `forward` does, as modules that run one after another."""
+        norm = [] if self.input_norm is None else [self.input_norm]
+        return [self.input, nn.LeakyReLU(self.stack.negative_slope), *norm, self.stack, self.head]
+
+    def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
+        return self._read_out(self.stack(self._stem(x), num_samples))
+
+
+def dense_parts(
+    in_features: int, out_features: int, stack: Any, *, input_norm: bool
+) -> dict[str, Any]:
+    """The arguments of a `ResidualNetwork` with linear layers around `stack`."""
+    width, options = stack.weight.shape[1], _factory_options(stack)
+    return {
+        "input": nn.Linear(_checks.integer("in_features", in_features), width, **options),
+        "input_norm": nn.BatchNorm1d(width, **options) if input_norm and stack.norm else None,
+        "stack": stack,
+        "head": nn.Linear(width, _checks.integer("out_features", out_features), **options),
+    }
+
+
+class ConvResidualNetwork(ResidualNetwork):
+    """For images: the input layer is pooled, and the pixels' mean goes through a `dense` layer."""
+
+    def __init__(self, in_channels: int, out_features: int, stack: Any) -> None:
+        nn.Module.__init__(self)  # checkpoints and optimisers have the parameters in this order
+        in_channels = _checks.integer("in_channels", in_channels)
+        out_features = _checks.integer("out_features", out_features)
+        width, options = stack.weight.shape[1], _factory_options(stack)
+        self.input = nn.Conv2d(in_channels, width, 5, padding=2, **options)
+        self.stack = stack
+        self.dense = MaskedResidualLinear(
+            width, norm=stack.norm, negative_slope=stack.negative_slope, **options
+        )
+        self.head = nn.Linear(width, out_features, **options)
+
+    def _stem(self, x: Tensor) -> Tensor:
+        layer, slope = self.input, self.stack.negative_slope
+        _checks.alike("x", x, "the model", layer.weight)
+        if x.dim() != 4 or x.shape[1] != layer.in_channels or min(x.shape[2:]) < 2:
+            raise ValueError(
+                f"x must have shape (images, {layer.in_channels}, H, W) with H and W at least 2, "
+                f"got {tuple(x.shape)}; the channels come before the pixels, even if there is one"
+            )
+        # torch pools channels-last images several times faster. Pooling commutes with a LeakyReLU
+        # that is increasing, and leaves it a quarter of the values.
+        h = layer(x.to(memory_format=torch.channels_last))
+        if slope >= 0:
+            return F.leaky_relu(F.max_pool2d(h, 2), slope)
+        return F.max_pool2d(F.leaky_relu(h, slope), 2)
+
+    def _read_out(self, h: Tensor) -> Tensor:
+        h = h.mean((-2, -1))
+        return self.head(self.dense(h, h.new_ones(h.shape[-1])))
+
+    def _as_layers(self) -> list[nn.Module]:
+        slope = self.stack.negative_slope
+        middle = [nn.MaxPool2d(2), nn.LeakyReLU(slope)][:: 1 if slope >= 0 else -1]
+        mean = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return [self.input, *middle, self.stack, *mean, self.dense, self.head]

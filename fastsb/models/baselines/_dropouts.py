@@ -1,0 +1,93 @@
+"""The baselines that drop units, with a mask for each row."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fastsb.functional as SF
+from fastsb import _checks
+from fastsb.functional import at_least_float32
+from fastsb.models.baselines._fixed import FixedStack, MaskPosterior, StackConfig, draw_gates
+from fastsb.nn import VariationalModule, current_generator
+
+_PRUNED_BELOW = 1e-3
+
+
+class MCDropout(FixedStack):
+    """Gal and Ghahramani (2016): Bernoulli masks scaled by 1 / (1 - p), in prediction too."""
+
+    def __init__(self, config: StackConfig, p: float = 0.1) -> None:
+        super().__init__(config)
+        self.p = _checks.number("p", p, 0.0, 1.0)
+
+    def draw_masks(self, samples: int, rows: int) -> Tensor | None:
+        if not self.p:
+            return None
+        shape = self.depth, rows, self.width
+        logits = self.weight.new_full(shape, math.log1p(-self.p) - math.log(self.p))
+        return draw_gates(logits, samples, hard=True) / (1 - self.p)
+
+
+class ConcreteDropout(FixedStack, VariationalModule):
+    """Gal, Hron and Kendall (2017): each layer learns its rate p, through relaxed masks."""
+
+    def __init__(self, config: StackConfig, length_scale: float = 0.01) -> None:
+        super().__init__(config)
+        self.length_scale = _checks.positive("length_scale", length_scale)
+        self.rates = MaskPosterior(self.weight, (self.depth,), keep_logit=math.log(0.9 / 0.1))
+
+    def draw_masks(self, samples: int, rows: int) -> Tensor:
+        logit = self.rates.keep_logit[:, None, None]
+        gates = draw_gates(logit.expand(-1, rows, self.width), samples, hard=False)
+        return gates / logit.sigmoid()
+
+    def kl(self, weight: float) -> Tensor:
+        """Σ over the layers of ℓ² ‖W‖² / (2 (1 - p)) - M H(p).
+
+        A masked input layer's W lies outside the stack, and is left to weight decay.
+        """
+        logit = at_least_float32(self.rates.keep_logit)
+        keep, squares = logit.sigmoid(), at_least_float32(self.weight).square().flatten(1).sum(1)
+        squares = F.pad(squares, (int(self.mask_input), 0))
+        entropy = F.softplus(logit) - keep * logit
+        return weight * (self.length_scale**2 / 2 * squares / keep - self.width * entropy).sum()
+
+
+class IBPDropout(FixedStack, VariationalModule):
+    """Lee et al. (2019): each unit has a keep rate π ~ Kumaraswamy(a, b), with prior Beta(c, 1).
+
+    Prediction multiplies by E[π]. Units start open, at the (8, 1) of the main method's sticks.
+    """
+
+    def __init__(self, config: StackConfig, concentration: float = 1.1) -> None:
+        super().__init__(config)
+        self.concentration = _checks.positive("concentration", concentration)
+        self.rates = MaskPosterior(
+            self.weight, (self.depth, self.width), log_a=math.log(8), log_b=0.0
+        )
+
+    def expected_masks(self) -> Tensor:
+        """E[π] = Γ(1 + 1/a) Γ(1 + b) / Γ(1 + 1/a + b)."""
+        inverse, b = (-self.rates.log_a.double()).exp(), self.rates.log_b.double().exp()
+        mean = ((1 + inverse).lgamma() + (1 + b).lgamma() - (1 + inverse + b).lgamma()).exp()
+        return torch.where(mean < _PRUNED_BELOW, 0, mean).to(self.weight.dtype)
+
+    def draw_masks(self, samples: int, rows: int) -> Tensor | None:
+        if not self.training:
+            return None
+        log_a, log_b = self.rates.log_a.double(), self.rates.log_b.double()
+        u = log_a.new_empty(samples, *log_a.shape).uniform_(generator=current_generator())
+        # π = (1 - u^(1/b))^(1/a). The clamps keep logit π and its gradient finite.
+        t = (u.clamp(min=1e-300).log() * (-log_b).exp()).clamp(-30, -1e-30)
+        log_pi = (torch.log(-t.expm1()) * (-log_a).exp()).clamp(max=-1e-30)
+        logits = (log_pi - torch.log(-log_pi.expm1())).to(self.weight.dtype)
+        return draw_gates(logits[:, :, None].expand(-1, -1, rows, -1), None, hard=False)
+
+    def kl(self, weight: float) -> Tensor:
+        log_a, log_b = self.rates.log_a.flatten(), self.rates.log_b.flatten()
+        sticks = SF.kumaraswamy_sticks(
+            log_a, log_b, self.concentration, generator=current_generator()
+        )
+        return weight * sticks.kl

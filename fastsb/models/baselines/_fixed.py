@@ -1,0 +1,115 @@
+"""The stack of fixed depth on which the baselines differ only in their masks."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb import _checks
+from fastsb.nn import ResidualLayers, VariationalModule, current_generator, uses_expectations
+
+TEMPERATURE = 0.1  # of every baseline's relaxed masks
+
+
+class StackConfig(NamedTuple):
+    depth: int
+    width: int
+    images: bool
+    device: torch.device | str | None = None
+    dtype: torch.dtype | None = None
+    norm: bool = True
+    mask_input: bool = False
+
+
+class FixedStack(ResidualLayers):
+    """`depth` of the main method's residual layers, with every unit on.
+
+    With `mask_input` the first of them is the layer before the stack, which takes only a mask here.
+    """
+
+    def __init__(self, config: StackConfig) -> None:
+        self.depth, self.width, self.images = config.depth, config.width, config.images
+        self.mask_input = config.mask_input
+        super().__init__(
+            config.width,
+            layers=config.depth - config.mask_input,
+            kernel_size=3 if config.images else None,
+            norm=config.norm,
+            device=config.device,
+            dtype=config.dtype,
+        )
+
+    def expected_masks(self) -> Tensor:
+        """What a plain call in eval() uses; it broadcasts to (L, M)."""
+        return self.weight.new_ones(())
+
+    def draw_masks(self, samples: int, rows: int) -> Tensor | None:
+        """(S, L, M) or (S, L, B, M), or None where the method draws nothing."""
+        return None
+
+    def forward(self, h: Tensor, num_samples: int | None = None) -> Tensor:
+        samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
+        masks = None if uses_expectations(self, num_samples) else self.draw_masks(samples, len(h))
+        if masks is None:
+            masks = self.expected_masks().expand(1, self.depth, self.width)
+        h_in, masks = self._mask_input(h, masks) if self.mask_input else (h, masks)
+        out = self._run_layers(h_in, masks)
+        return out[0] if num_samples is None else out.expand(samples, *h.shape)
+
+    def every_depth(self, h: Tensor) -> Tensor:
+        """(L + 1, B, ...): `h`, and what each layer makes of it."""
+        function = SF.masked_residual_conv2d if self.images else SF.masked_residual_linear
+        states, mask = [h], h.new_ones(self.width)
+        packed: list[Any] = [self.weight, self.bias, self.gain, self.shift]
+        packed += self.running_mean, self.running_var, self.running_count
+        each = ([None] * self.depth if values is None else values for values in packed)
+        for layer in zip(*each, strict=True):
+            options: Any = {"norm": self.norm, "training": self.training}
+            options["running_stats"] = layer[4:] if self.norm else None
+            states.append(function(states[-1], mask, *layer[:4], **options))
+        return torch.stack(states)
+
+    def extra_repr(self) -> str:
+        return f"depth={self.depth}, width={self.width}, images={self.images}"
+
+
+class MaskPosterior(VariationalModule):
+    """Free parameters of a distribution over masks. They are not decayed, and every step updates
+    all of them, which is why they do not sit beside a stack's packed weights."""
+
+    # Each holder names the ones that it has.
+    logit: Tensor
+    keep_logit: Tensor
+    log_a: Tensor
+    log_b: Tensor
+
+    def __init__(self, like: Tensor, shape: tuple[int, ...], **starts: float) -> None:
+        super().__init__()
+        self._starts = starts
+        for name in starts:
+            self.register_parameter(name, nn.Parameter(like.new_empty(shape)))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for name, start in self._starts.items():
+            self.get_parameter(name).fill_(start)
+
+    def lr_multipliers(self) -> dict[Tensor, float]:
+        return dict.fromkeys(self.parameters(), 1.0)
+
+    def kl(self, weight: float) -> Tensor:
+        """Nothing, where the penalty belongs to the module that holds this one."""
+        return next(self.parameters()).new_zeros(())
+
+
+def draw_gates(logits: Tensor, samples: int | None, hard: bool) -> Tensor:
+    return SF.concrete_bernoulli(
+        logits, TEMPERATURE, num_samples=samples, hard=hard, generator=current_generator()
+    )
+
+
+def probability(name: str, value: float) -> float:
+    value = _checks.number(name, value, 0.0, 1.0)
+    return _checks.positive(name, value)

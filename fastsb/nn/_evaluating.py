@@ -1,0 +1,57 @@
+"""Holds a model in eval(), and out of torch.compile, for any number of threads at once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from fastsb import _compat
+
+
+class _Holders:
+    """Counts the calls that hold one module. The last to leave puts it back as the first met it."""
+
+    def __init__(self) -> None:
+        self._lock, self._count = threading.Lock(), 0
+
+    @contextmanager
+    def hold(self, module: nn.Module) -> Iterator[None]:
+        with self._lock:
+            if not self._count:
+                eager = _compat.eager_attributes(module)
+                self._before: dict[str, Any] = {name: vars(module)[name] for name in eager}
+                self._training = module.training
+                vars(module).update(eager)
+            self._count += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count -= 1
+                if not self._count:
+                    vars(module).update(self._before)
+                    self._before = {}  # they refer to the module, and would keep it alive
+                    if not _compat.is_compile_wrapper(module):  # whose mode is its child's
+                        module.training = self._training
+
+
+# Not an attribute of the module, which must still be copied and pickled as its owner expects.
+_holders: WeakKeyDictionary[nn.Module, _Holders] = WeakKeyDictionary()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """A compiled graph could not draw from a given generator. A model that is in eval() and not
+    compiled is left untouched."""
+    held = [
+        m for m in model.modules() if m.training or _compat.eager_attributes(m) or m in _holders
+    ]
+    with ExitStack() as stack:
+        for module in held:
+            stack.enter_context(_holders.setdefault(module, _Holders()).hold(module))
+        if any(module.training for module in held):
+            model.eval()
+        yield

@@ -1,0 +1,54 @@
+"""The generator that fastsb's layers draw from.
+
+A user's `forward` stands between `fit` or `sample` and the layers, so those pass their generator
+in through a `with` block, which holds for the calling thread alone.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from fastsb import _compat
+
+
+class _Scope(threading.local):
+    generator: torch.Generator | None = None
+    in_eval = False
+    torch_is_seeded = False
+
+
+_scope = _Scope()
+
+
+@contextmanager
+def drawing_from(
+    generator: torch.Generator | None, *, in_eval: bool = False, torch_is_seeded: bool = False
+) -> Iterator[None]:
+    """Args:
+    in_eval: Layers in eval() draw too, where they would use expectations.
+    torch_is_seeded: The caller has seeded torch's generator, for a model with code of its own.
+    """
+    outer = _scope.generator, _scope.in_eval, _scope.torch_is_seeded
+    _scope.generator, _scope.in_eval, _scope.torch_is_seeded = generator, in_eval, torch_is_seeded
+    try:
+        yield
+    finally:
+        _scope.generator, _scope.in_eval, _scope.torch_is_seeded = outer
+
+
+def current_generator() -> torch.Generator | None:
+    """None stands for torch's. A compiled graph can use no other, and activation checkpointing
+    rewinds no other, so that its second pass would draw another network."""
+    if _scope.in_eval:
+        return _scope.generator
+    if torch.compiler.is_compiling() or (_scope.torch_is_seeded and _compat.may_be_recomputed()):
+        return None
+    return _scope.generator
+
+
+def uses_expectations(module: nn.Module, num_samples: int | None) -> bool:
+    """A plain call in eval(), outside `sample`, takes expectations in place of draws."""
+    return num_samples is None and not module.training and not _scope.in_eval

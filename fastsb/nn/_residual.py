@@ -1,0 +1,112 @@
+"""The parameters and running statistics of masked residual layers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb import _checks
+
+# New layers start close to the identity. At full strength they are noise, and the sticks close on
+# them before they have learned anything.
+_INITIAL_GAIN = 0.1
+_FUNCTIONS: dict[int, Any] = {  # by the axes of the weight
+    2: SF.masked_residual_linear,
+    3: SF.masked_residual_stack,
+    4: SF.masked_residual_conv2d,
+    5: SF.masked_residual_conv_stack,
+}
+
+
+class ResidualLayers(nn.Module):
+    """A stack of `layers`, whose tensors have that axis first; or for None, one layer.
+
+    They are convolutions if there is a `kernel_size`, and otherwise dense.
+    """
+
+    bias: Tensor | None
+    gain: Tensor | None
+    shift: Tensor | None
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        layers: int | None = None,
+        kernel_size: int | None = None,
+        bias: bool = True,
+        norm: bool = True,
+        cutoff: float | None = 1e-4,
+        negative_slope: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        units = (width,) if layers is None else (layers, width)
+        fan_in = (width,) if kernel_size is None else (width, kernel_size, kernel_size)
+        super().__init__()
+        _checks.floating_dtype(dtype)
+        bias, norm = _checks.boolean("bias", bias), _checks.boolean("norm", norm)
+        self.norm, self.packed, self._fan_in = norm, len(units) == 2, math.prod(fan_in)
+        self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
+        self.negative_slope = _checks.number("negative_slope", negative_slope)
+
+        def empty(*shape: int, dtype: torch.dtype | None = dtype) -> Tensor:
+            return torch.empty(shape, device=device, dtype=dtype)
+
+        self.weight = nn.Parameter(empty(*units, *fan_in))
+        for name, wanted in (("bias", bias), ("gain", norm), ("shift", norm)):
+            self.register_parameter(name, nn.Parameter(empty(*units)) if wanted else None)
+        self.register_buffer("running_mean", empty(*units) if norm else None)
+        self.register_buffer("running_var", empty(*units) if norm else None)
+        self.register_buffer("running_count", empty(*units, dtype=torch.int64) if norm else None)
+        self._initialise(generator)
+
+    def reset_parameters(self) -> None:
+        self._initialise(None)
+        for child in self.children():
+            child.reset_parameters()  # type: ignore[operator]
+
+    @torch.no_grad()
+    def _initialise(self, generator: torch.Generator | None) -> None:
+        """He initialisation. Without batch norm there is no gain, and the weights start small."""
+        std = math.sqrt(2 / (1 + self.negative_slope**2) / self._fan_in)
+        self.weight.normal_(0, std if self.norm else std * _INITIAL_GAIN, generator=generator)
+        starts = {"gain": _INITIAL_GAIN, "running_var": 1}
+        for name in ("bias", "gain", "shift", "running_mean", "running_var", "running_count"):
+            if (value := getattr(self, name)) is not None:
+                value.fill_(starts.get(name, 0))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # model.to(memory_format=torch.channels_last) refuses a parameter with five axes.
+        return super()._apply(
+            lambda t: fn(t.flatten(2)).view(t.shape) if t.dim() == 5 else fn(t), recurse
+        )
+
+    def _mask_input(self, h: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        """For a stack: `h` under the first layer's masks, and the masks that are left."""
+        first = masks[:, :1] if masks.dim() == 3 else masks[:, 0]
+        first = first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first)
+        return h * (first if self.weight.dim() == 3 else first[..., None, None]), masks[:, 1:]
+
+    def _run_layers(self, h: Tensor, masks: Tensor) -> Tensor:
+        stats = (self.running_mean, self.running_var, self.running_count) if self.norm else None
+        return _FUNCTIONS[self.weight.dim()](
+            h,
+            masks,
+            self.weight,
+            bias=self.bias,
+            gain=self.gain,
+            shift=self.shift,
+            norm=self.norm,
+            running_stats=stats,
+            training=self.training,
+            cutoff=self.cutoff,
+            negative_slope=self.negative_slope,
+        )
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}, norm={self.norm}"

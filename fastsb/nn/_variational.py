@@ -1,0 +1,71 @@
+"""How a module tells `kl_loss` and `fit` the way to train it. They know no particular model."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.nn._user_models import unsharded
+
+
+class VariationalModule(nn.Module):
+    """A module with a term in `kl_loss`. `_fit_defaults` replace the defaults of `fit`."""
+
+    _fit_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    def kl(self, weight: float) -> Tensor:
+        raise NotImplementedError
+
+    def lr_multipliers(self) -> dict[Tensor, float]:
+        """Parameters that `fit` does not decay, each with its multiple of the learning rate."""
+        return {}
+
+
+class AnnealedModule(VariationalModule):
+    """One with a `temperature` that `fit` lowers. If it `_competes`, its forward pass also has a KL
+    term, `winner_kl`, whose gradient it adds with the weight `winner_kl_weight`."""
+
+    _competes = False
+
+    def _identity(self) -> dict[str, Any]:
+        """The settings, besides plain attributes, that a resumed run must share."""
+        return {}
+
+
+class Enumerable(nn.Module):
+    """A model with so few structures that `fit` and `predict` sum over them, and draw none."""
+
+    def components(self, x: Tensor) -> Tensor:
+        """The outputs of each structure: (C, B, outputs)."""
+        raise NotImplementedError
+
+    def log_weights(self) -> Tensor:
+        """(C,), normalised."""
+        raise NotImplementedError
+
+
+def find_variational(model: nn.Module) -> list[VariationalModule]:
+    return [module for module in model.modules() if isinstance(module, VariationalModule)]
+
+
+def total_kl(modules: list[VariationalModule], weight: float) -> Tensor:
+    terms = [module.kl(weight) for module in modules]
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+
+def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
+    """The term to add to a loss that is a mean over rows: the KL over `dataset_size`.
+
+    It sums over every fastsb layer in `model` (zero if there is none), and depends on the
+    parameters alone. `dataset_size` is the number of training rows, not the size of a batch.
+    An SB-LWTA layer draws its sticks afresh for its gates' KL, and adds its winners' KL by itself.
+    """
+    _checks.module("model", model)
+    rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
+    return total_kl([unsharded(module) for module in find_variational(model)], 1 / rows)
+
+
+def find_annealed(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, AnnealedModule)]

@@ -1,0 +1,192 @@
+"""What each column is taken to be, and its cells as the numbers that a model reads."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from fastsb._warnings import warn
+from fastsb.tabular import _text
+from fastsb.tabular._table import Table
+
+AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
+_MOST_LEVELS, _LEAST_COVERED, _INSPECTED = 1000, 0.1, 20_000
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|index|row ?(names?)?|unnamed: ?\d+|)|.*[a-z]I[Dd]")
+_CODE = r"^(0\d+|\d{16,})$"  # a leading zero, or more digits than a number keeps
+_FRACTION = re.compile(r"\d+[.,](0*[1-9]\d*)")
+
+
+@dataclass(frozen=True)
+class Column:
+    """How a model reads one column of a table.
+
+    Attributes:
+        kind: "number", "date", "category" or "ignored".
+        levels: A category's values, where "" is a blank. All others, rare or new, count as one.
+        note: Why it is ignored; or how its text was written: "." or "," for a number's decimal
+            mark, "dmy" or "mdy" for a date.
+        verbatim: Whether it was declared a category, so that "NA" or "-" is a level like any other.
+        rare: Up to 1,000 of the values that were too rare to become levels.
+        zoned: Whether its dates had a time zone; None if only some did, or if that is not known.
+    """
+
+    name: str
+    kind: str
+    levels: tuple[str, ...] = ()
+    note: str = ""
+    verbatim: bool = field(default=False, repr=False, compare=False)
+    rare: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    zoned: bool | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def used(self) -> bool:
+        return self.kind != "ignored"
+
+    def __str__(self) -> str:
+        notes = {".": "", ",": "decimal comma", "dmy": "day first", "mdy": "month first"}
+        note = f"{len(self.levels):,} levels" if self.levels else notes.get(self.note, self.note)
+        return f"{self.kind} ({note})" if note else self.kind
+
+
+def _mostly(fitting: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the values that do not fit look like slips, and not like categories."""
+    return fitting.sum() >= 5 * (~fitting).sum() or counts[fitting].sum() >= 0.98 * counts.sum()
+
+
+def kind_of(table: Table, i: int) -> str:
+    """ "number", "date" or "category"."""
+    if (stored := table.stored_as(i)) != "text":
+        return stored
+    tally = pc.value_counts(_text.without_unknowns(table.texts(i)).drop_null()[:_INSPECTED])
+    distinct, counts = tally.field("values"), tally.field("counts").to_numpy()
+    if not len(distinct) or _text.matches(distinct, _CODE).any():
+        return "category"
+    if _mostly(_text.are_numbers(_text.plain_numerals(distinct)), counts):
+        return "number"
+    return "date" if _mostly(_text.are_dates(distinct), counts) else "category"
+
+
+def distinct_texts(table: Table, i: int, verbatim: bool) -> tuple[list[str], np.ndarray]:
+    """The column's values, with "" for a blank, and each cell's index among them."""
+    found = pc.dictionary_encode(table.texts(i, verbatim=verbatim).fill_null(""))
+    return found.dictionary.to_pylist(), found.indices.to_numpy()
+
+
+def _category(table: Table, i: int, copies: np.ndarray, verbatim: bool) -> Column:
+    """A level must occur twice: nothing can be learned from one row and checked on another."""
+    name, (values, codes) = table.names[i], distinct_texts(table, i, verbatim)
+    if len(values) == 1:
+        return Column(name, "ignored", note="constant" if values[0] else "empty")
+    counts = np.bincount(codes, copies)
+    common = sorted(np.flatnonzero(counts > 1), key=lambda k: (-counts[k], values[k]))
+    if counts[common[:_MOST_LEVELS]].sum() < _LEAST_COVERED * counts.sum():
+        return Column(name, "ignored", note="identifier or free text")
+    levels = {values[k] for k in common[:_MOST_LEVELS]}
+    rare = tuple(sorted({*values} - levels)[:_MOST_LEVELS])
+    return Column(name, "category", tuple(sorted(levels)), verbatim=verbatim, rare=rare)
+
+
+def _zoned(table: Table, i: int, filled: np.ndarray) -> bool | None:
+    zoned = table.zoned(i)[filled]
+    if zoned.all() or not zoned.any():
+        return bool(zoned[0])
+    warn(
+        f"column {table.names[i]!r} has a time zone in {zoned.sum():,} rows and none in "
+        f"{(~zoned).sum():,}, which are read as UTC; write all its times one way"
+    )
+    return None
+
+
+def infer_column(table: Table, i: int, copies: np.ndarray, kind: str | None = None) -> Column:
+    """`copies` has how many times each row counts. A `kind` is what the user has declared."""
+    name, declared = table.names[i], kind or table.stored_as(i)
+    if (kind := kind or kind_of(table, i)) == "category":
+        return _category(table, i, copies, verbatim=declared == "category")
+    remedy = "make the column's dtype category"
+    remedy = "name the column in --categorical or --ignore" if table.in_file else remedy
+    values, note = (table.numbers if kind == "number" else table.days)(i, remedy=f", or {remedy}")
+    filled = values[~np.isnan(values)]
+    if not len(filled) or (len(filled) == len(values) and filled.min() == filled.max()):
+        return Column(name, "ignored", note="constant" if len(filled) else "empty")
+    counter = kind == "number" and _IDENTIFIER.fullmatch(name) and (filled % 1 == 0).all()
+    if counter and len(np.unique(filled)) > 0.9 * np.count_nonzero(copies):
+        return Column(name, "ignored", note="identifier")
+    zoned = _zoned(table, i, ~np.isnan(values)) if kind == "date" else None
+    return Column(name, kind, note=note, zoned=zoned)
+
+
+def _hashes(values: np.ndarray, salt: int) -> np.ndarray:
+    """Their sum over the columns is a hash of the row."""
+    return pd.util.hash_array(pd.factorize(values)[0].astype(np.uint64) + np.uint64(salt << 32))
+
+
+def infer_columns(
+    table: Table, kinds: dict[int, str | None], y: np.ndarray, weights: np.ndarray
+) -> dict[int, Column]:
+    """The columns at the positions in `kinds`, which has what the user declared, or None.
+
+    Copies of a row, and its whole weight, do not make a level of a value that only it has: an
+    identifier stays one when the table is upsampled.
+    """
+    copies = weights if (weights % 1 == 0).all() else np.ones(len(weights))
+    columns = {i: infer_column(table, i, copies, kind) for i, kind in kinds.items()}
+    used = {i: column for i, column in columns.items() if column.used}
+    doubtful = [
+        i
+        for i, c in used.items()
+        if c.levels or (c.kind == "number" and _IDENTIFIER.fullmatch(c.name))
+    ]
+    if not doubtful:
+        return columns
+
+    def hashes(i: int) -> np.ndarray:
+        if used[i].levels:
+            return _hashes(distinct_texts(table, i, used[i].verbatim)[1], i + 1)
+        return _hashes(read_column(table, i, used[i]), i + 1)
+
+    rows = sum(map(hashes, used), _hashes(y, 0))
+    once = (~pd.Series(rows).duplicated()).to_numpy(np.float64)
+    if (once != copies).any():
+        for i in doubtful:
+            # Where only this column tells rows apart, equal rows are to be expected.
+            needed = used[i].levels and len(pd.unique(rows - hashes(i))) < 0.9 * once.sum()
+            if not needed:
+                columns[i] = infer_column(table, i, once, kinds[i])
+    return columns
+
+
+def _differ_in_zeros(value: str, level: str) -> bool:
+    """As sections 1.1 and 1.10 do."""
+    first, second = _FRACTION.fullmatch(value), _FRACTION.fullmatch(level)
+    return bool(first and second and first[1] != second[1])
+
+
+def level_codes(table: Table, i: int, levels: tuple[str, ...], verbatim: bool) -> np.ndarray:
+    """Each cell's place in `levels`, from 1, or 0.
+
+    A cell is matched exactly if it can be, else as a blank, else with the one level that differs
+    from it only in case, spacing or idle zeros.
+    """
+    values, codes = distinct_texts(table, i, verbatim)
+    exact = {level: code for code, level in enumerate(levels, 1)}
+    sharing = Counter(map(_text.normalise, levels))
+    loose = {key: level for level in levels if sharing[key := _text.normalise(level)] == 1}
+    # A cell that is stored as a number has lost its zeros, and may stand for either spelling.
+    spelt = verbatim and pd.api.types.infer_dtype(table.cells(i)) in ("string", "categorical")
+
+    def code(value: str) -> int:
+        if value in exact or _text.is_blank(value):
+            return exact.get(value) or exact.get("", 0)
+        level = loose.get(_text.normalise(value))
+        return 0 if level is None or (spelt and _differ_in_zeros(value, level)) else exact[level]
+
+    return np.array([*map(code, values)], np.int16)[codes]
+
+
+def read_column(table: Table, i: int, column: Column) -> np.ndarray:
+    if column.kind == "category":
+        return level_codes(table, i, column.levels, column.verbatim)
+    return (table.numbers if column.kind == "number" else table.days)(i, column.note)[0]

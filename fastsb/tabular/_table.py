@@ -1,0 +1,224 @@
+"""A table's cells as text, numbers or days. What cannot be read is named by column and row."""
+
+import copy
+import datetime
+import decimal
+import difflib
+import numbers
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fastsb.tabular import _text
+from fastsb.tabular._text import Evidence
+
+_EVIDENCE_ROWS = 5000
+
+
+def as_text(value: Any) -> str:
+    """One spelling for a value, whichever type of cell it came in."""
+    if isinstance(value, str | bool | np.bool_ | numbers.Integral):
+        return str(value)
+    if isinstance(value, numbers.Real | decimal.Decimal):
+        number = float(value)
+        return str(int(number)) if number.is_integer() and abs(number) < 1e16 else repr(number)
+    if isinstance(value, datetime.date | datetime.time | np.datetime64):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, datetime.timedelta):
+        return as_text(value.total_seconds())
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    raise TypeError(f"a cell is a {type(value).__name__}")
+
+
+def as_arrow(cells: pd.Series) -> Any:
+    """One Arrow array, however many chunks pandas holds."""
+    return pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
+
+
+def shorten(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:37]}...")
+
+
+class Table:
+    """What `read_table` returns: the cells in a DataFrame, `frame`, whose index numbers the rows.
+
+    Attributes:
+        given: The conventions that the user chose: "decimal" is "." or ",", "dates" is "dmy" or
+            "mdy". A column's own cells overrule them.
+        in_file: Whether remedies should speak of the command line.
+        semicolons: Whether the file had them, which makes 1.234 as doubtful as 1,234.
+    """
+
+    def __init__(
+        self, frame: pd.DataFrame, in_file: bool = False, semicolons: bool = False
+    ) -> None:
+        self.frame, self.in_file, self.semicolons = frame, in_file, semicolons
+        self.names = [str(name) for name in frame.columns]
+        self._loose_names = [*map(_text.normalise, self.names)]
+        self.given: dict[str, str] = {}
+        self._shown: dict[str, set[str]] = {}
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def has_points(self) -> bool:
+        """Whether nothing suggests that a point separates thousands."""
+        marks = {self.given.get("decimal"), *self._elsewhere("decimal", _text.decimal_evidence)}
+        return not self.semicolons and "," not in marks
+
+    def filter(self, rows: np.ndarray) -> Self:
+        """A table of the rows where `rows` is True."""
+        table = copy.copy(self)
+        table.frame, table._shown = (
+            self.frame if rows.all() else self.frame[rows],
+            dict(self._shown),
+        )
+        return table
+
+    def extended(self, added: pd.DataFrame) -> "Table":
+        """With further columns. A name that the table already has gets a number: prediction_2."""
+        taken, names = {*self._loose_names}, []
+        for name in map(str, added.columns):
+            free = (name if k == 1 else f"{name}_{k}" for k in range(1, len(taken) + 2))
+            names.append(next(option for option in free if _text.normalise(option) not in taken))
+        added = added.set_axis(names, axis=1).set_axis(self.frame.index)
+        table = Table(pd.concat([self.frame, added], axis=1), self.in_file, self.semicolons)
+        table.given = self.given
+        return table
+
+    def find(self, name: str, role: str) -> int:
+        """The column with that name; failing that, the one that differs only in case or spacing."""
+        key = _text.normalise(name)
+        found = [i for i, other in enumerate(self.names) if other == name]
+        found = found or [i for i, other in enumerate(self._loose_names) if other == key]
+        if len(found) > 1:
+            raise ValueError(
+                f"{role} {name!r} must name one column, but columns {found[0] + 1} and "
+                f"{found[1] + 1} both have that name; rename one"
+            )
+        if not found:
+            names = dict(zip(self._loose_names, self.names, strict=True))
+            near = difflib.get_close_matches(key, names, 1)
+            some = ", ".join(map(shorten, self.names[:12])) + ", ..." * (len(self.names) > 12)
+            hint = f"did you mean {names[near[0]]!r}?" if near else f"its columns are {some}"
+            raise ValueError(f"{role} {name!r} is not in the table; {hint}")
+        return found[0]
+
+    def cells(self, i: int) -> pd.Series:
+        cells = self.frame.iloc[:, i]
+        return cells.infer_objects() if cells.dtype == object else cells
+
+    def stored_as(self, i: int) -> str:
+        """ "number", "date", "category" or "text"."""
+        dtype = self.cells(i).dtype
+        if dtype.kind == "c":
+            raise ValueError(f"Complex data not supported: column {self.names[i]!r} is {dtype}")
+        if isinstance(dtype, pd.CategoricalDtype) or dtype.kind == "b":
+            return "category"
+        return "number" if dtype.kind in "iufm" else "date" if dtype.kind == "M" else "text"
+
+    def texts(self, i: int, rows: int | None = None, *, verbatim: bool = False) -> Any:
+        """An Arrow array of tidy strings. If `verbatim`, only an empty cell is blank."""
+        cells = self.cells(i).iloc[:rows]
+        if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
+            return _text.strip_blanks(as_arrow(cells).cast(pa.string()), verbatim)
+        try:
+            codes, distinct = pd.factorize(cells)
+            texts = pa.array([as_text(value) for value in distinct], pa.string())
+        except TypeError as error:
+            raise TypeError(
+                f"each cell of the X argument must be a string, a date or a number, but column "
+                f"{self.names[i]!r} holds something else ({error}); convert or drop it"
+            ) from error
+        return _text.strip_blanks(texts, verbatim).take(pa.array(codes, mask=codes < 0))
+
+    def cell_error(self, i: int, row: int, problem: str, remedy: str) -> ValueError:
+        cell = shorten(str(self.frame.iloc[row, i]).strip())
+        place = f"column {self.names[i]!r}, row {self.frame.index[row]}"
+        return ValueError(f"{place}: {cell} {problem}; {remedy}")
+
+    def _elsewhere(self, topic: str, evidence: Callable[[Any], Evidence]) -> set[str]:
+        """The conventions that the columns show which hold nothing but numbers, or dates."""
+        if topic not in self._shown:
+            self._shown[topic] = set()
+            for i in (i for i in range(len(self.names)) if self.stored_as(i) == "text"):
+                texts = _text.plain_numerals(
+                    _text.without_unknowns(self.texts(i, _EVIDENCE_ROWS))
+                ).drop_null()
+                if (_text.are_numbers if topic == "decimal" else _text.are_dates)(texts).all():
+                    self._shown[topic] |= evidence(texts).shown
+        return self._shown[topic]
+
+    def _convention(self, i: int, texts: Any, topic: str, known: str) -> str:
+        """By the column's cells, else the user's word, the other columns, and what is `known`."""
+        evidence = _text.decimal_evidence if topic == "decimal" else _text.order_evidence
+        found = evidence(texts)
+        if len(found.shown) > 1:
+            early, late = sorted(found.only.values())
+            other = f"{shorten(texts[early].as_py())} in row {self.frame.index[early]}"
+            raise self.cell_error(i, late, f"is not written like {other}", "write both one way")
+        if found.shown or found.doubtful < 0:
+            return min(found.shown, default=known)
+        if self.given.get(topic):
+            return self.given[topic]
+        if len(elsewhere := self._elsewhere(topic, evidence)) == 1:
+            return min(elsewhere)
+        if topic == "decimal" and not _text.matches(texts, ",").any():
+            if not self.semicolons:
+                return "."
+            # Where all the numbers have a point, the two readings differ only in their unit.
+            if not _text.matches(texts, r"^[^.]*[1-9][^.]*$").any():
+                return known or "."
+        if known:
+            return known
+        problem, remedy = {
+            "decimal": (
+                "may have decimals or thousands",
+                "pass --decimal point or --decimal comma",
+            ),
+            "dates": ("may have the day or the month first", "pass --dates dmy or --dates mdy"),
+        }[topic]
+        raise self.cell_error(i, found.doubtful, problem, remedy if self.in_file else "convert it")
+
+    def numbers(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
+        """With NaN for a blank, and the decimal mark if the cells have one."""
+        cells, mark = self.cells(i), ""
+        if self.stored_as(i) == "number" or cells.dtype == bool:
+            cells = cells.dt.total_seconds() if cells.dtype.kind == "m" else cells
+            plain = isinstance(cells.dtype, np.dtype)  # these are not copied
+            values = cells.to_numpy() if plain else cells.to_numpy(np.float64, na_value=np.nan)
+        else:
+            texts = _text.plain_numerals(_text.without_unknowns(self.texts(i)))
+            if (row := _text.first_true(_text.matches(texts, "") & ~_text.are_numbers(texts))) >= 0:
+                raise self.cell_error(i, row, "is not a number", f"correct or empty it{remedy}")
+            mark = self._convention(i, texts, "decimal", known)
+            values = _text.to_numbers(texts, mark or ".")
+        if (row := _text.first_true(np.isinf(values))) >= 0:
+            raise self.cell_error(i, row, "is infinite", "correct or empty it")
+        return values, mark
+
+    def days(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
+        """Since 1970, with NaN for a blank, and the order of day and month if they have one."""
+        if self.stored_as(i) == "date":
+            return _text.days(self.cells(i)), ""
+        texts = _text.without_unknowns(self.texts(i))
+        filled = _text.matches(texts, "")
+        if (row := _text.first_true(filled & ~_text.are_dates(texts))) < 0:
+            order = self._convention(i, texts, "dates", known)
+            values = _text.to_days(texts, order)
+            if (row := _text.first_true(filled & np.isnan(values))) < 0:
+                return values, order
+        raise self.cell_error(
+            i, row, "is not a date", f"write it as 2024-12-31 or empty it{remedy}"
+        )
+
+    def zoned(self, i: int) -> np.ndarray:
+        """For each cell of a column of dates, whether it has a time zone."""
+        if self.stored_as(i) == "date":
+            return np.full(len(self), self.cells(i).dt.tz is not None)
+        return _text.are_zoned(self.texts(i))

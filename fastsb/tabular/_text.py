@@ -1,0 +1,154 @@
+"""Numbers, dates and blanks as people spell them. Everything works on Arrow string arrays."""
+
+import unicodedata
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_BLANKS = [
+    *("", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "nat", "<na>", "null", "missing", r"\n"),
+    *("?", "-", "--", "–", "—", ".", "..", "#n/a", "#na", "#n/a n/a", "#div/0!", "#value!"),
+    *("#num!", "#null!", "#ref!", "#name?", "(blank)", "(null)"),
+]
+_BLANKS_AMONG_NUMBERS = ["none", "nil", "unknown", "n/d", "n.d.", "not available"]
+
+
+def _number(mark: str, group: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)"
+    return rf"(?i)^[-+]?(({whole}([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?|inf(inity)?)%?$"
+
+
+_NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+_TIME = r"([T ] *\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AP]M|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_YEAR_LAST = r"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?:\d{4}|\d\d)"
+_DATE = (
+    rf"(?i)^((\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|\d\d?[- ]{_MONTH}[- ](\d{{4}}|\d\d)"
+    rf"|{_MONTH} \d\d?,? \d{{4}}){_TIME}|(19|20)\d\d-(0[1-9]|1[0-2]))$"
+)
+
+
+class Evidence(NamedTuple):
+    """For each of two conventions, the first cell that only it can read; and the first cell that
+    they read differently. A cell is its index, and -1 is none."""
+
+    only: dict[str, int]
+    doubtful: int
+
+    @property
+    def shown(self) -> set[str]:
+        return {convention for convention, cell in self.only.items() if cell >= 0}
+
+
+def first_true(flags: np.ndarray) -> int:
+    return int(flags.argmax()) if flags.any() else -1
+
+
+def _flags(values: Any) -> np.ndarray:
+    return values.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(texts: Any, pattern: str) -> np.ndarray:
+    return _flags(pc.match_substring_regex(texts, pattern))
+
+
+def _without(texts: Any, words: list[str]) -> Any:
+    return pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(words)), None, texts)
+
+
+def strip_blanks(texts: Any, verbatim: bool = False) -> Any:
+    """Without surrounding spaces, and with null for a blank. If `verbatim`, "NA" is no blank."""
+    return _without(pc.utf8_trim_whitespace(texts), [""] if verbatim else _BLANKS)
+
+
+def is_blank(text: str) -> bool:
+    return text.lower() in _BLANKS
+
+
+def without_unknowns(texts: Any) -> Any:
+    """Tidy cells that are to be numbers or dates: "none" is a category, but it is no amount."""
+    return _without(texts, _BLANKS_AMONG_NUMBERS)
+
+
+def normalise(text: str) -> str:
+    """What is left of a name or a level without its case, spacing and idle zeros."""
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    whole, mark, fraction = text.replace(",", ".").partition(".")
+    if whole.isascii() and whole.isdigit() and (fraction.isdigit() or not mark):
+        return f"{whole.lstrip('0') or 0}.{fraction}".rstrip("0").rstrip(".")
+    return text
+
+
+def plain_numerals(texts: Any) -> Any:
+    """Without currency signs, and with plain spaces, apostrophes and minus signs."""
+    if not matches(texts, r"[^-0-9.,]").any():
+        return texts
+    for pattern, plain in (
+        (r"[\x{a0}\x{202f}\x{2009}]", " "),
+        ("’", "'"),
+        ("−", "-"),
+        (r"^([-+]?)[$€£¥] ?| ?[$€£¥]$", r"\1"),
+        (" %$", "%"),
+    ):
+        texts = pc.replace_substring_regex(texts, pattern, plain)
+    return texts
+
+
+def are_numbers(texts: Any) -> np.ndarray:
+    return matches(texts, f"{_NUMBER['.']}|{_NUMBER[',']}")
+
+
+def decimal_evidence(texts: Any) -> Evidence:
+    point, comma = (matches(texts, pattern) for pattern in _NUMBER.values())
+    only = {".": first_true(point & ~comma), ",": first_true(comma & ~point)}
+    return Evidence(only, first_true(point & comma & matches(texts, "[.,]")))
+
+
+def to_numbers(texts: Any, decimal: str) -> np.ndarray:
+    """`texts` are bare, and numbers with that decimal mark, or null."""
+    percent = _flags(pc.ends_with(texts, "%"))
+    texts = pc.replace_substring_regex(texts, "[ '%+,]" if decimal == "." else "[ '%+.]", "")
+    texts = texts if decimal == "." else pc.replace_substring(texts, ",", ".")
+    values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return np.where(percent, values / 100, values)
+
+
+def are_dates(texts: Any) -> np.ndarray:
+    return matches(texts, _DATE)
+
+
+def are_zoned(texts: Any) -> np.ndarray:
+    return matches(texts, r"(?i):\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$")
+
+
+def order_evidence(texts: Any) -> Evidence:
+    """Dates that are written with points always have the day first."""
+    parts = pc.extract_regex(texts, rf"^{_YEAR_LAST}(?:[T ]|$)").flatten()
+    a, b = (parts[i].cast(pa.int8()).fill_null(0).to_numpy() for i in (0, 2))
+    dotted = _flags(pc.equal(parts[1], ".")) & (b <= 12)
+    return Evidence(
+        {"dmy": first_true((a > 12) | dotted), "mdy": first_true(b > 12)}, first_true(a != b)
+    )
+
+
+def days(moments: Any) -> np.ndarray:
+    """Since 1970, from pandas datetimes. One with a time zone counts in UTC."""
+    moments = pd.DatetimeIndex(moments)
+    stamps = (moments if moments.tz is None else moments.tz_convert(None)).to_numpy("M8[us]")
+    return (stamps - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+
+
+def to_days(texts: Any, order: str) -> np.ndarray:
+    """NaN for a null, and for a day that no calendar has."""
+    codes = pc.dictionary_encode(texts)
+    distinct, values = codes.dictionary, np.full(len(codes.dictionary) + 1, np.nan)
+    year_first = matches(distinct, r"^\d{4}")
+    for chosen, day_first in ((year_first, False), (~year_first, order == "dmy")):
+        cells = distinct.filter(chosen).to_pylist()
+        values[:-1][chosen] = days(
+            pd.to_datetime(cells, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+        )
+    return values[codes.indices.fill_null(-1).to_numpy()]

@@ -1,0 +1,192 @@
+"""Writes a table with further columns. No cell of text can become a formula."""
+
+import csv
+import datetime
+import functools
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fastsb._files import write_atomically
+from fastsb.tabular import _text
+from fastsb.tabular._columns import Column, kind_of
+from fastsb.tabular._table import Table, as_arrow, as_text
+
+_CHUNK_ROWS, _XLSX_ROWS = 20_000, 1_048_575
+_PLAIN_NUMBER = r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?)?$"
+_OTHER_FORMATS = (
+    "arrow avro bz2 db dta feather gz h5 hdf5 htm html ipc json jsonl md ndjson npy npz ods orc "
+    "pdf pickle pkl pq rds sav sqlite xls xlsb xlsm xml xz yaml yml zip zst"
+)
+
+
+def check_format(path: str | os.PathLike[str]) -> None:
+    """Raises ValueError if `write_table` would refuse the name: it promises another format."""
+    path = Path(path)
+    if path.suffix.lower().removeprefix(".") in _OTHER_FORMATS.split():
+        raise ValueError(
+            f"the output must be a .csv, .tsv, .xlsx or .parquet file, got {path.name}; choose one"
+        )
+
+
+def _as_dates(table: Table, i: int, order: str) -> Any:
+    """Unchanged if a spreadsheet's dates would lose or invent something: a zone, or a day."""
+    texts = table.texts(i)
+    if _text.are_zoned(texts).any() or _text.matches(texts, r"^\d{4}-\d\d$").any():
+        return table.frame.iloc[:, i]
+    days = table.days(i, order)[0]
+    filled, cells = ~np.isnan(days), table.frame.iloc[:, i].to_numpy(object, copy=True)
+    moments = np.round(days[filled] * 86_400_000).astype("M8[ms]")
+    cells[filled] = (moments if (days[filled] % 1).any() else moments.astype("M8[D]")).tolist()
+    return pd.Series(cells, table.frame.index, object)
+
+
+def _typed_cells(table: Table, columns: Sequence[Column], suffix: str) -> Iterator[pd.Series]:
+    """For a format with types: categories keep their spelling, and a workbook gets real dates."""
+    known = {_text.normalise(column.name): column for column in columns}
+    for i, name in enumerate(table.names):
+        column, cells = (
+            known.get(_text.normalise(name), Column(name, "ignored")),
+            table.frame.iloc[:, i],
+        )
+        if table.stored_as(i) == "text" and column.verbatim:
+            if _text.matches(table.texts(i), r"[^-\d]").any():
+                cells = pd.Series(cells.to_numpy(object), cells.index)
+        elif table.stored_as(i) == "text" and suffix == ".xlsx" and kind_of(table, i) == "date":
+            with suppress(ValueError):  # unused, and not all dates or not in a clear order
+                cells = _as_dates(table, i, column.note if column.kind == "date" else "")
+        yield cells
+
+
+def _strings(cells: pd.Series) -> Any:
+    if isinstance(cells.dtype, pd.ArrowDtype):
+        return as_arrow(cells)
+    plain = (cell if pd.api.types.is_scalar(cell) else str(cell) for cell in cells)
+    return pa.array([None if pd.isna(cell) else as_text(cell) for cell in plain], pa.string())
+
+
+def _inert(cells: pd.Series) -> list[Any]:
+    """With an apostrophe before whatever a spreadsheet would evaluate."""
+    if cells.dtype.kind in "iu":
+        return cells.tolist()
+    texts = _strings(cells)
+    values = texts.to_pylist()
+    if (risky := _text.matches(texts, r"^(\s*[-+=@]|[\t\r])")).any():
+        risky &= ~_text.are_numbers(_text.plain_numerals(texts)) & ~_text.matches(texts, "^[-+]+$")
+        for row in np.flatnonzero(risky):
+            values[row] = f"'{values[row]}"
+    return values
+
+
+def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
+    names = _inert(pd.Series(frame.columns, dtype=object))
+    for start in range(0, len(frame), _CHUNK_ROWS):
+        part = frame.iloc[start : start + _CHUNK_ROWS].reset_index(drop=True)
+        columns = (
+            cells if cells.dtype.kind in "iuf" else _inert(cells) for _, cells in part.items()
+        )
+        write: Callable[..., Any] = functools.partial(
+            pd.DataFrame(dict(enumerate(columns))).to_csv,
+            sep=delimiter,
+            index=False,
+            header=names if not start else False,
+            lineterminator="\n",
+        )
+        text = write()
+        # The csv module leaves a cell unquoted that has a carriage return and no line feed.
+        yield write(quoting=csv.QUOTE_NONNUMERIC) if "\r" in text else text
+
+
+def _typed(cells: pd.Series, numbers: bool, may_mix: bool) -> pd.Series:
+    """Text that is plainly numbers as numbers; mixed types as text, unless they may mix."""
+    if isinstance(cells.dtype, pd.ArrowDtype):
+        if numbers and _text.matches(_strings(cells).fill_null(""), _PLAIN_NUMBER).all():
+            return pd.to_numeric(cells.astype(object).where(cells.fillna("") != "", None))
+    elif pd.api.types.infer_dtype(cells) in ("mixed", "mixed-integer"):
+        if may_mix and all(map(pd.api.types.is_scalar, cells)):
+            return cells
+        return pd.Series(_strings(cells).to_pylist(), cells.index, object)
+    return cells
+
+
+def _xlsx(names: list[str], columns: list[pd.Series]) -> bytes:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
+    sheet = book.create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if pd.isna(value):
+            return None
+        too_long = isinstance(value, int) and abs(value) >= 10**15
+        too_early = isinstance(value, datetime.date) and value.year < 1900
+        zoned = getattr(value, "tzinfo", None)
+        if not (isinstance(value, str | bytes) or too_long or too_early or zoned):
+            return value
+        text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", as_text(value)))
+        text.data_type = "s"
+        return text
+
+    try:
+        sheet.append([*map(cell, names)])
+        for row in zip(*columns, strict=True):
+            sheet.append([*map(cell, row)])
+        book.save(file)
+    except BaseException:
+        # openpyxl writes through generators, which would each print an error when collected.
+        for generator in (sheet._rows, sheet._writer and sheet._writer.xf):
+            with suppress(Exception):
+                generator.close()
+        raise
+    return file.getvalue()
+
+
+def _parquet(names: list[str], columns: list[pd.Series]) -> bytes:
+    from pyarrow import parquet
+
+    file = io.BytesIO()
+    parquet.write_table(pa.table([pa.array(cells) for cells in columns], names), file)
+    return file.getvalue()
+
+
+def write_table(
+    table: Table,
+    added: pd.DataFrame,
+    output: str | os.PathLike[str] | TextIO,
+    *,
+    columns: Sequence[Column] = (),
+) -> None:
+    """Writes a table with the `added` columns beside it, atomically.
+
+    Args:
+        table: From `read_table`.
+        added: A row for each of the table's.
+        output: By its extension, xlsx, Parquet, tabs for .tsv, or else CSV, in UTF-8; or an open
+            text file, for CSV.
+        columns: How a model reads them. In xlsx and Parquet, its categories keep their spelling.
+
+    >>> write_table(table, model.predict_frame(table), "out.xlsx", columns=model.columns_)
+    """
+    if len(added) != len(table):
+        raise ValueError(f"added must have the table's {len(table):,} rows, got {len(added):,}")
+    whole = table.extended(added)
+    if not isinstance(output, str | os.PathLike):
+        return output.writelines(csv_chunks(whole.frame))
+    check_format(path := Path(output))
+    suffix = path.suffix.lower()
+    if suffix not in (".xlsx", ".parquet"):
+        chunks = csv_chunks(whole.frame, "\t" if suffix == ".tsv" else ",")
+        return write_atomically(path, (chunk.encode() for chunk in chunks))
+    if suffix == ".xlsx" and len(table) > _XLSX_ROWS:
+        raise ValueError(f"xlsx holds {_XLSX_ROWS:,} rows, got {len(table):,}; write a .csv file")
+    cells = [*_typed_cells(table, columns, suffix), *(c for _, c in added.items())]
+    typed = [_typed(each, table.has_points, may_mix=suffix == ".xlsx") for each in cells]
+    write_atomically(path, (_xlsx if suffix == ".xlsx" else _parquet)(whole.names, typed))

@@ -1,0 +1,72 @@
+import csv
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from fastsb.tabular import _writing
+from fastsb.tabular._reading import read_table
+from fastsb.tabular._writing import write_table
+
+TEXT = '=id,Prediction,n\n007,=1+1,-1.5\n-,"@a, ""b""\rc",\n12,-2+3,3\n'
+
+
+@pytest.fixture
+def parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(_writing, "_CHUNK_ROWS", 2)
+    (tmp_path / "in.csv").write_bytes(TEXT.encode())
+    added = {"prediction": np.array(["+a", "b", "c"]), "std": np.array([0.1, 2, 1 / 3])}
+    return read_table(tmp_path / "in.csv"), pd.DataFrame(added)
+
+
+def test_csv_holds_no_formula(parts, tmp_path):
+    write_table(*parts, tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["'=id", "Prediction", "n", "prediction_2", "std"],
+            ["007", "'=1+1", "-1.5", "'+a", "0.1"],
+            ["-", '\'@a, "b"\rc', "", "b", "2.0"],
+            ["12", "'-2+3", "3", "c", repr(1 / 3)],
+        ]
+
+
+def test_rows_end_in_a_line_feed_and_plain_cells_have_no_quotes():
+    frame = pd.DataFrame({"id": ["007", "a\nb"], "std": [0.5, np.nan]})
+    assert "".join(_writing.csv_chunks(frame)) == 'id,std\n007,0.5\n"a\nb",\n'
+
+
+def test_xlsx_keeps_text_as_text(parts, tmp_path):
+    write_table(*parts, tmp_path / "out.xlsx")
+    header, first, *_ = openpyxl.load_workbook(tmp_path / "out.xlsx").active.iter_rows()
+    found = [(cell.value, cell.data_type) for cell in (header[0], *first)]
+    assert found == [
+        ("=id", "s"),
+        ("007", "s"),
+        ("=1+1", "s"),
+        (-1.5, "n"),
+        ("+a", "s"),
+        (0.1, "n"),
+    ]
+
+
+def test_parquet_keeps_the_values(parts, tmp_path):
+    write_table(*parts, tmp_path / "out.parquet")
+    assert pd.read_parquet(tmp_path / "out.parquet").iloc[0].tolist() == [
+        "007",
+        "=1+1",
+        -1.5,
+        "+a",
+        0.1,
+    ]
+
+
+def test_a_failure_halfway_leaves_the_old_file(parts, tmp_path, monkeypatch):
+    def chunks(*_):
+        yield "half"
+        raise OSError("no space left")
+
+    monkeypatch.setattr(_writing, "csv_chunks", chunks)
+    with pytest.raises(OSError, match="no space"):
+        write_table(*parts, tmp_path / "in.csv")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [TEXT.encode()]

@@ -1,0 +1,205 @@
+"""fastsb leaves the process, and its other threads, alone."""
+
+import copy
+import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fastsb
+from fastsb.estimators import _search
+from fastsb.models import METHODS, LeNet300, create
+from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
+from fastsb.training import CategoricalLikelihood, fit
+from tests.helpers import python
+
+X = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
+LABELS = (X[:, 0] > 0).astype(int)
+
+
+def regressor(**options):
+    return fastsb.SBRegressor(steps=20, width=4, random_state=0, **options).fit(X, X[:, 0])
+
+
+@contextmanager
+def another_thread_drawing():
+    """Yields its draws."""
+    draws, stop = [], threading.Event()
+
+    def draw():
+        while not stop.wait(0.0002):
+            draws.append(torch.rand((), dtype=torch.float64).item())
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(draw)
+        try:
+            yield draws
+        finally:
+            stop.set()
+
+
+def undisturbed(draws, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return draws == [torch.rand((), dtype=torch.float64, generator=generator).item() for _ in draws]
+
+
+def trained(model, **options):
+    model = copy.deepcopy(model)
+    fit(model, CategoricalLikelihood(), X, LABELS, **{"epochs": 6, "seed": 0} | options)
+    return model.state_dict()
+
+
+def test_an_estimator_shares_no_generator_with_another_thread(tmp_path):
+    alone = regressor().predict(X)
+    torch.manual_seed(5)
+    with another_thread_drawing() as draws:
+        fastsb.save(regressor(), tmp_path / "model")
+        assert np.array_equal(fastsb.load(tmp_path / "model").predict(X), alone)
+    assert draws
+    assert undisturbed(draws, 5)
+
+
+MODELS = {
+    **{name: lambda name=name: create(name, 4, 2, width=4, depth=2) for name in METHODS},
+    **{name: lambda name=name: LeNet300(4, 2, method=name) for name in ("sb_lwta", "bc_ghs")},
+    "conv": lambda: nn.Sequential(
+        nn.Unflatten(1, (1, 2, 2)), LWTAConv2d(1, 2, 2, norm=True), nn.Flatten()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_nor_does_a_seeded_fit(name, tmp_path):
+    model = MODELS[name]()
+    alone = trained(model)
+    torch.manual_seed(5)
+    with another_thread_drawing() as draws:
+        found = trained(model, checkpoint=tmp_path / "run", checkpoint_seconds=0)
+    assert_close(found, alone, rtol=0, atol=0)
+    assert draws
+    assert undisturbed(draws, 5)
+
+
+class Own(nn.Module):
+    def __init__(self, before=None, reentrant=None):
+        super().__init__()
+        self.first, self.before, self.reentrant = nn.Linear(4, 4), before, reentrant
+        self.layers = nn.Sequential(AdaptiveDepthMLP(4, 3), LWTALinear(4, 2))
+
+    def forward(self, x):
+        h = self.first(x if self.before is None else self.before(x))
+        if self.reentrant is None or not self.training:
+            return self.layers(h)
+        return checkpoint(self.layers, h, use_reentrant=self.reentrant)
+
+
+def test_fastsbs_layers_in_a_users_class_do_not_follow_torchs_generator():
+    model = Own(before=lambda x: x + 0 * torch.rand(1))
+    expected = trained(model)
+    model.before = lambda x: x + 0 * torch.rand(99)[0]
+    assert_close(trained(model), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 2)),
+        lambda: nn.Sequential(nn.RReLU(), nn.Linear(4, 2)),
+        lambda: Own(before=lambda x: x + torch.randn_like(x)),
+    ],
+    ids=["dropout", "rrelu", "own code"],
+)
+def test_the_seed_fixes_a_users_random_layers_and_puts_the_generator_back(make):
+    model = make()
+    expected = trained(model)
+    state = torch.manual_seed(9).get_state()
+    assert_close(trained(model), expected, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_within_fit_recomputes_the_same_draws(reentrant):
+    model, states = Own(reentrant=reentrant), []
+    model.layers[0].register_forward_hook(lambda _, __, out: states.append(out.detach()))
+    fit(model, CategoricalLikelihood(), X, LABELS, epochs=1, num_samples=1, seed=0)
+    _trial, first, second = states
+    assert torch.equal(first, second)
+
+
+def test_a_prediction_does_not_wait_for_another_estimators_fit(monkeypatch):
+    model, started, finish = regressor(), threading.Event(), threading.Event()
+
+    def paused(*args, **options):
+        started.set()
+        assert finish.wait(60)
+        return fit(*args, **options)
+
+    monkeypatch.setattr(_search, "fit", paused)
+    with ThreadPoolExecutor(1) as pool:
+        fitting = pool.submit(regressor)
+        assert started.wait(60)
+        model.predict(X)
+        finish.set()
+        fitting.result()
+
+
+def test_n_jobs_limits_this_thread_alone_and_never_adds_any(monkeypatch):
+    seen = set()
+
+    def counted(*args, **options):
+        with ThreadPoolExecutor(1) as pool:
+            seen.add((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+        return fit(*args, **options)
+
+    monkeypatch.setattr(_search, "fit", counted)
+    for threads, n_jobs in (2, 1), (1, 2):  # a forked child that took a second thread would hang
+        seen.clear()
+        torch.set_num_threads(threads)
+        regressor(n_jobs=n_jobs)
+        assert (seen, torch.get_num_threads()) == ({(1, threads)}, threads)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
+def test_importing_leaves_the_allocator_as_it_was():
+    """Freeing a larger mapped block would make glibc take one of 16 MiB from its heap."""
+    script = """if True:
+        import ctypes, torch, fastsb.training
+        class Info(ctypes.Structure):
+            _fields_ = [("counts", ctypes.c_int * 10)]
+        (libc := ctypes.CDLL(None)).mallinfo.restype = Info
+        before = libc.mallinfo().counts[3]  # mapped blocks
+        block = torch.empty(4 << 20)
+        print(libc.mallinfo().counts[3] - before)
+    """
+    assert python("-c", script).stdout == "1\n"
+
+
+@pytest.mark.parametrize("flags", ["--help", "--version", "compress --help", "reproduce --help"])
+def test_help_does_not_import_torch(flags):
+    run = python("-X", "importtime", "-m", "fastsb", *flags.split())
+    assert "fastsb" in run.stdout
+    assert "| fastsb.cli" in run.stderr
+    assert "torch" not in run.stderr
+
+
+def test_load_and_predict_do_not_import_the_compiler(tmp_path):
+    stack = fastsb.models.MLP(4, width=4)
+    others = nn.Embedding(3, 2), nn.LayerNorm(2), nn.BatchNorm1d(2), fastsb.models.CifarNet()
+    small = fastsb.compress(stack, (X, X[:, 0]))
+    fastsb.save(nn.ModuleList([stack, small, fastsb.models.ConvNet(), *others]), tmp_path / "nets")
+    fastsb.save(regressor(), tmp_path / "estimator")
+    script = """if True:
+        import sys, fastsb, torch
+        fastsb.load("nets")[1](torch.zeros(1, 4))
+        print("sklearn" in sys.modules)
+        fastsb.load("estimator").predict([[0, 0, 0, 0]])
+        print("torch._dynamo" in sys.modules)
+    """
+    assert python("-c", script, cwd=tmp_path).stdout == "False\nFalse\n"
