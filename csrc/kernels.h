@@ -143,7 +143,7 @@ struct Kernels {
                                  const GatedGrads&, int threads);
   void (*gated_kl_forward)(const GatedWeights&, const float* prior, bool weighted, float* out,
                            int threads);
-  // Given `kl`, this also computes the KL, and adds to the gradients of the weights and logits.
+  // Given `kl`, this also computes the KL, in the same pass.
   void (*gated_kl_backward)(const GatedWeights&, const float* prior, bool weighted, float grad,
                             const GatedGrads&, float* grad_prior, float* kl, int threads);
   void (*compete_forward)(const Contests&, const ContestNoise&, float* out, float* kl, int threads);

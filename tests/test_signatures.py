@@ -7,6 +7,7 @@ change which would break a caller.
 import argparse
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,11 @@ import fastsb
 from fastsb.cli._main import _parser
 
 RECORD = Path(__file__).with_name("signatures.json")
+# Classes that users are handed and that pickles name. Their names are kept, but not their members.
+HANDED_OUT = re.compile(
+    r"\.baselines\.|ResidualNetwork$|\.(Sticks|Table|Features)$"
+    r"|compression\.(Residual|ResponseNorm|Scale|Select|Spread|Winners)$"
+)
 
 
 def parameters(function):
@@ -47,7 +53,7 @@ def surface(package=fastsb):
         yield path, parameters(value) if inspect.isfunction(value) else []
         if inspect.ismodule(value):
             yield from surface(value)
-        elif inspect.isclass(value):
+        elif inspect.isclass(value) and not HANDED_OUT.search(path):
             yield from ((f"{path}.{member}", words) for member, words in members(value))
 
 

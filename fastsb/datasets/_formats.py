@@ -81,10 +81,11 @@ def untar(data: bytes, names: Sequence[str]) -> list[bytes]:
 
 def svhn(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     """A MATLAB file with X (32, 32, 3, N) and y (N, 1), in which the digit 0 is labelled 10."""
+    from joblib import Parallel, delayed
     from scipy.io import loadmat
 
-    try:
-        arrays = loadmat(io.BytesIO(data), variable_names=["X", "y"])
+    try:  # in another process, as a wrong type code in the file crashes SciPy's reader
+        (arrays,) = Parallel(2)([delayed(loadmat)(io.BytesIO(data), variable_names=["X", "y"])])
         x, y = arrays["X"], arrays["y"].ravel()
     except Exception as error:  # zlib and each part of the reader have errors of their own
         raise FormatError(f"a MATLAB file with the arrays X and y ({error!r})") from error

@@ -24,7 +24,8 @@ def fit_regression(fitter: CrossFitter) -> tuple[RegressionPredictor, dict[str, 
     """The predictor and its held-out scores."""
     folds, out_of_fold = fitter.folds, fitter.out_of_fold
     centre, scale = map(float, target_moments(folds.y, folds.weights))
-    z = (folds.y - centre) / scale
+    # As the networks see it, so that the target's unit does not reach the calibration's last bits.
+    z = ((folds.y - centre) / scale).astype(np.float32).astype(np.float64)
     truth = torch.from_numpy(z[: len(out_of_fold.y)])
     found, shares = search(
         fitter, GaussianLikelihood, z, error=lambda draws: draws[:, 0] - truth[:, None]

@@ -93,7 +93,7 @@ def _compare_operation(
     outputs = [t for t in expected if t.requires_grad]
     upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() + 0.1 for t in outputs]
     count = len(expected)
-    expected += torch.autograd.grad(outputs, leaves, upstream)
+    expected += torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
     if stack:
         out, tape = kernels.stack_with_tape(ours, tuple(our_stats), options)
         grads = kernels.stack_backward(*placed(upstream), tape, ours, [True] * 6, options)

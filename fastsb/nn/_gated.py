@@ -92,7 +92,8 @@ class GatedLayer(AnnealedModule):
         """A CUDA graph reads the same memory. On a CPU, a pending backward pass keeps its value."""
         if value != self._numbers[i]:
             old, self._numbers[i] = self._scalars[i], value
-            self._scalars[i] = old.new_full((), value) if old.is_cpu else old.fill_(value)
+            with torch.inference_mode(False):
+                self._scalars[i] = old.new_full((), value) if old.is_cpu else old.fill_(value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

@@ -21,6 +21,7 @@ from fastsb.training._modes import start_training
 from fastsb.training._replicas import Replicas
 from fastsb.training._resuming import Checkpointer
 from fastsb.training._run import History, Run
+from fastsb.training._seeding import restoring_torch
 from fastsb.training._settings import Settings
 
 _DEFAULT_STEPS, _VALIDATION_SAMPLES = 3000, 16
@@ -34,14 +35,19 @@ def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
         )
 
 
-def _table(
+def _trial_draws(model: nn.Module, x: Tensor) -> Tensor:
+    with restoring_torch(model, x.device):
+        return sample(model, x[:2], 1, seed=0)
+
+
+def _checked_rows(
     model: nn.Module, likelihood: Likelihood, x: Any, y: Any, prefix: str = ""
 ) -> tuple[Tensor, Tensor]:
     """Checked inputs and targets. A trial prediction finds any mismatch before training starts."""
     x = as_inputs(f"{prefix}x", x, model)
     if len(x) == 0:
         raise ValueError(f"{prefix}x must have at least one row, got shape {tuple(x.shape)}")
-    y = likelihood._targets(f"{prefix}y", y, sample(model, x[:2], 1, seed=0))
+    y = likelihood._targets(f"{prefix}y", y, _trial_draws(model, x))
     if len(y) != len(x):
         raise ValueError(f"{prefix}y must have a row for each of the {len(x)} in x, got {len(y)}")
     return x, y
@@ -53,7 +59,7 @@ def _fingerprint(model: nn.Module, *tables: tuple[Tensor, Tensor] | None) -> str
     x, y = pairs[0]
     dtype = y.dtype
     if y.is_floating_point() and _checks.autocasting(x):
-        dtype = sample(model, x[:2], 1, seed=0).dtype
+        dtype = _trial_draws(model, x).dtype
     return fingerprint(*(part for x, y in pairs for part in (x, y.to(dtype))))
 
 
@@ -167,10 +173,10 @@ def fit(
 
     _check_pair(model, likelihood)
     progress = _checks.progress(progress)
-    x, y = _table(model, likelihood, x, y)
+    x, y = _checked_rows(model, likelihood, x, y)
     if validation is not None:
         _checks.xy_pair("validation", validation)
-        validation = _table(model, likelihood, validation[0], validation[1], "validation ")
+        validation = _checked_rows(model, likelihood, validation[0], validation[1], "validation ")
     elif patience is not None:
         raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
     batch_size = _checks.integer("batch_size", batch_size)
@@ -221,7 +227,7 @@ def fit(
     start_training(model)
     with (
         tqdm(desc=label, total=epochs, initial=done, unit="epoch", disable=hidden) as bar,
-        run.generators.restoring_torch(),
+        restoring_torch(run.modules, x.device),
         torch.enable_grad(),
         _fresh_autocast_cache(),
     ):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastsb.training import _checkpoint, _model_identity
 from fastsb.training._run import History, Run, shapes_and_dtypes
+from fastsb.training._seeding import restoring_torch
 
 
 class Checkpointer:
@@ -28,7 +29,7 @@ class Checkpointer:
         # Only the first process is here, and a forward pass might wait for the others.
         if self._run.replicas.size > 1:
             return []
-        with self._run.generators.restoring_torch():
+        with restoring_torch(self._run.model, self._rows.device):
             return _model_identity.outputs(self._run.model, self._rows)
 
     def _identity(self) -> dict[str, Any]:

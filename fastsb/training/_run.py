@@ -109,7 +109,7 @@ class Run:
         with self._workspace, self.generators.passed_to_layers():
             loss, nll, kl = self._backward_elbo(x, y)
             self._optimizer.step(lr, loss)
-        if not loss.is_cpu:
+        if self._optimizer.on_device or not loss.is_cpu:
             return loss.float()
         if not math.isfinite(value := loss.item()):
             raise self._diverged(

@@ -18,9 +18,15 @@ def _may_draw_from_torch(module: nn.Module) -> bool:
     return random or not known or bool(_compat.eager_attributes(module))
 
 
+def restoring_torch(root: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+    """Puts torch's generator back after the block, if the model might have drawn from it."""
+    enabled = any(map(_may_draw_from_torch, root.modules()))
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=enabled)
+
+
 class Generators:
-    """The batches and fastsb's layers draw from the run's own. Torch's generator is seeded too, and
-    put back afterwards, only if the model has other random layers, or code that might draw."""
+    """The batches and fastsb's layers draw from the run's own. Torch's generator is seeded too,
+    only if the model has other random layers, or code that might draw."""
 
     def __init__(self, root: nn.Module, device: torch.device, seed: int) -> None:
         self._device, self.for_batches = device, torch.Generator()
@@ -36,10 +42,6 @@ class Generators:
             torch.default_generator.manual_seed(other)
             if self._device.type == "cuda":
                 torch.cuda.default_generators[self._device.index].manual_seed(other)
-
-    def restoring_torch(self) -> AbstractContextManager[None]:
-        devices = [self._device] if self._device.type == "cuda" else []
-        return torch.random.fork_rng(devices, enabled=self._seeds_torch)
 
     def passed_to_layers(self) -> AbstractContextManager[None]:
         return drawing_from(self.for_layers, torch_is_seeded=self._seeds_torch)

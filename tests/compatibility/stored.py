@@ -123,6 +123,46 @@ def _write_networks(folder, expected):
     torch.save(models | others, folder / "pickles.pt")
 
 
+def more_objects():
+    """One of each class that the other pickles lack."""
+    torch.manual_seed(0)
+    (x, y), (images, labels) = rows(ROW), rows(IMAGE)
+    mlp, lwta = train("masked_mlp")[0], train("lwta")[0]
+    with torch.no_grad():
+        mlp.stack.gain[0, 0] = mlp.stack.shift[0, 0] = 0
+    responding = nn.Sequential(lwta[0], nn.LocalResponseNorm(2), *lwta[1:]).eval()
+    estimator = fastsb.SBRegressor(steps=20, width=2, max_depth=2, random_state=0).fit(x, x[:, 0])
+    with_scales = {
+        method: fastsb.models.LeNet300(3, 2, method=method).layers[-1].eval()
+        for method in ("vibnet", "bc_gnj", "bc_ghs")
+    }
+    return with_scales | {
+        "conv_baseline": create("mc_dropout", IMAGE, 2, width=2, depth=2).eval(),
+        "residuals": fastsb.compress(mlp, (x, y), budget=0.0),
+        "response": fastsb.compress(responding, (images, labels)),
+        "summary": fastsb.summary(lwta),
+        "mixture": predict(MLP(3, width=2), GaussianLikelihood(), x, num_samples=2),
+        "distribution": estimator.predict_dist(x),
+        "unfitted": fastsb.SBClassifier(width=3),
+        "error": fastsb.compression.BudgetError("missed"),
+        "functions": (fastsb.kl_loss, fastsb.compress, fastsb.load, fastsb.sample, fit),
+    }
+
+
+@torch.no_grad()
+def more_answers(found):
+    inputs = {"conv_baseline": IMAGE, "residuals": ROW, "response": IMAGE}
+    inputs |= dict.fromkeys(("vibnet", "bc_gnj", "bc_ghs"), (100,))
+    answers = [found[name](rows(shape)[0]) for name, shape in inputs.items()]
+    answers += [found["mixture"].stddev, torch.tensor(found["distribution"].ppf(0.9))]
+    return torch.cat([each.flatten().float() for each in answers])
+
+
+def _write_more(folder, _):
+    found = more_objects()
+    torch.save((found, more_answers(found)), folder / "more_pickles.pt")
+
+
 def _write_checkpoints(folder, expected):
     for name in CHECKPOINTED:
         expected[f"{name}_losses"] = train(name, folder / f"{name}-finished.checkpoint")[1]
@@ -145,7 +185,7 @@ def _write_estimators(folder, expected):
 if __name__ == "__main__":
     folder, expected = Path(sys.argv[1]), {}
     folder.mkdir()
-    for write in (_write_networks, _write_checkpoints, _write_estimators):
+    for write in (_write_networks, _write_more, _write_checkpoints, _write_estimators):
         write(folder, expected)
     np.savez_compressed(folder / "expected.npz", **expected)
     main([*STUDY, str(folder / "study")])

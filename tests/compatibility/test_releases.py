@@ -1,7 +1,10 @@
 """What each release stored still opens, and predicts as it did."""
 
+import importlib
+import io
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +13,10 @@ import torch
 from numpy.testing import assert_allclose
 
 import fastsb
+from fastsb import _pickles
 from fastsb.cli import main
 from tests.compatibility import stored
+from tests.helpers import python
 
 
 @pytest.fixture(params=["d8bb1a7"])
@@ -60,6 +65,45 @@ def test_other_pickled_objects(release):
     assert len(found["history"].loss) == 1
     assert str(found["summary"]) == str(fastsb.summary(found["mlp"]))
     assert "threshold 0.9489" in str(found["compressed"].report)
+
+
+def test_pickles_of_the_remaining_classes(release):
+    found, expected = torch.load(release / "more_pickles.pt", weights_only=False)
+    assert_allclose(stored.more_answers(found), expected, rtol=1e-4, atol=1e-5)
+    assert (found["unfitted"].width, found["summary"].gated[0].blocks) == (3, 2)
+    assert isinstance(found["error"], fastsb.compression.BudgetError)
+    assert found["functions"][:3] == (fastsb.kl_loss, fastsb.compress, fastsb.load)
+
+
+class Recording(pickle.Unpickler):
+    def find_class(self, module, name):
+        self.found.add((module, name))
+        return super().find_class(module, name)
+
+
+def test_new_pickles_name_public_classes_only(release):
+    old = [torch.load(release / "pickles.pt", weights_only=False)]
+    old += [pickle.loads((release / f"{name}.pickle").read_bytes()) for name in stored.ESTIMATORS]
+    new = stored.more_objects() | {name: build() for name, (build, _) in stored.NETWORKS.items()}
+    del new["functions"]
+    reader = Recording(io.BytesIO(pickle.dumps([old, new, fastsb.models.LeNet300(3, 2)])))
+    reader.found = set()
+    reader.load()
+    ours = {(module, name) for module, name in reader.found if module.startswith("fastsb")}
+    assert len(ours) > 35
+    for module, name in ours:
+        assert "._" not in module
+        assert name in sys.modules[module].__all__
+
+
+@pytest.mark.parametrize("path", _pickles._MOVED)
+def test_no_new_module_takes_the_path_of_a_released_one(path):
+    assert not hasattr(importlib.import_module(f"fastsb.{path}"), "__file__")
+
+
+def test_a_fresh_process_opens_a_pickle_without_importing_fastsb_first(release):
+    script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).target_.name, '.')"
+    assert python("-c", script, release / "regressor.pickle").stdout.endswith(".\n")
 
 
 @pytest.mark.parametrize("state", ["finished", "unfinished"])

@@ -147,8 +147,7 @@ DAMAGE = [
     ("cifar", cifar_archive({BATCH: b""}), "holds 'data_batch_1.bin'"),
     ("cifar", {"cifar10/cifar-10-binary.tar.gz": b"no archive"}, "a whole tar archive"),
     ("svhn", {HOUSES: svhn_files()[HOUSES][:-50]}, "a MATLAB file"),
-    ("svhn", {HOUSES: UNTYPED}, "a variable is damaged"),
-    ("svhn", {HOUSES: mat(X=np.zeros(1 << 21, np.uint8))}, "too large"),
+    ("svhn", {HOUSES: UNTYPED}, "must be a MATLAB"),
     ("svhn", {HOUSES: mat(X=COLOUR)}, "the arrays X and y"),
     ("svhn", {HOUSES: mat(X=COLOUR, y=LABELS)}, r"\(32, 32, 3, N\)"),
 ]

@@ -57,8 +57,8 @@ def test_each_precision_has_a_check_of_its_own(device, monkeypatch):
 
 
 def test_every_fused_operation_has_a_kernel_and_a_check(device):
-    fused = {name for name in fastsb.kernels.cpu.__all__ if name.endswith("_backward")}
-    assert fused <= set(_gpu.kernels.__all__)
+    fused = {name for name in dir(fastsb.kernels.cpu) if name.endswith("_backward")}
+    assert fused <= set(dir(_gpu.kernels))
     assert {name.removesuffix("_backward") for name in fused} - {"stack"} <= set(OPERATIONS)
 
 

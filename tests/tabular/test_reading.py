@@ -63,6 +63,8 @@ SAVED = {
     "thousands": GERMAN.replace("1200,25", "1.200,25 €"),
     "quoted thousands": CLEAN.replace("1200.25", '"$1,200.25"'),
     "sep line": "sep=;\n" + GERMAN,
+    "ctrl-z": CLEAN + "\x1a",
+    "doubled carriage returns": CLEAN.replace("\n", "\r\r\n"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "title": "Sales, 2024\n\n" + CLEAN,
@@ -149,6 +151,7 @@ def zipped():
         (CLEAN + "007,1,5,Köln,,3\n", "row 6 has 6 cells and the header has 5"),
         (CLEAN.replace("Zürich", '"Zürich', 1), "row 3 cannot be split"),
         (bytes(range(256)) * 3, "is not text"),
+        (CLEAN * 30 + "1,\0,,,\n", "row 151 has NUL bytes"),
         (b"\xd0\xcf\x11\xe0", r"an \.xls"),
         (zipped(), "not a whole xlsx"),
         (workbook()[:900], "not a whole xlsx"),
@@ -195,3 +198,15 @@ def test_sheets(read):
 def test_a_row_of_invisible_characters_is_empty(tmp_path, row):
     (path := tmp_path / "table.csv").write_text(f"a,b\n1,2\n{row}\n3,4\n", encoding="utf-8")
     assert read_table(path).frame.to_numpy().tolist() == [["1", "2"], ["3", "4"]]
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_commas_in_every_name_and_number_are_no_delimiter(read, delimiter):
+    table = read("price, €;size, m²\n12,62;6,52\n-113,12;25,89\n".replace(";", delimiter))
+    assert values(table, "size, m²")[1].tolist() == [6.52, 25.89]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_comes_late(read, encoding):
+    table = read(("BMI,city\n" + "21.5,Bern\n" * 40_000 + "22,Zürich\n").encode(encoding))
+    assert table.frame.iloc[-1].tolist() == ["22", "Zürich"]

@@ -3,7 +3,7 @@
 from fastsb.models import METHODS
 
 NAMES = {
-    "adaptive": "AdaptiveStack",
+    "adaptive": "Adaptive",
     "mc_dropout": "MC dropout",
     "concrete_dropout": "Concrete dropout",
     "ibp_dropout": "IBP dropout",
