@@ -247,14 +247,14 @@ void bind_gated(py::module_& m) {
   using W = const GatedWeights&;
   def_on_weights(
       m, "gated_weights_forward",
-      +[](W w, Seed seed, float temperature, bool hard, A out, int threads) {
-        kernels().gated_weights_forward(w, {seed, temperature, hard}, out, threads);
+      +[](W w, Seed seed, float temperature, bool hard, A out, A spreads, int threads) {
+        kernels().gated_weights_forward(w, {seed, temperature, hard}, out, spreads, threads);
       });
   def_on_weights(
       m, "gated_weights_backward",
-      +[](W w, Seed seed, float temperature, bool hard, A grad_out, A mean, A log_std, A logits,
-          int threads) {
-        kernels().gated_weights_backward(w, {seed, temperature, hard}, grad_out,
+      +[](W w, Seed seed, float temperature, bool hard, A grad_out, A spreads, A mean, A log_std,
+          A logits, int threads) {
+        kernels().gated_weights_backward(w, {seed, temperature, hard}, grad_out, spreads,
                                          {mean, log_std, logits}, threads);
       });
   def_on_weights(

@@ -138,9 +138,11 @@ struct Kernels {
                             int threads);
   void (*structure_backward)(const Structure&, const std::int64_t* depths, const float* grad_masks,
                              float* grad_a, float* grad_b, int threads);
-  void (*gated_weights_forward)(const GatedWeights&, const GateNoise&, float* out, int threads);
+  // A spread is a weight's draw less its mean.
+  void (*gated_weights_forward)(const GatedWeights&, const GateNoise&, float* out, float* spreads,
+                                int threads);
   void (*gated_weights_backward)(const GatedWeights&, const GateNoise&, const float* grad_out,
-                                 const GatedGrads&, int threads);
+                                 const float* spreads, const GatedGrads&, int threads);
   void (*gated_kl_forward)(const GatedWeights&, const float* prior, bool weighted, float* out,
                            int threads);
   // Given `kl`, this also computes the KL, in the same pass.

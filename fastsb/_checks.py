@@ -135,7 +135,7 @@ def floating(name: str, value: Any) -> None:
 
 
 def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
-    if value.device != other.device:
+    if not (value.is_cpu and other.is_cpu) and value.device != other.device:
         raise ValueError(
             f"{name} must be on the device of {other_name} ({other.device}), got {value.device}; "
             "move it with .to()"
@@ -161,5 +161,5 @@ def shape(name: str, value: Tensor, axes: str, expected: tuple[int, ...]) -> Non
 
 
 def autocasting(value: Tensor) -> bool:
-    kind = value.device.type
+    kind = "cpu" if value.is_cpu else value.device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)

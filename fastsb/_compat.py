@@ -43,6 +43,11 @@ def assume_constant_result(function: Function) -> Function:
     return function
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, less the Python that only torch.func needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def version(tensor: Tensor) -> int:
     """Counts the changes made in place."""
     return tensor._version

@@ -1,6 +1,7 @@
 // Gaussian weights behind gates: draws and KL divergence, each in one pass over the parameters.
-// A thread takes whole blocks, and vectors run along the inputs. Backward regenerates the noise:
-// sample 0 of the Philox stream for the gates, and sample 1 for the weights.
+// A thread takes whole blocks, and vectors run along the inputs. The noise is sample 0 of the
+// Philox stream for the gates, which backward regenerates, and sample 1 for the weights, which is
+// kept.
 #include <vector>
 
 #include "entry_points.h"
@@ -62,17 +63,19 @@ FASTSB_INLINE Vec gate_kl(Vec logit, const Odds& odds, float on, float off) {
 
 }  // namespace
 
-void gated_weights_forward(const GatedWeights& w, const GateNoise& noise, float* out, int threads) {
+void gated_weights_forward(const GatedWeights& w, const GateNoise& noise, float* out,
+                           float* spreads, int threads) {
   for_runs(w, threads, [&](Index k, Index j, Index n) {
     alignas(64) float z[kRun];
     draw_gates<false>(w, noise, k, j, n, z, nullptr);
     for (Index row = 0; row < w.rows; ++row) {
       const Index at = offset(w, k, row, j);
       const float *mean = w.mean + at, *log_std = w.log_std + at;
-      for_normals(noise.seed, 1, at, n, {w.mean, w.log_std, out},
+      for_normals(noise.seed, 1, at, n, {w.mean, w.log_std, out, spreads},
                   [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
-                    const Vec weight =
-                        fma(exp(load(log_std + i, left)), normal, load(mean + i, left));
+                    const Vec spread = exp(load(log_std + i, left)) * normal;
+                    const Vec weight = load(mean + i, left) + spread;
+                    store(spreads + at + i, spread, left);
                     store(out + at + i, weight * load(z + i), left);
                   });
     }
@@ -80,7 +83,7 @@ void gated_weights_forward(const GatedWeights& w, const GateNoise& noise, float*
 }
 
 void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const float* grad_out,
-                            const GatedGrads& grads, int threads) {
+                            const float* spreads, const GatedGrads& grads, int threads) {
   if (w.gates == 1) std::fill_n(grads.logits, w.blocks, 0.0f);
   for_runs(w, threads, [&](Index k, Index j, Index n) {
     alignas(64) float z[kRun], slope[kRun], grad_z[kRun];
@@ -88,15 +91,14 @@ void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const
     std::fill_n(grad_z, round_up(n, kLanes), 0.0f);
     for (Index row = 0; row < w.rows; ++row) {
       const Index at = offset(w, k, row, j);
-      const float *mean = w.mean + at, *log_std = w.log_std + at;
-      for_normals(noise.seed, 1, at, n, {w.mean, w.log_std, grad_out, grads.mean, grads.log_std},
-                  [&](Index i, Vec normal, Index left) FASTSB_LAMBDA {
-                    const Vec spread = exp(load(log_std + i, left)) * normal;
-                    const Vec g = load(grad_out + at + i, left), gated = g * load(z + i);
-                    store(grads.mean + at + i, gated, left);
-                    store(grads.log_std + at + i, gated * spread, left);
-                    store(grad_z + i, fma(g, load(mean + i, left) + spread, load(grad_z + i)));
-                  });
+      for (Index i = 0, left = n; i < n; i += kLanes, left -= kLanes) {
+        const Vec spread = load(spreads + at + i, left),
+                  weight = load(w.mean + at + i, left) + spread;
+        const Vec g = load(grad_out + at + i, left), gated = g * load(z + i);
+        store(grads.mean + at + i, gated, left);
+        store(grads.log_std + at + i, gated * spread, left);
+        store(grad_z + i, fma(g, weight, load(grad_z + i)));
+      }
     }
     if (w.gates == 1) {
       double total = 0;

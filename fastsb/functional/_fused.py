@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb import _compat
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.kernels import fused_kernels, kernels_for, reference
 
@@ -18,7 +19,7 @@ def option_schema(options: Any) -> list[str]:
 
 
 class _Eager(torch.autograd.Function):
-    """Saves the inputs. A sampler's backward regenerates its noise from the seed among them."""
+    """Saves the inputs. A sampler's backward can regenerate its noise from the seed among them."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple["Fused", Any, Any], *inputs: Tensor) -> Any:
@@ -71,7 +72,7 @@ class Fused:
         self.name, self.backward_name, self.inputs = name, f"{name}_backward", inputs
         self.gradients, self.outputs, self.kept = gradients, outputs, kept
         # A class of its own gives the operation its name in grad_fn and in profiles.
-        self._eager: Any = type(name.title().replace("_", ""), (_Eager,), {})
+        self._apply = _compat.direct_apply(type(name.title().replace("_", ""), (_Eager,), {}))
         self._op = self._register(options, fake)
 
     def __call__(self, *inputs: Any, options: Any) -> Any:
@@ -81,7 +82,7 @@ class Fused:
                 return getattr(reference, self.name)(*inputs, options)
         if torch.compiler.is_compiling():
             return self._op(*inputs, *options)
-        return self._eager.apply((self, kernels, options), *inputs)
+        return self._apply((self, kernels, options), *inputs)
 
     def save(self, ctx: Any, inputs: tuple[Tensor, ...], result: Any) -> None:
         kept = result[self.outputs :] if self.kept else ()

@@ -16,8 +16,9 @@ _weights = Fused(
     "gated_weights",
     ("mean", "log_std", "logits", "temperature", "seed"),
     GateOptions,
-    lambda mean, *_: mean.new_empty(mean.shape),
+    lambda mean, *_: (mean.new_empty(mean.shape), mean.new_empty(mean.shape if mean.is_cpu else 0)),
     gradients=3,
+    kept=1,
 )
 _kl = Fused(
     "gated_kl",
@@ -102,7 +103,7 @@ def draw_gated(
     wide, log_std, logits = _posterior(mean, log_std, gate_logits)
     inputs = wide, log_std, logits.detach() if hard else logits, as_temperature(temperature, wide)
     return to_dtype_of(
-        _weights(*inputs, seed, options=GateOptions(_checks.boolean("hard", hard))), mean
+        _weights(*inputs, seed, options=GateOptions(_checks.boolean("hard", hard)))[0], mean
     )
 
 

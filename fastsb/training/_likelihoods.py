@@ -121,7 +121,7 @@ class CategoricalLikelihood(Likelihood):
         _check_draws(draws)
         _checks.tensor("y", y)
         _checks.shape("y", y, "(rows,)", (draws.shape[1],))
-        return F.cross_entropy(draws.flatten(0, 1), y.repeat(len(draws)))
+        return F.cross_entropy(draws.flatten(0, 1), y.expand(len(draws), -1).flatten())
 
     def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         """Σ w nll over the rows."""

@@ -44,10 +44,12 @@ def gated_weights(
     temperature: Tensor,
     seed: Tensor,
     options: GateOptions,
-) -> Tensor:
-    out, noise = empty(*mean.shape), (int(seed), _temperature(temperature), options.hard)
-    _on_weights(native.gated_weights_forward, mean, log_std, logits, *noise, out.data_ptr())
-    return out
+) -> tuple[Tensor, Tensor]:
+    """The weights, and σ ε for the backward pass: drawing it again would take as long as this."""
+    results = empty(*mean.shape), empty(*mean.shape)
+    noise = int(seed), _temperature(temperature), options.hard
+    _on_weights(native.gated_weights_forward, mean, log_std, logits, *noise, *_addresses(*results))
+    return results
 
 
 def gated_weights_backward(
@@ -57,11 +59,12 @@ def gated_weights_backward(
     logits: Tensor,
     temperature: Tensor,
     seed: Tensor,
+    spreads: Tensor,
     options: GateOptions,
 ) -> tuple[Tensor, ...]:
     grad, noise = grad.contiguous(), (int(seed), _temperature(temperature), options.hard)
     grads = empty(*mean.shape), empty(*mean.shape), empty(*logits.shape)
-    arrays = address(grad, mean.numel()), *_addresses(*grads)
+    arrays = address(grad, mean.numel()), address(spreads, mean.numel()), *_addresses(*grads)
     _on_weights(native.gated_weights_backward, mean, log_std, logits, *noise, *arrays)
     return grads
 

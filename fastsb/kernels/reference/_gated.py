@@ -31,15 +31,15 @@ def gated_weights(
     temperature: Tensor,
     seed: Tensor,
     options: GateOptions,
-) -> Tensor:
+) -> tuple[Tensor]:
     """z (μ + σ ε). A hard gate has the gradient of the relaxed one."""
     noise = math.sqrt(2) * torch.erfinv(2 * uniforms(seed, 2, mean)[1] - 1)
     weights = mean + log_std.exp() * noise
     if logits.shape[1] == 0:
-        return weights
+        return (weights,)
     u = uniforms(seed, 1, logits)[0]
     gates = binary(logits, u, temperature, options.hard)  # type: ignore[arg-type]
-    return (_by_block(weights, logits) * gates[:, None]).reshape(mean.shape)
+    return ((_by_block(weights, logits) * gates[:, None]).reshape(mean.shape),)
 
 
 def gated_kl(

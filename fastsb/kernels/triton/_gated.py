@@ -212,11 +212,12 @@ def gated_weights(
     temperature: Tensor,
     seed: Tensor,
     options: GateOptions,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """It keeps nothing: the backward pass draws the noise again."""
     call, out = _Weights(mean, log_std, logits), mean.new_empty(mean.shape)
     noise = sized(temperature, 1), sized(seed, 1), options.hard
     _weights_forward(call.programs, *call.arguments, *noise, out)
-    return out
+    return out, mean.new_empty(0)
 
 
 def gated_weights_backward(
@@ -226,6 +227,7 @@ def gated_weights_backward(
     logits: Tensor,
     temperature: Tensor,
     seed: Tensor,
+    spreads: Tensor,
     options: GateOptions,
 ) -> tuple[Tensor, ...]:
     call = _Weights(mean, log_std, logits)
