@@ -220,15 +220,10 @@ void bind_sticks(py::module_& m) {
         s.chain(grad_a, grad_b);
       });
   def_on_sticks(
-      m, "beta_kl_forward",
-      +[](const Sticks& s, Index n, double alpha, double beta, std::optional<double> weight,
-          A out) { beta_kl_forward({s.a.data(), s.b.data(), n, alpha, beta, weight}, out); });
-  def_on_sticks(
-      m, "beta_kl_backward",
-      +[](const Sticks& s, Index n, double alpha, double beta, std::optional<double> weight,
-          A grad_out, A grad_a, A grad_b) {
-        beta_kl_backward({s.a.data(), s.b.data(), n, alpha, beta, weight}, grad_out, grad_a,
-                         grad_b);
+      m, "beta_kl",
+      +[](const Sticks& s, Index n, double alpha, double beta, std::optional<double> weight, A out,
+          A grad_a, A grad_b) {
+        beta_kl({s.a.data(), s.b.data(), n, alpha, beta, weight}, out, grad_a, grad_b);
         s.chain(grad_a, grad_b);
       });
 }
@@ -258,15 +253,11 @@ void bind_gated(py::module_& m) {
                                          {mean, log_std, logits}, threads);
       });
   def_on_weights(
-      m, "gated_kl_forward", +[](W w, A prior, bool weighted, A out, int threads) {
-        kernels().gated_kl_forward(w, prior, weighted, out, threads);
-      });
-  def_on_weights(
-      m, "gated_kl_backward",
-      +[](W w, A prior, bool weighted, float grad, A mean, A log_std, A logits, A grad_prior, A kl,
-          int threads) {
-        kernels().gated_kl_backward(w, prior, weighted, grad, {mean, log_std, logits}, grad_prior,
-                                    kl, threads);
+      m, "gated_kl",
+      +[](W w, A prior, bool weighted, float weight, A kl, A mean, A log_std, A logits,
+          A grad_prior, int threads) {
+        kernels().gated_kl(w, prior, weighted, weight, kl, {mean, log_std, logits}, grad_prior,
+                           threads);
       });
   m.def(
       "kumaraswamy_forward",
@@ -330,14 +321,9 @@ void bind_pruned(py::module_& m) {
 }
 
 void bind_gaussian(py::module_& m) {
-  m.def("gaussian_nll_forward",
-        [](A draws, A y, A log_scale, Index samples, Index rows, Index outputs, A out) {
-          gaussian_nll_forward({draws, y, log_scale, samples, rows, outputs}, out);
-        });
-  m.def("gaussian_nll_backward", [](A draws, A y, A log_scale, Index samples, Index rows,
-                                    Index outputs, A grad_out, A grad_draws, A grad_log_scale) {
-    gaussian_nll_backward({draws, y, log_scale, samples, rows, outputs}, grad_out, grad_draws,
-                          grad_log_scale);
+  m.def("gaussian_nll", [](A draws, A y, A log_scale, Index samples, Index rows, Index outputs,
+                           A out, A grad_draws, A grad_log_scale) {
+    gaussian_nll({draws, y, log_scale, samples, rows, outputs}, out, grad_draws, grad_log_scale);
   });
 }
 

@@ -73,13 +73,13 @@ struct GateNoise {
   bool hard;
 };
 
-// h is (outer, size, inner): the `size` values of a contest lie `inner` apart.
-struct Contests {
+// h is (outer, size, inner): the `size` values of a block lie `inner` apart.
+struct Blocks {
   const float* h;
   Index outer, size, inner;
 };
 
-struct ContestNoise {
+struct WinnerNoise {
   std::uint64_t seed;
   float temperature;
   bool scaled;  // the output is the draw times h
@@ -143,15 +143,13 @@ struct Kernels {
                                 int threads);
   void (*gated_weights_backward)(const GatedWeights&, const GateNoise&, const float* grad_out,
                                  const float* spreads, const GatedGrads&, int threads);
-  void (*gated_kl_forward)(const GatedWeights&, const float* prior, bool weighted, float* out,
-                           int threads);
-  // Given `kl`, this also computes the KL, in the same pass.
-  void (*gated_kl_backward)(const GatedWeights&, const float* prior, bool weighted, float grad,
-                            const GatedGrads&, float* grad_prior, float* kl, int threads);
-  void (*compete_forward)(const Contests&, const ContestNoise&, float* out, float* kl, int threads);
-  void (*compete_backward)(const Contests&, const ContestNoise&, const float* grad_out,
-                           float grad_kl, float* grad, int threads);
-  void (*keep_winners)(const Contests&, const float* values, float* out, int threads);
+  // The KL times `weight`, and its gradients in the same pass.
+  void (*gated_kl)(const GatedWeights&, const float* prior, bool weighted, float weight, float* kl,
+                   const GatedGrads&, float* grad_prior, int threads);
+  void (*compete_forward)(const Blocks&, const WinnerNoise&, float* out, float* kl, int threads);
+  void (*compete_backward)(const Blocks&, const WinnerNoise&, const float* grad_out, float grad_kl,
+                           float* grad, int threads);
+  void (*keep_winners)(const Blocks&, const float* values, float* out, int threads);
   void (*pooled_conv)(const PooledConv&, float* out, int threads);
   bool (*sparse_linear)(const SparseLinear&, float* out, int threads);
   void (*kumaraswamy_forward)(const Kumaraswamy&, float* log_probs, float* kl, int threads);

@@ -54,9 +54,8 @@ def enlarge_tiles(patch, rows):
     for variants in (_relaxed._gumbel_forward, _relaxed._gumbel_backward):
         patch.setitem(variants["many"].constants, "ROWS", rows)
     patch.setattr(_tiled, "_GRAIN", rows)
-    for kernel in (*_activation.update.values(), *_activation.differentiate.values()):
+    for kernel in (*_activation.update.values(), *_activation.backward.values()):
         patch.setitem(kernel.constants, "ROWS", rows)
-    patch.setitem(_activation.reduce.constants, "ROWS", rows)
     for variants, tile in (
         (_products.product, (rows, 128, 64)),
         (_products.input_gradient, (rows, 128, 64)),

@@ -1,5 +1,5 @@
-// Local winner-take-all. A run of contests is copied into planes, one for each competitor, so that
-// a lane is a contest whatever the layout. The Philox sample is the competitor; two competitors
+// Local winner-take-all. A run of blocks is copied into planes, one for each competitor, so that
+// a lane is a block whatever the layout. The Philox sample is the competitor; two competitors
 // need only sample 0, as the difference of two Gumbel variables is logistic.
 #include <vector>
 
@@ -20,12 +20,12 @@ struct Pair {
   static constexpr int lane(int i) { return Half * kLanes / 2 + i / 2 + (i & 1) * kLanes; }
 };
 
-Index run_length(const Contests& c) { return std::clamp<Index>(2048 / c.size / 32 * 32, 32, 512); }
-Index count_runs(const Contests& c) { return ceil_div(c.outer * c.inner, run_length(c)); }
+Index run_length(const Blocks& c) { return std::clamp<Index>(2048 / c.size / 32 * 32, 32, 512); }
+Index count_runs(const Blocks& c) { return ceil_div(c.outer * c.inner, run_length(c)); }
 
-// The contests [first, first + n), and working memory for sets of planes.
+// The blocks [first, first + n), and working memory for sets of planes.
 struct Run {
-  const Contests& c;
+  const Blocks& c;
   Index number, first, n, stride;
   float* scratch;
 
@@ -50,7 +50,7 @@ struct Run {
     }
   }
 
-  // The contests that are moved as whole vectors of neighbouring pairs.
+  // The blocks that are moved as whole vectors of neighbouring pairs.
   Index paired() const { return c.size == 2 && c.inner == 1 ? n / kLanes * kLanes : 0; }
 
   float* gather(const float* source, int set) const {
@@ -80,20 +80,20 @@ struct Run {
 };
 
 template <class Body>
-void for_runs(const Contests& c, int sets, int threads, Body body) {
-  const Index length = run_length(c), contests = c.outer * c.inner, each = sets * c.size * length;
-  threads = useful_threads(threads, contests * c.size, 8192);
+void for_runs(const Blocks& c, int sets, int threads, Body body) {
+  const Index length = run_length(c), blocks = c.outer * c.inner, each = sets * c.size * length;
+  threads = useful_threads(threads, blocks * c.size, 8192);
   std::vector<float> scratch(threads * each);
   parallel(threads, [&](Team team) {
     const Range mine = team.share(count_runs(c));
     for (Index r = mine.begin; r < mine.end; ++r) {
-      const Index n = std::min(length, contests - r * length);
+      const Index n = std::min(length, blocks - r * length);
       body(Run{c, r, r * length, n, length, scratch.data() + team.rank * each});
     }
   });
 }
 
-// Writes softmax(scale x) of one vector of contests, whose planes are `stride` apart, and returns
+// Writes softmax(scale x) of one vector of blocks, whose planes are `stride` apart, and returns
 // what its logarithm falls short of scale (x - top). `x` and `p` may be the same.
 FASTSB_INLINE Vec softmax(const float* x, float scale, Index size, Index stride, float* p,
                           Vec& top) {
@@ -109,13 +109,13 @@ FASTSB_INLINE Vec softmax(const float* x, float scale, Index size, Index stride,
   return log(all);
 }
 
-// The planes xi of the draw and q = softmax(h), and for each contest the mean of h under q and the
+// The planes xi of the draw and q = softmax(h), and for each block the mean of h under q and the
 // sum of q ln q.
 struct Posterior {
   float *xi, *q;
   alignas(64) float top[512], excess[512], negentropy[512];  // the mean of h is top + excess
 
-  Posterior(const Run& run, const float* h, const ContestNoise& noise)
+  Posterior(const Run& run, const float* h, const WinnerNoise& noise)
       : xi(run.planes(1)), q(run.planes(2)) {
     const Index size = run.c.size, stride = run.stride;
     for (Index u = 0; u < size; ++u) {
@@ -137,10 +137,11 @@ struct Posterior {
 
 }  // namespace
 
-void compete_forward(const Contests& c, const ContestNoise& noise, float* out, float* kl,
+void compete_forward(const Blocks& c, const WinnerNoise& noise, float* out, float* kl,
                      int threads) {
   std::vector<double> totals(count_runs(c));
-  const float coldness = 1 / noise.temperature, log_size = std::log(static_cast<double>(c.size));
+  const float inverse_temperature = 1 / noise.temperature,
+              log_size = std::log(static_cast<double>(c.size));
   for_runs(c, c.size == 2 ? 1 : 3, threads, [&](const Run& run) {
     alignas(64) float terms[512];
     float* h = run.gather(c.h, 0);
@@ -152,7 +153,7 @@ void compete_forward(const Contests& c, const ContestNoise& noise, float* out, f
       }
       for_uniforms(noise.seed, 0, run.first, run.n, [&](Index i, Vec u, Index) FASTSB_LAMBDA {
         const Vec a = load(h + i), b = load(other + i);
-        const Odds xi((a - b + logistic(u)) * coldness);
+        const Odds xi((a - b + logistic(u)) * inverse_temperature);
         store(h + i, noise.scaled ? a * xi.on() : xi.on());
         store(other + i, noise.scaled ? b * xi.off() : xi.off());
       });
@@ -175,9 +176,9 @@ void compete_forward(const Contests& c, const ContestNoise& noise, float* out, f
 
 // With a the gradient of xi: dh = xi (a - <xi, a>) / temperature + grad_kl q (h - <q, h>), and
 // g xi more if the output is scaled.
-void compete_backward(const Contests& c, const ContestNoise& noise, const float* grad_out,
+void compete_backward(const Blocks& c, const WinnerNoise& noise, const float* grad_out,
                       float grad_kl, float* grad, int threads) {
-  const float coldness = 1 / noise.temperature;
+  const float inverse_temperature = 1 / noise.temperature;
   for_runs(c, c.size == 2 ? 2 : 4, threads, [&](const Run& run) {
     float *h = run.gather(c.h, 0), *g = run.gather(grad_out, c.size == 2 ? 1 : 3);
     const auto grad_xi = [&](Index at) FASTSB_LAMBDA {
@@ -189,8 +190,8 @@ void compete_backward(const Contests& c, const ContestNoise& noise, const float*
       for_uniforms(noise.seed, 0, run.first, run.n, [&](Index i, Vec u, Index) FASTSB_LAMBDA {
         const Index j = run.stride + i;
         const Vec lead = load(h + i) - load(h + j);
-        const Odds xi((lead + logistic(u)) * coldness);
-        const Vec through = (grad_xi(i) - grad_xi(j)) * xi.slope() * coldness;
+        const Odds xi((lead + logistic(u)) * inverse_temperature);
+        const Vec through = (grad_xi(i) - grad_xi(j)) * xi.slope() * inverse_temperature;
         const Vec shift = fma(Odds(lead).slope(), lead * grad_kl, through);
         store(g + i, direct(i, xi.on()) + shift), store(g + j, direct(j, xi.off()) - shift);
       });
@@ -204,7 +205,7 @@ void compete_backward(const Contests& c, const ContestNoise& noise, const float*
         for (Index at = i; at < c.size * run.stride; at += run.stride) {
           const Vec xi = load(p.xi + at), centred = load(h + at) - load(p.top + i);
           const Vec pull = load(p.q + at) * (centred - load(p.excess + i)) * grad_kl;
-          store(g + at, fma(xi * coldness, grad_xi(at) - mean, direct(at, xi) + pull));
+          store(g + at, fma(xi * inverse_temperature, grad_xi(at) - mean, direct(at, xi) + pull));
         }
       }
     }
@@ -212,7 +213,7 @@ void compete_backward(const Contests& c, const ContestNoise& noise, const float*
   });
 }
 
-void keep_winners(const Contests& c, const float* values, float* out, int threads) {
+void keep_winners(const Blocks& c, const float* values, float* out, int threads) {
   if (c.size == 2 && c.inner == 1) {
     const Index n = 2 * c.outer;
     return parallel(useful_threads(threads, n, 32768), [&](Team team) {

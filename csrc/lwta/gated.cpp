@@ -40,12 +40,12 @@ void draw_gates(const GatedWeights& w, const GateNoise& noise, Index k, Index j,
   const Index padded = round_up(n, kLanes);
   if (w.gates == 0) return void(std::fill_n(z, padded, 1.0f));
   const bool shared = w.gates == 1;
-  const float coldness = 1 / noise.temperature;
+  const float inverse_temperature = 1 / noise.temperature;
   const auto draw = [&](Index i, Vec u, Index left) FASTSB_LAMBDA {
-    const Vec x = (logits_at(w, k, j + i, left) + logistic(u)) * coldness;
+    const Vec x = (logits_at(w, k, j + i, left) + logistic(u)) * inverse_temperature;
     const Odds odds(x);
     store(z + i, noise.hard ? (x > 0.0f ? splat(1) : x <= 0.0f ? Vec{} : x) : odds.on());
-    if constexpr (Slopes) store(slope + i, odds.slope() * coldness);
+    if constexpr (Slopes) store(slope + i, odds.slope() * inverse_temperature);
   };
   for_uniforms(noise.seed, 0, shared ? k : k * w.gates + j, shared ? 1 : n, draw);
   if (shared) std::fill_n(z + 1, padded - 1, z[0]);
@@ -54,11 +54,6 @@ void draw_gates(const GatedWeights& w, const GateNoise& noise, Index k, Index j,
 // KL(N(mean, std^2) || N(0, 1))
 FASTSB_INLINE Vec weight_kl(Vec mean, Vec log_std, Vec variance) {
   return fma(fma(mean, mean, variance - 1.0f), splat(0.5f), -log_std);
-}
-
-// p ln p + (1 - p) ln(1 - p) - p ln pi - (1 - p) ln(1 - pi)
-FASTSB_INLINE Vec gate_kl(Vec logit, const Odds& odds, float on, float off) {
-  return -(odds.entropy(logit) + fma(odds.on(), splat(on), odds.off() * off));
 }
 
 }  // namespace
@@ -112,41 +107,9 @@ void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const
   });
 }
 
-void gated_kl_forward(const GatedWeights& w, const float* prior, bool weighted, float* out,
-                      int threads) {
-  std::vector<double> totals(w.blocks);
-  for_runs(w, threads, [&](Index k, Index j, Index n) {
-    alignas(64) float terms[kRun];
-    std::fill_n(terms, round_up(n, kLanes), 0.0f);
-    for (Index row = 0; row < w.rows; ++row) {
-      const float *mean = w.mean + offset(w, k, row, j), *log_std = w.log_std + (mean - w.mean);
-      for (Index i = 0; i < n; i += kLanes) {
-        const Vec s = load(log_std + i, n - i);
-        store(terms + i, load(terms + i) + weight_kl(load(mean + i, n - i), s, exp(s + s)));
-      }
-    }
-    for (Index i = 0; w.gates && i < n; i += kLanes) {
-      const Vec logit = logits_at(w, k, j + i, n - i);
-      const Odds odds(logit);
-      Vec term = weighted ? load(terms + i) * odds.on() : load(terms + i);
-      if (w.gates > 1) term += gate_kl(logit, odds, prior[k], prior[w.blocks + k]);
-      store(terms + i, term);
-    }
-    totals[k] += total(terms, n);
-  });
-  double all = 0;
-  for (Index k = 0; k < w.blocks; ++k) {
-    all += totals[k];
-    if (w.gates != 1) continue;
-    const Vec logit = splat(w.logits[k]);
-    all += gate_kl(logit, Odds(logit), prior[k], prior[w.blocks + k])[0];
-  }
-  *out = static_cast<float>(all);
-}
-
 // A logit's gradient is p (1 - p) (logit - logit pi + the KL of its weights, if weighted).
-void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted, float grad,
-                       const GatedGrads& grads, float* grad_prior, float* kl, int threads) {
+void gated_kl(const GatedWeights& w, const float* prior, bool weighted, float weight, float* kl,
+              const GatedGrads& grads, float* grad_prior, int threads) {
   struct Sums {
     double open, closed, weights, rest;  // p, 1 - p, the weights' KL, and the other terms of the KL
   };
@@ -166,7 +129,7 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       float *grad_mean = grads.mean + at, *grad_log_std = grads.log_std + at;
       for (Index i = 0; i < n; i += kLanes) {
         const Vec mean = load(means + i, n - i), s = load(log_std + i, n - i);
-        const Vec variance = exp(s + s), scale = gated ? load(on + i) * grad : splat(grad);
+        const Vec variance = exp(s + s), scale = gated ? load(on + i) * weight : splat(weight);
         store(grad_mean + i, scale * mean, n - i);
         store(grad_log_std + i, scale * (variance - 1.0f), n - i);
         store(terms + i, load(terms + i) + weight_kl(mean, s, variance));
@@ -180,12 +143,11 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       const Vec logit = logits_at(w, k, j + i, n - i), weights = gated ? load(terms + i) : Vec{};
       const Vec p = load(on + i), q = load(off + i);
       const Vec pull = logit - prior_logit(k) + weights;
-      store(grads.logits + k * w.gates + j + i, p * q * pull * grad, n - i);
-      if (!kl) continue;
+      store(grads.logits + k * w.gates + j + i, p * q * pull * weight, n - i);
       const Vec entropy = abs(logit) * (p > q ? q : p) - log(p > q ? p : q);
       store(terms + i, fma(p, weights, -entropy));
     }
-    if (kl) own.rest += total(terms, n);
+    own.rest += total(terms, n);
   });
   double all = 0;
   for (Index k = 0; k < w.blocks; ++k) {
@@ -195,13 +157,13 @@ void gated_kl_backward(const GatedWeights& w, const float* prior, bool weighted,
       const Odds odds(logit);
       own.open = odds.on()[0], own.closed = odds.off()[0], own.rest = -odds.entropy(logit)[0];
       const double pull = w.logits[k] - prior_logit(k) + (gated ? own.weights : 0);
-      store(grads.logits + k, splat(own.open * own.closed * pull * grad), 1);
+      store(grads.logits + k, splat(own.open * own.closed * pull * weight), 1);
       if (gated) own.weights *= own.open;
     }
-    grad_prior[k] = -grad * own.open, grad_prior[w.blocks + k] = -grad * own.closed;
+    grad_prior[k] = -weight * own.open, grad_prior[w.blocks + k] = -weight * own.closed;
     all += own.weights + own.rest - own.open * prior[k] - own.closed * prior[w.blocks + k];
   }
-  if (kl) *kl = static_cast<float>(all);
+  *kl = static_cast<float>(weight * all);
 }
 
 }  // namespace fastsb::FASTSB_ISA

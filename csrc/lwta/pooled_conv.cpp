@@ -1,4 +1,4 @@
-// For prediction: a convolution, the contest of neighbouring filters or a ReLU, and 2 x 2 max
+// For prediction: a convolution, the competition of neighbouring filters or a ReLU, and 2 x 2 max
 // pooling, on channels-last images. A tile is one pooling window by a few vectors of filters, so
 // the feature maps never leave the registers at their full size.
 #include <vector>

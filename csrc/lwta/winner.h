@@ -1,4 +1,4 @@
-// Who wins a hard contest.
+// Who wins a hard competition.
 #pragma once
 
 #include "simd/vec.h"

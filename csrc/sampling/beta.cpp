@@ -129,7 +129,7 @@ BetaGradient stick_gradient(double a, double b, LogProbability nu) {
   return mirrored ? BetaGradient{db, da} : BetaGradient{-da, -db};
 }
 
-void beta_kl_forward(const BetaKL& kl, float* out) {
+void beta_kl(const BetaKL& kl, float* out, float* grad_a, float* grad_b) {
   const auto [a, b, n, alpha, beta, weight] = kl;
   const double prior =
       log_gamma(alpha).value + log_gamma(beta).value - log_gamma(alpha + beta).value;
@@ -138,21 +138,14 @@ void beta_kl_forward(const BetaKL& kl, float* out) {
     const LogGamma x = log_gamma(a[i]), y = log_gamma(b[i]), z = log_gamma(double{a[i]} + b[i]);
     const double value = prior - (x.value + y.value - z.value) +
                          (a[i] - alpha) * (x.slope - z.slope) + (b[i] - beta) * (y.slope - z.slope);
+    const double da = a[i] - alpha, db = b[i] - beta;
+    const double both = (da + db) * trigamma(double{a[i]} + b[i]);
+    grad_a[i] = static_cast<float>(weight.value_or(1) * (da * trigamma(a[i]) - both));
+    grad_b[i] = static_cast<float>(weight.value_or(1) * (db * trigamma(b[i]) - both));
     total += value;
     if (!weight) out[i] = static_cast<float>(value);
   }
   if (weight) *out = static_cast<float>(*weight * total);
-}
-
-void beta_kl_backward(const BetaKL& kl, const float* grad_out, float* grad_a, float* grad_b) {
-  const auto [a, b, n, alpha, beta, weight] = kl;
-  for (Index i = 0; i < n; ++i) {
-    const double da = a[i] - alpha, db = b[i] - beta,
-                 g = weight ? *weight * *grad_out : grad_out[i];
-    const double both = (da + db) * trigamma(double{a[i]} + b[i]);
-    grad_a[i] = static_cast<float>(g * (da * trigamma(a[i]) - both));
-    grad_b[i] = static_cast<float>(g * (db * trigamma(b[i]) - both));
-  }
 }
 
 }  // namespace fastsb

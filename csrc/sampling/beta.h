@@ -34,7 +34,6 @@ struct BetaKL {
   std::optional<double> weight;
 };
 
-void beta_kl_forward(const BetaKL& kl, float* out);
-void beta_kl_backward(const BetaKL& kl, const float* grad_out, float* grad_a, float* grad_b);
+void beta_kl(const BetaKL& kl, float* out, float* grad_a, float* grad_b);
 
 }  // namespace fastsb

@@ -133,7 +133,7 @@ void gumbel_forward(const Relaxation& r, bool hard, float* out, int threads) {
 // dlogits = sum over samples of p (g - <p, g>) / temperature
 void gumbel_backward(const Relaxation& r, const float* grad_out, float* grad, int threads) {
   const Index classes = r.classes, block = rows_per_block(r) * classes;
-  const float coldness = 1 / r.temperature;
+  const float inverse_temperature = 1 / r.temperature;
   std::vector<float> scratch(team_size(r, threads) * block);
   for_blocks(r, threads, true, [&](int rank, Index s, Index first, Index n) {
     float *p = scratch.data() + rank * block, *total = grad + first;
@@ -143,7 +143,8 @@ void gumbel_backward(const Relaxation& r, const float* grad_out, float* grad, in
     if (s == 0) std::fill_n(total, n, 0.0f);
     for (Index row = 0; row < n; row += classes) {
       const float mean = row_sum(p + row, g + row, classes);
-      for (Index i = row; i < row + classes; ++i) total[i] += p[i] * (g[i] - mean) * coldness;
+      for (Index i = row; i < row + classes; ++i)
+        total[i] += p[i] * (g[i] - mean) * inverse_temperature;
     }
   });
 }

@@ -78,7 +78,7 @@ class LabelledRows:
 def disagreement(got: Tensor, expected: Tensor) -> float | None:
     """The median row's largest difference, if it is more than rounding explains.
 
-    Rounding may change the winner of a close contest in any one row.
+    Rounding may change the winner of a close competition in any one row.
     """
     if got.shape != expected.shape:
         return math.inf

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,21 +11,19 @@ from fastsb import _checks
 from fastsb.functional._common import at_least_float32, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
 from fastsb.functional._gated import as_temperature
-from fastsb.kernels import CompeteOptions, NoOptions, is_channels_last, reference
+from fastsb.kernels import arguments, is_channels_last, reference
 
-_compete = Fused(
-    "compete",
-    ("h", "temperature", "kl_weight", "seed"),
-    CompeteOptions,
-    lambda h, *_: (h.new_empty(h.shape), h.new_empty(())),
-    gradients=1,
-    outputs=2,
-)
-_winners = Fused("winners", ("h",), NoOptions, lambda h, _: h.new_empty(h.shape), gradients=1)
+
+def _fake(args: arguments.Compete) -> tuple[Tensor, Tensor]:
+    return args.h.new_empty(args.h.shape), args.h.new_empty(())
+
+
+_compete = Fused("compete", arguments.Compete, gradients=1, fake=_fake, outputs=2)
+_winners = Fused("winners", arguments.Winners, gradients=1, fake=lambda args: _fake(args)[0])
 
 
 class Competition(NamedTuple):
-    """`output` has the input's shape; `kl` is summed over all contests."""
+    """`output` has the input's shape; `kl` is summed over all blocks."""
 
     output: Tensor
     kl: Tensor
@@ -45,7 +43,7 @@ def _axis(h: Tensor, competitors: int, dim: int) -> int:
     return axis
 
 
-def _as_blocks(h: Tensor, competitors: int, axis: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def _by_block(h: Tensor, competitors: int, axis: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """`h` as (outer, U, inner) in the order of its memory, and the way back."""
     last = axis == h.dim() - 3 and not torch.compiler.is_exporting() and is_channels_last(h)
     moved, at = (h.movedim(axis, -1), h.dim() - 1) if last else (h, axis)
@@ -73,21 +71,13 @@ def compete(
 ) -> Competition:
     """Multiplies each block of neighbouring units along `dim` by a Gumbel-softmax draw of itself.
 
-    Also returns KL(softmax ‖ uniform), summed over the contests, in float32 at least. With `pooled`
+    Also returns KL(softmax ‖ uniform), summed over the blocks, in float32 at least. With `pooled`
     whole maps compete, by their sums over the axes after `dim`. `temperature` is as in
     `gated_weights`.
     """
     _checks.floating("h", h)
-    return compete_and_penalise(
-        h,
-        competitors,
-        temperature,
-        dim=dim,
-        pooled=pooled,
-        generator=generator,
-        kl_weight=h.new_zeros(()),
-        rows=1,
-    )
+    options: Any = {"dim": dim, "pooled": pooled, "generator": generator}
+    return compete_and_penalise(h, competitors, temperature, kl_weight=h.new_zeros(()), **options)
 
 
 def compete_and_penalise(
@@ -99,15 +89,15 @@ def compete_and_penalise(
     pooled: bool,
     generator: torch.Generator | None,
     kl_weight: Tensor,
-    rows: int,
+    rows: int = 1,
 ) -> Competition:
     """`compete`, with the KL over `rows`. A backward pass through the output adds the gradient of
     the scalar `kl_weight` times that KL."""
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     wide = at_least_float32(h)
-    scores, back = _as_blocks(_totals(wide, axis) if pooled else wide, competitors, axis)
+    scores, back = _by_block(_totals(wide, axis) if pooled else wide, competitors, axis)
     scalars = as_temperature(temperature, wide), kl_weight.to(wide), draw_seed(wide, generator)
-    y, kl = _compete(scores, *scalars, options=CompeteOptions(not pooled, rows))
+    y, kl = _compete(arguments.Compete(scores, *scalars, scaled=not pooled, rows=rows))
     return Competition(to_dtype_of(wide * back(y) if pooled else back(y), h), kl)
 
 
@@ -118,9 +108,9 @@ def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False)
     """
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     if pooled:
-        scores, back = _as_blocks(_totals(at_least_float32(h.detach()), axis), competitors, axis)
+        scores, back = _by_block(_totals(at_least_float32(h.detach()), axis), competitors, axis)
         won = scores.argmax(1, keepdim=True) == torch.arange(competitors, device=h.device)[:, None]
         return torch.where(back(won), h, 0)
-    scores, back = _as_blocks(h, competitors, axis)
+    scores, back = _by_block(h, competitors, axis)
     function = _winners if h.dtype is torch.float32 else reference.winners
-    return back(function(scores, options=NoOptions()))
+    return back(function(arguments.Winners(scores)))

@@ -10,12 +10,24 @@ from fastsb import _compat
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.kernels import fused_kernels, kernels_for, reference
 
-_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", float | None: "float?"}
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    float | None: "float?",
+}
 
 
-def option_schema(options: Any) -> list[str]:
+def schema(fields: Any) -> str:
     """A NamedTuple's fields as the arguments of a custom op."""
-    return [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in options.__annotations__.items()]
+    return ", ".join(f"{_SCHEMA_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
+
+
+def _times(grad: Tensor, gradients: Any) -> Any:
+    if grad.dim():
+        return [each * grad for each in gradients]
+    return gradients if grad.is_cpu and grad.item() == 1 else _compat.foreach_mul(gradients, grad)
 
 
 class _Eager(torch.autograd.Function):
@@ -23,120 +35,119 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple["Fused", Any, Any], *inputs: Tensor) -> Any:
-        op, kernels, options = ctx.call = call
-        result = getattr(kernels, op.name)(*inputs, options)
-        op.save(ctx, inputs, result)
+        ctx.op, ctx.kernels, args = call
+        result = getattr(ctx.kernels, ctx.op.name)(args)
+        ctx.op.save(ctx, args, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        op, kernels, options = ctx.call
-        saved, grads, count = ctx.saved_tensors, grads[: op.outputs], len(op.inputs)
+        op, saved = ctx.op, ctx.saved_tensors
+        inputs, kept, grads = saved[: op.tensors], saved[op.tensors :], grads[: op.outputs]
         found: Any = ()
         if grads[0] is None:
             pass
         elif torch.is_grad_enabled():
             definition, needs = getattr(reference, op.name), ctx.needs_input_grad[1:]
             found = reference_gradients(
-                lambda *inputs: definition(*inputs, options), saved[:count], needs, grads
+                lambda *own: definition(op.arguments(*own, *ctx.options)), inputs, needs, grads
             )
+        elif op.is_loss:
+            found = _times(grads[0], kept)
         else:
-            found = getattr(kernels, op.backward_name)(*grads, *saved, options)
-        return None, *found, *[None] * (count - len(found))
+            backward = getattr(ctx.kernels, f"{op.name}_backward")
+            found = backward(op.arguments(*inputs, *ctx.options), *grads, *kept)
+        return None, *found, *[None] * (op.tensors - len(found))
 
 
 class Fused:
-    """An operation that every backend defines, called as op(*inputs, options=...).
+    """An operation that every backend defines, called with its named tuple of `arguments`.
 
-    A backend has name(*inputs, options), which returns a tensor or a tuple: first `outputs`
-    differentiable results, then `kept` others. A fused backend also has
-    name_backward(*grads, *inputs, *kept, options), which returns the gradients of the first
-    `gradients` inputs as a tuple. The first input decides the backend.
+    A backend has name(args), which returns a tensor or a tuple: first `outputs` differentiable
+    results, then `kept` others. A fused backend also has name_backward(args, *grads, *kept), which
+    returns the gradients of the first `gradients` arguments. A loss has no `fake` and no backward
+    kernel: it returns those gradients after its value, from the same pass.
 
     Eager calls take an autograd Function, which costs a third of a custom op. Compiled calls take
-    the custom ops fastsb::name and fastsb::name_backward, for which `fake` has the forward's
-    signature and returns empty results in the kernels' layout.
+    the custom ops fastsb::name and fastsb::name_backward, for which fake(args) returns empty
+    results in the kernels' layout.
     """
 
     def __init__(
         self,
         name: str,
-        inputs: tuple[str, ...],
-        options: Any,
-        fake: Callable[..., Any],
+        arguments: Any,
         *,
         gradients: int,
+        fake: Callable[[Any], Any] | None = None,
         outputs: int = 1,
         kept: int = 0,
     ) -> None:
-        self.name, self.backward_name, self.inputs = name, f"{name}_backward", inputs
-        self.gradients, self.outputs, self.kept = gradients, outputs, kept
+        self.name, self.arguments, self.is_loss = name, arguments, fake is None
+        self.tensors = [*arguments.__annotations__.values()].count(Tensor)
+        self.gradients, self.outputs = gradients, outputs
+        self.kept = gradients if self.is_loss else kept
         # A class of its own gives the operation its name in grad_fn and in profiles.
         self._apply = _compat.direct_apply(type(name.title().replace("_", ""), (_Eager,), {}))
-        self._op = self._register(options, fake)
+        self._op = self._register(fake or self._fake_loss)
 
-    def __call__(self, *inputs: Any, options: Any) -> Any:
+    def __call__(self, args: Any) -> Any:
+        inputs = args[: self.tensors]
         kernels = kernels_for(*inputs, operation=self.name)
         if kernels is reference:
-            with without_autocast(inputs[0]):
-                return getattr(reference, self.name)(*inputs, options)
+            with without_autocast(args[0]):
+                return getattr(reference, self.name)(args)
         if torch.compiler.is_compiling():
-            return self._op(*inputs, *options)
-        return self._apply((self, kernels, options), *inputs)
+            return self._op(*args)
+        return self._apply((self, kernels, args), *inputs)
 
-    def save(self, ctx: Any, inputs: tuple[Tensor, ...], result: Any) -> None:
-        kept = result[self.outputs :] if self.kept else ()
-        ctx.save_for_backward(*inputs, *kept)
+    def save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        kept, ctx.options = output[self.outputs :] if self.kept else (), inputs[self.tensors :]
+        ctx.save_for_backward(*inputs[: self.tensors], *kept)
         if kept:
             ctx.mark_non_differentiable(*kept)
             ctx.set_materialize_grads(self.outputs > 1)
 
-    def _register(self, options: Any, fake: Callable[..., Any]) -> Any:
-        count, outputs, gradients = len(self.inputs), self.outputs, self.gradients
+    def _fake_loss(self, args: Any) -> tuple[Tensor, ...]:
+        value = args[0].new_empty(args[0].shape if getattr(args, "weight", 1) is None else ())
+        return value, *(t.new_empty(t.shape) for t in args[: self.gradients])
 
-        def define(name: str, tensors: list[str], returns: str, body: Any, fake: Any) -> Any:
+    def _register(self, fake: Callable[[Any], Any]) -> Any:
+        count, results = len(self.arguments._fields), self.outputs + self.kept
+
+        def define(name: str, signature: str, body: Any, fake: Any) -> Any:
             def packed(function: Any) -> Any:
-                n = len(tensors)
-                return lambda *args: function(*args[:n], options(*args[n:]))
+                return lambda *flat: function(self.arguments(*flat[:count]), *flat[count:])
 
-            arguments = ", ".join([*(f"Tensor {t}" for t in tensors), *option_schema(options)])
-            op = torch.library.custom_op(
-                f"fastsb::{name}",
-                packed(body),
-                mutates_args=(),
-                schema=f"({arguments}) -> {returns}",
-            )
+            signature = f"({schema(self.arguments)}{signature}"
+            op = torch.library.custom_op(name, packed(body), mutates_args=(), schema=signature)
             op.register_fake(packed(fake))
             return op
 
-        def forward(*args: Any) -> Any:
-            return getattr(fused_kernels(args[0]), self.name)(*args)
+        def forward(args: Any) -> Any:
+            return getattr(fused_kernels(args[0]), self.name)(args)
 
-        def backward(*args: Any) -> list[Tensor]:
-            found = getattr(fused_kernels(args[0]), self.backward_name)(*args)
-            return [
-                match_fake_layout(g, t, args) for g, t in zip(found, args[outputs:], strict=False)
-            ]
+        def backward(args: Any, *rest: Tensor) -> list[Tensor]:
+            found = getattr(fused_kernels(args[0]), f"{self.name}_backward")(args, *rest)
+            return [match_fake_layout(g, t, rest) for g, t in zip(found, args, strict=False)]
 
-        def fake_backward(*args: Any) -> list[Tensor]:
-            return [torch.empty_like(t) for t in args[outputs : outputs + gradients]]
-
-        grads, kept = [f"grad{i}" for i in range(outputs)], [f"kept{i}" for i in range(self.kept)]
-        returns = ", ".join(["Tensor"] * (outputs + self.kept))
-        op = define(self.name, [*self.inputs], f"({returns})", forward, fake)
-        backward_op = define(
-            self.backward_name, [*grads, *self.inputs, *kept], "Tensor[]", backward, fake_backward
-        )
-
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            self.save(ctx, inputs[:count], output)
-            ctx.options = inputs[count:]
+        def fake_backward(args: Any, *_: Tensor) -> list[Tensor]:
+            return [torch.empty_like(t) for t in args[: self.gradients]]
 
         def differentiate(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-            found = []
-            if grads[0] is not None:
-                found = backward_op(*grads[:outputs], *ctx.saved_tensors, *ctx.options)
-            return *found, *[None] * (count + len(ctx.options) - len(found))
+            inputs, kept = ctx.saved_tensors[: self.tensors], ctx.saved_tensors[self.tensors :]
+            if grads[0] is None or self.is_loss:
+                found = [each * grads[0] for each in kept if grads[0] is not None]
+            else:
+                found = backward_op(*inputs, *ctx.options, *grads[: self.outputs], *kept)
+            return *found, *[None] * (count - len(found))
 
-        op.register_autograd(differentiate, setup_context=setup_context)
+        name = f"fastsb::{self.name}"
+        op = define(name, f") -> ({', '.join(['Tensor'] * results)})", forward, fake)
+        op.register_autograd(differentiate, setup_context=self.save)
+        if not self.is_loss:
+            rest = "".join(f", Tensor rest{i}" for i in range(results))
+            backward_op = define(
+                f"{name}_backward", f"{rest}) -> Tensor[]", backward, fake_backward
+            )
         return op

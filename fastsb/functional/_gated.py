@@ -10,39 +10,22 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb.functional._common import at_least_float32, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
-from fastsb.kernels import GatedKLOptions, GateOptions, KumaraswamyOptions, LayerKLOptions
+from fastsb.kernels import arguments
 
-_weights = Fused(
-    "gated_weights",
-    ("mean", "log_std", "logits", "temperature", "seed"),
-    GateOptions,
-    lambda mean, *_: (mean.new_empty(mean.shape), mean.new_empty(mean.shape if mean.is_cpu else 0)),
-    gradients=3,
-    kept=1,
-)
-_kl = Fused(
-    "gated_kl",
-    ("mean", "log_std", "logits", "prior"),
-    GatedKLOptions,
-    lambda mean, *_: mean.new_empty(()),
-    gradients=4,
-)
-_sticks = Fused(
-    "kumaraswamy",
-    ("log_a", "log_b", "seed"),
-    KumaraswamyOptions,
-    lambda log_a, *_: (log_a.new_empty(2, log_a.shape[0]), log_a.new_empty(())),
-    gradients=2,
-    outputs=2,
-)
-_layer_kl = Fused(
-    "layer_kl",
-    ("mean", "log_std", "logits", "log_a", "log_b", "seed"),
-    LayerKLOptions,
-    lambda *inputs: (inputs[0].new_empty(()), *(t.new_empty(t.shape) for t in inputs[:5])),
-    gradients=5,
-    kept=5,
-)
+
+def _fake_weights(args: arguments.GatedWeights) -> tuple[Tensor, Tensor]:
+    mean = args.mean
+    return mean.new_empty(mean.shape), mean.new_empty(mean.shape if mean.is_cpu else 0)
+
+
+def _fake_sticks(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
+    return args.log_a.new_empty(2, args.log_a.shape[0]), args.log_a.new_empty(())
+
+
+_weights = Fused("gated_weights", arguments.GatedWeights, gradients=3, fake=_fake_weights, kept=1)
+_kl = Fused("gated_kl", arguments.GatedKL, gradients=4)
+_sticks = Fused("kumaraswamy", arguments.Kumaraswamy, gradients=2, fake=_fake_sticks, outputs=2)
+_layer_kl = Fused("layer_kl", arguments.LayerKL, gradients=5)
 
 
 class StickDraw(NamedTuple):
@@ -63,11 +46,11 @@ def as_temperature(value: Any, like: Tensor) -> Tensor:
     return value.to(like.device, like.dtype)
 
 
-def _converted_like(
-    name: str, value: Tensor, first_name: str, first: Tensor, wide: Tensor
-) -> Tensor:
+def _converted_like(name: str, value: Tensor, first_name: str, first: Tensor) -> Tensor:
     _checks.alike(name, value, first_name, first)
-    return value if value.dtype is wide.dtype else value.to(wide.dtype)
+    return at_least_float32(
+        value if value.dtype is first.dtype else value.to(at_least_float32(first))
+    )
 
 
 def _posterior(mean: Tensor, log_std: Tensor, logits: Tensor | None) -> tuple[Tensor, ...]:
@@ -75,12 +58,12 @@ def _posterior(mean: Tensor, log_std: Tensor, logits: Tensor | None) -> tuple[Te
     if mean.dim() < 2:
         raise ValueError(f"mean must have shape (outputs, inputs, ...), got {tuple(mean.shape)}")
     wide = at_least_float32(mean)
-    log_std = _converted_like("log_std", log_std, "mean", mean, wide)
+    log_std = _converted_like("log_std", log_std, "mean", mean)
     _checks.shape("log_std", log_std, "mean.shape", mean.shape)
     rows, inputs = mean.shape[0], math.prod(mean.shape[1:])
     if logits is None:
         return wide, log_std, wide.new_empty(max(rows, 1), 0)
-    logits = _converted_like("gate_logits", logits, "mean", mean, wide)
+    logits = _converted_like("gate_logits", logits, "mean", mean)
     blocks = logits.shape[0] if logits.dim() else 0
     if blocks == 0 or rows % blocks or logits.shape[1:] not in ((), (inputs,)):
         raise ValueError(
@@ -101,10 +84,9 @@ def draw_gated(
 ) -> Tensor:
     """`gated_weights` for a given key. One key gives the same gates, whatever the weights."""
     wide, log_std, logits = _posterior(mean, log_std, gate_logits)
-    inputs = wide, log_std, logits.detach() if hard else logits, as_temperature(temperature, wide)
-    return to_dtype_of(
-        _weights(*inputs, seed, options=GateOptions(_checks.boolean("hard", hard)))[0], mean
-    )
+    logits, temperature = logits.detach() if hard else logits, as_temperature(temperature, wide)
+    args = arguments.GatedWeights(wide, log_std, logits, temperature, seed, hard)
+    return to_dtype_of(_weights(args)[0], mean)
 
 
 def gated_weights(
@@ -123,9 +105,8 @@ def gated_weights(
     no gradient to their logits. A scalar tensor as `temperature` can change without recompiling.
     """
     _checks.floating("mean", mean)
-    return draw_gated(
-        mean, log_std, gate_logits, temperature, hard=hard, seed=draw_seed(mean, generator)
-    )
+    hard, seed = _checks.boolean("hard", hard), draw_seed(mean, generator)
+    return draw_gated(mean, log_std, gate_logits, temperature, hard=hard, seed=seed)
 
 
 def gated_weights_kl(
@@ -153,9 +134,8 @@ def gated_weights_kl(
         _checks.same_device("log_probs", log_probs, "mean", mean)
         _checks.shape("log_probs", log_probs, "(2, K)", (2, logits.shape[0]))
         prior = log_probs.to(wide.dtype)
-    return _kl(
-        wide, log_std, logits, prior, options=GatedKLOptions(_checks.boolean("weighted", weighted))
-    )
+    weighted = _checks.boolean("weighted", weighted)
+    return _kl(arguments.GatedKL(wide, log_std, logits, prior, weighted, weight=1.0))[0]
 
 
 def kumaraswamy_sticks(
@@ -169,19 +149,22 @@ def kumaraswamy_sticks(
     if log_a.dim() != 1 or log_a.numel() == 0:
         raise ValueError(f"log_a must have shape (K,) with K at least 1, got {tuple(log_a.shape)}")
     wide = at_least_float32(log_a)
-    log_b = _converted_like("log_b", log_b, "log_a", log_a, wide)
+    log_b = _converted_like("log_b", log_b, "log_a", log_a)
     _checks.shape("log_b", log_b, "log_a.shape", log_a.shape)
-    options = KumaraswamyOptions(_checks.positive("alpha", alpha))
-    return StickDraw(*_sticks(wide, log_b, draw_seed(wide, generator), options=options))
+    alpha, seed = _checks.positive("alpha", alpha), draw_seed(wide, generator)
+    return StickDraw(*_sticks(arguments.Kumaraswamy(wide, log_b, seed, alpha)))
 
 
 def layer_kl(
-    posterior: Sequence[Tensor], options: LayerKLOptions, generator: torch.Generator | None
+    posterior: Sequence[Tensor], generator: torch.Generator | None, **options: Any
 ) -> Tensor:
     """`kumaraswamy_sticks` and `gated_weights_kl` as one operation, for a layer's mean, log_std,
     gate_logits, log_a and log_b."""
     mean, log_std, logits = _posterior(*posterior[:3])
-    sticks = [_converted_like("the sticks", t, "mean", posterior[0], mean) for t in posterior[3:]]
+    sticks = [_converted_like("the sticks", t, "mean", posterior[0]) for t in posterior[3:]]
     for each in sticks:
         _checks.shape("the sticks", each, "(K,)", (len(logits),))
-    return _layer_kl(mean, log_std, logits, *sticks, draw_seed(mean, generator), options=options)[0]
+    seed = draw_seed(mean, generator)
+    return _layer_kl(
+        arguments.LayerKL(mean, log_std, logits, sticks[0], sticks[1], seed, **options)
+    )[0]

@@ -4,15 +4,9 @@ from torch import Tensor
 
 from fastsb.functional._common import at_least_float32
 from fastsb.functional._fused import Fused
-from fastsb.kernels import NoOptions, reference
+from fastsb.kernels import arguments, reference
 
-_nll = Fused(
-    "gaussian_nll",
-    ("draws", "log_scale", "y"),
-    NoOptions,
-    lambda draws, log_scale, y, options: draws.new_empty(()),
-    gradients=2,
-)
+_nll = Fused("gaussian_nll", arguments.GaussianNLL, gradients=2)
 
 
 def gaussian_nll(draws: Tensor, y: Tensor, log_scale: Tensor) -> Tensor:
@@ -21,4 +15,4 @@ def gaussian_nll(draws: Tensor, y: Tensor, log_scale: Tensor) -> Tensor:
     if not (y.dtype is log_scale.dtype is draws.dtype):
         y, log_scale = y.to(draws.dtype), log_scale.to(draws.dtype)
     function = reference.gaussian_nll if y.requires_grad else _nll
-    return function(draws, log_scale, y, options=NoOptions())
+    return function(arguments.GaussianNLL(draws, log_scale, y))[0]

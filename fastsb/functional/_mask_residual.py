@@ -5,14 +5,13 @@ from torch import Tensor
 
 from fastsb.functional._common import at_least_float32
 from fastsb.functional._fused import Fused
-from fastsb.kernels import MaskOptions, is_channels_last
+from fastsb.kernels import arguments, is_channels_last
 
 _mask_residual = Fused(
     "mask_residual",
-    ("y", "mask", "h"),
-    MaskOptions,
-    lambda y, mask, h, options: y.new_empty(y.shape),
+    arguments.MaskResidual,
     gradients=3,
+    fake=lambda args: args.y.new_empty(args.y.shape),
 )
 
 
@@ -23,5 +22,5 @@ def mask_residual(y: Tensor, mask: Tensor, h: Tensor, axis: int, cutoff: float |
         return mask_residual(y, mask, h, h.dim() - 1, cutoff).movedim(-1, axis)
     dtype = torch.promote_types(y.dtype, h.dtype)
     y = at_least_float32(y.to(dtype))
-    options = MaskOptions(axis, -1.0 if cutoff is None else cutoff)
-    return _mask_residual(y, mask.to(y.dtype), h.to(y.dtype), options=options).to(dtype)
+    mask, h, cutoff = mask.to(y.dtype), h.to(y.dtype), -1.0 if cutoff is None else cutoff
+    return _mask_residual(arguments.MaskResidual(y, mask, h, axis, cutoff)).to(dtype)

@@ -6,15 +6,15 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb.functional._common import at_least_float32, carries_gradient, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
-from fastsb.kernels import RelaxedOptions
+from fastsb.kernels import arguments
 
 
-def _fake(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
-    return logits.new_empty(options.samples, *logits.shape)
+def _fake(args: arguments.Relaxed) -> Tensor:
+    return args.logits.new_empty(args.samples, *args.logits.shape)
 
 
-_concrete = Fused("concrete", ("logits", "seed"), RelaxedOptions, _fake, gradients=1)
-_gumbel = Fused("gumbel", ("logits", "seed"), RelaxedOptions, _fake, gradients=1)
+_concrete = Fused("concrete", arguments.Relaxed, gradients=1, fake=_fake)
+_gumbel = Fused("gumbel", arguments.Relaxed, gradients=1, fake=_fake)
 
 
 def _draw(
@@ -28,11 +28,9 @@ def _draw(
     generator: torch.Generator | None,
 ) -> Tensor:
     samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
-    options = RelaxedOptions(
-        samples, _checks.positive("temperature", temperature), _checks.boolean("hard", hard)
-    )
+    temperature, hard = _checks.positive("temperature", temperature), _checks.boolean("hard", hard)
     wide = at_least_float32(logits if carries_gradient(hard, straight_through) else logits.detach())
-    draws = sampler(wide, draw_seed(wide, generator), options=options)
+    draws = sampler(arguments.Relaxed(wide, draw_seed(wide, generator), samples, temperature, hard))
     return to_dtype_of(draws.squeeze(0) if num_samples is None else draws, logits)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastsb.functional._common import to_dtype_of
 from fastsb.functional._stack_checks import check_layer, check_options, check_stack, check_units
 from fastsb.functional._stack_op import run_stack
-from fastsb.kernels import RunningStats, StackOptions
+from fastsb.kernels.arguments import RunningStats, StackOptions
 
 _HALVES = {torch.float16: 1, torch.bfloat16: 2}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.kernels import StackOptions
+from fastsb.kernels.arguments import StackOptions
 
 
 def check_options(

@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
-from fastsb.functional._fused import option_schema
+from fastsb.functional._fused import schema
 from fastsb.kernels import (
-    RunningStats,
-    StackInputs,
-    StackOptions,
     fused_kernels,
     in_axis_order,
     is_channels_last,
@@ -22,6 +19,7 @@ from fastsb.kernels import (
     memory_shape,
     reference,
 )
+from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 
 class _Stack(torch.autograd.Function):
@@ -49,7 +47,7 @@ class _Stack(torch.autograd.Function):
 
 
 _INPUTS = "Tensor h, Tensor masks, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift"
-_OPTIONS = ", ".join(option_schema(StackOptions))
+_OPTIONS = schema(StackOptions)
 
 
 @torch.library.custom_op(

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb.functional._common import at_least_float32, carries_gradient, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
-from fastsb.kernels import KLOptions, StructureOptions
+from fastsb.kernels import arguments
 
 
 class Structure(NamedTuple):
@@ -18,21 +18,13 @@ class Structure(NamedTuple):
     depths: Tensor
 
 
-def _fake_structure(
-    a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
-) -> tuple[Tensor, Tensor]:
-    masks = a.new_empty(options.samples, a.shape[0], options.width)
-    return masks, a.new_empty(options.samples, dtype=torch.int64)
+def _fake_structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:
+    masks = args.a.new_empty(args.samples, args.a.shape[0], args.width)
+    return masks, masks.new_empty(args.samples, dtype=torch.int64)
 
 
-def _fake_kl(a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
-    return a.new_empty(a.shape if options.weight is None else ())
-
-
-_structure = Fused(
-    "structure", ("a", "b", "seed"), StructureOptions, _fake_structure, gradients=2, kept=1
-)
-_kl = Fused("beta_kl", ("a", "b"), KLOptions, _fake_kl, gradients=2)
+_structure = Fused("structure", arguments.Structure, gradients=2, fake=_fake_structure, kept=1)
+_kl = Fused("beta_kl", arguments.BetaKL, gradients=2)
 
 
 def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,26 +36,18 @@ def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def draw_structure(
-    a: Tensor,
-    b: Tensor,
-    options: StructureOptions,
-    differentiable: bool,
-    generator: torch.Generator | None,
+    a: Tensor, b: Tensor, *, differentiable: bool, generator: torch.Generator | None, **options: Any
 ) -> Structure:
-    """`sample_structure`, also for the layers, which hold ln a and ln b."""
+    """`sample_structure`, also for the layers. `options` are the rest of `arguments.Structure`."""
     x, y = _check_sticks(a, b)
     if a.dim() != 1 or a.numel() == 0:
         raise ValueError(f"a must have shape (K,) with K at least 1, got {tuple(a.shape)}")
-    options = StructureOptions(
-        options.logs,
-        _checks.integer("width", options.width, 0),
-        _checks.integer("num_samples", options.samples),
-        _checks.positive("temperature", options.temperature),
-        _checks.boolean("hard", options.hard),
-    )
+    options["width"] = _checks.integer("width", options["width"], 0)
+    options["samples"] = _checks.integer("num_samples", options["samples"])
+    options["temperature"] = _checks.positive("temperature", options["temperature"])
     if not differentiable:
         x, y = x.detach(), y.detach()
-    masks, depths = _structure(x, y, draw_seed(x, generator), options=options)
+    masks, depths = _structure(arguments.Structure(x, y, draw_seed(x, generator), **options))
     return Structure(to_dtype_of(masks, a), depths)
 
 
@@ -71,7 +55,7 @@ def stick_kl(a: Tensor, b: Tensor, *, logs: bool, prior: Any, weight: float | No
     """`beta_kl` in float32 at least, with the options that the layers need."""
     x, y = _check_sticks(a, b)
     alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
-    return _kl(x, y, options=KLOptions(logs, alpha, beta, weight))
+    return _kl(arguments.BetaKL(x, y, logs=logs, alpha=alpha, beta=beta, weight=weight))[0]
 
 
 def sample_structure(
@@ -91,8 +75,11 @@ def sample_structure(
     with probability π_k. A sample's depth is its last layer whose masks add up to more than 0.01.
     `hard` and `straight_through` are as in `concrete_bernoulli`.
     """
-    options = StructureOptions(False, width, num_samples, temperature, hard)
-    return draw_structure(a, b, options, carries_gradient(hard, straight_through), generator)
+    hard, differentiable = _checks.boolean("hard", hard), carries_gradient(hard, straight_through)
+    options = {"width": width, "samples": num_samples, "temperature": temperature, "hard": hard}
+    return draw_structure(
+        a, b, logs=False, differentiable=differentiable, generator=generator, **options
+    )
 
 
 def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:

@@ -7,20 +7,3 @@ same name and signature, and a `*_backward` beside it for the autograd Functions
 from fastsb.kernels._host_update import HostUpdate
 from fastsb.kernels._layout import in_axis_order, is_channels_last, memory_shape
 from fastsb.kernels._selection import backend, backend_info, fused_kernels, kernels_for
-from fastsb.kernels._types import (
-    CompeteOptions,
-    GatedKLOptions,
-    GateOptions,
-    KLOptions,
-    KumaraswamyOptions,
-    LayerKLOptions,
-    MaskOptions,
-    NoOptions,
-    ParamState,
-    RelaxedOptions,
-    RunningStats,
-    StackInputs,
-    StackOptions,
-    StructureOptions,
-    UpdateRule,
-)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from fastsb.kernels._types import ParamState, UpdateRule
+from fastsb.kernels.arguments import ParamState, UpdateRule
 
 
 class HostUpdate(ABC):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.kernels import _types, reference
+from fastsb.kernels import arguments, reference
 from fastsb.kernels._stack_variants import HALVES
 
 # Wide enough for TF32 and for a draw that rounds the other way; a broken kernel is far outside.
@@ -29,100 +29,107 @@ OPERATIONS = (
 )
 
 
-def _examples(operation: str) -> list[tuple[list[Tensor], Any]]:
+def _examples(operation: str) -> list[Any]:
+    """Its arguments; for a stack, the six inputs and then the options."""
     generator = torch.Generator().manual_seed(0)
 
-    def normal(*shapes: tuple[int, ...]) -> list[Tensor]:
-        return [torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes]
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    def stack(h: tuple[int, ...], fixed_stats: bool) -> tuple[list[Tensor], Any]:
-        kernel = (3, 3) * (len(h) == 4)
-        h_, masks, weight, *units = normal(h, (3, 3, 37), (3, 37, 37, *kernel), *[(3, 37)] * 3)
-        options = _types.StackOptions(
-            True, fixed_stats, cutoff=0.5, slope=0.9, half=HALVES.index(half)
+    def stack(h: tuple[int, ...], *, fixed_stats: bool) -> tuple[Any, ...]:
+        kernel, precision = (3, 3) * (len(h) == 4), HALVES.index(half)
+        inputs = normal(*h), normal(3, 3, 37), normal(3, 37, 37, *kernel) / 6
+        options = arguments.StackOptions(
+            norm=True, fixed_stats=fixed_stats, cutoff=0.5, slope=0.9, half=precision
         )
-        return [h_, masks, weight / 6, *units], options
+        return *inputs, normal(3, 37), normal(3, 37), normal(3, 37), options
 
-    seed, warm = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
     kind, _, half = operation.partition(" in ")
-    if kind in _STATES:
-        return [*(stack(h, False) for h in _STATES[kind]), stack(_STATES[kind][0], True)]
-    if operation == "gumbel":
-        options = _types.RelaxedOptions(3, 0.7, False)
-        return [([logits, seed], options) for logits in normal((7, 9), (3, 70))]
-    gated, sticks = normal((6, 9), (6, 9), (3, 9)), normal((20,), (20,))
-    examples: dict[str, tuple[list[Tensor], Any]] = {
-        "concrete": ([*normal((7, 9)), seed], _types.RelaxedOptions(3, 0.7, False)),
-        "structure": ([*sticks, seed], _types.StructureOptions(True, 19, 3, 0.7, False)),
-        "beta_kl": (sticks, _types.KLOptions(True, 1.1, 2.0, 0.5)),
-        "gaussian_nll": (normal((3, 7, 2), (), (7, 2)), _types.NoOptions()),
-        "mask_residual": (normal((7, 9), (9,), (7, 9)), _types.MaskOptions(1, 0.5)),
-        "gated_weights": ([*gated, warm, seed], _types.GateOptions(False)),
-        "gated_kl": ([*gated, *normal((2, 3))], _types.GatedKLOptions(True)),
-        "kumaraswamy": ([*sticks, seed], _types.KumaraswamyOptions(1.5)),
-        "compete": (
-            [*normal((7, 3, 5)), warm, warm / 2, seed],
-            _types.CompeteOptions(True, rows=7),
+    if shapes := _STATES.get(kind):
+        return [*(stack(h, fixed_stats=False) for h in shapes), stack(shapes[0], fixed_stats=True)]
+    seed, temperature = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
+    draws: Any = {"seed": seed, "samples": 3, "temperature": 0.7, "hard": False}
+    if operation in ("concrete", "gumbel"):
+        return [arguments.Relaxed(logits, **draws) for logits in (normal(7, 9), normal(3, 70))]
+    gated, sticks, h = (
+        (normal(6, 9), normal(6, 9), normal(3, 9)),
+        (normal(20), normal(20)),
+        normal(7, 3, 5),
+    )
+    examples = {
+        "structure": arguments.Structure(*sticks, logs=True, width=19, **draws),
+        "beta_kl": arguments.BetaKL(*sticks, logs=True, alpha=1.1, beta=2.0, weight=0.5),
+        "gaussian_nll": arguments.GaussianNLL(h, log_scale=normal(), y=normal(3, 5)),
+        "mask_residual": arguments.MaskResidual(h, normal(3), normal(7, 3, 5), axis=1, cutoff=0.1),
+        "gated_weights": arguments.GatedWeights(*gated, temperature, seed, hard=False),
+        "gated_kl": arguments.GatedKL(*gated, prior=normal(2, 3), weighted=True, weight=0.5),
+        "kumaraswamy": arguments.Kumaraswamy(*sticks, seed, alpha=1.5),
+        "compete": arguments.Compete(h, temperature, temperature / 2, seed, scaled=True, rows=7),
+        "layer_kl": arguments.LayerKL(
+            *gated, normal(3), normal(3), seed, weighted=True, alpha=1.5, weight=0.5
         ),
-        "layer_kl": ([*gated, *normal((3,), (3,)), seed], _types.LayerKLOptions(True, 1.5, 0.5)),
-        "winners": (normal((7, 3, 5)), _types.NoOptions()),
+        "winners": arguments.Winners(h),
     }
     return [examples[operation]]
 
 
-def _results(value: Any) -> list[Tensor]:
+def _placed(values: Any, device: torch.device) -> list[Any]:
+    """Copies of the tensors, with float32 for float64."""
+    return [
+        v.detach().to(device, torch.float32 if v.is_floating_point() else None, copy=True)
+        if isinstance(v, Tensor)
+        else v
+        for v in values
+    ]
+
+
+def _differentiate(function: Any, args: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """The reference's results, the gradients that are given to them, and those of its inputs."""
+    leaves = [t.requires_grad_() for t in args if isinstance(t, Tensor) and t.is_floating_point()]
+    results = _as_list(function(args))
+    outputs = [t for t in results if t.requires_grad]
+    upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() for t in outputs]
+    return results, upstream, [*torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)]
+
+
+def _as_list(value: Any) -> list[Tensor]:
     return list(value) if isinstance(value, tuple) else [value]
 
 
-def _compare_operation(
-    kernels: Any, operation: str, device: torch.device, inputs: list[Tensor], options: Any
-) -> tuple[list, list]:
-    def placed(tensors: list[Tensor]) -> list[Tensor]:
-        return [
-            t.detach().to(device, torch.float32 if t.is_floating_point() else None) for t in tensors
-        ]
+def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list, list]:
+    zeros, (*ours, options) = torch.zeros(3, 37, dtype=torch.float64), _placed(args, device)
+    stats = zeros, zeros + 1, zeros.long() + 1
+    our_stats = tuple(_placed(stats, device))
+    results, upstream, grads = _differentiate(
+        lambda a: reference.stack(a[:6], stats, options), args
+    )
+    out, tape = kernels.stack_with_tape(ours, our_stats, options)
+    found = kernels.stack_backward(*_placed(upstream, device), tape, ours, [True] * 6, options)
+    if not options.fixed_stats:
+        # Batch statistics cancel nearly all of the bias's gradient, and leave rounding noise.
+        del found[3], grads[3]
+    return [out, *found, *our_stats], [*results, *grads, *stats]
 
-    ours = placed(inputs)
-    leaves = [t.requires_grad_() for t in inputs if t.is_floating_point()]
-    stack = isinstance(options, _types.StackOptions)
-    zeros = torch.zeros(3, 37, dtype=torch.float64)
-    stats = [zeros, zeros + 1, zeros.long() + 1] if stack else []
-    our_stats = [t.clone() for t in placed(stats)]
-    arguments = (inputs, tuple(stats)) if stack else inputs
-    expected = _results(getattr(reference, "stack" if stack else operation)(*arguments, options))
-    outputs = [t for t in expected if t.requires_grad]
-    upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() + 0.1 for t in outputs]
-    count = len(expected)
-    expected += torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
-    if stack:
-        out, tape = kernels.stack_with_tape(ours, tuple(our_stats), options)
-        grads = kernels.stack_backward(*placed(upstream), tape, ours, [True] * 6, options)
-        got = [out, *grads, *our_stats]
-        expected += stats
-        if not options.fixed_stats:
-            # Batch statistics cancel nearly all of the bias's gradient, and leave rounding noise.
-            del got[4], expected[4]
-        return got, expected
-    got = _results(getattr(kernels, operation)(*ours, options))
-    backward = getattr(kernels, f"{operation}_backward")
-    return [
-        *got[:count],
-        *backward(*placed(upstream), *ours, *got[len(outputs) :], options),
-    ], expected
+
+def _compare(kernels: Any, name: str, device: torch.device, args: Any) -> tuple[list, list]:
+    ours = type(args)(*_placed(args, device))
+    results, upstream, grads = _differentiate(getattr(reference, name), args)
+    got = _as_list(getattr(kernels, name)(ours))
+    if backward := getattr(kernels, f"{name}_backward", None):  # a loss has returned its gradients
+        got[len(results) :] = backward(ours, *_placed(upstream, device), *got[len(upstream) :])
+    return got, [*results, *grads]
 
 
 def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
     """One step of AdamW on three layers, of which the gradient reaches two."""
     start = torch.arange(3 * 1500, dtype=torch.float32).view(3, -1)
-    grad, rule = (
-        start.sin() * torch.tensor([[1], [1], [0]]),
-        _types.UpdateRule(True, 0.9, 0.999, 1e-8),
-    )
+    grad = start.sin() * torch.tensor([[1], [1], [0]])
+    rule = arguments.UpdateRule(adam=True, beta1=0.9, beta2=0.999, eps=1e-8)
     expected = [start.cos(), torch.zeros(3, dtype=torch.int64), 0 * start, 0 * start]
     got = [t.to(device, copy=True) for t in expected]
     for backend, (param, steps, *moments) in ((reference, expected), (kernels, got)):
         param.grad = grad.to(param.device)
-        state = _types.ParamState(
+        state = arguments.ParamState(
             param, steps, tuple(moments), lr_multiplier=1.0, weight_decay=0.1, shows_depth=True
         )
         backend.Update([[state]], rule)(0.5, param.new_zeros(()))
@@ -133,8 +140,10 @@ def mismatch(kernels: Any, operation: str, device: torch.device) -> str:
     """How the operation's results or gradients differ from the reference's; empty if they agree."""
     if operation == "update":
         pairs = [_compare_update(kernels, device)]
+    elif "stack" in operation:
+        pairs = [_compare_stack(kernels, device, args) for args in _examples(operation)]
     else:
-        pairs = [_compare_operation(kernels, operation, device, *e) for e in _examples(operation)]
+        pairs = [_compare(kernels, operation, device, args) for args in _examples(operation)]
     for got, expected in pairs:
         for i, (ours, exact) in enumerate(zip(got, expected, strict=False)):
             exact = exact.detach().double()

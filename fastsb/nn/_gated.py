@@ -10,7 +10,6 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks, _compat
 from fastsb.functional import compete_and_penalise, draw_gated, draw_seed, layer_kl
-from fastsb.kernels import LayerKLOptions
 from fastsb.nn._generators import current_generator, uses_expectations
 from fastsb.nn._variational import AnnealedModule
 
@@ -158,8 +157,8 @@ class GatedLayer(AnnealedModule):
     def kl(self, weight: float) -> Tensor:
         if not self._gates:
             return weight * SF.gated_weights_kl(self.weight, self.log_std)
-        options = LayerKLOptions(self.weighted_kl, _checks.positive("alpha", self.alpha), weight)
-        return layer_kl(self.posterior(), options, current_generator())
+        options = {"weighted": self.weighted_kl, "alpha": _checks.positive("alpha", self.alpha)}
+        return layer_kl(self.posterior(), current_generator(), weight=weight, **options)
 
     def posterior(self) -> tuple[Tensor, ...]:
         return self.weight, self.log_std, self.gate_logits, self.log_a, self.log_b

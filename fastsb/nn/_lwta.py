@@ -93,8 +93,8 @@ class LWTAConv2d(GatedLayer):
 
     Args:
         in_channels, out_channels, kernel_size, stride, padding, dilation: As in `nn.Conv2d`.
-        pooled: Whole maps compete, by their sums, as in the paper. By default each pixel has a
-            contest of its own, as in the authors' code.
+        pooled: Whole maps compete, by their sums, as in the paper. By default they compete at
+            each pixel, as in the authors' code.
         norm: Batch-normalise between the convolution and the gate. A batch norm after the layer
             would undo the gate.
 

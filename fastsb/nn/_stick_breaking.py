@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32, draw_structure, stick_kl
-from fastsb.kernels import StructureOptions
 from fastsb.nn._generators import current_generator, uses_expectations
 from fastsb.nn._variational import VariationalModule
 
@@ -66,17 +65,17 @@ class Sticks(VariationalModule):
         """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""
         if uses_expectations(self, num_samples):
             return self.keep_rates().to(self.log_a.dtype)[None, :, None].expand(1, -1, self.width)
-        samples = 1 if num_samples is None else num_samples
-        options = StructureOptions(
+        return draw_structure(
+            self.log_a,
+            self.log_b,
             logs=True,
             width=self.width,
-            samples=samples,
+            samples=1 if num_samples is None else num_samples,
             temperature=self.temperature,
             hard=not self.training,
-        )
-        return draw_structure(self.log_a, self.log_b, options, self.training, current_generator())[
-            0
-        ]
+            differentiable=self.training,
+            generator=current_generator(),
+        ).masks
 
     def extra_repr(self) -> str:
         return f"prior={self.prior}, temperature={self.temperature}"

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb.kernels import HostUpdate, ParamState, UpdateRule, kernels_for, reference
+from fastsb.kernels import HostUpdate, kernels_for, reference
+from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import ResidualLayers, find_variational
 
 

@@ -95,7 +95,7 @@ def test_winners_follow_the_softmax_and_the_kl_agrees_with_monte_carlo(backend, 
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_cold_contests_of_extreme_values_are_finite(backend, size):
+def test_cold_draws_of_extreme_values_are_finite(backend, size):
     h = torch.tensor([-300.0, 0, 300, 30, -30, 30]).repeat(100, 1)
     assert all(t.isfinite().all() for t in evaluate(lambda h: with_kl(h, size, 0.01), [h]))
 

@@ -13,7 +13,6 @@ import fastsb.functional as SF
 from fastsb.functional._gaussian import gaussian_nll
 from fastsb.functional._sticks import draw_structure, stick_kl
 from fastsb.kernels import reference
-from fastsb.kernels._types import StructureOptions
 from tests.helpers import assert_matches_reference, evaluate
 
 EXTREMES = [1e-3, 0.1, 1.0, 30.0, 1e4]
@@ -31,9 +30,15 @@ EXTREMES = [1e-3, 0.1, 1.0, 30.0, 1e4]
 def test_values_and_gradients(fused, layers, width, samples, temperature, hard, logs):
     torch.manual_seed(layers + width)
     sticks = [torch.randn(layers) + 1, torch.randn(layers)]
-    options = StructureOptions(logs, width, samples, temperature, hard)
+    options = {
+        "logs": logs,
+        "width": width,
+        "samples": samples,
+        "temperature": temperature,
+        "hard": hard,
+    }
     assert_matches_reference(
-        lambda a, b: tuple(draw_structure(a, b, options, True, None)),
+        lambda a, b: tuple(draw_structure(a, b, differentiable=True, generator=None, **options)),
         sticks if logs else [t.exp() for t in sticks],
         trials=4,
     )

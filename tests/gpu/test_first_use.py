@@ -1,5 +1,6 @@
 """The choice of the Triton backend, and the check that guards each operation."""
 
+import gc
 import itertools
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.kernels import _gpu, _self_test, reference
+from fastsb.functional._fused import Fused
+from fastsb.kernels import _gpu, _self_test, cpu, reference
 from fastsb.kernels._selection import kernels_for
 from fastsb.kernels._self_test import OPERATIONS
 from tests.helpers import python, stack_inputs
@@ -57,13 +59,15 @@ def test_each_precision_has_a_check_of_its_own(device, monkeypatch):
 
 
 def test_every_fused_operation_has_a_kernel_and_a_check(device):
-    fused = {name for name in dir(fastsb.kernels.cpu) if name.endswith("_backward")}
-    assert fused <= set(dir(_gpu.kernels))
-    assert {name.removesuffix("_backward") for name in fused} - {"stack"} <= set(OPERATIONS)
+    operations = {op.name: op for op in gc.get_objects() if type(op) is Fused}
+    assert operations.keys() == {name for name in OPERATIONS if "stack" not in name} - {"update"}
+    for (name, op), kernels in itertools.product(operations.items(), (cpu, _gpu.kernels)):
+        assert hasattr(kernels, name)
+        assert hasattr(kernels, f"{name}_backward") != op.is_loss
 
 
-def wrong_gradient(grad, logits, seed, options):
-    return (torch.zeros_like(logits),)
+def wrong_gradient(args, grad):
+    return (torch.zeros_like(args.logits),)
 
 
 def no_compiler(*arguments):

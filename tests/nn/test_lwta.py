@@ -222,7 +222,7 @@ def test_the_custom_ops():
     )
     for name, arguments in {
         "gated_weights": (*posterior, *noise, False),
-        "gated_kl": (*posterior, learned(2, 2), True),
+        "gated_kl": (*posterior, learned(2, 2), True, 0.5),
         "compete": (learned(5, 2, 3), noise[0], torch.tensor(0.0), noise[1], True, 5),
         "layer_kl": (*posterior, learned(2), learned(2), noise[1], True, 1.0, 0.5),
         "winners": (learned(5, 2, 3),),

@@ -1,18 +1,16 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
 from fastsb.kernels.cpu._extension import native, unavailable
-from fastsb.kernels.cpu._gaussian import gaussian_nll, gaussian_nll_backward
+from fastsb.kernels.cpu._gaussian import gaussian_nll
 from fastsb.kernels.cpu._lwta import (
     compete,
     compete_backward,
     gated_kl,
-    gated_kl_backward,
     gated_weights,
     gated_weights_backward,
     kumaraswamy,
     kumaraswamy_backward,
     layer_kl,
-    layer_kl_backward,
     pooled_conv,
     sparse_linear,
     winners,
@@ -22,7 +20,6 @@ from fastsb.kernels.cpu._mask_residual import mask_residual, mask_residual_backw
 from fastsb.kernels.cpu._memory import Workspace
 from fastsb.kernels.cpu._sampling import (
     beta_kl,
-    beta_kl_backward,
     concrete,
     concrete_backward,
     gumbel,

@@ -34,6 +34,11 @@ def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32
     )
 
 
+def pointers(fresh: tuple[Tensor, ...]) -> list[int]:
+    """Of tensors from `empty`, which need no check."""
+    return [tensor.data_ptr() for tensor in fresh]
+
+
 def dense(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.contiguous()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastsb.kernels._layout import in_axis_order, in_memory_order, is_channels_last, memory_shape
-from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_zeroed_gradient
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastsb.kernels._host_update import HostUpdate
-from fastsb.kernels._types import ParamState, UpdateRule
+from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, recycle_gradient
 

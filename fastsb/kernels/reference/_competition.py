@@ -1,6 +1,6 @@
-"""Local winner-take-all. `h` is (outer, U, inner), and the U values of each contest compete.
+"""Local winner-take-all. `h` is (outer, U, inner), and the U values of each block compete.
 
-Noise comes from Philox stream 0: the sample is the competitor, and the position is the contest's,
+Noise comes from Philox stream 0: the sample is the competitor, and the position is the block's,
 outer * inner + i. Two competitors need only sample 0, as the difference of two Gumbel variables is
 logistic.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.kernels._types import CompeteOptions, NoOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.reference._peek import known_to_hold
 from fastsb.kernels.reference._philox import uniforms
 
@@ -34,26 +34,24 @@ class _AuxiliaryLoss(torch.autograd.Function):
         return grad, ctx.saved_tensors[0], None
 
 
-def compete(
-    h: Tensor, temperature: Tensor, kl_weight: Tensor, seed: Tensor, options: CompeteOptions
-) -> tuple[Tensor, Tensor]:
+def compete(args: arguments.Compete) -> tuple[Tensor, Tensor]:
     """ξ h, or ξ, for ξ ~ Gumbel-softmax(h); and Σ KL(softmax h ‖ uniform) over the blocks, per row.
 
     A backward pass through the first result adds the gradient of `kl_weight` times the second.
     """
-    competitors = h.shape[1]
+    h, seed, kl_weight, competitors = args.h, args.seed, args.kl_weight, args.h.shape[1]
     if competitors == 2:
         u = uniforms(seed, 1, h[:, 0])[0]
         noise = torch.stack([torch.log(u / (1 - u)), torch.zeros_like(u)], 1)
     else:
         noise = -torch.log(-torch.log(uniforms(seed, competitors, h[:, 0]))).movedim(0, 1)
-    xi, log_q = torch.softmax((h + noise) / temperature, 1), torch.log_softmax(h, 1)
-    kl = (log_q.exp() * (log_q + math.log(competitors))).sum() / options.rows
-    y = xi * h if options.scaled else xi
+    xi, log_q = torch.softmax((h + noise) / args.temperature, 1), torch.log_softmax(h, 1)
+    kl = (log_q.exp() * (log_q + math.log(competitors))).sum() / args.rows
+    y = xi * h if args.scaled else xi
     return y if known_to_hold(kl_weight == 0) else _AuxiliaryLoss.apply(y, kl, kl_weight), kl
 
 
-def winners(h: Tensor, options: NoOptions) -> Tensor:
-    """The largest value of each contest, the first if several are equal, and zeros for the rest."""
-    competitors = torch.arange(h.shape[1], device=h.device)[:, None]
-    return torch.where(h.argmax(1, keepdim=True) == competitors, h, 0)
+def winners(args: arguments.Winners) -> Tensor:
+    """The largest value of each block, the first if several are equal, and zeros for the rest."""
+    competitors = torch.arange(args.h.shape[1], device=args.h.device)[:, None]
+    return torch.where(args.h.argmax(1, keepdim=True) == competitors, args.h, 0)

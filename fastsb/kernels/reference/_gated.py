@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.kernels._types import GatedKLOptions, GateOptions, KumaraswamyOptions, LayerKLOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._philox import uniforms
 from fastsb.kernels.reference._relaxed import binary
@@ -24,52 +24,27 @@ def _by_block(values: Tensor, logits: Tensor) -> Tensor:
     return values.reshape(blocks, values.shape[0] // blocks, math.prod(values.shape[1:]))
 
 
-def gated_weights(
-    mean: Tensor,
-    log_std: Tensor,
-    logits: Tensor,
-    temperature: Tensor,
-    seed: Tensor,
-    options: GateOptions,
-) -> tuple[Tensor]:
+def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor]:
     """z (μ + σ ε). A hard gate has the gradient of the relaxed one."""
-    noise = math.sqrt(2) * torch.erfinv(2 * uniforms(seed, 2, mean)[1] - 1)
-    weights = mean + log_std.exp() * noise
+    noise = math.sqrt(2) * torch.erfinv(2 * uniforms(args.seed, 2, args.mean)[1] - 1)
+    weights, logits = args.mean + args.log_std.exp() * noise, args.logits
     if logits.shape[1] == 0:
         return (weights,)
-    u = uniforms(seed, 1, logits)[0]
-    gates = binary(logits, u, temperature, options.hard)  # type: ignore[arg-type]
-    return ((_by_block(weights, logits) * gates[:, None]).reshape(mean.shape),)
+    gates = binary(logits, uniforms(args.seed, 1, logits)[0], args.temperature, args.hard)
+    return ((_by_block(weights, logits) * gates[:, None]).reshape(weights.shape),)
 
 
-def gated_kl(
-    mean: Tensor, log_std: Tensor, logits: Tensor, prior: Tensor, options: GatedKLOptions
-) -> Tensor:
-    """Σ KL(N(μ, σ²) ‖ N(0, 1)) + Σ KL(Bernoulli(p) ‖ Bernoulli(π_k)).
-
-    `prior` is (2, K): ln π and ln(1 - π).
-    """
-    weights = 0.5 * (mean.square() + (2 * log_std).exp() - 1) - log_std
-    on, off = F.logsigmoid(logits), F.logsigmoid(-logits)
-    gates = on.exp() * (on - prior[0, :, None]) + off.exp() * (off - prior[1, :, None])
-    if options.weighted and logits.shape[1]:
-        weights = _by_block(weights, logits) * on.exp()[:, None]
-    return weights.sum() + gates.sum()
+def gated_kl(args: arguments.GatedKL) -> tuple[Tensor]:
+    """Σ KL(N(μ, σ²) ‖ N(0, 1)) + Σ KL(Bernoulli(p) ‖ Bernoulli(π_k))."""
+    weights = 0.5 * (args.mean.square() + (2 * args.log_std).exp() - 1) - args.log_std
+    on, off = F.logsigmoid(args.logits), F.logsigmoid(-args.logits)
+    gates = on.exp() * (on - args.prior[0, :, None]) + off.exp() * (off - args.prior[1, :, None])
+    if args.weighted and args.logits.shape[1]:
+        weights = _by_block(weights, args.logits) * on.exp()[:, None]
+    return (args.weight * (weights.sum() + gates.sum()),)
 
 
-def layer_kl(
-    mean: Tensor,
-    log_std: Tensor,
-    logits: Tensor,
-    log_a: Tensor,
-    log_b: Tensor,
-    seed: Tensor,
-    options: LayerKLOptions,
-) -> tuple[Tensor]:
-    """A layer's whole KL, under one draw of its sticks. A fused backend computes the five gradients
-    in the same pass, and returns them after it."""
-    prior, sticks = kumaraswamy(log_a, log_b, seed, KumaraswamyOptions(options.alpha))
-    return (
-        options.weight
-        * (sticks + gated_kl(mean, log_std, logits, prior, GatedKLOptions(options.weighted))),
-    )
+def layer_kl(args: arguments.LayerKL) -> tuple[Tensor]:
+    """A layer's whole KL, under one draw of its sticks."""
+    prior, sticks = kumaraswamy(args.sticks())
+    return (args.weight * sticks + gated_kl(args.given(prior))[0],)

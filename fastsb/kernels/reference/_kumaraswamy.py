@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastsb.kernels._types import KumaraswamyOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.reference._philox import uniforms
 
 _EULER = 0.5772156649015329
@@ -23,12 +23,15 @@ def _log1mexp(x: Tensor) -> Tensor:
     return torch.where(x > edge, near, far)
 
 
-def kumaraswamy(
-    log_a: Tensor, log_b: Tensor, seed: Tensor, options: KumaraswamyOptions
-) -> tuple[Tensor, Tensor]:
+def kumaraswamy(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
     """(2, K) with ln π and ln(1 - π); and Σ KL(Kumaraswamy(a, b) ‖ Beta(α, 1))."""
-    dtype, alpha, log_a, log_b = log_a.dtype, options.alpha, log_a.double(), log_b.double()
-    t = uniforms(seed, 1, log_a)[0].log() * (-log_b).exp()
+    dtype, alpha, log_a, log_b = (
+        args.log_a.dtype,
+        args.alpha,
+        args.log_a.double(),
+        args.log_b.double(),
+    )
+    t = uniforms(args.seed, 1, log_a)[0].log() * (-log_b).exp()
     sticks = torch.where(t < _TINY, t, torch.log(-_log1mexp(t.clamp(min=_TINY)))) - log_a
     s = sticks.logcumsumexp(0)
     off = torch.where(s < _TINY, s, _log1mexp(-s.clamp(min=_TINY).exp()))

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastsb.kernels._types import MaskOptions
+from fastsb.kernels import arguments
 
 
-def mask_residual(y: Tensor, mask: Tensor, h: Tensor, options: MaskOptions) -> Tensor:
-    """h + mask y, with the mask along `options.axis`. A dead unit adds nothing, not even a NaN."""
-    mask = mask.reshape(-1, *[1] * (y.dim() - 1 - options.axis))
-    return h + torch.where(mask.abs() <= options.cutoff, 0, y * mask)
+def mask_residual(args: arguments.MaskResidual) -> Tensor:
+    """h + mask y, with the mask along `axis`. A dead unit adds nothing, not even a NaN."""
+    mask = args.mask.reshape(-1, *[1] * (args.y.dim() - 1 - args.axis))
+    return args.h + torch.where(mask.abs() <= args.cutoff, 0, args.y * mask)

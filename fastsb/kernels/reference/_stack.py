@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastsb import _compat
 from fastsb.kernels._layout import is_channels_last
-from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.reference._peek import known_to_hold
 
 _EPSILON, _MOMENTUM = 1e-5, 0.1

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
-from fastsb.kernels._types import KLOptions, StructureOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.reference._beta import beta_logits
 from fastsb.kernels.reference._peek import known_to_hold
 from fastsb.kernels.reference._philox import uniforms
@@ -38,10 +38,8 @@ def log_keep_rates(a: Tensor, b: Tensor, seed: Tensor, samples: int) -> tuple[Te
     return log_pi, _log_cumulative_sums(F.pad(log_pi, (1, -1)) + F.logsigmoid(-logit))
 
 
-def structure(
-    a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
-) -> tuple[Tensor, Tensor]:
-    logs, width, samples, temperature, hard = options
+def structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:
+    a, b, seed, logs, width, samples, temperature, hard = args
     a, b = (a.exp(), b.exp()) if logs else (a, b)
     on, off = log_keep_rates(a, b, seed, samples)
     u = uniforms(seed, samples, a[:, None].expand(-1, width))
@@ -51,10 +49,10 @@ def structure(
     return masks * (number <= depths[:, None])[..., None], depths
 
 
-def beta_kl(a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
-    logs, alpha, beta, weight = options
+def beta_kl(args: arguments.BetaKL) -> tuple[Tensor]:
+    a, b, logs, alpha, beta, weight = args
     x, y = _checked(a.exp(), b.exp()) if logs else _checked(a, b)
     prior = math.lgamma(alpha) + math.lgamma(beta) - math.lgamma(alpha + beta)
     posterior, both = x.lgamma() + y.lgamma() - (x + y).lgamma(), (x + y).digamma()
     kl = prior - posterior + (x - alpha) * (x.digamma() - both) + (y - beta) * (y.digamma() - both)
-    return (kl if weight is None else weight * kl.sum()).to(a.dtype)
+    return ((kl if weight is None else weight * kl.sum()).to(a.dtype),)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastsb.kernels._host_update import HostUpdate
-from fastsb.kernels._types import ParamState
+from fastsb.kernels.arguments import ParamState
 
 
 class Update(HostUpdate):

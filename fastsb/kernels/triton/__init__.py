@@ -3,17 +3,10 @@
 Importing this package imports Triton; `fastsb.kernels._gpu` does so at first use.
 """
 
-from fastsb.kernels.triton._beta_kl import beta_kl, beta_kl_backward
+from fastsb.kernels.triton._beta_kl import beta_kl
 from fastsb.kernels.triton._competition import compete, compete_backward, winners, winners_backward
-from fastsb.kernels.triton._gated import (
-    gated_kl,
-    gated_kl_backward,
-    gated_weights,
-    gated_weights_backward,
-    layer_kl,
-    layer_kl_backward,
-)
-from fastsb.kernels.triton._gaussian import gaussian_nll, gaussian_nll_backward
+from fastsb.kernels.triton._gated import gated_kl, gated_weights, gated_weights_backward, layer_kl
+from fastsb.kernels.triton._gaussian import gaussian_nll
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
 from fastsb.kernels.triton._launch import INTERPRETED
 from fastsb.kernels.triton._mask_residual import mask_residual, mask_residual_backward

@@ -5,16 +5,17 @@ import math
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import KLOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.triton._beta import load_sticks
-from fastsb.kernels.triton._launch import Floats, add_up, ceil_div, kernel, parts_of_sum, sized
+from fastsb.kernels.triton._launch import add_up, by_name, ceil_div, kernel, parts_of_sum
 from fastsb.kernels.triton._math import log_gamma, trigamma
+from fastsb.kernels.triton._types import Floats
 
 _BLOCK = tl.constexpr(128)
 
 
 @kernel()
-def _forward(
+def _kl(
     a: Floats,
     b: Floats,
     out: Floats,
@@ -25,6 +26,8 @@ def _forward(
     summed: tl.int32,
     weight: tl.float64,
     prior: tl.float64,
+    grad_a: Floats,
+    grad_b: Floats,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     x, y = load_sticks(a + at, at < size, logs), load_sticks(b + at, at < size, logs)
@@ -35,49 +38,22 @@ def _forward(
         tl.store(out + tl.program_id(0), tl.sum(tl.where(at < size, kl, 0.0)) * weight)
     else:
         tl.store(out + at, kl, at < size)
+    shared = (x - alpha + (y - beta)) * trigamma(x + y)
+    da, db = (x - alpha) * trigamma(x) - shared, (y - beta) * trigamma(y) - shared
+    tl.store(grad_a + at, tl.where(logs != 0, da * x, da) * weight, at < size)
+    tl.store(grad_b + at, tl.where(logs != 0, db * y, db) * weight, at < size)
 
 
-@kernel()
-def _backward(
-    a: Floats,
-    b: Floats,
-    grad: Floats,
-    grad_a: Floats,
-    grad_b: Floats,
-    size: tl.int64,
-    logs: tl.int32,
-    alpha: tl.float64,
-    beta: tl.float64,
-    summed: tl.int32,
-    weight: tl.float64,
-) -> None:
-    at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    x, y = load_sticks(a + at, at < size, logs), load_sticks(b + at, at < size, logs)
-    g = tl.load(grad + tl.where(summed != 0, 0, at), at < size, 0.0).to(tl.float64) * weight
-    both = (x - alpha + (y - beta)) * trigamma(x + y)
-    da, db = g * ((x - alpha) * trigamma(x) - both), g * ((y - beta) * trigamma(y) - both)
-    tl.store(grad_a + at, tl.where(logs != 0, da * x, da), at < size)
-    tl.store(grad_b + at, tl.where(logs != 0, db * y, db), at < size)
-
-
-def _settings(size: int, options: KLOptions) -> tuple[float, ...]:
-    summed = options.weight is not None
-    return size, *options[:3], summed, 1.0 if options.weight is None else options.weight
-
-
-def beta_kl(a: Tensor, b: Tensor, options: KLOptions) -> Tensor:
-    (_, alpha, beta, weight), size = options, a.numel()
-    programs = ceil_div(size, _BLOCK.value)
-    out = a.new_empty(a.shape) if weight is None else parts_of_sum(a, programs)
-    prior = math.lgamma(alpha) + math.lgamma(beta) - math.lgamma(alpha + beta)
-    _forward(programs, a.contiguous(), sized(b, size), out, *_settings(size, options), prior)
-    return out if weight is None else add_up(out)
-
-
-def beta_kl_backward(
-    grad: Tensor, a: Tensor, b: Tensor, options: KLOptions
-) -> tuple[Tensor, Tensor]:
-    size, grads = a.numel(), (a.new_empty(a.shape), a.new_empty(a.shape))
-    arrays = a.contiguous(), sized(b, size), sized(grad, size if options.weight is None else 1)
-    _backward(ceil_div(size, _BLOCK.value), *arrays, *grads, *_settings(size, options))
-    return grads
+def beta_kl(args: arguments.BetaKL) -> tuple[Tensor, ...]:
+    a, size, summed = args.a, args.a.numel(), args.weight is not None
+    programs, grad_a, grad_b = (
+        ceil_div(size, _BLOCK.value),
+        a.new_empty(a.shape),
+        a.new_empty(a.shape),
+    )
+    out = parts_of_sum(a, programs) if summed else a.new_empty(a.shape)
+    prior = math.lgamma(args.alpha) + math.lgamma(args.beta) - math.lgamma(args.alpha + args.beta)
+    shared = by_name(args, a=size, b=size) | {"size": size, "summed": summed, "prior": prior}
+    weight = args.weight if summed else 1.0
+    _kl(programs, shared=shared, weight=weight, out=out, grad_a=grad_a, grad_b=grad_b)
+    return add_up(out) if summed else out, grad_a, grad_b

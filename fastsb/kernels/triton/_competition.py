@@ -1,4 +1,4 @@
-"""Local winner-take-all on (outer, U, inner). A thread has whole contests, and loops over U."""
+"""Local winner-take-all on (outer, U, inner). A thread has whole blocks, and loops over U."""
 
 from typing import Any
 
@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import CompeteOptions, NoOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.triton._launch import (
-    Floats,
-    Longs,
     add_up,
+    by_name,
     ceil_div,
     kernel,
     loop,
@@ -19,28 +18,29 @@ from fastsb.kernels.triton._launch import (
 )
 from fastsb.kernels.triton._math import exp, split
 from fastsb.kernels.triton._noise import gumbel, logistic, uniform
+from fastsb.kernels.triton._types import Floats, Longs
 
 _BLOCK = tl.constexpr(512)
 
 
 @triton.jit
-def _as_blocks(
-    contests: tl.tensor, competitors: tl.tensor, inner: tl.tensor
+def _locate(
+    blocks: tl.tensor, competitors: tl.tensor, inner: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's contests, where their first competitors are, and which of them exist."""
-    contest = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    i, outer = split(contest, inner)
-    return contest, outer * competitors * inner + i, contest < contests
+    """This program's blocks, where their first competitors are, and which of them exist."""
+    block = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    i, outer = split(block, inner)
+    return block, outer * competitors * inner + i, block < blocks
 
 
 @triton.jit
 def _noisy(
-    x: tl.tensor, seed: tl.tensor, contest: tl.tensor, u: tl.tensor, competitors: tl.tensor
+    x: tl.tensor, seed: tl.tensor, block: tl.tensor, u: tl.tensor, competitors: tl.tensor
 ) -> tl.tensor:
     if competitors != 2:
-        x += gumbel(uniform(seed, contest, u))
+        x += gumbel(uniform(seed, block, u))
     elif u == 0:
-        x += logistic(uniform(seed, contest, u))
+        x += logistic(uniform(seed, block, u))
     return x
 
 
@@ -64,27 +64,27 @@ def _posterior(
 @kernel()
 def _compete_forward(
     h: Floats,
-    contests: tl.int64,
+    blocks: tl.int64,
     competitors: tl.int32,
     inner: tl.int64,
-    temperatures: Floats,
-    seeds: Longs,
+    temperature: Floats,
+    seed: Longs,
     scaled: tl.int32,
     out: Floats,
     parts: Floats,
 ) -> None:
-    contest, first, valid = _as_blocks(contests, competitors, inner)
-    seed, temperature = tl.load(seeds), tl.load(temperatures)
+    block, first, valid = _locate(blocks, competitors, inner)
+    seed, temperature = tl.load(seed), tl.load(temperature)
     top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
     for u in loop(0, competitors):
         x = tl.load(h + first + u * inner.to(tl.int64), valid, 0.0)
-        x = _noisy(x, seed, contest, u, competitors)
+        x = _noisy(x, seed, block, u, competitors)
         new = tl.maximum(top, x)
         top, total = new, total * exp((top - new) / temperature) + exp((x - new) / temperature)
     for u in loop(0, competitors):
         at = first + u * inner.to(tl.int64)
         x = tl.load(h + at, valid, 0.0)
-        xi = exp((_noisy(x, seed, contest, u, competitors) - top) / temperature) / total
+        xi = exp((_noisy(x, seed, block, u, competitors) - top) / temperature) / total
         tl.store(out + at, tl.where(scaled != 0, xi * x, xi), valid)
     kl = _posterior(h + first, valid, competitors, inner)[2].to(tl.float64)
     kl += tl.log(competitors.to(tl.float64))
@@ -94,24 +94,24 @@ def _compete_forward(
 @kernel()
 def _compete_backward(
     h: Floats,
-    contests: tl.int64,
+    blocks: tl.int64,
     competitors: tl.int32,
     inner: tl.int64,
-    temperatures: Floats,
-    seeds: Longs,
+    temperature: Floats,
+    seed: Longs,
     scaled: tl.int32,
     grad: Floats,
     grad_kl: Floats,
     out: Floats,
 ) -> None:
-    contest, first, valid = _as_blocks(contests, competitors, inner)
-    seed, temperature = tl.load(seeds), tl.load(temperatures)
+    block, first, valid = _locate(blocks, competitors, inner)
+    seed, temperature = tl.load(seed), tl.load(temperature)
     top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
     expected = total
     for u in loop(0, competitors):
         at = first + u * inner.to(tl.int64)
         x, g = tl.load(h + at, valid, 0.0), tl.load(grad + at, valid, 0.0)
-        noisy = _noisy(x, seed, contest, u, competitors)
+        noisy = _noisy(x, seed, block, u, competitors)
         new = tl.maximum(top, noisy)
         factor, term = exp((top - new) / temperature), exp((noisy - new) / temperature)
         top, total = new, total * factor + term
@@ -121,7 +121,7 @@ def _compete_backward(
     for u in loop(0, competitors):
         at = first + u * inner.to(tl.int64)
         x, g = tl.load(h + at, valid, 0.0), tl.load(grad + at, valid, 0.0)
-        xi = exp((_noisy(x, seed, contest, u, competitors) - top) / temperature) / total
+        xi = exp((_noisy(x, seed, block, u, competitors) - top) / temperature) / total
         dx = (tl.where(scaled != 0, g * x, g) - expected) / temperature
         log_q = x - most - log_total
         dx = xi * (dx + tl.where(scaled != 0, g, 0.0))
@@ -130,10 +130,10 @@ def _compete_backward(
 
 @kernel()
 def _keep_winners(
-    h: Floats, contests: tl.int64, competitors: tl.int32, inner: tl.int64, kept: Floats, out: Floats
+    h: Floats, blocks: tl.int64, competitors: tl.int32, inner: tl.int64, kept: Floats, out: Floats
 ) -> None:
     """As in argmax, the first NaN wins."""
-    _, first, valid = _as_blocks(contests, competitors, inner)
+    _, first, valid = _locate(blocks, competitors, inner)
     top, winner = tl.load(h + first, valid, 0.0), tl.zeros((_BLOCK,), tl.int32)
     for u in loop(1, competitors):
         x = tl.load(h + first + u * inner.to(tl.int64), valid, 0.0)
@@ -144,52 +144,32 @@ def _keep_winners(
         tl.store(out + at, tl.load(kept + at, valid & (winner == u), 0.0), valid)
 
 
-def _arguments(h: Tensor) -> tuple[int, dict[str, Any]]:
+def _grid(args: Any) -> tuple[int, dict[str, Any]]:
     """The programs, and what all the kernels take."""
-    outer, competitors, inner = h.shape
-    shared = {
-        "h": h.contiguous(),
-        "contests": outer * inner,
-        "competitors": competitors,
-        "inner": inner,
-    }
-    return ceil_div(outer * inner, _BLOCK.value), shared
+    outer, competitors, inner = args.h.shape
+    sizes = {"blocks": outer * inner, "competitors": competitors, "inner": inner}
+    return ceil_div(outer * inner, _BLOCK.value), by_name(args, h=args.h.numel()) | sizes
 
 
-def compete(
-    h: Tensor, temperature: Tensor, kl_weight: Tensor, seed: Tensor, options: CompeteOptions
-) -> tuple[Tensor, Tensor]:
-    programs, shared = _arguments(h)
-    shared |= {"temperatures": sized(temperature, 1), "seeds": sized(seed, 1)}
-    out, parts = h.new_empty(h.shape), parts_of_sum(h, programs)
-    _compete_forward(programs, shared=shared, scaled=options.scaled, out=out, parts=parts)
-    return out, add_up(parts) / options.rows
+def compete(args: arguments.Compete) -> tuple[Tensor, Tensor]:
+    programs, shared = _grid(args)
+    out, parts = args.h.new_empty(args.h.shape), parts_of_sum(args.h, programs)
+    _compete_forward(programs, shared=shared, out=out, parts=parts)
+    return out, add_up(parts) / args.rows
 
 
-def compete_backward(
-    grad: Tensor,
-    grad_kl: Tensor,
-    h: Tensor,
-    temperature: Tensor,
-    kl_weight: Tensor,
-    seed: Tensor,
-    options: CompeteOptions,
-) -> tuple[Tensor]:
-    (programs, shared), out = _arguments(h), h.new_empty(h.shape)
-    shared |= {"temperatures": sized(temperature, 1), "seeds": sized(seed, 1)}
-    grad, grad_kl = sized(grad, h.numel()), sized((grad_kl + kl_weight) / options.rows, 1)
-    _compete_backward(
-        programs, shared=shared, scaled=options.scaled, grad=grad, grad_kl=grad_kl, out=out
-    )
+def compete_backward(args: arguments.Compete, grad: Tensor, grad_kl: Tensor) -> tuple[Tensor]:
+    (programs, shared), out = _grid(args), args.h.new_empty(args.h.shape)
+    grad, grad_kl = sized(grad, out.numel()), sized((grad_kl + args.kl_weight) / args.rows, 1)
+    _compete_backward(programs, shared=shared, grad=grad, grad_kl=grad_kl, out=out)
     return (out,)
 
 
-def winners(h: Tensor, options: NoOptions) -> Tensor:
-    h = h.contiguous()
-    return winners_backward(h, h, options)[0]
+def winners(args: arguments.Winners) -> Tensor:
+    return winners_backward(args, args.h)[0]
 
 
-def winners_backward(grad: Tensor, h: Tensor, options: NoOptions) -> tuple[Tensor]:
-    (programs, shared), out = _arguments(h), h.new_empty(h.shape)
-    _keep_winners(programs, shared=shared, kept=sized(grad, h.numel()), out=out)
+def winners_backward(args: arguments.Winners, grad: Tensor) -> tuple[Tensor]:
+    (programs, shared), out = _grid(args), args.h.new_empty(args.h.shape)
+    _keep_winners(programs, shared=shared, kept=sized(grad, out.numel()), out=out)
     return (out,)

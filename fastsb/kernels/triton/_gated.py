@@ -10,13 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb import _compat
-from fastsb.kernels._types import GatedKLOptions, GateOptions, KumaraswamyOptions, LayerKLOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
 from fastsb.kernels.triton._launch import (
-    Floats,
-    Longs,
+    Kernel,
     add_up,
+    by_name,
     ceil_div,
     kernel,
     loop,
@@ -25,6 +24,7 @@ from fastsb.kernels.triton._launch import (
 )
 from fastsb.kernels.triton._math import exp, log_sigmoids, sigmoids, split
 from fastsb.kernels.triton._noise import concrete, normal, uniform
+from fastsb.kernels.triton._types import Floats, Longs
 
 _BLOCKS, _INPUTS = tl.constexpr(4), tl.constexpr(128)
 
@@ -53,56 +53,56 @@ def _store_by_block(
 
 @kernel()
 def _weights_forward(
-    means: Floats,
-    log_stds: Floats,
+    mean: Floats,
+    log_std: Floats,
     logits: Floats,
     blocks: tl.int32,
     rows: tl.int32,
     inputs: tl.int32,
     gates: tl.int32,
-    temperatures: Floats,
-    seeds: Longs,
+    temperature: Floats,
+    seed: Longs,
     hard: tl.int32,
     out: Floats,
 ) -> None:
     _, _, at, valid, gate, logit = _tile(logits, blocks, rows, inputs, gates)
-    seed = tl.load(seeds)
-    z = concrete(logit, uniform(seed, gate, 0), tl.load(temperatures), hard)[0]
+    seed = tl.load(seed)
+    z = concrete(logit, uniform(seed, gate, 0), tl.load(temperature), hard)[0]
     z = tl.where(gates == 0, 1.0, z)
     for _row in loop(0, rows):
-        spread = exp(tl.load(log_stds + at, valid, 0.0)) * normal(uniform(seed, at, 1))
-        tl.store(out + at, (tl.load(means + at, valid, 0.0) + spread) * z, valid)
+        spread = exp(tl.load(log_std + at, valid, 0.0)) * normal(uniform(seed, at, 1))
+        tl.store(out + at, (tl.load(mean + at, valid, 0.0) + spread) * z, valid)
         at += inputs
 
 
 @kernel()
 def _weights_backward(
-    means: Floats,
-    log_stds: Floats,
+    mean: Floats,
+    log_std: Floats,
     logits: Floats,
     blocks: tl.int32,
     rows: tl.int32,
     inputs: tl.int32,
     gates: tl.int32,
-    temperatures: Floats,
-    seeds: Longs,
+    temperature: Floats,
+    seed: Longs,
     hard: tl.int32,
     grad: Floats,
-    grad_means: Floats,
-    grad_log_stds: Floats,
+    grad_mean: Floats,
+    grad_log_std: Floats,
     grad_logits: Floats,
 ) -> None:
     block, _, at, valid, gate, logit = _tile(logits, blocks, rows, inputs, gates)
-    seed = tl.load(seeds)
-    z, slope = concrete(logit, uniform(seed, gate, 0), tl.load(temperatures), hard)
+    seed = tl.load(seed)
+    z, slope = concrete(logit, uniform(seed, gate, 0), tl.load(temperature), hard)
     z = tl.where(gates == 0, 1.0, z)
     total = tl.zeros((_BLOCKS, _INPUTS), tl.float32)
     for _row in loop(0, rows):
         g = tl.load(grad + at, valid, 0.0)
-        spread = exp(tl.load(log_stds + at, valid, 0.0)) * normal(uniform(seed, at, 1))
-        tl.store(grad_means + at, g * z, valid)
-        tl.store(grad_log_stds + at, g * z * spread, valid)
-        total += g * (tl.load(means + at, valid, 0.0) + spread)
+        spread = exp(tl.load(log_std + at, valid, 0.0)) * normal(uniform(seed, at, 1))
+        tl.store(grad_mean + at, g * z, valid)
+        tl.store(grad_log_std + at, g * z * spread, valid)
+        total += g * (tl.load(mean + at, valid, 0.0) + spread)
         at += inputs
     if gates == 1:
         _store_by_block(grad_logits, total * slope, block, blocks, inputs)
@@ -110,17 +110,10 @@ def _weights_backward(
         tl.store(grad_logits + gate, total * slope, valid)
 
 
-@triton.jit
-def _weight_kl(mean: tl.tensor, log_std: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The KL of N(μ, σ²) from N(0, 1), and its slope in ln σ. Both are zero at zeros."""
-    excess = exp(2 * log_std) - 1
-    return 0.5 * (mean * mean + excess) - log_std, excess
-
-
 @kernel()
-def _kl_forward(
-    means: Floats,
-    log_stds: Floats,
+def _kl(
+    mean: Floats,
+    log_std: Floats,
     logits: Floats,
     blocks: tl.int32,
     rows: tl.int32,
@@ -128,158 +121,86 @@ def _kl_forward(
     gates: tl.int32,
     prior: Floats,
     weighted: tl.int32,
+    weight: tl.float32,
     out: Floats,
-) -> None:
-    block, j, at, valid, _, logit = _tile(logits, blocks, rows, inputs, gates)
-    total = tl.zeros((_BLOCKS, _INPUTS), tl.float32)
-    for _row in loop(0, rows):
-        total += _weight_kl(tl.load(means + at, valid, 0.0), tl.load(log_stds + at, valid, 0.0))[0]
-        at += inputs
-    p, q = sigmoids(logit)
-    on, off = log_sigmoids(logit)
-    on -= tl.load(prior + block, block < blocks, 0.0)
-    off -= tl.load(prior + blocks + block, block < blocks, 0.0)
-    total *= tl.where((weighted != 0) & (gates != 0), p, 1.0)
-    total += tl.where((block < blocks) & (j < gates), p * on + q * off, 0.0)
-    tl.store(out + tl.program_id(0), tl.sum(total.to(tl.float64)))
-
-
-@kernel()
-def _kl_backward(
-    means: Floats,
-    log_stds: Floats,
-    logits: Floats,
-    blocks: tl.int32,
-    rows: tl.int32,
-    inputs: tl.int32,
-    gates: tl.int32,
-    prior: Floats,
-    weighted: tl.int32,
-    grad: Floats,
-    grad_means: Floats,
-    grad_log_stds: Floats,
+    grad_mean: Floats,
+    grad_log_std: Floats,
     grad_logits: Floats,
     grad_prior: Floats,
 ) -> None:
     block, j, at, valid, gate, logit = _tile(logits, blocks, rows, inputs, gates)
-    g, weighs = tl.load(grad), (weighted != 0) & (gates != 0)
+    owned, weighs = (block < blocks) & (j < gates), (weighted != 0) & (gates != 0)
     p, q = sigmoids(logit)
-    factor, total = g * tl.where(weighs, p, 1.0), tl.zeros((_BLOCKS, _INPUTS), tl.float32)
+    share, total = tl.where(weighs, p, 1.0), tl.zeros((_BLOCKS, _INPUTS), tl.float32)
     for _row in loop(0, rows):
-        mean = tl.load(means + at, valid, 0.0)
-        kl, slope = _weight_kl(mean, tl.load(log_stds + at, valid, 0.0))
-        tl.store(grad_means + at, factor * mean, valid)
-        tl.store(grad_log_stds + at, factor * slope, valid)
-        total += kl
+        centre, log_spread = tl.load(mean + at, valid, 0.0), tl.load(log_std + at, valid, 0.0)
+        excess = exp(2 * log_spread) - 1
+        tl.store(grad_mean + at, weight * share * centre, valid)
+        tl.store(grad_log_std + at, weight * share * excess, valid)
+        total += 0.5 * (centre * centre + excess) - log_spread  # zero where there is no weight
         at += inputs
-    owned = (block < blocks) & (j < gates)
-    odds = tl.load(prior + block, block < blocks, 0.0)
-    odds -= tl.load(prior + blocks + block, block < blocks, 0.0)
-    total = g * p * q * (tl.where(weighs, total, 0.0) + tl.where(owned, logit - odds, 0.0))
+    prior_on = tl.load(prior + block, block < blocks, 0.0)
+    prior_off = tl.load(prior + blocks + block, block < blocks, 0.0)
+    on, off = log_sigmoids(logit)
+    kl = total * share + tl.where(owned, p * (on - prior_on) + q * (off - prior_off), 0.0)
+    tl.store(out + tl.program_id(0), tl.sum(kl.to(tl.float64)) * weight)
+    total = tl.where(weighs, total, 0.0) + tl.where(owned, logit - (prior_on - prior_off), 0.0)
     if gates == 1:
-        _store_by_block(grad_logits, total, block, blocks, inputs)
+        _store_by_block(grad_logits, weight * p * q * total, block, blocks, inputs)
     elif gates > 1:
-        tl.store(grad_logits + gate, total, valid)
-    _store_by_block(grad_prior, tl.where(owned, -g * p, 0.0), block, blocks, inputs)
+        tl.store(grad_logits + gate, weight * p * q * total, valid)
+    _store_by_block(grad_prior, tl.where(owned, -weight * p, 0.0), block, blocks, inputs)
     grad_prior += tl.cdiv(tl.maximum(inputs, 1), _INPUTS).to(tl.int64) * blocks
-    _store_by_block(grad_prior, tl.where(owned, -g * q, 0.0), block, blocks, inputs)
+    _store_by_block(grad_prior, tl.where(owned, -weight * q, 0.0), block, blocks, inputs)
 
 
 class _Weights:
-    """The checked arrays and the grid of one call."""
+    """The checked arguments and the grid of one call."""
 
-    def __init__(self, mean: Tensor, log_std: Tensor, logits: Tensor) -> None:
-        (self.blocks, gates), inputs = logits.shape, math.prod(mean.shape[1:])
-        rows, self._gates = mean.shape[0] // self.blocks, inputs if gates > 1 else gates
-        size, self._mean = self.blocks * rows * inputs, mean
-        arrays = sized(mean, size), sized(log_std, size), sized(logits, self.blocks * self._gates)
-        self.arguments = *arrays, self.blocks, rows, inputs, self._gates
+    def __init__(self, args: Any) -> None:
+        (blocks, gates), inputs = args.logits.shape, math.prod(args.mean.shape[1:])
+        rows, gates = args.mean.shape[0] // blocks, inputs if gates > 1 else gates
+        size, self._mean = blocks * rows * inputs, args.mean
+        self.shared = by_name(
+            args, mean=size, log_std=size, logits=blocks * gates, prior=2 * blocks
+        )
+        self.shared |= {"blocks": blocks, "rows": rows, "inputs": inputs, "gates": gates}
         self.across = ceil_div(max(inputs, 1), _INPUTS.value)
-        self.programs = self.across * ceil_div(self.blocks, _BLOCKS.value)
+        self.programs = self.across * ceil_div(blocks, _BLOCKS.value)
+        self._logits = (self.across, blocks, 1) if gates == 1 else (blocks, gates)
 
-    def new_gradients(self) -> list[Tensor]:
-        gates = (self.across, self.blocks, 1) if self._gates == 1 else (self.blocks, self._gates)
-        return [self._mean.new_empty(shape) for shape in (*[self._mean.shape] * 2, gates)]
+    def differentiate(self, launch: Kernel, **named: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of the mean, the log_std and the logits."""
+        shapes = {"grad_mean": self._mean.shape, "grad_log_std": self._mean.shape}
+        grads = {name: self._mean.new_empty(shape) for name, shape in shapes.items()}
+        logits = self._mean.new_empty(self._logits)
+        launch(self.programs, shared=self.shared, grad_logits=logits, **grads, **named)
+        return *grads.values(), logits.sum(0) if logits.dim() == 3 else logits
 
-    def finish(self, grads: list[Tensor]) -> tuple[Tensor, ...]:
-        return *grads[:2], grads[2].sum(0) if self._gates == 1 else grads[2]
 
-
-def gated_weights(
-    mean: Tensor,
-    log_std: Tensor,
-    logits: Tensor,
-    temperature: Tensor,
-    seed: Tensor,
-    options: GateOptions,
-) -> tuple[Tensor, Tensor]:
+def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor, Tensor]:
     """It keeps nothing: the backward pass draws the noise again."""
-    call, out = _Weights(mean, log_std, logits), mean.new_empty(mean.shape)
-    noise = sized(temperature, 1), sized(seed, 1), options.hard
-    _weights_forward(call.programs, *call.arguments, *noise, out)
-    return out, mean.new_empty(0)
+    call, out = _Weights(args), args.mean.new_empty(args.mean.shape)
+    _weights_forward(call.programs, shared=call.shared, out=out)
+    return out, out.new_empty(0)
 
 
 def gated_weights_backward(
-    grad: Tensor,
-    mean: Tensor,
-    log_std: Tensor,
-    logits: Tensor,
-    temperature: Tensor,
-    seed: Tensor,
-    spreads: Tensor,
-    options: GateOptions,
+    args: arguments.GatedWeights, grad: Tensor, _: Tensor
 ) -> tuple[Tensor, ...]:
-    call = _Weights(mean, log_std, logits)
-    grads, noise = call.new_gradients(), (sized(temperature, 1), sized(seed, 1), options.hard)
-    _weights_backward(call.programs, *call.arguments, *noise, sized(grad, mean.numel()), *grads)
-    return call.finish(grads)
+    return _Weights(args).differentiate(_weights_backward, grad=sized(grad, args.mean.numel()))
 
 
-def gated_kl(
-    mean: Tensor, log_std: Tensor, logits: Tensor, prior: Tensor, options: GatedKLOptions
-) -> Tensor:
-    call = _Weights(mean, log_std, logits)
-    parts, prior = parts_of_sum(mean, call.programs), sized(prior, 2 * call.blocks)
-    _kl_forward(call.programs, *call.arguments, prior, options.weighted, parts)
-    return add_up(parts)
+def gated_kl(args: arguments.GatedKL) -> tuple[Tensor, ...]:
+    call = _Weights(args)
+    out = parts_of_sum(args.mean, call.programs)
+    grad_prior = out.new_empty(2, call.across, len(args.logits))
+    grads = call.differentiate(_kl, out=out, grad_prior=grad_prior)
+    return add_up(out), *grads, grad_prior.sum(1)
 
 
-def gated_kl_backward(
-    grad: Tensor,
-    mean: Tensor,
-    log_std: Tensor,
-    logits: Tensor,
-    prior: Tensor,
-    options: GatedKLOptions,
-) -> tuple[Tensor, ...]:
-    call = _Weights(mean, log_std, logits)
-    grads, parts = call.new_gradients(), mean.new_empty(2, call.across, call.blocks)
-    arguments = sized(prior, 2 * call.blocks), options.weighted, sized(grad, 1)
-    _kl_backward(call.programs, *call.arguments, *arguments, *grads, parts)
-    return *call.finish(grads), parts.sum(1)
-
-
-def layer_kl(
-    mean: Tensor,
-    log_std: Tensor,
-    logits: Tensor,
-    log_a: Tensor,
-    log_b: Tensor,
-    seed: Tensor,
-    options: LayerKLOptions,
-) -> tuple[Tensor, ...]:
-    sticks, weight = (
-        (log_a, log_b, seed, KumaraswamyOptions(options.alpha)),
-        mean.new_full((), options.weight),
-    )
-    prior, stick_kl = kumaraswamy(*sticks)
-    gated = mean, log_std, logits, prior, GatedKLOptions(options.weighted)
-    *grads, grad_prior = gated_kl_backward(weight, *gated)
-    kl = weight * (stick_kl + gated_kl(*gated))
-    return kl, *grads, *kumaraswamy_backward(grad_prior, weight, *sticks)
-
-
-def layer_kl_backward(grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
-    """`saved` is the inputs, the five gradients and the options."""
-    return _compat.foreach_mul(saved[-6:-1], grad)
+def layer_kl(args: arguments.LayerKL) -> tuple[Tensor, ...]:
+    prior, stick_kl = kumaraswamy(sticks := args.sticks())
+    kl, *grads, grad_prior = gated_kl(args.given(prior))
+    stick_grads = kumaraswamy_backward(sticks, grad_prior, kl.new_full((), args.weight))
+    return kl.add(stick_kl, alpha=args.weight), *grads, *stick_grads

@@ -4,18 +4,17 @@ A program has 32 sticks. It redraws those before its own, so that no program wai
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import KumaraswamyOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.triton._launch import (
-    Doubles,
-    Floats,
-    Longs,
     add_up,
+    by_name,
     ceil_div,
     kernel,
     loop,
@@ -24,6 +23,7 @@ from fastsb.kernels.triton._launch import (
 )
 from fastsb.kernels.triton._math import expm1, log1p, log_cumsum_exp, log_gamma, trigamma
 from fastsb.kernels.triton._noise import uniform
+from fastsb.kernels.triton._types import Doubles, Floats, Longs
 
 _BLOCK = tl.constexpr(32)
 _EULER, _TINY = tl.constexpr(0.5772156649015329), tl.constexpr(-36.0)
@@ -49,7 +49,7 @@ def _draw(
 def _forward(
     log_as: Floats,
     log_bs: Floats,
-    seeds: Longs,
+    seed: Longs,
     size: tl.int32,
     alpha: tl.float64,
     products: Doubles,
@@ -57,7 +57,7 @@ def _forward(
     out: Floats,
     parts: Floats,
 ) -> None:
-    first, seed = tl.program_id(0) * _BLOCK, tl.load(seeds)
+    first, seed = tl.program_id(0) * _BLOCK, tl.load(seed)
     before = tl.full((), -float("inf"), tl.float64)
     for start in loop(0, first, 128):
         j = start + tl.arange(0, 128)
@@ -79,7 +79,7 @@ def _forward(
 def _backward(
     log_as: Floats,
     log_bs: Floats,
-    seeds: Longs,
+    seed: Longs,
     size: tl.int32,
     alpha: tl.float64,
     products: Doubles,
@@ -91,7 +91,7 @@ def _backward(
     """The product s_k has the slope e^(stick_j - s_k) in each stick j <= k."""
     first = tl.program_id(0) * _BLOCK
     j = first + tl.arange(0, _BLOCK)
-    log_a, log_b, t, sticks = _draw(log_as, log_bs, tl.load(seeds), j, j < size)
+    log_a, log_b, t, sticks = _draw(log_as, log_bs, tl.load(seed), j, j < size)
     terms = tl.zeros((_BLOCK, _BLOCK), tl.float64)
     for start in loop(first, size, _BLOCK):
         k = start + tl.arange(0, _BLOCK)
@@ -110,34 +110,28 @@ def _backward(
     tl.store(grad_log_b + j, g_kl * kl_slope + g * slope, j < size)
 
 
-def _draw_products(
-    log_a: Tensor, log_b: Tensor, seed: Tensor, alpha: float
-) -> tuple[Tensor, Tensor, tuple]:
-    """The results, and the leading arguments of either kernel."""
-    size = log_a.numel()
-    programs, products = ceil_div(size, _BLOCK.value), log_a.new_empty(size, dtype=torch.float64)
-    shared = programs, log_a.contiguous(), sized(log_b, size), sized(seed, 1), size, alpha, products
-    out, parts = log_a.new_empty(2, size), parts_of_sum(log_a, programs)
-    _forward(*shared, math.log(alpha), out, parts)
-    return out, parts, shared
+def _draw_products(args: arguments.Kumaraswamy) -> tuple[int, dict[str, Any]]:
+    """The programs, and the kernels' arguments with the forward pass's results among them."""
+    like, size = args.log_a, args.log_a.numel()
+    programs, shared = ceil_div(size, _BLOCK.value), by_name(args, log_a=size, log_b=size)
+    shared |= {"log_as": shared["log_a"], "log_bs": shared["log_b"], "size": size}
+    shared |= {"out": like.new_empty(2, size), "parts": parts_of_sum(like, programs)}
+    shared["products"] = like.new_empty(size, dtype=torch.float64)
+    _forward(programs, shared=shared, log_alpha=math.log(args.alpha))
+    return programs, shared
 
 
-def kumaraswamy(
-    log_a: Tensor, log_b: Tensor, seed: Tensor, options: KumaraswamyOptions
-) -> tuple[Tensor, Tensor]:
-    out, parts, _ = _draw_products(log_a, log_b, seed, options.alpha)
-    return out, add_up(parts)
+def kumaraswamy(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
+    _, shared = _draw_products(args)
+    return shared["out"], add_up(shared["parts"])
 
 
 def kumaraswamy_backward(
-    grad: Tensor,
-    grad_kl: Tensor,
-    log_a: Tensor,
-    log_b: Tensor,
-    seed: Tensor,
-    options: KumaraswamyOptions,
-) -> tuple[Tensor, Tensor]:
-    out, _, shared = _draw_products(log_a, log_b, seed, options.alpha)
-    grads = log_a.new_empty(log_a.shape), log_a.new_empty(log_a.shape)
-    _backward(*shared, sized(grad, out.numel()), sized(grad_kl, 1), *grads)
-    return grads
+    args: arguments.Kumaraswamy, grad: Tensor, grad_kl: Tensor
+) -> tuple[Tensor, ...]:
+    (programs, shared), size = _draw_products(args), args.log_a.numel()
+    grads = {"grad_log_a": grad.new_empty(size), "grad_log_b": grad.new_empty(size)}
+    _backward(
+        programs, shared=shared, grad=sized(grad, 2 * size), grad_kl=sized(grad_kl, 1), **grads
+    )
+    return tuple(grads.values())

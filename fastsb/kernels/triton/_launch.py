@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,27 +17,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
 
+from fastsb.kernels.triton._types import describe_argument
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 KERNELS: list["Kernel"] = []
-
-# The types of a kernel's arguments. Pointers are to contiguous tensors.
-Floats: Any = tl.pointer_type(tl.float32)
-Aligned: Any = tl.pointer_type(tl.float32)  # to 16 bytes, which allows wide loads
-Operands: Any = tl.pointer_type(tl.float32)  # aligned, in the dtype that the variant multiplies
-Doubles: Any = tl.pointer_type(tl.float64)
-Ints: Any = tl.pointer_type(tl.int32)
-Longs: Any = tl.pointer_type(tl.int64)
-Padded: Any = tl.dtype("int32")  # a multiple of 16
-
-_NAMES = {
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
-_DTYPES = {name.replace("i", "int"): dtype for dtype, name in _NAMES.items()}
 
 
 def _interpreted_range(*bounds: Any) -> range:
@@ -60,21 +43,6 @@ if INTERPRETED:
 
 # Triton 3.6's interpreter cannot take range() of a run-time value under NumPy 2.4.
 loop: Any = _interpreted_range if INTERPRETED else tl.range
-
-
-class _Argument(NamedTuple):
-    name: str
-    type: str
-    dtype: torch.dtype | None  # of a pointer's tensor
-    unit: int  # that the address or the value is a multiple of
-
-
-def _argument(name: str, kind: Any, operands: torch.dtype) -> _Argument:
-    unit = 16 if kind is Aligned or kind is Operands or kind is Padded else 1
-    if not kind.is_ptr():
-        return _Argument(name, kind.name.replace("int", "i"), None, unit)
-    dtype = operands if kind is Operands else _DTYPES[kind.element_ty.name]
-    return _Argument(name, f"*{_NAMES[dtype]}", dtype, unit)
 
 
 def _name(function: Any) -> str:
@@ -112,10 +80,10 @@ class Kernel:
             if kind is tl.constexpr:
                 self._signature[name] = "constexpr"
             elif isinstance(kind, tuple):
-                self._arguments.append(each := [_argument(name, k, operands) for k in kind])
+                self._arguments.append(each := [describe_argument(name, k, operands) for k in kind])
                 self._signature[name] = tuple(argument.type for argument in each)
             else:
-                self._arguments.append(_argument(name, kind, operands))
+                self._arguments.append(describe_argument(name, kind, operands))
                 self._signature[name] = self._arguments[-1].type
         self._trailing = [constants[name] for name in list(self._signature)[len(self._arguments) :]]
         self._names = list(self._signature)[: len(self._arguments)]
@@ -222,6 +190,14 @@ def sized(tensor: Tensor, size: int) -> Tensor:
             f"a kernel expected {size} values, got shape {tuple(tensor.shape)}; {REMEDY}"
         )
     return tensor.contiguous()
+
+
+def by_name(args: Any, **sizes: int) -> dict[str, Any]:
+    """An operation's arguments, for `shared`. A tensor has the size given for it, or one value."""
+    return {
+        name: sized(value, sizes.get(name, 1)) if isinstance(value, Tensor) else value
+        for name, value in args._asdict().items()
+    }
 
 
 def ceil_div(count: int, block: int) -> int:

@@ -1,14 +1,16 @@
 """The mask and residual around a user's block, on (outer, units x inner) in tiles."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import MaskOptions
-from fastsb.kernels.triton._launch import Floats, ceil_div, kernel, sized
+from fastsb.kernels import arguments
+from fastsb.kernels.triton._launch import by_name, ceil_div, kernel
 from fastsb.kernels.triton._math import is_live, split
+from fastsb.kernels.triton._types import Floats
 
 _ROWS, _COLUMNS = tl.constexpr(32), tl.constexpr(64)
 
@@ -28,7 +30,7 @@ def _tile(
 @kernel()
 def _forward(
     y: Floats,
-    masks: Floats,
+    mask: Floats,
     rows: tl.int64,
     columns: tl.int64,
     inner: tl.int64,
@@ -36,7 +38,7 @@ def _forward(
     h: Floats,
     out: Floats,
 ) -> None:
-    at, valid, mask, _, _ = _tile(masks, rows, columns, inner)
+    at, valid, mask, _, _ = _tile(mask, rows, columns, inner)
     live = is_live(mask, cutoff)
     term = tl.where(live, tl.load(y + at, valid & live, 0.0) * mask, 0.0)
     tl.store(out + at, tl.load(h + at, valid, 0.0) + term, valid)
@@ -45,7 +47,7 @@ def _forward(
 @kernel()
 def _backward(
     y: Floats,
-    masks: Floats,
+    mask: Floats,
     rows: tl.int64,
     columns: tl.int64,
     inner: tl.int64,
@@ -54,7 +56,7 @@ def _backward(
     grad_y: Floats,
     parts: Floats,
 ) -> None:
-    at, valid, mask, block, column = _tile(masks, rows, columns, inner)
+    at, valid, mask, block, column = _tile(mask, rows, columns, inner)
     live = valid & is_live(mask, cutoff)
     g = tl.load(grad + at, live, 0.0)
     tl.store(grad_y + at, g * mask, valid)
@@ -62,25 +64,26 @@ def _backward(
     tl.store(parts + block * columns + column, total, column < columns)
 
 
-def _arguments(y: Tensor, mask: Tensor, options: MaskOptions) -> tuple[int, tuple[int, ...], tuple]:
-    """The programs, the shape of the mask's partial gradients, and the leading arguments."""
-    axis, cutoff = options
-    rows, units, inner = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
-    blocks = ceil_div(rows, _ROWS.value)
-    arguments = y.contiguous(), sized(mask, units), rows, units * inner, inner, cutoff
-    return blocks * ceil_div(units * inner, _COLUMNS.value), (blocks, units, inner), arguments
+def _grid(args: arguments.MaskResidual) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+    """The programs, the shape of the mask's partial gradients, and what both kernels take."""
+    shape, axis = args.y.shape, args.axis
+    rows, units, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    blocks, shared = (
+        ceil_div(rows, _ROWS.value),
+        by_name(args, y=shape.numel(), h=shape.numel(), mask=units),
+    )
+    shared |= {"rows": rows, "columns": units * inner, "inner": inner}
+    return blocks * ceil_div(units * inner, _COLUMNS.value), (blocks, units, inner), shared
 
 
-def mask_residual(y: Tensor, mask: Tensor, h: Tensor, options: MaskOptions) -> Tensor:
-    (programs, _, arguments), out = _arguments(y, mask, options), y.new_empty(y.shape)
-    _forward(programs, *arguments, sized(h, y.numel()), out)
+def mask_residual(args: arguments.MaskResidual) -> Tensor:
+    (programs, _, shared), out = _grid(args), args.y.new_empty(args.y.shape)
+    _forward(programs, shared=shared, out=out)
     return out
 
 
-def mask_residual_backward(
-    grad: Tensor, y: Tensor, mask: Tensor, h: Tensor, options: MaskOptions
-) -> tuple[Tensor, Tensor, Tensor]:
-    programs, shape, arguments = _arguments(y, mask, options)
-    grad_y, parts = y.new_empty(y.shape), y.new_empty(shape)
-    _backward(programs, *arguments, sized(grad, y.numel()), grad_y, parts)
+def mask_residual_backward(args: arguments.MaskResidual, grad: Tensor) -> tuple[Tensor, ...]:
+    programs, shape, shared = _grid(args._replace(h=grad))  # which is read in the place of h
+    grad_y, parts = grad.new_empty(args.y.shape), grad.new_empty(shape)
+    _backward(programs, shared=shared, grad=shared["h"], grad_y=grad_y, parts=parts)
     return grad_y, parts.sum((0, 2)), grad

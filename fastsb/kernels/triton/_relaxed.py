@@ -1,13 +1,16 @@
 """Concrete and Gumbel-softmax draws. Backward regenerates the noise."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import RelaxedOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.triton import _noise
-from fastsb.kernels.triton._launch import Floats, Longs, ceil_div, kernel, loop, sized, variants
+from fastsb.kernels.triton._launch import by_name, ceil_div, kernel, loop, sized, variants
 from fastsb.kernels.triton._math import exp, split
+from fastsb.kernels.triton._types import Floats, Longs
 
 _QUADS = tl.constexpr(256)
 _TILES = {
@@ -19,7 +22,7 @@ _TILES = {
 @kernel()
 def _concrete_forward(
     logits: Floats,
-    seeds: Longs,
+    seed: Longs,
     out: Floats,
     size: tl.int64,
     samples: tl.int32,
@@ -30,7 +33,7 @@ def _concrete_forward(
     index, sample = split(flat, tl.cdiv(size, 4))
     at = index[:, None] * 4 + tl.arange(0, 4)[None, :]
     valid = (sample[:, None] < samples) & (at < size)
-    u = _noise.four_uniforms(tl.load(seeds), index, sample)
+    u = _noise.four_uniforms(tl.load(seed), index, sample)
     z = _noise.concrete(tl.load(logits + at, valid, 0.0), u, temperature, hard)[0]
     tl.store(out + sample[:, None] * size + at, z, valid)
 
@@ -38,7 +41,7 @@ def _concrete_forward(
 @kernel()
 def _concrete_backward(
     logits: Floats,
-    seeds: Longs,
+    seed: Longs,
     grad: Floats,
     out: Floats,
     size: tl.int64,
@@ -47,7 +50,7 @@ def _concrete_backward(
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * _QUADS + tl.arange(0, _QUADS)
     at = index[:, None] * 4 + tl.arange(0, 4)[None, :]
-    logit, seed = tl.load(logits + at, at < size, 0.0), tl.load(seeds)
+    logit, seed = tl.load(logits + at, at < size, 0.0), tl.load(seed)
     total = tl.zeros((_QUADS, 4), tl.float32)
     for sample in loop(0, samples):
         u = _noise.four_uniforms(seed, index, sample)
@@ -77,7 +80,7 @@ def _raise_top(
 @variants(_TILES)
 def _gumbel_forward(
     logits: Floats,
-    seeds: Longs,
+    seed: Longs,
     out: Floats,
     rows: tl.int64,
     classes: tl.int32,
@@ -89,7 +92,7 @@ def _gumbel_forward(
 ) -> None:
     flat = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     row, sample = split(flat, rows)
-    seed, step = tl.load(seeds), tl.arange(0, CLASSES)[None, :]
+    seed, step = tl.load(seed), tl.arange(0, CLASSES)[None, :]
     top, total = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
     winner = tl.zeros((ROWS,), tl.int32)
     for first in loop(0, classes, CLASSES):
@@ -110,7 +113,7 @@ def _gumbel_forward(
 @variants(_TILES)
 def _gumbel_backward(
     logits: Floats,
-    seeds: Longs,
+    seed: Longs,
     grad: Floats,
     out: Floats,
     rows: tl.int64,
@@ -121,7 +124,7 @@ def _gumbel_backward(
     CLASSES: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    seed, step = tl.load(seeds), tl.arange(0, CLASSES)[None, :]
+    seed, step = tl.load(seed), tl.arange(0, CLASSES)[None, :]
     for sample in loop(0, samples):
         top, total = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
         inner = total
@@ -142,41 +145,34 @@ def _gumbel_backward(
         grad += rows.to(tl.int64) * classes
 
 
-def concrete(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
-    out, size = logits.new_empty(options.samples, *logits.shape), logits.numel()
-    programs = ceil_div(options.samples * ceil_div(size, 4), _QUADS.value)
-    _concrete_forward(programs, logits.contiguous(), sized(seed, 1), out, size, *options)
+def concrete(args: arguments.Relaxed) -> Tensor:
+    out, size = args.logits.new_empty(args.samples, *args.logits.shape), args.logits.numel()
+    programs = ceil_div(args.samples * ceil_div(size, 4), _QUADS.value)
+    _concrete_forward(programs, shared=by_name(args, logits=size), out=out, size=size)
     return out
 
 
-def concrete_backward(
-    grad: Tensor, logits: Tensor, seed: Tensor, options: RelaxedOptions
-) -> tuple[Tensor]:
-    out, size = logits.new_empty(logits.shape), logits.numel()
-    arrays = logits.contiguous(), sized(seed, 1), sized(grad, options.samples * size), out
-    _concrete_backward(ceil_div(size, 4 * _QUADS.value), *arrays, size, *options[:2])
+def concrete_backward(args: arguments.Relaxed, grad: Tensor) -> tuple[Tensor]:
+    out, size = grad.new_empty(args.logits.shape), args.logits.numel()
+    shared = by_name(args, logits=size) | {"grad": sized(grad, args.samples * size)}
+    _concrete_backward(ceil_div(size, 4 * _QUADS.value), shared=shared, out=out, size=size)
     return (out,)
 
 
-def _tile(logits: Tensor) -> tuple[str, int, int]:
-    classes = logits.shape[-1]
-    return "few" if classes <= 16 else "many", logits.numel() // classes, classes
+def _over_rows(kernels: Any, args: arguments.Relaxed, copies: int, **named: Tensor) -> None:
+    size, classes = args.logits.numel(), args.logits.shape[-1]
+    launch, rows = kernels["few" if classes <= 16 else "many"], size // classes
+    programs = ceil_div(copies * rows, launch.constants["ROWS"])
+    launch(programs, shared=by_name(args, logits=size), rows=rows, classes=classes, **named)
 
 
-def gumbel(logits: Tensor, seed: Tensor, options: RelaxedOptions) -> Tensor:
-    out, (name, rows, classes) = logits.new_empty(options.samples, *logits.shape), _tile(logits)
-    programs = ceil_div(options.samples * rows, _TILES[name]["ROWS"])
-    arrays = logits.contiguous(), sized(seed, 1), out
-    _gumbel_forward[name](programs, *arrays, rows, classes, *options)
+def gumbel(args: arguments.Relaxed) -> Tensor:
+    out = args.logits.new_empty(args.samples, *args.logits.shape)
+    _over_rows(_gumbel_forward, args, args.samples, out=out)
     return out
 
 
-def gumbel_backward(
-    grad: Tensor, logits: Tensor, seed: Tensor, options: RelaxedOptions
-) -> tuple[Tensor]:
-    out, (name, rows, classes) = logits.new_empty(logits.shape), _tile(logits)
-    arrays = logits.contiguous(), sized(seed, 1), sized(grad, options.samples * out.numel()), out
-    _gumbel_backward[name](
-        ceil_div(rows, _TILES[name]["ROWS"]), *arrays, rows, classes, *options[:2]
-    )
+def gumbel_backward(args: arguments.Relaxed, grad: Tensor) -> tuple[Tensor]:
+    out = grad.new_empty(args.logits.shape)
+    _over_rows(_gumbel_backward, args, 1, out=out, grad=sized(grad, args.samples * out.numel()))
     return (out,)

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import StructureOptions
+from fastsb.kernels import arguments
 from fastsb.kernels.triton._beta import draw_logits, load_sticks, slopes
-from fastsb.kernels.triton._launch import Doubles, Floats, Longs, ceil_div, kernel, loop, sized
+from fastsb.kernels.triton._launch import by_name, ceil_div, kernel, loop, sized
 from fastsb.kernels.triton._math import log_cumsum_exp, log_sigmoids, split
 from fastsb.kernels.triton._noise import centred, concrete, words
+from fastsb.kernels.triton._types import Doubles, Floats, Longs
 
 _LAYERS, _QUADS = tl.constexpr(16), tl.constexpr(16)
 _DEPTH_THRESHOLD = tl.constexpr(0.01)
@@ -52,7 +53,7 @@ def _last(values: tl.tensor) -> tl.tensor:
 def _forward(
     a: Floats,
     b: Floats,
-    seeds: Longs,
+    seed: Longs,
     masks: Floats,
     depths: Longs,
     layers: tl.int32,
@@ -62,7 +63,7 @@ def _forward(
     temperature: tl.float32,
     hopeless: tl.float32,
 ) -> None:
-    sample, seed = tl.program_id(0), tl.load(seeds)
+    sample, seed = tl.program_id(0), tl.load(seed)
     masks += sample.to(tl.int64) * layers * width
     on_before, off_before = tl.zeros((), tl.float64), tl.full((), -float("inf"), tl.float64)
     first, depth = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
@@ -95,7 +96,7 @@ def _forward(
 def _backward(
     a: Floats,
     b: Floats,
-    seeds: Longs,
+    seed: Longs,
     depths: Longs,
     grad: Floats,
     work: Doubles,
@@ -110,7 +111,7 @@ def _backward(
     d logit π_k / d logit ν_j = (1 - ν_j) / (1 - π_k) for j <= k.
     """
     role, sample = split(tl.program_id(0), 2)
-    seed, step = tl.load(seeds), tl.arange(0, _LAYERS)
+    seed, step = tl.load(seed), tl.arange(0, _LAYERS)
     depth = tl.minimum(tl.load(depths + sample), layers).to(tl.int32)
     grad += sample.to(tl.int64) * layers * width
     work += sample.to(tl.int64) * layers * 5
@@ -175,26 +176,27 @@ def _add_samples(
     tl.store(grad_b + layer, tl.sum(db, 0), layer < layers)
 
 
-def structure(
-    a: Tensor, b: Tensor, seed: Tensor, options: StructureOptions
-) -> tuple[Tensor, Tensor]:
-    (logs, width, samples, temperature, hard), layers = options, a.numel()
-    masks, depths = a.new_empty(samples, layers, width), a.new_empty(samples, dtype=torch.int64)
+def structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:
+    layers, samples, width = args.a.numel(), args.samples, args.width
+    masks = args.a.new_empty(samples, layers, width)
+    depths = masks.new_empty(samples, dtype=torch.int64)
     # Noise is bounded and π only falls, so below this logit no layer can count any more.
-    least = 0 if hard else temperature * math.log(_DEPTH_THRESHOLD.value / max(width, 1))
-    arrays = a.contiguous(), sized(b, layers), sized(seed, 1), masks, depths
-    _forward(samples, *arrays, layers, width, logs, hard, temperature, least - _LOGISTIC_BOUND)
+    least = 0 if args.hard else args.temperature * math.log(_DEPTH_THRESHOLD.value / max(width, 1))
+    shared = by_name(args, a=layers, b=layers) | {"layers": layers}
+    _forward(samples, shared=shared, masks=masks, depths=depths, hopeless=least - _LOGISTIC_BOUND)
     return masks, depths
 
 
 def structure_backward(
-    grad: Tensor, a: Tensor, b: Tensor, seed: Tensor, depths: Tensor, options: StructureOptions
-) -> tuple[Tensor, Tensor]:
-    (logs, width, samples, temperature, _), layers = options, a.numel()
-    work, depths = a.new_empty(samples, layers, 5, dtype=torch.float64), sized(depths, samples)
-    arrays = a.contiguous(), sized(b, layers), sized(seed, 1), depths
-    grad = sized(grad, samples * layers * width)
-    _backward(2 * samples, *arrays, grad, work, layers, width, logs, temperature)
-    grads = a.new_empty(layers), a.new_empty(layers)
-    _add_samples(ceil_div(layers, _LAYERS.value), work, depths, *grads, samples, layers)
-    return grads
+    args: arguments.Structure, grad: Tensor, depths: Tensor
+) -> tuple[Tensor, ...]:
+    layers, samples = args.a.numel(), args.samples
+    shared = by_name(args, a=layers, b=layers) | {
+        "layers": layers,
+        "depths": sized(depths, samples),
+    }
+    shared["work"] = grad.new_empty(samples, layers, 5, dtype=torch.float64)
+    _backward(2 * samples, shared=shared, grad=sized(grad, samples * layers * args.width))
+    grad_a, grad_b = grad.new_empty(layers), grad.new_empty(layers)
+    _add_samples(ceil_div(layers, _LAYERS.value), shared=shared, grad_a=grad_a, grad_b=grad_b)
+    return grad_a, grad_b

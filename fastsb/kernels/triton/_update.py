@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels._types import ParamState, UpdateRule
-from fastsb.kernels.triton._launch import Floats, Longs, ceil_div, kernel, loop, sized
+from fastsb.kernels.arguments import ParamState, UpdateRule
+from fastsb.kernels.triton._launch import ceil_div, kernel, loop, sized
 from fastsb.kernels.triton._math import split
+from fastsb.kernels.triton._types import Floats, Longs
 
 _SLOTS, _BLOCK = tl.constexpr(16), tl.constexpr(1024)
 # One for each slot. Annotations quote these names, which Triton would otherwise try to compile.

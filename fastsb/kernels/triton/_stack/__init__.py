@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastsb.kernels._layout import in_axis_order, memory_shape
-from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.triton._stack import _small, _tiled
 from fastsb.kernels.triton._stack._call import Call
 

@@ -10,33 +10,26 @@ one layout: a thread keeps to one column, and a warp reads along a row.
 import triton
 import triton.language as tl
 
-from fastsb.kernels.triton._launch import (
-    Aligned,
-    Floats,
-    Ints,
-    Operands,
-    Padded,
-    kernel,
-    loop,
-    variants,
-)
+from fastsb.kernels.triton._launch import loop, variants
 from fastsb.kernels.triton._math import is_live, split
 from fastsb.kernels.triton._stack._plan import depth_of
 from fastsb.kernels.triton._stack._products import OPERANDS
 from fastsb.kernels.triton._stack._units import (
     BATCH_STATS,
+    MOST_CHUNKS,
     PER_ROW,
     SHARED,
     fixed_moments,
     gain_and_shift,
     inverse_deviation,
     leaky,
-    write_unit_gradients,
 )
+from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands
 
-COLUMNS, MOST_CHUNKS = tl.constexpr(32), tl.constexpr(64)
+COLUMNS = tl.constexpr(32)
 _TILE = {"ROWS": 32, "warps": 8}
 _DTYPES = {dtype: {"operands": dtype, **_TILE} for dtype in OPERANDS.values()}
+_PASSES = {key: own | {"REDUCE": False} for key, own in _DTYPES.items()}
 
 
 @triton.jit
@@ -161,99 +154,8 @@ def update(
         tl.store(out + written + tile, state, valid)
 
 
-@triton.jit
-def _live_columns(
-    lists: tl.tensor,
-    unit_masks: tl.tensor,
-    moments: tl.tensor,
-    slot: tl.tensor,
-    count: tl.tensor,
-    padded: tl.tensor,
-    cutoff: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The unit in each slot, whether it is live in this sample, and its mask, mean and scale."""
-    unit = tl.load(lists + slot, slot < count, 0)
-    mask = tl.load(unit_masks + unit)
-    live = (slot < count) & is_live(mask, cutoff)
-    mean, scale = (
-        tl.load(moments + unit, live, 0.0),
-        tl.load(moments + 2 * padded + unit, live, 0.0),
-    )
-    return unit, live, mask, mean, scale
-
-
-@kernel(**_TILE)
-def reduce(
-    counts: Ints,
-    lists: Ints,
-    unit_masks: Floats,
-    masks: Floats,
-    gains: Floats,
-    shifts: Floats,
-    moments: Aligned,
-    samples: tl.int32,
-    layers: tl.int32,
-    rows: tl.int32,
-    area: tl.int32,
-    width: tl.int32,
-    padded: tl.int32,
-    span: tl.int32,
-    flags: tl.int32,
-    cutoff: tl.float32,
-    slope: tl.float32,
-    grad_states: Aligned,
-    partial: Aligned,
-    grad_masks: Floats,
-    layer: tl.int32,
-    pres: Aligned,
-    ROWS: tl.constexpr,
-) -> None:
-    """Σ g and Σ g x̂ over each chunk, where x̂ is the standardised activation. Masks of single
-    images weigh these sums, and get their gradients here, one for each pixel."""
-    begin, chunk, sample = _locate(rows, span, padded)
-    place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
-    count = tl.load(counts + place)
-    if begin >= count:
-        return
-    slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
-    unit, live, _, mean, scale = _live_columns(
-        lists=lists + place * 2 * padded,
-        unit_masks=unit_masks + own * width,
-        moments=moments + place * 3 * padded,
-        slot=slot,
-        count=count,
-        padded=padded,
-        cutoff=cutoff,
-    )
-    gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
-    source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
-    written = (slot < (count + 15) // 16 * 16)[:, None]
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    moment = total
-    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
-        row = first + line
-        on = (row < rows) & live[:, None]
-        start = grad_states + (sample * rows + first) * padded
-        g = tl.load(start + (line * padded + unit[:, None]), on, 0.0)
-        start = pres + (source * rows + first) * padded
-        pre = tl.load(start + (line * padded + slot[:, None]), (row < rows) & written, 0.0)
-        normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
-        if flags & PER_ROW != 0:
-            image = own * (rows // area) + row // area
-            z = tl.load(masks + image * width + unit[:, None], on, 0.0)
-            on &= is_live(z, cutoff)
-            y = normal * gain[:, None] + shift[:, None]
-            tl.store(grad_masks + (own * rows + row) * width + unit[:, None], g * y, on)
-            g = tl.where(on, g * z, 0.0)
-        total += g
-        moment += g * normal
-    partial += (sample * tl.cdiv(rows, span) + chunk) * 2 * padded
-    tl.store(partial + slot, tl.sum(total, 1), live)
-    tl.store(partial + padded + slot, tl.sum(moment, 1), live)
-
-
-@variants(_DTYPES)
-def differentiate(
+@variants({"reduce": _TILE | {"REDUCE": True}, **_PASSES})
+def backward(
     counts: Ints,
     lists: Ints,
     unit_masks: Floats,
@@ -274,88 +176,67 @@ def differentiate(
     grad_states: Aligned,
     partial: Aligned,
     sums: Aligned,
+    grad_masks: Floats,
     grad_pres: Operands,
     layer: tl.int32,
     pres: Aligned,
     ROWS: tl.constexpr,
+    REDUCE: tl.constexpr,
 ) -> None:
-    """The gradient of the pre-activations, with zeros up to the next multiple of 16 slots."""
+    """Two passes. With REDUCE: Σ g and Σ g x̂ over each chunk, where x̂ is the standardised
+    activation. Masks of single images weigh these sums, and get a gradient for each pixel.
+    Then: the gradient of the pre-activations, with zeros up to the next multiple of 16 slots."""
     begin, chunk, sample = _locate(rows, span, padded)
     place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
     count, chunks = tl.load(counts + place), tl.cdiv(rows, span)
     if begin >= count:
         return
     slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
-    unit, live, mask, mean, scale = _live_columns(
-        lists=lists + place * 2 * padded,
-        unit_masks=unit_masks + own * width,
-        moments=moments + place * 3 * padded,
-        slot=slot,
-        count=count,
-        padded=padded,
-        cutoff=cutoff,
-    )
+    unit = tl.load(lists + place * 2 * padded + slot, slot < count, 0)
+    mask = tl.load(unit_masks + own * width + unit)
+    live = (slot < count) & is_live(mask, cutoff)
+    mean = tl.load(moments + place * 3 * padded + unit, live, 0.0)
+    scale = tl.load(moments + (place * 3 + 2) * padded + unit, live, 0.0)
     gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
-    part = tl.arange(0, MOST_CHUNKS)[None, :]
-    partial += (sample * chunks + part) * 2 * padded + slot[:, None]
-    total = tl.sum(tl.load(partial, (part < chunks) & live[:, None], 0.0), 1)
-    moment = tl.sum(tl.load(partial + padded, (part < chunks) & live[:, None], 0.0), 1)
-    mask = tl.where(flags & PER_ROW != 0, 1.0, mask)
-    share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
+    if not REDUCE:
+        part = tl.arange(0, MOST_CHUNKS)[None, :]
+        parts = partial + (sample * chunks + part) * 2 * padded + slot[:, None]
+        total = tl.sum(tl.load(parts, (part < chunks) & live[:, None], 0.0), 1)
+        moment = tl.sum(tl.load(parts + padded, (part < chunks) & live[:, None], 0.0), 1)
+        mask = tl.where(flags & PER_ROW != 0, 1.0, mask)
+        share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
     source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
-    written = (slot < (count + 15) // 16 * 16)[:, None]
-    tile = line * padded + slot[:, None]
-    bias = tl.zeros((COLUMNS, ROWS), tl.float32)
+    written, tile = (slot < (count + 15) // 16 * 16)[:, None], line * padded + slot[:, None]
+    totals = tl.zeros((COLUMNS, ROWS), tl.float32)
+    weighted = totals
     for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
         row, start = first + line, (sample * rows + first) * padded
         on = (row < rows) & live[:, None]
         g = tl.load(grad_states + start + (line * padded + unit[:, None]), on, 0.0)
         pre = tl.load(pres + (source * rows + first) * padded + tile, (row < rows) & written, 0.0)
+        normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
         if flags & PER_ROW != 0:
             image = own * (rows // area) + row // area
             z = tl.load(masks + image * width + unit[:, None], on, 0.0)
+            if REDUCE:
+                at, y = (own * rows + row) * width + unit[:, None], normal * gain[:, None]
+                tl.store(grad_masks + at, g * (y + shift[:, None]), on & is_live(z, cutoff))
             g = tl.where(is_live(z, cutoff), g * z, 0.0)
-        normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
-        g -= (total * share)[:, None] + normal * (moment * share)[:, None]
-        g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
-        g = tl.where(on, g, 0.0)
-        tl.store(grad_pres + start + tile, g, (row < rows) & written)
-        bias += g
-    sums += (place * chunks + chunk) * 4 * padded + unit
-    tl.store(sums, gain * moment + shift * total, live)
-    tl.store(sums + padded, tl.sum(bias, 1), live)
-    tl.store(sums + 2 * padded, mask * moment, live)
-    tl.store(sums + 3 * padded, mask * total, live)
-
-
-@kernel(warps=8)
-def add_sums(
-    unit_masks: Floats,
-    sums: Aligned,
-    grad_masks: Floats,
-    grad_biases: Floats,
-    grad_gains: Floats,
-    grad_shifts: Floats,
-    samples: tl.int32,
-    layers: tl.int32,
-    width: tl.int32,
-    padded: Padded,
-    chunks: tl.int32,
-    cutoff: tl.float32,
-) -> None:
-    write_unit_gradients(
-        masks=unit_masks,
-        sums=sums,
-        grad_masks=grad_masks,
-        grad_biases=grad_biases,
-        grad_gains=grad_gains,
-        grad_shifts=grad_shifts,
-        tile=tl.program_id(0).to(tl.int64),
-        samples=samples,
-        layers=layers,
-        width=width,
-        padded=padded,
-        chunks=chunks,
-        cutoff=cutoff,
-        CHUNKS=MOST_CHUNKS,
-    )
+        if REDUCE:
+            weighted += g * normal
+        else:
+            g -= (total * share)[:, None] + normal * (moment * share)[:, None]
+            g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
+            g = tl.where(on, g, 0.0)
+            tl.store(grad_pres + start + tile, g, (row < rows) & written)
+        totals += g
+    if REDUCE:
+        partial += (sample * chunks + chunk) * 2 * padded
+        tl.store(partial + slot, tl.sum(totals, 1), live)
+        tl.store(partial + padded + slot, tl.sum(weighted, 1), live)
+    else:
+        own_sums = sums + (place * chunks + chunk) * 4 * padded + unit
+        tl.store(own_sums, gain * moment + shift * total, live)
+        tl.store(own_sums + padded, tl.sum(totals, 1), live)
+        tl.store(own_sums + 2 * padded, mask * moment, live)
+        tl.store(own_sums + 3 * padded, mask * total, live)

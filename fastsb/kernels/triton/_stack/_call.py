@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels._stack_variants import is_small, uses_tf32
-from fastsb.kernels._types import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.triton._launch import ceil_div, sized
 from fastsb.kernels.triton._stack import _units
 
@@ -31,7 +31,7 @@ class Call:
         self.channels_last = self.images and is_channels_last(h)
         self.out_shape = (self.samples, self.batch, self.width, *h.shape[-2:][: 2 * self.images])
         self.empty = not (self.layers and math.prod(self.out_shape))
-        self.small = is_small(h, masks, weight)
+        self.small, self.tf32 = is_small(h, masks, weight), uses_tf32(self.images)
 
         size = self.layers * self.width
         self.weight = sized(weight, size * self.width * self.kernel_size**2)
@@ -81,6 +81,3 @@ class Call:
                 counts=self.counts,
                 unbias=self.rows / (self.rows - 1),
             )
-
-    def uses_tf32(self) -> bool:
-        return uses_tf32(self.images)

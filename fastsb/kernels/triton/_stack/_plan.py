@@ -8,9 +8,10 @@ live in any of them, and is computed once.
 import triton
 import triton.language as tl
 
-from fastsb.kernels.triton._launch import Floats, Ints, Padded, kernel, loop
+from fastsb.kernels.triton._launch import kernel, loop
 from fastsb.kernels.triton._math import is_live
 from fastsb.kernels.triton._stack._units import SHARED
+from fastsb.kernels.triton._types import Floats, Ints, Padded
 
 
 @kernel(SAMPLES=8, UNITS=128)

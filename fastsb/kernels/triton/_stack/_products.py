@@ -10,18 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from fastsb.kernels.triton._launch import (
-    Aligned,
-    Floats,
-    Ints,
-    Operands,
-    Padded,
-    kernel,
-    loop,
-    variants,
-)
+from fastsb.kernels.triton._launch import kernel, loop, variants
 from fastsb.kernels.triton._math import split
 from fastsb.kernels.triton._stack._units import BATCH_STATS, BIAS, leaky
+from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands, Padded
 
 OPERANDS = {
     "ieee": torch.float32,

@@ -14,28 +14,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels.triton._launch import (
-    Aligned,
-    Floats,
-    Ints,
-    Padded,
-    ceil_div,
-    loop,
-    sized,
-    variants,
-)
+from fastsb.kernels.triton._launch import ceil_div, loop, sized, variants
 from fastsb.kernels.triton._math import is_live
 from fastsb.kernels.triton._stack._call import Call
 from fastsb.kernels.triton._stack._units import (
     BATCH_STATS,
     BIAS,
     SHARED,
+    add_sums_inline,
     fixed_moments,
     gain_and_shift,
     inverse_deviation,
     leaky,
-    write_unit_gradients,
 )
+from fastsb.kernels.triton._types import Aligned, Floats, Ints, Padded
 
 _COUNTERS = tl.constexpr(64)  # for each sample: the tickets drawn and, a cache line on, tasks done
 _STAGES = {
@@ -278,10 +270,26 @@ def _collect(
     cutoff: tl.float32,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Sums over the samples. A program has a tile of dW, of the units' gradients, or of dh."""
-    program = tl.program_id(0).to(tl.int64)
+    """Sums over the samples. A program has a tile of the units' gradients, of dW, or of dh."""
     tiles, across, step = padded // 16, tl.cdiv(width, 32), tl.arange(0, 32)
-    if program < layers * tiles * across:
+    program = tl.program_id(0).to(tl.int64) - layers * tiles
+    if program < 0:
+        add_sums_inline(
+            unit_masks=masks,
+            sums=sums,
+            grad_masks=grad_masks,
+            grad_biases=grad_biases,
+            grad_gains=grad_gains,
+            grad_shifts=grad_shifts,
+            samples=samples,
+            layers=layers,
+            width=width,
+            padded=padded,
+            chunks=1,
+            cutoff=cutoff,
+            CHUNKS=1,
+        )
+    elif program < layers * tiles * across:
         layer = program // (tiles * across)
         unit = (program // across % tiles * 16 + tl.arange(0, 16))[:, None]
         column = (program % across * 32 + step)[None, :]
@@ -300,25 +308,8 @@ def _collect(
             total = tl.dot(left, right, total, input_precision=PRECISION)
         at = (layer * width + unit) * width + column
         tl.store(grad_weights + at, total, (unit < width) & (column < width))
-    elif program < layers * tiles * (across + 1):
-        write_unit_gradients(
-            masks=masks,
-            sums=sums,
-            grad_masks=grad_masks,
-            grad_biases=grad_biases,
-            grad_gains=grad_gains,
-            grad_shifts=grad_shifts,
-            tile=program - layers * tiles * across,
-            samples=samples,
-            layers=layers,
-            width=width,
-            padded=padded,
-            chunks=1,
-            cutoff=cutoff,
-            CHUNKS=1,
-        )
     else:
-        program -= layers * tiles * (across + 1)
+        program -= layers * tiles * across
         unit = (program % tiles * 16 + tl.arange(0, 16))[:, None]
         lines = (program // tiles % (room // 32) * 32 + step)[None, :]
         sample = program // (tiles * (room // 32))
@@ -350,11 +341,9 @@ def _team(call: Call) -> tuple[int, Tensor]:
 def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     sizes, room = _tape_sizes(call, taped), _room(call)
     out, tape = call.new(*call.out_shape), call.new(sum(sizes))
-    (moments, pres, sources, depths), (programs, counters) = (
-        tape.split_with_sizes(sizes),
-        _team(call),
-    )
-    _forward[f"{'tf32' if call.uses_tf32() else 'ieee'} {room}"](
+    moments, pres, sources, depths = tape.split_with_sizes(sizes)
+    programs, counters = _team(call)
+    _forward[f"{'tf32' if call.tf32 else 'ieee'} {room}"](
         programs,
         shared=call.arguments,
         h=sized(call.h, out.numel() // (call.samples if call.shared else 1)),
@@ -380,7 +369,7 @@ def backward(call: Call, grad: Tensor, tape: Tensor) -> list[Tensor]:
         "grad_pres": call.new(sizes[1]),
         "sums": call.new(sizes[0] // 3 * 4),
     }
-    precision, (programs, counters) = "tf32" if call.uses_tf32() else "ieee", _team(call)
+    precision, (programs, counters) = "tf32" if call.tf32 else "ieee", _team(call)
     grad = sized(grad, call.samples * call.rows * call.width)
     _backward[f"{precision} {room}"](
         programs, shared=shared, grad=grad, moments=moments, pres=pres, counters=counters

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastsb.kernels._layout import in_axis_order
 from fastsb.kernels.triton._launch import INTERPRETED, Kernel, ceil_div, sized
-from fastsb.kernels.triton._stack import _activation, _plan, _products
+from fastsb.kernels.triton._stack import _activation, _plan, _products, _units
 from fastsb.kernels.triton._stack._call import Call
 
 _PROGRAMS = 1024  # sums over rows are split until a launch has about this many
@@ -26,13 +26,13 @@ class _Tiling:
 
     def __init__(self, call: Call) -> None:
         self.call, self.taps = call, call.kernel_size**2
-        self.variant = ("tf32" if call.uses_tf32() else "ieee", "fp16", "bf16")[call.options.half]
+        self.variant = ("tf32" if call.tf32 else "ieee", "fp16", "bf16")[call.options.half]
         if INTERPRETED and self.variant == "bf16":  # whose arithmetic the interpreter gets wrong
             self.variant = "ieee"
         self.dtype = _products.OPERANDS[self.variant]
         self.states = call.samples, call.rows, call.padded
         across = call.samples * ceil_div(call.padded, _activation.COLUMNS.value)
-        self.span = self.rows_each(min(_PROGRAMS // across, _activation.MOST_CHUNKS.value), 2)
+        self.span = self.rows_each(min(_PROGRAMS // across, _units.MOST_CHUNKS.value), 2)
         self.chunks = ceil_div(call.rows, self.span)
         self.programs = across * self.chunks
 
@@ -161,29 +161,23 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     grad_masks, *other_grads = unit_grads.values()
     if call.per_row:
         grad_masks = call.new(call.samples, call.layers, call.rows, call.width).zero_()
-    partial = call.new(call.samples, tiling.chunks, 2, call.padded)
-    sums = call.new(depth, call.samples, tiling.chunks, 4, call.padded)
+    shared |= {"grad_states": grad_states, "grad_masks": grad_masks}
+    shared["partial"] = call.new(call.samples, tiling.chunks, 2, call.padded)
+    shared["sums"] = call.new(depth, call.samples, tiling.chunks, 4, call.padded)
 
-    reduce = _activation.reduce.bind(
-        shared=shared, grad_states=grad_states, partial=partial, grad_masks=grad_masks
-    )
-    differentiate = _activation.differentiate[tiling.dtype].bind(
-        shared=shared, grad_states=grad_states, partial=partial, sums=sums, grad_pres=grad_pres
-    )
+    reduce = _activation.backward["reduce"].bind(shared=shared, grad_pres=grad_states)  # unused
+    differentiate = _activation.backward[tiling.dtype].bind(shared=shared, grad_pres=grad_pres)
     kernel = _products.input_gradient[tiling.variant]
     input_tiles = tiling.tiles(kernel, call.rows)
-    input_gradient = kernel.bind(
-        shared=shared, weights=tiling.packed_weights(depth, unit_last=False)
-    )
+    weights = tiling.packed_weights(depth, unit_last=False)
+    input_gradient = kernel.bind(shared=shared, weights=weights)
     kernel = _products.weight_gradient[tiling.variant]
     weight_tiles = tiling.tiles(kernel, tiling.taps * call.padded)
     spans = {n: tiling.rows_each(_PROGRAMS // (n * weight_tiles), 4) for n in (1, call.samples)}
     most = max(n * ceil_div(call.rows, span) for n, span in spans.items())
     parts = call.new(most, call.padded, tiling.taps, call.padded)
-    weight_gradient = kernel.bind(shared=shared, parts=parts)
-    add_parts = _products.add_parts.bind(
-        shared=shared, parts=parts, grad_weights=grad_weight, taps=tiling.taps
-    )
+    shared |= {"parts": parts, "grad_weights": grad_weight, "taps": tiling.taps}
+    weight_gradient, add_parts = kernel.bind(shared=shared), _products.add_parts.bind(shared=shared)
     unit_tiles = call.width * ceil_div(tiling.taps * call.padded, 128)
 
     for k in reversed(range(depth)):
@@ -199,9 +193,8 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
             input_gradient(n * input_tiles, k, grad_pres, grad_states)
     if depth < call.layers:
         grad_weight[depth:].zero_()
-    _activation.add_sums(
-        call.layers * call.padded // 16, shared=shared | unit_grads, sums=sums, chunks=tiling.chunks
-    )
+    shared |= unit_grads
+    _units.add_sums(call.layers * call.padded // 16, shared=shared, chunks=tiling.chunks)
     if call.per_row and call.images:
         grad_masks = grad_masks.unflatten(2, (call.batch, -1)).sum(3)
     return [tiling.from_rows(grad_states, call.h.shape), grad_masks, grad_weight, *other_grads]

@@ -8,14 +8,16 @@ gradients of the mask, the bias, the gain and the shift.
 import triton
 import triton.language as tl
 
-from fastsb.kernels.triton._launch import Floats, Longs, Padded, kernel, loop
+from fastsb.kernels.triton._launch import kernel, loop
 from fastsb.kernels.triton._math import is_live
+from fastsb.kernels.triton._types import Aligned, Floats, Longs, Padded
 
 # Bits of the argument `flags`.
 BIAS, GAIN, SHIFT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 BATCH_STATS, FIXED_STATS = tl.constexpr(8), tl.constexpr(16)
 SHARED, PER_ROW = tl.constexpr(32), tl.constexpr(64)
 
+MOST_CHUNKS = tl.constexpr(64)
 _EPSILON, _MOMENTUM = tl.constexpr(1e-5), tl.constexpr(0.1)
 
 
@@ -92,24 +94,24 @@ def track(
     tl.store(counts + at, count, times > 0)
 
 
-@triton.jit
-def write_unit_gradients(
-    masks: tl.tensor,
-    sums: tl.tensor,
-    grad_masks: tl.tensor,
-    grad_biases: tl.tensor,
-    grad_gains: tl.tensor,
-    grad_shifts: tl.tensor,
-    tile: tl.tensor,
-    samples: tl.tensor,
-    layers: tl.tensor,
-    width: tl.tensor,
-    padded: tl.tensor,
-    chunks: tl.tensor,
-    cutoff: tl.tensor,
+@kernel(warps=8, CHUNKS=MOST_CHUNKS.value)
+def add_sums(
+    unit_masks: Floats,
+    sums: Aligned,
+    grad_masks: Floats,
+    grad_biases: Floats,
+    grad_gains: Floats,
+    grad_shifts: Floats,
+    samples: tl.int32,
+    layers: tl.int32,
+    width: tl.int32,
+    padded: Padded,
+    chunks: tl.int32,
+    cutoff: tl.float32,
     CHUNKS: tl.constexpr,
 ) -> None:
     """Adds up `sums` for one tile of 16 units of one layer. Dead units get zeros."""
+    tile = tl.program_id(0).to(tl.int64)
     layer, unit = tile // (padded // 16), tile % (padded // 16) * 16 + tl.arange(0, 16)
     at, inside = layer * width + unit, unit < width
     chunk = tl.arange(0, CHUNKS)[None, :, None]
@@ -120,7 +122,7 @@ def write_unit_gradients(
         sample = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
         valid = (sample < samples) & inside[None, :]
         place = sample * layers * width + at[None, :]
-        live = valid & is_live(tl.load(masks + place, valid, 0.0), cutoff)
+        live = valid & is_live(tl.load(unit_masks + place, valid, 0.0), cutoff)
         # The first chunk holds the totals, but for the bias.
         own = sums + (layer * samples + sample) * chunks * 4 * padded + unit[None, :]
         tl.store(grad_masks + place, tl.load(own, live, 0.0), valid)
@@ -131,3 +133,6 @@ def write_unit_gradients(
     tl.store(grad_biases + at, tl.sum(tl.sum(bias, 1), 0), inside)
     tl.store(grad_gains + at, tl.sum(gain, 0), inside)
     tl.store(grad_shifts + at, tl.sum(shift, 0), inside)
+
+
+add_sums_inline = add_sums.function  # for a kernel whose first programs do this work

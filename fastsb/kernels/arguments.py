@@ -1,4 +1,4 @@
-"""Arguments that every backend takes."""
+"""What every backend takes: a named tuple for each operation, with its tensors first."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,22 +17,26 @@ class StackOptions(NamedTuple):
     half: int = 0  # large products on a GPU may round to float16 (1) or bfloat16 (2)
 
 
-class NoOptions(NamedTuple):
-    pass
-
-
-class MaskOptions(NamedTuple):
+class MaskResidual(NamedTuple):
+    y: Tensor
+    mask: Tensor
+    h: Tensor
     axis: int  # of the units, counted from the front
     cutoff: float
 
 
-class RelaxedOptions(NamedTuple):
+class Relaxed(NamedTuple):
+    logits: Tensor
+    seed: Tensor
     samples: int
     temperature: float
     hard: bool
 
 
-class StructureOptions(NamedTuple):
+class Structure(NamedTuple):
+    a: Tensor
+    b: Tensor
+    seed: Tensor
     logs: bool  # the sticks are given as ln a and ln b
     width: int
     samples: int
@@ -40,11 +44,19 @@ class StructureOptions(NamedTuple):
     hard: bool
 
 
-class KLOptions(NamedTuple):
+class BetaKL(NamedTuple):
+    a: Tensor
+    b: Tensor
     logs: bool
     alpha: float
     beta: float
     weight: float | None  # of the sum over the sticks; None gives each stick's own
+
+
+class GaussianNLL(NamedTuple):
+    draws: Tensor
+    log_scale: Tensor
+    y: Tensor
 
 
 class UpdateRule(NamedTuple):
@@ -65,24 +77,57 @@ class ParamState(NamedTuple):
     shows_depth: bool  # its gradient tells how many slices of its group a step reached
 
 
-class GateOptions(NamedTuple):
+class GatedWeights(NamedTuple):
+    mean: Tensor
+    log_std: Tensor
+    logits: Tensor
+    temperature: Tensor
+    seed: Tensor
     hard: bool
 
 
-class GatedKLOptions(NamedTuple):
+class GatedKL(NamedTuple):
+    mean: Tensor
+    log_std: Tensor
+    logits: Tensor
+    prior: Tensor  # (2, K): ln π and ln(1 - π)
     weighted: bool  # each weight's KL counts by the probability of its gate
-
-
-class CompeteOptions(NamedTuple):
-    scaled: bool  # return ξ h, not ξ
-    rows: int = 1  # divides the KL
-
-
-class KumaraswamyOptions(NamedTuple):
-    alpha: float
-
-
-class LayerKLOptions(NamedTuple):
-    weighted: bool  # as in `GatedKLOptions`
-    alpha: float
     weight: float  # of the whole sum
+
+
+class Kumaraswamy(NamedTuple):
+    log_a: Tensor
+    log_b: Tensor
+    seed: Tensor
+    alpha: float
+
+
+class LayerKL(NamedTuple):
+    mean: Tensor
+    log_std: Tensor
+    logits: Tensor
+    log_a: Tensor
+    log_b: Tensor
+    seed: Tensor
+    weighted: bool
+    alpha: float
+    weight: float
+
+    def sticks(self) -> Kumaraswamy:
+        return Kumaraswamy(self.log_a, self.log_b, self.seed, self.alpha)
+
+    def given(self, prior: Tensor) -> GatedKL:
+        return GatedKL(self.mean, self.log_std, self.logits, prior, self.weighted, self.weight)
+
+
+class Compete(NamedTuple):
+    h: Tensor
+    temperature: Tensor
+    kl_weight: Tensor
+    seed: Tensor
+    scaled: bool  # return ξ h, not ξ
+    rows: int  # divides the KL
+
+
+class Winners(NamedTuple):
+    h: Tensor

@@ -1,0 +1,39 @@
+"""The types in a kernel's signature. Pointers are to contiguous tensors."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+Floats: Any = tl.pointer_type(tl.float32)
+Aligned: Any = tl.pointer_type(tl.float32)  # to 16 bytes, which allows wide loads
+Operands: Any = tl.pointer_type(tl.float32)  # aligned, in the dtype that the variant multiplies
+Doubles: Any = tl.pointer_type(tl.float64)
+Ints: Any = tl.pointer_type(tl.int32)
+Longs: Any = tl.pointer_type(tl.int64)
+Padded: Any = tl.dtype("int32")  # a multiple of 16
+
+_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+_DTYPES = {name.replace("i", "int"): dtype for dtype, name in _NAMES.items()}
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    dtype: torch.dtype | None  # of a pointer's tensor
+    unit: int  # that the address or the value is a multiple of
+
+
+def describe_argument(name: str, kind: Any, operands: torch.dtype) -> Argument:
+    unit = 16 if kind is Aligned or kind is Operands or kind is Padded else 1
+    if not kind.is_ptr():
+        return Argument(name, kind.name.replace("int", "i"), None, unit)
+    dtype = operands if kind is Operands else _DTYPES[kind.element_ty.name]
+    return Argument(name, f"*{_NAMES[dtype]}", dtype, unit)
