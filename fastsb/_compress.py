@@ -5,22 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastsb import _checks
-from fastsb.compression import (
-    UNPRUNED,
-    BudgetError,
-    CompressedModel,
-    LabelledRows,
-    Measurements,
-    PruningOptions,
-    Report,
-    count_weights,
-    describe_layers,
-    for_inference,
-    latencies,
-    lower,
-    prune_and_round,
-)
+from fastsb import _checks, compression
+from fastsb.compression import UNPRUNED, CompressedModel, LabelledRows, Measurements, lower
 from fastsb.functional import without_autocast
 from fastsb.io import check_unpatched, deserialise, serialise
 from fastsb.nn import find_variational, float_copy, warn_of_dead_layers
@@ -43,16 +29,18 @@ def _measured(
     """The model as its file loads, with the report."""
     data, x = serialise(model), rows.x
     loaded: Any = deserialise(data)
-    unpruned = CompressedModel(x.shape[1:], for_inference(lower(original, UNPRUNED), x[:1])).eval()
+    layers = compression.for_inference(lower(original, UNPRUNED), x[:1])
+    unpruned = CompressedModel(x.shape[1:], layers).eval()
     old, new = rows.score(original), rows.score(loaded.to(x.device))
-    *slow, quick = latencies([original.cpu(), unpruned.cpu(), loaded.cpu()], x)
+    *slow, quick = compression.latencies([original.cpu(), unpruned.cpu(), loaded.cpu()], x)
     best = {size: min(times[size] for times in slow) for size in quick}
-    weights, size = count_weights(unpruned, nonzero=False), len(serialise(unpruned))
+    weights, size = compression.count_weights(unpruned, nonzero=False), len(serialise(unpruned))
     before = Measurements(old.error, old.ece, weights=weights, bytes=size, latency=best)
-    after = Measurements(
-        new.error, new.ece, weights=count_weights(loaded), bytes=len(data), latency=quick
+    weights = compression.count_weights(loaded)
+    after = Measurements(new.error, new.ece, weights=weights, bytes=len(data), latency=quick)
+    loaded.report = compression.Report(
+        before, after, compression.describe_layers(loaded), threshold
     )
-    loaded.report = Report(before, after, describe_layers(loaded), threshold)
     return loaded.to(x.device)
 
 
@@ -71,7 +59,7 @@ def _check_met(model: CompressedModel, limit: float, max_kept: float | None, tun
         )
     else:
         return
-    error = BudgetError(message)
+    error = compression.BudgetError(message)
     error.model = model
     raise error
 
@@ -113,9 +101,9 @@ def compress(
     input_dropout = _checks.number("input_dropout", input_dropout, 0.0, 1.0)
     if max_kept is not None and not 0 < _checks.number("max_kept", max_kept) <= 1:
         raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
-    progress = _checks.progress(progress)
     tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
-    options = PruningOptions(budget, max_kept, input_dropout, tuning | {"progress": progress})
+    tuning["progress"] = _checks.progress(progress)
+    options = compression.PruningOptions(budget, tuning, max_kept, input_dropout)
     weight = next(model.parameters(), torch.empty(0))
     with without_autocast(weight), torch.autocast("cpu", enabled=False):  # latency is the CPU's
         check_unpatched(model)
@@ -124,7 +112,9 @@ def compress(
         rows = LabelledRows("validation", validation, original)
         training = None if train is None or not epochs else LabelledRows("train", train, original)
         _check_storable(original)
-        rounded, threshold, limit, _ = prune_and_round(original, rows, training, options)
+        rounded, threshold, limit, _ = compression.prune_and_round(
+            original, rows, training, options
+        )
         result = _measured(rounded, original, rows, threshold)
     _check_met(result, limit, max_kept, training is not None)
     return result

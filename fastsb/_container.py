@@ -39,9 +39,8 @@ class FileFormat(NamedTuple):
         from safetensors.torch import save
 
         header = json.loads(as_json(header))  # as `read` will see it
-        return save(
-            tensors, {self.key: as_json(header | {"checksum": self.checksum(header, tensors)})}
-        )
+        header["checksum"] = self.checksum(header, tensors)
+        return save(tensors, {self.key: as_json(header)})
 
     def read(
         self, data: bytes, source: object, build: Callable[[Header, Tensors], Contents]
@@ -53,9 +52,7 @@ class FileFormat(NamedTuple):
             if checked and header.pop("checksum") != self.checksum(header, tensors):
                 raise ValueError("it is damaged: its checksum does not match its contents")
             return build(header, tensors)
-        except (
-            Exception
-        ) as error:  # constructors that are given a file's arguments fail in many ways
+        except Exception as error:  # given a file's arguments, constructors fail in many ways
             raise self._refused(source, error) from error
 
     def _refused(self, source: object, cause: object) -> ValueError:

@@ -25,4 +25,4 @@ def _score(settings: dict[str, Any], split: int, _: Workspace) -> dict[str, floa
 
 def job(method: str, name: str, split: int) -> Job:
     settings = {"method": method, "data": name}
-    return Job("estimator", _score, settings, split, f"{name}, {method}", "default")
+    return Job("estimator", _score, settings, split, label=f"{name}, {method}", epochs="default")

@@ -1,5 +1,3 @@
 """The `fastsb` command."""
 
 from fastsb.cli._main import main
-
-__all__ = ["main"]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import fastsb
-from fastsb.cli._arrays import read_pair
 from fastsb.cli._outputs import check_output
 from fastsb.cli._tables import is_estimator
 
+_REMEDY = "write it with numpy.savez(path, x=inputs, y=targets)"
 # Each one's type, default and help. A test holds the defaults to those of `fastsb.compress`.
 _OPTIONS: dict[str, tuple[type, float | None, str]] = {
     "budget": (
@@ -27,6 +27,21 @@ _OPTIONS: dict[str, tuple[type, float | None, str]] = {
     "input_dropout": (float, 0.0, "the share of the inputs that fine-tuning drops"),
     "seed": (int, None, "of fine-tuning"),
 }
+
+
+def read_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The arrays x and y of an .npz file. Nothing is unpickled."""
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                if {"x", "y"} <= set(archive.files):
+                    return np.asarray(archive["x"]), np.asarray(archive["y"])
+                found = ", ".join(archive.files) or "none"
+        except Exception as error:  # zip, zlib and NumPy's header parser each have their own
+            raise ValueError(
+                f"{path} must be an .npz file of numbers ({error}); {_REMEDY}"
+            ) from error
+    raise ValueError(f"{path} must hold the arrays x and y, and holds {found}; {_REMEDY}")
 
 
 def _show(report: "fastsb.compression.Report", as_json: bool) -> None:

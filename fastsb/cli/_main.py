@@ -18,12 +18,10 @@ from fastsb.cli import _deployment, _reproduce, _tables
 def _info(_: argparse.Namespace) -> None:
     import torch
 
-    versions = {"fastsb": fastsb.__version__, "torch": torch.__version__}
-    for name, value in {
-        **versions,
-        "python": platform.python_version(),
-        **fastsb.backend_info(),
-    }.items():
+    facts = {"fastsb": fastsb.__version__, "torch": torch.__version__}
+    for name, value in (
+        facts | {"python": platform.python_version()} | fastsb.backend_info()
+    ).items():
         print(f"{name:<17}{value}")
 
 
@@ -56,21 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fastsb", description=fastsb.__doc__)
     parser.add_argument("--version", action="version", version=f"fastsb {fastsb.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    info = commands.add_parser(
-        "info", help="show the backend, instruction set and threads, and why"
-    )
-    info.set_defaults(run=_info)
-    demo = commands.add_parser(
-        "demo", help="fit small data sets offline, time a step, save a figure"
-    )
-    demo.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("fastsb-demo.png"),
-        metavar="FIGURE",
-        help="a .png, .pdf or .svg file (default: %(default)s)",
-    )
+    summary = "show the backend, instruction set and threads, and why"
+    commands.add_parser("info", help=summary).set_defaults(run=_info)
+    summary = "fit small data sets offline, time a step, save a figure"
+    demo = commands.add_parser("demo", help=summary)
+    figure: Any = {"metavar": "FIGURE", "help": "a .png, .pdf or .svg file (default: %(default)s)"}
+    demo.add_argument("-o", "--output", type=Path, default=Path("fastsb-demo.png"), **figure)
     demo.add_argument("--seed", type=int, default=0, help="of the data and the fits (default: 0)")
     demo.set_defaults(run=_demo)
     _tables.add_commands(commands)

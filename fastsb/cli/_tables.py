@@ -59,12 +59,9 @@ def _fit(arguments: argparse.Namespace) -> None:
     check_output(arguments.output, arguments.table)
     if not 0 <= arguments.seed < 2**32:
         raise ValueError(f"--seed must be at least 0 and at most {2**32 - 1}, got {arguments.seed}")
-    choices = {
-        name: getattr(arguments, name) for name in ("task", "categorical", "ignore", "weight")
-    }
-    X, y, weights = fastsb.tabular.split_target(
-        _read(arguments.table, arguments), arguments.target, **choices
-    )
+    choices = {n: getattr(arguments, n) for n in ("task", "categorical", "ignore", "weight")}
+    table = _read(arguments.table, arguments)
+    X, y, weights = fastsb.tabular.split_target(table, arguments.target, **choices)
     task = X.task if X.task == "regression" else f"classification, {len({*y})} classes"
     print(f"Target: {_printable(X.target.name)} ({task}; --task overrides), {len(y):,} rows")
     kinds = [(_printable(column.name), str(column)) for column in X.columns.values()]
@@ -91,10 +88,8 @@ def _predict(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--level must be between 0 and 1, such as 0.9, got {arguments.level:g}")
     estimator, table = _load(arguments.model), _read(arguments.table, arguments)
     options = {} if hasattr(estimator, "classes_") else {"confidence_level": arguments.level}
-    added, columns = (
-        estimator.predict_frame(table, **options),
-        [*estimator.columns_, estimator.target_],
-    )
+    added, columns = estimator.predict_frame(table, **options), estimator.columns_
+    columns = [*columns, estimator.target_]
     fastsb.tabular.write_table(table, added, arguments.output or sys.stdout, columns=columns)
     if arguments.output:
         print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
@@ -115,10 +110,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         plot=arguments.plot,
     )
     if arguments.json:
-        facts, others = (
-            {"task": found.task, "rows": found.rows, "depth": estimator.depth_},
-            dict(found.scores),
-        )
+        facts = {"task": found.task, "rows": found.rows, "depth": estimator.depth_}
+        others = dict(found.scores)
         print(json.dumps({**facts, **others.pop("fastsb"), "baselines": others}))
         return
     shown = {key: style for key, style in SCORES.items() if key in found.scores["fastsb"]}

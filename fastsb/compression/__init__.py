@@ -1,8 +1,7 @@
 """Pruning and rounding, and the model and the report that `fastsb.compress` returns."""
 
 from fastsb import _pickles
-from fastsb.compression._chain import NotAChainError, is_layer, layers_of, traced
-from fastsb.compression._examples import plausible_inputs
+from fastsb.compression._chain import NotAChainError, is_layer, layers_of, plausible_inputs, traced
 from fastsb.compression._floats import FloatFormat, pack, quantise, unpack
 from fastsb.compression._lowering import UNPRUNED, lower
 from fastsb.compression._plain import (

@@ -1,17 +1,36 @@
 """Any model whose layers run one after another, as the list of those layers."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from fastsb.compression._examples import plausible_inputs
 from fastsb.models import MLP, ConvNet, SequentialNetwork
 from fastsb.models.baselines import FiniteMixture, FixedStack
 from fastsb.nn import evaluating, unwrapped
+
+
+def _row_shapes(layer: nn.Module) -> list[tuple[int, ...]]:
+    if features := getattr(layer, "in_features", None) or getattr(layer, "features", None):
+        return [(features,)]
+    if channels := getattr(layer, "in_channels", None) or getattr(layer, "channels", None):
+        axes = 1 if isinstance(layer, nn.Conv1d) else 2
+        return [(channels, *[side] * axes) for side in (8, 28, 32)]
+    if features := getattr(layer, "num_features", None):
+        return [(features,), (features, 8, 8)]
+    return []
+
+
+def plausible_inputs(model: nn.Module) -> Iterator[Tensor]:
+    """Random batches that the first layer with a known width takes. The model may take none."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+    generator = torch.Generator().manual_seed(0)
+    if not like.is_meta:
+        for shape in next(filter(None, map(_row_shapes, model.modules())), []):
+            yield torch.randn(3, *shape, generator=generator, device="cpu").to(like)
 
 
 class NotAChainError(TypeError):

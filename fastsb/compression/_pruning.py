@@ -88,9 +88,9 @@ class PruningOptions(NamedTuple):
     """The checked options of `compress`. `tuning` has those of `fit`."""
 
     budget: float
-    max_kept: float | None
-    input_dropout: float
     tuning: dict[str, Any]
+    max_kept: float | None = None
+    input_dropout: float = 0.0
 
 
 class PruningResult(NamedTuple):

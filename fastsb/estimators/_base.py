@@ -89,11 +89,8 @@ class SBEstimator(BaseEstimator, Storable):
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None")
         table = X if isinstance(X, Features) else Table(as_frame(X))
-        name = (
-            y.columns[0]
-            if isinstance(y, pd.DataFrame) and y.shape[1] == 1
-            else getattr(y, "name", None)
-        )
+        one_column = isinstance(y, pd.DataFrame) and y.shape[1] == 1
+        name = y.columns[0] if one_column else getattr(y, "name", None)
         y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
         check_consistent_length(table.frame, y)
         named = table is X or self._has_feature_names(table.frame)
@@ -101,9 +98,8 @@ class SBEstimator(BaseEstimator, Storable):
         table, y, weights = table.filter(weights > 0), y[weights > 0], weights[weights > 0]
         if not isinstance(table, Features):
             columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
-            table = Features(
-                table, columns, Column(name if isinstance(name, str) else "", "ignored")
-            )
+            target = Column(name if isinstance(name, str) else "", "ignored")
+            table = Features(table, columns, target)
         self._fit(table, y, weights)
         if not named:
             del self.feature_names_in_
@@ -157,19 +153,17 @@ class SBEstimator(BaseEstimator, Storable):
         self.feature_names_in_ = np.array([column.name for column in columns], object)
 
     def _warn(self, has_inputs: bool) -> None:
-        messages = {
-            f"the depth has reached max_depth={self.max_depth}; a larger one may fit better": (
-                self.depth_ >= self.max_depth
-            ),
-            f"only {self._rows:.0f} distinct rows, allowing for their weights, are too few to "
-            f"calibrate on; the uncertainty is a rough guess below {_FEW_ROWS}": (
-                round(self._rows) < _FEW_ROWS
-            ),
-            "every column is constant, empty or an identifier, so all rows get the same "
-            "prediction": not has_inputs,
-        }
-        for message in (message for message, applies in messages.items() if applies):
-            warn(message)
+        if self.depth_ >= self.max_depth:
+            warn(f"the depth has reached max_depth={self.max_depth}; a larger one may fit better")
+        if round(self._rows) < _FEW_ROWS:
+            warn(
+                f"only {self._rows:.0f} distinct rows, allowing for their weights, are too few to "
+                f"calibrate on; the uncertainty is a rough guess below {_FEW_ROWS}"
+            )
+        if not has_inputs:
+            warn(
+                "every column is constant, empty or an identifier, so all rows get the same prediction"
+            )
 
     def _locate(self, X: Any) -> tuple[Table, dict[int, Column]]:
         """The used columns, by their position in the table.
@@ -247,9 +241,8 @@ class SBEstimator(BaseEstimator, Storable):
             for c in (*fields["columns"], fields["target"])
         )
         estimator._rows, used = fields["rows"], sum(column.used for column in columns)
-        estimator._adopt(
-            restore_predictor(fields, tensors, columns=used), columns, fields["held_out"]
-        )
+        predictor = restore_predictor(fields, tensors, columns=used)
+        estimator._adopt(predictor, columns, fields["held_out"])
         if not fields["named"]:
             del estimator.feature_names_in_
         return estimator

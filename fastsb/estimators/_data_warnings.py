@@ -12,6 +12,7 @@ from fastsb.tabular import AS_ASKED, Column, Table, distinct_texts, first_true, 
 _MOST_NAMED = 5
 _FAR = 0.5  # of the training range, beyond either end
 _WILD = 5.0  # times the range of the middle 90% of the targets, beyond either end
+_NEW_BLANK = "is blank, as it never was in training,"
 _DISTRUST = "their predictions may be far off, and too confident"
 
 
@@ -50,12 +51,10 @@ def _levels(
     seen = {*column.rare}
     new = np.array([value not in seen for value in values])[index] & (codes == 0)
     blank = np.array([*map(is_blank, values)])[index]
-    yield new & blank, "is blank, as it never was in training,"
+    yield new & blank, _NEW_BLANK
     if (row := first_true(new & ~blank)) >= 0:
-        yield (
-            new & ~blank,
-            f"has a level that fit did not learn, such as {shorten(values[index[row]])},",
-        )
+        example = shorten(values[index[row]])
+        yield new & ~blank, f"has a level that fit did not learn, such as {example},"
 
 
 def _shown(value: float, column: Column) -> str:
@@ -65,16 +64,9 @@ def _shown(value: float, column: Column) -> str:
 
 
 def _amounts(
-    table: Table,
-    i: int,
-    column: Column,
-    values: np.ndarray,
-    bounds: tuple[float, float],
-    with_missing: bool,
+    table: Table, i: int, column: Column, values: np.ndarray, bounds: tuple[float, float]
 ) -> Iterator[tuple[np.ndarray, str]]:
-    (low, high), blank = bounds, pd.isna(values)
-    if not with_missing:
-        yield blank, "is blank, as it never was in training,"
+    low, high = bounds
     reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
     seen = f"{_shown(low, column)} to {_shown(high, column)}"
     far = (values < np.float64(low - reach)) | (values > np.float64(high + reach))
@@ -83,7 +75,7 @@ def _amounts(
         change = "has a time zone, but had none in training, where times counted as UTC,"
         if column.zoned:
             change = "has no time zone, unlike in training, and is read as UTC"
-        yield ~blank & (table.zoned(i) != column.zoned), change
+        yield ~pd.isna(values) & (table.zoned(i) != column.zoned), change
 
 
 def warn_of_unfamiliar(
@@ -93,11 +85,10 @@ def warn_of_unfamiliar(
     ranges = encoder.ranges()
     for k, ((i, column), cells) in enumerate(zip(columns.items(), values, strict=True)):
         if column.kind == "category":
-            findings = _levels(table, i, column, cells)
+            findings = [*_levels(table, i, column, cells)]
         else:
-            findings = _amounts(
-                table, i, column, cells, ranges[k], k in encoder.layout.with_missing
-            )
+            blank = pd.isna(cells) & (k not in encoder.layout.with_missing)
+            findings = [(blank, _NEW_BLANK), *_amounts(table, i, column, cells, ranges[k])]
         for rows, finding in findings:
             if rows.any():
                 warn(

@@ -59,9 +59,8 @@ class FeatureEmbedding(nn.Module):
         super().__init__()
         self.layout, self.hyperparameters, self.members = layout, hyperparameters, members
         self.in_features = layout.dense + len(layout.bins) + len(layout.levels)
-        binned = [
-            i for i, bins in enumerate(layout.bins) if hyperparameters.piecewise_linear and bins > 1
-        ]
+        strength = hyperparameters.piecewise_linear
+        binned = [i for i, bins in enumerate(layout.bins) if strength and bins > 1]
         columns = [*binned, *range(len(layout.bins), len(layout.bins) + len(layout.levels))]
         fine = [*(layout.bins[i] for i in binned), *layout.levels]
         coarse = [min(bins, _COARSE_BINS) for bins in fine[: len(binned)]] + [*layout.levels]
@@ -75,13 +74,8 @@ class FeatureEmbedding(nn.Module):
             self._stretch = bins.float() / torch.tensor(fine).long()[:, None]
             self._last = bins - 1
             self._first = (bins + 1).flatten().cumsum(0).view(bins.shape) - bins - 1
-            each = [
-                (hyperparameters.piecewise_linear, hyperparameters.knot_dropout),
-                (1.0 / len(grids), _LEVEL_DROPOUT),
-            ]
-            rates = torch.tensor(each, dtype=torch.float32).repeat_interleave(
-                torch.tensor(kinds), 0
-            )
+            each = [(strength, hyperparameters.knot_dropout), (1.0 / len(grids), _LEVEL_DROPOUT)]
+            rates = torch.tensor(each).float().repeat_interleave(torch.tensor(kinds), 0)
             self._strength, self._dropout = rates.T[:, :, None, None]
         self.channels = max(1, min(8, _MOST_CHANNELS // max(len(columns), 1)))
         zeros = functools.partial(torch.zeros, dtype=torch.float32)
@@ -90,9 +84,8 @@ class FeatureEmbedding(nn.Module):
         weight = zeros(members, layout.dense + len(columns) * self.channels, width)
         self.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
         # Vectors, so that the optimiser does not decay them.
-        self.bias = nn.Parameter(
-            zeros(members * width).uniform_(-bound, bound, generator=generator)
-        )
+        bias = zeros(members * width).uniform_(-bound, bound, generator=generator)
+        self.bias = nn.Parameter(bias)
         inputs = layout.dense + len(columns)
         self.log_gain = nn.Parameter(zeros(members * inputs), hyperparameters.relevance)
         self._gain_of = torch.arange(inputs, device="cpu").repeat_interleave(
@@ -119,15 +112,14 @@ class FeatureEmbedding(nn.Module):
         The members then disagree on such rows by about as much as the category matters.
         """
         table = self.table.view(len(self.table), self.members, self.channels)
-        ranks, member = (
-            (torch.arange(self.members).float() + 0.5) / self.members,
-            range(self.members),
-        )
+        ranks = (torch.arange(self.members).float() + 0.5) / self.members
         for i in range(-len(self.layout.levels), 0):
             codes = x[:, i].long().sort().values
             if int((codes == 0).sum()) < 10:
                 for first in self._first[i]:
-                    table[first] = table[first + codes[(ranks * len(x)).long()], member]
+                    table[first] = table[
+                        first + codes[(ranks * len(x)).long()], range(self.members)
+                    ]
 
     def _look_up(self, x: Tensor) -> Tensor:
         position = x.index_select(1, self._columns)[:, :, None] * self._stretch

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -127,22 +128,16 @@ def fit_encoder(x: np.ndarray, columns: Sequence[Column]) -> Encoder:
         repeated = [p for p in _CYCLES if len(days) and np.ptp(days) > 1.5 * p]
         cycles += [(i, period) for period in repeated if np.ptp(days % period) > 1e-6]
     bins = min(max(len(x) // _ROWS_PER_KNOT, _FEWEST_KNOTS), _MOST_KNOTS - 1)
-    found = [
-        _describe(v, bins)
-        for v in _numeric_features(torch.from_numpy(x), numbers, cycles).numpy().T
-    ]
+    features = _numeric_features(torch.from_numpy(x), numbers, cycles).numpy()
+    found = [_describe(values, bins) for values in features.T]
     levels = [len(columns[i].levels) for i in categories]
     sizes = [len(knots) - 1 for *_, knots in found]
-    encoder = Encoder(
-        FeatureLayout(
-            numbers=numbers,
-            cycles=cycles,
-            with_missing=with_missing,
-            categories=categories,
-            levels=levels,
-            bins=sizes,
-        )
-    )
+    columns_by_kind: Any = {
+        "numbers": numbers,
+        "with_missing": with_missing,
+        "categories": categories,
+    }
+    encoder = Encoder(FeatureLayout(cycles=cycles, levels=levels, bins=sizes, **columns_by_kind))
     for i, (centre, scale, knots) in enumerate(found):
         encoder.centre[i], encoder.scale[i], encoder.knots[i] = centre, scale, 1e300
         encoder.knots[i, : len(knots)] = torch.from_numpy(knots)

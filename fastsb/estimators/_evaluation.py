@@ -39,15 +39,10 @@ class Evaluation:
 def _labelled(estimator: SBEstimator, X: Any, y: Any, sample_weight: Any) -> Labelled:
     """Values that were passed beside X become columns of its table, under names that it lacks."""
     table = X if isinstance(X, Table) else Table(as_frame(X))
-    if (
-        not isinstance(X, Table)
-        and not isinstance(y, str | None)
-        and not isinstance(sample_weight, str)
-    ):
+    if not (table is X or isinstance(y, str | None) or isinstance(sample_weight, str)):
         table, used = estimator._locate(X)  # by scikit-learn's rules, as `predict` would
-        table = Table(
-            table.frame.iloc[:, [*used]].set_axis([c.name for c in used.values()], axis=1)
-        )
+        frame = table.frame.iloc[:, [*used]]
+        table = Table(frame.set_axis([column.name for column in used.values()], axis=1))
     names = {"y": y, "sample_weight": sample_weight}
     for role, values in names.items():
         if not isinstance(values, str | None):
@@ -55,9 +50,8 @@ def _labelled(estimator: SBEstimator, X: Any, y: Any, sample_weight: Any) -> Lab
             table = table.extended(pd.DataFrame({role: column_or_1d(np.asarray(values))}))
             names[role] = table.names[-1]
     classes = getattr(estimator, "classes_", None)
-    return read_target(
-        table, estimator.target_, classes, name=names["y"], weight=names["sample_weight"]
-    )
+    name, weight = names.values()
+    return read_target(table, estimator.target_, classes, name=name, weight=weight)
 
 
 def _baseline_predictions(

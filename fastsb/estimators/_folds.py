@@ -1,19 +1,23 @@
-"""Cross-fitting: which members learn from a row, and which are scored on it."""
+"""Cross-fitting: which members learn from a row, which are scored on it, and their loss."""
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from fastsb.estimators._network import MEMBERS
+from fastsb.training import GaussianLikelihood, Likelihood
 
 # Each row is held out from one pair of members. Two held-out predictions show how much of the error
 # averaging removes, which one alone cannot.
 PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cpu")
 # A variance that is linear in 1 / members goes on by this much of its change from one to two.
 TO_ALL_MEMBERS = 1 - 2 / MEMBERS
+_LEAST_LOG_SCALE = -10.0  # a constant target would drive a learned scale to zero
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,37 @@ def make_folds(
         generator.permutation(len(PAIRS)), len(rows)
     )
     return rows, Folds(y[rows], weights / weights.mean(), held_out_pair)
+
+
+class OutOfFoldLikelihood(Likelihood):
+    """Draws are (S, B, members, outputs), and y is `Folds.packed`. Each pair of a row and a member
+    is one row of `base`, with no weight if the row is held out from the member."""
+
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        self.base = base.float()
+        self._shares = torch.ones(len(PAIRS), MEMBERS).float().scatter_(1, PAIRS, 0) / (MEMBERS - 2)
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        return y
+
+    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
+        if isinstance(self.base, GaussianLikelihood):
+            self.base.log_scale.data.clamp_(min=_LEAST_LOG_SCALE)
+        target, weight, pair = y.unbind(1)
+        weights = (self._shares[pair.long()] * (weight / len(y))[:, None]).flatten()
+        return self.base._weighted_sum(
+            draws.flatten(1, 2), target.repeat_interleave(MEMBERS), weights
+        )
+
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
+        raise TypeError("an ensemble is scored on its own held-out rows; pass no validation")
+
+
+class ResidualScaleLoss(nn.Module):
+    """The output is the log scale of a residual, as a Student t with 4 degrees of freedom."""
+
+    def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        log_scale = draws.squeeze(2)
+        terms = log_scale + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - log_scale))
+        return (terms * weights).sum() / len(draws)

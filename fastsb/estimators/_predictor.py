@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._encoding import Encoder
 from fastsb.estimators._network import stored_draws
-from fastsb.models import ResidualNetwork
 
 # Every product has this many rows, padded if need be: BLAS rounds differently at other sizes, and a
 # row's prediction must not depend on its company.
@@ -24,10 +22,8 @@ def pool_means(draws: Sequence[Tensor], weights: Sequence[float]) -> tuple[Tenso
     `draws` has each ensemble's (members, S, B, 1). The variance adds that between the members, that
     between the ensembles, and that between a member's structures.
     """
-    shares, outputs = (
-        torch.tensor(weights, dtype=torch.float64),
-        torch.stack(list(draws))[..., 0].double(),
-    )
+    shares = torch.tensor(weights, dtype=torch.float64)
+    outputs = torch.stack(list(draws))[..., 0].double()
     expected = outputs[:, :, 0]
     members, means = (expected * shares[:, None, None]).sum(0), expected.mean(1)
     variances = (
@@ -70,11 +66,13 @@ def pool_classes(
 
 
 class Predictor(nn.Module):
+    """`calibration` is a regression's `NoiseModel`, or a classifier's `TemperatureScaling`."""
+
     def __init__(
-        self, encoder: Encoder, ensembles: Sequence[ResidualNetwork], weights: Sequence[float]
+        self, encoder: Encoder, ensembles: Sequence[Any], weights: Sequence[float], calibration: Any
     ) -> None:
         super().__init__()
-        self.encoder, self.weights = encoder, [*weights]
+        self.encoder, self.weights, self.calibration = encoder, [*weights], calibration
         self.ensembles: Any = nn.ModuleList(ensembles)
 
     def _draws(self, encoded: Tensor) -> list[Tensor]:
@@ -99,19 +97,10 @@ class Predictor(nn.Module):
 class RegressionPredictor(Predictor):
     """Returns the mean, the model's and the noise's standard deviation."""
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        ensembles: Sequence[ResidualNetwork],
-        weights: Sequence[float],
-        *,
-        scales: ResidualNetwork | None,
-        calibration: NoiseModel,
-        centre: float,
-        scale: float,
-    ) -> None:
-        super().__init__(encoder, ensembles, weights)
-        self.scales, self.calibration, self.centre, self.scale = scales, calibration, centre, scale
+    def __init__(self, *parts: Any, scales: nn.Module | None, units: Sequence[float]) -> None:
+        super().__init__(*parts)
+        self.scales: Any = scales
+        self.centre, self.scale = units
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         encoded = self.encoder(x)
@@ -126,16 +115,6 @@ class RegressionPredictor(Predictor):
 
 class ClassPredictor(Predictor):
     """Returns the probabilities, and their entropy's parts from the model and from the noise."""
-
-    def __init__(
-        self,
-        encoder: Encoder,
-        ensembles: Sequence[ResidualNetwork],
-        weights: Sequence[float],
-        calibration: TemperatureScaling,
-    ) -> None:
-        super().__init__(encoder, ensembles, weights)
-        self.calibration = calibration
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         members, noise = pool_classes(self._draws(self.encoder(x)), self.weights, self.calibration)

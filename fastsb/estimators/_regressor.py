@@ -87,11 +87,5 @@ class SBRegressor(RegressorMixin, SBEstimator):
         """A row for each of X: the "prediction", its "std", and the "lower" and "upper" bounds."""
         tails, predictive = self._tails(confidence_level), self.predict_dist(X)
         lower, upper = (predictive.ppf(q) for q in tails)
-        return pd.DataFrame(
-            {
-                "prediction": predictive.mean(),
-                "std": predictive.std(),
-                "lower": lower,
-                "upper": upper,
-            }
-        )
+        moments = {"prediction": predictive.mean(), "std": predictive.std()}
+        return pd.DataFrame(moments | {"lower": lower, "upper": upper})

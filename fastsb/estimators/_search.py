@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import fit_encoder
-from fastsb.estimators._folds import PAIRS, TO_ALL_MEMBERS, make_folds
-from fastsb.estimators._losses import OutOfFoldLikelihood
+from fastsb.estimators._folds import PAIRS, TO_ALL_MEMBERS, OutOfFoldLikelihood, make_folds
 from fastsb.estimators._network import EnsembleSize, build_ensemble, stored_draws
 from fastsb.models import ResidualNetwork
 from fastsb.nn import drawing_from
@@ -68,9 +67,7 @@ def plan(rows: int, inputs: int, options: FitOptions) -> Budget:
         steps = min(200 + 5 * rows, round(1400 * max(rows / 1000, 1) ** 0.25))
         steps = round(steps / max(1, (inputs / 16) ** 0.25))
     width, trial = options.width or (64, 64, 96)[size], (0.22, 0.18, 0.12)[size] * steps
-    return Budget(
-        width=width, batch_size=128 << size, steps=steps, trial=trial, start_depth=2 + size
-    )
+    return Budget(width, batch_size=128 << size, steps=steps, trial=trial, start_depth=2 + size)
 
 
 class Candidate(NamedTuple):
@@ -105,19 +102,14 @@ class CrossFitter:
         return int(torch.randint(2**63 - 1, (), generator=self._generator))
 
     def train(
-        self, name: str, preset: Hyperparameters, *, likelihood: nn.Module, y: Tensor, steps: float
+        self, name: str, preset: Hyperparameters, likelihood: nn.Module, *, y: Tensor, steps: float
     ) -> Candidate:
         """Learns from as many rows as `y` has."""
         budget, depth, x = self.budget, self._options.max_depth, self.x[: len(y)]
         scored = x[: len(self.out_of_fold.y)]
         size = EnsembleSize(self.outputs, budget.width, max_depth=depth, layers=depth)
-        ensemble = build_ensemble(
-            self.encoder.layout,
-            preset,
-            size,
-            start_depth=budget.start_depth,
-            generator=self._generator,
-        )
+        start: Any = {"start_depth": budget.start_depth, "generator": self._generator}
+        ensemble = build_ensemble(self.encoder.layout, preset, size, **start)
         ensemble.input.fit_whitener(scored)
         fit(
             ensemble,
@@ -185,14 +177,10 @@ def search(
     found = []
     for name, preset in PRESETS.items():
         length = fitter.short_run(10) if name == "cautious" else fitter.budget.trial
-        found.append(fitter.train(name, preset, likelihood=likelihood(), y=y, steps=length))
+        found.append(fitter.train(name, preset, likelihood(), y=y, steps=length))
     errors = [error(candidate.draws) for candidate in found]
-    best = found[
-        int(_error_products(errors, fitter.out_of_fold.weights).diagonal().argmin())
-    ].preset
-    found.append(
-        fitter.train(f"{best}, at length", PRESETS[best], likelihood=likelihood(), y=y, steps=steps)
-    )
-    products = _error_products([*errors, error(found[-1].draws)], fitter.out_of_fold.weights)
-    weights = _mix(products)
+    weights = fitter.out_of_fold.weights
+    best = found[int(_error_products(errors, weights).diagonal().argmin())].preset
+    found.append(fitter.train(f"{best}, at length", PRESETS[best], likelihood(), y=y, steps=steps))
+    weights = _mix(_error_products([*errors, error(found[-1].draws)], weights))
     return [found[i] for i in np.flatnonzero(weights)], weights[weights > 0].tolist()

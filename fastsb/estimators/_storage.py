@@ -11,12 +11,7 @@ from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import Encoder, FeatureLayout
 from fastsb.estimators._network import EnsembleSize, build_ensemble, size_of
-from fastsb.estimators._predictor import (
-    ClassPredictor,
-    Predictor,
-    RegressionPredictor,
-    TemperatureScaling,
-)
+from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import check_shapes, without_weights
 from fastsb.models import ResidualNetwork
@@ -41,9 +36,7 @@ _FIELD_NAMES = {
 
 
 def _stored_name(name: str) -> str:
-    return re.sub(
-        "|".join(map(re.escape, _TENSOR_NAMES)), lambda part: _TENSOR_NAMES[part[0]], name
-    )
+    return re.sub("|".join(map(re.escape, _TENSOR_NAMES)), lambda m: _TENSOR_NAMES[m[0]], name)
 
 
 def _fields(value: Any) -> Header:
@@ -67,35 +60,26 @@ def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
     if isinstance(predictor, RegressionPredictor):
         fields["scales"] = predictor.scales and describe(predictor.scales)
         fields["units"] = [predictor.centre, predictor.scale]
-    return fields, {
-        _stored_name(name): t.contiguous() for name, t in predictor.state_dict().items()
-    }
+    return fields, {_stored_name(n): t.contiguous() for n, t in predictor.state_dict().items()}
 
 
-def _build(fields: Header) -> Predictor:
+def _build(fields: Header) -> Any:
     layout = _from_fields(FeatureLayout, fields["layout"])
 
     def build(part: Header) -> ResidualNetwork:
         preset = _from_fields(Hyperparameters, part["recipe"])
         return build_ensemble(layout, preset, _from_fields(EnsembleSize, part))
 
-    encoder, ensembles = Encoder(layout), [*map(build, fields["ensembles"])]
+    parts = Encoder(layout), [*map(build, fields["ensembles"])], fields["weights"]
     if "units" not in fields:
-        scaling = _from_fields(TemperatureScaling, fields["calibration"])
-        return ClassPredictor(encoder, ensembles, fields["weights"], scaling)
-    centre, scale = fields["units"]
+        return ClassPredictor(*parts, _from_fields(TemperatureScaling, fields["calibration"]))
+    noise, scales = _from_fields(NoiseModel, fields["calibration"]), fields["scales"]
     return RegressionPredictor(
-        encoder,
-        ensembles,
-        fields["weights"],
-        scales=fields["scales"] and build(fields["scales"]),
-        calibration=_from_fields(NoiseModel, fields["calibration"]),
-        centre=centre,
-        scale=scale,
+        *parts, noise, scales=scales and build(scales), units=fields["units"]
     )
 
 
-def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Predictor:
+def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
     """`columns` is the number that it reads."""
     with on_cpu():
         with without_weights():

@@ -50,7 +50,9 @@ def loop(h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int
 def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     """All samples at once through `layers`, sharing the first. Returns (B, S, M)."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
-    y = F.batch_norm(F.leaky_relu_(F.linear(h, weight, bias)), None, None, gain, shift, True)
+    y = F.batch_norm(
+        F.leaky_relu_(F.linear(h, weight, bias)), None, None, gain, shift, training=True
+    )
     h = torch.addcmul(h[:, None], y[:, None], z[0])
     for k in range(1, len(layers)):
         h = block(h, z[k], layers[k])
@@ -64,9 +66,13 @@ def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
     if h.is_contiguous():
         y = F.conv2d(h.view(-1, len(weight), *h.shape[2:]), weight, bias, padding=1).view(h.shape)
     else:
-        y = F.conv2d(h, weight.repeat(samples, 1, 1, 1), bias.repeat(samples), 1, 1, 1, samples)
+        y = F.conv2d(
+            h, weight.repeat(samples, 1, 1, 1), bias.repeat(samples), padding=1, groups=samples
+        )
     y = F.leaky_relu_(y)
-    return h + F.batch_norm(y, None, None, (gain * z).flatten(), (shift * z).flatten(), True)
+    return h + F.batch_norm(
+        y, None, None, (gain * z).flatten(), (shift * z).flatten(), training=True
+    )
 
 
 def conv_loop(
@@ -84,7 +90,7 @@ def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     """`batched` on images. Returns (B, S M, H, W) in the layout of h."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
     y = F.leaky_relu_(F.conv2d(h, weight, bias, padding=1))
-    y = F.batch_norm(y, None, None, gain, shift, True)
+    y = F.batch_norm(y, None, None, gain, shift, training=True)
     if h.is_contiguous():
         h = torch.addcmul(h[:, None], y[:, None], z[0][..., None, None]).flatten(1, 2)
     else:

@@ -1,10 +1,12 @@
 """`ConvNet` in plain PyTorch, for the eager row of the image study's costs."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.experiments._eager import EagerTrainer, Stack, block, conv_loop, unpack
+from fastsb.experiments._eager import EagerTrainer, block, conv_loop, unpack
 from fastsb.models import ConvNet
 
 
@@ -16,16 +18,8 @@ def _enter(x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_
 class EagerImageTrainer(EagerTrainer):
     """A copy of a `ConvNet` classifier. `stack` is `conv_batched`, or None for `conv_loop`."""
 
-    def __init__(
-        self,
-        model: ConvNet,
-        rows: int,
-        num_samples: int,
-        lr: float,
-        stack: Stack | None,
-        layout: torch.memory_format,
-    ) -> None:
-        super().__init__(model, rows, num_samples, lr, stack)
+    def __init__(self, model: ConvNet, *, layout: torch.memory_format, **options: Any) -> None:
+        super().__init__(model, **options)
         self.layout = layout
         (self.dense,) = unpack(*(p[None] for p in model.dense.parameters()))
         self.optimizer.add_param_group({"params": self.dense})

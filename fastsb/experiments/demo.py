@@ -37,9 +37,8 @@ def _fit(name: str, data: Split, seed: int) -> tuple[Result, Any]:
     constant = [str(i) for i in np.flatnonzero(np.ptp(np.asarray(data.x_train), axis=0) == 0)]
     table = Table(pd.DataFrame(data.x_train).assign(y=data.y_train))
     X, y, _ = split_target(table, "y", ignore=constant)
-    estimator = (SBRegressor if X.task == "regression" else SBClassifier)(random_state=seed).fit(
-        X, y
-    )
+    kind = SBRegressor if X.task == "regression" else SBClassifier
+    estimator = kind(random_state=seed).fit(X, y)
     seconds, test = time.perf_counter() - start, pd.DataFrame(data.x_test).assign(y=data.y_test)
     scores = evaluate(estimator, test).scores["fastsb"]
     return Result(name, estimator.depth_, scores, seconds), estimator
@@ -48,14 +47,14 @@ def _fit(name: str, data: Split, seed: int) -> tuple[Result, Any]:
 def fit_all(figure: Path, seed: int) -> Iterator[Result]:
     """Yields each fit as it ends, and saves the figure of the periodic ones."""
     check_figure(figure)
-    state, curves = _checks.seed(seed) % 2**32, []
+    state, fits = _checks.seed(seed) % 2**32, []
     for rows in (40, 1600):
         x, y = periodic(rows + 1000, seed=seed)
         data = Split(x[:rows], y[:rows], x[rows:], y[rows:])
         result, estimator = _fit(f"periodic, {rows:,} points", data, state)
-        curves.append((data, estimator))
+        fits.append((data, estimator))
         yield result
-    save_demo(figure, curves)
+    save_demo(figure, fits)
     # Alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them.
     x, y = load_digits(return_X_y=True)
     train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) * 4 // 5])

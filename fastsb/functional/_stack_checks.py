@@ -18,12 +18,9 @@ def check_options(
         raise ValueError(
             "running_stats belong to batch norm, got norm=False; pass one or the other"
         )
-    return StackOptions(
-        norm,
-        stats is not None and not training,
-        -1.0 if cutoff is None else _checks.number("cutoff", cutoff, 0.0),
-        _checks.number("negative_slope", slope),
-    )
+    cutoff = -1.0 if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
+    slope, fixed = _checks.number("negative_slope", slope), stats is not None and not training
+    return StackOptions(norm=norm, fixed_stats=fixed, cutoff=cutoff, slope=slope)
 
 
 def check_units(
@@ -55,7 +52,7 @@ def check_units(
             )
 
 
-def _check_weight(weight: Tensor, packed: bool, images: bool) -> int:
+def _check_weight(weight: Tensor, *, packed: bool, images: bool) -> int:
     """Returns the width."""
     _checks.floating("weight", weight)
     shape = weight.shape[1:] if packed else weight.shape
@@ -81,7 +78,7 @@ def _check_input(h: Tensor, weight: Tensor, width: int, images: bool) -> torch.S
 
 def check_stack(h: Tensor, masks: Tensor, weight: Tensor, images: bool) -> tuple[int, int]:
     """Returns the layers and the width."""
-    width = _check_weight(weight, True, images)
+    width = _check_weight(weight, packed=True, images=images)
     layers, (*per_sample, batch) = weight.shape[0], _check_input(h, weight, width, images)
     _checks.alike("masks", masks, "weight", weight)
     if masks.shape[1:] != ((layers, batch, width) if masks.dim() == 4 else (layers, width)):
@@ -99,7 +96,7 @@ def check_stack(h: Tensor, masks: Tensor, weight: Tensor, images: bool) -> tuple
 
 def check_layer(h: Tensor, mask: Tensor, weight: Tensor, images: bool) -> Tensor:
     """Returns the mask as those of a stack of one layer."""
-    width = _check_weight(weight, False, images)
+    width = _check_weight(weight, packed=False, images=images)
     *per_sample, batch = _check_input(h, weight, width, images)
     _checks.alike("mask", mask, "weight", weight)
     samples = per_sample[0] if per_sample else mask.shape[0] if mask.dim() == 3 else 1

@@ -69,10 +69,8 @@ _CONTAINERS: dict[type, str] = {
     compression.CompressedModel: "row_shape",
 }
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
-_EMPTY = {
-    fastsb.models.MLP: "input_norm",
-    compression.CompressedModel: "report",
-}  # None unless stored
+# Attributes that are None unless stored.
+_EMPTY = {fastsb.models.MLP: "input_norm", compression.CompressedModel: "report"}
 
 
 def _argument(module: Any, name: str) -> Any:

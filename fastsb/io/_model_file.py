@@ -12,7 +12,7 @@ from fastsb.compression import FloatFormat, format_of, pack, quantise, set_forma
 from fastsb.io import _architecture
 from fastsb.io._hooks import check_unpatched
 
-NETWORK_VERSION, ESTIMATOR_VERSION = 1, 3
+NETWORK_VERSION = 1  # the later ones hold estimators
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
 
@@ -27,7 +27,7 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 MODEL_FILE = FileFormat(
     name="model file",
     key="fastsb.model",
-    newest=ESTIMATOR_VERSION,
+    newest=3,
     checksum=_checksum,
     refusal="cannot be loaded",
     remedy="copy it again, or write it with fastsb.save",
@@ -69,11 +69,14 @@ def serialise(model: nn.Module, packed_weights: bool = True) -> bytes:
     forms = {m.weight.data_ptr(): form for m in model.modules() if (form := format_of(m))}  # type: ignore[operator]
     tensors = {}
     for name, value in state.items():
-        form = (
-            forms.get(value.data_ptr()) if packed_weights and value.dtype is torch.float32 else None
-        )
+        form = forms.get(value.data_ptr()) if value.dtype is torch.float32 else None
         # Weights that were trained further no longer fit their format, and are stored whole.
-        if form and value.isfinite().all() and torch.equal(quantise(value, form), value):
+        if (
+            packed_weights
+            and form
+            and value.isfinite().all()
+            and torch.equal(quantise(value, form), value)
+        ):
             header["packed"][name] = list(form)
             tensors[f"{name}.index"], tensors[f"{name}.codes"] = pack(value, form)
         else:

@@ -12,21 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb import _checks
-from fastsb.compression import (
-    Forward,
-    LabelledRows,
-    Measurements,
-    NotAChainError,
-    Report,
-    describe_layers,
-    disagreement,
-    for_inference,
-    latencies,
-    layers_of,
-    lower,
-    shrink,
-)
+from fastsb import _checks, compression
+from fastsb.compression import Forward, Measurements, NotAChainError, Report, lower
 from fastsb.io._hooks import check_unpatched
 from fastsb.io._model_file import MODEL_FILE, assemble
 from fastsb.nn import float_copy
@@ -57,7 +44,7 @@ def _example(model: nn.Module, example: Any) -> Tensor:
         return x[torch.arange(_CHECKED_ROWS) % len(x)].contiguous()
     shape = getattr(model, "row_shape", None)
     with suppress(NotAChainError, IndexError):
-        width = getattr(layers_of(model)[0], "in_features", None)
+        width = getattr(compression.layers_of(model)[0], "in_features", None)
         shape = shape or (None if width is None else (width,))
     if shape is None:
         raise ValueError(
@@ -102,7 +89,7 @@ def trace_to_onnx(model: nn.Module, x: Tensor, input_name: str, output_names: Se
 def _verify(run: Forward, x: Tensor, expected: Tensor) -> None:
     alone = torch.cat([run(row) for row in x.split(1)])
     for got in (run(x), alone):
-        if gap := disagreement(got, expected):
+        if gap := compression.disagreement(got, expected):
             raise RuntimeError(
                 f"onnxruntime's outputs differ from the model's by {gap:g}, so nothing was "
                 "written; the model must treat each row alone, and not be random in eval()"
@@ -123,7 +110,9 @@ def _simplified(model: nn.Module, row: Tensor) -> nn.Module:
     except (TypeError, ValueError):
         return model
     with suppress(NotAChainError):
-        return nn.Sequential(*for_inference(shrink(lower(model, None), row), row))
+        return nn.Sequential(
+            *compression.for_inference(compression.shrink(lower(model, None), row), row)
+        )
     return model
 
 
@@ -157,13 +146,12 @@ def compare_onnx(
     files = Path(model_path).read_bytes(), Path(onnx_path).read_bytes()
     model = MODEL_FILE.read(files[0], model_path, assemble)
     runs: list[Forward] = [model, _session(files[1])]
-    rows = None if validation is None else LabelledRows("validation", validation, model)
-    times = latencies(runs, _example(model, example) if rows is None else rows.x)
-    layers = describe_layers(nn.Sequential(*lower(model, None)))
+    rows = None if validation is None else compression.LabelledRows("validation", validation, model)
+    times = compression.latencies(runs, _example(model, example) if rows is None else rows.x)
+    layers = compression.describe_layers(nn.Sequential(*lower(model, None)))
     weights, found = sum(layer.weights for layer in layers), []
     for run, data, latency in zip(runs, files, times, strict=True):
         error, _, ece = (None, None, None) if rows is None else rows.score(run)
         found.append(Measurements(error, ece, weights=weights, bytes=len(data), latency=latency))
-    return Report(
-        found[0], found[1], tuple(replace(layer, bits=32, precision=23) for layer in layers)
-    )
+    whole = tuple(replace(layer, bits=32, precision=23) for layer in layers)
+    return Report(found[0], found[1], whole)

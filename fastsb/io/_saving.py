@@ -10,13 +10,7 @@ from torch import nn
 import fastsb
 from fastsb._container import Header, Tensors
 from fastsb._files import write_atomically
-from fastsb.io._model_file import (
-    ESTIMATOR_VERSION,
-    MODEL_FILE,
-    NETWORK_VERSION,
-    assemble,
-    serialise,
-)
+from fastsb.io._model_file import MODEL_FILE, NETWORK_VERSION, assemble, serialise
 from fastsb.io._onnx import export_network, require_onnx
 
 
@@ -55,7 +49,7 @@ def save(model: nn.Module | Storable, path: str | os.PathLike[str]) -> None:
     if isinstance(model, nn.Module):
         return write_atomically(path, serialise(model))
     fields, tensors = _storable(model)._to_stored()
-    header = {"version": ESTIMATOR_VERSION, "packed": {}, "model": fields}
+    header = {"version": MODEL_FILE.newest, "packed": {}, "model": fields}
     write_atomically(path, MODEL_FILE.write(header, tensors))
 
 

@@ -82,9 +82,8 @@ def _triton_for(operation: str, half: int, required: bool, *tensors: Any) -> Any
     interpreted = first.is_cpu and not torch.compiler.is_compiling()
     if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
         return reference
-    operation = (
-        stack_kind(tensors[0], tensors[1], tensors[2], half) if operation == "stack" else operation
-    )
+    if operation == "stack":
+        operation = stack_kind(tensors[0], tensors[1], tensors[2], half)
     return _gpu.kernels if _gpu.is_verified(operation, first.device, required) else reference
 
 
@@ -136,12 +135,10 @@ def _describe_cpu() -> dict[str, str]:
         why = cpu.unavailable or f"chosen by {source}"
         return {"backend": f"reference ({why})", "instruction set": "PyTorch's", "threads": threads}
     native = cpu.native
-    built = "cpu (the C++ kernels are built; float64 uses the reference)"
+    name = f"triton ({_gpu.unavailable(_CPU) or 'interpreted'})" if name == "triton" else ""
     why = "chosen by FASTSB_ISA from" if os.environ.get("FASTSB_ISA") else "the widest of"
     return {
-        "backend": built
-        if name != "triton"
-        else f"triton ({_gpu.unavailable(_CPU) or 'interpreted'})",
+        "backend": name or "cpu (the C++ kernels are built; float64 uses the reference)",
         "instruction set": f"{native.active_isa()} ({why} {', '.join(native.supported_isas())})",
         "threads": threads if native.threaded else "1 (the compiler had no OpenMP)",
     }

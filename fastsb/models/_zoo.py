@@ -8,27 +8,18 @@ import torch
 from torch import nn
 
 from fastsb import _checks
+from fastsb.models import baselines
 from fastsb.models._convnet import ConvNet
 from fastsb.models._mlp import MLP
 from fastsb.models._network import ConvResidualNetwork, ResidualNetwork, dense_parts
-from fastsb.models.baselines import (
-    BAL,
-    DUN,
-    ConcreteDropout,
-    DeepEnsemble,
-    FixedStack,
-    IBPDropout,
-    MCDropout,
-    StackConfig,
-    StochasticDepth,
-)
+from fastsb.models.baselines import DUN, DeepEnsemble, FixedStack, StackConfig
 
 _STACKS: dict[str, type[FixedStack]] = {
-    "mc_dropout": MCDropout,
-    "concrete_dropout": ConcreteDropout,
-    "ibp_dropout": IBPDropout,
-    "stochastic_depth": StochasticDepth,
-    "bal": BAL,
+    "mc_dropout": baselines.MCDropout,
+    "concrete_dropout": baselines.ConcreteDropout,
+    "ibp_dropout": baselines.IBPDropout,
+    "stochastic_depth": baselines.StochasticDepth,
+    "bal": baselines.BAL,
     "dun": FixedStack,
     "ensemble": FixedStack,
 }
@@ -78,12 +69,10 @@ def create(
     _checks.choice("method", method, METHODS)
     inputs, images = _check_shape(input_shape)
     width = (64 if images else 100) if width is None else _checks.integer("width", width)
+    factory: Any = {"width": width, "device": device, "dtype": dtype}
     if method == "adaptive":
         sizes = {} if depth is None else {"max_depth": _checks.integer("depth", depth)}
-        adaptive = ConvNet if images else MLP
-        return adaptive(
-            inputs, out_features, width=width, device=device, dtype=dtype, **sizes, **options
-        )
+        return (ConvNet if images else MLP)(inputs, out_features, **factory, **sizes, **options)
     known = [*inspect.signature(_STACKS[method]).parameters][1:]
     known += ["members"] * (method == "ensemble") + ["mask_input"] * (method in DROPOUTS) + ["norm"]
     if unknown := sorted(options.keys() - known):
@@ -92,9 +81,7 @@ def create(
     norm = _checks.boolean("norm", options.pop("norm", True))
     mask_input = _checks.boolean("mask_input", options.pop("mask_input", False))
     depth = 5 if depth is None else _checks.integer("depth", depth, 1 + mask_input)
-    config = StackConfig(
-        depth, width, images, device=device, dtype=dtype, norm=norm, mask_input=mask_input
-    )
+    config = StackConfig(depth, images=images, norm=norm, mask_input=mask_input, **factory)
     members = _checks.integer("members", options.pop("members", 5))
 
     def network() -> ResidualNetwork:

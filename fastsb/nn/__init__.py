@@ -7,13 +7,7 @@ from fastsb.nn._conv import AdaptiveDepthConv2d, MaskedResidualConv2d
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
 from fastsb.nn._draws import inference, needs_num_samples, run_samples, sample, sample_in_chunks
 from fastsb.nn._evaluating import evaluating
-from fastsb.nn._gated import (
-    POSTERIOR_LR_MULTIPLIER,
-    PRUNING_FIT_DEFAULTS,
-    START_LOG_STD,
-    GatedLayer,
-    set_gates,
-)
+from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
 from fastsb.nn._residual import ResidualLayers
@@ -24,7 +18,6 @@ from fastsb.nn._variational import (
     AnnealedModule,
     Enumerable,
     VariationalModule,
-    find_annealed,
     find_variational,
     kl_loss,
     total_kl,

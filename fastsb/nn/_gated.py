@@ -1,29 +1,28 @@
 """What the SB-LWTA layers share: the posterior over weights and gates, and the competition."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks, _compat
-from fastsb.functional import compete_and_penalise, draw_gated, draw_seed, layer_kl
+from fastsb.functional import draw_gated, draw_seed, gated_weights_kl, layer_kl
 from fastsb.nn._generators import current_generator, uses_expectations
 from fastsb.nn._variational import AnnealedModule
 
 START_LOG_STD, _START_LOGIT = -5.0, 3.0
-# Logits and logarithms have several units to travel, and the weights about a tenth of one.
-POSTERIOR_LR_MULTIPLIER = 10.0
-PRUNING_FIT_DEFAULTS = {"num_samples": 1, "lr": 2e-3}
+# Times the weights' rate: logits and logarithms have several units to travel, and weights a tenth.
+POSTERIOR_LR = 10.0
 
 
 class GatedLayer(AnnealedModule):
     """`shape` is the weight's: K blocks of `competitors` rows. `axis` is that of the units."""
 
     bias: Tensor | None
-    _fit_defaults = PRUNING_FIT_DEFAULTS
+    _fit_defaults: ClassVar[Mapping[str, Any]] = {"num_samples": 1, "lr": 2e-3}
 
     def __init__(
         self,
@@ -82,10 +81,8 @@ class GatedLayer(AnnealedModule):
     def _place_scalars(self) -> None:
         """Tensors can change under a compiled or captured graph. They are not buffers, which DDP
         would overwrite between a forward and its backward pass, and .half() would round."""
-        factory_options: dict[str, Any] = {"device": self.weight.device, "dtype": torch.float32}
-        self._scalars = [
-            torch.full((), value, **factory_options) for value in (*self._numbers, 0.0)
-        ]
+        like: Any = {"device": self.weight.device, "dtype": torch.float32}
+        self._scalars = [torch.full((), value, **like) for value in (*self._numbers, 0.0)]
 
     def _set_scalar(self, i: int, value: float) -> None:
         """A CUDA graph reads the same memory. On a CPU, a pending backward pass keeps its value."""
@@ -152,11 +149,11 @@ class GatedLayer(AnnealedModule):
 
     def lr_multipliers(self) -> dict[Tensor, float]:
         quick = self.log_std, self.gate_logits, self.log_a, self.log_b
-        return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_LR_MULTIPLIER)}
+        return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_LR)}
 
     def kl(self, weight: float) -> Tensor:
         if not self._gates:
-            return weight * SF.gated_weights_kl(self.weight, self.log_std)
+            return weight * gated_weights_kl(self.weight, self.log_std)
         options = {"weighted": self.weighted_kl, "alpha": _checks.positive("alpha", self.alpha)}
         return layer_kl(self.posterior(), current_generator(), weight=weight, **options)
 
@@ -181,17 +178,15 @@ class GatedLayer(AnnealedModule):
         """The key of this call's weights and gates; None asks for their expected values."""
         if self._scalars[0].device != self.weight.device:  # after load_state_dict(assign=True)
             self._place_scalars()
-        return (
-            None if uses_expectations(self, None) else draw_seed(self.weight, current_generator())
-        )
+        exact = uses_expectations(self, None)
+        return None if exact else draw_seed(self.weight, current_generator())
 
     def _gated(self, mean: Tensor, log_std: Tensor, seed: Tensor | None) -> Tensor:
         if seed is None:
             return self._expected(mean)
         logits = self.gate_logits if self._gates else None
-        return draw_gated(
-            mean, log_std, logits, self._scalars[0], hard=not self.training, seed=seed
-        )
+        hard = not self.training
+        return draw_gated(mean, log_std, logits, self._scalars[0], hard=hard, seed=seed)
 
     def _activate(self, h: Tensor) -> Tensor:
         if self.competitors == 1:
@@ -199,7 +194,7 @@ class GatedLayer(AnnealedModule):
         if not self.training:
             return SF.winners(h, self.competitors, dim=self._axis, pooled=self.pooled)
         temperature, weight, report = self._scalars
-        y, kl = compete_and_penalise(
+        y, kl = SF.compete_and_penalise(
             h,
             self.competitors,
             temperature,

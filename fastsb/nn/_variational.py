@@ -46,8 +46,8 @@ class Enumerable(nn.Module):
         raise NotImplementedError
 
 
-def find_variational(model: nn.Module) -> list[VariationalModule]:
-    return [module for module in model.modules() if isinstance(module, VariationalModule)]
+def find_variational(model: nn.Module, kind: type = VariationalModule) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 def total_kl(modules: list[VariationalModule], weight: float) -> Tensor:
@@ -65,7 +65,3 @@ def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
     _checks.module("model", model)
     rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
     return total_kl([unsharded(module) for module in find_variational(model)], 1 / rows)
-
-
-def find_annealed(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, AnnealedModule)]

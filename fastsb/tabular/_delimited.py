@@ -64,10 +64,8 @@ def _records(file: TextIO, delimiter: str, swallowed: dict[int, int]) -> Iterato
 
 
 def read_delimited(data: bytes) -> Table:
-    lines, data = (
-        max(data.count(b"\n"), data.count(b"\r")) - 1,
-        data.removesuffix(b"\x1a"),
-    )  # Ctrl-Z
+    lines = max(data.count(b"\n"), data.count(b"\r")) - 1
+    data = data.removesuffix(b"\x1a")  # Ctrl-Z
     check_size(lines, 1)
     found = chardet.detect(
         data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, no_match_encoding=None

@@ -14,14 +14,14 @@ def _text_bytes(values: Any) -> int:
     if isinstance(kind, pa.BaseExtensionType):
         return _text_bytes(values.storage)
     if pa.types.is_dictionary(kind):
-        text = values.dictionary.type in (
+        if values.dictionary.type not in (
             pa.string(),
             pa.binary(),
             pa.large_string(),
             pa.large_binary(),
-        )
-        lengths = pc.binary_length(values.dictionary).take(values.indices) if text else None
-        return 0 if lengths is None else pc.sum(lengths).as_py() or 0
+        ):
+            return 0
+        return pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
     if pa.types.is_struct(kind):
         return sum(map(_text_bytes, values.flatten()))
     if pa.types.is_nested(kind):

@@ -74,10 +74,8 @@ class Table:
     def filter(self, rows: np.ndarray) -> Self:
         """A table of the rows where `rows` is True."""
         table = copy.copy(self)
-        table.frame, table._shown = (
-            self.frame if rows.all() else self.frame[rows],
-            dict(self._shown),
-        )
+        table.frame = self.frame if rows.all() else self.frame[rows]
+        table._shown = dict(self._shown)
         return table
 
     def extended(self, added: pd.DataFrame) -> "Table":

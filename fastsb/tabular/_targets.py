@@ -39,6 +39,10 @@ def _filled(texts: Any) -> np.ndarray:
     return texts.is_valid().to_numpy(zero_copy_only=False)
 
 
+def _amounts_given(table: Table, i: int) -> np.ndarray:
+    return _filled(without_unknowns(table.texts(i)))
+
+
 def _spelt_like_blanks(table: Table, i: int, rows: np.ndarray) -> str:
     words = table.texts(i, verbatim=True).filter(rows).drop_null().unique().to_pylist()
     return ", ".join(map(shorten, sorted(words)[:5]))
@@ -46,11 +50,11 @@ def _spelt_like_blanks(table: Table, i: int, rows: np.ndarray) -> str:
 
 def _labelled_rows(table: Table, i: int, declared: bool) -> np.ndarray:
     """The rows that have a class. "NA" or "-" is one if declared, or if there is no other."""
-    strip_blanks = table.texts(i)
-    if not declared and len(strip_blanks.drop_null().unique()) != 1:
-        return _filled(strip_blanks)
+    texts = table.texts(i)
+    if not declared and len(texts.drop_null().unique()) != 1:
+        return _filled(texts)
     filled = _filled(table.texts(i, verbatim=True))
-    if (doubtful := filled & ~_filled(strip_blanks)).any():
+    if (doubtful := filled & ~_filled(texts)).any():
         warn(
             f"{doubtful.sum():,} rows of {table.names[i]!r} have "
             f"{_spelt_like_blanks(table, i, doubtful)}, which is taken as a class; empty those "
@@ -161,11 +165,7 @@ def split_target(
     task = task or ("classification" if at in kinds else None)
     numeric = task == "regression" or (kind == "number" and not task)
     declared = at in kinds or table.stored_as(at) == "category" or bool(task and kind != "number")
-    filled = (
-        _filled(without_unknowns(table.texts(at)))
-        if numeric
-        else _labelled_rows(table, at, declared)
-    )
+    filled = _amounts_given(table, at) if numeric else _labelled_rows(table, at, declared)
     table, weights = _scored_rows(table, at, filled, weighed, may_be_labels=not numeric)
     column, y = _target(table, at, kind, task, at in kinds)
     inputs = [i for i in range(len(table.names)) if i not in (at, weighed)]
@@ -202,9 +202,7 @@ def read_target(
     at = table.find(name, "the target")
     weighed = None if weight is None else table.find(weight, "the weight")
     if classes is None:
-        table, weights = _scored_rows(
-            table, at, _filled(without_unknowns(table.texts(at))), weighed
-        )
+        table, weights = _scored_rows(table, at, _amounts_given(table, at), weighed)
         return table, table.numbers(at, target.note)[0].astype(np.float64), weights
     labels = tuple(as_text(label).strip() for label in classes)
     exact = np.isin(

@@ -52,10 +52,8 @@ def _typed_cells(table: Table, columns: Sequence[Column], suffix: str) -> Iterat
     """For a format with types: categories keep their spelling, and a workbook gets real dates."""
     known = {_text.normalise(column.name): column for column in columns}
     for i, name in enumerate(table.names):
-        column, cells = (
-            known.get(_text.normalise(name), Column(name, "ignored")),
-            table.frame.iloc[:, i],
-        )
+        column = known.get(_text.normalise(name), Column(name, "ignored"))
+        cells = table.frame.iloc[:, i]
         if table.stored_as(i) == "text" and column.verbatim:
             if _text.matches(table.texts(i), r"[^-\d]").any():
                 cells = pd.Series(cells.to_numpy(object), cells.index)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastsb.nn import find_annealed
+from fastsb.nn import AnnealedModule, find_variational
 from fastsb.training._settings import Settings
 
 
@@ -11,7 +11,8 @@ class Annealing:
     """A compiled or captured step sees each value that `set` gives."""
 
     def __init__(self, model: nn.Module, settings: Settings, rows: int) -> None:
-        self._settings, self._rows, self._layers = settings, rows, find_annealed(model)
+        self._settings, self._rows = settings, rows
+        self._layers = find_variational(model, AnnealedModule)
         self._competing = [layer for layer in self._layers if layer._competes]
         self._own_weights = [layer.winner_kl_weight for layer in self._competing]
         self._winner_kl: list[Tensor] = []
@@ -23,14 +24,12 @@ class Annealing:
     def set(self, progress: float) -> None:
         """`progress` is the share of the steps that are done."""
         settings = self._settings
-        kl_scale = settings.kl_scale(progress)
-        self.kl_scale = (
-            self.kl_scale.fill_(kl_scale) if isinstance(self.kl_scale, Tensor) else kl_scale
-        )
+        scale, old = settings.kl_scale(progress), self.kl_scale
+        self.kl_scale = old.fill_(scale) if isinstance(old, Tensor) else scale
         for layer in self._layers if settings.temperature else ():
             layer.temperature = settings.temperature_at(progress)
         # Each sample's backward pass adds the term, and the loss is a mean over the samples.
-        weight = settings.kl_weight * kl_scale / (self._rows * settings.num_samples)
+        weight = settings.kl_weight * scale / (self._rows * settings.num_samples)
         for layer in self._competing:
             layer.winner_kl_weight = weight
 

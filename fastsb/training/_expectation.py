@@ -37,8 +37,8 @@ def predictive(
         return likelihood.predictive(sample(model, x, num_samples, seed=seed))
     _checks.integer("num_samples", num_samples)
     log_weights = mixture.log_weights().detach()
-    count = len(log_weights)
+    count, seed = len(log_weights), _checks.seed(seed)
     draws = sample_in_chunks(
-        _Components(mixture), x, count, seed=_checks.seed(seed), chunk_size=None, group=count
+        _Components(mixture), x, count, seed=seed, chunk_size=None, group=count
     )
     return likelihood.predictive(draws, log_weights)

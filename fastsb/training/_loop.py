@@ -3,8 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import find_annealed, find_variational, sample, warn_of_dead_layers
+from fastsb.nn import AnnealedModule, find_variational, sample, warn_of_dead_layers
 from fastsb.training._checkpoint import fingerprint
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._expectation import predictive
@@ -61,15 +60,6 @@ def _fingerprint(model: nn.Module, *tables: tuple[Tensor, Tensor] | None) -> str
     if y.is_floating_point() and _checks.autocasting(x):
         dtype = _trial_draws(model, x).dtype
     return fingerprint(*(part for x, y in pairs for part in (x, y.to(dtype))))
-
-
-@contextmanager
-def _fresh_autocast_cache() -> Iterator[None]:
-    """An enclosing autocast block keeps its copies of the weights until it ends."""
-    try:
-        yield
-    finally:
-        torch.clear_autocast_cache()
 
 
 def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
@@ -199,19 +189,12 @@ def fit(
         patience=patience,
         kl_weight=kl_weight,
         kl_warmup=kl_warmup,
-        temperature=temperature if find_annealed(model) else None,
+        temperature=temperature if find_variational(model, AnnealedModule) else None,
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
     likelihood = likelihood.to(x.device)
-    run = Run(
-        model,
-        likelihood,
-        settings,
-        rows=len(x),
-        seed=_checks.seed(seed),
-        replicas=replicas,
-        cuda_graph=cuda_graph,
-    )
+    options: Any = {"replicas": replicas, "cuda_graph": cuda_graph}
+    run = Run(model, likelihood, settings, rows=len(x), seed=_checks.seed(seed), **options)
 
     path = None if checkpoint is None or replicas.rank else Path(checkpoint)
     data = _fingerprint(model, (x, y), validation) if path or replicas.size > 1 else ""
@@ -229,8 +212,9 @@ def fit(
         tqdm(desc=label, total=epochs, initial=done, unit="epoch", disable=hidden) as bar,
         restoring_torch(run.modules, x.device),
         torch.enable_grad(),
-        _fresh_autocast_cache(),
+        ExitStack() as cleanup,
     ):
+        cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
         saved_at = time.monotonic()
         while not run.done:
             loss = _epoch(run, x, y)

@@ -49,12 +49,11 @@ class LayerwiseOptimizer:
     def _new_state(self, param: Tensor, packed: bool, shows_depth: bool) -> ParamState:
         dtype = torch.promote_types(param.dtype, torch.float32)
         decays = param.dim() - packed >= 2 and param not in self._lr_multipliers
+        moments = [param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + self._rule.adam)]
         return ParamState(
             param,
             steps=param.new_zeros(len(param) if packed else 1, dtype=torch.int64),
-            moments=tuple(
-                param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + self._rule.adam)
-            ),
+            moments=tuple(moments),
             lr_multiplier=float(self._lr_multipliers.get(param, 1)),
             weight_decay=self._weight_decay * decays,
             shows_depth=shows_depth,

@@ -45,14 +45,14 @@ def fit_in_two_stages(
     _checks.module("model", model)
     first, second = (_checks.integer("epochs", count) for count in epochs)
     start, end = _checks.positive_pair("temperature", temperature)
-    paths = (None, None) if checkpoint is None else (_ungated(Path(checkpoint)), checkpoint)
+    path = None if checkpoint is None else _ungated(Path(checkpoint))
     modes = {module: module.training for module in model.modules()}
 
-    def stage(gates: bool, count: int, hot: float, path: Any) -> History:
+    def stage(*, gates: bool, **own: Any) -> History:
         set_gates(model, gates)
         for module, training in modes.items():  # the first stage leaves all in eval()
             module.training = training
-        own = {"epochs": count, "temperature": (hot, end), "checkpoint": path}
         return fit(model, likelihood, x, y, **own, **options)
 
-    return stage(False, first, start, paths[0]), stage(True, second, end, paths[1])
+    ungated = stage(gates=False, epochs=first, temperature=(start, end), checkpoint=path)
+    return ungated, stage(gates=True, epochs=second, temperature=(end, end), checkpoint=checkpoint)

@@ -32,7 +32,7 @@ def steps(settings, seed, space):
 
 def make(log, faults):
     return [
-        Job("test", steps, {"log": str(log), "fault": fault}, seed, "steps", "1")
+        Job("test", steps, {"log": str(log), "fault": fault}, seed, label="steps", epochs=1)
         for seed, fault in enumerate(faults)
     ]
 

@@ -17,7 +17,7 @@ from fastsb.experiments._eager import conv_batched
 from fastsb.experiments._eager_images import EagerImageTrainer, predict_images
 from fastsb.experiments.runner import Workspace
 from fastsb.experiments.studies import compression, continual, image_protocol, inspection
-from fastsb.experiments.studies._image_sets import COLOUR_DIGITS, DIGITS, ImageSet, load_images
+from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, with_overrides
 from fastsb.models import METHODS, ConvNet, create
 from fastsb.training import _loop
@@ -87,7 +87,7 @@ def test_the_eager_network_has_fastsbs_loss_and_gradients(stack, layout, monkeyp
     masks = 0.1 + torch.rand(2, 3, 6)
     monkeypatch.setattr(model.stack.sticks, "forward", lambda _: masks)
     ours = F.cross_entropy(model(x, 2).flatten(0, 1), y.repeat(2)) + fastsb.kl_loss(model, 8)
-    eager = EagerImageTrainer(model, 8, 2, 1e-3, stack, layout)
+    eager = EagerImageTrainer(model, rows=8, num_samples=2, lr=1e-3, stack=stack, layout=layout)
     theirs = eager.loss(x, y, masks)
     assert_close(theirs, ours)
     (ours + theirs).backward()

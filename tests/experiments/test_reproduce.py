@@ -12,7 +12,7 @@ from fastsb.datasets import UCI_NAMES, spirals
 from fastsb.experiments import reproduce, runner
 from fastsb.experiments.runner import Store, Workspace
 from fastsb.experiments.studies import STUDIES
-from fastsb.experiments.studies._tables import OFFLINE
+from fastsb.experiments.studies._data import OFFLINE
 from fastsb.models import METHODS
 
 

@@ -6,8 +6,8 @@ import pytest
 from fastsb.datasets import Split
 from fastsb.experiments.runner import Workspace
 from fastsb.experiments.studies import uci
+from fastsb.experiments.studies._data import load_table
 from fastsb.experiments.studies._search import between, budgets, search
-from fastsb.experiments.studies._tables import load_table
 from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train
 
 SPACE = {"lr": between(1e-4, 1.0, 0.5), "depth": between(1, 40, 5, log=False)}

@@ -28,7 +28,7 @@ import torch
 from scipy.io import savemat
 
 import fastsb
-from fastsb.cli._arrays import read_pair
+from fastsb.cli._deployment import read_pair
 from fastsb.compression import _floats
 from fastsb.datasets import _formats
 from fastsb.experiments.runner import _store

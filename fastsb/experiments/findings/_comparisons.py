@@ -3,14 +3,14 @@ each other within one. Their jobs are labelled "group, setting"."""
 
 from collections.abc import Callable, Iterable
 
-from fastsb.experiments.findings._content import Outcome, Results, Runs
+from fastsb.experiments.findings._content import NO_RESULTS, Outcome, Results, Runs
 from fastsb.experiments.findings._statistics import all_hold, column, no_worse
 from fastsb.experiments.studies.fitting import LONGER
 
 Group = dict[str, Runs]  # by setting
+Groups = dict[str, Group]  # by data set or network
 
 TITLES = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "svhn": "SVHN", "cifar10": "CIFAR-10"}
-NO_RESULTS = Outcome(None, "It has no results here. The paper preset runs it.")
 _ERROR_GAIN, _SIZE_GAIN = 0.005, 1 / 3
 
 
@@ -20,10 +20,6 @@ def grouped(results: Results) -> dict[str, Group]:
         name, _, setting = label.partition(", ")
         groups.setdefault(name, {})[setting] = runs
     return groups
-
-
-def compared(group: Group) -> Group:
-    return {setting: runs for setting, runs in group.items() if setting != LONGER}
 
 
 def derived(group: Group, key: str, value: Callable[[dict], float]) -> Group:
@@ -48,6 +44,16 @@ def doubling(group: Group, probe: str) -> tuple[bool, str]:
         under |= longer["kept"] < (1 - _SIZE_GAIN) * usual["kept"]
         text += f", and its r_W from {usual['kept']:.1%} to {longer['kept']:.1%}"
     return under, text + (": undertrained, and not ranked." if under else ".")
+
+
+def check_training(results: Results, probe: str) -> tuple[Groups, Groups, dict[str, str]]:
+    """The groups without their longer runs, those that are trained enough, and a note on each."""
+    groups, trained, notes = grouped(results), {}, {}
+    for name, group in groups.items():
+        undertrained, notes[name] = doubling(group, probe)
+        group.pop(LONGER, None)
+        trained |= {} if undertrained else {name: group}
+    return groups, trained, notes
 
 
 def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastsb.experiments.findings._comparisons import NO_RESULTS, TITLES, Group, derived, matches
-from fastsb.experiments.findings._content import Outcome, Runs, Table, first
+from fastsb.experiments.findings._comparisons import TITLES, Group, derived, matches
+from fastsb.experiments.findings._content import NO_RESULTS, Outcome, Runs, Table, first
 from fastsb.experiments.findings._published import AUROC, NAMES
 from fastsb.experiments.findings._statistics import cell, column, exceeds
 from fastsb.experiments.studies.inspection import REJECTED

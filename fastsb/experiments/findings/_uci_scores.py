@@ -40,8 +40,8 @@ def ranks(sets: Sets, key: str) -> np.ndarray:
     return stats.rankdata(means if key == "rmse" else -means, axis=1)
 
 
-def comparison(sets: Sets, key: str, caption: str, beside_paper: bool) -> Table:
-    places, rows = None if key == "rmse" else 2, []
+def _comparison(sets: Sets, key: str, caption: str) -> Table:
+    places, beside_paper, rows = None if key == "rmse" else 2, key in (LIKELIHOOD, "rmse"), []
     for name, methods in sets.items():
         cells = (cell(runs, key, places) for runs in methods.values())
         rows.append([f"{name.capitalize()} ({len(methods['adaptive'])})", *cells])
@@ -52,6 +52,17 @@ def comparison(sets: Sets, key: str, caption: str, beside_paper: bool) -> Table:
     if beside_paper:
         rows.append(["published", *(as_published(key, "rank", method) for method in METHODS)])
     return Table(caption, ["Set (splits)", *NAMES.values()], rows)
+
+
+def comparisons(sets: Sets) -> dict[str, Table]:
+    moments = "Table 7: the test log-likelihood of the Gaussian with the mixture's moments."
+    mixture = "The test log-likelihood of the mixture itself."
+    return {
+        "uci-log-likelihood": _comparison(sets, LIKELIHOOD, moments),
+        "uci-rmse": _comparison(sets, "rmse", "Table 8: the test RMSE."),
+        "uci-mixture": _comparison(sets, "log_likelihood", mixture),
+        "uci-coverage": _comparison(sets, "coverage", "The coverage of 90% intervals."),
+    }
 
 
 def figure(sets: Sets) -> Figure:

@@ -2,16 +2,16 @@
 
 from matplotlib.figure import Figure
 
-from fastsb.experiments.findings._comparisons import (
+from fastsb.experiments.findings._comparisons import Group, check_training, matches, together
+from fastsb.experiments.findings._content import (
     NO_RESULTS,
-    Group,
-    compared,
-    doubling,
-    grouped,
-    matches,
-    together,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Table,
+    first,
 )
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table, first
 from fastsb.experiments.findings._published import VGG
 from fastsb.experiments.findings._statistics import cell, column, percent
 from fastsb.experiments.studies.compression import SCALES
@@ -29,14 +29,9 @@ _NETWORKS["VGG"] = "VGG"
 _NAMES = {"sb_lwta_2": "SB-LWTA-2", "sb_lwta_4": "SB-LWTA-4", "sb_relu": "SB-ReLU"}
 _BASELINES = {"vibnet": "VIBNet", "bc_gnj": "BC-GNJ", "bc_ghs": "BC-GHS"}
 _NAMES |= _BASELINES
+_MATCHES = "On {} SB-LWTA-2 matches or beats the three baselines in error, r_W and bits."
 CLAIMS = [
-    *(
-        (
-            "C" if network == "VGG" else "implied",
-            f"On {name} SB-LWTA-2 matches or beats the three baselines in error, r_W and bits.",
-        )
-        for network, name in _NETWORKS.items()
-    ),
+    *(("C" if name == "VGG" else "implied", _MATCHES.format(name)) for name in _NETWORKS.values()),
     ("C", "On VGG it reaches the error and r_W of Table 1."),
     ("implied", "Competition does as well as ReLU units under the same prior, in error and r_W."),
     ("B", "Three exponent bits hold the weights of every SB-LWTA layer."),
@@ -133,14 +128,11 @@ def _figure(groups: dict[str, Group]) -> Figure:
 
 
 def read(results: Results) -> Findings:
-    whole = grouped(results)
-    checks = {name: doubling(group, "bc_gnj") for name, group in whole.items()}
-    groups = {name: compared(group) for name, group in whole.items()}
-    trained = {name: group for name, group in groups.items() if not checks[name][0]}
+    groups, trained, notes = check_training(results, probe="bc_gnj")
 
     def against_baselines(name: str) -> Outcome:
         if name not in trained:
-            return Outcome(None, checks[name][1]) if name in checks else NO_RESULTS
+            return Outcome(None, notes[name]) if name in notes else NO_RESULTS
         rivals = {title: trained[name][method] for method, title in _BASELINES.items()}
         return matches(trained[name]["sb_lwta_2"], rivals, _SCORES | {"mean_bits": "bits"})
 
@@ -153,7 +145,7 @@ def read(results: Results) -> Findings:
         ),
         _exponents(groups),
     ]
-    tables = {f"compression-{n}": _table(n, group, checks[n][1]) for n, group in groups.items()}
+    tables = {f"compression-{n}": _table(n, group, notes[n]) for n, group in groups.items()}
     tables["compression-published"] = _published()
     plot = Plot("A point for each seed. Lower and further left is better.", _figure(groups))
     return Findings(outcomes, tables, {"compression": plot})

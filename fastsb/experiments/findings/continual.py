@@ -3,15 +3,16 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastsb.experiments.findings._comparisons import (
+from fastsb.experiments.findings._comparisons import Group, derived, grouped, matches, together
+from fastsb.experiments.findings._content import (
     NO_RESULTS,
-    Group,
-    derived,
-    grouped,
-    matches,
-    together,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Runs,
+    Table,
 )
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import cell, exceeds, percent, spread
 from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS
@@ -83,12 +84,8 @@ def _accuracies(groups: dict[str, Group]) -> Table:
 
 def _depths(groups: dict[str, Group]) -> Table:
     rows = [
-        [
-            kind.capitalize(),
-            name,
-            *(cell(_after(group["adaptive"], t), key, 1) for t in range(TASKS)),
-        ]
-        for kind, group in groups.items()
+        [kind.capitalize(), name, *(cell(_after(g["adaptive"], t), key, 1) for t in range(TASKS))]
+        for kind, g in groups.items()
         for key, name in (("depth", "Layers"), ("live_units", "Live units"))
     ]
     header = ["Tasks", "Size", *(f"After task {i + 1}" for i in range(TASKS))]
@@ -114,13 +111,9 @@ def _figure(groups: dict[str, Group]) -> Figure:
 def read(results: Results) -> Findings:
     groups = grouped(results)
     named = [(kind.capitalize(), group) for kind, group in groups.items()]
+    errors = {k: _against_dropouts(group, "error", "average error") for k, group in groups.items()}
     outcomes = [
-        *(
-            _against_dropouts(groups[kind], "error", "average error")
-            if kind in groups
-            else NO_RESULTS
-            for kind in KINDS
-        ),
+        *(errors.get(kind, NO_RESULTS) for kind in KINDS),
         together((n, _against_dropouts(group, "forgetting", "forgetting")) for n, group in named),
         together((n, _grows(group["adaptive"])) for n, group in named),
     ]

@@ -2,16 +2,13 @@
 
 from fastsb.experiments.findings import _image_common, _image_costs, _image_maps, _image_uncertainty
 from fastsb.experiments.findings._comparisons import (
-    NO_RESULTS,
     TITLES,
     Group,
-    compared,
-    doubling,
-    grouped,
+    check_training,
     matches,
     together,
 )
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._content import NO_RESULTS, Findings, Outcome, Plot, Results, Table
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.studies.image_protocol import SETS, WIDTHS
 
@@ -24,10 +21,7 @@ ABOUT = (
     "table of errors is in its main text, so none is quoted."
 )
 CLAIMS = [
-    *(
-        ("E.3, E.8", f"On {title} the method matches or beats every baseline.")
-        for title in TITLES.values()
-    ),
+    *(("E.3, E.8", f"On {t} the method matches or beats every baseline.") for t in TITLES.values()),
     ("D, implied", "Its calibration error matches or beats every baseline's."),
     *_image_costs.CLAIMS,
     *_image_uncertainty.CLAIMS,
@@ -60,31 +54,26 @@ def _against_baselines(group: Group, scores: dict[str, str]) -> Outcome:
 
 
 def read(results: Results) -> Findings:
-    whole = grouped(results)
-    checks = {name: doubling(group, "mc_dropout") for name, group in whole.items()}
-    groups = {name: compared(group) for name, group in whole.items()}
-    trained = {name: group for name, group in groups.items() if not checks[name][0]}
-    out_of_fold = {name: group for name, group in trained.items() if len(group["adaptive"]) > 1}
+    groups, trained, notes = check_training(results, probe="mc_dropout")
+    repeated = {name: group for name, group in trained.items() if len(group["adaptive"]) > 1}
 
     def accuracy(name: str) -> Outcome:
         if name not in trained:
-            return Outcome(None, checks[name][1]) if name in checks else NO_RESULTS
+            return Outcome(None, notes[name]) if name in notes else NO_RESULTS
         scores = {"error": "error", "log_likelihood": "log-likelihood"}
         holds, evidence = _against_baselines(trained[name], scores)
-        return Outcome(holds, f"{evidence} {checks[name][1]}".strip())
+        return Outcome(holds, f"{evidence} {notes[name]}".strip())
 
     outcomes = [
         *map(accuracy, TITLES),
-        together(
-            (n, _against_baselines(group, {"ece": "ECE"})) for n, group in out_of_fold.items()
-        ),
+        together((n, _against_baselines(group, {"ece": "ECE"})) for n, group in repeated.items()),
         *_image_costs.outcomes(*next(iter(groups.items()))),
         *_image_uncertainty.outcomes(_image_uncertainty.measured(trained)),
-        together((name, _image_maps.outcome(group)) for name, group in out_of_fold.items()),
+        together((name, _image_maps.outcome(group)) for name, group in repeated.items()),
     ]
     tables = {
         f"images-{name}": Table(
-            f"{TITLES.get(name, name)}, on the test images. {checks[name][1]}".strip(),
+            f"{TITLES.get(name, name)}, on the test images. {notes[name]}".strip(),
             ["Method", "Seeds", *_image_common.SCORES],
             [[NAMES[m], str(len(runs)), *_image_common.scores(runs)] for m, runs in group.items()],
         )

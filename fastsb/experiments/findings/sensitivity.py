@@ -6,16 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastsb.estimators.plots import BLUE
-from fastsb.experiments.findings import _growth
+from fastsb.experiments.findings import _growth, _statistics
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
-from fastsb.experiments.findings._statistics import (
-    all_hold,
-    cell,
-    change_in,
-    column,
-    exceeds,
-    paired,
-)
+from fastsb.experiments.findings._statistics import all_hold, cell, change_in, column, exceeds
 from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
 from fastsb.experiments.studies.synthetic_protocol import SIZES
 
@@ -87,7 +80,7 @@ def _balance(results: Results) -> list[Outcome]:
 
 def _start(results: Results) -> Outcome:
     closed, opened = ([_runs(results, rows, variant) for rows in SIZES] for variant in STARTS)
-    gaps = [paired(a, b, "depth") for a, b in zip(opened, closed, strict=True)]
+    gaps = [_statistics.paired(a, b, "depth") for a, b in zip(opened, closed, strict=True)]
     depths = (
         f"{cell(a, 'depth', 1)} and {cell(b, 'depth', 1)}"
         for a, b in zip(closed, opened, strict=True)

@@ -4,20 +4,11 @@ import math
 
 import numpy as np
 
-from fastsb.experiments.findings import _growth
+from fastsb.experiments.findings import _growth, _uci_scores
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
-from fastsb.experiments.findings._uci_scores import (
-    LIKELIHOOD,
-    Sets,
-    as_published,
-    comparison,
-    figure,
-    published,
-    ranks,
-    shared_splits,
-)
+from fastsb.experiments.findings._uci_scores import LIKELIHOOD, Sets, as_published, published, ranks
 from fastsb.models import METHODS
 
 TITLE = "UCI regression"
@@ -126,17 +117,10 @@ def read(results: Results) -> Findings:
     ours = {label.removesuffix(suffix): runs for label, runs in results.items() if suffix in label}
     reached = [_reaches(ours, LIKELIHOOD), _reaches(ours, "rmse")]
     tables = {"uci-adaptive": _all_splits(ours)}
-    if not (sets := shared_splits(results)):
+    if not (sets := _uci_scores.shared_splits(results)):
         alone = Outcome(None, "No split has every method.")
         return Findings([*reached, alone, alone, alone], tables, {})
-    moments = "Table 7: the test log-likelihood of the Gaussian with the mixture's moments."
-    mixture = "The test log-likelihood of the mixture itself."
-    tables |= {
-        "uci-log-likelihood": comparison(sets, LIKELIHOOD, moments, True),
-        "uci-rmse": comparison(sets, "rmse", "Table 8: the test RMSE.", True),
-        "uci-mixture": comparison(sets, "log_likelihood", mixture, False),
-        "uci-coverage": comparison(sets, "coverage", "The coverage of 90% intervals.", False),
-    }
+    tables |= _uci_scores.comparisons(sets)
     ranked = [_leads(sets, LIKELIHOOD), _leads(sets, "rmse"), _trails(sets)]
     caption = "A dot for each shared split, beside the published mean over all splits."
-    return Findings([*reached, *ranked], tables, {"uci": Plot(caption, figure(sets))})
+    return Findings([*reached, *ranked], tables, {"uci": Plot(caption, _uci_scores.figure(sets))})

@@ -1,17 +1,95 @@
-"""The sections as one page, with the figures inside it."""
+"""The report: a section for each study, from the jobs that have finished, on one page."""
 
 import base64
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 import jinja2
 
 from fastsb._files import write_atomically
 from fastsb.estimators.plots import render
-from fastsb.experiments.findings import RULES, Plot
-from fastsb.experiments.report._sections import section
+from fastsb.experiments.findings import RULES, Findings, Outcome, Plot, Results, Table, grouped
 from fastsb.experiments.runner import Job, Record, Store
 from fastsb.experiments.studies import STUDIES
+
+
+class Claim(NamedTuple):
+    source: str
+    statement: str
+    outcome: Outcome
+
+
+class Reading(NamedTuple):
+    progress: str
+    claims: list[Claim]
+    tables: dict[str, Table]
+    plots: dict[str, Plot]
+
+
+class Section(NamedTuple):
+    """The verdicts that count are those of `main`. A follow-up, by what it changes, asks why."""
+
+    name: str
+    study: ModuleType  # of `findings`
+    main: Reading
+    follow_ups: dict[str, Reading]
+    departures: list[str]
+    failures: list[str]
+
+
+def _ready(results: Results, by_group: bool) -> Results:
+    if not by_group:
+        return results if all(len(runs) > 1 for runs in results.values()) else {}
+    return {
+        f"{name}, {setting}": runs
+        for name, group in grouped(results).items()
+        if all(group.values())
+        for setting, runs in group.items()
+    }
+
+
+def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
+    results: Results = {job.label: {} for job in jobs}
+    for job in jobs:
+        if record := store.records.get(job.name):
+            results[job.label][job.seed] = record["result"] | {"job_seconds": record["seconds"]}
+    counts = sorted({len(runs) for runs in results.values()})
+    seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    finished = sum(map(len, results.values()))
+    progress = f"{finished} of {len(jobs)} jobs finished: {seeds} seeds or splits for each setting."
+    if ready := _ready(results, getattr(module, "GROUPED", False)):
+        findings = module.read(ready)
+    else:
+        unknown = Outcome(None, "A verdict needs two seeds or splits for each setting.")
+        findings = Findings([unknown] * len(module.CLAIMS), {}, {})
+    outcomes = findings.outcomes
+    if preset == "quick":
+        outcomes = [Outcome(None, "The quick preset trains for a few steps.")] * len(outcomes)
+    claims = [
+        Claim(source, statement, outcome)
+        for (source, statement), outcome in zip(module.CLAIMS, outcomes, strict=True)
+    ]
+    return Reading(progress, claims, findings.tables, findings.plots)
+
+
+def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
+    module = import_module(f"fastsb.experiments.findings.{name}")
+    readings = {
+        change: _read(module, preset, [job for job in jobs if job.follow_up == change], store)
+        for change in dict.fromkeys(job.follow_up for job in jobs)
+    }
+    failures = [
+        f"{job.label}, seed {job.seed}: {store.failures[job.name]}"
+        for job in store.pending(jobs)
+        if job.name in store.failures
+    ]
+    main, departures = readings.pop(""), module.departures(preset)
+    return Section(
+        name, module, main, follow_ups=readings, departures=departures, failures=failures
+    )
 
 
 def _embed(plot: Plot) -> str:

@@ -3,5 +3,3 @@
 from fastsb.experiments.runner._job import Job, Workspace
 from fastsb.experiments.runner._pools import Pool, dask_pool, local_pool, ray_pool
 from fastsb.experiments.runner._store import Record, Store
-
-__all__ = ["Job", "Pool", "Record", "Store", "Workspace", "dask_pool", "local_pool", "ray_pool"]

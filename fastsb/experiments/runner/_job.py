@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -77,8 +77,9 @@ class Job:
     task: Callable[[dict[str, Any], int, Workspace], dict[str, Any]]
     settings: dict[str, Any]
     seed: int
+    _: KW_ONLY
     label: str
-    epochs: str
+    epochs: int | str
     trials: int = 1
     follow_up: str = ""
 

@@ -55,7 +55,7 @@ def eager_seconds(
     part = _first(train_set, _STEPS)
     batches = [*zip(part.x.split(BATCH), part.y.split(BATCH), strict=True)]
 
-    def per_row(forms: list[Callable[..., Any]]) -> float:
+    def per_row(forms: list[Any]) -> float:
         def run(form: Callable[..., Any], count: int) -> float:
             torch.manual_seed(0)  # every form meets the same structures
             return timed(train_set.device, lambda: [form(*batch) for batch in batches[:count]])[1]
@@ -68,11 +68,10 @@ def eager_seconds(
 
     torch.manual_seed(0)
     masks = model.stack.sticks(samples)
-    steps: list[Callable[..., Any]] = [
-        EagerImageTrainer(model, len(train_set.y), fit["num_samples"], fit["lr"], *form).step
-        for form in itertools.product((None, conv_batched), _LAYOUTS)
-    ]
-    predictions: list[Callable[..., Any]] = [functools.partial(predict, each) for each in _LAYOUTS]
+    options = {"rows": len(train_set.y), "num_samples": fit["num_samples"], "lr": fit["lr"]}
+    forms = itertools.product((None, conv_batched), _LAYOUTS)
+    steps = [EagerImageTrainer(model, stack=s, layout=each, **options).step for s, each in forms]
+    predictions = [functools.partial(predict, each) for each in _LAYOUTS]
     return {
         "epoch_seconds": per_row(steps) * len(train_set.y),
         "prediction_seconds": per_row(predictions) * test_rows,

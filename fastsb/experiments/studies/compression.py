@@ -14,13 +14,7 @@ from torch import Tensor, nn
 from fastsb import models
 from fastsb.compression import LabelledRows, PruningOptions, describe_layers, prune_and_round
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._image_sets import (
-    COLOUR_DIGITS,
-    DIGITS,
-    VALIDATION_SHARE,
-    ImageSet,
-    load_images,
-)
+from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, hold_out
 from fastsb.models.baselines import Scales
 from fastsb.training import CategoricalLikelihood, fit, fit_in_two_stages
@@ -84,11 +78,12 @@ def _train(
     torch.manual_seed(seed)
     model = getattr(models, settings["network"])(**settings["model"]).to(workspace.device)
     trained = nn.Sequential(_Jitter(), model) if settings["jitter"] else model
-    options = settings["fit"] | {
-        "kl_weight": kl_weight,
+    options = settings["fit"] | {"kl_weight": kl_weight, "seed": seed}
+    options |= {
         "checkpoint": workspace.checkpoint(kl_weight),
+        "progress": False,
+        "distributed": False,
     }
-    options |= {"seed": seed, "progress": False, "distributed": False}
     loop: Any = fit_in_two_stages if isinstance(options["epochs"], list) else fit
     loop(trained, CategoricalLikelihood(), train_set.x, train_set.y, **options)
     for module in model.modules():
@@ -101,7 +96,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: Workspace
     """Of the "kl_weights", the one that keeps the fewest weights counts, among those within the
     budget of the least validation error."""
     data = load_images(settings["data"])
-    x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
+    x, y, x_held, y_held = hold_out(data)
     train_set = ImageSet(x, y, workspace.device, standardise=x.shape[1] > 1)
 
     def run(kl_weight: float) -> dict[str, Any]:
@@ -110,12 +105,8 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: Workspace
         held = LabelledRows("validation", (train_set.inputs(x_held), y_held), model)
         test = LabelledRows("test", (train_set.inputs(data.x_test), data.y_test), model)
         tuning = settings["tuning"] | {"seed": seed, "progress": False}
-        plan = PruningOptions(
-            settings["budget"],
-            max_kept=None,
-            input_dropout=tuning.pop("input_dropout"),
-            tuning=tuning,
-        )
+        dropout = tuning.pop("input_dropout")
+        plan = PruningOptions(settings["budget"], tuning, input_dropout=dropout)
         result = prune_and_round(model, held, training if tuning["epochs"] else None, plan)
         layers = describe_layers(result.model)
         weights = sum(layer.weights for layer in layers)
@@ -153,15 +144,9 @@ def _job(preset: str, network: str, scale: _Scale, method: str, seed: int) -> Jo
         "budget": BUDGET,
         "tuning": tuning | {"input_dropout": 0.0 if colour else 0.1},
     }
-    label, length = f"{network}, {method}", f"{epochs} + {tuning_epochs}"
+    listing: Any = {"label": f"{network}, {method}", "epochs": f"{epochs} + {tuning_epochs}"}
     return Job(
-        "compression",
-        train_and_compress,
-        settings,
-        seed,
-        label=label,
-        epochs=length,
-        trials=len(scale.factors),
+        "compression", train_and_compress, settings, seed, trials=len(scale.factors), **listing
     )
 
 
@@ -170,12 +155,7 @@ def jobs(preset: str) -> list[Job]:
     for network, scale in SCALES[preset].items():
         listed += [_job(preset, network, scale, m, s) for s in range(scale.seeds) for m in METHODS]
         if preset != "paper" and scale.seeds > 1:  # a single seed is not ranked in any case
-            longer = _job(
-                preset,
-                network,
-                scale._replace(epochs=(2 * scale.epochs[0], scale.epochs[1])),
-                "bc_gnj",
-                0,
-            )
+            twice = scale._replace(epochs=(2 * scale.epochs[0], scale.epochs[1]))
+            longer = _job(preset, network, twice, "bc_gnj", seed=0)
             listed.append(replace(longer, label=f"{network}, {LONGER}"))
     return listed

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._image_sets import DIGITS, VALIDATION_SHARE, ImageSet, load_images
+from fastsb.experiments.studies._data import DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import RunConfig, hold_out, train, with_overrides
 from fastsb.models import DROPOUTS
 
@@ -47,19 +47,15 @@ def summarise(accuracy: list[list[float]]) -> dict[str, float]:
 def learn_in_turn(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
     """Of the "candidates", the one with the best average accuracy on held-out images counts."""
     data = load_images(settings["data"])
-    x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
+    x, y, x_held, y_held = hold_out(data)
     taught, held, tests = (
         [as_task(images, settings["kind"], task, seed) for task in range(TASKS)]
         for images in (x, x_held, data.x_test)
     )
 
     def run(candidate: dict[str, Any]) -> dict[str, Any]:
-        config, model, accuracy, sizes = (
-            with_overrides(settings["recipe"], model=candidate),
-            None,
-            [],
-            [],
-        )
+        config = with_overrides(settings["recipe"], model=candidate)
+        model, accuracy, sizes = None, [], []
         for task, rows in enumerate(taught):
             train_set = ImageSet(rows, y, workspace.device, standardise=False)
             lr = config["fit"]["lr"] * settings["decay"] ** task
@@ -88,16 +84,9 @@ def _job(preset: str, kind: str, method: str, seed: int) -> Job:
         config["method"], model["p"] = "mc_dropout", 0.0
     candidates = [{"p": p} for p in rates] if method == "mc_dropout" else [{}]
     settings = {"data": name, "kind": kind, "recipe": config, "decay": _DECAY}
-    settings["candidates"], label = candidates, f"{kind}, {method}"
-    return Job(
-        "continual",
-        learn_in_turn,
-        settings,
-        seed,
-        label=label,
-        epochs=f"{TASKS} x {epochs}",
-        trials=len(candidates),
-    )
+    settings["candidates"] = candidates
+    listing: Any = {"label": f"{kind}, {method}", "epochs": f"{TASKS} x {epochs}"}
+    return Job("continual", learn_in_turn, settings, seed, trials=len(candidates), **listing)
 
 
 def jobs(preset: str) -> list[Job]:

@@ -16,7 +16,7 @@ from fastsb.training import (
     CategoricalLikelihood,
     GaussianLikelihood,
     History,
-    Likelihood,
+    count_batches,
     fit,
     predict,
 )
@@ -27,6 +27,7 @@ RunConfig = dict[str, Any]
 # The label of a table's one run at twice the epochs, which shows whether the rest are undertrained.
 LONGER = "twice as long"
 _SHOWN_LAYERS = 12
+_POINTS = 30
 
 
 def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
@@ -34,7 +35,7 @@ def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
     return config | {name: config[name] | values for name, values in parts.items()}
 
 
-def hold_out(data: Split, share: float) -> Split:
+def hold_out(data: Split, share: float = 0.1) -> Split:
     """The training rows alone, with the last `share` of them in the place of the test rows."""
     cut = len(data.y_train) - max(round(share * len(data.y_train)), 2)
     return Split(data.x_train[:cut], data.y_train[:cut], data.x_train[cut:], data.y_train[cut:])
@@ -77,11 +78,8 @@ class Fitted(NamedTuple):
     def scores(self, x: np.ndarray, y: np.ndarray, samples: int) -> dict[str, float]:
         """In the target's own units. A regression's log-likelihood is given twice: of the mixture,
         and of the Gaussian with its mean and variance."""
-        predicted, y_, scale = (
-            self.predict(x, samples),
-            self.train_set.targets(y),
-            self.train_set.scale,
-        )
+        predicted, scale = self.predict(x, samples), self.train_set.scale
+        y_ = self.train_set.targets(y)
         if self.train_set.classes:
             return class_scores(predicted.logits.cpu(), y_.cpu())._asdict()
         gaussian = torch.distributions.Normal(predicted.mean, predicted.stddev, validate_args=False)
@@ -120,7 +118,7 @@ def train(
     model = train_set.network(config, seed) if model is None else model
     members = [*model.members] if isinstance(model, DeepEnsemble) else [model]
     options = {"num_samples": 5 if config["method"] == "adaptive" else 1} | config["fit"] | options
-    likelihoods: list[Likelihood] = []
+    likelihoods: list[Any] = []
     for i, member in enumerate(members):
         likelihoods.append(CategoricalLikelihood() if train_set.classes else GaussianLikelihood())
         history = fit(
@@ -139,3 +137,33 @@ def train(
         variances = [math.exp(2 * each.get_parameter("log_scale").item()) for each in likelihoods]
         likelihood = GaussianLikelihood(math.sqrt(np.mean(variances))).to(train_set.device)
     return Fitted(train_set, model.eval(), likelihood, history)
+
+
+def train_traced(
+    train_set: TrainingSet, config: RunConfig, seed: int, **options: Any
+) -> tuple[Fitted, list[tuple[float, Tensor]]]:
+    """`train`, with the share of the run and the sticks' a and b, (2, K), at even steps.
+
+    The notes are buffers of the model, so that a checkpoint holds them too.
+    """
+    model: Any = train_set.network(config, seed)
+    sticks, fit = model.stack.sticks, config["fit"]
+    steps = fit["epochs"] * count_batches(len(train_set.x), fit["batch_size"])
+    taken, noted_at = train_set.y.new_zeros(2 + _POINTS).long().split([1, 1 + _POINTS])
+    values = sticks.log_a.new_zeros(1 + _POINTS, 2, len(sticks.log_a))
+    buffers = {"taken": taken, "noted_at": noted_at, "noted": values}
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer)
+
+    def note(*_: Any) -> None:
+        if model.training:
+            step, count = int(taken.add_(1)), int(noted_at.count_nonzero())
+            if step * _POINTS >= count * steps:
+                noted_at[count], values[count] = step, torch.stack(sticks.concentrations()).detach()
+
+    with model.register_forward_pre_hook(note):
+        fitted = train(train_set, config, seed, model, **options)
+    for name in buffers:
+        delattr(model, name)
+    notes = zip(noted_at.tolist(), values, strict=True)
+    return fitted, [(step / steps, ab) for step, ab in notes if step]

@@ -10,15 +10,15 @@ from fastsb._metrics import class_scores
 from fastsb.datasets import Split
 from fastsb.experiments.runner import Job, Workspace
 from fastsb.experiments.studies import _costs, inspection
-from fastsb.experiments.studies._image_sets import (
-    DIGITS,
-    TURNED_DIGITS,
-    VALIDATION_SHARE,
-    ImageSet,
-    load_images,
+from fastsb.experiments.studies._data import DIGITS, TURNED_DIGITS, ImageSet, load_images
+from fastsb.experiments.studies.fitting import (
+    Fitted,
+    RunConfig,
+    hold_out,
+    train,
+    train_traced,
+    with_overrides,
 )
-from fastsb.experiments.studies._trace import train_traced
-from fastsb.experiments.studies.fitting import Fitted, RunConfig, hold_out, train, with_overrides
 from fastsb.models import DROPOUTS
 
 SAMPLES, _TRACED_LAYERS = 10, 10
@@ -58,7 +58,7 @@ _GRID: dict[str, dict[str, list[Any]]] = {
 }
 
 
-def published(preset: str, name: str, method: str) -> RunConfig:
+def published(preset: str, name: str, method: str = "adaptive") -> RunConfig:
     fit: dict[str, Any] = {"lr": 3e-3, "weight_decay": 1e-6, "batch_size": 64}
     fit |= {"epochs": SETS[preset][name].epochs, "num_samples": 5 if method == "adaptive" else 1}
     fit |= {"schedule": "constant", "patience": 20} if preset == "paper" else {"schedule": "cosine"}
@@ -90,7 +90,7 @@ def _fit(
 def classify(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
     """Trains each of the "candidates", and measures the one that validates best."""
     data, keep = load_images(settings["data"]), settings["keep"]
-    rows = hold_out(data, VALIDATION_SHARE)
+    rows = hold_out(data)
     train_set = ImageSet(rows.x_train, rows.y_train, workspace.device, standardise=True)
 
     @functools.lru_cache(1)  # an earlier one comes back from its checkpoint
@@ -101,11 +101,9 @@ def classify(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[
     def validate(i: int) -> dict[str, float]:
         return trained(i)[1].scores(rows.x_test, rows.y_test, SAMPLES)
 
-    tried = [
-        workspace.once(i, functools.partial(validate, i))
-        for i in range(len(settings["candidates"]))
-    ]
-    best = max(range(len(tried)), key=lambda i: tried[i]["log_likelihood"])
+    count = len(settings["candidates"])
+    tried = [workspace.once(i, functools.partial(validate, i)) for i in range(count)]
+    best = max(range(count), key=lambda i: tried[i]["log_likelihood"])
     result: dict[str, Any] = {"chosen": settings["candidates"][best], "validation": tried[best]}
     if "test" not in keep:
         return result
@@ -136,7 +134,7 @@ def _candidates(preset: str, method: str) -> list[dict[str, Any]]:
 
 
 def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: bool = True) -> Job:
-    """A job with the published recipe is the image study's own, and is shared with the others."""
+    """A job with the published settings is the image study's own, and is shared with the others."""
     method = config["method"]
     whole, keep = config == published(preset, name, method), ["test"] * test
     keep += ["maps"] * (whole and seed == 0 and method in ("adaptive", *DROPOUTS))
@@ -145,24 +143,14 @@ def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: 
     foreign = SETS[preset][name].foreign if whole else None
     settings: dict[str, Any] = {"data": name, "recipe": config, "candidates": candidates}
     settings |= {"keep": keep, "foreign": foreign}
-    epochs = str(config["fit"]["epochs"])
-    return Job(
-        "images",
-        classify,
-        settings,
-        seed,
-        label=f"{name}, {label}",
-        epochs=epochs,
-        trials=len(candidates),
-    )
+    label, epochs, trials = f"{name}, {label}", config["fit"]["epochs"], len(candidates)
+    return Job("images", classify, settings, seed, label=label, epochs=epochs, trials=trials)
 
 
 def varied(preset: str, names: list[str], changes: dict[str, RunConfig]) -> list[Job]:
-    """The adaptive method under each labelled change to the "model" and "fit" of its recipe."""
+    """The adaptive method under each labelled change to the "model" and "fit" of its settings."""
     return [
-        job(
-            preset, name, label, with_overrides(published(preset, name, "adaptive"), **change), seed
-        )
+        job(preset, name, label, with_overrides(published(preset, name), **change), seed)
         for name in names
         for seed in range(SETS[preset][name].seeds)
         for label, change in changes.items()

@@ -1,7 +1,7 @@
 """Supplement E.7: the validation loss on images, for each number S of structures in a step."""
 
 from fastsb.experiments.runner import Job
-from fastsb.experiments.studies._image_sets import DIGITS
+from fastsb.experiments.studies._data import DIGITS
 from fastsb.experiments.studies.image_protocol import NARROW, varied
 
 _PLANS = {

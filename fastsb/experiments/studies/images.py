@@ -13,8 +13,7 @@ def jobs(preset: str) -> list[Job]:
         for seed in range(scale.seeds):
             listed += [job(preset, name, m, published(preset, name, m), seed) for m in METHODS]
         if preset != "paper":  # which stops early instead
-            longer = with_overrides(
-                published(preset, name, "mc_dropout"), fit={"epochs": 2 * scale.epochs}
-            )
+            usual = published(preset, name, "mc_dropout")
+            longer = with_overrides(usual, fit={"epochs": 2 * scale.epochs})
             listed.append(job(preset, name, LONGER, longer, 0, test=False))
     return listed

@@ -6,11 +6,12 @@ network's noise scale and choose among the grid. One job holds them all, so one 
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import fastsb
+from fastsb.datasets import UCI_NAMES
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._tables import OFFLINE, load_table
+from fastsb.experiments.studies._data import OFFLINE, load_table
 from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train
 from fastsb.experiments.studies.uci import VALIDATION_SHARE
 from fastsb.training import count_batches
@@ -18,30 +19,17 @@ from fastsb.training import count_batches
 _BATCH, _SAMPLES = 128, 100
 
 
-class _Plan(NamedTuple):
-    tables: list[str]
-    splits: int
-    steps: int
-    depths: list[int]
-    rates: list[float]
-
-
-_PLANS = {
-    "quick": _Plan([OFFLINE], splits=2, steps=6, depths=[1, 2], rates=[0.0, 0.1]),
-    "cpu": _Plan(
-        ["concrete", "energy", "kin8nm"],
-        splits=5,
-        steps=1500,
-        depths=[1, 2, 4, 8],
-        rates=[0.0, 0.02, 0.1, 0.3],
-    ),
-    "paper": _Plan(
-        ["boston", "concrete", "energy", "kin8nm", "naval", "power", "wine", "yacht"],
-        splits=20,
-        steps=10_000,
-        depths=[1, 2, 4, 8, 16, 32],
-        rates=[0.0, 0.005, 0.02, 0.1, 0.3, 0.5],
-    ),
+_TABLES = {"quick": [OFFLINE], "cpu": ["concrete", "energy", "kin8nm"]}
+_TABLES["paper"] = [name for name in UCI_NAMES if name != "protein"]
+_SPLITS = {"quick": 2, "cpu": 5, "paper": 20}
+_GRIDS: dict[str, dict[str, Any]] = {
+    "quick": {"steps": 6, "depths": [1, 2], "rates": [0.0, 0.1]},
+    "cpu": {"steps": 1500, "depths": [1, 2, 4, 8], "rates": [0.0, 0.02, 0.1, 0.3]},
+    "paper": {
+        "steps": 10_000,
+        "depths": [1, 2, 4, 8, 16, 32],
+        "rates": [0.0, 0.005, 0.02, 0.1, 0.3, 0.5],
+    },
 }
 
 
@@ -73,18 +61,13 @@ def compare(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[s
 
 
 def jobs(preset: str) -> list[Job]:
-    names, splits, steps, depths, rates = _PLANS[preset]
-    grid = {"steps": steps, "depths": depths, "rates": rates}
+    grid = _GRIDS[preset]
+    listing: Any = {
+        "epochs": f"{grid['steps']} steps",
+        "trials": 1 + len(grid["depths"]) * len(grid["rates"]),
+    }
     return [
-        Job(
-            "sweep",
-            compare,
-            {"data": name, "split": split} | grid,
-            seed=split,
-            label=name,
-            epochs=f"{steps} steps",
-            trials=1 + len(depths) * len(rates),
-        )
-        for name in names
-        for split in range(splits)
+        Job("sweep", compare, {"data": name, "split": split} | grid, split, label=name, **listing)
+        for name in _TABLES[preset]
+        for split in range(_SPLITS[preset])
     ]

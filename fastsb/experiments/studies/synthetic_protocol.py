@@ -11,8 +11,7 @@ import torch
 import fastsb
 from fastsb.datasets import Split, periodic, spirals
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies._trace import train_traced
-from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train
+from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train, train_traced
 
 SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
 GRID = np.linspace(-2, 2, 161)  # of the predictive band
@@ -98,9 +97,7 @@ def fit_adaptive(settings: dict[str, Any], seed: int, workspace: Workspace) -> d
     train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
     if "trace" in settings["keep"]:
         fitted, trace = train_traced(train_set, config, seed)
-        result: dict[str, Any] = {
-            "trace": [[share, *_rounded(ab[:, :_TRACED_STICKS], 3)] for share, ab in trace]
-        }
+        result = {"trace": [[share, *_rounded(ab[:, :_TRACED_STICKS], 3)] for share, ab in trace]}
     else:
         fitted, result = train(train_set, config, seed), {}
     structure = fitted.structure()
@@ -111,4 +108,6 @@ def fit_adaptive(settings: dict[str, Any], seed: int, workspace: Workspace) -> d
 
 def adaptive_job(label: str, data: dict[str, Any], config: RunConfig, seed: int, *keep: str) -> Job:
     settings = {"data": data, "recipe": config, "keep": [*keep]}
-    return Job("synthetic", fit_adaptive, settings, seed, label, str(config["fit"]["epochs"]))
+    return Job(
+        "synthetic", fit_adaptive, settings, seed, label=label, epochs=config["fit"]["epochs"]
+    )

@@ -7,15 +7,9 @@ from typing import Any
 
 from fastsb.datasets import UCI_NAMES, Split, count_splits
 from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies._data import OFFLINE, load_table
 from fastsb.experiments.studies._search import Space, between, budgets, search
-from fastsb.experiments.studies._tables import OFFLINE, load_table
-from fastsb.experiments.studies.fitting import (
-    RunConfig,
-    TrainingSet,
-    hold_out,
-    train,
-    with_overrides,
-)
+from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train, with_overrides
 from fastsb.models import METHODS
 
 SAMPLES, VALIDATION_SHARE = 10, 0.15
@@ -51,22 +45,20 @@ _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
 _PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
 
-def _recipe(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> RunConfig:
+def _config(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> dict[str, Any]:
     of_fit = {name: value for name, value in values.items() if name in _SGD}
     of_model = {name: value for name, value in values.items() if name not in _SGD}
     return with_overrides(settings["recipe"], model=of_model, fit=of_fit | {"epochs": epochs})
 
 
 def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: Workspace) -> dict[str, Any]:
-    train_set, patience = (
-        TrainingSet(data.x_train, data.y_train, workspace.device),
-        settings["patience"],
-    )
+    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
+    patience = settings["patience"]
     rows = train_set.inputs(data.x_test), train_set.targets(data.y_test)
     stopping = {"validation": rows, "patience": patience} if patience else {}
 
     def objective(values: dict[str, Any], budget: int) -> tuple[float | None, int]:
-        config = _recipe(settings, values, budget)
+        config = _config(settings, values, budget)
         if config["method"] == "ensemble":  # a trial is one network, as for every other method
             config = with_overrides(config, model={"members": 1})
         try:
@@ -95,7 +87,7 @@ def tune_and_test(settings: dict[str, Any], seed: int, workspace: Workspace) -> 
     if epochs == settings["budgets"][-1]:  # it was still improving
         epochs *= settings["stretch"]
     train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
-    fitted = train(train_set, _recipe(settings, best["values"], epochs), seed)
+    fitted = train(train_set, _config(settings, best["values"], epochs), seed)
     result = fitted.scores(data.x_test, data.y_test, SAMPLES) | {"epochs": epochs, "search": best}
     return result | (fitted.structure() if settings["recipe"]["method"] == "adaptive" else {})
 
@@ -125,27 +117,15 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
         "patience": least if preset == "paper" else None,
         "stretch": stretch,
     }
-    epochs = f"{'/'.join(map(str, rungs))}, then up to {most * stretch}"
+    label, epochs = f"{name}, {method}", f"{'/'.join(map(str, rungs))}, then up to {most * stretch}"
     return Job(
-        "uci",
-        tune_and_test,
-        settings,
-        seed=split,
-        label=f"{name}, {method}",
-        epochs=epochs,
-        trials=trials,
+        "uci", tune_and_test, settings, seed=split, label=label, epochs=epochs, trials=trials
     )
 
 
-def _again(jobs: list[Job], change: str, **model: Any) -> list[Job]:
-    return [
-        replace(
-            job,
-            settings=job.settings | {"recipe": with_overrides(job.settings["recipe"], model=model)},
-            follow_up=change,
-        )
-        for job in jobs
-    ]
+def _again(job: Job, change: str, **model: Any) -> Job:
+    config = with_overrides(job.settings["recipe"], model=model)
+    return replace(job, settings=job.settings | {"recipe": config}, follow_up=change)
 
 
 def jobs(preset: str) -> list[Job]:
@@ -160,7 +140,12 @@ def jobs(preset: str) -> list[Job]:
     ]
     ours = [job for job in main if job.settings["recipe"]["method"] == "adaptive"]
     # Batch norm on the input layer adds noise in training, which the learned scale takes in.
-    plain = _again(ours, "an input layer neither masked nor normalised", mask_input=False)
+    change = "an input layer neither masked nor normalised"
+    plain = [_again(job, change, mask_input=False) for job in ours]
     # These two sets reward the baselines' depth, which the sticks may be too slow to reach.
     hard = [job for job in ours if job.settings["data"] in ("power", "protein") and job.seed < 5]
-    return [*main, *plain, *_again(hard, "six sticks open at the start", start_depth=6)]
+    return [
+        *main,
+        *plain,
+        *(_again(j, "six sticks open at the start", start_depth=6) for j in hard),
+    ]

@@ -108,8 +108,3 @@ def draw_gates(logits: Tensor, samples: int | None, hard: bool) -> Tensor:
     return SF.concrete_bernoulli(
         logits, TEMPERATURE, num_samples=samples, hard=hard, generator=current_generator()
     )
-
-
-def probability(name: str, value: float) -> float:
-    value = _checks.number(name, value, 0.0, 1.0)
-    return _checks.positive(name, value)

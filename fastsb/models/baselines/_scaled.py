@@ -9,13 +9,7 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.models.baselines._scales import SCALES, Scales, noise
-from fastsb.nn import (
-    POSTERIOR_LR_MULTIPLIER,
-    PRUNING_FIT_DEFAULTS,
-    START_LOG_STD,
-    VariationalModule,
-    uses_expectations,
-)
+from fastsb.nn import POSTERIOR_LR, START_LOG_STD, GatedLayer, VariationalModule, uses_expectations
 
 _LEAST_VARIANCE = 1e-12  # keeps the square root's gradient finite where the inputs are all zero
 
@@ -33,7 +27,7 @@ class ScaledLayer(VariationalModule):
     running_mean: Tensor
     running_var: Tensor
     stride = dilation = 1
-    _fit_defaults = PRUNING_FIT_DEFAULTS
+    _fit_defaults = GatedLayer._fit_defaults
 
     def __init__(
         self,
@@ -71,11 +65,7 @@ class ScaledLayer(VariationalModule):
         self.scales.reset_parameters()
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        return (
-            {}
-            if self.log_std is None
-            else {self.weight: 1.0, self.log_std: POSTERIOR_LR_MULTIPLIER}
-        )
+        return {} if self.log_std is None else {self.weight: 1.0, self.log_std: POSTERIOR_LR}
 
     def kl(self, weight: float) -> Tensor:
         """Of the weights. The scales are a module with a term of its own."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb.functional import at_least_float32
-from fastsb.nn import POSTERIOR_LR_MULTIPLIER, START_LOG_STD, VariationalModule, current_generator
+from fastsb.nn import POSTERIOR_LR, START_LOG_STD, VariationalModule, current_generator
 
 _K1, _K2, _K3 = 0.63576, 1.87320, 1.48695
 _LOG_THETA = 2 * math.log(1e-5)  # of τ0², the scale of the horseshoe's global Gamma prior
@@ -29,7 +29,7 @@ class Scales(VariationalModule):
     threshold: float
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        return dict.fromkeys(self.parameters(), POSTERIOR_LR_MULTIPLIER)
+        return dict.fromkeys(self.parameters(), POSTERIOR_LR)
 
     def draw(self, rows: int) -> Tensor:
         """(rows, groups)."""
@@ -64,10 +64,8 @@ class _GaussianScales(Scales):
         return self.mean, (2 * self.log_std).exp()
 
     def _log_alpha(self) -> Tensor:
-        return (
-            2 * at_least_float32(self.log_std)
-            - (at_least_float32(self.mean).square() + 1e-16).log()
-        )
+        log_square = (at_least_float32(self.mean).square() + 1e-16).log()
+        return 2 * at_least_float32(self.log_std) - log_square
 
     def scores(self) -> Tensor:
         return torch.sigmoid(-self._log_alpha())

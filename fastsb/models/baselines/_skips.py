@@ -6,14 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastsb import _checks
 from fastsb.functional import at_least_float32
-from fastsb.models.baselines._fixed import (
-    FixedStack,
-    MaskPosterior,
-    StackConfig,
-    draw_gates,
-    probability,
-)
+from fastsb.models.baselines._fixed import FixedStack, MaskPosterior, StackConfig, draw_gates
 from fastsb.nn import VariationalModule
 
 
@@ -25,7 +20,7 @@ class BAL(FixedStack, VariationalModule):
 
     def __init__(self, config: StackConfig, skip: float = 0.1) -> None:
         super().__init__(config)
-        self.skip = probability("skip", skip)
+        self.skip = _checks.positive("skip", _checks.number("skip", skip, 0.0, 1.0))
         logit = math.log1p(-self.skip) - math.log(self.skip)
         self.rates = MaskPosterior(self.weight, (self.depth,), keep_logit=logit)
 

@@ -1,21 +1,22 @@
-"""The image sets of the studies, their scaling, and a stand-in that needs no download."""
+"""The studies' images and tables, each with a stand-in that needs no download."""
 
 import numpy as np
 import torch
+from sklearn.datasets import load_diabetes, load_digits
 from torch import Tensor
 
 from fastsb import datasets
-from fastsb.datasets import Split
+from fastsb.datasets import Split, load_uci
 from fastsb.experiments.studies.fitting import TrainingSet
 
-VALIDATION_SHARE = 0.1  # the last of the training images; no study trains on them
 # scikit-learn's digits, enlarged to the shapes of MNIST and of CIFAR-10, and upside down.
 DIGITS, COLOUR_DIGITS, TURNED_DIGITS = "digits", "colour_digits", "turned_digits"
 _TRAINING_DIGITS, _TEST_DIGITS = 22, 10
+# Efron, Hastie, Johnstone and Tibshirani's diabetes data come with scikit-learn: no download.
+OFFLINE = "diabetes"
 
 
 def _digits(name: str) -> Split:
-    from sklearn.datasets import load_digits
 
     x, y = (part[: _TRAINING_DIGITS + _TEST_DIGITS] for part in load_digits(return_X_y=True))
     x = (x * (255 / 16)).astype(np.uint8).reshape(-1, 1, 8, 8).repeat(4, 2).repeat(4, 3)
@@ -45,3 +46,11 @@ class ImageSet(TrainingSet):
     def inputs(self, x: np.ndarray) -> Tensor:
         scale, centre = self._moments
         return torch.tensor(x).float().sub_(centre).div_(scale).to(self.device)
+
+
+def load_table(name: str, split: int) -> Split:
+    if name != OFFLINE:
+        return load_uci(name, split)
+    x, y = load_diabetes(return_X_y=True)
+    train, test = np.split(np.random.default_rng(split).permutation(len(x)), [len(x) * 9 // 10])
+    return Split(x[train], y[train], x[test], y[test])
