@@ -38,9 +38,8 @@ def _measured(
     before = Measurements(old.error, old.ece, weights=weights, bytes=size, latency=best)
     weights = compression.count_weights(loaded)
     after = Measurements(new.error, new.ece, weights=weights, bytes=len(data), latency=quick)
-    loaded.report = compression.Report(
-        before, after, compression.describe_layers(loaded), threshold
-    )
+    kept = compression.describe_layers(loaded)
+    loaded.report = compression.Report(before, after, kept, threshold)
     return loaded.to(x.device)
 
 
@@ -112,9 +111,7 @@ def compress(
         rows = LabelledRows("validation", validation, original)
         training = None if train is None or not epochs else LabelledRows("train", train, original)
         _check_storable(original)
-        rounded, threshold, limit, _ = compression.prune_and_round(
-            original, rows, training, options
-        )
-        result = _measured(rounded, original, rows, threshold)
-    _check_met(result, limit, max_kept, training is not None)
+        pruned = compression.prune_and_round(original, rows, training, options)
+        result = _measured(pruned.model, original, rows, pruned.threshold)
+    _check_met(result, pruned.limit, max_kept, tuned=training is not None)
     return result

@@ -47,9 +47,8 @@ def score_classes(
 ) -> dict[str, float]:
     """The Brier score sums over the classes, so it runs from 0 to 2."""
     log_probs = torch.tensor(probabilities).clamp(min=1e-15).log()
-    scores = class_scores(
-        log_probs, torch.tensor(y), None if weights is None else torch.tensor(weights)
-    )
+    shares = None if weights is None else torch.tensor(weights)
+    scores = class_scores(log_probs, torch.tensor(y), shares)
     brier = np.square(probabilities).sum(1) - 2 * probabilities[np.arange(len(y)), y] + 1
     return {
         "accuracy": 1 - scores.error,

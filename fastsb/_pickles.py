@@ -35,6 +35,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "MeanPredictor": _MODULE,
         "Tempering": _RECORD,
     },
+    "models._convnet": {"ConvNet": "fastsb.models."},
     "models._dropouts": dict.fromkeys(("ConcreteDropout", "IBPDropout", "MCDropout"), _BASELINES),
     "models._fixed": {"FixedStack": _BASELINES, "Posterior": f"{_BASELINES}MaskPosterior"},
     "models._frames": {
@@ -42,6 +43,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "DenseFrame": "fastsb.models.ResidualNetwork",
     },
     "models._mixtures": dict.fromkeys(("DUN", "DeepEnsemble"), _BASELINES),
+    "models._mlp": {"MLP": "fastsb.models."},
     "models._scaled": {"Scaled": f"{_BASELINES}ScaledLayer"},
     "models._scales": dict.fromkeys(("Bottleneck", "Horseshoe", "NormalJeffreys"), _BASELINES),
     "models._skips": dict.fromkeys(("BAL", "StochasticDepth"), _BASELINES),

@@ -45,9 +45,8 @@ def read_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _show(report: "fastsb.compression.Report", as_json: bool) -> None:
-    print(
-        json.dumps({**asdict(report), "weights_kept": report.weights_kept}) if as_json else report
-    )
+    fields = {**asdict(report), "weights_kept": report.weights_kept}
+    print(json.dumps(fields) if as_json else report)
 
 
 def _compress(arguments: argparse.Namespace) -> None:

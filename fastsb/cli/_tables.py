@@ -35,10 +35,8 @@ def _printable(text: str) -> str:
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> "fastsb.tabular.Table":
-    mark = {"point": ".", "comma": ","}.get(arguments.decimal)
-    return fastsb.tabular.read_table(
-        path, sheet=arguments.sheet, decimal=mark, dates=arguments.dates
-    )
+    mark, dates = {"point": ".", "comma": ","}.get(arguments.decimal), arguments.dates
+    return fastsb.tabular.read_table(path, sheet=arguments.sheet, decimal=mark, dates=dates)
 
 
 def is_estimator(model: Any) -> bool:
@@ -97,9 +95,8 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     if arguments.plot:
-        check_output(
-            arguments.plot, arguments.model, arguments.table, arguments.train, flag="--plot"
-        )
+        inputs = arguments.model, arguments.table, arguments.train
+        check_output(arguments.plot, *inputs, flag="--plot")
     estimator = _load(arguments.model)
     found = fastsb.estimators.evaluate(
         estimator,
@@ -146,11 +143,8 @@ def add_commands(commands: Any) -> None:
     add = command("fit", "learn to predict one column of a table from the others", _fit)
     add("-o", "--output", type=Path, required=True, metavar="MODEL", help="the file to write")
     add("--seed", type=int, default=0, metavar="N", help="of the fit (default: 0)")
-    add(
-        "--task",
-        choices=("regression", "classification"),
-        help="by default, as the target suggests",
-    )
+    tasks = "regression", "classification"
+    add("--task", choices=tasks, help="by default, as the target suggests")
     many = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     add("--categorical", **many, help="columns whose values are labels, whatever they look like")
     add("--ignore", **many, help="columns not to learn from")

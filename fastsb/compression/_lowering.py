@@ -24,10 +24,8 @@ def set_affine(layer: Any, weight: Tensor, bias: Tensor | None) -> Affine:
     """Gives a linear or convolutional layer other parameters, of any size."""
     layer.weight = nn.Parameter(weight.detach().clone())
     layer.bias = None if bias is None else nn.Parameter(bias.detach().clone())
-    names = (
-        ("out_features", "in_features") if weight.dim() == 2 else ("out_channels", "in_channels")
-    )
-    for name, size in zip(names, weight.shape, strict=False):
+    unit = "features" if weight.dim() == 2 else "channels"
+    for name, size in zip((f"out_{unit}", f"in_{unit}"), weight.shape, strict=False):
         setattr(layer, name, size)
     return layer
 
@@ -116,8 +114,7 @@ def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[
     weights, biases = _per_layer(units, "weight"), _per_layer(units, "bias")
     dim, width = -1 if weights.dim() == 3 else -3, weights.shape[1]
     if isinstance(units, PackedStack) and units.mask_input:
-        first = units.sticks.keep_rates()[0].to(weights.dtype).expand(width)
-        first = first if units.cutoff is None else torch.where(first <= units.cutoff, 0, first)
+        first = _keep_rates(units)[0].to(weights.dtype).expand(width)
         yield _scale(first, torch.zeros_like(first), dim)
     for k, (rate, scores) in enumerate(zip(*_unit_scores(units), strict=True)):
         kept = _kept(scores, threshold)
@@ -125,10 +122,8 @@ def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[
             continue
         gain, shift = rate.expand(width), torch.zeros_like(scores)
         if units.norm:
-            own = (
-                _per_layer(units, n)[k] for n in ("gain", "shift", "running_mean", "running_var")
-            )
-            own_gain, own_shift, mean, var = own
+            names = "gain", "shift", "running_mean", "running_var"
+            own_gain, own_shift, mean, var = (_per_layer(units, name)[k] for name in names)
             gain = rate * own_gain * (var + _EPSILON).rsqrt() * (scores > 0)
             shift = rate * own_shift * (scores > 0) - mean * gain
         bias = None if biases is None else biases[k][kept]
@@ -140,13 +135,13 @@ def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[
         yield Residual(branch)
 
 
-def _block_scores(stack: AdaptiveDepth) -> Tensor:
+def _keep_rates(stack: Any) -> Tensor:
     rates = stack.sticks.keep_rates()
     return rates if stack.cutoff is None else torch.where(rates <= stack.cutoff, 0, rates)
 
 
 def _lower_blocks(stack: AdaptiveDepth, threshold: float | None) -> Iterator[nn.Module]:
-    rates = _block_scores(stack)
+    rates = _keep_rates(stack)
     for block, rate, kept in zip(stack.blocks, rates, _kept(rates, threshold), strict=True):
         if kept:
             gain = rate.expand(stack.features)
@@ -188,5 +183,5 @@ def thresholds(model: nn.Module) -> list[float]:
         elif isinstance(layer, ResidualLayers):
             scores.append(_unit_scores(layer)[1])
         elif isinstance(layer, AdaptiveDepth):
-            scores.append(_block_scores(layer))
+            scores.append(_keep_rates(layer))
     return torch.cat([values.flatten().float().cpu() for values in scores]).unique().tolist()

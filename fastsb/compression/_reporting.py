@@ -45,9 +45,8 @@ def describe_layers(model: nn.Module) -> tuple[LayerReport, ...]:
     for layer in affine_layers(model):
         form = format_of(layer)
         bits = (32, 23) if form is None else (form.bits, form.precision)
-        layers.append(
-            LayerReport(tuple(layer.weight.shape), int(layer.weight.count_nonzero()), *bits)
-        )
+        weights = int(layer.weight.count_nonzero())
+        layers.append(LayerReport(tuple(layer.weight.shape), weights, *bits))
     return tuple(layers)
 
 
@@ -105,9 +104,8 @@ class Report:
             numbers = (f"{n:,}" for n in (layer.weights, layer.bits, layer.precision))
             layers.append([str(i), " x ".join(map(str, layer.shape)), *numbers])
         parts = [_table(rows), _table(layers)] if self.layers else [_table(rows)]
-        return "\n\n".join(
-            parts if self.threshold is None else [*parts, f"threshold {self.threshold:.4g}"]
-        )
+        parts += [] if self.threshold is None else [f"threshold {self.threshold:.4g}"]
+        return "\n\n".join(parts)
 
 
 class BudgetError(ValueError):

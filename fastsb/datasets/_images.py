@@ -38,11 +38,8 @@ def _load(
     """Parses the user's copy, gzipped or not, or else the download. Only a download has a checksum
     to meet: the same contents compress to different bytes."""
     name, plain = f"{folder}/{file}", file.removesuffix(".gz")
-    places = [
-        f"{place}/{n}"
-        for place in (folder, also_in or folder)
-        for n in (file, plain, f"{plain}.gz")
-    ]
+    names = file, plain, f"{plain}.gz"
+    places = [f"{place}/{n}" for place in (folder, also_in or folder) for n in names]
     if path := user_file(*places):
         data = path.read_bytes()
     elif name in _MD5:

@@ -161,9 +161,8 @@ class SBEstimator(BaseEstimator, Storable):
                 f"calibrate on; the uncertainty is a rough guess below {_FEW_ROWS}"
             )
         if not has_inputs:
-            warn(
-                "every column is constant, empty or an identifier, so all rows get the same prediction"
-            )
+            cause = "every column is constant, empty or an identifier"
+            warn(f"{cause}, so all rows get the same prediction")
 
     def _locate(self, X: Any) -> tuple[Table, dict[int, Column]]:
         """The used columns, by their position in the table.

@@ -14,8 +14,7 @@ from sklearn.model_selection import KFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
-from fastsb.estimators._calibration import fit_noise, grid_step
-from fastsb.estimators._fit_regression import target_moments
+from fastsb.estimators._calibration import fit_noise, grid_step, target_moments
 from fastsb.estimators._predictive import PredictiveDistribution
 
 _FOLDS, _FEWEST_TO_STOP_EARLY = 5, 50

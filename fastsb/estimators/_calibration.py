@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from fastsb._metrics import LEVEL
+from fastsb._metrics import LEVEL, moments
 from fastsb.estimators._folds import TO_ALL_MEMBERS
 from fastsb.estimators._network import MEMBERS
 from fastsb.estimators._predictive import SkewedStudentT
@@ -49,9 +49,8 @@ class NoiseModel:
         return torch.hypot(*self.stds(spread, g)).numpy()
 
     def scaled(self, factor: float) -> "NoiseModel":
-        return replace(
-            self, model_scale=factor * self.model_scale, noise_scale=factor * self.noise_scale
-        )
+        model, noise = factor * self.model_scale, factor * self.noise_scale
+        return replace(self, model_scale=model, noise_scale=noise)
 
 
 def grid_step(y: np.ndarray) -> float:
@@ -125,3 +124,9 @@ def fit_noise(
     one, two = (np.abs(residuals) / std).mean(0) @ weights, np.abs(mean) / std @ weights
     ratio = 1 - TO_ALL_MEMBERS * ((one / two) ** 2 - 1) if two else 1.0
     return noise, noise.scaled(math.sqrt(max(ratio, 2 / MEMBERS)))
+
+
+def target_moments(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    if y.min() == y.max():
+        return float(y[0]), 1e-9 * (abs(float(y[0])) or 1.0)
+    return moments(y, weights)

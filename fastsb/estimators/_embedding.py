@@ -117,9 +117,8 @@ class FeatureEmbedding(nn.Module):
             codes = x[:, i].long().sort().values
             if int((codes == 0).sum()) < 10:
                 for first in self._first[i]:
-                    table[first] = table[
-                        first + codes[(ranks * len(x)).long()], range(self.members)
-                    ]
+                    known = first + codes[(ranks * len(x)).long()]
+                    table[first] = table[known, range(self.members)]
 
     def _look_up(self, x: Tensor) -> Tensor:
         position = x.index_select(1, self._columns)[:, :, None] * self._stretch

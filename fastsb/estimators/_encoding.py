@@ -132,12 +132,8 @@ def fit_encoder(x: np.ndarray, columns: Sequence[Column]) -> Encoder:
     found = [_describe(values, bins) for values in features.T]
     levels = [len(columns[i].levels) for i in categories]
     sizes = [len(knots) - 1 for *_, knots in found]
-    columns_by_kind: Any = {
-        "numbers": numbers,
-        "with_missing": with_missing,
-        "categories": categories,
-    }
-    encoder = Encoder(FeatureLayout(cycles=cycles, levels=levels, bins=sizes, **columns_by_kind))
+    kinds: Any = {"numbers": numbers, "with_missing": with_missing, "categories": categories}
+    encoder = Encoder(FeatureLayout(cycles=cycles, levels=levels, bins=sizes, **kinds))
     for i, (centre, scale, knots) in enumerate(found):
         encoder.centre[i], encoder.scale[i], encoder.knots[i] = centre, scale, 1e300
         encoder.knots[i, : len(knots)] = torch.from_numpy(knots)

@@ -39,9 +39,8 @@ class Folds:
 
     def packed(self, targets: np.ndarray) -> Tensor:
         """What an `OutOfFoldLikelihood` takes as y."""
-        return torch.from_numpy(
-            np.column_stack([targets, self.weights, self.held_out_pair])
-        ).float()
+        columns = np.column_stack([targets, self.weights, self.held_out_pair])
+        return torch.from_numpy(columns).float()
 
 
 def make_folds(
@@ -85,9 +84,8 @@ class OutOfFoldLikelihood(Likelihood):
             self.base.log_scale.data.clamp_(min=_LEAST_LOG_SCALE)
         target, weight, pair = y.unbind(1)
         weights = (self._shares[pair.long()] * (weight / len(y))[:, None]).flatten()
-        return self.base._weighted_sum(
-            draws.flatten(1, 2), target.repeat_interleave(MEMBERS), weights
-        )
+        targets = target.repeat_interleave(MEMBERS)
+        return self.base._weighted_sum(draws.flatten(1, 2), targets, weights)
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
         raise TypeError("an ensemble is scored on its own held-out rows; pass no validation")

@@ -40,10 +40,8 @@ class _Outputs(nn.Module):
 def _example(predictor: Predictor, columns: Sequence[Column]) -> np.ndarray:
     """Rows around the training data's centre, with every kind of blank and unknown level."""
     encoder, generator = predictor.encoder, np.random.default_rng(0)
-    x = np.column_stack(
-        [generator.integers(len(c.levels) + 1, size=_CHECKED_ROWS) for c in columns]
-    )
-    x = x.astype(np.float64)
+    codes = [generator.integers(len(c.levels) + 1, size=_CHECKED_ROWS) for c in columns]
+    x = np.column_stack(codes).astype(np.float64)
     for i, centre, scale in zip(
         encoder.layout.numbers, encoder.centre, encoder.scale, strict=False
     ):
@@ -93,11 +91,8 @@ def _from_columns(
 
 def _rename(graph: Any, outputs: Sequence[str]) -> None:
     """The exporter names its values "view", "mean" and so on, and so may a column or an output."""
-    outer = {
-        "": "",
-        _ROWS: _ROWS,
-        **{o.name: n for o, n in zip(graph.output, outputs, strict=True)},
-    }
+    outer = {old.name: new for old, new in zip(graph.output, outputs, strict=True)}
+    outer |= {"": "", _ROWS: _ROWS}
     for part in (*graph.initializer, *graph.value_info, *graph.output):
         part.name = outer.get(part.name, f"{_ROWS}/{part.name}")
     for names in (names for node in graph.node for names in (node.input, node.output)):
@@ -111,9 +106,8 @@ def export_estimator(estimator: Any) -> bytes:
     names = _OF_MEANS if model.tails else _OF_CLASSES
     with on_cpu():
         expected = model(torch.from_numpy(x))
-        proto = trace_to_onnx(
-            model, torch.from_numpy(x), _ROWS, [f"{_ROWS}_{name}" for name in names]
-        )
+        outputs = [f"{_ROWS}_{name}" for name in names]
+        proto = trace_to_onnx(model, torch.from_numpy(x), _ROWS, outputs)
     graph = proto.graph
     _rename(graph, names)
     if hasattr(estimator, "feature_names_in_") or any(column.levels for column in used):

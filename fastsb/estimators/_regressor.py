@@ -5,16 +5,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.base import RegressorMixin
 
 from fastsb import _checks
+from fastsb._metrics import coverage, score_regression
 from fastsb._warnings import warn
 from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._fit_regression import fit_regression
+from fastsb.estimators._calibration import fit_noise, grid_step, target_moments
+from fastsb.estimators._folds import ResidualScaleLoss
 from fastsb.estimators._predictive import PredictiveDistribution
-from fastsb.estimators._predictor import RegressionPredictor
-from fastsb.estimators._search import CrossFitter
+from fastsb.estimators._predictor import RegressionPredictor, pool_means, pool_scales
+from fastsb.estimators._search import NOISE_PRESET, CrossFitter, search
 from fastsb.tabular import Table
+from fastsb.training import GaussianLikelihood
+
+_NOISE_EPOCHS = 12
 
 
 class SBRegressor(RegressorMixin, SBEstimator):
@@ -49,7 +55,35 @@ class SBRegressor(RegressorMixin, SBEstimator):
         return values.astype(np.float64), {}
 
     def _train(self, fitter: CrossFitter) -> tuple[RegressionPredictor, dict[str, float]]:
-        return fit_regression(fitter)
+        """The predictor and its held-out scores."""
+        folds, y, weights = fitter.folds, fitter.out_of_fold.y, fitter.out_of_fold.weights
+        centre, scale = map(float, target_moments(folds.y, folds.weights))
+        # As the networks see it, so that the target's unit stays out of the calibration's bits.
+        z = ((folds.y - centre) / scale).astype(np.float32).astype(np.float64)
+        truth = torch.from_numpy(z[: len(y)])
+        found, shares = search(
+            fitter, GaussianLikelihood, z, error=lambda draws: draws[:, 0] - truth[:, None]
+        )
+        pair, spread = pool_means([candidate.draws for candidate in found], shares)
+        residuals = (truth - pair).numpy()
+
+        sizes = np.abs(residuals.mean(0))
+        sizes = fitter.out_of_fold.packed(
+            sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75
+        )
+        steps = fitter.short_run(_NOISE_EPOCHS)
+        scales = fitter.train("noise", NOISE_PRESET, ResidualScaleLoss(), y=sizes, steps=steps)
+        g = pool_scales(scales.draws)
+        of_pair, noise = fit_noise(residuals, spread, g, weights, grid_step(y) / scale)
+
+        model_std, noise_std = (scale * std.numpy() for std in of_pair.stds(spread, g))
+        mean = centre + scale * pair.mean(0).numpy()
+        held_out = PredictiveDistribution(mean, model_std, noise_std, of_pair.shape)
+        scores = score_regression(held_out, y, weights)
+        scores |= {f"coverage_{p}": coverage(held_out, y, p / 100, weights) for p in (50, 99)}
+        ensembles, varying = [c.ensemble for c in found], scales.ensemble if noise.slope else None
+        parts = fitter.encoder, ensembles, shares, noise
+        return RegressionPredictor(*parts, scales=varying, units=(centre, scale)), scores
 
     def _tails(self, confidence_level: float) -> tuple[float, float]:
         level = _checks.number("confidence_level", confidence_level)

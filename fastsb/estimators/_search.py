@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,30 +45,6 @@ class FitOptions(NamedTuple):
     seed: int
 
 
-@dataclass(frozen=True)
-class Budget:
-    """The sizes of a fit. Its one long run has `steps` steps, and the others `trial`.
-
-    The first `start_depth` sticks start open.
-    """
-
-    width: int
-    batch_size: int
-    steps: int
-    trial: float
-    start_depth: int
-
-
-def plan(rows: int, inputs: int, options: FitOptions) -> Budget:
-    """The work grows about as the root of the rows. Many inputs make a step dear, so get fewer."""
-    size = int(rows >= 3000) + int(rows >= 20_000)
-    if (steps := options.steps) is None:
-        steps = min(200 + 5 * rows, round(1400 * max(rows / 1000, 1) ** 0.25))
-        steps = round(steps / max(1, (inputs / 16) ** 0.25))
-    width, trial = options.width or (64, 64, 96)[size], (0.22, 0.18, 0.12)[size] * steps
-    return Budget(width, batch_size=128 << size, steps=steps, trial=trial, start_depth=2 + size)
-
-
 class Candidate(NamedTuple):
     preset: str
     ensemble: ResidualNetwork
@@ -96,7 +71,13 @@ class CrossFitter:
         self.encoder = fit_encoder(x, columns)
         self.x = torch.cat([self.encoder(part) for part in torch.from_numpy(x).split(_CHUNK_ROWS)])
         self.out_of_fold = self.folds.first(min(_SCORED_ROWS, _SCORED_CELLS // outputs))
-        self.budget = plan(len(x), len(columns), options)
+        # The work grows about as the root of the rows. Many inputs make a step dear, so get fewer.
+        size = int(len(x) >= 3000) + int(len(x) >= 20_000)
+        steps = min(200 + 5 * len(x), round(1400 * max(len(x) / 1000, 1) ** 0.25))
+        self.steps = options.steps or round(steps / max(1, (len(columns) / 16) ** 0.25))
+        self.trial_steps = (0.22, 0.18, 0.12)[size] * self.steps
+        self._width, self._batch_size = options.width or (64, 64, 96)[size], 128 << size
+        self._start_depth = 2 + size
 
     def _new_seed(self) -> int:
         return int(torch.randint(2**63 - 1, (), generator=self._generator))
@@ -105,10 +86,10 @@ class CrossFitter:
         self, name: str, preset: Hyperparameters, likelihood: nn.Module, *, y: Tensor, steps: float
     ) -> Candidate:
         """Learns from as many rows as `y` has."""
-        budget, depth, x = self.budget, self._options.max_depth, self.x[: len(y)]
+        depth, x = self._options.max_depth, self.x[: len(y)]
         scored = x[: len(self.out_of_fold.y)]
-        size = EnsembleSize(self.outputs, budget.width, max_depth=depth, layers=depth)
-        start: Any = {"start_depth": budget.start_depth, "generator": self._generator}
+        size = EnsembleSize(self.outputs, self._width, max_depth=depth, layers=depth)
+        start: Any = {"start_depth": self._start_depth, "generator": self._generator}
         ensemble = build_ensemble(self.encoder.layout, preset, size, **start)
         ensemble.input.fit_whitener(scored)
         fit(
@@ -116,8 +97,8 @@ class CrossFitter:
             OutOfFoldLikelihood(likelihood),
             x,
             y,
-            epochs=math.ceil(steps / count_batches(len(x), budget.batch_size)),
-            batch_size=budget.batch_size,
+            epochs=math.ceil(steps / count_batches(len(x), self._batch_size)),
+            batch_size=self._batch_size,
             num_samples=1,
             lr=preset.lr,
             weight_decay=preset.weight_decay,
@@ -135,8 +116,8 @@ class CrossFitter:
 
     def short_run(self, epochs: int) -> float:
         """The steps of a run that is to stop before it memorises."""
-        batches = count_batches(len(self.x), self.budget.batch_size)
-        return min(max(epochs * batches, 60), self.budget.trial)
+        batches = count_batches(len(self.x), self._batch_size)
+        return min(max(epochs * batches, 60), self.trial_steps)
 
 
 def _error_products(errors: list[Tensor], weights: np.ndarray) -> np.ndarray:
@@ -173,10 +154,10 @@ def search(
 
     `error` maps a candidate's draws to the errors (2, rows, outputs) whose squares are to be small.
     """
-    y, steps = fitter.folds.packed(targets), fitter.budget.steps
+    y, steps = fitter.folds.packed(targets), fitter.steps
     found = []
     for name, preset in PRESETS.items():
-        length = fitter.short_run(10) if name == "cautious" else fitter.budget.trial
+        length = fitter.short_run(10) if name == "cautious" else fitter.trial_steps
         found.append(fitter.train(name, preset, likelihood(), y=y, steps=length))
     errors = [error(candidate.draws) for candidate in found]
     weights = fitter.out_of_fold.weights

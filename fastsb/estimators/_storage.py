@@ -74,9 +74,8 @@ def _build(fields: Header) -> Any:
     if "units" not in fields:
         return ClassPredictor(*parts, _from_fields(TemperatureScaling, fields["calibration"]))
     noise, scales = _from_fields(NoiseModel, fields["calibration"]), fields["scales"]
-    return RegressionPredictor(
-        *parts, noise, scales=scales and build(scales), units=fields["units"]
-    )
+    scales = scales and build(scales)
+    return RegressionPredictor(*parts, noise, scales=scales, units=fields["units"])
 
 
 def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:

@@ -25,6 +25,10 @@ def unpack(*packed: Any) -> list[Layer]:
     ]
 
 
+def _normalise(y: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    return F.batch_norm(y, None, None, gain, shift, training=True)
+
+
 def block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
     """h is (B, M) or (B, S, M), so that each sample's units are channels of one batch norm.
 
@@ -32,7 +36,7 @@ def block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
     """
     weight, bias, gain, shift = layer
     y = F.leaky_relu_(F.linear(h.flatten(0, -2), weight, bias)).view(len(h), -1)
-    y = F.batch_norm(y, None, None, (gain * z).flatten(), (shift * z).flatten(), training=True)
+    y = _normalise(y, (gain * z).flatten(), (shift * z).flatten())
     return h + y.view(h.shape)
 
 
@@ -50,9 +54,7 @@ def loop(h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int
 def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     """All samples at once through `layers`, sharing the first. Returns (B, S, M)."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
-    y = F.batch_norm(
-        F.leaky_relu_(F.linear(h, weight, bias)), None, None, gain, shift, training=True
-    )
+    y = _normalise(F.leaky_relu_(F.linear(h, weight, bias)), gain, shift)
     h = torch.addcmul(h[:, None], y[:, None], z[0])
     for k in range(1, len(layers)):
         h = block(h, z[k], layers[k])
@@ -66,13 +68,10 @@ def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
     if h.is_contiguous():
         y = F.conv2d(h.view(-1, len(weight), *h.shape[2:]), weight, bias, padding=1).view(h.shape)
     else:
-        y = F.conv2d(
-            h, weight.repeat(samples, 1, 1, 1), bias.repeat(samples), padding=1, groups=samples
-        )
+        filters = weight.repeat(samples, 1, 1, 1)
+        y = F.conv2d(h, filters, bias.repeat(samples), padding=1, groups=samples)
     y = F.leaky_relu_(y)
-    return h + F.batch_norm(
-        y, None, None, (gain * z).flatten(), (shift * z).flatten(), training=True
-    )
+    return h + _normalise(y, (gain * z).flatten(), (shift * z).flatten())
 
 
 def conv_loop(
@@ -89,8 +88,7 @@ def conv_loop(
 def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     """`batched` on images. Returns (B, S M, H, W) in the layout of h."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
-    y = F.leaky_relu_(F.conv2d(h, weight, bias, padding=1))
-    y = F.batch_norm(y, None, None, gain, shift, training=True)
+    y = _normalise(F.leaky_relu_(F.conv2d(h, weight, bias, padding=1)), gain, shift)
     if h.is_contiguous():
         h = torch.addcmul(h[:, None], y[:, None], z[0][..., None, None]).flatten(1, 2)
     else:

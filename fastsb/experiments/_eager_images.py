@@ -28,9 +28,8 @@ class EagerImageTrainer(EagerTrainer):
         w_in, b_in, w_out, b_out, *_ = self.others
         h = _enter(x, w_in, b_in, self.layout)
         if self.stack is None:
-            h = torch.cat(
-                [each.mean((2, 3)) for each in conv_loop(h, masks, self.layers, depths)], 1
-            )
+            states = conv_loop(h, masks, self.layers, depths)
+            h = torch.cat([state.mean((2, 3)) for state in states], 1)
         else:
             h = self.stack(h, masks, self.layers[: max(*depths, 1)]).mean((2, 3))
         ones = torch.ones_like(masks[:, 0])

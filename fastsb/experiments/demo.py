@@ -15,8 +15,8 @@ from fastsb import _checks
 from fastsb.datasets import Split, periodic
 from fastsb.estimators import SBClassifier, SBRegressor, evaluate
 from fastsb.estimators.plots import check_figure
-from fastsb.experiments._demo_figure import save_demo
 from fastsb.experiments._eager import EagerTrainer
+from fastsb.experiments._panels import save_demo
 from fastsb.models import MLP
 from fastsb.tabular import Table, split_target
 from fastsb.training import GaussianLikelihood, Run, Settings

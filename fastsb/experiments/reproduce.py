@@ -1,7 +1,7 @@
 """The studies by name, and a run of them from jobs to report."""
 
+import pkgutil
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 import joblib
@@ -19,8 +19,8 @@ def plan(names: Sequence[str], preset: str) -> dict[str, list[Job]]:
     for name in names:
         _checks.choice("study", name, (*STUDIES, "all"))
     return {
-        name: import_module(f"fastsb.experiments.studies.{name}").jobs(preset)
-        for name in STUDIES
+        name: pkgutil.resolve_name(f"fastsb.experiments.studies.{function}")(preset)
+        for name, function in STUDIES.items()
         if name in names or "all" in names
     }
 

@@ -12,11 +12,9 @@ from fastsb.functional._gated import (
     layer_kl,
 )
 from fastsb.functional._gaussian import gaussian_nll
-from fastsb.functional._linear import linear
 from fastsb.functional._mask_residual import mask_residual
 from fastsb.functional._pruned import pooled_conv, sparse_linear
 from fastsb.functional._relaxed import concrete_bernoulli, gumbel_softmax
-from fastsb.functional._response import response_norm
 from fastsb.functional._stack import (
     masked_residual_conv2d,
     masked_residual_conv_stack,
@@ -24,6 +22,7 @@ from fastsb.functional._stack import (
     masked_residual_stack,
 )
 from fastsb.functional._sticks import Structure, beta_kl, draw_structure, sample_structure, stick_kl
+from fastsb.functional._torch_layers import linear, response_norm
 
 __all__ = [
     "Competition",

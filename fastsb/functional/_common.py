@@ -64,7 +64,7 @@ def reference_gradients(
     inputs = [t if t is None else t.view_as(t) for t in inputs]
     wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
     with without_autocast(grads[0]):
-        result = function(*inputs)
+        result = function(inputs)
     outputs = result[: len(grads)] if isinstance(result, tuple) else (result,)
     pairs = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
     outputs, grads = zip(*pairs, strict=True)

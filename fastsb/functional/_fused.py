@@ -10,18 +10,12 @@ from fastsb import _compat
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.kernels import fused_kernels, kernels_for, reference
 
-_SCHEMA_TYPES = {
-    Tensor: "Tensor",
-    bool: "bool",
-    int: "SymInt",
-    float: "float",
-    float | None: "float?",
-}
+_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", float | None: "float?"}
 
 
 def schema(fields: Any) -> str:
     """A NamedTuple's fields as the arguments of a custom op."""
-    return ", ".join(f"{_SCHEMA_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
+    return ", ".join(f"{_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
 
 
 def _times(grad: Tensor, gradients: Any) -> Any:
@@ -50,7 +44,7 @@ class _Eager(torch.autograd.Function):
         elif torch.is_grad_enabled():
             definition, needs = getattr(reference, op.name), ctx.needs_input_grad[1:]
             found = reference_gradients(
-                lambda *own: definition(op.arguments(*own, *ctx.options)), inputs, needs, grads
+                lambda own: definition(op.arguments(*own, *ctx.options)), inputs, needs, grads
             )
         elif op.is_loss:
             found = _times(grads[0], kept)

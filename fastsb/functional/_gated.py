@@ -48,9 +48,8 @@ def as_temperature(value: Any, like: Tensor) -> Tensor:
 
 def _converted_like(name: str, value: Tensor, first_name: str, first: Tensor) -> Tensor:
     _checks.alike(name, value, first_name, first)
-    return at_least_float32(
-        value if value.dtype is first.dtype else value.to(at_least_float32(first))
-    )
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    return value if value.dtype is dtype else value.to(dtype)
 
 
 def _posterior(mean: Tensor, log_std: Tensor, logits: Tensor | None) -> tuple[Tensor, ...]:
@@ -161,10 +160,8 @@ def layer_kl(
     """`kumaraswamy_sticks` and `gated_weights_kl` as one operation, for a layer's mean, log_std,
     gate_logits, log_a and log_b."""
     mean, log_std, logits = _posterior(*posterior[:3])
-    sticks = [_converted_like("the sticks", t, "mean", posterior[0]) for t in posterior[3:]]
-    for each in sticks:
+    log_a, log_b = (_converted_like("the sticks", t, "mean", posterior[0]) for t in posterior[3:])
+    for each in (log_a, log_b):
         _checks.shape("the sticks", each, "(K,)", (len(logits),))
     seed = draw_seed(mean, generator)
-    return _layer_kl(
-        arguments.LayerKL(mean, log_std, logits, sticks[0], sticks[1], seed, **options)
-    )[0]
+    return _layer_kl(arguments.LayerKL(mean, log_std, logits, log_a, log_b, seed, **options))[0]

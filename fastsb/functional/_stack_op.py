@@ -4,6 +4,7 @@ Unlike a `Fused` operation it has optional inputs, statistics that it updates in
 that it keeps only if a gradient is wanted.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, Any, StackOptions], *inputs: Tensor | None) -> Tensor:
         kernels, stats, options = call
-        out, tape = kernels.stack_with_tape(inputs, stats, options)
+        out, tape = kernels.stack(inputs, stats, options, taped=True)
         ctx.save_for_backward(tape, *inputs)
         ctx.call = kernels, stats if options.fixed_stats else None, options
         return out
@@ -40,9 +41,7 @@ class _Stack(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return None, *kernels.stack_backward(grad, tape, inputs, needs, options)
 
-        def definition(*tensors: Any) -> Tensor:
-            return reference.stack(tensors, stats, options)
-
+        definition = functools.partial(reference.stack, stats=stats, options=options)
         return None, *reference_gradients(definition, inputs, needs, (grad,))
 
 
@@ -62,9 +61,8 @@ def _op(*args: Any) -> list[Tensor]:
     kernels, tracked = fused_kernels(inputs[0]), stats[0] is not None and not options.fixed_stats
     updated = tuple(t.clone() for t in stats) if tracked else ()
     working = None if stats[0] is None else updated or stats
-    if taped:
-        return [*kernels.stack_with_tape(inputs, working, options), *updated]
-    return [kernels.stack(inputs, working, options), inputs[0].new_empty(0), *updated]
+    out, tape = kernels.stack(inputs, working, options, taped=taped)
+    return [out, tape if taped else out.new_empty(0), *updated]
 
 
 @_op.register_fake
@@ -126,4 +124,4 @@ def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOpt
         return out
     if taped:
         return _Stack.apply((kernels, stats, options), *inputs)
-    return kernels.stack(inputs, stats, options)
+    return kernels.stack(inputs, stats, options, taped=False)[0]

@@ -110,9 +110,8 @@ def _simplified(model: nn.Module, row: Tensor) -> nn.Module:
     except (TypeError, ValueError):
         return model
     with suppress(NotAChainError):
-        return nn.Sequential(
-            *compression.for_inference(compression.shrink(lower(model, None), row), row)
-        )
+        layers = compression.shrink(lower(model, None), row)
+        return nn.Sequential(*compression.for_inference(layers, row))
     return model
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb import _compat
 from fastsb.kernels import arguments, reference
 from fastsb.kernels._stack_variants import HALVES
 
@@ -86,14 +87,10 @@ def _placed(values: Any, device: torch.device) -> list[Any]:
 def _differentiate(function: Any, args: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
     """The reference's results, the gradients that are given to them, and those of its inputs."""
     leaves = [t.requires_grad_() for t in args if isinstance(t, Tensor) and t.is_floating_point()]
-    results = _as_list(function(args))
+    results = _compat.tree_leaves(function(args))
     outputs = [t for t in results if t.requires_grad]
     upstream = [torch.arange(t.numel()).view(t.shape).to(t.dtype).cos() for t in outputs]
     return results, upstream, [*torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)]
-
-
-def _as_list(value: Any) -> list[Tensor]:
-    return list(value) if isinstance(value, tuple) else [value]
 
 
 def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list, list]:
@@ -103,7 +100,7 @@ def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list,
     results, upstream, grads = _differentiate(
         lambda a: reference.stack(a[:6], stats, options), args
     )
-    out, tape = kernels.stack_with_tape(ours, our_stats, options)
+    out, tape = kernels.stack(ours, our_stats, options, taped=True)
     found = kernels.stack_backward(*_placed(upstream, device), tape, ours, [True] * 6, options)
     if not options.fixed_stats:
         # Batch statistics cancel nearly all of the bias's gradient, and leave rounding noise.
@@ -114,7 +111,7 @@ def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list,
 def _compare(kernels: Any, name: str, device: torch.device, args: Any) -> tuple[list, list]:
     ours = type(args)(*_placed(args, device))
     results, upstream, grads = _differentiate(getattr(reference, name), args)
-    got = _as_list(getattr(kernels, name)(ours))
+    got = _compat.tree_leaves(getattr(kernels, name)(ours))
     if backward := getattr(kernels, f"{name}_backward", None):  # a loss has returned its gradients
         got[len(results) :] = backward(ours, *_placed(upstream, device), *got[len(upstream) :])
     return got, [*results, *grads]

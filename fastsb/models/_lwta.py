@@ -16,20 +16,34 @@ _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
 class _LayerFactory:
     """Makes a network's layers from its options. Widths are rounded up to whole blocks."""
 
-    def __init__(self, competitors: int, options: dict[str, Any]) -> None:
-        self._size = _checks.integer("competitors", competitors)
-        self._hidden = {"competitors": self._size, "relu": self._size == 1, **options}
+    def __init__(self, method: str, competitors: int, options: dict[str, Any]) -> None:
+        self._method, self._size, self._hidden = method, 1, options
+        unknown = options.keys() - {"norm", "device", "dtype"}
+        if _checks.choice("method", method, ("sb_lwta", *SCALES)) == "sb_lwta":
+            self._size = _checks.integer("competitors", competitors)
+            self._hidden = {"competitors": self._size, "relu": self._size == 1, **options}
+        elif unknown := unknown | ({"competitors"} if competitors != 2 else set()):
+            raise TypeError(
+                f"{method} takes the options norm, device and dtype, got "
+                f"{', '.join(sorted(unknown))}; the others are SB-LWTA's"
+            )
         self._dense = {k: v for k, v in self._hidden.items() if k not in ("pooled", "norm")}
 
     def width(self, units: int) -> int:
         return -(-units // self._size) * self._size
 
     def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
-        return LWTAConv2d(inputs, self.width(outputs), kernel, **{**own, **self._hidden})
+        if self._method == "sb_lwta":
+            return LWTAConv2d(inputs, self.width(outputs), kernel, **(own | self._hidden))
+        shape = outputs, _checks.integer("in_channels", inputs), kernel, kernel
+        return ScaledLayer(self._method, shape, relu=True, **(own | self._hidden))
 
     def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
-        own: dict[str, Any] = {"competitors": 1, "relu": False} if last else {}
-        return LWTALinear(inputs, outputs, **{**self._dense, **own})
+        if self._method == "sb_lwta":
+            own: dict[str, Any] = {"competitors": 1, "relu": False} if last else {}
+            return LWTALinear(inputs, outputs, **(self._dense | own))
+        shape = outputs, _checks.integer("in_features", inputs)
+        return ScaledLayer(self._method, shape, relu=not last, **self._dense)
 
     def classifier(self, inputs: int, hidden: tuple[int, ...], classes: int) -> list[nn.Module]:
         layers: list[nn.Module] = [nn.Flatten()]
@@ -37,31 +51,6 @@ class _LayerFactory:
             layers.append(self.dense(inputs, width, last=False))
             inputs = width
         return [*layers, self.dense(inputs, _checks.integer("out_features", classes), last=True)]
-
-
-class _BaselineFactory(_LayerFactory):
-    def __init__(self, method: str, options: dict[str, Any]) -> None:
-        if unknown := sorted(options.keys() - {"norm", "device", "dtype"}):
-            raise TypeError(
-                f"{method} takes the options norm, device and dtype, got {', '.join(unknown)}; "
-                "the others are SB-LWTA's"
-            )
-        self._size, self._method, self._hidden = 1, method, options
-        self._dense = {k: v for k, v in options.items() if k != "norm"}
-
-    def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
-        shape = outputs, _checks.integer("in_channels", inputs), kernel, kernel
-        return ScaledLayer(self._method, shape, relu=True, **{**own, **self._hidden})
-
-    def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
-        shape = outputs, _checks.integer("in_features", inputs)
-        return ScaledLayer(self._method, shape, relu=not last, **self._dense)
-
-
-def _factory(method: str, competitors: int, options: dict[str, Any]) -> _LayerFactory:
-    if _checks.choice("method", method, ("sb_lwta", *SCALES)) == "sb_lwta":
-        return _LayerFactory(competitors, options)
-    return _BaselineFactory(method, options | ({} if competitors == 2 else {"competitors": 0}))
 
 
 class SequentialNetwork(nn.Module):
@@ -120,7 +109,7 @@ class LeNet300(SequentialNetwork):
         method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        factory = _factory(method, competitors, options)
+        factory = _LayerFactory(method, competitors, options)
         super().__init__((in_features,), factory.classifier(in_features, (300, 100), out_features))
 
 
@@ -139,7 +128,7 @@ class LeNet5(SequentialNetwork):
         method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        factory = _factory(method, competitors, options)
+        factory = _LayerFactory(method, competitors, options)
         layers = [factory.conv(in_channels, 20, 5), nn.MaxPool2d(2)]
         layers += [factory.conv(factory.width(20), 50, 5), nn.MaxPool2d(2)]
         layers += factory.classifier(16 * factory.width(50), (500,), out_features)
@@ -159,7 +148,7 @@ class CifarNet(SequentialNetwork):
         method: str = "sb_lwta",
         **options: Any,
     ) -> None:
-        factory = _factory(method, competitors, options)
+        factory = _LayerFactory(method, competitors, options)
         layers: list[nn.Module] = []
         for inputs in (in_channels, factory.width(64)):
             layers += [factory.conv(inputs, 64, 5, padding=2), nn.MaxPool2d(3, 2, 1)]
@@ -195,7 +184,7 @@ class VGG(SequentialNetwork):
         width: int = 64,
         **options: Any,
     ) -> None:
-        factory = _factory(method, competitors, options)
+        factory = _LayerFactory(method, competitors, options)
         width, inputs = _checks.integer("width", width), in_channels
         layers: list[nn.Module] = []
         for stage in _VGG_STAGES:

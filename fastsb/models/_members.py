@@ -28,9 +28,8 @@ class MemberStack(AdaptiveStack):
         self.sticks, self.max_depth, width = sticks, len(sticks.log_a), sticks.width
         options: Any = {"layers": layers, "dtype": sticks.log_a.dtype, "generator": generator}
         self.members: Any = nn.ModuleList(ResidualLayers(width, **options) for _ in range(members))
-        self.register_buffer(
-            "masks", sticks.log_a.new_zeros(members, 1 + _STORED_DRAWS, layers, width)
-        )
+        masks = sticks.log_a.new_zeros(members, 1 + _STORED_DRAWS, layers, width)
+        self.register_buffer("masks", masks)
 
     def _parameters_per_layer(self) -> list[int]:
         return [self.sticks.width * (self.sticks.width + 3)] * self.max_depth

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import MaskedResidualLinear
+from fastsb.nn import AdaptiveDepthConv2d, AdaptiveDepthMLP, MaskedResidualLinear
 
 
 def _factory_options(stack: Any) -> dict[str, Any]:
@@ -115,3 +115,50 @@ class ConvResidualNetwork(ResidualNetwork):
         middle = [nn.MaxPool2d(2), nn.LeakyReLU(slope)][:: 1 if slope >= 0 else -1]
         mean = nn.AdaptiveAvgPool2d(1), nn.Flatten()
         return [self.input, *middle, self.stack, *mean, self.dense, self.head]
+
+
+class MLP(ResidualNetwork):
+    """A linear layer with LeakyReLU, an `AdaptiveDepthMLP` and a linear head.
+
+    Further keyword arguments go to the stack. With `mask_input=True` the input layer has the
+    authors' form: batch-normalised, and masked by the first stick.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int = 1,
+        *,
+        width: int = 100,
+        max_depth: int = 16,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **stack_options: Any,
+    ) -> None:
+        width = _checks.integer("width", width)
+        stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
+        parts = dense_parts(in_features, out_features, stack, input_norm=stack.mask_input)
+        super().__init__(**parts)
+
+
+class ConvNet(ConvResidualNetwork):
+    """The image network of K C et al.: a 5 x 5 convolution with LeakyReLU and 2 x 2 max pooling, an
+    `AdaptiveDepthConv2d`, the average over the pixels, a dense residual layer and a linear head.
+
+    It takes (B, in_channels, H, W) of any size. Further keyword arguments go to the stack.
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 1,
+        out_features: int = 10,
+        *,
+        width: int = 64,
+        max_depth: int = 10,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **stack_options: Any,
+    ) -> None:
+        width = _checks.integer("width", width)
+        stack = AdaptiveDepthConv2d(width, max_depth, device=device, dtype=dtype, **stack_options)
+        super().__init__(in_channels, out_features, stack)

@@ -9,9 +9,7 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb.models import baselines
-from fastsb.models._convnet import ConvNet
-from fastsb.models._mlp import MLP
-from fastsb.models._network import ConvResidualNetwork, ResidualNetwork, dense_parts
+from fastsb.models._network import MLP, ConvNet, ConvResidualNetwork, ResidualNetwork, dense_parts
 from fastsb.models.baselines import DUN, DeepEnsemble, FixedStack, StackConfig
 
 _STACKS: dict[str, type[FixedStack]] = {

@@ -6,10 +6,10 @@ from fastsb.nn._blocks import AdaptiveDepth
 from fastsb.nn._conv import AdaptiveDepthConv2d, MaskedResidualConv2d
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
 from fastsb.nn._draws import inference, needs_num_samples, run_samples, sample, sample_in_chunks
-from fastsb.nn._evaluating import evaluating
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
+from fastsb.nn._modes import evaluating, start_training
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers

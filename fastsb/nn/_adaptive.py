@@ -34,16 +34,11 @@ def sample_axis(x: Tensor, num_samples: int | None, sample_dim: int, taken: rang
 class PackedStack(ResidualLayers, AdaptiveStack):
     """Adaptive masked residual layers. A row of the batch is (M,), or (M, H, W) given a kernel."""
 
-    def __init__(self, sticks: Sticks, *, mask_input: bool, **layer_options: Any) -> None:
+    def __init__(self, sticks: Sticks, *, mask_input: bool, **options: Any) -> None:
         mask_input, like = _checks.boolean("mask_input", mask_input), sticks.log_a
         max_depth = _checks.integer("max_depth", len(like), 1 + mask_input)
-        super().__init__(
-            sticks.width,
-            layers=max_depth - mask_input,
-            device=like.device,
-            dtype=like.dtype,
-            **layer_options,
-        )
+        options |= {"device": like.device, "dtype": like.dtype}
+        super().__init__(sticks.width, layers=max_depth - mask_input, **options)
         self.max_depth, self.mask_input, self.sticks = max_depth, mask_input, sticks
         self._row_axes = self.weight.dim() - 2
 
@@ -51,9 +46,23 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         each = sum(p[0].numel() for p in self.parameters(recurse=False))
         return [0] * self.mask_input + [each] * len(self.weight)
 
-    def _call(self, x: Tensor, num_samples: int | None, sample_dim: int | None) -> Tensor:
-        """Takes all the leading axes of a checked `x`, but for its sample axis, as the batch."""
-        leading = x.dim() - self._row_axes
+    def forward(
+        self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
+    ) -> Tensor:
+        """Maps (..., M), or images (..., M, H, W), to the same shape. The leading axes are rows.
+
+        A plain call draws one structure in training and uses the expected masks in eval().
+        `num_samples` draws that many and adds a first axis for them. `sample_dim` names an axis of
+        `x` that already holds samples, each of which gets a structure. Draws in eval() are hard.
+        """
+        _checks.alike("x", x, "the layer", self.weight)
+        leading, width = x.dim() - self._row_axes, self.sticks.width
+        if leading < 0 or x.shape[leading] != width:
+            row, layer = ("", "Linear") if self._row_axes == 1 else (", H, W", "Conv2d")
+            raise ValueError(
+                f"x must have shape (..., {width}{row}), got {tuple(x.shape)}; put an nn.{layer} "
+                "in front to change the width"
+            )
         if sample_dim is None:
             h = x if leading == 1 else x.reshape(math.prod(x.shape[:leading]), *x.shape[leading:])
             out = self._run(h, num_samples)

@@ -103,18 +103,6 @@ class AdaptiveDepthConv2d(PackedStack):
         )
         self.channels, self.kernel_size = channels, size
 
-    def forward(
-        self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
-    ) -> Tensor:
-        """Maps (..., M, H, W) to the same shape, as `AdaptiveDepthMLP.forward` does rows."""
-        _checks.alike("x", x, "the layer", self.weight)
-        if x.dim() < 3 or x.shape[-3] != self.channels:
-            raise ValueError(
-                f"x must have shape (..., {self.channels}, H, W), got {tuple(x.shape)}; "
-                "put an nn.Conv2d in front to change the number of channels"
-            )
-        return self._call(x, num_samples, sample_dim)
-
     def extra_repr(self) -> str:
         return (
             f"channels={self.channels}, max_depth={self.max_depth}, "

@@ -101,22 +101,5 @@ class AdaptiveDepthMLP(PackedStack):
         )
         self.features = features
 
-    def forward(
-        self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
-    ) -> Tensor:
-        """Maps (..., M) to (..., M); all the leading axes are rows of the batch.
-
-        A plain call draws one structure in training and uses the expected masks in eval().
-        `num_samples` draws that many and adds a first axis for them. `sample_dim` names an axis of
-        `x` that already holds samples, each of which gets a structure. Draws in eval() are hard.
-        """
-        _checks.alike("x", x, "the layer", self.weight)
-        if x.dim() == 0 or x.shape[-1] != self.features:
-            raise ValueError(
-                f"x must have {self.features} features on its last axis, got shape "
-                f"{tuple(x.shape)}; put an nn.Linear in front to change the width"
-            )
-        return self._call(x, num_samples, sample_dim)
-
     def extra_repr(self) -> str:
         return f"features={self.features}, max_depth={self.max_depth}, {super().extra_repr()}"

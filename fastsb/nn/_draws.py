@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _checks
-from fastsb.nn._evaluating import evaluating
 from fastsb.nn._generators import drawing_from
+from fastsb.nn._modes import evaluating
 from fastsb.nn._user_models import unwrapped
 
 _ROWS_PER_CHUNK = 16_384  # times samples

@@ -139,9 +139,8 @@ class GatedLayer(AnnealedModule):
         return {"gates": self._gates}
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(
-            self._gates, device="cpu" if self.weight.is_meta else self.weight.device
-        )
+        device = "cpu" if self.weight.is_meta else self.weight.device
+        return torch.tensor(self._gates, device=device)
 
     def set_extra_state(self, state: Tensor) -> None:
         if bool(state) != self._gates:

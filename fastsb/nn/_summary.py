@@ -117,9 +117,8 @@ def _summarise(name: str, stack: AdaptiveStack) -> StackSummary:
 def _summarise_gated(name: str, layer: GatedLayer) -> GatedSummary:
     p = unsharded(layer).keep_probabilities().double().reshape(len(layer.log_a), -1)
     weights = layer.weight.numel()
-    return GatedSummary(
-        name, int((p > 0.5).any(1).sum()), len(p), round(weights * float(p.mean())), weights
-    )
+    blocks, live = int((p > 0.5).any(1).sum()), round(weights * float(p.mean()))
+    return GatedSummary(name, live_blocks=blocks, blocks=len(p), live_weights=live, weights=weights)
 
 
 @torch.no_grad()

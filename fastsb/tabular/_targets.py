@@ -169,9 +169,8 @@ def split_target(
     table, weights = _scored_rows(table, at, filled, weighed, may_be_labels=not numeric)
     column, y = _target(table, at, kind, task, at in kinds)
     inputs = [i for i in range(len(table.names)) if i not in (at, weighed)]
-    inferred = infer_columns(
-        table, {i: kinds.get(i) for i in inputs if i not in ignored}, y, weights
-    )
+    wanted = {i: kinds.get(i) for i in inputs if i not in ignored}
+    inferred = infer_columns(table, wanted, y, weights)
     columns = {
         i: inferred.get(i) or Column(table.names[i], "ignored", note=AS_ASKED) for i in inputs
     }
@@ -205,9 +204,8 @@ def read_target(
         table, weights = _scored_rows(table, at, _amounts_given(table, at), weighed)
         return table, table.numbers(at, target.note)[0].astype(np.float64), weights
     labels = tuple(as_text(label).strip() for label in classes)
-    exact = np.isin(
-        table.texts(at, verbatim=True).fill_null("").to_pylist(), [*filter(None, labels)]
-    )
+    cells = table.texts(at, verbatim=True).fill_null("").to_pylist()
+    exact = np.isin(cells, [*filter(None, labels)])
     table, weights = _scored_rows(table, at, _filled(table.texts(at)) | exact, weighed)
     verbatim = target.verbatim or any(map(is_blank, labels))
     codes = level_codes(table, at, labels, verbatim)

@@ -129,9 +129,8 @@ def order_evidence(texts: Any) -> Evidence:
     parts = pc.extract_regex(texts, rf"^{_YEAR_LAST}(?:[T ]|$)").flatten()
     a, b = (parts[i].cast(pa.int8()).fill_null(0).to_numpy() for i in (0, 2))
     dotted = _flags(pc.equal(parts[1], ".")) & (b <= 12)
-    return Evidence(
-        {"dmy": first_true((a > 12) | dotted), "mdy": first_true(b > 12)}, first_true(a != b)
-    )
+    only = {"dmy": first_true((a > 12) | dotted), "mdy": first_true(b > 12)}
+    return Evidence(only, first_true(a != b))
 
 
 def days(moments: Any) -> np.ndarray:

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import AnnealedModule, find_variational, sample, warn_of_dead_layers
-from fastsb.training._checkpoint import fingerprint
+from fastsb.nn import AnnealedModule, find_variational, sample, start_training, warn_of_dead_layers
+from fastsb.training._checkpoint import Checkpointer, fingerprint
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihoods import Likelihood
-from fastsb.training._modes import start_training
 from fastsb.training._replicas import Replicas
-from fastsb.training._resuming import Checkpointer
 from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_torch
 from fastsb.training._settings import Settings

@@ -8,8 +8,7 @@ from torch import nn
 
 import fastsb
 from fastsb.models import MLP, VGG, ConvNet
-from fastsb.nn import AdaptiveDepth, LWTAConv2d, LWTALinear
-from fastsb.nn._variational import find_annealed
+from fastsb.nn import AdaptiveDepth, AnnealedModule, LWTAConv2d, LWTALinear, find_variational
 from fastsb.training import CategoricalLikelihood, fit
 
 
@@ -74,7 +73,7 @@ def make(kind):
     for name, param in model.named_parameters():
         if name.endswith(("bias", "shift", "gain")):
             param.normal_(0.2, 0.5)
-    for layer in find_annealed(model):
+    for layer in find_variational(model, AnnealedModule):
         logits = layer.gate_logits.normal_(2, 1)
         logits[torch.rand_like(logits) < 0.2] = -20
         logits[1::3] = -20

@@ -8,7 +8,7 @@ import pytest
 from fastsb.experiments import reproduce
 from fastsb.experiments.findings._comparisons import doubling, matches
 from fastsb.experiments.findings._published import AUROC, COSTS, VGG
-from fastsb.experiments.report._page import _ready
+from fastsb.experiments.report import _ready
 from fastsb.experiments.studies.fitting import LONGER
 from tests.experiments.test_findings import runs
 

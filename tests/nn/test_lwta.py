@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fastsb
 import fastsb.functional as SF
 from fastsb import _compat
-from fastsb.functional import _linear
+from fastsb.functional import _torch_layers
 from fastsb.nn import LWTAConv2d, LWTALinear, set_gates
 
 
@@ -56,7 +56,7 @@ def test_the_backends_agree_draw_for_draw(options):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 def test_a_layer_large_enough_for_onednn(bias, monkeypatch):
-    monkeypatch.setattr(_linear, "_ONEDNN", _compat.onednn_linear)  # on any CPU
+    monkeypatch.setattr(_torch_layers, "_ONEDNN", _compat.onednn_linear)  # on any CPU
     net, x = nn.Sequential(nn.Linear(3, 259), LWTALinear(259, 134, bias=bias)), torch.randn(131, 3)
     ours = gradients(net, x)
     with fastsb.backend("reference"):

@@ -74,9 +74,8 @@ def figure(groups: dict[str, Group]) -> Figure:
         axes.plot(100 * REJECTED, best, color="black", label="The most possible")
         for method, runs in group.items():
             width = 2.6 if method == "adaptive" else 1.2
-            axes.plot(
-                100 * REJECTED, column(runs, "rejection").mean(0), lw=width, label=NAMES[method]
-            )
+            accuracy = column(runs, "rejection").mean(0)
+            axes.plot(100 * REJECTED, accuracy, lw=width, label=NAMES[method])
         axes.set(title=TITLES.get(name, name), xlabel="images rejected, %", ylabel="accuracy")
     drawing.legend(*drawing.axes[0].get_legend_handles_labels(), loc="outside right center")
     return drawing

@@ -70,14 +70,9 @@ _AUROC = {
     "dun": ((0.847, 0.014), (0.838, 0.033)),
     "ensemble": ((0.991, 0.002), (0.909, 0.001)),
 }
-COSTS, AUROC = (
-    {
-        (name, method): pair
-        for method, pairs in table.items()
-        for name, pair in zip(("mnist", "cifar10"), pairs, strict=True)
-    }
-    for table in (_COSTS, _AUROC)
-)
+_SETS = [*enumerate(("mnist", "cifar10"))]
+COSTS = {(name, m): pairs[i] for m, pairs in _COSTS.items() for i, name in _SETS}
+AUROC = {(name, m): pairs[i] for m, pairs in _AUROC.items() for i, name in _SETS}
 
 # Table 1 of Panousis et al.: error and r_W in %, and bits of precision. BC-GNJ's row has 16 entries
 # for the 15 layers there too.

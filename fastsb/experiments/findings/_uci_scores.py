@@ -81,7 +81,6 @@ def figure(sets: Sets) -> Figure:
         axes.set(title=name.capitalize(), ylim=(len(METHODS) - 0.4, -0.6))
         axes.grid(axis="y", color="0.92")
     drawing.supxlabel("test log-likelihood", size="medium")
-    drawing.legend(
-        *drawing.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2
-    )
+    legend = drawing.axes[0].get_legend_handles_labels()
+    drawing.legend(*legend, loc="outside upper center", ncols=2)
     return drawing

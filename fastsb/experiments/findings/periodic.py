@@ -95,6 +95,5 @@ def read(results: Results) -> Findings:
         rows,
     )
     caption = "Keep rates, one sampled structure, and the predictive bands, for seed 0."
-    return Findings(
-        outcomes, {"periodic": table}, {"periodic": Plot(caption, _figure(ours, dropout))}
-    )
+    plot = Plot(caption, _figure(ours, dropout))
+    return Findings(outcomes, {"periodic": table}, {"periodic": plot})

@@ -9,7 +9,7 @@ from fastsb.estimators.plots import BLUE
 from fastsb.experiments.findings import _growth, _statistics
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._statistics import all_hold, cell, change_in, column, exceeds
-from fastsb.experiments.studies.sensitivity import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
+from fastsb.experiments.studies.synthetic import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
 from fastsb.experiments.studies.synthetic_protocol import SIZES
 
 TITLE = "Sensitivity to the prior, the start and the seed"

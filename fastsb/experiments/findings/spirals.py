@@ -7,7 +7,7 @@ from fastsb.estimators.plots import BLUE, RED
 from fastsb.experiments.findings import _growth
 from fastsb.experiments.findings._content import Findings, Plot, Results, Table
 from fastsb.experiments.findings._statistics import cell
-from fastsb.experiments.studies.spirals import DEGREES, spiral
+from fastsb.experiments.studies.synthetic import DEGREES, spiral
 from fastsb.experiments.studies.synthetic_protocol import generate
 
 TITLE = "Spirals"

@@ -68,8 +68,7 @@ def _figure(groups: dict[str, Group]) -> Figure:
 def read(results: Results) -> Findings:
     groups = grouped(results)
     outcomes = [together((n, rule(g)) for n, g in groups.items()) for rule in (_stable, _compact)]
-    table = _image_common.variants(
-        groups, "Depth counts the layers with a keep rate of 0.05 or more."
-    )
+    about = "Depth counts the layers with a keep rate of 0.05 or more."
+    table = _image_common.variants(groups, about)
     caption = "The keep rates in one run. A layer is dropped from the plot while it is below 0.05."
     return Findings(outcomes, {"width": table}, {"width": Plot(caption, _figure(groups))})

@@ -1,25 +1,59 @@
-"""A job, and what a worker does with one."""
+"""A job, and what a worker does with one: run it, and note its software and its machine."""
 
 import functools
 import hashlib
 import json
 import os
+import platform
+import re
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
 
+import fastsb
 from fastsb._files import write_atomically
-from fastsb.experiments.runner._provenance import hardware, versions
+from fastsb.kernels import backend_info
 
 _DIGITS = 6
+
+
+def versions() -> dict[str, str]:
+    found = {"fastsb": fastsb.__version__, "python": platform.python_version()}
+    found["torch"] = str(torch.__version__)  # its metadata may leave out the build, as "+cu130"
+    for name in ("numpy", "optuna"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _processor() -> str:
+    """A virtual machine may hide the product's name, which its family and model still give away."""
+    with suppress(OSError, KeyError):
+        text = Path("/proc/cpuinfo").read_text()
+        fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", text, re.MULTILINE))
+        return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+    return platform.processor() or platform.machine()
+
+
+def hardware(device: str) -> dict[str, Any]:
+    kernels, on_gpu = backend_info(), torch.device(device).type == "cuda"
+    return {
+        "processor": _processor(),
+        "cores": os.cpu_count(),
+        "system": platform.system(),
+        "device": kernels["gpu"] if on_gpu else device,
+        "backend": kernels["backend"].split()[0],
+        "instruction_set": kernels["instruction set"].split()[0],
+    }
 
 
 def _digest(value: Any) -> str:

@@ -1,5 +1,10 @@
-"""One module for each study. Its `jobs(preset)` lists the work; `findings` reads the results."""
+"""Each study's function from a preset to its jobs. `findings` reads their results."""
 
 PRESETS = ("quick", "cpu", "paper")
-STUDIES: tuple[str, ...] = ("periodic", "sensitivity", "spirals", "samples", "uci", "sweep")
-STUDIES += ("images", "continual", "compression", "width", "truncation", "image_samples")
+STUDIES = {  # by name, so that listing them imports nothing
+    **{
+        name: f"synthetic:{name}_jobs" for name in ("periodic", "sensitivity", "spirals", "samples")
+    },
+    **{name: f"{name}:jobs" for name in ("uci", "sweep", "images", "continual", "compression")},
+    **{name: f"images:{name}_jobs" for name in ("width", "truncation", "image_samples")},
+}

@@ -9,7 +9,7 @@ import torch
 from fastsb._metrics import class_scores
 from fastsb.datasets import Split
 from fastsb.experiments.runner import Job, Workspace
-from fastsb.experiments.studies import _costs, inspection
+from fastsb.experiments.studies import inspection
 from fastsb.experiments.studies._data import DIGITS, TURNED_DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import (
     Fitted,
@@ -108,12 +108,15 @@ def classify(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[
     if "test" not in keep:
         return result
     config, fitted, structure = trained(best)
-    predicted, seconds = _costs.timed(
+    predicted, seconds = inspection.timed(
         workspace.device, lambda: fitted.predict(data.x_test, SAMPLES)
     )
     y = torch.tensor(data.y_test, dtype=torch.int64)
     result |= class_scores(predicted.logits.cpu(), y)._asdict() | structure
-    result |= {"prediction_seconds": seconds, "epoch_seconds": _costs.epoch_seconds(fitted, config)}
+    result |= {
+        "prediction_seconds": seconds,
+        "epoch_seconds": inspection.epoch_seconds(fitted, config),
+    }
     if settings["foreign"]:
         foreign = fitted.predict(load_images(settings["foreign"]).x_test, SAMPLES)
         result |= inspection.uncertainty(predicted, y, foreign)
@@ -122,7 +125,7 @@ def classify(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[
     if "maps" in keep:
         result["maps"] = inspection.last_maps(fitted.model, train_set.inputs(data.x_test[:1]))
     if "eager" in keep:
-        result["eager"] = _costs.eager_seconds(fitted, config, len(y), SAMPLES)
+        result["eager"] = inspection.eager_seconds(fitted, config, len(y), SAMPLES)
     return result
 
 

@@ -1,13 +1,22 @@
-"""Supplement C.3, E.5, E.6 and E.8: eight methods on images, and all that is read from them."""
+"""The studies of image classification."""
 
 from fastsb.experiments.runner import Job
+from fastsb.experiments.studies._data import DIGITS
 from fastsb.experiments.studies.fitting import LONGER, with_overrides
-from fastsb.experiments.studies.image_protocol import SETS, job, published
+from fastsb.experiments.studies.image_protocol import NARROW, SETS, job, published, varied
 from fastsb.models import METHODS
+
+_WIDTHS = {"quick": (4, 8), "cpu": (8, 16, 32), "paper": (64, 128, 192, 256, 320)}
+_LEVELS = {"quick": (10, 20), "cpu": (10, 100), "paper": (3, 5, 10, 25, 50, 100)}
+_SAMPLE_PLANS = {
+    "quick": ([DIGITS], (1, 5)),
+    "cpu": (["mnist"], (1, 5, 10)),
+    "paper": (["svhn", "cifar10"], (1, 5, 10, 15, 20)),
+}
 
 
 def jobs(preset: str) -> list[Job]:
-    """Set by set, so that a study stopped early has whole tables."""
+    """Supplement C.3, E.5, E.6 and E.8. Set by set, so that an early stop leaves whole tables."""
     listed = []
     for name, scale in SETS[preset].items():
         for seed in range(scale.seeds):
@@ -17,3 +26,24 @@ def jobs(preset: str) -> list[Job]:
             longer = with_overrides(usual, fit={"epochs": 2 * scale.epochs})
             listed.append(job(preset, name, LONGER, longer, 0, test=False))
     return listed
+
+
+def width_jobs(preset: str) -> list[Job]:
+    """Supplement E.3: the adaptive method at several widths M, with its keep rates in training."""
+    changes = {f"M = {width}": {"model": {"width": width}} for width in _WIDTHS[preset]}
+    return varied(preset, ["mnist"] if preset == "cpu" else [*SETS[preset]], changes)
+
+
+def truncation_jobs(preset: str) -> list[Job]:
+    """Supplement E.4: the adaptive method on MNIST at several truncation levels K."""
+    changes = {
+        f"K = {k}": {"model": {"depth": k, "width": NARROW[preset]}} for k in _LEVELS[preset]
+    }
+    return varied(preset, [*SETS[preset]][:1], changes)
+
+
+def image_samples_jobs(preset: str) -> list[Job]:
+    """Supplement E.7: the validation loss on images, for each number S of structures in a step."""
+    (names, counts), model = _SAMPLE_PLANS[preset], {"width": NARROW[preset]}
+    changes = {f"S = {count}": {"model": model, "fit": {"num_samples": count}} for count in counts}
+    return varied(preset, names, changes)

@@ -1,7 +1,7 @@
 """The protocol of supplement C.1, which the studies on synthetic data share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -26,17 +26,17 @@ def _published(preset: str) -> RunConfig:
     return {"method": "adaptive", "model": model, "fit": fit}
 
 
-def with_follow_up(preset: str, plan: Callable[[RunConfig], list[Job]]) -> list[Job]:
-    """The jobs of `plan` under the published protocol, and again under fastsb's default optimiser.
+def with_follow_up(preset: str, job: Callable[..., Job], cases: Iterable[Any]) -> list[Job]:
+    """job(config, *case) for each case, as published and again under fastsb's default optimiser.
 
     SGD at a constant rate ends on a noisy step and moves the sticks slowly, either of which could
     hide an effect.
     """
-    published = _published(preset)
+    published, cases = _published(preset), [*cases]
     fit = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
     name = "AdamW with cosine decay"
-    again = [] if preset == "quick" else plan(published | {"fit": fit})
-    return [*plan(published), *(replace(job, follow_up=name) for job in again)]
+    again = [] if preset == "quick" else [job(published | {"fit": fit}, *case) for case in cases]
+    return [job(published, *case) for case in cases] + [replace(j, follow_up=name) for j in again]
 
 
 def seeds(preset: str, on_two_cores: int) -> range:
@@ -74,9 +74,8 @@ def band(fitted: Fitted) -> list[list[float]]:
     """The lower end of the 90% interval, the mean and the upper end, along GRID."""
     predicted, train_set = fitted.predict(GRID[:, None], SAMPLES), fitted.train_set
     lower, upper = predicted.interval()
-    return _rounded(
-        train_set.centre + train_set.scale * torch.stack([lower, predicted.mean, upper]), 2
-    )
+    standard = torch.stack([lower, predicted.mean, upper])
+    return _rounded(train_set.centre + train_set.scale * standard, 2)
 
 
 def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
@@ -108,6 +107,5 @@ def fit_adaptive(settings: dict[str, Any], seed: int, workspace: Workspace) -> d
 
 def adaptive_job(label: str, data: dict[str, Any], config: RunConfig, seed: int, *keep: str) -> Job:
     settings = {"data": data, "recipe": config, "keep": [*keep]}
-    return Job(
-        "synthetic", fit_adaptive, settings, seed, label=label, epochs=config["fit"]["epochs"]
-    )
+    epochs = config["fit"]["epochs"]
+    return Job("synthetic", fit_adaptive, settings, seed, label=label, epochs=epochs)

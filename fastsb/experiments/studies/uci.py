@@ -144,8 +144,5 @@ def jobs(preset: str) -> list[Job]:
     plain = [_again(job, change, mask_input=False) for job in ours]
     # These two sets reward the baselines' depth, which the sticks may be too slow to reach.
     hard = [job for job in ours if job.settings["data"] in ("power", "protein") and job.seed < 5]
-    return [
-        *main,
-        *plain,
-        *(_again(j, "six sticks open at the start", start_depth=6) for j in hard),
-    ]
+    opened = [_again(job, "six sticks open at the start", start_depth=6) for job in hard]
+    return main + plain + opened

@@ -1,7 +1,6 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
 from fastsb.kernels.cpu._extension import native, unavailable
-from fastsb.kernels.cpu._gaussian import gaussian_nll
 from fastsb.kernels.cpu._lwta import (
     compete,
     compete_backward,
@@ -22,10 +21,11 @@ from fastsb.kernels.cpu._sampling import (
     beta_kl,
     concrete,
     concrete_backward,
+    gaussian_nll,
     gumbel,
     gumbel_backward,
     structure,
     structure_backward,
 )
-from fastsb.kernels.cpu._stack import stack, stack_backward, stack_with_tape
+from fastsb.kernels.cpu._stack import stack, stack_backward
 from fastsb.kernels.cpu._update import Update

@@ -18,11 +18,7 @@ def _noise(args: Any) -> tuple[int, float]:
 
 
 def _on_weights(kernel: Any, args: Any, *rest: Any) -> None:
-    mean, log_std, logits = (
-        args.mean.contiguous(),
-        args.log_std.contiguous(),
-        args.logits.contiguous(),
-    )
+    mean, log_std, logits = dense(args.mean), dense(args.log_std), dense(args.logits)
     (blocks, gates), inputs = logits.shape, math.prod(mean.shape[1:])
     rows = mean.shape[0] // blocks
     size, gates = blocks * rows * inputs, inputs if gates > 1 else gates

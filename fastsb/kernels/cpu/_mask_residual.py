@@ -8,16 +8,11 @@ from torch import Tensor
 
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
-from fastsb.kernels.cpu._memory import address, empty
+from fastsb.kernels.cpu._memory import address, dense, empty
 
 
 def _launch(kernel: Any, args: arguments.MaskResidual, other: Tensor, *outputs: Tensor) -> None:
-    y, mask, other, axis = (
-        args.y.contiguous(),
-        args.mask.contiguous(),
-        other.contiguous(),
-        args.axis,
-    )
+    y, mask, other, axis = dense(args.y), dense(args.mask), dense(other), args.axis
     sizes = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
     inputs = address(y, y.numel()), address(mask, sizes[1]), address(other, y.numel())
     kernel(inputs, sizes, args.cutoff, [t.data_ptr() for t in outputs], torch.get_num_threads())

@@ -1,4 +1,4 @@
-"""Launchers of the samplers and the Beta KL."""
+"""Launchers of the samplers, the Beta KL and the Gaussian likelihood."""
 
 from typing import Any
 
@@ -71,4 +71,13 @@ def beta_kl(args: arguments.BetaKL) -> tuple[Tensor, ...]:
     shape = args.a.shape
     results = empty(*shape) if args.weight is None else empty(), empty(*shape), empty(*shape)
     _on_sticks(native.beta_kl, args, args.alpha, args.beta, args.weight, *pointers(results))
+    return results
+
+
+def gaussian_nll(args: arguments.GaussianNLL) -> tuple[Tensor, ...]:
+    draws, y = args.draws.contiguous(), args.y.contiguous()
+    samples, rows, outputs = draws.shape
+    inputs = address(draws, draws.numel()), address(y, rows * outputs), address(args.log_scale, 1)
+    results = empty(), empty(*draws.shape), empty()
+    native.gaussian_nll(*inputs, samples, rows, outputs, *pointers(results))
     return results

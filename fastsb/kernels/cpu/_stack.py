@@ -83,31 +83,29 @@ def _forward(
     return out, tape
 
 
-def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
-    """The output alone. Unless batch statistics tie the rows together, they run in small chunks."""
+def stack(
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, *, taped: bool
+) -> tuple[Tensor, Any]:
+    """The output, and if `taped`, the live rows that `stack_backward` needs. If not, the rows run
+    in small chunks, unless batch statistics tie them together."""
+    if taped:
+        return _forward(inputs, stats, options, _TAPED)
     h, masks, *parameters = inputs
     tied = options.norm and not options.fixed_stats
     if tied or parameters[0].dim() == 3:
         # A few wide rows gain more from merged samples (csrc/stack/merged.h) than from chunks.
         whole = tied or (h.shape[-2] <= 4 and h.shape[-1] >= 128 and len(masks) > 1)
-        return _forward(inputs, stats, options, _TRANSIENT if whole else _CHUNKED)[0]
+        return _forward(inputs, stats, options, _TRANSIENT if whole else _CHUNKED)
     step = max(1, _PIXELS_PER_CHUNK // max(math.prod(h.shape[-2:]), 1))
     if h.shape[-4] <= step:
-        return _forward(inputs, stats, options, _TRANSIENT)[0]
+        return _forward(inputs, stats, options, _TRANSIENT)
     last = is_channels_last(h)
     out = in_axis_order(empty(*memory_shape((len(masks), *h.shape[-4:]), last)), last)
     for start in range(0, h.shape[-4], step):
         part = slice(start, start + step)
         chunk = h[..., part, :, :, :], masks if masks.dim() == 3 else masks[:, :, part]
         out[:, part] = _forward((*chunk, *parameters), stats, options, _TRANSIENT)[0]
-    return out
-
-
-def stack_with_tape(
-    inputs: StackInputs, stats: RunningStats | None, options: StackOptions
-) -> tuple[Tensor, Tensor]:
-    """The output, and the live rows that `stack_backward` needs."""
-    return _forward(inputs, stats, options, _TAPED)
+    return out, None
 
 
 def stack_backward(

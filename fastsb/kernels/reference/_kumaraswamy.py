@@ -25,16 +25,11 @@ def _log1mexp(x: Tensor) -> Tensor:
 
 def kumaraswamy(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
     """(2, K) with ln π and ln(1 - π); and Σ KL(Kumaraswamy(a, b) ‖ Beta(α, 1))."""
-    dtype, alpha, log_a, log_b = (
-        args.log_a.dtype,
-        args.alpha,
-        args.log_a.double(),
-        args.log_b.double(),
-    )
+    log_a, log_b, dtype = args.log_a.double(), args.log_b.double(), args.log_a.dtype
     t = uniforms(args.seed, 1, log_a)[0].log() * (-log_b).exp()
     sticks = torch.where(t < _TINY, t, torch.log(-_log1mexp(t.clamp(min=_TINY)))) - log_a
     s = sticks.logcumsumexp(0)
     off = torch.where(s < _TINY, s, _log1mexp(-s.clamp(min=_TINY).exp()))
     harmonic = _EULER + (log_b.exp() + 1).digamma()
-    kl = (alpha * (-log_a).exp() - 1) * harmonic + log_a + log_b + (-log_b).expm1()
-    return torch.stack([-s.exp(), off]).to(dtype), (kl - math.log(alpha)).sum().to(dtype)
+    kl = (args.alpha * (-log_a).exp() - 1) * harmonic + log_a + log_b + (-log_b).expm1()
+    return torch.stack([-s.exp(), off]).to(dtype), (kl - math.log(args.alpha)).sum().to(dtype)

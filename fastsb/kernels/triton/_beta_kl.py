@@ -46,11 +46,8 @@ def _kl(
 
 def beta_kl(args: arguments.BetaKL) -> tuple[Tensor, ...]:
     a, size, summed = args.a, args.a.numel(), args.weight is not None
-    programs, grad_a, grad_b = (
-        ceil_div(size, _BLOCK.value),
-        a.new_empty(a.shape),
-        a.new_empty(a.shape),
-    )
+    programs = ceil_div(size, _BLOCK.value)
+    grad_a, grad_b = a.new_empty(a.shape), a.new_empty(a.shape)
     out = parts_of_sum(a, programs) if summed else a.new_empty(a.shape)
     prior = math.lgamma(args.alpha) + math.lgamma(args.beta) - math.lgamma(args.alpha + args.beta)
     shared = by_name(args, a=size, b=size) | {"size": size, "summed": summed, "prior": prior}

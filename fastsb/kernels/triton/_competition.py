@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastsb.kernels import arguments
 from fastsb.kernels.triton._launch import (
+    PASSES,
     add_up,
     by_name,
     ceil_div,
@@ -15,6 +16,7 @@ from fastsb.kernels.triton._launch import (
     loop,
     parts_of_sum,
     sized,
+    variants,
 )
 from fastsb.kernels.triton._math import exp, split
 from fastsb.kernels.triton._noise import gumbel, logistic, uniform
@@ -61,38 +63,8 @@ def _posterior(
     return top, tl.log(total), weighted / total - tl.log(total)
 
 
-@kernel()
-def _compete_forward(
-    h: Floats,
-    blocks: tl.int64,
-    competitors: tl.int32,
-    inner: tl.int64,
-    temperature: Floats,
-    seed: Longs,
-    scaled: tl.int32,
-    out: Floats,
-    parts: Floats,
-) -> None:
-    block, first, valid = _locate(blocks, competitors, inner)
-    seed, temperature = tl.load(seed), tl.load(temperature)
-    top, total = tl.full((_BLOCK,), -3e38, tl.float32), tl.zeros((_BLOCK,), tl.float32)
-    for u in loop(0, competitors):
-        x = tl.load(h + first + u * inner.to(tl.int64), valid, 0.0)
-        x = _noisy(x, seed, block, u, competitors)
-        new = tl.maximum(top, x)
-        top, total = new, total * exp((top - new) / temperature) + exp((x - new) / temperature)
-    for u in loop(0, competitors):
-        at = first + u * inner.to(tl.int64)
-        x = tl.load(h + at, valid, 0.0)
-        xi = exp((_noisy(x, seed, block, u, competitors) - top) / temperature) / total
-        tl.store(out + at, tl.where(scaled != 0, xi * x, xi), valid)
-    kl = _posterior(h + first, valid, competitors, inner)[2].to(tl.float64)
-    kl += tl.log(competitors.to(tl.float64))
-    tl.store(parts + tl.program_id(0), tl.sum(tl.where(valid, kl, 0.0)))
-
-
-@kernel()
-def _compete_backward(
+@variants(PASSES)
+def _compete(
     h: Floats,
     blocks: tl.int64,
     competitors: tl.int32,
@@ -101,8 +73,9 @@ def _compete_backward(
     seed: Longs,
     scaled: tl.int32,
     grad: Floats,
-    grad_kl: Floats,
+    kl: Floats,  # the parts of its sum, written; or for BACKWARD its gradient, read
     out: Floats,
+    BACKWARD: tl.constexpr,
 ) -> None:
     block, first, valid = _locate(blocks, competitors, inner)
     seed, temperature = tl.load(seed), tl.load(temperature)
@@ -110,22 +83,30 @@ def _compete_backward(
     expected = total
     for u in loop(0, competitors):
         at = first + u * inner.to(tl.int64)
-        x, g = tl.load(h + at, valid, 0.0), tl.load(grad + at, valid, 0.0)
+        x = tl.load(h + at, valid, 0.0)
         noisy = _noisy(x, seed, block, u, competitors)
         new = tl.maximum(top, noisy)
         factor, term = exp((top - new) / temperature), exp((noisy - new) / temperature)
         top, total = new, total * factor + term
-        expected = expected * factor + term * tl.where(scaled != 0, g * x, g)
+        if BACKWARD:
+            g = tl.load(grad + at, valid, 0.0)
+            expected = expected * factor + term * tl.where(scaled != 0, g * x, g)
     expected = tl.div_rn(expected, total)
     most, log_total, negentropy = _posterior(h + first, valid, competitors, inner)
     for u in loop(0, competitors):
         at = first + u * inner.to(tl.int64)
-        x, g = tl.load(h + at, valid, 0.0), tl.load(grad + at, valid, 0.0)
+        x = tl.load(h + at, valid, 0.0)
         xi = exp((_noisy(x, seed, block, u, competitors) - top) / temperature) / total
-        dx = (tl.where(scaled != 0, g * x, g) - expected) / temperature
-        log_q = x - most - log_total
-        dx = xi * (dx + tl.where(scaled != 0, g, 0.0))
-        tl.store(out + at, dx + tl.load(grad_kl) * exp(log_q) * (log_q - negentropy), valid)
+        if BACKWARD:
+            g, log_q = tl.load(grad + at, valid, 0.0), x - most - log_total
+            dx = (tl.where(scaled != 0, g * x, g) - expected) / temperature
+            dx = xi * (dx + tl.where(scaled != 0, g, 0.0))
+            tl.store(out + at, dx + tl.load(kl) * exp(log_q) * (log_q - negentropy), valid)
+        else:
+            tl.store(out + at, tl.where(scaled != 0, xi * x, xi), valid)
+    if not BACKWARD:
+        terms = negentropy.to(tl.float64) + tl.log(competitors.to(tl.float64))
+        tl.store(kl + tl.program_id(0), tl.sum(tl.where(valid, terms, 0.0)))
 
 
 @kernel()
@@ -154,14 +135,14 @@ def _grid(args: Any) -> tuple[int, dict[str, Any]]:
 def compete(args: arguments.Compete) -> tuple[Tensor, Tensor]:
     programs, shared = _grid(args)
     out, parts = args.h.new_empty(args.h.shape), parts_of_sum(args.h, programs)
-    _compete_forward(programs, shared=shared, out=out, parts=parts)
+    _compete["forward"](programs, shared=shared, grad=out, kl=parts, out=out)
     return out, add_up(parts) / args.rows
 
 
 def compete_backward(args: arguments.Compete, grad: Tensor, grad_kl: Tensor) -> tuple[Tensor]:
     (programs, shared), out = _grid(args), args.h.new_empty(args.h.shape)
     grad, grad_kl = sized(grad, out.numel()), sized((grad_kl + args.kl_weight) / args.rows, 1)
-    _compete_backward(programs, shared=shared, grad=grad, grad_kl=grad_kl, out=out)
+    _compete["backward"](programs, shared=shared, grad=grad, kl=grad_kl, out=out)
     return (out,)
 
 

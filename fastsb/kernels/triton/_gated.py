@@ -13,6 +13,7 @@ from torch import Tensor
 from fastsb.kernels import arguments
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
 from fastsb.kernels.triton._launch import (
+    PASSES,
     Kernel,
     add_up,
     by_name,
@@ -21,6 +22,7 @@ from fastsb.kernels.triton._launch import (
     loop,
     parts_of_sum,
     sized,
+    variants,
 )
 from fastsb.kernels.triton._math import exp, log_sigmoids, sigmoids, split
 from fastsb.kernels.triton._noise import concrete, normal, uniform
@@ -51,8 +53,8 @@ def _store_by_block(
     tl.store(parts + across * blocks + block, tl.sum(values, 1, keep_dims=True), block < blocks)
 
 
-@kernel()
-def _weights_forward(
+@variants(PASSES)
+def _weights(
     mean: Floats,
     log_std: Floats,
     logits: Floats,
@@ -63,51 +65,32 @@ def _weights_forward(
     temperature: Floats,
     seed: Longs,
     hard: tl.int32,
-    out: Floats,
-) -> None:
-    _, _, at, valid, gate, logit = _tile(logits, blocks, rows, inputs, gates)
-    seed = tl.load(seed)
-    z = concrete(logit, uniform(seed, gate, 0), tl.load(temperature), hard)[0]
-    z = tl.where(gates == 0, 1.0, z)
-    for _row in loop(0, rows):
-        spread = exp(tl.load(log_std + at, valid, 0.0)) * normal(uniform(seed, at, 1))
-        tl.store(out + at, (tl.load(mean + at, valid, 0.0) + spread) * z, valid)
-        at += inputs
-
-
-@kernel()
-def _weights_backward(
-    mean: Floats,
-    log_std: Floats,
-    logits: Floats,
-    blocks: tl.int32,
-    rows: tl.int32,
-    inputs: tl.int32,
-    gates: tl.int32,
-    temperature: Floats,
-    seed: Longs,
-    hard: tl.int32,
-    grad: Floats,
+    weights: Floats,  # written; or for BACKWARD their gradient, read
     grad_mean: Floats,
     grad_log_std: Floats,
     grad_logits: Floats,
+    BACKWARD: tl.constexpr,
 ) -> None:
     block, _, at, valid, gate, logit = _tile(logits, blocks, rows, inputs, gates)
     seed = tl.load(seed)
     z, slope = concrete(logit, uniform(seed, gate, 0), tl.load(temperature), hard)
-    z = tl.where(gates == 0, 1.0, z)
-    total = tl.zeros((_BLOCKS, _INPUTS), tl.float32)
+    z, total = tl.where(gates == 0, 1.0, z), tl.zeros((_BLOCKS, _INPUTS), tl.float32)
     for _row in loop(0, rows):
-        g = tl.load(grad + at, valid, 0.0)
         spread = exp(tl.load(log_std + at, valid, 0.0)) * normal(uniform(seed, at, 1))
-        tl.store(grad_mean + at, g * z, valid)
-        tl.store(grad_log_std + at, g * z * spread, valid)
-        total += g * (tl.load(mean + at, valid, 0.0) + spread)
+        weight = tl.load(mean + at, valid, 0.0) + spread
+        if BACKWARD:
+            g = tl.load(weights + at, valid, 0.0)
+            tl.store(grad_mean + at, g * z, valid)
+            tl.store(grad_log_std + at, g * z * spread, valid)
+            total += g * weight
+        else:
+            tl.store(weights + at, weight * z, valid)
         at += inputs
-    if gates == 1:
-        _store_by_block(grad_logits, total * slope, block, blocks, inputs)
-    elif gates > 1:
-        tl.store(grad_logits + gate, total * slope, valid)
+    if BACKWARD:
+        if gates == 1:
+            _store_by_block(grad_logits, total * slope, block, blocks, inputs)
+        elif gates > 1:
+            tl.store(grad_logits + gate, total * slope, valid)
 
 
 @kernel()
@@ -161,9 +144,8 @@ class _Weights:
         (blocks, gates), inputs = args.logits.shape, math.prod(args.mean.shape[1:])
         rows, gates = args.mean.shape[0] // blocks, inputs if gates > 1 else gates
         size, self._mean = blocks * rows * inputs, args.mean
-        self.shared = by_name(
-            args, mean=size, log_std=size, logits=blocks * gates, prior=2 * blocks
-        )
+        sizes = {"mean": size, "log_std": size, "logits": blocks * gates, "prior": 2 * blocks}
+        self.shared = by_name(args, **sizes)
         self.shared |= {"blocks": blocks, "rows": rows, "inputs": inputs, "gates": gates}
         self.across = ceil_div(max(inputs, 1), _INPUTS.value)
         self.programs = self.across * ceil_div(blocks, _BLOCKS.value)
@@ -181,14 +163,16 @@ class _Weights:
 def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor, Tensor]:
     """It keeps nothing: the backward pass draws the noise again."""
     call, out = _Weights(args), args.mean.new_empty(args.mean.shape)
-    _weights_forward(call.programs, shared=call.shared, out=out)
+    unused = dict.fromkeys(("grad_mean", "grad_log_std", "grad_logits"), out)
+    _weights["forward"](call.programs, shared=call.shared | unused, weights=out)
     return out, out.new_empty(0)
 
 
 def gated_weights_backward(
     args: arguments.GatedWeights, grad: Tensor, _: Tensor
 ) -> tuple[Tensor, ...]:
-    return _Weights(args).differentiate(_weights_backward, grad=sized(grad, args.mean.numel()))
+    grad = sized(grad, args.mean.numel())
+    return _Weights(args).differentiate(_weights["backward"], weights=grad)
 
 
 def gated_kl(args: arguments.GatedKL) -> tuple[Tensor, ...]:

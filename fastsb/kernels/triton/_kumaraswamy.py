@@ -131,7 +131,6 @@ def kumaraswamy_backward(
 ) -> tuple[Tensor, ...]:
     (programs, shared), size = _draw_products(args), args.log_a.numel()
     grads = {"grad_log_a": grad.new_empty(size), "grad_log_b": grad.new_empty(size)}
-    _backward(
-        programs, shared=shared, grad=sized(grad, 2 * size), grad_kl=sized(grad_kl, 1), **grads
-    )
+    shared |= {"grad": sized(grad, 2 * size), "grad_kl": sized(grad_kl, 1)}
+    _backward(programs, shared=shared, **grads)
     return tuple(grads.values())

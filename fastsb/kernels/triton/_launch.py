@@ -7,7 +7,7 @@ whole signature, so `KERNELS` lists every binary that can ever run and tests can
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -97,9 +97,7 @@ class Kernel:
         source = ASTSource(self.function, self._signature, self.constants, hints)
         return triton.compile(source, target=target, options=self._options)
 
-    def _lower(
-        self, values: Sequence[Any], arguments: list[Any], device: torch.device
-    ) -> list[Any]:
+    def _lower(self, values: Any, arguments: list[Any], device: torch.device) -> list[Any]:
         """Tensors as their addresses, once they are known to be what the kernel was built for."""
         lowered = []
         for value, argument in zip(values, arguments, strict=True):
@@ -163,6 +161,9 @@ class Kernel:
                 self._binaries[device.index] = self.compile()
             stream = triton.runtime.driver.active.get_current_stream(device.index)
             self._binaries[device.index][programs, 1, 1](*arguments, *self._trailing, stream=stream)
+
+
+PASSES = {"forward": {"BACKWARD": False}, "backward": {"BACKWARD": True}}  # for `variants`
 
 
 def kernel(**settings: Any) -> Callable[[Any], Kernel]:

@@ -191,10 +191,8 @@ def structure_backward(
     args: arguments.Structure, grad: Tensor, depths: Tensor
 ) -> tuple[Tensor, ...]:
     layers, samples = args.a.numel(), args.samples
-    shared = by_name(args, a=layers, b=layers) | {
-        "layers": layers,
-        "depths": sized(depths, samples),
-    }
+    shared = by_name(args, a=layers, b=layers)
+    shared |= {"layers": layers, "depths": sized(depths, samples)}
     shared["work"] = grad.new_empty(samples, layers, 5, dtype=torch.float64)
     _backward(2 * samples, shared=shared, grad=sized(grad, samples * layers * args.width))
     grad_a, grad_b = grad.new_empty(layers), grad.new_empty(layers)

@@ -1,12 +1,17 @@
 """The classes of the papers' baselines. Build them with `create`, or a network's `method`."""
 
 from fastsb import _pickles
-from fastsb.models.baselines._dropouts import ConcreteDropout, IBPDropout, MCDropout
 from fastsb.models.baselines._fixed import FixedStack, MaskPosterior, StackConfig
+from fastsb.models.baselines._masks import (
+    BAL,
+    ConcreteDropout,
+    IBPDropout,
+    MCDropout,
+    StochasticDepth,
+)
 from fastsb.models.baselines._mixtures import DUN, DeepEnsemble, FiniteMixture
 from fastsb.models.baselines._scaled import ScaledLayer
 from fastsb.models.baselines._scales import SCALES, Bottleneck, Horseshoe, NormalJeffreys, Scales
-from fastsb.models.baselines._skips import BAL, StochasticDepth
 
 __all__ = [
     "BAL",

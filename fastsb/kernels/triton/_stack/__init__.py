@@ -11,22 +11,15 @@ from fastsb.kernels.triton._stack import _small, _tiled
 from fastsb.kernels.triton._stack._call import Call
 
 
-def _forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
+def stack(
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, *, taped: bool
+) -> tuple[Tensor, Tensor]:
+    """The output, and if `taped`, what `stack_backward` needs."""
+    call = Call(inputs, stats, options)
     if call.empty:
         out = call.new(*memory_shape(call.out_shape, call.channels_last))
         return in_axis_order(out, call.channels_last).copy_(call.h), call.new(0)
     return (_small if call.small else _tiled).forward(call, taped)
-
-
-def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
-    return _forward(Call(inputs, stats, options), taped=False)[0]
-
-
-def stack_with_tape(
-    inputs: StackInputs, stats: RunningStats | None, options: StackOptions
-) -> tuple[Tensor, Tensor]:
-    """The output, and what `stack_backward` needs."""
-    return _forward(Call(inputs, stats, options), taped=True)
 
 
 def stack_backward(

@@ -130,9 +130,8 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     partial = call.new(call.samples, ceil_div(call.rows, tall), 2, call.padded)
     weights = tiling.packed_weights(depth, unit_last=tiling.variant == "ieee")
     product = kernel.bind(shared=shared, weights=weights, partial=partial)
-    update = _activation.update[tiling.dtype].bind(
-        shared=shared, partial=partial, tall=tall, out=out
-    )
+    shared |= {"partial": partial, "tall": tall, "out": out}
+    update = _activation.update[tiling.dtype].bind(shared=shared)
     states = tiling.to_rows(call.h, tiling.sources(0), fresh=False)
     first = states.to(tiling.dtype)
     if taped:  # nothing follows the last layer

@@ -1,4 +1,4 @@
-"""A dense product, on the faster of the two libraries that torch carries."""
+"""Layers of torch's own, in forms that are faster on a CPU."""
 
 from typing import Any
 
@@ -20,9 +20,8 @@ class _OneDnnLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         assert _ONEDNN is not None
-        return _ONEDNN.default(
-            x, weight, None if bias is None else bias.contiguous(), "none", [], ""
-        )
+        bias = None if bias is None else bias.contiguous()
+        return _ONEDNN.default(x, weight, bias, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -41,3 +40,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if usable and x.dim() == 2 and x.numel() * len(weight) >= _FROM:
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def response_norm(h: Tensor, positions: Tensor, layer: Any) -> Tensor:
+    """The `nn.LocalResponseNorm` `layer` as a 1 x 1 convolution, where torch pads and pools in
+    three dimensions. `h` is (B, C, H, W), with its channels at `positions` (C,)."""
+    apart = positions - positions[:, None]
+    near = (apart >= -(layer.size // 2)) & (apart <= (layer.size - 1) // 2)
+    energy = F.conv2d(h * h, near.to(h.dtype)[:, :, None, None])
+    return h * (energy * (layer.alpha / layer.size) + layer.k).pow(-layer.beta)

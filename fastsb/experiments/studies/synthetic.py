@@ -1,0 +1,113 @@
+"""The studies on the periodic function and the spirals."""
+
+import functools
+from itertools import product
+from typing import Any
+
+from fastsb.datasets import periodic
+from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.studies import synthetic_protocol as protocol
+from fastsb.experiments.studies.fitting import RunConfig, TrainingSet, train, with_overrides
+from fastsb.experiments.studies.synthetic_protocol import (
+    SAMPLES,
+    SIZES,
+    WIDTH,
+    adaptive_job,
+    seeds,
+    with_follow_up,
+)
+
+_RATES = [0.2, 0.4, 0.6, 0.8]
+_VALIDATION_ROWS, _VALIDATION_SEEDS = 500, 1_000_000
+DEFAULT, SAME_DATA = "default", "same data"
+PRIORS: dict[str, dict[str, Any]] = {
+    f"prior {prior}": {"prior": [*prior]} for prior in ((1, 10), (2, 2), (4, 2))
+}
+STARTS: dict[str, dict[str, Any]] = {
+    "no stick open": {"start_depth": 0},
+    "6 sticks open": {"start_depth": 6},
+}
+# With no stick on the input layer, one open stick gives the same residual layers as the default.
+UNMASKED = "input not masked"
+VARIANTS: dict[str, dict[str, Any]] = {DEFAULT: {}, **PRIORS, **STARTS}
+VARIANTS[UNMASKED] = {"mask_input": False, "start_depth": 1}
+DEGREES = (180, 360, 720)
+_COUNTS = (1, 5, 10, 15, 20)
+
+
+def against_dropout(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+    """Dropout's rate is chosen on fresh rows, which the adaptive network does not get."""
+    ours = workspace.once("adaptive", lambda: protocol.fit_adaptive(settings, seed, workspace))
+    data = protocol.generate(settings["data"])
+    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
+    held_out = periodic(_VALIDATION_ROWS, seed=_VALIDATION_SEEDS + seed)
+    layers = max(ours["depth"], 2)  # with the input layer
+
+    def dropout(p: float) -> dict[str, Any]:
+        model = {"width": WIDTH, "depth": layers - 1, "p": p}
+        config = settings["recipe"] | {"method": "mc_dropout", "model": model}
+        fitted = train(train_set, config, seed)
+        result: dict[str, Any] = {"p": p, "depth": layers, "live_units": layers * WIDTH}
+        result["held_out"] = fitted.scores(*held_out, SAMPLES)["log_likelihood"]
+        result |= fitted.scores(data.x_test, data.y_test, SAMPLES)
+        result |= protocol.evidence(fitted, layers * WIDTH)
+        return result | ({"band": protocol.band(fitted)} if settings["keep"] else {})
+
+    tried = [workspace.once(p, functools.partial(dropout, p)) for p in settings["rates"]]
+    return {"adaptive": ours, "dropout": max(tried, key=lambda result: result["held_out"])}
+
+
+def _periodic_job(config: RunConfig, rows: int, seed: int) -> Job:
+    settings = {"data": {"rows": rows, "seed": seed}, "recipe": config, "rates": _RATES}
+    settings["keep"] = [] if seed else ["picture"]
+    epochs, label, trials = config["fit"]["epochs"], f"{rows} points", 1 + len(_RATES)
+    return Job(
+        "periodic", against_dropout, settings, seed, label=label, epochs=epochs, trials=trials
+    )
+
+
+def periodic_jobs(preset: str) -> list[Job]:
+    """Supplement C.1: the periodic function at three sizes, against dropout of the same depth."""
+    return with_follow_up(preset, _periodic_job, product(SIZES, seeds(preset, 5)))
+
+
+def _sensitivity_job(config: RunConfig, variant: str, rows: int, seed: int) -> Job:
+    """Variants of one seed share their data. SAME_DATA is the default on the data of seed 0."""
+    data = {"rows": rows, "seed": 0 if variant == SAME_DATA else seed}
+    config = with_overrides(config, model=VARIANTS.get(variant, {}))
+    return adaptive_job(f"{rows} points, {variant}", data, config, seed)
+
+
+def sensitivity_jobs(preset: str) -> list[Job]:
+    """Supplement E.1, the prior; and what it does not vary: the sticks' start and the seed."""
+    cases = [
+        (variant, rows, seed)
+        for variant in (*VARIANTS, SAME_DATA)
+        for rows in SIZES
+        for seed in seeds(preset, 5 if variant == SAME_DATA else 3)
+    ]
+    return with_follow_up(preset, _sensitivity_job, cases)
+
+
+def spiral(degrees: int, seed: int) -> dict[str, int]:
+    return {"rows": 200, "degrees": degrees, "seed": seed}
+
+
+def spirals_jobs(preset: str) -> list[Job]:
+    """Supplement E.2: two spiral arms, wound ever more tightly."""
+
+    def job(config: RunConfig, degrees: int, seed: int) -> Job:
+        keep = [] if seed else ["picture"]
+        return adaptive_job(f"{degrees} degrees", spiral(degrees, seed), config, seed, *keep)
+
+    return with_follow_up(preset, job, product(DEGREES, seeds(preset, 5)))
+
+
+def samples_jobs(preset: str) -> list[Job]:
+    """Supplement E.7: how a and b move in training, for each number S of structures in a step."""
+
+    def job(config: RunConfig, count: int, seed: int) -> Job:
+        config = with_overrides(config, fit={"num_samples": count})
+        return adaptive_job(f"S = {count}", {"rows": 400, "seed": seed}, config, seed, "trace")
+
+    return with_follow_up(preset, job, product(_COUNTS, seeds(preset, 6)))
