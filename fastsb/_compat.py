@@ -1,11 +1,11 @@
-"""Every use of a private part of torch. Check this file first when a new torch breaks something."""
+"""What depends on torch's private parts. Check this file first when a new torch breaks something."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -46,7 +46,7 @@ def assume_constant_result(function: Function) -> Function:
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply`, less the Python that only torch.func needs."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def version(tensor: Tensor) -> int:
@@ -106,3 +106,19 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def readable_values(tensor: Tensor) -> Tensor | None:
+    """The plain tensor, with further axes under vmap; None where its values cannot be read."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    tensor = torch.func.debug_unwrap(tensor)
+    return None if tensor.is_meta or is_fake(tensor) else tensor
+
+
+def known_to_hold(condition: Tensor) -> bool:
+    """To skip work or to check values, where tracing and transforms allow a look at them."""
+    values = readable_values(condition)
+    return values is not None and bool(values.all())

@@ -56,7 +56,7 @@ def train(folder):
 def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(sdist, tmp_path):
     folder = install(sdist, tmp_path, FASTSB_REQUIRE_KERNELS="1", CXXFLAGS="-O0")  # built sooner
     assert train(folder) == "[]"
-    assert (folder / "fastsb/experiments/report/report.html").is_file()
+    assert (folder / "fastsb/experiments/report.html").is_file()
     assert (folder / "fastsb/py.typed").is_file()
     binary = next(folder.glob("fastsb/_C*")).read_bytes()
     assert not any(name in binary for name in (b"libtorch", b"libc10", b"libcuda"))

@@ -52,32 +52,17 @@ def _reproduce(arguments: argparse.Namespace) -> None:
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("reproduce", help="rerun the papers' experiments, and report")
     parser.set_defaults(run=_reproduce)
-    parser.add_argument(
-        "studies", nargs="+", metavar="STUDY", help=f"all, or any of: {', '.join(STUDIES)}"
-    )
-    parser.add_argument(
-        "--preset",
-        choices=PRESETS,
-        default="quick",
-        help="quick (default): seconds, offline; cpu: hours on two cores; paper: as published",
-    )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="for results and the report; a study resumes from it (default: fastsb-results/PRESET)",
-    )
-    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--workers", type=int, metavar="N", help="local processes (default: the cores; 1 on a GPU)"
-    )
-    where.add_argument("--dask", metavar="ADDRESS", help="a Dask scheduler, as tcp://HOST:8786")
-    where.add_argument(
-        "--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379, auto or local"
-    )
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--dry-run", action="store_true", help="list the jobs, and run none")
-    instead.add_argument(
-        "--report-only", action="store_true", help="write the report from the results so far"
-    )
+    add = parser.add_argument
+    add("studies", nargs="+", metavar="STUDY", help=f"all, or any of: {', '.join(STUDIES)}")
+    presets = "quick (default): seconds, offline; cpu: hours on two cores; paper: as published"
+    add("--preset", choices=PRESETS, default="quick", help=presets)
+    out = "for results and the report; a study resumes from it (default: fastsb-results/PRESET)"
+    add("--out", type=Path, metavar="DIR", help=out)
+    add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--workers", type=int, metavar="N", help="local processes (default: the cores; 1 on a GPU)")
+    add("--dask", metavar="ADDRESS", help="a Dask scheduler, as tcp://HOST:8786")
+    add("--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379, auto or local")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--dry-run", action="store_true", help="list the jobs, and run none")
+    add("--report-only", action="store_true", help="write the report from the results so far")

@@ -53,11 +53,6 @@ def build_ensemble(
     return ensemble
 
 
-def size_of(ensemble: ResidualNetwork) -> EnsembleSize:
-    (_, outputs, width), stack = ensemble.head.weight.shape, ensemble.stack
-    return EnsembleSize(outputs, width, stack.max_depth, layers=stack.masks.shape[2])
-
-
 def stored_draws(ensemble: ResidualNetwork, x: Tensor) -> Tensor:
     """(members, S, B, outputs) of a pruned ensemble. The first of the S has the expected masks."""
     return ensemble(x).movedim(2, 0)

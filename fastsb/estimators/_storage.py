@@ -10,7 +10,7 @@ from fastsb._container import Header, Tensors
 from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import Encoder, FeatureLayout
-from fastsb.estimators._network import EnsembleSize, build_ensemble, size_of
+from fastsb.estimators._network import EnsembleSize, build_ensemble
 from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import check_shapes, without_weights
@@ -49,7 +49,9 @@ def _from_fields(kind: Any, fields: Header) -> Any:
 
 def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
     def describe(ensemble: ResidualNetwork) -> Header:
-        return {"recipe": _fields(ensemble.input.hyperparameters), **size_of(ensemble)._asdict()}
+        (_, outputs, width), stack = ensemble.head.weight.shape, ensemble.stack
+        size = EnsembleSize(outputs, width, stack.max_depth, layers=stack.masks.shape[2])
+        return {"recipe": _fields(ensemble.input.hyperparameters), **size._asdict()}
 
     fields = {
         "layout": _fields(predictor.encoder.layout),

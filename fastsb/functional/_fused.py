@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastsb import _compat
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
-from fastsb.kernels import fused_kernels, kernels_for, reference
+from fastsb.kernels import cpu, fused_kernels, kernels_for, reference
 
 _TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", float | None: "float?"}
 
@@ -18,10 +18,10 @@ def schema(fields: Any) -> str:
     return ", ".join(f"{_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
 
 
-def _times(grad: Tensor, gradients: Any) -> Any:
+def _times(grad: Tensor, gradients: Any, *, on_host: bool) -> Any:
     if grad.dim():
         return [each * grad for each in gradients]
-    return gradients if grad.is_cpu and grad.item() == 1 else _compat.foreach_mul(gradients, grad)
+    return gradients if on_host and grad.item() == 1 else _compat.foreach_mul(gradients, grad)
 
 
 class _Eager(torch.autograd.Function):
@@ -47,7 +47,7 @@ class _Eager(torch.autograd.Function):
                 lambda own: definition(op.arguments(*own, *ctx.options)), inputs, needs, grads
             )
         elif op.is_loss:
-            found = _times(grads[0], kept)
+            found = _times(grads[0], kept, on_host=ctx.kernels is cpu)
         else:
             backward = getattr(ctx.kernels, f"{op.name}_backward")
             found = backward(op.arguments(*inputs, *ctx.options), *grads, *kept)

@@ -12,14 +12,7 @@ from torch import Tensor
 
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.functional._fused import schema
-from fastsb.kernels import (
-    fused_kernels,
-    in_axis_order,
-    is_channels_last,
-    kernels_for,
-    memory_shape,
-    reference,
-)
+from fastsb.kernels import fused_kernels, is_channels_last, kernels_for, new_states, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 
@@ -69,10 +62,10 @@ def _op(*args: Any) -> list[Tensor]:
 def _(*args: Any) -> list[Tensor]:
     (h, masks, weight), stats, taped = args[:3], args[6:9], args[9]
     last = weight.dim() == 5 and is_channels_last(h)
-    out = h.new_empty(memory_shape((masks.shape[0], *h.shape[1 - weight.dim() :]), last))
+    out = new_states(h.new_empty, (masks.shape[0], *h.shape[1 - weight.dim() :]), last)
     tape = h.new_empty(torch.library.get_ctx().new_dynamic_size() if taped else 0)
     tracked = stats[0] is not None and not StackOptions(*args[10:]).fixed_stats
-    return [in_axis_order(out, last), tape, *(torch.empty_like(t) for t in stats if tracked)]
+    return [out, tape, *(torch.empty_like(t) for t in stats if tracked)]
 
 
 @torch.library.custom_op(

@@ -4,6 +4,5 @@
 same name and signature, and a `*_backward` beside it for the autograd Functions.
 """
 
-from fastsb.kernels._host_update import HostUpdate
-from fastsb.kernels._layout import in_axis_order, is_channels_last, memory_shape
+from fastsb.kernels._layout import is_channels_last, new_states
 from fastsb.kernels._selection import backend, backend_info, fused_kernels, kernels_for

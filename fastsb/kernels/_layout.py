@@ -1,5 +1,7 @@
 """The two memory layouts of images (..., M, H, W): contiguous and channels-last."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 
@@ -19,5 +21,7 @@ def in_axis_order(array: Tensor, channels_last: bool) -> Tensor:
     return array.movedim(-1, -3).detach() if channels_last else array
 
 
-def memory_shape(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
-    return (*shape[:-3], *shape[-2:], shape[-3]) if channels_last else shape
+def new_states(empty: Callable[..., Tensor], shape: tuple[int, ...], channels_last: bool) -> Tensor:
+    """A kernel's result, from empty(*sizes), in the layout of its input."""
+    sizes = (*shape[:-3], *shape[-2:], shape[-3]) if channels_last else shape
+    return in_axis_order(empty(*sizes), channels_last)

@@ -69,7 +69,7 @@ def create(
     width = (64 if images else 100) if width is None else _checks.integer("width", width)
     factory: Any = {"width": width, "device": device, "dtype": dtype}
     if method == "adaptive":
-        sizes = {} if depth is None else {"max_depth": _checks.integer("depth", depth)}
+        sizes: Any = {} if depth is None else {"max_depth": _checks.integer("depth", depth)}
         return (ConvNet if images else MLP)(inputs, out_features, **factory, **sizes, **options)
     known = [*inspect.signature(_STACKS[method]).parameters][1:]
     known += ["members"] * (method == "ensemble") + ["mask_input"] * (method in DROPOUTS) + ["norm"]

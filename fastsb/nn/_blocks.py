@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._compat import readable_values
 from fastsb.functional import mask_residual
-from fastsb.kernels.reference import readable_values
 from fastsb.nn._adaptive import AdaptiveStack, sample_axis
 from fastsb.nn._stick_breaking import Sticks
 

@@ -150,12 +150,11 @@ class LWTAConv2d(GatedLayer):
         if padding == "same" and self.stride != (1, 1):
             raise ValueError(f"padding='same' needs stride=1, got {stride}; pad by a number")
         self.pooled, self.norm = _checks.boolean("pooled", pooled), _checks.boolean("norm", norm)
-        factory_options: dict[str, Any] = {"device": device, "dtype": dtype}
         self.register_parameter(
-            "gain", nn.Parameter(torch.empty(outputs, **factory_options)) if norm else None
+            "gain", nn.Parameter(self.weight.new_empty(outputs)) if norm else None
         )
         for name in ("running_mean", "running_var"):
-            self.register_buffer(name, torch.empty(outputs, **factory_options) if norm else None)
+            self.register_buffer(name, self.weight.new_empty(outputs) if norm else None)
         self.reset_parameters()
 
     gain: Tensor

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb.kernels import HostUpdate, kernels_for, reference
+from fastsb.kernels import kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import ResidualLayers, find_variational
 
@@ -43,7 +43,8 @@ class LayerwiseOptimizer:
                 groups.setdefault((_backend(group), group[0].param.device), []).append(group)
         self._updates = [kernels.Update(own, self._rule) for (kernels, _), own in groups.items()]
         # Whether a step never waits for the device.
-        self.on_device = len(self._updates) == 1 and not isinstance(self._updates[0], HostUpdate)
+        on_host = any(isinstance(update, reference.Update) for update in self._updates)
+        self.on_device = len(self._updates) == 1 and not on_host
         self._drop_gradients()
 
     def _new_state(self, param: Tensor, packed: bool, shows_depth: bool) -> ParamState:

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels.cpu import Workspace
 from fastsb.nn import find_variational, total_kl
-from fastsb.training._annealing import Annealing
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._expectation import expected_nll
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
 from fastsb.training._seeding import Generators
-from fastsb.training._settings import Settings
+from fastsb.training._settings import Annealing, Settings
 
 
 @dataclass

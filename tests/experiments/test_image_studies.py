@@ -13,8 +13,7 @@ from torch.testing import assert_close
 import fastsb
 from fastsb.datasets import Split
 from fastsb.experiments import reproduce
-from fastsb.experiments._eager import conv_batched
-from fastsb.experiments._eager_images import EagerImageTrainer, predict_images
+from fastsb.experiments._eager import EagerImageTrainer, conv_batched, predict_images
 from fastsb.experiments.runner import Workspace
 from fastsb.experiments.studies import compression, continual, image_protocol, inspection
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images

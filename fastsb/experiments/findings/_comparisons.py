@@ -48,7 +48,7 @@ def doubling(group: Group, probe: str) -> tuple[bool, str]:
 
 def check_training(results: Results, probe: str) -> tuple[Groups, Groups, dict[str, str]]:
     """The groups without their longer runs, those that are trained enough, and a note on each."""
-    groups, trained, notes = grouped(results), {}, {}
+    groups, trained, notes = grouped(results), Groups(), {}
     for name, group in groups.items():
         undertrained, notes[name] = doubling(group, probe)
         group.pop(LONGER, None)

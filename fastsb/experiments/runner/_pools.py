@@ -2,21 +2,53 @@
 
 import multiprocessing
 import os
+import site
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pebble
 from tqdm import tqdm
 
 from fastsb import _checks
+from fastsb._files import write_atomically
 from fastsb.experiments.runner._job import Job, execute, failure
-from fastsb.experiments.runner._local_ray import start_ray
 
 Outcomes = Generator[tuple[Job, dict[str, Any]], None, None]
 Pool = Callable[[list[Job], Path, str], Outcomes]  # of the jobs, their work folder and the device
+
+
+@contextmanager
+def start_ray(ray: Any) -> Iterator[Any]:
+    """A Ray on this machine's loopback address, which asks nothing of any other host.
+
+    By default a head node listens on the network and reports its usage. Even with reports off, it
+    asks three clouds' metadata servers where it runs, unless it finds ~/ray_bootstrap_config.yaml.
+    So its processes get a home that has the file. It lasts, as Ray keeps its token there.
+    """
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    home = cache / "fastsb" / "ray"
+    write_atomically(home / "ray_bootstrap_config.yaml", b"provider: {type: local}")
+    environment = {
+        **dict.fromkeys(("HOME", "USERPROFILE"), str(home)),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+        # The jobs' packages and data must not move with the home.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": str(cache),
+    }
+    if data := os.environ.get("FASTSB_DATA"):
+        environment["FASTSB_DATA"] = str(Path(data).expanduser())
+    # This process read the loopback setting when it imported Ray.
+    with mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with mock.patch.dict(os.environ, environment):
+            context = ray.init("local", include_dashboard=False, logging_level="error")
+        with context:
+            yield context
 
 
 def _outcome(fetch: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:

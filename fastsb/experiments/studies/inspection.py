@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
-from fastsb.experiments._eager import conv_batched
-from fastsb.experiments._eager_images import EagerImageTrainer, predict_images
+from fastsb.experiments._eager import EagerImageTrainer, conv_batched, predict_images
 from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train
 
 BATCH, _STEPS = 256, 8

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb.kernels._layout import in_axis_order, in_memory_order, is_channels_last, memory_shape
+from fastsb.kernels._layout import in_memory_order, is_channels_last, new_states
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_zeroed_gradient
@@ -54,16 +54,16 @@ class _Call:
             threads=torch.get_num_threads(),
         )
 
-    def new(self, shape: tuple[int, ...]) -> Tensor:
-        """States or their gradient, in the layout of h."""
-        return in_axis_order(empty(*memory_shape(shape, self.channels_last)), self.channels_last)
-
 
 def _forward(
     inputs: StackInputs, stats: RunningStats | None, options: StackOptions, kind: int
 ) -> tuple[Tensor, Any]:
     call = _Call(inputs, options.cutoff, kind)
-    plan, units, out = call.plan, call.sizes[-1], call.new(call.out_shape)
+    plan, units, out = (
+        call.plan,
+        call.sizes[-1],
+        new_states(empty, call.out_shape, call.channels_last),
+    )
     mean, var, count = stats or (None, None, None)
     running = address(mean, units), address(var, units), address(count, units, torch.int64)
     if kind == _CHUNKED:
@@ -99,8 +99,7 @@ def stack(
     step = max(1, _PIXELS_PER_CHUNK // max(math.prod(h.shape[-2:]), 1))
     if h.shape[-4] <= step:
         return _forward(inputs, stats, options, _TRANSIENT)
-    last = is_channels_last(h)
-    out = in_axis_order(empty(*memory_shape((len(masks), *h.shape[-4:]), last)), last)
+    out = new_states(empty, (len(masks), *h.shape[-4:]), is_channels_last(h))
     for start in range(0, h.shape[-4], step):
         part = slice(start, start + step)
         chunk = h[..., part, :, :, :], masks if masks.dim() == 3 else masks[:, :, part]
@@ -115,7 +114,8 @@ def stack_backward(
     call = _Call(inputs, options.cutoff, _TAPED)
     spare = take_zeroed_gradient(inputs[2]) if needs[2] else None
     address(spare, call.sizes[2])
-    grads = [call.new(inputs[0].shape) if needs[0] else None, None, spare, None, None, None]
+    grad_h = new_states(empty, inputs[0].shape, call.channels_last) if needs[0] else None
+    grads = [grad_h, None, spare, None, None, None]
     for i in range(1, 6):
         if needs[i] and grads[i] is None:
             grads[i] = empty(*inputs[i].shape)

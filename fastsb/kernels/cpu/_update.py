@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastsb.kernels._host_update import HostUpdate
+from fastsb.kernels import reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, recycle_gradient
@@ -16,7 +16,7 @@ def _own_arrays(state: ParamState) -> tuple[int, int, list[int]]:
     return size, slices, [*moments, address(state.steps, slices, torch.int64)]
 
 
-class Update(HostUpdate):
+class Update(reference.Update):
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
         super().__init__(groups, rule)
         self._kernel = native.adamw if rule.adam else native.sgd

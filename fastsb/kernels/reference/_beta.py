@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.kernels.reference._peek import known_to_hold
+from fastsb._compat import known_to_hold
 from fastsb.kernels.reference._philox import words
 
 _ATTEMPTS = 12  # each is accepted 95 times in 100 or more, so all fail once in 1e15 draws

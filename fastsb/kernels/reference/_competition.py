@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb._compat import known_to_hold
 from fastsb.kernels import arguments
-from fastsb.kernels.reference._peek import known_to_hold
 from fastsb.kernels.reference._philox import uniforms
 
 

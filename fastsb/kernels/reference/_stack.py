@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb import _compat
+from fastsb._compat import in_func_transform, known_to_hold
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
-from fastsb.kernels.reference._peek import known_to_hold
 
 _EPSILON, _MOMENTUM = 1e-5, 0.1
 
@@ -46,7 +45,7 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
     masks = masks if masks.dim() == 4 else masks[:, :, None]
     dead = masks.abs() <= options.cutoff
     # torch.func forbids writing to captured tensors.
-    tracked = None if _compat.in_func_transform() else stats
+    tracked = None if in_func_transform() else stats
     # The first layer runs even if it is dead, so that every input receives a gradient.
     depth = len(weight)
     while depth > 1 and known_to_hold(dead[:, depth - 1]):

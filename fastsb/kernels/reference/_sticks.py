@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
+from fastsb._compat import known_to_hold
 from fastsb.kernels import arguments
 from fastsb.kernels.reference._beta import beta_logits
-from fastsb.kernels.reference._peek import known_to_hold
 from fastsb.kernels.reference._philox import uniforms
 from fastsb.kernels.reference._relaxed import binary
 

@@ -47,8 +47,8 @@ def _draw(
 
 @kernel()
 def _forward(
-    log_as: Floats,
-    log_bs: Floats,
+    log_a: Floats,
+    log_b: Floats,
     seed: Longs,
     size: tl.int32,
     alpha: tl.float64,
@@ -61,11 +61,11 @@ def _forward(
     before = tl.full((), -float("inf"), tl.float64)
     for start in loop(0, first, 128):
         j = start + tl.arange(0, 128)
-        earlier = tl.where(j < first, _draw(log_as, log_bs, seed, j, j < first)[3], -float("inf"))
+        earlier = tl.where(j < first, _draw(log_a, log_b, seed, j, j < first)[3], -float("inf"))
         top = tl.maximum(tl.max(earlier), before)
         before = top + tl.log(tl.sum(tl.exp(earlier - top)) + tl.exp(before - top))
     k = first + tl.arange(0, _BLOCK)
-    log_a, log_b, _, sticks = _draw(log_as, log_bs, seed, k, k < size)
+    log_a, log_b, _, sticks = _draw(log_a, log_b, seed, k, k < size)
     s = log_cumsum_exp(sticks, before)
     tl.store(products + k, s, k < size)
     tl.store(out + k, -tl.exp(s), k < size)
@@ -77,8 +77,8 @@ def _forward(
 
 @kernel()
 def _backward(
-    log_as: Floats,
-    log_bs: Floats,
+    log_a: Floats,
+    log_b: Floats,
     seed: Longs,
     size: tl.int32,
     alpha: tl.float64,
@@ -91,7 +91,7 @@ def _backward(
     """The product s_k has the slope e^(stick_j - s_k) in each stick j <= k."""
     first = tl.program_id(0) * _BLOCK
     j = first + tl.arange(0, _BLOCK)
-    log_a, log_b, t, sticks = _draw(log_as, log_bs, tl.load(seed), j, j < size)
+    log_a, log_b, t, sticks = _draw(log_a, log_b, tl.load(seed), j, j < size)
     terms = tl.zeros((_BLOCK, _BLOCK), tl.float64)
     for start in loop(first, size, _BLOCK):
         k = start + tl.arange(0, _BLOCK)
@@ -114,8 +114,7 @@ def _draw_products(args: arguments.Kumaraswamy) -> tuple[int, dict[str, Any]]:
     """The programs, and the kernels' arguments with the forward pass's results among them."""
     like, size = args.log_a, args.log_a.numel()
     programs, shared = ceil_div(size, _BLOCK.value), by_name(args, log_a=size, log_b=size)
-    shared |= {"log_as": shared["log_a"], "log_bs": shared["log_b"], "size": size}
-    shared |= {"out": like.new_empty(2, size), "parts": parts_of_sum(like, programs)}
+    shared |= {"size": size, "out": like.new_empty(2, size), "parts": parts_of_sum(like, programs)}
     shared["products"] = like.new_empty(size, dtype=torch.float64)
     _forward(programs, shared=shared, log_alpha=math.log(args.alpha))
     return programs, shared

@@ -187,7 +187,7 @@ class _Batch:
 
 
 class Update:
-    """As `HostUpdate`, for contiguous float32 parameters on one device. It never waits for it."""
+    """As the reference, for contiguous float32 parameters on one device. It never waits for it."""
 
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
         batches: list[list[list[ParamState]]] = []

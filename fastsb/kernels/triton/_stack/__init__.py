@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastsb.kernels._layout import in_axis_order, memory_shape
+from fastsb.kernels._layout import new_states
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.triton._stack import _small, _tiled
 from fastsb.kernels.triton._stack._call import Call
@@ -17,8 +17,7 @@ def stack(
     """The output, and if `taped`, what `stack_backward` needs."""
     call = Call(inputs, stats, options)
     if call.empty:
-        out = call.new(*memory_shape(call.out_shape, call.channels_last))
-        return in_axis_order(out, call.channels_last).copy_(call.h), call.new(0)
+        return new_states(call.new, call.out_shape, call.channels_last).copy_(call.h), call.new(0)
     return (_small if call.small else _tiled).forward(call, taped)
 
 
