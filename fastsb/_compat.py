@@ -1,4 +1,4 @@
-"""What depends on torch's private parts. Check this file first when a new torch breaks something."""
+"""Every use of a private part of torch. Check this file first when a new torch breaks something."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar

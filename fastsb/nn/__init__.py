@@ -5,7 +5,7 @@ from fastsb.nn._adaptive import AdaptiveStack, PackedStack
 from fastsb.nn._blocks import AdaptiveDepth
 from fastsb.nn._conv import AdaptiveDepthConv2d, MaskedResidualConv2d
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
-from fastsb.nn._draws import inference, needs_num_samples, run_samples, sample, sample_in_chunks
+from fastsb.nn._draws import inference, needs_num_samples, rows_per_chunk, run_samples, sample
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear

@@ -61,6 +61,13 @@ def inference(model: nn.Module, generator: torch.Generator | None) -> Iterator[N
         yield
 
 
+def rows_per_chunk(x: Tensor, samples: int) -> int:
+    """For a call of the model that computes so many samples together."""
+    pixels, room = max(math.prod(x.shape[2:]), 1), 16 if x.is_cuda else 1
+    rows = max(1, room * _ROWS_PER_CHUNK // samples // 64) * 64
+    return min(rows, max(4, room * _PIXELS_PER_CHUNK // samples // pixels))
+
+
 def sample(
     model: nn.Module,
     x: Tensor,
@@ -84,21 +91,9 @@ def sample(
     if x.dim() == 0:
         raise ValueError("x must have its rows on the first axis, got a scalar")
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
-    return sample_in_chunks(
-        model, x, num_samples, seed=seed, chunk_size=chunk_size, group=_SAMPLES_PER_CALL
-    )
-
-
-def sample_in_chunks(
-    model: nn.Module, x: Tensor, num_samples: int, *, seed: int, chunk_size: int | None, group: int
-) -> Tensor:
-    """Each call of the model gets at most `chunk_size` rows and `group` samples."""
+    group = _SAMPLES_PER_CALL
     if chunk_size is None:
-        together = min(num_samples, group) if _takes_num_samples(model) else 8
-        pixels = max(math.prod(x.shape[2:]), 1)
-        room = 16 if x.is_cuda else 1
-        chunk_size = max(1, room * _ROWS_PER_CHUNK // together // 64) * 64
-        chunk_size = min(chunk_size, max(4, room * _PIXELS_PER_CHUNK // together // pixels))
+        chunk_size = rows_per_chunk(x, min(num_samples, group) if _takes_num_samples(model) else 8)
     chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()
     with inference(model, generator):

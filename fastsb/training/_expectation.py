@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import Enumerable, run_samples, sample, sample_in_chunks, unwrapped
+from fastsb.nn import Enumerable, inference, rows_per_chunk, run_samples, sample, unwrapped
 from fastsb.training._likelihoods import Likelihood
 
 
@@ -19,17 +19,6 @@ def expected_nll(
     return (mixture.log_weights().exp() * each).sum()
 
 
-class _Components(nn.Module):
-    """Shows a mixture's components to `sample` as its draws."""
-
-    def __init__(self, mixture: Enumerable) -> None:
-        super().__init__()
-        self.mixture = mixture
-
-    def forward(self, x: Tensor, num_samples: int) -> Tensor:
-        return self.mixture.components(x)
-
-
 def predictive(
     model: nn.Module, likelihood: Likelihood, x: Tensor, num_samples: int, seed: int
 ) -> Any:
@@ -37,8 +26,7 @@ def predictive(
         return likelihood.predictive(sample(model, x, num_samples, seed=seed))
     _checks.integer("num_samples", num_samples)
     log_weights = mixture.log_weights().detach()
-    count, seed = len(log_weights), _checks.seed(seed)
-    draws = sample_in_chunks(
-        _Components(mixture), x, count, seed=seed, chunk_size=None, group=count
-    )
+    with inference(mixture, torch.Generator().manual_seed(_checks.seed(seed))):
+        chunks = x.split(rows_per_chunk(x, len(log_weights)))
+        draws = torch.cat([mixture.components(chunk) for chunk in chunks], 1)
     return likelihood.predictive(draws, log_weights)

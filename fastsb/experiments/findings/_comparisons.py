@@ -3,8 +3,8 @@ each other within one. Their jobs are labelled "group, setting"."""
 
 from collections.abc import Callable, Iterable
 
-from fastsb.experiments.findings._content import NO_RESULTS, Outcome, Results, Runs
-from fastsb.experiments.findings._statistics import all_hold, column, no_worse
+from fastsb.experiments.findings._content import Outcome, Results, Runs
+from fastsb.experiments.findings._statistics import NO_RESULTS, all_hold, column, no_worse
 from fastsb.experiments.studies.fitting import LONGER
 
 Group = dict[str, Runs]  # by setting

@@ -36,9 +36,6 @@ class Outcome(NamedTuple):
         return "reproduced" if self.holds else "not reproduced"
 
 
-NO_RESULTS = Outcome(None, "It has no results here. The paper preset runs it.")
-
-
 class Findings(NamedTuple):
     outcomes: list[Outcome]
     tables: dict[str, Table]

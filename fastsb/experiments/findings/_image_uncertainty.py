@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, matches
-from fastsb.experiments.findings._content import NO_RESULTS, Outcome, Runs, Table, first
+from fastsb.experiments.findings._content import Outcome, Runs, Table, first
 from fastsb.experiments.findings._published import AUROC, NAMES
-from fastsb.experiments.findings._statistics import cell, column, exceeds
+from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, exceeds
 from fastsb.experiments.studies.inspection import REJECTED
 
 CLAIMS = [

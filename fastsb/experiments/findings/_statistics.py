@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import stats
 
-from fastsb.experiments.findings._content import Runs
+from fastsb.experiments.findings._content import Outcome, Runs
 
+NO_RESULTS = Outcome(None, "It has no results here. The paper preset runs it.")
 RULES = (
     "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
     "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "

@@ -3,17 +3,9 @@
 from matplotlib.figure import Figure
 
 from fastsb.experiments.findings._comparisons import Group, check_training, matches, together
-from fastsb.experiments.findings._content import (
-    NO_RESULTS,
-    Findings,
-    Outcome,
-    Plot,
-    Results,
-    Table,
-    first,
-)
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table, first
 from fastsb.experiments.findings._published import VGG
-from fastsb.experiments.findings._statistics import cell, column, percent
+from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, percent
 from fastsb.experiments.studies.compression import SCALES
 
 GROUPED = True

@@ -4,17 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastsb.experiments.findings._comparisons import Group, derived, grouped, matches, together
-from fastsb.experiments.findings._content import (
-    NO_RESULTS,
-    Findings,
-    Outcome,
-    Plot,
-    Results,
-    Runs,
-    Table,
-)
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import cell, exceeds, percent, spread
+from fastsb.experiments.findings._statistics import NO_RESULTS, cell, exceeds, percent, spread
 from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS
 from fastsb.models import DROPOUTS
 

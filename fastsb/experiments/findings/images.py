@@ -8,8 +8,9 @@ from fastsb.experiments.findings._comparisons import (
     matches,
     together,
 )
-from fastsb.experiments.findings._content import NO_RESULTS, Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
 from fastsb.experiments.findings._published import NAMES
+from fastsb.experiments.findings._statistics import NO_RESULTS
 from fastsb.experiments.studies.image_protocol import SETS, WIDTHS
 
 GROUPED = True

@@ -8,14 +8,7 @@ from fastsb.datasets import periodic
 from fastsb.experiments.runner import Job, Workspace
 from fastsb.experiments.studies import synthetic_protocol as protocol
 from fastsb.experiments.studies.fitting import RunConfig, TrainingSet, train, with_overrides
-from fastsb.experiments.studies.synthetic_protocol import (
-    SAMPLES,
-    SIZES,
-    WIDTH,
-    adaptive_job,
-    seeds,
-    with_follow_up,
-)
+from fastsb.experiments.studies.synthetic_protocol import SAMPLES, SIZES, WIDTH, adaptive_job, seeds
 
 _RATES = [0.2, 0.4, 0.6, 0.8]
 _VALIDATION_ROWS, _VALIDATION_SEEDS = 500, 1_000_000
@@ -68,7 +61,7 @@ def _periodic_job(config: RunConfig, rows: int, seed: int) -> Job:
 
 def periodic_jobs(preset: str) -> list[Job]:
     """Supplement C.1: the periodic function at three sizes, against dropout of the same depth."""
-    return with_follow_up(preset, _periodic_job, product(SIZES, seeds(preset, 5)))
+    return protocol.with_follow_up(preset, _periodic_job, product(SIZES, seeds(preset, 5)))
 
 
 def _sensitivity_job(config: RunConfig, variant: str, rows: int, seed: int) -> Job:
@@ -86,7 +79,7 @@ def sensitivity_jobs(preset: str) -> list[Job]:
         for rows in SIZES
         for seed in seeds(preset, 5 if variant == SAME_DATA else 3)
     ]
-    return with_follow_up(preset, _sensitivity_job, cases)
+    return protocol.with_follow_up(preset, _sensitivity_job, cases)
 
 
 def spiral(degrees: int, seed: int) -> dict[str, int]:
@@ -100,7 +93,7 @@ def spirals_jobs(preset: str) -> list[Job]:
         keep = [] if seed else ["picture"]
         return adaptive_job(f"{degrees} degrees", spiral(degrees, seed), config, seed, *keep)
 
-    return with_follow_up(preset, job, product(DEGREES, seeds(preset, 5)))
+    return protocol.with_follow_up(preset, job, product(DEGREES, seeds(preset, 5)))
 
 
 def samples_jobs(preset: str) -> list[Job]:
@@ -110,4 +103,4 @@ def samples_jobs(preset: str) -> list[Job]:
         config = with_overrides(config, fit={"num_samples": count})
         return adaptive_job(f"S = {count}", {"rows": 400, "seed": seed}, config, seed, "trace")
 
-    return with_follow_up(preset, job, product(_COUNTS, seeds(preset, 6)))
+    return protocol.with_follow_up(preset, job, product(_COUNTS, seeds(preset, 6)))

@@ -59,11 +59,8 @@ def _forward(
     inputs: StackInputs, stats: RunningStats | None, options: StackOptions, kind: int
 ) -> tuple[Tensor, Any]:
     call = _Call(inputs, options.cutoff, kind)
-    plan, units, out = (
-        call.plan,
-        call.sizes[-1],
-        new_states(empty, call.out_shape, call.channels_last),
-    )
+    plan, units = call.plan, call.sizes[-1]
+    out = new_states(empty, call.out_shape, call.channels_last)
     mean, var, count = stats or (None, None, None)
     running = address(mean, units), address(var, units), address(count, units, torch.int64)
     if kind == _CHUNKED:

@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
+from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum
 from fastsb.kernels.triton._beta import load_sticks
-from fastsb.kernels.triton._launch import add_up, by_name, ceil_div, kernel, parts_of_sum
+from fastsb.kernels.triton._launch import kernel
 from fastsb.kernels.triton._math import log_gamma, trigamma
 from fastsb.kernels.triton._types import Floats
 

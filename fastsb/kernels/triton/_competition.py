@@ -7,17 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
-from fastsb.kernels.triton._launch import (
-    PASSES,
-    add_up,
-    by_name,
-    ceil_div,
-    kernel,
-    loop,
-    parts_of_sum,
-    sized,
-    variants,
-)
+from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum, sized
+from fastsb.kernels.triton._launch import PASSES, kernel, loop, variants
 from fastsb.kernels.triton._math import exp, split
 from fastsb.kernels.triton._noise import gumbel, logistic, uniform
 from fastsb.kernels.triton._types import Floats, Longs

@@ -11,19 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
+from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum, sized
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
-from fastsb.kernels.triton._launch import (
-    PASSES,
-    Kernel,
-    add_up,
-    by_name,
-    ceil_div,
-    kernel,
-    loop,
-    parts_of_sum,
-    sized,
-    variants,
-)
+from fastsb.kernels.triton._launch import PASSES, Kernel, kernel, loop, variants
 from fastsb.kernels.triton._math import exp, log_sigmoids, sigmoids, split
 from fastsb.kernels.triton._noise import concrete, normal, uniform
 from fastsb.kernels.triton._types import Floats, Longs

@@ -4,7 +4,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
-from fastsb.kernels.triton._launch import add_up, by_name, ceil_div, kernel, parts_of_sum
+from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum
+from fastsb.kernels.triton._launch import kernel
 from fastsb.kernels.triton._types import Floats
 
 _BLOCK = tl.constexpr(2048)

@@ -12,15 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
-from fastsb.kernels.triton._launch import (
-    add_up,
-    by_name,
-    ceil_div,
-    kernel,
-    loop,
-    parts_of_sum,
-    sized,
-)
+from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum, sized
+from fastsb.kernels.triton._launch import kernel, loop
 from fastsb.kernels.triton._math import expm1, log1p, log_cumsum_exp, log_gamma, trigamma
 from fastsb.kernels.triton._noise import uniform
 from fastsb.kernels.triton._types import Doubles, Floats, Longs

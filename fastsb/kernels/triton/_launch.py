@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.compiler import ASTSource
 
+from fastsb.kernels.triton._arrays import REMEDY
 from fastsb.kernels.triton._types import describe_argument
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -179,36 +179,3 @@ def variants(settings: dict[Any, dict[str, Any]]) -> Callable[[Any], dict[Any, K
         return {key: build(str(key), **own) for key, own in settings.items()}
 
     return decorate
-
-
-REMEDY = "do not convert, resize or free a tensor between the forward and the backward pass"
-
-
-def sized(tensor: Tensor, size: int) -> Tensor:
-    """A caller's tensor, contiguous and known to hold the values that a kernel will address."""
-    if tensor.numel() != size:
-        raise RuntimeError(
-            f"a kernel expected {size} values, got shape {tuple(tensor.shape)}; {REMEDY}"
-        )
-    return tensor.contiguous()
-
-
-def by_name(args: Any, **sizes: int) -> dict[str, Any]:
-    """An operation's arguments, for `shared`. A tensor has the size given for it, or one value."""
-    return {
-        name: sized(value, sizes.get(name, 1)) if isinstance(value, Tensor) else value
-        for name, value in args._asdict().items()
-    }
-
-
-def ceil_div(count: int, block: int) -> int:
-    return -(-count // block)
-
-
-def parts_of_sum(like: Tensor, programs: int) -> Tensor:
-    """Room for each program's share of a scalar. No sum depends on the order of the programs."""
-    return like.new_empty((programs,) if programs != 1 else ())
-
-
-def add_up(parts: Tensor) -> Tensor:
-    return parts.sum() if parts.dim() else parts

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
-from fastsb.kernels.triton._launch import PASSES, by_name, ceil_div, variants
+from fastsb.kernels.triton._arrays import by_name, ceil_div
+from fastsb.kernels.triton._launch import PASSES, variants
 from fastsb.kernels.triton._math import is_live, split
 from fastsb.kernels.triton._types import Floats
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fastsb.kernels import arguments
 from fastsb.kernels.triton import _noise
-from fastsb.kernels.triton._launch import by_name, ceil_div, kernel, loop, sized, variants
+from fastsb.kernels.triton._arrays import by_name, ceil_div, sized
+from fastsb.kernels.triton._launch import kernel, loop, variants
 from fastsb.kernels.triton._math import exp, split
 from fastsb.kernels.triton._types import Floats, Longs
 

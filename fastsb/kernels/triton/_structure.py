@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels import arguments
+from fastsb.kernels.triton._arrays import by_name, ceil_div, sized
 from fastsb.kernels.triton._beta import draw_logits, load_sticks, slopes
-from fastsb.kernels.triton._launch import by_name, ceil_div, kernel, loop, sized
+from fastsb.kernels.triton._launch import kernel, loop
 from fastsb.kernels.triton._math import log_cumsum_exp, log_sigmoids, split
 from fastsb.kernels.triton._noise import centred, concrete, words
 from fastsb.kernels.triton._types import Doubles, Floats, Longs

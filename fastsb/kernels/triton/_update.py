@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels.arguments import ParamState, UpdateRule
-from fastsb.kernels.triton._launch import ceil_div, kernel, loop, sized
+from fastsb.kernels.triton._arrays import ceil_div, sized
+from fastsb.kernels.triton._launch import kernel, loop
 from fastsb.kernels.triton._math import split
 from fastsb.kernels.triton._types import Floats, Longs
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels._stack_variants import is_small, uses_tf32
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
-from fastsb.kernels.triton._launch import ceil_div, sized
+from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._stack import _units
 
 

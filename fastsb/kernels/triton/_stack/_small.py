@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb.kernels.triton._launch import ceil_div, loop, sized, variants
+from fastsb.kernels.triton._arrays import ceil_div, sized
+from fastsb.kernels.triton._launch import loop, variants
 from fastsb.kernels.triton._math import is_live
 from fastsb.kernels.triton._stack._call import Call
 from fastsb.kernels.triton._stack._units import (

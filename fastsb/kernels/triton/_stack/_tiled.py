@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb.kernels._layout import in_axis_order
-from fastsb.kernels.triton._launch import INTERPRETED, Kernel, ceil_div, sized
+from fastsb.kernels.triton._arrays import ceil_div, sized
+from fastsb.kernels.triton._launch import INTERPRETED, Kernel
 from fastsb.kernels.triton._stack import _activation, _plan, _products, _units
 from fastsb.kernels.triton._stack._call import Call
 
