@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from fastsb import _compat
-from fastsb.nn import Sticks
+from fastsb.nn._stick_breaking import Sticks
 
 
 class _Holders:
