@@ -58,10 +58,12 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         _checks.alike("x", x, "the layer", self.weight)
         leading, width = x.dim() - self._row_axes, self.sticks.width
         if leading < 0 or x.shape[leading] != width:
-            row, layer = ("", "Linear") if self._row_axes == 1 else (", H, W", "Conv2d")
+            expected, layer = f"{width} features on its last axis", "Linear"
+            if self._row_axes > 1:
+                expected, layer = f"shape (..., {width}, H, W)", "Conv2d"
             raise ValueError(
-                f"x must have shape (..., {width}{row}), got {tuple(x.shape)}; put an nn.{layer} "
-                "in front to change the width"
+                f"x must have {expected}, got shape {tuple(x.shape)}; put an nn.{layer} in front "
+                "to change the width"
             )
         if sample_dim is None:
             h = x if leading == 1 else x.reshape(math.prod(x.shape[:leading]), *x.shape[leading:])

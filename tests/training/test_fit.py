@@ -13,9 +13,9 @@ from fastsb.training._optimizer import LayerwiseOptimizer
 X, Y = periodic(200)
 
 
-def trained(x=X, y=Y, width=20, **options):
+def trained(x=X, y=Y, width=20, bias=True, **options):
     torch.manual_seed(0)
-    model, likelihood = MLP(1, width=width), GaussianLikelihood()
+    model, likelihood = MLP(1, width=width, bias=bias), GaussianLikelihood()
     return model, likelihood, fit(model, likelihood, x, y, **{"seed": 0, **options})
 
 
@@ -39,8 +39,8 @@ def test_both_backends_follow_one_curve():
 
 
 def test_both_backends_take_the_same_first_step_of_adam():
-    (ours, _), (theirs, _) = on_both_backends(epochs=1)
-    assert ours == pytest.approx(theirs, rel=1e-5)
+    (ours, _), (theirs, _) = on_both_backends(epochs=1, bias=False)  # for the same reason
+    assert ours == pytest.approx(theirs, rel=1e-6)
 
 
 @pytest.mark.long
