@@ -74,9 +74,12 @@ class FeatureEmbedding(nn.Module):
             self._stretch = bins.float() / torch.tensor(fine).long()[:, None]
             self._last = bins - 1
             self._first = (bins + 1).flatten().cumsum(0).view(bins.shape) - bins - 1
-            each = [(strength, hyperparameters.knot_dropout), (1.0 / len(grids), _LEVEL_DROPOUT)]
+            # A level that is dropped is simply unknown. Were the others scaled up, as knots are,
+            # every level's effect would come out a tenth too small in prediction.
+            dropout = hyperparameters.knot_dropout
+            each = [(strength, dropout, 1 - dropout), (1.0 / len(grids), _LEVEL_DROPOUT, 1.0)]
             rates = torch.tensor(each).float().repeat_interleave(torch.tensor(kinds), 0)
-            self._strength, self._dropout = rates.T[:, :, None, None]
+            self._strength, self._dropout, self._divisor = rates.T[:, :, None, None]
         self.channels = max(1, min(8, _MOST_CHANNELS // max(len(columns), 1)))
         zeros = functools.partial(torch.zeros, dtype=torch.float32)
         self.table = nn.Parameter(zeros(int((bins + 1).sum()), members * self.channels))
@@ -127,7 +130,7 @@ class FeatureEmbedding(nn.Module):
         shares = torch.stack([1 - beyond, beyond], 3) * self._strength
         if self.training:
             uniform = torch.empty_like(shares).uniform_(generator=current_generator())
-            shares = shares * (uniform >= self._dropout) / (1 - self._dropout)
+            shares = shares * (uniform >= self._dropout) / self._divisor
         knots, shares = torch.stack([low, low + 1], 3).flatten(2), shares.flatten(2)
         if torch.compiler.is_exporting():  # ONNX would loop over the bags
             found = (self.table[knots] * shares[..., None]).sum(2)

@@ -40,6 +40,14 @@ def test_copies_make_no_level_unless_nothing_else_tells_the_rows_apart():
     assert infer_columns(Table(frame), {1: None}, y, weights)[1].levels == ("a", "b", "c", "d")
 
 
+def test_the_effects_of_common_levels_keep_their_size():
+    codes = np.arange(200) % 4
+    x = pd.DataFrame({"region": pd.Categorical(codes)})
+    y = 10.0 * codes + np.random.default_rng(0).normal(size=200)
+    model = fastsb.SBRegressor(steps=400, width=16, random_state=0).fit(x, y)
+    assert np.polyfit(range(4), model.predict(x[:4]), 1)[0] == pytest.approx(10, abs=0.6)
+
+
 def test_a_categorical_keeps_levels_that_are_spelt_like_blanks(tmp_path):
     values, codes = (
         np.array(["NA", "-", "?", "null", "1.1", "1.10", None], object),
