@@ -8,10 +8,10 @@ import numpy as np
 from bench.uci.methods import METHODS
 from fastsb._metrics import score_regression
 from fastsb.datasets import load_uci
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 
 
-def _score(settings: dict[str, Any], split: int, _: Workspace) -> dict[str, float]:
+def _score(settings: dict[str, Any], split: int, _: JobState) -> dict[str, float]:
     data, start = load_uci(settings["data"], split), time.perf_counter()
     predict = METHODS[settings["method"]](data.x_train, data.y_train, split)
     seconds, predictive, y = time.perf_counter() - start, predict(data.x_test), data.y_test

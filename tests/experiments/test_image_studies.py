@@ -14,7 +14,7 @@ import fastsb
 from fastsb.datasets import Split
 from fastsb.experiments import reproduce
 from fastsb.experiments._eager import EagerImageTrainer, conv_batched, predict_images
-from fastsb.experiments.runner import Workspace
+from fastsb.experiments.runner import JobState
 from fastsb.experiments.studies import compression, continual, image_protocol, inspection
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, with_overrides
@@ -118,7 +118,7 @@ def test_a_cut_fit_resumes_with_its_trace(tmp_path, monkeypatch):
     job = reproduce.plan(["images"], "quick")["images"][0]
     recipe = with_overrides(job.settings["recipe"], fit={"epochs": 3, "checkpoint_seconds": 0})
     settings, epoch, done = job.settings | {"recipe": recipe}, _loop._epoch, []
-    whole = job.task(settings, 0, Workspace(tmp_path / "whole", "cpu"))
+    whole = job.task(settings, 0, JobState(tmp_path / "whole", "cpu"))
 
     def cut_once(run, *rows):
         done.extend([len(run.history.loss)] * (run.settings.epochs == 3))
@@ -128,8 +128,8 @@ def test_a_cut_fit_resumes_with_its_trace(tmp_path, monkeypatch):
 
     monkeypatch.setattr(_loop, "_epoch", cut_once)
     with pytest.raises(KeyboardInterrupt):
-        job.task(settings, 0, Workspace(tmp_path / "cut", "cpu"))
-    resumed = job.task(settings, 0, Workspace(tmp_path / "cut", "cpu"))
+        job.task(settings, 0, JobState(tmp_path / "cut", "cpu"))
+    resumed = job.task(settings, 0, JobState(tmp_path / "cut", "cpu"))
     assert done == [0, 1, 1, 2]
     for key in ("rates", "shares", "validation_losses", "log_likelihood"):
         assert resumed[key] == whole[key]
@@ -138,7 +138,7 @@ def test_a_cut_fit_resumes_with_its_trace(tmp_path, monkeypatch):
 
 def test_a_worker_that_cannot_write_keeps_no_checkpoint(tmp_path):
     (tmp_path / "file").touch()
-    assert Workspace(tmp_path / "file" / "work", "cpu").checkpoint(0) is None
+    assert JobState(tmp_path / "file" / "work", "cpu").checkpoint(0) is None
 
 
 @pytest.mark.parametrize("preset", ["cpu", "paper"])
@@ -194,11 +194,11 @@ def test_the_paper_presets_jobs_build_and_take_a_step(job, tmp_path, monkeypatch
 
     epoch = _loop._epoch
     monkeypatch.setattr(_loop, "_epoch", first_step)
-    monkeypatch.setattr(Workspace, "checkpoint", lambda *_: None)
+    monkeypatch.setattr(JobState, "checkpoint", lambda *_: None)
     for module in (image_protocol, continual, compression):
         monkeypatch.setattr(module, "load_images", load)
     with pytest.raises(FirstStep) as stopped:
-        job.task(job.settings, job.seed, Workspace(tmp_path, "cpu"))
+        job.task(job.settings, job.seed, JobState(tmp_path, "cpu"))
     loss, moved = stopped.value.args
     assert np.isfinite(loss)
     assert moved
@@ -213,7 +213,7 @@ def test_a_narrow_vgg_goes_through_the_whole_study(method, tmp_path):
         settings, model={"width": 4}, fit={"epochs": epochs}, tuning={"epochs": 1}
     )
     settings |= {"data": COLOUR_DIGITS, "kl_weights": [1.0]}
-    result = compression.train_and_compress(settings, 0, Workspace(tmp_path, "cpu"))
+    result = compression.train_and_compress(settings, 0, JobState(tmp_path, "cpu"))
     assert len(result["layers"]) == 15
     assert 0 <= result["kept"] <= 1
 
@@ -224,7 +224,7 @@ def test_a_baselines_grid_is_chosen_on_validation_images(tmp_path):
 
     def run(*depths):
         settings = job.settings | {"recipe": recipe, "candidates": [{"depth": d} for d in depths]}
-        return job.task(settings, 0, Workspace(tmp_path / str(depths), "cpu"))
+        return job.task(settings, 0, JobState(tmp_path / str(depths), "cpu"))
 
     best = max((run(depth) for depth in (1, 3)), key=lambda r: r["validation"]["log_likelihood"])
     for found in (run(1, 3), run(3, 1)):

@@ -10,7 +10,7 @@ import torch
 from fastsb.cli import main
 from fastsb.datasets import UCI_NAMES, spirals
 from fastsb.experiments import reproduce, runner
-from fastsb.experiments.runner import Store, Workspace
+from fastsb.experiments.runner import JobState, Store
 from fastsb.experiments.studies import STUDIES
 from fastsb.experiments.studies._data import OFFLINE
 from fastsb.models import METHODS
@@ -107,7 +107,7 @@ def test_every_method_has_the_same_tuning_budget(preset):
 def test_the_paper_presets_search_runs_with_sgd_and_early_stopping(index, tmp_path):
     job = reproduce.plan(["uci"], "paper")["uci"][index]
     settings = job.settings | {"data": OFFLINE, "budgets": [1, 3], "trials": 2, "patience": 1}
-    result = job.task(settings, 0, Workspace(tmp_path, "cpu"))
+    result = job.task(settings, 0, JobState(tmp_path, "cpu"))
     assert "momentum" in result["search"]["values"]
     assert 1 <= result["epochs"] <= 3
     assert 30 < result["rmse"] < 150

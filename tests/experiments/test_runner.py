@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastsb
-from fastsb.experiments.runner import Store, Workspace, local_pool
+from fastsb.experiments.runner import JobState, Store, local_pool
 from tests.experiments.tasks import expected, make, run
 from tests.helpers import ROOT
 
@@ -98,8 +98,8 @@ def test_a_killed_study_resumes_within_the_job_and_leaves_no_worker(tmp_path, he
 
 
 def test_a_reused_step_still_counts_its_time(tmp_path):
-    Workspace(tmp_path, "cpu").once("key", lambda: time.sleep(0.2))
-    space = Workspace(tmp_path, "cpu")
+    JobState(tmp_path, "cpu").once("key", lambda: time.sleep(0.2))
+    space = JobState(tmp_path, "cpu")
     start = space.clock()
     assert space.once("key", lambda: 1 / 0) is None
     assert space.clock() - start >= 0.2
@@ -107,7 +107,7 @@ def test_a_reused_step_still_counts_its_time(tmp_path):
 
 def test_a_worker_that_cannot_write_still_works(tmp_path):
     (tmp_path / "file").touch()
-    assert Workspace(tmp_path / "file" / "work", "cpu").once("key", lambda: (1, 2)) == [1, 2]
+    assert JobState(tmp_path / "file" / "work", "cpu").once("key", lambda: (1, 2)) == [1, 2]
 
 
 @pytest.mark.parametrize(

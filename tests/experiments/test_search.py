@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastsb.datasets import Split
-from fastsb.experiments.runner import Workspace
+from fastsb.experiments.runner import JobState
 from fastsb.experiments.studies import uci
 from fastsb.experiments.studies._data import load_table
 from fastsb.experiments.studies._search import between, budgets, search
@@ -45,7 +45,7 @@ def test_the_search_never_sees_a_test_row(tmp_path, monkeypatch):
     results = []
     for i, split in enumerate([data, Split(*data[:2], -data.x_test, -data.y_test)]):
         monkeypatch.setattr(uci, "load_table", lambda *_, split=split: split)
-        results.append(job.task(job.settings, job.seed, Workspace(tmp_path / str(i), "cpu")))
+        results.append(job.task(job.settings, job.seed, JobState(tmp_path / str(i), "cpu")))
     assert results[0]["search"] == results[1]["search"]
     assert results[0]["rmse"] < results[1]["rmse"]
     assert np.array_equal(hold_out(data, 0.15).y_test, data.y_train[-60:])

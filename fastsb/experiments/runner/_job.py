@@ -66,7 +66,7 @@ def _as_stored(value: Any) -> Any:
     return json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))
 
 
-class Workspace:
+class JobState:
     """Where a job runs, and the steps of it that are done."""
 
     def __init__(self, folder: Path, device: str) -> None:
@@ -108,7 +108,7 @@ class Job:
     """
 
     kind: str
-    task: Callable[[dict[str, Any], int, Workspace], dict[str, Any]]
+    task: Callable[[dict[str, Any], int, JobState], dict[str, Any]]
     settings: dict[str, Any]
     seed: int
     _: KW_ONLY
@@ -132,7 +132,7 @@ def execute(job: Job, work: Path, device: str) -> dict[str, Any]:
 
     It seeds torch's generator, so a process must run one at a time.
     """
-    workspace = Workspace(work / job.name, device)
+    workspace = JobState(work / job.name, device)
 
     def run() -> dict[str, Any]:
         start, result = workspace.clock(), job.task(job.settings, job.seed, workspace)

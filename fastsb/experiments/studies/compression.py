@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fastsb import models
 from fastsb.compression import LabelledRows, PruningOptions, describe_layers, prune_and_round
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, hold_out
 from fastsb.models.baselines import Scales
@@ -29,7 +29,7 @@ BUDGET = 0.002  # of validation error, that pruning may cost and that a smaller 
 _MARGIN = 4  # pixels, of a random crop
 
 
-class _Scale(NamedTuple):
+class _Plan(NamedTuple):
     data: str
     seeds: int
     epochs: tuple[int, int]  # of training, and of fine-tuning
@@ -40,19 +40,19 @@ class _Scale(NamedTuple):
 _GRID = 0.5, 1.0, 2.0, 5.0, 10.0  # reaches a weight of 1, the plain bound, for SB-LWTA and BC
 SCALES = {
     "quick": {
-        "LeNet300": _Scale(DIGITS, seeds=2, epochs=(2, 1), batch=64, factors=(1.0, 2.0)),
-        "LeNet5": _Scale(DIGITS, seeds=1, epochs=(1, 0), batch=64),
+        "LeNet300": _Plan(DIGITS, seeds=2, epochs=(2, 1), batch=64, factors=(1.0, 2.0)),
+        "LeNet5": _Plan(DIGITS, seeds=1, epochs=(1, 0), batch=64),
     },
     "cpu": {
-        "LeNet300": _Scale("mnist", seeds=2, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
-        "LeNet5": _Scale("mnist", seeds=2, epochs=(12, 3), batch=125),
-        "CifarNet": _Scale("cifar10", seeds=1, epochs=(2, 1), batch=125),
+        "LeNet300": _Plan("mnist", seeds=2, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
+        "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
+        "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
     },
     "paper": {
-        "LeNet300": _Scale("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
-        "LeNet5": _Scale("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
-        "CifarNet": _Scale("cifar10", seeds=5, epochs=(200, 10), batch=125, factors=_GRID),
-        "VGG": _Scale("cifar10", seeds=5, epochs=(300, 10), batch=125, factors=_GRID),
+        "LeNet300": _Plan("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
+        "LeNet5": _Plan("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
+        "CifarNet": _Plan("cifar10", seeds=5, epochs=(200, 10), batch=125, factors=_GRID),
+        "VGG": _Plan("cifar10", seeds=5, epochs=(300, 10), batch=125, factors=_GRID),
     },
 }
 _KL_WEIGHTS = dict.fromkeys(METHODS, 0.2) | {"vibnet": 20.0, "bc_gnj": 0.1, "bc_ghs": 0.1}
@@ -73,7 +73,7 @@ class _Jitter(nn.Module):
 
 
 def _train(
-    settings: dict[str, Any], train_set: ImageSet, kl_weight: float, seed: int, workspace: Workspace
+    settings: dict[str, Any], train_set: ImageSet, kl_weight: float, seed: int, workspace: JobState
 ) -> nn.Module:
     torch.manual_seed(seed)
     model = getattr(models, settings["network"])(**settings["model"]).to(workspace.device)
@@ -92,7 +92,7 @@ def _train(
     return model
 
 
-def train_and_compress(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     """Of the "kl_weights", the one that keeps the fewest weights counts, among those within the
     budget of the least validation error."""
     data = load_images(settings["data"])
@@ -126,7 +126,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: Workspace
     return min(good, key=lambda result: result["kept"])
 
 
-def _job(preset: str, network: str, scale: _Scale, method: str, seed: int) -> Job:
+def _job(preset: str, network: str, scale: _Plan, method: str, seed: int) -> Job:
     epochs, tuning_epochs = scale.epochs
     fit = {"epochs": epochs, "batch_size": scale.batch, "lr": 2e-3, "kl_warmup": 0.3}
     options: dict[str, Any] = fit | {"num_samples": 1}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies._data import DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import RunConfig, hold_out, train, with_overrides
 from fastsb.models import DROPOUTS
@@ -44,7 +44,7 @@ def summarise(accuracy: list[list[float]]) -> dict[str, float]:
     return {"average_accuracy": float(np.mean(final)), "forgetting": float(np.mean(drops))}
 
 
-def learn_in_turn(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     """Of the "candidates", the one with the best average accuracy on held-out images counts."""
     data = load_images(settings["data"])
     x, y, x_held, y_held = hold_out(data)

@@ -8,7 +8,7 @@ import torch
 
 from fastsb._metrics import class_scores
 from fastsb.datasets import Split
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import inspection
 from fastsb.experiments.studies._data import DIGITS, TURNED_DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import (
@@ -24,7 +24,7 @@ from fastsb.models import DROPOUTS
 SAMPLES, _TRACED_LAYERS = 10, 10
 
 
-class Scale(NamedTuple):
+class _Budget(NamedTuple):
     """`foreign` is the set that stands for images out of distribution."""
 
     epochs: int
@@ -33,17 +33,17 @@ class Scale(NamedTuple):
 
 
 SETS = {
-    "quick": {DIGITS: Scale(2, 2, TURNED_DIGITS)},
+    "quick": {DIGITS: _Budget(2, 2, TURNED_DIGITS)},
     "cpu": {
-        "mnist": Scale(4, 2, "fashion_mnist"),
-        "fashion_mnist": Scale(4, 2),
-        "cifar10": Scale(4, 1),
+        "mnist": _Budget(4, 2, "fashion_mnist"),
+        "fashion_mnist": _Budget(4, 2),
+        "cifar10": _Budget(4, 1),
     },
     "paper": {
-        "mnist": Scale(100, 5, "fashion_mnist"),
-        "fashion_mnist": Scale(100, 5),
-        "svhn": Scale(100, 5),
-        "cifar10": Scale(100, 5, "svhn"),
+        "mnist": _Budget(100, 5, "fashion_mnist"),
+        "fashion_mnist": _Budget(100, 5),
+        "svhn": _Budget(100, 5),
+        "cifar10": _Budget(100, 5, "svhn"),
     },
 }
 WIDTHS = {"quick": 4, "cpu": 32, "paper": 256}
@@ -70,7 +70,7 @@ def published(preset: str, name: str, method: str = "adaptive") -> RunConfig:
 
 
 def _fit(
-    train_set: ImageSet, data: Split, config: RunConfig, seed: int, workspace: Workspace
+    train_set: ImageSet, data: Split, config: RunConfig, seed: int, workspace: JobState
 ) -> tuple[Fitted, dict[str, Any]]:
     """The test rows of `data` are the validation images."""
     options: dict[str, Any] = {"checkpoint": workspace.checkpoint(config)}
@@ -87,7 +87,7 @@ def _fit(
     }
 
 
-def classify(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def classify(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     """Trains each of the "candidates", and measures the one that validates best."""
     data, keep = load_images(settings["data"]), settings["keep"]
     rows = hold_out(data)

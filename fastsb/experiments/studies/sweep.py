@@ -10,7 +10,7 @@ from typing import Any
 
 import fastsb
 from fastsb.datasets import UCI_NAMES
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies._data import OFFLINE, load_table
 from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train
 from fastsb.experiments.studies.uci import VALIDATION_SHARE
@@ -33,7 +33,7 @@ _GRIDS: dict[str, dict[str, Any]] = {
 }
 
 
-def compare(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def compare(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     data = load_table(settings["data"], settings["split"])
     x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
     train_set = TrainingSet(x, y, workspace.device)

@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from fastsb.datasets import periodic
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import synthetic_protocol as protocol
 from fastsb.experiments.studies.fitting import RunConfig, TrainingSet, train, with_overrides
 from fastsb.experiments.studies.synthetic_protocol import SAMPLES, SIZES, WIDTH, adaptive_job, seeds
@@ -28,7 +28,7 @@ DEGREES = (180, 360, 720)
 _COUNTS = (1, 5, 10, 15, 20)
 
 
-def against_dropout(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     """Dropout's rate is chosen on fresh rows, which the adaptive network does not get."""
     ours = workspace.once("adaptive", lambda: protocol.fit_adaptive(settings, seed, workspace))
     data = protocol.generate(settings["data"])

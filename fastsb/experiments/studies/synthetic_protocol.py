@@ -10,7 +10,7 @@ import torch
 
 import fastsb
 from fastsb.datasets import Split, periodic, spirals
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train, train_traced
 
 SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
@@ -91,7 +91,7 @@ def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
     return shown | {"reach": reach, "map": _rounded(probabilities[:, 1].view(_MAP_SIDE, -1), 2)}
 
 
-def fit_adaptive(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def fit_adaptive(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     data, config = generate(settings["data"]), settings["recipe"]
     train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
     if "trace" in settings["keep"]:

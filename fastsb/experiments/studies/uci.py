@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastsb.datasets import UCI_NAMES, Split, count_splits
-from fastsb.experiments.runner import Job, Workspace
+from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies._data import OFFLINE, load_table
 from fastsb.experiments.studies._search import Space, between, budgets, search
 from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train, with_overrides
@@ -51,7 +51,7 @@ def _config(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> di
     return with_overrides(settings["recipe"], model=of_model, fit=of_fit | {"epochs": epochs})
 
 
-def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: Workspace) -> dict[str, Any]:
+def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: JobState) -> dict[str, Any]:
     train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
     patience = settings["patience"]
     rows = train_set.inputs(data.x_test), train_set.targets(data.y_test)
@@ -80,7 +80,7 @@ def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: Workspace
     )
 
 
-def tune_and_test(settings: dict[str, Any], seed: int, workspace: Workspace) -> dict[str, Any]:
+def tune_and_test(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     data = load_table(settings["data"], settings["split"])
     best = _tune(settings, hold_out(data, VALIDATION_SHARE), seed, workspace)
     epochs = best["epochs"]

@@ -16,7 +16,7 @@ _BLOCK = tl.constexpr(128)
 
 
 @kernel()
-def _kl(
+def _divergence(
     a: Floats,
     b: Floats,
     out: Floats,
@@ -53,5 +53,5 @@ def beta_kl(args: arguments.BetaKL) -> tuple[Tensor, ...]:
     prior = math.lgamma(args.alpha) + math.lgamma(args.beta) - math.lgamma(args.alpha + args.beta)
     shared = by_name(args, a=size, b=size) | {"size": size, "summed": summed, "prior": prior}
     weight = args.weight if summed else 1.0
-    _kl(programs, shared=shared, weight=weight, out=out, grad_a=grad_a, grad_b=grad_b)
+    _divergence(programs, shared=shared, weight=weight, out=out, grad_a=grad_a, grad_b=grad_b)
     return add_up(out) if summed else out, grad_a, grad_b
