@@ -4,11 +4,11 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import fastsb
 import fastsb.functional as SF
 from bench import workloads
+from bench.contenders import DropoutTrainer, compile_step
 from fastsb.datasets import load_uci
 from fastsb.experiments import _eager
 from fastsb.models import MLP
@@ -19,49 +19,19 @@ from fastsb.training._settings import Settings
 ROWS, LR = 1000, 1e-5  # slow enough that the posterior, and so the work, stays as it is
 
 
-def dropout_step(x, y, width=100, layers=6):
-    """One sample through the same residual layers, with dropout in place of the masks."""
-    first, head = nn.Linear(x.shape[1], width), nn.Linear(width, 1)
-    blocks = [
-        nn.Sequential(
-            nn.Linear(width, width),
-            nn.LeakyReLU(inplace=True),
-            nn.BatchNorm1d(width),
-            nn.Dropout(0.1),
-        )
-        for _ in range(layers)
-    ]
-    parameters = nn.ModuleList([first, *blocks, head]).parameters()
-    optimizer = torch.optim.AdamW(parameters, LR, fused=True)
-
-    def step(_):
-        optimizer.zero_grad()
-        h = F.leaky_relu_(first(x))
-        for block in blocks:
-            h = h + block(h)
-        F.mse_loss(head(h), y).backward()
-        optimizer.step()
-
-    return step
-
-
 def test_step(race, threads):
     model, likelihood = workloads.step_model(), GaussianLikelihood()
     x, y = torch.randn(128, 8), torch.randn(128, 1)
-    stacks = {
-        "loop": None,
-        "batched": _eager.batched,
-        "compiled": torch.compile(_eager.batched, fullgraph=True, dynamic=False),
-    }
+    stacks = {"loop": None, "batched": _eager.batched, "compiled": _eager.batched}
     trainers = {
         name: _eager.EagerTrainer(model, ROWS, workloads.SAMPLES, LR, stack)
         for name, stack in stacks.items()
     }
-    trainers["compiled"].draw_masks = torch.compile(_eager.draw_masks, dynamic=False)
+    compile_step(trainers["compiled"], deepest=8)
 
     # On the same masks all compute the same loss. Every depth is compiled on the way.
     stack = model.stack
-    for depth in range(1, 13):
+    for depth in range(1, 10):
         z = torch.rand(workloads.SAMPLES, 16, 100).clamp(min=0.01)
         z = (z * (torch.arange(16) < depth)[:, None]).requires_grad_()
         h = F.leaky_relu(model.input(x))
@@ -77,7 +47,8 @@ def test_step(race, threads):
     )
     run = Run(model, likelihood, settings, rows=ROWS, seed=0)
     contenders = {name: lambda _, t=trainer: t.step(x, y) for name, trainer in trainers.items()}
-    contenders["dropout"] = dropout_step(x, y)
+    dropout = DropoutTrainer(8, width=100, layers=6, lr=LR)
+    contenders["dropout"] = lambda _: dropout.step(x, y)
     contenders["fastsb"] = lambda _: run.step(x, y, LR)
     for contender in [*contenders.values()] * 10:
         contender(None)

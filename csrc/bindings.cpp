@@ -1,54 +1,17 @@
-// The module fastsb._C. Arrays arrive as addresses (0 for none) that fastsb.kernels.cpu has
-// checked and keeps alive; nothing here knows of torch.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+// The module fastsb._C.
+#include "bindings.h"
 
-#include <array>
 #include <cmath>
 
-#include "dispatch.h"
 #include "gaussian.h"
 #include "sampling/beta.h"
-#include "stack/plan.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
-namespace py = pybind11;
-
 namespace fastsb {
 namespace {
-
-// An array argument, which converts to whichever pointer the kernel takes.
-struct Address {
-  std::uintptr_t value;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(value);
-  }
-};
-
-}  // namespace
-}  // namespace fastsb
-
-template <>
-struct py::detail::type_caster<fastsb::Address> {
-  PYBIND11_TYPE_CASTER(fastsb::Address, const_name("int"));
-  bool load(handle source, bool) {
-    value.value = reinterpret_cast<std::uintptr_t>(PyLong_AsVoidPtr(source.ptr()));
-    if (!PyErr_Occurred()) return true;
-    PyErr_Clear();
-    return false;
-  }
-};
-
-namespace fastsb {
-namespace {
-
-using A = Address;
-using Seed = std::uint64_t;
-constexpr py::call_guard<py::gil_scoped_release> kNoGil{};
 
 // Faulting in a large fresh buffer 4 KiB at a time costs more than computing its contents.
 void prefer_huge_pages([[maybe_unused]] A start, [[maybe_unused]] std::uintptr_t bytes) {
@@ -58,72 +21,6 @@ void prefer_huge_pages([[maybe_unused]] A start, [[maybe_unused]] std::uintptr_t
   const std::uintptr_t end = (start.value + bytes) / kPage * kPage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
-}
-
-using Sizes = std::array<Index, 3>;
-using StackArrays = std::array<A, 6>;   // h, masks, weight, bias, gain, shift
-using RunningStats = std::array<A, 3>;  // mean, variance, count
-using StackOptions = std::tuple<bool, bool, float, float, int>;  // as in kernels/_types.py
-
-void bind_stack(py::module_& m) {
-  using namespace py::literals;
-  py::class_<StackPlan>(m, "StackPlan")
-      .def(py::init([](A masks, Sizes shape, Sizes rows, Index kernel, bool shared_input,
-                       bool row_masks, float cutoff, int kind, int threads) {
-             return StackPlan({shape[0], shape[1], shape[2], shared_input, row_masks, cutoff},
-                              {rows[0], rows[1], rows[2], kernel}, masks, static_cast<Pass>(kind),
-                              threads);
-           }),
-           "masks"_a, "shape"_a, "rows"_a, "kernel"_a, "shared_input"_a, "row_masks"_a, "cutoff"_a,
-           "kind"_a, "threads"_a)
-      .def("tape_size", &StackPlan::tape_size)
-      .def("forward_scratch", &StackPlan::forward_scratch)
-      .def("backward_scratch", &StackPlan::backward_scratch)
-      .def("predict_scratch", &StackPlan::predict_scratch)
-      .def(
-          "forward",
-          [](const StackPlan& plan, StackArrays inputs, RunningStats running, StackOptions options,
-             bool channels_last, A out, A tape, A scratch) {
-            const auto [h, masks, weight, bias, gain, shift] = inputs;
-            const auto [mean, var, count] = running;
-            const auto [norm, fixed, cutoff, slope, half] = options;
-            const A none{0};
-            kernels().stack_forward(plan,
-                                    {h, masks, weight, bias, gain, shift, fixed ? mean : none,
-                                     fixed ? var : none, norm, slope, channels_last},
-                                    {mean, var, fixed ? none : count}, out, tape, scratch);
-          },
-          "inputs"_a, "running"_a, "options"_a, "channels_last"_a, "out"_a, "tape"_a, "scratch"_a,
-          kNoGil)
-      .def(
-          "predict",
-          [](const StackPlan& plan, StackArrays inputs, RunningStats running, StackOptions options,
-             A out, A scratch) {
-            const auto [h, masks, weight, bias, gain, shift] = inputs;
-            const auto [mean, var, count] = running;
-            const auto [norm, fixed, cutoff, slope, half] = options;
-            kernels().stack_predict(
-                plan, {h, masks, weight, bias, gain, shift, mean, var, norm, slope, false}, out,
-                scratch);
-          },
-          "inputs"_a, "running"_a, "options"_a, "out"_a, "scratch"_a, kNoGil)
-      .def(
-          "backward",
-          [](const StackPlan& plan, StackArrays inputs, StackArrays grads, StackOptions options,
-             bool channels_last, A grad_out, bool grad_is_channels_last, A tape,
-             bool weight_is_clear, A scratch) {
-            const auto [h, masks, weight, bias, gain, shift] = inputs;
-            const auto [norm, fixed, cutoff, slope, half] = options;
-            kernels().stack_backward(
-                plan,
-                {h, masks, weight, bias, gain, shift, nullptr, nullptr, norm, slope, channels_last},
-                norm && !fixed, grad_out, tape,
-                {grads[0], grads[1], grads[2], grads[3], grads[4], grads[5], weight_is_clear,
-                 grad_is_channels_last},
-                scratch);
-          },
-          "inputs"_a, "grads"_a, "options"_a, "channels_last"_a, "grad_out"_a,
-          "grad_is_channels_last"_a, "tape"_a, "weight_is_clear"_a, "scratch"_a, kNoGil);
 }
 
 // The sizes are those before, of and after the units' axis.
@@ -164,27 +61,6 @@ void bind_relaxation(py::module_& m, const char* forward, const char* backward) 
       },
       kNoGil);
 }
-
-// Beta parameters, given as themselves or as their logarithms.
-struct Sticks {
-  std::vector<float> a, b;
-  bool logs;
-
-  Sticks(const float* x, const float* y, Index n, bool logs)
-      : a(x, x + n), b(y, y + n), logs(logs) {
-    for (Index i = 0; logs && i < n; ++i) a[i] = std::exp(a[i]), b[i] = std::exp(b[i]);
-  }
-
-  bool valid() const {
-    const auto good = [](float v) { return v > 0 && std::isfinite(v); };
-    return std::all_of(a.begin(), a.end(), good) && std::all_of(b.begin(), b.end(), good);
-  }
-
-  // Turns gradients for a and b into gradients for what was given.
-  void chain(float* grad_a, float* grad_b) const {
-    for (size_t i = 0; logs && i < a.size(); ++i) grad_a[i] *= a[i], grad_b[i] *= b[i];
-  }
-};
 
 // Binds name(a, b, n, logs, *args). Rejection sampling would never end on a NaN, so invalid sticks
 // return false and reach no kernel.
@@ -320,6 +196,17 @@ void bind_pruned(py::module_& m) {
       kNoGil);
 }
 
+void bind_linear(py::module_& m) {
+  using namespace py::literals;
+  m.def(
+      "linear",
+      [](A x, A weight, A bias, Sizes n, std::array<bool, 2> transposed, A out, int threads) {
+        kernels().linear({x, weight, bias, n[0], n[1], n[2], transposed[0], transposed[1]}, out,
+                         threads);
+      },
+      "x"_a, "weight"_a, "bias"_a, "sizes"_a, "transposed"_a, "out"_a, "threads"_a, kNoGil);
+}
+
 void bind_gaussian(py::module_& m) {
   m.def("gaussian_nll", [](A draws, A y, A log_scale, Index samples, Index rows, Index outputs,
                            A out, A grad_draws, A grad_log_scale) {
@@ -327,20 +214,54 @@ void bind_gaussian(py::module_& m) {
   });
 }
 
-template <auto Rule>
-void bind_update(py::module_& m, const char* name) {
-  m.def(
-      name,
-      [](std::array<A, 4> arrays, A steps, std::array<Index, 2> shape, std::array<double, 5> rule,
-         int threads) {
-        const auto [param, grad, first, second] = arrays;
-        const auto [layers, size] = shape;
-        const auto [lr, weight_decay, beta1, beta2, eps] = rule;
-        (kernels().*Rule)(
-            {param, grad, first, second, steps, layers, size, lr, weight_decay, beta1, beta2, eps},
-            threads);
-      },
-      kNoGil);
+// The optimiser's state for every parameter, whose own memory never moves.
+class Optimizer {
+ public:
+  // Moments, counts, (slices, size of each), multiple of the learning rate, weight decay, group,
+  // and whether the gradient shows how many of the group's slices a step reached.
+  using State = std::tuple<A, A, A, std::array<Index, 2>, double, double, Index, bool>;
+
+  Optimizer(std::vector<State> states, bool adam, double beta1, double beta2, double eps)
+      : states_(std::move(states)), rule_{adam, beta1, beta2, eps} {}
+
+  // A gradient may be null. Returns the slices that were updated in each group.
+  std::vector<Index> step(const std::vector<A>& params, const std::vector<A>& grads, double lr,
+                          int threads) const {
+    std::vector<Index> reached(states_.size(), -1);
+    for (size_t i = 0; i < states_.size(); ++i) {
+      const auto& [first, second, steps, shape, multiplier, decay, group, shows] = states_[i];
+      if (!shows) continue;
+      const float* grad = grads.at(i);
+      Index k = grad ? shape[0] : 0;
+      while (k > std::max<Index>(reached[group], 0) &&
+             !kernels().any_live(grad + (k - 1) * shape[1], shape[1], 0)) {
+        --k;
+      }
+      reached[group] = std::max(reached[group], k);
+    }
+    std::vector<Update> updates;
+    for (size_t i = 0; i < states_.size(); ++i) {
+      const auto& [first, second, steps, shape, multiplier, decay, group, shows] = states_[i];
+      if (!grads.at(i).value) continue;
+      const Index slices = std::min(reached[group] < 0 ? 1 : reached[group], shape[0]);
+      updates.push_back(
+          {params.at(i), grads[i], first, second, steps, slices, shape[1], lr * multiplier, decay});
+    }
+    kernels().update(updates.data(), updates.size(), rule_, threads);
+    return reached;
+  }
+
+ private:
+  const std::vector<State> states_;
+  const UpdateRule rule_;
+};
+
+void bind_optimizer(py::module_& m) {
+  using namespace py::literals;
+  py::class_<Optimizer>(m, "Optimizer")
+      .def(py::init<std::vector<Optimizer::State>, bool, double, double, double>(), "states"_a,
+           "adam"_a, "beta1"_a, "beta2"_a, "eps"_a)
+      .def("step", &Optimizer::step, "params"_a, "grads"_a, "lr"_a, "threads"_a, kNoGil);
 }
 
 }  // namespace
@@ -358,12 +279,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("uniforms", [](Seed seed, Index sample, Index first, Index n, A out) {
     kernels().uniforms(seed, sample, first, n, out);
   });
-  m.def("reached", [](A grad, Index layers, Index size) {
-    const float* values = grad;
-    while (layers > 0 && !kernels().any_live(values + (layers - 1) * size, size, 0)) --layers;
-    return layers;
-  });
   bind_stack(m);
+  bind_network(m);
   bind_mask_residual(m);
   bind_relaxation<&Kernels::concrete_forward, &Kernels::concrete_backward>(m, "concrete_forward",
                                                                            "concrete_backward");
@@ -373,9 +290,9 @@ PYBIND11_MODULE(_C, m) {
   bind_gated(m);
   bind_competition(m);
   bind_pruned(m);
+  bind_linear(m);
   bind_gaussian(m);
-  bind_update<&Kernels::adamw>(m, "adamw");
-  bind_update<&Kernels::sgd>(m, "sgd");
+  bind_optimizer(m);
 }
 
 }  // namespace fastsb

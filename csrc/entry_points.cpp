@@ -11,7 +11,8 @@ extern const Kernels kTable = {
     any_live,
     stack_forward,
     stack_backward,
-    stack_predict,
+    few_rows_forward,
+    few_rows_backward,
     mask_residual_forward,
     mask_residual_backward,
     uniforms,
@@ -27,12 +28,14 @@ extern const Kernels kTable = {
     compete_forward,
     compete_backward,
     keep_winners,
+    linear,
     pooled_conv,
     sparse_linear,
     kumaraswamy_forward,
     kumaraswamy_backward,
-    adamw,
-    sgd,
+    update,
+    network_loss,
+    network_predict,
 };
 
 }  // namespace fastsb::FASTSB_ISA

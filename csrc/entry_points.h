@@ -12,7 +12,8 @@ namespace fastsb::FASTSB_ISA {
 FASTSB_DECLARE(any_live);
 FASTSB_DECLARE(stack_forward);
 FASTSB_DECLARE(stack_backward);
-FASTSB_DECLARE(stack_predict);
+FASTSB_DECLARE(few_rows_forward);
+FASTSB_DECLARE(few_rows_backward);
 FASTSB_DECLARE(mask_residual_forward);
 FASTSB_DECLARE(mask_residual_backward);
 FASTSB_DECLARE(uniforms);
@@ -28,12 +29,14 @@ FASTSB_DECLARE(gated_kl);
 FASTSB_DECLARE(compete_forward);
 FASTSB_DECLARE(compete_backward);
 FASTSB_DECLARE(keep_winners);
+FASTSB_DECLARE(linear);
 FASTSB_DECLARE(pooled_conv);
 FASTSB_DECLARE(sparse_linear);
 FASTSB_DECLARE(kumaraswamy_forward);
 FASTSB_DECLARE(kumaraswamy_backward);
-FASTSB_DECLARE(adamw);
-FASTSB_DECLARE(sgd);
+FASTSB_DECLARE(update);
+FASTSB_DECLARE(network_loss);
+FASTSB_DECLARE(network_predict);
 #undef FASTSB_DECLARE
 
 }  // namespace fastsb::FASTSB_ISA

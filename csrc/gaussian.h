@@ -8,6 +8,8 @@
 
 namespace fastsb {
 
+constexpr double kLogRootTwoPi = 0.91893853320467274;
+
 struct GaussianNll {
   const float *draws, *y, *log_scale;
   Index samples, rows, outputs;
@@ -16,7 +18,6 @@ struct GaussianNll {
 // The value, and its gradients in the same pass.
 inline void gaussian_nll(const GaussianNll& g, float* out, float* grad_draws,
                          float* grad_log_scale) {
-  constexpr double kLogRootTwoPi = 0.91893853320467274;
   // The weight of one squared error in the mean of (error / scale)^2.
   const double precision = std::exp(-2.0 * *g.log_scale) / (g.samples * g.rows);
   double squares = 0;

@@ -12,13 +12,14 @@ constexpr Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
 constexpr Index round_up(Index n, Index d) { return ceil_div(n, d) * d; }
 
 class StackPlan;
+struct FewRowsPlan;
+struct Network;
+struct NetworkBatch;
 
-// bias, gain and shift may be null. Null mean and var ask for batch statistics.
-struct StackInputs {
-  const float *h, *masks, *weight, *bias, *gain, *shift, *mean, *var;
-  bool norm;
-  float slope;
-  bool channels_last;  // the layout of images: h, the output and the gradient of h
+// The parameters of a layer or of a stack of them, or their gradients. Any may be null, but for
+// the weight among the parameters.
+struct LayerArrays {
+  float *weight, *bias, *gain, *shift;
 };
 
 // (L, M) each; null when nothing is tracked.
@@ -27,10 +28,26 @@ struct RunningStats {
   std::int64_t* count;
 };
 
-// Shaped as the inputs; null where the gradient is not wanted.
+struct Norm {
+  bool on;
+  bool fixed;  // use the running statistics, and leave them as they are
+  RunningStats running;
+};
+
+struct StackInputs {
+  const float *h, *masks;
+  LayerArrays layers;
+  Norm norm;
+  float slope;
+  bool channels_last;  // the layout of images: h, the output and the gradient of h
+  bool pooled;         // the output is the mean over the pixels
+};
+
+// Shaped as the inputs; null where the gradient is not wanted. The small ones start at zero.
 struct StackGrads {
-  float *h, *masks, *weight, *bias, *gain, *shift;
-  bool weight_is_clear;       // dW already holds zeros, so layers past the depth need no writing
+  float *h, *masks;
+  LayerArrays layers;
+  bool weight_is_clear;       // dW already holds zeros
   bool out_is_channels_last;  // of the incoming gradient
 };
 
@@ -100,6 +117,14 @@ struct SparseLinear {
   Index rows, features, inputs, outputs;
 };
 
+// x (rows, inputs) times the transpose of weight (outputs, inputs), with at least one input. Either
+// may lie in memory as its transpose. bias may be null.
+struct Linear {
+  const float *x, *weight, *bias;
+  Index rows, inputs, outputs;
+  bool x_is_transposed, weight_is_transposed;
+};
+
 struct Kumaraswamy {
   const float *log_a, *log_b;
   Index n;
@@ -114,18 +139,26 @@ struct Update {
   float *first, *second;
   std::int64_t* steps;
   Index layers, size;
-  double lr, weight_decay, beta1, beta2, eps;
+  double lr, weight_decay;
+};
+
+// AdamW, or SGD with the momentum beta1.
+struct UpdateRule {
+  bool adam;
+  double beta1, beta2, eps;
 };
 
 struct Kernels {
   const char* name;
   bool (*any_live)(const float* z, Index n, float cutoff);
-  void (*stack_forward)(const StackPlan&, const StackInputs&, const RunningStats&, float* out,
-                        float* tape, float* scratch);
-  void (*stack_backward)(const StackPlan&, const StackInputs&, bool batch_stats,
-                         const float* grad_out, const float* tape, const StackGrads&,
-                         float* scratch);
-  void (*stack_predict)(const StackPlan&, const StackInputs&, float* out, float* scratch);
+  void (*stack_forward)(const StackPlan&, const StackInputs&, float* out, float* tape,
+                        float* scratch);
+  void (*stack_backward)(const StackPlan&, const StackInputs&, const float* grad_out, float* tape,
+                         const StackGrads&, float* scratch);
+  void (*few_rows_forward)(const FewRowsPlan&, const StackInputs&, float* out, float* tape,
+                           float* scratch);
+  void (*few_rows_backward)(const FewRowsPlan&, const StackInputs&, const float* grad_out,
+                            float* tape, const StackGrads&, float* scratch);
   void (*mask_residual_forward)(const MaskedBlock&, const float* h, float* out, int threads);
   void (*mask_residual_backward)(const MaskedBlock&, const float* grad_out, float* grad_y,
                                  float* grad_mask, int threads);
@@ -150,13 +183,15 @@ struct Kernels {
   void (*compete_backward)(const Blocks&, const WinnerNoise&, const float* grad_out, float grad_kl,
                            float* grad, int threads);
   void (*keep_winners)(const Blocks&, const float* values, float* out, int threads);
+  void (*linear)(const Linear&, float* out, int threads);
   void (*pooled_conv)(const PooledConv&, float* out, int threads);
   bool (*sparse_linear)(const SparseLinear&, float* out, int threads);
   void (*kumaraswamy_forward)(const Kumaraswamy&, float* log_probs, float* kl, int threads);
   void (*kumaraswamy_backward)(const Kumaraswamy&, const float* grad_log_probs, double grad_kl,
                                float* grad_a, float* grad_b, int threads);
-  void (*adamw)(const Update&, int threads);
-  void (*sgd)(const Update&, int threads);
+  void (*update)(const Update*, Index count, const UpdateRule&, int threads);
+  void (*network_loss)(const Network&, NetworkBatch&, float* scratch);
+  void (*network_predict)(const Network&, NetworkBatch&, float* scratch);
 };
 
 }  // namespace fastsb

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "contention.h"
 #include "kernels.h"
 
 #ifdef _OPENMP
@@ -47,9 +48,14 @@ inline int useful_threads(int threads, Index work, Index grain) {
 template <class Body>
 void parallel([[maybe_unused]] int threads, Body body) {
 #ifdef _OPENMP
-  if (threads > 1) {
+  if (threads > 1 && (threads = uncontended_threads(threads)) > 1) {
+    RegionClock clock(threads);
 #pragma omp parallel num_threads(threads)
-    body(Team{omp_get_thread_num(), omp_get_num_threads()});
+    {
+      const RegionClock::Entry entry = RegionClock::enter();
+      body(Team{omp_get_thread_num(), omp_get_num_threads()});
+      clock.leave(entry);
+    }
     return;
   }
 #endif

@@ -17,6 +17,10 @@ foreach_copy, foreach_mul = torch._foreach_copy_, torch._foreach_mul
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

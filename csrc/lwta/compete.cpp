@@ -135,28 +135,46 @@ struct Posterior {
   }
 };
 
+// Two competitors: the first's lead, and that lead with noise, over the temperature.
+struct PairOdds {
+  alignas(64) float lead[512], noisy[512], of_lead[512], of_noisy[512];
+
+  PairOdds(const Run& run, const float* h, const WinnerNoise& noise) {
+    const float inverse_temperature = 1 / noise.temperature;
+    fill_logistic(noise.seed, 0, run.first, run.n, noisy);
+    for (Index i = 0; i < run.n; i += kLanes) {
+      store(lead + i, load(h + i) - load(h + run.stride + i));
+      store(noisy + i, (load(lead + i) + load(noisy + i)) * inverse_temperature);
+    }
+    fill_odds(lead, run.n, of_lead), fill_odds(noisy, run.n, of_noisy);
+  }
+
+  FASTSB_INLINE Odds posterior(Index i) const { return {load(lead + i), load(of_lead + i)}; }
+  FASTSB_INLINE Odds draw(Index i) const { return {load(noisy + i), load(of_noisy + i)}; }
+};
+
 }  // namespace
 
 void compete_forward(const Blocks& c, const WinnerNoise& noise, float* out, float* kl,
                      int threads) {
   std::vector<double> totals(count_runs(c));
-  const float inverse_temperature = 1 / noise.temperature,
-              log_size = std::log(static_cast<double>(c.size));
+  const float log_size = std::log(static_cast<double>(c.size));
   for_runs(c, c.size == 2 ? 1 : 3, threads, [&](const Run& run) {
     alignas(64) float terms[512];
     float* h = run.gather(c.h, 0);
     if (c.size == 2) {
       float* other = h + run.stride;
+      const PairOdds odds(run, h, noise);
+      for (Index i = 0; i < run.n; i += kLanes)
+        store(terms + i, log(1.0f + load(odds.of_lead + i)));
       for (Index i = 0; i < run.n; i += kLanes) {
-        const Vec lead = load(h + i) - load(other + i);
-        store(terms + i, log_size - Odds(lead).entropy(lead));
-      }
-      for_uniforms(noise.seed, 0, run.first, run.n, [&](Index i, Vec u, Index) FASTSB_LAMBDA {
+        const Odds q = odds.posterior(i), xi = odds.draw(i);
+        const Vec entropy = fma(abs(load(odds.lead + i)), q.e * q.likelier, load(terms + i));
         const Vec a = load(h + i), b = load(other + i);
-        const Odds xi((a - b + logistic(u)) * inverse_temperature);
+        store(terms + i, log_size - entropy);
         store(h + i, noise.scaled ? a * xi.on() : xi.on());
         store(other + i, noise.scaled ? b * xi.off() : xi.off());
-      });
+      }
     } else {
       const Posterior p(run, h, noise);
       for (Index i = 0; i < run.n; i += kLanes) {
@@ -187,14 +205,14 @@ void compete_backward(const Blocks& c, const WinnerNoise& noise, const float* gr
     const auto direct = [&](Index at, Vec xi)
                             FASTSB_LAMBDA { return noise.scaled ? load(g + at) * xi : Vec{}; };
     if (c.size == 2) {
-      for_uniforms(noise.seed, 0, run.first, run.n, [&](Index i, Vec u, Index) FASTSB_LAMBDA {
+      const PairOdds odds(run, h, noise);
+      for (Index i = 0; i < run.n; i += kLanes) {
         const Index j = run.stride + i;
-        const Vec lead = load(h + i) - load(h + j);
-        const Odds xi((lead + logistic(u)) * inverse_temperature);
+        const Odds xi = odds.draw(i);
         const Vec through = (grad_xi(i) - grad_xi(j)) * xi.slope() * inverse_temperature;
-        const Vec shift = fma(Odds(lead).slope(), lead * grad_kl, through);
+        const Vec shift = fma(odds.posterior(i).slope(), load(odds.lead + i) * grad_kl, through);
         store(g + i, direct(i, xi.on()) + shift), store(g + j, direct(j, xi.off()) - shift);
-      });
+      }
     } else {
       const Posterior p(run, h, noise);
       for (Index i = 0; i < run.n; i += kLanes) {

@@ -39,15 +39,22 @@ void draw_gates(const GatedWeights& w, const GateNoise& noise, Index k, Index j,
                 float* slope) {
   const Index padded = round_up(n, kLanes);
   if (w.gates == 0) return void(std::fill_n(z, padded, 1.0f));
-  const bool shared = w.gates == 1;
+  const bool shared = w.gates == 1, hard = noise.hard;
+  const Index count = shared ? 1 : n;
   const float inverse_temperature = 1 / noise.temperature;
-  const auto draw = [&](Index i, Vec u, Index left) FASTSB_LAMBDA {
-    const Vec x = (logits_at(w, k, j + i, left) + logistic(u)) * inverse_temperature;
-    const Odds odds(x);
-    store(z + i, noise.hard ? (x > 0.0f ? splat(1) : x <= 0.0f ? Vec{} : x) : odds.on());
+  const float* logits = w.logits + (shared ? k : k * w.gates + j);
+  alignas(64) float e[kRun];
+  fill_logistic(noise.seed, 0, logits - w.logits, count, z);
+  for_vectors(count, [&](Index i, Index left) FASTSB_LAMBDA {
+    store(z + i, (load(logits + i, left) + load(z + i)) * inverse_temperature);
+  });
+  fill_odds(z, count, e);
+  for (Index i = 0; i < count; i += kLanes) {
+    const Vec x = load(z + i);
+    const Odds odds(x, load(e + i));
+    store(z + i, hard ? (x > 0.0f ? splat(1) : x <= 0.0f ? Vec{} : x) : odds.on());
     if constexpr (Slopes) store(slope + i, odds.slope() * inverse_temperature);
-  };
-  for_uniforms(noise.seed, 0, shared ? k : k * w.gates + j, shared ? 1 : n, draw);
+  }
   if (shared) std::fill_n(z + 1, padded - 1, z[0]);
 }
 
@@ -86,14 +93,15 @@ void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const
     std::fill_n(grad_z, round_up(n, kLanes), 0.0f);
     for (Index row = 0; row < w.rows; ++row) {
       const Index at = offset(w, k, row, j);
-      for (Index i = 0, left = n; i < n; i += kLanes, left -= kLanes) {
-        const Vec spread = load(spreads + at + i, left),
-                  weight = load(w.mean + at + i, left) + spread;
-        const Vec g = load(grad_out + at + i, left), gated = g * load(z + i);
-        store(grads.mean + at + i, gated, left);
-        store(grads.log_std + at + i, gated * spread, left);
+      const float *means = w.mean + at, *own = spreads + at, *upstream = grad_out + at;
+      float *grad_mean = grads.mean + at, *grad_log_std = grads.log_std + at;
+      for_vectors(n, [&](Index i, Index left) FASTSB_LAMBDA {
+        const Vec spread = load(own + i, left), weight = load(means + i, left) + spread;
+        const Vec g = load(upstream + i, left), gated = g * load(z + i);
+        store(grad_mean + i, gated, left);
+        store(grad_log_std + i, gated * spread, left);
         store(grad_z + i, fma(g, weight, load(grad_z + i)));
-      }
+      });
     }
     if (w.gates == 1) {
       double total = 0;
@@ -118,8 +126,13 @@ void gated_kl(const GatedWeights& w, const float* prior, bool weighted, float we
   const bool gated = weighted && w.gates;
   for_runs(w, threads, [&](Index k, Index j, Index n) {
     alignas(64) float on[kRun], off[kRun], terms[kRun];
+    alignas(64) float logits[kRun];
+    if (w.gates) {
+      for_vectors(n, [&](Index i, Index left) { store(logits + i, logits_at(w, k, j + i, left)); });
+      fill_odds(logits, n, off);
+    }
     for (Index i = 0; w.gates && i < n; i += kLanes) {
-      const Odds odds(logits_at(w, k, j + i, n - i));
+      const Odds odds(load(logits + i), load(off + i));
       store(on + i, odds.on()), store(off + i, odds.off());
     }
     std::fill_n(terms, round_up(n, kLanes), 0.0f);
@@ -127,26 +140,27 @@ void gated_kl(const GatedWeights& w, const float* prior, bool weighted, float we
       const Index at = offset(w, k, row, j);
       const float *means = w.mean + at, *log_std = w.log_std + at;
       float *grad_mean = grads.mean + at, *grad_log_std = grads.log_std + at;
-      for (Index i = 0; i < n; i += kLanes) {
-        const Vec mean = load(means + i, n - i), s = load(log_std + i, n - i);
+      for_vectors(n, [&, weight](Index i, Index left) FASTSB_LAMBDA {
+        const Vec mean = load(means + i, left), s = load(log_std + i, left);
         const Vec variance = exp(s + s), scale = gated ? load(on + i) * weight : splat(weight);
-        store(grad_mean + i, scale * mean, n - i);
-        store(grad_log_std + i, scale * (variance - 1.0f), n - i);
+        store(grad_mean + i, scale * mean, left);
+        store(grad_log_std + i, scale * (variance - 1.0f), left);
         store(terms + i, load(terms + i) + weight_kl(mean, s, variance));
-      }
+      });
     }
     Sums& own = sums[k];
     if (w.gates <= 1 || !gated) own.weights += total(terms, n);
     if (w.gates <= 1) return;
     own.open += total(on, n), own.closed += total(off, n);
-    for (Index i = 0; i < n; i += kLanes) {
-      const Vec logit = logits_at(w, k, j + i, n - i), weights = gated ? load(terms + i) : Vec{};
+    for_vectors(n, [&, weight, pi = prior_logit(k), grad = grads.logits + k * w.gates + j](
+                       Index i, Index left) FASTSB_LAMBDA {
+      const Vec logit = load(logits + i), weights = gated ? load(terms + i) : Vec{};
       const Vec p = load(on + i), q = load(off + i);
-      const Vec pull = logit - prior_logit(k) + weights;
-      store(grads.logits + k * w.gates + j + i, p * q * pull * weight, n - i);
-      const Vec entropy = abs(logit) * (p > q ? q : p) - log(p > q ? p : q);
-      store(terms + i, fma(p, weights, -entropy));
-    }
+      store(grad + i, p * q * (logit - pi + weights) * weight, left);
+      store(terms + i, fma(p, weights, -abs(logit) * (p > q ? q : p)));
+      store(on + i, p > q ? p : q);
+    });
+    for (Index i = 0; i < n; i += kLanes) store(terms + i, load(terms + i) + log(load(on + i)));
     own.rest += total(terms, n);
   });
   double all = 0;

@@ -2,11 +2,35 @@
 // There are only a few sticks, so this is scalar code, compiled once.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
+#include <vector>
 
 #include "kernels.h"
 
 namespace fastsb {
+
+// Beta parameters, given as themselves or as their logarithms.
+struct Sticks {
+  std::vector<float> a, b;
+  bool logs;
+
+  Sticks(const float* x, const float* y, Index n, bool logs)
+      : a(x, x + n), b(y, y + n), logs(logs) {
+    for (Index i = 0; logs && i < n; ++i) a[i] = std::exp(a[i]), b[i] = std::exp(b[i]);
+  }
+
+  bool valid() const {
+    const auto good = [](float v) { return v > 0 && std::isfinite(v); };
+    return std::all_of(a.begin(), a.end(), good) && std::all_of(b.begin(), b.end(), good);
+  }
+
+  // Turns gradients for a and b into gradients for what was given.
+  void chain(float* grad_a, float* grad_b) const {
+    for (size_t i = 0; logs && i < a.size(); ++i) grad_a[i] *= a[i], grad_b[i] *= b[i];
+  }
+};
 
 // A probability p as ln p and ln(1 - p): either may be far below what a double can hold of p.
 struct LogProbability {

@@ -102,11 +102,21 @@ FASTSB_INLINE void for_normals(std::uint64_t seed, Index sample, Index first, In
     for (Index i = 0; i < count; i += kLanes) {
       store(x + i, normal_quantile(load(x + i), load(w + i)));
     }
-    for (Index i = 0; i < count; i += kLanes) body(begin + i, load(x + i), n - begin - i);
+    for_vectors(count,
+                [&](Index i, Index left) FASTSB_LAMBDA { body(begin + i, load(x + i), left); });
   }
 }
 
 FASTSB_INLINE Vec logistic(Vec u) { return log(u / (1.0f - u)); }
+
+// Fills out[0, n), padded to whole vectors, with logistic noise.
+FASTSB_INLINE void fill_logistic(std::uint64_t seed, Index sample, Index first, Index n,
+                                 float* out) {
+  for_uniforms(seed, sample, first, n,
+               [=](Index i, Vec u, Index) { store(out + i, u / (1.0f - u)); });
+  for (Index i = 0; i < n; i += kLanes) store(out + i, log(load(out + i)));
+}
+
 FASTSB_INLINE Vec gumbel(Vec u) { return -log(-log(u)); }
 
 // A Concrete draw, or the Bernoulli draw that it relaxes. A NaN logit stays NaN.

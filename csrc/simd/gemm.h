@@ -12,6 +12,7 @@ namespace fastsb::FASTSB_ISA {
 
 // Accumulators, one row of the right operand and one broadcast fill the register file.
 constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
+constexpr Index kPanel = kTileVectors * kLanes;
 constexpr int kDotRows = kRegisters == 32 ? 6 : 3, kDotColumns = 4;
 
 // The offsets at which a row of the right operand is read, each with a weight of its own: those of
@@ -71,13 +72,6 @@ FASTSB_INLINE void for_tiles(Range range, Body body) {
   }
 }
 
-// Large products go a block at a time: kRun terms of the sum, for kBlock rows.
-constexpr Index kRun = 128, kBlock = 16 * kTileRows;
-
-// The rounding error of one chain of additions grows with the root of its length. So a plain sum of
-// more than kRun terms is made of chains of this many, which depend on nothing but `inner`.
-constexpr Index kChain = 64;
-
 template <int R, int C, class Body>
 FASTSB_INLINE void for_cells(Body body) {
   FASTSB_UNROLL
@@ -95,38 +89,27 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
   const float* a[R];
   FASTSB_UNROLL
   for (int r = 0; r < R; ++r) a[r] = left(row + r);
-  Vec acc[R][C];
-  alignas(64) float earlier[R][C][kLanes];  // the sum of the chains so far
-  const bool chained = kPlain && inner.size() > kRun;
-  const Index chain = chained ? kChain : inner.size();
-  if (chained) for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], Vec{}); });
-  for (Index i = inner.begin;;) {
-    for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { acc[r][c] = Vec{}; });
-    for (const Index end = std::min(i + chain, inner.end); i < end; ++i) {
-      const float* source = right(i) + column;
-      const Index at = step(i);
-      if constexpr (!kPlain) {
-        // Images are more streams than the hardware follows: each tile asks for some of the next
-        // panel.
-        __builtin_prefetch(source + (C + 1 + row / kTileRows % C) * kLanes, 0, 2);
-      }
-      taps.each([&](Index t, Index offset) FASTSB_LAMBDA {
-        const float* b = source + offset;
-        Vec x[C];
-        FASTSB_UNROLL
-        for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
-        FASTSB_UNROLL
-        for (int r = 0; r < R; ++r) {
-          const Vec w = splat(a[r][at + t]);
-          FASTSB_UNROLL
-          for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
-        }
-      });
+  Vec acc[R][C] = {};
+  for (Index i = inner.begin; i < inner.end; ++i) {
+    const float* source = right(i) + column;
+    const Index at = step(i);
+    if constexpr (!kPlain) {
+      // Images are more streams than the hardware follows: each tile asks for some of the next
+      // panel.
+      __builtin_prefetch(source + (C + 1 + row / kTileRows % C) * kLanes, 0, 2);
     }
-    if (!chained) break;
-    for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { acc[r][c] += load(earlier[r][c]); });
-    if (i >= inner.end) break;
-    for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA { store(earlier[r][c], acc[r][c]); });
+    taps.each([&](Index t, Index offset) FASTSB_LAMBDA {
+      const float* b = source + offset;
+      Vec x[C];
+      FASTSB_UNROLL
+      for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
+      FASTSB_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vec w = splat(a[r][at + t]);
+        FASTSB_UNROLL
+        for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
+      }
+    });
   }
   FASTSB_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -151,9 +134,6 @@ void product(Range rows, Range columns, Range inner, T taps, Left left, Step ste
                           });
 }
 
-// A column of a matrix wider than this falls on too few of the cache's sets to be read in place.
-constexpr Index kPackFrom = 127;
-
 // Cuts `range` into the fewest nearly equal runs of at most `most`, which is a multiple of `grain`.
 template <class Body>
 FASTSB_INLINE void for_runs(Range range, Index most, Index grain, Body body) {
@@ -162,70 +142,6 @@ FASTSB_INLINE void for_runs(Range range, Index most, Index grain, Body body) {
   for (Index i = range.begin; i < range.end; i += step) {
     body(Range{i, std::min(i + step, range.end)});
   }
-}
-
-// out(r)[b] += sum over i of left(i)[r] * right(i)[b] for one run of `inner` after another, each on
-// a compact copy of its block of `left`.
-template <class Left, class Right, class Out>
-void packed_product(Range rows, Range columns, Range inner, Left left, Right right, Out out) {
-  constexpr Index kAhead = 12, kPitch = kBlock + 16, kPanel = kTileVectors * kLanes;
-  alignas(64) float block[kRun * kPitch];
-  for_runs(inner, kRun, 1, [&](Range run) {
-    for_runs(rows, kBlock, kTileRows, [&](Range some) {
-      const Index top = some.begin, n = some.size(), first = run.begin;
-      for (Index i = 0; i < run.size(); ++i) {
-        prefetch(left(first + std::min(i + kAhead, run.size() - 1)) + top, n);
-        for (Index r = 0; r < n; r += kLanes) {
-          store(block + i * kPitch + r, load(left(first + i) + top + r, n - r));
-        }
-      }
-      for_runs(columns, kPanel, kLanes, [&](Range panel) {
-        product(
-            {0, n}, panel, {0, run.size()}, OneTap{},
-            [=, start = block](Index r) {
-              prefetch(out(top + r) + panel.begin, kPanel);
-              return start + r;
-            },
-            [=](Index i) { return i * kPitch; }, [=](Index i) { return right(first + i); },
-            [=](Index r) {
-              return [row = out(top + r)](Index b, Vec v)
-                         FASTSB_LAMBDA { store(row + b, load(row + b) + v); };
-            });
-      });
-    });
-  });
-}
-
-// Fewer rows than this do not repay the transposition below.
-constexpr Index kTransposeFrom = 32;
-
-// out(r)[j] += dot(left(r), right(j)) over the first n columns, for r in `rows` and j in `others`.
-// Blocks of `right` are transposed, which makes j the vector axis: no sum then crosses lanes, and
-// the padding after n costs nothing.
-template <class Left, class Right, class Out>
-void transposed_product(Range rows, Range others, Index n, Left left, Right right, Out out) {
-  constexpr Index kColumns = 128, kPitch = kColumns + 16;
-  alignas(64) float block[kRun * kPitch];
-  for_runs({0, n}, kRun, kLanes, [&](Range run) {
-    for_runs(others, kColumns, 2 * kLanes, [&](Range part) {
-      const Index count = part.size(), padded = round_up(count, kLanes);
-      to_row_major(block, run.size(), kPitch, {0, run.size()}, {0, padded},
-                   [&](Index j) { return right(part.begin + std::min(j, count - 1)) + run.begin; });
-      for_runs(rows, kBlock, kTileRows, [&](Range some) {
-        product(
-            some, {0, padded}, {0, run.size()}, OneTap{},
-            [=](Index r) {
-              prefetch(out(r) + part.begin, count);
-              return left(r) + run.begin;
-            },
-            [](Index i) { return i; }, [=, start = block](Index i) { return start + i * kPitch; },
-            [=](Index r) {
-              return [=, row = out(r) + part.begin](Index j, Vec v)
-                         FASTSB_LAMBDA { store(row + j, load(row + j, count - j) + v, count - j); };
-            });
-      });
-    });
-  });
 }
 
 template <int R, class Left, class Right, class Out>

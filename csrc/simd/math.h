@@ -53,13 +53,19 @@ struct Odds {
   Vec e, likelier;  // e^-|x| and 1 / (1 + e)
   Ints positive;
 
-  FASTSB_INLINE explicit Odds(Vec x)
-      : e(exp_negative(-abs(x))), likelier(1.0f / (1.0f + e)), positive(x > 0.0f) {}
+  FASTSB_INLINE Odds(Vec x, Vec e) : e(e), likelier(1.0f / (1.0f + e)), positive(x > 0.0f) {}
+  FASTSB_INLINE explicit Odds(Vec x) : Odds(x, exp_negative(-abs(x))) {}
   FASTSB_INLINE Vec on() const { return positive ? likelier : e * likelier; }
   FASTSB_INLINE Vec off() const { return positive ? e * likelier : likelier; }
   FASTSB_INLINE Vec slope() const { return e * likelier * likelier; }
   FASTSB_INLINE Vec entropy(Vec x) const { return fma(abs(x), e * likelier, log(1.0f + e)); }
 };
+
+// Each logit's `Odds::e`, in an array padded to whole vectors. One long chain of dependent
+// operations leaves the processor idle, where short loops like this let it overlap several vectors.
+FASTSB_INLINE void fill_odds(const float* logits, Index n, float* e) {
+  for (Index i = 0; i < n; i += kLanes) store(e + i, exp_negative(-abs(load(logits + i))));
+}
 
 // The standard normal quantile sqrt(2) erfinv(x) at x = 2 u - 1, given w = -ln(1 - x^2), by the
 // polynomials of Giles (2010). One value in 300 needs the second.

@@ -72,35 +72,17 @@ FASTSB_INLINE void store(float* p, Vec v, Index n) {
 #endif
 }
 
+// Calls body(i, left) for each vector of n values. All but the last have a constant `left`.
+template <class Body>
+FASTSB_INLINE void for_vectors(Index n, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, kLanes);
+  if (i < n) body(i, n - i);
+}
+
 // Asks for n floats that the hardware would not foresee, such as a short run of each of many rows.
 FASTSB_INLINE void prefetch(const float* p, Index n) {
   for (Index i = 0; i < n; i += 16) __builtin_prefetch(p + i);
-}
-
-// Copies around the caches, which saves reading a target that is too large for them anyway.
-// Call finish_streaming() before another thread reads it.
-inline void stream(const float* source, Index n, float* target) {
-  Index i = 0;
-#if defined(__x86_64__)
-  for (; i < n && reinterpret_cast<std::uintptr_t>(target + i) % sizeof(Vec); ++i)
-    target[i] = source[i];
-  for (; i + kLanes <= n; i += kLanes) {
-#if defined(__AVX512F__)
-    _mm512_stream_ps(target + i, load(source + i));
-#elif defined(__AVX2__)
-    _mm256_stream_ps(target + i, load(source + i));
-#else
-    _mm_stream_ps(target + i, load(source + i));
-#endif
-  }
-#endif
-  for (; i < n; ++i) target[i] = source[i];
-}
-
-inline void finish_streaming() {
-#if defined(__x86_64__)
-  _mm_sfence();
-#endif
 }
 
 // v with `fill` in the lanes from n on.

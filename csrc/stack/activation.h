@@ -1,4 +1,4 @@
-// Element-wise pieces of the layer, shared by the forward, backward and prediction kernels.
+// A layer's parameters, and what follows its product for one value.
 #pragma once
 
 #include "simd/vec.h"
@@ -16,24 +16,47 @@ FASTSB_INLINE float value_or(const float* values, Index i, float fallback) {
 
 FASTSB_INLINE float inverse_std(float var) { return 1 / std::sqrt(var + kNormEpsilon); }
 
+// One layer. Without batch statistics it has the running ones, or none.
+struct Layer {
+  LayerArrays values, grads;
+  const float *mean, *var;
+  bool batch_stats;
+};
+
+// Layer k of a stack, whose layers have `width` units and `size` weights each.
+inline Layer layer_of(const LayerArrays& values, const LayerArrays& grads, const Norm& norm,
+                      Index k, Index width, Index size) {
+  const auto at = [k](float* array, Index step) { return array ? array + k * step : nullptr; };
+  const auto slice = [&](const LayerArrays& all) {
+    return LayerArrays{at(all.weight, size), at(all.bias, width), at(all.gain, width),
+                       at(all.shift, width)};
+  };
+  const RunningStats fixed = norm.fixed ? norm.running : RunningStats{};
+  return {slice(values), slice(grads), at(fixed.mean, width), at(fixed.var, width),
+          norm.on && !norm.fixed};
+}
+
 // What follows the LeakyReLU of one unit: gain * (a - mean) * inverse_std + shift.
 struct Affine {
   float mean, inverse_std, gain, shift;
-
-  FASTSB_INLINE Affine(const StackInputs& in, Index parameter, float mean, float inverse_std)
-      : mean(mean),
-        inverse_std(inverse_std),
-        gain(value_or(in.gain, parameter, 1)),
-        shift(value_or(in.shift, parameter, 0)) {}
-
-  // With the running statistics, or with none.
-  Affine(const StackInputs& in, Index parameter)
-      : Affine(in, parameter, value_or(in.mean, parameter, 0),
-               in.var ? FASTSB_ISA::inverse_std(in.var[parameter]) : 1) {}
 
   FASTSB_INLINE Vec operator()(Vec a) const {
     return fma(a - mean, splat(gain * inverse_std), splat(shift));
   }
 };
+
+// The moments of the layers that do not measure their own.
+inline void set_fixed_moments(const StackPlan& plan, const Layer* layers, float* moments) {
+  for (const Node& node : plan.nodes) {
+    if (node.is_leaf() || layers[node.layer].batch_stats) continue;
+    const Layer& layer = layers[node.layer];
+    const UnitList live = plan.live(node);
+    for (Index i = 0; i < live.size; ++i) {
+      float* own = moments + kMoments * (node.activations.begin + i);
+      own[kMean] = value_or(layer.mean, live[i], 0), own[kVariance] = 0;
+      own[kInverseStd] = layer.var ? inverse_std(layer.var[live[i]]) : 1;
+    }
+  }
+}
 
 }  // namespace fastsb::FASTSB_ISA

@@ -1,8 +1,10 @@
-// All that differs between the dense and the convolutional stack: which lanes of a row hold values,
-// the taps of a product, and the way between the caller's arrays and rows (see grid.h).
+// What differs between the layouts of grid.h, apart from Winograd's products: which lanes of a row
+// hold values, the taps of a product, and the way between the caller's arrays and rows.
 //
 // for_vectors calls body(b, trim) for each vector of a span of a row; trim(v) zeroes the lanes of v
-// that are padding. State and gradient rows always hold zeros there.
+// that are padding. State and gradient rows always hold zeros there. `batch` may be less than the
+// plan's, in the last chunk. An array "per image" is (batch, width): `spread` gives each of an
+// image's pixels its value, and `pool` adds them up.
 #pragma once
 
 #include "simd/gemm.h"
@@ -11,15 +13,14 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// Evenly spaced rows, numbered from `first`.
-struct Rows {
-  float* start;
-  Index stride, first = 0;
-  FASTSB_INLINE float* operator()(Index i) const { return start + (i - first) * stride; }
+struct Geometry {
+  const StackPlan& plan;
+  Index batch;
+  explicit Geometry(const StackPlan& plan) : plan(plan), batch(plan.batch) {}
 };
 
-struct Dense {
-  const StackPlan& plan;
+struct Dense : Geometry {
+  using Geometry::Geometry;
 
   template <int Sign, class Body>
   static void with_taps(Body body) {
@@ -28,17 +29,13 @@ struct Dense {
 
   template <class Body>
   FASTSB_INLINE void for_vectors(Range span, Body body) const {
-    const Index batch = plan.batch;
-    if (span.size() == kLanes && batch < span.end) {  // a small batch, whose loops would cost most
-      return body(span.begin,
-                  [&](Vec v) FASTSB_LAMBDA { return first_lanes(v, batch - span.begin); });
-    }
+    const Index rows = batch;
     Index b = span.begin;
-    for (const Index whole = std::min(span.end, batch) - kLanes; b <= whole; b += kLanes) {
+    for (const Index whole = std::min(span.end, rows) - kLanes; b <= whole; b += kLanes) {
       body(b, [](Vec v) FASTSB_LAMBDA { return v; });
     }
     for (; b < span.end; b += kLanes) {
-      body(b, [&](Vec v) FASTSB_LAMBDA { return first_lanes(v, batch - b); });
+      body(b, [&](Vec v) FASTSB_LAMBDA { return first_lanes(v, rows - b); });
     }
   }
 
@@ -47,35 +44,28 @@ struct Dense {
     return [](Index, Vec v) FASTSB_LAMBDA { return v; };
   }
 
-  // A (columns, units) part of an array. Threads share arrays along `extent`.
-  struct Part {
-    Range columns, units;
-  };
-  Index extent() const { return plan.columns; }
-  Part along_extent(Range range) const { return {range, {0, plan.width}}; }
-  Part of_units(Range units) const { return {{0, plan.columns}, units}; }
-
   template <class Row>
-  void read(const float* source, bool, Part part, Row row) const {
-    to_unit_major(source, plan.batch, plan.width, part.columns, part.units, row);
+  void read(const float* source, bool, Range units, Row row) const {
+    to_unit_major(source, batch, plan.width, {0, plan.columns}, units, row);
   }
   template <class Row>
-  void write(float* target, bool, Part part, Row row) const {
-    to_row_major(target, plan.batch, plan.width, part.columns, part.units, row);
+  void write(float* target, bool, Range units, Row row) const {
+    to_row_major(target, batch, plan.width, {0, plan.columns}, units, row);
   }
 
+  // A row is an image of one pixel, so the scale is always one.
   template <class Row>
-  void read_masks(const float* masks, Range units, Row row) const {
-    read(masks, false, of_units(units), row);
+  void spread(const float* per_image, float, Range units, Row row) const {
+    read(per_image, false, units, row);
   }
   template <class Row>
-  void write_mask_grads(float* grads, Range units, Row row) const {
-    write(grads, false, of_units(units), row);
+  void pool(float* per_image, float, Range units, Row row) const {
+    write(per_image, false, units, row);
   }
 };
 
-struct Images {
-  const StackPlan& plan;
+struct Padded : Geometry {
+  using Geometry::Geometry;
 
   template <int Sign, class Body>
   void with_taps(Body body) const {
@@ -99,26 +89,20 @@ struct Images {
     }
   }
 
-  using Part = Range;  // of units
-  Index extent() const { return round_up(plan.width, kRowGrain); }
-  Part along_extent(Range range) const { return {range.begin, std::min(range.end, plan.width)}; }
-  Part of_units(Range units) const { return units; }
-
   // Calls body(offset in the array, offset in the row) for a unit's lines in a (B, M, H, W) array.
   template <class Body>
   void for_lines(Index unit, Body body) const {
     const Index lines = plan.lines, pixels = plan.pixels, pitch = plan.pitch;
-    for (Index b = 0; b < plan.batch; ++b) {
+    for (Index b = 0; b < batch; ++b) {
       const Index plane = (b * plan.width + unit) * lines * pixels, start = plan.line(b, 0);
       for (Index y = 0; y < lines; ++y) body(plane + y * pixels, start + y * pitch);
     }
   }
 
-  // Calls body(offset in the array, offset in the rows) for each (W, M) line of a channels-last
-  // one.
+  // The same for each (W, M) line of a channels-last one.
   template <class Body>
-  void for_interleaved_lines(Body body) const {
-    for (Index b = 0; b < plan.batch; ++b) {
+  void for_channels_last_lines(Body body) const {
+    for (Index b = 0; b < batch; ++b) {
       for (Index y = 0; y < plan.lines; ++y) {
         body((b * plan.lines + y) * plan.pixels * plan.width, plan.line(b, y));
       }
@@ -132,7 +116,7 @@ struct Images {
     const Index pixels = plan.pixels;
     if (channels_last) {
       for (Index u = units.begin; u < units.end; ++u) std::fill_n(row(u), plan.columns, 0.0f);
-      return for_interleaved_lines([&](Index from, Index to) {
+      return for_channels_last_lines([&](Index from, Index to) {
         to_unit_major(source + from, pixels, plan.width, {0, pixels}, units,
                       [&](Index u) { return row(u) + to; });
       });
@@ -151,7 +135,7 @@ struct Images {
   void write(float* target, bool channels_last, Range units, Row row) const {
     const Index pixels = plan.pixels;
     if (channels_last) {
-      return for_interleaved_lines([&](Index to, Index from) {
+      return for_channels_last_lines([&](Index to, Index from) {
         to_row_major(target + to, pixels, plan.width, {0, pixels}, units,
                      [&](Index u) { return row(u) + from; });
       });
@@ -165,24 +149,106 @@ struct Images {
     }
   }
 
-  // A mask for each image and channel covers all the image's pixels.
   template <class Row>
-  void read_masks(const float* masks, Range units, Row row) const {
+  void spread(const float* per_image, float scale, Range units, Row row) const {
     for (Index u = units.begin; u < units.end; ++u) {
       std::fill_n(row(u), plan.columns, 0.0f);
-      for (Index b = 0; b < plan.batch; ++b) {
-        std::fill_n(row(u) + plan.line(b, 0), plan.area, masks[b * plan.width + u]);
+      for (Index b = 0; b < batch; ++b) {
+        for (Index y = 0; y < plan.lines; ++y) {
+          std::fill_n(row(u) + plan.line(b, y), plan.pixels, scale * per_image[b * plan.width + u]);
+        }
       }
     }
   }
   template <class Row>
-  void write_mask_grads(float* grads, Range units, Row row) const {
+  void pool(float* per_image, float scale, Range units, Row row) const {
     for (Index u = units.begin; u < units.end; ++u) {
-      for (Index b = 0; b < plan.batch; ++b) {
+      for (Index b = 0; b < batch; ++b) {
         const float* image = row(u) + plan.line(b, 0);
         Vec total{};
         for (Index i = 0; i < plan.area; i += kLanes) total += load(image + i, plan.area - i);
-        grads[b * plan.width + u] = sum(total);
+        per_image[b * plan.width + u] = scale * sum(total);
+      }
+    }
+  }
+};
+
+struct Interleaved : Geometry {
+  using Geometry::Geometry;
+
+  template <class Body>
+  FASTSB_INLINE void for_vectors(Range span, Body body) const {
+    const Index left = batch % kRowGrain, whole = std::min(span.end, (batch - left) * plan.area);
+    Index b = span.begin;
+    for (; b < whole; b += kLanes) body(b, [](Vec v) FASTSB_LAMBDA { return v; });
+    for (; b < span.end; b += kLanes) {
+      body(b, [&](Vec v) FASTSB_LAMBDA { return first_lanes(v, left - b % kRowGrain); });
+    }
+  }
+
+  // Calls move(offset in the array, images, the positions along its last axis, row of a position)
+  // for each (images, positions) matrix that is to be transposed.
+  template <class Row, class Move>
+  void for_matrices(bool channels_last, Range units, Row row, Move move) const {
+    const Index area = plan.area, width = plan.width;
+    for (Index first = 0; first < plan.batch; first += kRowGrain) {
+      const Index start = first * area * width, images = std::min(batch - first, kRowGrain);
+      for (Index pixel = 0; channels_last && pixel < area; ++pixel) {
+        const Index at = first * area + pixel * kRowGrain;
+        move(start + pixel * width, images, units, [=](Index u) { return row(u) + at; });
+      }
+      for (Index u = units.begin; !channels_last && u < units.end; ++u) {
+        move(start + u * area, images, Range{0, area},
+             [group = row(u) + first * area](Index pixel) { return group + pixel * kRowGrain; });
+      }
+    }
+  }
+
+  template <class Row>
+  void read(const float* source, bool channels_last, Range units, Row row) const {
+    for_matrices(channels_last, units, row, [&](Index at, Index images, Range along, auto to) {
+      to_unit_major(source + at, images, plan.area * plan.width, {0, kRowGrain}, along, to);
+    });
+  }
+  template <class Row>
+  void write(float* target, bool channels_last, Range units, Row row) const {
+    for_matrices(channels_last, units, row, [&](Index at, Index images, Range along, auto from) {
+      to_row_major(target + at, images, plan.area * plan.width, {0, kRowGrain}, along, from);
+    });
+  }
+
+  // The first pixel of a vector of images in a row.
+  Index first_pixel(Index image) const {
+    return (image - image % kRowGrain) * plan.area + image % kRowGrain;
+  }
+
+  template <class Row>
+  void spread(const float* per_image, float scale, Range units, Row row) const {
+    for (Index u = units.begin; u < units.end; ++u) {
+      for (Index b = 0; b < round_up(plan.batch, kRowGrain); b += kLanes) {
+        Vec v{};
+        for (Index i = 0; i < kLanes && b + i < batch; ++i) {
+          v[i] = scale * per_image[(b + i) * plan.width + u];
+        }
+        float* pixels = row(u) + first_pixel(b);
+        for (Index i = 0, n = plan.area; i < n; ++i) store(pixels + i * kRowGrain, v);
+      }
+    }
+  }
+  template <class Row>
+  void pool(float* per_image, float scale, Range units, Row row) const {
+    for (Index u = units.begin; u < units.end; ++u) {
+      for (Index b = 0; b < batch; b += kLanes) {
+        const float* pixel = row(u) + first_pixel(b);
+        Vec total{};
+        for (Index y = 0; y < plan.lines; ++y) {
+          Vec line{};
+          for (Index x = 0; x < plan.pixels; ++x, pixel += kRowGrain) line += load(pixel);
+          total += line;
+        }
+        for (Index i = 0; i < kLanes && b + i < batch; ++i) {
+          per_image[(b + i) * plan.width + u] = scale * total[i];
+        }
       }
     }
   }
@@ -212,13 +278,6 @@ FASTSB_INLINE TwoSums sum_vectors(const Geometry& geometry, Body body) {
     total.first += part.first, total.second += part.second;
   }
   return total;
-}
-
-// Rows to take through one element-wise pass before the next: enough that their reductions overlap,
-// and few enough that they stay in cache.
-constexpr Index kMostRowsAtOnce = 12;
-inline Index rows_at_once(const StackPlan& plan) {
-  return std::clamp<Index>(4096 / plan.stride, 1, kMostRowsAtOnce);
 }
 
 }  // namespace fastsb::FASTSB_ISA

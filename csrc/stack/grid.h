@@ -1,8 +1,11 @@
 // The layout of one unit's row.
 //
-// Dense: [batch | zeros]. Convolutional: [guard | images | guard], where each line of pixels and
-// each image is followed by kernel / 2 zeros or lines of zeros. Those pad both of their neighbours,
-// so every tap of a filter is one fixed offset and a convolution is a matrix product.
+// Dense: [batch | zeros].
+// Padded images: [guard | images | guard], where each line of pixels and each image is followed by
+// kernel / 2 zeros or lines of zeros. Those pad both of their neighbours, so every tap of a filter
+// is one fixed offset and a convolution is a matrix product.
+// Interleaved images: (groups, pixels, 16), with the 16 images of a group side by side at each
+// pixel. Winograd's transforms are then sums of whole vectors.
 #pragma once
 
 #include <vector>
@@ -15,29 +18,35 @@ namespace fastsb {
 // Rows are padded to the widest vector, so a tape does not depend on the instruction set.
 constexpr Index kRowGrain = 16;
 
+enum class Layout { kDense, kPadded, kInterleaved };
+
 struct Grid {
   Index batch, lines, pixels;  // an image is (lines, pixels); a dense row is (1, 1)
-  bool images;
+  Layout layout;
   Index pitch, area;      // from one line to the next, and from one image to the next
   Range body;             // the columns that products cover
   Index columns, stride;  // a whole row, and the distance between rows
   std::vector<Index> taps;
-  std::vector<std::int32_t> valid;  // for images: all ones at a pixel, zero at padding
+  std::vector<std::int32_t> valid;  // for padded images: all ones at a pixel, zero at padding
 
   // `kernel` is odd, or zero for a dense stack.
-  Grid(Index batch, Index lines, Index pixels, Index kernel)
-      : batch(batch), lines(lines), pixels(pixels), images(kernel > 0) {
-    const Index pad = kernel / 2;
+  Grid(Index batch, Index lines, Index pixels, Index kernel, Index width)
+      : batch(batch), lines(lines), pixels(pixels), layout(choose(kernel, width)) {
+    const Index reach = kernel / 2, pad = layout == Layout::kPadded ? reach : 0;
     pitch = pixels + pad, area = (lines + pad) * pitch;
-    const Index guard = images ? round_up(pad * pitch + pad + 1, kRowGrain) : 0;
-    body = {guard, guard + round_up(batch * area, kRowGrain)};
-    columns = body.end + guard;
+    if (layout == Layout::kPadded) {
+      const Index guard = round_up(pad * pitch + pad + 1, kRowGrain);
+      body = {guard, guard + round_up(batch * area, kRowGrain)};
+    } else {
+      body = {0, round_up(batch, kRowGrain) * area};
+    }
+    columns = body.end + body.begin;
     // An odd number of cache lines between rows spreads a column over all the cache's sets.
     stride = columns | kRowGrain;
-    for (Index y = -pad; y <= pad; ++y) {
-      for (Index x = -pad; x <= pad; ++x) taps.push_back(y * pitch + x);
+    for (Index y = -reach; y <= reach; ++y) {
+      for (Index x = -reach; x <= reach; ++x) taps.push_back(y * pitch + x);
     }
-    if (!images) return;
+    if (layout != Layout::kPadded) return;
     valid.resize(columns);
     for (Index b = 0; b < batch; ++b) {
       for (Index y = 0; y < lines; ++y) std::fill_n(valid.begin() + line(b, y), pixels, -1);
@@ -46,6 +55,15 @@ struct Grid {
 
   Index values() const { return batch * lines * pixels; }
   Index line(Index image, Index y) const { return body.begin + image * area + y * pitch; }
+
+ private:
+  // Winograd's 2.25 times fewer products must outweigh its transforms and the empty lanes.
+  Layout choose(Index kernel, Index width) const {
+    if (kernel == 0) return Layout::kDense;
+    const bool full = 10 * round_up(batch, kRowGrain) <= 17 * batch;
+    const bool worth = kernel == 3 && width >= 16 && std::min(lines, pixels) >= 2 && full;
+    return worth ? Layout::kInterleaved : Layout::kPadded;
+  }
 };
 
 }  // namespace fastsb

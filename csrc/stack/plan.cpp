@@ -1,128 +1,288 @@
 #include "stack/plan.h"
 
+#include <cstring>
+#include <numeric>
 #include <stdexcept>
 
 #include "dispatch.h"
+#include "stack/winograd.h"
 
 namespace fastsb {
 
-// Flags each unit that is live in any row of any of these samples.
-void StackPlan::flag_live(const float* masks, Range of, Index layer,
-                          std::vector<char>& flags) const {
-  const Index rows = row_masks ? batch : 1, n = width;
-  const float limit = cutoff;
-  flags.assign(n, 0);
-  char* flag = flags.data();
-  for (Index s = of.begin; s < of.end; ++s) {
-    const float* z = masks + mask_offset(s, layer);
-    for (Index row = 0; row < rows; ++row, z += n) {
-      for (Index u = 0; u < n; ++u) flag[u] |= is_live(z[u], limit);
-      if (row % 8 == 7 && std::find(flag, flag + n, 0) == flag + n) return;
-    }
-  }
-}
-
-void StackPlan::list_units(const float* masks) {
+void StackPlan::classify(const float* masks) {
   const auto any_live = kernels().any_live;
+  const Index least = input_layer != InputLayer::kNone, n = width;
+  depths_.assign(samples, least);
   for (Index s = 0; s < samples && values() > 0; ++s) {
-    Index k = layers;
-    while (k > depth && !any_live(masks + mask_offset(s, k - 1), mask_offset(0, 1), cutoff)) --k;
-    depth = k;
+    Index k = layers + (input_layer == InputLayer::kUnmasked);
+    while (k > least && !any_live(masks + mask_offset(s, k - 1), masks_in_layer(), cutoff)) --k;
+    depths_[s] = k;
   }
-  std::vector<char> flags;
-  branches_.resize(depth * samples);
-  units.resize(depth * samples * width + 1);
-  Index count = 0;
-  for (Index k = 0; k < depth; ++k) {
-    for (Index s = 0; s < (pooled(k) ? 1 : samples); ++s) {
-      Branch& next = branches_[k * samples + s];
-      next.samples = {s, pooled(k) ? samples : s + 1};
-      flag_live(masks, next.samples, k, flags);
-      next.activations.begin = count;
-      for (Index u = 0, n = width; u < n; ++u) units[count] = u, count += flags[u];
-      next.activations.end = count;
-    }
-  }
-  units.resize(count);
-}
-
-void StackPlan::place_rows(const float* masks, bool keep_tape) {
-  const Index n = width, step = stride;
-  std::vector<char> flags;
-  states_.resize((depth + 1) * samples * n);
-  slots_.resize(units.size());
-  for (Index first = 0; first < samples; first += group) {
-    const Range members = group_from(first);
-    for (Index s = members.begin; s < members.end; ++s) {
-      const Index start = shared_input ? 0 : in_sheet(s, 0);
-      for (Index u = 0; u < n; ++u) states_[s * n + u] = start + u * step;
-    }
-    Index rows = shared_input ? n : group * n;
-    for (Index k = 0; k < depth; ++k) {
-      for (Index s = members.begin; s < members.end; ++s) {
-        Index* after =
-            std::copy_n(state(k, s), n, states_.data() + ((k + 1) * samples + s) * n) - n;
-        const Range live = branch(k, s).activations;
-        const bool subset = pooled(k);
-        if (subset) flag_live(masks, {s, s + 1}, k, flags);
-        for (Index i = live.begin; i < live.end; ++i) {
-          if (!subset || flags[units[i]]) after[units[i]] = rows++ * step;
-        }
+  depth = *std::max_element(depths_.begin(), depths_.end());
+  kinds_.assign(samples * depth * n, kDead);
+  const float limit = cutoff;
+  for (Index s = 0; s < samples; ++s) {
+    for (Index k = 0; k < depths_[s]; ++k) {
+      char* kind = kinds_.data() + (s * depth + k) * n;
+      if (mask_offset(s, k) < 0) {
+        std::fill_n(kind, n, kOne);
+        continue;
       }
-      // A transient tape keeps only the pooled layer's rows, which every group reads.
-      const Range live = activations(k, members);
-      const Index kept = pooled(0) ? branch(0, 0).activations.size() : 0;
-      const Index slot = keep_tape || pooled(k) ? live.begin : kept;
-      for (Index i = 0; i < live.size(); ++i) slots_[live.begin + i] = slot + i;
-      tape_rows_ = std::max(tape_rows_, slot + live.size());
-      widest_step_ = std::max(widest_step_, live.size());
+      const float* z = masks + mask_offset(s, k);
+      if (!row_masks) {
+        for (Index u = 0; u < n; ++u) kind[u] = is_live(z[u], limit) * (kOther - (z[u] == 1));
+        continue;
+      }
+      for (Index row = 0; row < rows; ++row, z += n) {
+        for (Index u = 0; u < n; ++u) kind[u] |= is_live(z[u], limit) * kOther;
+        if (row % 8 == 7 && std::find(kind, kind + n, kDead) == kind + n) break;
+      }
     }
-    state_rows_ = std::max(state_rows_, rows);
   }
 }
 
-void StackPlan::merge_samples() {
-  // Costs in columns of a product: to fetch its weights, and to copy a sample's column in and out.
-  constexpr Index kFetch = 16, kCopy = 8, kLargestBatch = 64;
-  merged_.resize(ceil_div(samples, group) * depth);
-  if (images || batch > kLargestBatch) return;
-  std::vector<char> flags;
-  for (Index first = 0; first < samples; first += group) {
-    const Range members = group_from(first);
-    for (Index k = pooled(0); k < depth; ++k) {
-      const Range live = activations(k, members);
-      flags.assign(width, 0);
-      for (Index i = live.begin; i < live.end; ++i) flags[units[i]] = 1;
-      const Index needed = std::count(flags.begin(), flags.end(), 1), n = members.size();
-      const Index together =
-          needed * (round_up(n * batch, kRowGrain) + kFetch) + n * columns * kCopy;
-      if (together >= live.size() * (columns + kFetch)) continue;
-      merges_ = true;
-      std::vector<Index>& list = merged_[first / group * depth + k];
-      for (Index u = 0; u < width; ++u) {
-        if (flags[u]) list.push_back(u);
+void StackPlan::add_node(Range members, Index first_layer) {
+  Index deepest = 0;
+  for (Index i = members.begin; i < members.end; ++i) {
+    deepest = std::max(deepest, depths_[order[i]]);
+  }
+  const Index begin = units_.size(), n = width;
+  Index count = 0, layer = first_layer;
+  units_.resize(begin + n + 1);
+  std::vector<char> needed;
+  for (; layer < deepest; ++layer) {
+    const char* any = kinds(order[members.begin], layer);
+    if (members.size() > 1 || is_input_layer(layer)) {
+      // All of an input layer runs, as its batch norm observes the units that are masked too.
+      needed.assign(n, is_input_layer(layer));
+      char* flag = needed.data();
+      for (Index i = members.begin; i < members.end; ++i) {
+        const char* kind = kinds(order[i], layer);
+        for (Index u = 0; u < n; ++u) flag[u] |= kind[u];
       }
+      any = flag;
     }
+    Index* units = units_.data() + begin;
+    for (Index u = 0; u < n; ++u) units[count] = u, count += any[u] != kDead;
+    if (count) break;
+  }
+  units_.resize(begin + count);
+  Node& node = nodes.emplace_back();
+  node.layer = layer, node.samples = members, node.activations = {begin, begin + count};
+}
+
+// Samples stay together while their masks are the same zeros and ones.
+void StackPlan::add_children(Index parent) {
+  const Index layer = nodes[parent].layer, first = nodes.size();
+  const Range members = nodes[parent].samples;
+  const auto begin = order.begin() + members.begin, end = order.begin() + members.end;
+  const auto compare = [&](Index s, Index t) {
+    return std::memcmp(kinds(s, layer), kinds(t, layer), width);
+  };
+  if (merges_ && members.size() > 1) {
+    std::sort(begin, end, [&](Index s, Index t) {
+      const int sign = compare(s, t);
+      return sign ? sign < 0 : s < t;
+    });
+  }
+  for (Index i = members.begin; i < members.end;) {
+    Index next = i + 1;
+    if (merges_ && next < members.end && !std::memchr(kinds(order[i], layer), kOther, width)) {
+      while (next < members.end && compare(order[i], order[next]) == 0) ++next;
+    }
+    add_node({i, next}, layer + 1);
+    i = next;
+  }
+  nodes[parent].children = {first, static_cast<Index>(nodes.size())};
+}
+
+Index StackPlan::copy_table(Index from) {
+  const Index at = tables_.size();
+  tables_.resize(at + width);
+  std::copy_n(tables_.begin() + from, width, tables_.begin() + at);
+  return at;
+}
+
+// The choice follows from the masks alone, so a row's result does not depend on the batch.
+void StackPlan::choose_base(Index parent, Free& free) {
+  // In terms of a product: to finish one row of a correction, and to keep one unit of the base.
+  constexpr Index kPerRow = 8, kPerUnit = 12;
+  Node& node = nodes[parent];
+  if (row_masks || node.children.size() < 2 || width <= 2 * kPerRow) return;
+  const auto for_candidates = [&](auto body) {
+    for (Index c = node.children.begin; c < node.children.end; ++c) {
+      Node& child = nodes[c];
+      if (child.layer != node.layer + 1 || child.activations.size() == 0) continue;
+      body(child, kinds(sample_of(child), node.layer));
+    }
+  };
+  const Index n = width;
+  std::vector<Index> votes(n), slots(n);
+  for_candidates([&](const Node& child, const char* kind) {
+    const Index weight = child.activations.size();
+    for (Index u = 0; u < n; ++u) votes[u] += weight * ((kind[u] == kOne) - (kind[u] == kDead));
+  });
+  const auto common = [&](Index u) { return votes[u] > 0 ? kOne : kDead; };
+  Index saved = 0;
+  for_candidates([&](Node& child, const char* kind) {
+    Index differing = 0;
+    for (Index u = 0; u < n; ++u) differing += kind[u] != common(u);
+    if (!(child.corrects = 3 * (differing + kPerRow) < 2 * n)) return;
+    const UnitList units = live(child);
+    saved += units.size * (n - differing - kPerRow);
+    for (Index i = 0; i < units.size; ++i) slots[units[i]] = 1;
+  });
+  if (saved <= (std::count(slots.begin(), slots.end(), 1) + kPerUnit) * n) {
+    return for_candidates([](Node& child, const char*) { child.corrects = false; });
+  }
+
+  const auto add_list = [&](auto wanted) {
+    const Index begin = lists_.size();
+    for (Index u = 0; u < n; ++u) {
+      if (wanted(u)) lists_.push_back(u);
+    }
+    return Range{begin, static_cast<Index>(lists_.size())};
+  };
+  node.base_units = add_list([&](Index u) { return slots[u]; });
+  std::exclusive_scan(slots.begin(), slots.end(), slots.begin(), Index{0});
+  node.base = copy_table(node.state);
+  for (Index u = 0; u < n; ++u) {
+    if (common(u) == kOne) tables_[node.base + u] = free.state_row++ * stride;
+  }
+  base_slots.resize(units_.size());
+  for_candidates([&](Node& child, const char* kind) {
+    if (!child.corrects) return;
+    child.changed = add_list([&](Index u) { return kind[u] != common(u); });
+    for (Index i = child.activations.begin; i < child.activations.end; ++i) {
+      base_slots[i] = slots[units_[i]];
+    }
+  });
+  bases_ = std::max(bases_, ++free.bases);
+}
+
+void StackPlan::grow(Index index, Free free) {
+  state_rows_ = std::max(state_rows_, free.state_row);
+  const Index count = nodes[index].activations.size();
+  if (count == 0) return;
+  add_children(index);
+  nodes[index].forks = free.forks, nodes[index].bases = free.bases;
+  nodes[index].tape_row = pass == Pass::kTaped ? nodes[index].activations.begin : free.tape_row;
+  choose_base(index, free);
+  const Node node = nodes[index];
+  tape_rows_ = std::max(tape_rows_, node.tape_row + count);
+  if (node.children.size() > 1) forks_ = std::max(forks_, ++free.forks);
+  if (node.children.size() > 1 || pass == Pass::kFused) free.tape_row += count;
+
+  for (Index c = node.children.begin; c < node.children.end; ++c) {
+    Free below = free;
+    Node& child = nodes[c];
+    child.state = copy_table(node.state);
+    const char* kind = kinds(sample_of(child), node.layer);
+    Index* after = tables_.data() + child.state;
+    const Index* base = table(node.base < 0 ? node.state : node.base);
+    for (Index i = node.activations.begin; i < node.activations.end; ++i) {
+      const Index u = units_[i];
+      if (kind[u] == kDead) continue;
+      after[u] = kind[u] == kOne && base[u] != after[u] ? base[u] : below.state_row++ * stride;
+    }
+    child.difference_row = below.state_row;
+    below.state_row += child.changed.size();
+    grow(c, below);
   }
 }
 
 StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pass pass,
                      int max_threads)
-    : StackShape(shape), Grid(std::move(grid)) {
+    : StackShape(shape), Grid(std::move(grid)), pass(pass) {
   if (samples < 1) throw std::invalid_argument("a stack needs at least one sample");
-  shared_input &= samples > 1;
-  constexpr Index kGroupFloats = 1 << 18;
-  group = std::clamp<Index>(kGroupFloats / std::max<Index>(width * stride, 1), 1, samples);
-  list_units(masks);
-  if (pass != Pass::kChunked) {
-    place_rows(masks, pass == Pass::kTaped);
-    merge_samples();
+  merges_ = saturated && !row_masks;
+  classify(masks);
+  order.resize(samples), counting_.resize(std::max(width, features));
+  std::iota(order.begin(), order.end(), 0);
+  std::iota(counting_.begin(), counting_.end(), 0);
+  const Index most_nodes = std::accumulate(depths_.begin(), depths_.end(), samples);
+  nodes.reserve(most_nodes), units_.reserve((most_nodes + 1) * width + 1);
+  tables_.reserve(counting_.size() + (most_nodes + 1) * width);
+  for (Index i : counting_) tables_.push_back(i * stride);
+
+  // Below an input layer, every unit starts from one row of zeros after the features.
+  const bool from_features = input_layer != InputLayer::kNone;
+  const Index start = from_features ? tables_.size() : 0;
+  if (from_features) tables_.resize(start + width, features * stride);
+  for (Index s = 0; s < (shared_input ? 1 : samples); ++s) {
+    add_node({s, shared_input ? samples : s + 1}, 0);
+    nodes.back().state = start;
+  }
+  roots = {0, static_cast<Index>(nodes.size())};
+  for (Index root = 0; root < roots.end; ++root) {
+    grow(root, {from_features ? features + 1 : width, 0, 0, 0});
   }
 
-  // A row costs its product and about 32 more operations a value; a thread needs some 10 us.
-  const Index live = static_cast<Index>(units.size());
-  const Index work = (live * (fan_in() + 32) + samples * width * 16) * columns;
-  threads = useful_threads(max_threads, work, 1 << 19);
+  // A row costs its product and about 32 more operations a value. Threads that share a walk meet at
+  // each node and pass rows between their caches, so they need some 20 us there.
+  const Index live = units_.size(), fan_in = width * taps.size();
+  const Index work = (live * (fan_in + 32) + samples * width * 16) * columns;
+  threads = useful_threads(max_threads, work / nodes.size(), 1 << 19);
+  if (const int apart = useful_threads(max_threads, work * chunks(), 1 << 19); chunks() > 1) {
+    if (std::min<Index>(apart, chunks()) >= threads) {
+      walkers = std::min<Index>(apart, chunks()), threads = 1;
+    }
+  }
+}
+
+ScratchLayout StackPlan::scratch(bool forward, bool backward) const {
+  Index end = state_rows_ * stride;
+  const auto take = [&](Index size) { return (end += size) - size; };
+  ScratchLayout at;
+  at.spare = take((row_masks || backward) * sheet());
+  at.base_products = take(forward * bases_ * sheet());
+  at.gradient = take(backward * sheet());
+  at.d = take(backward * 2 * sheet());
+  at.forks = take(backward * 2 * forks_ * sheet());
+  at.base_gradients = take(backward * 2 * bases_ * sheet());
+  const Index few_columns = backward && bases_ ? width * width * taps.size() : 0;
+  at.products = take(layout == Layout::kInterleaved ? WinogradScratch(width).size(threads)
+                                                    : round_up(few_columns, kRowGrain));
+  at.size = end;
+  return at;
+}
+
+Index chunk_rows(Index rows, Index width, Index pixels, bool images) {
+  if (!images) return std::min<Index>(rows, width <= 64 ? 128 : 64);
+  // A group of interleaved images, unless that would take too much memory.
+  const Index groups = std::max<Index>(2048 / kRowGrain / std::max<Index>(pixels, 1), 1);
+  return std::min(rows, pixels <= 4096 ? groups * kRowGrain : 1);
+}
+
+// A unit's observation is the average, over the samples in which it was live, of their moments.
+void track(const StackPlan& plan, const float* moments, const RunningStats& stats) {
+  if (!stats.count || plan.values() < 2) return;
+  struct Pool {
+    double mean = 0, var = 0, samples = 0;
+  };
+  const Index first = plan.input_layer != InputLayer::kNone;
+  std::vector<Pool> pools((plan.depth - first) * plan.width);
+  for (const Node& node : plan.nodes) {
+    if (plan.is_input_layer(node.layer)) continue;
+    const UnitList live = plan.live(node);
+    for (Index c = node.children.begin; c < node.children.end; ++c) {
+      const Index *before = plan.table(node.state), *after = plan.table(plan.nodes[c].state);
+      const double samples = plan.nodes[c].samples.size();
+      for (Index i = 0; i < live.size; ++i) {
+        if (before[live[i]] == after[live[i]]) continue;
+        Pool& pool = pools[(node.layer - first) * plan.width + live[i]];
+        const float* own = moments + kMoments * (node.activations.begin + i);
+        pool.mean += samples * own[kMean], pool.var += samples * own[kVariance];
+        pool.samples += samples;
+      }
+    }
+  }
+  const double unbias = static_cast<double>(plan.values()) / (plan.values() - 1);
+  for (size_t i = 0; i < pools.size(); ++i) {
+    if (pools[i].samples == 0) continue;
+    const double share = 1 / pools[i].samples;
+    observe(stats, i, share * pools[i].mean, share * unbias * pools[i].var);
+  }
 }
 
 }  // namespace fastsb

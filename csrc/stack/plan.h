@@ -1,8 +1,14 @@
-// Which units of a stack are live, and where their rows lie.
+// The work of a stack as a tree, and where its rows lie.
 //
-// A row holds one unit's values over the batch (and the pixels). A layer writes new state rows for
-// its live units only, and a table gives the current row of every unit, so nothing is copied past a
-// dead unit. Samples run in groups that fit the cache, and each group reuses the same state rows.
+// A row holds one unit's values over the batch (and the pixels). A node is a state, with the
+// samples whose masks have agreed so far, and the product of its next layer over the units that any
+// of them needs. Its children are the different masks of that layer. A child has new rows for its
+// live units only, and a table gives the row of every unit, so nothing is copied past a dead unit.
+// The tree is walked depth first, so only the rows along one path exist at a time.
+//
+// Siblings mostly differ in a few units. They then share the product of a base state, which has
+// each unit's commonest mask, and each corrects it: W h = W base + W[:, changed] (h - base).
+//
 // The tape, which is kept for the backward pass, is [pre-activation rows | their moments].
 #pragma once
 
@@ -16,110 +22,140 @@ namespace fastsb {
 
 constexpr float kNormEpsilon = 1e-5f, kNormMomentum = 0.1f;
 
-// Dense prediction takes this many rows of the batch at a time through every layer and sample.
-constexpr Index kChunk = 64;
-
 // A NaN mask is live, so that it shows in the output. A negative cutoff keeps everything.
 inline bool is_live(float z, float cutoff) { return !(__builtin_fabsf(z) <= cutoff); }
 
 enum Moment { kMean, kVariance, kInverseStd, kMoments };
 
-// kTransient reuses the tape's rows from layer to layer; kChunked has neither tape nor states.
-enum class Pass { kTaped, kTransient, kChunked };
-
-struct StackShape {
-  Index samples, layers, width;
-  bool shared_input, row_masks;
-  float cutoff;
+enum class Pass {
+  kTaped,    // forward, or later backward
+  kForward,  // alone. With fixed statistics, the grid may hold a chunk of the rows
+  kFused,    // forward and backward in one walk
 };
 
-// One product W h: a layer's live units for one sample, or, in the first layer of a shared input,
-// the units that any sample needs.
-struct Branch {
-  Range samples, activations;
+// A network's input layer is layer 0 of the tree. It reads `features` rows and has no residual.
+enum class InputLayer { kNone, kMasked, kUnmasked };
+
+struct StackShape {
+  Index samples, layers, width;  // of the masks
+  Index rows;                    // of the whole batch
+  bool shared_input, row_masks;
+  bool saturated;  // a mask of exactly 1 needs no gradient, so samples can be merged
+  float cutoff;
+  InputLayer input_layer = InputLayer::kNone;
+  Index features = 0;
+};
+
+// Numbers of units, in rising order.
+struct UnitList {
+  const Index* units;
+  Index size;
+  Index operator[](Index i) const { return units[i]; }
+  // The positions of those in `range`.
+  Range within(Range range) const {
+    return {std::lower_bound(units, units + size, range.begin) - units,
+            std::lower_bound(units, units + size, range.end) - units};
+  }
+};
+
+struct Node {
+  Index layer;        // the next in which one of its samples has a live unit
+  Range samples;      // positions in `order`
+  Range activations;  // of that layer
+  Range children;     // none at a leaf
+  Index state;        // its table
+  Index tape_row;
+  Index forks, bases;  // the ancestors with several children, and those with a base
+
+  Index base = -1;   // the table of its children's base
+  Range base_units;  // of the base's product
+
+  bool corrects = false;  // its parent's base
+  Range changed;          // the units in which it differs from that
+  Index difference_row;
+
+  bool is_leaf() const { return children.size() == 0; }
+};
+
+// Offsets in one walk's scratch memory, which starts with the states. A sheet has `width` rows.
+struct ScratchLayout {
+  Index spare, base_products, gradient, d, forks, base_gradients, products, size;
 };
 
 class StackPlan : public StackShape, public Grid {
  public:
   StackPlan(const StackShape& shape, Grid grid, const float* masks, Pass pass, int max_threads);
 
-  Index depth = 0;  // layers up to the last with a live unit
-  Index group;      // samples that run together
-  int threads;
-  std::vector<Index> units;  // the unit of each activation, by layer, branch and unit
+  Pass pass;
+  Index depth = 0;  // layers up to the last with a live unit, an input layer included
+  int threads;      // that share one walk
+  int walkers = 1;  // that take chunks of their own; `threads` is then 1
+  Range roots;
+  std::vector<Node> nodes;
+  std::vector<Index> order;       // the samples, with those of each node together
+  std::vector<Index> base_slots;  // where each activation lies in the base's product
 
-  bool pooled(Index layer) const { return layer == 0 && shared_input; }
-  Range group_from(Index sample) const { return {sample, std::min(sample + group, samples)}; }
-  const Branch& branch(Index layer, Index sample) const {
-    return branches_[layer * samples + (pooled(layer) ? 0 : sample)];
-  }
-  Range activations(Index layer, Range of) const {
-    return {branch(layer, of.begin).activations.begin, branch(layer, of.end - 1).activations.end};
-  }
-  // The activations of a branch whose units lie in `range`.
-  Range within(const Branch& branch, Range range) const {
-    const Index *begin = units.data() + branch.activations.begin,
-                *end = units.data() + branch.activations.end;
-    return {std::lower_bound(begin, end, range.begin) - units.data(),
-            std::lower_bound(begin, end, range.end) - units.data()};
-  }
-  // The units of a group's one product in this layer; none if each sample has its own (merged.h).
-  const std::vector<Index>& merged_units(Index layer, Index sample) const {
-    return merged_[sample / group * depth + layer];
-  }
-  // Where a sample's masks for a layer start.
+  UnitList live(const Node& node) const { return list(units_, node.activations); }
+  UnitList base_units(const Node& node) const { return list(lists_, node.base_units); }
+  UnitList changed(const Node& node) const { return list(lists_, node.changed); }
+  UnitList all(Index n) const { return {counting_.data(), n}; }
+  // The offset of each unit's row in a state, and those of rows that lie in order.
+  const Index* table(Index at) const { return tables_.data() + at; }
+  const Index* in_order() const { return tables_.data(); }
+
+  bool is_input_layer(Index layer) const { return layer == 0 && input_layer != InputLayer::kNone; }
+  // Where a sample's masks for a layer start; negative if that layer has none.
   Index mask_offset(Index sample, Index layer) const {
-    return (sample * layers + layer) * width * (row_masks ? batch : 1);
+    layer -= input_layer == InputLayer::kUnmasked;
+    return layer < 0 ? -1 : (sample * layers + layer) * masks_in_layer();
   }
-  Index fan_in() const { return width * static_cast<Index>(taps.size()); }
+  Index masks_in_layer() const { return width * (row_masks ? rows : 1); }
+  Index sample_of(const Node& node) const { return order[node.samples.begin]; }
+  Index chunks() const { return batch ? ceil_div(rows, batch) : 0; }
 
-  // Offsets of the `width` rows that enter `layer`; layer `depth` is the output.
-  const Index* state(Index layer, Index sample) const {
-    return states_.data() + (layer * samples + sample) * width;
-  }
-  bool updates(Index layer, Index sample, Index unit) const {
-    return state(layer + 1, sample)[unit] != state(layer, sample)[unit];
-  }
-  // The offset of a sample's row in a sheet, which has one row for each unit of a group.
-  Index in_sheet(Index sample, Index unit) const {
-    return (sample % group * width + unit) * stride;
-  }
-
-  // Offsets on the tape.
-  Index preactivation(Index activation) const { return slots_[activation] * stride; }
-  Index moments(Index activation) const { return tape_rows_ * stride + kMoments * activation; }
-
-  // Merged matrices follow the states and the masks' sheet. A row has a spare vector at its end.
-  Index merged_stride() const {
-    return (round_up(group * batch, kRowGrain) + kRowGrain) | kRowGrain;
-  }
-  Index merged_matrix(Index number) const {
-    return states_size() + (row_masks ? sheet() : 0) + merges_ * number * width * merged_stride();
-  }
-
-  // Buffer sizes in floats.
-  Index tape_size() const { return moments(static_cast<Index>(units.size())); }
-  Index sheet() const { return group * width * stride; }
-  Index states_size() const { return state_rows_ * stride; }
-  Index step_size() const { return widest_step_ * stride; }  // a layer's live rows for a group
-  Index forward_scratch() const { return merged_matrix(3); }
-  Index backward_scratch() const {
-    return forward_scratch() + sheet() + 2 * step_size() + (shared_input ? 2 * width * stride : 0);
-  }
-  Index predict_scratch_per_thread() const { return 5 * width * kChunk; }
-  Index predict_scratch() const { return threads * predict_scratch_per_thread(); }
+  // Sizes in floats.
+  Index sheet() const { return width * stride; }
+  Index tape_rows_size() const { return tape_rows_ * stride; }
+  Index moments_size() const { return kMoments * static_cast<Index>(units_.size()); }
+  Index tape_size() const { return walkers * tape_rows_size() + moments_size(); }
+  ScratchLayout scratch(bool forward, bool backward) const;
 
  private:
-  void flag_live(const float* masks, Range of, Index layer, std::vector<char>& flags) const;
-  void list_units(const float* masks);
-  void place_rows(const float* masks, bool keep_tape);
-  void merge_samples();
+  enum Kind : char { kDead, kOne, kOther };
+  struct Free {
+    Index state_row, tape_row, forks, bases;
+  };
 
-  std::vector<Branch> branches_;
-  std::vector<Index> states_, slots_;
-  std::vector<std::vector<Index>> merged_;
+  static UnitList list(const std::vector<Index>& from, Range range) {
+    return {from.data() + range.begin, range.size()};
+  }
+  const char* kinds(Index sample, Index layer) const {
+    return kinds_.data() + (sample * depth + layer) * width;
+  }
+  void classify(const float* masks);
+  void add_node(Range samples, Index first_layer);
+  void add_children(Index parent);
+  void choose_base(Index parent, Free& free);
+  void grow(Index index, Free free);
+  Index copy_table(Index from);
+
+  std::vector<char> kinds_;  // of each mask, by sample, layer and unit
+  std::vector<Index> depths_, units_, lists_, tables_, counting_;
+  Index state_rows_ = 0, tape_rows_ = 0, forks_ = 0, bases_ = 0;
   bool merges_ = false;
-  Index state_rows_ = 0, tape_rows_ = 0, widest_step_ = 0;
 };
+
+// The rows of a chunk: few enough that a path's rows stay in cache.
+Index chunk_rows(Index rows, Index width, Index pixels, bool images);
+
+// Adds a walk's batch statistics to the running ones, which have no entry for an input layer.
+void track(const StackPlan& plan, const float* moments, const RunningStats& stats);
+
+// One observation of a unit. They are averaged evenly until the momentum outweighs 1 / count.
+inline void observe(const RunningStats& stats, Index i, double mean, double unbiased_variance) {
+  const double rate = std::max<double>(kNormMomentum, 1.0 / ++stats.count[i]);
+  stats.mean[i] = static_cast<float>((1 - rate) * stats.mean[i] + rate * mean);
+  stats.var[i] = static_cast<float>((1 - rate) * stats.var[i] + rate * unbiased_variance);
+}
 
 }  // namespace fastsb

@@ -10,7 +10,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.model_selection import KFold
+from sklearn.model_selection import RepeatedKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
@@ -59,23 +59,28 @@ def _fitted(model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray) 
 def fit_conformal(
     model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int = 0
 ) -> Callable[[np.ndarray], PredictiveDistribution]:
-    """The mean of five fits, with the conformal 90% interval of their out-of-fold residuals.
+    """The mean of ten fits, on five folds twice over, calibrated as the estimator is.
 
-    The density is the estimator's own skewed t, with one scale for all rows.
+    Each row has two out-of-fold residuals. They show how much of the error averaging removes, and
+    how far the fits' disagreement foretells it. The density is the estimator's own skewed t.
     """
     centre, scale = target_moments(y, weights)
-    z, residuals, models = (y - centre) / scale, np.empty(len(y)), []
-    for kept, held in KFold(min(_FOLDS, len(y)), shuffle=True, random_state=seed).split(x):
+    z, residuals, models = (y - centre) / scale, np.empty((2, len(y))), []
+    folds = RepeatedKFold(n_splits=min(_FOLDS, len(y)), n_repeats=2, random_state=seed)
+    for i, (kept, held) in enumerate(folds.split(x)):
         models.append(_fitted(model, x[kept], z[kept], weights[kept]))
-        residuals[held] = z[held] - models[-1].predict(x[held])
-    none, order = torch.zeros(len(y)).double(), np.random.default_rng(seed).permutation(len(y))
-    twice, shares = np.stack([residuals[order]] * 2), weights[order] / weights.mean()
-    noise, _ = fit_noise(twice, none, none, shares, grid_step(y) / scale)
-    std = scale * noise.std(none[:1], none[:1])[0]
+        residuals[2 * i // folds.get_n_splits(), held] = z[held] - models[-1].predict(x[held])
+    order = np.random.default_rng(seed).permutation(len(y))
+    residuals, shares = residuals[:, order], weights[order] / weights.mean()
+    spread, step = torch.from_numpy(residuals.var(0, ddof=1)), grid_step(y) / scale
+    _, noise = fit_noise(residuals, spread, 0 * spread, shares, step, members=len(models))
 
     def predict(rows: np.ndarray) -> PredictiveDistribution:
-        mean = centre + scale * np.mean([fold.predict(rows) for fold in models], 0)
-        return PredictiveDistribution(mean, 0 * mean, np.full(len(rows), std), noise.shape)
+        each = np.stack([fold.predict(rows) for fold in models])
+        spread = torch.from_numpy(each.var(0, ddof=1))
+        model_std, noise_std = (scale * std.numpy() for std in noise.stds(spread, 0 * spread))
+        mean = centre + scale * each.mean(0)
+        return PredictiveDistribution(mean, model_std, noise_std, noise.shape)
 
     return predict
 

@@ -9,7 +9,6 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from fastsb._metrics import LEVEL, moments
-from fastsb.estimators._folds import TO_ALL_MEMBERS
 from fastsb.estimators._network import MEMBERS
 from fastsb.estimators._predictive import SkewedStudentT
 
@@ -113,7 +112,13 @@ def _conformalised(
 
 
 def fit_noise(
-    residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray, step: float
+    residuals: np.ndarray,
+    spread: Tensor,
+    g: Tensor,
+    weights: np.ndarray,
+    step: float,
+    *,
+    members: int = MEMBERS,
 ) -> tuple[NoiseModel, NoiseModel]:
     """The noise of a pair's mean, and that of all the members'. `residuals` is (2, rows)."""
     mean, few = residuals.mean(0), slice(_FITTED_ROWS)
@@ -122,8 +127,8 @@ def fit_noise(
     # The variance of the error is a + b / members. Absolute values measure it with less scatter.
     std = noise.std(spread, g)
     one, two = (np.abs(residuals) / std).mean(0) @ weights, np.abs(mean) / std @ weights
-    ratio = 1 - TO_ALL_MEMBERS * ((one / two) ** 2 - 1) if two else 1.0
-    return noise, noise.scaled(math.sqrt(max(ratio, 2 / MEMBERS)))
+    ratio = 1 - (1 - 2 / members) * ((one / two) ** 2 - 1) if two else 1.0
+    return noise, noise.scaled(math.sqrt(max(ratio, 2 / members)))
 
 
 def target_moments(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

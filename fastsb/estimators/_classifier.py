@@ -19,7 +19,6 @@ from fastsb.estimators._folds import TO_ALL_MEMBERS
 from fastsb.estimators._predictor import ClassPredictor, TemperatureScaling, pool_classes
 from fastsb.estimators._search import CrossFitter, search
 from fastsb.tabular import as_text
-from fastsb.training import CategoricalLikelihood
 
 _FITTED_CELLS = 200_000
 _MOST_CLASSES = 200
@@ -81,7 +80,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         truth = F.one_hot(y, classes).double()
         found, shares = search(
             fitter,
-            CategoricalLikelihood,
+            "categorical",
             fitter.folds.y,
             error=lambda d: d.softmax(3).mean(1) - truth,
         )

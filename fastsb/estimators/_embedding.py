@@ -5,11 +5,10 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb.estimators._encoding import FeatureLayout
-from fastsb.nn import current_generator
+from fastsb.kernels.arguments import Embedding
 
 _COARSE_BINS, _FEW_FEATURES, _MOST_CHANNELS = 16, 3, 128
 _LEVEL_DROPOUT, _MOST_WHITENED = 0.1, 256
@@ -38,7 +37,7 @@ class Hyperparameters:
 
 
 class FeatureEmbedding(nn.Module):
-    """Maps encoded rows (B, in_features) to pre-activations (members, B, width).
+    """The parameters from encoded rows (B, in_features) to pre-activations (members, B, width).
 
     One table holds the knots of every piecewise linear embedding and the levels of every category,
     with some channels for each member. A category is such an embedding that is only ever read at
@@ -68,19 +67,28 @@ class FeatureEmbedding(nn.Module):
         fine_from = (1.5 if len(layout.bins) <= _FEW_FEATURES else 4) * _COARSE_BINS
         grids = [fine, coarse] if binned and max(layout.bins) >= fine_from else [coarse]
 
+        self.channels = max(1, min(8, _MOST_CHANNELS // max(len(columns), 1)))
         with torch.device("cpu"):  # these follow from the layout, and so are not in a file
             bins, kinds = torch.tensor(grids).long().T, [len(binned), len(layout.levels)]
-            self._columns = torch.tensor(columns).long() + layout.dense
-            self._stretch = bins.float() / torch.tensor(fine).long()[:, None]
-            self._last = bins - 1
-            self._first = (bins + 1).flatten().cumsum(0).view(bins.shape) - bins - 1
             # A level that is dropped is simply unknown. Were the others scaled up, as knots are,
             # every level's effect would come out a tenth too small in prediction.
             dropout = hyperparameters.knot_dropout
             each = [(strength, dropout, 1 - dropout), (1.0 / len(grids), _LEVEL_DROPOUT, 1.0)]
             rates = torch.tensor(each).float().repeat_interleave(torch.tensor(kinds), 0)
-            self._strength, self._dropout, self._divisor = rates.T[:, :, None, None]
-        self.channels = max(1, min(8, _MOST_CHANNELS // max(len(columns), 1)))
+            strengths, dropouts, divisors = rates.T[:, :, None].expand(-1, -1, len(grids))
+            self._embedding = Embedding(
+                dense=layout.dense,
+                channels=self.channels,
+                whitener=None,
+                jitter=hyperparameters.jitter,
+                columns=torch.tensor(columns).long() + layout.dense,
+                first=(bins + 1).flatten().cumsum(0).view(bins.shape) - bins - 1,
+                last=bins - 1,
+                stretch=bins.float() / torch.tensor(fine).long()[:, None],
+                strength=strengths,
+                dropout=dropouts,
+                divisor=divisors,
+            )
         zeros = functools.partial(torch.zeros, dtype=torch.float32)
         self.table = nn.Parameter(zeros(int((bins + 1).sum()), members * self.channels))
         bound = 1 / math.sqrt(max(layout.dense + len(layout.levels), 1))
@@ -91,9 +99,6 @@ class FeatureEmbedding(nn.Module):
         self.bias = nn.Parameter(bias)
         inputs = layout.dense + len(columns)
         self.log_gain = nn.Parameter(zeros(members * inputs), hyperparameters.relevance)
-        self._gain_of = torch.arange(inputs, device="cpu").repeat_interleave(
-            torch.tensor([1] * layout.dense + [self.channels] * len(columns), device="cpu").long()
-        )
         whitened = hyperparameters.whiten and layout.dense <= _MOST_WHITENED
         self.register_buffer("whitener", zeros(layout.dense, layout.dense) if whitened else None)
 
@@ -119,39 +124,9 @@ class FeatureEmbedding(nn.Module):
         for i in range(-len(self.layout.levels), 0):
             codes = x[:, i].long().sort().values
             if int((codes == 0).sum()) < 10:
-                for first in self._first[i]:
+                for first in self._embedding.first[i]:
                     known = first + codes[(ranks * len(x)).long()]
                     table[first] = table[known, range(self.members)]
 
-    def _look_up(self, x: Tensor) -> Tensor:
-        position = x.index_select(1, self._columns)[:, :, None] * self._stretch
-        low = torch.minimum(position.long(), self._last)
-        beyond, low = position - low, low + self._first
-        shares = torch.stack([1 - beyond, beyond], 3) * self._strength
-        if self.training:
-            uniform = torch.empty_like(shares).uniform_(generator=current_generator())
-            shares = shares * (uniform >= self._dropout) / self._divisor
-        knots, shares = torch.stack([low, low + 1], 3).flatten(2), shares.flatten(2)
-        if torch.compiler.is_exporting():  # ONNX would loop over the bags
-            found = (self.table[knots] * shares[..., None]).sum(2)
-        else:
-            bags, shares = knots.flatten(0, 1), shares.flatten(0, 1)
-            found = F.embedding_bag(bags, self.table, per_sample_weights=shares, mode="sum")
-        shape = -1, len(self._columns), self.members, self.channels
-        return found.view(shape).permute(2, 0, 1, 3).flatten(2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        dense = x[:, : self.layout.dense]
-        if self.whitener is not None:
-            dense = dense @ self.whitener
-        if self.training and self.hyperparameters.jitter:
-            noise = torch.empty_like(dense).normal_(generator=current_generator())
-            dense = dense.add(noise, alpha=self.hyperparameters.jitter)
-        features = dense.expand(self.members, -1, -1)
-        weight: Tensor = self.weight
-        if len(self._columns):
-            features = torch.cat([features, self._look_up(x)], 2)
-        if self.hyperparameters.relevance and len(self._gain_of):
-            gains = self.log_gain.view(self.members, -1).exp().index_select(1, self._gain_of)
-            weight = weight * gains[:, :, None]
-        return torch.baddbmm(self.bias.view(self.members, 1, -1), features, weight)
+    def as_embedding(self) -> Embedding:
+        return self._embedding._replace(whitener=self.whitener)

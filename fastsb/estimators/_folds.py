@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb.estimators._network import MEMBERS
-from fastsb.training import GaussianLikelihood, Likelihood
+from fastsb.training import FusedLikelihood, Likelihood
 
 # Each row is held out from one pair of members. Two held-out predictions show how much of the error
 # averaging removes, which one alone cannot.
@@ -38,9 +37,10 @@ class Folds:
         return float(self.weights.sum() ** 2 / np.square(self.weights).sum())
 
     def packed(self, targets: np.ndarray) -> Tensor:
-        """What an `OutOfFoldLikelihood` takes as y."""
-        columns = np.column_stack([targets, self.weights, self.held_out_pair])
-        return torch.from_numpy(columns).float()
+        """(rows, 1 + members): the target, and the row's weight in each member's loss."""
+        shares = torch.ones(len(PAIRS), MEMBERS).float().scatter_(1, PAIRS, 0) / (MEMBERS - 2)
+        weights = shares[self.held_out_pair] * torch.from_numpy(self.weights).float()[:, None]
+        return torch.cat([torch.from_numpy(targets).float()[:, None], weights], 1)
 
 
 def make_folds(
@@ -68,33 +68,31 @@ def make_folds(
 
 
 class OutOfFoldLikelihood(Likelihood):
-    """Draws are (S, B, members, outputs), and y is `Folds.packed`. Each pair of a row and a member
-    is one row of `base`, with no weight if the row is held out from the member."""
+    """For y from `Folds.packed`: each member learns from the rows that are not held out from it.
 
-    def __init__(self, base: Any) -> None:
+    `name` is "gaussian", "categorical", or "residual_scale" for an output that is the log scale of
+    a residual. The loss is part of an ensemble's fused step, and is never called by itself.
+    """
+
+    def __init__(self, name: str) -> None:
         super().__init__()
-        self.base = base.float()
-        self._shares = torch.ones(len(PAIRS), MEMBERS).float().scatter_(1, PAIRS, 0) / (MEMBERS - 2)
+        self.name = name
+        learned = name == "gaussian"
+        self.log_scale = nn.Parameter(torch.zeros((), dtype=torch.float32)) if learned else None
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         return y
 
+    def _unpack(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        if self.log_scale is not None and self.log_scale.item() < _LEAST_LOG_SCALE:
+            self.log_scale.data.fill_(_LEAST_LOG_SCALE)
+        return y[:, 0].long() if self.name == "categorical" else y[:, :1], y[:, 1:]
+
+    def _as_fused(self) -> FusedLikelihood:
+        return FusedLikelihood(self.name, self.log_scale, self._unpack)
+
     def forward(self, draws: Tensor, y: Tensor) -> Tensor:
-        if isinstance(self.base, GaussianLikelihood):
-            self.base.log_scale.data.clamp_(min=_LEAST_LOG_SCALE)
-        target, weight, pair = y.unbind(1)
-        weights = (self._shares[pair.long()] * (weight / len(y))[:, None]).flatten()
-        targets = target.repeat_interleave(MEMBERS)
-        return self.base._weighted_sum(draws.flatten(1, 2), targets, weights)
+        raise TypeError("members learn from rows of their own, so only `fit` can score them")
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
         raise TypeError("an ensemble is scored on its own held-out rows; pass no validation")
-
-
-class ResidualScaleLoss(nn.Module):
-    """The output is the log scale of a residual, as a Student t with 4 degrees of freedom."""
-
-    def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-        log_scale = draws.squeeze(2)
-        terms = log_scale + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - log_scale))
-        return (terms * weights).sum() / len(draws)

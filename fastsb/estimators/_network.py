@@ -1,14 +1,16 @@
 """An estimator's ensemble: `fastsb.models`' residual network, with an axis of members."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsb.estimators._embedding import FeatureEmbedding, Hyperparameters
 from fastsb.estimators._encoding import FeatureLayout
-from fastsb.models import MemberLinear, MemberStack, ResidualNetwork
-from fastsb.nn import Sticks
+from fastsb.functional import network_outputs
+from fastsb.kernels.arguments import Layers, Network, NetworkParameters
+from fastsb.models import MemberLinear, MemberStack
+from fastsb.nn import Fusable, Sticks
 
 MEMBERS = 6
 
@@ -22,37 +24,64 @@ class EnsembleSize(NamedTuple):
     layers: int
 
 
-def build_ensemble(
-    layout: FeatureLayout,
-    hyperparameters: Hyperparameters,
-    size: EnsembleSize,
-    *,
-    start_depth: int = 0,
-    generator: torch.Generator | None = None,
-) -> ResidualNetwork:
-    """It maps encoded rows to (S, B, members, outputs)."""
-    sticks = Sticks(
-        size.width,
-        size.max_depth,
-        prior=(1.1, 2.0),
-        temperature=0.1,
-        start=(30.0, 1.0),
-        start_depth=start_depth,
-        dtype=torch.float32,
-    )
-    ensemble = ResidualNetwork(
-        input=FeatureEmbedding(
-            layout, hyperparameters, members=MEMBERS, width=size.width, generator=generator
-        ),
-        stack=MemberStack(sticks, members=MEMBERS, layers=size.layers, generator=generator),
-        head=MemberLinear(size.width, size.outputs, members=MEMBERS, generator=generator),
-    )
-    if not ensemble.input.in_features:
-        # Without inputs only the bias learns: batch norm would magnify a constant state's drift.
-        ensemble.head.weight.requires_grad_(False).zero_()
-    return ensemble
+class Ensemble(Fusable):
+    """It maps encoded rows to (S, B, members, outputs), as in prediction. `fit` trains it."""
 
+    def __init__(
+        self,
+        layout: FeatureLayout,
+        hyperparameters: Hyperparameters,
+        size: EnsembleSize,
+        *,
+        start_depth: int = 0,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        sticks = Sticks(
+            size.width,
+            size.max_depth,
+            prior=(1.1, 2.0),
+            temperature=0.1,
+            start=(30.0, 1.0),
+            start_depth=start_depth,
+            dtype=torch.float32,
+        )
+        options: Any = {"members": MEMBERS, "generator": generator}
+        self.input = FeatureEmbedding(layout, hyperparameters, width=size.width, **options)
+        self.stack = MemberStack(sticks, layers=size.layers, **options)
+        self.head = MemberLinear(size.width, size.outputs, **options)
+        if not self.input.in_features:
+            # Without inputs only the bias learns: batch norm would magnify a constant's drift.
+            self.head.weight.requires_grad_(False).zero_()
 
-def stored_draws(ensemble: ResidualNetwork, x: Tensor) -> Tensor:
-    """(members, S, B, outputs) of a pruned ensemble. The first of the S has the expected masks."""
-    return ensemble(x).movedim(2, 0)
+    def _as_network(self) -> Network:
+        first, members, sticks = self.input, [*self.stack.members], self.stack.sticks
+        parameters = NetworkParameters(
+            input=Layers(first.weight, first.bias),
+            stacks=[member._layers() for member in members],
+            head_weight=self.head.weight,
+            head_bias=self.head.bias,
+            log_a=sticks.log_a,
+            log_b=sticks.log_b,
+            table=first.table,
+            log_gain=first.log_gain if first.hyperparameters.relevance else None,
+        )
+        return Network(
+            parameters,
+            stats=[member._running_stats() for member in members],
+            inputs=first.in_features,
+            cutoff=members[0].cutoff,
+            slope=members[0].negative_slope,
+            temperature=sticks.temperature,
+            prior=sticks.prior,
+            embedding=first.as_embedding(),
+        )
+
+    def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
+        masks = self.stack.masks_for(num_samples)
+        return network_outputs(self._as_network(), x, masks).movedim(0, 2)
+
+    def stored_draws(self, x: Tensor, *, expected_only: bool = False) -> Tensor:
+        """(members, S, B, outputs), once pruned. The first of the S has the expected masks."""
+        masks = self.stack.masks[:, :1] if expected_only else self.stack.masks
+        return network_outputs(self._as_network(), x, masks)

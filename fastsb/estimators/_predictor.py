@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fastsb.estimators._encoding import Encoder
-from fastsb.estimators._network import stored_draws
 
-# Every product has this many rows, padded if need be: BLAS rounds differently at other sizes, and a
-# row's prediction must not depend on its company.
+# Rows come in multiples of this, padded if need be: torch rounds the rest of an array differently,
+# and a row's prediction must not depend on its company.
 _CHUNK_ROWS = 512
+# Whole chunks go through together until their rows have about this many inputs and outputs.
+_CELLS_AT_ONCE, _MOST_CHUNKS = 1 << 17, 8
 
 
 def pool_means(draws: Sequence[Tensor], weights: Sequence[float]) -> tuple[Tensor, Tensor]:
@@ -76,15 +77,17 @@ class Predictor(nn.Module):
         self.ensembles: Any = nn.ModuleList(ensembles)
 
     def _draws(self, encoded: Tensor) -> list[Tensor]:
-        return [stored_draws(ensemble, encoded) for ensemble in self.ensembles]
+        return [ensemble.stored_draws(encoded) for ensemble in self.ensembles]
 
     @torch.no_grad()
     def run(self, columns: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
         """`forward`, for any number of rows in bounded memory."""
-        chunk = np.zeros((_CHUNK_ROWS, len(columns)))
+        cells = _CHUNK_ROWS * (len(columns) + self.ensembles[0].head.bias.numel())
+        step = _CHUNK_ROWS * min(max(_CELLS_AT_ONCE // cells, 1), _MOST_CHUNKS)
         results: list[np.ndarray] = []
-        for start in range(0, max(rows, 1), _CHUNK_ROWS):
-            count = min(_CHUNK_ROWS, rows - start)
+        for start in range(0, max(rows, 1), step):
+            count = min(step, rows - start)
+            chunk = np.zeros((max(count + -count % _CHUNK_ROWS, _CHUNK_ROWS), len(columns)))
             for i, column in enumerate(columns):
                 chunk[:count, i] = column[start : start + count]
             outputs = self(torch.from_numpy(chunk))
@@ -107,7 +110,7 @@ class RegressionPredictor(Predictor):
         members, spread = pool_means(self._draws(encoded), self.weights)
         g = torch.zeros_like(spread)
         if self.scales is not None:
-            g = pool_scales(stored_draws(self.scales, encoded))
+            g = pool_scales(self.scales.stored_draws(encoded, expected_only=True))
         model, noise = self.calibration.stds(spread, g)
         centre, scale = x.new_tensor([self.centre, self.scale])  # ONNX rounds scalars to float32
         return centre + scale * members.mean(0), scale * model, scale * noise

@@ -13,12 +13,10 @@ from fastsb._metrics import coverage, score_regression
 from fastsb._warnings import warn
 from fastsb.estimators._base import SBEstimator
 from fastsb.estimators._calibration import fit_noise, grid_step, target_moments
-from fastsb.estimators._folds import ResidualScaleLoss
 from fastsb.estimators._predictive import PredictiveDistribution
 from fastsb.estimators._predictor import RegressionPredictor, pool_means, pool_scales
 from fastsb.estimators._search import NOISE_PRESET, CrossFitter, search
 from fastsb.tabular import Table
-from fastsb.training import GaussianLikelihood
 
 _NOISE_EPOCHS = 12
 
@@ -62,7 +60,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
         z = ((folds.y - centre) / scale).astype(np.float32).astype(np.float64)
         truth = torch.from_numpy(z[: len(y)])
         found, shares = search(
-            fitter, GaussianLikelihood, z, error=lambda draws: draws[:, 0] - truth[:, None]
+            fitter, "gaussian", z, error=lambda draws: draws[:, 0] - truth[:, None]
         )
         pair, spread = pool_means([candidate.draws for candidate in found], shares)
         residuals = (truth - pair).numpy()
@@ -72,7 +70,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
             sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75
         )
         steps = fitter.short_run(_NOISE_EPOCHS)
-        scales = fitter.train("noise", NOISE_PRESET, ResidualScaleLoss(), y=sizes, steps=steps)
+        scales = fitter.train("noise", NOISE_PRESET, "residual_scale", y=sizes, steps=steps)
         g = pool_scales(scales.draws)
         of_pair, noise = fit_noise(residuals, spread, g, weights, grid_step(y) / scale)
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from scipy.optimize import nnls
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import fit_encoder
 from fastsb.estimators._folds import PAIRS, TO_ALL_MEMBERS, OutOfFoldLikelihood, make_folds
-from fastsb.estimators._network import EnsembleSize, build_ensemble, stored_draws
-from fastsb.models import ResidualNetwork
-from fastsb.nn import drawing_from
+from fastsb.estimators._network import Ensemble, EnsembleSize
+from fastsb.nn import MIN_KEEP_RATE, drawing_from
 from fastsb.tabular import Column
 from fastsb.training import count_batches, fit
 
@@ -32,6 +31,8 @@ NOISE_PRESET = Hyperparameters(
     piecewise_linear=0.02, knot_dropout=0.3, jitter=0.1, relevance=True, lr=0.01, weight_decay=0.5
 )
 _SMALLEST_WEIGHT = 0.08
+# The noise networks' short run leaves a tail of faint layers, each of which costs a whole product.
+_LEAST_NOISE_RATE = 0.4
 _CHUNK_ROWS, _SCORED_ROWS, _SCORED_CELLS = 2048, 100_000, 2_000_000
 
 
@@ -47,7 +48,7 @@ class FitOptions(NamedTuple):
 
 class Candidate(NamedTuple):
     preset: str
-    ensemble: ResidualNetwork
+    ensemble: Ensemble
     draws: Tensor  # (2, S, scored rows, outputs), by the pair that each row is held out from
 
 
@@ -83,14 +84,14 @@ class CrossFitter:
         return int(torch.randint(2**63 - 1, (), generator=self._generator))
 
     def train(
-        self, name: str, preset: Hyperparameters, likelihood: nn.Module, *, y: Tensor, steps: float
+        self, name: str, preset: Hyperparameters, likelihood: str, *, y: Tensor, steps: float
     ) -> Candidate:
         """Learns from as many rows as `y` has."""
         depth, x = self._options.max_depth, self.x[: len(y)]
         scored = x[: len(self.out_of_fold.y)]
         size = EnsembleSize(self.outputs, self._width, max_depth=depth, layers=depth)
         start: Any = {"start_depth": self._start_depth, "generator": self._generator}
-        ensemble = build_ensemble(self.encoder.layout, preset, size, **start)
+        ensemble = Ensemble(self.encoder.layout, preset, size, **start)
         ensemble.input.fit_whitener(scored)
         fit(
             ensemble,
@@ -108,10 +109,12 @@ class CrossFitter:
         )
         ensemble.input.spread_new_levels(scored)
         with drawing_from(self._generator, in_eval=True):
-            ensemble.requires_grad_(False).stack.prune()
+            ensemble.requires_grad_(False).stack.prune(
+                _LEAST_NOISE_RATE if preset is NOISE_PRESET else MIN_KEEP_RATE
+            )
         parts, pairs = [], PAIRS[torch.from_numpy(self.out_of_fold.held_out_pair)]
         for rows, pair in zip(scored.split(_CHUNK_ROWS), pairs.split(_CHUNK_ROWS), strict=True):
-            parts.append(stored_draws(ensemble, rows).take_along_dim(pair.T[:, None, :, None], 0))
+            parts.append(ensemble.stored_draws(rows).take_along_dim(pair.T[:, None, :, None], 0))
         return Candidate(name, ensemble, torch.cat(parts, 2))
 
     def short_run(self, epochs: int) -> float:
@@ -145,7 +148,7 @@ def _mix(products: np.ndarray) -> np.ndarray:
 
 def search(
     fitter: CrossFitter,
-    likelihood: Callable[[], nn.Module],
+    likelihood: str,
     targets: np.ndarray,
     *,
     error: Callable[[Tensor], Tensor],
@@ -158,10 +161,10 @@ def search(
     found = []
     for name, preset in PRESETS.items():
         length = fitter.short_run(10) if name == "cautious" else fitter.trial_steps
-        found.append(fitter.train(name, preset, likelihood(), y=y, steps=length))
+        found.append(fitter.train(name, preset, likelihood, y=y, steps=length))
     errors = [error(candidate.draws) for candidate in found]
     weights = fitter.out_of_fold.weights
     best = found[int(_error_products(errors, weights).diagonal().argmin())].preset
-    found.append(fitter.train(f"{best}, at length", PRESETS[best], likelihood(), y=y, steps=steps))
+    found.append(fitter.train(f"{best}, at length", PRESETS[best], likelihood, y=y, steps=steps))
     weights = _mix(_error_products([*errors, error(found[-1].draws)], weights))
     return [found[i] for i in np.flatnonzero(weights)], weights[weights > 0].tolist()

@@ -10,11 +10,10 @@ from fastsb._container import Header, Tensors
 from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import Encoder, FeatureLayout
-from fastsb.estimators._network import EnsembleSize, build_ensemble
+from fastsb.estimators._network import Ensemble, EnsembleSize
 from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import check_shapes, without_weights
-from fastsb.models import ResidualNetwork
 
 # What a file calls an ensemble's tensors, and the fields of the dataclasses.
 _TENSOR_NAMES = {
@@ -48,7 +47,7 @@ def _from_fields(kind: Any, fields: Header) -> Any:
 
 
 def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
-    def describe(ensemble: ResidualNetwork) -> Header:
+    def describe(ensemble: Ensemble) -> Header:
         (_, outputs, width), stack = ensemble.head.weight.shape, ensemble.stack
         size = EnsembleSize(outputs, width, stack.max_depth, layers=stack.masks.shape[2])
         return {"recipe": _fields(ensemble.input.hyperparameters), **size._asdict()}
@@ -68,9 +67,9 @@ def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
 def _build(fields: Header) -> Any:
     layout = _from_fields(FeatureLayout, fields["layout"])
 
-    def build(part: Header) -> ResidualNetwork:
+    def build(part: Header) -> Ensemble:
         preset = _from_fields(Hyperparameters, part["recipe"])
-        return build_ensemble(layout, preset, _from_fields(EnsembleSize, part))
+        return Ensemble(layout, preset, _from_fields(EnsembleSize, part))
 
     parts = Encoder(layout), [*map(build, fields["ensembles"])], fields["weights"]
     if "units" not in fields:

@@ -106,10 +106,17 @@ def draw_masks(nu: Tensor, width: int, temperature: float) -> Tensor:
     return torch.sigmoid((logits + noise) / temperature)
 
 
+def decay_groups(parameters: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """`fit`'s default weight decay, on matrices and filters alone."""
+    matrices = [p for p in parameters if p.dim() > 1]
+    others = [p for p in parameters if p.dim() <= 1]
+    return [{"params": matrices, "weight_decay": 0.05}, {"params": others, "weight_decay": 0.0}]
+
+
 class EagerTrainer:
     """A copy of an `MLP` regressor, with torch's own samplers and fused AdamW.
 
-    `stack` is `batched`, a compiled form of it, or None for `loop`. It is spared the running
+    `stack` is `batched`, or None for `loop`. It is spared the running
     statistics, which fastsb's step keeps.
     """
 
@@ -131,33 +138,38 @@ class EagerTrainer:
         self.width, self.temperature = sticks.width, sticks.temperature
         self.rows, self.num_samples, self.stack = rows, num_samples, stack
         parameters = [*self.others, *(p for layer in self.layers for p in layer)]
-        self.optimizer = torch.optim.AdamW(parameters, lr=lr, fused=True)
-        self.draw_masks = draw_masks
+        self.optimizer = torch.optim.AdamW(decay_groups(parameters), lr=lr, fused=True)
 
-    def loss(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> Tensor:
+    def _draw(self, masks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The masks, unless they are given; their depths; and the KL term."""
         log_a, log_b = self.others[4:6]
         posterior = Beta(log_a.exp(), log_b.exp(), validate_args=False)
         if masks is None:
             nu = posterior.rsample(torch.Size([self.num_samples]))
-            masks = self.draw_masks(nu, self.width, self.temperature)
+            masks = draw_masks(nu, self.width, self.temperature)
         number = torch.arange(1, masks.shape[1] + 1, device=masks.device)
-        depths = (number * (masks.detach().sum(2) > 0.01)).amax(1).tolist()
-        nll = self._nll(x, y, masks, depths)
-        return nll + kl_divergence(posterior, self.prior).sum() / self.rows
+        depths = (number * (masks.detach().sum(2) > 0.01)).amax(1)
+        return masks, depths, kl_divergence(posterior, self.prior).sum() / self.rows
+
+    def loss(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> Tensor:
+        masks, depths, kl = self._draw(masks)
+        each = depths.tolist()
+        return self._nll(x, y, masks, each if self.stack is None else [max(*each, 1)]) + kl
 
     def _nll(self, x: Tensor, y: Tensor, masks: Tensor, depths: list[int]) -> Tensor:
+        """`depths` has each sample's for the loop, and otherwise only the greatest."""
         w_in, b_in, w_out, b_out, _, _, log_scale = self.others
         h = F.leaky_relu_(F.linear(x, w_in, b_in))
         if self.stack is None:
             h = loop(h, masks, self.layers, depths)
         else:
-            h, y = self.stack(h, masks, self.layers[: max(*depths, 1)]), y[:, None]
+            h, y = self.stack(h, masks, self.layers[: depths[0]]), y[:, None]
         out = F.linear(h, w_out, b_out)
         return 0.5 * F.mse_loss(out, y.expand_as(out)) * (-2 * log_scale).exp() + log_scale
 
-    def step(self, x: Tensor, y: Tensor) -> None:
+    def step(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> None:
         self.optimizer.zero_grad()
-        self.loss(x, y).backward()
+        self.loss(x, y, masks).backward()
         self.optimizer.step()
 
 
@@ -182,16 +194,27 @@ class EagerImageTrainer(EagerTrainer):
             states = conv_loop(h, masks, self.layers, depths)
             h = torch.cat([state.mean((2, 3)) for state in states], 1)
         else:
-            h = self.stack(h, masks, self.layers[: max(*depths, 1)]).mean((2, 3))
+            h = self.stack(h, masks, self.layers[: depths[0]]).mean((2, 3))
         ones = torch.ones_like(masks[:, 0])
         out = F.linear(block(h.view(len(h), *ones.shape), ones, self.dense), w_out, b_out)
         return F.cross_entropy(out.flatten(0, 1), y.repeat_interleave(len(masks)))
 
 
+def _add_branch(h: Tensor, y: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    return torch.addcmul(h, F.leaky_relu(y), gain).add_(shift)
+
+
 @torch.no_grad()
-def predict_images(model: ConvNet, x: Tensor, masks: Tensor, layout: torch.memory_format) -> Tensor:
+def predict_images(
+    model: ConvNet,
+    x: Tensor,
+    masks: Tensor,
+    layout: torch.memory_format,
+    add_branch: Callable[..., Tensor] = _add_branch,
+) -> Tensor:
     """Class probabilities under hard masks (S, K, M). The samples share the first layer's
-    convolution and skip their empty layers, and the batch norms are folded."""
+    convolution and skip their empty layers, and the batch norms are folded. `add_branch` may be a
+    compiled form of the default."""
 
     def folded(units: torch.nn.Module) -> tuple[Tensor, Tensor]:
         own = units.state_dict()
@@ -199,15 +222,16 @@ def predict_images(model: ConvNet, x: Tensor, masks: Tensor, layout: torch.memor
         return gain * seen, (own["shift"] - gain * own["running_mean"]) * seen
 
     def branch(h: Tensor, k: int) -> Tensor:
-        return F.leaky_relu_(F.conv2d(h, model.stack.weight[k], model.stack.bias[k], padding=1))
+        return F.conv2d(h, filters[k], model.stack.bias[k], padding=1)
 
     gains, shifts = ((values * masks)[..., None, None] for values in folded(model.stack))
+    filters = [weight.contiguous(memory_format=layout) for weight in model.stack.weight]
     entered = _enter(x, model.input.weight, model.input.bias, layout)
     first, pooled = branch(entered, 0), []
     for s, live in enumerate(masks.any(2).tolist()):
         h = entered
         for k in (k for k, used in enumerate(live) if used):
-            h = torch.addcmul(h, branch(h, k) if k else first, gains[s, k]).add_(shifts[s, k])
+            h = add_branch(h, branch(h, k) if k else first, gains[s, k], shifts[s, k])
         pooled.append(h.mean((2, 3)))
     h, (gain, shift) = torch.stack(pooled), folded(model.dense)
     h = h + F.leaky_relu_(F.linear(h, model.dense.weight, model.dense.bias)) * gain + shift

@@ -13,6 +13,7 @@ from fastsb.functional._gated import (
 )
 from fastsb.functional._gaussian import gaussian_nll
 from fastsb.functional._mask_residual import mask_residual
+from fastsb.functional._network import NetworkLoss, has_network_kernel, network_outputs
 from fastsb.functional._pruned import pooled_conv, sparse_linear
 from fastsb.functional._relaxed import concrete_bernoulli, gumbel_softmax
 from fastsb.functional._stack import (
@@ -20,6 +21,7 @@ from fastsb.functional._stack import (
     masked_residual_conv_stack,
     masked_residual_linear,
     masked_residual_stack,
+    sampled_stack,
 )
 from fastsb.functional._sticks import Structure, beta_kl, draw_structure, sample_structure, stick_kl
 from fastsb.functional._torch_layers import linear, response_norm

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb.functional._bfloat16 import is_faster_in_bfloat16, stack_in_bfloat16
 from fastsb.functional._common import to_dtype_of
 from fastsb.functional._stack_checks import check_layer, check_options, check_stack, check_units
 from fastsb.functional._stack_op import run_stack
@@ -29,10 +30,14 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
         if options.fixed_stats:
             seen = stats[2] > 0
             masks = masks * (seen if masks.dim() == 3 else seen[:, None])
-    inputs = [
-        t if t is None or t.dtype is dtype else t.to(dtype) for t in (h, masks, weight, *units)
-    ]
-    out = run_stack(inputs, working, options)
+    if not masks.requires_grad:
+        options = options._replace(saturated=True)
+    inputs = h, masks, weight, *units
+    if is_faster_in_bfloat16(inputs):
+        out = stack_in_bfloat16(inputs, working, options)
+    else:
+        inputs = [t if t is None or t.dtype is dtype else t.to(dtype) for t in inputs]
+        out = run_stack(inputs, working, options)
     if stats is not None and not options.fixed_stats and working[0] is not stats[0]:
         stats[0].copy_(working[0])
         stats[1].copy_(working[1])
@@ -107,6 +112,19 @@ def masked_residual_conv_stack(
     options = check_options(norm, running_stats, training, cutoff, negative_slope)
     check_units(weight, (bias, gain, shift), running_stats, "(L, M)", shape)
     return _stack((h, masks, weight, bias, gain, shift), running_stats, options)
+
+
+def sampled_stack(
+    inputs: Sequence[Any], running_stats: RunningStats | None, *, pooled: bool, **settings: Any
+) -> Tensor:
+    """Either stack, under masks that a sampler drew. One that has rounded to 1 has no slope to
+    speak of, so samples that agree in such masks share their work. With `pooled` the result is the
+    mean over the pixels, (S, B, M). `settings` are the rest of `check_options`."""
+    h, masks, weight, *units = inputs
+    shape = check_stack(h, masks, weight, images=weight.dim() == 5)
+    options = check_options(stats=running_stats, **settings)
+    check_units(weight, units, running_stats, "(L, M)", shape)
+    return _stack(inputs, running_stats, options._replace(saturated=True, pooled=pooled))
 
 
 def _layer(inputs: Sequence[Any], stats: Any, options: StackOptions, images: bool) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.functional._fused import schema
-from fastsb.kernels import fused_kernels, is_channels_last, kernels_for, new_states, reference
+from fastsb.kernels import cpu, fused_kernels, is_channels_last, kernels_for, new_states, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 
@@ -109,6 +109,8 @@ def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOpt
     if kernels is reference:
         with without_autocast(inputs[0]):
             return reference.stack(inputs, stats, options)
+    if options.pooled and (kernels is not cpu or torch.compiler.is_compiling()):
+        return run_stack(inputs, stats, options._replace(pooled=False)).mean((-2, -1))
     taped = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     if torch.compiler.is_compiling():
         out, _, *updated = _op(*inputs, *(stats or (None, None, None)), taped, *options)

@@ -23,8 +23,8 @@ def _fake_structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:
     return masks, masks.new_empty(args.samples, dtype=torch.int64)
 
 
-_structure = Fused("structure", arguments.Structure, gradients=2, fake=_fake_structure, kept=1)
-_kl = Fused("beta_kl", arguments.BetaKL, gradients=2)
+fused_structure = Fused("structure", arguments.Structure, gradients=2, fake=_fake_structure, kept=1)
+fused_beta_kl = Fused("beta_kl", arguments.BetaKL, gradients=2)
 
 
 def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def draw_structure(
     options["temperature"] = _checks.positive("temperature", options["temperature"])
     if not differentiable:
         x, y = x.detach(), y.detach()
-    masks, depths = _structure(arguments.Structure(x, y, draw_seed(x, generator), **options))
+    masks, depths = fused_structure(arguments.Structure(x, y, draw_seed(x, generator), **options))
     return Structure(to_dtype_of(masks, a), depths)
 
 
@@ -55,7 +55,9 @@ def stick_kl(a: Tensor, b: Tensor, *, logs: bool, prior: Any, weight: float | No
     """`beta_kl` in float32 at least, with the options that the layers need."""
     x, y = _check_sticks(a, b)
     alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
-    return _kl(arguments.BetaKL(x, y, logs=logs, alpha=alpha, beta=beta, weight=weight))[0]
+    return fused_beta_kl(arguments.BetaKL(x, y, logs=logs, alpha=alpha, beta=beta, weight=weight))[
+        0
+    ]
 
 
 def sample_structure(

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from fastsb import _compat
 from fastsb.functional._common import on_cpu_kernels
+from fastsb.kernels import cpu
 
 # torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it on
 # any, but only the operator that torch's compiler calls reaches it without a change of layout.
+# On AVX2 fastsb's own product is the fastest of the three.
 _ONEDNN = _compat.onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
 _FROM = 1 << 22  # multiplications that repay its set-up
 
 
-class _OneDnnLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        assert _ONEDNN is not None
+        if _ONEDNN is None or not torch.backends.mkldnn.enabled:
+            return cpu.linear(x, weight, bias)
         bias = None if bias is None else bias.contiguous()
         return _ONEDNN.default(x, weight, bias, "none", [], "")
 
@@ -33,12 +36,15 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
+def _serves(*tensors: Tensor) -> bool:
+    return on_cpu_kernels(*tensors) and cpu.native.active_isa() != "baseline"
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for checked tensors."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    usable = _ONEDNN and on_cpu_kernels(*tensors) and torch.backends.mkldnn.enabled
-    if usable and x.dim() == 2 and x.numel() * len(weight) >= _FROM:
-        return _OneDnnLinear.apply(x, weight, bias)
+    if _serves(*tensors) and x.dim() == 2 and x.numel() * len(weight) >= _FROM and len(x) >= 16:
+        return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 

@@ -14,6 +14,7 @@ from fastsb.kernels._stack_variants import HALVES
 
 # Wide enough for TF32 and for a draw that rounds the other way; a broken kernel is far outside.
 _TOLERANCE = 2e-2
+_DEEP = 8  # layers, of which the tiled stack runs the last two in one launch
 
 
 # The shapes of h. Up to 128 and up to 256 rows have a kernel each; beyond, sums come in parts.
@@ -39,11 +40,12 @@ def _examples(operation: str) -> list[Any]:
 
     def stack(h: tuple[int, ...], *, fixed_stats: bool) -> tuple[Any, ...]:
         kernel, precision = (3, 3) * (len(h) == 4), HALVES.index(half)
-        inputs = normal(*h), normal(3, 3, 37), normal(3, 37, 37, *kernel) / 6
+        layers = 3 if kind == "small_stack" or fixed_stats else _DEEP
+        inputs = normal(*h), normal(3, layers, 37), normal(layers, 37, 37, *kernel) / 6
         options = arguments.StackOptions(
             norm=True, fixed_stats=fixed_stats, cutoff=0.5, slope=0.9, half=precision
         )
-        return *inputs, normal(3, 37), normal(3, 37), normal(3, 37), options
+        return *inputs, *(normal(layers, 37) for _ in range(3)), options
 
     kind, _, half = operation.partition(" in ")
     if shapes := _STATES.get(kind):
@@ -94,7 +96,7 @@ def _differentiate(function: Any, args: Any) -> tuple[list[Tensor], list[Tensor]
 
 
 def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list, list]:
-    zeros, (*ours, options) = torch.zeros(3, 37, dtype=torch.float64), _placed(args, device)
+    zeros, (*ours, options) = torch.zeros(args[3].shape, dtype=torch.float64), _placed(args, device)
     stats = zeros, zeros + 1, zeros.long() + 1
     our_stats = tuple(_placed(stats, device))
     results, upstream, grads = _differentiate(

@@ -1,4 +1,4 @@
-"""The parts that make a `ResidualNetwork` an ensemble, whose G members train side by side."""
+"""The stacks and heads of an ensemble, whose G members train side by side in one operation."""
 
 import math
 from typing import Any
@@ -8,18 +8,17 @@ from torch import Tensor, nn
 
 from fastsb.nn import AdaptiveStack, ResidualLayers, Sticks
 
-_STORED_DRAWS, _NEGLIGIBLE_RATE = 3, 0.01
+_STORED_DRAWS = 3
 
 
 class MemberStack(AdaptiveStack):
     """A dense stack for each member, under one posterior over their depth.
 
-    It maps (G, B, M) to (G, S, B, M). With `num_samples` each member has fresh draws of its own.
+    Its masks are (G, S, L, M). With `num_samples` each member has fresh draws of its own.
     Without, once `prune` has run, it has the expected masks and then the stored hard draws.
     """
 
     masks: Tensor
-    negative_slope = 0.01
 
     def __init__(
         self, sticks: Sticks, *, members: int, layers: int, generator: torch.Generator | None
@@ -37,16 +36,14 @@ class MemberStack(AdaptiveStack):
     def _draw(self, num_samples: int) -> Tensor:
         return self.sticks(len(self.members) * num_samples).unflatten(0, (-1, num_samples))
 
-    def forward(self, h: Tensor, num_samples: int | None = None) -> Tensor:
-        masks = self.masks if num_samples is None else self._draw(num_samples)
-        each = zip(self.members, h.unbind(), masks.unbind(), strict=True)
-        return torch.stack([member._run_layers(state, z) for member, state, z in each])
+    def masks_for(self, num_samples: int | None) -> Tensor:
+        return self.masks if num_samples is None else self._draw(num_samples)
 
     @torch.no_grad()
-    def prune(self) -> None:
-        """Stores the draws, and drops the layers that went unused. That ends its training."""
+    def prune(self, least_rate: float) -> None:
+        """Stores the draws, and drops the layers kept less often than that. That ends its training."""
         rates = self.eval().sticks.keep_rates()
-        layers = max(1, int((rates >= _NEGLIGIBLE_RATE).sum()))
+        layers = max(1, int((rates >= least_rate).sum()))
         expected = rates[:, None].expand_as(self.masks[:, :1])
         self.masks = torch.cat([expected, self._draw(_STORED_DRAWS)], 1)[:, :, :layers].clone()
         for tensor in (*self.members.parameters(), *self.members.buffers()):
@@ -54,7 +51,7 @@ class MemberStack(AdaptiveStack):
 
 
 class MemberLinear(nn.Module):
-    """A head for each member, from (G, S, B, M) to (S, B, G, outputs)."""
+    """The parameters of each member's head."""
 
     def __init__(
         self, width: int, outputs: int, *, members: int, generator: torch.Generator | None
@@ -63,8 +60,3 @@ class MemberLinear(nn.Module):
         weight = torch.empty(members, outputs, width, dtype=torch.float32)
         self.weight = nn.Parameter(weight.normal_(0, 0.3 / math.sqrt(width), generator=generator))
         self.bias = nn.Parameter(weight.new_zeros(members * outputs))  # a vector is not decayed
-
-    def forward(self, h: Tensor) -> Tensor:
-        members, outputs, _ = self.weight.shape
-        out = torch.baddbmm(self.bias.view(members, -1, 1), self.weight, h.flatten(1, 2).mT)
-        return out.view(members, outputs, h.shape[1], -1).permute(2, 3, 0, 1)

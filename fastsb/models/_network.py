@@ -1,13 +1,22 @@
 """The residual network of every method: an input layer, a stack of residual layers and a head."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsb import _checks
-from fastsb.nn import AdaptiveDepthConv2d, AdaptiveDepthMLP, MaskedResidualLinear
+from fastsb import _checks, _compat
+from fastsb.functional import has_network_kernel
+from fastsb.kernels.arguments import Layers, Network, NetworkParameters
+from fastsb.nn import (
+    AdaptiveDepthConv2d,
+    AdaptiveDepthMLP,
+    Fusable,
+    MaskedResidualLinear,
+    Sticks,
+    is_unmodified,
+)
 
 
 def _factory_options(stack: Any) -> dict[str, Any]:
@@ -107,8 +116,17 @@ class ConvResidualNetwork(ResidualNetwork):
         return F.max_pool2d(F.leaky_relu(h, slope), 2)
 
     def _read_out(self, h: Tensor) -> Tensor:
-        h = h.mean((-2, -1))
+        return self._classify(h.mean((-2, -1)))
+
+    def _classify(self, h: Tensor) -> Tensor:
         return self.head(self.dense(h, h.new_ones(h.shape[-1])))
+
+    def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
+        if torch.compiler.is_compiling() or not is_unmodified(self.stack, AdaptiveDepthConv2d):
+            return super().forward(x, num_samples)
+        # The stack takes the mean itself, so the samples' images are never written out.
+        h = self.stack._run(self._stem(x), num_samples, pooled=True)
+        return self._classify(h[0] if num_samples is None else h)
 
     def _as_layers(self) -> list[nn.Module]:
         slope = self.stack.negative_slope
@@ -117,7 +135,7 @@ class ConvResidualNetwork(ResidualNetwork):
         return [self.input, *middle, self.stack, *mean, self.dense, self.head]
 
 
-class MLP(ResidualNetwork):
+class MLP(ResidualNetwork, Fusable):
     """A linear layer with LeakyReLU, an `AdaptiveDepthMLP` and a linear head.
 
     Further keyword arguments go to the stack. With `mask_input=True` the input layer has the
@@ -139,6 +157,53 @@ class MLP(ResidualNetwork):
         stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
         parts = dense_parts(in_features, out_features, stack, input_norm=stack.mask_input)
         super().__init__(**parts)
+
+    def _is_as_built(self) -> bool:
+        stack, norm = self.stack, cast(Any, self.input_norm)
+        parts: list[tuple[Any, type]] = [
+            (self, MLP),
+            (self.input, nn.Linear),
+            (stack, AdaptiveDepthMLP),
+            (self.head, nn.Linear),
+        ]
+        parts += [(getattr(stack, "sticks", None), Sticks)] + [(norm, nn.BatchNorm1d)] * bool(norm)
+        if not all(is_unmodified(*part) and part[0].training for part in parts):
+            return False
+        usual = norm is None or (
+            norm.affine and norm.track_running_stats and (norm.eps, norm.momentum) == (1e-5, 0.1)
+        )
+        alone = len([*self.modules()]) == len(parts) and self.head.bias is not None
+        return usual and alone and not any(map(_compat.has_gradient_hooks, self.parameters()))
+
+    def _as_network(self) -> Network | None:
+        if not self._is_as_built():
+            return None
+        stack, sticks, stats = self.stack, self.stack.sticks, None
+        first, norm = Layers(self.input.weight, self.input.bias), cast(Any, self.input_norm)
+        if norm is not None:
+            first = first._replace(gain=norm.weight, shift=norm.bias)
+            stats = norm.running_mean, norm.running_var, norm.num_batches_tracked
+        parameters = NetworkParameters(
+            input=first,
+            stacks=[stack._layers()],
+            head_weight=self.head.weight,
+            head_bias=self.head.bias,
+            log_a=sticks.log_a,
+            log_b=sticks.log_b,
+        )
+        network = Network(
+            parameters,
+            stats=[stack._running_stats()],
+            inputs=self.input.in_features,
+            cutoff=-1.0 if stack.cutoff is None else stack.cutoff,
+            slope=stack.negative_slope,
+            temperature=sticks.temperature,
+            prior=sticks.prior,
+            mask_input=stack.mask_input,
+            input_stats=stats,
+        )
+        # Elsewhere the modules' own calls are the same launches, and need no second route.
+        return network if has_network_kernel(network) else None
 
 
 class ConvNet(ConvResidualNetwork):

@@ -13,10 +13,11 @@ from fastsb.nn._modes import evaluating, start_training
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
-from fastsb.nn._user_models import float_copy, is_builtin, unwrapped
+from fastsb.nn._user_models import float_copy, is_builtin, is_unmodified, unwrapped
 from fastsb.nn._variational import (
     AnnealedModule,
     Enumerable,
+    Fusable,
     VariationalModule,
     find_variational,
     kl_loss,

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.functional import sampled_stack
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import Sticks
 
@@ -76,8 +77,17 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         h = x.reshape(x.shape[0], math.prod(x.shape[1:leading]), *x.shape[leading:])
         return self._run(h, x.shape[0]).view(x.shape).movedim(0, axis)
 
-    def _run(self, h: Tensor, num_samples: int | None) -> Tensor:
+    def _run(self, h: Tensor, num_samples: int | None, *, pooled: bool = False) -> Tensor:
+        """With `pooled`, images come out as their means over the pixels."""
         masks = self.sticks(num_samples)
         if self.mask_input:
             h, masks = self._mask_input(h, masks)
-        return self._run_layers(h, masks)
+        return sampled_stack(
+            (h, masks, *self._layers()),
+            self._running_stats(),
+            pooled=pooled,
+            norm=self.norm,
+            training=self.training,
+            cutoff=self.cutoff,
+            slope=self.negative_slope,
+        )

@@ -65,7 +65,9 @@ def rows_per_chunk(x: Tensor, samples: int) -> int:
     """For a call of the model that computes so many samples together."""
     pixels, room = max(math.prod(x.shape[2:]), 1), 16 if x.is_cuda else 1
     rows = max(1, room * _ROWS_PER_CHUNK // samples // 64) * 64
-    return min(rows, max(4, room * _PIXELS_PER_CHUNK // samples // pixels))
+    images = max(4, room * _PIXELS_PER_CHUNK // samples // pixels)
+    # The CPU's convolutions are fastest on groups of 16 images.
+    return min(rows, images if images < 5 else max(images // 16, 1) * 16)
 
 
 def sample(

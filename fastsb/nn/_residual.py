@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
+from fastsb.kernels.arguments import Layers
 
 # New layers start close to the identity. At full strength they are noise, and the sticks close on
 # them before they have learned anything.
@@ -92,8 +93,13 @@ class ResidualLayers(nn.Module):
         first = first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first)
         return h * (first if self.weight.dim() == 3 else first[..., None, None]), masks[:, 1:]
 
+    def _layers(self) -> Layers:
+        return Layers(self.weight, self.bias, self.gain, self.shift)
+
+    def _running_stats(self) -> Any:
+        return (self.running_mean, self.running_var, self.running_count) if self.norm else None
+
     def _run_layers(self, h: Tensor, masks: Tensor) -> Tensor:
-        stats = (self.running_mean, self.running_var, self.running_count) if self.norm else None
         return _FUNCTIONS[self.weight.dim()](
             h,
             masks,
@@ -102,7 +108,7 @@ class ResidualLayers(nn.Module):
             gain=self.gain,
             shift=self.shift,
             norm=self.norm,
-            running_stats=stats,
+            running_stats=self._running_stats(),
             training=self.training,
             cutoff=self.cutoff,
             negative_slope=self.negative_slope,

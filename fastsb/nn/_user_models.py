@@ -45,6 +45,13 @@ def unsharded(module: Module) -> Module:
     )
 
 
+def is_unmodified(module: nn.Module | None, kind: type) -> bool:
+    """Whether it is of just that class, and nobody could tell if its call were passed by."""
+    if module is None or type(module) is not kind or _compat.eager_attributes(module):
+        return False
+    return "forward" not in vars(module) and not _compat.has_hooks(module)
+
+
 def is_builtin(module: nn.Module) -> bool:
     """Whether a call of the module itself runs only torch's and fastsb's code."""
     known = type(module).forward.__module__.startswith(("torch.nn.modules.", "fastsb."))

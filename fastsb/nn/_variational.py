@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.kernels.arguments import Network
 from fastsb.nn._user_models import unsharded
 
 
@@ -43,6 +44,14 @@ class Enumerable(nn.Module):
 
     def log_weights(self) -> Tensor:
         """(C,), normalised."""
+        raise NotImplementedError
+
+
+class Fusable(nn.Module):
+    """A model whose whole training step can be one operation, `fastsb.functional.NetworkLoss`."""
+
+    def _as_network(self) -> Network | None:
+        """None where that might not do just what `forward` does."""
         raise NotImplementedError
 
 

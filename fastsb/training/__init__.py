@@ -2,7 +2,12 @@
 
 from fastsb import _pickles
 from fastsb.training._data import as_inputs, as_tensor, count_batches
-from fastsb.training._likelihoods import CategoricalLikelihood, GaussianLikelihood, Likelihood
+from fastsb.training._likelihoods import (
+    CategoricalLikelihood,
+    FusedLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+)
 from fastsb.training._loop import fit, predict
 from fastsb.training._mixture import GaussianMixture
 from fastsb.training._run import History, Run

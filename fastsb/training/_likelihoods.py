@@ -2,15 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from fastsb import _checks
+from fastsb import _checks, _compat
 from fastsb.functional import at_least_float32, gaussian_nll
+from fastsb.nn import is_unmodified
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._mixture import GaussianMixture
 
@@ -20,7 +22,20 @@ def _float32_in_autocast(draws: Tensor) -> Tensor:
     return at_least_float32(draws) if _checks.autocasting(draws) else draws
 
 
+class FusedLikelihood(NamedTuple):
+    """A likelihood as `fastsb.functional.NetworkLoss` takes it."""
+
+    name: str
+    log_scale: Tensor | None = None
+    # From a batch's targets to the operation's `y` and `weights`.
+    unpack: Callable[[Tensor], tuple[Tensor, Tensor | None]] = lambda y: (y, None)
+
+
 class Likelihood(nn.Module, ABC):
+    def _as_fused(self) -> FusedLikelihood | None:
+        """None where that might not do just what `forward` does."""
+        return None
+
     @abstractmethod
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         """`y` in the form that `forward` takes, checked against the outputs in some `draws`."""
@@ -72,11 +87,10 @@ class GaussianLikelihood(Likelihood):
         _checks.same_device("the likelihood", self.log_scale, "draws", draws)
         return gaussian_nll(draws, y, self.log_scale)
 
-    def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-        """Σ w nll over the rows, for one output. Residuals times √(w / mean w) have that mean."""
-        total = weights.sum().clamp(min=1e-30)
-        root = (weights * (len(weights) / total)).sqrt()[:, None]
-        return total * gaussian_nll(draws * root, y[:, None] * root, self.log_scale)
+    def _as_fused(self) -> FusedLikelihood | None:
+        plain = is_unmodified(self, GaussianLikelihood) and self.log_scale.dim() == 0
+        plain = plain and not _compat.has_gradient_hooks(self.log_scale)
+        return FusedLikelihood("gaussian", self.log_scale) if plain else None
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
         _check_draws(draws, log_weights)
@@ -123,10 +137,10 @@ class CategoricalLikelihood(Likelihood):
         _checks.shape("y", y, "(rows,)", (draws.shape[1],))
         return F.cross_entropy(draws.flatten(0, 1), y.expand(len(draws), -1).flatten())
 
-    def _weighted_sum(self, draws: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-        """Σ w nll over the rows."""
-        terms = F.cross_entropy(draws.flatten(0, 1), y.long().repeat(len(draws)), reduction="none")
-        return (terms.view(len(draws), -1) * weights).sum() / len(draws)
+    def _as_fused(self) -> FusedLikelihood | None:
+        return (
+            FusedLikelihood("categorical") if is_unmodified(self, CategoricalLikelihood) else None
+        )
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Categorical:
         """Averages the samples' probabilities, never their logits."""

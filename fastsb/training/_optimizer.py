@@ -1,11 +1,12 @@
 """AdamW and SGD that update only the layers that a step reached."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsb.kernels import kernels_for, reference
+from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import ResidualLayers, find_variational
 
@@ -70,6 +71,18 @@ class LayerwiseOptimizer:
             update(lr, loss)
         self._drop_gradients()
         torch.autograd.graph.increment_version(self.parameters)
+
+    def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None] | None:
+        """step(lr) for gradients that stay in the same memory, if the CPU's kernel serves."""
+        if len(self._updates) != 1 or not isinstance(self._updates[0], cpu.Update):
+            return None
+        update = self._updates[0].bind(gradients)
+
+        def step(lr: float) -> None:
+            update(lr)
+            torch.autograd.graph.increment_version(self.parameters)
+
+        return step
 
     def tensors(self) -> dict[str, Tensor]:
         """The state itself, by name: read it to save, and copy into it to resume."""

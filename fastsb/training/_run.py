@@ -1,6 +1,8 @@
 """The state of a training run: what a step changes, and what a checkpoint keeps."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from fastsb.kernels.cpu import Workspace
 from fastsb.nn import find_variational, total_kl
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._expectation import expected_nll
+from fastsb.training._fused_step import FusedStep, fuse
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
@@ -87,38 +90,70 @@ class Run:
             f"standardise x and y, or lower lr (now {self.settings.lr:g})"
         )
 
-    def _backward_elbo(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Leaves the gradients, and returns the loss with its two terms."""
+    @functools.cached_property
+    def _fused(self) -> FusedStep | None:
+        """Decided at the first step, when the modules are in their training modes."""
+        fewest_rows = min(self.settings.batch_size, self.rows // self.replicas.size)
+        return fuse(self.model, self.likelihood, self.settings.num_samples, fewest_rows=fewest_rows)
+
+    @functools.cached_property
+    def _fused_update(self) -> Callable[[float], None] | None:
+        """The optimiser, reading the gradients where the fused step's kernel leaves them."""
+        gradients = self._fused.gradients() if self._fused and self.replicas.size == 1 else None
+        return self._optimizer.bind(gradients) if gradients else None
+
+    def _kl_weight(self) -> Any:
+        return self.annealing.kl_scale * self.settings.kl_weight / self.rows
+
+    def _elbo(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and its KL term."""
+        weight = self._kl_weight()
+        if self._fused:
+            return self._fused.loss(self._fused.batch(x, y, self.generators.for_layers, weight))
         torch.clear_autocast_cache()  # its copies are of the weights before the last step
-        try:
-            nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
-            weight, scale = self.settings.kl_weight / self.rows, self.annealing.kl_scale
-            if isinstance(scale, Tensor):
-                kl = scale * total_kl(self._variational, weight)
-            else:
-                kl = total_kl(self._variational, scale * weight)
-            loss = nll + kl if self._variational else nll
-            loss.backward()
-        except InvalidSticksError as error:
-            raise self._diverged("the sticks are no longer positive and finite") from error
-        parameters = self._optimizer.parameters
-        return self.replicas.average(loss.detach(), len(x), parameters, self.model), nll, kl
+        nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
+        if isinstance(weight, Tensor):
+            kl = weight * total_kl(self._variational, 1.0)
+        else:
+            kl = total_kl(self._variational, weight)
+        return nll + kl if self._variational else nll, kl
+
+    def _check_loss(self, loss: float, kl: Any) -> float:
+        if not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss}, with a KL term of {float(kl):g}")
+        return loss
 
     def _step(self, x: Tensor, y: Tensor, lr: float | Tensor) -> Any:
         with self._workspace, self.generators.passed_to_layers():
-            loss, nll, kl = self._backward_elbo(x, y)
+            loss, kl = self._elbo(x, y)
+            loss.backward()
+            loss = self.replicas.average(
+                loss.detach(), len(x), self._optimizer.parameters, self.model
+            )
             self._optimizer.step(lr, loss)
         if self._optimizer.on_device or not loss.is_cpu:
             return loss.float()
-        if not math.isfinite(value := loss.item()):
-            raise self._diverged(
-                f"the loss is {value} (negative log-likelihood {nll.item():g}, KL {kl.item():g})"
+        return self._check_loss(loss.item(), kl.detach())
+
+    def _step_without_autograd(self, x: Tensor, y: Tensor, lr: float) -> float:
+        fused: Any = self._fused
+        update: Any = self._fused_update
+        with self._workspace:
+            nll, kl = fused.loss.kernel(
+                fused.batch(x, y, self.generators.for_layers, self._kl_weight())
             )
-        return value
+        loss = self._check_loss(nll + kl, kl)
+        update(lr)
+        return loss
 
     def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
         """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
-        return (self.cuda_graph or self._step)(x, y, lr)
+        try:
+            if self._fused_update:
+                return self._step_without_autograd(x, y, lr)
+            return (self.cuda_graph or self._step)(x, y, lr)
+        except InvalidSticksError as error:
+            raise self._diverged("the sticks are no longer positive and finite") from error
 
     def record(self, loss: float, validation_loss: float | None) -> None:
         """Ends an epoch."""

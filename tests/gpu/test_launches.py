@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastsb.functional as SF
 from bench import workloads
 from fastsb.experiments import _eager
+from fastsb.nn import AdaptiveDepthConv2d, AdaptiveDepthMLP
 from fastsb.training import GaussianLikelihood
 from fastsb.training._run import Run
 from fastsb.training._settings import Settings
-from tests.helpers import stack_inputs
+from tests.helpers import assert_matches_reference, evaluate, stack_inputs
+from tests.triton_backend import precision
 
 NO_WORK = ("empty", "new_empty", "empty_like", "_unsafe_view", "_record_function_enter_new")
 
@@ -98,3 +100,46 @@ def test_a_large_tape_is_cut_to_the_depth(device, monkeypatch):
     cut, got = run()
     assert cut < whole
     assert all(map(torch.equal, got, expected))
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_the_tiled_stacks_launches_do_not_grow_with_max_depth(device, images):
+    counts = set()
+    for max_depth in (7, 16, 100):
+        stack = (AdaptiveDepthConv2d if images else AdaptiveDepthMLP)(16, max_depth).to(device)
+        h = torch.randn((4, 16, 9, 9) if images else (300, 16), device=device, requires_grad=True)
+
+        def run(stack=stack, h=h):
+            torch.autograd.grad(stack(h, 5).sum(), [h, *stack.parameters()])
+
+        if h.is_cuda:
+            run()
+        with launches() as names:
+            run()
+        counts.add(len(names))
+    print(f"\ntiled: {counts} launches")
+    assert len(counts) == 1
+
+
+@pytest.mark.parametrize("images", [False, True])
+@pytest.mark.parametrize("per_row", [False, True])
+def test_deep_layers_in_one_launch(device, monkeypatch, images, per_row):
+    from fastsb.kernels.triton._stack import _tiled
+
+    monkeypatch.setattr(_tiled, "_OWN_LAUNCHES", 1)
+    h, masks, weight, *units = stack_inputs(2, 5, 3 if images else 257, 9, per_row=per_row)
+    if images:
+        h, weight = torch.randn(*h.shape, 4, 5), torch.randn(*weight.shape, 3, 3) / 9
+    masks[:, 4], masks[0, 2:], masks[1, 2] = 0, 0, 0  # an end, an early end and a gap
+    stack = SF.masked_residual_conv_stack if images else SF.masked_residual_stack
+
+    def run(*inputs):
+        place = device if inputs[0].dtype is torch.float32 else "cpu"
+        return stack(*(t.to(place) for t in inputs)).cpu()
+
+    inputs = [h, masks, weight, *units]
+    with precision(torch.backends.cudnn.conv, "ieee"):
+        assert_matches_reference(run, inputs, trials=3)
+        with torch.no_grad():
+            untaped = run(*inputs)
+        assert torch.equal(untaped, evaluate(run, inputs)[0])

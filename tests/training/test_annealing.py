@@ -71,7 +71,8 @@ def test_a_step_gives_the_references_loss_and_gradients(isa, weighted):
         run = Run(model, CategoricalLikelihood(), settings, rows=10, seed=1)
         run.annealing.set(0.2)
         with run.generators.passed_to_layers():
-            terms = run._backward_elbo(x, y)
+            terms = run._elbo(x, y)
+        terms[0].backward()
         return [*terms, model[2].winner_kl, *(p.grad for p in model.parameters())]
 
     ours = step()

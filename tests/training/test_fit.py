@@ -77,6 +77,7 @@ def test_sgd_learns():
 def test_schedules(monkeypatch, schedule, shares):
     rates = []
     monkeypatch.setattr(LayerwiseOptimizer, "step", lambda self, lr, loss: rates.append(lr))
+    monkeypatch.setattr(LayerwiseOptimizer, "bind", lambda self, gradients: rates.append)
     trained(epochs=3, batch_size=200, lr=0.5, schedule=schedule)
     assert rates == pytest.approx([0.5 * share for share in shares])
 

@@ -10,6 +10,7 @@ from fastsb.kernels.cpu._lwta import (
     kumaraswamy,
     kumaraswamy_backward,
     layer_kl,
+    linear,
     pooled_conv,
     sparse_linear,
     winners,
@@ -17,6 +18,7 @@ from fastsb.kernels.cpu._lwta import (
 )
 from fastsb.kernels.cpu._mask_residual import mask_residual, mask_residual_backward
 from fastsb.kernels.cpu._memory import Workspace
+from fastsb.kernels.cpu._network import NetworkLoss, network
 from fastsb.kernels.cpu._sampling import (
     beta_kl,
     concrete,

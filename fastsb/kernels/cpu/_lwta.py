@@ -107,6 +107,24 @@ def kumaraswamy_backward(
     return grads
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` of matrices that are not empty. A transposed one is read where it lies."""
+    (rows, inputs), outputs, bias = x.shape, len(weight), dense(bias)
+    transposed = [not t.is_contiguous() and t.T.is_contiguous() for t in (x, weight)]
+    x, weight = (t.T if turn else dense(t) for t, turn in zip((x, weight), transposed, strict=True))
+    out = empty(rows, outputs)
+    native.linear(
+        x=address(x, rows * inputs),
+        weight=address(weight, outputs * inputs),
+        bias=address(bias, outputs),
+        sizes=(rows, inputs, outputs),
+        transposed=transposed,
+        out=out.data_ptr(),
+        threads=torch.get_num_threads(),
+    )
+    return out
+
+
 def pooled_conv(x: Tensor, weight: Tensor, bias: Tensor | None, pairs: bool) -> Tensor:
     x, weight, bias = x.movedim(1, -1).contiguous(), weight.contiguous(), dense(bias)
     (images, height, width, channels), (filters, _, *kernel) = x.shape, weight.shape

@@ -60,13 +60,15 @@ _thread = _ThreadMemory()
 
 
 def scratch(size: int) -> Tensor:
-    """Working memory for one call. A thread keeps up to 64 MiB, to save faulting it in again."""
-    if size <= _thread.scratch.numel():
-        return _thread.scratch
-    buffer = empty(size)
-    if size <= _KEPT_SCRATCH:
-        _thread.scratch = buffer
-    return buffer
+    """Working memory for one call, kept to save faulting it in again: by the thread up to 64 MiB,
+    and beyond that by a training run."""
+    owner: Any = _thread if size <= _KEPT_SCRATCH else _thread.workspace
+    if owner is None:
+        return empty(size)
+    if size > owner.scratch.numel():
+        owner.scratch = _FLOAT  # so that the two do not exist at once
+        owner.scratch = empty(size)
+    return owner.scratch
 
 
 def _reserve_heap() -> np.ndarray:
@@ -88,6 +90,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self.zeroed_gradients: dict[Tensor, Tensor] = {}
+        self.scratch = _FLOAT
         self._top_of_heap = _reserve_heap()
 
     def __enter__(self) -> None:

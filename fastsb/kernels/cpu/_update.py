@@ -1,4 +1,7 @@
-"""Launchers of the optimiser steps. They write through addresses, so parameters are contiguous."""
+"""The optimiser's step, as one call. It writes through addresses, so parameters are contiguous."""
+
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,31 +12,55 @@ from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, recycle_gradient
 
 
-def _own_arrays(state: ParamState) -> tuple[int, int, list[int]]:
-    """Sizes, and the addresses of the moments and counts. They never move, so one check does."""
+def _describe(state: ParamState, group: int) -> tuple[object, ...]:
+    """As Optimizer::State in csrc/bindings.cpp."""
     size, slices = state.param.numel(), state.steps.numel()
-    moments = address(state.moments[0], size), address(state.moments[-1], size)
-    return size, slices, [*moments, address(state.steps, slices, torch.int64)]
+    return (
+        address(state.moments[0], size),
+        address(state.moments[-1], size),
+        address(state.steps, slices, torch.int64),
+        (slices, size // max(slices, 1)),
+        state.lr_multiplier,
+        state.weight_decay,
+        group,
+        state.shows_depth,
+    )
 
 
 class Update(reference.Update):
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
         super().__init__(groups, rule)
-        self._kernel = native.adamw if rule.adam else native.sgd
-        self._own = {id(s): _own_arrays(s) for group in groups for s in group}
+        states = [(state, i) for i, group in enumerate(groups) for state in group]
+        self._params = [state.param for state, _ in states]
+        self._sizes = [param.numel() for param in self._params]
+        self._stacks = [
+            (i, group)
+            for i, (state, group) in enumerate(states)
+            if len(state.steps) > 1 and state.param.dim() > 2
+        ]
+        self._kernel = native.Optimizer([_describe(*each) for each in states], **rule._asdict())
 
-    def reached(self, grad: Tensor) -> int:
-        grad, size, layers = grad.contiguous(), grad.numel(), grad.shape[0]
-        return native.reached(address(grad, size), layers, size // max(layers, 1))
+    def _addresses(self, tensors: list) -> list[int]:
+        return [*map(address, tensors, self._sizes)]
 
-    def apply(self, state: ParamState, grad: Tensor, layers: int, lr: float) -> None:
-        param, grad, (size, slices, own) = state.param, grad.contiguous(), self._own[id(state)]
-        self._kernel(
-            (address(param, size), address(grad, size), own[0], own[1]),
-            own[2],
-            (min(layers, slices), size // max(slices, 1)),
-            (lr, state.weight_decay, self.rule.beta1, self.rule.beta2, self.rule.eps),
-            torch.get_num_threads(),
-        )
-        if slices > 1 and param.dim() > 2:
-            recycle_gradient(param, grad, layers)
+    def __call__(self, lr: float | Tensor, loss: Tensor) -> None:
+        if not math.isfinite(loss.item()):
+            return
+        grads = [p.grad for p in self._params]
+        grads = [g if g is None or not g.is_sparse else g.to_dense() for g in grads]
+        grads = [g if g is None else g.contiguous() for g in grads]
+        arrays = self._addresses(self._params), self._addresses(grads)
+        reached = self._kernel.step(*arrays, float(lr), torch.get_num_threads())
+        for i, group in self._stacks:
+            if (grad := grads[i]) is not None:
+                recycle_gradient(self._params[i], grad, reached[group])
+
+    def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None]:
+        """step(lr), for gradients that are always in the same memory. It is checked only here."""
+        held = [p.detach() for p in self._params], [gradients.get(p) for p in self._params]
+        arrays = [self._addresses(tensors) for tensors in held]
+
+        def step(lr: float, _held: object = held) -> None:
+            self._kernel.step(*arrays, lr, torch.get_num_threads())
+
+        return step

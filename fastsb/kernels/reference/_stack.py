@@ -16,7 +16,7 @@ from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 _EPSILON, _MOMENTUM = 1e-5, 0.1
 
 
-def _track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tensor) -> None:
+def track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tensor) -> None:
     """Adds one observation for each live unit: the average over the samples in which it was live.
 
     Observations are averaged evenly until the momentum outweighs 1 / count.
@@ -58,13 +58,13 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
         elif options.norm and y.numel():
             var, mean = torch.var_mean(y, dim=axes, correction=0, keepdim=True)
             if tracked is not None and rows > 1:
-                _track(tracked, k, mean, var * (rows / (rows - 1)), ~dead[:, k].all(1))
+                track(tracked, k, mean, var * (rows / (rows - 1)), ~dead[:, k].all(1))
             y = (y - mean) * torch.rsqrt(var + _EPSILON)
         y = y if gain is None else y * gain[k]
         y = y if shift is None else y + shift[k]
         z, off = (t[:, k, :, None, None] if images else t[:, k] for t in (masks, dead))
         h = h + torch.where(off, 0, y * z)
     h = h if depth else h.clone()
-    if not images:
-        return h
+    if not images or options.pooled:
+        return h.mean((2, 3)) if images else h
     return h.movedim(-1, -3) if is_channels_last(given) else h.movedim(-1, -3).contiguous()

@@ -34,10 +34,10 @@ _PASSES = {key: own | {"REDUCE": False} for key, own in _DTYPES.items()}
 
 @triton.jit
 def _locate(
-    rows: tl.tensor, span: tl.tensor, padded: tl.tensor
+    program: tl.tensor, rows: tl.tensor, span: tl.tensor, padded: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's first column, chunk and sample."""
-    across, rest = split(tl.program_id(0), tl.cdiv(padded, COLUMNS))
+    """A program's first column, chunk and sample."""
+    across, rest = split(program, tl.cdiv(padded, COLUMNS))
     chunk, sample = split(rest, tl.cdiv(rows, span))
     return across * COLUMNS, chunk, sample.to(tl.int64)
 
@@ -86,6 +86,7 @@ def _merge(
 @variants(_DTYPES)
 def update(
     counts: Ints,
+    offset: tl.int32,
     lists: Ints,
     unit_masks: Floats,
     masks: Floats,
@@ -115,48 +116,48 @@ def update(
 ) -> None:
     """The new states go to `following`, the next product's operand, or after a sample's last layer
     to `out`. Beside half-precision operands, `out` carries the float32 states all along."""
-    begin, chunk, sample = _locate(rows, span, padded)
+    begin, chunk, sample = _locate(tl.program_id(0) + offset, rows, span, padded)
     depth = depth_of(counts + sample, samples, layers)
-    if layer >= depth:
-        return
-    unit, place = begin + tl.arange(0, COLUMNS), layer.to(tl.int64) * samples + sample
-    source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
-    at, own = layer.to(tl.int64) * width + unit, sample * layers + layer
-    mask = tl.load(unit_masks + own * width + unit, unit < width, 0.0)
-    live = (unit < width) & is_live(mask, cutoff)
-    slot = tl.load(lists + (place * 2 + 1) * padded + unit, live, 0)
-    gain, shift = gain_and_shift(gains, shifts, at, live, flags)
-    mean, variance, scale = fixed_moments(means, variances, at, live, flags)
-    if flags & BATCH_STATS != 0:
-        parts = partial + source * tl.cdiv(rows, tall) * 2 * padded + slot
-        mean, variance = _merge(parts, live, rows, tall, padded, ROWS)
-        scale = inverse_deviation(variance)
-    moments += place * 3 * padded
-    tl.store(moments + unit, mean, live & (chunk == 0))
-    tl.store(moments + padded + unit, variance, live & (chunk == 0))
-    tl.store(moments + 2 * padded + unit, scale, live & (chunk == 0))
-    masks += own * (rows // area) * width + unit
-    line = tl.arange(0, ROWS)[None, :]
-    tile = line * padded + unit[:, None]
-    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
-        valid = (first + line < rows) & (unit[:, None] < padded)
-        read, written = (source * rows + first) * padded, (sample * rows + first) * padded
-        state = tl.load(states + read + tile, valid, 0.0)
-        on = valid & live[:, None]
-        pre = tl.load(pres + read + (line * padded + slot[:, None]), on, 0.0)
-        y = (leaky(pre, slope) - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
-        z = _mask_tile(masks, mask, first + line, on, area, width, flags)
-        state += tl.where(on & is_live(z, cutoff), y * z, 0.0)
-        last = layer + 1 == depth
-        tl.store(following + written + tile, state, valid & ~last)
-        if following.dtype.element_ty == tl.float32:
-            valid &= last
-        tl.store(out + written + tile, state, valid)
+    if layer < depth:
+        unit, place = begin + tl.arange(0, COLUMNS), layer.to(tl.int64) * samples + sample
+        source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
+        at, own = layer.to(tl.int64) * width + unit, sample * layers + layer
+        mask = tl.load(unit_masks + own * width + unit, unit < width, 0.0)
+        live = (unit < width) & is_live(mask, cutoff)
+        slot = tl.load(lists + (place * 2 + 1) * padded + unit, live, 0)
+        gain, shift = gain_and_shift(gains, shifts, at, live, flags)
+        mean, variance, scale = fixed_moments(means, variances, at, live, flags)
+        if flags & BATCH_STATS != 0:
+            parts = partial + source * tl.cdiv(rows, tall) * 2 * padded + slot
+            mean, variance = _merge(parts, live, rows, tall, padded, ROWS)
+            scale = inverse_deviation(variance)
+        moments += place * 3 * padded
+        tl.store(moments + unit, mean, live & (chunk == 0))
+        tl.store(moments + padded + unit, variance, live & (chunk == 0))
+        tl.store(moments + 2 * padded + unit, scale, live & (chunk == 0))
+        own_masks = masks + own * (rows // area) * width + unit
+        line = tl.arange(0, ROWS)[None, :]
+        tile = line * padded + unit[:, None]
+        for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
+            valid = (first + line < rows) & (unit[:, None] < padded)
+            read, written = (source * rows + first) * padded, (sample * rows + first) * padded
+            state = tl.load(states + read + tile, valid, 0.0)
+            on = valid & live[:, None]
+            pre = tl.load(pres + read + (line * padded + slot[:, None]), on, 0.0)
+            y = (leaky(pre, slope) - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
+            z = _mask_tile(own_masks, mask, first + line, on, area, width, flags)
+            state += tl.where(on & is_live(z, cutoff), y * z, 0.0)
+            last = layer + 1 == depth
+            tl.store(following + written + tile, state, valid & ~last)
+            if following.dtype.element_ty == tl.float32:
+                valid &= last
+            tl.store(out + written + tile, state, valid)
 
 
 @variants({"reduce": _TILE | {"REDUCE": True}, **_PASSES})
 def backward(
     counts: Ints,
+    offset: tl.int32,
     lists: Ints,
     unit_masks: Floats,
     masks: Floats,
@@ -186,57 +187,58 @@ def backward(
     """Two passes. With REDUCE: Σ g and Σ g x̂ over each chunk, where x̂ is the standardised
     activation. Masks of single images weigh these sums, and get a gradient for each pixel.
     Then: the gradient of the pre-activations, with zeros up to the next multiple of 16 slots."""
-    begin, chunk, sample = _locate(rows, span, padded)
+    begin, chunk, sample = _locate(tl.program_id(0) + offset, rows, span, padded)
     place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
     count, chunks = tl.load(counts + place), tl.cdiv(rows, span)
-    if begin >= count:
-        return
-    slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
-    unit = tl.load(lists + place * 2 * padded + slot, slot < count, 0)
-    mask = tl.load(unit_masks + own * width + unit)
-    live = (slot < count) & is_live(mask, cutoff)
-    mean = tl.load(moments + place * 3 * padded + unit, live, 0.0)
-    scale = tl.load(moments + (place * 3 + 2) * padded + unit, live, 0.0)
-    gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
-    if not REDUCE:
-        part = tl.arange(0, MOST_CHUNKS)[None, :]
-        parts = partial + (sample * chunks + part) * 2 * padded + slot[:, None]
-        total = tl.sum(tl.load(parts, (part < chunks) & live[:, None], 0.0), 1)
-        moment = tl.sum(tl.load(parts + padded, (part < chunks) & live[:, None], 0.0), 1)
-        mask = tl.where(flags & PER_ROW != 0, 1.0, mask)
-        share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
-    source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
-    written, tile = (slot < (count + 15) // 16 * 16)[:, None], line * padded + slot[:, None]
-    totals = tl.zeros((COLUMNS, ROWS), tl.float32)
-    weighted = totals
-    for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
-        row, start = first + line, (sample * rows + first) * padded
-        on = (row < rows) & live[:, None]
-        g = tl.load(grad_states + start + (line * padded + unit[:, None]), on, 0.0)
-        pre = tl.load(pres + (source * rows + first) * padded + tile, (row < rows) & written, 0.0)
-        normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
-        if flags & PER_ROW != 0:
-            image = own * (rows // area) + row // area
-            z = tl.load(masks + image * width + unit[:, None], on, 0.0)
+    if begin < count:
+        slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
+        unit = tl.load(lists + place * 2 * padded + slot, slot < count, 0)
+        mask = tl.load(unit_masks + own * width + unit)
+        live = (slot < count) & is_live(mask, cutoff)
+        mean = tl.load(moments + place * 3 * padded + unit, live, 0.0)
+        scale = tl.load(moments + (place * 3 + 2) * padded + unit, live, 0.0)
+        gain, shift = gain_and_shift(gains, shifts, layer.to(tl.int64) * width + unit, live, flags)
+        if not REDUCE:
+            part = tl.arange(0, MOST_CHUNKS)[None, :]
+            parts = partial + (sample * chunks + part) * 2 * padded + slot[:, None]
+            total = tl.sum(tl.load(parts, (part < chunks) & live[:, None], 0.0), 1)
+            moment = tl.sum(tl.load(parts + padded, (part < chunks) & live[:, None], 0.0), 1)
+            mask = tl.where(flags & PER_ROW != 0, 1.0, mask)
+            share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
+        source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
+        written, tile = (slot < (count + 15) // 16 * 16)[:, None], line * padded + slot[:, None]
+        totals = tl.zeros((COLUMNS, ROWS), tl.float32)
+        weighted = totals
+        for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
+            row, start = first + line, (sample * rows + first) * padded
+            on = (row < rows) & live[:, None]
+            g = tl.load(grad_states + start + (line * padded + unit[:, None]), on, 0.0)
+            pre = tl.load(
+                pres + (source * rows + first) * padded + tile, (row < rows) & written, 0.0
+            )
+            normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
+            if flags & PER_ROW != 0:
+                image = own * (rows // area) + row // area
+                z = tl.load(masks + image * width + unit[:, None], on, 0.0)
+                if REDUCE:
+                    at, y = (own * rows + row) * width + unit[:, None], normal * gain[:, None]
+                    tl.store(grad_masks + at, g * (y + shift[:, None]), on & is_live(z, cutoff))
+                g = tl.where(is_live(z, cutoff), g * z, 0.0)
             if REDUCE:
-                at, y = (own * rows + row) * width + unit[:, None], normal * gain[:, None]
-                tl.store(grad_masks + at, g * (y + shift[:, None]), on & is_live(z, cutoff))
-            g = tl.where(is_live(z, cutoff), g * z, 0.0)
+                weighted += g * normal
+            else:
+                g -= (total * share)[:, None] + normal * (moment * share)[:, None]
+                g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
+                g = tl.where(on, g, 0.0)
+                tl.store(grad_pres + start + tile, g, (row < rows) & written)
+            totals += g
         if REDUCE:
-            weighted += g * normal
+            partial += (sample * chunks + chunk) * 2 * padded
+            tl.store(partial + slot, tl.sum(totals, 1), live)
+            tl.store(partial + padded + slot, tl.sum(weighted, 1), live)
         else:
-            g -= (total * share)[:, None] + normal * (moment * share)[:, None]
-            g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
-            g = tl.where(on, g, 0.0)
-            tl.store(grad_pres + start + tile, g, (row < rows) & written)
-        totals += g
-    if REDUCE:
-        partial += (sample * chunks + chunk) * 2 * padded
-        tl.store(partial + slot, tl.sum(totals, 1), live)
-        tl.store(partial + padded + slot, tl.sum(weighted, 1), live)
-    else:
-        own_sums = sums + (place * chunks + chunk) * 4 * padded + unit
-        tl.store(own_sums, gain * moment + shift * total, live)
-        tl.store(own_sums + padded, tl.sum(totals, 1), live)
-        tl.store(own_sums + 2 * padded, mask * moment, live)
-        tl.store(own_sums + 3 * padded, mask * total, live)
+            own_sums = sums + (place * chunks + chunk) * 4 * padded + unit
+            tl.store(own_sums, gain * moment + shift * total, live)
+            tl.store(own_sums + padded, tl.sum(totals, 1), live)
+            tl.store(own_sums + 2 * padded, mask * moment, live)
+            tl.store(own_sums + 3 * padded, mask * total, live)

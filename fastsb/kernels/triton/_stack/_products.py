@@ -41,6 +41,7 @@ def _within(y: tl.tensor, x: tl.tensor, lines: tl.tensor, pixels: tl.tensor) -> 
 @variants(_tiles(ieee=(32, 64, 32, 4, 4), tf32=(128, 32, 32, 4, 3), half=(128, 64, 64, 4, 3)))
 def product(
     counts: Ints,
+    offset: tl.int32,
     lists: Ints,
     samples: tl.int32,
     rows: tl.int32,
@@ -64,46 +65,49 @@ def product(
 ) -> None:
     """The pre-activations, and the activations' mean and squared deviations in each tile."""
     blocks = tl.cdiv(rows, TALL)
-    across, rest = split(tl.program_id(0), tl.cdiv(padded, WIDE))
+    across, rest = split(tl.program_id(0) + offset, tl.cdiv(padded, WIDE))
     block, sample = split(rest, blocks)
     place = layer.to(tl.int64) * samples + sample
     count = tl.load(counts + place)
-    if across * WIDE >= count:
-        return
-    slot, line, step = across * WIDE + tl.arange(0, WIDE), tl.arange(0, TALL), tl.arange(0, DEEP)
-    live, row = slot < count, block * TALL + line
-    unit = tl.load(lists + place * 2 * padded + slot, live, 0).to(tl.int64)
-    y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
-    start = (sample.to(tl.int64) * rows + block * TALL) * padded
-    states += start + line[:, None] * padded + step[None, :]
-    weights += layer.to(tl.int64) * padded * size * size * padded
-    if PRECISION == "ieee":
-        weights += unit[:, None] + step[None, :] * padded
-    else:
-        weights += unit[:, None] * size * size * padded + step[None, :]
-    total, depth = tl.zeros((TALL, WIDE), tl.float32), tl.cdiv(padded, DEEP)
-    for i in loop(0, size * size * depth):
-        tap, first = i // depth, i % depth * DEEP
-        dy, dx = tap // size - size // 2, tap % size - size // 2
-        more, inside = step < padded - first, _within(y + dy, x + dx, lines, pixels)
-        shift = (dy * pixels + dx).to(tl.int64) * padded + first
-        left = tl.load(states + shift, inside[:, None] & more[None, :], 0.0)
-        shift = (tap * padded + first).to(tl.int64)
+    if across * WIDE < count:
+        slot, line, step = (
+            across * WIDE + tl.arange(0, WIDE),
+            tl.arange(0, TALL),
+            tl.arange(0, DEEP),
+        )
+        live, row = slot < count, block * TALL + line
+        unit = tl.load(lists + place * 2 * padded + slot, live, 0).to(tl.int64)
+        y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
+        start = (sample.to(tl.int64) * rows + block * TALL) * padded
+        state_tile = states + start + line[:, None] * padded + step[None, :]
+        weight_tile = weights + layer.to(tl.int64) * padded * size * size * padded
         if PRECISION == "ieee":
-            shift *= padded
-        right = tl.load(weights + shift, live[:, None] & more[None, :], 0.0)
-        total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
-    bias = tl.load(biases + layer.to(tl.int64) * width + unit, live & (flags & BIAS != 0), 0.0)
-    total += bias[None, :]
-    valid = (row < rows)[:, None] & (slot < (count + 15) // 16 * 16)[None, :]
-    tl.store(pres + start + line[:, None] * padded + slot[None, :], total, valid)
-    if flags & BATCH_STATS != 0:
-        total = tl.where(valid, leaky(total, slope), 0.0)
-        mean = tl.div_rn(tl.sum(total, 0), tl.minimum(rows - block * TALL, TALL).to(tl.float32))
-        total = tl.where(valid, total - mean[None, :], 0.0)
-        partial += (sample.to(tl.int64) * blocks + block) * 2 * padded
-        tl.store(partial + slot, mean, live)
-        tl.store(partial + padded + slot, tl.sum(total * total, 0), live)
+            weight_tile += unit[:, None] + step[None, :] * padded
+        else:
+            weight_tile += unit[:, None] * size * size * padded + step[None, :]
+        total, depth = tl.zeros((TALL, WIDE), tl.float32), tl.cdiv(padded, DEEP)
+        for i in loop(0, size * size * depth):
+            tap, first = i // depth, i % depth * DEEP
+            dy, dx = tap // size - size // 2, tap % size - size // 2
+            more, inside = step < padded - first, _within(y + dy, x + dx, lines, pixels)
+            shift = (dy * pixels + dx).to(tl.int64) * padded + first
+            left = tl.load(state_tile + shift, inside[:, None] & more[None, :], 0.0)
+            shift = (tap * padded + first).to(tl.int64)
+            if PRECISION == "ieee":
+                shift *= padded
+            right = tl.load(weight_tile + shift, live[:, None] & more[None, :], 0.0)
+            total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
+        bias = tl.load(biases + layer.to(tl.int64) * width + unit, live & (flags & BIAS != 0), 0.0)
+        total += bias[None, :]
+        valid = (row < rows)[:, None] & (slot < (count + 15) // 16 * 16)[None, :]
+        tl.store(pres + start + line[:, None] * padded + slot[None, :], total, valid)
+        if flags & BATCH_STATS != 0:
+            total = tl.where(valid, leaky(total, slope), 0.0)
+            mean = tl.div_rn(tl.sum(total, 0), tl.minimum(rows - block * TALL, TALL).to(tl.float32))
+            total = tl.where(valid, total - mean[None, :], 0.0)
+            partial += (sample.to(tl.int64) * blocks + block) * 2 * padded
+            tl.store(partial + slot, mean, live)
+            tl.store(partial + padded + slot, tl.sum(total * total, 0), live)
 
 
 # In both gradients, two warps keep TF32 off Hopper's warp-group instructions, which would need the
@@ -111,6 +115,7 @@ def product(
 @variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 7), half=(128, 64, 32, 4, 5)))
 def input_gradient(
     counts: Ints,
+    offset: tl.int32,
     lists: Ints,
     samples: tl.int32,
     rows: tl.int32,
@@ -128,39 +133,41 @@ def input_gradient(
     PRECISION: tl.constexpr,
 ) -> None:
     """Adds what flows through the layer to the gradient of the states."""
-    across, rest = split(tl.program_id(0), tl.cdiv(padded, WIDE))
+    across, rest = split(tl.program_id(0) + offset, tl.cdiv(padded, WIDE))
     block, sample = split(rest, tl.cdiv(rows, TALL))
     place = layer.to(tl.int64) * samples + sample
     count = tl.load(counts + place)
-    if count == 0:
-        return
-    column = (across * WIDE + tl.arange(0, WIDE))[None, :]
-    line, step = tl.arange(0, TALL), tl.arange(0, DEEP)
-    row, written = block * TALL + line, (count + 15) // 16 * 16
-    y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
-    start = (sample.to(tl.int64) * rows + block * TALL) * padded
-    grad_pres += start + line[:, None] * padded + step[None, :]
-    weights += layer.to(tl.int64) * padded * size * size * padded + column
-    lists += place * 2 * padded
-    total = tl.zeros((TALL, WIDE), tl.float32)
-    for i in loop(0, size * size * tl.cdiv(count, DEEP)):
-        tap, first = i % (size * size), i // (size * size) * DEEP
-        dy, dx = size // 2 - tap // size, size // 2 - tap % size
-        inside, live = _within(y + dy, x + dx, lines, pixels), step < count - first
-        shift = (dy * pixels + dx).to(tl.int64) * padded + first
-        left = tl.load(grad_pres + shift, inside[:, None] & (step < written - first)[None, :], 0.0)
-        unit = tl.load(lists + first + step, live, 0).to(tl.int64)[:, None]
-        own = weights + (unit * size * size + tap) * padded
-        right = tl.load(own, live[:, None] & (column < padded), 0.0)
-        total = tl.dot(left, right, total, input_precision=PRECISION)
-    grad_states += start + line[:, None] * padded + column
-    valid = (row < rows)[:, None] & (column < padded)
-    tl.store(grad_states, tl.load(grad_states, valid, 0.0) + total, valid)
+    if count > 0:
+        column = (across * WIDE + tl.arange(0, WIDE))[None, :]
+        line, step = tl.arange(0, TALL), tl.arange(0, DEEP)
+        row, written = block * TALL + line, (count + 15) // 16 * 16
+        y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
+        start = (sample.to(tl.int64) * rows + block * TALL) * padded
+        grad_pre_tile = grad_pres + start + line[:, None] * padded + step[None, :]
+        weight_tile = weights + layer.to(tl.int64) * padded * size * size * padded + column
+        lists += place * 2 * padded
+        total = tl.zeros((TALL, WIDE), tl.float32)
+        for i in loop(0, size * size * tl.cdiv(count, DEEP)):
+            tap, first = i % (size * size), i // (size * size) * DEEP
+            dy, dx = size // 2 - tap // size, size // 2 - tap % size
+            inside, live = _within(y + dy, x + dx, lines, pixels), step < count - first
+            shift = (dy * pixels + dx).to(tl.int64) * padded + first
+            left = tl.load(
+                grad_pre_tile + shift, inside[:, None] & (step < written - first)[None, :], 0.0
+            )
+            unit = tl.load(lists + first + step, live, 0).to(tl.int64)[:, None]
+            own = weight_tile + (unit * size * size + tap) * padded
+            right = tl.load(own, live[:, None] & (column < padded), 0.0)
+            total = tl.dot(left, right, total, input_precision=PRECISION)
+        grad_state_tile = grad_states + start + line[:, None] * padded + column
+        valid = (row < rows)[:, None] & (column < padded)
+        tl.store(grad_state_tile, tl.load(grad_state_tile, valid, 0.0) + total, valid)
 
 
 @variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 4), half=(64, 64, 64, 4, 3)))
 def weight_gradient(
     counts: Ints,
+    offset: tl.int32,
     lists: Ints,
     samples: tl.int32,
     rows: tl.int32,
@@ -183,40 +190,42 @@ def weight_gradient(
     The tall axis runs over the pairs of a tap and a slot, so a sparse layer has few tiles.
     """
     spans = tl.cdiv(rows, span)
-    across, rest = split(tl.program_id(0), tl.cdiv(padded, WIDE))
+    across, rest = split(tl.program_id(0) + offset, tl.cdiv(padded, WIDE))
     block, part = split(rest, tl.cdiv(size * size * padded, TALL))
     sample, begin = part // spans, part % spans * span
     written = (tl.load(counts + layer.to(tl.int64) * samples + sample) + 15) // 16 * 16
-    if block * TALL >= size * size * written:
-        return
-    slot, tap = split(block * TALL + tl.arange(0, TALL), written)
-    column, step = (across * WIDE + tl.arange(0, WIDE))[None, :], tl.arange(0, DEEP)
-    dy = tl.where(tap < size * size, size // 2 - tap // size, -lines)[:, None]
-    dx = (size // 2 - tap % size)[:, None]
-    start = (sample.to(tl.int64) * rows + begin) * padded
-    grad_pres += start + (dy * pixels + dx + step[None, :]).to(tl.int64) * padded + slot[:, None]
-    states += start + step[:, None] * padded + column
-    y, x = (begin + step) // pixels % lines, (begin + step) % pixels
-    total = tl.zeros((TALL, WIDE), tl.float32)
-    length = tl.minimum(span, rows - begin)
-    for first in loop(0, length, DEEP):
-        more = step < length - first
-        inside = _within(y[None, :] + dy, x[None, :] + dx, lines, pixels)
-        left = tl.load(grad_pres, inside & more[None, :], 0.0)
-        right = tl.load(states, more[:, None] & (column < padded), 0.0)
-        total = tl.dot(left, right, total, input_precision=PRECISION)
-        grad_pres += DEEP * padded
-        states += DEEP * padded
-        x += DEEP % pixels  # the next rows' places, without a division
-        y += DEEP // pixels % lines + (x >= pixels).to(tl.int32)
-        y, x = tl.where(y >= lines, y - lines, y), tl.where(x >= pixels, x - pixels, x)
-    own = ((part.to(tl.int64) * padded + slot) * size * size + tap)[:, None] * padded
-    tl.store(parts + own + column, total, (tap < size * size)[:, None] & (column < padded))
+    if block * TALL < size * size * written:
+        slot, tap = split(block * TALL + tl.arange(0, TALL), written)
+        column, step = (across * WIDE + tl.arange(0, WIDE))[None, :], tl.arange(0, DEEP)
+        dy = tl.where(tap < size * size, size // 2 - tap // size, -lines)[:, None]
+        dx = (size // 2 - tap % size)[:, None]
+        start = (sample.to(tl.int64) * rows + begin) * padded
+        grad_pre_tile = grad_pres + (
+            start + (dy * pixels + dx + step[None, :]).to(tl.int64) * padded + slot[:, None]
+        )
+        state_tile = states + start + step[:, None] * padded + column
+        y, x = (begin + step) // pixels % lines, (begin + step) % pixels
+        total = tl.zeros((TALL, WIDE), tl.float32)
+        length = tl.minimum(span, rows - begin)
+        for first in loop(0, length, DEEP):
+            more = step < length - first
+            inside = _within(y[None, :] + dy, x[None, :] + dx, lines, pixels)
+            left = tl.load(grad_pre_tile, inside & more[None, :], 0.0)
+            right = tl.load(state_tile, more[:, None] & (column < padded), 0.0)
+            total = tl.dot(left, right, total, input_precision=PRECISION)
+            grad_pre_tile += DEEP * padded
+            state_tile += DEEP * padded
+            x += DEEP % pixels  # the next rows' places, without a division
+            y += DEEP // pixels % lines + (x >= pixels).to(tl.int32)
+            y, x = tl.where(y >= lines, y - lines, y), tl.where(x >= pixels, x - pixels, x)
+        own = ((part.to(tl.int64) * padded + slot) * size * size + tap)[:, None] * padded
+        tl.store(parts + own + column, total, (tap < size * size)[:, None] & (column < padded))
 
 
 @kernel(PARTS=16, BLOCK=128)
 def add_parts(
     lists: Ints,
+    offset: tl.int32,
     parts: Aligned,
     grad_weights: Floats,
     samples: tl.int32,
@@ -230,7 +239,7 @@ def add_parts(
     BLOCK: tl.constexpr,
 ) -> None:
     """A unit's dW, in torch's layout: the sum of its parts in the samples where it was live."""
-    block, unit = split(tl.program_id(0), tl.cdiv(taps * padded, BLOCK))
+    block, unit = split(tl.program_id(0) + offset, tl.cdiv(taps * padded, BLOCK))
     at = block * BLOCK + tl.arange(0, BLOCK)
     slots = lists + (layer.to(tl.int64) * samples * 2 + 1) * padded + unit
     total = tl.zeros((PARTS, BLOCK), tl.float32)

@@ -2,9 +2,7 @@
 
 A layer of this size is over in microseconds, so the cost is in waiting. A task is 16 units of one
 stage of one sample, over all the rows, which keeps batch norm inside the task. Each sample has a
-team of programs that draw tickets for its tasks, in the order of the stages, until they pass its
-depth. A task waits until the stage before it is done. Whatever it waits for was drawn earlier by
-a program that is running, so any order of programs, and any number at once, gets to the end.
+team of programs that draw tickets for its tasks until they pass its depth.
 
 Arrays between the stages are unit-major, (padded, ROWS), with zeros in the padding.
 """
@@ -18,6 +16,7 @@ from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._launch import loop, variants
 from fastsb.kernels.triton._math import is_live
 from fastsb.kernels.triton._stack._call import Call
+from fastsb.kernels.triton._stack._tickets import COUNTERS, announce, draw_ticket, wait
 from fastsb.kernels.triton._stack._units import (
     BATCH_STATS,
     BIAS,
@@ -30,30 +29,11 @@ from fastsb.kernels.triton._stack._units import (
 )
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Padded
 
-_COUNTERS = tl.constexpr(64)  # for each sample: the tickets drawn and, a cache line on, tasks done
 _STAGES = {
     f"{precision} {rows}": {"PRECISION": precision, "ROWS": rows, "warps": rows // 32, "stages": 4}
     for precision in ("ieee", "tf32")
     for rows in (128, 256)
 }
-
-
-@triton.jit
-def _draw_ticket(counters: tl.tensor) -> tl.tensor:
-    return tl.atomic_add(counters, 1, sem="relaxed")
-
-
-@triton.jit
-def _wait(counters: tl.tensor, tasks: tl.tensor) -> None:
-    done = tl.atomic_add(counters + _COUNTERS // 2, 0, sem="acquire")
-    while done < tasks:
-        done = tl.atomic_add(counters + _COUNTERS // 2, 0, sem="acquire")
-
-
-@triton.jit
-def _announce(counters: tl.tensor) -> None:
-    tl.debug_barrier()  # one thread releases the stores of all
-    tl.atomic_add(counters + _COUNTERS // 2, 1, sem="release")
 
 
 @triton.jit
@@ -119,13 +99,13 @@ def _forward(
 ) -> None:
     """Stage 0 transposes the input and stage k + 1 applies layer k. Two states take turns."""
     sample = (tl.program_id(0) % samples).to(tl.int64)
-    counters += sample * _COUNTERS
+    counters += sample * COUNTERS
     masks += sample * layers * width
     states += sample * 2 * padded * ROWS
     out += sample * rows * width
     h += tl.where(flags & SHARED != 0, 0, sample * rows * width)
     tiles, row = padded // 16, tl.arange(0, ROWS)[None, :]
-    ticket = _draw_ticket(counters)
+    ticket = draw_ticket(counters)
     depth = _depth(masks, layers, width, cutoff)
     if ticket == 0:
         tl.store(depths + sample, depth)
@@ -137,7 +117,7 @@ def _forward(
         if stage == 0:
             state = tl.load(h + row * width + unit[:, None], valid, 0.0)
             tl.store(target + tile, state)
-            _announce(counters)
+            announce(counters)
         else:
             at = (stage - 1) * width + unit
             mask = tl.load(masks + at, inside, 0.0)
@@ -147,7 +127,7 @@ def _forward(
             mean, variance, scale = fixed_moments(means, variances, at, live, flags)
             count = width * tl.max(live.to(tl.int32))
             source = states + (stage - 1) % 2 * padded * ROWS
-            _wait(counters, stage * tiles)
+            wait(counters, stage * tiles)
             state = tl.load(source + tile, cache_modifier=".cg")
             own = weights + at.to(tl.int64) * width
             pre = _product(own, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
@@ -160,7 +140,7 @@ def _forward(
             y = (y - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
             state += tl.where(valid & live[:, None], y * mask[:, None], 0.0)
             tl.store(target + tile, state)
-            _announce(counters)
+            announce(counters)
             own = moments + (place - samples) * 3 * padded + unit
             tl.store(own, mean)
             tl.store(own + padded, variance)
@@ -171,7 +151,7 @@ def _forward(
             tl.store(out + row * width + unit[:, None], state, valid)
         elif taped != 0:
             tl.store(sources + place * padded * ROWS + row * padded + unit[:, None], state)
-        ticket = _draw_ticket(counters)
+        ticket = draw_ticket(counters)
 
 
 @variants(_STAGES)
@@ -202,13 +182,13 @@ def _backward(
     """A stage completes the gradient of one state, and takes it through the layer below as far as
     the pre-activations. Both steps concern the same 16 units."""
     sample = (tl.program_id(0) % samples).to(tl.int64)
-    counters += sample * _COUNTERS
+    counters += sample * COUNTERS
     masks += sample * layers * width
     grad += sample * rows * width
     grad_states += sample * padded * ROWS
     tiles, row = padded // 16, tl.arange(0, ROWS)[None, :]
     depth = tl.load(depths + sample)
-    ticket = _draw_ticket(counters)
+    ticket = draw_ticket(counters)
     while ticket < (depth + 1) * tiles:
         stage, unit = ticket // tiles, ticket % tiles * 16 + tl.arange(0, 16)
         inside, tile = unit < width, unit[:, None] * ROWS + row
@@ -226,7 +206,7 @@ def _backward(
         else:
             columns = weights + (layer + 1).to(tl.int64) * width * width + unit
             above = grad_pres + (place + samples) * padded * ROWS
-            _wait(counters, stage * tiles)
+            wait(counters, stage * tiles)
             g = tl.load(grad_states + tile, cache_modifier=".cg")
             g += _product(columns, width, inside, above, width, PRECISION, ROWS)
         tl.store(grad_states + tile, g)
@@ -238,13 +218,13 @@ def _backward(
             g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
             g = tl.where(valid & live[:, None], g, 0.0)
             tl.store(grad_pres + place * padded * ROWS + tile, g)
-            _announce(counters)
+            announce(counters)
             own = sums + place * 4 * padded + unit
             tl.store(own, gain * moment + shift * total)
             tl.store(own + padded, tl.sum(g, 1))
             tl.store(own + 2 * padded, mask * moment)
             tl.store(own + 3 * padded, mask * total)
-        ticket = _draw_ticket(counters)
+        ticket = draw_ticket(counters)
 
 
 @variants({name: {"PRECISION": name, "warps": 2, "stages": 7} for name in ("ieee", "tf32")})
@@ -335,7 +315,7 @@ def _tape_sizes(call: Call, taped: bool) -> list[int]:
 
 def _team(call: Call) -> tuple[int, Tensor]:
     """With two programs for each tile, one loads its parameters while the other computes."""
-    counters = call.new(call.samples, _COUNTERS.value, dtype=torch.int32).zero_()
+    counters = call.new(call.samples, COUNTERS.value, dtype=torch.int32).zero_()
     return call.samples * call.padded // 16 * (2 if call.samples <= 16 else 1), counters
 
 

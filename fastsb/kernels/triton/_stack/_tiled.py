@@ -1,6 +1,7 @@
 """The stack for any shape, dense or convolutional: a few launches for each layer.
 
-The host launches every layer, and programs with nothing live leave at once.
+The host launches each of the first layers, and programs with nothing live leave at once. The rest,
+which few draws reach, share one launch.
 """
 
 import math
@@ -14,10 +15,13 @@ from torch import Tensor
 from fastsb.kernels._layout import in_axis_order
 from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._launch import INTERPRETED, Kernel
-from fastsb.kernels.triton._stack import _activation, _plan, _products, _units
+from fastsb.kernels.triton._stack import _activation, _deep, _plan, _products, _units
 from fastsb.kernels.triton._stack._call import Call
+from fastsb.kernels.triton._stack._tickets import COUNTERS
 
 _PROGRAMS = 1024  # sums over rows are split until a launch has about this many
+_OWN_LAUNCHES = 6  # layers
+_DEEP_PROGRAMS = 512
 _GRAIN = 64  # rows, a multiple of every tile that walks along them
 _LARGE_TAPE = 2**28  # floats
 
@@ -72,8 +76,16 @@ class _Tiling:
             "area": call.lines * call.pixels,
             "size": call.kernel_size,
             "span": self.span,
+            "offset": 0,
         }
         return shared, pres.view(depth, -1), states.view(self.dtype).view(depth - 1, *self.states)
+
+    def launch_deep(self, kernels: dict[str, Kernel], shared: dict[str, Any], **own: Any) -> None:
+        counters = self.call.new(COUNTERS.value, dtype=torch.int32).zero_()
+        programs = min(_DEEP_PROGRAMS, 2 * self.programs)
+        kernels[self.variant](
+            programs, shared=shared, counters=counters, first=_OWN_LAUNCHES, **own
+        )
 
     def packed_weights(self, depth: int, unit_last: bool) -> Tensor:
         call = self.call
@@ -140,10 +152,20 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     else:
         reused = torch.empty_like(out, dtype=tiling.dtype) if half else out
         operands, own = [first, *[reused] * depth], (pres,) * depth
-    for k in range(depth):
+    for k in range(min(depth, _OWN_LAUNCHES)):
         product(tiling.sources(k) * tiles, k, operands[k], own[k])
         update(tiling.programs, k, own[k], states, operands[k + 1])
         states = out if half else operands[k + 1]
+    if depth > _OWN_LAUNCHES:
+        tiling.launch_deep(
+            _deep.forward,
+            shared,
+            weights=weights,
+            partial=call.new(call.samples, ceil_div(call.rows, _deep.TILE), 2, call.padded),
+            pres=pres[_OWN_LAUNCHES:] if taped else pres,
+            operands=later[_OWN_LAUNCHES - 1 :] if taped else operands[1],
+            taped=taped,
+        )
     call.track(unit_masks, shared["moments"])
     return tiling.from_rows(out, call.out_shape), tape
 
@@ -180,7 +202,19 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     weight_gradient, add_parts = kernel.bind(shared=shared), _products.add_parts.bind(shared=shared)
     unit_tiles = call.width * ceil_div(tiling.taps * call.padded, 128)
 
-    for k in reversed(range(depth)):
+    if call.layers > (launched := min(depth, _OWN_LAUNCHES)):
+        grad_weight[launched:].zero_()
+    if depth > launched:
+        tiling.launch_deep(
+            _deep.backward,
+            shared,
+            weights=weights,
+            pres=pres[launched:],
+            operands=later[launched - 1 :],
+            grad_pres=grad_pres,
+            weight_span=spans[call.samples],
+        )
+    for k in reversed(range(launched)):
         reduce(tiling.programs, k, own[k])
         differentiate(tiling.programs, k, own[k])
         if (n := tiling.sources(k)) < call.samples:
@@ -191,8 +225,6 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
             add_parts(unit_tiles, k, n, count)
         if k or needs[0]:
             input_gradient(n * input_tiles, k, grad_pres, grad_states)
-    if depth < call.layers:
-        grad_weight[depth:].zero_()
     shared |= unit_grads
     _units.add_sums(call.layers * call.padded // 16, shared=shared, chunks=tiling.chunks)
     if call.per_row and call.images:

@@ -1,0 +1,200 @@
+// Matrix products too large for the caches, or whose operands need another layout first. A block of
+// the right operand is packed into panels that stay in L2, and the rows pass it by, a tile at a
+// time.
+#pragma once
+
+#include "simd/gemm.h"
+
+namespace fastsb::FASTSB_ISA {
+
+constexpr Index kBlockDepth = 256, kBlockColumns = 128;
+
+// The left operand, as rows along the sum: a(r, k) = row(r)[k].
+template <class Row>
+struct LeftRows {
+  static constexpr Index kStep = 1, kRowsAtOnce = kTileRows;
+  Row row;
+
+  void prepare(Range, Range) {}
+  const float* start(Index r, Range, Range depth) const { return row(r) + depth.begin; }
+  void fetch(Index r, Range depth) const { prefetch(row(r) + depth.begin, depth.size()); }
+};
+template <class Row>
+LeftRows(Row) -> LeftRows<Row>;
+
+// As rows across it: a(r, k) = row(k)[r]. In place, a column would fall on few of the cache's sets.
+template <class Row>
+struct LeftColumns {
+  static constexpr Index kStep = 48, kRowsAtOnce = kStep;
+  Row row;
+  alignas(64) float copy[kBlockDepth * kStep];
+
+  explicit LeftColumns(Row row) : row(row) {}
+  void prepare(Range rows, Range depth) {
+    for (Index k = depth.begin; k < depth.end; ++k) {
+      prefetch(row(std::min(k + 12, depth.end - 1)) + rows.begin, kStep + 15);
+      const float* source = row(k) + rows.begin;
+      for (Index r = 0; r < rows.size(); r += kLanes) {
+        store(copy + (k - depth.begin) * kStep + r, load(source + r, rows.size() - r));
+      }
+    }
+  }
+  const float* start(Index r, Range rows, Range) const { return copy + r - rows.begin; }
+  void fetch(Index, Range) const {}
+};
+
+// The right operand, as b(k, c) = row(k)[c]. A block is (panels, depth, kPanel).
+template <class Row>
+struct RightRows {
+  Row row;
+
+  void pack(Range depth, Range columns, float* block) const {
+    for (Index k = depth.begin; k < depth.end; ++k) {
+      prefetch(row(std::min(k + 6, depth.end - 1)) + columns.begin, columns.size());
+      const float* source = row(k) + columns.begin;
+      float* target = block + (k - depth.begin) * kPanel;
+      for (Index c = 0; c < columns.size(); c += kLanes) {
+        store(target + (c - c % kPanel) * depth.size() + c % kPanel,
+              load(source + c, columns.size() - c));
+      }
+    }
+  }
+};
+template <class Row>
+RightRows(Row) -> RightRows<Row>;
+
+// As b(k, c) = row(c)[k].
+template <class Row>
+struct RightColumns {
+  Row row;
+
+  void pack(Range depth, Range columns, float* block) const {
+    for (Index c = 0; c < columns.size(); c += kLanes) {
+      const float* sources[kLanes];
+      for (Index i = 0; i < kLanes; ++i) {
+        sources[i] = row(std::min(columns.begin + c + i, columns.end - 1)) + depth.begin;
+      }
+      float* target = block + (c - c % kPanel) * depth.size() + c % kPanel;
+      for (Index k = 0; k < depth.size(); k += kLanes) {
+        const auto square = [&](Index n) FASTSB_LAMBDA {
+          Vec v[kLanes];
+          FASTSB_UNROLL
+          for (int i = 0; i < kLanes; ++i) v[i] = load(sources[i] + k, n);
+          transpose(v);
+          FASTSB_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
+            if (i < n) store(target + (k + i) * kPanel, v[i]);
+          }
+        };
+        depth.size() - k >= kLanes ? square(kLanes) : square(depth.size() - k);
+      }
+    }
+  }
+};
+template <class Row>
+RightColumns(Row) -> RightColumns<Row>;
+
+// The rounding error of one chain of additions grows with the root of its length, so each chain of
+// this many terms is added to the result by itself.
+constexpr Index kChain = 64;
+
+// A tile of rows against a whole block. With `initial`, row r starts from that and not from out[r].
+template <int R, Index Step>
+__attribute__((noinline)) void block_tiles(const float* const* left, const float* block,
+                                           Index depth, Index columns, float* const* out,
+                                           const float* initial, Index chain) {
+  const auto panel = [&](Index column, auto vectors, Index valid) FASTSB_LAMBDA {
+    constexpr int C = decltype(vectors)::value;
+    const float* b = block + column * depth;
+    for (Index k = 0; k < depth;) {
+      const bool fresh = initial && k == 0;
+      const float* a[R];
+      FASTSB_UNROLL
+      for (int r = 0; r < R; ++r) a[r] = Step == 1 ? left[r] : left[0] + r;
+      Vec acc[R][C] = {};
+      const Index end = std::min(k + chain, depth);
+      _Pragma("GCC unroll 2") for (; k < end; ++k) {
+        Vec x[C];
+        FASTSB_UNROLL
+        for (int c = 0; c < C; ++c) x[c] = load(b + k * kPanel + c * kLanes);
+        for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA {
+          acc[r][c] = fma(splat(a[r][k * Step]), x[c], acc[r][c]);
+        });
+      }
+      for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA {
+        float* at = out[r] + column + c * kLanes;
+        const Index n = c + 1 < C ? kLanes : valid;
+        store(at, acc[r][c] + (fresh ? splat(initial[r]) : load(at, n)), n);
+      });
+    }
+  };
+  Index column = 0;
+  for (; column + kPanel <= columns; column += kPanel) {
+    panel(column, std::integral_constant<int, kTileVectors>{}, kLanes);
+  }
+  if (column == columns) return;
+  with_constant<kTileVectors>(ceil_div(columns - column, kLanes), [&](auto vectors) FASTSB_LAMBDA {
+    panel(column, vectors, columns - column - (vectors - 1) * kLanes);
+  });
+}
+
+// For `initial` below: add to what the result holds.
+struct Accumulate {};
+
+// out(r)[c] = initial(r) + sum over k < depth of a(r, k) b(k, c), for a depth of at least one. The
+// order of each sum follows from the depth and the chain alone.
+template <class Left, class Right, class Out, class Initial>
+__attribute__((noinline)) void blocked_product(Range rows, Range columns, Index depth, Left&& left,
+                                               const Right& right, Out out, Initial initial,
+                                               Index chain = 2 * kChain) {
+  using L = std::decay_t<Left>;
+  alignas(64) float block[kBlockDepth * kBlockColumns];
+  if (rows.size() <= 0) return;
+  for_runs(columns, kBlockColumns, kPanel, [&](Range across) {
+    for_runs({0, depth}, kBlockDepth, kChain, [&](Range terms) {
+      right.pack(terms, across, block);
+      const Index at_once = L::kStep == 1 ? rows.size() + kTileRows : L::kRowsAtOnce;
+      for_runs(rows, at_once, kTileRows, [&](Range some) {
+        left.prepare(some, terms);
+        for_tiles<kTileRows>(some, [&](Index top, auto count) FASTSB_LAMBDA {
+          constexpr int R = decltype(count)::value;
+          const float* a[R];
+          float *targets[R], starts[R];
+          bool fresh = false;
+          for (int r = 0; r < R; ++r) {
+            a[r] = left.start(top + r, some, terms), targets[r] = out(top + r) + across.begin;
+            if constexpr (!std::is_same_v<Initial, Accumulate>) {
+              starts[r] = initial(top + r), fresh = terms.begin == 0;
+            }
+            if (const Index next = top + R + r; next < rows.end && depth > 2 * kChain) {
+              left.fetch(next, terms), prefetch(out(next) + across.begin, across.size());
+            }
+          }
+          block_tiles<R, L::kStep>(a, block, terms.size(), across.size(), targets,
+                                   fresh ? starts : nullptr, chain);
+        });
+      });
+    });
+  });
+}
+
+// A column of a matrix wider than this falls on too few of the cache's sets to be read in place.
+constexpr Index kWideFrom = 128;
+
+// out(r) = bias(r) + sum over k < depth of weights(r)[k] h(k), over whole vectors of `columns`.
+template <class Weights, class H, class Out, class Bias>
+void layer_product(Range rows, Range columns, Index depth, Weights weights, H h, Out out,
+                   Bias bias) {
+  if (depth > kWideFrom) {
+    return blocked_product(rows, columns, depth, LeftRows{weights}, RightRows{h}, out, bias,
+                           kChain);
+  }
+  product(
+      rows, columns, {0, depth}, OneTap{}, weights, [](Index k) { return k; }, h,
+      [=](Index r) FASTSB_LAMBDA {
+        return [row = out(r), start = bias(r)](Index b, Vec v)
+                   FASTSB_LAMBDA { store(row + b, v + start); };
+      });
+}
+
+}  // namespace fastsb::FASTSB_ISA
