@@ -56,7 +56,7 @@ bench: $(VENV)/.dev build
 	$(BENCH) --benchmark-json=build/bench.json
 ifdef AVX2_RESULTS
 	$(AVX2) $(BENCH) --benchmark-json=$(AVX2_RESULTS) \
-		-k '1-threads and not (savings or truncation or lwta)'
+		-k '1-threads and not (savings or truncation or lwta or headline or processes)'
 endif
 	$(BIN)/python -m bench.report build/bench.json docs/performance.md $(AVX2_RESULTS)
 

@@ -16,13 +16,6 @@ def milliseconds(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def verdict(value: float, target: float | None, most: bool = False) -> str:
-    if target is None:
-        return ""
-    met = value <= target if most else value >= target
-    return f"{'at most ' * most}{target:g}x{'' if met else ', **missed**'}"
-
-
 def gigaflops(result: dict[str, Any]) -> float:
     return result["flops"] / result["ms"]["fastsb"] / 1e6
 

@@ -7,16 +7,16 @@
 
 namespace fastsb::FASTSB_ISA {
 
-constexpr Index kBlockDepth = 256, kBlockColumns = 128;
+constexpr Index kBlockDepth = 256, kBlockColumns = 256;
 
 // The left operand, as rows along the sum: a(r, k) = row(r)[k].
 template <class Row>
 struct LeftRows {
-  static constexpr Index kStep = 1, kRowsAtOnce = kTileRows;
+  static constexpr Index kStep = 1, kRowsAtOnce = Index{kTileRows} << 40;
   Row row;
 
   void prepare(Range, Range) {}
-  const float* start(Index r, Range, Range depth) const { return row(r) + depth.begin; }
+  const float* start(Index r, Range depth) const { return row(r) + depth.begin; }
   void fetch(Index r, Range depth) const { prefetch(row(r) + depth.begin, depth.size()); }
 };
 template <class Row>
@@ -25,21 +25,35 @@ LeftRows(Row) -> LeftRows<Row>;
 // As rows across it: a(r, k) = row(k)[r]. In place, a column would fall on few of the cache's sets.
 template <class Row>
 struct LeftColumns {
-  static constexpr Index kStep = 48, kRowsAtOnce = kStep;
+  static constexpr Index kStep = 8, kTiles = 8, kRowsAtOnce = kTiles * kTileRows;
+  static constexpr Index kPitch = kBlockDepth * kStep + 16;
   Row row;
-  alignas(64) float copy[kBlockDepth * kStep];
+  Index tops[kTiles], tiles = 0;
+  alignas(64) float copy[kTiles * kPitch];  // (tiles, depth, kStep)
 
   explicit LeftColumns(Row row) : row(row) {}
   void prepare(Range rows, Range depth) {
+    tiles = 0;
+    for_tiles<kTileRows>(rows, [&](Index top, auto) { tops[tiles++] = top; });
+    const Index last = tops[tiles - 1];
     for (Index k = depth.begin; k < depth.end; ++k) {
-      prefetch(row(std::min(k + 12, depth.end - 1)) + rows.begin, kStep + 15);
-      const float* source = row(k) + rows.begin;
-      for (Index r = 0; r < rows.size(); r += kLanes) {
-        store(copy + (k - depth.begin) * kStep + r, load(source + r, rows.size() - r));
+      prefetch(row(std::min(k + 12, depth.end - 1)) + rows.begin, kRowsAtOnce + 15);
+      const float* source = row(k);
+      float* target = copy + (k - depth.begin) * kStep;
+      // A copy of a fixed size is one move. It takes some of the next tile's values too.
+      for (Index t = 0; t + 1 < tiles; ++t, target += kPitch) {
+        if (tops[t] + kStep <= rows.end) {
+          std::memcpy(target, source + tops[t], kStep * sizeof(float));
+        } else {
+          std::copy(source + tops[t], source + rows.end, target);
+        }
       }
+      for (Index r = 0; r < kTileRows; ++r) target[r] = source[std::min(last + r, rows.end - 1)];
     }
   }
-  const float* start(Index r, Range rows, Range) const { return copy + r - rows.begin; }
+  const float* start(Index r, Range) const {
+    return copy + (std::upper_bound(tops, tops + tiles, r) - tops - 1) * kPitch;
+  }
   void fetch(Index, Range) const {}
 };
 
@@ -146,15 +160,14 @@ struct Accumulate {};
 template <class Left, class Right, class Out, class Initial>
 __attribute__((noinline)) void blocked_product(Range rows, Range columns, Index depth, Left&& left,
                                                const Right& right, Out out, Initial initial,
-                                               Index chain = 2 * kChain) {
+                                               Index chain = kBlockDepth) {
   using L = std::decay_t<Left>;
   alignas(64) float block[kBlockDepth * kBlockColumns];
   if (rows.size() <= 0) return;
   for_runs(columns, kBlockColumns, kPanel, [&](Range across) {
     for_runs({0, depth}, kBlockDepth, kChain, [&](Range terms) {
       right.pack(terms, across, block);
-      const Index at_once = L::kStep == 1 ? rows.size() + kTileRows : L::kRowsAtOnce;
-      for_runs(rows, at_once, kTileRows, [&](Range some) {
+      for_runs(rows, L::kRowsAtOnce, kTileRows, [&](Range some) {
         left.prepare(some, terms);
         for_tiles<kTileRows>(some, [&](Index top, auto count) FASTSB_LAMBDA {
           constexpr int R = decltype(count)::value;
@@ -162,7 +175,7 @@ __attribute__((noinline)) void blocked_product(Range rows, Range columns, Index 
           float *targets[R], starts[R];
           bool fresh = false;
           for (int r = 0; r < R; ++r) {
-            a[r] = left.start(top + r, some, terms), targets[r] = out(top + r) + across.begin;
+            a[r] = left.start(top + r, terms), targets[r] = out(top + r) + across.begin;
             if constexpr (!std::is_same_v<Initial, Accumulate>) {
               starts[r] = initial(top + r), fresh = terms.begin == 0;
             }

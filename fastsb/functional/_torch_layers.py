@@ -12,7 +12,7 @@ from fastsb.kernels import cpu
 
 # torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it on
 # any, but only the operator that torch's compiler calls reaches it without a change of layout.
-# On AVX2 fastsb's own product is the fastest of the three.
+# Elsewhere fastsb's own product is as fast, and does not collapse on a busy machine.
 _ONEDNN = _compat.onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
 _FROM = 1 << 22  # multiplications that repay its set-up
 

@@ -41,7 +41,7 @@ class MemberStack(AdaptiveStack):
 
     @torch.no_grad()
     def prune(self, least_rate: float) -> None:
-        """Stores the draws, and drops the layers kept less often than that. That ends its training."""
+        """Stores the draws, and drops the layers with a lower keep rate. That ends its training."""
         rates = self.eval().sticks.keep_rates()
         layers = max(1, int((rates >= least_rate).sum()))
         expected = rates[:, None].expand_as(self.masks[:, :1])
