@@ -9,7 +9,7 @@ _SAVINGS = {
     "fusion": "Fusion",
     "depth truncation": "Depth truncation",
     "unit compaction": "Unit compaction",
-    "fastsb": "One first layer",
+    "fastsb": "Shared work",
 }
 
 

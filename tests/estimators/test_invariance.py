@@ -36,6 +36,15 @@ def test_a_row_alone_shuffled_chunked_and_reloaded(make, tmp_path):
         assert_array_equal(everything(copy, x), whole)
 
 
+@pytest.mark.parametrize("make", [regressor, classifier])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_among_many_chunks(make, threads):
+    model, (x, _) = make(), houses(5000, seed=1)
+    alone = everything(model, x.iloc[3000:3400])
+    torch.set_num_threads(threads)
+    assert_array_equal(everything(model, x)[3000:3400], alone)
+
+
 @pytest.mark.parametrize("seed", [None, 3])
 def test_no_global_generator_is_touched(seed, tmp_path):
     def states():

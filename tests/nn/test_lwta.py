@@ -16,6 +16,7 @@ import fastsb.functional as SF
 from fastsb import _compat
 from fastsb.functional import _torch_layers
 from fastsb.nn import LWTAConv2d, LWTALinear, set_gates
+from tests.helpers import assert_matches_reference, evaluate
 
 
 def small_net(**options):
@@ -61,6 +62,19 @@ def test_a_layer_large_enough_for_onednn(bias, monkeypatch):
     ours = gradients(net, x)
     with fastsb.backend("reference"):
         assert close(ours, gradients(net, x))
+
+
+@pytest.mark.parametrize("shape", [(131, 259, 134), (17, 601, 531), (2100, 290, 7), (5000, 3, 301)])
+def test_a_layer_large_enough_for_the_own_product(isa, shape, monkeypatch):
+    monkeypatch.setattr(_torch_layers, "_ONEDNN", None)
+    monkeypatch.setattr(_torch_layers, "_serves", _torch_layers.on_cpu_kernels)  # on any CPU
+    rows, inputs, outputs = shape
+    tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    assert_matches_reference(_torch_layers.linear, tensors, trials=2)
+    torch.set_num_threads(1)
+    alone = evaluate(_torch_layers.linear, tensors)
+    torch.set_num_threads(3)
+    assert all(map(torch.equal, evaluate(_torch_layers.linear, tensors)[:3], alone))
 
 
 def test_prediction_uses_expected_weights_and_the_largest_unit():
