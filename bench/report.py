@@ -20,7 +20,6 @@ WORKLOADS = (
     "uci, every mask on",
     "uci, trained masks",
     "predict",
-    "whole step",
     "conv",
     "conv, nothing to save",
 )

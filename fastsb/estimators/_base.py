@@ -143,7 +143,7 @@ class SBEstimator(BaseEstimator, Storable):
     def _adopt(
         self, predictor: Predictor, columns: Sequence[Column], scores: dict[str, float]
     ) -> None:
-        with on_cpu():
+        with on_cpu(n_jobs=1):  # torch's threads would meet at each of many small operations
             stacks = [summary(ensemble).stacks[0] for ensemble in predictor.ensembles]
         self.keep_rates_ = predictor.weights @ np.array([s.keep_rates for s in stacks])
         self.depth_posterior_ = predictor.weights @ np.array([s.depth_posterior for s in stacks])
