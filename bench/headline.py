@@ -73,7 +73,8 @@ def render(results: Results, counts: list[int]) -> str:
     rates = results["ConvNet step", 1]["keep_rates"]
     demo = next(r["ms"]["fastsb"] for (name, _), r in results.items() if name == "demo")
     return (
-        "## Whole jobs\n\nThe speed-up on trained models, then fastsb's time and the contender's.\n\n"
+        "## Whole jobs\n\n"
+        "The speed-up on trained models, then fastsb's time and the contender's.\n\n"
         f"{table(header, rows)}\n\n"
         f"- The `MLP` infers {results['fit, width 100', 1]['depth']} layers at width 100 and "
         f"{results['fit, width 20', 1]['depth']} at width 20, which the dropout nets are given.\n"
