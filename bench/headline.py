@@ -5,10 +5,12 @@ import statistics
 from bench.formatting import Results, milliseconds, speed_up, table
 
 _PYTORCH = "loop", "batched", "eager", "compiled"
+_PAPER = "The same with `depth_search=False`, as the contenders train"
 # The job, its workload, and the contenders of which the fastest counts.
 _JOBS = (
     ("`fit` of `MLP` on Kin8nm, width 100, S = 5", "fit, width 100", _PYTORCH),
-    ("The same", "fit, width 100", ("dropout",)),
+    (_PAPER, "fit, width 100", _PYTORCH),
+    ("The default `fit` again", "fit, width 100", ("dropout",)),
     ("The same at width 20", "fit, width 20", ("dropout",)),
     ("A training step of `ConvNet` on MNIST", "ConvNet step", _PYTORCH),
     ("`sample` of that net: 32 structures, 256 images", "ConvNet sample", _PYTORCH),
@@ -26,9 +28,9 @@ def _duration(ms: float) -> str:
     return f"{ms / 1e3:#.3g} s".replace(". ", " ") if ms >= 1e3 else f"{milliseconds(ms)} ms"
 
 
-def _cell(ms: dict[str, float], rivals: tuple[str, ...]) -> str:
+def _cell(ms: dict[str, float], rivals: tuple[str, ...], ours: str) -> str:
     best = min(ms[rival] for rival in rivals if rival in ms)
-    return f"**{best / ms['fastsb']:.1f}x** ({_duration(ms['fastsb'])}, {_duration(best)})"
+    return f"**{best / ms[ours]:.1f}x** ({_duration(ms[ours])}, {_duration(best)})"
 
 
 def _slowest_cell(results: Results, threads: int) -> str:
@@ -63,7 +65,10 @@ def _busy(results: Results) -> str:
 def render(results: Results, counts: list[int]) -> str:
     rows = [
         [job, _AGAINST.get(rivals[0], "The best PyTorch")]
-        + [_cell(results[name, n]["ms"], rivals) for n in counts]
+        + [
+            _cell(results[name, n]["ms"], rivals, "paper" if job is _PAPER else "fastsb")
+            for n in counts
+        ]
         for job, name, rivals in _JOBS
         if (name, 1) in results
     ]

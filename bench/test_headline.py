@@ -32,6 +32,10 @@ def test_fit(race, threads, width):
         models[seed] = new(seed), GaussianLikelihood()
         fit(*models[seed], x, y, seed=seed, progress=False)
 
+    def paper(seed):
+        models["paper"] = new(seed), GaussianLikelihood()
+        fit(*models["paper"], x, y, seed=seed, progress=False, depth_search=False)
+
     def theirs(name, build):
         def run(seed):
             trainers[name] = build(seed)
@@ -54,10 +58,15 @@ def test_fit(race, threads, width):
             warm._nll(x[:BATCH], y[:BATCH], masks * 1, [layers]).backward()
         warm.step(x[:BATCH], y[:BATCH])
     contenders = {name: theirs(name, build) for name, build in builders.items()}
-    race(f"fit, width {width}", contenders | {"fastsb": ours}, [[0], [1]], depth=depth)
+    race(
+        f"fit, width {width}",
+        contenders | {"paper": paper, "fastsb": ours},
+        [[0], [1]],
+        depth=depth,
+    )
 
     # The same model learns the same: its noise scale is about its error on these rows.
-    scale = models[1][1].log_scale.item()
+    scale = models["paper"][1].log_scale.item()
     for name in trainers.keys() - {"dropout"}:
         assert abs(trainers[name].others[-1].item() - scale) < 0.15, name
 

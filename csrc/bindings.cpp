@@ -281,6 +281,7 @@ PYBIND11_MODULE(_C, m) {
   });
   bind_stack(m);
   bind_network(m);
+  bind_chain(m);
   bind_mask_residual(m);
   bind_relaxation<&Kernels::concrete_forward, &Kernels::concrete_backward>(m, "concrete_forward",
                                                                            "concrete_backward");

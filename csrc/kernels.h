@@ -82,6 +82,7 @@ struct GatedWeights {
 
 struct GatedGrads {
   float *mean, *log_std, *logits;
+  bool adds = false;  // gated_weights_backward adds to what they hold
 };
 
 struct GateNoise {

@@ -22,13 +22,8 @@ def run(split: int) -> float:
     y = torch.tensor((data.y_train - y_mean) / y_std).float()
 
     torch.manual_seed(split)
-    # A noise scale learned on the training rows is too small. So a first model, which leaves a
-    # tenth of them out, measures the noise, and a second learns from them all.
-    trial, likelihood, cut = MLP(x.shape[1]), GaussianLikelihood(), len(x) * 9 // 10
-    fit(trial, likelihood, x[:cut], y[:cut])
-    likelihood.calibrate(fastsb.sample(trial, x[cut:], 100), y[cut:])
-    model = MLP(x.shape[1])
-    fit(model, GaussianLikelihood(), x, y)
+    model, likelihood = MLP(x.shape[1]), GaussianLikelihood()
+    fit(model, likelihood, x, y)
 
     predictive = predict(model, likelihood, (data.x_test - x_mean) / x_std)
     truth = torch.tensor((data.y_test - y_mean) / y_std)

@@ -27,6 +27,14 @@ def with_ddp(x: Tensor, y: Tensor, steps: int = 1500) -> nn.Module:
     wrapped = DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    x, x_val, y, y_val = x[256:], x[:256], y[256:], y[:256]
+
+    def validation_loss() -> Tensor:
+        """On this process's share of the held-out rows. The scheduler pools them."""
+        own = slice(dist.get_rank(), None, dist.get_world_size())
+        return F.mse_loss(model(x_val[own]).squeeze(-1), y_val[own], reduction="none")
+
+    depth = fastsb.DepthScheduler(model, validation_loss, total_steps=steps, dataset_size=len(x))
     for _ in range(steps):
         rows = torch.randint(len(x), (64,))
         draws = wrapped(x[rows], num_samples=5).squeeze(-1)
@@ -35,6 +43,7 @@ def with_ddp(x: Tensor, y: Tensor, steps: int = 1500) -> nn.Module:
         (nll + fastsb.kl_loss(model, dataset_size=len(x))).backward()
         optimizer.step()
         schedule.step()
+        depth.step()
     return model
 
 

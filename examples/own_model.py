@@ -1,4 +1,4 @@
-"""One layer and one loss term added to an ordinary classifier: python examples/own_model.py"""
+"""A layer, a loss term and a scheduler in an ordinary classifier: python examples/own_model.py"""
 
 import torch
 import torch.nn.functional as F
@@ -25,18 +25,25 @@ def main() -> None:
     torch.manual_seed(0)
     digits = load_digits()
     x, y = torch.tensor(digits.images / 16).float()[:, None], torch.tensor(digits.target)
-    train, test = torch.randperm(len(x)).split([len(x) - 400, 400])
+    train, val, test = torch.randperm(len(x)).split([len(x) - 600, 200, 400])
 
     net = Classifier()
     optimizer = torch.optim.Adam(net.parameters(), lr=5e-3)
     loader = DataLoader(TensorDataset(x[train], y[train]), batch_size=64, shuffle=True)
-    for _ in range(15):
+    depth = fastsb.DepthScheduler(  # the scheduler
+        net,
+        lambda: F.cross_entropy(net(x[val]), y[val], reduction="none"),
+        total_steps=20 * len(loader),
+        dataset_size=len(train),
+    )
+    for _ in range(20):
         for images, labels in loader:
             loss = F.cross_entropy(net(images), labels)
             loss = loss + fastsb.kl_loss(net, dataset_size=len(train))  # the loss term
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            depth.step()
 
     probabilities = fastsb.sample(net, x[test], num_samples=16, seed=0).softmax(-1).mean(0)
     print(fastsb.summary(net))

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     )
     from fastsb._compress import compress
     from fastsb.estimators import SBClassifier, SBRegressor
+    from fastsb.estimators.plots import plot_depth
     from fastsb.io import export_onnx, load, save
     from fastsb.kernels import backend, backend_info
-    from fastsb.nn import kl_loss, sample, summary
+    from fastsb.nn import DepthScheduler, kl_loss, sample, summary
 
 __version__ = "0.1.0"
 
@@ -31,8 +32,9 @@ _HOMES = {
     **dict.fromkeys(("SBClassifier", "SBRegressor"), "estimators"),
     **dict.fromkeys(("backend", "backend_info"), "kernels"),
     **dict.fromkeys(("export_onnx", "load", "save"), "io"),
-    **dict.fromkeys(("kl_loss", "sample", "summary"), "nn"),
+    **dict.fromkeys(("DepthScheduler", "kl_loss", "sample", "summary"), "nn"),
     "compress": "_compress",
+    "plot_depth": "estimators.plots",
 }
 __all__ = [*_HOMES, *_PACKAGES.split()]
 

@@ -86,7 +86,9 @@ void gated_weights_forward(const GatedWeights& w, const GateNoise& noise, float*
 
 void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const float* grad_out,
                             const float* spreads, const GatedGrads& grads, int threads) {
-  if (w.gates == 1) std::fill_n(grads.logits, w.blocks, 0.0f);
+  if (w.gates == 1 && !grads.adds) std::fill_n(grads.logits, w.blocks, 0.0f);
+  const auto put = [adds = grads.adds](float* target, Vec v, Index left)
+                       FASTSB_LAMBDA { store(target, adds ? load(target, left) + v : v, left); };
   for_runs(w, threads, [&](Index k, Index j, Index n) {
     alignas(64) float z[kRun], slope[kRun], grad_z[kRun];
     draw_gates<true>(w, noise, k, j, n, z, slope);
@@ -98,8 +100,8 @@ void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const
       for_vectors(n, [&](Index i, Index left) FASTSB_LAMBDA {
         const Vec spread = load(own + i, left), weight = load(means + i, left) + spread;
         const Vec g = load(upstream + i, left), gated = g * load(z + i);
-        store(grad_mean + i, gated, left);
-        store(grad_log_std + i, gated * spread, left);
+        put(grad_mean + i, gated, left);
+        put(grad_log_std + i, gated * spread, left);
         store(grad_z + i, fma(g, weight, load(grad_z + i)));
       });
     }
@@ -109,7 +111,7 @@ void gated_weights_backward(const GatedWeights& w, const GateNoise& noise, const
       grads.logits[k] += total * slope[0];
     } else if (w.gates) {
       for (Index i = 0; i < n; i += kLanes) {
-        store(grads.logits + k * w.gates + j + i, load(grad_z + i) * load(slope + i), n - i);
+        put(grads.logits + k * w.gates + j + i, load(grad_z + i) * load(slope + i), n - i);
       }
     }
   });

@@ -84,13 +84,16 @@ class Prediction {
 class Loss {
  public:
   Loss(const Network& net, NetworkArrays grads, int likelihood, Index samples, float temperature,
-       std::array<double, 2> prior)
+       std::array<double, 2> prior, double kl_scale, double layer_cost, Index free_layers)
       : net_(net),
         grads_(std::move(grads)),
         samples_(samples),
         sticks_(net.layers + net.mask_input),
         temperature_(temperature),
         prior_(prior),
+        kl_scale_(kl_scale),
+        layer_cost_(layer_cost),
+        free_layers_(free_layers),
         masks_(net.members * samples * sticks_ * net.width),
         grad_masks_(masks_.size()),
         depths_(net.members * samples),
@@ -173,11 +176,28 @@ class Loss {
                                  grads_.log_b, 1);
     std::vector<float> a(sticks_), b(sticks_);
     float kl;
-    beta_kl({drawn_->a.data(), drawn_->b.data(), sticks_, prior_[0], prior_[1], kl_weight}, &kl,
-            a.data(), b.data());
+    beta_kl(
+        {drawn_->a.data(), drawn_->b.data(), sticks_, prior_[0], prior_[1], kl_weight * kl_scale_},
+        &kl, a.data(), b.data());
     for (Index k = 0; k < sticks_; ++k) grads_.log_a[k] += a[k], grads_.log_b[k] += b[k];
     drawn_->chain(grads_.log_a, grads_.log_b);
-    return kl;
+    return kl + charge_for_size(kl_weight * layer_cost_);
+  }
+
+  // cost E[pi_j] for each layer j that is not free. Its gradient in ln a_k, for k <= j, is that
+  // times 1 - E[nu_k].
+  double charge_for_size(double cost) const {
+    if (cost == 0) return 0;
+    const auto mean = [&](Index k) { return 1 / (1 + double{drawn_->b[k]} / drawn_->a[k]); };
+    std::vector<double> rates(sticks_);
+    for (Index k = 0; k < sticks_; ++k) rates[k] = mean(k) * (k ? rates[k - 1] : 1);
+    double total = 0;
+    for (Index k = sticks_ - 1; k >= 0; --k) {
+      if (k >= free_layers_) total += cost * rates[k];
+      const float gradient = static_cast<float>((1 - mean(k)) * total);
+      grads_.log_a[k] += gradient, grads_.log_b[k] -= gradient;
+    }
+    return total;
   }
 
   const Network& net_;
@@ -185,6 +205,8 @@ class Loss {
   const Index samples_, sticks_;
   const float temperature_;
   const std::array<double, 2> prior_;
+  const double kl_scale_, layer_cost_;
+  const Index free_layers_;
   std::vector<float> masks_, grad_masks_;
   std::vector<std::int64_t> depths_, stale_;
   std::optional<Sticks> drawn_;
@@ -253,9 +275,10 @@ void bind_network(py::module_& m) {
       .def_readonly("scratch_size", &Prediction::scratch_size)
       .def("run", &Prediction::run, kNoGil);
   py::class_<Loss>(m, "NetworkLoss")
-      .def(py::init<const Network&, NetworkArrays, int, Index, float, std::array<double, 2>>(),
+      .def(py::init<const Network&, NetworkArrays, int, Index, float, std::array<double, 2>, double,
+                    double, Index>(),
            "network"_a, "grads"_a, "likelihood"_a, "samples"_a, "temperature"_a, "prior"_a,
-           py::keep_alive<1, 2>())
+           "kl_scale"_a, "layer_cost"_a, "free_layers"_a, py::keep_alive<1, 2>())
       .def("plan", &Loss::plan, "x"_a, "y"_a, "weights"_a, "rows"_a, "seed"_a, "threads"_a, kNoGil)
       .def("run", &Loss::run, "scratch"_a, "kl_weight"_a, kNoGil);
 }

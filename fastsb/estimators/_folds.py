@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsb.estimators._network import MEMBERS
-from fastsb.training import FusedLikelihood, Likelihood
+from fastsb.estimators._network import MEMBERS, Ensemble
+from fastsb.kernels.reference import residual_scale_nll
+from fastsb.training import CrossFitLikelihood, FusedLikelihood
 
 # Each row is held out from one pair of members. Two held-out predictions show how much of the error
 # averaging removes, which one alone cannot.
@@ -67,7 +68,7 @@ def make_folds(
     return rows, Folds(y[rows], weights / weights.mean(), held_out_pair)
 
 
-class OutOfFoldLikelihood(Likelihood):
+class OutOfFoldLikelihood(CrossFitLikelihood):
     """For y from `Folds.packed`: each member learns from the rows that are not held out from it.
 
     `name` is "gaussian", "categorical", or "residual_scale" for an output that is the log scale of
@@ -90,6 +91,17 @@ class OutOfFoldLikelihood(Likelihood):
 
     def _as_fused(self) -> FusedLikelihood:
         return FusedLikelihood(self.name, self.log_scale, self._unpack)
+
+    def prefix_losses(self, model: Ensemble, x: Tensor, y: Tensor, deepest: int) -> Tensor:
+        (targets, weights), outputs = self._unpack(y), model.prefixes(x, deepest)
+        outputs = outputs.softmax(3) if self.name == "categorical" else outputs
+        held_out = (weights == 0).T[:, None, :, None]
+        mean = (outputs * held_out).sum(0) / held_out.sum(0)
+        if self.name == "residual_scale":
+            return residual_scale_nll(mean, targets) * weights.sum(1)
+        if self.name == "categorical":
+            targets = nn.functional.one_hot(targets, mean.shape[2])
+        return (mean - targets).square().sum(2) * weights.sum(1)
 
     def forward(self, draws: Tensor, y: Tensor) -> Tensor:
         raise TypeError("members learn from rows of their own, so only `fit` can score them")

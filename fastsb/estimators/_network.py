@@ -33,7 +33,6 @@ class Ensemble(Fusable):
         hyperparameters: Hyperparameters,
         size: EnsembleSize,
         *,
-        start_depth: int = 0,
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
@@ -43,7 +42,7 @@ class Ensemble(Fusable):
             prior=(1.1, 2.0),
             temperature=0.1,
             start=(30.0, 1.0),
-            start_depth=start_depth,
+            start_depth=0,
             dtype=torch.float32,
         )
         options: Any = {"members": MEMBERS, "generator": generator}
@@ -75,11 +74,18 @@ class Ensemble(Fusable):
             temperature=sticks.temperature,
             prior=sticks.prior,
             embedding=first.as_embedding(),
+            sticks_objective=sticks.objective(),
         )
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         masks = self.stack.masks_for(num_samples)
         return network_outputs(self._as_network(), x, masks).movedim(0, 2)
+
+    def prefixes(self, x: Tensor, deepest: int) -> Tensor:
+        """(members, 1 + deepest, B, outputs), with none to `deepest` of the layers on."""
+        members, _, layers, width = self.stack.masks.shape
+        on = x.new_ones(1 + deepest, layers).tril(-1)
+        return network_outputs(self._as_network(), x, on[..., None].expand(members, -1, -1, width))
 
     def stored_draws(self, x: Tensor, *, expected_only: bool = False) -> Tensor:
         """(members, S, B, outputs), once pruned. The first of the S has the expected masks."""

@@ -70,7 +70,9 @@ class SBRegressor(RegressorMixin, SBEstimator):
             sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75
         )
         steps = fitter.short_run(_NOISE_EPOCHS)
-        scales = fitter.train("noise", NOISE_PRESET, "residual_scale", y=sizes, steps=steps)
+        scales = fitter.train(
+            "noise", NOISE_PRESET, "residual_scale", y=sizes, steps=steps, depth=fitter.noise_depth
+        )
         g = pool_scales(scales.draws)
         of_pair, noise = fit_noise(residuals, spread, g, weights, grid_step(y) / scale)
 

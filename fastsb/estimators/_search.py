@@ -13,7 +13,7 @@ from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import fit_encoder
 from fastsb.estimators._folds import PAIRS, TO_ALL_MEMBERS, OutOfFoldLikelihood, make_folds
 from fastsb.estimators._network import Ensemble, EnsembleSize
-from fastsb.nn import MIN_KEEP_RATE, drawing_from
+from fastsb.nn import drawing_from
 from fastsb.tabular import Column
 from fastsb.training import count_batches, fit
 
@@ -31,8 +31,7 @@ NOISE_PRESET = Hyperparameters(
     piecewise_linear=0.02, knot_dropout=0.3, jitter=0.1, relevance=True, lr=0.01, weight_decay=0.5
 )
 _SMALLEST_WEIGHT = 0.08
-# The noise networks' short run leaves a tail of faint layers, each of which costs a whole product.
-_LEAST_NOISE_RATE = 0.4
+_TRIAL_DEPTH = 2
 _CHUNK_ROWS, _SCORED_ROWS, _SCORED_CELLS = 2048, 100_000, 2_000_000
 
 
@@ -65,7 +64,7 @@ class CrossFitter:
         outputs: int,
         options: FitOptions,
     ) -> None:
-        self.outputs, self._options = outputs, options
+        self.outputs, self.max_depth, self._options = outputs, options.max_depth, options
         self._generator = torch.Generator().manual_seed(options.seed)
         rows, self.folds = make_folds(x, y, weights, np.random.default_rng(self._new_seed()))
         x = x[rows]
@@ -75,23 +74,33 @@ class CrossFitter:
         # The work grows about as the root of the rows. Many inputs make a step dear, so get fewer.
         size = int(len(x) >= 3000) + int(len(x) >= 20_000)
         steps = min(200 + 5 * len(x), round(1400 * max(len(x) / 1000, 1) ** 0.25))
-        self.steps = options.steps or round(steps / max(1, (len(columns) / 16) ** 0.25))
+        self.steps: float = options.steps or round(steps / max(1, (len(columns) / 16) ** 0.25))
         self.trial_steps = (0.22, 0.18, 0.12)[size] * self.steps
         self._width, self._batch_size = options.width or (64, 64, 96)[size], 128 << size
-        self._start_depth = 2 + size
+        self.noise_depth = min(1 + size, 2)
+        # On all but a small table, the search for the depth comes on top of the default steps.
+        self.steps *= 4 / 3 if size and not options.steps else 1
 
     def _new_seed(self) -> int:
         return int(torch.randint(2**63 - 1, (), generator=self._generator))
 
     def train(
-        self, name: str, preset: Hyperparameters, likelihood: str, *, y: Tensor, steps: float
+        self,
+        name: str,
+        preset: Hyperparameters,
+        likelihood: str,
+        *,
+        y: Tensor,
+        steps: float,
+        depth: int | None,
     ) -> Candidate:
-        """Learns from as many rows as `y` has."""
-        depth, x = self._options.max_depth, self.x[: len(y)]
+        """Learns from as many rows as `y` has. Without a `depth`, it searches for one."""
+        most, x = self.max_depth, self.x[: len(y)]
         scored = x[: len(self.out_of_fold.y)]
-        size = EnsembleSize(self.outputs, self._width, max_depth=depth, layers=depth)
-        start: Any = {"start_depth": self._start_depth, "generator": self._generator}
-        ensemble = Ensemble(self.encoder.layout, preset, size, **start)
+        size = EnsembleSize(self.outputs, self._width, max_depth=most, layers=most)
+        ensemble = Ensemble(self.encoder.layout, preset, size, generator=self._generator)
+        if depth is not None:
+            ensemble.stack.sticks.open(depth)
         ensemble.input.fit_whitener(scored)
         fit(
             ensemble,
@@ -109,9 +118,7 @@ class CrossFitter:
         )
         ensemble.input.spread_new_levels(scored)
         with drawing_from(self._generator, in_eval=True):
-            ensemble.requires_grad_(False).stack.prune(
-                _LEAST_NOISE_RATE if preset is NOISE_PRESET else MIN_KEEP_RATE
-            )
+            ensemble.requires_grad_(False).stack.prune()
         parts, pairs = [], PAIRS[torch.from_numpy(self.out_of_fold.held_out_pair)]
         for rows, pair in zip(scored.split(_CHUNK_ROWS), pairs.split(_CHUNK_ROWS), strict=True):
             parts.append(ensemble.stored_draws(rows).take_along_dim(pair.T[:, None, :, None], 0))
@@ -155,16 +162,26 @@ def search(
 ) -> tuple[list[Candidate], list[float]]:
     """Tries each preset briefly, trains the best at length, and mixes all of those runs.
 
+    The long run finds the depth. A deeper trial that is of use is trained again at that depth.
     `error` maps a candidate's draws to the errors (2, rows, outputs) whose squares are to be small.
     """
-    y, steps = fitter.folds.packed(targets), fitter.steps
-    found = []
-    for name, preset in PRESETS.items():
-        length = fitter.short_run(10) if name == "cautious" else fitter.trial_steps
-        found.append(fitter.train(name, preset, likelihood, y=y, steps=length))
-    errors = [error(candidate.draws) for candidate in found]
-    weights = fitter.out_of_fold.weights
-    best = found[int(_error_products(errors, weights).diagonal().argmin())].preset
-    found.append(fitter.train(f"{best}, at length", PRESETS[best], likelihood, y=y, steps=steps))
-    weights = _mix(_error_products([*errors, error(found[-1].draws)], weights))
-    return [found[i] for i in np.flatnonzero(weights)], weights[weights > 0].tolist()
+    y, weights = fitter.folds.packed(targets), fitter.out_of_fold.weights
+
+    def trial(name: str, depth: int) -> Candidate:
+        steps = fitter.short_run(10) if name == "cautious" else fitter.trial_steps
+        return fitter.train(name, PRESETS[name], likelihood, y=y, steps=steps, depth=depth)
+
+    def products(found: list[Candidate]) -> np.ndarray:
+        return _error_products([error(candidate.draws) for candidate in found], weights)
+
+    first_depth = min(_TRIAL_DEPTH, fitter.max_depth)
+    trials = [trial(name, first_depth) for name in PRESETS]
+    best = trials[int(products(trials).diagonal().argmin())].preset
+    options: Any = {"y": y, "steps": fitter.steps, "depth": None}
+    longest = fitter.train(f"{best}, at length", PRESETS[best], likelihood, **options)
+    found, depth = [*trials, longest], longest.ensemble.stack.sticks.depth()
+    shares = _mix(products(found))
+    if depth < first_depth and shares[:-1].any():
+        found = [*(trial(trials[i].preset, depth) for i in np.flatnonzero(shares[:-1])), longest]
+        shares = _mix(products(found))
+    return [found[i] for i in np.flatnonzero(shares)], shares[shares > 0].tolist()

@@ -1,6 +1,7 @@
-"""Figures of fitted estimators: their depth and their calibration."""
+"""Figures of the depth of any model, and of a fitted estimator's calibration."""
 
 import io
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.utils.validation import check_is_fitted
 
 from fastsb import _checks
 from fastsb._files import write_atomically
 from fastsb._metrics import confidence_bins, coverage
 from fastsb.estimators._base import SBEstimator
-from fastsb.nn import MIN_KEEP_RATE
+from fastsb.nn import MIN_KEEP_RATE, summary
 
 BLUE, RED = "#2166ac", "#b2182b"
 
@@ -24,9 +27,11 @@ def render(figure: Figure, kind: str = "png") -> bytes:
     return image.getvalue()
 
 
-def keep_rates(axes: Axes, rates: np.ndarray | list[float]) -> None:
+def keep_rates(axes: Axes, rates: np.ndarray | list[float], supported: int | None = None) -> None:
+    """The layers past the first `supported` are grey."""
     number = np.arange(1, len(rates) + 1)
-    axes.bar(number, rates, color=BLUE)
+    colours = [BLUE if supported is None or k <= supported else "0.7" for k in number]
+    axes.bar(number, rates, color=colours)
     axes.axhline(MIN_KEEP_RATE, color="grey", linestyle=":", linewidth=1)
     axes.set(xlim=(0.5, len(rates) + 0.5), ylim=(0, 1.05), xticks=number, ylabel="keep rate π")
 
@@ -37,6 +42,58 @@ def check_figure(path: Path) -> None:
 
 def save_figure(figure: Figure, path: Path) -> None:
     write_atomically(path, render(figure, path.suffix[1:].lower()))
+
+
+def _depth_panels(
+    axes: Any, title: str, rates: Any, posterior: Any, supported: int | None = None
+) -> None:
+    depth = int((np.asarray(rates) >= MIN_KEEP_RATE).sum())
+    keep_rates(axes[0], rates[: depth + 4], supported)
+    axes[0].set_title(title, parse_math=False)
+    axes[0].set_xlabel("layer")
+    axes[1].bar(range(len(posterior[: depth + 7])), posterior[: depth + 7], color=BLUE)
+    axes[1].set(title="Depth of a sampled network", xlabel="depth", ylabel="probability")
+    axes[1].xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _depths_of(model: Any) -> list[tuple[Any, ...]]:
+    """The arguments of `_depth_panels`, for each stack."""
+    if isinstance(model, SBEstimator):
+        check_is_fitted(model)
+        return [(f"Depth {model.depth_}", model.keep_rates_, model.depth_posterior_)]
+    found = []
+    for s in summary(model).stacks:
+        state = f"depth {s.depth}, {s.supported_depth} supported" if s.trained else "untrained"
+        title = f"{s.name or 'stack'}: {state}"
+        found.append((title, s.keep_rates, s.depth_posterior, s.supported_depth))
+    return found
+
+
+def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure:
+    """A matplotlib figure of the keep rates and the depth posterior, with a row for each stack.
+
+    Layers that the data do not support are grey; see `fastsb.summary`.
+
+    Args:
+        model: Any module with adaptive stacks, or a fitted `SBRegressor` or `SBClassifier`.
+        path: A .png, .pdf or .svg file to save it in as well.
+
+    Example:
+        >>> fastsb.plot_depth(model, "depth.png")
+    """
+    if path is not None:
+        check_figure(Path(path))
+    if not (stacks := _depths_of(model)):
+        raise ValueError(
+            f"model must hold an adaptive stack, got {type(model).__name__} with none; "
+            "fastsb.summary describes SB-LWTA layers"
+        )
+    figure = Figure(figsize=(9, 3.4 * len(stacks)), layout="constrained")
+    for axes, stack in zip(figure.subplots(len(stacks), 2, squeeze=False), stacks, strict=True):
+        _depth_panels(axes, *stack)
+    if path is not None:
+        save_figure(figure, Path(path))
+    return figure
 
 
 def _reliability(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
@@ -74,11 +131,7 @@ def save_evaluation(
 ) -> None:
     """`predicted` has each model's distribution, or its class probabilities."""
     figure = Figure(figsize=(13, 4.2), layout="constrained")
-    calibration, rates, depths = figure.subplots(1, 3)
+    calibration, *depths = figure.subplots(1, 3)
     _calibration(calibration, predicted, y, weights)
-    keep_rates(rates, estimator.keep_rates_[: estimator.depth_ + 4])
-    rates.set(title=f"Depth {estimator.depth_}", xlabel="layer")
-    posterior = estimator.depth_posterior_[: estimator.depth_ + 7]
-    depths.bar(range(len(posterior)), posterior, color=BLUE)
-    depths.set(title="Depth of a sampled network", xlabel="depth", ylabel="probability")
+    _depth_panels(depths, *_depths_of(estimator)[0])
     save_figure(figure, path)

@@ -1,16 +1,18 @@
 """The demo's figure, and the panels of it that the studies' figures share."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from fastsb.datasets import Split, periodic_function
-from fastsb.estimators import SBRegressor
 from fastsb.estimators.plots import BLUE, RED, keep_rates, save_figure
+from fastsb.experiments.studies.fitting import Fitted
+from fastsb.nn import inference, summary
 
 
 def structure(axes: Axes, z: np.ndarray) -> None:
@@ -33,29 +35,30 @@ def band(
     axes.set(xlim=(-2, 2), ylim=(-2.5, 4), xlabel="x", ylabel="y")
 
 
-def _structure(axes: Axes, estimator: SBRegressor, layers: int) -> None:
-    """A stored draw of the ensemble that has the most weight."""
-    predictor = estimator._predictor
-    drawn = predictor.ensembles[int(np.argmax(predictor.weights))].stack.masks[0, 1, :layers]
-    structure(axes, np.pad(drawn, ((0, layers - len(drawn)), (0, 0))))
+class PeriodicFit(NamedTuple):
+    data: Split
+    fitted: Fitted
 
 
-def _band(axes: Axes, estimator: SBRegressor, data: Split) -> None:
-    x = np.linspace(-2, 2, 400)
-    rows = pd.DataFrame(x, columns=estimator.feature_names_in_)
-    lower, upper = estimator.predict_interval(rows).T
-    band(axes, data, x, lower, estimator.predict(rows), upper)
+def _band(axes: Axes, data: Split, fitted: Fitted) -> None:
+    x, units = np.linspace(-2, 2, 400), fitted.train_set
+    predicted = fitted.predict(x[:, None], 100)
+    lower, upper = predicted.interval(0.9)
+    curves = lower, predicted.mean, upper
+    band(axes, data, x, *(units.centre + units.scale * curve.numpy() for curve in curves))
 
 
-def save_demo(path: Path, fits: list[tuple[Split, SBRegressor]]) -> None:
+def save_demo(path: Path, fits: list[PeriodicFit]) -> None:
     """For each fit of the periodic function, π over a draw of Z over the predictive band."""
     figure = Figure(figsize=(5 * len(fits), 6.2), layout="constrained")
     axes = figure.subplots(3, len(fits), height_ratios=[1, 1, 2.6], squeeze=False)
-    layers = min(max(estimator.depth_ for _, estimator in fits) + 3, fits[0][1].max_depth)
-    for (bars, grid, below), (data, estimator) in zip(axes.T, fits, strict=True):
-        bars.set_title(f"{len(data.y_train):,} points: depth {estimator.depth_}")
-        keep_rates(bars, estimator.keep_rates_[:layers])
-        _structure(grid, estimator, layers)
-        _band(below, estimator, data)
+    stacks = [summary(fit.fitted.model).stacks[0] for fit in fits]
+    layers = max(stack.depth for stack in stacks) + 2
+    for (bars, grid, below), (data, fitted), stack in zip(axes.T, fits, stacks, strict=True):
+        bars.set_title(f"{len(data.y_train):,} points: depth {stack.depth}")
+        keep_rates(bars, [*stack.keep_rates[:layers]], stack.supported_depth)
+        with inference(fitted.model, torch.Generator().manual_seed(0)):
+            structure(grid, fitted.model.stack.sticks(1)[0, :layers].numpy())
+        _band(below, data, fitted)
     axes[2, 0].legend(loc="upper center", ncols=2, frameon=False)
     save_figure(figure, path)

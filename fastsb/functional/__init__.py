@@ -1,6 +1,7 @@
 """The operations behind the layers: each checks its arguments and picks a backend."""
 
 from fastsb import _pickles
+from fastsb.functional._chain import ChainLoss, has_chain_kernel
 from fastsb.functional._common import at_least_float32, draw_seed, without_autocast
 from fastsb.functional._competition import Competition, compete, compete_and_penalise, winners
 from fastsb.functional._gated import (

@@ -42,13 +42,13 @@ def network_outputs(net: Network, x: Tensor, masks: Tensor) -> Tensor:
     return reference.network(net, x, masks, _PARTS)
 
 
-class _NetworkLoss(torch.autograd.Function):
+class _KernelLoss(torch.autograd.Function):
     """The kernel finds the gradients with the value."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: cpu.NetworkLoss, batch: Batch, *parameters: Tensor) -> Any:
+    def forward(ctx: Any, kernel: Any, batch: Any, *parameters: Tensor) -> Any:
         nll, kl = kernel(batch)
-        ctx.save_for_backward(*(grad.clone() for grad in kernel.gradients.tensors()))
+        ctx.save_for_backward(*(grad.clone() for grad in kernel.gradients))
         loss, kl_alone = (parameters[0].new_tensor(value) for value in (nll + kl, kl))
         ctx.mark_non_differentiable(kl_alone)
         return loss, kl_alone
@@ -59,6 +59,9 @@ class _NetworkLoss(torch.autograd.Function):
         return None, None, *(each * grad for each in ctx.saved_tensors)
 
 
+loss_of_kernel = _KernelLoss.apply
+
+
 class NetworkLoss:
     """The negative ELBO of a network on one batch after another, with its KL term.
 
@@ -67,11 +70,11 @@ class NetworkLoss:
     """
 
     def __init__(self, net: Network, objective: Objective) -> None:
-        self.net, self._objective = net, objective
+        self.net, self._objective, self.parameters = net, objective, net.parameters.tensors()
         self.kernel = cpu.NetworkLoss(net, objective) if has_network_kernel(net) else None
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.kernel is not None:
-            return _NetworkLoss.apply(self.kernel, batch, *self.net.parameters.tensors())
+            return loss_of_kernel(self.kernel, batch, *self.parameters)
         nll, kl = reference.network_loss(self.net, self._objective, batch, _PARTS)
         return nll + kl, kl.detach()

@@ -188,6 +188,14 @@ class Embedding(NamedTuple):
     divisor: Tensor  # of the knots that it leaves
 
 
+class SticksObjective(NamedTuple):
+    """kl_scale KL + layer_cost Σ E[π_k], with the sum past the first `free_layers`."""
+
+    kl_scale: float = 1.0
+    layer_cost: float = 0.0
+    free_layers: int = 0
+
+
 class Network(NamedTuple):
     """head(stack(LeakyReLU(input(x)))), for each member."""
 
@@ -201,6 +209,7 @@ class Network(NamedTuple):
     mask_input: bool = False  # the first stick masks the input layer
     input_stats: RunningStats | None = None  # of an nn.BatchNorm1d with its default settings
     embedding: Embedding | None = None
+    sticks_objective: SticksObjective = SticksObjective()
 
 
 LIKELIHOODS = "gaussian", "categorical", "residual_scale"  # as in csrc/network/network.h
@@ -216,4 +225,29 @@ class Batch(NamedTuple):
     y: Tensor  # (B, outputs), or (B,) class numbers
     weights: Tensor | None  # (B, G). A row of weight zero is no part of that member's batch
     seed: Tensor
+    kl_weight: float
+
+
+class ChainLayer(NamedTuple):
+    """A dense SB-LWTA layer. `parameters` are its mean, log_std, logits, bias, log_a and log_b."""
+
+    parameters: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor]
+    winner_kl: Tensor  # a scalar that a call overwrites, if the layer's units compete
+    relu: bool
+    weighted: bool
+    alpha: float
+
+
+class LayerDraw(NamedTuple):
+    weights_seed: int
+    winners_seed: int
+    sticks_seed: int
+    temperature: float
+    winner_kl_weight: float
+
+
+class ChainBatch(NamedTuple):
+    x: Tensor
+    y: Tensor  # (B,) class numbers
+    draws: list[LayerDraw]
     kl_weight: float

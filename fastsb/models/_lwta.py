@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastsb import _checks, _compat
 from fastsb.functional import response_norm
 from fastsb.models.baselines import SCALES, ScaledLayer
-from fastsb.nn import LWTAConv2d, LWTALinear
+from fastsb.nn import Fusable, GatedChain, LWTAConv2d, LWTALinear, as_gated_chain, is_unmodified
 
 _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
 
@@ -93,7 +93,7 @@ class SequentialNetwork(nn.Module):
         return torch.stack([self._run(x) for _ in range(count)])
 
 
-class LeNet300(SequentialNetwork):
+class LeNet300(SequentialNetwork, Fusable):
     """LeNet-300-100: dense layers of 300 and 100 units, on images or rows of `in_features` values.
 
     `competitors=1` gives the SB-ReLU variant. Further keyword arguments go to every layer.
@@ -111,6 +111,10 @@ class LeNet300(SequentialNetwork):
     ) -> None:
         factory = _LayerFactory(method, competitors, options)
         super().__init__((in_features,), factory.classifier(in_features, (300, 100), out_features))
+
+    def _as_network(self) -> GatedChain | None:
+        alone = is_unmodified(self, LeNet300) and [*self.children()] == [self.layers]
+        return as_gated_chain(self.layers) if alone else None
 
 
 class LeNet5(SequentialNetwork):

@@ -40,10 +40,10 @@ class MemberStack(AdaptiveStack):
         return self.masks if num_samples is None else self._draw(num_samples)
 
     @torch.no_grad()
-    def prune(self, least_rate: float) -> None:
-        """Stores the draws, and drops the layers with a lower keep rate. That ends its training."""
+    def prune(self) -> None:
+        """Stores the draws, and drops the layers past its depth. That ends its training."""
         rates = self.eval().sticks.keep_rates()
-        layers = max(1, int((rates >= least_rate).sum()))
+        layers = max(1, self.sticks.depth())
         expected = rates[:, None].expand_as(self.masks[:, :1])
         self.masks = torch.cat([expected, self._draw(_STORED_DRAWS)], 1)[:, :, :layers].clone()
         for tensor in (*self.members.parameters(), *self.members.buffers()):

@@ -201,6 +201,7 @@ class MLP(ResidualNetwork, Fusable):
             prior=sticks.prior,
             mask_input=stack.mask_input,
             input_stats=stats,
+            sticks_objective=sticks.objective(),
         )
         # Elsewhere the modules' own calls are the same launches, and need no second route.
         return network if has_network_kernel(network) else None

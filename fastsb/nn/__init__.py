@@ -3,8 +3,11 @@
 from fastsb import _pickles
 from fastsb.nn._adaptive import AdaptiveStack, PackedStack
 from fastsb.nn._blocks import AdaptiveDepth
+from fastsb.nn._chain import GatedChain, as_gated_chain
 from fastsb.nn._conv import AdaptiveDepthConv2d, MaskedResidualConv2d
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
+from fastsb.nn._depth_choice import standard_error
+from fastsb.nn._depth_scheduler import DepthScheduler, SearchPlan, learning_sticks
 from fastsb.nn._draws import inference, needs_num_samples, rows_per_chunk, run_samples, sample
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
@@ -28,6 +31,7 @@ __all__ = [
     "AdaptiveDepth",
     "AdaptiveDepthConv2d",
     "AdaptiveDepthMLP",
+    "DepthScheduler",
     "GatedSummary",
     "LWTAConv2d",
     "LWTALinear",

@@ -67,7 +67,7 @@ def rows_per_chunk(x: Tensor, samples: int) -> int:
     rows = max(1, room * _ROWS_PER_CHUNK // samples // 64) * 64
     images = max(4, room * _PIXELS_PER_CHUNK // samples // pixels)
     # The CPU's convolutions are fastest on groups of 16 images.
-    return min(rows, images if images < 5 else max(images // 16, 1) * 16)
+    return min(rows, images if images < 5 or not x.is_cpu else max(images // 16, 1) * 16)
 
 
 def sample(

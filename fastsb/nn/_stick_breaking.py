@@ -1,21 +1,39 @@
 """The stick-breaking posterior over a stack's depth and dropout, and its KL term."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32, draw_structure, stick_kl
+from fastsb.kernels.arguments import SticksObjective
+from fastsb.kernels.reference import size_cost
 from fastsb.nn._generators import current_generator, uses_expectations
+from fastsb.nn._user_models import overwrite, unsharded
 from fastsb.nn._variational import VariationalModule
 
 # A layer counts towards the reported depth from this expected keep rate on.
 MIN_KEEP_RATE = 0.05
+_OPEN, _ODDS_AGAINST_CLOSED = (100.0, 1.0), 200
+# a + b of a stick that is all but surely 0 or 1, and the chance of what is meant not to happen.
+_BINARY, _NEVER = 1e-4, 1e-9
+
+
+@functools.lru_cache(maxsize=64)
+def _prefix_logs(least: int, most: int, max_depth: int, device: torch.device) -> Tensor:
+    """(2, K). As a + b goes to 0, a stick is 1 with probability a / (a + b), and otherwise 0."""
+    stops = [0 if k < least else 1 / max(most - k + 1, 1) for k in range(max_depth)]
+    logs = [[math.log(_BINARY * max(p, _NEVER)) for p in (1 - stop, stop)] for stop in stops]
+    return torch.tensor(logs, dtype=torch.float32, device=device).T.contiguous()
 
 
 class Sticks(VariationalModule):
     """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms: a stack's `sticks`."""
+
+    _objective: tuple[float, float, int] = tuple(SticksObjective())  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -40,12 +58,46 @@ class Sticks(VariationalModule):
         self.log_b = nn.Parameter(torch.empty(max_depth, device=device, dtype=dtype))
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Only the first sticks start open: were all open, the cost would grow with max_depth."""
-        for log, start, prior in zip((self.log_a, self.log_b), self.start, self.prior, strict=True):
-            log.fill_(math.log(prior))
-            log[: self.start_depth] = math.log(start)
+        self._write(self._start_logs(self.start, self.start_depth))
+
+    def _start_logs(self, start: tuple[float, float], depth: int) -> Tensor:
+        pairs = [start if k < depth else self.prior for k in range(len(self.log_a))]
+        return torch.tensor(pairs, dtype=torch.float64, device="cpu").log().T
+
+    def _write(self, logs: Tensor) -> None:
+        overwrite(self.log_a, logs[0])
+        overwrite(self.log_b, logs[1])
+
+    def distance_from_start(self) -> Tensor:
+        """(K,): the larger change of ln a and ln b."""
+        logs = torch.stack([self.log_a, self.log_b]).detach().cpu()
+        return (logs - self._start_logs(self.start, self.start_depth)).abs().amax(0)
+
+    def is_trained(self) -> bool:
+        """False at the start, and while they draw prefixes."""
+        whole = unsharded(self)
+        rounding = 8 * max(torch.finfo(self.log_a.dtype).eps, torch.finfo(torch.float32).eps)
+        binary = whole.log_a.max() < math.log(10 * _BINARY)
+        return not binary and bool(whole.distance_from_start().max() > rounding)
+
+    def draw_prefixes(self, least: int, most: int) -> None:
+        """Makes each draw the first `least` to `most` layers, fully on, with equal chances."""
+        self._write(_prefix_logs(least, most, len(self.log_a), self.log_a.device))
+
+    def open(self, depth: int) -> None:
+        """The first `depth` sticks start open, and the next closed."""
+        logs = self._start_logs(_OPEN, depth)
+        logs[1, depth : depth + 1] = math.log(self.prior[0] * _ODDS_AGAINST_CLOSED)
+        self._write(logs)
+
+    def objective(self) -> SticksObjective:
+        return SticksObjective(*self._objective)
+
+    def set_objective(self, **terms: Any) -> None:
+        """What `kl` returns; with no `terms`, the paper's. A pickle is to hold a plain tuple."""
+        self._objective = (*SticksObjective(**terms),)
 
     def concentrations(self) -> tuple[Tensor, Tensor]:
         """a and b, in float32 at least."""
@@ -59,7 +111,11 @@ class Sticks(VariationalModule):
         return int((self.keep_rates() >= MIN_KEEP_RATE).sum())
 
     def kl(self, weight: float) -> Tensor:
-        return stick_kl(self.log_a, self.log_b, logs=True, prior=self.prior, weight=weight)
+        terms, logs = self.objective(), (self.log_a, self.log_b)
+        kl = stick_kl(*logs, logs=True, prior=self.prior, weight=weight * terms.kl_scale)
+        if not terms.layer_cost:
+            return kl
+        return kl + weight * size_cost(at_least_float32(logs[0]), at_least_float32(logs[1]), terms)
 
     def forward(self, num_samples: int | None) -> Tensor:
         """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""

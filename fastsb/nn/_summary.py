@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._warnings import warn
-from fastsb.kernels import reference
+from fastsb.kernels import arguments, reference
 from fastsb.nn._adaptive import AdaptiveStack
 from fastsb.nn._gated import GatedLayer
-from fastsb.nn._stick_breaking import MIN_KEEP_RATE
+from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._user_models import unsharded
 
-_DRAWS = 2000
+_DRAWS, _LEAST_KL, _LEAST_MOVE = 2000, 1.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class StackSummary:
         keep_rates: E[π_k] for each layer; the dropout rate is one minus this.
         live_parameters: The expected number of its parameters that one sampled network uses.
         parameters: The number that it stores.
+        supported_depth: Of `depth`, the layers that the data support. The others have sticks that
+            are no more open than the prior, within one nat of it, or close to their start.
+        trained: False while the sticks are at their start, or a `DepthScheduler` is searching.
+            The other fields then describe that state, and `supported_depth` is 0.
     """
 
     name: str
@@ -36,13 +41,24 @@ class StackSummary:
     keep_rates: tuple[float, ...]
     live_parameters: int
     parameters: int
+    supported_depth: int = 0
+    trained: bool = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A release's pickle has no sticks to judge by. Only data raise a keep rate this far."""
+        supported = sum(rate >= 0.95 for rate in state["keep_rates"])
+        vars(self).update({"supported_depth": supported} | state)
 
     def __str__(self) -> str:
         most = len(self.keep_rates)
+        if not self.trained:
+            return f"{self.name or 'stack'}: untrained, with room for {most} layers"
         rates = " ".join(f"{rate:.2f}" for rate in self.keep_rates[: self.depth + 1])
         likely = (f"{d}: {p:.0%}" for d, p in enumerate(self.depth_posterior) if p >= 0.01)
         lines = [
             f"{self.name or 'stack'}: depth {self.depth} of at most {most}",
+            f"  layers           {self.supported_depth} supported by the data, "
+            f"{self.depth - self.supported_depth} following the prior or the start",
             f"  keep rates       {rates}{' ...' if self.depth + 1 < most else ''}",
             f"  depth posterior  {', '.join(likely)}",
         ]
@@ -92,17 +108,40 @@ class Summary:
         """The depths of the stacks, added up."""
         return sum(stack.depth for stack in self.stacks)
 
+    @property
+    def supported_depth(self) -> int:
+        """Likewise, of the layers that the data support."""
+        return sum(stack.supported_depth for stack in self.stacks)
+
     def __str__(self) -> str:
         count = f"live parameters: {self.live_parameters:,} of {self.parameters:,}"
         return "\n".join([*map(str, self.stacks), *map(str, self.gated), count])
+
+
+def _drawn_depths(a: Tensor, b: Tensor, *, first: int) -> Tensor:
+    """A draw does not depend on the later sticks, which are left out if none reaches them."""
+    seed = torch.tensor(0, device="cpu")
+    log_pi, _ = reference.log_keep_rates(a[:first], b[:first], seed, _DRAWS)
+    depths = (log_pi >= math.log(MIN_KEEP_RATE)).sum(1)
+    enough = first >= len(a) or depths.max() < first
+    return depths if enough else _drawn_depths(a, b, first=first * 2 + 4)
+
+
+def _supported_depth(sticks: Sticks) -> int:
+    """Up to the last stick within the depth that the data have opened."""
+    (a, b), (alpha, beta) = sticks.concentrations(), sticks.prior
+    (kl,) = reference.beta_kl(arguments.BetaKL(a.cpu(), b.cpu(), False, alpha, beta, weight=None))
+    moved = sticks.distance_from_start() >= _LEAST_MOVE
+    opened = (moved & (kl >= _LEAST_KL) & (a / b > alpha / beta).cpu())[: sticks.depth()]
+    return max((k for k, each in enumerate(opened.tolist(), 1) if each), default=0)
 
 
 def _summarise(name: str, stack: AdaptiveStack) -> StackSummary:
     sticks = unsharded(stack.sticks)
     rates = sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in sticks.concentrations())
-    log_pi, _ = reference.log_keep_rates(a, b, torch.tensor(0, device="cpu"), _DRAWS)
-    depths = (log_pi >= math.log(MIN_KEEP_RATE)).sum(1).bincount(minlength=len(rates) + 1)
+    depths = _drawn_depths(a, b, first=sticks.depth() + 1).bincount(minlength=len(rates) + 1)
+    trained = stack.sticks.is_trained()
     sizes = stack._parameters_per_layer()
     return StackSummary(
         name=name,
@@ -111,6 +150,8 @@ def _summarise(name: str, stack: AdaptiveStack) -> StackSummary:
         keep_rates=tuple(rates.tolist()),
         live_parameters=round(float(rates.double() @ torch.tensor(sizes, device="cpu").double())),
         parameters=sum(sizes),
+        supported_depth=_supported_depth(sticks) if trained else 0,
+        trained=trained,
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -45,11 +46,23 @@ def unsharded(module: Module) -> Module:
     )
 
 
+@torch.no_grad()
+def overwrite(parameter: Tensor, values: Tensor) -> None:
+    """Copies whole `values` into a parameter, of which FSDP2 may have left only a shard here."""
+    if hasattr(parameter, "full_tensor"):
+        from torch.distributed.tensor import distribute_tensor
+
+        sharded: Any = parameter
+        layout = sharded.device_mesh, sharded.placements
+        values = distribute_tensor(values.to(parameter.dtype), *layout, src_data_rank=None)
+    parameter.copy_(values)
+
+
 def is_unmodified(module: nn.Module | None, kind: type) -> bool:
     """Whether it is of just that class, and nobody could tell if its call were passed by."""
-    if module is None or type(module) is not kind or _compat.eager_attributes(module):
+    if module is None or type(module) is not kind:
         return False
-    return "forward" not in vars(module) and not _compat.has_hooks(module)
+    return is_builtin(module) and not _compat.eager_attributes(module)
 
 
 def is_builtin(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """How a module tells `kl_loss` and `fit` the way to train it. They know no particular model."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.kernels.arguments import Network
 from fastsb.nn._user_models import unsharded
+
+if TYPE_CHECKING:
+    from fastsb.nn._chain import GatedChain
 
 
 class VariationalModule(nn.Module):
@@ -48,9 +51,9 @@ class Enumerable(nn.Module):
 
 
 class Fusable(nn.Module):
-    """A model whose whole training step can be one operation, `fastsb.functional.NetworkLoss`."""
+    """A model whose whole training step can be one operation, `NetworkLoss` or `ChainLoss`."""
 
-    def _as_network(self) -> Network | None:
+    def _as_network(self) -> "Network | GatedChain | None":
         """None where that might not do just what `forward` does."""
         raise NotImplementedError
 

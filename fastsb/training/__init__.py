@@ -2,6 +2,7 @@
 
 from fastsb import _pickles
 from fastsb.training._data import as_inputs, as_tensor, count_batches
+from fastsb.training._depth_search import CrossFitLikelihood
 from fastsb.training._likelihoods import (
     CategoricalLikelihood,
     FusedLikelihood,

@@ -60,6 +60,7 @@ def _checked(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
             raise ValueError(f"its history's {name} is not a list of losses")
     described = {part: dict(header.get(part, {})) for part in ("classes", "attributes")}
     outputs = [[float(value) for value in row] for row in header.get("outputs", [])]
+    described["depth_search"] = dict(header.get("depth_search", {}))
     return {"run": run, "history": history, **described, "outputs": outputs}, tensors
 
 
@@ -115,7 +116,14 @@ class Checkpointer:
             "attributes": steady,
             "outputs": self._outputs() if started and steady == now else [],
         }
-        write(self._path, header, run.tensors())
+        if run.depth_search:
+            header["depth_search"] = run.depth_search.state_dict()
+        write(self._path, header, self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        search = self._run.depth_search
+        early = search.early_weights() if search else {}
+        return self._run.tensors() | {f"early.{name}": value for name, value in early.items()}
 
     def _check_description(self, header: dict[str, Any]) -> None:
         if header["classes"] or header["attributes"]:
@@ -126,26 +134,40 @@ class Checkpointer:
         check_matches(self._path, *({k: d[k] for k in shared} for d in (saved, now)))
 
     @torch.no_grad()
-    def resume(self, *, adopt_seed: bool) -> None:
-        """Changes nothing unless the whole file fits this run."""
+    def resume(self, header: Header, saved: Tensors, *, adopt_seed: bool) -> None:
+        """From what `read` returned. Changes nothing unless the whole file fits this run."""
         run, path = self._run, self._path
-        header, saved = read(path)
         if adopt_seed:
             run.seed = header["run"]["seed"]
-        tensors = run.tensors()
         check_matches(path, header["run"], self._identity())
-        check_matches(path, shapes_and_dtypes(saved), shapes_and_dtypes(tensors))
+        before = [(value, value.to("cpu", copy=True)) for value in run.tensors().values()]
+        search = run.depth_search
+        fresh = search.state_dict() if search else {}
+        try:
+            self._load(header, saved)
+        except ValueError:
+            if search:
+                search.load_state_dict(fresh)
+            for value, old in before:
+                value.copy_(old)
+            raise
+        run.history = History(**header["history"])
+
+    def _load(self, header: Header, saved: Tensors) -> None:
+        run, path = self._run, self._path
+        own = {name: value for name, value in saved.items() if not name.startswith("early.")}
+        check_matches(path, shapes_and_dtypes(own), shapes_and_dtypes(run.tensors()))
         self._check_description(header)
-        before = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
+        if run.depth_search:
+            run.depth_search.load_state_dict(header["depth_search"])
+        tensors = self._tensors()
+        check_matches(path, shapes_and_dtypes(saved), shapes_and_dtypes(tensors))
         for name, value in tensors.items():
             value.copy_(saved[name])
         if header["outputs"] and not _model_identity.same_outputs(
             header["outputs"], self._outputs()
         ):
-            for name, value in tensors.items():
-                value.copy_(before[name])
             raise ValueError(
                 f"{path} belongs to another run: its model gave other outputs from the same "
                 f"weights than this one does; {REMEDY}"
             )
-        run.history = History(**header["history"])

@@ -1,42 +1,57 @@
 """The route of a model and a likelihood whose whole loss is one operation."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastsb.functional import NetworkLoss, draw_seed
-from fastsb.kernels.arguments import Batch, Objective
-from fastsb.nn import Fusable
+from fastsb.functional import ChainLoss, NetworkLoss, draw_seed
+from fastsb.kernels.arguments import Batch, ChainBatch, Network, Objective
+from fastsb.nn import Fusable, GatedChain, as_gated_chain
 from fastsb.training._likelihoods import FusedLikelihood, Likelihood
 
 
 class FusedStep(NamedTuple):
-    loss: NetworkLoss
-    likelihood: FusedLikelihood
+    """`batch` makes the argument of `loss` from x, y, a generator and the KL's weight. It takes
+    from the generator what the general route would."""
 
-    def batch(self, x: Tensor, y: Tensor, generator: torch.Generator, kl_weight: float) -> Batch:
-        """It takes from the generator what the model's `forward` would."""
-        return Batch(x, *self.likelihood.unpack(y), draw_seed(x, generator), kl_weight)
+    loss: NetworkLoss | ChainLoss
+    batch: Callable[[Tensor, Tensor, torch.Generator, float], Any]
 
     def gradients(self) -> dict[Tensor, Tensor] | None:
         """Where the kernel, if there is one, leaves each parameter's gradient."""
         if (kernel := self.loss.kernel) is None:
             return None
-        parameters = self.loss.net.parameters.tensors()
-        return dict(zip(parameters, kernel.gradients.tensors(), strict=True))
+        return dict(zip(self.loss.parameters, kernel.gradients, strict=True))
+
+
+def _of_network(net: Network, likelihood: FusedLikelihood, num_samples: int) -> FusedStep:
+    def batch(x: Tensor, y: Tensor, generator: torch.Generator, kl_weight: float) -> Batch:
+        return Batch(x, *likelihood.unpack(y), draw_seed(x, generator), kl_weight)
+
+    net = net._replace(parameters=net.parameters._replace(log_scale=likelihood.log_scale))
+    return FusedStep(NetworkLoss(net, Objective(likelihood.name, num_samples)), batch)
+
+
+def _of_chain(chain: GatedChain) -> FusedStep:
+    def batch(x: Tensor, y: Tensor, generator: torch.Generator, kl_weight: float) -> ChainBatch:
+        return ChainBatch(x.flatten(1), y, chain.draw(generator), kl_weight)
+
+    return FusedStep(ChainLoss(chain.operands()), batch)
 
 
 def fuse(
     model: nn.Module, likelihood: Likelihood, num_samples: int, *, fewest_rows: int
 ) -> FusedStep | None:
     """None for the general route, through the modules and autograd."""
-    if not isinstance(model, Fusable) or (fused := likelihood._as_fused()) is None:
+    if (fused := likelihood._as_fused()) is None:
         return None
-    net = model._as_network()
+    net = model._as_network() if isinstance(model, Fusable) else as_gated_chain(model)
+    if isinstance(net, GatedChain):
+        return _of_chain(net) if (fused.name, num_samples) == ("categorical", 1) else None
     if net is None or (net.input_stats and fewest_rows < 2):  # which torch's batch norm refuses
         return None
     if fused.log_scale is not None and fused.log_scale.dtype is not net.parameters.log_a.dtype:
         return None
-    net = net._replace(parameters=net.parameters._replace(log_scale=fused.log_scale))
-    return FusedStep(NetworkLoss(net, Objective(fused.name, num_samples)), fused)
+    return _of_network(net, fused, num_samples)

@@ -16,6 +16,8 @@ from fastsb.nn import is_unmodified
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._mixture import GaussianMixture
 
+_LEAST_VARIANCE = 1e-24
+
 
 def _float32_in_autocast(draws: Tensor) -> Tensor:
     """Autocast's half precision is for the model, and not for targets or probabilities."""
@@ -35,6 +37,13 @@ class Likelihood(nn.Module, ABC):
     def _as_fused(self) -> FusedLikelihood | None:
         """None where that might not do just what `forward` does."""
         return None
+
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        """For one draw: a proper score of each row, comparable between stages of training."""
+        return -self.predictive(draws).log_prob(y)
+
+    def _fit_to_error(self, mean: float) -> None:
+        """Sets any parameter that the mean of held-out `_row_errors` tells better than training."""
 
     @abstractmethod
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
@@ -64,7 +73,8 @@ def _check_draws(draws: Tensor, log_weights: Tensor | None = None) -> None:
 class GaussianLikelihood(Likelihood):
     """Gaussian noise with a learned scale, which starts at `scale`: standardise the targets.
 
-    A scale learned on the training rows gives poor intervals; `calibrate` refits it.
+    A scale learned on the training rows gives poor intervals. A `fit` that searches for the depth
+    ends with the scale of its held-out rows, and `calibrate` refits it on yours.
     """
 
     def __init__(self, scale: float = 1.0) -> None:
@@ -87,6 +97,14 @@ class GaussianLikelihood(Likelihood):
         _checks.same_device("the likelihood", self.log_scale, "draws", draws)
         return gaussian_nll(draws, y, self.log_scale)
 
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        return (at_least_float32(draws[0]) - y).square()
+
+    @torch.no_grad()
+    def _fit_to_error(self, mean: float) -> None:
+        if self.log_scale.requires_grad and self.log_scale.dim() == 0:
+            self.log_scale.fill_(0.5 * math.log(max(mean, _LEAST_VARIANCE)))
+
     def _as_fused(self) -> FusedLikelihood | None:
         plain = is_unmodified(self, GaussianLikelihood) and self.log_scale.dim() == 0
         plain = plain and not _compat.has_gradient_hooks(self.log_scale)
@@ -108,9 +126,9 @@ class GaussianLikelihood(Likelihood):
         squares = (check_finite("draws", draws) - y).double() ** 2
         variance = squares.mean()
         for _ in range(100):  # EM, as the component that explains a row is latent
-            variance = variance.clamp(min=1e-24)
+            variance = variance.clamp(min=_LEAST_VARIANCE)
             variance = (torch.softmax(-0.5 * squares / variance, 0) * squares).sum(0).mean()
-        self.log_scale.copy_(0.5 * variance.clamp(min=1e-24).log())
+        self.log_scale.copy_(0.5 * variance.clamp(min=_LEAST_VARIANCE).log())
 
 
 class CategoricalLikelihood(Likelihood):
@@ -136,6 +154,10 @@ class CategoricalLikelihood(Likelihood):
         _checks.tensor("y", y)
         _checks.shape("y", y, "(rows,)", (draws.shape[1],))
         return F.cross_entropy(draws.flatten(0, 1), y.expand(len(draws), -1).flatten())
+
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        """The Brier score. One confident mistake would outweigh all other rows' log losses."""
+        return (at_least_float32(draws[0]).softmax(1) - F.one_hot(y, draws.shape[2])).square()
 
     def _as_fused(self) -> FusedLikelihood | None:
         return (

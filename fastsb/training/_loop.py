@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import AnnealedModule, find_variational, sample, start_training, warn_of_dead_layers
-from fastsb.training._checkpoint import Checkpointer, fingerprint
+from fastsb.nn import (
+    AnnealedModule,
+    find_variational,
+    learning_sticks,
+    sample,
+    start_training,
+    warn_of_dead_layers,
+)
+from fastsb.training._checkpoint import Checkpointer, fingerprint, read
 from fastsb.training._data import as_inputs, count_batches
+from fastsb.training._depth_search import DepthSearch, can_search
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihoods import Likelihood
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_torch
-from fastsb.training._settings import Settings
+from fastsb.training._settings import DEFAULT_STEPS, Settings
 
-_DEFAULT_STEPS, _VALIDATION_SAMPLES = 3000, 16
+_VALIDATION_SAMPLES = 16
 
 
 def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
@@ -71,11 +79,14 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
     total = 0.0
     for i, rows in enumerate(batches):
         progress = (epoch + i / len(batches)) / settings.epochs
-        lr = settings.learning_rate(progress)
+        lr = run.learning_rate(progress)
         run.annealing.set(progress)
         own = rows if size == 1 else rows[rank::size]
+        own = run.depth_search.training_rows(own) if run.depth_search else own
         total += run.step(x.index_select(0, own), y.index_select(0, own), lr) * rows.numel()
         run.annealing.observe()
+        if run.searching:
+            run.step_depth_search()
     run.replicas.broadcast(run.model.buffers())
     return float(total) / len(x)
 
@@ -85,6 +96,40 @@ def _validate(run: Run, x: Tensor, y: Tensor) -> float:
     predicted = predictive(run.model, run.likelihood, x, _VALIDATION_SAMPLES, run.seed)
     score = -float(predicted.log_prob(y).sum()) / len(x)
     return run.replicas.all_gather(score)[0]  # so that all stop at the same epoch
+
+
+def _train(
+    run: Run,
+    rows: tuple[Tensor, Tensor],
+    validation: tuple[Tensor, Tensor] | None,
+    checkpointer: Checkpointer | None,
+    *,
+    interval: float,
+    progress: bool | str | None,
+) -> None:
+    from tqdm import tqdm
+
+    hidden = True if run.replicas.rank else None if progress is None else not progress
+    label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
+    start_training(run.model)
+    with tqdm(
+        desc=label, total=run.settings.epochs, initial=done, unit="epoch", disable=hidden
+    ) as bar:
+        saved_at = time.monotonic()
+        while not run.done:
+            loss = _epoch(run, *rows)
+            with nullcontext() if validation is None else run.as_it_would_end():
+                score = None if validation is None else _validate(run, *validation)
+                run.record(loss, score)
+            due = time.monotonic() - saved_at >= interval
+            if run.done or (checkpointer and due):
+                run.check_weights()
+                if checkpointer:
+                    checkpointer.save()
+                    saved_at = time.monotonic()
+            note = "" if score is None else f", validation {score:.3f}"
+            bar.set_postfix_str(f"loss {loss:.3f}{note}", refresh=False)
+            bar.update()
 
 
 def fit(
@@ -104,6 +149,7 @@ def fit(
     kl_weight: float = 1.0,
     kl_warmup: float = 0.0,
     temperature: tuple[float, float] | None = (1.0, 0.5),
+    depth_search: bool | None = None,
     validation: tuple[Any, Any] | None = None,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -138,6 +184,9 @@ def fit(
         kl_warmup: The share of the run over which the KL's weight rises linearly from zero.
         temperature: The first and last temperature of SB-LWTA layers, annealed geometrically. None
             leaves each layer its own.
+        depth_search: Make the depth follow the data, as `fastsb.DepthScheduler` does, with a fifth
+            of the rows held out for the first 40% of the steps. False trains on the paper's
+            objective. By default True, but a checkpoint goes on as it was started.
         validation: (x, y) to score after each epoch.
         patience: Stop after this many epochs without a better validation score, and end with the
             weights of the best epoch.
@@ -157,8 +206,6 @@ def fit(
     Raises:
         FloatingPointError: If training diverges. The last checkpoint is left as it was.
     """
-    from tqdm import tqdm
-
     _check_pair(model, likelihood)
     progress = _checks.progress(progress)
     x, y = _checked_rows(model, likelihood, x, y)
@@ -171,7 +218,14 @@ def fit(
     replicas = Replicas(distributed, x.device)
     _checks.integer("the number of rows for each process", len(x) // replicas.size)
     if epochs is None:
-        epochs = math.ceil(_DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
+        epochs = math.ceil(DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
+    epochs = _checks.integer("epochs", epochs)
+    steps = epochs * count_batches(len(x) // replicas.size, batch_size)
+    path = None if checkpoint is None or replicas.rank else Path(checkpoint)
+    saved = read(path) if path and path.exists() else None
+    if depth_search is None:
+        depth_search = replicas.all_gather(saved is None or "depth_search" in saved[0]["run"])[0]
+    depth_search = _checks.boolean("depth_search", depth_search)
     defaults = {"num_samples": 5, "lr": 1e-2}
     for module in find_variational(model):
         defaults.update(module._fit_defaults)
@@ -188,46 +242,34 @@ def fit(
         kl_weight=kl_weight,
         kl_warmup=kl_warmup,
         temperature=temperature if find_variational(model, AnnealedModule) else None,
+        depth_search=depth_search and can_search(model, rows=len(x), steps=steps),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
     likelihood = likelihood.to(x.device)
-    options: Any = {"replicas": replicas, "cuda_graph": cuda_graph}
-    run = Run(model, likelihood, settings, rows=len(x), seed=_checks.seed(seed), **options)
-
-    path = None if checkpoint is None or replicas.rank else Path(checkpoint)
+    options: Any = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
     data = _fingerprint(model, (x, y), validation) if path or replicas.size > 1 else ""
-    checkpointer = Checkpointer(run, path, data, x) if path else None
-    if checkpointer and path and path.exists():
-        checkpointer.resume(adopt_seed=seed is None)
-    elif checkpointer:
-        checkpointer.save()  # a path that cannot be written fails now, not after the work
-    run.synchronise(data)
-
-    hidden = True if replicas.rank else None if progress is None else not progress
-    label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
-    start_training(model)
-    with (
-        tqdm(desc=label, total=epochs, initial=done, unit="epoch", disable=hidden) as bar,
-        restoring_torch(run.modules, x.device),
-        torch.enable_grad(),
-        ExitStack() as cleanup,
-    ):
+    with ExitStack() as cleanup:
+        if settings.depth_search:
+            search = DepthSearch(
+                model, likelihood, (x, y), settings, steps=steps, replicas=replicas
+            )
+            options["depth_search"] = search
+            cleanup.callback(search.close)
+        else:
+            for sticks in learning_sticks(model):
+                sticks.set_objective()
+        run = Run(model, likelihood, settings, rows=len(x), **options)
+        checkpointer = Checkpointer(run, path, data, x) if path else None
+        if checkpointer and saved:
+            checkpointer.resume(*saved, adopt_seed=seed is None)
+        elif checkpointer:
+            checkpointer.save()  # a path that cannot be written fails now, not after the work
+        del saved
+        run.synchronise(data)
         cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
-        saved_at = time.monotonic()
-        while not run.done:
-            loss = _epoch(run, x, y)
-            score = None if validation is None else _validate(run, *validation)
-            run.record(loss, score)
-            due = time.monotonic() - saved_at >= interval
-            if run.done or (checkpointer and due):
-                run.check_weights()
-                if checkpointer:
-                    checkpointer.save()
-                    saved_at = time.monotonic()
-            note = "" if score is None else f", validation {score:.3f}"
-            bar.set_postfix_str(f"loss {loss:.3f}{note}", refresh=False)
-            bar.update()
-    run.finish()
+        with restoring_torch(run.modules, x.device), torch.enable_grad():
+            _train(run, (x, y), validation, checkpointer, interval=interval, progress=progress)
+        run.finish()
     warn_of_dead_layers(model)
     return run.history
 

@@ -44,7 +44,7 @@ class LayerwiseOptimizer:
                 groups.setdefault((_backend(group), group[0].param.device), []).append(group)
         self._updates = [kernels.Update(own, self._rule) for (kernels, _), own in groups.items()]
         # Whether a step never waits for the device.
-        on_host = any(isinstance(update, reference.Update) for update in self._updates)
+        on_host = any(isinstance(update, reference.Update | cpu.Update) for update in self._updates)
         self.on_device = len(self._updates) == 1 and not on_host
         self._drop_gradients()
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastsb._checks import InvalidSticksError
 from fastsb.kernels.cpu import Workspace
 from fastsb.nn import find_variational, total_kl
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
+from fastsb.training._depth_search import DepthSearch
 from fastsb.training._expectation import expected_nll
 from fastsb.training._fused_step import FusedStep, fuse
 from fastsb.training._likelihoods import Likelihood
@@ -52,6 +54,7 @@ class Run:
         seed: int,
         replicas: Replicas | None = None,
         cuda_graph: bool | None = None,
+        depth_search: DepthSearch | None = None,
     ) -> None:
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
@@ -65,6 +68,7 @@ class Run:
         self.generators = Generators(self.modules, next(model.parameters()).device, seed)
         self._workspace = Workspace()
         self._best = self._copy_weights() if settings.patience else {}
+        self._wants_cuda_graph, self.depth_search = cuda_graph, depth_search
         self.cuda_graph = self._plan_cuda_graph(cuda_graph)
 
     def _plan_cuda_graph(self, wanted: bool | None) -> CudaGraphRunner | None:
@@ -124,6 +128,7 @@ class Run:
         return loss
 
     def _step(self, x: Tensor, y: Tensor, lr: float | Tensor) -> Any:
+        self._workspace.reserve_heap()
         with self._workspace, self.generators.passed_to_layers():
             loss, kl = self._elbo(x, y)
             loss.backward()
@@ -155,6 +160,27 @@ class Run:
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
 
+    @property
+    def searching(self) -> bool:
+        return self.depth_search is not None and self.depth_search.searching
+
+    def step_depth_search(self) -> None:
+        """Its end changes the objective, which a fused or a captured step has built in."""
+        assert self.depth_search is not None
+        self.depth_search.step()
+        if not self.searching:
+            del self._fused, self._fused_update
+            self.cuda_graph = self._plan_cuda_graph(self._wants_cuda_graph)
+
+    def learning_rate(self, progress: float) -> float:
+        schedule, search = self.settings.learning_rate, self.depth_search
+        return search.learning_rate(schedule, progress) if search else schedule(progress)
+
+    def as_it_would_end(self) -> AbstractContextManager[None]:
+        """To validate the model in, and to copy it if it is the best."""
+        search = self.depth_search
+        return search.as_if_ended() if search and search.searching else nullcontext()
+
     def record(self, loss: float, validation_loss: float | None) -> None:
         """Ends an epoch."""
         if not math.isfinite(loss):
@@ -163,10 +189,9 @@ class Run:
         if validation_loss is not None:
             if math.isnan(validation_loss):
                 raise self._diverged("the validation loss is nan")
-            losses = self.history.validation_loss
-            if self._best and validation_loss < min(losses, default=math.inf):
+            if self._best and validation_loss < min(self.history.validation_loss, default=math.inf):
                 self._best = self._copy_weights()
-            losses.append(validation_loss)
+            self.history.validation_loss.append(validation_loss)
         self.history.loss.append(loss)
         self.history.winner_kl += self.annealing.take_winner_kl()
 
@@ -186,6 +211,8 @@ class Run:
     def finish(self) -> None:
         if self._best:
             self.modules.load_state_dict(self._best)
+        if search := self.depth_search:
+            search.keep_sticks() if self._best else search.fit_likelihood()
         self.annealing.finish()
         self.modules.eval()
 
@@ -200,3 +227,8 @@ class Run:
         replicas.check_same({**asdict(self.settings), "data": data, **shapes_and_dtypes(tensors)})
         self.seed, self.history = replicas.all_gather((self.seed, self.history))[0]
         replicas.broadcast(tensors.values())
+        if self.depth_search and replicas.size > 1:
+            self.depth_search.load_state_dict(
+                replicas.all_gather(self.depth_search.state_dict())[0]
+            )
+            replicas.broadcast(self.depth_search.early_weights().values())

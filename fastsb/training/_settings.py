@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.nn import AnnealedModule, find_variational
 
+DEFAULT_STEPS = 3000
 _SCHEDULES = ("cosine", "constant")
-_ANNEALING = ("kl_weight", "kl_warmup", "temperature")
+_OPTIONAL = ("kl_weight", "kl_warmup", "temperature", "depth_search")
 
 
 @dataclass(kw_only=True)
@@ -30,6 +31,7 @@ class Settings:
     kl_weight: float = 1.0
     kl_warmup: float = 0.0
     temperature: tuple[float, float] | None = None
+    depth_search: bool = False
 
     def __post_init__(self) -> None:
         self.epochs = _checks.integer("epochs", self.epochs)
@@ -49,9 +51,9 @@ class Settings:
             self.temperature = _checks.positive_pair("temperature", self.temperature)
 
     def stored(self) -> dict[str, Any]:
-        """As a checkpoint holds them: annealing that is not in use is left out."""
+        """As a checkpoint holds them: an optional one that is not in use is left out."""
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
-        return {k: v for k, v in values.items() if k not in _ANNEALING or v != getattr(Settings, k)}
+        return {k: v for k, v in values.items() if k not in _OPTIONAL or v != getattr(Settings, k)}
 
     def kl_scale(self, progress: float) -> float:
         """The share of `kl_weight` in force. It is never zero, so every step has the same graph."""

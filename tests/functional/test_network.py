@@ -14,6 +14,7 @@ from fastsb.kernels.arguments import (
     Network,
     NetworkParameters,
     Objective,
+    SticksObjective,
 )
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats
 
@@ -56,7 +57,9 @@ class Case:
         embedded=None,
         weighted=False,
         open_sticks=2,
+        sticks_objective=(),
     ):
+        self.sticks_objective = SticksObjective(*sticks_objective)
         outputs = 1 if likelihood == "residual_scale" else outputs
         mask_input, self.norm = mask_input and members == 1 and not embedded, norm
         self.spec, knots = embedding(dense, *embedded) if embedded else (None, 0)
@@ -116,6 +119,7 @@ class Case:
             mask_input=self.mask_input,
             input_stats=first if own.input.gain is not None else None,
             embedding=spec,
+            sticks_objective=self.sticks_objective,
         )
 
     def loss(self, *tensors):
@@ -143,6 +147,7 @@ CASES = st.fixed_dictionaries(
         | st.tuples(st.sampled_from([1, 8]), st.integers(1, 2), st.booleans()),
         "weighted": st.booleans(),
         "open_sticks": st.sampled_from([0, 2, 3]),
+        "sticks_objective": st.sampled_from([(), (0.0,), (1.0, 70.0, 0), (0.5, 300.0, 2)]),
     }
 )
 
@@ -159,7 +164,7 @@ def test_loss_statistics_and_every_gradient(isa, seed, options):
     "options",
     [
         {"members": 2, "samples": 1, "embedded": (2, 2, True), "weighted": True},
-        {"likelihood": "categorical", "mask_input": True},
+        {"likelihood": "categorical", "mask_input": True, "sticks_objective": (1.0, 90.0, 1)},
         {"width": 131, "dense": 140, "rows": 19, "samples": 2},
     ],
     ids=str,
@@ -198,7 +203,7 @@ def test_a_later_batch_finds_nothing_stale(poisoned):
         batch = Batch(case.x[seed:], case.y[seed:], None, torch.tensor(seed), 0.01)
         fresh = SF.NetworkLoss(net, case.objective).kernel
         assert reused(batch) == fresh(batch)
-        assert all(map(torch.equal, reused.gradients.tensors(), fresh.gradients.tensors()))
+        assert all(map(torch.equal, reused.gradients, fresh.gradients))
 
 
 @settings(max_examples=20)

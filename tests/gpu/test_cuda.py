@@ -178,6 +178,16 @@ def test_fit_replays_the_steps_that_it_would_have_run(replays, monkeypatch, name
     assert predict(model, likelihood, x, num_samples=4).log_prob(y.cuda()).isfinite().all()
 
 
+def test_a_captured_search_for_the_depth_equals_a_plain_one():
+    x, start, runs = torch.randn(400, 3), MLP(3, width=20).cuda(), []
+    for graph in (True, False):
+        model, y = copy.deepcopy(start), x[:, 0] * x[:, 1] * x[:, 2]
+        fit(model, GaussianLikelihood(), x, y, epochs=150, seed=0, cuda_graph=graph)
+        runs.append(model.state_dict())
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+    assert fastsb.summary(model).supported_depth >= 1
+
+
 def test_a_fit_resumes_to_the_same_weights(tmp_path, monkeypatch):
     x, start = torch.randn(100, 3), MLP(3, width=20).cuda()
 

@@ -78,6 +78,18 @@ def test_invalid_sticks_give_nan_without_waiting(device):
     assert fastsb.functional.beta_kl(a, b, 1, 1).isnan().tolist() == [False, True]
 
 
+def test_the_sticks_of_a_search_draw_the_same_prefixes_as_the_reference(device):
+    sticks, found = AdaptiveDepthMLP(5, 6).to(device).sticks, []
+    sticks.draw_prefixes(1, 4)
+    for backend in ("triton", "reference"):
+        torch.manual_seed(0)
+        with fastsb.backend(backend):
+            masks = sticks(16)
+        found.append((masks, torch.autograd.grad(masks.sum(), [*sticks.parameters()])))
+    torch.testing.assert_close(*found)
+    assert {*masks.sum((1, 2)).tolist()} == {5, 10, 15, 20}
+
+
 def test_cuda_graph_is_checked():
     x = torch.randn(8, 2)
     with pytest.raises(ValueError, match="cuda_graph=True needs"), fastsb.backend("reference"):

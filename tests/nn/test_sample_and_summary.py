@@ -67,10 +67,39 @@ def test_summary():
     assert sum(body.depth_posterior) == pytest.approx(1)
     assert body.depth_posterior[0] == pytest.approx(stats.beta(1, 3).cdf(0.05), abs=0.03)
     assert (found.parameters, found.live_parameters) == (528, round(130 * 0.319375) + 8)
-    assert "body: depth 2 of at most 4" in str(found)
-    assert "larger max_depth" in str(fastsb.summary(AdaptiveDepthMLP(4, 2)))
+    assert "body: untrained" in str(found)
+    assert "depth" not in str(found)
+    assert (body.trained, found.supported_depth) == (False, 0)
     torch.set_rng_state(state)
     assert fastsb.summary(stack).stacks[0].depth_posterior == body.depth_posterior
+
+
+def test_a_summary_tells_the_data_from_the_prior_and_the_start():
+    stack = AdaptiveDepthMLP(10, 4)
+    with torch.no_grad():
+        stack.sticks.log_a[:2] += 0.01
+        assert (fastsb.summary(stack).depth, fastsb.summary(stack).supported_depth) == (4, 0)
+        stack.sticks.log_a[:2] += 3
+    shown = str(fastsb.summary(stack))
+    assert "stack: depth 4 of at most 4" in shown
+    assert "2 supported by the data, 2 following the prior" in shown
+    assert "larger max_depth" in shown
+
+
+def test_the_plot_has_a_row_for_each_stack(tmp_path):
+    model = nn.ModuleDict({"$a_$": AdaptiveDepthMLP(4), "b": AdaptiveDepthMLP(4)})
+    model["b"].sticks.open(3)
+    figure = fastsb.plot_depth(model, tmp_path / "depth.svg")
+    assert [axes.get_title() for axes in figure.axes[::2]] == [
+        "$a_$: untrained",
+        "b: depth 3, 3 supported",
+    ]
+    stack = fastsb.summary(model).stacks[1]
+    assert [bar.get_height() for bar in figure.axes[2].patches] == [*stack.keep_rates[:7]]
+    assert [bar.get_height() for bar in figure.axes[3].patches] == [*stack.depth_posterior[:10]]
+    assert "<svg" in (tmp_path / "depth.svg").read_text("utf-8")
+    with pytest.raises(ValueError, match="must hold an adaptive stack"):
+        fastsb.plot_depth(nn.Linear(2, 2))
 
 
 def test_many_samples_are_drawn_a_few_at_a_time():

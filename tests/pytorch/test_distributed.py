@@ -49,6 +49,18 @@ def test_a_resumed_fit_equals_an_unbroken_one(ranks):
         )
 
 
+def test_ranks_search_for_one_depth_and_resume(ranks):
+    for found in ranks:
+        torch.testing.assert_close(
+            found["resumed search"]["end"], ranks[0]["searched"]["end"], rtol=0, atol=0
+        )
+        assert found["searched"]["end"]["1.sticks.log_b"].max() > 5  # the closed stick
+
+
+def test_a_scheduler_pools_the_held_out_rows_under_ddp_and_fsdp(ranks):
+    assert [found["scheduled"] for found in ranks] == [[2, 2], [2, 2]]
+
+
 def test_ranks_may_train_alone(ranks):
     assert ranks[0]["alone"]["loss"] != ranks[1]["alone"]["loss"]
 

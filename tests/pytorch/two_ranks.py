@@ -29,12 +29,13 @@ def with_ddp(kind, rank):
     return {"start": start, "end": [p.detach() for p in weights]}
 
 
-def with_fit(kind, folder, stop_at=None, **options):
+def with_fit(kind, folder, stop_at=None, untrained=False, **options):
     torch.manual_seed(0)
     net, x = make(kind, depth=4)
     x = torch.randn(65, *x.shape[1:])
     y = x.flatten(1)[:, :2]
-    set_depth(net[1], 2)
+    if not untrained:
+        set_depth(net[1], 2)
     torch.manual_seed(int(dist.is_initialized() and dist.get_rank()))
     net[0].reset_parameters()  # fit starts every rank from the weights of the first
     start, epoch = {name: t.clone() for name, t in net.state_dict().items()}, _loop._epoch
@@ -64,12 +65,33 @@ def with_fsdp():
         torch.manual_seed(0)
         net = torch.nn.Sequential(fastsb.nn.AdaptiveDepthMLP(4, 5), fastsb.nn.LWTALinear(4, 6))
         if sharded:
-            fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
+            shard(net)
         (loss := fastsb.kl_loss(net, 10)).backward()
         grads = [p.grad for p in net.parameters() if p.grad is not None]
         grads = [grad.full_tensor() if sharded else grad for grad in grads]
         found.append((loss.detach(), grads, fastsb.summary(net).stacks[0].depth))
     return found
+
+
+def with_scheduler(rank, wrap):
+    """The first rank's held-out rows tell nothing, and the second's want two layers."""
+    net, x = make("dense", depth=4)
+    wrapped, optimizer = wrap(net), torch.optim.SGD(net.parameters(), lr=1e-3)
+
+    def validation_loss():
+        return torch.full((50,), float(rank * (fastsb.summary(net).depth < 2)))
+
+    scheduler = fastsb.DepthScheduler(wrapped, validation_loss, total_steps=20, dataset_size=99)
+    for _ in range(10):
+        wrapped.zero_grad()
+        loss_of(wrapped, x).backward()
+        optimizer.step()
+        scheduler.step()
+    return fastsb.summary(net).depth
+
+
+def shard(net):
+    return fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
 
 
 def main(folder):
@@ -78,6 +100,11 @@ def main(folder):
     found |= {f"ddp {kind}": with_ddp(kind, rank) for kind in KINDS}
     with_fit("conv", folder / "resumed", stop_at=5)
     found["resumed"] = with_fit("conv", folder / "resumed")
+    searching = {"untrained": True, "epochs": 20, "seed": 0}
+    found["searched"] = with_fit("dense", None, **searching)
+    with_fit("dense", folder / "searching", stop_at=5, **searching)
+    found["resumed search"] = with_fit("dense", folder / "searching", **searching)
+    found["scheduled"] = [with_scheduler(rank, w) for w in (DistributedDataParallel, shard)]
     found["alone"] = with_fit("dense", None, distributed=False)
     try:
         with_fit("dense", None, epochs=1 + rank)

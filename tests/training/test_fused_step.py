@@ -1,4 +1,4 @@
-"""`fit` takes an `MLP` as one operation, and anything that it does not know through the modules."""
+"""`fit` takes an `MLP` or a dense SB-LWTA net as one operation, and the rest by its modules."""
 
 import copy
 
@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from fastsb.models import MLP
+from fastsb.models import MLP, LeNet300
+from fastsb.nn import LWTALinear
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, Settings, fit
 
 
@@ -19,8 +20,8 @@ class OwnLikelihood(GaussianLikelihood):
     pass
 
 
-def is_fused(model, likelihood):
-    settings = Settings(epochs=1, batch_size=16, num_samples=2, lr=0.01)
+def is_fused(model, likelihood, samples=2):
+    settings = Settings(epochs=1, batch_size=16, num_samples=samples, lr=0.01)
     return Run(model, likelihood, settings, rows=64, seed=0)._fused_update is not None
 
 
@@ -84,3 +85,39 @@ def test_an_input_norm_without_a_masked_input():
     for model in (fused, general):
         fit(model, GaussianLikelihood(), x, x[:, 0], epochs=3, optimizer="sgd", seed=0)
     torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("competitors", [1, 2, 3])
+def test_both_routes_teach_a_gated_chain_the_same(competitors):
+    x, y = torch.randn(100, 2, 3), torch.randint(4, (100,))
+    fused = LeNet300(6, 4, competitors=competitors)
+    general = copy.deepcopy(fused)
+    general.layers[1].register_forward_hook(lambda *_: None)
+    models, likelihood = (fused, general), CategoricalLikelihood()
+    assert [is_fused(model, likelihood, samples=1) for model in models] == [True, False]
+    settings = {"epochs": 3, "batch_size": 32, "optimizer": "sgd", "kl_warmup": 0.5, "seed": 1}
+    ours, theirs = (fit(model, likelihood, x, y, kl_weight=0.1, **settings) for model in models)
+    assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
+    assert ours.winner_kl == pytest.approx(theirs.winner_kl, rel=1e-4)
+    torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+CHAIN_CHANGES = {
+    "no gates": lambda m: setattr(m[0], "gates", False),
+    "a layer in eval()": lambda m: m[0].eval(),
+    "another layer": lambda m: m.insert(1, nn.Tanh()),
+    "a layer twice": lambda m: m.insert(1, m[0]),
+    "a gradient hook": lambda m: m[0].weight.register_hook(lambda grad: grad),
+    "a partial flattening": lambda m: m.insert(0, nn.Flatten(0, 1)),
+    "float64": lambda m: m.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHAIN_CHANGES)
+def test_which_chains_take_the_general_route(change):
+    model = nn.Sequential(LWTALinear(4, 4), LWTALinear(4, 2, 1))
+    assert is_fused(model, CategoricalLikelihood(), samples=1)
+    assert not is_fused(model, CategoricalLikelihood(), samples=2)
+    assert not is_fused(model, GaussianLikelihood(), samples=1)
+    CHAIN_CHANGES[change](model)
+    assert not is_fused(model, CategoricalLikelihood(), samples=1)

@@ -117,7 +117,8 @@ def train(
     """
     model = train_set.network(config, seed) if model is None else model
     members = [*model.members] if isinstance(model, DeepEnsemble) else [model]
-    options = {"num_samples": 5 if config["method"] == "adaptive" else 1} | config["fit"] | options
+    paper = {"num_samples": 5 if config["method"] == "adaptive" else 1, "depth_search": False}
+    options = paper | config["fit"] | options
     likelihoods: list[Any] = []
     for i, member in enumerate(members):
         likelihoods.append(CategoricalLikelihood() if train_set.classes else GaussianLikelihood())

@@ -1,7 +1,7 @@
 """One adaptive run against a grid of MC dropout networks over depth and dropout rate.
 
-All have the defaults of `fit`, the same steps and the same rows. The held-out rows set each
-network's noise scale and choose among the grid. One job holds them all, so one core times them all.
+All have the default optimiser of `fit`, the same steps and the same rows. The held-out rows set
+each network's noise scale and choose among the grid. One job holds them, so one core times them.
 """
 
 import functools
@@ -40,7 +40,8 @@ def compare(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[st
     epochs = math.ceil(settings["steps"] / count_batches(len(y), _BATCH))
 
     def run(method: str, epochs: int, **model: Any) -> dict[str, Any]:
-        config = {"method": method, "model": model, "fit": {"epochs": epochs, "batch_size": _BATCH}}
+        options = {"epochs": epochs, "batch_size": _BATCH} | settings.get("fit", {})
+        config = {"method": method, "model": model, "fit": options}
         start = workspace.clock()
         fitted = train(train_set, config, seed)
         draws = fastsb.sample(fitted.model, train_set.inputs(x_held), _SAMPLES, seed=0)

@@ -11,10 +11,14 @@ from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
 
 
-def _noise(args: Any) -> tuple[int, float]:
-    if not 1e-30 <= (temperature := args.temperature.item()) <= 1e30:
+def checked_temperature(temperature: float) -> float:
+    if not 1e-30 <= temperature <= 1e30:
         raise ValueError(f"temperature must be positive (1e-30 to 1e30), got {temperature}")
-    return int(args.seed), temperature
+    return temperature
+
+
+def _noise(args: Any) -> tuple[int, float]:
+    return int(args.seed), checked_temperature(args.temperature.item())
 
 
 def _on_weights(kernel: Any, args: Any, *rest: Any) -> None:

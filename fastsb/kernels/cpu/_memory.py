@@ -11,7 +11,7 @@ from fastsb.kernels.cpu._extension import native
 
 _HUGE_FROM = 1 << 20  # floats
 _KEPT_SCRATCH = 1 << 24
-_RESERVED, _HEAP_BLOCK = 60 << 20, 120 << 10  # bytes; a larger block would be mapped by itself
+_RESERVED, _HEAP_BLOCK = 160 << 20, 120 << 10  # bytes; a larger block would be mapped by itself
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
@@ -91,7 +91,12 @@ class Workspace:
     def __init__(self) -> None:
         self.zeroed_gradients: dict[Tensor, Tensor] = {}
         self.scratch = _FLOAT
-        self._top_of_heap = _reserve_heap()
+        self._top_of_heap: np.ndarray | None = None
+
+    def reserve_heap(self) -> None:
+        """For steps that allocate tensors, as those under autograd do."""
+        if self._top_of_heap is None:
+            self._top_of_heap = _reserve_heap()
 
     def __enter__(self) -> None:
         self._outer, _thread.workspace = _thread.workspace, self

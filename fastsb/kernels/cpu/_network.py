@@ -129,14 +129,16 @@ class NetworkLoss:
             raise ValueError("a log_scale belongs to the Gaussian likelihood, and to no other")
         if objective.likelihood == "residual_scale" and sizes.outputs != 1:
             raise ValueError(f"a residual's scale is one output, got {sizes.outputs}")
-        self.gradients = net.parameters.map(lambda t: empty(*t.shape))
+        gradients = net.parameters.map(lambda t: empty(*t.shape))
+        self.gradients = gradients.tensors()
         self._kernel = native.NetworkLoss(
             _bind(net, sizes),
-            grads=sizes.arrays(self.gradients),
+            grads=sizes.arrays(gradients),
             likelihood=LIKELIHOODS.index(objective.likelihood),
             samples=objective.samples,
             temperature=net.temperature,
             prior=net.prior,
+            **net.sticks_objective._asdict(),
         )
 
     def __call__(self, batch: Batch) -> tuple[float, float]:

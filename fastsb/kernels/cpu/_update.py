@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastsb.kernels import reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, recycle_gradient
@@ -27,9 +26,9 @@ def _describe(state: ParamState, group: int) -> tuple[object, ...]:
     )
 
 
-class Update(reference.Update):
+class Update:
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
-        super().__init__(groups, rule)
+        self._groups = groups  # the kernel has only their addresses
         states = [(state, i) for i, group in enumerate(groups) for state in group]
         self._params = [state.param for state, _ in states]
         self._sizes = [param.numel() for param in self._params]

@@ -1,12 +1,13 @@
 """The definition of every operation, in plain PyTorch: the test oracle and the fallback."""
 
+from fastsb.kernels.reference._chain import chain_loss
 from fastsb.kernels.reference._competition import compete, winners
 from fastsb.kernels.reference._gated import gated_kl, gated_weights, layer_kl
 from fastsb.kernels.reference._gaussian import gaussian_nll
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._mask_residual import mask_residual
-from fastsb.kernels.reference._network import Operations, network, network_loss
+from fastsb.kernels.reference._network import Operations, network, network_loss, residual_scale_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import stack, track
-from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, structure
+from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, size_cost, structure
 from fastsb.kernels.reference._update import Update

@@ -12,7 +12,7 @@ from fastsb.kernels import arguments
 from fastsb.kernels.arguments import Batch, Embedding, Network, Objective, StackOptions
 from fastsb.kernels.reference._philox import uniforms
 from fastsb.kernels.reference._stack import stack
-from fastsb.kernels.reference._sticks import beta_kl, structure
+from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
 
 
 class Operations(NamedTuple):
@@ -83,12 +83,17 @@ def network(net: Network, x: Tensor, masks: Tensor, parts: Operations) -> Tensor
     return torch.stack([_member(net, g, h, masks[g], False, parts) for g, h in each])
 
 
+def residual_scale_nll(log_scales: Tensor, y: Tensor) -> Tensor:
+    """Of a Student t with 4 degrees of freedom, summed over the last axis, less its constant."""
+    return (log_scales + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - log_scales))).sum(-1)
+
+
 def _row_losses(net: Network, likelihood: str, draws: Tensor, y: Tensor) -> Tensor:
     """(S, B) negative log-likelihoods."""
     if likelihood == "categorical":
         return F.cross_entropy(draws.mT, y.expand(len(draws), -1), reduction="none")
-    if likelihood == "residual_scale":  # the output is the log scale of a Student t with 4 df
-        return (draws + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - draws))).sum(2)
+    if likelihood == "residual_scale":
+        return residual_scale_nll(draws, y)
     log_scale: Any = net.parameters.log_scale
     squares = ((draws - y) * (-log_scale).exp()).square()
     return (0.5 * squares + log_scale + 0.5 * math.log(2 * math.pi)).sum(2)
@@ -118,5 +123,8 @@ def network_loss(
         losses = _row_losses(net, objective.likelihood, draws, batch.y[rows]).mean(0)
         nll = nll + (losses if batch.weights is None else losses * batch.weights[rows, g]).sum()
     alpha, beta = net.prior
-    divergence = arguments.BetaKL(**sticks, alpha=alpha, beta=beta, weight=batch.kl_weight)
-    return nll / len(batch.x), parts.beta_kl(divergence)[0]
+    weight = batch.kl_weight * net.sticks_objective.kl_scale
+    kl = parts.beta_kl(arguments.BetaKL(**sticks, alpha=alpha, beta=beta, weight=weight))[0]
+    if net.sticks_objective.layer_cost:
+        kl = kl + batch.kl_weight * size_cost(own.log_a, own.log_b, net.sticks_objective)
+    return nll / len(batch.x), kl

@@ -49,6 +49,12 @@ def structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:
     return masks * (number <= depths[:, None])[..., None], depths
 
 
+def size_cost(log_a: Tensor, log_b: Tensor, terms: arguments.SticksObjective) -> Tensor:
+    """E[π] goes through logarithms, as cumprod's gradient would wait for a GPU."""
+    keep_rates = F.logsigmoid(log_a - log_b).cumsum(0).exp()
+    return terms.layer_cost * keep_rates[terms.free_layers :].sum()
+
+
 def beta_kl(args: arguments.BetaKL) -> tuple[Tensor]:
     a, b, logs, alpha, beta, weight = args
     x, y = _checked(a.exp(), b.exp()) if logs else _checked(a, b)

@@ -1,0 +1,201 @@
+"""What `fit` adds to a `DepthScheduler`: held-out rows, a learning rate for each stage, a stop
+before noise is memorised, and the noise scale."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsb.nn import (
+    DepthScheduler,
+    SearchPlan,
+    Sticks,
+    drawing_from,
+    learning_sticks,
+    rows_per_chunk,
+    run_samples,
+    standard_error,
+)
+from fastsb.training._data import count_batches
+from fastsb.training._likelihoods import Likelihood
+from fastsb.training._replicas import Replicas
+from fastsb.training._settings import DEFAULT_STEPS, Settings
+
+_LEAST_ROWS, _LEAST_STEPS = 10, 50  # with fewer, a search would learn nothing
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
+_VISITS_PER_HELD_OUT_ROW = 64  # keeps the scoring a small part of a short run
+# An ensemble averages away what a spare layer overfits, and its scores are steadier.
+_FOR_ENSEMBLES = SearchPlan(share=0.25, strictness=0.15, drops_from=3)
+_HALVINGS = 7  # of the search's length, to the first moment that it can go back to
+
+
+def can_search(model: nn.Module, *, rows: int, steps: int) -> bool:
+    return bool(learning_sticks(model)) and rows >= _LEAST_ROWS and steps >= _LEAST_STEPS
+
+
+class CrossFitLikelihood(Likelihood):
+    """Of an ensemble that holds every row out from some member, so that `fit` holds out none."""
+
+    @abstractmethod
+    def prefix_losses(self, model: Any, x: Tensor, y: Tensor, deepest: int) -> Tensor:
+        """(1 + deepest, rows): each row's held-out loss with that many layers on."""
+
+
+@dataclass
+class _Findings:
+    """Attributes:
+    early_step: The last moment at which the network without layers had clearly improved.
+    early_losses: Its held-out losses then.
+    lr_scale: Of the steps after the search.
+    error: The mean held-out loss of the network that those start from.
+    """
+
+    early_step: int = 0
+    early_losses: list[float] = field(default_factory=list)
+    lr_scale: float = 1.0
+    error: float | None = None
+
+
+class DepthSearch(DepthScheduler):
+    """Its held-out rows follow from the number of rows alone, so the seed does not move the depth
+    through them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        data: tuple[Tensor, Tensor],
+        settings: Settings,
+        *,
+        steps: int,
+        replicas: Replicas,
+    ) -> None:
+        (x, y), self._likelihood, self._replicas = data, likelihood, replicas
+        self._cross_fit, self._total_steps = isinstance(likelihood, CrossFitLikelihood), steps
+        if self._cross_fit:
+            self._plan = _FOR_ENSEMBLES
+        # With patience the epochs are only a limit, which the search must not follow.
+        self._stops_early = settings.patience is not None
+        steps = min(steps, DEFAULT_STEPS) if self._stops_early else steps
+        count = min(
+            len(x) if self._cross_fit else round(_HELD_OUT_SHARE * len(x)),
+            max(steps * settings.batch_size // _VISITS_PER_HELD_OUT_ROW, 64),
+            _MOST_HELD_OUT,
+        )
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
+        held_out, others = order[:count].to(x.device), order[count : 2 * count].to(x.device)
+        self._x, self._y = x[held_out], y[held_out]
+        self._stand_ins = torch.arange(len(x), device=x.device)
+        if not self._cross_fit:
+            self._stand_ins[held_out] = others
+        self._found, self._early_weights = _Findings(), dict[str, Tensor]()
+        options: Any = {"total_steps": steps, "dataset_size": len(x), "distributed": False}
+        super().__init__(model, self._row_errors, **options)
+
+    def training_rows(self, rows: Tensor) -> Tensor:
+        """Other rows stand in for the held-out ones, so that every batch keeps its shape."""
+        return self._stand_ins[rows] if self.searching and not self._cross_fit else rows
+
+    def learning_rate(self, schedule: Callable[[float], float], progress: float) -> float:
+        """Each stage runs through the whole schedule, so the prefixes are compared at rest.
+        With patience they share one: the rise of the loss at a restart would end the run."""
+        if self._stops_early:
+            return self._found.lr_scale * schedule(progress)
+        if self.searching:
+            return schedule(self._steps / self._search_steps)
+        share = self._steps / self._total_steps
+        return self._found.lr_scale * schedule((progress - share) / (1 - share))
+
+    @contextmanager
+    def as_if_ended(self) -> Iterator[None]:
+        """Opens the sticks as the held-out rows would have them now. The search does not change."""
+        searches = {stack: replace(search) for stack, search in self._searches.items()}
+        self._score(searches, forget=True)
+        for stack, search in searches.items():
+            stack.sticks.open(search.depth)
+        yield
+        self._draw_prefixes()
+
+    def keep_sticks(self) -> None:
+        """For a run that stops early, with weights that it copied in `as_if_ended`."""
+        self._searches = {}
+
+    def step(self) -> None:
+        steps, last = self._steps + 1, self._search_steps
+        if self._may_go_back() and any(steps == last >> i for i in range(_HALVINGS + 1)):
+            self._note_improvement(steps)
+        super().step()
+
+    def early_weights(self) -> dict[str, Tensor]:
+        """The copy to go back to, if there is one: read it to save, and copy into it to resume."""
+        if not (self._found.early_losses and self.searching):
+            self._early_weights = {}
+        elif not self._early_weights:
+            self._early_weights = {name: t.clone() for name, t in self._model.state_dict().items()}
+        return self._early_weights
+
+    def fit_likelihood(self) -> None:
+        if self._found.error is not None:
+            self._likelihood._fit_to_error(self._found.error)
+
+    def close(self) -> None:
+        """Leaves the paper's objective; and the sticks at their start, if the search was cut."""
+        for stack in self._stacks:
+            stack.sticks.set_objective()
+        for stack in self._searches:
+            stack.sticks.reset_parameters()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"found": asdict(self._found)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._found = _Findings(**state_dict["found"])
+
+    def _may_go_back(self) -> bool:
+        return not self._cross_fit and len(self._searches) == len(self._stacks)
+
+    def _note_improvement(self, steps: int) -> None:
+        for stack in self._stacks:
+            stack.sticks.draw_prefixes(0, 0)
+        losses, found = self._held_out_losses(self._stacks[0], 0)[0], self._found
+        if found.early_losses:
+            gains = losses.new_tensor(found.early_losses) - losses
+            if gains.mean() <= standard_error(gains):
+                return
+        found.early_step, found.early_losses, self._early_weights = steps, losses.tolist(), {}
+        self.early_weights()
+
+    def _end_search(self) -> None:
+        """If no layer helps, more steps of the same length would mostly learn the noise. The run
+        goes back to where the held-out loss stopped falling, and takes shorter ones from there."""
+        found, searches = self._found, self._searches.values()
+        found.error = min(float(s.losses.mean(1).min()) for s in searches if s.losses is not None)
+        if self._may_go_back() and not any(search.depth for search in searches):
+            self._model.load_state_dict(self.early_weights())
+            left = self._total_steps - self._steps
+            found.lr_scale = min(2 * found.early_step / left, 1.0)
+            found.error = min(found.error, math.fsum(found.early_losses) / len(found.early_losses))
+            self.fit_likelihood()
+        found.early_losses, self._early_weights = [], {}
+        super()._end_search()
+
+    def _row_errors(self) -> Tensor:
+        chunks = count_batches(len(self._x), rows_per_chunk(self._x, 1))
+        with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
+            draws = [run_samples(self._model, x.clone(), 1) for x in self._x.tensor_split(chunks)]
+        return self._likelihood._row_errors(torch.cat(draws, 1), self._y)
+
+    def _prefix_losses(self, sticks: Sticks, deepest: int) -> Tensor:
+        if isinstance(self._likelihood, CrossFitLikelihood):
+            return self._likelihood.prefix_losses(self._model, self._x, self._y, deepest)
+        return super()._prefix_losses(sticks, deepest)
+
+    def _pooled(self, losses: Tensor) -> Tensor:
+        """The processes have the same rows, but running statistics of their own."""
+        return self._replicas.all_gather(losses)[0]
