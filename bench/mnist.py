@@ -36,6 +36,7 @@ def main(options: argparse.Namespace) -> None:
         num_samples=5,
         lr=options.lr,
         weight_decay=0.01,
+        depth_search=False,
     )
     predictive = predict(model, likelihood, (x_test - mean) / std, num_samples=10)
     scores = class_scores(predictive.logits.cpu(), y_test)

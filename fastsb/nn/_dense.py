@@ -49,7 +49,8 @@ class MaskedResidualLinear(ResidualLayers):
 class AdaptiveDepthMLP(PackedStack):
     """A stack of masked residual layers that infers its depth and dropout (K C et al. 2021).
 
-    Add `fastsb.kl_loss` to the loss. The cost follows the inferred depth, not `max_depth`.
+    In a loop of your own, add `fastsb.kl_loss` to the loss and step a `fastsb.DepthScheduler`. The
+    cost follows the inferred depth, not `max_depth`.
 
     Args:
         features: The width M of the input, every layer and the output.
@@ -57,7 +58,7 @@ class AdaptiveDepthMLP(PackedStack):
         prior: (α, β) of each stick's Beta prior. A larger α / β favours deeper networks.
         temperature: Of the Concrete masks in training.
         start: (a, b) at which the first `start_depth` sticks start; the rest start at the prior.
-        start_depth: See `start`.
+        start_depth: See `start`. Neither matters to `fit` or a `DepthScheduler`, which search.
         mask_input: The authors' form: the first stick masks the input, which counts as a layer, so
             there are `max_depth - 1` residual layers.
         bias, norm, cutoff, negative_slope: As in `fastsb.functional.masked_residual_stack`.

@@ -192,7 +192,7 @@ class DepthScheduler:
         return {"steps": self._steps, "search_steps": self._search_steps, "stacks": stacks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Goes on from there. Load the model's state after the scheduler is made."""
+        """Goes on from there. The model's own state may be loaded before or after."""
         try:
             steps = _checks.integer("steps", state_dict["steps"], 0)
             last = _checks.integer("search_steps", state_dict["search_steps"], max(steps, 1))

@@ -145,7 +145,7 @@ class Checkpointer:
         fresh = search.state_dict() if search else {}
         try:
             self._load(header, saved)
-        except ValueError:
+        except BaseException:
             if search:
                 search.load_state_dict(fresh)
             for value, old in before:

@@ -83,7 +83,7 @@ def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
         run.annealing.set(progress)
         own = rows if size == 1 else rows[rank::size]
         own = run.depth_search.training_rows(own) if run.depth_search else own
-        total += run.step(x.index_select(0, own), y.index_select(0, own), lr) * rows.numel()
+        total += run.step(run.take(x, own), y.index_select(0, own), lr) * rows.numel()
         run.annealing.observe()
         if run.searching:
             run.step_depth_search()

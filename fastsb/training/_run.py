@@ -151,6 +151,14 @@ class Run:
         update(lr)
         return loss
 
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """A fused step wakes none of torch's threads, which collapse beside other work."""
+        return (
+            torch.from_numpy(x.numpy()[rows.numpy()])
+            if self._fused_update
+            else x.index_select(0, rows)
+        )
+
     def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
         """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
         try:

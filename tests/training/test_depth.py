@@ -273,7 +273,7 @@ def test_held_out_rows_join_only_after_the_search():
 
 
 def test_the_step_is_captured_again_after_the_search(monkeypatch):
-    """A captured step has its objective built in. This stand-in notes the one that it began with."""
+    """A captured step has its objective built in. This stand-in notes the one it began with."""
     model, objectives = MLP(1, width=8), []
 
     def plan(self, _):
