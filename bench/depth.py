@@ -29,7 +29,7 @@ PROBLEMS = [
     *UCI_NAMES,
 ]
 STARTS, MAX_DEPTHS, REPEATS = (0, 2, 8), (12, 100), 2
-_NEW_ROWS, _SAMPLES, _FIRST_SEED = 2000, 50, 100
+_NEW_ROWS, _SAMPLES, _SEED = 2000, 50, 100
 
 
 def load(problem: str) -> Split:
@@ -37,12 +37,12 @@ def load(problem: str) -> Split:
     kind, _, size = problem.partition(" ")
     if not size:
         return Split(*hold_out(load_uci(kind, 1), 0.2))
-    rows, rng = 200 if kind == "spirals" else int(size), np.random.default_rng(_FIRST_SEED)
+    rows, rng = 200 if kind == "spirals" else int(size), np.random.default_rng(_SEED)
     x, y = rng.normal(size=(rows + _NEW_ROWS, 8)), rng.normal(size=rows + _NEW_ROWS)
     if kind == "periodic":
-        x, y = periodic(len(x), seed=_FIRST_SEED)
+        x, y = periodic(len(x), seed=_SEED)
     elif kind == "spirals":
-        x, y = spirals(len(x), int(size), seed=_FIRST_SEED)
+        x, y = spirals(len(x), int(size), seed=_SEED)
     elif kind == "shuffled":
         y = rng.integers(3, size=len(x))
     elif kind == "linear":
@@ -79,7 +79,7 @@ def _fit(settings: dict[str, Any], seed: int, _: JobState) -> dict[str, float]:
 def fits(problem: str, search: bool) -> list[Job]:
     """Every fit has a seed of its own."""
     jobs, grid = [], itertools.product(STARTS, MAX_DEPTHS, range(REPEATS))
-    for seed, (start, most, _) in enumerate(grid, _FIRST_SEED):
+    for seed, (start, most, _) in enumerate(grid, _SEED):
         model, options = {"start_depth": start, "depth": most}, {"depth_search": search}
         settings = {"data": problem, "model": model, "fit": options}
         jobs.append(Job("depth", _fit, settings, seed, label=problem, epochs="default"))
