@@ -1,10 +1,13 @@
 """The dense stack's contenders: forward and backward, with gradients for the input, the masks and
 every parameter."""
 
+import functools
 import statistics
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fastsb.functional as SF
@@ -16,14 +19,20 @@ Draw = tuple[Tensor, list[int]]  # masks, and each sample's depth
 Result = tuple[Tensor, tuple[Tensor, ...]]
 
 
+_ACTIVATIONS = {"leaky_relu": F.leaky_relu_, "relu": F.relu_, "gelu": F.gelu, "silu": F.silu}
+
+
 def draw(masks: Tensor) -> Draw:
     return masks.requires_grad_(), workloads.depths(masks)
 
 
 class Stacks:
-    """One input and one set of parameters, for masks of the given shape."""
+    """One input and one set of parameters, for masks of the given shape. `options` are the
+    stack's `activation`, `layer_norm` and `norm`."""
 
-    def __init__(self, rows: int, shape: torch.Size) -> None:
+    def __init__(self, rows: int, shape: torch.Size, **options: Any) -> None:
+        activation = _ACTIVATIONS[options.get("activation", "leaky_relu")]
+        self.options, self.kind = options, _eager.Kind(**options | {"activation": activation})
         samples, layers, width = shape
         self.h = torch.randn(rows, width, requires_grad=True)
         self.packed = [p.requires_grad_() for p in workloads.parameters(layers, width)]
@@ -32,7 +41,7 @@ class Stacks:
 
     def ours(self, value: Draw, h: Tensor | None = None) -> Result:
         inputs = self.h if h is None else h, value[0], *self.packed
-        out = SF.masked_residual_stack(*inputs)
+        out = SF.masked_residual_stack(*inputs, **self.options)
         return out, torch.autograd.grad(out, inputs, self.grad)
 
     def theirs(self, stack: _eager.Stack | None) -> Callable[[Draw], Result]:
@@ -42,7 +51,9 @@ class Stacks:
         def run(value: Draw) -> Result:
             z, depths = value
             used = self.layers[: max(depths)]
-            out = stack(self.h, z, used) if stack else _eager.loop(self.h, z, used, depths)
+            out = (
+                stack(self.h, z, used) if stack else _eager.loop(self.h, z, used, depths, self.kind)
+            )
             leaves = [self.h, z, *(p for layer in used for p in layer)]
             return out.transpose(0, 1) if stack else out, torch.autograd.grad(out, leaves, grad)
 
@@ -50,10 +61,11 @@ class Stacks:
 
     def contenders(self, draws: Iterable[Draw]) -> dict[str, Callable[[Draw], Result]]:
         """One draw of each depth is verified, which also compiles everything before the timing."""
+        batched = functools.partial(_eager.batched, kind=self.kind)
         rivals = {
             "loop": self.theirs(None),
-            "batched": self.theirs(_eager.batched),
-            "compiled": self.theirs(torch.compile(_eager.batched, fullgraph=True, dynamic=False)),
+            "batched": self.theirs(batched),
+            "compiled": self.theirs(torch.compile(batched, fullgraph=True, dynamic=False)),
         }
         for depth, value in {max(value[1]): value for value in draws}.items():
             out, (dh, dz, *dparams) = self.ours(value)

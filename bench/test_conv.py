@@ -1,5 +1,6 @@
-"""The convolutional stack, forward and backward, with 3 x 3 filters."""
+"""The convolutional stack, forward and backward, with 3 x 3 filters and on signals."""
 
+import math
 import statistics
 import time
 
@@ -11,24 +12,30 @@ from bench import workloads
 from bench.workloads import relative_error
 from fastsb.experiments import _eager
 
-WIDTH, IMAGES, SIDE = 64, 64, 14
 LAYOUTS = torch.contiguous_format, torch.channels_last
-MASKS = {
-    "conv": lambda: workloads.masks("standard", WIDTH),
-    "conv, nothing to save": lambda: torch.ones(1, 3, WIDTH),
+IMAGES, SIGNALS = (64, 64, 14, 14), (32, 100, 1, 64)  # PyTorch has more layouts for one-line images
+WORKLOADS = {
+    "conv": (IMAGES, (3, 3), lambda width: workloads.masks("standard", width)),
+    "conv, nothing to save": (IMAGES, (3, 3), lambda width: torch.ones(1, 3, width)),
+    "uci, 1-D convolutions": (SIGNALS, (1, 3), lambda width: workloads.masks("standard", width)),
 }
 
 
-@pytest.mark.parametrize("workload", MASKS)
+@pytest.mark.parametrize("workload", WORKLOADS)
 def test_conv(race, threads, workload):
-    inputs = [[MASKS[workload]().requires_grad_()] for _ in range(11)]
-    samples, depth, _ = inputs[0][0].shape
-    images = torch.randn(IMAGES, WIDTH, SIDE, SIDE, requires_grad=True)
-    packed = [p.requires_grad_() for p in workloads.parameters(depth, WIDTH, 3, 3)]
+    shape, kernel, masks = WORKLOADS[workload]
+    inputs = [[masks(shape[1]).requires_grad_()] for _ in range(11)]
+    samples, depth, width = inputs[0][0].shape
+    images = torch.randn(shape, requires_grad=True)
+    packed = [p.requires_grad_() for p in workloads.parameters(depth, width, *kernel)]
     grad = torch.randn(samples, *images.shape)
 
     def ours(z):
-        out = SF.masked_residual_conv_stack(images, z, *packed)
+        if kernel[0] == 1:
+            signals, filters = images.squeeze(2), packed[0].squeeze(3)
+            out = SF.masked_residual_conv1d_stack(signals, z, filters, *packed[1:]).unsqueeze(3)
+        else:
+            out = SF.masked_residual_conv_stack(images, z, *packed)
         return out, torch.autograd.grad(out, [images, z, *packed], grad)
 
     def theirs(stack, layout):
@@ -45,7 +52,7 @@ def test_conv(race, threads, workload):
             used = layers[: max(depths)]
             out = [stack(h, z, used)] if stack else _eager.conv_loop(h, z, used, depths)
             grads = torch.autograd.grad(out, [h, z, *(p for one in used for p in one)], upstream)
-            return out[0].split(WIDTH, 1) if stack else out, grads
+            return out[0].split(width, 1) if stack else out, grads
 
         return run
 
@@ -79,5 +86,6 @@ def test_conv(race, threads, workload):
         name: statistics.mean(workloads.peak_bytes(contender, z) for (z,) in inputs[:3])
         for name, contender in contenders.items()
     }
-    flops = statistics.mean(3 * 9 * workloads.live_flops(z, IMAGES * SIDE**2) for (z,) in inputs)
+    taps = math.prod(kernel) * images[:, 0].numel()
+    flops = statistics.mean(3 * workloads.live_flops(z, taps) for (z,) in inputs)
     race(workload, contenders, inputs, flops=flops, peak_bytes=peak)

@@ -18,6 +18,22 @@ WORKLOADS = {
     "uci, every mask on": (100, 128, "dense", 20, 21),
     "uci, trained masks": (100, 128, "trained", 20, 21),
 }
+BLOCKS = {
+    "ReLU": {"activation": "relu"},
+    "GELU": {"activation": "gelu"},
+    "SiLU": {"activation": "silu"},
+    "layer norm": {"layer_norm": True},
+    "layer norm and GELU, no batch norm": {"activation": "gelu", "layer_norm": True, "norm": False},
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_other_blocks(race, threads, name):
+    width, rows, kind, count, rounds = WORKLOADS["uci"]
+    inputs = [[draw(workloads.masks(kind, width)) for _ in range(count)] for _ in range(rounds)]
+    draws = [value for block in inputs for value in block]
+    stacks = Stacks(rows, draws[0][0].shape, **BLOCKS[name])
+    race(f"uci, {name}", stacks.contenders(draws), inputs, **stacks.work(draws))
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -34,6 +34,9 @@ struct Norm {
   RunningStats running;
 };
 
+// As ACTIVATIONS in kernels/arguments.py. ReLU is a LeakyReLU of slope zero.
+enum class Activation { kLeakyRelu, kGelu, kSilu };
+
 struct StackInputs {
   const float *h, *masks;
   LayerArrays layers;

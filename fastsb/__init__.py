@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     )
     from fastsb._compress import compress
     from fastsb.estimators import SBClassifier, SBRegressor
-    from fastsb.estimators.plots import plot_depth
+    from fastsb.estimators.plots import plot_depth, plot_reliability
     from fastsb.io import export_onnx, load, save
     from fastsb.kernels import backend, backend_info
     from fastsb.nn import DepthScheduler, kl_loss, sample, summary
+    from fastsb.training import parameter_groups
 
 __version__ = "0.1.0"
 
@@ -34,7 +35,8 @@ _HOMES = {
     **dict.fromkeys(("export_onnx", "load", "save"), "io"),
     **dict.fromkeys(("DepthScheduler", "kl_loss", "sample", "summary"), "nn"),
     "compress": "_compress",
-    "plot_depth": "estimators.plots",
+    "parameter_groups": "training",
+    **dict.fromkeys(("plot_depth", "plot_reliability"), "estimators.plots"),
 }
 __all__ = [*_HOMES, *_PACKAGES.split()]
 

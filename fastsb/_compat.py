@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,6 +18,11 @@ NormBase = nn.modules.batchnorm._NormBase  # of the batch and instance norms
 DropoutBase = nn.modules.dropout._DropoutNd
 foreach_copy, foreach_mul = torch._foreach_copy_, torch._foreach_mul
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+
+def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
+    """Each with its path as Python writes it, such as x['mask']."""
+    return [(name + keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
 
 
 def has_amx() -> bool:
@@ -77,6 +85,11 @@ def with_parameters(module: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 def is_compile_wrapper(module: nn.Module) -> bool:
     """Whether it is what `torch.compile` returns. Its only child is the original."""
     return "_orig_mod" in module._modules
+
+
+def without_compile_wrappers(name: str) -> str:
+    """The name that a tensor or a module has if no part of the model is compiled."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def eager_attributes(module: nn.Module) -> dict[str, Any]:

@@ -1,49 +1,56 @@
 """`compress`: the steps of `fastsb.compression`, measured on the file that `fastsb.io` writes."""
 
+import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastsb import _checks, compression
 from fastsb.compression import UNPRUNED, CompressedModel, LabelledRows, Measurements, lower
 from fastsb.functional import without_autocast
-from fastsb.io import check_unpatched, deserialise, serialise
+from fastsb.io import UnknownLayerError, check_unpatched, deserialise, serialise, serialise_any
 from fastsb.nn import find_variational, float_copy, warn_of_dead_layers
 
 
-def _check_storable(model: nn.Module) -> None:
-    """A layer that no file can hold fails now, not after the work."""
-    whole = nn.Sequential(*lower(model, UNPRUNED))
-    if nested := find_variational(whole):
-        raise TypeError(
-            f"fastsb's layers must not be inside an adaptive block, got {type(nested[0]).__name__} "
-            "in one; save the model without compressing it"
-        )
-    serialise(whole)
+def _is_chain(model: nn.Module, x: Any) -> bool:
+    """Whether it becomes plain layers that a file holds. If no file could hold the result, that
+    fails now, not after the work."""
+    try:
+        whole = nn.Sequential(*lower(model, UNPRUNED))
+        if isinstance(x, Tensor) and not find_variational(whole):
+            serialise(whole)
+            return True
+    except (compression.NotAChainError, UnknownLayerError):
+        pass
+    serialise_any(model)
+    return False
 
 
-def _measured(
-    model: CompressedModel, original: nn.Module, rows: LabelledRows, threshold: float
-) -> CompressedModel:
+def _measured(model: nn.Module, original: nn.Module, rows: LabelledRows, threshold: float) -> Any:
     """The model as its file loads, with the report."""
-    data, x = serialise(model), rows.x
-    loaded: Any = deserialise(data)
-    layers = compression.for_inference(lower(original, UNPRUNED), x[:1])
-    unpruned = CompressedModel(x.shape[1:], layers).eval()
-    old, new = rows.score(original), rows.score(loaded.to(x.device))
+    data, x, device = serialise_any(model), rows.x, rows.y.device
+    unpruned: nn.Module
+    if isinstance(model, CompressedModel):
+        loaded: Any = deserialise(data)
+        layers = compression.for_inference(lower(original, UNPRUNED), x[:1])
+        unpruned = CompressedModel(x.shape[1:], layers).eval()
+    else:
+        loaded = deserialise(data, into=copy.deepcopy(original))
+        unpruned = compression.lower_within(original, UNPRUNED)
+    old, new = rows.score(original), rows.score(loaded.to(device))
     *slow, quick = compression.latencies([original.cpu(), unpruned.cpu(), loaded.cpu()], x)
     best = {size: min(times[size] for times in slow) for size in quick}
-    weights, size = compression.count_weights(unpruned, nonzero=False), len(serialise(unpruned))
+    weights, size = compression.count_weights(unpruned, nonzero=False), len(serialise_any(unpruned))
     before = Measurements(old.error, old.ece, weights=weights, bytes=size, latency=best)
     weights = compression.count_weights(loaded)
     after = Measurements(new.error, new.ece, weights=weights, bytes=len(data), latency=quick)
     kept = compression.describe_layers(loaded)
     loaded.report = compression.Report(before, after, kept, threshold)
-    return loaded.to(x.device)
+    return loaded.to(device)
 
 
-def _check_met(model: CompressedModel, limit: float, max_kept: float | None, tuned: bool) -> None:
+def _check_met(model: Any, limit: float, max_kept: float | None, tuned: bool) -> None:
     report = model.report
     form = ".4g" if report.before.ece is None else ".2%"
     if max_kept is not None and report.weights_kept > max_kept:
@@ -76,14 +83,16 @@ def compress(
     input_dropout: float = 0.0,
     seed: int | None = None,
     progress: bool | None = None,
-) -> CompressedModel:
+) -> Any:
     """A pruned float32 copy of `model`, with weights rounded to few bits. Print its `.report`.
 
+    Layers that run one after another become a `CompressedModel`. Any other model keeps its class,
+    with plain modules in place of fastsb's, and its file is loaded with `into`.
+
     Args:
-        model: Layers that run one after another: SB-LWTA layers, adaptive stacks and torch's own.
-            It is not changed.
-        validation: (x, y) that the model was not trained on: class numbers, or a regression's
-            targets. They choose the threshold and check the budget.
+        model: Any module with SB-LWTA layers or adaptive stacks. It is not changed.
+        validation: (x, y) that the model was not trained on, with x as in `fit`: class numbers, or
+            a regression's targets. They choose the threshold and check the budget.
         train: (x, y) to fine-tune on after pruning. The result is kept if it validates better.
         budget: How far the validation error may rise: 0.002 is 0.2 points of a classifier's error,
             or 0.2% of a regression's RMSE.
@@ -102,7 +111,6 @@ def compress(
         raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
     tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     tuning["progress"] = _checks.progress(progress)
-    options = compression.PruningOptions(budget, tuning, max_kept, input_dropout)
     weight = next(model.parameters(), torch.empty(0))
     with without_autocast(weight), torch.autocast("cpu", enabled=False):  # latency is the CPU's
         check_unpatched(model)
@@ -110,7 +118,13 @@ def compress(
         warn_of_dead_layers(original)
         rows = LabelledRows("validation", validation, original)
         training = None if train is None or not epochs else LabelledRows("train", train, original)
-        _check_storable(original)
+        if input_dropout and not (isinstance(rows.x, Tensor) and rows.x.is_floating_point()):
+            raise ValueError(
+                f"input_dropout={input_dropout:g} needs one floating-point tensor of inputs, got "
+                "others; leave it out"
+            )
+        chain = _is_chain(original, rows.x)
+        options = compression.PruningOptions(budget, tuning, max_kept, input_dropout, chain=chain)
         pruned = compression.prune_and_round(original, rows, training, options)
         result = _measured(pruned.model, original, rows, pruned.threshold)
     _check_met(result, pruned.limit, max_kept, tuned=training is not None)

@@ -27,6 +27,14 @@ def confidence_bins(confidence: Tensor) -> Tensor:
     return ((confidence * _BINS).ceil().long() - 1).clamp(0, _BINS - 1)
 
 
+def reliability_bins(confidence: Tensor, correct: Tensor, weights: Tensor) -> Tensor:
+    """(3, bins that have rows): their mean confidence, accuracy and share of the rows."""
+    bins = confidence_bins(confidence)
+    sums = torch.stack([torch.bincount(bins, v * weights) for v in (confidence, correct, 1)])
+    sums = sums[:, sums[2] > 0]
+    return sums / torch.stack([sums[2], sums[2], weights.sum().expand_as(sums[2])])
+
+
 def class_scores(log_probs: Tensor, y: Tensor, weights: Tensor | None = None) -> ClassScores:
     """For checked log probabilities (rows, classes) and labels (rows,).
 

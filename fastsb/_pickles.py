@@ -49,6 +49,9 @@ _MOVED: dict[str, dict[str, str]] = {
     "models._skips": dict.fromkeys(("BAL", "StochasticDepth"), _BASELINES),
     "nn._sticks": {"Sticks": "fastsb.nn.", "kl_loss": "fastsb."},
     "nn._units": {"Units": _MODULE},
+    "training._likelihoods": dict.fromkeys(
+        ("CategoricalLikelihood", "GaussianLikelihood", "Likelihood"), "fastsb.training."
+    ),
 }
 
 

@@ -23,6 +23,25 @@ def test_the_digit_classifiers_learn(name):
     assert float(re.search(r"test accuracy ([\d.]+)", shown)[1]) > 0.93
 
 
+@pytest.mark.full
+def test_a_net_on_signals():
+    shown = python("examples/signals.py", "--epochs", 3).stdout
+    assert float(re.search(r"test accuracy ([\d.]+)", shown)[1]) > 0.95
+    assert "reloaded: the same True" in shown
+
+
+@pytest.mark.long
+@pytest.mark.full
+def test_a_pretrained_encoder(tmp_path):
+    pytest.importorskip("transformers")
+    options = "--rows", 400, "--epochs", 2, "--out", tmp_path
+    shown = python("examples/pretrained_encoder.py", *options).stdout
+    assert float(re.search(r"test accuracy ([\d.]+)", shown)[1]) > 0.9
+    assert "draws (4, 280, 2)\nreloaded: the same True" in shown
+    assert 1 <= int(re.search(r"layers: depth (\d)", shown)[1]) <= 6
+    assert (tmp_path / "encoder.onnx").exists()
+
+
 @pytest.mark.long
 @pytest.mark.full
 def test_training_in_two_processes():

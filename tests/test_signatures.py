@@ -20,6 +20,7 @@ RECORD = Path(__file__).with_name("signatures.json")
 HANDED_OUT = re.compile(
     r"\.baselines\.|ResidualNetwork$|\.(Sticks|Table|Features)$"
     r"|compression\.(Residual|ResponseNorm|Scale|Select|Spread|Winners)$"
+    r"|compression\.(KeptBlocks|PlainLayers|Standardise)$"
 )
 
 
@@ -76,7 +77,9 @@ def current():
 
 
 def accepts(new, old):
-    """Whether every call that suited `old` suits `new`, with the same defaults."""
+    """Whether every call that suited `old` suits `new`, with the same defaults. A required
+    argument may gain one."""
+    new = [word.partition("=")[0] if word.partition("=")[0] in old else word for word in new]
     ordered = next((i for i, word in enumerate(old) if word[0] == "*"), len(old))
     added = set(new) - set(old)
     kept = new[:ordered] == old[:ordered] and set(old) - {"*"} <= set(new)
@@ -103,6 +106,7 @@ def test_the_record_has_the_whole_surface():
     [
         ("x y=1 w=0 * z=2 v=3", True),
         ("x y=1 z=2", True),
+        ("x=None y=1 * z=2", True),
         ("x y=1 * z=2 v", False),
         ("x w=0 y=1 * z=2", False),
         ("x * y=1 z=2", False),

@@ -42,6 +42,17 @@ struct NineTaps {
     for (int t = 0; t < 9; ++t) body(t, (*this)[t]);
   }
 };
+// A 1 x 3 filter.
+template <int Sign>
+struct ThreeTaps {
+  static constexpr Index size() { return 3; }
+  Index operator[](Index t) const { return Sign * (t - 1); }
+  template <class Body>
+  FASTSB_INLINE void each(Body body) const {
+    FASTSB_UNROLL
+    for (int t = 0; t < 3; ++t) body(t, (*this)[t]);
+  }
+};
 struct OneTap {
   static constexpr Index size() { return 1; }
   Index operator[](Index) const { return 0; }

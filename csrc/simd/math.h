@@ -48,6 +48,24 @@ FASTSB_INLINE Vec sigmoid_slope(Vec x) {
   return e / ((1.0f + e) * (1.0f + e));
 }
 
+struct Normal {
+  Vec cdf, density;
+};
+
+// The standard normal's tail is e^(-x^2 / 2) k P(k) with k = 1 / (1 + 0.3 |x|). P is a
+// least-squares fit, to a relative error of 2e-7.
+FASTSB_INLINE Normal standard_normal(Vec x) {
+  const Vec e = exp_negative(x * x * -0.5f), k = 1.0f / fma(abs(x), splat(0.3f), splat(1));
+  Vec p = splat(0.0366494879f);
+  FASTSB_UNROLL
+  for (float c : {-0.161174476f, 0.213040173f, -0.0596949309f, 0.131668046f, 0.098993361f,
+                  0.120898284f, 0.119620062f}) {
+    p = fma(p, k, splat(c));
+  }
+  const Vec tail = e * (k * p);
+  return {x > 0.0f ? 1.0f - tail : tail, e * 0.39894228f};
+}
+
 // The two probabilities of a logit, each without cancellation.
 struct Odds {
   Vec e, likelier;  // e^-|x| and 1 / (1 + e)

@@ -1,12 +1,28 @@
 // A layer's parameters, and what follows its product for one value.
 #pragma once
 
-#include "simd/vec.h"
+#include "simd/math.h"
 #include "stack/plan.h"
 
 namespace fastsb::FASTSB_ISA {
 
 FASTSB_INLINE Vec leaky(Vec x, float slope) { return x > 0.0f ? x : x * slope; }
+
+struct Activated {
+  Vec value, derivative;
+};
+
+FASTSB_INLINE Activated activate(Vec x, Activation kind, float slope) {
+  if (kind == Activation::kGelu) {
+    const Normal normal = standard_normal(x);
+    return {x * normal.cdf, fma(x, normal.density, normal.cdf)};
+  }
+  if (kind == Activation::kSilu) {
+    const Odds odds(x);
+    return {x * odds.on(), fma(x, odds.slope(), odds.on())};
+  }
+  return {leaky(x, slope), x > 0.0f ? splat(1) : splat(slope)};
+}
 
 FASTSB_INLINE Vec apply_cutoff(Vec z, float cutoff) { return abs(z) <= cutoff ? Vec{} : z; }
 
@@ -36,7 +52,7 @@ inline Layer layer_of(const LayerArrays& values, const LayerArrays& grads, const
           norm.on && !norm.fixed};
 }
 
-// What follows the LeakyReLU of one unit: gain * (a - mean) * inverse_std + shift.
+// What follows the activation of one unit: gain * (a - mean) * inverse_std + shift.
 struct Affine {
   float mean, inverse_std, gain, shift;
 

@@ -10,14 +10,15 @@ namespace {
 
 using Arrays = std::array<A, 6>;  // h, masks, weight, bias, gain, shift
 // As in kernels/arguments.py.
-using Options = std::tuple<bool, bool, float, float, int, bool, bool>;
+using Options = std::tuple<bool, bool, float, float, int, bool, bool, int, bool>;
 
 class StackCall {
  public:
   StackCall(Arrays inputs, std::array<A, 3> running, Options options, Sizes masks, Sizes image,
-            Index kernel, bool shared_input, bool row_masks, bool channels_last, bool taped,
-            int threads) {
-    const auto [norm, fixed, cutoff, slope, half, saturated, pooled] = options;
+            Index kernel, bool one_line, bool shared_input, bool row_masks, bool channels_last,
+            bool taped, int threads) {
+    const auto [norm, fixed, cutoff, slope, half, saturated, pooled, activation, layer_norm] =
+        options;
     const auto [rows, lines, pixels] = image;
     in_ = {inputs[0],
            inputs[1],
@@ -26,16 +27,18 @@ class StackCall {
            slope,
            channels_last,
            pooled};
-    const StackShape shape{
+    StackShape shape{
         masks[0], masks[1], masks[2], rows, shared_input, row_masks, saturated || !taped, cutoff};
-    if (kernel == 0 && rows > 0 && rows <= FewRowsPlan::kMostRows) {
+    shape.activation = static_cast<Activation>(activation), shape.layer_norm = layer_norm;
+    if (kernel == 0 && !layer_norm && rows > 0 && rows <= FewRowsPlan::kMostRows) {
       if (few_rows_.emplace(shape, in_.masks, taped, threads).is_cheaper()) return;
       few_rows_.reset();
     }
     const bool chunked = !taped && (fixed || !norm);
     const Index batch = chunked ? chunk_rows(rows, shape.width, lines * pixels, kernel > 0) : rows;
     const Pass pass = taped ? Pass::kTaped : Pass::kForward;
-    tree_.emplace(shape, Grid(batch, lines, pixels, kernel, shape.width), in_.masks, pass, threads);
+    tree_.emplace(shape, Grid(batch, lines, pixels, kernel, shape.width, one_line), in_.masks, pass,
+                  threads);
   }
 
   Index tape_size() const { return tree_ ? tree_->tape_size() : few_rows_->tape_size(); }
@@ -78,9 +81,9 @@ void bind_stack(py::module_& m) {
   using namespace py::literals;
   py::class_<StackCall>(m, "StackCall")
       .def(py::init<Arrays, std::array<A, 3>, Options, Sizes, Sizes, Index, bool, bool, bool, bool,
-                    int>(),
-           "inputs"_a, "running"_a, "options"_a, "masks"_a, "image"_a, "kernel"_a, "shared_input"_a,
-           "row_masks"_a, "channels_last"_a, "taped"_a, "threads"_a)
+                    bool, int>(),
+           "inputs"_a, "running"_a, "options"_a, "masks"_a, "image"_a, "kernel"_a, "one_line"_a,
+           "shared_input"_a, "row_masks"_a, "channels_last"_a, "taped"_a, "threads"_a)
       .def("tape_size", &StackCall::tape_size)
       .def("scratch_size", &StackCall::scratch_size, "backward"_a)
       .def("forward", &StackCall::forward, "out"_a, "tape"_a, "scratch"_a, kNoGil)

@@ -56,7 +56,7 @@ struct FewRows {
     }
   }
   FASTSB_INLINE Vec activation(const Cell& cell, Index row) const {
-    return leaky(load(cell.pre + row * plan.pitch), in.slope);
+    return activate(load(cell.pre + row * plan.pitch), plan.activation, in.slope).value;
   }
 
   void copy(const float* from, Index from_pitch, float* to, Index to_pitch, Index rows,
@@ -177,9 +177,10 @@ struct FewRows {
       }
       for (Index b = 0; b < rows; ++b) {
         const Vec v = load(g(first + b) + u), e = apply_cutoff(mask(k, cell, b), plan.cutoff) * v;
-        const Vec x = (activation(cell, b) - mean) * scale;
+        const Activated a = activate(load(cell.pre + b * pitch), plan.activation, in.slope);
+        const Vec x = (a.value - mean) * scale;
         const Vec da = (e - sum_e * share - x * (sum_ex * share)) * (cell.gain * scale);
-        const Vec value = used ? (load(cell.pre + b * pitch) > 0.0f ? da : da * in.slope) : Vec{};
+        const Vec value = used ? da * a.derivative : Vec{};
         sum_d += value;
         if (source(k, cell.sample) == cell.sample) {
           store(d(first + b) + u, value);

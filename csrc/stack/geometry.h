@@ -70,7 +70,8 @@ struct Padded : Geometry {
   template <int Sign, class Body>
   void with_taps(Body body) const {
     const Index count = plan.taps.size();
-    count == 9 ? body(NineTaps<Sign>{plan.pitch}) : body(Taps<Sign>{plan.taps.data(), count});
+    if (count == 9 && plan.square) return body(NineTaps<Sign>{plan.pitch});
+    count == 3 ? body(ThreeTaps<Sign>{}) : body(Taps<Sign>{plan.taps.data(), count});
   }
 
   auto trim_product() const {

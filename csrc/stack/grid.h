@@ -23,19 +23,21 @@ enum class Layout { kDense, kPadded, kInterleaved };
 struct Grid {
   Index batch, lines, pixels;  // an image is (lines, pixels); a dense row is (1, 1)
   Layout layout;
+  bool square;            // the filters
   Index pitch, area;      // from one line to the next, and from one image to the next
   Range body;             // the columns that products cover
   Index columns, stride;  // a whole row, and the distance between rows
   std::vector<Index> taps;
   std::vector<std::int32_t> valid;  // for padded images: all ones at a pixel, zero at padding
 
-  // `kernel` is odd, or zero for a dense stack.
-  Grid(Index batch, Index lines, Index pixels, Index kernel, Index width)
-      : batch(batch), lines(lines), pixels(pixels), layout(choose(kernel, width)) {
+  // `kernel` is odd, or zero for a dense stack. A filter is square, or if `one_line` 1 x kernel.
+  Grid(Index batch, Index lines, Index pixels, Index kernel, Index width, bool one_line = false)
+      : batch(batch), lines(lines), pixels(pixels), layout(choose(kernel, width, one_line)) {
     const Index reach = kernel / 2, pad = layout == Layout::kPadded ? reach : 0;
-    pitch = pixels + pad, area = (lines + pad) * pitch;
+    const Index reach_lines = one_line ? 0 : reach, pad_lines = one_line ? 0 : pad;
+    square = !one_line, pitch = pixels + pad, area = (lines + pad_lines) * pitch;
     if (layout == Layout::kPadded) {
-      const Index guard = round_up(pad * pitch + pad + 1, kRowGrain);
+      const Index guard = round_up(pad_lines * pitch + pad + 1, kRowGrain);
       body = {guard, guard + round_up(batch * area, kRowGrain)};
     } else {
       body = {0, round_up(batch, kRowGrain) * area};
@@ -43,7 +45,7 @@ struct Grid {
     columns = body.end + body.begin;
     // An odd number of cache lines between rows spreads a column over all the cache's sets.
     stride = columns | kRowGrain;
-    for (Index y = -reach; y <= reach; ++y) {
+    for (Index y = -reach_lines; y <= reach_lines; ++y) {
       for (Index x = -reach; x <= reach; ++x) taps.push_back(y * pitch + x);
     }
     if (layout != Layout::kPadded) return;
@@ -58,8 +60,9 @@ struct Grid {
 
  private:
   // Winograd's 2.25 times fewer products must outweigh its transforms and the empty lanes.
-  Layout choose(Index kernel, Index width) const {
+  Layout choose(Index kernel, Index width, bool one_line) const {
     if (kernel == 0) return Layout::kDense;
+    if (one_line) return Layout::kPadded;
     const bool full = 10 * round_up(batch, kRowGrain) <= 17 * batch;
     const bool worth = kernel == 3 && width >= 16 && std::min(lines, pixels) >= 2 && full;
     return worth ? Layout::kInterleaved : Layout::kPadded;

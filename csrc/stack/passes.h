@@ -4,6 +4,9 @@
 //   dz = sum_b g (gain x + shift),  dshift = sum_b e,  dgain = sum_b e x,
 //   d = leaky' gain / std (e - mean_b e - x mean_b(e x)),
 // where d is the gradient of the pre-activations. Fixed statistics drop the two means.
+//
+// Each pass applies the LeakyReLU as it reads. Any other activation is applied once, in place, and
+// the passes then have a slope of one.
 #pragma once
 
 #include "stack/activation.h"
@@ -64,6 +67,20 @@ struct Passes : WalkArrays {
   }
 
   void load_row_masks(Index at) const { geometry.spread(masks + at, 1, mine, spare); }
+
+  template <Activation Kind>
+  void activate_in_place(const Node& node) const {
+    const Range own = plan.live(node).within(mine);
+    const Index apart = plan.to_derivative(), end = apart ? plan.stride : plan.columns;
+    for (Index i = own.begin; i < own.end; ++i) {
+      float* row = preactivations(node)(i);
+      for (Index b = 0; b < end; b += kLanes) {
+        const Activated a = activate(load(row + b), Kind, 1);
+        store(row + apart + b, a.derivative);  // overwritten next, if none is kept
+        store(row + b, a.value);
+      }
+    }
+  }
 
   // Two passes, the second about the first's mean: E[x^2] - E[x]^2 would cancel.
   void measure(const Node& node, Range slots) const {
@@ -194,6 +211,7 @@ struct Passes : WalkArrays {
         layer.batch_stats || layer.grads.gain || layer.grads.shift || (at >= 0 && grad_masks);
     const float negative = slope;
     const Rows pre = preactivations(node);
+    const Index apart = plan.to_derivative();
     for (Index begin = own.begin, step = rows_at_once(); begin < own.end; begin += step) {
       const Index end = std::min(begin + step, own.end);
       TwoSums totals[kMostRowsAtOnce];
@@ -216,7 +234,9 @@ struct Passes : WalkArrays {
         const TwoSums bias = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec&) {
           const Vec x = load(row + b), centred = leaky(x, negative) - unit.mean;
           const Vec da = fma(centred, splat(tilt), load(source + b) * z - mean_e) * scale;
-          const Vec value = trim(x > 0.0f ? da : da * negative);
+          const Vec value = trim(apart      ? da * load(row + apart + b)
+                                 : x > 0.0f ? da
+                                            : da * negative);
           store(target + b, value);
           s += value;
         });

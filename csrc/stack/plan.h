@@ -9,7 +9,9 @@
 // Siblings mostly differ in a few units. They then share the product of a base state, which has
 // each unit's commonest mask, and each corrects it: W h = W base + W[:, changed] (h - base).
 //
-// The tape, which is kept for the backward pass, is [pre-activation rows | their moments].
+// The tape, which is kept for the backward pass, is [pre-activation rows | their moments]. GELU and
+// SiLU cost too much to repeat in each pass, so their tape is [activations | derivatives |
+// moments].
 #pragma once
 
 #include <vector>
@@ -44,6 +46,10 @@ struct StackShape {
   float cutoff;
   InputLayer input_layer = InputLayer::kNone;
   Index features = 0;
+  Activation activation = Activation::kLeakyRelu;
+  bool layer_norm = false;  // of each layer's input, over the units
+
+  bool is_smooth() const { return activation != Activation::kLeakyRelu; }
 };
 
 // Numbers of units, in rising order.
@@ -79,7 +85,7 @@ struct Node {
 
 // Offsets in one walk's scratch memory, which starts with the states. A sheet has `width` rows.
 struct ScratchLayout {
-  Index spare, base_products, gradient, d, forks, base_gradients, products, size;
+  Index spare, base_products, gradient, d, forks, base_gradients, layer_norm, products, size;
 };
 
 class StackPlan : public StackShape, public Grid {
@@ -115,7 +121,11 @@ class StackPlan : public StackShape, public Grid {
 
   // Sizes in floats.
   Index sheet() const { return width * stride; }
-  Index tape_rows_size() const { return tape_rows_ * stride; }
+  // From an activation to its derivative; zero if none is kept.
+  Index to_derivative() const {
+    return is_smooth() && pass != Pass::kForward ? tape_rows_ * stride : 0;
+  }
+  Index tape_rows_size() const { return tape_rows_ * stride + to_derivative(); }
   Index moments_size() const { return kMoments * static_cast<Index>(units_.size()); }
   Index tape_size() const { return walkers * tape_rows_size() + moments_size(); }
   ScratchLayout scratch(bool forward, bool backward) const;

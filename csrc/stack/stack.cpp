@@ -63,7 +63,9 @@ void walk_backward(const StackPlan& plan, const StackInputs& in, const WalkArray
   for (Index root = 0; root < plan.roots.end; ++root) {
     const Index at = state_at(plan, root, 0);
     if (root) team.barrier();
-    if (grads.layers.weight) geometry.read(in.h + at, in.channels_last, walk.mine, walk.state(0));
+    if (grads.layers.weight || plan.layer_norm) {
+      geometry.read(in.h + at, in.channels_last, walk.mine, walk.state(0));
+    }
     walk.run(plan.nodes[root], read);
     if (grads.h) geometry.write(grads.h + at, in.channels_last, walk.mine, walk.gradient());
   }

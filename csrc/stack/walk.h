@@ -5,6 +5,7 @@
 // between siblings, whose rows take each other's places. Every sum has one owner and a fixed order.
 #pragma once
 
+#include "stack/layer_norm.h"
 #include "stack/passes.h"
 
 namespace fastsb::FASTSB_ISA {
@@ -30,7 +31,9 @@ class Walk : public Passes<Geometry> {
         team(team),
         go_(directions),
         at_(plan.scratch(go_.forward, go_.backward)),
-        products_{plan, team, scratch + at_.products} {
+        products_{plan, team, scratch + at_.products},
+        layer_norm_(plan, team, scratch + at_.layer_norm) {
+    if (plan.is_smooth()) this->slope = 1;
     mine = products_.owned(plan.width), spare = sheet(at_.spare, 0);
   }
 
@@ -61,7 +64,13 @@ class Walk : public Passes<Geometry> {
     WeightPart part = weights(node.layer, plan.live(node));
     return part.inputs = plan.changed(node), part;
   }
+  // What a node's product reads. The whole team asks for it, after a barrier.
   ListedRows inputs(const Node& node) const {
+    if (plan.layer_norm) {
+      layer_norm_.forward(state(node.state));
+      team.barrier();
+      return layer_norm_.output();
+    }
     return plan.is_input_layer(node.layer) ? ListedRows{scratch, plan.in_order()}
                                            : state(node.state);
   }
@@ -69,7 +78,7 @@ class Walk : public Passes<Geometry> {
     return {scratch + node.difference_row * plan.stride, plan.in_order()};
   }
   bool needs_state(const Node& node) const {
-    return go_.forward || (!node.is_leaf() && layers[node.layer].grads.weight);
+    return go_.forward || (!node.is_leaf() && (layers[node.layer].grads.weight || plan.layer_norm));
   }
 
   void multiply(const Node& node, const Node* parent) const {
@@ -82,8 +91,17 @@ class Walk : public Passes<Geometry> {
       const Addend bias{layers[node.layer].values.bias, {}, nullptr};
       products_.multiply(weights(node.layer, plan.live(node)), inputs(node), bias, pre);
     }
-    if (plan.pass != Pass::kTaped && plan.layout != Layout::kPadded) return;
-    // The tape is a tensor that others may compare or hash, so none of it is left undefined.
+    if (plan.pass == Pass::kTaped || plan.layout == Layout::kPadded) clear_padding(node);
+    if (plan.activation == Activation::kGelu) {
+      this->template activate_in_place<Activation::kGelu>(node);
+    } else if (plan.activation == Activation::kSilu) {
+      this->template activate_in_place<Activation::kSilu>(node);
+    }
+  }
+
+  // The tape is a tensor that others may compare or hash, so none of it is left undefined.
+  void clear_padding(const Node& node) const {
+    const Rows pre = this->preactivations(node);
     const Range own = plan.live(node).within(mine);
     for (Index i = own.begin; i < own.end; ++i) {
       for (Index b = 0; b < plan.body.begin; b += kLanes) store(pre(i) + b, Vec{});
@@ -192,7 +210,17 @@ class Walk : public Passes<Geometry> {
     const WeightPart part = weights(node.layer, live);
     products_.add_weight_gradient(part, d, inputs(node));
     if (!parent && !go_.input_gradient) return;
+    if (plan.layer_norm) return through_layer_norm(part, d, g);
     products_.add_input_gradient(part, d, plan.is_input_layer(node.layer) ? feature_gradient : g);
+  }
+
+  void through_layer_norm(const WeightPart& part, Rows d, Rows g) const {
+    this->clear(layer_norm_.output_gradient(), mine);
+    team.barrier();
+    products_.add_input_gradient(part, d, layer_norm_.output_gradient());
+    team.barrier();
+    layer_norm_.backward(g);
+    team.barrier();
   }
 
   template <class AtLeaf>
@@ -220,6 +248,7 @@ class Walk : public Passes<Geometry> {
   const Directions go_;
   const ScratchLayout at_;
   const Products products_;
+  const LayerNorm layer_norm_;
   Index turn_ = 0;
 };
 

@@ -3,14 +3,17 @@
 from fastsb import _pickles
 from fastsb.compression._chain import NotAChainError, is_layer, layers_of, plausible_inputs, traced
 from fastsb.compression._floats import FloatFormat, pack, quantise, unpack
-from fastsb.compression._lowering import UNPRUNED, lower
+from fastsb.compression._lowering import UNPRUNED, lower, lower_within
 from fastsb.compression._plain import (
     CompressedModel,
+    KeptBlocks,
+    PlainLayers,
     Residual,
     ResponseNorm,
     Scale,
     Select,
     Spread,
+    Standardise,
     Winners,
     format_of,
     set_format,
@@ -23,20 +26,23 @@ from fastsb.compression._reporting import (
     Report,
     describe_layers,
 )
-from fastsb.compression._scoring import Forward, LabelledRows, disagreement, latencies
+from fastsb.compression._scoring import Forward, LabelledRows, disagreement, latencies, repeat_rows
 from fastsb.compression._shrinking import for_inference, shrink
 
 __all__ = [
     "BudgetError",
     "CompressedModel",
+    "KeptBlocks",
     "LayerReport",
     "Measurements",
+    "PlainLayers",
     "Report",
     "Residual",
     "ResponseNorm",
     "Scale",
     "Select",
     "Spread",
+    "Standardise",
     "Winners",
 ]
 

@@ -35,6 +35,7 @@ def plausible_inputs(model: nn.Module) -> Iterator[Tensor]:
 
 class NotAChainError(TypeError):
     def __init__(self, model: nn.Module, cause: object) -> None:
+        self.cause = f"its layers do not run one after another: {cause}"
         super().__init__(
             f"{type(model).__name__} must run torch's and fastsb's layers one after another, and "
             f"does not ({cause}); write it as an nn.Sequential"

@@ -11,12 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb.compression._chain import layers_of
-from fastsb.compression._plain import Affine, Residual, Scale, Select, Spread, Winners
+from fastsb import _compat
+from fastsb.compression._chain import is_layer, layers_of
+from fastsb.compression._plain import (
+    Affine,
+    KeptBlocks,
+    PlainLayers,
+    Residual,
+    Scale,
+    Select,
+    Spread,
+    Standardise,
+    Winners,
+)
+from fastsb.models import MLP, ConvNet, SequentialNetwork
 from fastsb.models.baselines import ScaledLayer
-from fastsb.nn import AdaptiveDepth, GatedLayer, PackedStack, ResidualLayers
+from fastsb.nn import AdaptiveDepth, GatedLayer, PackedStack, ResidualLayers, unwrapped
 
 _EPSILON = 1e-5  # of the stacks' batch norm
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
+_WHOLE = GatedLayer, ScaledLayer, PackedStack, MLP, ConvNet, SequentialNetwork
 UNPRUNED = -1.0  # the threshold that keeps even what has a score of zero
 
 
@@ -34,7 +48,8 @@ def _affine(weight: Tensor, bias: Tensor | None, **geometry: Any) -> Any:
     if weight.dim() == 2:
         return set_affine(nn.Linear(1, 1, device="meta"), weight, bias)
     kernel: Any = tuple(weight.shape[2:])
-    return set_affine(nn.Conv2d(1, 1, kernel, **geometry, device="meta"), weight, bias)
+    kind = nn.Conv1d if weight.dim() == 3 else nn.Conv2d
+    return set_affine(kind(1, 1, kernel, **geometry, device="meta"), weight, bias)
 
 
 def with_tensors(module: Any, **tensors: Tensor) -> Any:
@@ -97,8 +112,7 @@ def _unit_scores(units: ResidualLayers) -> tuple[Tensor, Tensor]:
         size = size if units.bias is None else torch.hypot(size, _per_layer(units, "bias"))
     rates = torch.ones_like(size[:, 0])
     if isinstance(units, PackedStack):
-        rates = units.sticks.keep_rates()[int(units.mask_input) :].to(size.dtype)
-    rates = rates if units.cutoff is None else torch.where(rates <= units.cutoff, 0, rates)
+        rates = _keep_rates(units)[int(units.mask_input) :].to(size.dtype)
     return rates, rates[:, None] * size / size.amax(1, keepdim=True).clamp(min=1e-30)
 
 
@@ -112,7 +126,7 @@ def _scale(gain: Tensor, shift: Tensor, dim: int) -> Scale:
 
 def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[nn.Module]:
     weights, biases = _per_layer(units, "weight"), _per_layer(units, "bias")
-    dim, width = -1 if weights.dim() == 3 else -3, weights.shape[1]
+    dim, width = 2 - weights.dim(), weights.shape[1]
     if isinstance(units, PackedStack) and units.mask_input:
         first = _keep_rates(units)[0].to(weights.dtype).expand(width)
         yield _scale(first, torch.zeros_like(first), dim)
@@ -127,8 +141,11 @@ def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[
             gain = rate * own_gain * (var + _EPSILON).rsqrt() * (scores > 0)
             shift = rate * own_shift * (scores > 0) - mean * gain
         bias = None if biases is None else biases[k][kept]
-        branch = [_affine(weights[k][kept], bias, padding=weights.shape[-1] // 2)]
-        branch += [nn.LeakyReLU(units.negative_slope), _scale(gain[kept], shift[kept], dim)]
+        kind = _ACTIVATIONS.get(units.activation)
+        branch: list[nn.Module] = [Standardise(dim)] * units.layer_norm
+        branch.append(_affine(weights[k][kept], bias, padding=weights.shape[-1] // 2))
+        branch.append(kind() if kind else nn.LeakyReLU(units.negative_slope))
+        branch.append(_scale(gain[kept], shift[kept], dim))
         if not kept.all():
             source = torch.where(kept, kept.cumsum(0) - 1, kept.sum())
             branch.append(with_tensors(Spread(width, dim), source=source))
@@ -137,10 +154,22 @@ def _lower_residual(units: ResidualLayers, threshold: float | None) -> Iterator[
 
 def _keep_rates(stack: Any) -> Tensor:
     rates = stack.sticks.keep_rates()
+    if isinstance(stack, AdaptiveDepth):
+        rates = torch.where(rates < stack.min_keep_rate * stack.sticks.max_keep_rate, 0, rates)
     return rates if stack.cutoff is None else torch.where(rates <= stack.cutoff, 0, rates)
 
 
+def _kept_blocks(stack: AdaptiveDepth, threshold: float | None) -> KeptBlocks:
+    """With the stack's own modules. Keep rates only fall, so those that are left are the first."""
+    rates = _keep_rates(stack)
+    kept = rates[_kept(rates, threshold)].tolist()
+    return KeptBlocks([*stack.blocks][: len(kept)], kept, stack.adds_residual)
+
+
 def _lower_blocks(stack: AdaptiveDepth, threshold: float | None) -> Iterator[nn.Module]:
+    if stack.adds_residual:
+        yield copy.deepcopy(_kept_blocks(stack, threshold))
+        return
     rates = _keep_rates(stack)
     for block, rate, kept in zip(stack.blocks, rates, _kept(rates, threshold), strict=True):
         if kept:
@@ -172,10 +201,31 @@ def lower(model: nn.Module, threshold: float | None) -> list[nn.Module]:
 
 
 @torch.no_grad()
+def lower_within(model: nn.Module, threshold: float | None) -> nn.Module:
+    """As `lower` for any graph: a copy of the model, with plain modules in place of fastsb's."""
+    done: dict[nn.Module, nn.Module] = {}
+
+    def replaced(module: nn.Module) -> nn.Module:
+        if module in done:
+            return done[module]
+        new, inner = module, unwrapped(module)
+        if is_layer(inner) and isinstance(inner, _WHOLE):
+            new = PlainLayers(lower(inner, threshold), getattr(inner, "_row_axes", 0))
+        else:
+            if is_layer(inner) and isinstance(inner, AdaptiveDepth):
+                new = _kept_blocks(inner, threshold)
+            for name, child in _compat.children(new).items():
+                setattr(new, name, replaced(child))
+        return done.setdefault(module, new)
+
+    return replaced(copy.deepcopy(model)).eval()
+
+
+@torch.no_grad()
 def thresholds(model: nn.Module) -> list[float]:
     """In rising order, one for each distinct model that `lower` can give."""
     scores = [torch.zeros(1)]
-    for layer in layers_of(model):
+    for layer in model.modules():
         if isinstance(layer, GatedLayer) and layer.gates:
             scores.append(layer.gate_logits.sigmoid())
         elif isinstance(layer, ScaledLayer):

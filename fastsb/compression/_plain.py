@@ -11,8 +11,9 @@ import fastsb.functional as SF
 from fastsb.compression._floats import FloatFormat
 from fastsb.functional import pooled_conv, response_norm, sparse_linear
 from fastsb.models import SequentialNetwork
+from fastsb.nn import call_block
 
-Affine = nn.Linear | nn.Conv2d
+Affine = nn.Linear | nn.Conv1d | nn.Conv2d
 
 
 class CompressedModel(SequentialNetwork):
@@ -59,8 +60,10 @@ def _convolve_and_pool(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tens
     return pooled_conv(x, conv.weight, conv.bias, padding, pairs) if fits else None
 
 
-def affine_layers(model: nn.Module) -> list[Affine]:
-    return [module for module in model.modules() if type(module) in (nn.Linear, nn.Conv2d)]  # type: ignore[misc]
+def affine_layers(model: nn.Module) -> list[Any]:
+    return [
+        module for module in model.modules() if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d)
+    ]
 
 
 def format_of(layer: nn.Module) -> FloatFormat | None:
@@ -160,3 +163,70 @@ class Residual(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         return h + self.branch(h)
+
+
+class Standardise(nn.Module):
+    """A layer norm along axis `dim`, without a gain or a shift."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, h: Tensor) -> Tensor:
+        h = h.movedim(self.dim, -1)
+        return F.layer_norm(h, h.shape[-1:]).movedim(-1, self.dim)
+
+
+def _for_samples(out: Tensor, num_samples: int | None, sample_dim: int | None) -> Tensor:
+    repeats = num_samples is not None and sample_dim is None
+    return out.expand(num_samples, *out.shape) if repeats else out  # type: ignore[arg-type]
+
+
+class PlainLayers(nn.Module):
+    """Stands for one of fastsb's layers within a user's class, and takes the same call.
+
+    A stack's `row_axes` are its last; it is 0 for any other layer.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], row_axes: int) -> None:
+        super().__init__()
+        self.layers, self.row_axes = nn.Sequential(*layers), row_axes
+
+    def forward(
+        self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
+    ) -> Tensor:
+        if not self.row_axes:
+            return _for_samples(self.layers(x), num_samples, sample_dim)
+        out = self.layers(x.reshape(-1, *x.shape[-self.row_axes :])).reshape(x.shape)
+        return _for_samples(out, num_samples, sample_dim)
+
+
+class KeptBlocks(nn.Module):
+    """What is left of an `AdaptiveDepth`: its first blocks, each scaled by its keep rate."""
+
+    def __init__(
+        self, blocks: Sequence[nn.Module], rates: Sequence[float], adds_residual: bool
+    ) -> None:
+        super().__init__()
+        self.blocks, self.rates, self.adds_residual = (
+            nn.ModuleList(blocks),
+            (*rates,),
+            adds_residual,
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        num_samples: int | None = None,
+        *,
+        sample_dim: int | None = None,
+        **block_arguments: Any,
+    ) -> Tensor:
+        if sample_dim is not None:
+            return torch.stack(
+                [self(h, **block_arguments) for h in x.unbind(sample_dim)], sample_dim
+            )
+        for block, rate in zip(self.blocks, self.rates, strict=True):
+            y = call_block(block, x, block_arguments)
+            x = x + rate * (y - x if self.adds_residual else y)
+        return _for_samples(x, num_samples, None)

@@ -3,17 +3,21 @@
 import bisect
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastsb.compression import _floats
-from fastsb.compression._lowering import UNPRUNED, lower, thresholds
+from fastsb.compression._lowering import UNPRUNED, lower, lower_within, thresholds
 from fastsb.compression._plain import CompressedModel, affine_layers, set_format
-from fastsb.compression._scoring import LabelledRows, disagreement
+from fastsb.compression._scoring import LabelledRows, disagreement, predictions
 from fastsb.compression._shrinking import for_inference, shrink
+from fastsb.nn import Inputs, take_rows
 from fastsb.training import fit
+
+Lowering = Callable[[float | None], nn.Module]  # from a threshold to the pruned model
 
 _FIRST_PRECISION = 3  # of a layer with no posterior variance
 _CHECKED_ROWS = 33
@@ -30,25 +34,37 @@ def _pruned(model: nn.Module, threshold: float | None, x: Tensor) -> CompressedM
 
 
 @torch.no_grad()
-def _check_lowering(model: nn.Module, x: Tensor) -> None:
-    if gap := disagreement(_pruned(model, None, x)(x.clone()), model(x.clone())):
+def _check_lowering(model: nn.Module, pruned: Lowering, x: Inputs) -> None:
+    name = type(model).__name__
+    try:
+        gap = disagreement(predictions(pruned(None), x), predictions(model, x))
+    except AttributeError as error:
         raise TypeError(
-            f"{type(model).__name__} must compute what its layers do one after another, and "
-            f"differs from them by {gap:g}; write it as an nn.Sequential"
+            f"{name} must only call fastsb's layers, which become plain ones, and reads their "
+            f"attributes ({error}); keep what it needs in attributes of its own"
+        ) from error
+    if gap:
+        raise TypeError(
+            f"{name} must compute the same with plain layers in place of fastsb's, and differs by "
+            f"{gap:g}; it must not be random in eval()"
         )
 
 
-def _threshold(model: nn.Module, rows: LabelledRows, limit: float, most_weights: float) -> float:
+def _threshold(
+    candidates: list[float],
+    pruned: Lowering,
+    rows: LabelledRows,
+    *,
+    limit: float,
+    most_weights: float,
+) -> float:
     """The largest within the limit of error, or if more, the least within that of weights.
 
     Bisection takes the error to rise with the threshold, and ends on one that it has checked.
     """
-    candidates = thresholds(model)
 
     def first(holds: Any, start: int) -> int:
-        return bisect.bisect(
-            candidates, False, start, key=lambda t: holds(_pruned(model, t, rows.x))
-        )
+        return bisect.bisect(candidates, False, start, key=lambda t: holds(pruned(t)))
 
     least = 0 if most_weights == math.inf else first(lambda m: count_weights(m) <= most_weights, 0)
     least = min(least, len(candidates) - 1)
@@ -56,12 +72,12 @@ def _threshold(model: nn.Module, rows: LabelledRows, limit: float, most_weights:
 
 
 def _fine_tuned(
-    model: CompressedModel, rows: LabelledRows, dropout: float, rmse: float, options: dict[str, Any]
-) -> CompressedModel:
+    model: nn.Module, rows: LabelledRows, dropout: float, rmse: float, options: dict[str, Any]
+) -> nn.Module:
     """A copy, trained with its pruned weights held at zero."""
     model = copy.deepcopy(model).requires_grad_()
     hooks = [w.register_hook((w != 0).mul) for w in (m.weight for m in affine_layers(model))]
-    noisy = nn.Sequential(nn.Dropout(dropout), model)
+    noisy = nn.Sequential(nn.Dropout(dropout), model) if isinstance(rows.x, Tensor) else model
     fit(noisy, rows.likelihood(rmse), rows.x, rows.y, num_samples=1, distributed=False, **options)
     for hook in hooks:
         hook.remove()
@@ -69,7 +85,7 @@ def _fine_tuned(
 
 
 @torch.no_grad()
-def _rounded(model: CompressedModel, extra: int) -> CompressedModel:
+def _rounded(model: nn.Module, extra: int) -> nn.Module:
     """A copy with each layer in the format that its variance asks for, and `extra` more bits."""
     model = copy.deepcopy(model)
     layers: list[Any] = affine_layers(model)
@@ -91,10 +107,11 @@ class PruningOptions(NamedTuple):
     tuning: dict[str, Any]
     max_kept: float | None = None
     input_dropout: float = 0.0
+    chain: bool = True  # or else the result is of the model's own class
 
 
 class PruningResult(NamedTuple):
-    model: CompressedModel
+    model: Any
     threshold: float
     limit: float  # the most validation error that the budget allows
     weights_before: int
@@ -110,16 +127,22 @@ def prune_and_round(
     allowed = options.budget if rows.classes else options.budget * start
     limit = start + allowed + 1e-6 * start  # sums in another order round otherwise
 
-    whole = nn.Sequential(*lower(original, UNPRUNED))
-    _check_lowering(original, rows.x[:_CHECKED_ROWS])
+    def pruned(threshold: float | None) -> nn.Module:
+        if options.chain:
+            return _pruned(original, threshold, rows.x)
+        return lower_within(original, threshold)
+
+    whole = nn.Sequential(*lower(original, UNPRUNED)) if options.chain else pruned(UNPRUNED)
+    _check_lowering(original, pruned, take_rows(rows.x, slice(_CHECKED_ROWS)))
     weights = count_weights(whole, nonzero=False)
-    most_weights = math.inf if options.max_kept is None else options.max_kept * weights
-    threshold = _threshold(original, rows, limit, most_weights)
-    small = _pruned(original, threshold, rows.x)
+    most = math.inf if options.max_kept is None else options.max_kept * weights
+    threshold = _threshold(thresholds(original), pruned, rows, limit=limit, most_weights=most)
+    small = pruned(threshold)
     if training is not None:
         tuned = _fine_tuned(small, training, options.input_dropout, start, options.tuning)
         small = min(small, tuned, key=lambda candidate: rows.score(candidate)[:2])
-    small = CompressedModel(small.row_shape, for_inference(list(small.layers), rows.x[:1])).eval()
+    if isinstance(small, CompressedModel):
+        small = CompressedModel(small.row_shape, for_inference([*small.layers], rows.x[:1])).eval()
 
     exact = rows.score(small).error
     enough = exact + _ROUNDING_SHARE * max(allowed, 0)

@@ -7,7 +7,7 @@ from typing import Any
 from tabulate import tabulate
 from torch import nn
 
-from fastsb.compression._plain import CompressedModel, affine_layers, format_of
+from fastsb.compression._plain import affine_layers, format_of
 
 
 @dataclass(frozen=True)
@@ -111,4 +111,4 @@ class Report:
 class BudgetError(ValueError):
     """No model met the budget. `model` is the nearest one, with its report."""
 
-    model: CompressedModel
+    model: Any

@@ -11,15 +11,26 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._metrics import class_scores
+from fastsb.nn import (
+    Inputs,
+    call,
+    count_rows,
+    main_output,
+    map_rows,
+    row_tensors,
+    split_rows,
+    take_rows,
+)
 from fastsb.training import (
     CategoricalLikelihood,
     GaussianLikelihood,
     Likelihood,
     as_inputs,
     as_tensor,
+    copy_rows,
 )
 
-Forward = Callable[[Tensor], Tensor]
+Forward = Callable[..., Any]
 LATENCY_ROWS = (1, 256)
 _CHUNK, _TOLERANCE = 256, 1e-3
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 200, 0.5
@@ -33,23 +44,33 @@ class Score(NamedTuple):
     ece: float | None
 
 
+def predictions(model: Forward, x: Inputs) -> Tensor:
+    return main_output(call(model, copy_rows(x)))
+
+
+def repeat_rows(x: Inputs, rows: int) -> Inputs:
+    """So many, on the CPU."""
+    return map_rows(lambda t: t[torch.arange(rows) % len(t)].cpu().contiguous(), x)
+
+
 class LabelledRows:
     """Checked inputs and targets for `model`, which is in eval(). Its outputs decide the task."""
 
     def __init__(self, name: str, pair: Any, model: nn.Module) -> None:
         _checks.xy_pair(name, pair)
         self.x, y = as_inputs(f"{name} x", pair[0], model), as_tensor(f"{name} y", pair[1])
-        if len(y) != len(self.x) or len(y) == 0:
+        if len(y) != (rows := count_rows(self.x)) or len(y) == 0:
             raise ValueError(
-                f"{name} x and y must have the same number of rows, at least 1; got {len(self.x)} "
+                f"{name} x and y must have the same number of rows, at least 1; got {rows} "
                 f"and {len(y)}"
             )
         try:
             with torch.no_grad():
-                out = model(self.x[:2].clone())
+                out = predictions(model, take_rows(self.x, slice(2)))
         except RuntimeError as error:
+            shapes = ", ".join(str(tuple(t.shape)) for t in row_tensors(self.x))
             raise ValueError(
-                f"{name} x of shape {tuple(self.x.shape)} does not fit the model ({error})"
+                f"{name} x of shape {shapes} does not fit the model ({error})"
             ) from error
         _checks.floating("the model's output", out)
         self.classes = out.shape[1:] not in ((1,), y.shape[1:])
@@ -65,7 +86,9 @@ class LabelledRows:
 
     @torch.no_grad()
     def score(self, model: Forward) -> Score:
-        out = torch.cat([model(x.clone()) for x in self.x.split(_CHUNK)]).to(self.y.device)
+        out = torch.cat([predictions(model, x) for x in split_rows(self.x, _CHUNK)]).to(
+            self.y.device
+        )
         if not bool(out.isfinite().all()):
             return Score(math.inf, math.inf, None)
         if self.classes:
@@ -82,23 +105,24 @@ def disagreement(got: Tensor, expected: Tensor) -> float | None:
     """
     if got.shape != expected.shape:
         return math.inf
+    got, expected = got.double(), expected.double()
     gap = float((got - expected).abs().reshape(len(got), -1).amax(1).median())
     return None if gap <= _TOLERANCE * float(expected.abs().max()) else gap
 
 
 @torch.no_grad()
-def latencies(models: Sequence[Forward], x: Tensor) -> list[dict[int, float]]:
+def latencies(models: Sequence[Forward], x: Inputs) -> list[dict[int, float]]:
     """Each model's median milliseconds for each batch size. They take turns, so that all see the
     same drift of the machine, and each timed call follows an untimed one."""
     results: list[dict[int, float]] = [{} for _ in models]
     for rows in LATENCY_ROWS:
-        batch = x[torch.arange(rows) % len(x)].cpu()
+        batch = repeat_rows(x, rows)
         seconds: list[list[float]] = [[] for _ in models]
         for done in range(1, _MOST_ROUNDS + 1):
             for model, own in zip(models, seconds, strict=True):
-                model(batch)
+                call(model, batch)
                 start = time.perf_counter()
-                model(batch)
+                call(model, batch)
                 own.append(time.perf_counter() - start)
             if done >= _LEAST_ROUNDS and 2 * sum(map(sum, seconds)) > _SECONDS:
                 break

@@ -1,4 +1,4 @@
-"""Figures of the depth of any model, and of a fitted estimator's calibration."""
+"""Figures of the depth and the calibration of any model or fitted estimator."""
 
 import io
 import os
@@ -14,9 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastsb import _checks
 from fastsb._files import write_atomically
-from fastsb._metrics import confidence_bins, coverage
+from fastsb._metrics import coverage, reliability_bins
 from fastsb.estimators._base import SBEstimator
 from fastsb.nn import MIN_KEEP_RATE, summary
+from fastsb.training import GaussianMixture, reliability
 
 BLUE, RED = "#2166ac", "#b2182b"
 
@@ -99,11 +100,36 @@ def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure
 def _reliability(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
     """The mean confidence and the accuracy, within each of the ECE's bins that has rows."""
     confidence, correct = probabilities.max(1), probabilities.argmax(1) == y
-    bins = confidence_bins(torch.from_numpy(confidence)).numpy()
-    total = np.bincount(bins, weights)
-    return [
-        np.bincount(bins, weights * v)[total > 0] / total[total > 0] for v in (confidence, correct)
-    ]
+    columns = (torch.tensor(v, dtype=torch.float64) for v in (confidence, correct, weights))
+    return [*reliability_bins(*columns)[:2].numpy()]
+
+
+def plot_reliability(predicted: Any, y: Any, path: str | os.PathLike[str] | None = None) -> Figure:
+    """A matplotlib figure of accuracy against confidence, or of intervals' coverage against their
+    level, with the expected calibration error.
+
+    Args:
+        predicted, y: As in `fastsb.training.expected_calibration_error`.
+        path: A .png, .pdf or .svg file to save it in as well.
+
+    Example:
+        >>> fastsb.plot_reliability(predict(model, likelihood, x), y, "reliability.png")
+    """
+    if path is not None:
+        check_figure(Path(path))
+    points, regression = reliability(predicted, y), isinstance(predicted, GaussianMixture)
+    figure = Figure(figsize=(4.6, 4.4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
+    if not regression:
+        axes.bar(points.stated, points.weights, 0.03, color="0.85", label="share of the rows")
+        axes.legend(frameon=False)
+    axes.plot(points.stated, points.observed, ".-", color=BLUE)
+    names = ("level", "coverage") if regression else ("stated probability", "observed frequency")
+    axes.set(title=f"ECE {points.error():.2%}", xlabel=names[0], ylabel=names[1])
+    if path is not None:
+        save_figure(figure, Path(path))
+    return figure
 
 
 def _calibration(axes: Axes, predicted: dict[str, Any], y: np.ndarray, weights: np.ndarray) -> None:

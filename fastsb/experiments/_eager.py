@@ -5,7 +5,7 @@ that a step does not reach cost neither a gradient nor an update.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,36 +29,60 @@ def _normalise(y: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
     return F.batch_norm(y, None, None, gain, shift, training=True)
 
 
-def block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
+class Kind(NamedTuple):
+    """Of a dense block."""
+
+    activation: Callable[[Tensor], Tensor] = F.leaky_relu_
+    layer_norm: bool = False
+    norm: bool = True
+
+    def features(self, h: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        h = F.layer_norm(h, h.shape[-1:]) if self.layer_norm else h
+        return self.activation(F.linear(h, weight, bias))
+
+    def scale(self, y: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+        return _normalise(y, gain, shift) if self.norm else torch.addcmul(shift, y, gain)
+
+
+_PAPERS = Kind()
+
+
+def block(h: Tensor, z: Tensor, layer: Layer, kind: Kind = _PAPERS) -> Tensor:
     """h is (B, M) or (B, S, M), so that each sample's units are channels of one batch norm.
 
     The mask is folded into the gain and the shift, which saves a pass over the activations.
     """
     weight, bias, gain, shift = layer
-    y = F.leaky_relu_(F.linear(h.flatten(0, -2), weight, bias)).view(len(h), -1)
-    y = _normalise(y, (gain * z).flatten(), (shift * z).flatten())
+    y = kind.features(h.flatten(0, -2), weight, bias).view(len(h), -1)
+    y = kind.scale(y, (gain * z).flatten(), (shift * z).flatten())
     return h + y.view(h.shape)
 
 
-def loop(h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int]) -> Tensor:
+def loop(
+    h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int], kind: Kind = _PAPERS
+) -> Tensor:
     """One sample at a time, each to its own depth, as the method's authors do."""
     outputs = []
     for sample, depth in zip(masks, depths, strict=True):
         out = h
         for z, layer in zip(sample[:depth], layers, strict=False):
-            out = block(out, z, layer)
+            out = block(out, z, layer, kind)
         outputs.append(out)
     return torch.stack(outputs)
 
 
-def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
+def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer], kind: Kind = _PAPERS) -> Tensor:
     """All samples at once through `layers`, sharing the first. Returns (B, S, M)."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
-    y = _normalise(F.leaky_relu_(F.linear(h, weight, bias)), gain, shift)
+    y = kind.scale(kind.features(h, weight, bias), gain, shift)
     h = torch.addcmul(h[:, None], y[:, None], z[0])
     for k in range(1, len(layers)):
-        h = block(h, z[k], layers[k])
+        h = block(h, z[k], layers[k], kind)
     return h
+
+
+def _padding(weight: Tensor) -> tuple[int, int]:
+    return weight.shape[-2] // 2, weight.shape[-1] // 2
 
 
 def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
@@ -66,10 +90,12 @@ def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
     ones are further images, so that neither layout needs a copy."""
     (weight, bias, gain, shift), samples = layer, len(z)
     if h.is_contiguous():
-        y = F.conv2d(h.view(-1, len(weight), *h.shape[2:]), weight, bias, padding=1).view(h.shape)
+        y = F.conv2d(
+            h.view(-1, len(weight), *h.shape[2:]), weight, bias, padding=_padding(weight)
+        ).view(h.shape)
     else:
         filters = weight.repeat(samples, 1, 1, 1)
-        y = F.conv2d(h, filters, bias.repeat(samples), padding=1, groups=samples)
+        y = F.conv2d(h, filters, bias.repeat(samples), padding=_padding(weight), groups=samples)
     y = F.leaky_relu_(y)
     return h + _normalise(y, (gain * z).flatten(), (shift * z).flatten())
 
@@ -77,7 +103,7 @@ def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
 def conv_loop(
     h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int]
 ) -> list[Tensor]:
-    """`loop` on images, with 3 x 3 filters. Returns each sample's (B, M, H, W)."""
+    """`loop` on images. Returns each sample's (B, M, H, W)."""
     outputs = [h] * len(masks)
     for s, depth in enumerate(depths):
         for z, layer in zip(masks[s, :depth, None], layers, strict=False):
@@ -88,7 +114,7 @@ def conv_loop(
 def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
     """`batched` on images. Returns (B, S M, H, W) in the layout of h."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
-    y = _normalise(F.leaky_relu_(F.conv2d(h, weight, bias, padding=1)), gain, shift)
+    y = _normalise(F.leaky_relu_(F.conv2d(h, weight, bias, padding=_padding(weight))), gain, shift)
     if h.is_contiguous():
         h = torch.addcmul(h[:, None], y[:, None], z[0][..., None, None]).flatten(1, 2)
     else:

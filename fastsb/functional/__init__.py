@@ -18,12 +18,15 @@ from fastsb.functional._network import NetworkLoss, has_network_kernel, network_
 from fastsb.functional._pruned import pooled_conv, sparse_linear
 from fastsb.functional._relaxed import concrete_bernoulli, gumbel_softmax
 from fastsb.functional._stack import (
+    masked_residual_conv1d,
+    masked_residual_conv1d_stack,
     masked_residual_conv2d,
     masked_residual_conv_stack,
     masked_residual_linear,
     masked_residual_stack,
     sampled_stack,
 )
+from fastsb.functional._stack_checks import check_activation
 from fastsb.functional._sticks import Structure, beta_kl, draw_structure, sample_structure, stick_kl
 from fastsb.functional._torch_layers import linear, response_norm
 
@@ -38,6 +41,8 @@ __all__ = [
     "gated_weights_kl",
     "gumbel_softmax",
     "kumaraswamy_sticks",
+    "masked_residual_conv1d",
+    "masked_residual_conv1d_stack",
     "masked_residual_conv2d",
     "masked_residual_conv_stack",
     "masked_residual_linear",

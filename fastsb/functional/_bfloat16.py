@@ -53,8 +53,13 @@ class _Walk:
     def _activate(self, h: Tensor, k: int, samples: list[int], z: Any) -> Tensor:
         """The layer's output times z, which is folded into the gain and the shift."""
         (weight, bias, gain, shift), options = (each[k] for each in self._layers), self._options
+        if options.layer_norm:
+            h = F.layer_norm(h.movedim(1, -1), h.shape[1:2]).movedim(-1, 1)
         y = F.conv2d(h, weight, bias, padding="same") if self._images else F.linear(h, weight, bias)
-        y = F.leaky_relu(y, options.slope, inplace=options.slope > 0)
+        if options.activation:
+            y = reference.activate(y, options)
+        else:
+            y = F.leaky_relu(y, options.slope, inplace=options.slope > 0)
         gain, shift = z if gain is None else gain * z, 0 * z if shift is None else shift * z
         if not options.norm:
             return torch.addcmul(self._by_unit(shift), y, self._by_unit(gain))

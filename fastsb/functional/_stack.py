@@ -18,6 +18,9 @@ _HALVES = {torch.float16: 1, torch.bfloat16: 2}
 def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions) -> Tensor:
     """Brings checked arguments to one dtype, and applies the rule for units never observed."""
     h, masks, weight, *units = inputs
+    if weight.dim() == 4:  # a signal is an image of one line
+        lines = h.unsqueeze(-2), masks, weight.unsqueeze(-2), *units
+        return _stack(lines, stats, options).squeeze(-2)
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
     if weight.is_cuda and torch.is_autocast_enabled("cuda"):
         options = options._replace(half=_HALVES.get(torch.get_autocast_dtype("cuda"), 0))
@@ -44,6 +47,13 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
     return to_dtype_of(out, weight)
 
 
+def _checked_stack(inputs: Sequence[Any], stats: Any, options: StackOptions, dims: int) -> Tensor:
+    """`dims` is the number of axes that a filter slides along."""
+    h, masks, weight, *units = inputs
+    check_units(weight, units, stats, "(L, M)", check_stack(h, masks, weight, dims))
+    return _stack(inputs, stats, options)
+
+
 def masked_residual_stack(
     h: Tensor,
     masks: Tensor,
@@ -57,8 +67,10 @@ def masked_residual_stack(
     training: bool = True,
     cutoff: float | None = 1e-4,
     negative_slope: float = 0.01,
+    activation: str = "leaky_relu",
+    layer_norm: bool = False,
 ) -> Tensor:
-    """Runs h <- BatchNorm(LeakyReLU(W_k h + b_k)) z_k + h through L layers, for S samples.
+    """Runs h <- BatchNorm(activation(W_k h + b_k)) z_k + h through L layers, for S samples.
 
     Only live units are computed, and only to each sample's depth.
 
@@ -77,14 +89,57 @@ def masked_residual_stack(
         cutoff: A mask of this magnitude or less is exactly zero: it has no output and no gradient,
             and updates no statistics. None computes everything, as straight-through masks need.
         negative_slope: Of the LeakyReLU.
+        activation: "leaky_relu", "relu", "gelu" or "silu".
+        layer_norm: W_k reads h standardised over the units. A gain and a shift there would add
+            nothing to W_k and b_k, so there are none.
 
     Returns:
         (S, B, M).
     """
-    shape = check_stack(h, masks, weight, images=False)
-    options = check_options(norm, running_stats, training, cutoff, negative_slope)
-    check_units(weight, (bias, gain, shift), running_stats, "(L, M)", shape)
-    return _stack((h, masks, weight, bias, gain, shift), running_stats, options)
+    options = check_options(
+        running_stats,
+        norm=norm,
+        training=training,
+        cutoff=cutoff,
+        negative_slope=negative_slope,
+        activation=activation,
+        layer_norm=layer_norm,
+    )
+    return _checked_stack((h, masks, weight, bias, gain, shift), running_stats, options, dims=0)
+
+
+def masked_residual_conv1d_stack(
+    h: Tensor,
+    masks: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    gain: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    norm: bool = True,
+    running_stats: RunningStats | None = None,
+    training: bool = True,
+    cutoff: float | None = 1e-4,
+    negative_slope: float = 0.01,
+    activation: str = "leaky_relu",
+    layer_norm: bool = False,
+) -> Tensor:
+    """`masked_residual_conv_stack` on signals: `h` is (B, M, T) or (S, B, M, T), and `weight` is
+    (L, M, M, k) with k odd.
+
+    >>> masked_residual_conv1d_stack(torch.randn(8, 4, 50), torch.ones(5, 2, 4), weight).shape
+    torch.Size([5, 8, 4, 50])
+    """
+    options = check_options(
+        running_stats,
+        norm=norm,
+        training=training,
+        cutoff=cutoff,
+        negative_slope=negative_slope,
+        activation=activation,
+        layer_norm=layer_norm,
+    )
+    return _checked_stack((h, masks, weight, bias, gain, shift), running_stats, options, dims=1)
 
 
 def masked_residual_conv_stack(
@@ -100,36 +155,41 @@ def masked_residual_conv_stack(
     training: bool = True,
     cutoff: float | None = 1e-4,
     negative_slope: float = 0.01,
+    activation: str = "leaky_relu",
+    layer_norm: bool = False,
 ) -> Tensor:
     """`masked_residual_stack` on images: a unit is a channel, and only live filters are convolved.
 
     `h` is (B, M, H, W) or (S, B, M, H, W), contiguous or channels-last, and the result
     (S, B, M, H, W) has the same layout. `weight` is (L, M, M, k, k) with k odd; images are padded
     with zeros to keep their size. A mask covers a whole channel, in every image or in one. Batch
-    norm pools the images and the pixels.
+    norm pools the images and the pixels, and layer norm the channels of each pixel.
     """
-    shape = check_stack(h, masks, weight, images=True)
-    options = check_options(norm, running_stats, training, cutoff, negative_slope)
-    check_units(weight, (bias, gain, shift), running_stats, "(L, M)", shape)
-    return _stack((h, masks, weight, bias, gain, shift), running_stats, options)
+    options = check_options(
+        running_stats,
+        norm=norm,
+        training=training,
+        cutoff=cutoff,
+        negative_slope=negative_slope,
+        activation=activation,
+        layer_norm=layer_norm,
+    )
+    return _checked_stack((h, masks, weight, bias, gain, shift), running_stats, options, dims=2)
 
 
 def sampled_stack(
     inputs: Sequence[Any], running_stats: RunningStats | None, *, pooled: bool, **settings: Any
 ) -> Tensor:
-    """Either stack, under masks that a sampler drew. One that has rounded to 1 has no slope to
+    """Any stack, under masks that a sampler drew. One that has rounded to 1 has no slope to
     speak of, so samples that agree in such masks share their work. With `pooled` the result is the
     mean over the pixels, (S, B, M). `settings` are the rest of `check_options`."""
-    h, masks, weight, *units = inputs
-    shape = check_stack(h, masks, weight, images=weight.dim() == 5)
-    options = check_options(stats=running_stats, **settings)
-    check_units(weight, units, running_stats, "(L, M)", shape)
-    return _stack(inputs, running_stats, options._replace(saturated=True, pooled=pooled))
+    options = check_options(running_stats, **settings)._replace(saturated=True, pooled=pooled)
+    return _checked_stack(inputs, running_stats, options, dims=inputs[2].dim() - 3)
 
 
-def _layer(inputs: Sequence[Any], stats: Any, options: StackOptions, images: bool) -> Tensor:
+def _layer(inputs: Sequence[Any], stats: Any, options: StackOptions, dims: int) -> Tensor:
     h, mask, weight, *units = inputs
-    masks = check_layer(h, mask, weight, images)
+    masks = check_layer(h, mask, weight, dims)
     check_units(weight, units, stats, "(M,)", (len(weight),))
     packed = [t if t is None else t[None] for t in (weight, *units)]
     out = _stack((h, masks, *packed), stats and tuple(t[None] for t in stats), options)
@@ -149,6 +209,8 @@ def masked_residual_linear(
     training: bool = True,
     cutoff: float | None = 1e-4,
     negative_slope: float = 0.01,
+    activation: str = "leaky_relu",
+    layer_norm: bool = False,
 ) -> Tensor:
     """One layer of `masked_residual_stack`, whose parameters here have no layer axis.
 
@@ -156,8 +218,45 @@ def masked_residual_linear(
     for the first kind of `h` and (S, M) for the second. The result has a sample axis if `h` or
     `mask` has three axes.
     """
-    options = check_options(norm, running_stats, training, cutoff, negative_slope)
-    return _layer((h, mask, weight, bias, gain, shift), running_stats, options, images=False)
+    options = check_options(
+        running_stats,
+        norm=norm,
+        training=training,
+        cutoff=cutoff,
+        negative_slope=negative_slope,
+        activation=activation,
+        layer_norm=layer_norm,
+    )
+    return _layer((h, mask, weight, bias, gain, shift), running_stats, options, dims=0)
+
+
+def masked_residual_conv1d(
+    h: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    gain: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    norm: bool = True,
+    running_stats: RunningStats | None = None,
+    training: bool = True,
+    cutoff: float | None = 1e-4,
+    negative_slope: float = 0.01,
+    activation: str = "leaky_relu",
+    layer_norm: bool = False,
+) -> Tensor:
+    """One layer of `masked_residual_conv1d_stack`, with the masks of `masked_residual_linear`."""
+    options = check_options(
+        running_stats,
+        norm=norm,
+        training=training,
+        cutoff=cutoff,
+        negative_slope=negative_slope,
+        activation=activation,
+        layer_norm=layer_norm,
+    )
+    return _layer((h, mask, weight, bias, gain, shift), running_stats, options, dims=1)
 
 
 def masked_residual_conv2d(
@@ -173,7 +272,17 @@ def masked_residual_conv2d(
     training: bool = True,
     cutoff: float | None = 1e-4,
     negative_slope: float = 0.01,
+    activation: str = "leaky_relu",
+    layer_norm: bool = False,
 ) -> Tensor:
     """One layer of `masked_residual_conv_stack`, with the masks of `masked_residual_linear`."""
-    options = check_options(norm, running_stats, training, cutoff, negative_slope)
-    return _layer((h, mask, weight, bias, gain, shift), running_stats, options, images=True)
+    options = check_options(
+        running_stats,
+        norm=norm,
+        training=training,
+        cutoff=cutoff,
+        negative_slope=negative_slope,
+        activation=activation,
+        layer_norm=layer_norm,
+    )
+    return _layer((h, mask, weight, bias, gain, shift), running_stats, options, dims=2)

@@ -7,11 +7,26 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.kernels.arguments import StackOptions
+from fastsb.kernels.arguments import ACTIVATIONS, StackOptions
+
+# By the number of axes that a filter slides along: its shape, and that of a batch.
+_WEIGHT_AXES = "M, M)", "M, M, k) with k odd", "M, M, k, k) with k odd"
+_BATCH_AXES = "B, M", "B, M, T", "B, M, H, W"
+
+
+def check_activation(name: str) -> str:
+    return _checks.choice("activation", name, ("relu", *ACTIVATIONS))
 
 
 def check_options(
-    norm: bool, stats: Any, training: bool, cutoff: float | None, slope: float
+    stats: Any,
+    *,
+    norm: bool,
+    training: bool,
+    cutoff: float | None,
+    negative_slope: float,
+    activation: str,
+    layer_norm: bool,
 ) -> StackOptions:
     norm, training = _checks.boolean("norm", norm), _checks.boolean("training", training)
     if stats is not None and not norm:
@@ -19,8 +34,16 @@ def check_options(
             "running_stats belong to batch norm, got norm=False; pass one or the other"
         )
     cutoff = -1.0 if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
-    slope, fixed = _checks.number("negative_slope", slope), stats is not None and not training
-    return StackOptions(norm=norm, fixed_stats=fixed, cutoff=cutoff, slope=slope)
+    slope, relu = _checks.number("negative_slope", negative_slope), activation == "relu"
+    check_activation(activation)
+    return StackOptions(
+        norm=norm,
+        fixed_stats=stats is not None and not training,
+        cutoff=cutoff,
+        slope=0.0 if relu else slope,
+        activation=0 if relu else ACTIVATIONS.index(activation),
+        layer_norm=_checks.boolean("layer_norm", layer_norm),
+    )
 
 
 def check_units(
@@ -52,34 +75,34 @@ def check_units(
             )
 
 
-def _check_weight(weight: Tensor, *, packed: bool, images: bool) -> int:
+def _check_weight(weight: Tensor, *, packed: bool, dims: int) -> int:
     """Returns the width."""
     _checks.floating("weight", weight)
     shape = weight.shape[1:] if packed else weight.shape
-    square = len(shape) == (4 if images else 2) and shape[0] == shape[1]
-    if not square or (images and (shape[2] != shape[3] or shape[2] % 2 == 0)):
-        axes = "L, " * packed + ("M, M, k, k) with k odd" if images else "M, M)")
+    square = len(shape) == 2 + dims and shape[0] == shape[1]
+    if not square or (dims and (shape[2] != shape[-1] or shape[2] % 2 == 0)):
+        axes = "L, " * packed + _WEIGHT_AXES[dims]
         remedy = "; pack the layers' weights with torch.stack" * packed
         raise ValueError(f"weight must have shape ({axes}, got {tuple(weight.shape)}{remedy}")
     return shape[0]
 
 
-def _check_input(h: Tensor, weight: Tensor, width: int, images: bool) -> torch.Size:
+def _check_input(h: Tensor, weight: Tensor, width: int, dims: int) -> torch.Size:
     """Returns (B,) or (S, B)."""
     _checks.alike("h", h, "weight", weight)
-    axis = h.dim() - (3 if images else 1)
+    axis = h.dim() - 1 - dims
     if axis not in (1, 2) or h.shape[axis] != width:
-        row = "B, M, H, W" if images else "B, M"
+        row = _BATCH_AXES[dims]
         raise ValueError(
             f"h must have shape ({row}) or (S, {row}) with M = {width}, got {tuple(h.shape)}"
         )
     return h.shape[:axis]
 
 
-def check_stack(h: Tensor, masks: Tensor, weight: Tensor, images: bool) -> tuple[int, int]:
+def check_stack(h: Tensor, masks: Tensor, weight: Tensor, dims: int) -> tuple[int, int]:
     """Returns the layers and the width."""
-    width = _check_weight(weight, packed=True, images=images)
-    layers, (*per_sample, batch) = weight.shape[0], _check_input(h, weight, width, images)
+    width = _check_weight(weight, packed=True, dims=dims)
+    layers, (*per_sample, batch) = weight.shape[0], _check_input(h, weight, width, dims)
     _checks.alike("masks", masks, "weight", weight)
     if masks.shape[1:] != ((layers, batch, width) if masks.dim() == 4 else (layers, width)):
         raise ValueError(
@@ -94,10 +117,10 @@ def check_stack(h: Tensor, masks: Tensor, weight: Tensor, images: bool) -> tuple
     return layers, width
 
 
-def check_layer(h: Tensor, mask: Tensor, weight: Tensor, images: bool) -> Tensor:
+def check_layer(h: Tensor, mask: Tensor, weight: Tensor, dims: int) -> Tensor:
     """Returns the mask as those of a stack of one layer."""
-    width = _check_weight(weight, packed=False, images=images)
-    *per_sample, batch = _check_input(h, weight, width, images)
+    width = _check_weight(weight, packed=False, dims=dims)
+    *per_sample, batch = _check_input(h, weight, width, dims)
     _checks.alike("mask", mask, "weight", weight)
     samples = per_sample[0] if per_sample else mask.shape[0] if mask.dim() == 3 else 1
     if mask.shape == (width,):

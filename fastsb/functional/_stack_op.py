@@ -105,8 +105,8 @@ _op.register_autograd(_differentiate, setup_context=_setup_context)
 def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
     """Runs checked tensors of one dtype, float32 or float64."""
     samples, tensors = inputs[1].shape[0], (*inputs, *(stats or ()))
-    kernels = kernels_for(*tensors, operation="stack", half=options.half) if samples else reference
-    if kernels is reference:
+    kernels = kernels_for(*tensors, operation="stack", stack_options=options)
+    if kernels is reference or not samples:
         with without_autocast(inputs[0]):
             return reference.stack(inputs, stats, options)
     if options.pooled and (kernels is not cpu or torch.compiler.is_compiling()):

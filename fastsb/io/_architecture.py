@@ -1,5 +1,6 @@
 """A tree of modules as JSON, and back. Only the classes named here are ever built from a file."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,14 +12,22 @@ from torch.overrides import TorchFunctionMode
 import fastsb.models
 import fastsb.nn
 from fastsb import _compat, compression
+from fastsb._container import as_json
 from fastsb.compression import is_layer, traced
-from fastsb.nn import unwrapped
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood
+from fastsb.nn import ResidualLayers, unwrapped
+from fastsb.training import (
+    BernoulliLikelihood,
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    HeteroscedasticLikelihood,
+)
+
+UNUSED = "unused."  # before the name of a tensor that the rebuilt model has no place for
 
 _CONV = "in_channels out_channels kernel_size stride padding dilation"
 _BATCH_NORM = "num_features eps momentum affine track_running_stats"
-_UNITS = "bias norm cutoff negative_slope"
-_STICKS = "max_depth prior temperature start start_depth"
+_UNITS = "bias norm cutoff negative_slope activation layer_norm"
+_STICKS = "max_depth prior temperature start start_depth max_keep_rate"
 _GATED = "competitors bias relu gates alpha temperature threshold weighted_kl"
 
 # Classes that their constructor rebuilds, and the attributes that it takes as arguments.
@@ -32,6 +41,9 @@ _LAYERS: dict[type, str] = {
     nn.LayerNorm: "normalized_shape eps elementwise_affine bias",
     nn.GroupNorm: "num_groups num_channels eps affine",
     nn.LocalResponseNorm: "size alpha beta k",
+    nn.MaxPool1d: "kernel_size stride padding dilation return_indices ceil_mode",
+    nn.AvgPool1d: "kernel_size stride padding ceil_mode count_include_pad",
+    nn.AdaptiveAvgPool1d: "output_size",
     nn.MaxPool2d: "kernel_size stride padding dilation return_indices ceil_mode",
     nn.AvgPool2d: "kernel_size stride padding ceil_mode count_include_pad divisor_override",
     nn.AdaptiveAvgPool2d: "output_size",
@@ -46,18 +58,23 @@ _LAYERS: dict[type, str] = {
     nn.Softmax: "dim",
     nn.LogSoftmax: "dim",
     **dict.fromkeys((nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh, nn.Sigmoid), ""),
-    **dict.fromkeys((CategoricalLikelihood, GaussianLikelihood), ""),
+    **dict.fromkeys((BernoulliLikelihood, CategoricalLikelihood), "temperature"),
+    GaussianLikelihood: "outputs",
+    HeteroscedasticLikelihood: "",
     fastsb.nn.LWTALinear: f"in_features out_features {_GATED}",
     fastsb.nn.LWTAConv2d: f"{_CONV} pooled norm {_GATED}",
     fastsb.nn.MaskedResidualLinear: f"features {_UNITS}",
+    fastsb.nn.MaskedResidualConv1d: f"channels kernel_size {_UNITS}",
     fastsb.nn.MaskedResidualConv2d: f"channels kernel_size {_UNITS}",
     fastsb.nn.AdaptiveDepthMLP: f"features mask_input {_STICKS} {_UNITS}",
+    fastsb.nn.AdaptiveDepthConv1d: f"channels kernel_size mask_input {_STICKS} {_UNITS}",
     fastsb.nn.AdaptiveDepthConv2d: f"channels kernel_size mask_input {_STICKS} {_UNITS}",
-    fastsb.nn.AdaptiveDepth: f"features feature_dim cutoff {_STICKS}",
+    fastsb.nn.AdaptiveDepth: f"features feature_dim adds_residual min_keep_rate cutoff {_STICKS}",
     compression.Winners: "competitors dim pooled",
     compression.Select: "kept dim",
     compression.Spread: "features dim",
     compression.Scale: "features dim",
+    compression.Standardise: "dim",
     compression.ResponseNorm: "channels size alpha beta k",
 }
 # Classes that are no more than their children and these attributes.
@@ -67,10 +84,30 @@ _CONTAINERS: dict[type, str] = {
     **dict.fromkeys((fastsb.models.LeNet300, fastsb.models.LeNet5), "row_shape"),
     **dict.fromkeys((fastsb.models.CifarNet, fastsb.models.VGG), "row_shape"),
     compression.CompressedModel: "row_shape",
+    compression.PlainLayers: "row_axes",
+    compression.KeptBlocks: "rates adds_residual",
 }
+# Arguments that format 1 lacks, with the values that it stands for. They are left out at those.
+_LATER: dict[type, dict[str, Any]] = {
+    fastsb.nn.AdaptiveStack: {"max_keep_rate": 1.0},
+    ResidualLayers: {"activation": "leaky_relu", "layer_norm": False},
+    fastsb.nn.AdaptiveDepth: {"adds_residual": False, "min_keep_rate": 0.0},
+    GaussianLikelihood: {"outputs": None},
+    **{kind: {"temperature": 1.0} for kind in (BernoulliLikelihood, CategoricalLikelihood)},
+}
+# Arguments that matter only in training, or that the tensors of a state_dict replace.
+_INCIDENTAL = {"p", "momentum", "prior", "temperature", "start", "start_depth", "gates"}
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
 # Attributes that are None unless stored.
 _EMPTY = {fastsb.models.MLP: "input_norm", compression.CompressedModel: "report"}
+
+
+class UnknownLayerError(TypeError):
+    """One of torch's or fastsb's that no file can rebuild."""
+
+
+def _later(kind: type) -> dict[str, Any]:
+    return {n: v for base, own in _LATER.items() if issubclass(kind, base) for n, v in own.items()}
 
 
 def _argument(module: Any, name: str) -> Any:
@@ -78,37 +115,85 @@ def _argument(module: Any, name: str) -> Any:
     return value is not None if name == "bias" else value
 
 
-def describe(module: nn.Module, tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Any]:
-    """The node for `module`. Its state goes into `tensors`, under the names of a state_dict."""
-    module = unwrapped(module)
+def _arguments(module: nn.Module) -> dict[str, Any]:
     kind = type(module)
-    if kind not in _LAYERS and kind not in _CONTAINERS:
+    return {n: _argument(module, n) for n in {**_LAYERS, **_CONTAINERS}.get(kind, "").split()}
+
+
+def settings(model: nn.Module) -> dict[str, str]:
+    """What the layers that fastsb knows compute in eval(), apart from their tensors."""
+    found = {}
+    for name, module in model.named_modules():
+        name = _compat.without_compile_wrappers(name) or "the top"
         if is_layer(module):
-            raise TypeError(
-                f"a model file cannot hold a {kind.__name__} (at {prefix[:-1] or 'the top'}); it "
-                f"holds {', '.join(sorted(_CLASSES))}. Save the state_dict with safetensors instead"
-            )
-        return describe(nn.Sequential(*traced(module)), tensors, prefix)
-    node: dict[str, Any] = {"type": kind.__name__}
-    if names := {**_LAYERS, **_CONTAINERS}[kind].split():
-        node["args"] = {name: _argument(module, name) for name in names}
-    children = _compat.children(module)
-    if kind is fastsb.nn.AdaptiveDepth:
-        tensors.update(children.pop("sticks").state_dict(prefix=f"{prefix}sticks."))
-    elif kind in _LAYERS:
-        tensors.update(module.state_dict(prefix=prefix))
+            found[f"the class at {name}"] = type(module).__name__
+        for key, value in _arguments(module).items():
+            if key not in _INCIDENTAL:
+                found[f"{key} at {name}"] = as_json(value)
+    return found
+
+
+class Description:
+    """A model as a tree of nodes. A class of the user's own is the nn.Sequential that it runs.
+
+    Attributes:
+        node: That of the whole model.
+        tensors: Its state, under the names that the rebuilt model's state_dict has.
+        prefixes: For each module in it, the start of those names.
+        fits_format_1: Whether it needs no later argument.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.prefixes: dict[nn.Module, str] = {}
+        self.fits_format_1 = True
+        self.node = json.loads(as_json(self._describe(model, "")))
+
+    def _add_state(self, module: nn.Module, prefix: str) -> None:
+        self.tensors.update(module.state_dict(prefix=prefix))
+        for name, part in module.named_modules():
+            self.prefixes.setdefault(part, prefix + f"{name}." * bool(name))
+
+    def _describe(self, module: nn.Module, prefix: str) -> dict[str, Any]:
+        module = unwrapped(module)
+        kind = type(module)
+        if kind not in _LAYERS and kind not in _CONTAINERS:
+            if is_layer(module):
+                raise UnknownLayerError(
+                    f"a file cannot rebuild the {kind.__name__} at {prefix[:-1] or 'the top'}"
+                )
+            return self._describe(nn.Sequential(*traced(module)), prefix)
+        node: dict[str, Any] = {"type": kind.__name__}
+        later = _later(kind)
+        if arguments := {n: v for n, v in _arguments(module).items() if later.get(n, ...) != v}:
+            node["args"] = arguments
+            self.fits_format_1 &= not arguments.keys() & later.keys()
+        children = _compat.children(module)
+        if kind is fastsb.nn.AdaptiveDepth:
+            self._add_state(children.pop("sticks"), f"{prefix}sticks.")
+        elif kind in _LAYERS:
+            self._add_state(module, prefix)
+            return node
+        node["children"] = {
+            n: self._describe(child, f"{prefix}{n}.") for n, child in children.items()
+        }
         return node
-    node["children"] = {
-        n: describe(child, tensors, f"{prefix}{n}.") for n, child in children.items()
-    }
-    return node
+
+    def stored_name(self, model: nn.Module, name: str) -> str:
+        """Of an entry of the model's own state_dict, which `forward` need not use in eval()."""
+        path, _, last = name.rpartition(".")
+        try:
+            stored = self.prefixes[model.get_submodule(path)] + last
+        except (AttributeError, KeyError):
+            stored = ""
+        return stored if stored in self.tensors else UNUSED + _compat.without_compile_wrappers(name)
 
 
 def _build(node: dict[str, Any]) -> nn.Module:
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds a {node['type']}, which this fastsb does not know")
     kind = _CLASSES[node["type"]]
-    given, names = node.get("args", {}), {**_LAYERS, **_CONTAINERS}[kind].split()
+    given, names = _later(kind) | node.get("args", {}), {**_LAYERS, **_CONTAINERS}[kind].split()
     arguments: Any = {n: tuple(given[n]) if isinstance(given[n], list) else given[n] for n in names}
     children = {name: _build(child) for name, child in node.get("children", {}).items()}
     if kind is fastsb.nn.AdaptiveDepth:

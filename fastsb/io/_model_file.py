@@ -1,18 +1,20 @@
 """Model files: safetensors with a JSON header. See docs/model-file.md."""
 
 import hashlib
-import json
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from fastsb._container import FileFormat, as_json
+from fastsb import _checks
+from fastsb._container import FileFormat, Header, Tensors, as_json
 from fastsb.compression import FloatFormat, format_of, pack, quantise, set_format, unpack
 from fastsb.io import _architecture
 from fastsb.io._hooks import check_unpatched
+from fastsb.nn import unwrapped
 
-NETWORK_VERSION = 1  # the later ones hold estimators
+ESTIMATOR_VERSIONS = 2, 3  # the others hold networks, in format 1 where that will do
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
 
@@ -27,7 +29,7 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 MODEL_FILE = FileFormat(
     name="model file",
     key="fastsb.model",
-    newest=3,
+    newest=4,
     checksum=_checksum,
     refusal="cannot be loaded",
     remedy="copy it again, or write it with fastsb.save",
@@ -52,13 +54,43 @@ def _most_packed(tensors: dict[str, Tensor]) -> int:
     return _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * sum(value.nbytes for value in tensors.values())
 
 
-def serialise(model: nn.Module, packed_weights: bool = True) -> bytes:
+def write(model: nn.Module, header: Header, state: Tensors, *, packs: bool = True) -> bytes:
+    """`state` is the model's. Weights that `compress` rounded are packed."""
+    forms = {m.weight.data_ptr(): form for m in model.modules() if (form := format_of(m))}  # type: ignore[operator]
+    packed, tensors = {}, {}
+    for name, value in state.items():
+        form = forms.get(value.data_ptr()) if packs and value.dtype is torch.float32 else None
+        # Weights that were trained further no longer fit their format, and are stored whole.
+        if form and value.isfinite().all() and torch.equal(quantise(value, form), value):
+            packed[name] = list(form)
+            tensors[f"{name}.index"], tensors[f"{name}.codes"] = pack(value, form)
+        else:
+            tensors[name] = _narrowed(value.cpu()).clone(memory_format=torch.contiguous_format)
+    if sum(state[name].numel() for name in packed) > _most_packed(tensors):
+        return write(model, header, state, packs=False)
+    return MODEL_FILE.write({"version": header["version"], "packed": packed} | header, tensors)
+
+
+def unpacked(header: Header, tensors: Tensors, shapes: dict[str, torch.Size]) -> Tensors:
+    """Undoes `write`, given the shapes of the packed weights."""
+    count = sum(shapes[name].numel() for name in header["packed"])
+    if count > (most := _most_packed(tensors)):
+        raise ValueError(f"a file of its size holds at most {most:,} weights, got {count:,}")
+    tensors = dict(tensors)
+    for name, fields in header["packed"].items():
+        index, codes = tensors.pop(f"{name}.index"), tensors.pop(f"{name}.codes")
+        tensors[name] = unpack(index, codes, shapes[name], FloatFormat(*fields))
+    return {n: t.long() if t.dtype is torch.int16 else t.clone() for n, t in tensors.items()}
+
+
+def serialise(model: nn.Module) -> bytes:
+    """With its architecture. Raises TypeError or ValueError if no file can rebuild that."""
+    model = unwrapped(model)
+    described = _architecture.Description(model)
     check_unpatched(model)
-    state: dict[str, Tensor] = {}
-    header: dict[str, Any] = {"version": NETWORK_VERSION, "packed": {}}
-    header["model"] = json.loads(as_json(_architecture.describe(model, state)))
+    state = dict(described.tensors)
     try:
-        check_shapes(_architecture.build(header["model"]).state_dict(), state)
+        check_shapes(_architecture.build(described.node).state_dict(), state)
         if any(value.is_meta for value in state.values()):
             raise ValueError("it is on the meta device")
     except ValueError as error:
@@ -66,42 +98,33 @@ def serialise(model: nn.Module, packed_weights: bool = True) -> bytes:
             f"the model could not be rebuilt from its file ({error}); give each layer just the "
             "tensors that its constructor makes, for example with torch.nn.utils.prune.remove"
         ) from error
-    forms = {m.weight.data_ptr(): form for m in model.modules() if (form := format_of(m))}  # type: ignore[operator]
-    tensors = {}
+    for name, value in dense_state(model).items():
+        state.setdefault(described.stored_name(model, name), value)
+    first = described.fits_format_1 and len(state) == len(described.tensors)
+    return write(model, {"version": 1 if first else 4, "model": described.node}, state)
+
+
+def dense_state(model: nn.Module) -> Tensors:
+    state = model.state_dict()
     for name, value in state.items():
-        form = forms.get(value.data_ptr()) if value.dtype is torch.float32 else None
-        # Weights that were trained further no longer fit their format, and are stored whole.
-        if (
-            packed_weights
-            and form
-            and value.isfinite().all()
-            and torch.equal(quantise(value, form), value)
-        ):
-            header["packed"][name] = list(form)
-            tensors[f"{name}.index"], tensors[f"{name}.codes"] = pack(value, form)
-        else:
-            tensors[name] = _narrowed(value.cpu()).clone(memory_format=torch.contiguous_format)
-    if sum(state[name].numel() for name in header["packed"]) > _most_packed(tensors):
-        return serialise(model, packed_weights=False)
-    return MODEL_FILE.write(header, tensors)
+        _checks.tensor(f"the state_dict's {name}", value)
+        if value.is_meta or is_lazy(value):
+            raise ValueError(
+                f"{name} must have values, and is on the meta device or not yet initialised; load "
+                "the weights, or run the model once"
+            )
+    return state
 
 
-def assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+def assemble_with_rest(header: Header, tensors: Tensors) -> tuple[nn.Module, Tensors]:
+    """The model, and the tensors that it has no place for."""
     model = _architecture.build(header["model"])
     expected = model.state_dict()
-    packed = sum(expected[name].numel() for name in header["packed"])
-    if packed > (most := _most_packed(tensors)):
-        raise ValueError(f"a file of its size holds at most {most:,} weights, got {packed:,}")
-    for name, fields in header["packed"].items():
-        form, shape = FloatFormat(*fields), expected[name].shape
-        index, codes = tensors.pop(f"{name}.index"), tensors.pop(f"{name}.codes")
-        tensors[name] = unpack(index, codes, shape, form)
-        set_format(model.get_submodule(name.rpartition(".")[0]), form)
-    check_shapes(expected, tensors)
-    state = {n: t.long() if t.dtype is torch.int16 else t.clone() for n, t in tensors.items()}
+    state = unpacked(header, tensors, {name: value.shape for name, value in expected.items()})
+    unused = [n for n in state.keys() - expected.keys() if n.startswith(_architecture.UNUSED)]
+    rest = {name: state.pop(name) for name in unused}
+    check_shapes(expected, state)
     model.load_state_dict(state, assign=True)
-    return model.cpu().eval()
-
-
-def deserialise(data: bytes) -> nn.Module:
-    return MODEL_FILE.read(data, "the data", assemble)
+    for name, fields in header["packed"].items():
+        set_format(model.get_submodule(name.rpartition(".")[0]), FloatFormat(*fields))
+    return model.cpu().eval(), rest

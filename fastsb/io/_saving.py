@@ -2,30 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
-import fastsb
-from fastsb._container import Header, Tensors
+from fastsb import _checks
 from fastsb._files import write_atomically
-from fastsb.io._model_file import MODEL_FILE, NETWORK_VERSION, assemble, serialise
+from fastsb.io._contents import Storable, deserialise, serialise_any
+from fastsb.io._model_file import ESTIMATOR_VERSIONS, MODEL_FILE
 from fastsb.io._onnx import export_network, require_onnx
-
-
-class Storable:
-    """What is no network says how it is stored. Its "type" names a public class of `fastsb`."""
-
-    def _to_stored(self) -> tuple[Header, Tensors]:
-        raise NotImplementedError
-
-    @classmethod
-    def _from_stored(cls, fields: Header, tensors: Tensors) -> Self:
-        raise NotImplementedError
-
-    def _to_onnx(self) -> bytes:
-        raise NotImplementedError
 
 
 def _storable(model: Any) -> Storable:
@@ -39,56 +25,85 @@ def _storable(model: Any) -> Storable:
 
 
 def save(model: nn.Module | Storable, path: str | os.PathLike[str]) -> None:
-    """Writes a network or a fitted estimator to one file, atomically and without pickle.
+    """Writes any module or a fitted estimator to one file, atomically and without pickle.
 
-    It takes fastsb's models and layers, compressed or not, and torch's common layers. A class of
-    your own is stored as the nn.Sequential that its `forward` amounts to, if there is one.
+    fastsb's models and layers and torch's common ones are stored with their architecture, and so is
+    a class of your own that runs them one after another. Of any other module the file holds the
+    state, for `load(path, into=...)`.
 
     >>> fastsb.save(model, "model.fastsb")
     """
     if isinstance(model, nn.Module):
-        return write_atomically(path, serialise(model))
+        return write_atomically(path, serialise_any(model))
     fields, tensors = _storable(model)._to_stored()
-    header = {"version": MODEL_FILE.newest, "packed": {}, "model": fields}
+    header = {"version": max(ESTIMATOR_VERSIONS), "packed": {}, "model": fields}
     write_atomically(path, MODEL_FILE.write(header, tensors))
 
 
-def _assemble(header: Header, tensors: Tensors) -> Any:
-    if header["version"] <= NETWORK_VERSION:
-        return assemble(header, tensors)
-    name = header["model"]["type"]
-    kind = getattr(fastsb, name) if name in fastsb.__all__ else None
-    if not (isinstance(kind, type) and issubclass(kind, Storable)):
-        raise ValueError(f"it holds a {name}, which this fastsb does not know")
-    return kind._from_stored(header["model"], tensors)
-
-
-def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str = "cpu",
+    into: nn.Module | None = None,
+) -> Any:
     """The network, in eval(), or the estimator that `save` wrote. Nothing in the file is run.
 
+    Args:
+        device: Where a network goes. By default, `into` stays where it is.
+        into: A model that is built as the saved one was. It takes the stored values, and any plain
+            layers that `compress` made, and is returned. A branching model of your own needs this.
+
     Raises:
-        ValueError: If the file is truncated, damaged, foreign or from a newer fastsb.
+        ValueError: If the file is truncated, damaged, foreign or from a newer fastsb, or if `into`
+            does not match it. `into` is then unchanged.
+
+    Example:
+        >>> model = fastsb.load("model.fastsb", into=MyNet())
     """
-    model = MODEL_FILE.read(Path(path).read_bytes(), path, _assemble)
+    if into is not None:
+        _checks.module("into", into)
+    model = deserialise(Path(path).read_bytes(), path, into=into)
     if isinstance(model, nn.Module):
-        return model.to(device)
+        return model if into is not None and device == "cpu" else model.to(device)
     if torch.device(device).type != "cpu":
         raise ValueError(f"an estimator runs on the CPU, got device={device!r}; leave it out")
     return model
 
 
 def export_onnx(
-    model: nn.Module | Storable, path: str | os.PathLike[str], example: Any = None
+    model: nn.Module | Storable,
+    path: str | os.PathLike[str],
+    example: Any = None,
+    *,
+    num_samples: int | None = None,
+    seed: int = 0,
 ) -> None:
     """Writes what `model` computes in eval() as standard ONNX operators, for any batch size.
 
-    A network's graph maps "input" to "output". `example` is a batch of inputs, and is needed unless
-    the network knows their shape, as a compressed one does. An estimator needs none; its graph is
-    described in docs/estimators.md. Either is compared with the model in onnxruntime before the
-    file is written. Install `fastsb[onnx]` for this.
+    The graph is compared with the model in onnxruntime before the file is written. An estimator's
+    is described in docs/estimators.md. Install `fastsb[onnx]` for this.
+
+    Args:
+        example: A batch of inputs, unless the network knows their shape, as a compressed one does.
+            The graph's inputs are "input", or "input_0", "input_1", ... for a tuple, or a mapping's
+            keys. Its outputs are named likewise. Further axes, such as a sequence's length, are
+            free if the model leaves them so.
+        num_samples: Store so many sampled networks. The outputs are then those of
+            `fastsb.sample(model, x, num_samples, seed=seed)`, (num_samples, B, ...).
+
+    Example:
+        >>> fastsb.export_onnx(model, "model.onnx", {"input_ids": ids}, num_samples=8)
     """
     if not isinstance(model, nn.Module):
         _storable(model)
+        if num_samples is not None:
+            raise ValueError(
+                f"num_samples is for networks, got {num_samples} with an estimator, whose graph "
+                "has its uncertainty already; leave it out"
+            )
     require_onnx()
-    data = export_network(model, example) if isinstance(model, nn.Module) else model._to_onnx()
-    write_atomically(path, data)
+    if isinstance(model, nn.Module):
+        return write_atomically(
+            path, export_network(model, example, num_samples, _checks.seed(seed))
+        )
+    write_atomically(path, model._to_onnx())

@@ -61,7 +61,7 @@ def _check(operation: str, device: torch.device) -> str:
 def is_verified(operation: str, device: torch.device, required: bool) -> bool:
     """Whether to run Triton's kernel. If not, warns once, or raises if it was asked for by name."""
     # A change of torch's precision selects other kernels, which have their own check.
-    key = operation, device, operation.endswith("stack") and uses_tf32(operation == "conv_stack")
+    key = operation, device, operation.endswith("stack") and uses_tf32("conv" in operation)
     failure = _failures.get(key)
     if failure is None:
         failure = unavailable(device)

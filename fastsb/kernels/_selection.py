@@ -60,14 +60,14 @@ def _warn_once() -> None:
 
 
 def kernels_for(
-    first: Tensor, *others: Tensor | None, operation: str = "update", half: int = 0
+    first: Tensor, *others: Tensor | None, operation: str = "update", stack_options: Any = None
 ) -> Any:
     """The backend for these tensors, which share a device. The dtype of the first counts."""
     name = _requested()
     if name == "reference" or first.dtype is not torch.float32:
         return reference
     if name == "triton" or not first.is_cpu:
-        return _triton_for(operation, half, name == "triton", first, *others)
+        return _triton_for(operation, stack_options, name == "triton", first, *others)
     if cpu.unavailable:
         if name == "cpu":
             raise RuntimeError(f"the 'cpu' backend is not available: {cpu.unavailable}")
@@ -77,13 +77,13 @@ def kernels_for(
     return cpu if _are_plain(first, *others) else reference
 
 
-def _triton_for(operation: str, half: int, required: bool, *tensors: Any) -> Any:
+def _triton_for(operation: str, stack_options: Any, required: bool, *tensors: Any) -> Any:
     first = tensors[0]
     interpreted = first.is_cpu and not torch.compiler.is_compiling()
     if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
         return reference
     if operation == "stack":
-        operation = stack_kind(tensors[0], tensors[1], tensors[2], half)
+        operation = stack_kind(tensors[0], tensors[1], tensors[2], stack_options)
     return _gpu.kernels if _gpu.is_verified(operation, first.device, required) else reference
 
 

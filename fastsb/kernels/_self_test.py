@@ -22,10 +22,12 @@ _STATES: dict[str, list[tuple[int, ...]]] = {
     "small_stack": [(50, 37), (200, 37)],
     "tiled_stack": [(300, 37)],
     "conv_stack": [(3, 37, 10, 9)],
+    "layer_norm tiled_stack": [(70, 37)],
+    "layer_norm conv_stack": [(2, 37, 5, 7)],
 }
 OPERATIONS = (
     *_STATES,
-    *(f"{kind} in {half}" for kind in ("tiled_stack", "conv_stack") for half in HALVES[1:]),
+    *(f"{kind} in {half}" for kind in [*_STATES][1:] for half in HALVES[1:]),
     *("concrete", "gumbel", "structure", "beta_kl", "gaussian_nll", "mask_residual"),
     *("gated_weights", "gated_kl", "kumaraswamy", "layer_kl", "compete", "winners", "update"),
 )
@@ -38,18 +40,21 @@ def _examples(operation: str) -> list[Any]:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    def stack(h: tuple[int, ...], *, fixed_stats: bool) -> tuple[Any, ...]:
-        kernel, precision = (3, 3) * (len(h) == 4), HALVES.index(half)
-        layers = 3 if kind == "small_stack" or fixed_stats else _DEEP
+    def stack(h: tuple[int, ...], *, activation: int = 0) -> tuple[Any, ...]:
+        """Those of GELU and SiLU are short, with fixed statistics and filters of one line."""
+        fixed_stats, precision = activation > 0, HALVES.index(half)
+        kernel = (1 if fixed_stats else 3, 3) * (len(h) == 4)
+        layers = 3 if kind == "small_stack" else 2 if fixed_stats else _DEEP
         inputs = normal(*h), normal(3, layers, 37), normal(layers, 37, 37, *kernel) / 6
         options = arguments.StackOptions(
             norm=True, fixed_stats=fixed_stats, cutoff=0.5, slope=0.9, half=precision
         )
+        options = options._replace(activation=activation, layer_norm="layer_norm" in kind)
         return *inputs, *(normal(layers, 37) for _ in range(3)), options
 
     kind, _, half = operation.partition(" in ")
     if shapes := _STATES.get(kind):
-        return [*(stack(h, fixed_stats=False) for h in shapes), stack(shapes[0], fixed_stats=True)]
+        return [*map(stack, shapes), *(stack(shapes[0], activation=smooth) for smooth in (1, 2))]
     seed, temperature = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
     draws: Any = {"seed": seed, "samples": 3, "temperature": 0.7, "hard": False}
     if operation in ("concrete", "gumbel"):

@@ -5,20 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb.kernels.arguments import StackOptions
+
 SMALL = 256  # the most rows and units of the one-launch stack
 HALVES = ("", "float16", "bfloat16")  # by `StackOptions.half`
 
 
-def is_small(h: Tensor, masks: Tensor, weight: Tensor) -> bool:
-    return weight.dim() == masks.dim() == 3 and h.shape[-2] <= SMALL and h.shape[-1] <= SMALL
+def is_small(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> bool:
+    """A task of that stack has only some of the units, and layer norm needs them all."""
+    dense = weight.dim() == masks.dim() == 3 and not options.layer_norm
+    return dense and h.shape[-2] <= SMALL and h.shape[-1] <= SMALL
 
 
-def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, half: int = 0) -> str:
-    """The name under which the call's kernels are checked. `half` is that of `StackOptions`."""
-    if is_small(h, masks, weight):
+def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> str:
+    """The name under which the call's kernels are checked."""
+    if is_small(h, masks, weight, options):
         return "small_stack"
-    kind = "conv_stack" if weight.dim() == 5 else "tiled_stack"
-    return f"{kind} in {HALVES[half]}" if half else kind
+    kind = "layer_norm " * options.layer_norm
+    kind += "conv_stack" if weight.dim() == 5 else "tiled_stack"
+    return f"{kind} in {HALVES[options.half]}" if options.half else kind
 
 
 def uses_tf32(images: bool) -> bool:

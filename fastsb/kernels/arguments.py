@@ -7,6 +7,7 @@ from torch import Tensor
 
 StackInputs = Sequence[Any]  # h, masks, weight, and bias, gain and shift, which may be None
 RunningStats = tuple[Tensor, Tensor, Tensor]  # mean, variance, count
+ACTIVATIONS = "leaky_relu", "gelu", "silu"  # ReLU is the first, with a slope of zero
 
 
 class StackOptions(NamedTuple):
@@ -17,6 +18,8 @@ class StackOptions(NamedTuple):
     half: int = 0  # large products on a GPU may round to float16 (1) or bfloat16 (2)
     saturated: bool = False  # a mask of exactly 1 may get no gradient, so equal samples can merge
     pooled: bool = False  # return each image's mean over the pixels; only the CPU kernels do
+    activation: int = 0  # in ACTIVATIONS
+    layer_norm: bool = False  # of each layer's input, over the units
 
 
 class MaskResidual(NamedTuple):

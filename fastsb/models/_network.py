@@ -172,6 +172,8 @@ class MLP(ResidualNetwork, Fusable):
         usual = norm is None or (
             norm.affine and norm.track_running_stats and (norm.eps, norm.momentum) == (1e-5, 0.1)
         )
+        usual = usual and stack.activation == "leaky_relu" and not stack.layer_norm
+        usual = usual and stack.sticks.max_keep_rate == 1
         alone = len([*self.modules()]) == len(parts) and self.head.bias is not None
         return usual and alone and not any(map(_compat.has_gradient_hooks, self.parameters()))
 

@@ -2,17 +2,44 @@
 
 from fastsb import _pickles
 from fastsb.nn._adaptive import AdaptiveStack, PackedStack
+from fastsb.nn._block_calls import call_block
 from fastsb.nn._blocks import AdaptiveDepth
 from fastsb.nn._chain import GatedChain, as_gated_chain
-from fastsb.nn._conv import AdaptiveDepthConv2d, MaskedResidualConv2d
+from fastsb.nn._conv import (
+    AdaptiveDepthConv1d,
+    AdaptiveDepthConv2d,
+    MaskedResidualConv1d,
+    MaskedResidualConv2d,
+)
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
 from fastsb.nn._depth_choice import standard_error
 from fastsb.nn._depth_scheduler import DepthScheduler, SearchPlan, learning_sticks
-from fastsb.nn._draws import inference, needs_num_samples, rows_per_chunk, run_samples, sample
+from fastsb.nn._draws import (
+    SAMPLES_PER_CALL,
+    inference,
+    needs_num_samples,
+    rows_per_chunk,
+    run_samples,
+    sample,
+    sample_outputs,
+)
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
+from fastsb.nn._inputs import (
+    Inputs,
+    call,
+    check_inputs,
+    check_rows,
+    count_rows,
+    has_rows,
+    map_rows,
+    row_tensors,
+    split_rows,
+    take_rows,
+)
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
 from fastsb.nn._modes import evaluating, start_training
+from fastsb.nn._outputs import main_output, row_outputs
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
@@ -29,12 +56,14 @@ from fastsb.nn._variational import (
 
 __all__ = [
     "AdaptiveDepth",
+    "AdaptiveDepthConv1d",
     "AdaptiveDepthConv2d",
     "AdaptiveDepthMLP",
     "DepthScheduler",
     "GatedSummary",
     "LWTAConv2d",
     "LWTALinear",
+    "MaskedResidualConv1d",
     "MaskedResidualConv2d",
     "MaskedResidualLinear",
     "StackSummary",

@@ -14,6 +14,7 @@ from fastsb.nn._stick_breaking import Sticks
 class AdaptiveStack(nn.Module):
     sticks: Sticks
     max_depth: int
+    _first_deepest = 4  # the prefixes that a search for the depth starts with
 
     def _parameters_per_layer(self) -> list[int]:
         """The number of parameters that each stick switches."""
@@ -33,7 +34,7 @@ def sample_axis(x: Tensor, num_samples: int | None, sample_dim: int, taken: rang
 
 
 class PackedStack(ResidualLayers, AdaptiveStack):
-    """Adaptive masked residual layers. A row of the batch is (M,), or (M, H, W) given a kernel."""
+    """Adaptive masked residual layers. A row of the batch is (M,), (M, T) or (M, H, W)."""
 
     def __init__(self, sticks: Sticks, *, mask_input: bool, **options: Any) -> None:
         mask_input, like = _checks.boolean("mask_input", mask_input), sticks.log_a
@@ -50,7 +51,7 @@ class PackedStack(ResidualLayers, AdaptiveStack):
     def forward(
         self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
     ) -> Tensor:
-        """Maps (..., M), or images (..., M, H, W), to the same shape. The leading axes are rows.
+        """Maps (..., M), (..., M, T) or (..., M, H, W) to the same shape. Leading axes are rows.
 
         A plain call draws one structure in training and uses the expected masks in eval().
         `num_samples` draws that many and adds a first axis for them. `sample_dim` names an axis of
@@ -61,7 +62,8 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         if leading < 0 or x.shape[leading] != width:
             expected, layer = f"{width} features on its last axis", "Linear"
             if self._row_axes > 1:
-                expected, layer = f"shape (..., {width}, H, W)", "Conv2d"
+                axes = "T" if self._row_axes == 2 else "H, W"
+                expected, layer = f"shape (..., {width}, {axes})", f"Conv{self._row_axes - 1}d"
             raise ValueError(
                 f"x must have {expected}, got shape {tuple(x.shape)}; put an nn.{layer} in front "
                 "to change the width"
@@ -82,12 +84,5 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         masks = self.sticks(num_samples)
         if self.mask_input:
             h, masks = self._mask_input(h, masks)
-        return sampled_stack(
-            (h, masks, *self._layers()),
-            self._running_stats(),
-            pooled=pooled,
-            norm=self.norm,
-            training=self.training,
-            cutoff=self.cutoff,
-            slope=self.negative_slope,
-        )
+        inputs = h, masks, *self._layers()
+        return sampled_stack(inputs, self._running_stats(), pooled=pooled, **self._options())

@@ -1,7 +1,7 @@
 """A stack of the user's own blocks that infers its depth."""
 
-import inspect
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,57 +9,64 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._compat import readable_values
+from fastsb._compat import in_func_transform, readable_values
+from fastsb._warnings import warn
 from fastsb.functional import mask_residual
+from fastsb.nn import _block_calls
 from fastsb.nn._adaptive import AdaptiveStack, sample_axis
-from fastsb.nn._stick_breaking import Sticks
+from fastsb.nn._generators import uses_expectations
+from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 
-
-def _make_blocks(make_block: Any, features: int, count: int) -> nn.ModuleList:
-    if isinstance(make_block, nn.Module) or not callable(make_block):
-        raise TypeError(
-            f"make_block must be a function that returns a new block, got "
-            f"{type(make_block).__name__}; pass lambda: YourBlock(...)"
-        )
-    try:
-        inspect.signature(make_block).bind()
-        arguments = []
-    except TypeError:
-        arguments = [features]
-    blocks = [make_block(*arguments) for _ in range(count)]
-    for block in blocks:
-        _checks.module("the result of make_block", block)
-    return nn.ModuleList(blocks)
+_MAX_DEPTH, _START, _START_DEPTH = 16, (8.0, 1.0), 2
+_WIDE_OPEN = (1e5, 1.0)
+# For each sample and layer: None if it is skipped. Samples with equal keys have equal masks.
+_Plan = list[list[bytes | int | None]]
 
 
 class AdaptiveDepth(AdaptiveStack):
     """h <- block_k(h) * z_k + h over up to `max_depth` blocks, inferring the depth and the dropout.
 
-    A block runs only for the samples that keep some of its features, one sample at a time, and the
-    first runs once for all samples of a shared input. Add `fastsb.kl_loss` to the loss.
+    A block runs only for the samples that keep some of its features, and once for all those that
+    still share a state. Add `fastsb.kl_loss` to the loss.
 
     Args:
-        make_block: Returns a new module that keeps its input's shape and adds no residual of its
-            own. It is called with no argument, or with `features` if it needs one. Start the
-            block's output small: the sticks close on blocks that begin as loud noise.
+        make_block: Returns a new module that keeps its input's shape. It is called with no
+            argument, or with `features` if it needs one. Or a list of modules that exist already,
+            pretrained or not: they are used as they are, and all start open.
         features: The length of the axis that is masked.
-        max_depth: The truncation K.
+        max_depth: The truncation K. A list has its own.
         feature_dim: That axis: -1 for rows and sequences, -3 or 1 for images. An index from the
             front does not count the sample axis.
-        prior, temperature, start, start_depth, cutoff: As in `AdaptiveDepthMLP`.
+        adds_residual: Whether a block adds its input itself. A layer is then
+            h <- (block(h) - h) * z + h. By default True for the transformer layers of torch and
+            Hugging Face, and otherwise False, with a warning if the block seems to add one.
+        min_keep_rate: A plain call in eval() skips the blocks whose keep rate is below this: by
+            default, those past the depth that `fastsb.summary` reports.
+        prior, temperature, start, start_depth, max_keep_rate, cutoff: As in `AdaptiveDepthMLP`.
+
+    Example:
+        >>> stack = AdaptiveDepth(pretrained.encoder.layers, features=384)
+        >>> stack(h, num_samples=4, src_key_padding_mask=padding)  # (4, B, T, 384)
     """
+
+    _version = 2  # of a state_dict
+    # What the first version, and so a pickle of it, computes.
+    adds_residual, min_keep_rate, _residual_is_guessed, _may_warn = False, 0.0, False, False
 
     def __init__(
         self,
-        make_block: Callable[..., nn.Module],
+        make_block: Callable[..., nn.Module] | Sequence[nn.Module] | nn.ModuleList,
         features: int,
-        max_depth: int = 16,
+        max_depth: int = _MAX_DEPTH,
         *,
         feature_dim: int = -1,
+        adds_residual: bool | None = None,
+        min_keep_rate: float = MIN_KEEP_RATE,
         prior: tuple[float, float] = (1.1, 2.0),
         temperature: float = 0.1,
-        start: tuple[float, float] = (8.0, 1.0),
-        start_depth: int = 2,
+        start: tuple[float, float] = _START,
+        start_depth: int = _START_DEPTH,
+        max_keep_rate: float = 1.0,
         cutoff: float | None = 1e-4,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -69,17 +76,61 @@ class AdaptiveDepth(AdaptiveStack):
         self.max_depth = _checks.integer("max_depth", max_depth)
         self.feature_dim = _checks.integer("feature_dim", feature_dim, -64, 63)
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
+        self.min_keep_rate = _checks.number("min_keep_rate", min_keep_rate, 0.0, 1.0)
+        blocks = _block_calls.make_blocks(make_block, self.features, self.max_depth)
+        if _block_calls.are_given(make_block):
+            count = _checks.integer("the number of blocks", len(blocks))
+            if max_depth not in (_MAX_DEPTH, count):
+                raise ValueError(
+                    f"max_depth must be the list's length, {count}, got {max_depth}; leave it out"
+                )
+            self.max_depth = self._first_deepest = count
+            if (start, start_depth) == (_START, _START_DEPTH):
+                start, start_depth = _WIDE_OPEN, count
+            if device is None:
+                device = next((p.device for p in blocks.parameters()), None)
+        self._choose_residual(blocks, adds_residual)
         self.sticks = Sticks(
             self.features,
-            max_depth,
+            self.max_depth,
             prior=prior,
             temperature=temperature,
             start=start,
             start_depth=start_depth,
+            max_keep_rate=max_keep_rate,
             device=device,
             dtype=dtype,
         )
-        self.blocks = _make_blocks(make_block, self.features, self.max_depth).to(device, dtype)
+        self.blocks = blocks.to(device, dtype)
+
+    def _choose_residual(self, blocks: nn.ModuleList, given: bool | None) -> None:
+        known = {*map(_block_calls.is_known_to_add_residual, blocks)}
+        if given is None and len(known) > 1:
+            raise ValueError(
+                "the blocks must all add a residual or none, and only some are known to; pass "
+                "adds_residual=True if all do"
+            )
+        self._residual_is_guessed, self._may_warn = given is None, given is None and False in known
+        self.adds_residual = _checks.boolean(
+            "adds_residual", True in known if given is None else given
+        )
+
+    def _match_first_version(self) -> None:
+        """For its weights, which were trained and used without either of these."""
+        self.min_keep_rate = 0.0
+        if self.adds_residual and self._residual_is_guessed:
+            self.adds_residual = False
+            warn(
+                "these weights were trained with the blocks' residual added twice, and go on so; "
+                "pass adds_residual=False to AdaptiveDepth wherever you load them"
+            )
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: dict[str, Any], *others: Any
+    ) -> None:
+        if local_metadata.get("version") == 1:
+            self._match_first_version()
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
 
     def reset_parameters(self) -> None:
         for module in reversed(list(self.modules())[1:]):  # a parent has the last word
@@ -125,6 +176,8 @@ class AdaptiveDepth(AdaptiveStack):
 
     def _masks(self, num_samples: int | None) -> Tensor:
         masks = self.sticks(num_samples)
+        if self.min_keep_rate and uses_expectations(self.sticks, num_samples):
+            masks = torch.where(masks < self.min_keep_rate * self.sticks.max_keep_rate, 0, masks)
         if torch.is_grad_enabled() and dist.is_available() and dist.is_initialized():
             # DistributedDataParallel waits for every gradient. The sum of no values is zero, and
             # gives the blocks that are skipped a gradient of zeros.
@@ -132,29 +185,62 @@ class AdaptiveDepth(AdaptiveStack):
             masks = masks + torch.cat(nothing).sum() if nothing else masks
         return masks
 
+    def _plan(self, masks: Tensor) -> _Plan:
+        """Where the masks cannot be read, as under torch.compile, each sample runs every block.
+
+        Only masks of zeros and ones are merged, as they have no gradient to tell apart.
+        """
+        values = None if self.cutoff is None else readable_values(masks)
+        if values is None or values.dim() != 3 or in_func_transform():
+            return [[s] * masks.shape[1] for s in range(masks.shape[0])]
+        z: Any = masks.detach().float().cpu().numpy()
+        off, on = abs(z) <= self.cutoff, z == 1
+        dead, binary = off.all(2), (off | on).all(2)
+        return [
+            [
+                None if dead[s, k] else on[s, k].tobytes() if binary[s, k] else s
+                for k in range(z.shape[1])
+            ]
+            for s in range(len(z))
+        ]
+
+    def _branch(self, k: int, h: Tensor, arguments: dict[str, Any]) -> Tensor:
+        y = _block_calls.call_block(self.blocks[k], h, arguments)
+        if self._may_warn and not torch.compiler.is_compiling():
+            self._may_warn = False
+            if _block_calls.follows_input(y, h):
+                warn(
+                    f"the output of a {type(self.blocks[k]).__name__} follows its input, so it may "
+                    "add a residual, which AdaptiveDepth would add again; pass adds_residual=True "
+                    "if it does, and adds_residual=False if not"
+                )
+        return y - h if self.adds_residual else y
+
     def _run(self, inputs: list[Tensor], masks: Tensor, axis: int, arguments: Any) -> list[Tensor]:
         """One output for each sample, from an input for each or one for all."""
-
-        def branch(k: int, h: Tensor) -> Tensor:
-            y = self.blocks[k](h, **arguments)
-            _checks.floating("a block's output", y)
-            _checks.shape("a block's output", y, "that of its input", h.shape)
-            _checks.same_device("a block's output", y, "its input", h)
-            return y
-
-        # Where the masks cannot be read, as under torch.compile, every block runs. The first always
-        # does, so that the output depends on the masks.
-        dead = None if self.cutoff is None else readable_values((masks.abs() <= self.cutoff).all(2))
-        skips = dead.tolist() if dead is not None and dead.dim() == 2 else None
-        firsts, outputs = [branch(0, h) for h in inputs], []
-        for s, own in enumerate(masks.unbind()):
-            h = inputs[s % len(inputs)]
-            for k, mask in enumerate(own.unbind()):
-                if k == 0 or not (skips and skips[s][k]):
-                    y = branch(k, h) if k else firsts[s % len(inputs)]
-                    h = mask_residual(y, mask, h, axis, self.cutoff)
-            outputs.append(h)
-        return outputs
+        plan, samples = self._plan(masks), [*range(masks.shape[0])]
+        z = [own.unbind() for own in masks.unbind()]
+        shared = len(inputs) == 1
+        states = [(inputs[0], samples)] if shared else [(h, [s]) for s, h in enumerate(inputs)]
+        for k in range(masks.shape[1]):
+            # With gradients the first block always runs, so that the output depends on the masks.
+            forced, after = k == 0 and torch.is_grad_enabled(), []
+            for h, own in states:
+                groups = defaultdict(list)
+                for s in own:
+                    groups[s if forced and plan[s][k] is None else plan[s][k]].append(s)
+                after += [(h, groups.pop(None))] if None in groups else []
+                if groups:
+                    y = self._branch(k, h, arguments)
+                    for group in groups.values():
+                        after.append(
+                            (mask_residual(y, z[group[0]][k], h, axis, self.cutoff), group)
+                        )
+            states = after
+        outputs = {s: h for h, own in states for s in own}
+        untouched = outputs[0] is inputs[0]
+        return [outputs[s].clone() if untouched and not s else outputs[s] for s in samples]
 
     def extra_repr(self) -> str:
-        return f"features={self.features}, max_depth={self.max_depth}"
+        residual = ", adds_residual=True" * self.adds_residual
+        return f"features={self.features}, max_depth={self.max_depth}{residual}"

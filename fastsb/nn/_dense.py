@@ -24,6 +24,8 @@ class MaskedResidualLinear(ResidualLayers):
         norm: bool = True,
         cutoff: float | None = 1e-4,
         negative_slope: float = 0.01,
+        activation: str = "leaky_relu",
+        layer_norm: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -34,6 +36,8 @@ class MaskedResidualLinear(ResidualLayers):
             norm=norm,
             cutoff=cutoff,
             negative_slope=negative_slope,
+            activation=activation,
+            layer_norm=layer_norm,
             device=device,
             dtype=dtype,
         )
@@ -59,9 +63,13 @@ class AdaptiveDepthMLP(PackedStack):
         temperature: Of the Concrete masks in training.
         start: (a, b) at which the first `start_depth` sticks start; the rest start at the prior.
         start_depth: See `start`. Neither matters to `fit` or a `DepthScheduler`, which search.
+        max_keep_rate: Multiplies every keep rate, so that sampled networks differ even where the
+            sticks are sure of a layer. 0.5 with `mask_input=True` gives an ensemble's uncertainty.
         mask_input: The authors' form: the first stick masks the input, which counts as a layer, so
             there are `max_depth - 1` residual layers.
-        bias, norm, cutoff, negative_slope: As in `fastsb.functional.masked_residual_stack`.
+        bias, norm, cutoff, negative_slope, activation, layer_norm: As in
+            `fastsb.functional.masked_residual_stack`. A transformer's kind of block is
+            `activation="gelu", layer_norm=True, norm=False`.
     """
 
     def __init__(
@@ -73,11 +81,14 @@ class AdaptiveDepthMLP(PackedStack):
         temperature: float = 0.1,
         start: tuple[float, float] = (8.0, 1.0),
         start_depth: int = 2,
+        max_keep_rate: float = 1.0,
         mask_input: bool = False,
         bias: bool = True,
         norm: bool = True,
         cutoff: float | None = 1e-4,
         negative_slope: float = 0.01,
+        activation: str = "leaky_relu",
+        layer_norm: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -89,6 +100,7 @@ class AdaptiveDepthMLP(PackedStack):
             temperature=temperature,
             start=start,
             start_depth=start_depth,
+            max_keep_rate=max_keep_rate,
             device=device,
             dtype=dtype,
         )
@@ -99,6 +111,8 @@ class AdaptiveDepthMLP(PackedStack):
             norm=norm,
             cutoff=cutoff,
             negative_slope=negative_slope,
+            activation=activation,
+            layer_norm=layer_norm,
         )
         self.features = features
 

@@ -20,7 +20,6 @@ from fastsb.nn._stick_breaking import Sticks
 from fastsb.nn._user_models import unsharded
 from fastsb.nn._variational import find_variational
 
-_FIRST_DEEPEST = 4
 # The prefixes are scored at the end of each eighth of the search but the first. Until the fifth,
 # deeper ones can join; from then on, each keeps its best score.
 _SCORINGS, _LAST_TO_DEEPEN = 8, 5
@@ -71,7 +70,7 @@ class _Search:
 
 
 def _first_state(stack: AdaptiveStack) -> "_Search | int":
-    deepest = min(_FIRST_DEEPEST, stack.max_depth)
+    deepest = min(stack._first_deepest, stack.max_depth)
     return (
         unsharded(stack.sticks).depth() if stack.sticks.is_trained() else _Search(deepest, deepest)
     )
@@ -243,10 +242,15 @@ class DepthScheduler:
         for stack, search in self._searches.items():
             stack.sticks.draw_prefixes(search.shallowest, search.deepest)
 
-    def _held_out_losses(self, stack: AdaptiveStack, deepest: int) -> Tensor:
-        """(1 + deepest, rows), the same in every process."""
+    @contextmanager
+    def _scoring(self, stack: AdaptiveStack) -> Iterator[None]:
         norms = _later_norms(stack, self._model)
         with inference(self._model, None), _batch_statistics(norms):
+            yield
+
+    def _held_out_losses(self, stack: AdaptiveStack, deepest: int) -> Tensor:
+        """(1 + deepest, rows), the same in every process."""
+        with self._scoring(stack):
             losses = self._pooled(self._prefix_losses(stack.sticks, deepest).cpu().double())
         if not losses.isfinite().all(1).any():
             raise FloatingPointError(

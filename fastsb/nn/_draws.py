@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +13,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _checks
 from fastsb.nn._generators import drawing_from
+from fastsb.nn._inputs import (
+    Inputs,
+    call,
+    check_inputs,
+    count_rows,
+    map_rows,
+    row_tensors,
+    split_rows,
+)
 from fastsb.nn._modes import evaluating
+from fastsb.nn._outputs import row_outputs
 from fastsb.nn._user_models import unwrapped
 
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
-_SAMPLES_PER_CALL = 256  # each has masks and buffers of its own, however few the rows
+SAMPLES_PER_CALL = 256  # each has masks and buffers of its own, however few the rows
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,19 +48,23 @@ def needs_num_samples(model: nn.Module) -> bool:
     return parameter is not None and parameter.default is parameter.empty
 
 
-def run_samples(model: nn.Module, x: Tensor, num_samples: int) -> Tensor:
-    """(S, B, ...) outputs: in one call if `forward` takes `num_samples`, else in S calls."""
-    batched = _takes_num_samples(model)
-    outputs = (
-        [model(x, num_samples=num_samples)] if batched else [model(x) for _ in range(num_samples)]
-    )
-    _checks.tensor("the model's output", outputs[0])
-    out = outputs[0] if batched else torch.stack(outputs)
-    if out.shape[:2] != (num_samples, x.shape[0]):
-        raise ValueError(
-            f"the model's draws must have shape (samples, rows, ...) = ({num_samples}, "
-            f"{x.shape[0]}, ...), got {tuple(out.shape)}; keep the rows on the first axis"
-        )
+def run_samples(
+    model: nn.Module, x: Inputs, num_samples: int, select: Callable[[Any], Any] = row_outputs
+) -> Any:
+    """What `select` takes from the outputs, with tensors (S, B, ...): from one call if `forward`
+    takes `num_samples`, and else from S calls."""
+    if _takes_num_samples(model):
+        out = select(call(model, x, num_samples=num_samples))
+    else:
+        each = [select(call(model, x)) for _ in range(num_samples)]
+        out = map_rows(lambda *draws: torch.stack(draws), *each)
+    rows = count_rows(x)
+    for draws in row_tensors(out):
+        if draws.shape[:2] != (num_samples, rows):
+            raise ValueError(
+                f"the model's draws must have shape (samples, rows, ...) = ({num_samples}, "
+                f"{rows}, ...), got {tuple(draws.shape)}; keep the rows on the first axis"
+            )
     return out
 
 
@@ -61,9 +75,14 @@ def inference(model: nn.Module, generator: torch.Generator | None) -> Iterator[N
         yield
 
 
-def rows_per_chunk(x: Tensor, samples: int) -> int:
+def rows_per_chunk(inputs: Inputs, samples: int) -> int:
     """For a call of the model that computes so many samples together."""
-    pixels, room = max(math.prod(x.shape[2:]), 1), 16 if x.is_cuda else 1
+    return min(_rows_per_chunk(x, samples) for x in row_tensors(inputs))
+
+
+def _rows_per_chunk(x: Tensor, samples: int) -> int:
+    steps = x.shape[2:] if x.is_floating_point() else x.shape[1:]  # tokens have no feature axis yet
+    pixels, room = max(math.prod(steps), 1), 16 if x.is_cuda else 1
     rows = max(1, room * _ROWS_PER_CHUNK // samples // 64) * 64
     images = max(4, room * _PIXELS_PER_CHUNK // samples // pixels)
     # The CPU's convolutions are fastest on groups of 16 images.
@@ -72,42 +91,60 @@ def rows_per_chunk(x: Tensor, samples: int) -> int:
 
 def sample(
     model: nn.Module,
-    x: Tensor,
+    x: Any,
     num_samples: int = 32,
     *,
     seed: int | None = None,
     chunk_size: int | None = None,
-) -> Tensor:
+) -> Any:
     """The outputs (num_samples, B, ...) of `model` under hard structures drawn from its posterior.
 
-    The model runs in eval() without gradients, and its mode is restored. The rows of `x`, on its
-    first axis, go through `chunk_size` at a time, every chunk with the same structures. A `seed`
-    fixes those and leaves torch's generator alone.
+    The model runs in eval() without gradients, and its mode is restored. For class probabilities,
+    average the softmax of the draws, not the logits.
 
-    A model whose `forward` takes `num_samples` and puts that axis first is called once for each
-    chunk and 256 samples; any other model is called once for each chunk and sample. For class
-    probabilities, average the softmax of the draws, not the logits.
+    Args:
+        model: If its `forward` takes `num_samples` and puts that axis first, it is called once for
+            each chunk and 256 samples, and otherwise once for each chunk and sample. If it returns
+            a tuple, a mapping or a Hugging Face output, so does `sample`, with None for whatever
+            has no rows.
+        x: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Each tensor
+            has the rows on its first axis.
+        seed: Fixes the structures, and leaves torch's generator alone.
+        chunk_size: The rows of one call. Every chunk has the same structures.
+
+    Example:
+        >>> fastsb.sample(model, {"input_ids": ids, "attention_mask": mask}, 32).logits
     """
     _checks.module("model", model)
-    _checks.tensor("x", x)
-    if x.dim() == 0:
-        raise ValueError("x must have its rows on the first axis, got a scalar")
+    x = check_inputs("x", x, model)
+    return sample_outputs(model, x, num_samples, seed=seed, chunk_size=chunk_size)
+
+
+def sample_outputs(
+    model: nn.Module,
+    x: Inputs,
+    num_samples: int,
+    *,
+    seed: int | None,
+    chunk_size: int | None = None,
+    select: Callable[[Any], Any] = row_outputs,
+) -> Any:
+    """`sample` of checked inputs, keeping only what `select` takes from the outputs."""
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
-    group = _SAMPLES_PER_CALL
+    group, rows = SAMPLES_PER_CALL, count_rows(x)
     if chunk_size is None:
         chunk_size = rows_per_chunk(x, min(num_samples, group) if _takes_num_samples(model) else 8)
     chunk_size = _checks.integer("chunk_size", chunk_size)
-    generator = torch.Generator()
+    generator, out = torch.Generator(), None
     with inference(model, generator):
-        out = None
-        for start in range(0, max(len(x), 1), chunk_size):
+        for i, chunk in enumerate(split_rows(x, chunk_size)):
             generator.manual_seed(seed)
-            rows = slice(start, start + chunk_size)
             for first in range(0, num_samples, group):
-                part = run_samples(model, x[rows], min(group, num_samples - first))
-                if part.shape[:2] == (num_samples, len(x)):
+                part = run_samples(model, chunk, min(group, num_samples - first), select)
+                if num_samples <= group and rows <= chunk_size:
                     return part
-                out = part.new_empty(num_samples, len(x), *part.shape[2:]) if out is None else out
-                out[first : first + group, rows] = part
-    assert out is not None
+                if out is None:
+                    out = map_rows(lambda t: t.new_empty(num_samples, rows, *t.shape[2:]), part)
+                for whole, own in zip(row_tensors(out), row_tensors(part), strict=True):
+                    whole[first : first + group, i * chunk_size : (i + 1) * chunk_size] = own
     return out

@@ -184,7 +184,10 @@ class GatedLayer(AnnealedModule):
         if seed is None:
             return self._expected(mean)
         logits = self.gate_logits if self._gates else None
-        hard = not self.training
+        return self._draw(mean, log_std, logits, seed)
+
+    def _draw(self, mean: Tensor, log_std: Tensor, logits: Tensor | None, seed: Tensor) -> Tensor:
+        hard = logits is not None and not self.training
         return draw_gated(mean, log_std, logits, self._scalars[0], hard=hard, seed=seed)
 
     def _activate(self, h: Tensor) -> Tensor:

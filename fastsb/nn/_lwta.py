@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.functional import draw_gated, linear
+from fastsb.functional import linear
 from fastsb.nn._gated import GatedLayer
 
 
@@ -191,7 +191,7 @@ class LWTAConv2d(GatedLayer):
             return self._activate(F.conv2d(x, weight, bias, **geometry))
         weight = self.weight
         if seed is not None:
-            weight = draw_gated(weight, self.log_std, None, self._scalars[0], hard=False, seed=seed)
+            weight = self._draw(weight, self.log_std, None, seed)
         h = F.conv2d(x if x.dim() == 4 else x[None], weight, None, **geometry)
         gain = self._behind_gates(self.gain, seed)
         h = F.batch_norm(h, self.running_mean, self.running_var, gain, bias, self.training)

@@ -14,46 +14,53 @@ from fastsb.kernels.arguments import Layers
 # New layers start close to the identity. At full strength they are noise, and the sticks close on
 # them before they have learned anything.
 _INITIAL_GAIN = 0.1
-_FUNCTIONS: dict[int, Any] = {  # by the axes of the weight
-    2: SF.masked_residual_linear,
-    3: SF.masked_residual_stack,
-    4: SF.masked_residual_conv2d,
-    5: SF.masked_residual_conv_stack,
+_FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a filter slides along
+    False: (SF.masked_residual_linear, SF.masked_residual_conv1d, SF.masked_residual_conv2d),
+    True: (
+        SF.masked_residual_stack,
+        SF.masked_residual_conv1d_stack,
+        SF.masked_residual_conv_stack,
+    ),
 }
 
 
 class ResidualLayers(nn.Module):
     """A stack of `layers`, whose tensors have that axis first; or for None, one layer.
 
-    They are convolutions if there is a `kernel_size`, and otherwise dense.
+    They are convolutions if there is a `kernel` shape, and otherwise dense.
     """
 
     bias: Tensor | None
     gain: Tensor | None
     shift: Tensor | None
+    activation, layer_norm = "leaky_relu", False  # of a pickle that has neither
 
     def __init__(
         self,
         width: int,
         *,
         layers: int | None = None,
-        kernel_size: int | None = None,
+        kernel: tuple[int, ...] = (),
         bias: bool = True,
         norm: bool = True,
         cutoff: float | None = 1e-4,
         negative_slope: float = 0.01,
+        activation: str = "leaky_relu",
+        layer_norm: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         generator: torch.Generator | None = None,
     ) -> None:
         units = (width,) if layers is None else (layers, width)
-        fan_in = (width,) if kernel_size is None else (width, kernel_size, kernel_size)
+        fan_in = width, *kernel
         super().__init__()
         _checks.floating_dtype(dtype)
         bias, norm = _checks.boolean("bias", bias), _checks.boolean("norm", norm)
         self.norm, self.packed, self._fan_in = norm, len(units) == 2, math.prod(fan_in)
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
         self.negative_slope = _checks.number("negative_slope", negative_slope)
+        self.activation = SF.check_activation(activation)
+        self.layer_norm = _checks.boolean("layer_norm", layer_norm)
 
         def empty(*shape: int, dtype: torch.dtype | None = dtype) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
@@ -82,16 +89,21 @@ class ResidualLayers(nn.Module):
                 value.fill_(starts.get(name, 0))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # model.to(memory_format=torch.channels_last) refuses a parameter with five axes.
-        return super()._apply(
-            lambda t: fn(t.flatten(2)).view(t.shape) if t.dim() == 5 else fn(t), recurse
-        )
+        # model.to(memory_format=torch.channels_last) is not for packed filters.
+        def converted(t: Tensor) -> Tensor:
+            return fn(t.flatten(2)).view(t.shape) if self.packed and t.dim() > 3 else fn(t)
+
+        return super()._apply(converted, recurse)
+
+    @property
+    def _filter_dims(self) -> int:
+        return self.weight.dim() - 2 - self.packed
 
     def _mask_input(self, h: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
         """For a stack: `h` under the first layer's masks, and the masks that are left."""
         first = masks[:, :1] if masks.dim() == 3 else masks[:, 0]
         first = first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first)
-        return h * (first if self.weight.dim() == 3 else first[..., None, None]), masks[:, 1:]
+        return h * first.view(*first.shape, *[1] * self._filter_dims), masks[:, 1:]
 
     def _layers(self) -> Layers:
         return Layers(self.weight, self.bias, self.gain, self.shift)
@@ -99,20 +111,21 @@ class ResidualLayers(nn.Module):
     def _running_stats(self) -> Any:
         return (self.running_mean, self.running_var, self.running_count) if self.norm else None
 
+    def _options(self) -> dict[str, Any]:
+        return {
+            "norm": self.norm,
+            "training": self.training,
+            "cutoff": self.cutoff,
+            "negative_slope": self.negative_slope,
+            "activation": self.activation,
+            "layer_norm": self.layer_norm,
+        }
+
     def _run_layers(self, h: Tensor, masks: Tensor) -> Tensor:
-        return _FUNCTIONS[self.weight.dim()](
-            h,
-            masks,
-            self.weight,
-            bias=self.bias,
-            gain=self.gain,
-            shift=self.shift,
-            norm=self.norm,
-            running_stats=self._running_stats(),
-            training=self.training,
-            cutoff=self.cutoff,
-            negative_slope=self.negative_slope,
-        )
+        function, stats = _FUNCTIONS[self.packed][self._filter_dims], self._running_stats()
+        return function(h, masks, *self._layers(), running_stats=stats, **self._options())
 
     def extra_repr(self) -> str:
-        return f"bias={self.bias is not None}, norm={self.norm}"
+        more = f", activation={self.activation!r}" * (self.activation != "leaky_relu")
+        more += ", layer_norm=True" * self.layer_norm
+        return f"bias={self.bias is not None}, norm={self.norm}{more}"

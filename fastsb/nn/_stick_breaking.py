@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
@@ -20,6 +21,7 @@ MIN_KEEP_RATE = 0.05
 _OPEN, _ODDS_AGAINST_CLOSED = (100.0, 1.0), 200
 # a + b of a stick that is all but surely 0 or 1, and the chance of what is meant not to happen.
 _BINARY, _NEVER = 1e-4, 1e-9
+_CERTAIN = 1e5  # a + b of a stick that all but equals its mean
 
 
 @functools.lru_cache(maxsize=64)
@@ -34,6 +36,7 @@ class Sticks(VariationalModule):
     """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms: a stack's `sticks`."""
 
     _objective: tuple[float, float, int] = tuple(SticksObjective())  # type: ignore[assignment]
+    max_keep_rate = 1.0  # of a pickle that has none
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class Sticks(VariationalModule):
         temperature: float,
         start: tuple[float, float],
         start_depth: int,
+        max_keep_rate: float = 1.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -54,6 +58,9 @@ class Sticks(VariationalModule):
         self.temperature = _checks.positive("temperature", temperature)
         self.start = _checks.positive_pair("start", start)
         self.start_depth = _checks.integer("start_depth", start_depth, 0)
+        self.max_keep_rate = _checks.positive("max_keep_rate", max_keep_rate)
+        if self.max_keep_rate > 1:
+            raise ValueError(f"max_keep_rate must be a probability, at most 1, got {max_keep_rate}")
         self.log_a = nn.Parameter(torch.empty(max_depth, device=device, dtype=dtype))
         self.log_b = nn.Parameter(torch.empty(max_depth, device=device, dtype=dtype))
         self.reset_parameters()
@@ -104,11 +111,12 @@ class Sticks(VariationalModule):
         return at_least_float32(self.log_a).exp(), at_least_float32(self.log_b).exp()
 
     def keep_rates(self) -> Tensor:
-        """E[π_k], the product of the sticks' means a / (a + b)."""
-        return torch.sigmoid(at_least_float32(self.log_a) - at_least_float32(self.log_b)).cumprod(0)
+        """E[π_k], the product of the sticks' means a / (a + b) and `max_keep_rate`."""
+        means = torch.sigmoid(at_least_float32(self.log_a) - at_least_float32(self.log_b))
+        return means.cumprod(0) * self.max_keep_rate
 
     def depth(self) -> int:
-        return int((self.keep_rates() >= MIN_KEEP_RATE).sum())
+        return int((self.keep_rates() >= MIN_KEEP_RATE * self.max_keep_rate).sum())
 
     def kl(self, weight: float) -> Tensor:
         terms, logs = self.objective(), (self.log_a, self.log_b)
@@ -121,9 +129,15 @@ class Sticks(VariationalModule):
         """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""
         if uses_expectations(self, num_samples):
             return self.keep_rates().to(self.log_a.dtype)[None, :, None].expand(1, -1, self.width)
-        return draw_structure(
-            self.log_a,
-            self.log_b,
+        log_a: Tensor
+        log_b: Tensor
+        log_a, log_b, cap = self.log_a, self.log_b, self.max_keep_rate
+        if cap < 1:  # a fixed stick before the first, which has no layer of its own
+            log_a = F.pad(at_least_float32(log_a), (1, 0), value=math.log(_CERTAIN * cap))
+            log_b = F.pad(at_least_float32(log_b), (1, 0), value=math.log(_CERTAIN * (1 - cap)))
+        masks = draw_structure(
+            log_a,
+            log_b,
             logs=True,
             width=self.width,
             samples=1 if num_samples is None else num_samples,
@@ -132,6 +146,8 @@ class Sticks(VariationalModule):
             differentiable=self.training,
             generator=current_generator(),
         ).masks
+        return masks[:, 1:].to(self.log_a.dtype) if cap < 1 else masks
 
     def extra_repr(self) -> str:
-        return f"prior={self.prior}, temperature={self.temperature}"
+        cap = f", max_keep_rate={self.max_keep_rate}" * (self.max_keep_rate < 1)
+        return f"prior={self.prior}, temperature={self.temperature}{cap}"

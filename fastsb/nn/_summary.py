@@ -24,7 +24,7 @@ class StackSummary:
 
     Attributes:
         name: Its path in the model.
-        depth: The number of layers with E[π_k] ≥ 0.05.
+        depth: The number of layers with E[π_k] ≥ 0.05, before any `max_keep_rate`.
         depth_posterior: For d = 0..K, the probability that exactly d layers have π_k ≥ 0.05.
         keep_rates: E[π_k] for each layer; the dropout rate is one minus this.
         live_parameters: The expected number of its parameters that one sampled network uses.

@@ -1,25 +1,31 @@
 """The training loop, likelihoods and predictive distributions."""
 
 from fastsb import _pickles
-from fastsb.training._data import as_inputs, as_tensor, count_batches
+from fastsb.training._calibration import expected_calibration_error, reliability
+from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
+from fastsb.training._data import as_inputs, as_tensor, copy_rows, count_batches
 from fastsb.training._depth_search import CrossFitLikelihood
-from fastsb.training._likelihoods import (
-    CategoricalLikelihood,
-    FusedLikelihood,
-    GaussianLikelihood,
-    Likelihood,
-)
+from fastsb.training._likelihood import FusedLikelihood, Likelihood
 from fastsb.training._loop import fit, predict
-from fastsb.training._mixture import GaussianMixture
+from fastsb.training._mixture import BernoulliMixture, CategoricalMixture, GaussianMixture, Mixture
+from fastsb.training._optimizer import parameter_groups
+from fastsb.training._regression import GaussianLikelihood, HeteroscedasticLikelihood
 from fastsb.training._run import History, Run
 from fastsb.training._settings import Settings
 from fastsb.training._stages import fit_in_two_stages
 
 __all__ = [
+    "BernoulliLikelihood",
+    "BernoulliMixture",
     "CategoricalLikelihood",
+    "CategoricalMixture",
     "GaussianLikelihood",
     "GaussianMixture",
+    "HeteroscedasticLikelihood",
     "History",
+    "Likelihood",
+    "Mixture",
+    "expected_calibration_error",
     "fit",
     "fit_in_two_stages",
     "predict",

@@ -12,19 +12,14 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb._container import FileFormat, Header, Tensors
 from fastsb._files import check_replaceable, write_atomically
+from fastsb.nn import AdaptiveDepth, Inputs, find_variational, row_tensors
 from fastsb.training import _model_identity
 from fastsb.training._run import History, Run, shapes_and_dtypes
 from fastsb.training._seeding import restoring_torch
+from fastsb.training._sources import fingerprint
 
 _CURVES = "loss", "validation_loss", "winner_kl"
 REMEDY = "pass another checkpoint path, or delete the file to start again"
-
-
-def fingerprint(*tensors: Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
@@ -79,12 +74,10 @@ def check_matches(path: Path, saved: dict[str, Any], expected: dict[str, Any]) -
 
 
 class Checkpointer:
-    """Made before the first step. `data` is the fingerprint of the rows, and `x` the inputs."""
+    """Made before the first step. `data` is the fingerprint of the rows, and `probe` has a few."""
 
-    def __init__(self, run: Run, path: Path, data: str, x: Tensor) -> None:
-        self._run, self._path, self._data = run, path, data
-        count = _model_identity.PROBE_ROWS
-        self._rows = x[:: max(len(x) // count, 1)][:count]
+    def __init__(self, run: Run, path: Path, data: str, probe: Inputs | None) -> None:
+        self._run, self._path, self._data, self._rows = run, path, data, probe
         self._at_start = self._attributes()
 
     def _attributes(self, users: bool = True) -> dict[str, str]:
@@ -93,9 +86,9 @@ class Checkpointer:
 
     def _outputs(self) -> list[list[float]]:
         # Only the first process is here, and a forward pass might wait for the others.
-        if self._run.replicas.size > 1:
+        if self._run.replicas.size > 1 or self._rows is None:
             return []
-        with restoring_torch(self._run.model, self._rows.device):
+        with restoring_torch(self._run.model, row_tensors(self._rows)[0].device):
             return _model_identity.outputs(self._run.model, self._rows)
 
     def _identity(self) -> dict[str, Any]:
@@ -158,6 +151,10 @@ class Checkpointer:
         own = {name: value for name, value in saved.items() if not name.startswith("early.")}
         check_matches(path, shapes_and_dtypes(own), shapes_and_dtypes(run.tensors()))
         self._check_description(header)
+        if not any(name.endswith(".min_keep_rate") for name in header["attributes"]):
+            for stack in find_variational(run.model, AdaptiveDepth):
+                stack._match_first_version()
+            self._at_start = self._attributes()
         if run.depth_search:
             run.depth_search.load_state_dict(header["depth_search"])
         tensors = self._tensors()

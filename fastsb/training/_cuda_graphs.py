@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb.nn import is_builtin
+from fastsb.training._likelihood import Likelihood
 
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # from x, y and the learning rate to the loss
 
@@ -19,7 +20,11 @@ _SYNC_WARNING = "called a synchronizing CUDA operation"
 def runs_no_user_code(root: nn.Module) -> bool:
     """A replay skips Python, so a forward pass or hook that we do not know might go stale."""
     hooked = any(map(_compat.has_gradient_hooks, root.parameters()))
-    return not hooked and all(map(is_builtin, root.modules()))
+    own_loss = any(
+        isinstance(module, Likelihood) and not type(module).__module__.startswith("fastsb.")
+        for module in root.modules()
+    )
+    return not (hooked or own_loss) and all(map(is_builtin, root.modules()))
 
 
 class _Capture(NamedTuple):

@@ -1,10 +1,15 @@
 """Users' arrays as checked tensors, and their division into batches."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fastsb import _compat
+from fastsb.nn import Inputs, check_inputs, check_rows, map_rows, row_tensors, unwrapped
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -33,14 +38,77 @@ def check_finite(name: str, values: Tensor) -> Tensor:
     return values
 
 
-def as_inputs(name: str, values: Any, model: nn.Module) -> Tensor:
-    """On the model's device in its dtype. Integers stay integers for a model with embeddings."""
-    x, like = as_tensor(name, values), next(model.parameters(), None)
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) or (hasattr(value, "__array__") and np.ndim(value) > 0)
+
+
+def _are_arguments(values: Any, model: nn.Module) -> bool:
+    """A tuple can also be the rows of one array, as a list is."""
+    if isinstance(values, Mapping):
+        return True
+    if not isinstance(values, tuple) or not all(
+        _is_array(part) or isinstance(part, Mapping | tuple | list) for part in values[:1]
+    ):
+        return False
+    if not any(_is_array(part) or isinstance(part, Mapping) for part in values):
+        return bool(row_tensors(values))
+    if not all(map(_is_array, values)) or len({tuple(np.shape(part)) for part in values}) > 1:
+        return True
+    if len(values) == 1:
+        return np.ndim(values[0]) > 1
+    try:
+        bound = inspect.signature(unwrapped(model).forward).bind_partial(*values)
+    except TypeError:
+        return False
+    return "num_samples" not in bound.arguments
+
+
+def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
+    """Arrays become tensors on the device of `like`, and floating-point ones take its dtype."""
+
+    def convert(value: Any, where: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: convert(part, f"{where}[{key!r}]") for key, part in value.items()}
+        if isinstance(value, tuple | list) and row_tensors(_compat.tree_map(as_array, value)):
+            parts = [convert(part, f"{where}[{i}]") for i, part in enumerate(value)]
+            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        if not isinstance(value := as_array(value, where), Tensor):
+            return value
+        return value.detach().to(like.device, like.dtype if value.is_floating_point() else None)
+
+    def as_array(value: Any, where: str = name) -> Any:
+        if isinstance(value, Mapping):
+            return _compat.tree_map(as_array, dict(value))
+        plain = isinstance(value, Tensor) or not _is_array(value)
+        return value if plain else as_tensor(where, value)
+
+    tree = convert(values, name)
+    check_rows(name, tree)
+    return tree
+
+
+def as_inputs(name: str, values: Any, model: nn.Module) -> Inputs:
+    """On the model's device in its dtype. Integers stay integers in a tuple or a mapping, and for
+    a model with embeddings."""
+    like = next(model.parameters(), None)
     if like is None:
         raise ValueError(f"model must have parameters, got {type(model).__name__} with none")
+    if _are_arguments(values, model):
+        x = check_inputs(name, as_tree(name, values, like), model)
+        for path, leaf in _compat.named_leaves(name, x):
+            if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                check_finite(path, leaf.clamp(min=0))  # an attention mask may hold -inf
+        return x
+    x = as_tensor(name, values)
+    if x.is_floating_point():
+        return check_finite(name, x.to(like.device, like.dtype))
     embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
-    dtype = x.dtype if embeds and not x.is_floating_point() else like.dtype
-    return check_finite(name, x.to(like.device, dtype))
+    return check_finite(name, x.to(like.device, x.dtype if embeds else like.dtype))
+
+
+def copy_rows(x: Inputs) -> Inputs:
+    """For a model that changes its inputs in place."""
+    return map_rows(Tensor.clone, x)
 
 
 def count_batches(rows: int, batch_size: int) -> int:

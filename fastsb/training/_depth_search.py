@@ -15,16 +15,19 @@ from fastsb.nn import (
     DepthScheduler,
     SearchPlan,
     Sticks,
+    count_rows,
     drawing_from,
     learning_sticks,
     rows_per_chunk,
     run_samples,
     standard_error,
+    take_rows,
 )
 from fastsb.training._data import count_batches
-from fastsb.training._likelihoods import Likelihood
+from fastsb.training._likelihood import Likelihood
 from fastsb.training._replicas import Replicas
 from fastsb.training._settings import DEFAULT_STEPS, Settings
+from fastsb.training._sources import Source
 
 _LEAST_ROWS, _LEAST_STEPS = 10, 50  # with fewer, a search would learn nothing
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
@@ -34,8 +37,9 @@ _FOR_ENSEMBLES = SearchPlan(share=0.25, strictness=0.15, drops_from=3)
 _HALVINGS = 7  # of the search's length, to the first moment that it can go back to
 
 
-def can_search(model: nn.Module, *, rows: int, steps: int) -> bool:
-    return bool(learning_sticks(model)) and rows >= _LEAST_ROWS and steps >= _LEAST_STEPS
+def can_search(model: nn.Module, source: Source, steps: int) -> bool:
+    enough = source.rows >= _LEAST_ROWS and steps >= _LEAST_STEPS
+    return enough and bool(learning_sticks(model)) and source.can_hold_out()
 
 
 class CrossFitLikelihood(Likelihood):
@@ -52,13 +56,14 @@ class _Findings:
     early_step: The last moment at which the network without layers had clearly improved.
     early_losses: Its held-out losses then.
     lr_scale: Of the steps after the search.
-    error: The mean held-out loss of the network that those start from.
+    error: The mean held-out loss of the network that those start from; for each output, if the
+        likelihood has a scale for each.
     """
 
     early_step: int = 0
     early_losses: list[float] = field(default_factory=list)
     lr_scale: float = 1.0
-    error: float | None = None
+    error: float | list[float] | None = None
 
 
 class DepthSearch(DepthScheduler):
@@ -69,37 +74,31 @@ class DepthSearch(DepthScheduler):
         self,
         model: nn.Module,
         likelihood: Likelihood,
-        data: tuple[Tensor, Tensor],
+        source: Source,
         settings: Settings,
         *,
+        rows: int,
         steps: int,
         replicas: Replicas,
     ) -> None:
-        (x, y), self._likelihood, self._replicas = data, likelihood, replicas
+        self._likelihood, self._replicas = likelihood, replicas
         self._cross_fit, self._total_steps = isinstance(likelihood, CrossFitLikelihood), steps
         if self._cross_fit:
             self._plan = _FOR_ENSEMBLES
         # With patience the epochs are only a limit, which the search must not follow.
         self._stops_early = settings.patience is not None
         steps = min(steps, DEFAULT_STEPS) if self._stops_early else steps
-        count = min(
-            len(x) if self._cross_fit else round(_HELD_OUT_SHARE * len(x)),
-            max(steps * settings.batch_size // _VISITS_PER_HELD_OUT_ROW, 64),
-            _MOST_HELD_OUT,
-        )
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
-        held_out, others = order[:count].to(x.device), order[count : 2 * count].to(x.device)
-        self._x, self._y = x[held_out], y[held_out]
-        self._stand_ins = torch.arange(len(x), device=x.device)
-        if not self._cross_fit:
-            self._stand_ins[held_out] = others
+        most = min(max(steps * settings.batch_size // _VISITS_PER_HELD_OUT_ROW, 64), _MOST_HELD_OUT)
+        share = 1.0 if self._cross_fit else _HELD_OUT_SHARE
+        self._held_out = source.hold_out(share, most, search_steps=round(self._plan.share * steps))
         self._found, self._early_weights = _Findings(), dict[str, Tensor]()
-        options: Any = {"total_steps": steps, "dataset_size": len(x), "distributed": False}
+        options: Any = {"total_steps": steps, "dataset_size": rows, "distributed": False}
         super().__init__(model, self._row_errors, **options)
 
-    def training_rows(self, rows: Tensor) -> Tensor:
-        """Other rows stand in for the held-out ones, so that every batch keeps its shape."""
-        return self._stand_ins[rows] if self.searching and not self._cross_fit else rows
+    @property
+    def steps_left(self) -> int:
+        """Of the search."""
+        return self._search_steps - self._steps if self.searching else 0
 
     def learning_rate(self, schedule: Callable[[float], float], progress: float) -> float:
         """Each stage runs through the whole schedule, so the prefixes are compared at rest.
@@ -175,25 +174,43 @@ class DepthSearch(DepthScheduler):
         """If no layer helps, more steps of the same length would mostly learn the noise. The run
         goes back to where the held-out loss stopped falling, and takes shorter ones from there."""
         found, searches = self._found, self._searches.values()
-        found.error = min(float(s.losses.mean(1).min()) for s in searches if s.losses is not None)
-        if self._may_go_back() and not any(search.depth for search in searches):
+        error = min(float(s.losses.mean(1).min()) for s in searches if s.losses is not None)
+        goes_back = self._may_go_back() and not any(search.depth for search in searches)
+        if goes_back:
             self._model.load_state_dict(self.early_weights())
             left = self._total_steps - self._steps
             found.lr_scale = min(2 * found.early_step / left, 1.0)
-            found.error = min(found.error, math.fsum(found.early_losses) / len(found.early_losses))
+            error = min(error, math.fsum(found.early_losses) / len(found.early_losses))
+        found.error = self._output_errors() if self._likelihood._has_scale_per_output() else error
+        if goes_back:
             self.fit_likelihood()
         found.early_losses, self._early_weights = [], {}
         super()._end_search()
 
-    def _row_errors(self) -> Tensor:
-        chunks = count_batches(len(self._x), rows_per_chunk(self._x, 1))
+    def _errors(self) -> Tensor:
+        likelihood, parts = self._likelihood, []
         with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
-            draws = [run_samples(self._model, x.clone(), 1) for x in self._x.tensor_split(chunks)]
-        return self._likelihood._row_errors(torch.cat(draws, 1), self._y)
+            for x, y in self._held_out:
+                chunks = count_batches(count_rows(x), rows_per_chunk(x, 1))
+                for rows in torch.arange(count_rows(x), device="cpu").tensor_split(chunks):
+                    draws = run_samples(self._model, take_rows(x, rows), 1, likelihood._select)
+                    parts.append(likelihood._row_errors(draws, take_rows(y, rows)))
+        return torch.cat(parts)
+
+    def _row_errors(self) -> Tensor:
+        """Outputs with scales of their own count alike, whatever their sizes."""
+        if not self._likelihood._has_scale_per_output():
+            return self._errors()
+        variances = torch.cat([y for _, y in self._held_out]).var(0)
+        return self._errors() / torch.where(variances > 0, variances, 1)
+
+    def _output_errors(self) -> list[float]:
+        with self._scoring(self._stacks[0]):
+            return self._pooled(self._errors().mean(0).cpu().double()).tolist()
 
     def _prefix_losses(self, sticks: Sticks, deepest: int) -> Tensor:
         if isinstance(self._likelihood, CrossFitLikelihood):
-            return self._likelihood.prefix_losses(self._model, self._x, self._y, deepest)
+            return self._likelihood.prefix_losses(self._model, *self._held_out[0], deepest)
         return super()._prefix_losses(sticks, deepest)
 
     def _pooled(self, losses: Tensor) -> Tensor:

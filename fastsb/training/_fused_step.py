@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastsb import _checks
 from fastsb.functional import ChainLoss, NetworkLoss, draw_seed
 from fastsb.kernels.arguments import Batch, ChainBatch, Network, Objective
 from fastsb.nn import Fusable, GatedChain, as_gated_chain
-from fastsb.training._likelihoods import FusedLikelihood, Likelihood
+from fastsb.training._likelihood import FusedLikelihood, Likelihood
 
 
 class FusedStep(NamedTuple):
@@ -28,6 +29,7 @@ class FusedStep(NamedTuple):
 
 def _of_network(net: Network, likelihood: FusedLikelihood, num_samples: int) -> FusedStep:
     def batch(x: Tensor, y: Tensor, generator: torch.Generator, kl_weight: float) -> Batch:
+        _checks.shape("x", x, "(rows, inputs)", (x.shape[0], net.inputs))
         return Batch(x, *likelihood.unpack(y), draw_seed(x, generator), kl_weight)
 
     net = net._replace(parameters=net.parameters._replace(log_scale=likelihood.log_scale))

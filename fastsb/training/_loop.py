@@ -9,99 +9,85 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from fastsb import _checks
 from fastsb.nn import (
     AnnealedModule,
     find_variational,
     learning_sticks,
-    sample,
     start_training,
     warn_of_dead_layers,
 )
-from fastsb.training._checkpoint import Checkpointer, fingerprint, read
-from fastsb.training._data import as_inputs, count_batches
+from fastsb.training._checkpoint import Checkpointer, read
+from fastsb.training._data import as_inputs
 from fastsb.training._depth_search import DepthSearch, can_search
 from fastsb.training._expectation import predictive
-from fastsb.training._likelihoods import Likelihood
+from fastsb.training._likelihood import Likelihood
+from fastsb.training._loaders import is_dataset, open_source
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_torch
 from fastsb.training._settings import DEFAULT_STEPS, Settings
+from fastsb.training._sources import ArraySource, Epoch, PairChecker, Source, fingerprint
+from fastsb.training._validation import Validation
 
-_VALIDATION_SAMPLES = 16
+_BATCH_SIZE = 128
 
 
 def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
     _checks.module("model", model)
     if not isinstance(likelihood, Likelihood):
         raise TypeError(
-            f"likelihood must be a GaussianLikelihood or CategoricalLikelihood, got {likelihood!r}"
+            f"likelihood must be a GaussianLikelihood, a CategoricalLikelihood or another "
+            f"fastsb.training.Likelihood, got {likelihood!r}; for a loss of your own, subclass that"
         )
 
 
-def _trial_draws(model: nn.Module, x: Tensor) -> Tensor:
-    with restoring_torch(model, x.device):
-        return sample(model, x[:2], 1, seed=0)
+def _check_data(x: Any, y: Any, batch_size: int) -> None:
+    if y is not None and is_dataset(x):
+        raise TypeError(
+            f"y must be left out when x is a {type(x).__name__}, which yields the targets; got a "
+            f"{type(y).__name__}. Pass held-out rows as validation="
+        )
+    if isinstance(x, DataLoader) and batch_size not in (_BATCH_SIZE, x.batch_size):
+        raise ValueError(
+            f"batch_size must be the DataLoader's, {x.batch_size}, got {batch_size}; leave it out"
+        )
 
 
-def _checked_rows(
-    model: nn.Module, likelihood: Likelihood, x: Any, y: Any, prefix: str = ""
-) -> tuple[Tensor, Tensor]:
-    """Checked inputs and targets. A trial prediction finds any mismatch before training starts."""
-    x = as_inputs(f"{prefix}x", x, model)
-    if len(x) == 0:
-        raise ValueError(f"{prefix}x must have at least one row, got shape {tuple(x.shape)}")
-    y = likelihood._targets(f"{prefix}y", y, _trial_draws(model, x))
-    if len(y) != len(x):
-        raise ValueError(f"{prefix}y must have a row for each of the {len(x)} in x, got {len(y)}")
-    return x, y
+def _fingerprint(source: Source, validation: Validation | None, rows: int, alone: bool) -> str:
+    shared = validation is not None and (alone or not validation.is_loaded)
+    parts = [*source.identity(), *(validation.identity if validation and shared else ())]
+    return fingerprint(*parts) + f" of {rows} rows" * (rows != source.rows)
 
 
-def _fingerprint(model: nn.Module, *tables: tuple[Tensor, Tensor] | None) -> str:
-    """Targets count in the dtype of the model's outputs, as they have in every checkpoint."""
-    pairs = [table for table in tables if table is not None]
-    x, y = pairs[0]
-    dtype = y.dtype
-    if y.is_floating_point() and _checks.autocasting(x):
-        dtype = _trial_draws(model, x).dtype
-    return fingerprint(*(part for x, y in pairs for part in (x, y.to(dtype))))
-
-
-def _epoch(run: Run, x: Tensor, y: Tensor) -> float:
-    settings, epoch = run.settings, len(run.history.loss)
-    rank, size = run.replicas.rank, run.replicas.size
+def _epoch(run: Run, source: Source) -> float:
+    epoch, search = len(run.history.loss), run.depth_search
     run.generators.seed(run.seed, epoch)
-    order = torch.randperm(len(x), generator=run.generators.for_batches, device="cpu").to(x.device)
-    if rank:  # the processes share the order, and each draws structures of its own
+    searching = search.steps_left if search else 0
+    batches = source.batches(Epoch(epoch, run.generators.for_batches, searching, run.take))
+    if (
+        rank := run.replicas.rank
+    ):  # the processes share the order, and each draws its own structures
         run.generators.seed(run.seed, epoch, rank)
-    batches = order.tensor_split(count_batches(len(x) // size, settings.batch_size))
-    total = 0.0
-    for i, rows in enumerate(batches):
-        progress = (epoch + i / len(batches)) / settings.epochs
+    total, weights = 0.0, 0
+    for i, (x, y, weight) in enumerate(batches):
+        progress = (epoch + i / source.steps) / run.settings.epochs
         lr = run.learning_rate(progress)
         run.annealing.set(progress)
-        own = rows if size == 1 else rows[rank::size]
-        own = run.depth_search.training_rows(own) if run.depth_search else own
-        total += run.step(run.take(x, own), y.index_select(0, own), lr) * rows.numel()
+        total, weights = total + run.step(x, y, lr) * weight, weights + weight
         run.annealing.observe()
         if run.searching:
             run.step_depth_search()
     run.replicas.broadcast(run.model.buffers())
-    return float(total) / len(x)
-
-
-def _validate(run: Run, x: Tensor, y: Tensor) -> float:
-    torch.clear_autocast_cache()
-    predicted = predictive(run.model, run.likelihood, x, _VALIDATION_SAMPLES, run.seed)
-    score = -float(predicted.log_prob(y).sum()) / len(x)
-    return run.replicas.all_gather(score)[0]  # so that all stop at the same epoch
+    return float(total) / weights
 
 
 def _train(
     run: Run,
-    rows: tuple[Tensor, Tensor],
-    validation: tuple[Tensor, Tensor] | None,
+    source: Source,
+    validation: Validation | None,
     checkpointer: Checkpointer | None,
     *,
     interval: float,
@@ -117,9 +103,9 @@ def _train(
     ) as bar:
         saved_at = time.monotonic()
         while not run.done:
-            loss = _epoch(run, *rows)
+            loss = _epoch(run, source)
             with nullcontext() if validation is None else run.as_it_would_end():
-                score = None if validation is None else _validate(run, *validation)
+                score = None if validation is None else validation.score(run)
                 run.record(loss, score)
             due = time.monotonic() - saved_at >= interval
             if run.done or (checkpointer and due):
@@ -136,10 +122,11 @@ def fit(
     model: nn.Module,
     likelihood: Likelihood,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     epochs: int | None = None,
-    batch_size: int = 128,
+    batch_size: int = _BATCH_SIZE,
+    dataset_size: int | None = None,
     num_samples: int | None = None,
     optimizer: str = "adamw",
     lr: float | None = None,
@@ -150,7 +137,7 @@ def fit(
     kl_warmup: float = 0.0,
     temperature: tuple[float, float] | None = (1.0, 0.5),
     depth_search: bool | None = None,
-    validation: tuple[Any, Any] | None = None,
+    validation: Any = None,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 30.0,
@@ -165,12 +152,19 @@ def fit(
     batch-norm statistics do not change. So does a norm layer that alone was put in eval().
 
     Args:
-        model: Any module from (B, ...) to (B, outputs); see `fastsb.sample` for how it is called.
-        likelihood: `GaussianLikelihood()` or `CategoricalLikelihood()`.
-        x: Inputs, as a tensor or an array with rows on the first axis.
-        y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers.
+        model: Any module; see `fastsb.sample` for how it is called. fastsb's likelihoods score its
+            output (B, outputs), or of several the one called "logits", or else the first.
+        likelihood: `GaussianLikelihood()`, `CategoricalLikelihood()` or any other `Likelihood`.
+        x: Inputs: a tensor or an array with rows on the first axis, or a tuple (positional) or a
+            mapping (keywords) of those. Or a Dataset or a DataLoader of pairs (inputs, target),
+            iterable or not, whose batches are moved to the model's device.
+        y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers. None for a
+            Dataset or a DataLoader.
         epochs: By default, as many as make 3,000 steps.
         batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
+            A DataLoader has its own.
+        dataset_size: The number of training rows, which weighs the KL. An iterable dataset without
+            a length is otherwise read once to count them, and an endless one needs it.
         num_samples: Structures drawn for each step: by default 5, or 1 with SB-LWTA layers.
             The compression baselines have the defaults of those layers.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
@@ -187,7 +181,7 @@ def fit(
         depth_search: Make the depth follow the data, as `fastsb.DepthScheduler` does, with a fifth
             of the rows held out for the first 40% of the steps. False trains on the paper's
             objective. By default True, but a checkpoint goes on as it was started.
-        validation: (x, y) to score after each epoch.
+        validation: (x, y), a Dataset or a DataLoader to score after each epoch.
         patience: Stop after this many epochs without a better validation score, and end with the
             weights of the best epoch.
         checkpoint: A file to save the run in. If it exists, the run resumes from it; one that is
@@ -208,19 +202,31 @@ def fit(
     """
     _check_pair(model, likelihood)
     progress = _checks.progress(progress)
-    x, y = _checked_rows(model, likelihood, x, y)
-    if validation is not None:
-        _checks.xy_pair("validation", validation)
-        validation = _checked_rows(model, likelihood, validation[0], validation[1], "validation ")
-    elif patience is not None:
-        raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
     batch_size = _checks.integer("batch_size", batch_size)
-    replicas = Replicas(distributed, x.device)
-    _checks.integer("the number of rows for each process", len(x) // replicas.size)
-    if epochs is None:
-        epochs = math.ceil(DEFAULT_STEPS / count_batches(len(x) // replicas.size, batch_size))
+    _check_data(x, y, batch_size)
+    if dataset_size is not None:
+        dataset_size = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
+    if validation is None and patience is not None:
+        raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
+    device, check = next(model.parameters(), torch.empty(0)).device, PairChecker(model, likelihood)
+    replicas = Replicas(distributed, device)
+    source: Any = None if y is None else ArraySource(x, y, check, batch_size, replicas)
+    if validation is not None:
+        validation = Validation(
+            validation, PairChecker(model, likelihood, "validation "), batch_size
+        )
+    source = source or open_source(
+        x,
+        check,
+        batch_size=batch_size,
+        rows=dataset_size,
+        validation=validation and validation.batches,
+        replicas=replicas,
+    )
+    rows = dataset_size or source.rows
+    epochs = math.ceil(DEFAULT_STEPS / source.steps) if epochs is None else epochs
     epochs = _checks.integer("epochs", epochs)
-    steps = epochs * count_batches(len(x) // replicas.size, batch_size)
+    steps = epochs * source.steps
     path = None if checkpoint is None or replicas.rank else Path(checkpoint)
     saved = read(path) if path and path.exists() else None
     if depth_search is None:
@@ -231,7 +237,7 @@ def fit(
         defaults.update(module._fit_defaults)
     settings = Settings(
         epochs=epochs,
-        batch_size=batch_size,
+        batch_size=source.batch_size,
         num_samples=int(defaults["num_samples"]) if num_samples is None else num_samples,
         lr=defaults["lr"] if lr is None else lr,
         optimizer=optimizer,
@@ -242,24 +248,27 @@ def fit(
         kl_weight=kl_weight,
         kl_warmup=kl_warmup,
         temperature=temperature if find_variational(model, AnnealedModule) else None,
-        depth_search=depth_search and can_search(model, rows=len(x), steps=steps),
+        depth_search=depth_search and can_search(model, source, steps),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
-    likelihood = likelihood.to(x.device)
+    likelihood = likelihood.to(device)
     options: Any = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
-    data = _fingerprint(model, (x, y), validation) if path or replicas.size > 1 else ""
+    options["fewest_rows"] = source.fewest_rows
+    options["only_tensors"] = all(isinstance(part, Tensor) for part in source.example)
+    alone = replicas.size == 1
+    data = _fingerprint(source, validation, rows, alone) if path or not alone else ""
     with ExitStack() as cleanup:
         if settings.depth_search:
             search = DepthSearch(
-                model, likelihood, (x, y), settings, steps=steps, replicas=replicas
+                model, likelihood, source, settings, rows=rows, steps=steps, replicas=replicas
             )
             options["depth_search"] = search
             cleanup.callback(search.close)
         else:
             for sticks in learning_sticks(model):
                 sticks.set_objective()
-        run = Run(model, likelihood, settings, rows=len(x), **options)
-        checkpointer = Checkpointer(run, path, data, x) if path else None
+        run = Run(model, likelihood, settings, rows=rows, **options)
+        checkpointer = Checkpointer(run, path, data, source.probe()) if path else None
         if checkpointer and saved:
             checkpointer.resume(*saved, adopt_seed=seed is None)
         elif checkpointer:
@@ -267,8 +276,8 @@ def fit(
         del saved
         run.synchronise(data)
         cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
-        with restoring_torch(run.modules, x.device), torch.enable_grad():
-            _train(run, (x, y), validation, checkpointer, interval=interval, progress=progress)
+        with restoring_torch(run.modules, device), torch.enable_grad():
+            _train(run, source, validation, checkpointer, interval=interval, progress=progress)
         run.finish()
     warn_of_dead_layers(model)
     return run.history
@@ -279,8 +288,15 @@ def predict(
 ) -> Any:
     """The predictive distribution for each row of `x`, mixed over sampled structures.
 
-    It is a `GaussianMixture` for a regression and a `torch.distributions.Categorical` for classes.
-    A DUN's depths and an ensemble's members are summed over exactly, whatever `num_samples` is.
+    It is a `GaussianMixture`, a `CategoricalMixture` or a `BernoulliMixture`, each with `log_prob`,
+    `entropy` and `mutual_information`; for a likelihood of your own, a `Mixture`. A DUN's depths
+    and an ensemble's members are summed over exactly, whatever `num_samples` is.
+
+    Args:
+        x: A tensor or an array, or a tuple or a mapping of those, as in `fit`.
+
+    Example:
+        >>> predict(model, likelihood, {"input_ids": ids, "attention_mask": mask}).probs
     """
     _check_pair(model, likelihood)
     return predictive(model, likelihood, as_inputs("x", x, model), num_samples, seed)

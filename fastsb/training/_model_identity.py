@@ -8,11 +8,22 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastsb import _compat
 from fastsb.functional import without_autocast
-from fastsb.nn import AnnealedModule, inference, needs_num_samples, unwrapped
+from fastsb.nn import (
+    AnnealedModule,
+    Inputs,
+    call,
+    count_rows,
+    inference,
+    main_output,
+    needs_num_samples,
+    row_tensors,
+    unwrapped,
+)
+from fastsb.training._data import copy_rows
 
 PROBE_ROWS, _PROBE_OUTPUTS = 9, 16
 _TOLERANCE = 0.02  # of the largest output: above the rounding of another device, or of TF32
@@ -57,17 +68,17 @@ def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[s
     return found
 
 
-def outputs(model: nn.Module, rows: Tensor) -> list[list[float]]:
+def outputs(model: nn.Module, rows: Inputs) -> list[list[float]]:
     """Of a plain call in eval(); nothing if the model has no such call that repeats."""
     model = unwrapped(model)
     if needs_num_samples(model):
         return []
-    with inference(model, None), without_autocast(rows):
-        first, second = model(rows.clone()), model(rows.clone())
-    if not isinstance(first, Tensor) or not first.numel() or not torch.equal(first, second):
+    with inference(model, None), without_autocast(row_tensors(rows)[0]):
+        first, second = (main_output(call(model, copy_rows(rows))) for _ in range(2))
+    if not first.numel() or not torch.equal(first, second):
         return []
-    values = first.flatten()
-    values = values.view(len(rows), -1) if len(values) % len(rows) == 0 else values[None]
+    values, count = first.flatten(), count_rows(rows)
+    values = values.view(count, -1) if len(values) % count == 0 else values[None]
     return values[:, :_PROBE_OUTPUTS].double().tolist() if bool(values.isfinite().all()) else []
 
 

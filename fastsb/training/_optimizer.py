@@ -1,4 +1,4 @@
-"""AdamW and SGD that update only the layers that a step reached."""
+"""AdamW and SGD that update only the layers that a step reached, and their parameter groups."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastsb import _checks
 from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import ResidualLayers, find_variational
@@ -14,6 +15,46 @@ from fastsb.nn import ResidualLayers, find_variational
 def _backend(group: list[ParamState]) -> Any:
     found = {kernels_for(s.param) if s.param.is_contiguous() else reference for s in group}
     return found.pop() if len(found) == 1 else reference
+
+
+def _treatments(root: nn.Module) -> dict[Tensor, tuple[float, bool]]:
+    """For each parameter that learns: its multiple of the learning rate, and whether it decays."""
+    special = {p: k for m in find_variational(root) for p, k in m.lr_multipliers().items()}
+    found: dict[Tensor, tuple[float, bool]] = {}
+    for module in root.modules():
+        packed = isinstance(module, ResidualLayers) and module.packed
+        for p in module.parameters(recurse=False):
+            if p.requires_grad and p not in found:
+                found[p] = float(special.get(p, 1)), p.dim() - packed >= 2 and p not in special
+    return found
+
+
+def parameter_groups(
+    *modules: nn.Module, lr: float, weight_decay: float = 0.05
+) -> list[dict[str, Any]]:
+    """Parameter groups for any `torch.optim` optimiser, which treat the parameters as `fit` does.
+
+    Only weight matrices and filters decay: not sticks, noise scales or a stack's biases and gains,
+    which have two axes, nor SB-LWTA's weights, which have their prior. SB-LWTA's variances, gates
+    and sticks learn ten times faster.
+
+    Args:
+        modules: The model, and its likelihood if that has parameters.
+        lr, weight_decay: Of the weights. Each group sets both, in place of the optimiser's own.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(fastsb.parameter_groups(model, likelihood, lr=1e-2))
+    """
+    for module in modules:
+        _checks.module("each of modules", module)
+    lr, decay = _checks.positive("lr", lr), _checks.number("weight_decay", weight_decay, 0.0)
+    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    for param, treatment in _treatments(nn.ModuleList(modules)).items():
+        groups.setdefault(treatment, []).append(param)
+    return [
+        {"params": params, "lr": lr * multiplier, "weight_decay": decay * decays}
+        for (multiplier, decays), params in groups.items()
+    ]
 
 
 class LayerwiseOptimizer:
@@ -27,9 +68,7 @@ class LayerwiseOptimizer:
     def __init__(self, root: nn.Module, kind: str, weight_decay: float, momentum: float) -> None:
         adam, self._weight_decay = kind == "adamw", weight_decay
         self._rule = UpdateRule(adam, beta1=0.9 if adam else momentum, beta2=0.999 * adam, eps=1e-8)
-        self._lr_multipliers = {
-            p: k for m in find_variational(root) for p, k in m.lr_multipliers().items()
-        }
+        self._treatments = _treatments(root)
         names = {p: name for name, p in root.named_parameters() if p.requires_grad}
         self.parameters, self._states = list[Tensor](names), dict[str, ParamState]()
         groups: dict[tuple[Any, torch.device], list[list[ParamState]]] = {}
@@ -50,13 +89,13 @@ class LayerwiseOptimizer:
 
     def _new_state(self, param: Tensor, packed: bool, shows_depth: bool) -> ParamState:
         dtype = torch.promote_types(param.dtype, torch.float32)
-        decays = param.dim() - packed >= 2 and param not in self._lr_multipliers
+        lr_multiplier, decays = self._treatments[param]
         moments = [param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + self._rule.adam)]
         return ParamState(
             param,
             steps=param.new_zeros(len(param) if packed else 1, dtype=torch.int64),
             moments=tuple(moments),
-            lr_multiplier=float(self._lr_multipliers.get(param, 1)),
+            lr_multiplier=lr_multiplier,
             weight_decay=self._weight_decay * decays,
             shows_depth=shows_depth,
         )

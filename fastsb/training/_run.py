@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels.cpu import Workspace
-from fastsb.nn import find_variational, total_kl
+from fastsb.nn import count_rows, find_variational, total_kl
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._depth_search import DepthSearch
 from fastsb.training._expectation import expected_nll
 from fastsb.training._fused_step import FusedStep, fuse
-from fastsb.training._likelihoods import Likelihood
+from fastsb.training._likelihood import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
 from fastsb.training._seeding import Generators
@@ -55,7 +55,12 @@ class Run:
         replicas: Replicas | None = None,
         cuda_graph: bool | None = None,
         depth_search: DepthSearch | None = None,
+        fewest_rows: int | None = None,
+        only_tensors: bool = True,
     ) -> None:
+        """`fewest_rows` is that of a batch, and `only_tensors` says that x and y are one each."""
+        self._fewest_rows = fewest_rows or min(settings.batch_size, rows)
+        self._only_tensors = only_tensors
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
         self.replicas = replicas or Replicas()
@@ -76,10 +81,12 @@ class Run:
             raise TypeError(f"cuda_graph must be True, False or None, got {wanted!r}")
         optimizer = self._optimizer
         able = optimizer.on_device and optimizer.parameters[0].is_cuda and self.replicas.size == 1
+        able = able and self._only_tensors
         if wanted and not able:
             raise ValueError(
-                "cuda_graph=True needs one process, the Triton backend, and contiguous float32 "
-                "parameters on one GPU; leave it at None to capture only where that is possible"
+                "cuda_graph=True needs one process, the Triton backend, contiguous float32 "
+                "parameters on one GPU, and one tensor each for x and y; leave it at None to "
+                "capture only where that is possible"
             )
         if wanted or (wanted is None and able and runs_no_user_code(self.modules)):
             return CudaGraphRunner(self._step, self.generators.for_layers, required=bool(wanted))
@@ -97,8 +104,10 @@ class Run:
     @functools.cached_property
     def _fused(self) -> FusedStep | None:
         """Decided at the first step, when the modules are in their training modes."""
-        fewest_rows = min(self.settings.batch_size, self.rows // self.replicas.size)
-        return fuse(self.model, self.likelihood, self.settings.num_samples, fewest_rows=fewest_rows)
+        if not self._only_tensors:
+            return None
+        samples = self.settings.num_samples
+        return fuse(self.model, self.likelihood, samples, fewest_rows=self._fewest_rows)
 
     @functools.cached_property
     def _fused_update(self) -> Callable[[float], None] | None:
@@ -133,7 +142,7 @@ class Run:
             loss, kl = self._elbo(x, y)
             loss.backward()
             loss = self.replicas.average(
-                loss.detach(), len(x), self._optimizer.parameters, self.model
+                loss.detach(), count_rows(x), self._optimizer.parameters, self.model
             )
             self._optimizer.step(lr, loss)
         if self._optimizer.on_device or not loss.is_cpu:

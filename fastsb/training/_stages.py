@@ -9,7 +9,7 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb.nn import set_gates
-from fastsb.training._likelihoods import Likelihood
+from fastsb.training._likelihood import Likelihood
 from fastsb.training._loop import fit
 from fastsb.training._run import History
 
@@ -28,7 +28,7 @@ def fit_in_two_stages(
     model: nn.Module,
     likelihood: Likelihood,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     epochs: tuple[int, int],
     temperature: tuple[float, float] = (1.0, 0.5),

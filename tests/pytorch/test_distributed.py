@@ -61,6 +61,16 @@ def test_a_scheduler_pools_the_held_out_rows_under_ddp_and_fsdp(ranks):
     assert [found["scheduled"] for found in ranks] == [[2, 2], [2, 2]]
 
 
+@pytest.mark.parametrize(
+    "name", ["dataset", "loader", "sharded loader", "stream", "sharded stream"]
+)
+def test_ranks_share_out_a_loader(ranks, name):
+    first, second = (found["loaders"][name] for found in ranks)
+    torch.testing.assert_close(first[:3], second[:3], rtol=0, atol=0)
+    assert first[2] == 60
+    assert torch.equal(torch.cat([first[3], second[3]]).sort().values, torch.arange(60.0) / 60)
+
+
 def test_ranks_may_train_alone(ranks):
     assert ranks[0]["alone"]["loss"] != ranks[1]["alone"]["loss"]
 

@@ -2,15 +2,17 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fastsb
-from fastsb.training import GaussianLikelihood, _loop, fit
+from fastsb.training import GaussianLikelihood, Run, _loop, fit
 from tests.pytorch.nets import KINDS, loss_of, make, set_depth
 
 
@@ -56,6 +58,30 @@ def with_fit(kind, folder, stop_at=None, untrained=False, **options):
     finally:
         _loop._epoch = epoch
     return {"start": start, "end": net.state_dict(), "loss": history.loss}
+
+
+def with_loaders(rank):
+    """For each kind of data: the weights, the validation loss, N, and the last epoch's targets."""
+    y, found, step = torch.arange(60.0) / 60, {}, Run.step
+    rows = TensorDataset(y[:, None].repeat(1, 3), y[:, None].repeat(1, 2))
+    batches = [*DataLoader(rows, 6)]
+    for name, data in {
+        "dataset": rows,
+        "loader": DataLoader(rows, 6, shuffle=True),
+        "sharded loader": DataLoader(rows, 6, sampler=DistributedSampler(rows)),
+        "stream": batches,
+        "sharded stream": batches[rank::2],
+    }.items():
+        torch.manual_seed(rank)
+        net, _ = make("dense")
+        with mock.patch.object(Run, "step", autospec=True, side_effect=step) as noted:
+            held_out = DataLoader(rows, 30, sampler=DistributedSampler(rows))
+            options = {"epochs": 10, "batch_size": 6, "validation": held_out}
+            history = fit(net, GaussianLikelihood(), data, **options)
+        steps = [call.args for call in noted.call_args_list]
+        last = torch.cat([targets[:, 0] for _, _, targets, _ in steps[-5:]])
+        found[name] = net.state_dict(), history.validation_loss, steps[0][0].rows, last
+    return found
 
 
 def with_fsdp():
@@ -112,6 +138,7 @@ def main(folder):
         found["mismatch"] = str(error)
     net, x = make("dense")
     found["draws"] = fastsb.sample(DistributedDataParallel(net), x, 3).shape
+    found["loaders"] = with_loaders(rank)
     found["fsdp"] = with_fsdp()
     torch.save(found, folder / f"{rank}.pt")
 

@@ -38,7 +38,8 @@ class _Call:
         image = (lines, pixels) if kernel and not options.pooled else ()
         self.out_shape = samples, batch, width, *image
         units = layers * width
-        self.weight_size = units * width * (kernel * kernel or 1)
+        one_line = bool(kernel) and weight.shape[-2] == 1
+        self.weight_size = units * width * (kernel if one_line else kernel * kernel or 1)
         sizes = (
             (samples if per_sample else 1) * batch * width * lines * pixels,
             samples * units * (batch if per_row else 1),
@@ -54,6 +55,7 @@ class _Call:
             masks=(samples, layers, width),
             image=(batch, lines, pixels),
             kernel=kernel,
+            one_line=one_line,
             shared_input=not per_sample,
             row_masks=bool(per_row),
             channels_last=self.channels_last,

@@ -8,6 +8,6 @@ from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._mask_residual import mask_residual
 from fastsb.kernels.reference._network import Operations, network, network_loss, residual_scale_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
-from fastsb.kernels.reference._stack import stack, track
+from fastsb.kernels.reference._stack import activate, stack, track
 from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, size_cost, structure
 from fastsb.kernels.reference._update import Update

@@ -1,6 +1,7 @@
-"""The masked residual stack: h <- BatchNorm(LeakyReLU(W h + b)) z + h, for S samples.
+"""The masked residual stack: h <- BatchNorm(activation(W h + b)) z + h, for S samples.
 
-W is a matrix or a bank of filters. Inside, the units come last: (S, B, M) or (S, B, H, W, M).
+W is a matrix or a bank of filters, k x k or 1 x k, and may read h through a layer norm. Inside, the
+units come last: (S, B, M) or (S, B, H, W, M).
 """
 
 import math
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from fastsb._compat import in_func_transform, known_to_hold
 from fastsb.kernels._layout import is_channels_last
-from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.arguments import ACTIVATIONS, RunningStats, StackInputs, StackOptions
 
 _EPSILON, _MOMENTUM = 1e-5, 0.1
 
@@ -32,8 +33,14 @@ def track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tens
 def _product(h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.dim() == 2 or not h.numel():  # conv2d refuses images without pixels or channels
         return F.linear(h, weight if weight.dim() == 2 else weight[..., 0, 0], bias)
-    y = F.conv2d(h.flatten(0, 1).movedim(-1, 1), weight, bias, padding=weight.shape[-1] // 2)
+    padding = weight.shape[-2] // 2, weight.shape[-1] // 2
+    y = F.conv2d(h.flatten(0, 1).movedim(-1, 1), weight, bias, padding=padding)
     return y.movedim(1, -1).reshape(h.shape)
+
+
+def activate(y: Tensor, options: StackOptions) -> Tensor:
+    name = ACTIVATIONS[options.activation]
+    return F.leaky_relu(y, options.slope) if name == "leaky_relu" else getattr(F, name)(y)
 
 
 def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
@@ -52,7 +59,8 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
         depth -= 1
     weights = weight[:depth].unbind()
     for k in range(depth):
-        y = F.leaky_relu(_product(h, weights[k], None if bias is None else bias[k]), options.slope)
+        y = F.layer_norm(h, h.shape[-1:], eps=_EPSILON) if options.layer_norm else h
+        y = activate(_product(y, weights[k], None if bias is None else bias[k]), options)
         if stats is not None and options.fixed_stats:
             y = (y - stats[0][k]) * torch.rsqrt(stats[1][k] + _EPSILON)
         elif options.norm and y.numel():

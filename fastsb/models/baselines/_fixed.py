@@ -34,7 +34,7 @@ class FixedStack(ResidualLayers):
         super().__init__(
             config.width,
             layers=config.depth - config.mask_input,
-            kernel_size=3 if config.images else None,
+            kernel=(3, 3) if config.images else (),
             norm=config.norm,
             device=config.device,
             dtype=config.dtype,

@@ -1,4 +1,4 @@
-"""LeakyReLU, batch norm, mask and residual in one pass over a layer's rows, and their gradients.
+"""Activation, batch norm, mask and residual in one pass over a layer's rows, and their gradients.
 
 A program has COLUMNS units of one sample and a chunk of `span` rows. Sums over the rows go from one
 launch to the next as a value for each chunk, which every program adds up in the same order.
@@ -16,13 +16,15 @@ from fastsb.kernels.triton._stack._plan import depth_of
 from fastsb.kernels.triton._stack._products import OPERANDS
 from fastsb.kernels.triton._stack._units import (
     BATCH_STATS,
+    LAYER_NORM,
     MOST_CHUNKS,
     PER_ROW,
     SHARED,
+    activate,
+    derivative,
     fixed_moments,
     gain_and_shift,
     inverse_deviation,
-    leaky,
 )
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands
 
@@ -115,7 +117,7 @@ def update(
     ROWS: tl.constexpr,
 ) -> None:
     """The new states go to `following`, the next product's operand, or after a sample's last layer
-    to `out`. Beside half-precision operands, `out` carries the float32 states all along."""
+    to `out`. Beside half-precision or layer-normed operands, `out` carries the states all along."""
     begin, chunk, sample = _locate(tl.program_id(0) + offset, rows, span, padded)
     depth = depth_of(counts + sample, samples, layers)
     if layer < depth:
@@ -144,13 +146,15 @@ def update(
             state = tl.load(states + read + tile, valid, 0.0)
             on = valid & live[:, None]
             pre = tl.load(pres + read + (line * padded + slot[:, None]), on, 0.0)
-            y = (leaky(pre, slope) - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
+            y = (activate(pre, slope, flags) - mean[:, None]) * (scale * gain)[:, None] + shift[
+                :, None
+            ]
             z = _mask_tile(own_masks, mask, first + line, on, area, width, flags)
             state += tl.where(on & is_live(z, cutoff), y * z, 0.0)
             last = layer + 1 == depth
             tl.store(following + written + tile, state, valid & ~last)
             if following.dtype.element_ty == tl.float32:
-                valid &= last
+                valid &= last | (flags & LAYER_NORM != 0)
             tl.store(out + written + tile, state, valid)
 
 
@@ -216,7 +220,7 @@ def backward(
             pre = tl.load(
                 pres + (source * rows + first) * padded + tile, (row < rows) & written, 0.0
             )
-            normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
+            normal = (activate(pre, slope, flags) - mean[:, None]) * scale[:, None]
             if flags & PER_ROW != 0:
                 image = own * (rows // area) + row // area
                 z = tl.load(masks + image * width + unit[:, None], on, 0.0)
@@ -228,7 +232,7 @@ def backward(
                 weighted += g * normal
             else:
                 g -= (total * share)[:, None] + normal * (moment * share)[:, None]
-                g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
+                g *= (mask * gain * scale)[:, None] * derivative(pre, slope, flags)
                 g = tl.where(on, g, 0.0)
                 tl.store(grad_pres + start + tile, g, (row < rows) & written)
             totals += g

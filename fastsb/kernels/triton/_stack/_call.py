@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels._stack_variants import is_small, uses_tf32
-from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
+from fastsb.kernels.arguments import ACTIVATIONS, RunningStats, StackInputs, StackOptions
 from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._stack import _units
 
@@ -25,16 +25,17 @@ class Call:
         self.lines: int = h.shape[-2] if self.images else 1
         self.pixels: int = h.shape[-1] if self.images else 1
         self.kernel_size = weight.shape[-1] if self.images else 1
+        self.taps = self.kernel_size * (weight.shape[-2] if self.images else 1)
         self.batch = h.shape[0 if self.shared else 1]
         self.rows = self.batch * self.lines * self.pixels
         self.padded = 16 * ceil_div(self.width, 16)
         self.channels_last = self.images and is_channels_last(h)
         self.out_shape = (self.samples, self.batch, self.width, *h.shape[-2:][: 2 * self.images])
         self.empty = not (self.layers and math.prod(self.out_shape))
-        self.small, self.tf32 = is_small(h, masks, weight), uses_tf32(self.images)
+        self.small, self.tf32 = is_small(h, masks, weight, options), uses_tf32(self.images)
 
         size = self.layers * self.width
-        self.weight = sized(weight, size * self.width * self.kernel_size**2)
+        self.weight = sized(weight, size * self.width * self.taps)
         self.masks = sized(masks, self.samples * size * (self.batch if per_row else 1))
         # An absent array is never read, and any address stands for it.
         arrays = *units, *(stats[:2] if stats else (None, None))
@@ -42,7 +43,9 @@ class Call:
         checked = (self.masks if t is None else sized(t, size) for t in arrays)
         batch_stats = options.norm and not options.fixed_stats
         bits = *(t is not None for t in units), batch_stats, stats and options.fixed_stats
-        flags = sum(1 << i for i, bit in enumerate((*bits, self.shared, per_row)) if bit)
+        smooth = (ACTIVATIONS[options.activation] == name for name in ("gelu", "silu"))
+        more = self.shared, per_row, *smooth, options.layer_norm
+        flags = sum(1 << i for i, bit in enumerate((*bits, *more)) if bit)
         self.counts = sized(stats[2], size) if stats and batch_stats and self.rows > 1 else None
         self.arguments = dict(  # by the names that the kernels give them
             zip(names, checked, strict=True),

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 
 from fastsb.kernels.triton._launch import loop, variants
-from fastsb.kernels.triton._stack import _activation, _products
+from fastsb.kernels.triton._stack import _activation, _layer_norm, _products
 from fastsb.kernels.triton._stack._activation import COLUMNS
 from fastsb.kernels.triton._stack._tickets import announce, draw_ticket, wait
+from fastsb.kernels.triton._stack._units import LAYER_NORM
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands, Padded
 
 # All the parts share one program's registers, so their tiles are small.
@@ -26,6 +27,8 @@ _input_gradient = _products.input_gradient["ieee"].function
 _weight_gradient = _products.weight_gradient["ieee"].function
 _add_parts = _products.add_parts.function
 _update = _activation.update[_products.OPERANDS["ieee"]].function
+_normalise = _layer_norm.forward[_products.OPERANDS["ieee"]].function
+_through_norm = _layer_norm.backward[_products.OPERANDS["ieee"]].function
 _differentiate = _activation.backward["reduce"].function
 
 
@@ -52,6 +55,7 @@ def forward(
     partial: Aligned,
     pres: Aligned,
     operands: Operands,
+    scales: Floats,
     counters: Ints,
     samples: tl.int32,
     layers: tl.int32,
@@ -60,6 +64,7 @@ def forward(
     pixels: tl.int32,
     area: tl.int32,
     size: tl.int32,
+    taps: tl.int32,
     width: tl.int32,
     padded: Padded,
     span: tl.int32,
@@ -77,8 +82,11 @@ def forward(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A layer is its product, and then its update. Without a tape all use the same arrays."""
-    products = samples * tl.cdiv(rows, TILE) * tl.cdiv(padded, TILE)
+    """A layer is any layer norm, its product, and then its update. Without a tape all use the same
+    arrays."""
+    # Where each kind of task ends within a layer.
+    normalised = tl.where(flags & LAYER_NORM != 0, samples * tl.cdiv(rows, ROWS), 0)
+    products = normalised + samples * tl.cdiv(rows, TILE) * tl.cdiv(padded, TILE)
     each = products + samples * tl.cdiv(padded, COLUMNS) * tl.cdiv(rows, span)
     step = taped.to(tl.int64) * samples * rows * padded
     tasks = (_deepest(counts, samples, layers) - first) * each
@@ -86,18 +94,34 @@ def forward(
     while ticket < tasks:
         done, task = ticket // each, ticket % each
         layer, own, operand = first + done, pres + done * step, operands + done * step
-        wait(counters, done * each + tl.where(task < products, 0, products))
+        stage = tl.where(task < normalised, 0, normalised)
+        wait(counters, done * each + tl.where(task < products, stage, products))
         offset = task - tl.program_id(0)
-        if task < products:
-            _product(
+        if task < normalised:
+            _normalise(
                 counts=counts,
                 offset=offset,
+                scales=scales,
+                samples=samples,
+                rows=rows,
+                width=width,
+                padded=padded,
+                layer=layer,
+                states=out,
+                normed=operand,
+                ROWS=ROWS,
+            )
+        elif task < products:
+            _product(
+                counts=counts,
+                offset=offset - normalised,
                 lists=lists,
                 samples=samples,
                 rows=rows,
                 lines=lines,
                 pixels=pixels,
                 size=size,
+                taps=taps,
                 padded=padded,
                 weights=weights,
                 biases=biases,
@@ -114,10 +138,10 @@ def forward(
                 PRECISION=PRECISION,
             )
         else:
-            if operands.dtype.element_ty == tl.float32:  # noqa: SIM108  (decided when compiling)
-                states = operand
-            else:
-                states = out
+            states = out
+            if operands.dtype.element_ty == tl.float32:  # noqa: SIM102  (decided when compiling)
+                if flags & LAYER_NORM == 0:
+                    states = operand
             _update(
                 counts=counts,
                 offset=offset - products,
@@ -165,6 +189,7 @@ def backward(
     partial: Aligned,
     pres: Aligned,
     operands: Operands,
+    scales: Floats,
     counters: Ints,
     samples: tl.int32,
     layers: tl.int32,
@@ -173,6 +198,7 @@ def backward(
     pixels: tl.int32,
     area: tl.int32,
     size: tl.int32,
+    taps: tl.int32,
     width: tl.int32,
     padded: Padded,
     span: tl.int32,
@@ -181,6 +207,7 @@ def backward(
     slope: tl.float32,
     first: tl.int32,
     grad_states: Aligned,
+    grad_normed: Aligned,
     grad_pres: Operands,
     grad_masks: Floats,
     grad_weights: Floats,
@@ -193,14 +220,16 @@ def backward(
     PRECISION: tl.constexpr,
 ) -> None:
     """A layer has four stages: the sums over the rows, the pre-activations' gradient, the two
-    products, and the sum of dW's parts. It leaves dW unwritten past the last live layer."""
-    taps, spans, across = size * size, tl.cdiv(rows, weight_span), tl.cdiv(padded, TILE)
+    products, and the sum of dW's parts with any layer norm's gradient. Without a layer norm,
+    `grad_normed` is `grad_states`. It leaves dW unwritten past the last live layer."""
+    spans, across = tl.cdiv(rows, weight_span), tl.cdiv(padded, TILE)
     # Where each kind of task ends within a layer.
     reduced = samples * tl.cdiv(padded, COLUMNS) * tl.cdiv(rows, span)
     differentiated = 2 * reduced
     weighted = differentiated + samples * spans * across * tl.cdiv(taps * padded, TILE)
     multiplied = weighted + samples * across * tl.cdiv(rows, TILE)
-    each = multiplied + width * tl.cdiv(taps * padded, 128)
+    added = multiplied + width * tl.cdiv(taps * padded, 128)
+    each = added + tl.where(flags & LAYER_NORM != 0, samples * tl.cdiv(rows, ROWS), 0)
     deepest = _deepest(counts, samples, layers)
     ticket = draw_ticket(counters)
     while ticket < (deepest - first) * each:
@@ -280,6 +309,7 @@ def backward(
                 lines=lines,
                 pixels=pixels,
                 size=size,
+                taps=taps,
                 padded=padded,
                 parts=parts,
                 layer=layer,
@@ -301,15 +331,31 @@ def backward(
                 lines=lines,
                 pixels=pixels,
                 size=size,
+                taps=taps,
                 padded=padded,
                 weights=weights,
                 layer=layer,
                 grad_pres=grad_pres,
-                grad_states=grad_states,
+                grad_states=grad_normed,
                 TALL=TILE,
                 WIDE=TILE,
                 DEEP=STEP,
                 PRECISION=PRECISION,
+            )
+        elif task >= added:
+            _through_norm(
+                counts=counts,
+                offset=offset - added,
+                scales=scales,
+                grad_normed=grad_normed,
+                samples=samples,
+                rows=rows,
+                width=width,
+                padded=padded,
+                layer=layer,
+                normed=operands + at,
+                grad_states=grad_states,
+                ROWS=ROWS,
             )
         else:
             _add_parts(

@@ -3,7 +3,8 @@
 States are row-major, (S, rows, padded), where a row is a pixel. Pre-activations and their gradients
 have the same shape, with a column for each slot of the plan. Weights are packed as
 (L, padded, taps, padded); for float32 without TF32, the forward pass takes them with the unit last,
-as (L, taps, padded, padded), so that the threads meet no bank conflicts.
+as (L, taps, padded, padded), so that the threads meet no bank conflicts. A filter has `taps / size`
+lines of `size` taps.
 """
 
 import torch
@@ -12,7 +13,7 @@ import triton.language as tl
 
 from fastsb.kernels.triton._launch import kernel, loop, variants
 from fastsb.kernels.triton._math import split
-from fastsb.kernels.triton._stack._units import BATCH_STATS, BIAS, leaky
+from fastsb.kernels.triton._stack._units import BATCH_STATS, BIAS, activate
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands, Padded
 
 OPERANDS = {
@@ -48,6 +49,7 @@ def product(
     lines: tl.int32,
     pixels: tl.int32,
     size: tl.int32,
+    taps: tl.int32,
     padded: Padded,
     weights: Operands,
     biases: Floats,
@@ -80,15 +82,15 @@ def product(
         y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
         start = (sample.to(tl.int64) * rows + block * TALL) * padded
         state_tile = states + start + line[:, None] * padded + step[None, :]
-        weight_tile = weights + layer.to(tl.int64) * padded * size * size * padded
+        weight_tile = weights + layer.to(tl.int64) * padded * taps * padded
         if PRECISION == "ieee":
             weight_tile += unit[:, None] + step[None, :] * padded
         else:
-            weight_tile += unit[:, None] * size * size * padded + step[None, :]
+            weight_tile += unit[:, None] * taps * padded + step[None, :]
         total, depth = tl.zeros((TALL, WIDE), tl.float32), tl.cdiv(padded, DEEP)
-        for i in loop(0, size * size * depth):
+        for i in loop(0, taps * depth):
             tap, first = i // depth, i % depth * DEEP
-            dy, dx = tap // size - size // 2, tap % size - size // 2
+            dy, dx = tap // size - taps // size // 2, tap % size - size // 2
             more, inside = step < padded - first, _within(y + dy, x + dx, lines, pixels)
             shift = (dy * pixels + dx).to(tl.int64) * padded + first
             left = tl.load(state_tile + shift, inside[:, None] & more[None, :], 0.0)
@@ -102,7 +104,7 @@ def product(
         valid = (row < rows)[:, None] & (slot < (count + 15) // 16 * 16)[None, :]
         tl.store(pres + start + line[:, None] * padded + slot[None, :], total, valid)
         if flags & BATCH_STATS != 0:
-            total = tl.where(valid, leaky(total, slope), 0.0)
+            total = tl.where(valid, activate(total, slope, flags), 0.0)
             mean = tl.div_rn(tl.sum(total, 0), tl.minimum(rows - block * TALL, TALL).to(tl.float32))
             total = tl.where(valid, total - mean[None, :], 0.0)
             partial += (sample.to(tl.int64) * blocks + block) * 2 * padded
@@ -122,6 +124,7 @@ def input_gradient(
     lines: tl.int32,
     pixels: tl.int32,
     size: tl.int32,
+    taps: tl.int32,
     padded: Padded,
     weights: Operands,
     layer: tl.int32,
@@ -144,19 +147,19 @@ def input_gradient(
         y, x = tl.where(row < rows, row // pixels % lines, -size), row % pixels
         start = (sample.to(tl.int64) * rows + block * TALL) * padded
         grad_pre_tile = grad_pres + start + line[:, None] * padded + step[None, :]
-        weight_tile = weights + layer.to(tl.int64) * padded * size * size * padded + column
+        weight_tile = weights + layer.to(tl.int64) * padded * taps * padded + column
         lists += place * 2 * padded
         total = tl.zeros((TALL, WIDE), tl.float32)
-        for i in loop(0, size * size * tl.cdiv(count, DEEP)):
-            tap, first = i % (size * size), i // (size * size) * DEEP
-            dy, dx = size // 2 - tap // size, size // 2 - tap % size
+        for i in loop(0, taps * tl.cdiv(count, DEEP)):
+            tap, first = i % taps, i // taps * DEEP
+            dy, dx = taps // size // 2 - tap // size, size // 2 - tap % size
             inside, live = _within(y + dy, x + dx, lines, pixels), step < count - first
             shift = (dy * pixels + dx).to(tl.int64) * padded + first
             left = tl.load(
                 grad_pre_tile + shift, inside[:, None] & (step < written - first)[None, :], 0.0
             )
             unit = tl.load(lists + first + step, live, 0).to(tl.int64)[:, None]
-            own = weight_tile + (unit * size * size + tap) * padded
+            own = weight_tile + (unit * taps + tap) * padded
             right = tl.load(own, live[:, None] & (column < padded), 0.0)
             total = tl.dot(left, right, total, input_precision=PRECISION)
         grad_state_tile = grad_states + start + line[:, None] * padded + column
@@ -174,6 +177,7 @@ def weight_gradient(
     lines: tl.int32,
     pixels: tl.int32,
     size: tl.int32,
+    taps: tl.int32,
     padded: Padded,
     parts: Aligned,
     layer: tl.int32,
@@ -191,13 +195,13 @@ def weight_gradient(
     """
     spans = tl.cdiv(rows, span)
     across, rest = split(tl.program_id(0) + offset, tl.cdiv(padded, WIDE))
-    block, part = split(rest, tl.cdiv(size * size * padded, TALL))
+    block, part = split(rest, tl.cdiv(taps * padded, TALL))
     sample, begin = part // spans, part % spans * span
     written = (tl.load(counts + layer.to(tl.int64) * samples + sample) + 15) // 16 * 16
-    if block * TALL < size * size * written:
+    if block * TALL < taps * written:
         slot, tap = split(block * TALL + tl.arange(0, TALL), written)
         column, step = (across * WIDE + tl.arange(0, WIDE))[None, :], tl.arange(0, DEEP)
-        dy = tl.where(tap < size * size, size // 2 - tap // size, -lines)[:, None]
+        dy = tl.where(tap < taps, taps // size // 2 - tap // size, -lines)[:, None]
         dx = (size // 2 - tap % size)[:, None]
         start = (sample.to(tl.int64) * rows + begin) * padded
         grad_pre_tile = grad_pres + (
@@ -218,8 +222,8 @@ def weight_gradient(
             x += DEEP % pixels  # the next rows' places, without a division
             y += DEEP // pixels % lines + (x >= pixels).to(tl.int32)
             y, x = tl.where(y >= lines, y - lines, y), tl.where(x >= pixels, x - pixels, x)
-        own = ((part.to(tl.int64) * padded + slot) * size * size + tap)[:, None] * padded
-        tl.store(parts + own + column, total, (tap < size * size)[:, None] & (column < padded))
+        own = ((part.to(tl.int64) * padded + slot) * taps + tap)[:, None] * padded
+        tl.store(parts + own + column, total, (tap < taps)[:, None] & (column < padded))
 
 
 @kernel(PARTS=16, BLOCK=128)

@@ -21,11 +21,12 @@ from fastsb.kernels.triton._stack._units import (
     BATCH_STATS,
     BIAS,
     SHARED,
+    activate,
     add_sums_inline,
+    derivative,
     fixed_moments,
     gain_and_shift,
     inverse_deviation,
-    leaky,
 )
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Padded
 
@@ -131,7 +132,7 @@ def _forward(
             state = tl.load(source + tile, cache_modifier=".cg")
             own = weights + at.to(tl.int64) * width
             pre = _product(own, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
-            y = tl.where(valid, leaky(pre, slope), 0.0)
+            y = tl.where(valid, activate(pre, slope, flags), 0.0)
             if flags & BATCH_STATS != 0:
                 mean = tl.div_rn(tl.sum(y, 1), rows.to(tl.float32))
                 centred = tl.where(valid, y - mean[:, None], 0.0)
@@ -211,11 +212,11 @@ def _backward(
             g += _product(columns, width, inside, above, width, PRECISION, ROWS)
         tl.store(grad_states + tile, g)
         if layer >= 0:
-            normal = (leaky(pre, slope) - mean[:, None]) * scale[:, None]
+            normal = (activate(pre, slope, flags) - mean[:, None]) * scale[:, None]
             total, moment = tl.sum(g, 1), tl.sum(g * normal, 1)
             share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
             g -= (total * share)[:, None] + normal * (moment * share)[:, None]
-            g *= (mask * gain * scale)[:, None] * tl.where(pre > 0, 1.0, slope)
+            g *= (mask * gain * scale)[:, None] * derivative(pre, slope, flags)
             g = tl.where(valid & live[:, None], g, 0.0)
             tl.store(grad_pres + place * padded * ROWS + tile, g)
             announce(counters)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastsb.kernels._layout import in_axis_order
 from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._launch import INTERPRETED, Kernel
-from fastsb.kernels.triton._stack import _activation, _deep, _plan, _products, _units
+from fastsb.kernels.triton._stack import _activation, _deep, _layer_norm, _plan, _products, _units
 from fastsb.kernels.triton._stack._call import Call
 from fastsb.kernels.triton._stack._tickets import COUNTERS
 
@@ -30,7 +30,7 @@ class _Tiling:
     """The variant and the grids of a call. They follow from its shape alone."""
 
     def __init__(self, call: Call) -> None:
-        self.call, self.taps = call, call.kernel_size**2
+        self.call, self.taps = call, call.taps
         self.variant = ("tf32" if call.tf32 else "ieee", "fp16", "bf16")[call.options.half]
         if INTERPRETED and self.variant == "bf16":  # whose arithmetic the interpreter gets wrong
             self.variant = "ieee"
@@ -54,23 +54,28 @@ class _Tiling:
         return across * ceil_div(tall, kernel.constants["TALL"])
 
     def tape_sizes(self, depth: int) -> list[int]:
-        """In floats: counts, lists, moments, pre-activations, and the later layers' operands."""
+        """In floats: counts, lists, moments, any layer norm's scales, pre-activations, and the
+        later layers' operands."""
         call, size = self.call, math.prod(self.states)
         places = call.layers * call.samples
         plan = 4 * ceil_div(places, 4), 2 * places * call.padded, 3 * places * call.padded
-        return [*plan, depth * size, (depth - 1) * size * self.dtype.itemsize // 4]
+        scales = 4 * ceil_div(places * call.rows, 4) * call.options.layer_norm
+        return [*plan, scales, depth * size, (depth - 1) * size * self.dtype.itemsize // 4]
 
     def unpack(
         self, tape: Tensor, depth: int, unit_masks: Tensor
     ) -> tuple[dict[str, Any], Tensor, Tensor]:
         """The arguments that the kernels share, the pre-activations, and the later operands."""
         call, sizes = self.call, self.tape_sizes(depth)
-        counts, lists, moments, pres, states = sized(tape, sum(sizes)).split_with_sizes(sizes)
+        parts = sized(tape, sum(sizes)).split_with_sizes(sizes)
+        counts, lists, moments, scales, pres, states = parts
         shared = call.arguments | {
             "counts": counts.view(torch.int32),
             "lists": lists.view(torch.int32),
             "moments": moments,
+            "scales": scales if call.options.layer_norm else moments,  # then never read
             "unit_masks": unit_masks,
+            "taps": self.taps,
             "lines": call.lines,
             "pixels": call.pixels,
             "area": call.lines * call.pixels,
@@ -86,6 +91,22 @@ class _Tiling:
         kernels[self.variant](
             programs, shared=shared, counters=counters, first=_OWN_LAUNCHES, **own
         )
+
+    def bind_layer_norm(self, kernels: dict[Any, Kernel], shared: dict[str, Any]) -> Any:
+        """launch(layer, *arrays), for one of `_layer_norm`'s two passes."""
+        kernel = kernels[self.dtype]
+        launch, blocks = (
+            kernel.bind(shared=shared),
+            ceil_div(self.call.rows, kernel.constants["ROWS"]),
+        )
+        return lambda layer, *arrays: launch(self.sources(layer) * blocks, layer, *arrays)
+
+    def first_operand(self, states: Tensor, shared: dict[str, Any]) -> Tensor:
+        if not self.call.options.layer_norm:
+            return states.to(self.dtype)
+        normed = torch.empty_like(states, dtype=self.dtype)
+        self.bind_layer_norm(_layer_norm.forward, shared)(0, states, normed)
+        return normed
 
     def packed_weights(self, depth: int, unit_last: bool) -> Tensor:
         call = self.call
@@ -133,7 +154,8 @@ def _layers_to_run(tiling: _Tiling, unit_masks: Tensor, taped: bool) -> int:
 
 def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     tiling, unit_masks = _Tiling(call), call.unit_masks()
-    depth, half = _layers_to_run(tiling, unit_masks, taped), tiling.dtype is not torch.float32
+    depth, layer_norm = _layers_to_run(tiling, unit_masks, taped), call.options.layer_norm
+    apart = layer_norm or tiling.dtype is not torch.float32  # the operands, from the states
     kept = depth if taped else 1
     tape, out = call.new(sum(tiling.tape_sizes(kept))), call.new(*tiling.states)
     shared, pres, later = tiling.unpack(tape, kept, unit_masks)
@@ -146,16 +168,18 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     shared |= {"partial": partial, "tall": tall, "out": out}
     update = _activation.update[tiling.dtype].bind(shared=shared)
     states = tiling.to_rows(call.h, tiling.sources(0), fresh=False)
-    first = states.to(tiling.dtype)
+    first = tiling.first_operand(states, shared)
     if taped:  # nothing follows the last layer
         operands, own = [first, *later.unbind(), first], pres.unbind()
     else:
-        reused = torch.empty_like(out, dtype=tiling.dtype) if half else out
+        reused = torch.empty_like(out, dtype=tiling.dtype) if apart else out
         operands, own = [first, *[reused] * depth], (pres,) * depth
     for k in range(min(depth, _OWN_LAUNCHES)):
+        if k and layer_norm:
+            tiling.bind_layer_norm(_layer_norm.forward, shared)(k, states, operands[k])
         product(tiling.sources(k) * tiles, k, operands[k], own[k])
         update(tiling.programs, k, own[k], states, operands[k + 1])
-        states = out if half else operands[k + 1]
+        states = out if apart else operands[k + 1]
     if depth > _OWN_LAUNCHES:
         tiling.launch_deep(
             _deep.forward,
@@ -175,7 +199,7 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     one, two = (sum(tiling.tape_sizes(depth)) for depth in (1, 2))
     depth = min(max((tape.numel() - one) // (two - one) + 1, 1), call.layers)
     shared, pres, later = tiling.unpack(tape, depth, unit_masks)
-    first = tiling.to_rows(call.h, tiling.sources(0), fresh=False).to(tiling.dtype)
+    first = tiling.first_operand(tiling.to_rows(call.h, tiling.sources(0), fresh=False), shared)
     operands, own = [first, *later.unbind()], pres.unbind()
     grad_states = tiling.to_rows(grad, call.samples, fresh=True).view(tiling.states)
     grad_pres = call.new(*tiling.states, dtype=tiling.dtype)
@@ -183,7 +207,9 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     grad_masks, *other_grads = unit_grads.values()
     if call.per_row:
         grad_masks = call.new(call.samples, call.layers, call.rows, call.width).zero_()
-    shared |= {"grad_states": grad_states, "grad_masks": grad_masks}
+    layer_norm = call.options.layer_norm
+    grad_normed = torch.zeros_like(grad_states) if layer_norm else grad_states
+    shared |= {"grad_states": grad_states, "grad_normed": grad_normed, "grad_masks": grad_masks}
     shared["partial"] = call.new(call.samples, tiling.chunks, 2, call.padded)
     shared["sums"] = call.new(depth, call.samples, tiling.chunks, 4, call.padded)
 
@@ -198,7 +224,7 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     spans = {n: tiling.rows_each(_PROGRAMS // (n * weight_tiles), 4) for n in (1, call.samples)}
     most = max(n * ceil_div(call.rows, span) for n, span in spans.items())
     parts = call.new(most, call.padded, tiling.taps, call.padded)
-    shared |= {"parts": parts, "grad_weights": grad_weight, "taps": tiling.taps}
+    shared |= {"parts": parts, "grad_weights": grad_weight}
     weight_gradient, add_parts = kernel.bind(shared=shared), _products.add_parts.bind(shared=shared)
     unit_tiles = call.width * ceil_div(tiling.taps * call.padded, 128)
 
@@ -224,7 +250,11 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
             weight_gradient(n * count * weight_tiles, k, grad_pres, operands[k], spans[n])
             add_parts(unit_tiles, k, n, count)
         if k or needs[0]:
-            input_gradient(n * input_tiles, k, grad_pres, grad_states)
+            input_gradient(
+                n * input_tiles, k, grad_pres, grad_normed if layer_norm else grad_states
+            )
+            if layer_norm:
+                tiling.bind_layer_norm(_layer_norm.backward, shared)(k, operands[k], grad_states)
     shared |= unit_grads
     _units.add_sums(call.layers * call.padded // 16, shared=shared, chunks=tiling.chunks)
     if call.per_row and call.images:

@@ -9,21 +9,45 @@ import triton
 import triton.language as tl
 
 from fastsb.kernels.triton._launch import kernel, loop
-from fastsb.kernels.triton._math import is_live
+from fastsb.kernels.triton._math import exp, is_live, sigmoids
 from fastsb.kernels.triton._types import Aligned, Floats, Longs, Padded
 
 # Bits of the argument `flags`.
 BIAS, GAIN, SHIFT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 BATCH_STATS, FIXED_STATS = tl.constexpr(8), tl.constexpr(16)
 SHARED, PER_ROW = tl.constexpr(32), tl.constexpr(64)
+GELU, SILU, LAYER_NORM = tl.constexpr(128), tl.constexpr(256), tl.constexpr(512)
 
 MOST_CHUNKS = tl.constexpr(64)
 _EPSILON, _MOMENTUM = tl.constexpr(1e-5), tl.constexpr(0.1)
 
 
 @triton.jit
-def leaky(pre: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    return tl.where(pre > 0, pre, pre * slope)
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@triton.jit
+def activate(pre: tl.tensor, slope: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    if flags & GELU != 0:
+        y = pre * _normal_cdf(pre)
+    elif flags & SILU != 0:
+        y = pre * sigmoids(pre)[0]
+    else:
+        y = tl.where(pre > 0, pre, pre * slope)
+    return y
+
+
+@triton.jit
+def derivative(pre: tl.tensor, slope: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    if flags & GELU != 0:
+        y = _normal_cdf(pre) + pre * exp(-0.5 * pre * pre) * 0.3989422804014327
+    elif flags & SILU != 0:
+        on, off = sigmoids(pre)
+        y = on + pre * on * off
+    else:
+        y = tl.where(pre > 0, 1.0, slope)
+    return y
 
 
 @triton.jit

@@ -1,0 +1,148 @@
+"""Likelihoods of logits: one class for each row, or any number of labels."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastsb import _checks
+from fastsb.functional import at_least_float32
+from fastsb.nn import is_unmodified
+from fastsb.training._data import as_tensor
+from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
+from fastsb.training._mixture import BernoulliMixture, CategoricalMixture
+
+_LOG_TEMPERATURES = math.log(0.05), math.log(20)
+
+
+class _Tempered(TensorLikelihood):
+    """The buffer `log_temperature` is None at a temperature of 1, and so no part of the state."""
+
+    _optional_state = ("log_temperature",)
+
+    def __init__(self, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    @property
+    def temperature(self) -> float:
+        """Divides the logits in `predictive`, and not in training."""
+        log = getattr(self, "log_temperature", None)
+        return 1.0 if log is None else math.exp(float(log))
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        log = math.log(_checks.positive("temperature", value))
+        self.register_buffer("log_temperature", torch.tensor(log, device="cpu") if log else None)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        log = state_dict.get(f"{prefix}log_temperature")
+        self.register_buffer("log_temperature", None if log is None else log.new_zeros(()))
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> Any:
+        raise NotImplementedError
+
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
+        """Averages the samples' probabilities, never their logits."""
+        logits = float32_in_autocast(self._checked(draws, log_weights))
+        return self._mixture(logits / self.temperature, log_weights)
+
+    @torch.no_grad()
+    def calibrate(self, draws: Tensor, y: Any) -> None:
+        """Temperature scaling: sets the `temperature`, from 0.05 to 20, that best explains
+        held-out `y`, given `fastsb.sample` of those rows.
+
+        >>> likelihood.calibrate(fastsb.sample(model, x_val, 32), y_val)
+        """
+        from scipy.optimize import minimize_scalar
+
+        draws, y = self._held_out(draws, y)
+
+        def loss(log: float) -> float:
+            return -float(self._mixture(draws / math.exp(log), None).log_prob(y).mean())
+
+        self.temperature = math.exp(minimize_scalar(loss, bounds=_LOG_TEMPERATURES).x)
+
+
+class CategoricalLikelihood(_Tempered):
+    """Classes numbered from 0, with the model's outputs (B, classes) as their logits.
+
+    Args:
+        temperature: Divides the logits of predictions. `calibrate` fits it.
+
+    Example:
+        >>> predict(model, CategoricalLikelihood(), x).mutual_information()  # (rows,)
+    """
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        y, classes = as_tensor(name, y).to(draws.device), self._checked(draws).shape[2]
+        y = y[:, 0] if y.shape[1:] == (1,) else y
+        _checks.shape(name, y, "(rows,)", (len(y),))
+        labels = y.long()
+        wrong = (labels != y) | (labels < 0) | (labels >= classes)
+        if bool(wrong.any()):
+            row = int(wrong.nonzero()[0])
+            raise ValueError(
+                f"{name} must hold class numbers from 0 to {classes - 1}, got {y[row].item()} in "
+                f"row {row}; give the model one output for each class"
+            )
+        return labels
+
+    def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return -F.cross_entropy(outputs, y, reduction="none")
+
+    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
+        draws = self._checked(draws)
+        _checks.tensor("y", y)
+        _checks.shape("y", y, "(rows,)", (draws.shape[1],))
+        if type(self).log_prob is not CategoricalLikelihood.log_prob:
+            return super().forward(draws, y)
+        return F.cross_entropy(draws.flatten(0, 1), y.expand(len(draws), -1).flatten())
+
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        """The Brier score. One confident mistake would outweigh all other rows' log losses."""
+        return (at_least_float32(draws[0]).softmax(1) - F.one_hot(y, draws.shape[2])).square()
+
+    def _as_fused(self) -> FusedLikelihood | None:
+        plain = is_unmodified(self, CategoricalLikelihood)
+        return FusedLikelihood("categorical") if plain else None
+
+    def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> CategoricalMixture:
+        return CategoricalMixture._of_draws(logits, log_weights)
+
+
+class BernoulliLikelihood(_Tempered):
+    """Multi-label targets (B, labels) from 0 to 1, with the model's outputs as their logits. One
+    label may be (B,).
+
+    Args:
+        temperature: Divides the logits of predictions. `calibrate` fits it.
+
+    Example:
+        >>> predict(model, BernoulliLikelihood(), x).probs  # (rows, labels)
+    """
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        y = as_tensor(name, y).to(float32_in_autocast(self._checked(draws)))
+        y = y[:, None] if y.dim() == 1 else y
+        _checks.shape(name, y, "(rows, the model's outputs)", (len(y), draws.shape[2]))
+        if bool((wrong := ~((y >= 0) & (y <= 1))).any()):
+            row, label = wrong.nonzero()[0].tolist()
+            raise ValueError(
+                f"{name} must hold values from 0 to 1, got {y[row, label].item()} in row {row}; "
+                "give each label a column, or use CategoricalLikelihood for class numbers"
+            )
+        return y
+
+    def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = (y[:, None] if y.dim() == 1 else y).to(outputs.dtype)
+        return -F.binary_cross_entropy_with_logits(outputs, y, reduction="none")
+
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        return (at_least_float32(draws[0]).sigmoid() - y).square()
+
+    def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> BernoulliMixture:
+        return BernoulliMixture._of_draws(logits.squeeze(2), log_weights)

@@ -1,0 +1,127 @@
+"""The base class of the likelihoods, which score a model's draws against targets."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastsb import _checks
+from fastsb.functional import at_least_float32
+from fastsb.nn import count_rows, main_output, map_rows, row_outputs, row_tensors
+from fastsb.training._data import as_tensor, as_tree, check_finite
+from fastsb.training._mixture import Mixture
+
+
+def float32_in_autocast(draws: Tensor) -> Tensor:
+    """Autocast's half precision is for the model, and not for targets or probabilities."""
+    return at_least_float32(draws) if _checks.autocasting(draws) else draws
+
+
+class FusedLikelihood(NamedTuple):
+    """A likelihood as `fastsb.functional.NetworkLoss` takes it."""
+
+    name: str
+    log_scale: Tensor | None = None
+    # From a batch's targets to the operation's `y` and `weights`.
+    unpack: Callable[[Tensor], tuple[Tensor, Tensor | None]] = lambda y: (y, None)
+
+
+class Likelihood(nn.Module):
+    """Subclass it and write `log_prob`, to `fit` with a loss of your own. Its parameters are
+    trained with the model's.
+
+    Example:
+        >>> class Poisson(Likelihood):
+        ...     def log_prob(self, outputs, y):
+        ...         return torch.distributions.Poisson(outputs[:, 0].exp()).log_prob(y)
+    """
+
+    def log_prob(self, outputs: Any, y: Any) -> Tensor:
+        """The log-likelihood of each row, (B,), or of each of its parts, (B, ...).
+
+        Args:
+            outputs: What one sampled network returns for B rows: a tensor, a tuple or a mapping.
+            y: Their targets as you gave them, with floating-point ones in the outputs' dtype.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define log_prob(outputs, y)")
+
+    def forward(self, draws: Any, y: Any) -> Tensor:
+        """The negative log-likelihood of draws (S, B, ...), averaged over samples and rows."""
+        return -self._log_probs(draws, y).mean()
+
+    def predictive(self, draws: Any, log_weights: Tensor | None = None) -> Any:
+        """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
+        return Mixture(self._select(draws), self, log_weights)
+
+    def _select(self, output: Any) -> Any:
+        """The part of a model's output, or of its draws, that this scores."""
+        return row_outputs(output)
+
+    def _targets(self, name: str, y: Any, draws: Any) -> Any:
+        """`y` in the form that `forward` takes, checked against the outputs in some `draws`."""
+        first = y[0] if isinstance(y, tuple | list) and y else None
+        nested = isinstance(y, Mapping) or isinstance(first, Tensor | Mapping)
+        nested = nested or (isinstance(y, tuple) and hasattr(first, "__len__"))
+        like = next((t for t in row_tensors(draws) if t.is_floating_point()), torch.empty(0))
+        return as_tree(name, y if nested else as_tensor(name, y), float32_in_autocast(like))
+
+    def _log_probs(self, draws: Any, y: Any) -> Tensor:
+        """(S, B)."""
+        draws, rows = map_rows(float32_in_autocast, self._select(draws)), count_rows(y)
+        samples = range(count_rows(draws))
+        each = [self.log_prob(map_rows(lambda t, s=s: t[s], draws), y) for s in samples]
+        _checks.floating("the result of log_prob", each[0])
+        # Outputs (B, 1) against targets (B,) broadcast to every pair of rows.
+        shapes = {t.shape[1:] for t in row_tensors(draws)} | {t.shape for t in row_tensors(y)}
+        paired = rows > 1 and each[0].shape == (rows, rows) and {(rows, 1), (rows,)} <= shapes
+        if each[0].shape[:1] != (rows,) or (paired and (rows, rows) not in shapes):
+            raise ValueError(
+                f"log_prob must return a value for each of the {rows} rows, got shape "
+                f"{tuple(each[0].shape)}; pass reduction='none' to a loss function, and give the "
+                "outputs the shape of y"
+            )
+        return torch.stack(each)[..., None].flatten(2).sum(2)
+
+    def _as_fused(self) -> FusedLikelihood | None:
+        """None where that might not do just what `forward` does."""
+        return None
+
+    def _row_errors(self, draws: Any, y: Any) -> Tensor:
+        """For one draw: a proper score of each row, comparable between stages of training."""
+        return -self.predictive(draws).log_prob(y)
+
+    def _has_scale_per_output(self) -> bool:
+        """`_row_errors` are then the squared errors (B, outputs), in the targets' units."""
+        return False
+
+    def _fit_to_error(self, mean: float | list[float]) -> None:
+        """Sets any parameter that the mean of held-out `_row_errors` tells better than training."""
+
+
+class TensorLikelihood(Likelihood):
+    """One that scores a tensor (B, outputs): the model's "logits", or else its first."""
+
+    def _select(self, output: Any) -> Tensor:
+        return main_output(output)
+
+    def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
+        draws = self._select(draws)
+        _checks.floating("draws", draws)
+        if draws.dim() != 3:
+            raise ValueError(
+                f"draws must have shape (samples, rows, outputs), got {tuple(draws.shape)}; the "
+                "model must return (rows, outputs) for each sample, or else subclass Likelihood"
+            )
+        if log_weights is not None:
+            _checks.floating("log_weights", log_weights)
+            _checks.shape("log_weights", log_weights, "(samples,)", (len(draws),))
+        return draws
+
+    def _held_out(self, draws: Tensor, y: Any) -> tuple[Tensor, Tensor]:
+        """The checked arguments of `calibrate`."""
+        draws = check_finite("draws", at_least_float32(self._checked(draws)))
+        y = self._targets("y", y, draws)
+        _checks.shape("y", y, "(rows, ...)", (draws.shape[1], *y.shape[1:]))
+        _checks.integer("the number of held-out rows", len(y), 2)
+        return draws, y

@@ -1,0 +1,178 @@
+"""Gaussian likelihoods: with one scale, one for each output, or one that the model predicts."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastsb import _checks, _compat
+from fastsb.functional import at_least_float32, gaussian_nll
+from fastsb.nn import is_unmodified, row_outputs, row_tensors
+from fastsb.training._data import as_tensor, check_finite
+from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
+from fastsb.training._mixture import GaussianMixture, normal_log_prob
+
+_LEAST_VARIANCE, _LEAST_SCALE = 1e-24, 1e-6
+
+
+def _as_columns(y: Tensor) -> Tensor:
+    return y[:, None] if y.dim() == 1 else y
+
+
+def _real_targets(name: str, y: Any, draws: Tensor, outputs: int) -> Tensor:
+    y = _as_columns(check_finite(name, as_tensor(name, y).to(float32_in_autocast(draws))))
+    _checks.shape(name, y, "(rows, the model's outputs)", (len(y), outputs))
+    return y
+
+
+def _best_log_scale(squares: Tensor, log_shares: Tensor | float, *, per_output: bool) -> Tensor:
+    """From squared errors (S, B, T). By EM, as the component that explains a row is latent."""
+    axes = (0,) if per_output else (0, 1)
+    variance = squares.mean(0).mean(axes)
+    for _ in range(100):
+        shares = torch.softmax(log_shares - 0.5 * squares / variance.clamp(min=_LEAST_VARIANCE), 0)
+        variance = (shares * squares).sum(0).mean(axes)
+    return 0.5 * variance.clamp(min=_LEAST_VARIANCE).log()
+
+
+class GaussianLikelihood(TensorLikelihood):
+    """Gaussian noise with a learned scale: standardise the targets.
+
+    A scale learned on the training rows gives poor intervals. A `fit` that searches for the depth
+    ends with the scale of its held-out rows, and `calibrate` refits it on yours.
+
+    Args:
+        scale: Its value at the start.
+        outputs: The number of the model's outputs, to give each a scale of its own.
+
+    Example:
+        >>> fit(MLP(8, 2), GaussianLikelihood(outputs=2), x, y)  # y is (rows, 2)
+    """
+
+    def __init__(self, scale: float = 1.0, *, outputs: int | None = None) -> None:
+        super().__init__()
+        shape = () if outputs is None else (_checks.integer("outputs", outputs),)
+        self.log_scale = nn.Parameter(torch.full(shape, math.log(_checks.positive("scale", scale))))
+
+    @property
+    def outputs(self) -> int | None:
+        return len(self.log_scale) if self.log_scale.dim() else None
+
+    def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
+        draws = super()._checked(draws, log_weights)
+        if self.outputs not in (None, draws.shape[2]):
+            raise ValueError(
+                f"the model must have the likelihood's {self.outputs} outputs, got "
+                f"{draws.shape[2]}; pass outputs={draws.shape[2]}"
+            )
+        return draws
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        return _real_targets(name, y, draws, self._checked(draws).shape[2])
+
+    def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return normal_log_prob((_as_columns(y) - outputs) / self.log_scale.exp(), self.log_scale)
+
+    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
+        draws, log_scale = self._checked(draws), self.log_scale
+        _checks.floating("y", y)
+        y = _as_columns(y)
+        _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
+        _checks.same_device("y", y, "draws", draws)
+        _checks.same_device("the likelihood", log_scale, "draws", draws)
+        if log_scale.dim() or type(self).log_prob is not GaussianLikelihood.log_prob:
+            return super().forward(draws, y)
+        return gaussian_nll(draws, y, log_scale)
+
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        return (at_least_float32(draws[0]) - y).square()
+
+    def _has_scale_per_output(self) -> bool:
+        return self.outputs is not None
+
+    @torch.no_grad()
+    def _fit_to_error(self, mean: float | list[float]) -> None:
+        if self.log_scale.requires_grad and type(self).log_prob is GaussianLikelihood.log_prob:
+            variance = torch.tensor(mean, dtype=torch.float64, device="cpu")
+            self.log_scale.copy_(0.5 * variance.clamp(min=_LEAST_VARIANCE).log())
+
+    def _as_fused(self) -> FusedLikelihood | None:
+        plain = is_unmodified(self, GaussianLikelihood) and self.log_scale.dim() == 0
+        plain = plain and not _compat.has_gradient_hooks(self.log_scale)
+        return FusedLikelihood("gaussian", self.log_scale) if plain else None
+
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
+        draws = float32_in_autocast(self._checked(draws, log_weights))
+        scale = self.log_scale.detach().exp().to(draws)
+        return GaussianMixture(draws.squeeze(2), scale, log_weights)
+
+    @torch.no_grad()
+    def calibrate(self, draws: Tensor, y: Any) -> None:
+        """Sets the scale that best explains held-out `y`, given `fastsb.sample` of those rows."""
+        draws, y = self._held_out(draws, y)
+        squares = (draws - y).double() ** 2
+        self.log_scale.copy_(_best_log_scale(squares, 0.0, per_output=self.outputs is not None))
+
+
+class HeteroscedasticLikelihood(TensorLikelihood):
+    """Gaussian noise whose scale depends on the input.
+
+    For T targets the model returns (B, 2 T): the means, and then values whose softplus is the
+    scale. Or it returns those two as a pair of tensors (B, T). Scales learned on the training rows
+    are too small, so `calibrate` them.
+
+    Example:
+        >>> fit(MLP(8, 2), HeteroscedasticLikelihood(), x, y)  # y is (rows,)
+    """
+
+    log_factor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("log_factor", torch.zeros(()))
+
+    def _select(self, output: Any) -> Tensor:
+        parts = row_tensors(row_outputs(output))
+        if len(parts) == 2 and parts[0].shape == parts[1].shape:
+            return torch.cat(parts, -1)
+        return super()._select(output)
+
+    def _means_and_scales(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        if outputs.shape[-1] % 2:
+            raise ValueError(
+                f"the model must have two outputs for each target, got {outputs.shape[-1]}; give "
+                "it the means, and then as many for the scales"
+            )
+        means, raw = float32_in_autocast(outputs).chunk(2, -1)
+        return means, F.softplus(raw) + _LEAST_SCALE
+
+    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+        means, _ = self._means_and_scales(self._checked(draws))
+        return _real_targets(name, y, draws, means.shape[2])
+
+    def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
+        means, scales = self._means_and_scales(outputs)
+        _checks.shape("y", y := _as_columns(y), "(rows, targets)", tuple(means.shape))
+        return normal_log_prob((y - means) / scales, scales.log())
+
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
+        """The CRPS. One row with too small a scale would outweigh all other rows' log losses."""
+        means, scales = self._means_and_scales(at_least_float32(draws[0]))
+        z = (y - means) / scales
+        density = normal_log_prob(z, 0.0).exp()
+        return scales * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
+        means, scales = self._means_and_scales(self._checked(draws, log_weights))
+        scales = scales * self.log_factor.exp().to(scales)
+        return GaussianMixture(means.squeeze(2), scales.squeeze(2), log_weights)
+
+    @torch.no_grad()
+    def calibrate(self, draws: Tensor, y: Any) -> None:
+        """Multiplies the predicted scales by the factor that best explains held-out `y`."""
+        draws, y = self._held_out(draws, y)
+        means, scales = self._means_and_scales(draws.double())
+        squares = ((y - means) / scales) ** 2
+        self.log_factor.copy_(_best_log_scale(squares, -scales.log(), per_output=False))
