@@ -111,10 +111,14 @@ X, Y = VALIDATION
         ({"max_kept": 8}, ValueError, "max_kept must be a share"),
         ({"model": nn.Linear(5, 3)}, ValueError, "does not fit the model"),
         ({"model": nn.Linear(20, 1)}, TypeError, "one output for each class"),
-        ({"model": nn.Sequential(nn.Linear(20, 3), nn.PReLU())}, TypeError, "cannot hold a PReLU"),
-        ({"model": nn.Sequential(nn.Linear(20, 6), Branching())}, TypeError, "nn.Sequential"),
     ],
 )
 def test_errors(arguments, kind, message):
     with pytest.raises(kind, match=message):
         fastsb.compress(**{"model": trained(), "validation": VALIDATION, **arguments})
+
+
+@pytest.mark.parametrize("last", [nn.PReLU, Branching])
+def test_a_model_that_no_file_rebuilds_keeps_its_modules(last):
+    small = fastsb.compress(nn.Sequential(nn.Linear(20, 6), last()), VALIDATION, budget=1)
+    assert [*map(type, small)] == [nn.Linear, last]

@@ -7,13 +7,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
-from torch.nn.utils import prune
 
 import fastsb
 from fastsb.io import _model_file
 from fastsb.nn import LWTALinear
 from fastsb.training import GaussianLikelihood, _checkpoint
-from tests.compression.nets import Branching, compressed, make
+from tests.compression.nets import compressed, make
 from tests.helpers import python
 
 FORMAT_1 = Path(__file__).parent / "format-1.fastsb"
@@ -90,11 +89,11 @@ def test_every_truncation_and_every_damaged_byte_is_noticed():
     data = _model_file.serialise(compressed(model, x))
     for end in range(0, len(data), 41):
         with pytest.raises(ValueError, match=r"truncated|not a fastsb model"):
-            _model_file.deserialise(data[:end])
+            fastsb.io.deserialise(data[:end])
     for at in range(0, len(data), 13):
         damaged = data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
         with pytest.raises(ValueError, match="the data"):
-            _model_file.deserialise(damaged)
+            fastsb.io.deserialise(damaged)
 
 
 def rewrite(path, change):
@@ -113,7 +112,7 @@ def rewrite(path, change):
         (lambda p: torch.save(nn.Linear(1, 1), p), "looks like a pickle"),
         (lambda p: save_file({"w": torch.ones(1)}, p), "another program's"),
         (lambda p: _checkpoint.write(p, {}, {}), "a training checkpoint"),
-        (lambda p: rewrite(p, lambda h: h.update(version=4)), "format 4, .* upgrade fastsb"),
+        (lambda p: rewrite(p, lambda h: h.update(version=5)), "format 5, .* upgrade fastsb"),
         (lambda p: rewrite(p, lambda h: h["model"].update(type="Popen")), "does not know"),
         (
             lambda p: rewrite(p, lambda h: h["model"]["args"].update(in_features=10**12)),
@@ -130,12 +129,8 @@ def test_foreign_and_newer_files(path, spoil, message):
 
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     path.write_text("old")
-    with pytest.raises(TypeError, match=r"cannot hold a GRU \(at 0\)"):
-        fastsb.save(nn.Sequential(nn.GRU(2, 2)), path)
-    with pytest.raises(TypeError, match="one after another"):
-        fastsb.save(Branching(), path)
-    with pytest.raises(ValueError, match=r"prune\.remove"):
-        fastsb.save(prune.identity(nn.Linear(2, 2), "weight"), path)
+    with pytest.raises(ValueError, match="meta device"):
+        fastsb.save(nn.Linear(2, 2, device="meta"), path)
 
     def full(_):
         raise OSError("no space left")

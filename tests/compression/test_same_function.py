@@ -1,5 +1,7 @@
 """What `save`, `compress` and `export_onnx` write computes what they were given, or is refused."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,10 +61,14 @@ def test_a_stored_class_computes_the_same(step, tmp_path):
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_a_class_that_would_compute_otherwise_is_refused(cause, tmp_path):
-    with pytest.raises(TypeError, match=cause):
-        fastsb.save(Net(REFUSED[cause]), tmp_path / "net")
-    assert not list(tmp_path.iterdir())
+def test_a_class_that_would_compute_otherwise_is_not_rebuilt(cause, tmp_path):
+    net = Net(REFUSED[cause])
+    with warnings.catch_warnings(action="ignore"):
+        fastsb.save(net, tmp_path / "net")
+    with pytest.raises(ValueError, match=f"(?s){cause}.*into=model"):
+        fastsb.load(tmp_path / "net")
+    again = fastsb.load(tmp_path / "net", into=Net(REFUSED[cause]))
+    assert torch.equal(again.conv.weight, net.conv.weight)
 
 
 def _chain():
@@ -100,10 +106,12 @@ PATCHES = {
 
 
 @pytest.mark.parametrize("patch", PATCHES)
-def test_a_patched_layer_is_refused(patch, tmp_path):
+def test_a_patched_layer_is_neither_rebuilt_nor_compressed(patch, tmp_path):
     PATCHES[patch](net := _chain())
-    with pytest.raises(TypeError, match=r"hook|forward|train\(\)"):
+    with pytest.warns(UserWarning, match=r"only with into=.*(hook|forward|train\(\))"):
         fastsb.save(net, tmp_path / "net")
+    with pytest.raises(ValueError, match="into=model"):
+        fastsb.load(tmp_path / "net")
     with pytest.raises(TypeError, match=r"hook|forward|train\(\)"):
         fastsb.compress(net, _rows(), budget=1)
 
@@ -121,7 +129,7 @@ def test_a_pruned_layer_names_the_remedy_and_still_exports(tmp_path):
     net, x = _chain().eval(), torch.randn(3, 4)
     prune.l1_unstructured(net[0], "weight", 0.5)
     net[2].register_forward_hook(lambda m, i, out: 2 * out)
-    with pytest.raises(ValueError, match=r"prune\.remove"):
+    with pytest.warns(UserWarning, match=r"prune\.remove"):
         fastsb.save(net, tmp_path / "net")
     with pytest.raises(ValueError, match=r"prune\.remove"):
         fastsb.compress(net, _rows(), budget=1)
@@ -153,8 +161,8 @@ def test_compress_shrinks_through_a_view_and_ignores_autocast():
     assert again.report.before.ece == small.report.before.ece
 
 
-def test_compress_compares_with_the_model_on_the_callers_rows():
-    x = torch.randn(40, 1, 5, 5)
-    net = Flat(shortcut=True)
-    with pytest.raises(TypeError, match=r"nn\.Sequential"):
-        fastsb.compress(net, (x, torch.arange(40) % 2), budget=1)
+def test_compress_keeps_a_class_whose_trace_would_compute_otherwise():
+    net, x = Flat(shortcut=True).eval(), torch.randn(40, 1, 5, 5)
+    small = fastsb.compress(net, (x, net(x).argmax(1)), budget=0)
+    assert type(small) is Flat
+    assert torch.equal(small(x).argmax(1), net(x).argmax(1))

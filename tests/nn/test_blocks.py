@@ -41,11 +41,16 @@ class Counted(nn.Module):
         return scale * h
 
 
-def test_blocks_run_only_to_the_depth_and_the_first_is_shared():
+def test_blocks_run_only_to_the_depth_and_equal_states_share_them():
     stack, x = AdaptiveDepth(Counted, 4, 50), torch.ones(2, 4)
     set_depth(stack, 3)
     assert torch.equal(stack.eval()(x, num_samples=5, scale=2), torch.full((5, 2, 4), 27.0))
-    assert [block.calls for block in stack.blocks] == [1, 5, 5] + [0] * 47
+    assert [block.calls for block in stack.blocks] == [1, 1, 1] + [0] * 47
+
+
+class Named(nn.Module):
+    def forward(self, h):
+        return {"state": h}
 
 
 def test_summary_and_reset():
@@ -64,7 +69,7 @@ def test_summary_and_reset():
         (nn.Tanh(), (2, 4), "pass lambda"),
         (lambda: torch.tanh, (2, 4), "result of make_block must be a torch.nn.Module"),
         (lambda: nn.Linear(4, 3), (2, 4), "a block's output must have shape"),
-        (lambda: nn.GRU(4, 4), (2, 4), "a block's output must be a torch.Tensor"),
+        (Named, (2, 4), "a block's output must be a torch.Tensor"),
         (nn.Tanh, (4, 2), "set feature_dim"),
     ],
 )
