@@ -79,6 +79,13 @@ def positive(name: str, value: Any) -> float:
     return value
 
 
+def share(name: str, value: Any) -> float | None:
+    """None passes."""
+    if value is not None and not 0 < (value := number(name, value)) <= 1:
+        raise ValueError(f"{name} must be a share above 0 and at most 1, got {value}")
+    return value
+
+
 def positive_pair(name: str, value: Any) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of positive numbers, got {value!r}")

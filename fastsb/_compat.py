@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NormBase = nn.modules.batchnorm._NormBase  # of the batch and instance norms
 DropoutBase = nn.modules.dropout._DropoutNd
 foreach_copy, foreach_mul = torch._foreach_copy_, torch._foreach_mul
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
@@ -108,6 +109,14 @@ def forward_hooks(module: nn.Module) -> Iterator[ForwardHook]:
     with_kwargs = module._forward_hooks_with_kwargs | module._forward_pre_hooks_with_kwargs
     for key, function in (module._forward_pre_hooks | module._forward_hooks).items():
         yield ForwardHook(function, key in module._forward_pre_hooks, key in with_kwargs)
+
+
+def remove_forward_hooks(module: nn.Module, kinds: tuple[type, ...]) -> None:
+    """A handle could not do that in a copy of the module."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kinds)]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -7,10 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, compression
-from fastsb.compression import UNPRUNED, CompressedModel, LabelledRows, Measurements, lower
+from fastsb.compression import (
+    UNPRUNED,
+    CompressedModel,
+    GatedModel,
+    LabelledRows,
+    Measurements,
+    lower,
+)
 from fastsb.functional import without_autocast
 from fastsb.io import UnknownLayerError, check_unpatched, deserialise, serialise, serialise_any
-from fastsb.nn import find_variational, float_copy, warn_of_dead_layers
+from fastsb.nn import find_variational, float_copy, unwrapped, warn_of_dead_layers
+
+_LR = 2e-3
 
 
 def _is_chain(model: nn.Module, x: Any) -> bool:
@@ -30,38 +39,49 @@ def _is_chain(model: nn.Module, x: Any) -> bool:
 def _measured(model: nn.Module, original: nn.Module, rows: LabelledRows, threshold: float) -> Any:
     """The model as its file loads, with the report."""
     data, x, device = serialise_any(model), rows.x, rows.y.device
-    unpruned: nn.Module
-    if isinstance(model, CompressedModel):
-        loaded: Any = deserialise(data)
-        layers = compression.for_inference(lower(original, UNPRUNED), x[:1])
-        unpruned = CompressedModel(x.shape[1:], layers).eval()
-    else:
-        loaded = deserialise(data, into=copy.deepcopy(original))
-        unpruned = compression.lower_within(original, UNPRUNED)
-    old, new = rows.score(original), rows.score(loaded.to(device))
-    *slow, quick = compression.latencies([original.cpu(), unpruned.cpu(), loaded.cpu()], x)
-    best = {size: min(times[size] for times in slow) for size in quick}
-    weights, size = compression.count_weights(unpruned, nonzero=False), len(serialise_any(unpruned))
-    before = Measurements(old.error, old.ece, weights=weights, bytes=size, latency=best)
+    chain, converted = isinstance(model, CompressedModel), isinstance(original, GatedModel)
+    unpruned = compression.unpruned(original, x, chain)
+    loaded = deserialise(
+        data, into=None if chain else copy.deepcopy(model if converted else original)
+    )
+    references = [unpruned] if converted else [original, unpruned]
+    old, new = rows.score(references[0]), rows.score(loaded.to(device))
+    flops = [compression.count_flops(m, compression.flop_rows(x)) for m in (unpruned, loaded)]
+    *slow, quick = compression.latencies([m.cpu() for m in (*references, loaded)], x)
+    before = Measurements(
+        old.error,
+        old.ece,
+        weights=compression.count_weights(unpruned, nonzero=False),
+        bytes=len(serialise_any(unpruned)),
+        latency={size: min(times[size] for times in slow) for size in quick},
+        flops=flops[0],
+    )
     weights = compression.count_weights(loaded)
-    after = Measurements(new.error, new.ece, weights=weights, bytes=len(data), latency=quick)
-    kept = compression.describe_layers(loaded)
-    loaded.report = compression.Report(before, after, kept, threshold)
+    after = Measurements(
+        new.error, new.ece, weights=weights, bytes=len(data), latency=quick, flops=flops[1]
+    )
+    kind = compression.PortableReport if converted else compression.Report
+    loaded.report = kind(before, after, compression.describe_layers(loaded), threshold)
     return loaded.to(device)
 
 
-def _check_met(model: Any, limit: float, max_kept: float | None, tuned: bool) -> None:
-    report = model.report
+def _check_met(
+    model: Any, options: compression.PruningOptions, *, limit: float, remedy: str
+) -> None:
+    report, max_kept, max_flops = model.report, options.max_kept, options.max_flops
     form = ".4g" if report.before.ece is None else ".2%"
     if max_kept is not None and report.weights_kept > max_kept:
         cause = f"the highest threshold keeps {report.weights_kept:.2%} of the weights"
         message = f"max_kept={max_kept:g} cannot be met: {cause}; raise it"
+    elif max_flops is not None and report.flops_kept > max_flops:
+        cause = f"the highest threshold keeps {report.flops_kept:.2%} of the FLOPs"
+        message = f"max_flops={max_flops:g} cannot be met: {cause}; raise it"
     elif report.after.error > limit:
-        remedy = "fine-tune for more epochs" if tuned else "pass training rows to fine-tune on"
+        shares = " or max_kept" * bool(max_kept) + " or max_flops" * bool(max_flops)
         message = (
             f"the budget cannot be met: with {report.weights_kept:.2%} of the weights the "
             f"validation error is {report.after.error:{form}}, and the limit is {limit:{form}}; "
-            f"raise budget{' or max_kept' * (max_kept is not None)}, or {remedy}"
+            f"raise budget{shares}, or {remedy}"
         )
     else:
         return
@@ -70,16 +90,31 @@ def _check_met(model: Any, limit: float, max_kept: float | None, tuned: bool) ->
     raise error
 
 
+def _check_converted(model: nn.Module) -> None:
+    for path, part in model.named_modules():
+        if isinstance(part, GatedModel) and path:
+            raise TypeError(
+                f"model must be what fastsb.convert returned, got a {type(model).__name__} that "
+                f"holds it at {path}; convert the whole model, and skip the other parts"
+            )
+    if isinstance(model, GatedModel) and not model.gates.stage:
+        raise ValueError(
+            "a converted model must be trained before it is compressed, and its gates have seen "
+            "no gradient; pass it to fit, or train it in train() mode in a loop of your own"
+        )
+
+
 def compress(
     model: nn.Module,
     validation: tuple[Any, Any],
     *,
     train: tuple[Any, Any] | None = None,
-    budget: float = 0.002,
+    budget: float | None = 0.002,
     max_kept: float | None = None,
+    max_flops: float | None = None,
     epochs: int = 10,
     batch_size: int = 128,
-    lr: float = 2e-3,
+    lr: float = _LR,
     input_dropout: float = 0.0,
     seed: int | None = None,
     progress: bool | None = None,
@@ -87,33 +122,41 @@ def compress(
     """A pruned float32 copy of `model`, with weights rounded to few bits. Print its `.report`.
 
     Layers that run one after another become a `CompressedModel`. Any other model keeps its class,
-    with plain modules in place of fastsb's, and its file is loaded with `into`.
+    with plain modules in place of fastsb's, and its file is loaded with `into`. A model from
+    `fastsb.convert` becomes the user's own again, with smaller tensors and fewer blocks.
 
     Args:
-        model: Any module with SB-LWTA layers or adaptive stacks. It is not changed.
+        model: Any module with SB-LWTA layers or adaptive stacks, or a converted one. It is not
+            changed.
         validation: (x, y) that the model was not trained on, with x as in `fit`: class numbers, or
             a regression's targets. They choose the threshold and check the budget.
         train: (x, y) to fine-tune on after pruning. The result is kept if it validates better.
         budget: How far the validation error may rise: 0.002 is 0.2 points of a classifier's error,
-            or 0.2% of a regression's RMSE.
+            or 0.2% of a regression's RMSE. None sets no limit, and prunes only what a share asks.
         max_kept: Keep at most this share of the weights, even if only fine-tuning can then meet
             the budget.
-        epochs, batch_size, lr, seed, progress: Of the fine-tuning, as in `fit`.
+        max_flops: Prune to this share of the FLOPs and no further; by default, that of `convert`.
+        epochs, batch_size, lr, seed, progress: Of the fine-tuning, as in `fit`. A converted model
+            takes half of `lr`, or a twentieth if it has attention.
         input_dropout: The share of the inputs that fine-tuning drops at random.
 
     Raises:
-        BudgetError: If the result misses `budget` or `max_kept`. Its `model` is that result.
+        BudgetError: If the result misses `budget` or a share. Its `model` is that result.
     """
     _checks.module("model", model)
-    budget, epochs = _checks.number("budget", budget), _checks.integer("epochs", epochs, 0)
+    budget = None if budget is None else _checks.number("budget", budget)
+    epochs = _checks.integer("epochs", epochs, 0)
     input_dropout = _checks.number("input_dropout", input_dropout, 0.0, 1.0)
-    if max_kept is not None and not 0 < _checks.number("max_kept", max_kept) <= 1:
-        raise ValueError(f"max_kept must be a share above 0 and at most 1, got {max_kept}")
+    max_kept, max_flops = _checks.share("max_kept", max_kept), _checks.share("max_flops", max_flops)
+    _check_converted(model := unwrapped(model))
+    if isinstance(model, GatedModel):
+        lr = _checks.positive("lr", lr) * model.gates._fit_defaults["lr"] / _LR
+        max_flops = max_flops or model.gates.max_flops
     tuning = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     tuning["progress"] = _checks.progress(progress)
     weight = next(model.parameters(), torch.empty(0))
     with without_autocast(weight), torch.autocast("cpu", enabled=False):  # latency is the CPU's
-        check_unpatched(model)
+        check_unpatched(model._pruned(None) if isinstance(model, GatedModel) else model)
         original = float_copy(model)
         warn_of_dead_layers(original)
         rows = LabelledRows("validation", validation, original)
@@ -123,9 +166,12 @@ def compress(
                 f"input_dropout={input_dropout:g} needs one floating-point tensor of inputs, got "
                 "others; leave it out"
             )
-        chain = _is_chain(original, rows.x)
-        options = compression.PruningOptions(budget, tuning, max_kept, input_dropout, chain=chain)
+        chain = not isinstance(original, GatedModel) and _is_chain(original, rows.x)
+        options = compression.PruningOptions(
+            budget, tuning, max_kept, input_dropout, chain=chain, max_flops=max_flops
+        )
         pruned = compression.prune_and_round(original, rows, training, options)
         result = _measured(pruned.model, original, rows, pruned.threshold)
-    _check_met(result, pruned.limit, max_kept, tuned=training is not None)
+    remedy = "fine-tune for more epochs" if training else "pass training rows to fine-tune on"
+    _check_met(result, options, limit=pruned.limit, remedy=remedy)
     return result

@@ -1,8 +1,10 @@
-"""Pruning and rounding, and the model and the report that `fastsb.compress` returns."""
+"""`convert`, pruning and rounding, and the model and the report that `fastsb.compress` returns."""
 
 from fastsb import _pickles
 from fastsb.compression._chain import NotAChainError, is_layer, layers_of, plausible_inputs, traced
+from fastsb.compression._conversion import ConversionReport, GatedModel, convert
 from fastsb.compression._floats import FloatFormat, pack, quantise, unpack
+from fastsb.compression._flops import count_flops, flop_rows
 from fastsb.compression._lowering import UNPRUNED, lower, lower_within
 from fastsb.compression._plain import (
     CompressedModel,
@@ -18,11 +20,13 @@ from fastsb.compression._plain import (
     format_of,
     set_format,
 )
-from fastsb.compression._pruning import PruningOptions, count_weights, prune_and_round
+from fastsb.compression._pruning import PruningOptions, count_weights, prune_and_round, unpruned
+from fastsb.compression._removal import removals_of, repeat_removals
 from fastsb.compression._reporting import (
     BudgetError,
     LayerReport,
     Measurements,
+    PortableReport,
     Report,
     describe_layers,
 )
@@ -32,6 +36,8 @@ from fastsb.compression._shrinking import for_inference, shrink
 __all__ = [
     "BudgetError",
     "CompressedModel",
+    "ConversionReport",
+    "GatedModel",
     "KeptBlocks",
     "LayerReport",
     "Measurements",

@@ -69,7 +69,7 @@ def _lower_scaled(
     """`p` multiplies a dense layer's weights, or a convolution's maps after any batch norm."""
     norm = None
     if layer.weight.dim() == 2:
-        plain = _affine(layer.weight * p, layer.bias)
+        plain = _affine(layer.weight * p, getattr(layer, "_expected_bias", lambda: layer.bias)())
     else:
         geometry = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
         bias = None if layer.bias is None else layer.bias * p
@@ -227,7 +227,7 @@ def thresholds(model: nn.Module) -> list[float]:
     scores = [torch.zeros(1)]
     for layer in model.modules():
         if isinstance(layer, GatedLayer) and layer.gates:
-            scores.append(layer.gate_logits.sigmoid())
+            scores.append(layer.keep_probabilities())
         elif isinstance(layer, ScaledLayer):
             scores.append(layer.scales.scores())
         elif isinstance(layer, ResidualLayers):

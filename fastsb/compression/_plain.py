@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb.compression._floats import FloatFormat
+from fastsb.compression._removal import AFFINE
 from fastsb.functional import pooled_conv, response_norm, sparse_linear
 from fastsb.models import SequentialNetwork
 from fastsb.nn import call_block
@@ -61,9 +62,9 @@ def _convolve_and_pool(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tens
 
 
 def affine_layers(model: nn.Module) -> list[Any]:
-    return [
-        module for module in model.modules() if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d)
-    ]
+    """Those whose weight is a parameter, and not computed from others."""
+    layers: Any = (module for module in model.modules() if isinstance(module, AFFINE))
+    return [layer for layer in layers if isinstance(layer.weight, nn.Parameter)]
 
 
 def format_of(layer: nn.Module) -> FloatFormat | None:

@@ -21,6 +21,8 @@ class Measurements:
             are not zero.
         bytes: The size of its file.
         latency: Median milliseconds on the CPU, for each batch size.
+        flops: Of its products, convolutions and attention for one row, with zeros counted; two for
+            each multiply-add. None where they were not counted.
     """
 
     error: float | None
@@ -28,6 +30,7 @@ class Measurements:
     weights: int
     bytes: int
     latency: dict[int, float]
+    flops: int | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,12 @@ class Report:
         """r_W, a share between 0 and 1."""
         return self.after.weights / max(self.before.weights, 1)
 
+    @property
+    def flops_kept(self) -> float | None:
+        """Likewise, if they were counted."""
+        old, new = self.before.flops, self.after.flops
+        return None if old is None or new is None else new / max(old, 1)
+
     def __str__(self) -> str:
         before, after = self.before, self.after
         rows = [["", "before", "after", ""]]
@@ -92,6 +101,7 @@ class Report:
         add("error" if classes else "RMSE", lambda m: m.error, "{:.2%}" if classes else "{:.4g}")
         add("ECE", lambda m: m.ece, "{:.2%}")
         add("weights", lambda m: m.weights, "{:,}", f"r_W {self.weights_kept:.2%}")
+        add("FLOPs", lambda m: m.flops, "{:,}", f"{self.flops_kept or 0:.2%} kept")
         add(
             "bytes", lambda m: m.bytes, "{:,}", gain(before.bytes, after.bytes, "smaller", "larger")
         )
@@ -106,6 +116,16 @@ class Report:
         parts = [_table(rows), _table(layers)] if self.layers else [_table(rows)]
         parts += [] if self.threshold is None else [f"threshold {self.threshold:.4g}"]
         return "\n\n".join(parts)
+
+
+class PortableReport(Report):
+    """On a model that runs without fastsb. A pickle of that holds the report's text."""
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> "PortableReport":
+        return self
 
 
 class BudgetError(ValueError):

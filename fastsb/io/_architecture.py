@@ -61,7 +61,7 @@ _LAYERS: dict[type, str] = {
     **dict.fromkeys((BernoulliLikelihood, CategoricalLikelihood), "temperature"),
     GaussianLikelihood: "outputs",
     HeteroscedasticLikelihood: "",
-    fastsb.nn.LWTALinear: f"in_features out_features {_GATED}",
+    fastsb.nn.LWTALinear: f"in_features out_features unit_gates {_GATED}",
     fastsb.nn.LWTAConv2d: f"{_CONV} pooled norm {_GATED}",
     fastsb.nn.MaskedResidualLinear: f"features {_UNITS}",
     fastsb.nn.MaskedResidualConv1d: f"channels kernel_size {_UNITS}",
@@ -92,6 +92,7 @@ _LATER: dict[type, dict[str, Any]] = {
     fastsb.nn.AdaptiveStack: {"max_keep_rate": 1.0},
     ResidualLayers: {"activation": "leaky_relu", "layer_norm": False},
     fastsb.nn.AdaptiveDepth: {"adds_residual": False, "min_keep_rate": 0.0},
+    fastsb.nn.LWTALinear: {"unit_gates": False},
     GaussianLikelihood: {"outputs": None},
     **{kind: {"temperature": 1.0} for kind in (BernoulliLikelihood, CategoricalLikelihood)},
 }

@@ -9,7 +9,15 @@ from torch.nn.parameter import is_lazy
 
 from fastsb import _checks
 from fastsb._container import FileFormat, Header, Tensors, as_json
-from fastsb.compression import FloatFormat, format_of, pack, quantise, set_format, unpack
+from fastsb.compression import (
+    FloatFormat,
+    format_of,
+    pack,
+    quantise,
+    removals_of,
+    set_format,
+    unpack,
+)
 from fastsb.io import _architecture
 from fastsb.io._hooks import check_unpatched
 from fastsb.nn import unwrapped
@@ -100,8 +108,10 @@ def serialise(model: nn.Module) -> bytes:
         ) from error
     for name, value in dense_state(model).items():
         state.setdefault(described.stored_name(model, name), value)
-    first = described.fits_format_1 and len(state) == len(described.tensors)
-    return write(model, {"version": 1 if first else 4, "model": described.node}, state)
+    removals = removals_of(model)
+    first = described.fits_format_1 and len(state) == len(described.tensors) and not removals
+    node = described.node | ({"removals": removals} if removals else {})
+    return write(model, {"version": 1 if first else 4, "model": node}, state)
 
 
 def dense_state(model: nn.Module) -> Tensors:

@@ -51,7 +51,8 @@ def load(
     Args:
         device: Where a network goes. By default, `into` stays where it is.
         into: A model that is built as the saved one was. It takes the stored values, and any plain
-            layers that `compress` made, and is returned. A branching model of your own needs this.
+            layers or smaller shapes that `compress` made, and is returned. A branching model of
+            your own needs this.
 
     Raises:
         ValueError: If the file is truncated, damaged, foreign or from a newer fastsb, or if `into`

@@ -8,9 +8,17 @@ from torch.nn.parameter import is_lazy
 
 from fastsb import _compat
 from fastsb._container import Header, Tensors
-from fastsb.compression import FloatFormat, KeptBlocks, PlainLayers, format_of, set_format
+from fastsb.compression import (
+    FloatFormat,
+    KeptBlocks,
+    PlainLayers,
+    format_of,
+    removals_of,
+    repeat_removals,
+    set_format,
+)
 from fastsb.io import _architecture, _model_file
-from fastsb.nn import AdaptiveDepth, unwrapped
+from fastsb.nn import AdaptiveDepth, copy_of, unwrapped
 
 STATE = "state_dict"  # the `type` of such a file's model
 _plain = _compat.without_compile_wrappers
@@ -38,6 +46,7 @@ def serialise_state(model: nn.Module, reason: str) -> bytes:
         "reason": reason,
         "settings": _architecture.settings(model),
         "replaced": _replacements(model),
+        "removals": removals_of(model),
         "shapes": {name: [*t.shape] for name, t in state.items() if t.data_ptr() in rounded},
     }
     return _model_file.write(model, {"version": 4, "model": node}, state)
@@ -51,6 +60,7 @@ class StoredState(NamedTuple):
             blocks that are left.
         own_names: Whether the tensors are named as in the model that was saved, and not as in the
             one that the file rebuilds.
+        removals: The channels, heads and blocks that `compress` took out of a converted model.
     """
 
     tensors: Tensors
@@ -58,14 +68,18 @@ class StoredState(NamedTuple):
     formats: dict[str, FloatFormat]
     replaced: dict[str, nn.Module | list[float]]
     own_names: bool
+    removals: dict[str, list[Any]]
 
 
 def read_state(header: Header, tensors: Tensors) -> StoredState:
     node, formats = header["model"], {n: FloatFormat(*f) for n, f in header["packed"].items()}
+    removals = {path: [*records] for path, records in node.get("removals", {}).items()}
     if node["type"] != STATE:
         model, rest = _model_file.assemble_with_rest(header, tensors)
         state = model.state_dict() | rest
-        return StoredState(state, _architecture.settings(model), formats, {}, own_names=False)
+        return StoredState(
+            state, _architecture.settings(model), formats, {}, own_names=False, removals=removals
+        )
     shapes = {name: torch.Size(shape) for name, shape in node["shapes"].items()}
     replaced = {
         path: [*map(float, part["rates"])]
@@ -74,7 +88,9 @@ def read_state(header: Header, tensors: Tensors) -> StoredState:
         for path, part in node["replaced"].items()
     }
     state = _model_file.unpacked(header, tensors, shapes)
-    return StoredState(state, dict(node["settings"]), formats, replaced, own_names=True)
+    return StoredState(
+        state, dict(node["settings"]), formats, replaced, own_names=True, removals=removals
+    )
 
 
 def _replace(holder: nn.Module, stored: StoredState, undo: list[tuple[str, nn.Module]]) -> None:
@@ -147,9 +163,16 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 def load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Module:
     """Changes nothing unless the whole file fits."""
+    if stored.removals:  # those cannot be undone, so a copy goes first
+        _load_into(copy_of(model), stored, source)
+    return _load_into(model, stored, source)
+
+
+def _load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Module:
     holder, undo = nn.ModuleDict({"model": unwrapped(model)}), list[tuple[str, nn.Module]]()
     like = next(model.parameters(), torch.empty(0))
     try:
+        repeat_removals(holder["model"], stored.removals)
         _replace(holder, stored, undo)
         names = _stored_names(holder["model"], stored)
         state = _matching_state(holder["model"], stored, names)

@@ -34,7 +34,8 @@ class _LayerFactory:
 
     def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
         if self._method == "sb_lwta":
-            return LWTAConv2d(inputs, self.width(outputs), kernel, **(own | self._hidden))
+            options = {k: v for k, v in self._hidden.items() if k != "unit_gates"}
+            return LWTAConv2d(inputs, self.width(outputs), kernel, **(own | options))
         shape = outputs, _checks.integer("in_channels", inputs), kernel, kernel
         return ScaledLayer(self._method, shape, relu=True, **(own | self._hidden))
 

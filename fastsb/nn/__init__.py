@@ -2,6 +2,7 @@
 
 from fastsb import _pickles
 from fastsb.nn._adaptive import AdaptiveStack, PackedStack
+from fastsb.nn._annealing import annealed, warmed_up
 from fastsb.nn._block_calls import call_block
 from fastsb.nn._blocks import AdaptiveDepth
 from fastsb.nn._chain import GatedChain, as_gated_chain
@@ -43,11 +44,12 @@ from fastsb.nn._outputs import main_output, row_outputs
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
-from fastsb.nn._user_models import float_copy, is_builtin, is_unmodified, unwrapped
+from fastsb.nn._user_models import copy_of, float_copy, is_builtin, is_unmodified, unwrapped
 from fastsb.nn._variational import (
     AnnealedModule,
     Enumerable,
     Fusable,
+    ScheduledModule,
     VariationalModule,
     find_variational,
     kl_loss,

@@ -57,6 +57,7 @@ def as_gated_chain(sequence: nn.Module) -> GatedChain | None:
     if layers and is_unmodified(first := layers[0], nn.Flatten):
         layers = layers[(first.start_dim, first.end_dim) == (1, -1) :]
     plain = all(is_unmodified(m, LWTALinear) and m.training and m.gates for m in layers)
+    plain = plain and not any(m.unit_gates for m in layers)
     if not layers or not plain or any(map(_compat.has_gradient_hooks, sequence.parameters())):
         return None
     chain = GatedChain(layers)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastsb import _checks, _compat
 from fastsb.functional import at_least_float32
 from fastsb.nn._adaptive import AdaptiveStack
+from fastsb.nn._annealing import GateSchedule
 from fastsb.nn._depth_choice import choose_depth
 from fastsb.nn._draws import inference
 from fastsb.nn._residual import ResidualLayers
@@ -111,14 +112,20 @@ class DepthScheduler:
     opened to the depth that held-out rows support, and learn from there, while `fastsb.kl_loss`
     also charges for any further layer. Sticks that are already trained get only that charge.
 
+    It also gives SB-LWTA layers the KL weight, warm-up and temperatures of `fit`, and tells a
+    converted model how far the run has come.
+
     Args:
-        model: Any module with adaptive stacks.
+        model: Any module with adaptive stacks or SB-LWTA layers, or one from `fastsb.convert`.
         validation_loss: Returns the model's loss on each of some held-out rows, as a loss function
             does with `reduction="none"`. It is called about 35 times, in eval() and without
-            gradients, and must not switch the mode itself.
+            gradients, and must not switch the mode itself. Only adaptive stacks need it.
         total_steps: The number of optimiser steps in the run.
         dataset_size: The number of training rows, as for `kl_loss`.
         distributed: Pool the held-out rows of a process group; by default, if there is one.
+        kl_weight: Multiplies the SB-LWTA layers' KL terms. They prune more as it grows.
+        kl_warmup: The share of the run over which that weight rises linearly from zero.
+        temperature: Their first and last temperature. None leaves each layer its own.
 
     Example:
         >>> def validation_loss():
@@ -135,14 +142,20 @@ class DepthScheduler:
     def __init__(
         self,
         model: nn.Module,
-        validation_loss: Callable[[], Tensor],
+        validation_loss: Callable[[], Tensor] | None = None,
         *,
         total_steps: int,
         dataset_size: int,
         distributed: bool | None = None,
+        kl_weight: float = 0.2,
+        kl_warmup: float = 0.3,
+        temperature: tuple[float, float] | None = (1.0, 0.5),
     ) -> None:
         _checks.module("model", model)
-        if not callable(validation_loss):
+        learning = learning_sticks(model)
+        stacks = find_variational(model, AdaptiveStack)
+        self._stacks = [*{s.sticks: s for s in stacks if s.sticks in learning}.values()]
+        if (self._stacks or validation_loss is not None) and not callable(validation_loss):
             raise TypeError(
                 f"validation_loss must be a function, got {type(validation_loss).__name__}; pass "
                 "lambda: loss(model(x_val), y_val, reduction='none')"
@@ -152,15 +165,21 @@ class DepthScheduler:
         if distributed is None:
             distributed = dist.is_available() and dist.is_initialized()
         self._distributed = _checks.boolean("distributed", distributed)
-        learning = learning_sticks(model)
-        stacks = find_variational(model, AdaptiveStack)
-        self._stacks = [*{s.sticks: s for s in stacks if s.sticks in learning}.values()]
-        if not self._stacks:
+        self._gates = GateSchedule(
+            model,
+            rows=self._rows,
+            kl_weight=kl_weight,
+            kl_warmup=kl_warmup,
+            temperature=temperature,
+        )
+        if not self._stacks and not self._gates:
             raise ValueError(
-                f"model must hold an adaptive stack whose sticks are not frozen, got "
+                f"model must hold gates, or an adaptive stack whose sticks are not frozen, got "
                 f"{type(model).__name__} with none; it needs no DepthScheduler"
             )
-        self._model, self._validation_loss = model, validation_loss
+        self._model, self._total_steps = model, total_steps
+        self._validation_loss: Any = validation_loss
+        self._set_gates(0)
         self._steps, self._search_steps = 0, math.ceil(self._plan.share * total_steps)
         # For each stack, the search that is going on, or else the layers that need pay nothing.
         self._states = [_first_state(stack) for stack in self._stacks]
@@ -173,6 +192,7 @@ class DepthScheduler:
 
     def step(self) -> None:
         """Call it after each step of the optimiser."""
+        self._set_gates(self._all_steps + 1)
         if not self._searches:
             return
         self._steps += 1
@@ -188,12 +208,14 @@ class DepthScheduler:
     def state_dict(self) -> dict[str, Any]:
         """Numbers in lists and dicts, to keep beside the optimiser's state."""
         stacks = [s.stored() if isinstance(s, _Search) else s for s in self._states]
-        return {"steps": self._steps, "search_steps": self._search_steps, "stacks": stacks}
+        steps = {"steps": self._steps, "search_steps": self._search_steps}
+        return steps | {"all_steps": self._all_steps, "stacks": stacks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes on from there. The model's own state may be loaded before or after."""
         try:
             steps = _checks.integer("steps", state_dict["steps"], 0)
+            all_steps = _checks.integer("all_steps", state_dict["all_steps"], 0)
             last = _checks.integer("search_steps", state_dict["search_steps"], max(steps, 1))
             states = [
                 _Search.restored(state, stack.max_depth)
@@ -207,6 +229,11 @@ class DepthScheduler:
             ) from None
         self._steps, self._search_steps, self._states = steps, last, states
         self._set_sticks()
+        self._set_gates(all_steps)
+
+    def _set_gates(self, steps: int) -> None:
+        self._all_steps = steps
+        self._gates.set(min(steps / self._total_steps, 1.0))
 
     def _set_sticks(self) -> None:
         each = [*zip(self._stacks, self._states, strict=True)]

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from types import MappingProxyType
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from fastsb.functional import draw_gated, draw_seed, gated_weights_kl, layer_kl
 from fastsb.nn._generators import current_generator, uses_expectations
 from fastsb.nn._variational import AnnealedModule
 
-START_LOG_STD, _START_LOGIT = -5.0, 3.0
+START_LOG_STD, START_LOGIT = -5.0, 3.0
 # Times the weights' rate: logits and logarithms have several units to travel, and weights a tenth.
 POSTERIOR_LR = 10.0
 
@@ -22,7 +23,8 @@ class GatedLayer(AnnealedModule):
     """`shape` is the weight's: K blocks of `competitors` rows. `axis` is that of the units."""
 
     bias: Tensor | None
-    _fit_defaults: ClassVar[Mapping[str, Any]] = {"num_samples": 1, "lr": 2e-3}
+    _fit_defaults: Mapping[str, Any] = MappingProxyType({"num_samples": 1, "lr": 2e-3})
+    _kl_scale: Tensor | None = None
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class GatedLayer(AnnealedModule):
         """Gates start open, under sticks whose product falls to about 1 / e at the last block."""
         self.weight.normal_(0, self.weight[0].numel() ** -0.5)
         self.log_std.fill_(START_LOG_STD)
-        self.gate_logits.fill_(_START_LOGIT)
+        self.gate_logits.fill_(START_LOGIT)
         self.log_a.fill_(math.log(len(self.log_a)))
         self.log_b.zero_()
         if self.bias is not None:
@@ -128,8 +130,11 @@ class GatedLayer(AnnealedModule):
     @gates.setter
     def gates(self, on: bool) -> None:
         self._gates = _checks.boolean("gates", on)
-        for param in (self.gate_logits, self.log_a, self.log_b):
+        for param in self._gate_parameters():
             param.requires_grad_(self._gates)
+
+    def _gate_parameters(self) -> list[Tensor]:
+        return [self.gate_logits, self.log_a, self.log_b]
 
     @property
     def _competes(self) -> bool:  # type: ignore[override]
@@ -147,10 +152,22 @@ class GatedLayer(AnnealedModule):
             self.gates = bool(state)
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        quick = self.log_std, self.gate_logits, self.log_a, self.log_b
+        quick = self.log_std, *self._gate_parameters()
         return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_LR)}
 
+    def _scale_kl(self, scale: float | None) -> None:
+        """A tensor, for the reasons of `_set_scalar`."""
+        old = self._kl_scale
+        if scale is None or old is None or old.is_cpu:
+            self._kl_scale = None if scale is None else self._scalars[0].new_full((), scale)
+        else:
+            old.fill_(scale)
+
     def kl(self, weight: float) -> Tensor:
+        kl = self._kl(weight)
+        return kl if self._kl_scale is None else kl * self._kl_scale.to(kl.device)
+
+    def _kl(self, weight: float) -> Tensor:
         if not self._gates:
             return weight * gated_weights_kl(self.weight, self.log_std)
         options = {"weighted": self.weighted_kl, "alpha": _checks.positive("alpha", self.alpha)}
@@ -164,6 +181,10 @@ class GatedLayer(AnnealedModule):
         logits = self.gate_logits
         probabilities = logits.sigmoid() if self._gates else torch.ones_like(logits)
         return probabilities.repeat_interleave(self.competitors, 0)
+
+    def _expected_bias(self) -> Tensor | None:
+        """Of a dense layer."""
+        return self.bias
 
     def _expected(self, values: Tensor) -> Tensor:
         """`values`, whose first axis is the outputs, times the gates of a prediction."""

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsb import _checks
+from fastsb import _checks, _compat
 from fastsb.functional import linear
 from fastsb.nn._gated import GatedLayer
+from fastsb.nn._unit_gates import UnitGates
 
 
 def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
@@ -31,6 +32,8 @@ class LWTALinear(GatedLayer):
         bias: Whether to learn one.
         relu: With `competitors=1`, the SB-ReLU variant.
         gates: False trains without gates until `layer.gates = True`.
+        unit_gates: Also gate each whole input and block, at a cost for each multiply-add, so that
+            `compress` leaves smaller matrices and not only sparser ones.
         alpha: Of the sticks' Beta(alpha, 1) prior. A larger value favours more blocks.
         temperature: Of the relaxed gates and winners.
         threshold: In eval(), gates with a lower probability are closed.
@@ -47,6 +50,7 @@ class LWTALinear(GatedLayer):
         bias: bool = True,
         relu: bool = False,
         gates: bool = True,
+        unit_gates: bool = False,
         alpha: float = 1.0,
         temperature: float = 0.67,
         threshold: float = 1e-3,
@@ -71,7 +75,41 @@ class LWTALinear(GatedLayer):
             dtype=dtype,
         )
         self.out_features, self.in_features = shape
+        if _checks.boolean("unit_gates", unit_gates):
+            self.units = UnitGates(self.weight, self.competitors, hidden=relu or self._competes)
+            self.gates = gates
         self.reset_parameters()
+
+    @property
+    def unit_gates(self) -> bool:
+        return "units" in _compat.children(self)
+
+    @property
+    def _gates_units(self) -> bool:
+        return self._gates and self.unit_gates
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.unit_gates:
+            self.units.reset_parameters()
+
+    def _gate_parameters(self) -> list[Tensor]:
+        return super()._gate_parameters() + ([self.units.logits] if self.unit_gates else [])
+
+    def _kl(self, weight: float) -> Tensor:
+        kl = super()._kl(weight)
+        return kl + weight * self.units.kl() if self._gates_units else kl
+
+    def keep_probabilities(self) -> Tensor:
+        """For each weight, the probability that all its gates are open: (outputs, inputs)."""
+        if not self._gates_units:
+            return super().keep_probabilities()
+        inputs, outputs = self.units.expected()
+        return super().keep_probabilities() * inputs * outputs[:, None]
+
+    def _expected_bias(self) -> Tensor | None:
+        gated = self._gates_units and self.bias is not None
+        return self.bias * self.units.expected()[1] if gated else self.bias  # type: ignore[operator]
 
     def forward(self, x: Tensor) -> Tensor:
         _checks.alike("x", x, "the layer", self.weight)
@@ -80,8 +118,11 @@ class LWTALinear(GatedLayer):
                 f"x must have {self.in_features} features on its last axis, got shape "
                 f"{tuple(x.shape)}; images need an nn.Flatten in front"
             )
-        weight = self._gated(self.weight, self.log_std, self._seed())
-        return self._activate(linear(x, weight, self.bias))
+        weight = self._gated(self.weight, self.log_std, seed := self._seed())
+        if seed is None or not self._gates_units:
+            return self._activate(linear(x, weight, self._expected_bias()))
+        inputs, outputs = self.units.draw(x.shape[:-1])
+        return self._activate(linear(x * inputs, weight, self.bias)) * outputs
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"

@@ -1,6 +1,7 @@
 """Looking through a user's model's wrappers."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -21,9 +22,8 @@ def unwrapped(
     return model
 
 
-def float_copy(model: nn.Module) -> nn.Module:
-    """The model without its wrappers, copied, in float32 and eval()."""
-    model = unwrapped(model)
+def copy_of(model: Module, shared: Iterable[Any] = ()) -> Module:
+    """A deep copy, but for the `shared` objects."""
     # deepcopy refuses a tensor that autograd computed, such as a pruned weight or a kept output.
     computed = {
         id(value): value.detach().clone()
@@ -31,7 +31,12 @@ def float_copy(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed).float().eval()
+    return copy.deepcopy(model, computed | {id(each): each for each in shared})
+
+
+def float_copy(model: nn.Module) -> nn.Module:
+    """The model without its wrappers, copied, in float32 and eval()."""
+    return copy_of(unwrapped(model)).float().eval()
 
 
 def unsharded(module: Module) -> Module:

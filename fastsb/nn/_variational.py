@@ -1,7 +1,7 @@
 """How a module tells `kl_loss` and `fit` the way to train it. They know no particular model."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class VariationalModule(nn.Module):
     """A module with a term in `kl_loss`. `_fit_defaults` replace the defaults of `fit`."""
 
-    _fit_defaults: ClassVar[Mapping[str, Any]] = {}
+    _fit_defaults: Mapping[str, Any] = {}
 
     def kl(self, weight: float) -> Tensor:
         raise NotImplementedError
@@ -33,9 +33,23 @@ class AnnealedModule(VariationalModule):
 
     _competes = False
 
+    def _scale_kl(self, scale: float | None) -> None:
+        """A scheduler's factor on `kl`. None removes it."""
+
     def _identity(self) -> dict[str, Any]:
         """The settings, besides plain attributes, that a resumed run must share."""
         return {}
+
+
+class ScheduledModule(VariationalModule):
+    """One whose structure changes until a share of the run, `settles_at`, is done. Its buffers hold
+    that structure, so all processes must share them."""
+
+    settles_at = 0.6
+
+    def set_progress(self, progress: float) -> None:
+        """`progress` is the share of the steps that are done."""
+        raise NotImplementedError
 
 
 class Enumerable(nn.Module):

@@ -82,7 +82,7 @@ class DepthSearch(DepthScheduler):
         replicas: Replicas,
     ) -> None:
         self._likelihood, self._replicas = likelihood, replicas
-        self._cross_fit, self._total_steps = isinstance(likelihood, CrossFitLikelihood), steps
+        self._cross_fit, self._run_steps = isinstance(likelihood, CrossFitLikelihood), steps
         if self._cross_fit:
             self._plan = _FOR_ENSEMBLES
         # With patience the epochs are only a limit, which the search must not follow.
@@ -94,6 +94,10 @@ class DepthSearch(DepthScheduler):
         self._found, self._early_weights = _Findings(), dict[str, Tensor]()
         options: Any = {"total_steps": steps, "dataset_size": rows, "distributed": False}
         super().__init__(model, self._row_errors, **options)
+
+    def _set_gates(self, steps: int) -> None:
+        """`fit` does that by its own settings."""
+        self._all_steps = steps
 
     @property
     def steps_left(self) -> int:
@@ -107,7 +111,7 @@ class DepthSearch(DepthScheduler):
             return self._found.lr_scale * schedule(progress)
         if self.searching:
             return schedule(self._steps / self._search_steps)
-        share = self._steps / self._total_steps
+        share = self._steps / self._run_steps
         return self._found.lr_scale * schedule((progress - share) / (1 - share))
 
     @contextmanager

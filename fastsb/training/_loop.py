@@ -78,6 +78,7 @@ def _epoch(run: Run, source: Source) -> float:
         run.annealing.set(progress)
         total, weights = total + run.step(x, y, lr) * weight, weights + weight
         run.annealing.observe()
+        run.replicas.broadcast(run.annealing.shared_buffers)
         if run.searching:
             run.step_depth_search()
     run.replicas.broadcast(run.model.buffers())
@@ -165,11 +166,12 @@ def fit(
             A DataLoader has its own.
         dataset_size: The number of training rows, which weighs the KL. An iterable dataset without
             a length is otherwise read once to count them, and an endless one needs it.
-        num_samples: Structures drawn for each step: by default 5, or 1 with SB-LWTA layers.
-            The compression baselines have the defaults of those layers.
+        num_samples: Structures drawn for each step: by default 5, or 1 with gates.
+            The compression baselines have the defaults of SB-LWTA layers.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
         lr: The initial learning rate: by default 0.01, or 0.002 with SB-LWTA layers. Their
-            variances, gates and sticks learn ten times faster.
+            variances, gates and sticks learn ten times faster. For a model from `fastsb.convert`
+            it is 0.001, or 0.0001 if that has attention.
         weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD. SB-LWTA
             layers have their prior instead.
         momentum: Of SGD.
@@ -183,7 +185,7 @@ def fit(
             objective. By default True, but a checkpoint goes on as it was started.
         validation: (x, y), a Dataset or a DataLoader to score after each epoch.
         patience: Stop after this many epochs without a better validation score, and end with the
-            weights of the best epoch.
+            weights of the best epoch. Epochs in which a converted model still shrinks do not count.
         checkpoint: A file to save the run in. If it exists, the run resumes from it; one that is
             damaged, or of other settings, data or another model, is refused.
         checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.

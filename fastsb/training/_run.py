@@ -206,15 +206,18 @@ class Run:
         if validation_loss is not None:
             if math.isnan(validation_loss):
                 raise self._diverged("the validation loss is nan")
-            if self._best and validation_loss < min(self.history.validation_loss, default=math.inf):
+            if self._best and validation_loss < min(self._comparable_losses(), default=math.inf):
                 self._best = self._copy_weights()
             self.history.validation_loss.append(validation_loss)
         self.history.loss.append(loss)
         self.history.winner_kl += self.annealing.take_winner_kl()
 
+    def _comparable_losses(self) -> list[float]:
+        return self.history.validation_loss[self.annealing.settled_epoch :]
+
     @property
     def done(self) -> bool:
-        losses, patience = self.history.validation_loss, self.settings.patience
+        losses, patience = self._comparable_losses(), self.settings.patience
         if patience and losses and len(losses) - 1 - losses.index(min(losses)) >= patience:
             return True
         return len(self.history.loss) >= self.settings.epochs

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import AnnealedModule, find_variational
+from fastsb.nn import AnnealedModule, ScheduledModule, annealed, find_variational, warmed_up
 
 DEFAULT_STEPS = 3000
 _SCHEDULES = ("cosine", "constant")
@@ -55,15 +55,6 @@ class Settings:
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
         return {k: v for k, v in values.items() if k not in _OPTIONAL or v != getattr(Settings, k)}
 
-    def kl_scale(self, progress: float) -> float:
-        """The share of `kl_weight` in force. It is never zero, so every step has the same graph."""
-        return min(max(progress / self.kl_warmup, 1e-9), 1.0) if self.kl_warmup else 1.0
-
-    def temperature_at(self, progress: float) -> float:
-        assert self.temperature is not None
-        start, end = self.temperature
-        return start * (end / start) ** progress
-
     def learning_rate(self, progress: float) -> float:
         """`progress` is the share of the steps that are done."""
         if self.schedule == "constant":
@@ -77,6 +68,13 @@ class Annealing:
     def __init__(self, model: nn.Module, settings: Settings, rows: int) -> None:
         self._settings, self._rows = settings, rows
         self._layers = find_variational(model, AnnealedModule)
+        for layer in self._layers:
+            layer._scale_kl(None)
+        self._scheduled = find_variational(model, ScheduledModule)
+        self.shared_buffers = [each for module in self._scheduled for each in module.buffers()]
+        share = max((module.settles_at for module in self._scheduled), default=0.0)
+        # The first epoch that ends with the final structure.
+        self.settled_epoch = min(math.floor(share * settings.epochs), settings.epochs - 1)
         self._competing = [layer for layer in self._layers if layer._competes]
         self._own_weights = [layer.winner_kl_weight for layer in self._competing]
         self._winner_kl: list[Tensor] = []
@@ -88,10 +86,13 @@ class Annealing:
     def set(self, progress: float) -> None:
         """`progress` is the share of the steps that are done."""
         settings = self._settings
-        scale, old = settings.kl_scale(progress), self.kl_scale
+        scale, old = warmed_up(progress, settings.kl_warmup), self.kl_scale
         self.kl_scale = old.fill_(scale) if isinstance(old, Tensor) else scale
-        for layer in self._layers if settings.temperature else ():
-            layer.temperature = settings.temperature_at(progress)
+        for module in self._scheduled:
+            module.set_progress(progress)
+        if settings.temperature:
+            for layer in self._layers:
+                layer.temperature = annealed(progress, settings.temperature)
         # Each sample's backward pass adds the term, and the loss is a mean over the samples.
         weight = settings.kl_weight * scale / (self._rows * settings.num_samples)
         for layer in self._competing:

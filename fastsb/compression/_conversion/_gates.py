@@ -1,0 +1,185 @@
+"""The posterior over a converted model's gates. docs/convert.md has the method and its reasons."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb.compression._conversion._cost import FlopModel
+from fastsb.compression._conversion._groups import Group
+from fastsb.nn import POSTERIOR_LR, ScheduledModule, current_generator
+
+_STAGES, _DEFAULT_STEPS = 40, 500
+_SHARPNESS, _TEMPERATURE, _MOST_PRIOR_LOGIT = 8.0, 0.2, 8.0
+_MEMORY = 0.05  # the weight of one batch in a unit's evidence
+_PRICE = 0.05  # without a share of FLOPs to reach: nats of a row's loss, for all the FLOPs
+_TINY, _ALWAYS = 1e-30, 1e4
+
+
+class Gates(ScheduledModule):
+    """A unit is open while its score is at least `threshold`, the logarithm of the FLOPs' price.
+
+    score = ln(the loss that the unit saves / the share of FLOPs that it costs) + logit π / 8,
+    where π is the sticks' product at the unit's rank in its group.
+    """
+
+    evidence: Tensor
+    seen: Tensor
+    total: Tensor
+    scores: Tensor
+    threshold: Tensor
+    stage: Tensor
+    steps: Tensor
+
+    def __init__(self, groups: Sequence[Group], flops: FlopModel, max_flops: float | None) -> None:
+        super().__init__()
+        self.groups, self.flops, self.max_flops = [*groups], flops, max_flops
+        self._sizes, self._sticks = [g.size for g in groups], [g.sticks for g in groups]
+        self._scheduled = False
+        self._drawn: Tensor | None = None
+        with torch.device("cpu"):
+            # The sticks start at their prior, Beta(α, 1), where α is their number.
+            counts = torch.tensor(self._sticks)
+            self.log_a = nn.Parameter(counts.repeat_interleave(counts).log().float())
+            self.log_b = nn.Parameter(torch.zeros_like(self.log_a))
+            for name in ("evidence", "seen", "scores"):
+                self.register_buffer(name, torch.zeros(sum(self._sizes), dtype=torch.float32))
+            self.register_buffer("total", torch.zeros((), dtype=torch.float32))
+            self.register_buffer("threshold", torch.full_like(self.total, -_ALWAYS))
+            for name in ("stage", "steps"):
+                self.register_buffer(name, torch.tensor(0))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Half precision could not hold the evidence."""
+        return super()._apply(
+            lambda t: new if (new := fn(t)).dtype == t.dtype else t.to(new.device), recurse
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_drawn": None, "_scheduled": False}
+
+    def lr_multipliers(self) -> dict[Tensor, float]:
+        return dict.fromkeys((self.log_a, self.log_b), POSTERIOR_LR)
+
+    def _logits(self) -> Tensor:
+        """A unit at the threshold is open."""
+        return _SHARPNESS * (self.scores - self.threshold)
+
+    def kl(self, weight: float) -> Tensor:
+        """Of the sticks, and of the gates given the sticks. Its gradient is the sticks'."""
+        sticks = zip(self.log_a.split(self._sticks), self.log_b.split(self._sticks), strict=True)
+        draws = [
+            SF.kumaraswamy_sticks(log_a, log_b, len(log_a), generator=current_generator())
+            for log_a, log_b in sticks
+        ]
+        each = zip(self._logits().split(self._sizes), self.groups, strict=True)
+        logits = torch.cat([own.sort(descending=True)[0][:: group.step] for own, group in each])
+        posterior = F.logsigmoid(torch.stack([logits, -logits]))
+        prior = torch.cat([draw.log_probs for draw in draws], 1)
+        gates = (posterior.exp() * (posterior - prior)).sum()
+        return weight * (gates + torch.stack([draw.kl for draw in draws]).sum())
+
+    def kept(self, threshold: float | None = None) -> Tensor:
+        return self.scores >= (self.threshold if threshold is None else threshold)
+
+    def by_group(self, values: Tensor) -> Sequence[Tensor]:
+        return values.cpu().split(self._sizes)
+
+    def values(self) -> Tensor:
+        """The gates of this pass, and a last one that is always 1: (rows or 1, units + 1)."""
+        if self.training and self._drawn is not None:
+            return self._drawn
+        return F.pad(self.kept().float(), (0, 1), value=1.0)[None]
+
+    def draw(self, rows: int) -> None:
+        """Before a training pass. The draw outlasts it, as checkpointing repeats parts of it."""
+        if not self._scheduled:
+            self._advance(int(self.steps) / _DEFAULT_STEPS)
+        self._drawn = None
+        if self.stage < _STAGES:
+            options: Any = {"num_samples": rows, "generator": current_generator()}
+            z = F.pad(
+                SF.concrete_bernoulli(self._logits(), _TEMPERATURE, **options), (0, 1), value=1
+            )
+            self._drawn = z.clone().requires_grad_()
+            self._drawn.register_hook(lambda gradient: self._observe(z[:, :-1], gradient[:, :-1]))
+
+    @torch.no_grad()
+    def _observe(self, z: Tensor, gradient: Tensor) -> None:
+        """Closing a gate adds about (g z)² / 2 to a row's loss, where g is that loss's gradient.
+
+        Evidence is kept as shares of a batch's total, and only while the gate is open, so that a
+        closed unit's last value stays comparable as the loss falls.
+        """
+        evidence = len(z) * (gradient * z).square().sum(0) / 2
+        if not 0 < (total := evidence.sum()) < math.inf:  # a loss scaler skips such a step
+            return
+        weight = z.square().mean(0)
+        self.evidence += _MEMORY * (evidence / total - weight * self.evidence)
+        self.seen += _MEMORY * weight * (1 - self.seen)
+        self.steps += 1
+        self.total += (total - self.total) * max(_MEMORY, 1 / int(self.steps))
+
+    def set_progress(self, progress: float) -> None:
+        self._scheduled = True
+        self._advance(progress)
+
+    def _prior_logits(self) -> list[Tensor]:
+        """Of E[π], from the mean of a Kumaraswamy stick: b B(1 + 1 / a, b)."""
+        c, b = 1 + (-self.log_a.cpu().double()).exp(), self.log_b.cpu().double().exp()
+        means = (c.lgamma() + (b + 1).lgamma() - (c + b).lgamma()).exp()
+        bound = _MOST_PRIOR_LOGIT
+        return [
+            own.cumprod(0).logit(1e-9).clamp(-bound, bound) for own in means.split(self._sticks)
+        ]
+
+    def _scores(self) -> Tensor:
+        evidence = (self.evidence / self.seen.clamp(min=_TINY) * self.total).cpu().double()
+        # A unit within a closed block saves nothing, and must not look the better for it.
+        savings = self.flops.savings(self.kept().cpu().float().clamp(min=1e-3))
+        ratios, scores = (evidence + _TINY) / (savings + _TINY), []
+        for group, own, prior in zip(
+            self.groups, self.by_group(ratios), self._prior_logits(), strict=True
+        ):
+            ranks = torch.arange(group.size, device="cpu")
+            if not group.blocks:
+                ranks = own.argsort(descending=True, stable=True).argsort()
+            stick = ranks // group.step
+            means = torch.zeros_like(prior).index_add(0, stick, own) / stick.bincount()
+            shared = means.log() + prior / _SHARPNESS
+            # A block stays for as long as a later one does.
+            shared = shared.flip(0).cummax(0)[0].flip(0)
+            shared[: group.fewest] = _ALWAYS
+            scores.append(shared[stick])
+        return torch.cat(scores).float()
+
+    def thresholds(self) -> list[float]:
+        """In rising order, one for each distinct model."""
+        return [*sorted({*self.scores.tolist()} - {_ALWAYS}), _ALWAYS]
+
+    def flops_kept(self, threshold: float | None = None) -> float:
+        return float(self.flops(self.kept(threshold).cpu()))
+
+    def threshold_for(self, share: float) -> float:
+        """The least that keeps at most that share of the FLOPs, or else the highest."""
+        candidates = self.thresholds()
+        first = bisect.bisect(candidates, False, key=lambda t: self.flops_kept(t) <= share)
+        return candidates[min(first, len(candidates) - 1)]
+
+    @torch.no_grad()
+    def _advance(self, progress: float) -> None:
+        stage = min(int(_STAGES * progress / self.settles_at), _STAGES)
+        if stage <= self.stage or not self.steps:
+            return
+        self.stage.fill_(stage)
+        self.scores.copy_(self._scores())
+        done = 1 - (1 - stage / _STAGES) ** 2  # quickly at first, while there is most to spare
+        if self.max_flops is None:
+            self.threshold.fill_(math.log(_PRICE * done**2))
+        else:
+            self.threshold.fill_(self.threshold_for(self.max_flops**done))

@@ -1,0 +1,68 @@
+"""Gates on the whole inputs and blocks of a dense SB-LWTA layer."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastsb.functional as SF
+from fastsb.nn._gated import START_LOGIT
+from fastsb.nn._generators import current_generator
+
+_TEMPERATURE = 0.5
+_COST = 1.0  # nats for each multiply-add of the dense layer that is left
+# A gate counts as fully open from its starting probability on, so new gates change no prediction.
+_STRETCH = 1 + math.exp(-START_LOGIT) + 1e-6
+
+
+class UnitGates(nn.Module):
+    """Their prior is proportional to exp(-cost × open inputs × open outputs).
+
+    A layer without an activation is taken for an output layer, and has no gates on its blocks.
+    """
+
+    def __init__(self, weight: Tensor, competitors: int, *, hidden: bool) -> None:
+        super().__init__()
+        self._outputs, self._inputs = weight.shape
+        self._competitors = competitors
+        self.logits = nn.Parameter(
+            weight.new_empty(self._inputs + hidden * self._outputs // competitors)
+        )
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.logits.fill_(START_LOGIT)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """The state of a layer without them leaves them open."""
+        if (weight := state_dict.get(f"{prefix}logits")) is None:
+            weight = torch.full(self.logits.shape, START_LOGIT, dtype=self.logits.dtype)
+        super()._load_from_state_dict({f"{prefix}logits": weight} | state_dict, prefix, *args)
+
+    def _sides(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """(..., inputs) and (..., outputs)"""
+        inputs, blocks = z[..., : self._inputs], z[..., self._inputs :]
+        if not blocks.shape[-1]:
+            return inputs, z.new_ones(*z.shape[:-1], self._outputs)
+        return inputs, blocks.repeat_interleave(self._competitors, -1)
+
+    def expected(self) -> tuple[Tensor, Tensor]:
+        return self._sides((self.logits.sigmoid() * _STRETCH).clamp(max=1))
+
+    def draw(self, rows: torch.Size) -> tuple[Tensor, Tensor]:
+        """In training, for each row. A sampled network in eval() has one draw for all its rows."""
+        options: Any = {"generator": current_generator()}
+        if not self.training or not rows.numel():
+            return self._sides(SF.concrete_bernoulli(self.logits, 1.0, hard=True, **options))
+        z = SF.concrete_bernoulli(self.logits, _TEMPERATURE, num_samples=rows.numel(), **options)
+        return self._sides(z.view(*rows, -1))
+
+    def kl(self) -> Tensor:
+        """Up to the prior's normalising constant."""
+        logits = SF.at_least_float32(self.logits)
+        p = logits.sigmoid()
+        inputs, outputs = self._sides(p)
+        entropy = (F.softplus(logits) - p * logits).sum()
+        return _COST * inputs.sum() * outputs.sum() - entropy + len(p) * math.log(2)
