@@ -112,7 +112,9 @@ class _Coupling:
             own = {axis: torch.from_numpy(number[labels[self.vertices[axis]]]) for axis in key}
             layers = {a.path: self._model.get_submodule(a.path) for a in key if a.side == "out"}
             makers = (path for path, layer in layers.items() if _makes_channels(layer))
-            yield Group(next(makers, key[0].path), "channels", len(units), own)
+            # The rest of a concatenation's channels come from elsewhere.
+            if (maker := next(makers, None)) is not None and any(a.side == "in" for a in key):
+                yield Group(maker, "channels", len(units), own)
 
 
 def _members(graph: Any, layer: Any, paths: dict[Any, str]) -> Iterator[tuple[Axis, Any, Any]]:

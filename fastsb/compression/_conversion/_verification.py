@@ -30,9 +30,11 @@ def same_outputs(first: nn.Module, second: nn.Module, example: Inputs) -> bool:
     )
 
 
-def _kept(group: Group, count: int, generator: torch.Generator) -> Tensor:
+def _kept(group: Group, share: float, generator: torch.Generator) -> Tensor:
     order: Any = torch.randperm(group.size, generator=generator, device="cpu")
-    return (order.sort()[0] if group.blocks else order) < max(count, group.fewest)
+    return (order.sort()[0] if group.blocks else order) < max(
+        int(share * group.size), group.step * group.fewest
+    )
 
 
 @dataclass
@@ -42,13 +44,13 @@ class Verifier:
     calls: Calls
 
     def _fault(self, groups: Sequence[Group]) -> str | None:
-        """With half of each group, and with as few units as it can be left with."""
+        """With several shares of each group, down to as few units as it can be left with."""
         gates = Gates(groups, FlopModel(self.model, self.calls, groups), None)
         gated = GatedModel(copy.deepcopy(self.model), gates, ConversionReport({}, {}), self.model)
         generator = torch.Generator().manual_seed(0)
         gates.threshold.fill_(1)
-        for counts in ([g.size // 2 for g in groups], [g.step * g.fewest for g in groups]):
-            kept = (_kept(g, count, generator) for g, count in zip(groups, counts, strict=True))
+        for share in (0.9, 0.7, 0.4, 0.0):
+            kept = (_kept(group, share, generator) for group in groups)
             gates.scores.copy_(torch.cat([*kept]))
             try:
                 if not same_outputs(gated, gated._pruned(None), self.example):
