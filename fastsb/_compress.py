@@ -137,7 +137,7 @@ def compress(
             the budget.
         max_flops: Prune to this share of the FLOPs and no further; by default, that of `convert`.
         epochs, batch_size, lr, seed, progress: Of the fine-tuning, as in `fit`. A converted model
-            takes half of `lr`, or a twentieth if it has attention.
+            with attention takes a twentieth of `lr`.
         input_dropout: The share of the inputs that fine-tuning drops at random.
 
     Raises:

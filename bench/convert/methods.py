@@ -25,16 +25,12 @@ def converted(task: Task, model: nn.Module, rows: Pair, share: float, **options:
     return fastsb.compress(gated, task.split()[1], budget=None)
 
 
-def unpruned(task: Task, model: nn.Module, rows: Pair, share: float, **options: Any) -> nn.Module:
-    task.train(model, rows, **options)
-    return model
-
-
 def top_layers(task: Task, model: Any, rows: Pair, share: float, **options: Any) -> nn.Module:
     """Drops them from a BERT, and keeps at least that share of its layers."""
     layers = model.bert.encoder.layer
     del layers[math.ceil(share * len(layers)) :]
-    return unpruned(task, model, rows, share, **options)
+    task.train(model, rows, **options)
+    return model
 
 
 def _pruned(model: Any, x: Tensor, ratio: float, criterion: str, scope: str) -> nn.Module:
@@ -93,4 +89,5 @@ def torch_pruned(
         if done < rounds:
             task.train(model, rows_of(rows, slice(each)), schedule="constant", **options)
             rows = rows_of(rows, slice(each, None))
-    return unpruned(task, model, rows, share, **options)
+    task.train(model, rows, **options)
+    return model

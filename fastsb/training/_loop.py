@@ -169,9 +169,8 @@ def fit(
         num_samples: Structures drawn for each step: by default 5, or 1 with gates.
             The compression baselines have the defaults of SB-LWTA layers.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
-        lr: The initial learning rate: by default 0.01, or 0.002 with SB-LWTA layers. Their
-            variances, gates and sticks learn ten times faster. For a model from `fastsb.convert`
-            it is 0.001, or 0.0001 if that has attention.
+        lr: The initial learning rate: by default 0.01, or 0.002 with gates, or 0.0001 for a
+            converted model with attention. Variances, gates and sticks learn ten times faster.
         weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD. SB-LWTA
             layers have their prior instead.
         momentum: Of SGD.

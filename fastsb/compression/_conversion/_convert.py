@@ -22,7 +22,7 @@ from fastsb.compression._flops import flop_rows
 from fastsb.nn import VariationalModule, copy_of, float_copy, unwrapped
 from fastsb.training import as_inputs
 
-_LR, _LR_WITH_ATTENTION = 1e-3, 1e-4
+_LR, _LR_WITH_ATTENTION = 2e-3, 1e-4
 
 
 def _check_convertible(model: nn.Module) -> None:
