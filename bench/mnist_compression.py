@@ -132,10 +132,16 @@ class Trial:
 METHODS = {"sb-lwta": Trial.sb_lwta, "magnitude": Trial.magnitude, "small": Trial.small}
 
 
-def train(arguments: argparse.Namespace) -> None:
+def split() -> tuple[Pair, Pair]:
+    """The training images, and those that are held out from them."""
     x, y = scaled(*fastsb.datasets.load_mnist()[:2])
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(x)))
-    rows, held_out = ((x[part], y[part]) for part in (order[:-HELD_OUT], order[-HELD_OUT:]))
+    rows, held_out = order[:-HELD_OUT], order[-HELD_OUT:]
+    return (x[rows], y[rows]), (x[held_out], y[held_out])
+
+
+def train(arguments: argparse.Namespace) -> None:
+    rows, held_out = split()
     for method, name, seed in itertools.product(arguments.methods, arguments.nets, arguments.seeds):
         trial = Trial(name, seed, rows, arguments.out)
         if (path := Path(f"{trial.stem}-{method}.fastsb")).exists():

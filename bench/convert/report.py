@@ -2,23 +2,19 @@
 
 import collections
 import io
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
-from torch import nn
 
 import fastsb
+from bench import latency
 from bench.convert import jobs
 from bench.convert.tasks import TASKS, Task, accuracy
 from bench.formatting import table
 from fastsb._files import write_atomically
-from fastsb.compression import flop_rows, latencies
 from fastsb.experiments.runner import Store
-from fastsb.io import open_session
 
 Runs = dict[tuple[str, float], list[dict[str, Any]]]  # by method and share, for each seed
 
@@ -44,29 +40,12 @@ def _accuracy_table(name: str, runs: Runs) -> str:
     return table([name, "FLOPs", "Accuracy, %", "By seed", "Settings"], rows)
 
 
-def _in_onnxruntime(model: nn.Module, x: Any, path: Path) -> Callable[..., Any]:
-    fastsb.export_onnx(model, path, x)
-    session = open_session(path.read_bytes())
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        inputs = kwargs or {"input": args[0]}
-        return session.run(None, {name: value.numpy() for name, value in inputs.items()})
-
-    return run
-
-
 def _latency_rows(task: Task, folder: Path) -> list[list[str]]:
-    """Of the first seed's results, in turns with the model that they came from."""
-    shares, x = jobs.METHODS[task.name][jobs.OURS].shares, task.split()[1][0]
+    """Of the first seed's results, and the model that they came from."""
+    shares = jobs.METHODS[task.name][jobs.OURS].shares
     paths = (jobs.model_path(folder, task.name, share, jobs.SEEDS[0]) for share in shares)
     models = [task.trained(folder), *(fastsb.load(path, into=task.pretrained()) for path in paths)]
-    sessions = [_in_onnxruntime(model, flop_rows(x), folder / "timed.onnx") for model in models]
-    times, rows = [latencies(each, x) for each in (models, sessions)], []
-    flops = [fastsb.compression.count_flops(model, flop_rows(x)) for model in models]
-    for i, own in enumerate(flops):
-        cells = [f"{t[i][n]:.3g} ({t[0][n] / t[i][n]:.1f}x)" for t in times for n in t[i]]
-        rows.append([task.name, f"{own / flops[0]:.0%}", *cells])
-    return rows
+    return latency.latency_rows(task.name, models, task.split()[1][0])
 
 
 def _plot(axes: Any, name: str, runs: Runs) -> None:
@@ -83,13 +62,11 @@ def _plot(axes: Any, name: str, runs: Runs) -> None:
 
 
 def main(names: list[str], store: Store, path: Path) -> None:
-    torch.set_num_threads(1)
     figure, timed = Figure((5 * len(names), 3.8), layout="constrained"), []
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         print(_accuracy_table(name, runs := _runs(TASKS[name], store)), end="\n\n")
         _plot(axes, name, runs)
         timed += _latency_rows(TASKS[name], store.folder)
-    columns = (f"{engine}, batch {n}" for engine in ("PyTorch", "onnxruntime") for n in (1, 256))
-    print(table(["Milliseconds", "FLOPs", *columns], timed))
+    print(table(latency.HEADER, timed))
     figure.savefig(image := io.BytesIO(), format="png", dpi=100)
     write_atomically(path, image.getvalue())

@@ -12,7 +12,7 @@ from fastsb.nn._gated import START_LOGIT
 from fastsb.nn._generators import current_generator
 
 _TEMPERATURE = 0.5
-_COST = 1.0  # nats for each multiply-add of the dense layer that is left
+_COST = 0.3  # nats for each multiply-add of the dense layer that is left
 # A gate counts as fully open from its starting probability on, so new gates change no prediction.
 _STRETCH = 1 + math.exp(-START_LOGIT) + 1e-6
 
