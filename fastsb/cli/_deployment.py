@@ -21,6 +21,7 @@ _OPTIONS: dict[str, tuple[type, float | None, str]] = {
         "how far the error may rise: 0.002 is 0.2 points, or 0.2%% of an RMSE",
     ),
     "max_kept": (float, None, "keep at most this share of the weights"),
+    "max_flops": (float, None, "prune to this share of the FLOPs, and no further"),
     "epochs": (int, 10, "of fine-tuning"),
     "batch_size": (int, 128, "of fine-tuning"),
     "lr": (float, 2e-3, "of fine-tuning"),

@@ -71,6 +71,11 @@ def test_ranks_share_out_a_loader(ranks, name):
     assert torch.equal(torch.cat([first[3], second[3]]).sort().values, torch.arange(60.0) / 60)
 
 
+def test_ranks_close_the_same_gates_of_a_converted_model(ranks):
+    torch.testing.assert_close(ranks[0]["converted"], ranks[1]["converted"], rtol=0, atol=0)
+    assert ranks[0]["converted"][1][-1].sum() == 12
+
+
 def test_ranks_may_train_alone(ranks):
     assert ranks[0]["alone"]["loss"] != ranks[1]["alone"]["loss"]
 

@@ -116,6 +116,17 @@ def with_scheduler(rank, wrap):
     return fastsb.summary(net).depth
 
 
+def with_converted():
+    """The state after `fit`, and the gates of each step."""
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(4, 24), torch.nn.Tanh(), torch.nn.Linear(24, 1))
+    x, seen = torch.randn(64, 4), []
+    gated = fastsb.convert(net, x, max_flops=0.5)
+    gated.register_forward_pre_hook(lambda module, _: seen.append(module.gates.kept()))
+    fit(gated, GaussianLikelihood(), x, x[:, :1], epochs=2, batch_size=4, seed=0)
+    return gated.state_dict(), torch.stack(seen)
+
+
 def shard(net):
     return fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
 
@@ -139,6 +150,7 @@ def main(folder):
     net, x = make("dense")
     found["draws"] = fastsb.sample(DistributedDataParallel(net), x, 3).shape
     found["loaders"] = with_loaders(rank)
+    found["converted"] = with_converted()
     found["fsdp"] = with_fsdp()
     torch.save(found, folder / f"{rank}.pt")
 

@@ -60,7 +60,7 @@ def _objection(group: Group, model: nn.Module, skipped: list[str]) -> str | None
         if any(is_within(path, outer) for outer in skipped):
             return f"{path} is in skip"
         layer = model.get_submodule(path)
-        weight = None if group.blocks else layer.weight
+        weight: Any = None if group.blocks else layer.weight
         if weight is not None and owners.get(weight) != 1:
             return f"the weight of {path} is shared, or computed from others"
     return "there is only one" if group.size <= group.fewest else None

@@ -27,7 +27,7 @@ class ConversionReport:
     left_alone: dict[str, str]
 
     def __str__(self) -> str:
-        parts = {"gated": self.gated, "left alone": self.left_alone}
+        parts: dict[str, Any] = {"gated": self.gated, "left alone": self.left_alone}
         tables = (
             tabulate(rows.items(), [name, ""], "plain") for name, rows in parts.items() if rows
         )
