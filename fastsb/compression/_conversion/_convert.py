@@ -138,7 +138,9 @@ def convert(
         groups, left = _find_groups(verifier, width=width, depth=depth, skipped=skipped)
         _check_groups(model, groups, left)
         gates = Gates(groups, FlopModel(original, verifier.calls, groups), max_flops)
-        least = gates.flops(torch.cat([torch.arange(g.size) < g.step * g.fewest for g in groups]))
+        least = gates.flops(
+            torch.cat([torch.arange(g.size, device="cpu") < g.step * g.fewest for g in groups])
+        )
         if max_flops is not None and max_flops < least:
             raise ValueError(
                 f"max_flops must be at least {least:.3g}, which is left with every gate closed, "
