@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from fastsb import _compat
 from fastsb.compression._plain import CompressedModel
@@ -30,6 +29,9 @@ def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
 @contextmanager
 def counting_flops() -> Iterator[Callable[[], int]]:
     """Yields a function that returns the count so far."""
+    # It imports Triton, which fixes at that moment whether it interprets.
+    from torch.utils.flop_counter import FlopCounterMode
+
     counter = FlopCounterMode(display=False, custom_mapping={_compat.cpu_attention: _attention})
     with torch.no_grad(), _WithoutFastPaths(), counter:
         yield counter.get_total_flops

@@ -12,7 +12,8 @@ import fastsb.functional as SF
 from fastsb.functional import _bfloat16
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats, rms, stack_inputs
 
-SETTINGS = {"norm": True, "training": True, "cutoff": 1e-4, "slope": 0.01, "pooled": False}
+SETTINGS = {"norm": True, "training": True, "cutoff": 1e-4, "pooled": False}
+SETTINGS |= {"negative_slope": 0.01, "activation": "leaky_relu", "layer_norm": False}
 
 
 def trained_inputs(samples=6, layers=4, batch=37, width=40, size=None, kernel=3, odd=0.03):
@@ -65,7 +66,9 @@ def used_stats(layers, width):
 def test_dense(fused, seed, shapes, training):
     torch.manual_seed(seed)
     inputs, stats = trained_inputs(**shapes), used_stats(shapes["layers"], shapes["width"])
-    assert_matches_reference(sampled(inputs[1], stats, training=training, slope=0.9), inputs, 3)
+    assert_matches_reference(
+        sampled(inputs[1], stats, training=training, negative_slope=0.9), inputs, 3
+    )
 
 
 # Padded images; then interleaved ones, with odd sides, a short last group, and several slices.
@@ -86,7 +89,7 @@ def test_images(isa, shapes, pooled):
     if pooled:
         inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
     # With no kink, since among this many values one would fall on either side of it.
-    stack = sampled(inputs[1], fresh_stats(*inputs[3].shape), pooled=pooled, slope=1.0)
+    stack = sampled(inputs[1], fresh_stats(*inputs[3].shape), pooled=pooled, negative_slope=1.0)
     assert_matches_reference(stack, inputs, trials=2)
 
 
@@ -158,7 +161,7 @@ def test_with_amx_autocast_hands_the_products_to_the_library(monkeypatch, shapes
         inputs[0] = torch.randn(6, *inputs[0].shape)
     stats = used_stats(4, 40) if options.get("norm", True) else None
     pooled = bool(shapes) and shared
-    stack = sampled(inputs[1], stats, slope=0.9, pooled=pooled, **options)
+    stack = sampled(inputs[1], stats, negative_slope=0.9, pooled=pooled, **options)
     with fastsb.backend("reference"):
         exact = evaluate(stack, inputs, torch.float64)
     got = evaluate(torch.autocast("cpu")(stack), inputs)

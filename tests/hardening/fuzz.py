@@ -138,7 +138,7 @@ def bit_packing(_):
         header = {"version": 1, "model": {"type": "Linear", "args": sizes}}
         tensors = {"weight.index": index, "weight.codes": codes}
         tensors = {name: torch.tensor([*part], dtype=torch.uint8) for name, part in tensors.items()}
-        _model_file.deserialise(
+        fastsb.io.deserialise(
             _model_file.MODEL_FILE.write(header | {"packed": {"weight": fields}}, tensors)
         )
 

@@ -40,8 +40,8 @@ def test_a_network_too_sparse_to_be_believed_is_stored_whole(monkeypatch):
     packed = _model_file.serialise(layer)
     monkeypatch.setattr(_model_file, "_FREE_WEIGHTS", 0)
     with pytest.raises(ValueError, match=r"holds at most [\d,]+ weights, got 1,000,000"):
-        _model_file.deserialise(packed)
-    assert torch.equal(_model_file.deserialise(_model_file.serialise(layer)).weight, layer.weight)
+        fastsb.io.deserialise(packed)
+    assert torch.equal(fastsb.io.deserialise(_model_file.serialise(layer)).weight, layer.weight)
 
 
 def test_a_header_nested_too_deeply(tmp_path):

@@ -147,8 +147,8 @@ def test_it_learns_to_drop_the_inputs_that_do_not_matter(method, tmp_path):
     assert small.report.weights_kept < 0.3
     fastsb.save(small, tmp_path / "small")
     assert_close(fastsb.load(tmp_path / "small")(x), small(x))
-    with pytest.raises(TypeError, match=r"cannot hold a Scaled.*state_dict"):
-        fastsb.save(model, tmp_path / "whole")
+    fastsb.save(model, tmp_path / "whole")
+    assert_close(fastsb.load(tmp_path / "whole", into=LeNet300(20, 3, method=method))(x), model(x))
 
 
 @EACH

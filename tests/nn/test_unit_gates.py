@@ -44,7 +44,7 @@ def test_idle_inputs_and_blocks_die_in_training():
         CategoricalLikelihood(),
         x[:2000],
         y[:2000],
-        epochs=30,
+        epochs=100,
         lr=0.01,
         kl_weight=0.2,
         kl_warmup=0.3,
