@@ -34,8 +34,7 @@ def test_a_net_on_signals():
 @pytest.mark.full
 def test_a_pretrained_encoder(tmp_path):
     pytest.importorskip("transformers")
-    options = "--rows", 400, "--epochs", 2, "--out", tmp_path
-    shown = python("examples/pretrained_encoder.py", *options).stdout
+    shown = python("examples/pretrained_encoder.py", "--out", tmp_path).stdout
     assert float(re.search(r"test accuracy ([\d.]+)", shown)[1]) > 0.9
     assert "draws (4, 280, 2)\nreloaded: the same True" in shown
     assert 1 <= int(re.search(r"layers: depth (\d)", shown)[1]) <= 6

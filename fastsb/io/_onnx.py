@@ -146,6 +146,7 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
         check_unpatched(model)
     except (TypeError, ValueError):
         return None
+    model(x.clone())  # its own error for a wrong shape is clearer than a plain layer's
     try:
         return nn.Sequential(*compression.for_inference(compression.shrink(layers, x[:1]), x[:1]))
     except AttributeError:  # a layer, such as an LSTM, returned no tensor
