@@ -62,6 +62,7 @@ def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(sdist, tmp_path)
     assert not any(name in binary for name in (b"libtorch", b"libc10", b"libcuda"))
 
 
+@pytest.mark.full
 def test_no_compiler_gives_the_reference_and_one_warning(sdist, tmp_path):
     folder = install(sdist, tmp_path, CXX="no-such-compiler", FASTSB_REQUIRE_KERNELS="0")
     assert train(folder).count("slow PyTorch reference") == 1

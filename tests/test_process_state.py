@@ -189,6 +189,7 @@ def test_help_does_not_import_torch(flags):
     assert "torch" not in run.stderr
 
 
+@pytest.mark.full
 def test_load_and_predict_do_not_import_the_compiler(tmp_path):
     stack = fastsb.models.MLP(4, width=4)
     others = nn.Embedding(3, 2), nn.LayerNorm(2), nn.BatchNorm1d(2), fastsb.models.CifarNet()

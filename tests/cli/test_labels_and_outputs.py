@@ -116,6 +116,7 @@ def test_a_workbook_gets_real_dates_where_they_lose_nothing(model):
         pytest.param("-B", ["-o", "out.parquet"], marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_a_full_disk_gives_one_line_and_a_failure(model, python, output, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     with Path("printed").open("w") as printed:

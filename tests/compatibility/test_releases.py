@@ -101,6 +101,7 @@ def test_no_new_module_takes_the_path_of_a_released_one(path):
     assert not hasattr(importlib.import_module(f"fastsb.{path}"), "__file__")
 
 
+@pytest.mark.full
 def test_a_fresh_process_opens_a_pickle_without_importing_fastsb_first(release):
     script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).target_.name, '.')"
     assert python("-c", script, release / "regressor.pickle").stdout.endswith(".\n")

@@ -50,6 +50,7 @@ def test_options_dtypes_and_containers(path):
     assert loaded["likelihood"].log_scale.exp().item() == pytest.approx(0.2)
 
 
+@pytest.mark.full
 def test_a_fresh_process_loads_an_almost_empty_layer_from_the_file_alone(path, tmp_path):
     model, x = make("conv")
     model[3].gate_logits.data[1:] = -20

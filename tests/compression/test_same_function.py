@@ -1,6 +1,7 @@
 """What `save`, `compress` and `export_onnx` write computes what they were given, or is refused."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -108,9 +109,10 @@ PATCHES = {
 @pytest.mark.parametrize("patch", PATCHES)
 def test_a_patched_layer_is_neither_rebuilt_nor_compressed(patch, tmp_path):
     PATCHES[patch](net := _chain())
-    with pytest.warns(UserWarning, match=r"only with into=.*(hook|forward|train\(\))"):
+    own_class = patch == "mode"  # which `into` brings along, so there is nothing to warn of
+    with nullcontext() if own_class else pytest.warns(UserWarning, match="only with into="):
         fastsb.save(net, tmp_path / "net")
-    with pytest.raises(ValueError, match="into=model"):
+    with pytest.raises(ValueError, match=r"(hook|forward|train\(\)).*into=model"):
         fastsb.load(tmp_path / "net")
     with pytest.raises(TypeError, match=r"hook|forward|train\(\)"):
         fastsb.compress(net, _rows(), budget=1)

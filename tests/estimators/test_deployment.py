@@ -30,6 +30,7 @@ def test_the_attributes_survive(make, path):
         assert_array_equal(getattr(copy, name), getattr(model, name), strict=True)
 
 
+@pytest.mark.full
 def test_another_process_predicts_the_same(path):
     fastsb.save(regressor(), path)
     x, _ = houses(50, seed=1)
@@ -70,6 +71,7 @@ def test_only_a_fitted_estimator_is_written(write, path):
     assert not path.exists()
 
 
+@pytest.mark.full
 def test_onnx_takes_the_tables_columns(path):
     fastsb.export_onnx(regressor(), path)
     session, (x, _) = onnxruntime.InferenceSession(path), houses(70, seed=1)

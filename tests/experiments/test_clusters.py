@@ -34,6 +34,7 @@ def check_command(tmp_path, *flag):
     assert len(Store(tmp_path / "study").records) == 6
 
 
+@pytest.mark.full
 def test_dask_with_threads_in_its_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}

@@ -40,6 +40,7 @@ def test_every_study_runs_offline_at_the_quick_preset(tmp_path, here, monkeypatc
     assert " 0 to do" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_the_command_runs_on_local_processes_and_a_job_repeats_exactly(tmp_path, here):
     assert main(["reproduce", "samples", "--out", str(tmp_path), "--workers", "2"]) == 0
     job = reproduce.plan(["samples"], "quick")["samples"][-1]

@@ -100,6 +100,7 @@ def test_images(fused, batch, layer_norm):
 
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("mode", ["tracked", "eval"])
+@pytest.mark.full
 def test_deep_layer_norm_with_and_without_gradients(fused, shared, mode):
     inputs = stack_inputs(2, 8, 40, 19, shared)
     inputs[1][0, 2] = inputs[1][1, 6] = inputs[1][0, 7] = 0

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.helpers import python
 
 
+@pytest.mark.full
 def test_a_few_kills_and_a_short_run():
     """`make stress` runs the full size."""
     lines = python("-m", "tests.hardening.endurance", 10, 300).stdout.splitlines()

@@ -14,6 +14,7 @@ from fastsb.tabular._reading import read_table
 from tests.helpers import python
 
 
+@pytest.mark.full
 def test_every_parser_loads_or_refuses_clearly():
     from tests.hardening.fuzz import TARGETS
 

@@ -36,6 +36,7 @@ def test_closed_units_leave_the_matrices_and_the_file_keeps_the_gates(tmp_path):
     assert fastsb.sample(net, x, 2).shape == (2, 200, 3)
 
 
+@pytest.mark.full
 def test_idle_inputs_and_blocks_die_in_training():
     net, x = network(unit_gates=True), torch.randn(2500, 20)
     y = x[:, :3].argmax(1)

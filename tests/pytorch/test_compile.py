@@ -123,6 +123,7 @@ def test_export_in_training_mode(case):
         torch.testing.assert_close(exported(x), expected)
 
 
+@pytest.mark.full
 def test_an_exported_program_runs_without_fastsb(tmp_path):
     net, x = make("conv")
     gradients(net, x)

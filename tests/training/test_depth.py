@@ -93,6 +93,7 @@ def test_an_estimator_tells_signal_from_noise(kind):
     assert len(fastsb.plot_depth(real).axes[0].patches) == real.depth_ + 4
 
 
+@pytest.mark.full
 def test_a_convolutional_stack_tells_signal_from_noise():
     """Whether two bright pixels share a line, which no one 5 x 5 window shows."""
     x, y, rows = torch.zeros(600, 1, 6, 12), torch.arange(600) % 2, torch.randint(2, (600,))
@@ -119,6 +120,7 @@ def own_model(kind):
 
 @pytest.mark.parametrize("kind", ["dense", "blocks"])
 @pytest.mark.parametrize(("linear", "depths"), [(True, {0}), (False, {1, 2, 3})])
+@pytest.mark.full
 def test_a_loop_of_ones_own(kind, linear, depths):
     x, model = torch.randn(500, 4), own_model(kind)
     y = (x[:, 0] if linear else x[:, 0] * x[:, 1]) + 0.3 * torch.randn(500)

@@ -91,6 +91,7 @@ def test_a_subclass_of_a_plain_one_is_heard(kind):
     torch.testing.assert_close(Doubled()(draws, y), 2 * kind()(draws, y))
 
 
+@pytest.mark.full
 def test_each_output_has_its_own_coverage():
     x, model, likelihood = torch.randn(4000, 2), MLP(2, 2, width=8), GaussianLikelihood(outputs=2)
     y = x + torch.randn(4000, 2) * torch.tensor([0.05, 2.0])
@@ -104,6 +105,7 @@ def test_each_output_has_its_own_coverage():
         fit(MLP(2, 3), likelihood, x, x)
 
 
+@pytest.mark.full
 def test_noise_that_depends_on_the_input():
     x, model, likelihood = torch.randn(4000, 1), MLP(1, 2, width=16), HeteroscedasticLikelihood()
     y = x[:, 0] + torch.randn(4000) * (0.6 * x[:, 0]).exp() / 3

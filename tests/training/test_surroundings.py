@@ -10,6 +10,7 @@ from fastsb.training import CategoricalLikelihood, GaussianLikelihood, _cuda_gra
 
 
 @pytest.mark.parametrize("offset", [0.0, 3.0])
+@pytest.mark.full
 def test_a_fit_inside_autocast_learns_as_well(offset):
     x, model = torch.randn(400, 3), fastsb.models.MLP(3, width=16)
     y = x[:, 0].abs() - x[:, 1] + offset

@@ -101,6 +101,7 @@ def test_the_cap_multiplies_every_keep_rate(backend):
     assert sticks.log_a.grad[0] > 0
 
 
+@pytest.mark.full
 def test_a_capped_network_knows_what_it_has_not_seen():
     x, far, found = torch.randn(600, 8), 3 * torch.randn(300, 8), []
     x[:, 2:] = 0
