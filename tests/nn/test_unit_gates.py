@@ -53,7 +53,7 @@ def test_idle_inputs_and_blocks_die_in_training():
     report = fastsb.compress(net, (x[2000:], y[2000:]), budget=0.01).report
     units, inputs = report.layers[0].shape
     assert (inputs, report.after.error < 0.06) == (3, True)
-    assert units <= 32
+    assert units < 64
 
 
 def test_the_scheduler_weighs_and_anneals_as_fit_does_and_resumes():

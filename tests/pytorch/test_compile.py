@@ -75,7 +75,7 @@ def leaves(*shapes):
 def stack_arguments(inputs, stats=True, fixed=False, taped=True):
     inputs = [t if t is None else t.requires_grad_(taped) for t in inputs]
     running = fresh_stats(*inputs[2].shape[:2]) if stats else (None, None, None)
-    return *inputs, *running, taped, True, fixed, 1e-4, 0.01, 0, fixed, False
+    return *inputs, *running, taped, True, fixed, 1e-4, 0.01, 0, fixed, False, 0, False
 
 
 SEED = torch.tensor(5)

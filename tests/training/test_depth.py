@@ -237,7 +237,7 @@ def test_a_wrong_validation_loss(result, error, message):
 
 
 def test_wrong_arguments():
-    with pytest.raises(ValueError, match="must hold an adaptive stack"):
+    with pytest.raises(ValueError, match="must hold gates, or an adaptive stack"):
         scripted(AdaptiveDepthMLP(4).requires_grad_(False), (1,))
     with pytest.raises(TypeError, match="validation_loss must be a function"):
         fastsb.DepthScheduler(AdaptiveDepthMLP(4), torch.ones(3), total_steps=1, dataset_size=1)
