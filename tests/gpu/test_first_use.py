@@ -21,6 +21,7 @@ from tests.triton_backend import HAS_GPU, needs_triton, precision
     "operation",
     [pytest.param(name, marks=[pytest.mark.full] * name.endswith("16")) for name in OPERATIONS],
 )
+@pytest.mark.full
 def test_each_operation_passes_its_check(device, operation):
     assert _gpu._check(operation, device) == ""
 

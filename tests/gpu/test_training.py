@@ -43,6 +43,7 @@ def test_the_optimiser_takes_any_mix_of_parameters(device):
 
 
 @pytest.mark.parametrize("method", ["depth", "lwta"])
+@pytest.mark.full
 def test_a_short_fit_follows_the_reference(device, method):
     x = torch.randn(48, 4)
     if method == "depth":
