@@ -86,6 +86,12 @@ def share(name: str, value: Any) -> float | None:
     return value
 
 
+def share_of_run(name: str, value: Any) -> float:
+    if (value := number(name, value, 0.0)) > 1:
+        raise ValueError(f"{name} must be a share of the run, 0 to 1, got {value}")
+    return value
+
+
 def positive_pair(name: str, value: Any) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of positive numbers, got {value!r}")

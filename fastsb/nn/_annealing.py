@@ -30,9 +30,7 @@ class GateSchedule:
         temperature: tuple[float, float] | None,
     ) -> None:
         self._rows, self._weight = rows, _checks.number("kl_weight", kl_weight, 0.0)
-        self._warmup = _checks.number("kl_warmup", kl_warmup, 0.0)
-        if self._warmup > 1:
-            raise ValueError(f"kl_warmup must be a share of the run, 0 to 1, got {kl_warmup}")
+        self._warmup = _checks.share_of_run("kl_warmup", kl_warmup)
         if temperature is not None:
             temperature = _checks.positive_pair("temperature", temperature)
         self._temperature = temperature

@@ -44,9 +44,7 @@ class Settings:
         if self.patience is not None:
             self.patience = _checks.integer("patience", self.patience)
         self.kl_weight = _checks.number("kl_weight", self.kl_weight, 0.0)
-        self.kl_warmup = _checks.number("kl_warmup", self.kl_warmup, 0.0)
-        if self.kl_warmup > 1:
-            raise ValueError(f"kl_warmup must be a share of the run, 0 to 1, got {self.kl_warmup}")
+        self.kl_warmup = _checks.share_of_run("kl_warmup", self.kl_warmup)
         if self.temperature is not None:
             self.temperature = _checks.positive_pair("temperature", self.temperature)
 
