@@ -22,30 +22,31 @@ from fastsb.nn import find_variational, float_copy, unwrapped, warn_of_dead_laye
 _LR = 2e-3
 
 
-def _is_chain(model: nn.Module, x: Any) -> bool:
-    """Whether it becomes plain layers that a file holds. If no file could hold the result, that
-    fails now, not after the work."""
+def _pruner(model: nn.Module, x: Any, sparse_filters: bool) -> compression.Pruner:
+    """If no file could hold the result, that fails now, not after the work."""
+    if isinstance(model, GatedModel):
+        return compression.ConvertedPruner(model)
     try:
         whole = nn.Sequential(*lower(model, UNPRUNED))
         if isinstance(x, Tensor) and not find_variational(whole):
             serialise(whole)
-            return True
+            return compression.ChainPruner(model, x, sparse_filters=sparse_filters)
     except (compression.NotAChainError, UnknownLayerError):
         pass
     serialise_any(model)
-    return False
+    return compression.Pruner(model, sparse_filters=sparse_filters)
 
 
-def _measured(model: nn.Module, original: nn.Module, rows: LabelledRows, threshold: float) -> Any:
+def _measured(
+    result: compression.PruningResult, pruner: compression.Pruner, rows: LabelledRows
+) -> Any:
     """The model as its file loads, with the report."""
+    model, threshold, _, old = result
     data, x, device = serialise_any(model), rows.x, rows.y.device
-    chain, converted = isinstance(model, CompressedModel), isinstance(original, GatedModel)
-    unpruned = compression.unpruned(original, x, chain)
-    loaded = deserialise(
-        data, into=None if chain else copy.deepcopy(model if converted else original)
-    )
-    references = [unpruned] if converted else [original, unpruned]
-    old, new = rows.score(references[0]), rows.score(loaded.to(device))
+    unpruned, converted = pruner.unpruned, isinstance(pruner, compression.ConvertedPruner)
+    into = None if isinstance(model, CompressedModel) else model if converted else pruner.model
+    loaded = deserialise(data, into=copy.deepcopy(into))
+    references, new = dict.fromkeys([pruner.original, unpruned]), rows.score(loaded.to(device))
     flops = [compression.count_flops(m, compression.flop_rows(x)) for m in (unpruned, loaded)]
     *slow, quick = compression.latencies([m.cpu() for m in (*references, loaded)], x)
     before = Measurements(
@@ -112,6 +113,7 @@ def compress(
     budget: float | None = 0.002,
     max_kept: float | None = None,
     max_flops: float | None = None,
+    sparse_filters: bool = False,
     epochs: int = 10,
     batch_size: int = 128,
     lr: float = _LR,
@@ -130,12 +132,15 @@ def compress(
             changed.
         validation: (x, y) that the model was not trained on, with x as in `fit`: class numbers, or
             a regression's targets. They choose the threshold and check the budget.
-        train: (x, y) to fine-tune on after pruning. The result is kept if it validates better.
+        train: (x, y) to fine-tune on after pruning. The result is kept if it validates better. A
+            converted classifier that has lost accuracy also learns from the original's logits.
         budget: How far the validation error may rise: 0.002 is 0.2 points of a classifier's error,
             or 0.2% of a regression's RMSE. None sets no limit, and prunes only what a share asks.
         max_kept: Keep at most this share of the weights, even if only fine-tuning can then meet
             the budget.
         max_flops: Prune to this share of the FLOPs and no further; by default, that of `convert`.
+        sparse_filters: Also prune single weights of `LWTAConv2d`, by their signal-to-noise ratio.
+            That makes the file smaller, and the model no faster.
         epochs, batch_size, lr, seed, progress: Of the fine-tuning, as in `fit`. A converted model
             with attention takes a twentieth of `lr`.
         input_dropout: The share of the inputs that fine-tuning drops at random.
@@ -166,12 +171,10 @@ def compress(
                 f"input_dropout={input_dropout:g} needs one floating-point tensor of inputs, got "
                 "others; leave it out"
             )
-        chain = not isinstance(original, GatedModel) and _is_chain(original, rows.x)
-        options = compression.PruningOptions(
-            budget, tuning, max_kept, input_dropout, chain=chain, max_flops=max_flops
-        )
-        pruned = compression.prune_and_round(original, rows, training, options)
-        result = _measured(pruned.model, original, rows, pruned.threshold)
+        pruner = _pruner(original, rows.x, _checks.boolean("sparse_filters", sparse_filters))
+        options = compression.PruningOptions(budget, tuning, max_kept, input_dropout, max_flops)
+        pruned = compression.prune_and_round(pruner, rows, training, options)
+        result = _measured(pruned, pruner, rows)
     remedy = "fine-tune for more epochs" if training else "pass training rows to fine-tune on"
     _check_met(result, options, limit=pruned.limit, remedy=remedy)
     return result

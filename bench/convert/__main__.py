@@ -4,7 +4,7 @@
     python -m bench.convert report    # times the results, so it needs idle cores
 
 Each method's settings are chosen on validation rows, at its second share and with a seed of their
-own. Only the runs with the chosen settings see the test rows.
+own, before the fine-tuning that all share. Only the chosen settings see the test rows.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The study's runs: trials of each method's settings, and then three seeds of the best."""
+"""The study's runs: trials of each method's settings, and then a few seeds of the best."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,8 @@ from bench.convert.tasks import TASKS, accuracy, rows_of, shuffled
 from fastsb.compression import count_flops, flop_rows
 from fastsb.experiments.runner import Job, JobState, Store
 
-OURS, SEEDS, _TRIAL_SEED = "fastsb", (0, 1, 2), 100
+OURS, _TRIAL_SEED = "fastsb", 100
+SEEDS = {"ResNet-18": (0, 1), "MiniLM": (0, 1, 2)}
 
 
 class Method(NamedTuple):
@@ -25,9 +26,9 @@ def _grid(**axes: Any) -> list[dict[str, Any]]:
 
 
 def _torch_pruning(criterion: str) -> Method:
-    grid = _grid(
-        criterion=[criterion], scope=["global", "uniform"], gradual=[False, True], lr=[2e-3]
-    )
+    grid = _grid(scope=["global", "uniform"], gradual=[False, True], lr=[2e-3])
+    grid += _grid(scope=["global"], gradual=[False], lr=[1e-3, 5e-3])
+    grid = [{"criterion": criterion} | each for each in grid]
     return Method(methods.torch_pruned, (0.5, 0.25), grid)
 
 
@@ -38,10 +39,8 @@ METHODS = {
         "Torch-Pruning, Taylor": _torch_pruning("Taylor"),
     },
     "MiniLM": {
-        OURS: Method(methods.converted, (0.33, 0.16), _grid(lr=[1e-4])),
-        "top layers dropped": Method(
-            methods.top_layers, (0.5, 0.33, 0.16), _grid(lr=[1e-4, 3e-4, 1e-3])
-        ),
+        OURS: Method(methods.converted, (0.45, 0.16), _grid(lr=[1e-4])),
+        "top layers dropped": Method(methods.top_layers, (0.5, 0.16), _grid(lr=[1e-4, 3e-4, 1e-3])),
     },
 }
 
@@ -58,6 +57,8 @@ def _run(settings: dict[str, Any], seed: int, state: JobState) -> dict[str, floa
     small = method.run(task, model, rows, share, seed=seed, **settings["options"])
     if settings["method"] == OURS:
         fastsb.save(small, model_path(folder, task.name, share, seed))
+    elif seed != _TRIAL_SEED:
+        small = methods.tuned_as_ours(task, small, folder, lr=settings["options"]["lr"], seed=seed)
     scored = validation if seed == _TRIAL_SEED else task.data(True)
     return {"accuracy": accuracy(small, scored), "flops": count_flops(small, x) / whole}
 
@@ -78,7 +79,7 @@ def trials(task: str, store: Store) -> Iterator[Job]:
 
 
 def finals(task: str, store: Store) -> Iterator[Job]:
-    for seed, (name, method) in itertools.product(SEEDS, METHODS[task].items()):
+    for seed, (name, method) in itertools.product(SEEDS[task], METHODS[task].items()):
         best, *others = tried = _trials(task, name)
         if others:
             best = max(tried, key=lambda job: store.records[job.name]["result"]["accuracy"])

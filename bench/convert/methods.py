@@ -1,7 +1,9 @@
 """Ways to reach a share of the FLOPs. Each trains on the same rows, once, through `fit`."""
 
 import copy
+import functools
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 import fastsb
 from bench.convert.tasks import Pair, Task, rows_of
-from fastsb.compression import count_flops
+from fastsb.compression import LabelledRows, count_flops, fine_tuned
 from fastsb.nn import take_rows
 
 _ROUNDS, _PRUNING_SHARE = 4, 0.6  # of gradual pruning, which ends when fastsb's does
@@ -22,7 +24,25 @@ def converted(task: Task, model: nn.Module, rows: Pair, share: float, **options:
     """The result has been through `compress`, so its weights alone are rounded."""
     gated = fastsb.convert(model, rows[0], max_flops=share)
     task.train(gated, rows, **options)
-    return fastsb.compress(gated, task.split()[1], budget=None)
+    train, validation = task.split()
+    return fastsb.compress(
+        gated, validation, train=train, budget=None, **task.tuning(options["seed"])
+    )
+
+
+@functools.cache
+def _teacher_logits(task: Task, folder: Path) -> Tensor:
+    model = task.trained(folder)
+    return LabelledRows("train", task.split()[0], model).outputs(model)
+
+
+def tuned_as_ours(task: Task, small: nn.Module, folder: Path, *, lr: float, seed: int) -> nn.Module:
+    """A baseline's result, after the fine-tuning that `compress` gives a converted model."""
+    train, validation = (LabelledRows("rows", pair, small.eval()) for pair in task.split())
+    teaches = validation.score(task.trained(folder)).error < validation.score(small).error
+    logits = _teacher_logits(task, folder) if teaches else None
+    tuned = fine_tuned(small, train, teacher_logits=logits, lr=lr, **task.tuning(seed))
+    return min(small, tuned, key=lambda model: validation.score(model)[:2])
 
 
 def top_layers(task: Task, model: Any, rows: Pair, share: float, **options: Any) -> nn.Module:

@@ -43,7 +43,7 @@ def _accuracy_table(name: str, runs: Runs) -> str:
 def _latency_rows(task: Task, folder: Path) -> list[list[str]]:
     """Of the first seed's results, and the model that they came from."""
     shares = jobs.METHODS[task.name][jobs.OURS].shares
-    paths = (jobs.model_path(folder, task.name, share, jobs.SEEDS[0]) for share in shares)
+    paths = (jobs.model_path(folder, task.name, share, 0) for share in shares)
     models = [task.trained(folder), *(fastsb.load(path, into=task.pretrained()) for path in paths)]
     return latency.latency_rows(task.name, models, task.split()[1][0])
 

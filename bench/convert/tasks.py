@@ -70,7 +70,7 @@ def encoder() -> nn.Module:
 @functools.cache
 def cifar(test: bool) -> Pair:
     x, y = map(torch.as_tensor, fastsb.datasets.load_cifar10()[2 * test : 2 * test + 2])
-    return (x / 255 - 0.45) / 0.225, y.long()
+    return ((x / 255 - 0.45) / 0.225).contiguous(memory_format=torch.channels_last), y.long()
 
 
 @functools.cache
@@ -102,7 +102,7 @@ def accuracy(model: nn.Module, pair: Pair) -> float:
 
 
 class Task(NamedTuple):
-    """`budget` is the number of rows that a method trains on, once each."""
+    """`budget` is the number of rows that a method trains on, once each, while it prunes."""
 
     name: str
     pretrained: Callable[[], nn.Module]
@@ -130,6 +130,10 @@ class Task(NamedTuple):
             folder.mkdir(parents=True, exist_ok=True)
             fastsb.save(model, path)
         return fastsb.load(path, into=model)
+
+    def tuning(self, seed: int) -> dict[str, Any]:
+        """Of every method's fine-tuning on all the training rows."""
+        return {"epochs": 2, "batch_size": self.batch_size, "seed": seed}
 
 
 TASKS = {

@@ -20,7 +20,13 @@ from fastsb.compression._plain import (
     format_of,
     set_format,
 )
-from fastsb.compression._pruning import PruningOptions, count_weights, prune_and_round, unpruned
+from fastsb.compression._pruners import ChainPruner, ConvertedPruner, Pruner
+from fastsb.compression._pruning import (
+    PruningOptions,
+    PruningResult,
+    count_weights,
+    prune_and_round,
+)
 from fastsb.compression._removal import removals_of, repeat_removals
 from fastsb.compression._reporting import (
     BudgetError,
@@ -31,7 +37,8 @@ from fastsb.compression._reporting import (
     describe_layers,
 )
 from fastsb.compression._scoring import Forward, LabelledRows, disagreement, latencies, repeat_rows
-from fastsb.compression._shrinking import for_inference, shrink
+from fastsb.compression._shrinking import for_inference, pad_channels, shrink
+from fastsb.compression._tuning import fine_tuned
 
 __all__ = [
     "BudgetError",

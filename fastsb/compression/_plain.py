@@ -107,7 +107,7 @@ class Select(nn.Module):
         self.register_buffer("index", torch.zeros(kept, dtype=torch.int64))
 
     def forward(self, h: Tensor) -> Tensor:
-        if self.dim == -1 and not torch.compiler.is_exporting():  # the quicker of the two here
+        if self.dim == -1:  # the quicker of the two there, in torch and in onnxruntime
             return h.gather(-1, self.index.expand(*h.shape[:-1], -1))
         return h.index_select(self.dim, self.index)
 

@@ -85,10 +85,12 @@ class LabelledRows:
         return CategoricalLikelihood() if self.classes else GaussianLikelihood(max(rmse, 1e-6))
 
     @torch.no_grad()
+    def outputs(self, model: Forward) -> Tensor:
+        parts = [predictions(model, x) for x in split_rows(self.x, _CHUNK)]
+        return torch.cat(parts).to(self.y.device)
+
     def score(self, model: Forward) -> Score:
-        out = torch.cat([predictions(model, x) for x in split_rows(self.x, _CHUNK)]).to(
-            self.y.device
-        )
+        out = self.outputs(model)
         if not bool(out.isfinite().all()):
             return Score(math.inf, math.inf, None)
         if self.classes:

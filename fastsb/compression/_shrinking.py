@@ -8,10 +8,13 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb.compression._lowering import select, set_affine, with_tensors
-from fastsb.compression._plain import ResponseNorm, Winners
+from fastsb.compression._plain import ResponseNorm, Select, Winners
+
+_VECTOR = 16  # floats
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout)
@@ -175,3 +178,29 @@ def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
         if hasattr(before, "variance"):
             before.variance = before.variance * gain**2
     return result
+
+
+@torch.no_grad()
+def pad_channels(layers: list[Any], row: Tensor) -> list[nn.Module]:
+    """Gives pooled convolutions zero filters, up to a multiple of the widest vector.
+
+    onnxruntime computes whole vectors of channels anyway. With any other number it reorders the
+    maps before it pools them, and may take a slower path for the next convolution.
+    """
+    inputs = _inputs(layers, row)
+    for i, j in pairwise(i for i, layer in enumerate(layers) if _is_affine(layer)):
+        first, *between, second = layers[i : j + 1]
+        selects = bool(between) and type(between[-1]) is Select
+        between = between[: len(between) - selects]
+        kinds = {*map(type, between)}
+        pooled = nn.MaxPool2d in kinds and kinds <= {nn.ReLU, nn.MaxPool2d, nn.Flatten}
+        if not (pooled and _is_pair([first, *between, second], inputs[i : j + 1 - selects])):
+            continue
+        extra = -(channels := len(first.weight)) % _VECTOR
+        bias = None if first.bias is None else F.pad(first.bias, (0, extra))
+        set_affine(first, F.pad(first.weight, (0, 0) * 3 + (0, extra)), bias)
+        if not selects:  # or else the indices pass over the new maps, which come last
+            more = extra * second.weight.shape[1] // channels
+            padding = (0, 0) * (second.weight.dim() - 2) + (0, more)
+            set_affine(second, F.pad(second.weight, padding), second.bias)
+    return layers

@@ -148,7 +148,9 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
         return None
     model(x.clone())  # its own error for a wrong shape is clearer than a plain layer's
     try:
-        return nn.Sequential(*compression.for_inference(compression.shrink(layers, x[:1]), x[:1]))
+        for step in (compression.shrink, compression.for_inference, compression.pad_channels):
+            layers = step(layers, x[:1])
+        return nn.Sequential(*layers)
     except AttributeError:  # a layer, such as an LSTM, returned no tensor
         return None
 

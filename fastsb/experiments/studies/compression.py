@@ -12,7 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import models
-from fastsb.compression import LabelledRows, PruningOptions, describe_layers, prune_and_round
+from fastsb.compression import (
+    ChainPruner,
+    LabelledRows,
+    PruningOptions,
+    count_weights,
+    describe_layers,
+    prune_and_round,
+)
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, hold_out
@@ -107,7 +114,8 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
         tuning = settings["tuning"] | {"seed": seed, "progress": False}
         dropout = tuning.pop("input_dropout")
         plan = PruningOptions(settings["budget"], tuning, input_dropout=dropout)
-        result = prune_and_round(model, held, training if tuning["epochs"] else None, plan)
+        pruner = ChainPruner(model, held.x)
+        result = prune_and_round(pruner, held, training if tuning["epochs"] else None, plan)
         layers = describe_layers(result.model)
         weights = sum(layer.weights for layer in layers)
         return {
@@ -115,7 +123,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
             "validation": {"error": held.score(result.model).error},
             "unpruned_error": test.score(model).error,
             "error": test.score(result.model).error,
-            "kept": weights / result.weights_before,
+            "kept": weights / count_weights(pruner.unpruned, nonzero=False),
             "mean_bits": sum(layer.weights * layer.bits for layer in layers) / max(weights, 1),
             "layers": [vars(layer) for layer in layers],
         }
