@@ -18,7 +18,7 @@ from fastsb.compression import ChainPruner, LabelledRows, count_weights, describ
 from fastsb.training import CategoricalLikelihood, fit
 
 # The epochs with gates, the share of the weights to keep, and the epochs of fine-tuning.
-PLANS = {"LeNet-300-100": (24, 0.03, 90), "LeNet-5": (8, 0.015, 20)}
+PLANS = {"LeNet-300-100": (24, 0.03, 90), "LeNet-5": (12, 0.015, 20)}
 
 
 def train(name: str, seed: int, path: Path) -> None:
@@ -29,6 +29,7 @@ def train(name: str, seed: int, path: Path) -> None:
     gated = {"kl_weight": 0.4, "kl_warmup": 0.3, "checkpoint": path.with_suffix(".checkpoint")}
     fit(model, CategoricalLikelihood(), *rows, epochs=epochs, **gated, **options)
     options |= {"epochs": tuning, "batch_size": 250, "lr": 8e-3, "input_dropout": 0.12}
+    options["sparse_filters"] = True
     small = fastsb.compress(model, held_out, train=rows, budget=None, max_kept=share, **options)
     fastsb.save(small, path)
     print(f"{path.stem}, on the validation images\n{small.report}\n", flush=True)
