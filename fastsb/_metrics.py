@@ -70,7 +70,8 @@ def coverage(
     predictive: Any, y: np.ndarray, level: float, weights: np.ndarray | None = None
 ) -> float:
     """The share of `y` within the central intervals of a distribution like SciPy's."""
-    inside = (predictive.ppf((1 - level) / 2) <= y) & (y <= predictive.ppf((1 + level) / 2))
+    lower, upper = predictive.interval(level)
+    inside = (lower <= y) & (y <= upper)
     return float(np.average(inside, weights=weights))
 
 

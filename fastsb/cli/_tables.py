@@ -21,7 +21,10 @@ SCORES = {
     "coverage": ("90% coverage", ".3f"),
     "brier": ("Brier score", ".3f"),
     "ece": ("ECE", ".3f"),
+    "auc": ("AUC", ".3f"),
+    "average_precision": ("average precision", ".3f"),
 }
+_MOST_IMPORTANT = 10
 
 
 def in_a_line(scores: dict[str, float]) -> str:
@@ -53,6 +56,47 @@ def _load(path: Path) -> Any:
     return model
 
 
+def _by_target(estimator: Any) -> list[Any]:
+    return getattr(estimator, "estimators_", [estimator])
+
+
+def _listing(rows: Any) -> str:
+    return textwrap.indent(tabulate(rows, tablefmt="plain", disable_numparse=True), "  ")
+
+
+def _range(text: str) -> Any:
+    low, colon, high = text.partition(":")
+    try:
+        return tuple(float(end) if end else None for end in (low, high)) if colon else text
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be LOW:HIGH, such as 0:100, got {text!r}") from None
+
+
+def _new_estimator(task: str, arguments: argparse.Namespace) -> Any:
+    options = {
+        name: getattr(arguments, name) for name in ("max_depth", "steps", "time_limit", "device")
+    }
+    options.update(verbose=not arguments.quiet, random_state=arguments.seed)
+    if arguments.class_weight if task == "regression" else arguments.range:
+        flag = "--class-weight" if task == "regression" else "--range"
+        raise ValueError(f"{flag} is not for a {task}; leave it out, or pass --task")
+    if task == "regression":
+        return fastsb.SBRegressor(target_range=arguments.range or "auto", **options)
+    return fastsb.SBClassifier(class_weight=arguments.class_weight, **options)
+
+
+def _print_fit(estimator: Any, arguments: argparse.Namespace) -> None:
+    rows = " (later rows)" if arguments.time else " (new groups)" if arguments.group else ""
+    print(f"Held out{rows}: {in_a_line(estimator.held_out_)}")
+    if not hasattr(estimator, "classes_"):
+        print(f"Predicts: {estimator._predictor.target_range} (--range overrides)")
+    print(f"Depth: {estimator.depth_} of at most {estimator.max_depth}")
+    shares = zip(estimator.columns_, estimator.feature_importances_, strict=True)
+    ranked = sorted(shares, key=lambda each: -each[1])[:_MOST_IMPORTANT]
+    if shown := [(_printable(c.name), f"{share:.0%}") for c, share in ranked if share >= 0.005]:
+        print("Importance:", _listing(shown), sep="\n")
+
+
 def _fit(arguments: argparse.Namespace) -> None:
     check_output(arguments.output, arguments.table)
     if not 0 <= arguments.seed < 2**32:
@@ -60,21 +104,20 @@ def _fit(arguments: argparse.Namespace) -> None:
     choices = {n: getattr(arguments, n) for n in ("task", "categorical", "ignore", "weight")}
     table = _read(arguments.table, arguments)
     X, y, weights = fastsb.tabular.split_target(table, arguments.target, **choices)
-    task = X.task if X.task == "regression" else f"classification, {len({*y})} classes"
-    print(f"Target: {_printable(X.target.name)} ({task}; --task overrides), {len(y):,} rows")
+    estimator, several = _new_estimator(X.task, arguments), len(X.targets) > 1
+    for target in X.targets:
+        classes = len({*(y[target.name] if several else y)})
+        task = X.task if X.task == "regression" else f"classification, {classes} classes"
+        print(f"Target: {_printable(target.name)} ({task}; --task overrides), {len(y):,} rows")
     kinds = [(_printable(column.name), str(column)) for column in X.columns.values()]
-    listing = tabulate(kinds, tablefmt="plain", disable_numparse=True)
-    print("Columns:", textwrap.indent(listing, "  "), sep="\n", flush=True)
+    print("Columns:", _listing(kinds), sep="\n", flush=True)
     start = time.perf_counter()
-    estimator = (fastsb.SBRegressor if X.task == "regression" else fastsb.SBClassifier)(
-        max_depth=arguments.max_depth,
-        steps=arguments.steps,
-        verbose=not arguments.quiet,
-        random_state=arguments.seed,
-    )
-    fastsb.save(estimator.fit(X, y, weights), arguments.output)
-    print(f"Held out: {in_a_line(estimator.held_out_)}")
-    print(f"Depth: {estimator.depth_} of at most {estimator.max_depth}")
+    estimator.fit(X, y, weights, groups=arguments.group, order=arguments.time)
+    fastsb.save(estimator, arguments.output)
+    for own in _by_target(estimator):
+        if several:
+            print(f"\n{_printable(own.target_.name)}")
+        _print_fit(own, arguments)
     print(f"Wrote {arguments.output} after {time.perf_counter() - start:.1f} s")
 
 
@@ -85,19 +128,41 @@ def _predict(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.level < 1:
         raise ValueError(f"--level must be between 0 and 1, such as 0.9, got {arguments.level:g}")
     estimator, table = _load(arguments.model), _read(arguments.table, arguments)
-    options = {} if hasattr(estimator, "classes_") else {"confidence_level": arguments.level}
-    added, columns = estimator.predict_frame(table, **options), estimator.columns_
-    columns = [*columns, estimator.target_]
+    classifies = hasattr(estimator, "classes_")
+    if arguments.quantiles if classifies else arguments.sets:
+        flag, kind = ("--quantiles", "classifier") if classifies else ("--sets", "regression")
+        raise ValueError(f"{flag} is not for a {kind}, as {arguments.model} is; leave it out")
+    options = {"confidence_level": arguments.level, "quantiles": arguments.quantiles}
+    if classifies:
+        options = {"set_level": arguments.level if arguments.sets else None}
+    added = estimator.predict_frame(table, **options)
+    columns = [*estimator.columns_, *(own.target_ for own in _by_target(estimator))]
     fastsb.tabular.write_table(table, added, arguments.output or sys.stdout, columns=columns)
     if arguments.output:
         print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
+
+
+def _evaluated(estimator: Any, name: str | None) -> Any:
+    """Of several targets, the one with that name."""
+    each = {own.target_.name: own for own in _by_target(estimator)}
+    if len(each) > 1 and name not in each:
+        raise ValueError(
+            f"--target must choose one of the model's targets, {[*each]}; got {name!r}"
+        )
+    return each[name] if len(each) > 1 else estimator
+
+
+def _print_table(rows: list[list[str]], headers: list[str]) -> None:
+    print(
+        tabulate(rows, headers, "plain", disable_numparse=True, stralign="right", colalign=["left"])
+    )
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         inputs = arguments.model, arguments.table, arguments.train
         check_output(arguments.plot, *inputs, flag="--plot")
-    estimator = _load(arguments.model)
+    estimator = _evaluated(_load(arguments.model), arguments.target)
     found = fastsb.estimators.evaluate(
         estimator,
         _read(arguments.table, arguments),
@@ -108,6 +173,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     )
     if arguments.json:
         facts = {"task": found.task, "rows": found.rows, "depth": estimator.depth_}
+        if found.confusion:
+            facts.update(classes=estimator.classes_.tolist(), confusion=found.confusion)
         others = dict(found.scores)
         print(json.dumps({**facts, **others.pop("fastsb"), "baselines": others}))
         return
@@ -116,10 +183,15 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         [model.replace("_", " "), *(f"{scores[key]:{form}}" for key, (_, form) in shown.items())]
         for model, scores in found.scores.items()
     ]
-    headers = [f"{found.rows:,} rows", *(name for name, _ in shown.values())]
-    print(
-        tabulate(rows, headers, "plain", disable_numparse=True, stralign="right", colalign=["left"])
-    )
+    _print_table(rows, [f"{found.rows:,} rows", *(name for name, _ in shown.values())])
+    if found.confusion:
+        labels = [_printable(fastsb.tabular.as_text(label)) for label in estimator.classes_]
+        each = zip([*labels, "(another)"], found.confusion, strict=False)
+        print()
+        _print_table(
+            [[label, *(f"{n:,.10g}" for n in row)] for label, row in each],
+            ["actual \\ predicted", *labels],
+        )
 
 
 def add_commands(commands: Any) -> None:
@@ -129,9 +201,9 @@ def add_commands(commands: Any) -> None:
             parser.add_argument("model", type=Path, metavar="MODEL", help="a file from fastsb fit")
         parser.add_argument("table", type=Path, metavar="TABLE", help="CSV, xlsx or Parquet")
         if run is not _predict:
-            parser.add_argument(
-                "--target", required=run is _fit, metavar="COLUMN", help="the column to predict"
-            )
+            target: Any = {"required": True, "action": "append"} if run is _fit else {}
+            summary = "the column to predict" + "; repeat the flag for several" * (run is _fit)
+            parser.add_argument("--target", **target, metavar="COLUMN", help=summary)
             parser.add_argument("--weight", metavar="COLUMN", help="how much each row counts")
         reading = parser.add_argument_group("where the table leaves it open").add_argument
         reading("--decimal", choices=("point", "comma"), help="the decimal mark")
@@ -148,6 +220,13 @@ def add_commands(commands: Any) -> None:
     many = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     add("--categorical", **many, help="columns whose values are labels, whatever they look like")
     add("--ignore", **many, help="columns not to learn from")
+    add("--group", metavar="COLUMN", help="each row's subject, to be scored on new subjects")
+    add("--time", metavar="COLUMN", help="each row's date or number, to be scored on later rows")
+    ranges = "of the target: real, positive, count or LOW:HIGH (default: as it suggests)"
+    add("--range", type=_range, metavar="RANGE", help=ranges)
+    add("--class-weight", choices=["balanced"], help="make all classes count alike")
+    add("--time-limit", type=float, metavar="SECONDS", help="shorten the training to about this")
+    add("--device", default="cpu", help="to train on, such as cuda (default: cpu)")
     add("--max-depth", type=int, default=16, metavar="N", help="the most layers (default: 16)")
     add("--steps", type=int, metavar="N", help="of the longest run (default: by the table's size)")
     add("-q", "--quiet", action="store_true", help="show no progress bars")
@@ -155,10 +234,18 @@ def add_commands(commands: Any) -> None:
     add = command("predict", "add predictions and their uncertainty to a table", _predict)
     formats = "a .csv, .tsv, .xlsx or .parquet file (default: print CSV)"
     add("-o", "--output", type=Path, metavar="FILE", help=formats)
-    add("--level", type=float, default=0.9, metavar="P", help="of the interval (default: 0.9)")
+    add(
+        "--level",
+        type=float,
+        default=0.9,
+        metavar="P",
+        help="of the interval or set (default: 0.9)",
+    )
+    add("--quantiles", type=float, nargs="+", metavar="P", help="to add, such as 0.1 0.5 0.9")
+    add("--sets", action="store_true", help="add whether each class is in the conformal set")
 
     add = command("evaluate", "score a model on a table that has the target", _evaluate)
     baselines = "the training table, to compare with a linear model and boosted trees"
     add("--train", type=Path, metavar="TABLE", help=baselines)
-    add("--plot", type=Path, metavar="FIGURE", help="calibration and depth, as .png, .pdf or .svg")
+    add("--plot", type=Path, metavar="FIGURE", help="a figure of checks, as .png, .pdf or .svg")
     add("--json", action="store_true", help="print the scores as JSON")

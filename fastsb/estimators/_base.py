@@ -1,144 +1,215 @@
 """What the two estimators share: their parameters, their input and the course of a fit."""
 
+import copy
+import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+import fastsb
 from fastsb import _checks, _pickles
 from fastsb._container import Header, Tensors
 from fastsb._warnings import warn
 from fastsb.estimators import _data_warnings
+from fastsb.estimators._cross_fitting import CrossFitter, FitOptions
+from fastsb.estimators._dependence import read_groups, read_order
+from fastsb.estimators._fitting import checked_options, fit_rows
+from fastsb.estimators._folds import FEW_ROWS, Rows, effective_rows
 from fastsb.estimators._predictor import Predictor
-from fastsb.estimators._search import CrossFitter, FitOptions
 from fastsb.estimators._storage import restore_predictor, store_predictor
+from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
-from fastsb.estimators._validation import as_frame, check_weights
+from fastsb.estimators._validation import as_frame, as_targets, check_weights, labelled
 from fastsb.io import Storable
 from fastsb.nn import MIN_KEEP_RATE, summary
 from fastsb.tabular import Column, Features, Table, first_true, infer_columns, read_column
 
-_FEW_ROWS = 20
+
+class Target(NamedTuple):
+    """`y` is float64. Rows of weight zero are left out."""
+
+    y: np.ndarray
+    weights: np.ndarray
+    classes: np.ndarray | None = None
+    target_range: TargetRange | None = None
+
+
+def _as_matrix(table: Table, columns: dict[int, Column]) -> np.ndarray:
+    x = np.empty((len(table), len(columns)))
+    for k, (i, column) in enumerate(columns.items()):
+        x[:, k] = read_column(table, i, column)
+    return x
 
 
 class SBEstimator(BaseEstimator, Storable):
     columns_: tuple[Column, ...]
     target_: Column
     held_out_: dict[str, float]
+    estimators_: list[Any]
+    max_depth: int
+    n_jobs: int | None
+    random_state: Any
+    time_limit: float | None = None  # these two, of a pickle that has none
+    device: Any = "cpu"
     _predictor: Predictor
     _rows: float  # the number of equally weighted rows that the calibration is worth
     _stored_type: ClassVar[str]
-
-    def __init__(
-        self,
-        *,
-        max_depth: int = 16,
-        width: int | None = None,
-        steps: int | None = None,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.max_depth, self.width, self.steps = max_depth, width, steps
-        self.n_jobs, self.verbose, self.random_state = n_jobs, verbose, random_state
+    _calibrate: ClassVar[Any]
+    # Under metadata routing, the groups that a splitter gets reach the estimator too.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "order": True}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.multi_output = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_predictor")
+        return hasattr(self, "_predictor") or hasattr(self, "estimators_")
 
-    def _encode_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
-        """y as float64, and the fitted attributes that follow from it."""
+    def _encode_target(self, table: Features, y: np.ndarray, weights: np.ndarray) -> Target:
         raise NotImplementedError
 
-    def _train(self, fitter: CrossFitter) -> tuple[Predictor, dict[str, float]]:
+    def _weighted(self, classes: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return weights
+
+    def _train(self, fitter: CrossFitter, target: Target) -> tuple[Predictor, dict[str, float]]:
+        """The predictor and its held-out scores."""
         raise NotImplementedError
 
-    def _seed(self) -> int:
-        state = self.random_state
-        if state is None or isinstance(state, np.random.Generator):
-            return int(np.random.default_rng(state).integers(2**31))
-        return int(check_random_state(state).randint(2**31 - 1))
+    def _unfitted(self) -> Self:
+        unfitted = object.__new__(type(self))
+        vars(unfitted).update(self.get_params(deep=False))
+        return unfitted
 
-    def _options(self) -> FitOptions:
-        verbose = bool(self.verbose) if isinstance(self.verbose, numbers.Integral) else self.verbose
-        return FitOptions(
-            width=None if self.width is None else _checks.integer("width", self.width, 1, 4096),
-            max_depth=_checks.integer("max_depth", self.max_depth, 1, 1000),
-            steps=None if self.steps is None else _checks.integer("steps", self.steps),
-            verbose=_checks.boolean("verbose", verbose),
-            seed=self._seed(),
-        )
+    def _take_fit(self, other: "SBEstimator") -> None:
+        """In place of any earlier one, which may have had other attributes."""
+        for name in [n for n in vars(self) if n.endswith("_") or n in ("_predictor", "_rows")]:
+            delattr(self, name)
+        vars(self).update(vars(other))
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, order: Any = None
+    ) -> Self:
         """Learns from an array or a DataFrame of numbers, categories, dates and blanks.
 
-        X may also be the `Features` that `fastsb.tabular.split_target` takes from a table file.
-        A row with a whole weight k counts exactly as k copies of it. A fit that fails leaves the
-        estimator as it was.
+        A fit that fails leaves the estimator as it was.
+
+        Args:
+            X: (rows, columns), or the `Features` from `fastsb.tabular.split_target`.
+            y: (rows,), or (rows, targets).
+            sample_weight: A row with a whole weight k counts exactly as k copies of it.
+            groups: The subject of each row, or the name of that column of X. Subjects are held out
+                whole, so the scores and the intervals are those of new subjects.
+            order: Likewise, each row's time, as a number or a date. The scores and the calibration
+                then come from the last quarter of the rows, which takes a second fit.
         """
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None")
+        options, targets = checked_options(self), as_targets(y)
         table = X if isinstance(X, Features) else Table(as_frame(X))
-        one_column = isinstance(y, pd.DataFrame) and y.shape[1] == 1
-        name = y.columns[0] if one_column else getattr(y, "name", None)
-        y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
-        check_consistent_length(table.frame, y)
+        check_consistent_length(table.frame, targets[0][1])
         named = table is X or self._has_feature_names(table.frame)
-        weights = check_weights(sample_weight, len(y))
-        table, y, weights = table.filter(weights > 0), y[weights > 0], weights[weights > 0]
+        kept = (weights := check_weights(sample_weight, len(table))) > 0
+        groups, order = read_groups(groups, table, kept), read_order(order, table, kept)
+        table, y, weights = table.filter(kept), targets[0][1][kept], weights[kept]
         if not isinstance(table, Features):
             columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
-            target = Column(name if isinstance(name, str) else "", "ignored")
-            table = Features(table, columns, target)
-        self._fit(table, y, weights)
-        if not named:
-            del self.feature_names_in_
+            table = Features(table, columns, *(Column(name, "ignored") for name, _ in targets))
+        used = {i: column for i, column in table.columns.items() if column.used}
+        rows, each = Rows(_as_matrix(table, used), y, weights, groups, order), []
+        if used:
+            _data_warnings.warn_of_ignored([*table.columns.values()])
+        if groups is None:
+            _data_warnings.warn_of_repeating_ids(table, rows.x, [*used.values()])
+        for k, (column, (_, y)) in enumerate(zip(table.targets, targets, strict=True)):
+            each.append(own := self._unfitted())
+            share = options.with_share_of_time(1 / (len(targets) - k))
+            own._fit(Features(table, table.columns, column), rows._replace(y=y[kept]), share)
+            if not named:
+                del own.feature_names_in_
+        self._take_fit(each[0] if len(each) == 1 else self._holding(each))
         return self
+
+    def _holding(self, estimators: list[Any]) -> Self:
+        """An estimator of several targets."""
+        own, first = self._unfitted(), vars(estimators[0])
+        shared = "columns_", "n_features_in_", "feature_names_in_"
+        vars(own).update(
+            {name: first[name] for name in shared if name in first}, estimators_=estimators
+        )
+        own.feature_importances_ = np.mean([e.feature_importances_ for e in estimators], 0)
+        if "classes_" in first:
+            own.classes_ = [estimator.classes_ for estimator in estimators]
+        return own
 
     def _has_feature_names(self, frame: pd.DataFrame) -> bool:
         """By scikit-learn's rules, which also refuse names of mixed types."""
-        validate_data(unfitted := type(self)(), frame, skip_check_array=True)
+        validate_data(unfitted := self._unfitted(), frame, skip_check_array=True)
         return hasattr(unfitted, "feature_names_in_")
 
-    def _fit(self, table: Features, y: np.ndarray, weights: np.ndarray) -> None:
-        """All the weights are positive."""
-        if (row := first_true(pd.isna(y))) >= 0:
+    def _fit(self, table: Features, rows: Rows, options: FitOptions) -> None:
+        if (row := first_true(pd.isna(rows.y))) >= 0:
             raise ValueError(
                 f"y must have no NaN or blank, got one in row {table.frame.index[row]}; "
                 "drop the rows without a target"
             )
-        if len(y) < 2:
+        if len(rows.y) < 2:
             raise ValueError("fit needs at least 2 rows, got 1 sample")
-        options, (y, fitted) = self._options(), self._encode_target(y)
-        columns = [*table.columns.values()]
-        used = {i: column for i, column in table.columns.items() if column.used}
-        x = np.empty((len(y), len(used)))
-        for k, (i, column) in enumerate(used.items()):
-            x[:, k] = read_column(table, i, column)
-        if used:
-            _data_warnings.warn_of_ignored(columns)
-        if "classes_" not in fitted:
-            _data_warnings.warn_of_wild_targets(table, table.target.name, y)
+        target, columns = (
+            self._encode_target(table, rows.y, rows.weights),
+            [*table.columns.values()],
+        )
+        rows = rows._replace(y=target.y, weights=target.weights)
         with on_cpu(self.n_jobs):
-            outputs = len(fitted.get("classes_", [0]))
-            fitter = CrossFitter(
-                x, y, weights=weights, columns=[*used.values()], outputs=outputs, options=options
+            predictor, scores, self._rows = fit_rows(
+                rows if target.weights.all() else rows.take(target.weights > 0),
+                used := [column for column in columns if column.used],
+                options,
+                outputs=1 if target.classes is None else len(target.classes),
+                train=lambda fitter: self._train(fitter, target),
+                calibrate=self._calibrate,
             )
-            del x
-            predictor, scores = self._train(fitter)
-        self.__dict__.update(fitted, target_=table.target, _rows=fitter.out_of_fold.effective_rows)
+        if target.classes is not None:
+            self.classes_ = target.classes
+        self.target_ = table.target
         self._adopt(predictor, columns, scores)
-        self._warn(bool(used))
+        self._warn(bool(used), grouped=rows.groups is not None)
+
+    def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Refits the uncertainty, and `held_out_`, to rows that `fit` has not seen: the latest
+        month, say, or another hospital. It scales the intervals, or the temperature and the sets.
+
+        >>> model.fit(X_old, y_old).calibrate(X_recent, y_recent)
+        """
+        check_is_fitted(self)
+        if hasattr(self, "estimators_"):
+            if len(targets := as_targets(y)) != len(self.estimators_):
+                raise ValueError(f"y must have {len(self.estimators_)} targets, got {len(targets)}")
+            each = zip(copy.deepcopy(self.estimators_), targets, strict=True)
+            self.estimators_ = [own.calibrate(X, y, sample_weight) for own, (_, y) in each]
+            return self
+        table, y, weights = labelled(self, X, y, sample_weight)
+        classes = getattr(self, "classes_", None)
+        if classes is not None and (y == len(classes)).any():
+            raise ValueError(f"y must have only the classes of fit, {classes}; drop the other rows")
+        weights = self._weighted(classes, y, weights)
+        if round(count := effective_rows(weights)) < FEW_ROWS:
+            raise ValueError(f"calibrate needs at least {FEW_ROWS} rows, got {count:.0f}; add some")
+        rows, predictor = (
+            Rows(_as_matrix(*self._locate(table)), y, weights),
+            copy.copy(self._predictor),
+        )
+        with on_cpu(self.n_jobs):
+            self.held_out_ = self._calibrate(predictor, rows)
+        self._predictor, self._rows = predictor, count
+        return self
 
     def _adopt(
         self, predictor: Predictor, columns: Sequence[Column], scores: dict[str, float]
@@ -151,14 +222,30 @@ class SBEstimator(BaseEstimator, Storable):
         self._predictor, self.columns_, self.held_out_ = predictor.eval(), tuple(columns), scores
         self.n_features_in_ = len(columns)
         self.feature_names_in_ = np.array([column.name for column in columns], object)
+        if predictor.blanks is not None:
+            self.feature_importances_ = np.zeros(len(columns))
+            self.feature_importances_[[column.used for column in columns]] = predictor.importances
 
-    def _warn(self, has_inputs: bool) -> None:
+    def _level(self, confidence_level: float, what: str) -> float:
+        level = _checks.number("confidence_level", confidence_level)
+        if not 0 < level < 1:
+            raise ValueError(f"confidence_level must be between 0 and 1, such as 0.9, got {level}")
+        needed = math.ceil(level / (1 - level) - 1e-9)
+        if round(getattr(self, "_rows", needed)) < needed:
+            warn(
+                f"{what} at level {level:g} needs at least {needed:,} rows to calibrate, and the "
+                f"fit had {self._rows:,.0f}; its coverage is extrapolated"
+            )
+        return level
+
+    def _warn(self, has_inputs: bool, *, grouped: bool) -> None:
         if self.depth_ >= self.max_depth:
             warn(f"the depth has reached max_depth={self.max_depth}; a larger one may fit better")
-        if round(self._rows) < _FEW_ROWS:
+        if round(self._rows) < FEW_ROWS:
             warn(
-                f"only {self._rows:.0f} distinct rows, allowing for their weights, are too few to "
-                f"calibrate on; the uncertainty is a rough guess below {_FEW_ROWS}"
+                f"only {self._rows:.0f} {'groups' if grouped else 'distinct rows'}, allowing for "
+                "their weights, are too few to calibrate on; the uncertainty is a rough guess "
+                f"below {FEW_ROWS}"
             )
         if not has_inputs:
             cause = "every column is constant, empty or an identifier"
@@ -190,14 +277,13 @@ class SBEstimator(BaseEstimator, Storable):
             present = [*self.columns_]
         return table, {i: column for i, column in enumerate(present) if column.used}
 
-    def _read(self, X: Any) -> list[np.ndarray]:
-        table, columns = self._locate(X)
-        return [read_column(table, i, column) for i, column in columns.items()]
+    def _read(self, X: Any) -> np.ndarray:
+        return _as_matrix(*self._locate(X))
 
     def _run(self, X: Any) -> list[np.ndarray]:
         table, columns = self._locate(X)
         values = [read_column(table, i, column) for i, column in columns.items()]
-        _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor.encoder)
+        _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor)
         with on_cpu(self.n_jobs):
             return self._predictor.run(values, len(table))
 
@@ -217,13 +303,20 @@ class SBEstimator(BaseEstimator, Storable):
 
     def _to_stored(self) -> tuple[Header, Tensors]:
         check_is_fitted(self)
-        parameters = {name: getattr(self, name) for name in SBEstimator().get_params()}
+        names = getattr(fastsb, self._stored_type)().get_params()
+        parameters = {name: getattr(self, name) for name in names} | {"device": str(self.device)}
         if not isinstance(self.random_state, numbers.Integral):
             parameters["random_state"] = None
-        fields, tensors = store_predictor(self._predictor)
+        if isinstance(ends := parameters.get("target_range"), tuple | list):  # JSON has no infinity
+            parameters["target_range"] = [None if e in (-math.inf, math.inf) else e for e in ends]
+        fields: Header = {"type": self._stored_type, "parameters": parameters}
+        if hasattr(self, "estimators_"):
+            each = [estimator._to_stored() for estimator in self.estimators_]
+            tensors = {f"{k}.{n}": t for k, (_, own) in enumerate(each) for n, t in own.items()}
+            return fields | {"estimators": [own for own, _ in each]}, tensors
+        of_predictor, tensors = store_predictor(self._predictor)
         fields.update(
-            type=self._stored_type,
-            parameters=parameters,
+            of_predictor,
             columns=[asdict(column) for column in self.columns_],
             named=hasattr(self, "feature_names_in_"),
             target=asdict(self.target_),
@@ -234,7 +327,19 @@ class SBEstimator(BaseEstimator, Storable):
 
     @classmethod
     def _from_stored(cls, fields: Header, tensors: Tensors) -> Self:
-        estimator = cls(**fields["parameters"])
+        parameters = dict(fields["parameters"])
+        if isinstance(parameters.get("target_range"), list):
+            parameters["target_range"] = (*parameters["target_range"],)
+        estimator = cls(**parameters)
+        if "estimators" in fields:
+            each = []
+            for k, own in enumerate(fields["estimators"]):
+                prefix = f"{k}."
+                its = {
+                    n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)
+                }
+                each.append(cls._from_stored(own, its))
+            return estimator._holding(each)
         *columns, estimator.target_ = (
             Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
             for c in (*fields["columns"], fields["target"])

@@ -1,4 +1,4 @@
-"""A linear model and boosted trees, for comparison. Rows are numbers and category codes."""
+"""A constant, a linear model and boosted trees, for comparison. Rows are numbers and codes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +15,25 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from fastsb.estimators._calibration import fit_noise, grid_step, target_moments
-from fastsb.estimators._predictive import PredictiveDistribution
+from fastsb.estimators._predictive import PredictiveDistribution, SkewedStudentT
+from fastsb.estimators._target_range import TargetRange
 
 _FOLDS, _FEWEST_TO_STOP_EARLY = 5, 50
+_NEARLY_NORMAL = SkewedStudentT(df=200.0, skew=1.0)
+
+
+def constant_distribution(
+    y: np.ndarray, weights: np.ndarray, rows: int, possible: TargetRange
+) -> PredictiveDistribution:
+    """The mean and the standard deviation of y, for each of so many rows."""
+    mean, std = (np.full(rows, value) for value in target_moments(y, weights))
+    return PredictiveDistribution(mean, 0 * std, std, _NEARLY_NORMAL, possible)
+
+
+def constant_probabilities(
+    y: np.ndarray, weights: np.ndarray, rows: int, classes: int
+) -> np.ndarray:
+    return np.tile(np.bincount(y, weights, classes) / weights.sum(), (rows, 1))
 
 
 def linear(categories: Sequence[int], y: np.ndarray, classify: bool) -> Pipeline:
@@ -57,7 +73,13 @@ def _fitted(model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray) 
 
 
 def fit_conformal(
-    model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int = 0
+    model: Pipeline,
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    seed: int = 0,
+    *,
+    possible: TargetRange | None = None,
 ) -> Callable[[np.ndarray], PredictiveDistribution]:
     """The mean of ten fits, on five folds twice over, calibrated as the estimator is.
 
@@ -79,8 +101,8 @@ def fit_conformal(
         each = np.stack([fold.predict(rows) for fold in models])
         spread = torch.from_numpy(each.var(0, ddof=1))
         model_std, noise_std = (scale * std.numpy() for std in noise.stds(spread, 0 * spread))
-        mean = centre + scale * each.mean(0)
-        return PredictiveDistribution(mean, model_std, noise_std, noise.shape)
+        mean = (centre + scale * each.mean(0)).clip(*(possible or TargetRange())[:2])
+        return PredictiveDistribution(mean, model_std, noise_std, noise.shape, possible)
 
     return predict
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from fastsb._metrics import LEVEL, moments
+from fastsb.estimators._folds import FEW_ROWS, effective_rows
 from fastsb.estimators._network import MEMBERS
 from fastsb.estimators._predictive import SkewedStudentT
 
@@ -58,10 +60,22 @@ def grid_step(y: np.ndarray) -> float:
     return float(np.median(np.diff(values))) if 1 < len(values) <= len(y) / 2 else 0.0
 
 
-def _quantile(values: np.ndarray, weights: np.ndarray, level: float) -> float:
+def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: Any) -> Any:
     order = np.argsort(values)
     reached = np.cumsum(weights[order])
-    return float(values[order][min(np.searchsorted(reached, level * reached[-1]), len(order) - 1)])
+    return values[order][np.minimum(np.searchsorted(reached, level * reached[-1]), len(order) - 1)]
+
+
+def reach(residuals: np.ndarray, shape: SkewedStudentT) -> np.ndarray:
+    """The standard deviation with which the central interval would just hold each residual."""
+    lower, upper = shape.interval(LEVEL)
+    return np.maximum(residuals / lower, residuals / upper)
+
+
+def conformal_level(weights: np.ndarray, groups: np.ndarray | None = None) -> float:
+    """The share of these rows that an interval must hold. A few groups would ask for all."""
+    rows = effective_rows(weights)
+    return LEVEL * (1 + 1 / min(rows, max(effective_rows(weights, groups), FEW_ROWS)))
 
 
 def _maximum_likelihood(
@@ -99,18 +113,6 @@ def _maximum_likelihood(
     return build(sloped.x if (flat.fun - sloped.fun) * len(residuals) > _SIGNIFICANT else flat.x)
 
 
-def _conformalised(
-    noise: NoiseModel, residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray
-) -> NoiseModel:
-    """Rescaled until the central interval holds the conformal share of the residuals."""
-    lower, upper = noise.shape.interval(LEVEL)
-    reach = np.maximum(residuals / lower, residuals / upper)
-    level = LEVEL * (1 + np.square(weights).sum() / weights.sum() ** 2)
-    for _ in range(4):  # more than once only because of the floor
-        noise = noise.scaled(max(_quantile(reach / noise.std(spread, g), weights, level), 0.3))
-    return noise
-
-
 def fit_noise(
     residuals: np.ndarray,
     spread: Tensor,
@@ -119,11 +121,15 @@ def fit_noise(
     step: float,
     *,
     members: int = MEMBERS,
+    groups: np.ndarray | None = None,
 ) -> tuple[NoiseModel, NoiseModel]:
     """The noise of a pair's mean, and that of all the members'. `residuals` is (2, rows)."""
     mean, few = residuals.mean(0), slice(_FITTED_ROWS)
     noise = _maximum_likelihood(mean[few], spread[few], g[few], weights[few], step)
-    noise = _conformalised(noise, mean, spread, g, weights)
+    needed, level = reach(mean, noise.shape), conformal_level(weights, groups)
+    for _ in range(4):  # more than once only because of the floor
+        factor = weighted_quantile(needed / noise.std(spread, g), weights, level)
+        noise = noise.scaled(max(float(factor), 0.3))
     # The variance of the error is a + b / members. Absolute values measure it with less scatter.
     std = noise.std(spread, g)
     one, two = (np.abs(residuals) / std).mean(0) @ weights, np.abs(mean) / std @ weights

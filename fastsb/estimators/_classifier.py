@@ -5,58 +5,76 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
-import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import type_of_target
-from torch import Tensor
 
+from fastsb import _checks
 from fastsb._container import Header, Tensors
-from fastsb._metrics import score_classes
-from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._folds import TO_ALL_MEMBERS
-from fastsb.estimators._predictor import ClassPredictor, TemperatureScaling, pool_classes
-from fastsb.estimators._search import CrossFitter, search
-from fastsb.tabular import as_text
+from fastsb.estimators import _classification
+from fastsb.estimators._base import SBEstimator, Target
+from fastsb.estimators._cross_fitting import CrossFitter
+from fastsb.estimators._predictor import ClassPredictor
+from fastsb.estimators._several_targets import for_each_target, listed, stacked
+from fastsb.tabular import Features, as_text
 
-_FITTED_CELLS = 200_000
 _MOST_CLASSES = 200
 
 
-def _fit_temperature(
-    draws: list[Tensor], shares: list[float], y: Tensor, weights: Tensor, label_smoothing: float
-) -> TemperatureScaling:
-    """Maximises the log-likelihood of all the members, as one member's and a pair's foretell it."""
-
-    def cost(log_inverse_temperature: float) -> float:
-        pair, _ = pool_classes(
-            draws, shares, TemperatureScaling(math.exp(log_inverse_temperature), label_smoothing)
-        )
-        truth = pair[:, torch.arange(len(y)), y]
-        one, two = truth.log().mean(0) @ weights, truth.mean(0).log() @ weights
-        # Half of the way only: the gain of the logarithm falls faster than that of a variance.
-        return 2 * log_inverse_temperature**2 - float(two + TO_ALL_MEMBERS / 2 * (two - one))
-
-    best = minimize_scalar(cost, bounds=(-3, 2), method="bounded", options={"xatol": 0.01})
-    return TemperatureScaling(math.exp(best.x), label_smoothing)
+def _class_weights(wanted: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """`totals` has the summed weights of each class's rows."""
+    if isinstance(wanted, str):
+        _checks.choice("class_weight", wanted, ("balanced",))
+        return totals.mean() / totals
+    if not isinstance(wanted, dict | None):
+        raise TypeError(f"class_weight must be 'balanced' or a dict by class, got {wanted!r}")
+    given, labels = wanted or {}, classes.tolist()
+    if (unknown := {*given} - {*labels}) and {*labels} - {*given}:
+        raise ValueError(f"class_weight must name classes of y, {labels}, got {unknown.pop()!r}")
+    return np.array([_checks.number("a class_weight", given.get(c, 1.0), 0.0) for c in labels])
 
 
 class SBClassifier(ClassifierMixin, SBEstimator):
     """Predicts calibrated class probabilities, from networks that infer their own depth.
 
-    Its parameters and attributes are those of `SBRegressor`, and:
+    Its parameters and attributes are those of `SBRegressor`, without the target's range, and:
+
+    Args:
+        class_weight: A dict from classes to the factor on their rows' weights, or "balanced" to
+            make all classes count alike. Probabilities and scores are then of rows so weighted.
 
     Attributes:
         classes_: The labels, sorted: numbers, booleans or text.
         held_out_: "accuracy", "log_likelihood", "brier" and "ece", on rows that the networks had
             not seen.
+
+    Example:
+        >>> SBClassifier().fit(X, y, order=X["date"]).predict_set(X_new)  # (rows, classes)
     """
 
-    classes_: np.ndarray
+    classes_: Any
+    _predictor: ClassPredictor
     _stored_type = "SBClassifier"
+    _calibrate = staticmethod(_classification.calibrate)
+    class_weight: Any = None  # of a pickle that has none
 
-    def _encode_target(self, y: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    def __init__(
+        self,
+        *,
+        class_weight: Any = None,
+        max_depth: int = 16,
+        width: int | None = None,
+        steps: int | None = None,
+        time_limit: float | None = None,
+        device: Any = "cpu",
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.class_weight, self.max_depth, self.width = class_weight, max_depth, width
+        self.steps, self.time_limit, self.device = steps, time_limit, device
+        self.n_jobs, self.verbose, self.random_state = n_jobs, verbose, random_state
+
+    def _encode_target(self, table: Features, y: np.ndarray, weights: np.ndarray) -> Target:
         if y.dtype == object and pd.api.types.infer_dtype(y) != "string":
             y = pd.Series(y).infer_objects().to_numpy()
         if y.dtype.kind not in "biufUO" or (y.dtype == object and {*map(type, y)} - {str, np.str_}):
@@ -71,58 +89,93 @@ class SBClassifier(ClassifierMixin, SBEstimator):
             raise ValueError(
                 f"the target must have 2 to {_MOST_CLASSES} classes, got {count}; {remedy}"
             )
-        return codes.astype(np.float64), {"classes_": np.asarray(classes, y.dtype)}
+        classes = np.asarray(classes, y.dtype)
+        return Target(codes.astype(np.float64), self._weighted(classes, codes, weights), classes)
 
-    def _train(self, fitter: CrossFitter) -> tuple[ClassPredictor, dict[str, float]]:
-        """The predictor and its held-out scores. The folds' y holds class numbers."""
-        out_of_fold, classes = fitter.out_of_fold, fitter.outputs
-        y, weights = torch.from_numpy(out_of_fold.y).long(), torch.from_numpy(out_of_fold.weights)
-        truth = F.one_hot(y, classes).double()
-        found, shares = search(
-            fitter,
-            "categorical",
-            fitter.folds.y,
-            error=lambda d: d.softmax(3).mean(1) - truth,
-        )
-        draws, few = [candidate.draws for candidate in found], slice(_FITTED_CELLS // classes)
-        label_smoothing = 1 / (len(fitter.folds.y) + 2)
-        scaling = _fit_temperature(
-            [d[:, :, few] for d in draws], shares, y[few], weights[few], label_smoothing
-        )
-        chunks = zip(*(d.split(few.stop, 2) for d in draws), strict=True)
-        held_out = np.concatenate([pool_classes(c, shares, scaling)[0].mean(0) for c in chunks])
-        predictor = ClassPredictor(fitter.encoder, [c.ensemble for c in found], shares, scaling)
-        return predictor, score_classes(held_out, y.numpy(), out_of_fold.weights)
+    def _weighted(self, classes: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        totals = np.maximum(np.bincount(y, weights, len(classes)), 1e-300)
+        weights = weights * _class_weights(self.class_weight, classes, totals)[y]
+        if not weights.any():
+            raise ValueError(
+                f"class_weight must be positive for some class, got {self.class_weight}"
+            )
+        return weights
+
+    def _train(
+        self, fitter: CrossFitter, target: Target
+    ) -> tuple[ClassPredictor, dict[str, float]]:
+        return _classification.train(fitter)
 
     def _to_stored(self) -> tuple[Header, Tensors]:
         fields, tensors = super()._to_stored()
-        dtype = "U" if self.classes_.dtype.kind == "U" else self.classes_.dtype.name
-        return fields | {"classes": self.classes_.tolist(), "class_dtype": dtype}, tensors
+        if isinstance(self.class_weight, dict):  # JSON's keys could only be text
+            fields["parameters"]["class_weight"] = [*self.class_weight.items()]
+        if "estimators" not in fields:
+            dtype = "U" if self.classes_.dtype.kind == "U" else self.classes_.dtype.name
+            fields.update(classes=self.classes_.tolist(), class_dtype=dtype)
+        return fields, tensors
 
     @classmethod
     def _from_stored(cls, fields: Header, tensors: Tensors) -> Self:
         estimator = super()._from_stored(fields, tensors)
-        estimator.classes_ = np.array(fields["classes"], fields["class_dtype"])
+        if isinstance(estimator.class_weight, list):
+            estimator.class_weight = dict(estimator.class_weight)
+        if "estimators" not in fields:
+            estimator.classes_ = np.array(fields["classes"], fields["class_dtype"])
         return estimator
 
+    @for_each_target(listed)
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
         return self._run(X)[0]
 
+    @for_each_target(stacked)
     def predict(self, X: Any) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
+    def _set_threshold(self, level: float) -> float:
+        """The least probability of a class in a set."""
+        if not (scores := self._predictor.conformal_scores):
+            raise ValueError(
+                "sets need scores of held-out rows, and this estimator was stored without them; "
+                "call calibrate(X, y) with rows that it has not seen, or fit it again"
+            )
+        missed = 1 - level * (1 + 1 / self._rows)
+        return scores[math.floor(missed * len(scores))] if missed > 0 else 0.0
+
+    def _sets(self, probabilities: np.ndarray, confidence_level: float) -> np.ndarray:
+        threshold = self._set_threshold(self._level(confidence_level, "a set"))
+        return probabilities >= np.minimum(probabilities.max(1, keepdims=True), threshold)
+
+    @for_each_target(listed)
+    def predict_set(self, X: Any, confidence_level: float = 0.9) -> np.ndarray:
+        """(rows, classes) booleans: conformal sets, which hold the true class at least that often.
+        Each has the most probable class.
+
+        >>> model.classes_[model.predict_set(X)[0]]  # the classes that the first row may have
+        """
+        return self._sets(self.predict_proba(X), confidence_level)
+
+    @for_each_target(stacked)
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The entropy of the probabilities, in nats, as two parts that add up to it: from the
         networks' disagreement, and from the noise that each network expects."""
         _, model, noise = self._run(X)
         return model, noise
 
-    def predict_frame(self, X: Any) -> pd.DataFrame:
-        """A row for each of X: the "prediction", and "probability_CLASS" for each class."""
+    @for_each_target(stacked)
+    def predict_frame(self, X: Any, *, set_level: float | None = None) -> pd.DataFrame:
+        """A row for each of X: the "prediction", and "probability_CLASS" for each class. With a
+        `set_level`, "in_set_CLASS" has what `predict_set` gives."""
         probabilities = self.predict_proba(X)
-        names = [f"probability_{as_text(label)}" for label in self.classes_]
-        frame = pd.DataFrame(probabilities, columns=names)
+        columns = {"probability": probabilities}
+        if set_level is not None:
+            columns["in_set"] = self._sets(probabilities, set_level)
+        frames = [
+            pd.DataFrame(values, columns=[f"{kind}_{as_text(label)}" for label in self.classes_])
+            for kind, values in columns.items()
+        ]
+        frame = pd.concat(frames, axis=1)
         frame.insert(0, "prediction", self.classes_[probabilities.argmax(1)])
         return frame

@@ -1,19 +1,34 @@
 """Warnings about data that an estimator takes, but that its answers cannot be trusted on."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from fastsb._warnings import warn
-from fastsb.estimators._encoding import Encoder
-from fastsb.tabular import AS_ASKED, Column, Table, distinct_texts, first_true, is_blank, shorten
+from fastsb.estimators._predictor import Predictor
+from fastsb.tabular import (
+    AS_ASKED,
+    Column,
+    Features,
+    Table,
+    distinct_texts,
+    first_true,
+    is_blank,
+    shorten,
+)
 
 _MOST_NAMED = 5
 _FAR = 0.5  # of the training range, beyond either end
 _WILD = 5.0  # times the range of the middle 90% of the targets, beyond either end
 _NEW_BLANK = "is blank, as it never was in training,"
 _DISTRUST = "their predictions may be far off, and too confident"
+_WIDENED = "their predictions are less accurate, and their uncertainty is raised to suit"
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|subject|patient|person|participant|user|customer))|.*[a-z]I[Dd]"
+)
+_FEWEST_IDS, _INSPECTED_ROWS, _INSPECTED_COLUMNS = 20, 20_000, 10
 
 
 def warn_of_ignored(columns: Sequence[Column]) -> None:
@@ -23,8 +38,44 @@ def warn_of_ignored(columns: Sequence[Column]) -> None:
         warn(f"fit ignores {len(ignored):,} of {len(columns):,} columns: {named}{more}")
 
 
-def warn_of_wild_targets(table: Table, name: str, y: np.ndarray) -> None:
-    """Values far from the others that also hold most of the variance, and so steer the fit."""
+def _is_repeating_id(x: np.ndarray, k: int, name: str) -> bool:
+    """By its name; or because its values recur about equally often, and two other columns never
+    change within one of them, as a subject's sex and year of birth do not."""
+    _, first, codes, counts = np.unique(x[:, k], True, True, True)
+    if _ID_NAME.fullmatch(name):
+        return True
+    fixed = (x == x[first][codes]).all(0) & (x != x[0]).any(0)
+    return bool(fixed.sum() >= 3 and counts.std() < 0.6 * counts.mean())
+
+
+def warn_of_repeating_ids(table: Table, x: np.ndarray, columns: Sequence[Column]) -> None:
+    x, found = x[:_INSPECTED_ROWS], []
+    for k, column in enumerate(columns):
+        whole = column.kind != "date" and not (x[:, k] % 1).any()
+        if whole and _FEWEST_IDS <= len(pd.unique(x[:, k])) <= len(x) / 1.5:
+            found.append((not _ID_NAME.fullmatch(column.name), k, column.name))
+    for _, k, name in sorted(found)[:_INSPECTED_COLUMNS]:
+        if _is_repeating_id(x, k, name):
+            remedy = f"--group {name}" if table.in_file else "it as groups="
+            return warn(
+                f"column {name!r} looks like the id of a subject with several rows, so the scores "
+                f"and the intervals hold only for known subjects; for new ones, pass {remedy}"
+            )
+
+
+def warn_of_wild_targets(table: Features, y: np.ndarray, left_out: np.ndarray) -> None:
+    """Those that are left out; or else values far from the others that also hold most of the
+    variance, and so steer the fit."""
+    name = table.target.name or "y"
+    if left_out.any():
+        row, rest = first_true(left_out), y[~left_out]
+        remedy = "--range" if table.in_file else "target_range="
+        return warn(
+            f"the target {name!r} is wild in {left_out.sum():,} of {len(y):,} rows: row "
+            f"{table.frame.index[row]} has {y[row]:g}, and all others lie between "
+            f"{rest.min():g} and {rest.max():g}. They are left out; if they are right, declare a "
+            f"range with {remedy}"
+        )
     low, high = np.quantile(y, 0.05, method="higher"), np.quantile(y, 0.95, method="lower")
     with np.errstate(over="ignore", invalid="ignore"):
         reach, distance = _WILD * (high - low), np.abs(y - np.median(y))
@@ -35,7 +86,7 @@ def warn_of_wild_targets(table: Table, name: str, y: np.ndarray) -> None:
     if squares[wild].sum() > squares[~wild].sum():
         worst = distance.argmax()
         warn(
-            f"the target {name or 'y'!r} is wild in {wild.sum():,} of {len(y):,} rows: row "
+            f"the target {name!r} is wild in {wild.sum():,} of {len(y):,} rows: row "
             f"{table.frame.index[worst]} has {y[worst]:g}, and 90% lie between {low:g} and "
             f"{high:g}. That can spoil every prediction; correct or drop such rows, or fit the "
             "target's logarithm"
@@ -79,10 +130,10 @@ def _amounts(
 
 
 def warn_of_unfamiliar(
-    table: Table, columns: dict[int, Column], values: Sequence[np.ndarray], encoder: Encoder
+    table: Table, columns: dict[int, Column], values: Sequence[np.ndarray], predictor: Predictor
 ) -> None:
     """`columns` are the used ones, by their position in `table`, and `values` are their cells."""
-    ranges = encoder.ranges()
+    ranges = (encoder := predictor.encoder).ranges()
     for k, ((i, column), cells) in enumerate(zip(columns.items(), values, strict=True)):
         if column.kind == "category":
             findings = [*_levels(table, i, column, cells)]
@@ -91,7 +142,10 @@ def warn_of_unfamiliar(
             findings = [(blank, _NEW_BLANK), *_amounts(table, i, column, cells, ranges[k])]
         for rows, finding in findings:
             if rows.any():
+                unknown = column.kind == "category" or finding == _NEW_BLANK
+                widened = unknown and predictor.blanks is not None and predictor.blanks.watched[k]
                 warn(
                     f"column {column.name!r} {finding} in {rows.sum():,} of {len(table):,} rows, "
-                    f"from row {table.frame.index[first_true(rows)]}; {_DISTRUST}"
+                    f"from row {table.frame.index[first_true(rows)]}; "
+                    f"{_WIDENED if widened else _DISTRUST}"
                 )

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from fastsb.estimators._encoding import FeatureLayout
 from fastsb.kernels.arguments import Embedding
 
 _COARSE_BINS, _FEW_FEATURES, _MOST_CHANNELS = 16, 3, 128
-_LEVEL_DROPOUT, _MOST_WHITENED = 0.1, 256
+_MOST_WHITENED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,19 +23,72 @@ class Hyperparameters:
     Attributes:
         piecewise_linear: The initial strength of the piecewise linear embedding that is learned
             for each numeric feature, beside its value. Zero leaves it out.
+        grids: The most bins of each of the embeddings that are added up for a feature. By default
+            there is a coarse one, and a fine one if the rows allow it.
+        waves: The size of the random sine waves that the first of those starts as.
+        channels: The most that an embedding has.
         knot_dropout: The share of the embeddings' knots that a training row loses.
+        level_strength, level_dropout: The same two for the levels of a category.
         jitter: The standard deviation of the noise added to the numeric features in training.
-        whiten: Decorrelate those, which exposes small differences between similar ones.
+        soft_clip: The standard deviations that those approach and never reach. Zero leaves them.
+        whiten: Decorrelate them, which exposes small differences between similar ones.
         relevance: Learn a gain for each input.
+        linear: Leave out the activation, so that the inputs' effects add up.
+        log_target: Learn the logarithm of the target, so that they multiply.
     """
 
     piecewise_linear: float = 0.0
+    grids: Sequence[int] = ()
+    waves: float = 0.0
+    channels: int = 8
     knot_dropout: float = 0.0
+    level_strength: float = 1.0
+    level_dropout: float = 0.1
     jitter: float = 0.0
+    soft_clip: float = 0.0
     whiten: bool = False
     relevance: bool = False
+    linear: bool = False
+    log_target: bool = False
     lr: float
     weight_decay: float
+
+
+def _embedding(layout: FeatureLayout, own: Hyperparameters) -> tuple[Embedding, int]:
+    """Where each feature is read, and the number of rows that the table needs."""
+    binned = [i for i, bins in enumerate(layout.bins) if own.piecewise_linear and bins > 1]
+    columns = [*binned, *range(len(layout.bins), len(layout.bins) + len(layout.levels))]
+    fine = [layout.bins[i] for i in binned]
+    # A few features hold all the detail there is, and fine bins add few parameters to them.
+    fine_from = (1.5 if len(layout.bins) <= _FEW_FEATURES else 4) * _COARSE_BINS
+    default = [max(fine), _COARSE_BINS] if max(fine, default=0) >= fine_from else [_COARSE_BINS]
+    grids = own.grids if binned and own.grids else default
+    each = [[*(min(n, most) for n in fine), *layout.levels] for most in grids]
+    bins, kinds = torch.tensor(each).long().T, torch.tensor([len(binned), len(layout.levels)])
+    # A level that is dropped is simply unknown. Were the others scaled up, as knots are, every
+    # level's effect would come out too small in prediction.
+    of_knots = own.piecewise_linear, own.knot_dropout, 1 - own.knot_dropout
+    of_levels = own.level_strength / len(grids), own.level_dropout, 1.0
+    rates = torch.tensor([of_knots, of_levels]).float().repeat_interleave(kinds, 0)
+    strengths, dropouts, divisors = rates.T[:, :, None].repeat(1, 1, len(grids))
+    sizes = bins + 1
+    if own.grids:  # the grids of a category share their rows, and only the last reads them
+        sizes[len(binned) :, :-1] = strengths[len(binned) :, :-1] = 0
+        strengths[len(binned) :, -1] = own.level_strength
+    spec = Embedding(
+        dense=layout.dense,
+        channels=max(1, min(own.channels, _MOST_CHANNELS // max(len(columns), 1))),
+        whitener=None,
+        jitter=own.jitter,
+        columns=torch.tensor(columns).long() + layout.dense,
+        first=sizes.flatten().cumsum(0).view(bins.shape) - sizes,
+        last=bins - 1,
+        stretch=bins.float() / torch.tensor([*fine, *layout.levels]).long()[:, None],
+        strength=strengths,
+        dropout=dropouts,
+        divisor=divisors,
+    )
+    return spec, int(sizes.sum())
 
 
 class FeatureEmbedding(nn.Module):
@@ -41,7 +96,7 @@ class FeatureEmbedding(nn.Module):
 
     One table holds the knots of every piecewise linear embedding and the levels of every category,
     with some channels for each member. A category is such an embedding that is only ever read at
-    its knots. A feature with many bins has the sum of a fine and a coarse one.
+    its knots.
     """
 
     whitener: Tensor
@@ -58,39 +113,11 @@ class FeatureEmbedding(nn.Module):
         super().__init__()
         self.layout, self.hyperparameters, self.members = layout, hyperparameters, members
         self.in_features = layout.dense + len(layout.bins) + len(layout.levels)
-        strength = hyperparameters.piecewise_linear
-        binned = [i for i, bins in enumerate(layout.bins) if strength and bins > 1]
-        columns = [*binned, *range(len(layout.bins), len(layout.bins) + len(layout.levels))]
-        fine = [*(layout.bins[i] for i in binned), *layout.levels]
-        coarse = [min(bins, _COARSE_BINS) for bins in fine[: len(binned)]] + [*layout.levels]
-        # A few features hold all the detail there is, and fine bins add few parameters to them.
-        fine_from = (1.5 if len(layout.bins) <= _FEW_FEATURES else 4) * _COARSE_BINS
-        grids = [fine, coarse] if binned and max(layout.bins) >= fine_from else [coarse]
-
-        self.channels = max(1, min(8, _MOST_CHANNELS // max(len(columns), 1)))
-        with torch.device("cpu"):  # these follow from the layout, and so are not in a file
-            bins, kinds = torch.tensor(grids).long().T, [len(binned), len(layout.levels)]
-            # A level that is dropped is simply unknown. Were the others scaled up, as knots are,
-            # every level's effect would come out a tenth too small in prediction.
-            dropout = hyperparameters.knot_dropout
-            each = [(strength, dropout, 1 - dropout), (1.0 / len(grids), _LEVEL_DROPOUT, 1.0)]
-            rates = torch.tensor(each).float().repeat_interleave(torch.tensor(kinds), 0)
-            strengths, dropouts, divisors = rates.T[:, :, None].expand(-1, -1, len(grids))
-            self._embedding = Embedding(
-                dense=layout.dense,
-                channels=self.channels,
-                whitener=None,
-                jitter=hyperparameters.jitter,
-                columns=torch.tensor(columns).long() + layout.dense,
-                first=(bins + 1).flatten().cumsum(0).view(bins.shape) - bins - 1,
-                last=bins - 1,
-                stretch=bins.float() / torch.tensor(fine).long()[:, None],
-                strength=strengths,
-                dropout=dropouts,
-                divisor=divisors,
-            )
+        with torch.device("cpu"):  # this follows from the layout, and so is not in a file
+            self._embedding, rows = _embedding(layout, hyperparameters)
+        self.channels, columns = self._embedding.channels, self._embedding.columns
         zeros = functools.partial(torch.zeros, dtype=torch.float32)
-        self.table = nn.Parameter(zeros(int((bins + 1).sum()), members * self.channels))
+        self.table = nn.Parameter(zeros(rows, members * self.channels))
         bound = 1 / math.sqrt(max(layout.dense + len(layout.levels), 1))
         weight = zeros(members, layout.dense + len(columns) * self.channels, width)
         self.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
@@ -114,19 +141,22 @@ class FeatureEmbedding(nn.Module):
             self.whitener.copy_(vectors * gains @ vectors.T)
 
     @torch.no_grad()
-    def spread_new_levels(self, x: Tensor) -> None:
-        """Where training met no rare level, each member reads a new one as some known level.
+    def start_as_waves(self, generator: torch.Generator) -> None:
+        """A table of zeros would give the weights that read it no gradient at first."""
+        own, spec = self.hyperparameters, self._embedding
+        for k in range(len(spec.columns) - len(self.layout.levels) if own.waves else 0):
+            first, knots = int(spec.first[k, 0]), int(spec.last[k, 0]) + 2
+            speed, phase = self.table.new_empty(2, self.table.shape[1]).normal_(generator=generator)
+            angles = torch.linspace(0, 4, knots, dtype=torch.float32)[:, None] * speed + 3 * phase
+            self.table[first : first + knots] = own.waves / own.piecewise_linear * angles.sin()
 
-        The members then disagree on such rows by about as much as the category matters.
-        """
-        table = self.table.view(len(self.table), self.members, self.channels)
-        ranks = (torch.arange(self.members).float() + 0.5) / self.members
-        for i in range(-len(self.layout.levels), 0):
-            codes = x[:, i].long().sort().values
-            if int((codes == 0).sum()) < 10:
-                for first in self._embedding.first[i]:
-                    known = first + codes[(ranks * len(x)).long()]
-                    table[first] = table[known, range(self.members)]
+    def clipped(self, x: Tensor) -> Tensor:
+        """Encoded rows as the networks take them."""
+        if not ((limit := self.hyperparameters.soft_clip) and (count := len(self.layout.bins))):
+            return x
+        numbers = x[:, :count]
+        return torch.cat([numbers / (1 + (numbers / limit).square()).sqrt(), x[:, count:]], 1)
 
     def as_embedding(self) -> Embedding:
-        return self._embedding._replace(whitener=self.whitener)
+        fields: Any = self._embedding._replace(whitener=self.whitener)
+        return Embedding(*(f.to(self.table.device) if isinstance(f, Tensor) else f for f in fields))  # type: ignore[arg-type]

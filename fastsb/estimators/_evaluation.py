@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.utils.validation import check_is_fitted
 
 from fastsb._metrics import score_classes, score_regression
+from fastsb._warnings import warn
 from fastsb.estimators import _baselines
 from fastsb.estimators._base import SBEstimator
-from fastsb.estimators._validation import as_frame
-from fastsb.tabular import Labelled, Table, read_target
+from fastsb.estimators._validation import labelled
+from fastsb.tabular import Labelled, Table
 
 _FEWEST_TRAINING_ROWS = 10
 
@@ -28,34 +28,51 @@ class Evaluation:
         task: "regression" or "classification".
         rows: The number that were scored.
         scores: For "fastsb" and each baseline: "rmse", "log_likelihood", "crps" and the "coverage"
-            of the 90% intervals; or "accuracy", "log_likelihood", "brier" and "ece".
+            of the 90% intervals; or "accuracy", "log_likelihood", "brier" and "ece", with "auc" and
+            "average_precision" if the rows have two classes or more. The baseline "constant"
+            ignores X; without training rows, it is fitted to the scored ones.
+        confusion: For each actual class, the summed weights of its rows by their predicted class,
+            in the order of `classes_`. A further row has the classes that the model lacks.
     """
 
     task: str
     rows: int
     scores: dict[str, dict[str, float]]
+    confusion: list[list[float]] | None = None
 
 
-def _labelled(estimator: SBEstimator, X: Any, y: Any, sample_weight: Any) -> Labelled:
-    """Values that were passed beside X become columns of its table, under names that it lacks."""
-    table = X if isinstance(X, Table) else Table(as_frame(X))
-    if not (table is X or isinstance(y, str | None) or isinstance(sample_weight, str)):
-        table, used = estimator._locate(X)  # by scikit-learn's rules, as `predict` would
-        frame = table.frame.iloc[:, [*used]]
-        table = Table(frame.set_axis([column.name for column in used.values()], axis=1))
-    names = {"y": y, "sample_weight": sample_weight}
-    for role, values in names.items():
-        if not isinstance(values, str | None):
-            check_consistent_length(table.frame, values)
-            table = table.extended(pd.DataFrame({role: column_or_1d(np.asarray(values))}))
-            names[role] = table.names[-1]
-    classes = getattr(estimator, "classes_", None)
-    name, weight = names.values()
-    return read_target(table, estimator.target_, classes, name=name, weight=weight)
+def _ranking_scores(
+    probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> dict[str, float]:
+    """Of the second of two classes; or the mean over the classes, each against the rest."""
+    if len(present := np.unique(y)) < 2:
+        return {}
+    classes = [1] if probabilities.shape[1] == 3 and 1 in present else present
+    return {
+        name: float(
+            np.mean([score(y == k, probabilities[:, k], sample_weight=weights) for k in classes])
+        )
+        for name, score in (("auc", roc_auc_score), ("average_precision", average_precision_score))
+    }
+
+
+def _confusion(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    matrix = np.zeros(((classes := probabilities.shape[1] - 1) + 1, classes))
+    np.add.at(matrix, (y, probabilities.argmax(1)), weights)
+    return matrix if matrix[-1].any() else matrix[:-1]
+
+
+def _warn_of_impossible(estimator: Any, y: np.ndarray) -> None:
+    possible = estimator._predictor.target_range
+    if (wrong := possible.nearest(y) != y).any():
+        warn(
+            f"the model predicts {possible}, and {wrong.sum():,} targets are not, such as "
+            f"{y[wrong][0]:g}; the scores ignore that range. Declare another when you fit"
+        )
 
 
 def _baseline_predictions(
-    estimator: SBEstimator, train: Labelled, test: Table
+    estimator: Any, train: Labelled, test: Table
 ) -> Iterator[tuple[str, Any]]:
     table, y, weights = train
     if len(y) < _FEWEST_TRAINING_ROWS:
@@ -63,7 +80,7 @@ def _baseline_predictions(
             f"the baselines need {_FEWEST_TRAINING_ROWS} training rows, got {len(y)}; omit --train"
         )
     used = [column for column in estimator.columns_ if column.used]
-    x, rows = (np.column_stack(estimator._read(each)) for each in (table, test))
+    x, rows = (estimator._read(each) for each in (table, test))
     categories = [i for i, column in enumerate(used) if column.kind == "category"]
     classes = len(getattr(estimator, "classes_", ()))
     for name in ("linear", "boosted_trees"):
@@ -71,7 +88,8 @@ def _baseline_predictions(
         if classes:
             yield name, _baselines.fit_probabilities(model, x, y, weights, classes + 1)(rows)
         else:
-            yield name, _baselines.fit_conformal(model, x, y, weights)(rows)
+            possible = estimator._predictor.target_range
+            yield name, _baselines.fit_conformal(model, x, y, weights, possible=possible)(rows)
 
 
 def evaluate(
@@ -91,22 +109,30 @@ def evaluate(
         sample_weight: Likewise for the rows' weights.
         train: The training rows, on which a linear model and boosted trees are fitted for
             comparison: a table with the same columns, or a tuple (X, y) or (X, y, sample_weight).
-        plot: A .png, .pdf or .svg file to draw the calibration and the depth in.
+        plot: A .png, .pdf or .svg file to draw the predictions, the residuals, the calibration, the
+            columns' importance and the depth in.
 
     >>> evaluate(model, x_test, y_test, train=(x_train, y_train)).scores["linear"]["rmse"]
     """
-    from fastsb.estimators.plots import check_figure, save_evaluation  # matplotlib is slow to load
+    from fastsb.estimators._evaluation_figure import save_evaluation  # matplotlib is slow to load
+    from fastsb.estimators.plots import check_figure
 
     if not isinstance(estimator, SBEstimator):
         raise TypeError(
             f"estimator must be an SBRegressor or an SBClassifier, got {type(estimator).__name__}"
         )
     check_is_fitted(estimator)
+    if hasattr(estimator, "estimators_"):
+        raise ValueError(
+            f"estimator must have one target, got {len(estimator.estimators_)}; evaluate each of "
+            "its estimators_"
+        )
     if plot is not None:
         check_figure(Path(plot))
-    table, targets, weights = _labelled(estimator, X, y, sample_weight)
+    table, targets, weights = labelled(estimator, X, y, sample_weight)
     predicted: dict[str, Any] = {}
-    if classifies := hasattr(estimator, "classes_"):  # a last column is for the classes it lacks
+    known = table, targets, weights
+    if hasattr(estimator, "classes_"):  # a last column is for the classes it lacks
         predicted["fastsb"] = np.pad(estimator.predict_proba(table), ((0, 0), (0, 1)))
     else:
         predicted["fastsb"] = estimator.predict_dist(table)
@@ -116,12 +142,27 @@ def evaluate(
             (*train, None, None) if isinstance(train, tuple) else (train, *names)
         )
         try:
-            known = _labelled(estimator, rows, train_y, train_weight)
+            known = labelled(estimator, rows, train_y, train_weight)
             predicted.update(_baseline_predictions(estimator, known, table))
         except ValueError as error:
             raise ValueError(f"the training table: {error}") from error
+    rows, confusion = len(targets), None
+    if hasattr(estimator, "classes_"):
+        classes = len(estimator.classes_) + 1
+        predicted["constant"] = _baselines.constant_probabilities(*known[1:], rows, classes)
+        scores = {
+            name: score_classes(p, targets, weights) | _ranking_scores(p, targets, weights)
+            for name, p in predicted.items()
+        }
+        confusion = _confusion(predicted["fastsb"], targets, weights).tolist()
+    else:
+        _warn_of_impossible(estimator, targets)
+        possible = predicted["fastsb"]._range
+        predicted["constant"] = _baselines.constant_distribution(*known[1:], rows, possible)
+        predicted = {name: p._allowing(targets) for name, p in predicted.items()}
+        scores = {name: score_regression(p, targets, weights) for name, p in predicted.items()}
     if plot is not None:
-        save_evaluation(Path(plot), estimator, predicted, y=targets, weights=weights)
-    score = score_classes if classifies else score_regression
-    scores = {name: score(p, targets, weights) for name, p in predicted.items()}
-    return Evaluation("classification" if classifies else "regression", len(targets), scores)
+        save_evaluation(
+            Path(plot), estimator, predicted, y=targets, weights=weights, confusion=confusion
+        )
+    return Evaluation("classification" if confusion else "regression", rows, scores, confusion)

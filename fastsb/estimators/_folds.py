@@ -2,10 +2,11 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from sklearn.model_selection import GroupKFold
 from torch import Tensor, nn
 
 from fastsb.estimators._network import MEMBERS, Ensemble
@@ -17,7 +18,30 @@ from fastsb.training import CrossFitLikelihood, FusedLikelihood
 PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cpu")
 # A variance that is linear in 1 / members goes on by this much of its change from one to two.
 TO_ALL_MEMBERS = 1 - 2 / MEMBERS
+# Each three of these hold every member out once, so a few groups still leave each some rows.
+_IN_TURNS = np.array([0, 9, 14, 1, 7, 13, 2, 8, 10, 3, 6, 11, 4, 5, 12])
+FEW_ROWS = 20  # to calibrate on
 _LEAST_LOG_SCALE = -10.0  # a constant target would drive a learned scale to zero
+
+
+class Rows(NamedTuple):
+    """`x` has numbers and category codes, and `groups` whole numbers. The weights are positive."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None = None
+    order: np.ndarray | None = None
+
+    def take(self, rows: Any) -> "Rows":
+        taken: Any = (None if part is None else part[rows] for part in self)
+        return Rows(*taken)
+
+
+def effective_rows(weights: np.ndarray, groups: np.ndarray | None = None) -> float:
+    """The number of equally weighted rows that they are worth, where a group is one row."""
+    weights = weights if groups is None else np.bincount(groups, weights)
+    return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
 @dataclass(frozen=True)
@@ -28,14 +52,21 @@ class Folds:
     y: np.ndarray
     weights: np.ndarray
     held_out_pair: np.ndarray
+    groups: np.ndarray | None = None
 
     def first(self, rows: int) -> "Folds":
         weights = self.weights[:rows] / self.weights[:rows].mean()
-        return Folds(self.y[:rows], weights, self.held_out_pair[:rows])
+        groups = None if self.groups is None else self.groups[:rows]
+        return Folds(self.y[:rows], weights, self.held_out_pair[:rows], groups)
 
     @property
     def effective_rows(self) -> float:
-        return float(self.weights.sum() ** 2 / np.square(self.weights).sum())
+        return effective_rows(self.weights, self.groups)
+
+    @property
+    def pairs(self) -> Tensor:
+        """(rows, 2)"""
+        return PAIRS[torch.from_numpy(self.held_out_pair)]
 
     def packed(self, targets: np.ndarray) -> Tensor:
         """(rows, 1 + members): the target, and the row's weight in each member's loss."""
@@ -44,28 +75,48 @@ class Folds:
         return torch.cat([torch.from_numpy(targets).float()[:, None], weights], 1)
 
 
-def make_folds(
-    x: np.ndarray, y: np.ndarray, weights: np.ndarray, generator: np.random.Generator
-) -> tuple[np.ndarray, Folds]:
+def _blocks(data: Rows) -> np.ndarray | None:
+    """The rows that are held out together: a group, or else a stretch of time."""
+    if data.groups is not None or data.order is None:
+        return data.groups
+    ranks = np.searchsorted(np.sort(data.order), data.order)
+    return ranks * len(PAIRS) // len(ranks) if ranks.any() else None
+
+
+def make_folds(data: Rows, generator: np.random.Generator) -> tuple[np.ndarray, Folds]:
     """The indices of the distinct rows, shuffled, and their folds.
 
     Copies of a row become one row with their summed weight, so that upsampled rows cannot leak into
     the held-out scores. The result does not depend on the order of the rows.
     """
-    order = np.lexsort((y, *x.T))
+    y, weights, blocks = data.y, data.weights, _blocks(data)
+    keys = (y, *data.x.T) if blocks is None else (y, *data.x.T, blocks)
+    order = np.lexsort(keys)
     same = np.ones(len(y) - 1, bool)
-    for column in (y, *x.T):
+    for column in keys:
         values = column[order]
         same &= (values[1:] == values[:-1]) | (np.isnan(values[1:]) & np.isnan(values[:-1]))
     starts = np.flatnonzero(np.r_[True, ~same])
     shuffle = generator.permutation(len(starts))
     rows, weights = order[starts][shuffle], np.add.reduceat(weights[order], starts)[shuffle]
 
-    held_out_pair = np.empty(len(rows), np.int64)  # dealt out in the order of the target
-    held_out_pair[np.argsort(y[rows], kind="stable")] = np.resize(
-        generator.permutation(len(PAIRS)), len(rows)
-    )
-    return rows, Folds(y[rows], weights / weights.mean(), held_out_pair)
+    held_out_pair = np.empty(len(rows), np.int64)
+    if blocks is None or not np.ptp(blocks):  # dealt out in the order of the target
+        dealt = np.resize(generator.permutation(len(PAIRS)), len(rows))
+        held_out_pair[np.argsort(y[rows], kind="stable")] = dealt
+    else:
+        splitter = GroupKFold(min(len(PAIRS), len(np.unique(blocks))))
+        for pair, (_, held) in zip(
+            _IN_TURNS, splitter.split(rows, groups=blocks[rows]), strict=False
+        ):
+            held_out_pair[held] = pair
+    groups = None if data.groups is None else data.groups[rows]
+    return rows, Folds(y[rows], weights / weights.mean(), held_out_pair, groups)
+
+
+def of_pairs(draws: Tensor, pairs: Tensor) -> Tensor:
+    """From (members, S, B, outputs) to (2, S, B, outputs), by each row's pair."""
+    return draws.take_along_dim(pairs.T[:, None, :, None], 0)
 
 
 class OutOfFoldLikelihood(CrossFitLikelihood):

@@ -25,7 +25,12 @@ class EnsembleSize(NamedTuple):
 
 
 class Ensemble(Fusable):
-    """It maps encoded rows to (S, B, members, outputs), as in prediction. `fit` trains it."""
+    """It maps `input.clipped` rows to (S, B, members, outputs), as in prediction. `fit` trains it.
+
+    With `log_target`, `link` is (a, s, b, top): an output o predicts a exp(s min(o, top)) + b.
+    """
+
+    link: Tensor | None
 
     def __init__(
         self,
@@ -49,6 +54,8 @@ class Ensemble(Fusable):
         self.input = FeatureEmbedding(layout, hyperparameters, width=size.width, **options)
         self.stack = MemberStack(sticks, layers=size.layers, **options)
         self.head = MemberLinear(size.width, size.outputs, **options)
+        link = torch.zeros(4, dtype=torch.float32) if hyperparameters.log_target else None
+        self.register_buffer("link", link)
         if not self.input.in_features:
             # Without inputs only the bias learns: batch norm would magnify a constant's drift.
             self.head.weight.requires_grad_(False).zero_()
@@ -70,7 +77,7 @@ class Ensemble(Fusable):
             stats=[member._running_stats() for member in members],
             inputs=first.in_features,
             cutoff=members[0].cutoff,
-            slope=members[0].negative_slope,
+            slope=1.0 if first.hyperparameters.linear else members[0].negative_slope,
             temperature=sticks.temperature,
             prior=sticks.prior,
             embedding=first.as_embedding(),
@@ -87,7 +94,17 @@ class Ensemble(Fusable):
         on = x.new_ones(1 + deepest, layers).tril(-1)
         return network_outputs(self._as_network(), x, on[..., None].expand(members, -1, -1, width))
 
-    def stored_draws(self, x: Tensor, *, expected_only: bool = False) -> Tensor:
-        """(members, S, B, outputs), once pruned. The first of the S has the expected masks."""
+    def stored_draws(
+        self, x: Tensor, *, expected_only: bool = False, linked: bool = True
+    ) -> Tensor:
+        """(members, S, B, outputs), for encoded rows, once pruned. The first of the S has the
+        expected masks."""
         masks = self.stack.masks[:, :1] if expected_only else self.stack.masks
-        return network_outputs(self._as_network(), x, masks)
+        outputs = network_outputs(self._as_network(), self.input.clipped(x), masks)
+        return self.linked(outputs) if linked else outputs
+
+    def linked(self, outputs: Tensor) -> Tensor:
+        if self.link is None:
+            return outputs
+        gain, slope, offset, highest = self.link.unbind()
+        return gain * (slope * torch.minimum(outputs, highest)).exp() + offset

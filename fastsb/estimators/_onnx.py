@@ -16,25 +16,73 @@ from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import open_session, trace_to_onnx
 from fastsb.tabular import Column
 
+_PERCENTILES = np.arange(1, 100) / 100
 _ROWS, _CHECKED_ROWS, _TOLERANCE = "fastsb_rows", 32, 1e-3
 _OF_MEANS = "mean", "std", "model_std", "noise_std", "lower", "upper"
 _OF_CLASSES = "probabilities", "model_entropy", "noise_entropy"
 
 
+def _with_interval(predictor: RegressionPredictor, x: Tensor, tails: list[float]) -> list[Tensor]:
+    """As `PredictiveDistribution.interval`."""
+    mean, model, noise = predictor(x)
+    std, (low, high) = (
+        (model.square() + noise.square()).sqrt(),
+        x.new_tensor(predictor.target_range[:2]),
+    )
+    lower, upper = ((mean + tail * std).maximum(low).minimum(high) for tail in tails)
+    if predictor.target_range.whole:
+        nearest = (mean + 0.5).floor()
+        lower, upper = (-(-lower).floor()).minimum(nearest), upper.floor().maximum(nearest)
+    return [mean, std, model, noise, lower, upper]
+
+
 class _Outputs(nn.Module):
-    def __init__(self, predictor: Predictor) -> None:
+    """Of one predictor for each target."""
+
+    def __init__(self, predictors: list[Predictor]) -> None:
         super().__init__()
-        self.predictor = predictor
-        self.tails: list[float] = []
-        if isinstance(predictor, RegressionPredictor):
-            self.tails = predictor.calibration.shape.interval(LEVEL).tolist()
+        self.predictors: Any = nn.ModuleList(predictors)
+        regressions = (p for p in predictors if isinstance(p, RegressionPredictor))
+        self.tails = [p.calibration.shape.interval(LEVEL).tolist() for p in regressions]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         if not self.tails:
-            return self.predictor(x)
-        mean, model, noise = self.predictor(x)
-        std = (model.square() + noise.square()).sqrt()
-        return mean, std, model, noise, *(mean + tail * std for tail in self.tails)
+            return tuple(out for predictor in self.predictors for out in predictor(x))
+        each = zip(self.predictors, self.tails, strict=True)
+        return tuple(
+            out for predictor, tails in each for out in _with_interval(predictor, x, tails)
+        )
+
+
+def _metadata(estimator: Any) -> dict[str, Any]:
+    """What turns the outputs into labels, sets and quantiles."""
+    predictor, found = estimator._predictor, {}
+    if isinstance(predictor, RegressionPredictor):
+        found["percentiles"] = predictor.calibration.shape.ppf(_PERCENTILES).tolist()
+        found["target_range"] = [
+            None if np.isinf(each) else each for each in predictor.target_range
+        ]
+    else:
+        found["classes"] = estimator.classes_.tolist()
+        if predictor.conformal_scores:
+            found["set_thresholds"] = [*map(estimator._set_threshold, _PERCENTILES)]
+    if hasattr(estimator, "feature_importances_"):
+        found["feature_importances"] = estimator.feature_importances_.tolist()
+    return found
+
+
+def _check_outputs(
+    names: Sequence[str], found: list[np.ndarray], expected: Sequence[Tensor], predictor: Any
+) -> None:
+    tolerance = _TOLERANCE * max(getattr(predictor, "scale", 1.0), float(expected[1].max()))
+    whole = isinstance(predictor, RegressionPredictor) and predictor.target_range.whole
+    for name, got, want in zip(names, found, expected, strict=True):
+        rounded = whole and name in ("lower", "upper")  # the last bit may tip those over
+        if not np.allclose(got, want, rtol=1e-12, atol=tolerance + rounded):
+            raise RuntimeError(
+                f"onnxruntime's {name} differs from the estimator's by "
+                f"{np.abs(got - want.numpy()).max():g}, so nothing was written; upgrade onnxruntime"
+            )
 
 
 def _example(predictor: Predictor, columns: Sequence[Column]) -> np.ndarray:
@@ -102,8 +150,11 @@ def _rename(graph: Any, outputs: Sequence[str]) -> None:
 def export_estimator(estimator: Any) -> bytes:
     if not (used := [column for column in estimator.columns_ if column.used]):
         raise ValueError("the estimator must use a column to be exported, and ignores them all")
-    model, x = _Outputs(estimator._predictor).eval(), _example(estimator._predictor, used)
-    names = _OF_MEANS if model.tails else _OF_CLASSES
+    each = getattr(estimator, "estimators_", [estimator])
+    prefixes = [f"{own.target_.name}_" * (len(each) > 1) for own in each]
+    model, x = _Outputs([own._predictor for own in each]).eval(), _example(each[0]._predictor, used)
+    kinds = _OF_MEANS if model.tails else _OF_CLASSES
+    names = [prefix + kind for prefix in prefixes for kind in kinds]
     with on_cpu():
         expected = model(torch.from_numpy(x))
         outputs = [f"{_ROWS}_{name}" for name in names]
@@ -120,15 +171,14 @@ def export_estimator(estimator: Any) -> bytes:
     graph.input.extend(inputs)
     if any(column.levels for column in used):
         proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
-    if not model.tails:
-        helper.set_model_props(proto, {"classes": json.dumps(estimator.classes_.tolist())})
+    metadata = zip(prefixes, map(_metadata, each), strict=True)
+    helper.set_model_props(
+        proto, {prefix + key: json.dumps(v) for prefix, own in metadata for key, v in own.items()}
+    )
     onnx.checker.check_model(proto)
     data = proto.SerializeToString()
-    unit = getattr(estimator._predictor, "scale", 1.0)
-    for name, got, want in zip(names, open_session(data).run(None, feed), expected, strict=True):
-        if not np.allclose(got, want, rtol=1e-12, atol=_TOLERANCE * max(unit, expected[1].max())):
-            raise RuntimeError(
-                f"onnxruntime's {name} differs from the estimator's by "
-                f"{np.abs(got - want.numpy()).max():g}, so nothing was written; upgrade onnxruntime"
-            )
+    found = open_session(data).run(None, feed)
+    for k, own in enumerate(each):
+        its = slice(k * len(kinds), (k + 1) * len(kinds))
+        _check_outputs(kinds, found[its], expected[its], own._predictor)
     return data

@@ -1,5 +1,6 @@
 """The predictive distribution of `SBRegressor`."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 from scipy import special
 
 from fastsb import _checks, _pickles
+from fastsb.estimators._target_range import TargetRange
+
+_WIDE = 100.0  # standard deviations beside which a whole number's probability is its density
 
 
 @dataclass(frozen=True)
@@ -64,18 +68,40 @@ class PredictiveDistribution:
     """One distribution for each row, with the methods of a frozen SciPy distribution.
 
     Arguments broadcast against the rows, which are the last axis; a column (rows, 1) is taken as
-    (rows,).
+    (rows,). What would fall beyond an end of the target's range lies on that end, and a count is
+    rounded. `mean` and `std` are the prediction and the size of its error, before either.
 
     Attributes:
         model_std: The part of `std()` that more data would remove.
         noise_std: The rest. The two add in squares.
     """
 
+    _ends: tuple[Any, ...] = (*TargetRange(),)  # of a pickle that has none
+
     def __init__(
-        self, mean: np.ndarray, model_std: np.ndarray, noise_std: np.ndarray, shape: SkewedStudentT
+        self,
+        mean: np.ndarray,
+        model_std: np.ndarray,
+        noise_std: np.ndarray,
+        shape: SkewedStudentT,
+        target_range: TargetRange | None = None,
     ) -> None:
         self._mean, self.model_std, self.noise_std = mean, model_std, noise_std
-        self._df, self._skew = shape.df, shape.skew  # so that a pickle names no private class
+        # Plain values, so that a pickle names no private class.
+        self._df, self._skew, self._ends = shape.df, shape.skew, (*(target_range or TargetRange()),)
+
+    @property
+    def _range(self) -> TargetRange:
+        return TargetRange(*self._ends)
+
+    def _unbounded(self) -> "PredictiveDistribution":
+        unbounded = copy.copy(self)
+        unbounded._ends = (*TargetRange(),)
+        return unbounded
+
+    def _allowing(self, y: np.ndarray) -> "PredictiveDistribution":
+        """To score y by: one value that the range rules out would make the log-likelihood -inf."""
+        return self if (self._range.nearest(y) == y).all() else self._unbounded()
 
     @property
     def _shape(self) -> SkewedStudentT:
@@ -103,6 +129,12 @@ class PredictiveDistribution:
     def _standardised(self, y: Any) -> np.ndarray:
         return (self._rows("y", y) - self._mean) / self.std()
 
+    def _reach(self, y: Any) -> np.ndarray:
+        """The largest standardised error that gives y or less."""
+        y, (low, high, whole) = self._rows("y", y), self._range
+        edge = np.floor(y) + 0.5 if whole else y
+        return self._standardised(np.where(y < low, -np.inf, np.where(y >= high, np.inf, edge)))
+
     def mean(self) -> np.ndarray:
         return self._mean.copy()
 
@@ -110,26 +142,47 @@ class PredictiveDistribution:
         return np.hypot(self.model_std, self.noise_std)
 
     def logpdf(self, y: Any) -> np.ndarray:
-        return self._shape.logpdf(self._standardised(y)) - np.log(self.std())
+        """Of the density between the ends; for a count, of the nearest one's probability."""
+        y, (low, high, whole) = self._rows("y", y), self._range
+        y = np.floor(y + 0.5) if whole else y
+        logs = self._shape.logpdf(self._standardised(y)) - np.log(self.std())
+        if whole:
+            below, above = self.cdf(y) - self.cdf(y - 1), self.sf(y - 1) - self.sf(y)
+            mass = np.where(y <= self._mean, below, above)  # each is precise in its own tail
+            exact = (mass > 0) & ((self.std() < _WIDE) | (y == low) | (y == high))
+            logs = np.where(exact, np.log(np.where(exact, mass, 1)), logs)
+        return np.where((y < low) | (y > high), -np.inf, logs)
 
     def pdf(self, y: Any) -> np.ndarray:
         return np.exp(self.logpdf(y))
 
     def cdf(self, y: Any) -> np.ndarray:
-        return self._shape.cdf(self._standardised(y))
+        return self._shape.cdf(self._reach(y))
 
     def sf(self, y: Any) -> np.ndarray:
         """1 - cdf, precise far into the upper tail."""
-        return SkewedStudentT(self._df, 1 / self._skew).cdf(-self._standardised(y))
+        return SkewedStudentT(self._df, 1 / self._skew).cdf(-self._reach(y))
 
     def ppf(self, q: Any) -> np.ndarray:
         q = self._rows("q", q)
         if (wrong := ~((q >= 0) & (q <= 1))).any():
             raise ValueError(f"q must be a probability, 0 to 1, got {q[wrong][0]}")
-        return self._mean + self.std() * self._shape.ppf(q)
+        return self._range.nearest(self._mean + self.std() * self._shape.ppf(q))
+
+    def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval's lower and upper ends. A count's are rounded inwards, which keeps
+        its coverage; `ppf` rounds to the nearest, which would add to it."""
+        unbounded, (low, high, whole) = self._unbounded(), self._range
+        lower, upper = (
+            unbounded.ppf((1 + side * confidence) / 2).clip(low, high) for side in (-1, 1)
+        )
+        if not whole:
+            return lower, upper
+        nearest = self._range.nearest(self._mean)
+        return np.minimum(np.ceil(lower), nearest), np.maximum(np.floor(upper), nearest)
 
     def sample(self, n: int = 1, *, random_state: Any = None) -> np.ndarray:
         """(n, rows) independent draws. `random_state` is a seed or a NumPy generator."""
         shape = _checks.integer("n", n), len(self)
         uniform = np.maximum(np.random.default_rng(random_state).random(shape), 2.0**-54)
-        return self._mean + self.std() * self._shape.ppf(uniform)
+        return self._range.nearest(self._mean + self.std() * self._shape.ppf(uniform))

@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._encoding import Encoder
+from fastsb.estimators._folds import of_pairs
+from fastsb.estimators._target_range import TargetRange
 
 # Rows come in multiples of this, padded if need be: torch rounds the rest of an array differently,
 # and a row's prediction must not depend on its company.
@@ -25,12 +28,12 @@ def pool_means(draws: Sequence[Tensor], weights: Sequence[float]) -> tuple[Tenso
     """
     shares = torch.tensor(weights, dtype=torch.float64)
     outputs = torch.stack(list(draws))[..., 0].double()
-    expected = outputs[:, :, 0]
+    expected, others = outputs[:, :, 0], max(outputs.shape[1] * (outputs.shape[2] - 1), 1)
     members, means = (expected * shares[:, None, None]).sum(0), expected.mean(1)
     variances = (
         (expected - means[:, None]).square().sum(1) / (len(members) - 1)
         + (means - members.mean(0)).square()
-        + (outputs[:, :, 1:] - expected[:, :, None]).square().mean((1, 2))
+        + (outputs[:, :, 1:] - expected[:, :, None]).square().sum((1, 2)) / others
     )
     return members, (variances * shares[:, None]).sum(0)
 
@@ -67,7 +70,14 @@ def pool_classes(
 
 
 class Predictor(nn.Module):
-    """`calibration` is a regression's `NoiseModel`, or a classifier's `TemperatureScaling`."""
+    """`calibration` is a regression's `NoiseModel`, or a classifier's `TemperatureScaling`.
+
+    Attributes:
+        blanks: None in files of formats 2 and 3.
+        inflation: What other rows than the held-out ones have asked for: it multiplies the standard
+            deviations, or divides the logits.
+        importances: Of the columns that it reads.
+    """
 
     def __init__(
         self, encoder: Encoder, ensembles: Sequence[Any], weights: Sequence[float], calibration: Any
@@ -75,9 +85,21 @@ class Predictor(nn.Module):
         super().__init__()
         self.encoder, self.weights, self.calibration = encoder, [*weights], calibration
         self.ensembles: Any = nn.ModuleList(ensembles)
+        self.blanks: BlankModel | None = None
+        self.inflation, self.importances = 1.0, list[float]()
 
-    def _draws(self, encoded: Tensor) -> list[Tensor]:
-        return [ensemble.stored_draws(encoded) for ensemble in self.ensembles]
+    def _draws(self, encoded: Tensor, pairs: Tensor | None) -> list[Tensor]:
+        if pairs is None:
+            return [ensemble.stored_draws(encoded) for ensemble in self.ensembles]
+        each = (ensemble.stored_draws(encoded, expected_only=True) for ensemble in self.ensembles)
+        return [of_pairs(draws, pairs) for draws in each]
+
+    def _with_blanks(self, x: Tensor) -> tuple[Tensor, Any, Any]:
+        x, effect, variance = (x, None, None) if self.blanks is None else self.blanks(x)
+        return self.encoder(x), effect, variance
+
+    def adopt_calibration(self, other: Any) -> None:
+        self.inflation = other.inflation
 
     @torch.no_grad()
     def run(self, columns: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
@@ -98,28 +120,52 @@ class Predictor(nn.Module):
 
 
 class RegressionPredictor(Predictor):
-    """Returns the mean, the model's and the noise's standard deviation."""
+    """Returns the mean, the model's and the noise's standard deviation. With `pairs` (rows, 2),
+    only those members predict each row."""
 
     def __init__(self, *parts: Any, scales: nn.Module | None, units: Sequence[float]) -> None:
         super().__init__(*parts)
         self.scales: Any = scales
-        self.centre, self.scale = units
+        (self.centre, self.scale), self.target_range = units, TargetRange()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        encoded = self.encoder(x)
-        members, spread = pool_means(self._draws(encoded), self.weights)
-        g = torch.zeros_like(spread)
+    def forward(self, x: Tensor, pairs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        encoded, shift, variance = self._with_blanks(x)
+        members, spread = pool_means(self._draws(encoded, pairs), self.weights)
+        mean, g = members.mean(0), torch.zeros_like(spread)
         if self.scales is not None:
-            g = pool_scales(self.scales.stored_draws(encoded, expected_only=True))
+            draws = self.scales.stored_draws(encoded, expected_only=True)
+            g = pool_scales(draws if pairs is None else of_pairs(draws, pairs))
         model, noise = self.calibration.stds(spread, g)
-        centre, scale = x.new_tensor([self.centre, self.scale])  # ONNX rounds scalars to float32
-        return centre + scale * members.mean(0), scale * model, scale * noise
+        if self.blanks is not None:
+            mean, model = mean + shift, (model.square() + variance).sqrt()
+        # As tensors, because ONNX rounds scalars to float32.
+        numbers = self.centre, self.scale, self.scale * self.inflation, *self.target_range[:2]
+        centre, scale, width, low, high = x.new_tensor(numbers)
+        return (centre + scale * mean).maximum(low).minimum(high), width * model, width * noise
 
 
 class ClassPredictor(Predictor):
-    """Returns the probabilities, and their entropy's parts from the model and from the noise."""
+    """Returns the probabilities, and their entropy's parts from the model and from the noise.
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        members, noise = pool_classes(self._draws(self.encoder(x)), self.weights, self.calibration)
+    A row with blanks keeps exp(their effect) of its probabilities, and the rest goes to the
+    classes' `priors`. `conformal_scores` has evenly spaced quantiles of the probability that
+    held-out rows gave their own class.
+    """
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.priors, self.conformal_scores = list[float](), list[float]()
+
+    def adopt_calibration(self, other: Any) -> None:
+        self.inflation, self.conformal_scores = other.inflation, other.conformal_scores
+
+    def forward(self, x: Tensor, pairs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        (encoded, effect, _), own = self._with_blanks(x), self.calibration
+        scaling = TemperatureScaling(own.inverse_temperature / self.inflation, own.label_smoothing)
+        members, noise = pool_classes(self._draws(encoded, pairs), self.weights, scaling)
         probabilities = members.mean(0)
+        if self.blanks is not None:
+            kept = effect.exp()[:, None]
+            probabilities = kept * probabilities + (1 - kept) * x.new_tensor(self.priors)
+            noise = torch.where(effect < 0, noise.minimum(_entropy(probabilities)), noise)
         return probabilities, (_entropy(probabilities) - noise).clamp(min=0), noise

@@ -1,5 +1,6 @@
-"""A fitted predictor as JSON and tensors: formats 2 and 3 of docs/model-file.md."""
+"""A fitted predictor as JSON and tensors: formats 2, 3 and 5 of docs/model-file.md."""
 
+import math
 import re
 from dataclasses import asdict
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from fastsb._container import Header, Tensors
+from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import Encoder, FeatureLayout
 from fastsb.estimators._network import Ensemble, EnsembleSize
 from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
+from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import check_shapes, without_weights
 
@@ -34,6 +37,9 @@ _FIELD_NAMES = {
 }
 
 
+_ATTRIBUTES = "inflation", "importances", "priors", "conformal_scores"  # from format 5 on
+
+
 def _stored_name(name: str) -> str:
     return re.sub("|".join(map(re.escape, _TENSOR_NAMES)), lambda m: _TENSOR_NAMES[m[0]], name)
 
@@ -43,7 +49,9 @@ def _fields(value: Any) -> Header:
 
 
 def _from_fields(kind: Any, fields: Header) -> Any:
-    return kind(**{name: fields[_FIELD_NAMES.get(name, name)] for name in kind.__annotations__})
+    """A field that an earlier format lacks has a default that does as that format did."""
+    stored = {name: _FIELD_NAMES.get(name, name) for name in kind.__annotations__}
+    return kind(**{name: fields[key] for name, key in stored.items() if key in fields})
 
 
 def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
@@ -58,7 +66,11 @@ def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
         "weights": predictor.weights,
         "calibration": _fields(predictor.calibration),
     }
+    fields |= {name: getattr(predictor, name) for name in _ATTRIBUTES if hasattr(predictor, name)}
+    if predictor.blanks is not None:
+        fields["filled"] = predictor.blanks.filled
     if isinstance(predictor, RegressionPredictor):
+        fields["range"] = [None if math.isinf(each) else each for each in predictor.target_range]
         fields["scales"] = predictor.scales and describe(predictor.scales)
         fields["units"] = [predictor.centre, predictor.scale]
     return fields, {_stored_name(n): t.contiguous() for n, t in predictor.state_dict().items()}
@@ -76,7 +88,10 @@ def _build(fields: Header) -> Any:
         return ClassPredictor(*parts, _from_fields(TemperatureScaling, fields["calibration"]))
     noise, scales = _from_fields(NoiseModel, fields["calibration"]), fields["scales"]
     scales = scales and build(scales)
-    return RegressionPredictor(*parts, noise, scales=scales, units=fields["units"])
+    predictor = RegressionPredictor(*parts, noise, scales=scales, units=fields["units"])
+    each = zip(TargetRange._fields, fields.get("range", ()), strict=False)
+    predictor.target_range = TargetRange(**{name: end for name, end in each if end is not None})
+    return predictor
 
 
 def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
@@ -84,6 +99,9 @@ def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
     with on_cpu():
         with without_weights():
             predictor = _build(fields)
+            if "filled" in fields:
+                predictor.blanks = BlankModel(columns, fields["filled"])
+        vars(predictor).update({name: fields[name] for name in _ATTRIBUTES if name in fields})
         own = predictor.state_dict()
         check_shapes({_stored_name(name): value for name, value in own.items()}, tensors)
         predictor.load_state_dict({n: tensors[_stored_name(n)].clone() for n in own}, assign=True)

@@ -1,4 +1,4 @@
-"""What users pass to an estimator as X and as weights, checked."""
+"""What users pass to an estimator as X, as y and as weights, checked."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.utils import check_array
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
+
+from fastsb.tabular import Labelled, Table, read_target
 
 
 def as_frame(x: Any) -> pd.DataFrame:
@@ -26,6 +28,21 @@ def as_frame(x: Any) -> pd.DataFrame:
     return pd.DataFrame(check_array(x, dtype=None, ensure_all_finite=False), copy=False)
 
 
+def as_targets(y: Any) -> list[tuple[str, np.ndarray]]:
+    """Each target's name and values. A single one may have no name."""
+    if sparse.issparse(y):
+        raise ValueError("y must be dense, got a sparse matrix; call .toarray() on it")
+    if len(shape := y.shape if hasattr(y, "shape") else np.asarray(y).shape) == 2 and shape[1] > 1:
+        frame = as_frame(y)
+        names = [name if isinstance(name, str) else f"y{k}" for k, name in enumerate(frame.columns)]
+        if len({*names}) < len(names):
+            raise ValueError(f"the targets must have distinct names, got {names}; rename them")
+        return [(name, frame.iloc[:, k].to_numpy()) for k, name in enumerate(names)]
+    name = y.columns[0] if isinstance(y, pd.DataFrame) and y.size else getattr(y, "name", None)
+    y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
+    return [(name if isinstance(name, str) else "", y)]
+
+
 def check_weights(weights: Any, rows: int) -> np.ndarray:
     weights = np.asarray(1.0 if weights is None else weights, np.float64)
     weights = np.full(rows, weights) if not weights.ndim else weights
@@ -39,3 +56,21 @@ def check_weights(weights: Any, rows: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("sample_weight must have a positive entry, but all the weights are zero")
     return weights
+
+
+def labelled(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Labelled:
+    """Values that were passed beside X become columns of its table, under names that it lacks."""
+    table = X if isinstance(X, Table) else Table(as_frame(X))
+    if not (table is X or isinstance(y, str | None) or isinstance(sample_weight, str)):
+        table, used = estimator._locate(X)  # by scikit-learn's rules, as `predict` would
+        frame = table.frame.iloc[:, [*used]]
+        table = Table(frame.set_axis([column.name for column in used.values()], axis=1))
+    names = {"y": y, "sample_weight": sample_weight}
+    for role, values in names.items():
+        if not isinstance(values, str | None):
+            check_consistent_length(table.frame, values)
+            table = table.extended(pd.DataFrame({role: column_or_1d(np.asarray(values))}))
+            names[role] = table.names[-1]
+    classes = getattr(estimator, "classes_", None)
+    name, weight = names.values()
+    return read_target(table, estimator.target_, classes, name=name, weight=weight)

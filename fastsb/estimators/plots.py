@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -14,7 +13,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastsb import _checks
 from fastsb._files import write_atomically
-from fastsb._metrics import coverage, reliability_bins
 from fastsb.estimators._base import SBEstimator
 from fastsb.nn import MIN_KEEP_RATE, summary
 from fastsb.training import GaussianMixture, reliability
@@ -61,7 +59,12 @@ def _depths_of(model: Any) -> list[tuple[Any, ...]]:
     """The arguments of `_depth_panels`, for each stack."""
     if isinstance(model, SBEstimator):
         check_is_fitted(model)
-        return [(f"Depth {model.depth_}", model.keep_rates_, model.depth_posterior_)]
+        each = getattr(model, "estimators_", [model])
+        titles = [f"{e.target_.name}: depth" if len(each) > 1 else "Depth" for e in each]
+        return [
+            (f"{title} {e.depth_}", e.keep_rates_, e.depth_posterior_)
+            for title, e in zip(titles, each, strict=True)
+        ]
     found = []
     for s in summary(model).stacks:
         state = f"depth {s.depth}, {s.supported_depth} supported" if s.trained else "untrained"
@@ -97,13 +100,6 @@ def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure
     return figure
 
 
-def _reliability(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
-    """The mean confidence and the accuracy, within each of the ECE's bins that has rows."""
-    confidence, correct = probabilities.max(1), probabilities.argmax(1) == y
-    columns = (torch.tensor(v, dtype=torch.float64) for v in (confidence, correct, weights))
-    return [*reliability_bins(*columns)[:2].numpy()]
-
-
 def plot_reliability(predicted: Any, y: Any, path: str | os.PathLike[str] | None = None) -> Figure:
     """A matplotlib figure of accuracy against confidence, or of intervals' coverage against their
     level, with the expected calibration error.
@@ -130,34 +126,3 @@ def plot_reliability(predicted: Any, y: Any, path: str | os.PathLike[str] | None
     if path is not None:
         save_figure(figure, Path(path))
     return figure
-
-
-def _calibration(axes: Axes, predicted: dict[str, Any], y: np.ndarray, weights: np.ndarray) -> None:
-    classifies = isinstance(predicted["fastsb"], np.ndarray)
-    levels = np.r_[np.arange(1, 20) / 20, 0.99]
-    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
-    for (name, p), colour in zip(predicted.items(), (BLUE, "0.45", RED), strict=False):
-        if classifies:
-            points = _reliability(p, y, weights)
-        else:
-            points = [levels, np.array([coverage(p, y, level, weights) for level in levels])]
-        axes.plot(*points, ".-", color=colour, label=name.replace("_", " "))
-    names = ("confidence", "accuracy") if classifies else ("level", "coverage")
-    axes.set(title="Calibration", xlabel=names[0], ylabel=names[1])
-    axes.legend(frameon=False)
-
-
-def save_evaluation(
-    path: Path,
-    estimator: SBEstimator,
-    predicted: dict[str, Any],
-    *,
-    y: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """`predicted` has each model's distribution, or its class probabilities."""
-    figure = Figure(figsize=(13, 4.2), layout="constrained")
-    calibration, *depths = figure.subplots(1, 3)
-    _calibration(calibration, predicted, y, weights)
-    _depth_panels(depths, *_depths_of(estimator)[0])
-    save_figure(figure, path)

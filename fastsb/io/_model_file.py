@@ -22,7 +22,7 @@ from fastsb.io import _architecture
 from fastsb.io._hooks import check_unpatched
 from fastsb.nn import unwrapped
 
-ESTIMATOR_VERSIONS = 2, 3  # the others hold networks, in format 1 where that will do
+ESTIMATOR_VERSIONS = 2, 3, 5  # the others hold networks, in format 1 where that will do
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
 
@@ -37,7 +37,7 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 MODEL_FILE = FileFormat(
     name="model file",
     key="fastsb.model",
-    newest=4,
+    newest=5,
     checksum=_checksum,
     refusal="cannot be loaded",
     remedy="copy it again, or write it with fastsb.save",

@@ -1,7 +1,14 @@
 """Users' table files: reading and writing them, and what their columns mean."""
 
 from fastsb import _pickles
-from fastsb.tabular._columns import AS_ASKED, Column, distinct_texts, infer_columns, read_column
+from fastsb.tabular._columns import (
+    AS_ASKED,
+    Column,
+    distinct_texts,
+    infer_columns,
+    kind_of,
+    read_column,
+)
 from fastsb.tabular._reading import read_table
 from fastsb.tabular._table import Table, as_text, shorten
 from fastsb.tabular._targets import Features, Labelled, read_target, split_target

@@ -13,7 +13,7 @@ from fastsb.tabular import _text
 from fastsb.tabular._table import Table
 
 AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
-_MOST_LEVELS, _LEAST_COVERED, _INSPECTED = 1000, 0.1, 20_000
+_MOST_LEVELS, _LEAST_COVERED, _INSPECTED = 20_000, 0.1, 20_000
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|index|row ?(names?)?|unnamed: ?\d+|)|.*[a-z]I[Dd]")
 _CODE = r"^(0\d+|\d{16,})$"  # a leading zero, or more digits than a number keeps
 _FRACTION = re.compile(r"\d+[.,](0*[1-9]\d*)")
@@ -29,7 +29,7 @@ class Column:
         note: Why it is ignored; or how its text was written: "." or "," for a number's decimal
             mark, "dmy" or "mdy" for a date.
         verbatim: Whether it was declared a category, so that "NA" or "-" is a level like any other.
-        rare: Up to 1,000 of the values that were too rare to become levels.
+        rare: Up to 20,000 of the values that were too rare to become levels.
         zoned: Whether its dates had a time zone; None if only some did, or if that is not known.
     """
 

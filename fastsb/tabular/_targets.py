@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fastsb import _checks
 from fastsb._warnings import warn
@@ -19,12 +20,14 @@ class Features(Table):
 
     Attributes:
         columns: By their position in the table, without the target and the weights.
-        target: How the target was read.
+        target: How the target was read. With several, it is the first of `targets`.
     """
 
-    def __init__(self, table: Table, columns: dict[int, Column], target: Column) -> None:
+    def __init__(
+        self, table: Table, columns: dict[int, Column], target: Column, *others: Column
+    ) -> None:
         vars(self).update(vars(table))
-        self.columns, self.target = columns, target
+        self.columns, self.target, self.targets = columns, target, (target, *others)
 
     @property
     def task(self) -> str:
@@ -128,18 +131,18 @@ def _target(
 
 def split_target(
     table: Table,
-    target: str,
+    target: str | Sequence[str],
     *,
     task: str | None = None,
     categorical: Sequence[str] = (),
     ignore: Sequence[str] = (),
     weight: str | None = None,
-) -> tuple[Features, np.ndarray, np.ndarray]:
+) -> tuple[Features, Any, np.ndarray]:
     """X, y (rows,) and sample_weight (rows,) for `fit`. Rows without a target are left out.
 
     Args:
         table: From `read_table`.
-        target: The column to predict.
+        target: The column to predict; or several of one task, which make y a DataFrame.
         task: "regression" or "classification"; by default, as the target suggests.
         categorical: Columns whose values are labels, whatever they look like.
         ignore: Columns not to learn from.
@@ -152,23 +155,36 @@ def split_target(
         raise TypeError(f"table must come from read_table, got {type(table).__name__}")
     if task is not None:
         _checks.choice("task", task, ("regression", "classification"))
-    categorical, ignore = (
-        [names] if isinstance(names, str) else names for names in (categorical, ignore)
+    targets, categorical, ignore = (
+        [names] if isinstance(names, str) else names for names in (target, categorical, ignore)
     )
-    at = table.find(target, "the target")
+    places = [*dict.fromkeys(table.find(name, "the target") for name in targets)]
+    _checks.integer("the number of targets", len(places))
     weighed = None if weight is None else table.find(weight, "the weight")
     kinds = {table.find(name, "the category"): "category" for name in categorical}
     ignored = {table.find(name, "the column to ignore") for name in ignore}
-    if at == weighed or at in ignored:
-        raise ValueError(f"the target {target!r} cannot also be the weight, or be ignored")
-    kind = kind_of(table, at)
-    task = task or ("classification" if at in kinds else None)
-    numeric = task == "regression" or (kind == "number" and not task)
-    declared = at in kinds or table.stored_as(at) == "category" or bool(task and kind != "number")
-    filled = _amounts_given(table, at) if numeric else _labelled_rows(table, at, declared)
-    table, weights = _scored_rows(table, at, filled, weighed, may_be_labels=not numeric)
-    column, y = _target(table, at, kind, task, at in kinds)
-    inputs = [i for i in range(len(table.names)) if i not in (at, weighed)]
+    readings = []
+    for at in places:
+        if at == weighed or at in ignored:
+            raise ValueError(
+                f"the target {table.names[at]!r} cannot also be the weight, or be ignored"
+            )
+        kind = kind_of(table, at)
+        own = task or ("classification" if at in kinds else None)
+        numeric = own == "regression" or (kind == "number" and not own)
+        declared = (
+            at in kinds or table.stored_as(at) == "category" or bool(own and kind != "number")
+        )
+        filled = _amounts_given(table, at) if numeric else _labelled_rows(table, at, declared)
+        table, weights = _scored_rows(table, at, filled, weighed, may_be_labels=not numeric)
+        readings.append((at, kind, own, at in kinds))
+    found, values = zip(*(_target(table, *reading) for reading in readings), strict=True)
+    if len({column.kind for column in found}) > 1:
+        each = ", ".join(f"{column.name!r} ({column.kind})" for column in found)
+        raise ValueError(
+            f"the targets must be of one task, got {each}; pass --task, or fit each alone"
+        )
+    y, inputs = values[0], [i for i in range(len(table.names)) if i not in (*places, weighed)]
     wanted = {i: kinds.get(i) for i in inputs if i not in ignored}
     inferred = infer_columns(table, wanted, y, weights)
     columns = {
@@ -181,7 +197,12 @@ def split_target(
         )
     for name in used:  # predictions will look for it by name
         table.find(name, "the column")
-    return Features(table, columns, column), y, weights
+    several = {column.name: own for column, own in zip(found, values, strict=True)}
+    return (
+        Features(table, columns, *found),
+        y if len(found) == 1 else pd.DataFrame(several),
+        weights,
+    )
 
 
 def read_target(

@@ -1,0 +1,68 @@
+"""Rows that are not independent: their groups, and their order in time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import TimeSeriesSplit
+
+from fastsb.estimators._folds import Rows
+from fastsb.tabular import Column, Table, distinct_texts, first_true, kind_of
+
+_PERIODS = 4  # the last calibrates
+
+
+def _column(role: str, values: Any, table: Table, kept: np.ndarray) -> tuple[Table, int]:
+    """Of the `kept` rows. `values` names a column of the table, or has one for each row."""
+    if isinstance(values, str):
+        return table.filter(kept), table.find(values, role)
+    if np.shape(values) != (len(table),):
+        raise ValueError(
+            f"{role} must name a column of X or have shape ({len(table)},), got {np.shape(values)}"
+        )
+    cells = pd.Series(values).set_axis(table.frame.index)
+    return Table(cells.to_frame(role)).filter(kept), 0
+
+
+def read_groups(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | None:
+    if values is None:
+        return None
+    table, i = _column("groups", values, table, kept)
+    labels, codes = distinct_texts(table, i, verbatim=True)
+    if "" in labels:
+        row = first_true(codes == labels.index(""))
+        raise table.cell_error(i, row, "is no group", "give every row one, or drop the row")
+    if len(labels) < 2:
+        raise ValueError(f"there must be at least 2 groups, got only {labels[0]!r}; leave them out")
+    return np.argsort(np.argsort(labels))[codes]  # whatever the order of the rows
+
+
+def read_order(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | None:
+    if values is None:
+        return None
+    table, i = _column("order", values, table, kept)
+    read = table.days if kind_of(table, i) == "date" else table.numbers
+    times = read(i, remedy="; the order must be numbers or dates")[0].astype(np.float64)
+    if (row := first_true(np.isnan(times))) >= 0:
+        raise table.cell_error(i, row, "is no time", "give every row one, or drop the row")
+    return times
+
+
+def split_in_time(rows: Rows, columns: Sequence[Column]) -> tuple[Rows, Rows]:
+    """The earlier rows, and the last quarter. Rows of one time stay together, and a level that
+    only the later ones have is new, as it would have been."""
+    assert rows.order is not None
+    times = np.sort(rows.order)
+    periods = TimeSeriesSplit(_PERIODS - 1).split(times) if len(times) >= _PERIODS else [([], [0])]
+    start = times[[*periods][-1][1][0]]
+    later = rows.order >= start if start > times[0] else rows.order > start
+    if min(later.sum(), (~later).sum()) < 2:
+        raise ValueError(
+            f"order must set at least 2 earlier rows apart from 2 later ones, got {len(times):,} "
+            f"rows at {len(np.unique(times)):,} times; leave it out"
+        )
+    early, late = rows.take(~later), rows.take(later)
+    for k in (k for k, column in enumerate(columns) if column.levels):
+        late.x[:, k] *= np.isin(late.x[:, k], early.x[:, k])
+    return early, late

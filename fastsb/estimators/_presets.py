@@ -1,0 +1,114 @@
+"""The runs that an estimator tries. They were chosen to complement one another, from a random
+search on the development tables of `bench.tables`."""
+
+from typing import NamedTuple
+
+from fastsb.estimators._embedding import Hyperparameters
+
+
+class Preset(NamedTuple):
+    """`width` is a share of the table's. A preset with `epochs` stops after at most so many."""
+
+    hyperparameters: Hyperparameters
+    depth: int = 1
+    width: float = 0.5
+    epochs: int | None = None
+
+
+# In the order in which a time limit lets them run.
+PRESETS = {
+    "linear": Preset(
+        Hyperparameters(
+            linear=True,
+            whiten=True,
+            channels=2,
+            level_strength=0.3,
+            level_dropout=0.02,
+            lr=0.03,
+            weight_decay=0.3,
+        ),
+        depth=0,
+        width=0.25,
+        epochs=40,
+    ),
+    "detailed": Preset(
+        Hyperparameters(
+            piecewise_linear=0.2,
+            grids=(4, 16, 255),
+            waves=0.5,
+            knot_dropout=0.05,
+            soft_clip=2.5,
+            relevance=True,
+            log_target=True,
+            lr=0.035,
+            weight_decay=0.15,
+        )
+    ),
+    "cautious": Preset(
+        Hyperparameters(
+            piecewise_linear=0.1,
+            grids=(8, 32),
+            waves=0.3,
+            knot_dropout=0.5,
+            level_dropout=0.3,
+            jitter=0.6,
+            soft_clip=3.0,
+            log_target=True,
+            lr=0.01,
+            weight_decay=4.0,
+        ),
+        width=1.0,
+        epochs=12,
+    ),
+    "smooth": Preset(
+        Hyperparameters(whiten=True, relevance=True, lr=0.03, weight_decay=0.1), depth=2, width=0.75
+    ),
+    "thresholds": Preset(
+        Hyperparameters(
+            piecewise_linear=0.05,
+            grids=(4, 16),
+            waves=0.3,
+            channels=4,
+            level_strength=0.3,
+            level_dropout=0.3,
+            soft_clip=2.0,
+            relevance=True,
+            log_target=True,
+            lr=0.02,
+            weight_decay=1.0,
+        )
+    ),
+    "noisy": Preset(
+        Hyperparameters(
+            piecewise_linear=0.1,
+            grids=(6,),
+            waves=0.6,
+            knot_dropout=0.15,
+            level_strength=0.1,
+            level_dropout=0.3,
+            jitter=0.1,
+            soft_clip=3.0,
+            relevance=True,
+            log_target=True,
+            lr=0.02,
+            weight_decay=4.0,
+        )
+    ),
+    "jittered": Preset(
+        Hyperparameters(
+            level_strength=0.1,
+            level_dropout=0.3,
+            jitter=0.35,
+            soft_clip=2.0,
+            relevance=True,
+            log_target=True,
+            lr=0.02,
+            weight_decay=0.5,
+        ),
+        depth=0,
+        width=0.75,
+    ),
+}
+NOISE = Hyperparameters(
+    piecewise_linear=0.02, knot_dropout=0.3, jitter=0.1, relevance=True, lr=0.01, weight_decay=0.5
+)

@@ -1,0 +1,39 @@
+"""An estimator of several targets holds one estimator for each, in `estimators_`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def stacked(results: list[Any], names: list[str]) -> Any:
+    """With the targets on axis 1."""
+    if isinstance(results[0], tuple):
+        return tuple(stacked([*each], names) for each in zip(*results, strict=True))
+    if isinstance(results[0], pd.DataFrame):
+        frames = (frame.add_prefix(f"{name}_") for frame, name in zip(results, names, strict=True))
+        return pd.concat(frames, axis=1)
+    mixed = len({result.dtype.kind for result in results}) > 1  # numbers must not become text
+    return np.stack([result.astype(object) if mixed else result for result in results], 1)
+
+
+def listed(results: list[Any], names: list[str]) -> list[Any]:
+    return results
+
+
+def for_each_target(join: Callable[[list[Any], list[str]], Any]) -> Callable[[Method], Method]:
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (each := getattr(self, "estimators_", None)):
+                return method(self, *args, **kwargs)
+            names = [estimator.target_.name for estimator in each]
+            return join([method(estimator, *args, **kwargs) for estimator in each], names)
+
+        return cast(Method, call)
+
+    return decorate
