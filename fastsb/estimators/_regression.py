@@ -38,8 +38,8 @@ def _task(fitter: CrossFitter, centre: float, scale: float) -> Task:
     if 0 < folds.y.min() < folds.y.max() / _LEAST_RATIO and np.median(folds.y) < centre:
         log_centre, log_scale = target_moments(np.log(folds.y / scale), folds.weights)
         logs = folds.packed(_standardised(np.log(folds.y / scale), log_centre, log_scale))
-        # Weighted by the root of y, the mean logarithm of a log-normal is the logarithm of its mean.
-        roots = np.sqrt(folds.y / centre) ** float(__import__("os").environ.get("PW", 1))
+        # Weighted by the root of y, a log-normal's mean logarithm is the logarithm of its mean.
+        roots = np.sqrt(folds.y / centre)
         logs[:, 1:] *= torch.from_numpy(roots / roots.mean())[:, None]
 
     def train(plan: Plan) -> Candidate:

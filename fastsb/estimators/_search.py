@@ -74,8 +74,8 @@ def search(fitter: CrossFitter, task: Task) -> tuple[list[Candidate], list[float
     best = next(plan for plan in ranked if not plan.hyperparameters.linear)
     # A preset that stops early does so because the signal is weak, and more steps would not help.
     steps = min(fitter.steps, 4 * fitter.trial_steps) if PRESETS[best.name].epochs else fitter.steps
-    name, seconds = f"{best.name}, at length", _LONG_SHARE
-    found.append(task.train(Plan(name, best.hyperparameters, steps, depth=None, seconds=seconds)))
+    name, width = f"{best.name}, at length", min(1.5 * best.width, 1.0)
+    found.append(task.train(Plan(name, best.hyperparameters, steps, None, width, _LONG_SHARE)))
     depth, shares = found[-1].ensemble.stack.sticks.depth(), _mix(products(found))
     used = np.flatnonzero(shares[:-1])
     for i in used:

@@ -45,11 +45,54 @@ def test_fit_reports_and_equals_the_python_estimator(run):
     assert re.search(
         r"id +ignored.*\n +area +number\n +city +category \(3 levels\)\n +sold +date", shown
     )
-    assert re.search(r"Held out: RMSE .* coverage 0\.\d+\nDepth: \d", shown)
+    assert re.search(
+        r"Held out: RMSE .* coverage 0\.\d+\nPredicts: numbers from .*\nDepth: \d", shown
+    )
+    assert re.search(r"Importance:\n +area +\d+%", shown)
     assert "at length" in progress
     x, y = houses(400)
     expected = fastsb.SBRegressor(steps=10, random_state=3).fit(x, y).predict(x)
     assert_allclose(pd.read_csv(io.StringIO(run("predict new train.csv").out)).prediction, expected)
+
+
+def test_groups_time_ranges_and_several_targets(run):
+    flags = "--target area --group city --time sold --range 0:9999 --ignore band -q"
+    shown, warned = run(f"{FIT} {flags}")
+    assert shown.count("Held out (later rows): RMSE") == shown.count("from 0 up to 9999") == 2
+    assert "only 3 groups" in warned
+    found = pd.read_csv(io.StringIO(run("predict new test.csv --quantiles 0.05 0.5").out))
+    assert_allclose(found["area_quantile_0.05"], found.area_lower)
+    report = json.loads(run("evaluate new test.csv --target area --json").out)
+    assert report["rmse"] == pytest.approx(
+        np.sqrt(np.mean((found.area_prediction - found.area) ** 2))
+    )
+
+
+def test_sets_and_the_confusion_matrix(run):
+    found = pd.read_csv(io.StringIO(run("predict bands test.csv --sets --level 0.98").out))
+    assert (found.filter(like="in_set_") == classifier().predict_set(houses(300, 1)[0], 0.98)).all(
+        axis=None
+    )
+    hits = ((found.band == "high") & (found.prediction == "high")).sum()
+    assert re.search(
+        rf"AUC.*\nconstant .*predicted +high +low +mid\nhigh +{hits} ",
+        run("evaluate bands test.csv").out,
+        re.S,
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("predict bands test.csv --quantiles 0.5", "--quantiles is not for a classifier"),
+        ("predict prices test.csv --sets", "--sets is not for a regression"),
+        (f"{FIT} --class-weight balanced", "--class-weight is not for a regression"),
+        (f"{FIT} --target band", "the targets must be of one task"),
+    ],
+)
+def test_a_flag_of_the_other_task(command, message, capsys):
+    assert main(command.split()) != 0
+    assert message in capsys.readouterr().err
 
 
 def test_predictions_are_printed_in_an_ascii_locale(monkeypatch):

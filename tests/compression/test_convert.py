@@ -165,6 +165,20 @@ def test_a_missed_budget_is_measured_from_the_original():
     assert caught.value.model.report.before.error == pytest.approx(error)
 
 
+@pytest.mark.parametrize(("labels", "distils"), [(Y, True), (1 - Y, False)])
+def test_only_an_original_that_is_better_is_distilled(labels, distils):
+    """The rows to fine-tune on have useless labels, so whatever is regained is the teacher's."""
+    model = train(nn.Sequential(nn.Flatten(), nn.Linear(72, 32), nn.Tanh(), nn.Linear(32, 2)), 20)
+    gated = fastsb.convert(model, X, max_flops=0.3)
+    fit(gated, CategoricalLikelihood(), X, labels, epochs=5, seed=0, lr=1e-2)
+    with torch.no_grad():
+        gated.model[1].weight += 0.2 * torch.randn(32, 72)
+    options = {"budget": None, "lr": 0.02, "seed": 0}
+    plain = fastsb.compress(gated, (X, labels), **options).report.after.error
+    tuned = fastsb.compress(gated, (X, labels), train=(X, 0 * Y), **options).report.after.error
+    assert (tuned < plain / 2) == distils
+
+
 def loop(model, steps, scheduler=None):
     optimizer = torch.optim.Adam(model.train().parameters(), lr=1e-3)
     for _ in range(steps):

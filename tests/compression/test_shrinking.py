@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from fastsb.compression import CompressedModel
+from fastsb.compression import ChainPruner, CompressedModel
 from fastsb.compression._chain import NotAChainError
 from fastsb.compression._lowering import UNPRUNED, lower
 from fastsb.compression._plain import Residual, Select, affine_layers
-from fastsb.compression._shrinking import for_inference, shrink
-from fastsb.nn import LWTALinear
+from fastsb.compression._shrinking import for_inference, pad_channels, shrink
+from fastsb.nn import LWTAConv2d, LWTALinear
 from fastsb.nn._variational import find_variational
 from tests.compression.nets import Branching, make
 
@@ -68,3 +68,25 @@ def test_an_adaptive_net_keeps_only_its_live_layers_and_units():
 def test_a_model_with_a_branch_is_refused():
     with pytest.raises(NotAChainError, match=r"Branching must run .*\(add does not follow"):
         lower(Branching(), None)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("selects", [False, True])
+def test_padded_channels_change_no_output(selects):
+    pooled = [[nn.Conv2d(i, o, 3), nn.ReLU(), nn.MaxPool2d(2)] for i, o in ((2, 5), (5, 17))]
+    model = nn.Sequential(*pooled[0], *pooled[1], nn.Flatten(), nn.Linear(68, 3)).eval()
+    model[-1].weight[:, ::3] *= not selects
+    x = torch.randn(4, 2, 14, 14)
+    padded = nn.Sequential(*pad_channels(shrink(lower(model, None), x[:1]), x[:1]))
+    assert [len(layer.weight) for layer in affine_layers(padded)] == [16, 32, 3]
+    torch.testing.assert_close(padded(x), model(x))
+
+
+@torch.no_grad()
+def test_sparse_filters_lose_the_weights_that_their_noise_could_explain():
+    layer, x = LWTAConv2d(1, 2, (1, 3)).eval(), torch.randn(1, 1, 4, 4)
+    layer.log_std.fill_(-2.0)
+    layer.weight.copy_(torch.tensor([[0.6, 0.05, 0.05], [0.05, 0.05, -0.6]]).view(2, 1, 1, 3))
+    for sparse, kept in ((False, [True] * 3), (True, [True, False, True])):
+        small = ChainPruner(layer, x, sparse_filters=sparse).pruned(0.5)
+        assert (affine_layers(small)[0].weight.view(2, 3) != 0).tolist() == [kept] * 2

@@ -58,3 +58,8 @@ def everything(model, x):
         return np.column_stack([model.predict_proba(x), *model.predict_uncertainty(x)])
     parts = *model.predict(x, return_std=True), *model.predict_uncertainty(x)
     return np.column_stack([*parts, model.predict_interval(x)])
+
+
+def covered(model, x, y):
+    lower, upper = model.predict_interval(x).T
+    return (lower <= y) & (y <= upper)

@@ -8,8 +8,9 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn import metrics
 
-from fastsb import SBRegressor
+from fastsb import SBClassifier, SBRegressor
 from fastsb.cli import main
 from fastsb.estimators import evaluate
 from fastsb.tabular import read_table, split_target, write_table
@@ -38,9 +39,23 @@ def test_a_classifier_beside_the_baselines(tmp_path):
     model, labels = classifier(), band(PRICE)
     found = evaluate(model, X, labels, train=(x, band(price)), plot=tmp_path / "checks.png")
     assert found.scores["fastsb"]["accuracy"] == pytest.approx(model.score(X, labels))
-    assert [*found.scores] == ["fastsb", "linear", "boosted_trees"]
-    assert all(scores["accuracy"] > 0.8 for scores in found.scores.values())
+    assert [*found.scores] == ["fastsb", "linear", "boosted_trees", "constant"]
+    assert [scores["accuracy"] > 0.8 for scores in found.scores.values()] == [1, 1, 1, 0]
+    assert_array_equal(found.confusion, metrics.confusion_matrix(labels, model.predict(X)))
+    auc = metrics.roc_auc_score(labels, model.predict_proba(X), multi_class="ovr")
+    assert found.scores["fastsb"]["auc"] == pytest.approx(auc)
     assert (tmp_path / "checks.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_rare_class_beside_always_saying_no():
+    (x, y), (new, truth) = plane(100), plane(200, seed=1)
+    model, labels = SBClassifier(**QUICK).fit(x, y > 2.5), truth > 2.5
+    scores, rate = evaluate(model, new, labels).scores, labels.mean()
+    precision = metrics.average_precision_score(labels, model.predict_proba(new)[:, 1])
+    assert scores["fastsb"]["average_precision"] == pytest.approx(precision)
+    constant = [scores["constant"][name] for name in ("accuracy", "auc", "average_precision")]
+    assert constant == pytest.approx([1 - rate, 0.5, rate])
+    assert "auc" not in evaluate(model, new[~labels], labels[~labels]).scores["fastsb"]
 
 
 def test_arrays_and_what_is_refused():

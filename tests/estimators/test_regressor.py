@@ -4,12 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastsb import SBRegressor
-from tests.estimators.data import QUICK, houses, plane, regressor
-
-
-def covered(model, x, y):
-    lower, upper = model.predict_interval(x).T
-    return (lower <= y) & (y <= upper)
+from tests.estimators.data import QUICK, covered, houses, plane, regressor
 
 
 def test_a_table_of_mixed_columns():

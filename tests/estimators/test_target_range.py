@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from numpy import inf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fastsb
+from fastsb import SBRegressor
+from fastsb.estimators import evaluate
+from fastsb.estimators._target_range import target_range, wild_rows
+from tests.estimators.data import QUICK, covered, plane
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+NORMAL = np.random.default_rng(0).normal(size=500)
+
+
+@pytest.mark.parametrize(
+    ("declared", "y", "expected"),
+    [
+        ("auto", NORMAL, (-inf, inf, False)),
+        ("auto", np.exp(NORMAL), (np.exp(NORMAL.min()) / 10, inf, False)),
+        ("auto", NORMAL.clip(0), (0, inf, False)),
+        ("auto", NORMAL.clip(-1, 1), (-1, 1, False)),
+        ("auto", np.random.default_rng(0).poisson(0.5, 500) * 1.0, (0, inf, True)),
+        ("auto", np.arange(500) % 5 + 1.0, (1, 5, True)),
+        ("auto", np.linspace(0, 0.97, 500), (0, 1, False)),
+        ("auto", np.arange(10.0), (-inf, inf, False)),
+        ("real", np.arange(500.0), (-inf, inf, False)),
+        ("count", np.arange(10.0), (0, inf, True)),
+        ((None, 9), NORMAL, (-inf, 9, False)),
+    ],
+)
+def test_the_range(declared, y, expected):
+    assert target_range(declared, y) == expected
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ("positive", "y must be numbers from 0; got -0.132"),
+        ("count", "whole numbers from 0; got 0.12573"),
+        ((1, 0), "low < high"),
+        ("whole", "target_range must be"),
+    ],
+)
+def test_a_range_that_does_not_fit(declared, message):
+    with pytest.raises(ValueError, match=message):
+        target_range(declared, NORMAL)
+
+
+def counts(rows, seed):
+    x, y = plane(rows, seed)
+    return x, np.random.default_rng(seed).poisson(np.exp(0.7 + 0.35 * y))
+
+
+def test_all_that_is_predicted_of_a_count_is_possible(tmp_path):
+    fastsb.save(SBRegressor(**QUICK | {"steps": 150}).fit(*counts(800, 0)), tmp_path / "model")
+    model, (x, y) = fastsb.load(tmp_path / "model"), counts(3000, 1)
+    predictive = model.predict_dist(x)
+    for values in (model.predict_interval(x), model.predict_quantiles(x), predictive.sample(5)):
+        assert_array_equal(values, values.round().clip(0))
+    assert model.predict(x).min() >= 0
+    assert 0.87 < covered(model, x, y).mean() < 0.94
+    few, grid = model.predict_dist(x[:9]), np.arange(-1.0, 3000)[:, None]
+    assert_allclose(few.pdf(grid).cumsum(0), few.cdf(grid), atol=1e-12)
+    assert_allclose(few.cdf(grid) + few.sf(grid), 1)
+    assert (few.cdf(few.ppf(0.7) - 1) < 0.7).all()
+    assert (few.cdf(few.ppf(0.7)) >= 0.7).all()
+    with pytest.warns(
+        UserWarning, match="predicts whole numbers from 0, and 3,000 targets are not"
+    ):
+        assert np.isfinite(evaluate(model, x, y - 0.5).scores["fastsb"]["log_likelihood"])
+
+
+def test_effects_that_multiply_are_learned_and_stay_positive():
+    (x, y), (new, truth) = plane(400), plane(2000, seed=1)
+    model = SBRegressor(**QUICK | {"steps": 200}).fit(x, np.exp(y / 3))
+    assert any(ensemble.link is not None for ensemble in model._predictor.ensembles)
+    assert model.predict(new).mean() == pytest.approx(np.exp(truth / 3).mean(), rel=0.05)
+    assert model.predict_interval(new, 0.99).min() > 0
+
+
+def test_one_wild_target_changes_nothing_for_the_others():
+    x, y = plane(200)
+    with pytest.warns(UserWarning, match="wild in 1 of 200 rows: row 199 has 9999.*left out"):
+        model = SBRegressor(**QUICK).fit(x, np.r_[y[:-1], 9999])
+    assert_array_equal(model.predict(x), SBRegressor(**QUICK).fit(x[:-1], y[:-1]).predict(x))
+    with pytest.warns(UserWarning, match="can spoil every prediction"):
+        kept = SBRegressor(**QUICK, target_range="real").fit(x, np.r_[y[:-1], 9999])
+    assert kept.held_out_["rmse"] > 500
+
+
+def test_long_tails_and_rare_events_are_not_wild():
+    assert not wild_rows(np.exp(1.5 * NORMAL)).any()
+    assert not wild_rows(np.r_[np.zeros(498), 7, 9]).any()
+    assert wild_rows(np.r_[NORMAL, -999, -999, 50]).nonzero()[0].tolist() == [500, 501, 502]
