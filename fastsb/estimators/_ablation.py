@@ -39,9 +39,10 @@ def _findings(
     blanks: BlankModel, x: Tensor, measure: Callable[[Tensor], Finding]
 ) -> Iterator[tuple[int, int, Finding]]:
     for column in range(x.shape[1]):
-        yield 0, column, measure(blanked := blanks.blanked(x, column))
-        if column in blanks.filled:
-            yield 1, column, measure(blanks.filled_in(blanked, torch.arange(x.shape[1]) == column))
+        yield 0, column, measure(blanks.without(x, column))
+        if column in blanks.redundant:
+            blanked = x.index_fill(1, torch.tensor(column), torch.nan)
+            yield 1, column, measure(blanks.filled_in(blanked))
 
 
 def ablate(
@@ -54,7 +55,7 @@ def ablate(
     for filled, column, found in _findings(blanks, x, measure):
         blanks.effects[filled, column], blanks.variances[filled, column] = found[1:3]
         if not filled:
-            rises[column] = max(found.rise, 0)
+            rises[column] = max(found.rise, 0) / blanks.repeats(column)
             changes += [] if found.changes is None else [found.changes]
     if changes:
         blanks.set_covariance(torch.stack(changes), blanks.variances[0].clone())

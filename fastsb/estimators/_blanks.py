@@ -1,7 +1,8 @@
 """What a prediction loses with a value that training always had: a blank, or a new level.
 
-The networks read a blank number as its column's centre, and a new level as no level. Blanking each
-column of the held-out rows in turn shows how far that can be trusted, and what the column is worth.
+The networks read a blank number as its column's centre, and a new level as no level. That would
+be a row unlike any other where columns nearly repeat each other, so such a `redundant` column is
+filled in from the rest. `_ablation` measures on held-out rows what is lost either way.
 """
 
 from collections.abc import Sequence
@@ -11,86 +12,125 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_FEW_BLANKS, _RANK = 10, 16
-_MOST_REGRESSED, _LEAST_EXPLAINED, _RIDGE, _FARTHEST = 256, 0.5, 1e-3, 4.0
+_FEW_BLANKS, _RANK, _ITERATIONS = 10, 16, 20
+_MOST_REGRESSED, _LEAST_EXPLAINED, _RIDGE, _FARTHEST, _TINY = 256, 0.8, 1e-4, 30.0, 1e-30
 
 
 class BlankModel(nn.Module):
     """For rows of `columns` numbers and codes. Only the `watched` columns' blanks count.
 
-    A row's only blank is filled in by a linear regression, if it is in one of the `filled` columns.
-    Each blank then adds to the row's effect and variance: `effects` and `variances` have a row for
-    blanks that stay, and one for those that were filled. The errors of blanks that stay are
-    correlated, by `factors` factors.T, and `variances` has the rest.
+    Each adds to its row's effect and variance. `effects` and `variances` have a row for the loss of
+    all that a column says, and one for a redundant column that was filled in. The first kind's
+    errors are correlated, by `factors` factors.T, and `variances` has the rest. The sum is
+    corrected by the entry of `by_count` for the row's number of blanks.
     """
 
     watched: Tensor
     is_category: Tensor
-    fills: Tensor
+    is_redundant: Tensor
     centre: Tensor
     scale: Tensor
-    regression: Tensor
+    correlation: Tensor
+    precision: Tensor
     effects: Tensor
     variances: Tensor
     factors: Tensor
+    by_count: Tensor
 
-    def __init__(self, columns: int, filled: Sequence[int]) -> None:
+    def __init__(self, columns: int, redundant: Sequence[int]) -> None:
         super().__init__()
-        self.filled = [*filled]
-        vectors = "watched", "is_category", "fills", "centre", "scale"
+        self.redundant = [*redundant]
+        vectors = "watched", "is_category", "is_redundant", "centre", "scale"
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(vectors, (columns,))
         shapes |= dict.fromkeys(("effects", "variances"), (2, columns))
-        shapes |= {"regression": (columns, columns * bool(filled)), "factors": (columns, _RANK)}
-        for name, shape in shapes.items():
+        shapes |= dict.fromkeys(("correlation", "precision"), (columns * bool(redundant),) * 2)
+        for name, shape in (shapes | {"factors": (columns, _RANK)}).items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("by_count", torch.ones(columns + 1, dtype=torch.float64))
 
     @classmethod
     def for_rows(cls, x: Tensor, categories: Sequence[int], blanks: np.ndarray) -> Self:
         """`x` has some of the training rows, and `blanks` the number in each column of them all."""
         is_category = torch.zeros(columns := x.shape[1], dtype=torch.float64)
         is_category[[*categories]] = 1
-        centre = x.nanmedian(0)[0].nan_to_num()
-        scale = (x - centre).abs().nanmean(0).nan_to_num()
+        centre, watched = x.nanmean(0).nan_to_num(), torch.from_numpy(blanks < _FEW_BLANKS).double()
+        scale = (x - centre).square().nanmean(0).sqrt()
         scale = torch.where((scale > 0) & (is_category == 0), scale, torch.inf)
-        watched, regression = torch.from_numpy(blanks < _FEW_BLANKS), None
-        fills = torch.zeros_like(watched)
+        own = cls(columns, [])
         if 1 < columns <= min(_MOST_REGRESSED, len(x) / 10):
-            z = ((x - centre) / scale).nan_to_num().clamp(-(_FARTHEST**2), _FARTHEST**2)
-            products = z.T @ z / len(z)
-            precision = (products + _RIDGE * torch.eye(columns, dtype=torch.float64)).inverse()
-            regression = (-precision / precision.diagonal()).fill_diagonal_(0)
-            fills = watched & (
-                precision.diagonal() * products.diagonal() > 1 / (1 - _LEAST_EXPLAINED)
-            )
-        own = cls(columns, fills.nonzero()[:, 0].tolist())
-        own.watched, own.is_category, own.fills = watched.double(), is_category, fills.double()
-        own.centre, own.scale = centre, scale
-        own.regression = regression if regression is not None and own.filled else own.regression
+            z = ((x - centre) / scale).nan_to_num()
+            correlation = (z.T @ z / len(z)).fill_diagonal_(1 + _RIDGE)
+            precision = correlation.inverse().contiguous()
+            redundant = watched * (1 - 1 / precision.diagonal() > _LEAST_EXPLAINED)
+            if redundant.any():
+                own = cls(columns, redundant.nonzero()[:, 0].tolist())
+                own.is_redundant, own.correlation, own.precision = redundant, correlation, precision
+        own.watched, own.is_category, own.centre, own.scale = watched, is_category, centre, scale
         return own
 
-    def blanked(self, x: Tensor, column: int) -> Tensor:
-        """A copy without that column's values. A flag that training learned is not raised."""
+    def _standardised(self, x: Tensor) -> Tensor:
+        z = torch.where(x.isnan(), 0.0, (x - self.centre) / self.scale)
+        return z.clamp(-_FARTHEST, _FARTHEST)
+
+    def without(self, x: Tensor, column: int) -> Tensor:
+        """A copy that says nothing of that column. A flag that training learned is not raised."""
+        if column in self.redundant:
+            along = self._standardised(x)[:, column, None] * self.correlation[column]
+            return torch.where(self.is_redundant > 0, x - self.scale * along, x)
         number = torch.nan if self.watched[column] else float(self.centre[column])
         return x.index_fill(1, torch.tensor(column), 0.0 if self.is_category[column] else number)
 
-    def filled_in(self, x: Tensor, where: Tensor) -> Tensor:
-        z = torch.where(x.isnan(), 0.0, (x - self.centre) / self.scale)
-        guess = z.clamp(-(_FARTHEST**2), _FARTHEST**2) @ self.regression
-        return torch.where(where, self.centre + self.scale * guess, x)
+    def with_random_blanks(self, x: Tensor, count: int) -> Tensor:
+        """Each row loses so many of its watched values."""
+        draws = torch.rand(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(count))
+        chosen = (draws + self.watched).topk(count).indices
+        return x.scatter(
+            1, chosen, torch.where(self.is_category > 0, 0, torch.nan).double()[chosen]
+        )
+
+    def repeats(self, column: int) -> float:
+        """How many columns say what it does."""
+        if column not in self.redundant:
+            return 1.0
+        return float(self.correlation[column].square() @ self.is_redundant)
+
+    def filled_in(self, x: Tensor) -> Tensor:
+        """A redundant column's blanks get their Gaussian conditional mean. Conjugate gradients
+        solve P_bb z_b = -P_bo z_o, for the blanks b and the others o, as ONNX has no solver."""
+        blank = x.isnan().double()
+        step = residual = -(self._standardised(x) @ self.precision) * blank
+        guess, size = torch.zeros_like(x), residual.square().sum(1, keepdim=True)
+        for _ in range(min(_ITERATIONS, len(self.precision))):
+            product = (step @ self.precision) * blank
+            rate = size / ((step * product).sum(1, keepdim=True) + _TINY)
+            guess, residual = guess + rate * step, residual - rate * product
+            before, size = size, residual.square().sum(1, keepdim=True)
+            step = residual + size / (before + _TINY) * step
+        return torch.where(blank * self.is_redundant > 0, self.centre + self.scale * guess, x)
 
     def set_covariance(self, changes: Tensor, variances: Tensor) -> None:
-        """From the changes of the prediction (columns, rows) that the blanks which stay cause."""
+        """From the changes of the prediction (columns, rows) `without` each column."""
         changes = (changes - changes.mean(1, keepdim=True)) * self.watched[:, None]
-        changes *= (variances.sqrt() / changes.norm(dim=1).clamp(min=1e-30))[:, None]
+        changes *= (variances.sqrt() / changes.norm(dim=1).clamp(min=_TINY))[:, None]
         axes, sizes, _ = torch.linalg.svd(changes, full_matrices=False)
         self.factors[:, : len(sizes)] = (axes * sizes)[:, :_RANK]
         self.variances[0] = (variances - self.factors.square().sum(1)).clamp(min=0)
 
+    def _lost(self, blank: Tensor, missing: Tensor) -> Tensor:
+        """The share of each column's effect that is lost. For a redundant one, that is the share of
+        its regression that rests on other blanks, divided among the blanks that repeat it."""
+        own = torch.eye(len(self.precision), dtype=torch.float64)
+        diagonal = (self.precision * own).sum(0)
+        parts = -self.precision * (1 - own) * self.correlation / (diagonal - 1).clamp(min=1)
+        shared = ((missing * self.is_redundant) @ self.correlation.square()).clamp(min=1)
+        return blank * torch.where(self.is_redundant > 0, (missing @ parts).clamp(0, 1) / shared, 1)
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The rows for the encoder, and each one's effect and variance."""
-        blank = (x.isnan() | ((x == 0) & (self.is_category > 0))).double() * self.watched
-        alone = blank * self.fills * (blank.sum(1, keepdim=True) == 1).double()
-        both = torch.cat([blank - alone, alone], 1)
-        effect, variance = ((both * v.flatten()).sum(1) for v in (self.effects, self.variances))
-        variance = variance + ((blank - alone) @ self.factors).square().sum(1)
-        return self.filled_in(x, alone > 0) if self.filled else x, effect, variance
+        lost = blank = (x.isnan() | ((x == 0) & (self.is_category > 0))).double() * self.watched
+        if self.redundant and (torch.compiler.is_exporting() or blank.any()):
+            x, lost = self.filled_in(x), self._lost(blank, x.isnan().double())
+        effect = (lost * self.effects[0] + blank * self.effects[1]).sum(1)
+        variance = (lost.square() * self.variances[0] + blank * self.variances[1]).sum(1)
+        variance = variance + (lost @ self.factors).square().sum(1)
+        return x, effect, variance * self.by_count[blank.sum(1).long()]

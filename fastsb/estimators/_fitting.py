@@ -83,7 +83,7 @@ def fit_rows(
     early, late = split_in_time(rows, columns)
     first = cross_fit(early, options.with_share_of_time(_EARLY_SHARE)).predictor
     scores = calibrate(first, late)
+    (predictor := cross_fit(rows, options).predictor).adopt_calibration(first, late.x)
     if rows.groups is not None:  # the later rows may be of known groups, which are easier
-        first.inflation = max(first.inflation, 1.0)
-    (predictor := cross_fit(rows, options).predictor).adopt_calibration(first)
+        predictor.inflation = max(predictor.inflation, 1.0)
     return Fitted(predictor, scores, effective_rows(late.weights, late.groups))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsb._metrics import LEVEL
 from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._encoding import Encoder
 from fastsb.estimators._folds import of_pairs
@@ -98,8 +99,9 @@ class Predictor(nn.Module):
         x, effect, variance = (x, None, None) if self.blanks is None else self.blanks(x)
         return self.encoder(x), effect, variance
 
-    def adopt_calibration(self, other: Any) -> None:
-        self.inflation = other.inflation
+    def adopt_calibration(self, other: Any, x: np.ndarray) -> None:
+        """From a predictor that was calibrated on the rows `x`, which this one has learned from."""
+        raise NotImplementedError
 
     @torch.no_grad()
     def run(self, columns: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
@@ -127,6 +129,14 @@ class RegressionPredictor(Predictor):
         super().__init__(*parts)
         self.scales: Any = scales
         (self.centre, self.scale), self.target_range = units, TargetRange()
+
+    def adopt_calibration(self, other: Any, x: np.ndarray) -> None:
+        """Where those rows are noisier, this one has already learned part of the correction."""
+        own, wanted = (
+            np.hypot(*each.run([*x.T], len(x))[1:]) * np.ptp(each.calibration.shape.interval(LEVEL))
+            for each in (self, other)
+        )
+        self.inflation = min(other.inflation, float(np.median(wanted / own)))
 
     def forward(self, x: Tensor, pairs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         encoded, shift, variance = self._with_blanks(x)
@@ -156,7 +166,7 @@ class ClassPredictor(Predictor):
         super().__init__(*parts)
         self.priors, self.conformal_scores = list[float](), list[float]()
 
-    def adopt_calibration(self, other: Any) -> None:
+    def adopt_calibration(self, other: Any, x: np.ndarray) -> None:
         self.inflation, self.conformal_scores = other.inflation, other.conformal_scores
 
     def forward(self, x: Tensor, pairs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:

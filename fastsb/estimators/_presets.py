@@ -72,17 +72,15 @@ PRESETS = {
     ),
     "detailed": Preset(
         Hyperparameters(
-            piecewise_linear=0.4,
-            grids=(4, 16, 255),
-            waves=0.3,
-            knot_dropout=0.08,
+            piecewise_linear=0.1,
+            grids=(16, 255),
+            knot_dropout=0.15,
             level_dropout=0.0,
-            jitter=0.1,
             soft_clip=2.5,
             relevance=True,
             log_target=True,
-            lr=0.04,
-            weight_decay=0.25,
+            lr=0.03,
+            weight_decay=0.2,
         )
     ),
     "thresholds": Preset(

@@ -23,7 +23,7 @@ from fastsb.estimators._target_range import TargetRange
 
 _NOISE_EPOCHS, _NOISE_SHARE = 12, 0.2  # the share is of the time that is left
 _LEAST_RATIO = 3.0  # of the largest target to the least, for its logarithm to differ from it
-_LEAST_INFLATION = 0.1
+_LEAST_INFLATION, _CORRECTIONS = 0.1, (0.7, 16.0)
 
 
 def _standardised(y: np.ndarray, centre: float, scale: float) -> np.ndarray:
@@ -83,6 +83,20 @@ def _add_blanks(predictor: RegressionPredictor, fitter: CrossFitter) -> None:
         return _ablation.Finding(rise, shift, max(lacking, 0), torch.from_numpy(errors - usual))
 
     predictor.blanks, predictor.importances = _ablation.ablate(fitter, x, measure)
+
+    def correction(count: int) -> float:
+        """Of the summed variances, which only approximate what several blanks do together."""
+        errors, std = predict(blanked := blanks.with_random_blanks(x, count))
+        added = blanks(blanked)[2].numpy() + 1e-12
+        factors = 1 + (reach(errors, shape) ** 2 - std**2) / added
+        return float(np.clip(weighted_quantile(factors, weights, level), *_CORRECTIONS))
+
+    if (most := int((blanks := predictor.blanks).watched.sum())) > 1:
+        counts = np.unique(np.geomspace(2, most, 5).round().astype(int)).tolist()
+        factors = np.interp(
+            range(len(blanks.by_count)), [1, *counts], [1, *map(correction, counts)]
+        )
+        blanks.by_count = torch.from_numpy(factors)
 
 
 def train(

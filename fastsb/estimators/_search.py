@@ -12,7 +12,7 @@ from fastsb.estimators._cross_fitting import Candidate, CrossFitter, Plan
 from fastsb.estimators._folds import TO_ALL_MEMBERS
 from fastsb.estimators._presets import PRESETS
 
-_SMALLEST_WEIGHT = 0.08
+_SMALLEST_WEIGHT, _PRIOR_ROWS = 0.08, 20
 _TRIALS_SHARE, _LONG_SHARE = 0.4, 0.45  # of the time that is left
 
 
@@ -64,7 +64,10 @@ def search(fitter: CrossFitter, task: Task) -> tuple[list[Candidate], list[float
 
     def products(found: list[Candidate]) -> np.ndarray:
         errors = [task.error(candidate.draws) for candidate in found]
-        return _error_products(errors, fitter.out_of_fold.weights)
+        matrix = _error_products(errors, fitter.out_of_fold.weights)
+        # A few rows cannot tell close runs apart, and an even mix of those is the safer guess.
+        ridge = _PRIOR_ROWS / len(errors[0][0]) * matrix.diagonal().min()
+        return matrix + ridge * np.eye(len(found))
 
     plans, found = _trials(fitter), list[Candidate]()
     reserve = (1 - _TRIALS_SHARE) * fitter.options.seconds_left
@@ -74,8 +77,8 @@ def search(fitter: CrossFitter, task: Task) -> tuple[list[Candidate], list[float
     best = next(plan for plan in ranked if not plan.hyperparameters.linear)
     # A preset that stops early does so because the signal is weak, and more steps would not help.
     steps = min(fitter.steps, 4 * fitter.trial_steps) if PRESETS[best.name].epochs else fitter.steps
-    name, width = f"{best.name}, at length", min(1.5 * best.width, 1.0)
-    found.append(task.train(Plan(name, best.hyperparameters, steps, None, width, _LONG_SHARE)))
+    name, seconds = f"{best.name}, at length", _LONG_SHARE
+    found.append(task.train(Plan(name, best.hyperparameters, steps, depth=None, seconds=seconds)))
     depth, shares = found[-1].ensemble.stack.sticks.depth(), _mix(products(found))
     used = np.flatnonzero(shares[:-1])
     for i in used:

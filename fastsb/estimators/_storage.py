@@ -68,7 +68,7 @@ def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
     }
     fields |= {name: getattr(predictor, name) for name in _ATTRIBUTES if hasattr(predictor, name)}
     if predictor.blanks is not None:
-        fields["filled"] = predictor.blanks.filled
+        fields["redundant"] = predictor.blanks.redundant
     if isinstance(predictor, RegressionPredictor):
         fields["range"] = [None if math.isinf(each) else each for each in predictor.target_range]
         fields["scales"] = predictor.scales and describe(predictor.scales)
@@ -99,8 +99,8 @@ def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
     with on_cpu():
         with without_weights():
             predictor = _build(fields)
-            if "filled" in fields:
-                predictor.blanks = BlankModel(columns, fields["filled"])
+            if "redundant" in fields:
+                predictor.blanks = BlankModel(columns, fields["redundant"])
         vars(predictor).update({name: fields[name] for name in _ATTRIBUTES if name in fields})
         own = predictor.state_dict()
         check_shapes({_stored_name(name): value for name, value in own.items()}, tensors)

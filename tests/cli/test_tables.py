@@ -182,7 +182,8 @@ def test_evaluate_a_regression(run):
     assert report["crps"] == pytest.approx(
         np.mean(abs(a - y.to_numpy()) - abs(a - b) / 2), rel=0.01
     )
-    linear, trees = report["baselines"].values()
+    linear, trees, constant = report["baselines"].values()
+    assert constant["rmse"] == pytest.approx(y.std(), rel=0.02)
     assert linear["log_likelihood"] == pytest.approx(-stats.norm(0, 90).entropy(), abs=0.1)
     assert linear["rmse"] < trees["rmse"] < 160
     assert all(0.85 < scores["coverage"] < 0.96 for scores in (report, linear, trees))

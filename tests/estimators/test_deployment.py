@@ -51,7 +51,7 @@ def test_format_2_still_opens(kind):
     ("change", "message"),
     [
         (lambda fields: fields["ensembles"][0].update(width=10**6), "must be"),
-        (lambda fields: fields["columns"].pop(), "out of bounds"),
+        (lambda fields: fields["columns"].pop(), "must be"),
         (lambda fields: fields.update(type="Popen"), "Popen"),
     ],
 )

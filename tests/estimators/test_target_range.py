@@ -1,12 +1,18 @@
 import numpy as np
 import pytest
+import torch
 from numpy import inf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastsb
 from fastsb import SBRegressor
 from fastsb.estimators import evaluate
+from fastsb.estimators._cross_fitting import CrossFitter, FitOptions, Plan
+from fastsb.estimators._embedding import Hyperparameters
+from fastsb.estimators._folds import Rows
+from fastsb.estimators._regression import _task
 from fastsb.estimators._target_range import target_range, wild_rows
+from fastsb.tabular import Column
 from tests.estimators.data import QUICK, covered, plane
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -74,9 +80,22 @@ def test_all_that_is_predicted_of_a_count_is_possible(tmp_path):
 def test_effects_that_multiply_are_learned_and_stay_positive():
     (x, y), (new, truth) = plane(400), plane(2000, seed=1)
     model = SBRegressor(**QUICK | {"steps": 200}).fit(x, np.exp(y / 3))
-    assert any(ensemble.link is not None for ensemble in model._predictor.ensembles)
     assert model.predict(new).mean() == pytest.approx(np.exp(truth / 3).mean(), rel=0.05)
     assert model.predict_interval(new, 0.99).min() > 0
+
+
+def test_a_run_on_the_logarithm_predicts_the_mean_and_not_the_median():
+    x, _ = plane(2000)
+    y = np.exp(x[:, 0] + 0.8 * np.random.default_rng(1).normal(size=2000))
+    options = FitOptions(max_depth=2, width=8, steps=None, verbose=False, seed=0)
+    columns = [Column(name, "number") for name in "abc"]
+    fitter = CrossFitter(Rows(x, y, np.ones(2000)), columns=columns, outputs=1, options=options)
+    own = Hyperparameters(linear=True, log_target=True, lr=0.03, weight_decay=0.1)
+    ensemble, _ = _task(fitter, y.mean(), y.std()).train(Plan("", own, steps=200, depth=0))
+    found = y.mean() + y.std() * ensemble.stored_draws(fitter.encoder(torch.eye(3).double()))[
+        :, 0
+    ].mean(0)
+    assert_allclose(found[:, 0].detach(), np.exp(np.array([1, 0, 0]) + 0.8**2 / 2), rtol=0.1)
 
 
 def test_one_wild_target_changes_nothing_for_the_others():
