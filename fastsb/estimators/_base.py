@@ -2,9 +2,7 @@
 
 import copy
 import math
-import numbers
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +11,6 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-import fastsb
 from fastsb import _checks, _pickles
 from fastsb._container import Header, Tensors
 from fastsb._warnings import warn
@@ -24,6 +21,7 @@ from fastsb.estimators._fitting import checked_options, fit_rows
 from fastsb.estimators._folds import FEW_ROWS, Rows, effective_rows
 from fastsb.estimators._predictor import Predictor
 from fastsb.estimators._storage import restore_predictor, store_predictor
+from fastsb.estimators._stored_estimator import restore_estimator, store_estimator
 from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.estimators._validation import as_frame, as_targets, check_weights, labelled
@@ -53,6 +51,8 @@ class SBEstimator(BaseEstimator, Storable):
     target_: Column
     held_out_: dict[str, float]
     estimators_: list[Any]
+    feature_importances_: np.ndarray
+    classes_: Any
     max_depth: int
     n_jobs: int | None
     random_state: Any
@@ -85,14 +85,14 @@ class SBEstimator(BaseEstimator, Storable):
 
     def _unfitted(self) -> Self:
         unfitted = object.__new__(type(self))
-        vars(unfitted).update(self.get_params(deep=False))
+        unfitted.__dict__.update(self.get_params(deep=False))
         return unfitted
 
     def _take_fit(self, other: "SBEstimator") -> None:
         """In place of any earlier one, which may have had other attributes."""
         for name in [n for n in vars(self) if n.endswith("_") or n in ("_predictor", "_rows")]:
             delattr(self, name)
-        vars(self).update(vars(other))
+        self.__dict__.update(vars(other))
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, order: Any = None
@@ -122,6 +122,10 @@ class SBEstimator(BaseEstimator, Storable):
         if not isinstance(table, Features):
             columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
             table = Features(table, columns, *(Column(name, "ignored") for name, _ in targets))
+        if len(targets) != len(table.targets):
+            raise ValueError(
+                f"y must have the {len(table.targets)} targets of split_target, got {len(targets)}"
+            )
         used = {i: column for i, column in table.columns.items() if column.used}
         rows, each = Rows(_as_matrix(table, used), y, weights, groups, order), []
         if used:
@@ -141,7 +145,7 @@ class SBEstimator(BaseEstimator, Storable):
         """An estimator of several targets."""
         own, first = self._unfitted(), vars(estimators[0])
         shared = "columns_", "n_features_in_", "feature_names_in_"
-        vars(own).update(
+        own.__dict__.update(
             {name: first[name] for name in shared if name in first}, estimators_=estimators
         )
         own.feature_importances_ = np.mean([e.feature_importances_ for e in estimators], 0)
@@ -303,53 +307,11 @@ class SBEstimator(BaseEstimator, Storable):
 
     def _to_stored(self) -> tuple[Header, Tensors]:
         check_is_fitted(self)
-        names = getattr(fastsb, self._stored_type)().get_params()
-        parameters = {name: getattr(self, name) for name in names} | {"device": str(self.device)}
-        if not isinstance(self.random_state, numbers.Integral):
-            parameters["random_state"] = None
-        if isinstance(ends := parameters.get("target_range"), tuple | list):  # JSON has no infinity
-            parameters["target_range"] = [None if e in (-math.inf, math.inf) else e for e in ends]
-        fields: Header = {"type": self._stored_type, "parameters": parameters}
-        if hasattr(self, "estimators_"):
-            each = [estimator._to_stored() for estimator in self.estimators_]
-            tensors = {f"{k}.{n}": t for k, (_, own) in enumerate(each) for n, t in own.items()}
-            return fields | {"estimators": [own for own, _ in each]}, tensors
-        of_predictor, tensors = store_predictor(self._predictor)
-        fields.update(
-            of_predictor,
-            columns=[asdict(column) for column in self.columns_],
-            named=hasattr(self, "feature_names_in_"),
-            target=asdict(self.target_),
-            rows=self._rows,
-            held_out=self.held_out_,
-        )
-        return fields, tensors
+        return store_estimator(self)
 
     @classmethod
     def _from_stored(cls, fields: Header, tensors: Tensors) -> Self:
-        parameters = dict(fields["parameters"])
-        if isinstance(parameters.get("target_range"), list):
-            parameters["target_range"] = (*parameters["target_range"],)
-        estimator = cls(**parameters)
-        if "estimators" in fields:
-            each = []
-            for k, own in enumerate(fields["estimators"]):
-                prefix = f"{k}."
-                its = {
-                    n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)
-                }
-                each.append(cls._from_stored(own, its))
-            return estimator._holding(each)
-        *columns, estimator.target_ = (
-            Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
-            for c in (*fields["columns"], fields["target"])
-        )
-        estimator._rows, used = fields["rows"], sum(column.used for column in columns)
-        predictor = restore_predictor(fields, tensors, columns=used)
-        estimator._adopt(predictor, columns, fields["held_out"])
-        if not fields["named"]:
-            del estimator.feature_names_in_
-        return estimator
+        return restore_estimator(cls, fields, tensors)
 
     def _to_onnx(self) -> bytes:
         from fastsb.estimators._onnx import export_estimator  # it needs the onnx extra

@@ -47,7 +47,7 @@ def _task(fitter: CrossFitter, label_smoothing: float) -> Task:
         ensemble, draws = fitter.train(plan.without_logarithm(), "categorical", targets)
         factor = _fit_temperature([draws], [1.0], scored, label_smoothing).inverse_temperature
         for parameter in ensemble.head.parameters():
-            parameter *= factor
+            parameter.mul_(factor)
         return Candidate(ensemble, draws * factor)
 
     return Task(train, error=lambda draws: draws.softmax(3).mean(1) - truth)

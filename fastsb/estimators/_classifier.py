@@ -51,7 +51,6 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         >>> SBClassifier().fit(X, y, order=X["date"]).predict_set(X_new)  # (rows, classes)
     """
 
-    classes_: Any
     _predictor: ClassPredictor
     _stored_type = "SBClassifier"
     _calibrate = staticmethod(_classification.calibrate)

@@ -60,6 +60,10 @@ class Candidate(NamedTuple):
     ensemble: Ensemble
     draws: Tensor  # (2, S, scored rows, outputs), by the pair that each row is held out from
 
+    @property
+    def depth(self) -> int:
+        return self.ensemble.stack.sticks.depth()
+
 
 class CrossFitter:
     """The distinct rows, encoded, with their folds. Only the first, `out_of_fold`, are scored."""

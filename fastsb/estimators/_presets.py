@@ -65,6 +65,20 @@ PRESETS = {
         width=1.0,
         epochs=12,
     ),
+    "ridge": Preset(
+        Hyperparameters(
+            linear=True,
+            channels=2,
+            level_strength=0.15,
+            jitter=0.6,
+            soft_clip=3.0,
+            lr=0.02,
+            weight_decay=3.0,
+        ),
+        depth=0,
+        width=0.25,
+        epochs=8,
+    ),
     "smooth": Preset(
         Hyperparameters(whiten=True, level_dropout=0.0, relevance=True, lr=0.03, weight_decay=0.1),
         depth=2,

@@ -11,8 +11,10 @@ from torch import Tensor
 from fastsb.estimators._cross_fitting import Candidate, CrossFitter, Plan
 from fastsb.estimators._folds import TO_ALL_MEMBERS
 from fastsb.estimators._presets import PRESETS
+from fastsb.nn import standard_error
 
 _SMALLEST_WEIGHT, _PRIOR_ROWS = 0.08, 20
+_MUCH, _CLEAR = 0.25, 1.5  # of the mix; standard errors
 _TRIALS_SHARE, _LONG_SHARE = 0.4, 0.45  # of the time that is left
 
 
@@ -56,22 +58,27 @@ def _trials(fitter: CrossFitter) -> list[Plan]:
     return plans
 
 
+def _is_clearly_better(errors: Tensor, others: Tensor, weights: np.ndarray) -> bool:
+    gains = (others.mean(0).square() - errors.mean(0).square()).sum(1) * torch.from_numpy(weights)
+    return len(gains) > 1 and bool(gains.mean() > _CLEAR * standard_error(gains))
+
+
 def search(fitter: CrossFitter, task: Task) -> tuple[list[Candidate], list[float]]:
     """Tries each preset briefly, trains the best at length, and mixes all of those runs.
 
-    The long run finds the depth. A deeper trial that is of use is trained again at that depth.
+    The long run finds the depth. A deeper trial that is of use is trained again at that depth, and
+    stays only if it has much of the mix and is clearly the better.
     """
+    weights, options = fitter.out_of_fold.weights, fitter.options
 
     def products(found: list[Candidate]) -> np.ndarray:
-        errors = [task.error(candidate.draws) for candidate in found]
-        matrix = _error_products(errors, fitter.out_of_fold.weights)
+        matrix = _error_products([task.error(candidate.draws) for candidate in found], weights)
         # A few rows cannot tell close runs apart, and an even mix of those is the safer guess.
-        ridge = _PRIOR_ROWS / len(errors[0][0]) * matrix.diagonal().min()
-        return matrix + ridge * np.eye(len(found))
+        return matrix + _PRIOR_ROWS / len(weights) * matrix.diagonal().min() * np.eye(len(found))
 
     plans, found = _trials(fitter), list[Candidate]()
-    reserve = (1 - _TRIALS_SHARE) * fitter.options.seconds_left
-    while len(found) < len(plans) and (len(found) < 2 or fitter.options.seconds_left >= reserve):
+    reserve = (1 - _TRIALS_SHARE) * options.seconds_left
+    while len(found) < len(plans) and (len(found) < 2 or options.seconds_left >= reserve):
         found.append(task.train(plans[len(found)]))
     ranked = (plans[i] for i in products(found).diagonal().argsort())
     best = next(plan for plan in ranked if not plan.hyperparameters.linear)
@@ -79,11 +86,24 @@ def search(fitter: CrossFitter, task: Task) -> tuple[list[Candidate], list[float
     steps = min(fitter.steps, 4 * fitter.trial_steps) if PRESETS[best.name].epochs else fitter.steps
     name, seconds = f"{best.name}, at length", _LONG_SHARE
     found.append(task.train(Plan(name, best.hyperparameters, steps, depth=None, seconds=seconds)))
-    depth, shares = found[-1].ensemble.stack.sticks.depth(), _mix(products(found))
+    shares = _mix(products(found))
     used = np.flatnonzero(shares[:-1])
     for i in used:
-        if found[i].ensemble.stack.sticks.depth() > depth and fitter.options.seconds_left:
-            found[i] = task.train(plans[i]._replace(depth=depth))
-    found = [*(found[i] for i in used), found[-1]]
-    shares = _mix(products(found))
-    return [found[i] for i in np.flatnonzero(shares)], shares[shares > 0].tolist()
+        if found[i].depth > found[-1].depth and options.seconds_left:
+            again = task.train(plans[i]._replace(depth=found[-1].depth))
+            errors = task.error(found[i].draws), task.error(again.draws)
+            if shares[i] < _MUCH or not _is_clearly_better(*errors, weights):
+                found[i] = again
+    kept = [*(found[i] for i in used), found[-1]]
+    # Where the long run went too far, six more members of middling length are what helps.
+    if (
+        (top := shares.argmax()) in used
+        and not PRESETS[plans[top].name].epochs
+        and options.seconds_left
+    ):
+        plan = plans[top]._replace(
+            steps=1.7 * fitter.trial_steps, depth=found[top].depth, seconds=_LONG_SHARE
+        )
+        kept.append(task.train(plan))
+    shares = _mix(products(kept))
+    return [kept[i] for i in np.flatnonzero(shares)], shares[shares > 0].tolist()

@@ -1,0 +1,61 @@
+"""A fitted estimator as JSON and tensors: its parameters and columns, around its predictor."""
+
+import math
+import numbers
+from dataclasses import asdict
+from typing import Any
+
+import fastsb
+from fastsb._container import Header, Tensors
+from fastsb.estimators._storage import restore_predictor, store_predictor
+from fastsb.tabular import Column
+
+
+def store_estimator(estimator: Any) -> tuple[Header, Tensors]:
+    names = getattr(fastsb, estimator._stored_type)().get_params()
+    parameters = {name: getattr(estimator, name) for name in names} | {
+        "device": str(estimator.device)
+    }
+    if not isinstance(estimator.random_state, numbers.Integral):
+        parameters["random_state"] = None
+    if isinstance(ends := parameters.get("target_range"), tuple | list):  # JSON has no infinity
+        parameters["target_range"] = [None if e in (-math.inf, math.inf) else e for e in ends]
+    fields: Header = {"type": estimator._stored_type, "parameters": parameters}
+    if hasattr(estimator, "estimators_"):
+        each = [own._to_stored() for own in estimator.estimators_]
+        tensors = {f"{k}.{n}": t for k, (_, own) in enumerate(each) for n, t in own.items()}
+        return fields | {"estimators": [own for own, _ in each]}, tensors
+    of_predictor, tensors = store_predictor(estimator._predictor)
+    fields.update(
+        of_predictor,
+        columns=[asdict(column) for column in estimator.columns_],
+        named=hasattr(estimator, "feature_names_in_"),
+        target=asdict(estimator.target_),
+        rows=estimator._rows,
+        held_out=estimator.held_out_,
+    )
+    return fields, tensors
+
+
+def restore_estimator(kind: Any, fields: Header, tensors: Tensors) -> Any:
+    parameters = dict(fields["parameters"])
+    if isinstance(parameters.get("target_range"), list):
+        parameters["target_range"] = (*parameters["target_range"],)
+    estimator = kind(**parameters)
+    if "estimators" in fields:
+        each = []
+        for k, own in enumerate(fields["estimators"]):
+            prefix = f"{k}."
+            its = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+            each.append(kind._from_stored(own, its))
+        return estimator._holding(each)
+    *columns, estimator.target_ = (
+        Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
+        for c in (*fields["columns"], fields["target"])
+    )
+    estimator._rows, used = fields["rows"], sum(column.used for column in columns)
+    predictor = restore_predictor(fields, tensors, columns=used)
+    estimator._adopt(predictor, columns, fields["held_out"])
+    if not fields["named"]:
+        del estimator.feature_names_in_
+    return estimator
