@@ -16,6 +16,9 @@ def _score(settings: dict[str, Any], split: int, _: JobState) -> dict[str, float
     predict = METHODS[settings["method"]](data.x_train, data.y_train, split)
     seconds, predictive, y = time.perf_counter() - start, predict(data.x_test), data.y_test
     scores = {**score_regression(predictive, y), "seconds": seconds}
+    if settings["method"] == "fastsb":  # a density, as the others have, even of whole numbers
+        predictive = predictive._unbounded()
+        scores["log_likelihood"] = predictive.logpdf(y).mean()
     if settings["data"] == "wine":  # no density spike can raise the probability of the whole grade
         above = np.minimum(predictive.sf(y - 0.5), predictive.cdf(y + 0.5))
         beyond = np.minimum(predictive.sf(y + 0.5), predictive.cdf(y - 0.5))
