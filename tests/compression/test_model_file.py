@@ -113,7 +113,7 @@ def rewrite(path, change):
         (lambda p: torch.save(nn.Linear(1, 1), p), "looks like a pickle"),
         (lambda p: save_file({"w": torch.ones(1)}, p), "another program's"),
         (lambda p: _checkpoint.write(p, {}, {}), "a training checkpoint"),
-        (lambda p: rewrite(p, lambda h: h.update(version=5)), "format 5, .* upgrade fastsb"),
+        (lambda p: rewrite(p, lambda h: h.update(version=6)), "format 6, .* upgrade fastsb"),
         (lambda p: rewrite(p, lambda h: h["model"].update(type="Popen")), "does not know"),
         (
             lambda p: rewrite(p, lambda h: h["model"]["args"].update(in_features=10**12)),
