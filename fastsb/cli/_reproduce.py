@@ -38,15 +38,22 @@ def _reproduce(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         return
     if not arguments.report_only:
-        where = {name: getattr(arguments, name) for name in ("device", "workers", "dask", "ray")}
+        for job in jobs:  # it is to be tried again
+            store.failures.pop(job.name, None)
+        options = "device", "workers", "dask", "ray", "time_limit"
+        where = {name: getattr(arguments, name) for name in options}
         reproduce.run(jobs, store, reproduce.choose_pool(**where), arguments.device)
     print(f"Report: {reproduce.report(arguments.preset, store, [*plans])}")
-    if not arguments.report_only and (failed := store.pending(jobs)):
+    if arguments.report_only:
+        return
+    if failed := [job for job in store.pending(jobs) if job.name in store.failures]:
         ((reason, _),) = Counter(store.failures[job.name] for job in failed).most_common(1)
         raise RuntimeError(
             f"{len(failed)} of {len(jobs)} jobs failed, most often with {reason}. See "
             f"{out / 'failures'}; the same command runs them again"
         )
+    if left := store.pending(jobs):
+        print(f"Stopped at the time limit, with {len(left)} jobs to do; the same command goes on")
 
 
 def add_commands(commands: Any) -> None:
@@ -54,11 +61,13 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_reproduce)
     add = parser.add_argument
     add("studies", nargs="+", metavar="STUDY", help=f"all, or any of: {', '.join(STUDIES)}")
-    presets = "quick (default): seconds, offline; cpu: hours on two cores; paper: as published"
+    presets = "quick (default): seconds, offline; cpu and long: hours and a day on two cores; "
+    presets += "gpu: VGG, CIFAR-10 and SVHN; paper: as published"
     add("--preset", choices=PRESETS, default="quick", help=presets)
     out = "for results and the report; a study resumes from it (default: fastsb-results/PRESET)"
     add("--out", type=Path, metavar="DIR", help=out)
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--time-limit", type=float, metavar="SECONDS", help="stop then, to go on later")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--workers", type=int, metavar="N", help="local processes (default: the cores; 1 on a GPU)")
     add("--dask", metavar="ADDRESS", help="a Dask scheduler, as tcp://HOST:8786")

@@ -11,7 +11,16 @@ import jinja2
 
 from fastsb._files import write_atomically
 from fastsb.estimators.plots import render
-from fastsb.experiments.findings import RULES, Findings, Outcome, Plot, Results, Table, grouped
+from fastsb.experiments.findings import (
+    RULES,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Table,
+    grouped,
+    not_run,
+)
 from fastsb.experiments.runner import Job, Record, Store
 from fastsb.experiments.studies import STUDIES
 
@@ -40,34 +49,44 @@ class Section(NamedTuple):
     failures: list[str]
 
 
-def _ready(results: Results, by_group: bool) -> Results:
+def _ready(results: Results, by_group: bool, sufficient: str | None = None) -> Results:
     if not by_group:
         return results if all(len(runs) > 1 for runs in results.values()) else {}
     return {
         f"{name}, {setting}": runs
         for name, group in grouped(results).items()
-        if all(group.values())
+        if (group[sufficient] if sufficient else all(group.values()))
         for setting, runs in group.items()
     }
 
 
-def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
+def _results(jobs: list[Job], store: Store) -> Results:
     results: Results = {job.label: {} for job in jobs}
     for job in jobs:
         if record := store.records.get(job.name):
             results[job.label][job.seed] = record["result"] | {"job_seconds": record["seconds"]}
+    return results
+
+
+def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
+    results, defaults = (
+        _results([job for job in jobs if job.defaults is own], store) for own in (False, True)
+    )
     counts = sorted({len(runs) for runs in results.values()})
     seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-    finished = sum(map(len, results.values()))
+    finished = sum(job.name in store.records for job in jobs)
     progress = f"{finished} of {len(jobs)} jobs finished: {seeds} seeds or splits for each setting."
-    if ready := _ready(results, getattr(module, "GROUPED", False)):
+    by_group, sufficient = (getattr(module, name, None) for name in ("GROUPED", "SUFFICIENT"))
+    if ready := _ready(results, bool(by_group), sufficient):
         findings = module.read(ready)
+        if defaults := {label: runs for label, runs in defaults.items() if runs}:
+            module.add_defaults(findings.tables, ready, defaults)
     else:
-        unknown = Outcome(None, "A verdict needs two seeds or splits for each setting.")
+        unknown = not_run("A verdict needs two seeds or splits for each setting.")
         findings = Findings([unknown] * len(module.CLAIMS), {}, {})
     outcomes = findings.outcomes
     if preset == "quick":
-        outcomes = [Outcome(None, "The quick preset trains for a few steps.")] * len(outcomes)
+        outcomes = [not_run("The quick preset trains for a few steps.")] * len(outcomes)
     claims = [
         Claim(source, statement, outcome)
         for (source, statement), outcome in zip(module.CLAIMS, outcomes, strict=True)

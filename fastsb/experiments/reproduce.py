@@ -11,16 +11,18 @@ from tqdm import tqdm
 from fastsb import _checks
 from fastsb.experiments import runner
 from fastsb.experiments.runner import Job, Pool, Store
-from fastsb.experiments.studies import PRESETS, STUDIES
+from fastsb.experiments.studies import GPU_STUDIES, PRESETS, STUDIES
 
 
 def plan(names: Sequence[str], preset: str) -> dict[str, list[Job]]:
     _checks.choice("preset", preset, PRESETS)
+    available = GPU_STUDIES if preset == "gpu" else (*STUDIES,)
     for name in names:
         _checks.choice("study", name, (*STUDIES, "all"))
+        _checks.choice(f"a study of the {preset} preset", name, (*available, "all"))
     return {
-        name: pkgutil.resolve_name(f"fastsb.experiments.studies.{function}")(preset)
-        for name, function in STUDIES.items()
+        name: pkgutil.resolve_name(f"fastsb.experiments.studies.{STUDIES[name]}")(preset)
+        for name in available
         if name in names or "all" in names
     }
 
@@ -41,19 +43,27 @@ def _check_device(device: str, here: bool) -> None:
 
 
 def choose_pool(
-    *, device: str, workers: int | None = None, dask: str | None = None, ray: str | None = None
+    *,
+    device: str,
+    workers: int | None = None,
+    dask: str | None = None,
+    ray: str | None = None,
+    time_limit: float | None = None,
 ) -> Pool:
     """A cluster, by its address; or else local processes, by default one for each core."""
     if "" in (dask, ray):  # each library would start a cluster of its own
         raise ValueError("a cluster's address must not be empty; leave the flag out to run here")
-    _check_device(device, here=dask is None and ray is None)
+    _check_device(device, here=(here := dask is None and ray is None))
+    if time_limit is not None and not here:
+        raise ValueError("--time-limit is for local processes, not for a cluster; leave it out")
     if dask is not None:
         return runner.dask_pool(dask)
     if ray is not None:
         return runner.ray_pool(ray)
-    if workers is not None:
-        return runner.local_pool(_checks.integer("--workers", workers))
-    return runner.local_pool(joblib.cpu_count(only_physical_cores=True) if device == "cpu" else 1)
+    if workers is None:
+        workers = joblib.cpu_count(only_physical_cores=True) if device == "cpu" else 1
+    seconds = None if time_limit is None else _checks.positive("--time-limit", time_limit)
+    return runner.local_pool(_checks.integer("--workers", workers), time_limit=seconds)
 
 
 def run(jobs: list[Job], store: Store, pool: Pool, device: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -50,3 +51,7 @@ def run(folder, jobs, pool):
 def main():
     folder = Path(sys.argv[1])
     run(folder, make(folder / "log", [None] * 3), local_pool(1))
+
+
+def never_ends(*_):
+    threading.Event().wait()

@@ -17,6 +17,8 @@ def verdicts(study, result, preset="paper"):
     """`result(group, setting, wobble)` stands for a job's. The wobble is a little seed noise."""
     results = {}
     for job in reproduce.plan([study], preset)[study]:
+        if job.defaults or job.follow_up:
+            continue
         made = result(*job.label.split(", "), 1 + 1e-3 * np.sin(job.seed + len(job.label)))
         results.setdefault(job.label, {})[job.seed] = made
     found = import_module(f"fastsb.experiments.findings.{study}").read(results)

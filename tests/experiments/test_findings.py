@@ -5,9 +5,15 @@ import pytest
 
 from bench import reproduction
 from fastsb.experiments import reproduce
-from fastsb.experiments.findings import _growth, _uci_scores, uci
+from fastsb.experiments.findings import Outcome, _growth, _uci_scores, not_run, uci
 from fastsb.experiments.findings._published import PUBLISHED
-from fastsb.experiments.findings._statistics import all_hold, change_in, clearly_above, exceeds
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    change_in,
+    clearly_above,
+    exceeds,
+    more_likely,
+)
 from fastsb.experiments.runner import Store
 from fastsb.experiments.studies import synthetic_protocol
 from fastsb.experiments.studies.fitting import TrainingSet, train
@@ -88,12 +94,27 @@ def test_the_bic_is_theorem_ones():
     assert found["elbo"] == pytest.approx(fit, rel=1e-5)
 
 
-def test_the_committed_results_are_the_whole_cpu_preset_and_the_docs_show_them():
-    plans, store = reproduce.plan(["all"], "cpu"), Store(reproduction.RESULTS)
-    assert store.records.keys() == {job.name for jobs in plans.values() for job in jobs}
-    pages = [path.read_text("utf-8") for path in reproduction.PAGES]
-    assert all(any(f"<!-- {study} verdicts -->" in page for page in pages) for study in plans)
-    blocks = reproduction.read()[1]
-    for page in pages:
-        assert "**reproduced**" in page
-        assert reproduction.filled(page, blocks) == page
+@pytest.mark.parametrize(
+    ("gains", "holds"), [([0.2, 0.21, 0.19], True), ([0, 0.01, -0.01], False), ([1, -1, 0], None)]
+)
+def test_noise_refutes_no_claim_of_a_better_likelihood(gains, holds):
+    assert more_likely(runs(log_likelihood=gains), runs(log_likelihood=[0, 0, 0])) is holds
+
+
+def test_there_are_four_verdicts():
+    outcomes = [*(Outcome(holds, "") for holds in (True, False, None)), not_run("")]
+    expected = ["reproduced", "not reproduced", "inconclusive", "not run"]
+    assert [outcome.verdict for outcome in outcomes] == expected
+
+
+def test_the_committed_results_have_the_whole_cpu_preset_and_the_docs_show_them():
+    cpu, long = (
+        {job.name for jobs in reproduce.plan(["all"], preset).values() for job in jobs}
+        for preset in ("cpu", "long")
+    )
+    assert cpu <= Store(reproduction.RESULTS).records.keys() <= cpu | long
+    page, sections = reproduction.PAGE.read_text("utf-8"), reproduction.read()
+    assert reproduction.filled(page, sections) == page
+    for claim in (claim for _, part in sections for claim in part.main.claims):
+        assert claim.statement in page
+        assert bool(claim.outcome.number) is claim.outcome.ran

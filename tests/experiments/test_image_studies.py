@@ -141,7 +141,7 @@ def test_a_worker_that_cannot_write_keeps_no_checkpoint(tmp_path):
     assert JobState(tmp_path / "file" / "work", "cpu").checkpoint(0) is None
 
 
-@pytest.mark.parametrize("preset", ["cpu", "paper"])
+@pytest.mark.parametrize("preset", ["cpu", "long", "paper"])
 @pytest.mark.parametrize("study", STUDIES)
 def test_the_methods_of_a_table_have_the_same_epochs(study, preset):
     epochs = {}
@@ -154,7 +154,9 @@ def test_the_methods_of_a_table_have_the_same_epochs(study, preset):
 
 def test_the_paper_preset_has_every_set_network_and_method():
     plans = reproduce.plan(["images", "compression"], "paper")
-    images, compressed = ({job.label for job in jobs} for jobs in plans.values())
+    images, compressed = (
+        {job.label for job in jobs if not job.defaults} for jobs in plans.values()
+    )
     sets, networks = "mnist fashion_mnist svhn cifar10", "LeNet300 LeNet5 CifarNet VGG"
     assert images == {f"{name}, {method}" for name in sets.split() for method in METHODS}
     assert compressed == {f"{n}, {m}" for n in networks.split() for m in compression.METHODS}

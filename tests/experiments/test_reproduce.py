@@ -21,7 +21,7 @@ from fastsb.models import METHODS
 def test_every_study_runs_offline_at_the_quick_preset(tmp_path, here, monkeypatch, capsys):
     monkeypatch.delenv("FASTSB_DATA", raising=False)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
-    monkeypatch.setattr(runner, "local_pool", lambda _: here)
+    monkeypatch.setattr(runner, "local_pool", lambda *_, **__: here)
     monkeypatch.chdir(tmp_path)
     assert main(["reproduce", "all"]) == 0
     out = tmp_path / "fastsb-results/quick"
@@ -32,7 +32,7 @@ def test_every_study_runs_offline_at_the_quick_preset(tmp_path, here, monkeypatc
     assert all(base64.b64decode(image).startswith(b"\x89PNG") for image in images)
     assert "main texts were not available for comparison" in page
     assert not re.search(r'<script|<link|(src|href)="(?!#|data:)', page)
-    assert set(re.findall(r'class="verdict \w+">([^<]+)', page)) == {"not run at this scale"}
+    assert set(re.findall(r'class="verdict \w+">([^<]+)', page)) == {"not run"}
 
     shutil.rmtree(out / "jobs")
     capsys.readouterr()
@@ -55,7 +55,7 @@ def test_failures_are_counted_and_shown_as_text(tmp_path, here, monkeypatch, cap
     def pool(jobs, work, device):
         return here([replace(jobs[0], task=fail), *jobs[1:]], work, device)
 
-    monkeypatch.setattr(runner, "local_pool", lambda _: pool)
+    monkeypatch.setattr(runner, "local_pool", lambda *_, **__: pool)
     assert main(["reproduce", "spirals", "--out", str(tmp_path)]) == 1
     assert "1 of 6 jobs failed, most often with ValueError" in capsys.readouterr().err
     page = (tmp_path / "report.html").read_text()
@@ -69,7 +69,7 @@ def test_a_dry_run_lists_epochs_and_trials_and_writes_nothing(tmp_path, capsys):
     assert main(["reproduce", "uci", "--preset", "paper", "--dry-run", "--out", str(out)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"uci +boston, adaptive +0 +222/666/2000, .* 2000 +100 +to do", lines[1])
-    assert lines[-1].startswith(f"{165 * 9 + 10} jobs, {165 * 9 + 10} to do")
+    assert lines[-1].startswith(f"{165 * 10 + 10} jobs, {165 * 10 + 10} to do")
     assert not out.exists()
 
 
@@ -81,6 +81,8 @@ def test_a_dry_run_lists_epochs_and_trials_and_writes_nothing(tmp_path, capsys):
         (["uci", "--device", "cuda:99"], "needs that GPU.*--device cpu"),
         (["uci", "--ray", ""], "address must not be empty"),
         (["uci", "--workers", "0"], "--workers must be at least 1, got 0"),
+        (["uci", "--time-limit", "0"], "--time-limit must be"),
+        (["uci", "--time-limit", "9", "--ray", "local"], "--time-limit is for local processes"),
         (["uci", "--out", __file__], "--out must be in a folder"),
     ],
 )
@@ -91,9 +93,9 @@ def test_bad_arguments(arguments, message, tmp_path, monkeypatch, capsys):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("preset", ["cpu", "paper"])
+@pytest.mark.parametrize("preset", ["cpu", "long", "paper"])
 def test_every_method_has_the_same_tuning_budget(preset):
-    jobs = reproduce.plan(["uci"], preset)["uci"]
+    jobs = [job for job in reproduce.plan(["uci"], preset)["uci"] if not job.defaults]
     for name in UCI_NAMES:
         own = [job for job in jobs if job.settings["data"] == name and not job.follow_up]
         keys = "budgets", "trials", "pruner", "patience", "stretch"

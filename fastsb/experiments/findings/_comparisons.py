@@ -4,7 +4,7 @@ each other within one. Their jobs are labelled "group, setting"."""
 from collections.abc import Callable, Iterable
 
 from fastsb.experiments.findings._content import Outcome, Results, Runs
-from fastsb.experiments.findings._statistics import NO_RESULTS, all_hold, column, no_worse
+from fastsb.experiments.findings._statistics import NO_RESULTS, ONE_SEED, all_hold, column, no_worse
 from fastsb.experiments.studies.fitting import LONGER
 
 Group = dict[str, Runs]  # by setting
@@ -34,9 +34,9 @@ def doubling(group: Group, probe: str) -> tuple[bool, str]:
     """Whether the group is undertrained, by what twice the epochs do for the method `probe`."""
     if LONGER not in group:
         return False, ""
-    ((seed, longer),) = group[LONGER].items()
-    if (usual := group[probe].get(seed)) is None:
-        return True, "The run to set the longer one against has not finished."
+    seed, longer = next(iter(group[LONGER].items()), (0, None))
+    if longer is None or (usual := group[probe].get(seed)) is None:
+        return True, "The two runs that test for undertraining have not both finished."
     before, after = (run["validation"]["error"] for run in (usual, longer))
     under = before - after > _ERROR_GAIN
     text = f"Twice the epochs take one run's validation error from {before:.2%} to {after:.2%}"
@@ -51,17 +51,22 @@ def check_training(results: Results, probe: str) -> tuple[Groups, Groups, dict[s
     groups, trained, notes = grouped(results), Groups(), {}
     for name, group in groups.items():
         undertrained, notes[name] = doubling(group, probe)
-        group.pop(LONGER, None)
+        groups[name] = group = {s: runs for s, runs in group.items() if runs and s != LONGER}
         trained |= {} if undertrained else {name: group}
     return groups, trained, notes
+
+
+def unranked(name: str, notes: dict[str, str]) -> Outcome:
+    """Of a group that `check_training` did not find trained enough, or did not find."""
+    return Outcome(None, notes[name], "undertrained") if name in notes else NO_RESULTS
 
 
 def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
     """Whether `ours` is no worse than any rival in any of `scores`, which names each key."""
     if len(ours) < 2:
-        return Outcome(None, "One seed gives no verdict.")
+        return ONE_SEED
     cases: list[bool | None] = []
-    lines = []
+    lines, places = [], []
     for key, name in scores.items():
         each = {rival: no_worse(ours, runs, key) for rival, runs in rivals.items()}
         means = sorted(abs(column(runs, key).mean()) for runs in rivals.values())
@@ -75,7 +80,9 @@ def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
             + "."
         )
         cases += each.values()
-    return Outcome(all_hold(cases)[0], " ".join(lines))
+        places.append(f"{place} in {name}")
+    number = f"place {', '.join(places)} (of {len(rivals) + 1})"
+    return Outcome(all_hold(cases)[0], " ".join(lines), number)
 
 
 def together(outcomes: Iterable[tuple[str, Outcome]]) -> Outcome:
@@ -83,4 +90,5 @@ def together(outcomes: Iterable[tuple[str, Outcome]]) -> Outcome:
     if not (outcomes := [*outcomes]):
         return NO_RESULTS
     evidence = " ".join(f"{TITLES.get(name, name)}: {each.evidence}" for name, each in outcomes)
-    return Outcome(all_hold([each.holds for _, each in outcomes])[0], evidence)
+    number = "; ".join(f"{TITLES.get(name, name)}: {each.number}" for name, each in outcomes)
+    return Outcome(all_hold([each.holds for _, each in outcomes])[0], evidence, number)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+DEFAULTS = "fastsb's defaults"  # the name of their rows
 Runs = dict[int, dict[str, Any]]  # the results of jobs that differ in their seed alone, by seed
 Results = dict[str, Runs]  # by the jobs' label, in the study's order
 
@@ -17,6 +18,10 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
+    def add(self, *cells: str) -> None:
+        """A row, which may leave its last cells out."""
+        self.rows.append([*cells, *[""] * (len(self.header) - len(cells))])
+
 
 class Plot(NamedTuple):
     caption: str
@@ -24,16 +29,22 @@ class Plot(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`holds` is None if the results cannot say."""
+    """`holds` is None if the results cannot say. `number` is the evidence in a few words."""
 
     holds: bool | None
     evidence: str
+    number: str = ""
+    ran: bool = True
 
     @property
     def verdict(self) -> str:
         if self.holds is None:
-            return "not run at this scale"
+            return "inconclusive" if self.ran else "not run"
         return "reproduced" if self.holds else "not reproduced"
+
+
+def not_run(reason: str) -> Outcome:
+    return Outcome(None, reason, ran=False)
 
 
 class Findings(NamedTuple):

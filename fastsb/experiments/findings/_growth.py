@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from fastsb.estimators.plots import keep_rates
 from fastsb.experiments import _panels
 from fastsb.experiments.findings._content import Outcome, Results, Runs
-from fastsb.experiments.findings._statistics import all_hold, cell, column, exceeds, spread
+from fastsb.experiments.findings._statistics import all_hold, cell, column, exceeds, means, spread
 
 SHARED_START = (
     "The supplement does not say where the sticks start. The first two start at Beta(8, 1) and the "
@@ -20,6 +20,7 @@ DEPARTURES = [
     "Predictions mix 100 samples; the supplement gives no number for these experiments.",
     "The follow-up has the default optimiser of fastsb's fit, and a third of the epochs.",
 ]
+OWN_DEPTH = "With fastsb's defaults the input layer is not masked, and does not count."
 LEARNED_NOISE = "The noise scale is learned with the weights; the authors' code uses squared error."
 
 
@@ -38,7 +39,10 @@ def grows(series: Results) -> Outcome:
         f"{label}: {cell(runs, 'depth', 1)} layers and {cell(runs, 'live_units', 0)} live units"
         for label, runs in series.items()
     )
-    return Outcome(all_hold(steps)[0], f"{'; '.join(sizes)}.")
+    number = (
+        f"{means(series.values(), 'depth')} layers; {means(series.values(), 'live_units', 0)} units"
+    )
+    return Outcome(all_hold(steps)[0], f"{'; '.join(sizes)}.", number)
 
 
 def draw_structures(bars: list[Axes], grids: list[Axes], shown: dict[str, Any]) -> None:

@@ -1,8 +1,9 @@
 """What the findings of the image studies share: their departures, and their table of scores."""
 
 from fastsb.experiments.findings._comparisons import TITLES, Group
-from fastsb.experiments.findings._content import Runs, Table
+from fastsb.experiments.findings._content import DEFAULTS, Results, Runs, Table
 from fastsb.experiments.findings._statistics import cell, percent
+from fastsb.experiments.studies import PUBLISHED_SCALE
 
 SCORES = ["Error, %", "Log-likelihood", "ECE, %"]
 
@@ -13,7 +14,7 @@ def departures(preset: str) -> list[str]:
         "gives no number of epochs, no K and no prior for images.",
         "Every method that samples predicts with 10 samples. ECE has 15 bins.",
     ]
-    if preset == "paper":
+    if preset in PUBLISHED_SCALE:
         return [*always, "A fit has at most 100 epochs, and ends with the best on validation."]
     return [
         "Training is short, and its learning rate decays to zero on a cosine where the "
@@ -28,14 +29,21 @@ def scores(runs: Runs) -> list[str]:
     return [percent(runs, "error"), cell(runs, "log_likelihood", 4), percent(runs, "ece")]
 
 
+def _variant(name: str, setting: str, runs: Runs) -> list[str]:
+    sizes = ("depth", 1), ("live_units", 0), ("epoch_seconds", 0), ("prediction_seconds", 1)
+    cells = (cell(runs, *size) for size in sizes)
+    return [TITLES.get(name, name), setting, str(len(runs)), *scores(runs), *cells]
+
+
 def variants(groups: dict[str, Group], caption: str) -> Table:
     """Of the adaptive method."""
-    sizes = ("depth", 1), ("live_units", 0), ("epoch_seconds", 0), ("prediction_seconds", 1)
-    rows = [
-        [TITLES.get(name, name), setting, str(len(runs)), *scores(runs)]
-        + [cell(runs, *size) for size in sizes]
-        for name, group in groups.items()
-        for setting, runs in group.items()
-    ]
+    rows = [_variant(name, *each) for name, group in groups.items() for each in group.items()]
     header = ["Set", "Setting", "Seeds", *SCORES, "Depth", "Live maps", "Epoch, s", "Prediction, s"]
     return Table(caption, header, rows)
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    """To a study's one table of `variants`."""
+    (table,) = tables.values()
+    for name, runs in defaults.items():
+        table.add(*_variant(name, DEFAULTS, runs))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings._comparisons import TITLES, Group
 from fastsb.experiments.findings._content import Outcome
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import all_hold, cell, exceeds
+from fastsb.experiments.findings._statistics import all_hold, cell, exceeds, means
 from fastsb.models import DROPOUTS
 
 CLAIM = "E.8", "The method's last layer uses fewer feature maps than those of the dropouts."
@@ -21,7 +21,10 @@ def outcome(group: Group) -> Outcome:
         ", ".join(f"{NAMES[method]} {cell(group[method], key, 0)}" for method in methods)
         for key in ("last_maps", "all_maps")
     )
-    return Outcome(fewer, f"{last}. In all the layers: {whole}.")
+    own, others = (
+        means([group[m] for m in each], "last_maps", 0) for each in (["adaptive"], DROPOUTS)
+    )
+    return Outcome(fewer, f"{last}. In all the layers: {whole}.", f"{own} against {others}")
 
 
 def figure(groups: dict[str, Group]) -> Figure | None:

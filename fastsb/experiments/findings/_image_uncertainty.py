@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, matches
 from fastsb.experiments.findings._content import Outcome, Runs, Table, first
 from fastsb.experiments.findings._published import AUROC, NAMES
-from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, exceeds
+from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, exceeds, means, spread
 from fastsb.experiments.studies.inspection import REJECTED
 
 CLAIMS = [
@@ -25,7 +25,8 @@ def measured(groups: dict[str, Group]) -> dict[str, Group]:
 def _reaches(name: str, runs: Runs) -> Outcome:
     mean, deviation = AUROC[name, "adaptive"]
     holds = bool(column(runs, "auroc").mean() >= mean - deviation) if len(runs) > 1 else None
-    return Outcome(holds, f"{cell(runs, 'auroc', 3)}, against {mean} ± {deviation} published.")
+    evidence = f"{cell(runs, 'auroc', 3)}, against {mean} ± {deviation} published."
+    return Outcome(holds, evidence, f"{means([runs], 'auroc', 3)} against {mean}")
 
 
 def _rejects(group: Group) -> Outcome:
@@ -38,6 +39,7 @@ def _rejects(group: Group) -> Outcome:
         best == "ensemble" and exceeds(ours, theirs, "high") if len(ours) > 1 else None,
         f"{NAMES[best]} has the highest curve. With half or more rejected, the method's accuracy "
         f"is {cell(ours, 'high', 3)} and DUN's {cell(theirs, 'high', 3)}.",
+        f"best: {NAMES[best]}",
     )
 
 
@@ -54,14 +56,19 @@ def outcomes(groups: dict[str, Group]) -> list[Outcome]:
     return digits + colour
 
 
+def cells(name: str, method: str, runs: Runs) -> list[str]:
+    theirs = AUROC.get((name, method))
+    halves = column(runs, "rejection")[:, np.searchsorted(REJECTED, 0.5)]
+    published = "{:.3f} ± {:.3f}".format(*theirs) if theirs else ""
+    return [cell(runs, "auroc", 3), published, spread(halves, 3)]
+
+
 def table(groups: dict[str, Group]) -> Table:
-    half, rows = int(np.searchsorted(REJECTED, 0.5)), []
-    for name, group in groups.items():
-        for method, runs in derived(group, "half", lambda run: run["rejection"][half]).items():
-            theirs = AUROC.get((name, method))
-            published = "{:.3f} ± {:.3f}".format(*theirs) if theirs else ""
-            cells = cell(runs, "auroc", 3), published, cell(runs, "half", 3)
-            rows.append([TITLES.get(name, name), NAMES[method], *cells])
+    rows = [
+        [TITLES.get(name, name), NAMES[method], *cells(name, method, runs)]
+        for name, group in groups.items()
+        for method, runs in group.items()
+    ]
     caption = "Table 6. MNIST is set against Fashion-MNIST, and CIFAR-10 against SVHN."
     return Table(caption, ["Set", "Method", "AUROC", "Published", "Accuracy, half rejected"], rows)
 

@@ -6,16 +6,20 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import stats
 
-from fastsb.experiments.findings._content import Outcome, Runs
+from fastsb.experiments.findings._content import Outcome, Runs, not_run
 
-NO_RESULTS = Outcome(None, "It has no results here. The paper preset runs it.")
+NO_RESULTS = not_run("It has no results here. The gpu or the paper preset runs it.")
+ONE_SEED = Outcome(None, "One seed gives no verdict.", "one seed")
+_NEGLIGIBLE_NATS = 0.05
 RULES = (
     "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
     "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "
     "score by at most 10%, and a method matches another if it is at most 10% behind; a larger gap "
-    "that is not clear is too noisy to tell, and the claim then counts as not run at this scale. "
-    "So does a comparison that is undertrained: one baseline is run again for twice the epochs, "
-    "and this cuts its validation error by over half a point, or its r_W by over a third."
+    "that is not clear is too noisy to tell, and the claim is then inconclusive. So is a "
+    "comparison that is undertrained: one baseline is run again for twice the epochs, and this "
+    "cuts its validation error by over half a point, or its r_W by over a third. A better "
+    "log-likelihood is refuted if its interval ends below 0.05 nats. Verdicts rest on the papers' "
+    "methods alone, and never on the rows with fastsb's defaults."
 )
 
 
@@ -60,6 +64,22 @@ def margin(differences: np.ndarray) -> float:
 def clearly_above(a: Runs, b: Runs, key: str) -> bool:
     differences = paired(a, b, key)
     return len(differences) > 1 and bool(differences.mean() > margin(differences))
+
+
+def more_likely(a: Runs, b: Runs) -> bool | None:
+    """Whether `a` has the higher log-likelihood. None if noise could hide a gain that matters."""
+    if clearly_above(a, b, "log_likelihood"):
+        return True
+    gains = paired(a, b, "log_likelihood")
+    return False if gains.mean() + margin(gains) < _NEGLIGIBLE_NATS else None
+
+
+def means(series: Iterable[Runs], key: str, places: int = 1) -> str:
+    return ", ".join(f"{column(runs, key).mean():.{places}f}" for runs in series)
+
+
+def largest(changes: Iterable[float]) -> str:
+    return f"{max(changes, key=abs):+.0%}"
 
 
 def change_in(runs: Runs, default: Runs, key: str) -> tuple[float, bool | None]:

@@ -5,14 +5,35 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from fastsb.estimators.plots import BLUE, RED
-from fastsb.experiments.findings._content import Results, Runs, Table
+from fastsb.experiments.findings._content import DEFAULTS, Results, Runs, Table
 from fastsb.experiments.findings._published import NAMES, PUBLISHED
-from fastsb.experiments.findings._statistics import cell, column, spread
+from fastsb.experiments.findings._statistics import cell, column, part, spread
 from fastsb.models import METHODS
 
 # The paper follows DUN, which scores the Gaussian with the mixture's mean and variance.
 LIKELIHOOD = "gaussian_log_likelihood"
 Sets = dict[str, dict[str, Runs]]  # by set, then method
+
+
+FITTED = "fitted_noise"  # scores with the noise scale of validation rows; early results lack them
+# By table: its score, whether that has the fitted noise scale, and the caption.
+_TABLES = {
+    "uci-log-likelihood": (
+        LIKELIHOOD,
+        False,
+        "Table 7: the test log-likelihood of the Gaussian with the mixture's moments.",
+    ),
+    "uci-rmse": ("rmse", False, "Table 8: the test RMSE."),
+    "uci-fitted": (
+        LIKELIHOOD,
+        True,
+        "Table 7 with each network's noise scale fitted on validation rows, by a second network "
+        "that is trained without them. A learned scale takes in batch norm's jitter.",
+    ),
+    "uci-mixture": ("log_likelihood", False, "The test log-likelihood of the mixture itself."),
+    "uci-coverage": ("coverage", False, "The coverage of 90% intervals."),
+    "uci-fitted-coverage": ("coverage", True, "That coverage with the fitted noise scale."),
+}
 
 
 def shared_splits(results: Results) -> Sets:
@@ -23,6 +44,15 @@ def shared_splits(results: Results) -> Sets:
         if shared := sorted(set.intersection(*map(set, runs.values()))):
             sets[name] = {method: {s: runs[method][s] for s in shared} for method in METHODS}
     return sets
+
+
+def with_fitted_noise(sets: Sets) -> Sets:
+    """Of the sets whose runs all have such scores."""
+    return {
+        name: {method: part(runs, FITTED) for method, runs in methods.items()}
+        for name, methods in sets.items()
+        if all(FITTED in run for runs in methods.values() for run in runs.values())
+    }
 
 
 def published(key: str, name: str, method: str) -> tuple[float, ...] | None:
@@ -40,10 +70,14 @@ def ranks(sets: Sets, key: str) -> np.ndarray:
     return stats.rankdata(means if key == "rmse" else -means, axis=1)
 
 
-def _comparison(sets: Sets, key: str, caption: str) -> Table:
-    places, beside_paper, rows = None if key == "rmse" else 2, key in (LIKELIHOOD, "rmse"), []
+def _cell(runs: Runs, key: str) -> str:
+    return cell(runs, key, None if key == "rmse" else 2)
+
+
+def _comparison(sets: Sets, key: str, fitted: bool, caption: str) -> Table:
+    beside_paper, rows = key in (LIKELIHOOD, "rmse") and not fitted, []
     for name, methods in sets.items():
-        cells = (cell(runs, key, places) for runs in methods.values())
+        cells = (_cell(runs, key) for runs in methods.values())
         rows.append([f"{name.capitalize()} ({len(methods['adaptive'])})", *cells])
         if beside_paper and published(key, name, "adaptive"):
             rows.append(["published", *(as_published(key, name, method) for method in METHODS)])
@@ -55,14 +89,27 @@ def _comparison(sets: Sets, key: str, caption: str) -> Table:
 
 
 def comparisons(sets: Sets) -> dict[str, Table]:
-    moments = "Table 7: the test log-likelihood of the Gaussian with the mixture's moments."
-    mixture = "The test log-likelihood of the mixture itself."
+    either = {False: sets, True: with_fitted_noise(sets)}
     return {
-        "uci-log-likelihood": _comparison(sets, LIKELIHOOD, moments),
-        "uci-rmse": _comparison(sets, "rmse", "Table 8: the test RMSE."),
-        "uci-mixture": _comparison(sets, "log_likelihood", mixture),
-        "uci-coverage": _comparison(sets, "coverage", "The coverage of 90% intervals."),
+        name: _comparison(either[fitted], key, fitted, caption)
+        for name, (key, fitted, caption) in _TABLES.items()
+        if either[fitted]
     }
+
+
+def add_defaults(tables: dict[str, Table], sets: Sets, defaults: Results) -> None:
+    """As a last column, on the splits that the other methods share."""
+    by_row = {
+        f"{name.capitalize()} ({len(splits)})": {split: runs[split] for split in splits}
+        for name, runs in defaults.items()
+        if name in sets and (splits := sets[name]["adaptive"].keys()) <= runs.keys()
+    }
+    for name in tables.keys() & _TABLES.keys():
+        key, fitted, _ = _TABLES[name]
+        tables[name].header.append(DEFAULTS)
+        for row in tables[name].rows:
+            runs = by_row.get(row[0], {})
+            row.append(_cell(part(runs, FITTED) if fitted else runs, key) if runs else "")
 
 
 def figure(sets: Sets) -> Figure:

@@ -2,19 +2,37 @@
 
 from matplotlib.figure import Figure
 
-from fastsb.experiments.findings._comparisons import Group, check_training, matches, together
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table, first
+from fastsb.experiments.findings._comparisons import (
+    Group,
+    check_training,
+    matches,
+    together,
+    unranked,
+)
+from fastsb.experiments.findings._content import (
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Table,
+    first,
+    not_run,
+)
 from fastsb.experiments.findings._published import VGG
 from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, percent
+from fastsb.experiments.studies import PUBLISHED_SCALE
 from fastsb.experiments.studies.compression import SCALES
 
-GROUPED = True
+GROUPED, SUFFICIENT = True, "sb_lwta_2"  # Table 1's own row need not wait for the baselines
 TITLE = "Compression"
 ABOUT = (
     "The experiments of Panousis, Chatzis and Theodoridis (2019). Every method trains for the same "
     "epochs on the first 90% of the training images. The rest choose its pruning threshold, at a "
     "cost of at most 0.2 points of error, and it is then fine-tuned and rounded. Only VGG's "
-    "figures are in that supplement, so the claims for the other networks are implied."
+    "figures are in that supplement, so the claims for the other networks are implied. SB-LWTA "
+    "drops single connections and the baselines whole units, so at the same r_W a baseline's "
+    "network is the smaller dense one. These networks infer no depth, and so have no row with "
+    "fastsb's defaults."
 )
 _NETWORKS = {"LeNet300": "LeNet-300-100", "LeNet5": "LeNet-5", "CifarNet": "the CIFAR ConvNet"}
 _NETWORKS["VGG"] = "VGG"
@@ -46,14 +64,14 @@ def departures(preset: str) -> list[str]:
         "MNIST's pixels are in [0, 1], not [-1, 1], and CIFAR-10's channels are standardised. With "
         "4 competitors LeNet-5 has 52 filters in place of 50.",
     ]
-    if preset == "paper":
+    if preset in PUBLISHED_SCALE:
         return always
     scales = SCALES[preset].items()
     epochs = ", ".join(f"{_NETWORKS[n]} {s.epochs[0]} and {s.epochs[1]}" for n, s in scales)
     return [
         f"Training is short. Epochs, and those of fine-tuning: {epochs}.",
         "CIFAR-10 has no augmentation.",
-        "VGG is too large for two cores, and is not run.",
+        "VGG is left to the gpu preset.",
         *always,
     ]
 
@@ -63,7 +81,8 @@ def _reaches(group: Group) -> Outcome:
     means = (100 * column(ours, key).mean() for key in _SCORES)
     close = all(mean <= 1.1 * theirs for mean, theirs in zip(means, (error, kept), strict=True))
     found = f"Error {percent(ours, 'error')}% and r_W {percent(ours, 'kept')}%"
-    return Outcome(close if len(ours) > 1 else None, f"{found}, against {error}% and {kept}%.")
+    evidence = f"{found}, against {error}% and {kept}%."
+    return Outcome(close if len(ours) > 1 else None, evidence, found.removeprefix("Error "))
 
 
 def _exponents(groups: dict[str, Group]) -> Outcome:
@@ -71,13 +90,14 @@ def _exponents(groups: dict[str, Group]) -> Outcome:
         layer["bits"] - layer["precision"] - 1
         for group in groups.values()
         for method in ("sb_lwta_2", "sb_lwta_4")
-        for run in group[method].values()
+        for run in group.get(method, {}).values()
         for layer in run["layers"]
     ]
     return Outcome(
         max(needed) <= 3,
         f"They do in {needed.count(3)} of {len(needed)} layers; the most needed is {max(needed)}. "
         "A layer gets more if over a quarter of its weights would be subnormal.",
+        f"in {needed.count(3)} of {len(needed)} layers",
     )
 
 
@@ -124,7 +144,9 @@ def read(results: Results) -> Findings:
 
     def against_baselines(name: str) -> Outcome:
         if name not in trained:
-            return Outcome(None, notes[name]) if name in notes else NO_RESULTS
+            return unranked(name, notes)
+        if not _BASELINES.keys() <= trained[name].keys():
+            return not_run("The baselines have not finished.")
         rivals = {title: trained[name][method] for method, title in _BASELINES.items()}
         return matches(trained[name]["sb_lwta_2"], rivals, _SCORES | {"mean_bits": "bits"})
 
@@ -134,6 +156,7 @@ def read(results: Results) -> Findings:
         together(
             (_NETWORKS[name], matches(group["sb_lwta_2"], {"SB-ReLU": group["sb_relu"]}, _SCORES))
             for name, group in trained.items()
+            if "sb_relu" in group
         ),
         _exponents(groups),
     ]

@@ -4,10 +4,25 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastsb.experiments.findings._comparisons import Group, derived, grouped, matches, together
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._content import (
+    DEFAULTS,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Runs,
+    Table,
+)
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import NO_RESULTS, cell, exceeds, percent, spread
-from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS
+from fastsb.experiments.findings._statistics import (
+    NO_RESULTS,
+    cell,
+    exceeds,
+    means,
+    percent,
+    spread,
+)
+from fastsb.experiments.studies.continual import AUTHORS_STICKS, KINDS, PLAIN, TASKS
 from fastsb.models import DROPOUTS
 
 GROUPED = True
@@ -26,10 +41,17 @@ CLAIMS = [
     ("C.4, implied", "The network grows as tasks arrive."),
 ]
 _NAMES = NAMES | {PLAIN: "No dropout"}
+_SIZES = ("depth", "Layers"), ("live_units", "Live units")
 
 
 def departures(preset: str) -> list[str]:
-    batch = "16, as in its source" if preset == "paper" else "64; its source has 16"
+    batch, sticks = (
+        "64; its source has 16",
+        "Two sticks start open, and all are learned as logarithms",
+    )
+    if preset in AUTHORS_STICKS:
+        batch = "16, as in its source"
+        sticks = "Its sticks start at the prior and, like the authors', learn through a softplus"
     return [
         f"The supplement gives no batch size. Here it is {batch}.",
         "Reducing the learning rate by 0.25 after a task is read as multiplying it by 0.25. "
@@ -39,7 +61,7 @@ def departures(preset: str) -> list[str]:
         "layer and counts it in its depth. Pixels are in [0, 1].",
         "MC dropout's rate is chosen for each seed on the last 10% of the training images, on "
         "which no method trains. The other methods have nothing tuned.",
-        "The adaptive network is truncated at 20 layers, and two of its sticks start open.",
+        f"The adaptive network is truncated at 20 layers. {sticks}.",
     ]
 
 
@@ -58,27 +80,37 @@ def _grows(runs: Runs) -> Outcome:
         f"{cell(r, 'depth', 1)} layers and {cell(r, 'live_units', 0)} units" for r in (start, end)
     )
     holds = exceeds(end, start, "live_units")
-    return Outcome(holds, "{} after the first task, and {} after the last.".format(*sizes))
+    evidence = "{} after the first task, and {} after the last.".format(*sizes)
+    number = f"{means([start], 'live_units', 0)} to {means([end], 'live_units', 0)} units"
+    return Outcome(holds, evidence, number)
+
+
+def _scores(runs: Runs) -> list[str]:
+    final = 100 * np.array([run["accuracy"][-1] for run in runs.values()])
+    overall = (percent(runs, key, 1) for key in ("average_accuracy", "forgetting"))
+    return [*(spread(task, 1) for task in final.T), *overall]
+
+
+def _sizes(runs: Runs, key: str) -> list[str]:
+    return [cell(_after(runs, task), key, 1) for task in range(TASKS)]
 
 
 def _accuracies(groups: dict[str, Group]) -> Table:
     rows = []
     for kind, group in groups.items():
         for method, runs in group.items():
-            final = 100 * np.array([run["accuracy"][-1] for run in runs.values()])
             rates = sorted({run["chosen"]["p"] for run in runs.values() if run["chosen"]})
             name = _NAMES[method] + f" (p = {', '.join(map(str, rates))})" * bool(rates)
-            overall = (percent(runs, key, 1) for key in ("average_accuracy", "forgetting"))
-            rows.append([kind.capitalize(), name, *(spread(task, 1) for task in final.T), *overall])
+            rows.append([kind.capitalize(), name, *_scores(runs)])
     header = ["Tasks", "Method", *(f"Task {i + 1}" for i in range(TASKS)), "Average", "Forgetting"]
     return Table("Test accuracy in % after the last task, and forgetting in points.", header, rows)
 
 
 def _depths(groups: dict[str, Group]) -> Table:
     rows = [
-        [kind.capitalize(), name, *(cell(_after(g["adaptive"], t), key, 1) for t in range(TASKS))]
+        [kind.capitalize(), name, *_sizes(g["adaptive"], key)]
         for kind, g in groups.items()
-        for key, name in (("depth", "Layers"), ("live_units", "Live units"))
+        for key, name in _SIZES
     ]
     header = ["Tasks", "Size", *(f"After task {i + 1}" for i in range(TASKS))]
     return Table("The adaptive network's size, with its input layer.", header, rows)
@@ -112,3 +144,11 @@ def read(results: Results) -> Findings:
     tables = {"continual": _accuracies(groups), "continual-depth": _depths(groups)}
     plot = Plot("Each task's accuracy as later ones are learned.", _figure(groups))
     return Findings(outcomes, tables, {"continual": plot})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for kind, runs in defaults.items():
+        tables["continual"].add(kind.capitalize(), DEFAULTS, *_scores(runs))
+        for key, name in _SIZES:
+            label = f"{name} past the input layer, {DEFAULTS}"
+            tables["continual-depth"].add(kind.capitalize(), label, *_sizes(runs, key))

@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, grouped, together
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results
-from fastsb.experiments.findings._statistics import all_hold, cell, exceeds, no_worse
+from fastsb.experiments.findings._statistics import all_hold, cell, exceeds, means, no_worse
 from fastsb.experiments.studies.image_protocol import NARROW
 
 GROUPED = True
@@ -17,6 +17,7 @@ CLAIMS = [
     ("E.7", "The validation loss falls sooner with a larger S."),
     ("E.7", "A larger S ends at a validation loss that is no worse."),
 ]
+add_defaults = _image_common.add_defaults
 
 
 def departures(preset: str) -> list[str]:
@@ -31,14 +32,20 @@ def _listed(group: Group) -> str:
 def _sooner(group: Group) -> Outcome:
     group = derived(group, "loss", lambda run: run["validation_losses"][0])
     one, *_, most = group.values()
-    return Outcome(exceeds(one, most, "loss"), f"After one epoch it is {_listed(group)}.")
+    return Outcome(
+        exceeds(one, most, "loss"),
+        f"After one epoch it is {_listed(group)}.",
+        means(group.values(), "loss", 3),
+    )
 
 
 def _ends_well(group: Group) -> Outcome:
     group = derived(group, "loss", lambda run: min(run["validation_losses"]))
     one, *larger = group.values()
     holds, _ = all_hold([no_worse(runs, one, "loss") for runs in larger])
-    return Outcome(holds, f"At its lowest it is {_listed(group)}.")
+    return Outcome(
+        holds, f"At its lowest it is {_listed(group)}.", means(group.values(), "loss", 3)
+    )
 
 
 def _figure(groups: dict[str, Group]) -> Figure:

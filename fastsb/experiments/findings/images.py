@@ -7,10 +7,19 @@ from fastsb.experiments.findings._comparisons import (
     check_training,
     matches,
     together,
+    unranked,
 )
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._content import (
+    DEFAULTS,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Table,
+    first,
+)
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import NO_RESULTS
+from fastsb.experiments.findings._statistics import cell
 from fastsb.experiments.studies.image_protocol import SETS, WIDTHS
 
 GROUPED = True
@@ -40,6 +49,8 @@ def departures(preset: str) -> list[str]:
     ]
     if preset == "paper":
         return [*always, "A baseline's depth and own option come from a grid, in place of BOHB."]
+    if preset == "gpu":
+        return [*always, "No method is tuned. The baselines have five residual layers."]
     epochs = ", ".join(f"{TITLES.get(n, n)} {scale.epochs}" for n, scale in SETS[preset].items())
     return [
         f"The width is {WIDTHS[preset]}, where the supplement's starts at 64. Epochs: {epochs}.",
@@ -60,10 +71,10 @@ def read(results: Results) -> Findings:
 
     def accuracy(name: str) -> Outcome:
         if name not in trained:
-            return Outcome(None, notes[name]) if name in notes else NO_RESULTS
+            return unranked(name, notes)
         scores = {"error": "error", "log_likelihood": "log-likelihood"}
-        holds, evidence = _against_baselines(trained[name], scores)
-        return Outcome(holds, f"{evidence} {notes[name]}".strip())
+        outcome = _against_baselines(trained[name], scores)
+        return outcome._replace(evidence=f"{outcome.evidence} {notes[name]}".strip())
 
     outcomes = [
         *map(accuracy, TITLES),
@@ -91,3 +102,15 @@ def read(results: Results) -> Findings:
         caption = "What the last layer adds for the first test image: up to 12 of the maps in use."
         plots["maps"] = Plot(caption, maps)
     return Findings(outcomes, tables, plots)
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for name, runs in defaults.items():
+        if f"images-{name}" not in tables:
+            continue
+        title, seconds = TITLES.get(name, name), (cell(runs, key, 1) for key in _image_costs.KEYS)
+        tables[f"images-{name}"].add(DEFAULTS, str(len(runs)), *_image_common.scores(runs))
+        tables["images-costs"].add(title, DEFAULTS, *seconds)
+        if "auroc" in first(runs):
+            scores = _image_uncertainty.cells(name, DEFAULTS, runs)
+            tables["images-auroc"].add(title, DEFAULTS, *scores)

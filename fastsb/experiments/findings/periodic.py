@@ -4,14 +4,25 @@ from matplotlib.figure import Figure
 
 from fastsb.experiments import _panels
 from fastsb.experiments.findings import _growth
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
-from fastsb.experiments.findings._statistics import cell, clearly_above, column, part
+from fastsb.experiments.findings._content import DEFAULTS, Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    cell,
+    column,
+    means,
+    more_likely,
+    paired,
+    part,
+)
 from fastsb.experiments.studies.synthetic_protocol import GRID, SIZES, generate
 
 TITLE = "The periodic function"
 ABOUT = (
     "One function, seen through 16, 400 and 1,600 noisy points. Each seed has data of its own. "
-    "MC dropout gets the depth that the adaptive network inferred. Depths count the input layer."
+    "MC dropout gets the depth that the adaptive network inferred. Depths count the input layer. "
+    "They reach down to a keep rate of 0.05, and so include about two layers that only follow the "
+    "prior. SGD at a constant rate ends on a noisy step, which accounts for the wide spreads. "
+    + _growth.OWN_DEPTH
 )
 CLAIMS = [
     ("C.1", "More data give more layers and more live units."),
@@ -20,6 +31,7 @@ CLAIMS = [
     ("A", "The ELBO that training raises is a lower bound on Theorem 1's BIC score."),
 ]
 _PUBLISHED_DEPTHS = (1, 3, 4)
+_COLUMNS = ("depth", 1), ("live_units", 0), ("rmse", 3), ("log_likelihood", 2), ("coverage", 2)
 
 
 def departures(preset: str) -> list[str]:
@@ -55,7 +67,8 @@ def read(results: Results) -> Findings:
     )
     depths = [column(runs, "depth").mean() for runs in ours.values()]
     near = all(abs(d - p) <= 1 for d, p in zip(depths, _PUBLISHED_DEPTHS, strict=True))
-    wins = [label for label in ours if clearly_above(ours[label], dropout[label], "log_likelihood")]
+    wins = [more_likely(ours[label], dropout[label]) for label in ours]
+    gains = (paired(ours[label], dropout[label], "log_likelihood").mean() for label in ours)
     against = (
         f"{label}: {cell(ours[label], 'log_likelihood', 2)} against "
         f"{cell(dropout[label], 'log_likelihood', 2)}"
@@ -68,22 +81,24 @@ def read(results: Results) -> Findings:
             near,
             f"Depths {', '.join(cell(runs, 'depth', 1) for runs in ours.values())}. Of these "
             f"layers, {', '.join(map(_growth.mostly_on, ours.values()))} keep half their units.",
+            f"{means(ours.values(), 'depth')} layers",
         ),
         Outcome(
-            len(wins) == len(ours),
-            f"Clearly better at {len(wins)} of {len(ours)} sizes. Test log-likelihood at "
-            f"{'; '.join(against)}.",
+            all_hold(wins)[0],
+            f"Clearly better at {wins.count(True)} of {len(ours)} sizes, and too noisy to tell at "
+            f"{wins.count(None)}. Test log-likelihood at {'; '.join(against)}.",
+            f"{', '.join(f'{gain:+.2f}' for gain in gains)} nats",
         ),
         Outcome(
             all(bounded),
             f"The ELBO is below the BIC in {sum(bounded)} of {len(bounded)} runs. They share the "
             "likelihood term, so the bound needs the sticks' KL to exceed |Z| / 2 ln(N / 2π), "
             "and nothing in the objective ties the one to the other.",
+            f"in {sum(bounded)} of {len(bounded)} runs",
         ),
     ]
-    columns = ("depth", 1), ("live_units", 0), ("rmse", 3), ("log_likelihood", 2), ("coverage", 2)
     rows = [
-        [label, name, *(cell(runs[label], *c) for c in (*columns, ("bic", 0), ("elbo", 0)))]
+        [label, name, *(cell(runs[label], *c) for c in (*_COLUMNS, ("bic", 0), ("elbo", 0)))]
         for label in ours
         for name, runs in (("adaptive", ours), ("MC dropout", dropout))
     ]
@@ -97,3 +112,8 @@ def read(results: Results) -> Findings:
     caption = "Keep rates, one sampled structure, and the predictive bands, for seed 0."
     plot = Plot(caption, _figure(ours, dropout))
     return Findings(outcomes, {"periodic": table}, {"periodic": plot})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for label, runs in defaults.items():
+        tables["periodic"].add(label, DEFAULTS, *(cell(runs, *c) for c in _COLUMNS))

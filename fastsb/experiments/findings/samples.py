@@ -5,8 +5,15 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from fastsb.experiments.findings import _growth
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table
-from fastsb.experiments.findings._statistics import all_hold, cell, change_in, exceeds
+from fastsb.experiments.findings._content import DEFAULTS, Findings, Outcome, Plot, Results, Table
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    cell,
+    change_in,
+    exceeds,
+    largest,
+    means,
+)
 
 TITLE = "The sample size S"
 ABOUT = "The periodic function at 400 points, with S structures drawn for each step."
@@ -14,6 +21,9 @@ CLAIMS = [
     ("E.7", "From S = 5 on, the sample size makes no difference to the final performance."),
     ("E.7", "A larger S costs more."),
 ]
+
+
+_COLUMNS = ("depth", 1), ("rmse", 3), ("log_likelihood", 2), ("job_seconds", 1)
 
 
 def departures(preset: str) -> list[str]:
@@ -52,14 +62,23 @@ def read(results: Results) -> Findings:
         Outcome(
             holds,
             f"From {cell(five, 'rmse')} at S = 5, the test RMSE moves by {moved}. {counts}",
+            f"RMSE {largest(change for change, _ in changes.values())} at most",
         ),
-        Outcome(exceeds(larger[-1][1], five, "job_seconds"), f"{', '.join(times)}."),
+        Outcome(
+            exceeds(larger[-1][1], five, "job_seconds"),
+            f"{', '.join(times)}.",
+            f"{means(results.values(), 'job_seconds')} s",
+        ),
     ]
-    columns = ("depth", 1), ("rmse", 3), ("log_likelihood", 2), ("job_seconds", 1)
     table = Table(
-        "Times are of one core.",
+        f"Times are of one core. {_growth.OWN_DEPTH}",
         ["Samples", "Depth", "Test RMSE", "Test log-likelihood", "Seconds"],
-        [[label, *(cell(runs, *c) for c in columns)] for label, runs in results.items()],
+        [[label, *(cell(runs, *c) for c in _COLUMNS)] for label, runs in results.items()],
     )
     caption = "The first four sticks' a and b in training: the mean and the range over seeds."
     return Findings(outcomes, {"samples": table}, {"samples": Plot(caption, _figure(results))})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for runs in defaults.values():
+        tables["samples"].add(DEFAULTS, *(cell(runs, *c) for c in _COLUMNS))

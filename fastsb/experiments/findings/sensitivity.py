@@ -7,8 +7,24 @@ from matplotlib.figure import Figure
 
 from fastsb.estimators.plots import BLUE
 from fastsb.experiments.findings import _growth, _statistics
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
-from fastsb.experiments.findings._statistics import all_hold, cell, change_in, column, exceeds
+from fastsb.experiments.findings._content import (
+    DEFAULTS,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Runs,
+    Table,
+)
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    cell,
+    change_in,
+    column,
+    exceeds,
+    largest,
+    means,
+)
 from fastsb.experiments.studies.synthetic import DEFAULT, PRIORS, SAME_DATA, STARTS, VARIANTS
 from fastsb.experiments.studies.synthetic_protocol import SIZES
 
@@ -26,6 +42,7 @@ CLAIMS = [
     ("implied", "The inferred depth follows the data, not the seed (to one layer)."),
 ]
 _ALL = [*VARIANTS, SAME_DATA]
+_COLUMNS = ("depth", 1), ("rmse", 3)
 
 
 def departures(preset: str) -> list[str]:
@@ -55,6 +72,7 @@ def _prior(results: Results) -> Outcome:
     return Outcome(
         holds,
         f"The test RMSE under {', '.join(PRIORS)} moves from the default's at {moved}. {counts}",
+        f"RMSE {largest(change for size in changes for change, _ in size.values())} at most",
     )
 
 
@@ -69,11 +87,16 @@ def _balance(results: Results) -> list[Outcome]:
     leads = [column(runs, "kl").mean() > np.abs(column(runs, "fit")).mean() for runs in terms]
     kls, fits = (_by_size(cell(runs, key, 1) for runs in terms) for key in ("kl", "fit"))
     return [
-        Outcome(exceeds(terms[-1], terms[0], "kl"), f"The KL, in nats, at {kls}."),
+        Outcome(
+            exceeds(terms[-1], terms[0], "kl"),
+            f"The KL, in nats, at {kls}.",
+            f"{means(terms, 'kl', 0)} nats",
+        ),
         Outcome(
             bool(leads[0] and not leads[-1]),
             f"Beside that KL, the log-likelihood at {fits}. It is of standardised targets, and its "
             "size depends on that choice of unit.",
+            f"log-likelihood {means(terms, 'fit', 0)} nats",
         ),
     ]
 
@@ -88,6 +111,7 @@ def _start(results: Results) -> Outcome:
     return Outcome(
         all(abs(gap.sum()) <= len(gap) for gap in gaps),
         f"Depths with {' and with '.join(STARTS)}, at {_by_size(depths)}.",
+        f"{max(abs(gap.mean()) for gap in gaps):.1f} layers apart at most",
     )
 
 
@@ -98,7 +122,8 @@ def _seed(results: Results) -> Outcome:
         f"depth {depth.min():.0f} to {depth.max():.0f}, test RMSE {cell(runs, 'rmse')}"
         for depth, runs in zip(depths, series, strict=True)
     )
-    return Outcome(all(np.ptp(depth) <= 1 for depth in depths), f"At {_by_size(ranges)}.")
+    widest = float(max(map(np.ptp, depths)))
+    return Outcome(widest <= 1, f"At {_by_size(ranges)}.", f"{widest:.0f} layers apart at most")
 
 
 def _figure(results: Results) -> Figure:
@@ -118,7 +143,7 @@ def _figure(results: Results) -> Figure:
 
 
 def read(results: Results) -> Findings:
-    columns = [(n, c) for c in (("depth", 1), ("rmse", 3)) for n in SIZES]
+    columns = [(n, c) for c in _COLUMNS for n in SIZES]
     table = Table(
         "By the number of points. Depths count the input layer only where it is masked.",
         ["Variant", *(f"{name}, {n}" for name in ("Depth", "Test RMSE") for n in SIZES)],
@@ -127,3 +152,9 @@ def read(results: Results) -> Findings:
     plot = Plot("A dot for each seed, and a bar at their mean.", _figure(results))
     outcomes = [_prior(results), *_balance(results), _start(results), _seed(results)]
     return Findings(outcomes, {"sensitivity": table}, {"sensitivity": plot})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    if len(defaults) == len(SIZES):
+        cells = (cell(runs, *c) for c in _COLUMNS for runs in defaults.values())
+        tables["sensitivity"].add(DEFAULTS, *cells)

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from fastsb.estimators.plots import BLUE, RED
 from fastsb.experiments.findings import _growth
-from fastsb.experiments.findings._content import Findings, Plot, Results, Table
+from fastsb.experiments.findings._content import DEFAULTS, Findings, Plot, Results, Table
 from fastsb.experiments.findings._statistics import cell
 from fastsb.experiments.studies.synthetic import DEGREES, spiral
 from fastsb.experiments.studies.synthetic_protocol import generate
@@ -13,6 +13,7 @@ from fastsb.experiments.studies.synthetic_protocol import generate
 TITLE = "Spirals"
 ABOUT = "Two arms, 200 training points and 1,800 test points. Each seed has data of its own."
 CLAIMS = [("E.2", "A more tightly wound spiral gives more layers and more live units.")]
+_COLUMNS = ("depth", 1), ("live_units", 0), ("error", 3), ("log_likelihood", 3)
 
 
 def departures(preset: str) -> list[str]:
@@ -36,12 +37,16 @@ def _figure(results: Results) -> Figure:
 
 
 def read(results: Results) -> Findings:
-    columns = ("depth", 1), ("live_units", 0), ("error", 3), ("log_likelihood", 3)
     table = Table(
-        "Depths count the input layer.",
+        f"Depths count the input layer. {_growth.OWN_DEPTH}",
         ["Rotation", "Depth", "Live units", "Test error", "Test log-likelihood"],
-        [[label, *(cell(runs, *c) for c in columns)] for label, runs in results.items()],
+        [[label, *(cell(runs, *c) for c in _COLUMNS)] for label, runs in results.items()],
     )
     caption = "Keep rates, one sampled structure, and each arm's probability, for seed 0."
     plot = Plot(caption, _figure(results))
     return Findings([_growth.grows(results)], {"spirals": table}, {"spirals": plot})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for label, runs in defaults.items():
+        tables["spirals"].add(f"{label}, {DEFAULTS}", *(cell(runs, *c) for c in _COLUMNS))

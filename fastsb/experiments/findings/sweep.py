@@ -4,12 +4,21 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastsb.estimators.plots import BLUE, RED
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._content import (
+    DEFAULTS,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Runs,
+    Table,
+)
 from fastsb.experiments.findings._statistics import cell, clearly_above, paired, part, spread
 
 TITLE = "One adaptive run against a sweep"
 ABOUT = (
-    "The default MLP, trained once, against MC dropout on a grid of depths and rates. Every "
+    "An MLP, trained once on the paper's objective, against "
+    " MC dropout on a grid of depths and rates. Every "
     "network has the default optimiser, the same steps and the same kernels. Held-out rows set "
     "each network's noise scale and choose the sweep's winner. The dropout networks take one "
     "sample a step and normalise their input layer; the adaptive one takes five and does not."
@@ -18,6 +27,9 @@ CLAIMS = [
     ("implied", "One adaptive run predicts as well as the winner of a sweep."),
     ("implied", "It takes less time than the sweep."),
 ]
+
+
+_COLUMNS = ("log_likelihood", 2), ("rmse", None), ("depth", 1), ("seconds", 1)
 
 
 def departures(preset: str) -> list[str]:
@@ -68,19 +80,24 @@ def read(results: Results) -> Findings:
     ours = {name: part(runs, "adaptive") for name, runs in results.items()}
     winners = {name: _winners(runs) for name, runs in results.items()}
     behind = [name for name in ours if clearly_above(winners[name], ours[name], "log_likelihood")]
-    gaps = (f"{n} {spread(paired(ours[n], winners[n], 'log_likelihood'), 2)}" for n in ours)
+    gains = {name: paired(ours[name], winners[name], "log_likelihood") for name in ours}
+    gaps = (f"{name} {spread(each, 2)}" for name, each in gains.items())
     ratios = [winners[n][s]["seconds"] / run["seconds"] for n in ours for s, run in ours[n].items()]
     outcomes = [
         Outcome(
             not behind,
             f"Clearly behind on {len(behind)} of {len(ours)} sets. Its test log-likelihood less "
             f"the winner's: {', '.join(gaps)}.",
+            f"{', '.join(f'{each.mean():+.2f}' for each in gains.values())} nats",
         ),
-        Outcome(min(ratios) > 1, f"The sweep takes {spread(ratios, 1)} times as long."),
+        Outcome(
+            min(ratios) > 1,
+            f"The sweep takes {spread(ratios, 1)} times as long.",
+            f"{np.mean(ratios):.0f} times less",
+        ),
     ]
-    columns = ("log_likelihood", 2), ("rmse", None), ("depth", 1), ("seconds", 1)
     rows = [
-        [name.capitalize(), contender, *(cell(runs, *c) for c in columns)]
+        [name.capitalize(), contender, *(cell(runs, *c) for c in _COLUMNS)]
         for name in results
         for contender, runs in (
             ("adaptive", ours[name]),
@@ -95,3 +112,9 @@ def read(results: Results) -> Findings:
     )
     plot = Plot("Quality against total time, as means over the splits.", _figure(results))
     return Findings(outcomes, {"sweep": table}, {"sweep": plot})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for name, runs in defaults.items():
+        cells = (cell(part(runs, "adaptive"), *c) for c in _COLUMNS)
+        tables["sweep"].add(name.capitalize(), DEFAULTS, *cells)

@@ -6,7 +6,7 @@ from fastsb.estimators.plots import BLUE
 from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import Group, grouped
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results
-from fastsb.experiments.findings._statistics import all_hold, change_in, column
+from fastsb.experiments.findings._statistics import all_hold, change_in, column, largest
 from fastsb.experiments.studies.image_protocol import NARROW
 
 GROUPED = True
@@ -18,6 +18,7 @@ CLAIMS = [
 ]
 _SCORES = {"error": "test error", "log_likelihood": "log-likelihood"}
 _COSTS = {"epoch_seconds": "time for an epoch", "prediction_seconds": "time to predict"}
+add_defaults = _image_common.add_defaults
 
 
 def departures(preset: str) -> list[str]:
@@ -33,7 +34,11 @@ def _unmoved(group: Group, scores: dict[str, str]) -> Outcome:
     }
     holds, counts = all_hold([same for _, same in changes.values()])
     moved = ", ".join(f"{change:+.0%} in the {what}" for what, (change, _) in changes.items())
-    return Outcome(holds, f"Against K = 10: {moved}. {counts}")
+    return Outcome(
+        holds,
+        f"Against K = 10: {moved}. {counts}",
+        f"{largest(change for change, _ in changes.values())} at most",
+    )
 
 
 def _figure(group: Group) -> Figure:

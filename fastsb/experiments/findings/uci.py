@@ -5,7 +5,16 @@ import math
 import numpy as np
 
 from fastsb.experiments.findings import _growth, _uci_scores
-from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Runs, Table
+from fastsb.experiments.findings._content import (
+    DEFAULTS,
+    Findings,
+    Outcome,
+    Plot,
+    Results,
+    Runs,
+    Table,
+    not_run,
+)
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
 from fastsb.experiments.findings._uci_scores import LIKELIHOOD, Sets, as_published, published, ranks
@@ -16,7 +25,11 @@ ABOUT = (
     "One network of the authors' form against seven baselines, on the standard splits. Every "
     "method gets the same trials and epochs, on the last 15% of each split's training rows, and "
     "is then trained again on all of them. Methods are compared on the splits that they share. "
-    "The follow-ups rerun the adaptive method alone, so they rank nothing."
+    "The follow-ups rerun the adaptive method alone, so they rank nothing. Several published "
+    "columns appear to be quoted from other networks and budgets: DUN's and dropout's equal the "
+    "figures in DUN's repository (Antorán et al. 2020), the ensemble's those of Lakshminarayanan "
+    "et al. (2017), and part of Concrete dropout's those of Gal et al. (2017). That would explain "
+    "why the baselines lie much closer together here, where all have one block and one budget."
 )
 CLAIMS = [
     ("E.9", "The method reaches the log-likelihoods of Table 7."),
@@ -41,17 +54,32 @@ def departures(preset: str) -> list[str]:
     ]
     if preset == "paper":
         return always
-    return [
+    budget = [
         "Training is shorter: at most 4 to 32% of the published maximum of epochs, by set. On the "
         "four large sets the search is shorter still, and the last fit is 3 to 6 times its length.",
-        "A search has 8 trials, under successive halving. It chooses the epochs from its two or "
-        "three budgets, in place of early stopping.",
+        "A search has 8 trials.",
+    ]
+    if preset == "long":
+        budget = [
+            "The last fit may have the published maximum of epochs, but 24% of it on Protein. On "
+            "the four large sets a trial has at most a fifth or a sixth of the last fit's.",
+            "A search has 16 trials.",
+        ]
+    return [
+        *budget,
+        "Trials run under successive halving, which chooses the epochs from its two or three "
+        "budgets in place of early stopping.",
         "AdamW with cosine decay replaces SGD, as in the authors' code, so momentum is not tuned. "
         "The learning rate runs from 0.001 to 0.1, and weight decay from 0.001 to 1.",
         "A baseline's depth runs from 1 to 20 on a log scale, not from 1 to 40.",
         "The baselines run on the first five splits.",
         *always,
     ]
+
+
+def _place(sets: Sets, key: str) -> int:
+    mean = ranks(sets, key).mean(0)
+    return 1 + int((mean < mean[0]).sum())
 
 
 def _leads(sets: Sets, key: str) -> Outcome:
@@ -63,11 +91,24 @@ def _leads(sets: Sets, key: str) -> Outcome:
     below = sum(clearly_above(theirs, ours, key) for ours, theirs in pairs)
     wins, losses = (below, above) if key == "rmse" else (above, below)
     return Outcome(
-        bool(mean[0] < mean[rival]),
-        f"Its rank over the sets is {spread(each[:, 0], 2)}, in place {1 + (mean < mean[0]).sum()} "
+        True if mean[0] < mean[rival] else False if losses > wins else None,
+        f"Its rank over the sets is {spread(each[:, 0], 2)}, in place {_place(sets, key)} "
         f"of {len(METHODS)} (published: {as_published(key, 'rank', 'adaptive')}). The best "
         f"baseline, {NAMES[METHODS[rival]]}, has {spread(each[:, rival], 2)}; against it the "
         f"method is clearly better on {wins} sets and clearly worse on {losses}.",
+        f"place {_place(sets, key)} of {len(METHODS)}",
+    )
+
+
+def _leads_in_likelihood(sets: Sets) -> Outcome:
+    """The verdict is on the paper's score, with the learned noise scale."""
+    outcome = _leads(sets, LIKELIHOOD)
+    if not (fitted := _uci_scores.with_fitted_noise(sets)):
+        return outcome
+    place = _place(fitted, LIKELIHOOD)
+    return outcome._replace(
+        evidence=f"{outcome.evidence} With fitted noise scales it is in place {place}.",
+        number=f"{outcome.number}; {place} with fitted noise",
     )
 
 
@@ -75,7 +116,7 @@ def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
     short = []
     for name, runs in ours.items():
         if (theirs := published(key, name, "adaptive")) is None:
-            return Outcome(None, f"The paper has no figure for {name}.")
+            return not_run(f"The paper has no figure for {name}.")
         values = column(runs, key)
         error = math.sqrt((values.var(ddof=1) + theirs[1] ** 2) / len(values))
         if (values.mean() - theirs[0]) * (1 if key == "rmse" else -1) > 2 * error + _ROUNDING:
@@ -84,6 +125,7 @@ def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
         not short,
         f"Better, or within two standard errors, on {len(ours) - len(short)} of {len(ours)} sets."
         + f" Short on {', '.join(short)}." * bool(short),
+        f"on {len(ours) - len(short)} of {len(ours)} sets",
     )
 
 
@@ -93,20 +135,21 @@ def _trails(sets: Sets) -> Outcome:
     return Outcome(
         last.keys() == {"ibp_dropout", "stochastic_depth", "bal"},
         f"The last three are {', '.join(f'{NAMES[m]} ({rank:.2f})' for m, rank in last.items())}.",
+        f"last: {', '.join(NAMES[method] for method in last)}",
     )
 
 
-def _all_splits(ours: dict[str, Runs]) -> Table:
-    rows = [
-        [
-            f"{name.capitalize()} ({len(runs)})",
-            *(cell(runs, LIKELIHOOD, 2), as_published(LIKELIHOOD, name, "adaptive")),
-            *(cell(runs, "log_likelihood", 2), cell(runs, "rmse")),
-            *(as_published("rmse", name, "adaptive"), cell(runs, "coverage", 2)),
-            cell(runs, "depth", 1),
-        ]
-        for name, runs in ours.items()
+def _scores(name: str, runs: Runs) -> list[str]:
+    return [
+        *(cell(runs, LIKELIHOOD, 2), as_published(LIKELIHOOD, name, "adaptive")),
+        *(cell(runs, "log_likelihood", 2), cell(runs, "rmse")),
+        *(as_published("rmse", name, "adaptive"), cell(runs, "coverage", 2)),
+        cell(runs, "depth", 1),
     ]
+
+
+def _all_splits(ours: dict[str, Runs]) -> Table:
+    rows = [[f"{n.capitalize()} ({len(runs)})", *_scores(n, runs)] for n, runs in ours.items()]
     header = ["Set (splits)", "Log-likelihood", "Published", "Of the mixture", "RMSE", "Published"]
     caption = "The adaptive method on all its splits. Depths count the input layer if it is masked."
     return Table(caption, [*header, "90% coverage", "Depth"], rows)
@@ -118,9 +161,16 @@ def read(results: Results) -> Findings:
     reached = [_reaches(ours, LIKELIHOOD), _reaches(ours, "rmse")]
     tables = {"uci-adaptive": _all_splits(ours)}
     if not (sets := _uci_scores.shared_splits(results)):
-        alone = Outcome(None, "No split has every method.")
+        alone = not_run("No split has every method.")
         return Findings([*reached, alone, alone, alone], tables, {})
     tables |= _uci_scores.comparisons(sets)
-    ranked = [_leads(sets, LIKELIHOOD), _leads(sets, "rmse"), _trails(sets)]
+    ranked = [_leads_in_likelihood(sets), _leads(sets, "rmse"), _trails(sets)]
     caption = "A dot for each shared split, beside the published mean over all splits."
     return Findings([*reached, *ranked], tables, {"uci": Plot(caption, _uci_scores.figure(sets))})
+
+
+def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
+    for name, runs in defaults.items():
+        label = f"{name.capitalize()} ({len(runs)}), {DEFAULTS}"
+        tables["uci-adaptive"].add(label, *_scores(name, runs))
+    _uci_scores.add_defaults(tables, _uci_scores.shared_splits(results), defaults)

@@ -7,7 +7,14 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings import _image_common
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, grouped, together
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, first
-from fastsb.experiments.findings._statistics import all_hold, cell, change_in, exceeds
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    cell,
+    change_in,
+    exceeds,
+    largest,
+    means,
+)
 from fastsb.nn import MIN_KEEP_RATE
 
 GROUPED = True
@@ -18,6 +25,7 @@ CLAIMS = [
     ("E.3", "A wider network ends with lower keep rates."),
 ]
 _LEAST_PUBLISHED = 64
+add_defaults = _image_common.add_defaults
 
 
 def departures(preset: str) -> list[str]:
@@ -36,14 +44,22 @@ def _stable(group: Group) -> Outcome:
         for setting, (_, same) in changes.items()
     ]
     moved = ", ".join(f"{change:+.0%} at {setting}" for setting, (change, _) in changes.items())
-    return Outcome(all_hold(cases)[0], f"From that at {label}, the error moves by {moved}.")
+    return Outcome(
+        all_hold(cases)[0],
+        f"From that at {label}, the error moves by {moved}.",
+        f"error {largest(change for change, _ in changes.values())} at most",
+    )
 
 
 def _compact(group: Group) -> Outcome:
     group = derived(group, "layers", lambda run: sum(run["keep_rates"]))
     narrowest, *_, widest = group.values()
     sums = ", ".join(f"{cell(runs, 'layers', 2)} at {setting}" for setting, runs in group.items())
-    return Outcome(exceeds(narrowest, widest, "layers"), f"The keep rates add up to {sums}.")
+    return Outcome(
+        exceeds(narrowest, widest, "layers"),
+        f"The keep rates add up to {sums}.",
+        f"they add up to {means(group.values(), 'layers')}",
+    )
 
 
 def _figure(groups: dict[str, Group]) -> Figure:

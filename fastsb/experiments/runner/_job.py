@@ -104,7 +104,8 @@ class Job:
     """`task(settings, seed, workspace)` returns a dict for JSON.
 
     `kind`, `settings` and `seed` identify the result, so the settings hold all that decides it.
-    The rest is for people. A job of a `follow_up` repeats its study with one thing changed.
+    The rest is for people. A job of a `follow_up` repeats its study with one thing changed. One
+    with `defaults` has fastsb's own training in place of the paper's, and decides no verdict.
     """
 
     kind: str
@@ -116,6 +117,7 @@ class Job:
     epochs: int | str
     trials: int = 1
     follow_up: str = ""
+    defaults: bool = False
 
     @functools.cached_property
     def name(self) -> str:

@@ -6,7 +6,7 @@ import site
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -69,7 +69,9 @@ def _end_with_the_study() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def local_pool(workers: int) -> Pool:
+def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
+    """After `time_limit` seconds it stops the jobs that are running, and yields no more."""
+
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
         context: Any = multiprocessing.get_context("spawn")
         pool = pebble.ProcessPool(
@@ -77,8 +79,9 @@ def local_pool(workers: int) -> Pool:
         )
         try:
             running: Any = {pool.schedule(execute, [job, work, device]): job for job in jobs}
-            for future in as_completed(running):
-                yield running[future], _outcome(future.result)
+            with suppress(TimeoutError):
+                for future in as_completed(running, time_limit):
+                    yield running[future], _outcome(future.result)
         finally:
             pool.stop()
             pool.join()

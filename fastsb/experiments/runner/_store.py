@@ -1,6 +1,6 @@
 """A study's folder: a file for each finished job, and the summary that gathers them.
 
-docs/reproduction.md gives the format.
+docs/studies.md gives the format.
 """
 
 import json

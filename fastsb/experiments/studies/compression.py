@@ -21,6 +21,7 @@ from fastsb.compression import (
     prune_and_round,
 )
 from fastsb.experiments.runner import Job, JobState
+from fastsb.experiments.studies import PUBLISHED_SCALE
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, hold_out
 from fastsb.models.baselines import Scales
@@ -32,6 +33,8 @@ METHODS: dict[str, dict[str, Any]] = {
     "sb_relu": {"competitors": 1},
     **{name: {"method": name} for name in ("vibnet", "bc_gnj", "bc_ghs")},
 }
+# Table 1's own row, then the rows that it is set against, and last what it does not have.
+_MOST_DECISIVE_FIRST = "sb_lwta_2", "vibnet", "bc_gnj", "bc_ghs", "sb_relu", "sb_lwta_4"
 BUDGET = 0.002  # of validation error, that pruning may cost and that a smaller model may give up
 _MARGIN = 4  # pixels, of a random crop
 
@@ -55,6 +58,12 @@ SCALES = {
         "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
         "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
     },
+    "long": {
+        "LeNet300": _Plan("mnist", seeds=5, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
+        "LeNet5": _Plan("mnist", seeds=5, epochs=(12, 3), batch=125),
+        "CifarNet": _Plan("cifar10", seeds=2, epochs=(10, 2), batch=125),
+    },
+    "gpu": {"VGG": _Plan("cifar10", seeds=2, epochs=(300, 10), batch=125, factors=(1.0, 5.0))},
     "paper": {
         "LeNet300": _Plan("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
         "LeNet5": _Plan("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
@@ -112,6 +121,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
         held = LabelledRows("validation", (train_set.inputs(x_held), y_held), model)
         test = LabelledRows("test", (train_set.inputs(data.x_test), data.y_test), model)
         tuning = settings["tuning"] | {"seed": seed, "progress": False}
+        tuning["checkpoint"] = workspace.checkpoint(["fine-tuning", kl_weight])
         dropout = tuning.pop("input_dropout")
         plan = PruningOptions(settings["budget"], tuning, input_dropout=dropout)
         pruner = ChainPruner(model, held.x)
@@ -147,7 +157,7 @@ def _job(preset: str, network: str, scale: _Plan, method: str, seed: int) -> Job
         "network": network,
         "model": METHODS[method],
         "fit": options,
-        "jitter": colour and preset != "cpu",
+        "jitter": colour and preset in PUBLISHED_SCALE,
         "kl_weights": [factor * _KL_WEIGHTS[method] for factor in scale.factors],
         "budget": BUDGET,
         "tuning": tuning | {"input_dropout": 0.0 if colour else 0.1},
@@ -161,8 +171,11 @@ def _job(preset: str, network: str, scale: _Plan, method: str, seed: int) -> Job
 def jobs(preset: str) -> list[Job]:
     listed = []
     for network, scale in SCALES[preset].items():
-        listed += [_job(preset, network, scale, m, s) for s in range(scale.seeds) for m in METHODS]
-        if preset != "paper" and scale.seeds > 1:  # a single seed is not ranked in any case
+        runs = [(method, seed) for seed in range(scale.seeds) for method in METHODS]
+        if preset == "gpu":
+            runs.sort(key=lambda run: _MOST_DECISIVE_FIRST.index(run[0]))
+        listed += [_job(preset, network, scale, *run) for run in runs]
+        if preset not in PUBLISHED_SCALE and scale.seeds > 1:  # one seed is never ranked
             twice = scale._replace(epochs=(2 * scale.epochs[0], scale.epochs[1]))
             longer = _job(preset, network, twice, "bc_gnj", seed=0)
             listed.append(replace(longer, label=f"{network}, {LONGER}"))

@@ -2,15 +2,25 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
 from fastsb.experiments.runner import Job, JobState
+from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies._data import DIGITS, ImageSet, load_images
-from fastsb.experiments.studies.fitting import RunConfig, hold_out, train, with_overrides
+from fastsb.experiments.studies.fitting import (
+    RunConfig,
+    default_training,
+    hold_out,
+    train,
+    with_overrides,
+)
 from fastsb.models import DROPOUTS
 
 TASKS, KINDS, PLAIN = 5, ("permuted", "rotated"), "no_dropout"
@@ -18,8 +28,25 @@ _SAMPLES, _DECAY = 10, 0.25
 _PLANS = {  # images, seeds, epochs of a task, batch size, width, dropout rates
     "quick": (DIGITS, 2, 1, 64, 8, [0.2, 0.3]),
     "cpu": ("mnist", 2, 5, 64, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
+    "long": ("mnist", 3, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
     "paper": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
 }
+AUTHORS_STICKS = ("long", "paper")  # the presets that learn them as the authors' code does
+
+
+class _LogSoftplus(nn.Module):
+    """A step on r, with a = softplus(r), moves ln a about 1 / a² as far as a step on ln a does."""
+
+    def forward(self, r: Tensor) -> Tensor:
+        return F.softplus(r).log()
+
+    def right_inverse(self, log_a: Tensor) -> Tensor:
+        return log_a.exp().expm1().log()
+
+
+def learn_through_softplus(sticks: nn.Module) -> None:
+    for name in ("log_a", "log_b"):
+        register_parametrization(sticks, name, _LogSoftplus())
 
 
 def as_task(images: np.ndarray, kind: str, task: int, seed: int) -> np.ndarray:
@@ -55,12 +82,16 @@ def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> d
 
     def run(candidate: dict[str, Any]) -> dict[str, Any]:
         config = with_overrides(settings["recipe"], model=candidate)
-        model, accuracy, sizes = None, [], []
+        model: Any = None
+        accuracy, sizes = [], []
         for task, rows in enumerate(taught):
             train_set = ImageSet(rows, y, workspace.device, standardise=False)
+            if not task:
+                model = train_set.network(config, TASKS * seed)
+                if settings.get("softplus"):
+                    learn_through_softplus(model.stack.sticks)
             lr = config["fit"]["lr"] * settings["decay"] ** task
             fitted = train(train_set, config, TASKS * seed + task, model, lr=lr)
-            model = fitted.model
             seen = (fitted.scores(test, data.y_test, _SAMPLES) for test in tests[: task + 1])
             accuracy.append([1 - scores["error"] for scores in seen])
             sizes += [fitted.structure()] if config["method"] == "adaptive" else []
@@ -89,10 +120,32 @@ def _job(preset: str, kind: str, method: str, seed: int) -> Job:
     return Job("continual", learn_in_turn, settings, seed, trials=len(candidates), **listing)
 
 
+def _as_the_authors(job: Job) -> Job:
+    """The sticks start at the prior, and are learned through a softplus."""
+    if job.settings["recipe"]["method"] != "adaptive":
+        return job
+    config = with_overrides(job.settings["recipe"], model={"start_depth": 0})
+    return replace(job, settings=job.settings | {"recipe": config, "softplus": True})
+
+
+def _with_defaults(job: Job) -> Job:
+    model, fit = job.settings["recipe"]["model"], job.settings["recipe"]["fit"]
+    config = default_training(
+        {"width": model["width"], "norm": False}, epochs=fit["epochs"], lr=0.01
+    )
+    settings = job.settings | {"recipe": config}
+    return replace(job, settings=settings, label=job.settings["kind"], defaults=True)
+
+
 def jobs(preset: str) -> list[Job]:
-    return [
+    listed = [
         _job(preset, kind, method, seed)
         for seed in range(_PLANS[preset][1])
         for kind in KINDS
         for method in ("adaptive", *DROPOUTS, PLAIN)
     ]
+    ours = [job for job in listed if job.settings["recipe"]["method"] == "adaptive"]
+    if preset in AUTHORS_STICKS:
+        change = "the sticks learned as logarithms, two of them open at the start"
+        listed = [*map(_as_the_authors, listed), *(replace(j, follow_up=change) for j in listed)]
+    return listed + [_with_defaults(job) for job in ours if preset in WITH_DEFAULTS]

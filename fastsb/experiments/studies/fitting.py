@@ -1,5 +1,6 @@
 """What every study does to a split: standardise it, train a network of the zoo, and score it."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import fastsb
 from fastsb._metrics import LEVEL, class_scores
 from fastsb.datasets import Split
 from fastsb.models import create
@@ -33,6 +35,11 @@ _POINTS = 30
 def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
     """A copy with some arguments of its "model" or "fit" replaced."""
     return config | {name: config[name] | values for name, values in parts.items()}
+
+
+def default_training(model: dict[str, Any], **fit: Any) -> RunConfig:
+    """What a user of fastsb gets, as far as the arguments leave it: the depth follows the data."""
+    return {"method": "adaptive", "model": model, "fit": fit | {"depth_search": True}}
 
 
 def hold_out(data: Split, share: float = 0.1) -> Split:
@@ -90,6 +97,17 @@ class Fitted(NamedTuple):
             "gaussian_log_likelihood": float(gaussian.log_prob(y_).mean()) - math.log(scale),
             "coverage": float(inside.float().mean()),
         }
+
+    def noise_scale(self, x: np.ndarray, y: np.ndarray, samples: int) -> float:
+        """The one that best explains these rows, in the target's own units."""
+        likelihood, rows = copy.deepcopy(self.likelihood), self.train_set
+        draws = fastsb.sample(self.model, rows.inputs(x), samples, seed=0)
+        likelihood.calibrate(draws, rows.targets(y))
+        return rows.scale * math.exp(likelihood.log_scale.item())
+
+    def with_noise_scale(self, scale: float) -> "Fitted":
+        likelihood = GaussianLikelihood(scale / self.train_set.scale)
+        return self._replace(likelihood=likelihood.to(self.train_set.device))
 
     def structure(self) -> dict[str, Any]:
         """Of the adaptive method: its depth, first keep rates, and units in an average draw."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,12 @@ import torch
 from fastsb._metrics import class_scores
 from fastsb.datasets import Split
 from fastsb.experiments.runner import Job, JobState
-from fastsb.experiments.studies import inspection
+from fastsb.experiments.studies import PUBLISHED_SCALE, WITH_DEFAULTS, inspection
 from fastsb.experiments.studies._data import DIGITS, TURNED_DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import (
     Fitted,
     RunConfig,
+    default_training,
     hold_out,
     train,
     train_traced,
@@ -39,6 +41,12 @@ SETS = {
         "fashion_mnist": _Budget(4, 2),
         "cifar10": _Budget(4, 1),
     },
+    "long": {
+        "mnist": _Budget(4, 5, "fashion_mnist"),
+        "fashion_mnist": _Budget(24, 3),
+        "cifar10": _Budget(24, 2),
+    },
+    "gpu": {"cifar10": _Budget(100, 2, "svhn"), "svhn": _Budget(100, 2)},
     "paper": {
         "mnist": _Budget(100, 5, "fashion_mnist"),
         "fashion_mnist": _Budget(100, 5),
@@ -46,9 +54,10 @@ SETS = {
         "cifar10": _Budget(100, 5, "svhn"),
     },
 }
-WIDTHS = {"quick": 4, "cpu": 32, "paper": 256}
-NARROW = WIDTHS | {"cpu": 16}  # of the studies of K and S
-_LAYERS = {"quick": 2, "cpu": 4, "paper": 5}  # a baseline's, and the sticks that start open
+WIDTHS = {"quick": 4, "cpu": 32, "long": 32, "gpu": 256, "paper": 256}
+NARROW = WIDTHS | {"cpu": 16, "long": 16}  # of the studies of K and S
+# A baseline's, and the sticks that start open.
+_LAYERS = {"quick": 2, "cpu": 4, "long": 4, "gpu": 5, "paper": 5}
 # The paper preset's grid. At the others no method is tuned.
 _GRID: dict[str, dict[str, list[Any]]] = {
     "mc_dropout": {"p": [0.05, 0.1, 0.2]},
@@ -61,11 +70,12 @@ _GRID: dict[str, dict[str, list[Any]]] = {
 def published(preset: str, name: str, method: str = "adaptive") -> RunConfig:
     fit: dict[str, Any] = {"lr": 3e-3, "weight_decay": 1e-6, "batch_size": 64}
     fit |= {"epochs": SETS[preset][name].epochs, "num_samples": 5 if method == "adaptive" else 1}
-    fit |= {"schedule": "constant", "patience": 20} if preset == "paper" else {"schedule": "cosine"}
+    whole = preset in PUBLISHED_SCALE
+    fit |= {"schedule": "constant", "patience": 20} if whole else {"schedule": "cosine"}
     model: dict[str, Any] = {"width": WIDTHS[preset], "depth": _LAYERS[preset]}
     if method == "adaptive":
         model |= {"depth": 10, "start_depth": _LAYERS[preset], "prior": [1.1, 10.0]}
-        model["temperature"] = 0.5 if preset == "paper" else 0.1
+        model["temperature"] = 0.5 if whole else 0.1
     return {"method": method, "model": model, "fit": fit}
 
 
@@ -74,6 +84,8 @@ def _fit(
 ) -> tuple[Fitted, dict[str, Any]]:
     """The test rows of `data` are the validation images."""
     options: dict[str, Any] = {"checkpoint": workspace.checkpoint(config)}
+    if config["fit"].get("depth_search"):
+        return (fitted := train(train_set, config, seed, **options)), fitted.structure()
     if config["method"] == "adaptive" or "patience" in config["fit"]:
         options["validation"] = train_set.inputs(data.x_test), train_set.targets(data.y_test)
     if config["method"] != "adaptive":
@@ -148,6 +160,19 @@ def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: 
     settings |= {"keep": keep, "foreign": foreign}
     label, epochs, trials = f"{name}, {label}", config["fit"]["epochs"], len(candidates)
     return Job("images", classify, settings, seed, label=label, epochs=epochs, trials=trials)
+
+
+def with_defaults(preset: str, names: list[str], width: int) -> list[Job]:
+    """fastsb's default training, for as many epochs."""
+    listed = []
+    for name in names if preset in WITH_DEFAULTS else ():
+        scale = SETS[preset][name]
+        config = default_training({"width": width}, epochs=scale.epochs)
+        for seed in range(scale.seeds):
+            own = job(preset, name, "defaults", config, seed)
+            settings = own.settings | {"foreign": scale.foreign}
+            listed.append(replace(own, settings=settings, label=name, defaults=True))
+    return listed
 
 
 def varied(preset: str, names: list[str], changes: dict[str, RunConfig]) -> list[Job]:

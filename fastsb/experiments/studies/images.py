@@ -1,9 +1,18 @@
 """The studies of image classification."""
 
 from fastsb.experiments.runner import Job
+from fastsb.experiments.studies import PUBLISHED_SCALE
 from fastsb.experiments.studies._data import DIGITS
 from fastsb.experiments.studies.fitting import LONGER, with_overrides
-from fastsb.experiments.studies.image_protocol import NARROW, SETS, job, published, varied
+from fastsb.experiments.studies.image_protocol import (
+    NARROW,
+    SETS,
+    WIDTHS,
+    job,
+    published,
+    varied,
+    with_defaults,
+)
 from fastsb.models import METHODS
 
 _WIDTHS = {"quick": (4, 8), "cpu": (8, 16, 32), "paper": (64, 128, 192, 256, 320)}
@@ -15,23 +24,29 @@ _SAMPLE_PLANS = {
 }
 
 
+_WIDTHS["long"], _LEVELS["long"] = _WIDTHS["cpu"], _LEVELS["cpu"]
+_SAMPLE_PLANS["long"] = _SAMPLE_PLANS["cpu"]
+
+
 def jobs(preset: str) -> list[Job]:
     """Supplement C.3, E.5, E.6 and E.8. Set by set, so that an early stop leaves whole tables."""
     listed = []
     for name, scale in SETS[preset].items():
         for seed in range(scale.seeds):
             listed += [job(preset, name, m, published(preset, name, m), seed) for m in METHODS]
-        if preset != "paper":  # which stops early instead
+        if preset not in PUBLISHED_SCALE:  # which stop early instead
             usual = published(preset, name, "mc_dropout")
             longer = with_overrides(usual, fit={"epochs": 2 * scale.epochs})
             listed.append(job(preset, name, LONGER, longer, 0, test=False))
+        listed += with_defaults(preset, [name], WIDTHS[preset])
     return listed
 
 
 def width_jobs(preset: str) -> list[Job]:
     """Supplement E.3: the adaptive method at several widths M, with its keep rates in training."""
     changes = {f"M = {width}": {"model": {"width": width}} for width in _WIDTHS[preset]}
-    return varied(preset, ["mnist"] if preset == "cpu" else [*SETS[preset]], changes)
+    names = [*SETS[preset]][: None if preset == "paper" else 1]
+    return varied(preset, names, changes) + with_defaults(preset, names, WIDTHS[preset])
 
 
 def truncation_jobs(preset: str) -> list[Job]:
@@ -39,11 +54,12 @@ def truncation_jobs(preset: str) -> list[Job]:
     changes = {
         f"K = {k}": {"model": {"depth": k, "width": NARROW[preset]}} for k in _LEVELS[preset]
     }
-    return varied(preset, [*SETS[preset]][:1], changes)
+    names = [*SETS[preset]][:1]
+    return varied(preset, names, changes) + with_defaults(preset, names, NARROW[preset])
 
 
 def image_samples_jobs(preset: str) -> list[Job]:
     """Supplement E.7: the validation loss on images, for each number S of structures in a step."""
     (names, counts), model = _SAMPLE_PLANS[preset], {"width": NARROW[preset]}
     changes = {f"S = {count}": {"model": model, "fit": {"num_samples": count}} for count in counts}
-    return varied(preset, names, changes)
+    return varied(preset, names, changes) + with_defaults(preset, names, NARROW[preset])

@@ -6,11 +6,13 @@ each network's noise scale and choose among the grid. One job holds them, so one
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import fastsb
 from fastsb.datasets import UCI_NAMES
 from fastsb.experiments.runner import Job, JobState
+from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies._data import OFFLINE, load_table
 from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train
 from fastsb.experiments.studies.uci import VALIDATION_SHARE
@@ -21,7 +23,8 @@ _BATCH, _SAMPLES = 128, 100
 
 _TABLES = {"quick": [OFFLINE], "cpu": ["concrete", "energy", "kin8nm"]}
 _TABLES["paper"] = [name for name in UCI_NAMES if name != "protein"]
-_SPLITS = {"quick": 2, "cpu": 5, "paper": 20}
+_TABLES["long"] = _TABLES["cpu"]
+_SPLITS = {"quick": 2, "cpu": 5, "long": 10, "paper": 20}
 _GRIDS: dict[str, dict[str, Any]] = {
     "quick": {"steps": 6, "depths": [1, 2], "rates": [0.0, 0.1]},
     "cpu": {"steps": 1500, "depths": [1, 2, 4, 8], "rates": [0.0, 0.02, 0.1, 0.3]},
@@ -62,13 +65,16 @@ def compare(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[st
 
 
 def jobs(preset: str) -> list[Job]:
-    grid = _GRIDS[preset]
+    grid = _GRIDS["cpu" if preset == "long" else preset]
     listing: Any = {
         "epochs": f"{grid['steps']} steps",
         "trials": 1 + len(grid["depths"]) * len(grid["rates"]),
     }
-    return [
+    listed = [
         Job("sweep", compare, {"data": name, "split": split} | grid, split, label=name, **listing)
         for name in _TABLES[preset]
         for split in range(_SPLITS[preset])
     ]
+    alone = {"depths": [], "rates": [], "fit": {"depth_search": True}}
+    defaults = [replace(j, settings=j.settings | alone, trials=1, defaults=True) for j in listed]
+    return listed + defaults * (preset in WITH_DEFAULTS)

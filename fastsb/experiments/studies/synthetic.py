@@ -26,6 +26,10 @@ VARIANTS: dict[str, dict[str, Any]] = {DEFAULT: {}, **PRIORS, **STARTS}
 VARIANTS[UNMASKED] = {"mask_input": False, "start_depth": 1}
 DEGREES = (180, 360, 720)
 _COUNTS = (1, 5, 10, 15, 20)
+_BY_SIZE = {f"{rows} points": {"rows": rows} for rows in SIZES}
+# Under SGD the RMSEs of two settings differ by about 40% from seed to seed. So many seeds bring
+# the 95% interval of their mean down to the 10% that counts as a difference.
+_RMSE_SEEDS = 60
 
 
 def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
@@ -61,7 +65,9 @@ def _periodic_job(config: RunConfig, rows: int, seed: int) -> Job:
 
 def periodic_jobs(preset: str) -> list[Job]:
     """Supplement C.1: the periodic function at three sizes, against dropout of the same depth."""
-    return protocol.with_follow_up(preset, _periodic_job, product(SIZES, seeds(preset, 5)))
+    cases = product(SIZES, seeds(preset, cpu=5, long=20))
+    listed = protocol.with_follow_up(preset, _periodic_job, cases)
+    return listed + protocol.with_defaults(preset, _BY_SIZE)
 
 
 def _sensitivity_job(config: RunConfig, variant: str, rows: int, seed: int) -> Job:
@@ -77,9 +83,14 @@ def sensitivity_jobs(preset: str) -> list[Job]:
         (variant, rows, seed)
         for variant in (*VARIANTS, SAME_DATA)
         for rows in SIZES
-        for seed in seeds(preset, 5 if variant == SAME_DATA else 3)
+        for seed in seeds(
+            preset,
+            cpu=5 if variant == SAME_DATA else 3,
+            long=_RMSE_SEEDS if variant in (DEFAULT, *PRIORS) else 10,
+        )
     ]
-    return protocol.with_follow_up(preset, _sensitivity_job, cases)
+    listed = protocol.with_follow_up(preset, _sensitivity_job, cases)
+    return listed + protocol.with_defaults(preset, _BY_SIZE)
 
 
 def spiral(degrees: int, seed: int) -> dict[str, int]:
@@ -93,7 +104,8 @@ def spirals_jobs(preset: str) -> list[Job]:
         keep = [] if seed else ["picture"]
         return adaptive_job(f"{degrees} degrees", spiral(degrees, seed), config, seed, *keep)
 
-    return protocol.with_follow_up(preset, job, product(DEGREES, seeds(preset, 5)))
+    listed = protocol.with_follow_up(preset, job, product(DEGREES, seeds(preset, cpu=5, long=30)))
+    return listed + protocol.with_defaults(preset, {f"{d} degrees": spiral(d, 0) for d in DEGREES})
 
 
 def samples_jobs(preset: str) -> list[Job]:
@@ -103,4 +115,6 @@ def samples_jobs(preset: str) -> list[Job]:
         config = with_overrides(config, fit={"num_samples": count})
         return adaptive_job(f"S = {count}", {"rows": 400, "seed": seed}, config, seed, "trace")
 
-    return protocol.with_follow_up(preset, job, product(_COUNTS, seeds(preset, 6)))
+    cases = product(_COUNTS, seeds(preset, cpu=6, long=_RMSE_SEEDS))
+    listed = protocol.with_follow_up(preset, job, cases)
+    return listed + protocol.with_defaults(preset, {"400 points": {"rows": 400}})

@@ -11,10 +11,19 @@ import torch
 import fastsb
 from fastsb.datasets import Split, periodic, spirals
 from fastsb.experiments.runner import Job, JobState
-from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train, train_traced
+from fastsb.experiments.studies import WITH_DEFAULTS
+from fastsb.experiments.studies.fitting import (
+    Fitted,
+    RunConfig,
+    TrainingSet,
+    default_training,
+    train,
+    train_traced,
+)
 
 SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
 GRID = np.linspace(-2, 2, 161)  # of the predictive band
+_FEW_SEEDS = 10  # the most of a follow-up, or of fastsb's defaults
 _TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _DRAWN_LAYERS = 1800, 48, 4, 12
 
 
@@ -36,11 +45,22 @@ def with_follow_up(preset: str, job: Callable[..., Job], cases: Iterable[Any]) -
     fit = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
     name = "AdamW with cosine decay"
     again = [] if preset == "quick" else [job(published | {"fit": fit}, *case) for case in cases]
-    return [job(published, *case) for case in cases] + [replace(j, follow_up=name) for j in again]
+    again = [replace(each, follow_up=name) for each in again if each.seed < _FEW_SEEDS]
+    return [job(published, *case) for case in cases] + again
 
 
-def seeds(preset: str, on_two_cores: int) -> range:
-    return range({"quick": 2, "cpu": on_two_cores, "paper": 10}[preset])
+def with_defaults(preset: str, data: dict[str, dict[str, int]]) -> list[Job]:
+    """fastsb's default training at the same width, on each labelled kind of data."""
+    config = default_training({"width": WIDTH})
+    return [
+        replace(adaptive_job(label, own | {"seed": seed}, config, seed), defaults=True)
+        for label, own in data.items()
+        for seed in range(_FEW_SEEDS * (preset in WITH_DEFAULTS))
+    ]
+
+
+def seeds(preset: str, *, cpu: int, long: int) -> range:
+    return range({"quick": 2, "cpu": cpu, "long": long, "paper": 10}[preset])
 
 
 def generate(data: dict[str, Any]) -> Split:
@@ -107,5 +127,5 @@ def fit_adaptive(settings: dict[str, Any], seed: int, workspace: JobState) -> di
 
 def adaptive_job(label: str, data: dict[str, Any], config: RunConfig, seed: int, *keep: str) -> Job:
     settings = {"data": data, "recipe": config, "keep": [*keep]}
-    epochs = config["fit"]["epochs"]
+    epochs = config["fit"].get("epochs", "default")
     return Job("synthetic", fit_adaptive, settings, seed, label=label, epochs=epochs)

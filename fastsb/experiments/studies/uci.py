@@ -7,9 +7,17 @@ from typing import Any
 
 from fastsb.datasets import UCI_NAMES, Split, count_splits
 from fastsb.experiments.runner import Job, JobState
+from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies._data import OFFLINE, load_table
 from fastsb.experiments.studies._search import Space, between, budgets, search
-from fastsb.experiments.studies.fitting import TrainingSet, hold_out, train, with_overrides
+from fastsb.experiments.studies.fitting import (
+    RunConfig,
+    TrainingSet,
+    default_training,
+    hold_out,
+    train,
+    with_overrides,
+)
 from fastsb.models import METHODS
 
 SAMPLES, VALIDATION_SHARE = 10, 0.15
@@ -41,6 +49,12 @@ _CPU_EPOCHS = {
     "wine": (9, 81, 1),
     "yacht": (72, 648, 1),
 }
+# The last fit may have the paper's epochs on all but Protein, and so may the small sets' trials.
+_LONG_EPOCHS = dict.fromkeys(("boston", "concrete", "energy", "yacht"), (222, 2000, 1))
+_LONG_EPOCHS |= dict.fromkeys(("kin8nm", "naval", "power"), (11, 100, 5))
+_LONG_EPOCHS |= {"protein": (2, 20, 6), "wine": (111, 1000, 1)}
+_TRIALS = {"quick": 2, "cpu": 8, "long": 16, "paper": 100}
+_SHARED_SPLITS = 5  # on which the baselines run, except at the paper preset
 _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
 _PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
@@ -80,32 +94,56 @@ def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: JobState)
     )
 
 
+def _test(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dict[str, Any]:
+    """The scores under "fitted_noise" have the noise scale that a second network, trained alike
+    but without the validation rows, needs on those."""
+
+    def noise_scale() -> float:
+        x, y, *validation = hold_out(data, VALIDATION_SHARE)
+        second = train(TrainingSet(x, y, workspace.device), config, seed)
+        return second.noise_scale(validation[0], validation[1], SAMPLES)
+
+    scale = workspace.once("noise scale", noise_scale)
+    fitted = train(TrainingSet(data.x_train, data.y_train, workspace.device), config, seed)
+    result: dict[str, Any] = fitted.scores(data.x_test, data.y_test, SAMPLES)
+    result["fitted_noise"] = fitted.with_noise_scale(scale).scores(
+        data.x_test, data.y_test, SAMPLES
+    )
+    return result | (fitted.structure() if config["method"] == "adaptive" else {})
+
+
+def fit_untuned(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+    return _test(
+        settings["recipe"], load_table(settings["data"], settings["split"]), seed, workspace
+    )
+
+
 def tune_and_test(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     data = load_table(settings["data"], settings["split"])
     best = _tune(settings, hold_out(data, VALIDATION_SHARE), seed, workspace)
     epochs = best["epochs"]
     if epochs == settings["budgets"][-1]:  # it was still improving
         epochs *= settings["stretch"]
-    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
-    fitted = train(train_set, _config(settings, best["values"], epochs), seed)
-    result = fitted.scores(data.x_test, data.y_test, SAMPLES) | {"epochs": epochs, "search": best}
-    return result | (fitted.structure() if settings["recipe"]["method"] == "adaptive" else {})
+    result = _test(_config(settings, best["values"], epochs), data, seed, workspace)
+    return result | {"epochs": epochs, "search": best}
 
 
 def _job(preset: str, method: str, name: str, split: int) -> Job:
     if preset == "paper":
         least, most, stretch = _PAPER_EPOCHS[name] // 10, _PAPER_EPOCHS[name], 1
-        fit, trials, pruner = {"optimizer": "sgd", "schedule": "constant"}, 100, "hyperband"
+        fit, pruner = {"optimizer": "sgd", "schedule": "constant"}, "hyperband"
         common, depth = _SGD, between(1, 40, 5, log=False)
     else:
-        least, most, stretch = _CPU_EPOCHS.get(name, (1, 3, 1))
+        least, most, stretch = (_LONG_EPOCHS if preset == "long" else _CPU_EPOCHS).get(
+            name, (1, 3, 1)
+        )
         fit, pruner = {"optimizer": "adamw", "schedule": "cosine"}, "halving"
-        common, depth, trials = _ADAMW, between(1, 20, 5), 8 if preset == "cpu" else 2
+        common, depth = _ADAMW, between(1, 20, 5)
     model: dict[str, Any] = {"width": 8 if preset == "quick" else 100}
     if method == "adaptive":
         model |= {"mask_input": True, "depth": 40}
     own = {} if method == "adaptive" else {"depth": depth} | _OWN.get(method, {})
-    rungs = budgets(least, most)
+    rungs, trials = budgets(least, most), _TRIALS[preset]
     settings = {
         "data": name,
         "split": split,
@@ -128,6 +166,12 @@ def _again(job: Job, change: str, **model: Any) -> Job:
     return replace(job, settings=job.settings | {"recipe": config}, follow_up=change)
 
 
+def _with_defaults(job: Job) -> Job:
+    name = job.settings["data"]
+    settings = {"data": name, "split": job.seed, "recipe": default_training({})}
+    return Job("uci", fit_untuned, settings, job.seed, label=name, epochs="default", defaults=True)
+
+
 def jobs(preset: str) -> list[Job]:
     """Split by split, so that a study stopped early still compares every method."""
     splits = {OFFLINE: 2} if preset == "quick" else {n: count_splits(n) for n in UCI_NAMES}
@@ -136,9 +180,13 @@ def jobs(preset: str) -> list[Job]:
         for split in range(max(splits.values()))
         for name in splits
         for method in METHODS
-        if split < splits[name] and (preset != "cpu" or method == "adaptive" or split < 5)
+        if split < splits[name]
+        and (preset == "paper" or method == "adaptive" or split < _SHARED_SPLITS)
     ]
     ours = [job for job in main if job.settings["recipe"]["method"] == "adaptive"]
+    main += [_with_defaults(job) for job in ours if preset in WITH_DEFAULTS]
+    if preset == "long":  # its fitted noise scale and its epochs answer what the follow-ups ask
+        return main
     # Batch norm on the input layer adds noise in training, which the learned scale takes in.
     change = "an input layer neither masked nor normalised"
     plain = [_again(job, change, mask_input=False) for job in ours]
