@@ -15,7 +15,7 @@ CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard bench/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
-.PHONY: demo test test-full sanitize stress release-check bench gpu-check gpu-report lint format build clean
+.PHONY: demo test test-full sanitize stress release-check bench gpu-check gpu-report docs lint format build clean
 
 demo: build
 	$(BIN)/fastsb demo
@@ -58,7 +58,7 @@ ifdef AVX2_RESULTS
 	$(AVX2) $(BENCH) --benchmark-json=$(AVX2_RESULTS) \
 		-k '1-threads and not (savings or truncation or lwta or headline or processes)'
 endif
-	$(BIN)/python -m bench.report build/bench.json docs/performance.md $(AVX2_RESULTS)
+	$(BIN)/python -m bench.report build/bench.json docs/results/speed.md $(AVX2_RESULTS)
 
 # Installs and builds nothing, so that it runs offline on the CUDA build of torch that is at hand.
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -67,7 +67,10 @@ gpu-check:
 	$(GPU_PYTHON) -m bench.gpu --out '$(GPU_RESULTS)' $(STAGES)
 
 gpu-report:
-	$(GPU_PYTHON) -m bench.gpu.report '$(GPU_RESULTS)' docs/performance.md
+	$(GPU_PYTHON) -m bench.gpu.report '$(GPU_RESULTS)' docs/results/speed.md
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

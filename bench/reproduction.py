@@ -1,4 +1,4 @@
-"""Writes the committed results into docs/reproduction.md: python -m bench.reproduction
+"""Writes the committed results into docs/results/reproduction.md: python -m bench.reproduction
 
 Each study is shown at the long preset if all its jobs there have results, and otherwise at cpu.
 """
@@ -15,7 +15,7 @@ from fastsb.experiments.report import Section, section
 from fastsb.experiments.runner import Store
 
 ROOT = Path(__file__).parent.parent
-PAGE, RESULTS = ROOT / "docs/reproduction.md", ROOT / "results/cpu"
+PAGE, RESULTS = ROOT / "docs/results/reproduction.md", ROOT / "results/cpu"
 
 
 def read() -> list[tuple[str, Section]]:

@@ -1,6 +1,6 @@
 """The container of model files and checkpoints: safetensors, with a versioned JSON header.
 
-It lies below `fastsb.io` because `fit` writes checkpoints. See docs/model-file.md.
+It lies below `fastsb.io` because `fit` writes checkpoints. See docs/how-it-works/formats.md.
 """
 
 import json

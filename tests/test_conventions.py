@@ -1,4 +1,4 @@
-"""Rules of docs/architecture.md that import-linter cannot see."""
+"""Rules of docs/how-it-works/architecture.md that import-linter cannot see."""
 
 import ast
 import inspect

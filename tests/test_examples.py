@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, needs_data, python
+from tests.helpers import needs_data, python
 from tests.pytorch.test_distributed import torchrun
 
 
@@ -46,15 +46,3 @@ def test_a_pretrained_encoder(tmp_path):
 def test_training_in_two_processes():
     errors = re.findall(r"test RMSE ([\d.]+)", torchrun("examples/multi_process.py").stdout)
     assert [float(error) < 0.4 for error in errors] == [True, True]  # a constant scores about 1
-
-
-PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.full] * (p.name != "README.md")) for p in PAGES],
-)
-def test_the_docs_run(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    assert python("-c", code, cwd=tmp_path).stdout

@@ -24,7 +24,7 @@ parser.add_argument("step", choices=["train", "report"])
 parser.add_argument("--out", type=Path, default=Path("build/convert"))
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
 parser.add_argument("--jobs", type=int, default=-1, help="runs at a time (default: all cores)")
-parser.add_argument("--figure", type=Path, default=Path("docs/convert.png"))
+parser.add_argument("--figure", type=Path, default=Path("docs/images/convert.png"))
 
 if __name__ == "__main__":
     arguments = parser.parse_args()

@@ -59,7 +59,7 @@ def _compress(arguments: argparse.Namespace) -> None:
         )
     validation = read_pair(arguments.validation)
     train = None if arguments.train is None else read_pair(arguments.train)
-    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    options = {name: getattr(arguments, name) for name in (*_OPTIONS, "sparse_filters")}
     try:
         small = fastsb.compress(model, validation, train=train, **options)
     except fastsb.compression.BudgetError as error:
@@ -105,6 +105,8 @@ def add_commands(commands: Any) -> None:
     summary = "prune a saved model within an accuracy budget, and pack its bits"
     compress = command("compress", summary, "the model file to write", needs_rows=True)
     compress.add_argument("--train", type=Path, metavar="NPZ", help="x and y to fine-tune on")
+    meaning = "also prune single weights of convolutions, for a smaller file"
+    compress.add_argument("--sparse-filters", action="store_true", help=meaning)
     for name, (kind, default, meaning) in _OPTIONS.items():
         meaning += "" if default is None else " (default: %(default)s)"
         flag = f"--{name.replace('_', '-')}"

@@ -1,4 +1,4 @@
-"""Small floating-point formats, and weights packed in them. See docs/model-file.md."""
+"""Small floating-point formats, and weights packed in them. See docs/how-it-works/formats.md."""
 
 import math
 import zlib

@@ -79,6 +79,8 @@ def set_format(layer: Any, form: FloatFormat) -> None:
 
 
 class Winners(nn.Module):
+    """Keeps the largest unit of each block, and zeroes the others."""
+
     def __init__(self, competitors: int, dim: int, pooled: bool) -> None:
         super().__init__()
         self.competitors, self.dim, self.pooled = competitors, dim, pooled
@@ -158,6 +160,8 @@ class Spread(nn.Module):
 
 
 class Residual(nn.Module):
+    """h + branch(h)."""
+
     def __init__(self, branch: Sequence[nn.Module]) -> None:
         super().__init__()
         self.branch = nn.Sequential(*branch)

@@ -69,19 +69,35 @@ def _load_idx(folder: str, also_in: str) -> Split:
 
 
 def load_mnist() -> Split:
-    """uint8 images (N, 1, 28, 28) and their digits, from the four idx files in mnist/."""
+    """uint8 images (N, 1, 28, 28) and their int64 digits (LeCun, Cortes and Burges).
+
+    Your own copy is the four idx files in mnist/ or MNIST/raw/, under FASTSB_DATA.
+
+    Example:
+        >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_mnist()
+    """
     return _load_idx("mnist", "MNIST/raw")
 
 
 def load_fashion_mnist() -> Split:
-    """uint8 images (N, 1, 28, 28) and their classes, from the four idx files in fashion-mnist/."""
+    """uint8 images (N, 1, 28, 28) and their int64 classes (Xiao, Rasul and Vollgraf 2017).
+
+    Your own copy is the four idx files in fashion-mnist/ or FashionMNIST/raw/, under FASTSB_DATA.
+
+    Example:
+        >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_fashion_mnist()
+    """
     return _load_idx("fashion-mnist", "FashionMNIST/raw")
 
 
 def load_cifar10() -> Split:
-    """uint8 images (N, 3, 32, 32) and their classes, from the binary version.
+    """uint8 images (N, 3, 32, 32) and their int64 classes (Krizhevsky, Nair and Hinton 2009).
 
-    That is the folder cifar-10-batches-bin/, or its archive, in cifar10/ or in FASTSB_DATA itself.
+    Your own copy is cifar-10-batches-bin/ or cifar-10-binary.tar.gz, in FASTSB_DATA or its
+    cifar10/. The Python version is a pickle, and is not read.
+
+    Example:
+        >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_cifar10()
     """
     folders = (f"{parent}cifar-10-batches-bin" for parent in ("cifar10/", ""))
     if folder := next(filter(user_file, folders), None):
@@ -98,7 +114,14 @@ def load_cifar10() -> Split:
 
 
 def load_svhn() -> Split:
-    """uint8 images (N, 3, 32, 32) and their digits, from the cropped-digit .mat files in svhn/."""
+    """uint8 images (N, 3, 32, 32) and their int64 digits (Netzer et al. 2011).
+
+    Your own copy is train_32x32.mat and test_32x32.mat, in FASTSB_DATA or its svhn/. SciPy reads
+    them in a process of its own, as a damaged one can crash it.
+
+    Example:
+        >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_svhn()
+    """
     train, test = (
         _load(_formats.svhn, "svhn", f"{p}_32x32.mat", also_in=".") for p in ("train", "test")
     )

@@ -76,11 +76,18 @@ def _read(path: Path, source: _Source) -> tuple[np.ndarray, np.ndarray]:
 
 
 def load_uci(name: str, split: int = 0) -> Split:
-    """One standard 90/10 split: 0 to 19, or 0 to 4 for "protein".
+    """One of the 90/10 splits of Hernández-Lobato and Adams (2015), as float64 arrays.
 
-    The arrays are float64: x is (rows, features) and y is (rows,).
-    Reads uci/NAME.npz (arrays x and y) or uci/NAME.txt from FASTSB_DATA if it is there, and
-    otherwise downloads the set once. Two of naval's features are constant.
+    x is (rows, features) and y is (rows,). Your own copy is uci/NAME.txt, the original table, or
+    uci/NAME.npz with arrays x and y, under FASTSB_DATA.
+
+    Args:
+        name: One of `UCI_NAMES`. Two of naval's features are constant.
+        split: 0 to 19, or 0 to 4 for "protein".
+
+    Example:
+        >>> fastsb.datasets.load_uci("concrete", split=3).x_train.shape
+        (927, 8)
     """
     source = _SOURCES[_checks.choice("name", name, UCI_NAMES)]
     split = _checks.integer(f"split of {name}", split, 0, source.splits - 1)

@@ -190,7 +190,13 @@ class SBEstimator(BaseEstimator, Storable):
         """Refits the uncertainty, and `held_out_`, to rows that `fit` has not seen: the latest
         month, say, or another hospital. It scales the intervals, or the temperature and the sets.
 
-        >>> model.fit(X_old, y_old).calibrate(X_recent, y_recent)
+        Args:
+            X, y, sample_weight: As in `fit`, with at least 20 rows.
+
+        Example:
+            >>> X, y = fastsb.datasets.periodic(300)
+            >>> model = fastsb.SBRegressor(steps=50).fit(X[:200], y[:200])
+            >>> model = model.calibrate(X[200:], y[200:])
         """
         check_is_fitted(self)
         if hasattr(self, "estimators_"):

@@ -48,7 +48,9 @@ class SBClassifier(ClassifierMixin, SBEstimator):
             not seen.
 
     Example:
-        >>> SBClassifier().fit(X, y, order=X["date"]).predict_set(X_new)  # (rows, classes)
+        >>> X, y = fastsb.datasets.spirals(200)
+        >>> fastsb.SBClassifier(steps=50).fit(X, y).predict_proba(X[:5]).shape
+        (5, 2)
     """
 
     _predictor: ClassPredictor
@@ -130,6 +132,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     @for_each_target(stacked)
     def predict(self, X: Any) -> np.ndarray:
+        """(rows,): the most probable label."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -152,7 +155,10 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         """(rows, classes) booleans: conformal sets, which hold the true class at least that often.
         Each has the most probable class.
 
-        >>> model.classes_[model.predict_set(X)[0]]  # the classes that the first row may have
+        Example:
+            >>> X, y = fastsb.datasets.spirals(200)
+            >>> model = fastsb.SBClassifier(steps=50).fit(X, y)
+            >>> possible = model.classes_[model.predict_set(X)[0]]  # for the first row
         """
         return self._sets(self.predict_proba(X), confidence_level)
 

@@ -112,7 +112,11 @@ def evaluate(
         plot: A .png, .pdf or .svg file to draw the predictions, the residuals, the calibration, the
             columns' importance and the depth in.
 
-    >>> evaluate(model, x_test, y_test, train=(x_train, y_train)).scores["linear"]["rmse"]
+    Example:
+        >>> X, y = fastsb.datasets.periodic(300)
+        >>> model = fastsb.SBRegressor(steps=50).fit(X[:200], y[:200])
+        >>> sorted(fastsb.estimators.evaluate(model, X[200:], y[200:]).scores)
+        ['constant', 'fastsb']
     """
     from fastsb.estimators._evaluation_figure import save_evaluation  # matplotlib is slow to load
     from fastsb.estimators.plots import check_figure

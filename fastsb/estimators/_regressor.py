@@ -56,7 +56,9 @@ class SBRegressor(RegressorMixin, SBEstimator):
         estimators_: With several targets, one estimator for each, which has the attributes above.
 
     Example:
-        >>> SBRegressor().fit(X, y, groups=X["patient"]).predict_interval(X_new)  # (rows, 2)
+        >>> X, y = fastsb.datasets.periodic(200)
+        >>> fastsb.SBRegressor(steps=50).fit(X, y).predict_interval(X[:5]).shape
+        (5, 2)
     """
 
     _predictor: RegressionPredictor
@@ -120,10 +122,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
     @for_each_target(stacked)
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
-        """(rows, quantiles): the values that a new observation stays within so often.
-
-        >>> model.predict_quantiles(X, [0.1, 0.5, 0.9])
-        """
+        """(rows, quantiles): the values that a new observation stays below so often."""
         levels, predictive = _probabilities(quantiles), self.predict_dist(X)
         return np.column_stack([predictive.ppf(q) for q in levels])
 

@@ -1,4 +1,4 @@
-"""A fitted predictor as JSON and tensors: formats 2, 3 and 5 of docs/model-file.md."""
+"""A fitted predictor as JSON and tensors: formats 2, 3 and 5 of docs/how-it-works/formats.md."""
 
 import math
 import re

@@ -83,7 +83,7 @@ def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure
         path: A .png, .pdf or .svg file to save it in as well.
 
     Example:
-        >>> fastsb.plot_depth(model, "depth.png")
+        >>> figure = fastsb.plot_depth(fastsb.models.MLP(8), "depth.png")
     """
     if path is not None:
         check_figure(Path(path))
@@ -109,7 +109,7 @@ def plot_reliability(predicted: Any, y: Any, path: str | os.PathLike[str] | None
         path: A .png, .pdf or .svg file to save it in as well.
 
     Example:
-        >>> fastsb.plot_reliability(predict(model, likelihood, x), y, "reliability.png")
+        >>> figure = fastsb.plot_reliability(torch.randn(50, 3).softmax(1), torch.randint(3, (50,)))
     """
     if path is not None:
         check_figure(Path(path))

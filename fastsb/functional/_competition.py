@@ -69,11 +69,22 @@ def compete(
     pooled: bool = False,
     generator: torch.Generator | None = None,
 ) -> Competition:
-    """Multiplies each block of neighbouring units along `dim` by a Gumbel-softmax draw of itself.
+    """Multiplies each block of neighbouring units by a Gumbel-softmax draw of itself.
 
-    Also returns KL(softmax ‖ uniform), summed over the blocks, in float32 at least. With `pooled`
-    whole maps compete, by their sums over the axes after `dim`. `temperature` is as in
-    `gated_weights`.
+    Args:
+        h: Any shape, with whole blocks along `dim`.
+        competitors: The units in a block.
+        temperature: A number, or a scalar tensor, which can change without recompiling.
+        dim: The axis of the units.
+        pooled: Whole maps compete, by their sums over the axes after `dim`.
+        generator: By default, torch's.
+
+    Returns:
+        The `output` in the shape of `h`, and the `kl` of the softmax from the uniform, summed over
+            the blocks in float32 at least.
+
+    Example:
+        >>> output, kl = fastsb.functional.compete(torch.randn(8, 6), 2, temperature=0.5)
     """
     _checks.floating("h", h)
     options: Any = {"dim": dim, "pooled": pooled, "generator": generator}
@@ -104,7 +115,12 @@ def compete_and_penalise(
 def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False) -> Tensor:
     """Keeps the largest unit of each block, or the first of equals, and zeroes the others.
 
-    The arguments are those of `compete`.
+    Args:
+        h, competitors, dim, pooled: As in `compete`. The result has the shape of `h`.
+
+    Example:
+        >>> fastsb.functional.winners(torch.tensor([1.0, 2.0, 4.0, 3.0]), 2)
+        tensor([0., 2., 4., 0.])
     """
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     if pooled:

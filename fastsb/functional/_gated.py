@@ -99,9 +99,19 @@ def gated_weights(
 ) -> Tensor:
     """Draws z w, for Gaussian weights w and Concrete gates z, in the shape of `mean`.
 
-    The rows of `mean` form K blocks of neighbours. `gate_logits` is (K, inputs) for a gate on each
-    input of a block, (K,) for one on each block, or None. With `hard` the gates are 0 or 1 and pass
-    no gradient to their logits. A scalar tensor as `temperature` can change without recompiling.
+    Args:
+        mean: (outputs, inputs, ...), whose rows form K blocks of neighbours.
+        log_std: Of the same shape.
+        gate_logits: (K, inputs) for a gate on each input of a block, (K,) for one on each block,
+            or None.
+        temperature: A number, or a scalar tensor, which can change without recompiling.
+        hard: The gates are 0 or 1, and pass no gradient to their logits.
+        generator: By default, torch's.
+
+    Example:
+        >>> mean, log_std, logits = torch.randn(6, 4), torch.full((6, 4), -3.0), torch.ones(3, 4)
+        >>> fastsb.functional.gated_weights(mean, log_std, logits, temperature=0.5).shape
+        torch.Size([6, 4])
     """
     _checks.floating("mean", mean)
     hard, seed = _checks.boolean("hard", hard), draw_seed(mean, generator)
@@ -118,8 +128,16 @@ def gated_weights_kl(
 ) -> Tensor:
     """The summed KL of the weights from N(0, 1) and of block k's gates from Bernoulli(π_k).
 
-    `log_probs` is as `kumaraswamy_sticks` returns it. With `weighted`, a weight's KL is multiplied
-    by the probability of its gate. The result is float32 at least.
+    The result is a scalar, in float32 at least.
+
+    Args:
+        mean, log_std, gate_logits: As in `gated_weights`.
+        log_probs: (2, K), as `kumaraswamy_sticks` returns it.
+        weighted: Multiply each weight's KL by the probability of its gate.
+
+    Example:
+        >>> fastsb.functional.gated_weights_kl(torch.ones(6, 4), torch.zeros(6, 4))
+        tensor(12.)
     """
     wide, log_std, logits = _posterior(mean, log_std, gate_logits)
     if (gate_logits is None) != (log_probs is None):
@@ -140,9 +158,19 @@ def gated_weights_kl(
 def kumaraswamy_sticks(
     log_a: Tensor, log_b: Tensor, alpha: float = 1.0, *, generator: torch.Generator | None = None
 ) -> StickDraw:
-    """Draws π_k = u_1 ··· u_k for u_k ~ Kumaraswamy(a_k, b_k), given ln a and ln b of shape (K,).
+    """Draws π_k = u_1 ··· u_k for u_k ~ Kumaraswamy(a_k, b_k), with the sticks' KL in closed form.
 
-    Also returns the sticks' KL from Beta(alpha, 1), in closed form. Results are float32 at least.
+    Results are float32 at least. They and their gradients are finite for a and b from 0.001 to
+    10,000, as the sticks are carried as ln(-ln u) in float64.
+
+    Args:
+        log_a, log_b: (K,) each.
+        alpha: Of the prior, Beta(alpha, 1).
+        generator: By default, torch's.
+
+    Example:
+        >>> fastsb.functional.kumaraswamy_sticks(torch.zeros(5), torch.zeros(5)).log_probs.shape
+        torch.Size([2, 5])
     """
     _checks.floating("log_a", log_a)
     if log_a.dim() != 1 or log_a.numel() == 0:

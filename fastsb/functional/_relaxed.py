@@ -45,9 +45,18 @@ def concrete_bernoulli(
 ) -> Tensor:
     """Draws sigmoid((logits + logit u) / temperature) for uniform u (Maddison et al. 2017).
 
-    The result has the shape of `logits`, behind a sample axis if `num_samples` is given. With
-    `hard` the draws are Bernoulli, 0 or 1, and carry no gradient; `straight_through` gives them the
-    gradient of the relaxed draws.
+    Args:
+        logits: Any shape, which the result has too.
+        temperature: Positive. The lower it is, the nearer the draws are to 0 and 1.
+        num_samples: Puts an axis of so many draws in front.
+        hard: The draws are Bernoulli, 0 or 1, and carry no gradient.
+        straight_through: Gives hard draws the gradient of the relaxed ones. A stack then needs
+            `cutoff=None`, or the masks that are off get none.
+        generator: By default, torch's.
+
+    Example:
+        >>> fastsb.functional.concrete_bernoulli(torch.zeros(8), 0.1, num_samples=5).shape
+        torch.Size([5, 8])
     """
     _checks.floating("logits", logits)
     return _draw(
@@ -72,8 +81,14 @@ def gumbel_softmax(
 ) -> Tensor:
     """Draws softmax((logits + Gumbel noise) / temperature) over the last axis (Jang et al. 2017).
 
-    The options are those of `concrete_bernoulli`; hard draws are one-hot. A class whose logit is
-    -inf is never drawn.
+    Args:
+        logits: (..., classes), as is the result. A class whose logit is -inf is never drawn.
+        temperature, num_samples, hard, straight_through, generator: As in `concrete_bernoulli`.
+            Hard draws are one-hot.
+
+    Example:
+        >>> fastsb.functional.gumbel_softmax(torch.tensor([0.0, -torch.inf]), 0.5, hard=True)
+        tensor([1., 0.])
     """
     _checks.floating("logits", logits)
     if logits.dim() == 0 or logits.shape[-1] == 0:

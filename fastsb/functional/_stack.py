@@ -95,6 +95,11 @@ def masked_residual_stack(
 
     Returns:
         (S, B, M).
+
+    Example:
+        >>> h, masks, weight = torch.randn(8, 4), torch.rand(5, 2, 4), torch.randn(2, 4, 4)
+        >>> fastsb.functional.masked_residual_stack(h, masks, weight).shape
+        torch.Size([5, 8, 4])
     """
     options = check_options(
         running_stats,
@@ -124,11 +129,16 @@ def masked_residual_conv1d_stack(
     activation: str = "leaky_relu",
     layer_norm: bool = False,
 ) -> Tensor:
-    """`masked_residual_conv_stack` on signals: `h` is (B, M, T) or (S, B, M, T), and `weight` is
-    (L, M, M, k) with k odd.
+    """`masked_residual_conv_stack` on signals, with a result of (S, B, M, T).
 
-    >>> masked_residual_conv1d_stack(torch.randn(8, 4, 50), torch.ones(5, 2, 4), weight).shape
-    torch.Size([5, 8, 4, 50])
+    Args:
+        h: (B, M, T) or (S, B, M, T).
+        weight: (L, M, M, k) with k odd.
+
+    Example:
+        >>> h, masks, weight = torch.randn(8, 4, 50), torch.rand(5, 2, 4), torch.randn(2, 4, 4, 3)
+        >>> fastsb.functional.masked_residual_conv1d_stack(h, masks, weight).shape
+        torch.Size([5, 8, 4, 50])
     """
     options = check_options(
         running_stats,
@@ -160,10 +170,18 @@ def masked_residual_conv_stack(
 ) -> Tensor:
     """`masked_residual_stack` on images: a unit is a channel, and only live filters are convolved.
 
-    `h` is (B, M, H, W) or (S, B, M, H, W), contiguous or channels-last, and the result
-    (S, B, M, H, W) has the same layout. `weight` is (L, M, M, k, k) with k odd; images are padded
-    with zeros to keep their size. A mask covers a whole channel, in every image or in one. Batch
-    norm pools the images and the pixels, and layer norm the channels of each pixel.
+    Batch norm pools the images and the pixels, and layer norm the channels of each pixel.
+
+    Args:
+        h: (B, M, H, W) or (S, B, M, H, W), contiguous or channels-last. The result,
+            (S, B, M, H, W), has the same layout.
+        masks: (S, L, M) or (S, L, B, M). Each covers a whole channel, in every image or in one.
+        weight: (L, M, M, k, k) with k odd. Images are padded with zeros to keep their size.
+
+    Example:
+        >>> h, weight = torch.randn(8, 4, 7, 7), torch.randn(2, 4, 4, 3, 3)
+        >>> fastsb.functional.masked_residual_conv_stack(h, torch.rand(5, 2, 4), weight).shape
+        torch.Size([5, 8, 4, 7, 7])
     """
     options = check_options(
         running_stats,
@@ -214,9 +232,18 @@ def masked_residual_linear(
 ) -> Tensor:
     """One layer of `masked_residual_stack`, whose parameters here have no layer axis.
 
-    `h` is (B, M) or (S, B, M). `mask` is (M,), (S, 1, M) or (S, B, M); with two axes it is (B, M)
-    for the first kind of `h` and (S, M) for the second. The result has a sample axis if `h` or
-    `mask` has three axes.
+    The result has a sample axis if `h` or `mask` has three axes.
+
+    Args:
+        h: (B, M) or (S, B, M).
+        mask: (M,), (S, 1, M) or (S, B, M). With two axes it is (B, M) for the first kind of `h`,
+            and (S, M) for the second.
+        weight: (M, M).
+
+    Example:
+        >>> h, mask, weight = torch.randn(8, 4), torch.rand(4), torch.randn(4, 4)
+        >>> fastsb.functional.masked_residual_linear(h, mask, weight).shape
+        torch.Size([8, 4])
     """
     options = check_options(
         running_stats,
@@ -246,7 +273,17 @@ def masked_residual_conv1d(
     activation: str = "leaky_relu",
     layer_norm: bool = False,
 ) -> Tensor:
-    """One layer of `masked_residual_conv1d_stack`, with the masks of `masked_residual_linear`."""
+    """One layer of `masked_residual_conv1d_stack`, with the masks of `masked_residual_linear`.
+
+    Args:
+        h: (B, M, T) or (S, B, M, T).
+        weight: (M, M, k) with k odd.
+
+    Example:
+        >>> h, mask, weight = torch.randn(8, 4, 50), torch.rand(4), torch.randn(4, 4, 3)
+        >>> fastsb.functional.masked_residual_conv1d(h, mask, weight).shape
+        torch.Size([8, 4, 50])
+    """
     options = check_options(
         running_stats,
         norm=norm,
@@ -275,7 +312,17 @@ def masked_residual_conv2d(
     activation: str = "leaky_relu",
     layer_norm: bool = False,
 ) -> Tensor:
-    """One layer of `masked_residual_conv_stack`, with the masks of `masked_residual_linear`."""
+    """One layer of `masked_residual_conv_stack`, with the masks of `masked_residual_linear`.
+
+    Args:
+        h: (B, M, H, W) or (S, B, M, H, W).
+        weight: (M, M, k, k) with k odd.
+
+    Example:
+        >>> h, mask, weight = torch.randn(8, 4, 7, 7), torch.rand(4), torch.randn(4, 4, 3, 3)
+        >>> fastsb.functional.masked_residual_conv2d(h, mask, weight).shape
+        torch.Size([8, 4, 7, 7])
+    """
     options = check_options(
         running_stats,
         norm=norm,

@@ -71,11 +71,21 @@ def sample_structure(
     straight_through: bool = False,
     generator: torch.Generator | None = None,
 ) -> Structure:
-    """Draws networks from the stick-breaking posterior with parameters `a` and `b`, each (K,).
+    """Draws networks from the stick-breaking posterior.
 
-    With ν_k ~ Beta(a_k, b_k) and π_k = ν_1 ··· ν_k, layer k gets `width` Concrete masks that are on
-    with probability π_k. A sample's depth is its last layer whose masks add up to more than 0.01.
-    `hard` and `straight_through` are as in `concrete_bernoulli`.
+    With ν_k ~ Beta(a_k, b_k) and π_k = ν_1 ··· ν_k, layer k gets Concrete masks that are on with
+    probability π_k. A sample's depth is its last layer whose masks add up to more than 0.01.
+
+    Args:
+        a, b: (K,) each, positive.
+        width: The masks in a layer, M.
+        num_samples: The networks, S.
+        temperature, hard, straight_through, generator: As in `concrete_bernoulli`.
+
+    Example:
+        >>> masks, depths = fastsb.functional.sample_structure(torch.ones(6), torch.ones(6), 32, 5)
+        >>> masks.shape, depths.shape
+        (torch.Size([5, 6, 32]), torch.Size([5]))
     """
     hard, differentiable = _checks.boolean("hard", hard), carries_gradient(hard, straight_through)
     options = {"width": width, "samples": num_samples, "temperature": temperature, "hard": hard}
@@ -85,5 +95,14 @@ def sample_structure(
 
 
 def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
-    """KL(Beta(a, b) ‖ Beta(alpha, beta)) for each element, computed in float64."""
+    """KL(Beta(a, b) ‖ Beta(alpha, beta)) for each element, computed in float64.
+
+    Args:
+        a, b: The posterior's parameters, positive, in the result's shape.
+        alpha, beta: The prior's.
+
+    Example:
+        >>> fastsb.functional.beta_kl(torch.tensor([2.0]), torch.tensor([1.0]), 1.0, 1.0)
+        tensor([0.1931])
+    """
     return to_dtype_of(stick_kl(a, b, logs=False, prior=(alpha, beta), weight=None), a)

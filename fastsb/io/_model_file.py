@@ -1,4 +1,4 @@
-"""Model files: safetensors with a JSON header. See docs/model-file.md."""
+"""Model files: safetensors with a JSON header. See docs/how-it-works/formats.md."""
 
 import hashlib
 from typing import Any

@@ -196,10 +196,16 @@ def compare_onnx(
     """Measures a network's model file against its ONNX export: size, latency and error.
 
     Args:
+        model_path: From `fastsb.save`.
+        onnx_path: From `fastsb.export_onnx`.
         validation: (x, y) to score both on.
         example: A batch of inputs to time, if there is no `validation`; see `export_onnx`.
 
-    >>> print(fastsb.io.compare_onnx("net.fastsb", "net.onnx", validation=(x, y)))
+    Example:
+        >>> net, x = fastsb.models.MLP(8, max_depth=2), torch.randn(4, 8)
+        >>> fastsb.save(net, "net.fastsb")
+        >>> fastsb.export_onnx(net, "net.onnx", x)
+        >>> report = fastsb.io.compare_onnx("net.fastsb", "net.onnx", example=x)
     """
     files = Path(model_path).read_bytes(), Path(onnx_path).read_bytes()
     model = deserialise(files[0], model_path)

@@ -31,7 +31,12 @@ def save(model: nn.Module | Storable, path: str | os.PathLike[str]) -> None:
     a class of your own that runs them one after another. Of any other module the file holds the
     state, for `load(path, into=...)`.
 
-    >>> fastsb.save(model, "model.fastsb")
+    Args:
+        model: Wrappers from `torch.compile` and DDP are dropped.
+        path: A file that is there is replaced, and keeps its permissions.
+
+    Example:
+        >>> fastsb.save(fastsb.models.LeNet5(), "lenet.fastsb")
     """
     if isinstance(model, nn.Module):
         return write_atomically(path, serialise_any(model))
@@ -59,7 +64,9 @@ def load(
             does not match it. `into` is then unchanged.
 
     Example:
-        >>> model = fastsb.load("model.fastsb", into=MyNet())
+        >>> fastsb.save(fastsb.models.MLP(8), "net.fastsb")
+        >>> fastsb.load("net.fastsb")(torch.zeros(1, 8)).shape
+        torch.Size([1, 1])
     """
     if into is not None:
         _checks.module("into", into)
@@ -82,7 +89,7 @@ def export_onnx(
     """Writes what `model` computes in eval() as standard ONNX operators, for any batch size.
 
     The graph is compared with the model in onnxruntime before the file is written. An estimator's
-    is described in docs/estimators.md. Install `fastsb[onnx]` for this.
+    is described in docs/guides/deploy.md. Install `fastsb[onnx]` for this.
 
     Args:
         example: A batch of inputs, unless the network knows their shape, as a compressed one does.
@@ -93,7 +100,8 @@ def export_onnx(
             `fastsb.sample(model, x, num_samples, seed=seed)`, (num_samples, B, ...).
 
     Example:
-        >>> fastsb.export_onnx(model, "model.onnx", {"input_ids": ids}, num_samples=8)
+        >>> net = fastsb.models.MLP(8, max_depth=2)
+        >>> fastsb.export_onnx(net, "net.onnx", torch.randn(4, 8), num_samples=8)
     """
     if not isinstance(model, nn.Module):
         _storable(model)

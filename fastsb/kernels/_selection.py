@@ -30,10 +30,16 @@ _choice = _Choice()
 def backend(name: str) -> AbstractContextManager[None]:
     """Chooses the backend for this thread within a `with` block.
 
-    "auto" (the default) runs CPU tensors on the C++ kernels, CUDA tensors on the Triton kernels,
-    and float64 or other devices on the PyTorch reference. "cpu" and "triton" raise if those kernels
-    cannot run; "triton" also takes CPU tensors, in Triton's interpreter, if TRITON_INTERPRET=1.
-    "reference" always uses PyTorch. The environment variable FASTSB_BACKEND sets the default.
+    Args:
+        name: "auto" runs CPU tensors on the C++ kernels, CUDA tensors on the Triton kernels, and
+            float64 or other devices on the PyTorch reference. "cpu" and "triton" raise if those
+            kernels cannot run; "triton" also takes CPU tensors, in Triton's interpreter, if
+            TRITON_INTERPRET=1. "reference" always uses PyTorch. Outside any block it is the
+            environment variable FASTSB_BACKEND, or "auto".
+
+    Example:
+        >>> with fastsb.backend("reference"):
+        ...     out = fastsb.nn.AdaptiveDepthMLP(8)(torch.randn(4, 8))
     """
     return _using(_checks.choice("backend", name, _NAMES))
 
@@ -115,7 +121,10 @@ def _are_plain(*values: Tensor | None) -> bool:
 def backend_info() -> dict[str, str]:
     """The backends, instruction set and threads that float32 calls get, and why.
 
-    >>> fastsb.backend_info()["backend"]  # also "instruction set", "threads" and "gpu"
+    Example:
+        >>> with fastsb.backend("reference"):
+        ...     fastsb.backend_info()["backend"]  # also "instruction set", "threads" and "gpu"
+        'reference...'
     """
     return {**_describe_cpu(), "gpu": _describe_gpu()}
 

@@ -95,10 +95,18 @@ class SequentialNetwork(nn.Module):
 
 
 class LeNet300(SequentialNetwork, Fusable):
-    """LeNet-300-100: dense layers of 300 and 100 units, on images or rows of `in_features` values.
+    """LeNet-300-100: SB-LWTA layers of 300 and 100 units, with 266,200 weights.
 
-    `competitors=1` gives the SB-ReLU variant. Further keyword arguments go to every layer.
-    A `method` of "vibnet", "bc_gnj" or "bc_ghs" gives that compression baseline, with ReLUs.
+    Args:
+        in_features: The values in a row or an image, which is flattened.
+        out_features: The classes.
+        competitors: Units in a block; 1 gives SB-ReLU. Widths are rounded up to whole blocks.
+        method: "vibnet", "bc_gnj" or "bc_ghs" gives that compression baseline, with ReLUs.
+        **options: For every layer; see `fastsb.nn.LWTALinear`.
+
+    Example:
+        >>> fastsb.models.LeNet300()(torch.randn(8, 1, 28, 28)).shape
+        torch.Size([8, 10])
     """
 
     def __init__(
@@ -119,9 +127,16 @@ class LeNet300(SequentialNetwork, Fusable):
 
 
 class LeNet5(SequentialNetwork):
-    """LeNet-5-Caffe, for 28 x 28 images: 20 and 50 filters of 5 x 5, each pooled, and 500 units.
+    """LeNet-5-Caffe: 20 and 50 filters of 5 x 5, each pooled, and 500 units; 430,500 weights.
 
-    The options are those of `LeNet300`, and `pooled` and `norm` for the convolutions.
+    Args:
+        in_channels: Of the images, which are 28 x 28.
+        out_features, competitors, method: As in `LeNet300`.
+        **options: For every layer, and `pooled` and `norm` for the convolutions.
+
+    Example:
+        >>> fastsb.models.LeNet5(method="vibnet")(torch.randn(8, 1, 28, 28)).shape
+        torch.Size([8, 10])
     """
 
     def __init__(
@@ -141,8 +156,15 @@ class LeNet5(SequentialNetwork):
 
 
 class CifarNet(SequentialNetwork):
-    """The CIFAR ConvNet, for 32 x 32 images: twice 64 filters of 5 x 5, with 3 x 3 max pooling at
-    stride 2 and local response normalisation, then 384 and 192 units. Options as in `LeNet5`."""
+    """The CIFAR ConvNet, for 32 x 32 images, with the arguments of `LeNet5`.
+
+    Twice 64 filters of 5 x 5, with 3 x 3 max pooling at stride 2 and local response normalisation,
+    then 384 and 192 units: 1,755,712 weights.
+
+    Example:
+        >>> fastsb.models.CifarNet()(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(
         self,
@@ -173,10 +195,17 @@ class CifarNet(SequentialNetwork):
 
 
 class VGG(SequentialNetwork):
-    """The VGG-like network, for 32 x 32 images: 13 batch-normalised 3 x 3 convolutions in five
-    pooled stages, and 512 units. Train it with `fastsb.training.fit_in_two_stages`.
+    """The VGG-like network, for 32 x 32 images. Train it with `fastsb.training.fit_in_two_stages`.
 
-    `width` is the first stage's; all others scale with it. The options are those of `LeNet5`.
+    13 batch-normalised 3 x 3 convolutions in five pooled stages, and 512 units: 14,977,728 weights.
+
+    Args:
+        width: The first stage's filters. All other layers scale with it.
+        in_channels, out_features, competitors, method, options: As in `LeNet5`.
+
+    Example:
+        >>> fastsb.models.VGG(width=8)(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
     """
 
     def __init__(

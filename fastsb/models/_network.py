@@ -138,8 +138,17 @@ class ConvResidualNetwork(ResidualNetwork):
 class MLP(ResidualNetwork, Fusable):
     """A linear layer with LeakyReLU, an `AdaptiveDepthMLP` and a linear head.
 
-    Further keyword arguments go to the stack. With `mask_input=True` the input layer has the
-    authors' form: batch-normalised, and masked by the first stick.
+    Args:
+        in_features: The input is (B, in_features).
+        out_features: The targets or classes.
+        width: Of the stack.
+        max_depth: Its truncation K.
+        **stack_options: For the stack. With `mask_input=True` the input layer has the authors'
+            form: batch-normalised, and masked by the first stick.
+
+    Example:
+        >>> fastsb.models.MLP(8, 3)(torch.randn(10, 8), num_samples=5).shape
+        torch.Size([5, 10, 3])
     """
 
     def __init__(
@@ -210,10 +219,21 @@ class MLP(ResidualNetwork, Fusable):
 
 
 class ConvNet(ConvResidualNetwork):
-    """The image network of K C et al.: a 5 x 5 convolution with LeakyReLU and 2 x 2 max pooling, an
-    `AdaptiveDepthConv2d`, the average over the pixels, a dense residual layer and a linear head.
+    """The image network of K C et al.
 
-    It takes (B, in_channels, H, W) of any size. Further keyword arguments go to the stack.
+    A 5 x 5 convolution with LeakyReLU and 2 x 2 max pooling, an `AdaptiveDepthConv2d`, the average
+    over the pixels, a dense residual layer and a linear head.
+
+    Args:
+        in_channels: The input is (B, in_channels, H, W), of any size.
+        out_features: The classes.
+        width: The stack's channels.
+        max_depth: Its truncation K.
+        **stack_options: For the stack.
+
+    Example:
+        >>> fastsb.models.ConvNet(width=16)(torch.randn(8, 1, 28, 28)).shape
+        torch.Size([8, 10])
     """
 
     def __init__(

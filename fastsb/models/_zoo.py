@@ -63,6 +63,11 @@ def create(
             `members` (5) for "ensemble", and the stack's options for "adaptive". Every method takes
             `norm=False`, for no batch norm. With `mask_input=True` the three dropouts, like
             "adaptive", mask the input layer and count it in `depth`.
+
+    Example:
+        >>> net = fastsb.models.create("mc_dropout", (8,), 3, depth=2, p=0.2)
+        >>> fastsb.sample(net, torch.randn(10, 8), 32).shape
+        torch.Size([32, 10, 3])
     """
     _checks.choice("method", method, METHODS)
     inputs, images = _check_shape(input_shape)

@@ -45,8 +45,11 @@ class AdaptiveDepth(AdaptiveStack):
         prior, temperature, start, start_depth, max_keep_rate, cutoff: As in `AdaptiveDepthMLP`.
 
     Example:
-        >>> stack = AdaptiveDepth(pretrained.encoder.layers, features=384)
-        >>> stack(h, num_samples=4, src_key_padding_mask=padding)  # (4, B, T, 384)
+        >>> layers = [torch.nn.TransformerEncoderLayer(32, 4, batch_first=True) for _ in range(3)]
+        >>> encoder = fastsb.nn.AdaptiveDepth(layers, features=32)
+        >>> padding = torch.zeros(8, 10, dtype=torch.bool)
+        >>> encoder(torch.randn(8, 10, 32), num_samples=4, src_key_padding_mask=padding).shape
+        torch.Size([4, 8, 10, 32])
     """
 
     _version = 2  # of a state_dict

@@ -118,9 +118,11 @@ class _AdaptiveDepthConv(PackedStack):
 
 
 class MaskedResidualConv1d(_MaskedResidualConv):
-    """`MaskedResidualConv2d` for signals (B, M, T).
+    """`MaskedResidualConv2d` for signals (B, M, T), with the same arguments.
 
-    >>> MaskedResidualConv1d(16)(torch.randn(8, 16, 100), torch.ones(16))  # (8, 16, 100)
+    Example:
+        >>> fastsb.nn.MaskedResidualConv1d(16)(torch.randn(8, 16, 100), torch.ones(16)).shape
+        torch.Size([8, 16, 100])
     """
 
     _dims = 1
@@ -129,26 +131,48 @@ class MaskedResidualConv1d(_MaskedResidualConv):
 class MaskedResidualConv2d(_MaskedResidualConv):
     """layer(h, mask) = BatchNorm(LeakyReLU(Conv2d(h))) * mask + h, with only the live filters.
 
-    See `fastsb.functional.masked_residual_conv2d` for the shapes and the options.
+    `h` is (B, M, H, W) or (S, B, M, H, W), and `mask` is as in `MaskedResidualLinear`.
+
+    Args:
+        channels: M, of the input and the output.
+        kernel_size: Odd. The stride is 1, and images are padded to keep their size.
+        bias, norm, cutoff, negative_slope, activation, layer_norm: As in `MaskedResidualLinear`.
+
+    Example:
+        >>> fastsb.nn.MaskedResidualConv2d(16)(torch.randn(8, 16, 7, 7), torch.ones(16)).shape
+        torch.Size([8, 16, 7, 7])
     """
 
     _dims = 2
 
 
 class AdaptiveDepthConv1d(_AdaptiveDepthConv):
-    """`AdaptiveDepthConv2d` for signals (..., M, T), which keep their length.
+    """`AdaptiveDepthConv2d` for signals (..., M, T), with the same arguments.
 
-    >>> AdaptiveDepthConv1d(16, kernel_size=5)(torch.randn(8, 16, 100), 4)  # (4, 8, 16, 100)
+    Example:
+        >>> stack = fastsb.nn.AdaptiveDepthConv1d(16, kernel_size=5)
+        >>> stack(torch.randn(8, 16, 100), num_samples=4).shape
+        torch.Size([4, 8, 16, 100])
     """
 
     _dims = 1
 
 
 class AdaptiveDepthConv2d(_AdaptiveDepthConv):
-    """`AdaptiveDepthMLP` for images: each layer is a convolution, and a mask drops a whole channel.
+    """`AdaptiveDepthMLP` for images (..., M, H, W), contiguous or channels-last.
 
-    `kernel_size` is odd, and images keep their size. The other arguments are those of
-    `AdaptiveDepthMLP`, with the temperature that the authors use on images.
+    Each layer is a convolution, and a mask drops a whole channel. Arguments that are not listed
+    here are those of `AdaptiveDepthMLP`.
+
+    Args:
+        channels: M, of the input, every layer and the output.
+        kernel_size: Odd. The stride is 1, and images are padded to keep their size.
+        temperature: By default the authors' for images. A lower one leaves fewer channels live,
+            and so runs faster.
+
+    Example:
+        >>> fastsb.nn.AdaptiveDepthConv2d(16)(torch.randn(8, 16, 7, 7), num_samples=4).shape
+        torch.Size([4, 8, 16, 7, 7])
     """
 
     _dims = 2

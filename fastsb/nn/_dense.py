@@ -12,8 +12,19 @@ from fastsb.nn._stick_breaking import Sticks
 class MaskedResidualLinear(ResidualLayers):
     """layer(h, mask) = BatchNorm(LeakyReLU(W h + b)) * mask + h, computing only the live units.
 
-    See `fastsb.functional.masked_residual_linear` for the shapes and the options. In eval(), a unit
-    that was never live in training adds nothing.
+    `h` is (B, M) or (S, B, M), and `mask` is (M,), (S, 1, M) or (S, B, M). In eval(), a unit that
+    was never live in training adds nothing.
+
+    Args:
+        features: M, of the input and the output.
+        bias: Whether to learn one.
+        norm, cutoff, negative_slope, activation, layer_norm: As in
+            `fastsb.functional.masked_residual_stack`.
+
+    Example:
+        >>> masks = torch.rand(5, 1, 16).round()  # for five samples
+        >>> fastsb.nn.MaskedResidualLinear(16)(torch.randn(8, 16), masks).shape
+        torch.Size([5, 8, 16])
     """
 
     def __init__(
@@ -70,6 +81,14 @@ class AdaptiveDepthMLP(PackedStack):
         bias, norm, cutoff, negative_slope, activation, layer_norm: As in
             `fastsb.functional.masked_residual_stack`. A transformer's kind of block is
             `activation="gelu", layer_norm=True, norm=False`.
+
+    Example:
+        >>> stack, x = fastsb.nn.AdaptiveDepthMLP(32), torch.randn(10, 32)
+        >>> stack(x).shape  # one structure in training, the expected masks in eval()
+        torch.Size([10, 32])
+        >>> h = stack(x, num_samples=5)  # five structures, hard ones in eval()
+        >>> stack(h, sample_dim=0).shape  # a structure for each sample of h
+        torch.Size([5, 10, 32])
     """
 
     def __init__(

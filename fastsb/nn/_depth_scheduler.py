@@ -1,4 +1,4 @@
-"""Starts the sticks where held-out rows want them. docs/depth.md has the method and its reasons."""
+"""Starts the sticks where held-out rows want them. See docs/how-it-works/depth.md."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -128,13 +128,19 @@ class DepthScheduler:
         temperature: Their first and last temperature. None leaves each layer its own.
 
     Example:
-        >>> def validation_loss():
-        ...     return F.cross_entropy(model(x_val), y_val, reduction="none")
-        >>> depth = DepthScheduler(model, validation_loss, total_steps=2000, dataset_size=len(x))
-        >>> for step in range(2000):
-        ...     ...
+        >>> x, x_val = torch.randn(2, 200, 1)
+        >>> net = fastsb.models.MLP(1, width=16)
+        >>> optimizer = torch.optim.Adam(net.parameters(), lr=1e-2)
+        >>> depth = fastsb.DepthScheduler(
+        ...     net, lambda: (net(x_val) - x_val.sin()) ** 2, total_steps=100, dataset_size=200
+        ... )
+        >>> for _ in range(100):
+        ...     optimizer.zero_grad()
+        ...     ((net(x) - x.sin()).square().mean() + fastsb.kl_loss(net, 200)).backward()
         ...     optimizer.step()
         ...     depth.step()
+        >>> depth.searching
+        False
     """
 
     _plan = SearchPlan()

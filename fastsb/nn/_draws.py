@@ -99,8 +99,8 @@ def sample(
 ) -> Any:
     """The outputs (num_samples, B, ...) of `model` under hard structures drawn from its posterior.
 
-    The model runs in eval() without gradients, and its mode is restored. For class probabilities,
-    average the softmax of the draws, not the logits.
+    The model runs in eval() without gradients, and its mode is restored. A compiled one runs
+    eagerly. For class probabilities, average the softmax of the draws, not the logits.
 
     Args:
         model: If its `forward` takes `num_samples` and puts that axis first, it is called once for
@@ -108,12 +108,15 @@ def sample(
             a tuple, a mapping or a Hugging Face output, so does `sample`, with None for whatever
             has no rows.
         x: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Each tensor
-            has the rows on its first axis.
+            has the rows on its first axis, and anything else is passed on as it is.
+        num_samples: The number of structures.
         seed: Fixes the structures, and leaves torch's generator alone.
-        chunk_size: The rows of one call. Every chunk has the same structures.
+        chunk_size: The rows of one call, which bound the memory. Every chunk has the same
+            structures. If the rows interact, pass their number.
 
     Example:
-        >>> fastsb.sample(model, {"input_ids": ids, "attention_mask": mask}, 32).logits
+        >>> fastsb.sample(fastsb.models.MLP(8, 3), torch.randn(100, 8), 32, seed=0).shape
+        torch.Size([32, 100, 3])
     """
     _checks.module("model", model)
     x = check_inputs("x", x, model)

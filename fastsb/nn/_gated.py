@@ -245,7 +245,18 @@ class GatedLayer(AnnealedModule):
 
 
 def set_gates(model: nn.Module, on: bool = True) -> None:
-    """Switches the gates of every SB-LWTA layer in `model` on or off."""
+    """Switches the gates of every SB-LWTA layer in `model` on or off.
+
+    A `state_dict` remembers the switch. Under DDP, wrap the model afterwards.
+
+    Args:
+        model: Any module.
+        on: False trains the weights alone.
+
+    Example:
+        >>> net = fastsb.models.LeNet300(gates=False)
+        >>> fastsb.nn.set_gates(net)
+    """
     _checks.module("model", model)
     if not (layers := [module for module in model.modules() if isinstance(module, GatedLayer)]):
         raise ValueError(

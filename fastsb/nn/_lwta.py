@@ -39,6 +39,11 @@ class LWTALinear(GatedLayer):
         threshold: In eval(), gates with a lower probability are closed.
         weighted_kl: Multiply each weight's KL by the probability of its gate, which is what makes
             gates close. False gives the paper's objective.
+
+    Example:
+        >>> out = fastsb.nn.LWTALinear(20, 64).eval()(torch.randn(8, 20))
+        >>> out.shape, int(out[0].count_nonzero())  # one winner in each of 32 blocks
+        (torch.Size([8, 64]), 32)
     """
 
     def __init__(
@@ -129,8 +134,10 @@ class LWTALinear(GatedLayer):
 
 
 class LWTAConv2d(GatedLayer):
-    """`LWTALinear` for images. A block of `competitors` feature maps has one gate, which also
-    multiplies its bias, so that a closed block gives zeros.
+    """`LWTALinear` for images (B, C, H, W).
+
+    A block of `competitors` feature maps has one gate, which also multiplies its bias, so that a
+    closed block gives zeros. Arguments that are not listed here are those of `LWTALinear`.
 
     Args:
         in_channels, out_channels, kernel_size, stride, padding, dilation: As in `nn.Conv2d`.
@@ -139,7 +146,9 @@ class LWTAConv2d(GatedLayer):
         norm: Batch-normalise between the convolution and the gate. A batch norm after the layer
             would undo the gate.
 
-    The other arguments are those of `LWTALinear`.
+    Example:
+        >>> fastsb.nn.LWTAConv2d(3, 16, 5)(torch.randn(8, 3, 32, 32)).shape
+        torch.Size([8, 16, 28, 28])
     """
 
     def __init__(

@@ -95,8 +95,15 @@ class GatedSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """A model's adaptive stacks and SB-LWTA layers, and its parameter counts with every other layer
-    included. A weight of an SB-LWTA layer counts once, without its variance and its gate."""
+    """What `fastsb.summary` returns; print it.
+
+    Attributes:
+        stacks: A `StackSummary` for each adaptive stack.
+        gated: A `GatedSummary` for each SB-LWTA layer.
+        live_parameters: The expected number that one sampled network uses, other layers included.
+        parameters: The number stored. A weight of an SB-LWTA layer counts once, without its
+            variance and its gate.
+    """
 
     stacks: tuple[StackSummary, ...]
     live_parameters: int
@@ -175,7 +182,15 @@ def warn_of_dead_layers(model: nn.Module) -> None:
 
 @torch.no_grad()
 def summary(model: nn.Module) -> Summary:
-    """What each adaptive stack and SB-LWTA layer has inferred about its size; print it."""
+    """What each adaptive stack and SB-LWTA layer has inferred about its size; print it.
+
+    Args:
+        model: Any module. Under FSDP2 every process must make the call.
+
+    Example:
+        >>> fastsb.summary(fastsb.models.MLP(8)).stacks[0].trained
+        False
+    """
     _checks.module("model", model)
     stacks = tuple(
         _summarise(name, module)

@@ -82,11 +82,18 @@ def total_kl(modules: list[VariationalModule], weight: float) -> Tensor:
 
 
 def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
-    """The term to add to a loss that is a mean over rows: the KL over `dataset_size`.
+    """The scalar to add to a loss that is a mean over rows: the KL over `dataset_size`.
 
-    It sums over every fastsb layer in `model` (zero if there is none), and depends on the
-    parameters alone. `dataset_size` is the number of training rows, not the size of a batch.
-    An SB-LWTA layer draws its sticks afresh for its gates' KL, and adds its winners' KL by itself.
+    It depends on the parameters alone. An SB-LWTA layer draws its sticks afresh for its gates' KL,
+    and adds its winners' KL by itself. Under FSDP2 every process must make the call.
+
+    Args:
+        model: Any module. The KL is summed over its fastsb layers, and is zero if there is none.
+        dataset_size: The number of training rows, not the size of a batch.
+
+    Example:
+        >>> net, x, y = fastsb.models.MLP(8, 3), torch.randn(32, 8), torch.randint(3, (32,))
+        >>> loss = torch.nn.functional.cross_entropy(net(x), y) + fastsb.kl_loss(net, 10_000)
     """
     _checks.module("model", model)
     rows = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)

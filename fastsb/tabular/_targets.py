@@ -148,8 +148,12 @@ def split_target(
         ignore: Columns not to learn from.
         weight: The column that says how much each row counts.
 
-    >>> X, y, weights = split_target(read_table("houses.csv"), "price", ignore=["agent"])
-    >>> fastsb.SBRegressor().fit(X, y, weights)
+    Example:
+        >>> _ = Path("houses.csv").write_text("area,price\\n54.5,210\\n71,305\\n90,420\\n")
+        >>> table = fastsb.tabular.read_table("houses.csv")
+        >>> X, y, weights = fastsb.tabular.split_target(table, "price")
+        >>> X.task
+        'regression'
     """
     if not isinstance(table, Table):
         raise TypeError(f"table must come from read_table, got {type(table).__name__}")

@@ -28,7 +28,14 @@ _OTHER_FORMATS = (
 
 
 def check_format(path: str | os.PathLike[str]) -> None:
-    """Raises ValueError if `write_table` would refuse the name: it promises another format."""
+    """Raises ValueError if `write_table` would refuse the name: it promises another format.
+
+    Args:
+        path: The name of a file to write.
+
+    Example:
+        >>> fastsb.tabular.check_format("priced.xlsx")
+    """
     path = Path(path)
     if path.suffix.lower().removeprefix(".") in _OTHER_FORMATS.split():
         raise ValueError(
@@ -171,7 +178,10 @@ def write_table(
             text file, for CSV.
         columns: How a model reads them. In xlsx and Parquet, its categories keep their spelling.
 
-    >>> write_table(table, model.predict_frame(table), "out.xlsx", columns=model.columns_)
+    Example:
+        >>> _ = Path("houses.csv").write_text("id,area\\n007,54.5\\n008,71\\n")
+        >>> table, added = fastsb.tabular.read_table("houses.csv"), pd.DataFrame({"a": [1, 2]})
+        >>> fastsb.tabular.write_table(table, added, "priced.xlsx")
     """
     if len(added) != len(table):
         raise ValueError(f"added must have the table's {len(table):,} rows, got {len(added):,}")

@@ -72,6 +72,8 @@ def expected_calibration_error(predicted: Any, y: Any) -> float:
         y: The targets of those rows.
 
     Example:
-        >>> expected_calibration_error(predict(model, likelihood, x), y)
+        >>> probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1]])
+        >>> round(fastsb.training.expected_calibration_error(probabilities, [0, 1]), 2)
+        0.4
     """
     return reliability(predicted, y).error()

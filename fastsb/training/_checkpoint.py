@@ -1,4 +1,7 @@
-"""Saves a run, and resumes it only with the same settings, data and model. See docs/training.md."""
+"""Saves a run, and resumes it only with the same settings, data and model.
+
+docs/how-it-works/formats.md gives the format.
+"""
 
 import hashlib
 import json

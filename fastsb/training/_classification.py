@@ -55,7 +55,10 @@ class _Tempered(TensorLikelihood):
         """Temperature scaling: sets the `temperature`, from 0.05 to 20, that best explains
         held-out `y`, given `fastsb.sample` of those rows.
 
-        >>> likelihood.calibrate(fastsb.sample(model, x_val, 32), y_val)
+        Example:
+            >>> likelihood, net = fastsb.training.CategoricalLikelihood(), fastsb.models.MLP(8, 3)
+            >>> x_val, y_val = torch.randn(50, 8), torch.randint(3, (50,))
+            >>> likelihood.calibrate(fastsb.sample(net, x_val, 32), y_val)
         """
         from scipy.optimize import minimize_scalar
 
@@ -74,7 +77,9 @@ class CategoricalLikelihood(_Tempered):
         temperature: Divides the logits of predictions. `calibrate` fits it.
 
     Example:
-        >>> predict(model, CategoricalLikelihood(), x).mutual_information()  # (rows,)
+        >>> likelihood, net = fastsb.training.CategoricalLikelihood(), fastsb.models.MLP(8, 3)
+        >>> fastsb.training.predict(net, likelihood, torch.randn(10, 8)).entropy().shape
+        torch.Size([10])
     """
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
@@ -122,7 +127,9 @@ class BernoulliLikelihood(_Tempered):
         temperature: Divides the logits of predictions. `calibrate` fits it.
 
     Example:
-        >>> predict(model, BernoulliLikelihood(), x).probs  # (rows, labels)
+        >>> likelihood, net = fastsb.training.BernoulliLikelihood(), fastsb.models.MLP(8, 3)
+        >>> fastsb.training.predict(net, likelihood, torch.randn(10, 8)).probs.shape
+        torch.Size([10, 3])
     """
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:

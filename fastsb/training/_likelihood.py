@@ -32,9 +32,11 @@ class Likelihood(nn.Module):
     trained with the model's.
 
     Example:
-        >>> class Poisson(Likelihood):
+        >>> class Poisson(fastsb.training.Likelihood):
         ...     def log_prob(self, outputs, y):
         ...         return torch.distributions.Poisson(outputs[:, 0].exp()).log_prob(y)
+        >>> x, counts = torch.randn(200, 8), torch.poisson(torch.ones(200))
+        >>> history = fastsb.training.fit(fastsb.models.MLP(8), Poisson(), x, counts, epochs=2)
     """
 
     def log_prob(self, outputs: Any, y: Any) -> Tensor:

@@ -200,6 +200,12 @@ def fit(
 
     Raises:
         FloatingPointError: If training diverges. The last checkpoint is left as it was.
+
+    Example:
+        >>> x, y = fastsb.datasets.periodic(500)
+        >>> net, likelihood = fastsb.models.MLP(1), fastsb.training.GaussianLikelihood()
+        >>> len(fastsb.training.fit(net, likelihood, x, y, epochs=20, seed=0).loss)
+        20
     """
     _check_pair(model, likelihood)
     progress = _checks.progress(progress)
@@ -290,14 +296,20 @@ def predict(
     """The predictive distribution for each row of `x`, mixed over sampled structures.
 
     It is a `GaussianMixture`, a `CategoricalMixture` or a `BernoulliMixture`, each with `log_prob`,
-    `entropy` and `mutual_information`; for a likelihood of your own, a `Mixture`. A DUN's depths
-    and an ensemble's members are summed over exactly, whatever `num_samples` is.
+    `entropy` and `mutual_information`; for a likelihood of your own, a `Mixture`.
 
     Args:
+        model, likelihood: As they were given to `fit`.
         x: A tensor or an array, or a tuple or a mapping of those, as in `fit`.
+        num_samples: The structures. A DUN's depths and an ensemble's members are summed over
+            exactly, whatever it is.
+        seed: Fixes them.
 
     Example:
-        >>> predict(model, likelihood, {"input_ids": ids, "attention_mask": mask}).probs
+        >>> net, likelihood = fastsb.models.MLP(8), fastsb.training.GaussianLikelihood()
+        >>> lower, upper = fastsb.training.predict(net, likelihood, torch.randn(10, 8)).interval()
+        >>> lower.shape
+        torch.Size([10])
     """
     _check_pair(model, likelihood)
     return predictive(model, likelihood, as_inputs("x", x, model), num_samples, seed)

@@ -43,7 +43,7 @@ def parameter_groups(
         lr, weight_decay: Of the weights. Each group sets both, in place of the optimiser's own.
 
     Example:
-        >>> optimizer = torch.optim.AdamW(fastsb.parameter_groups(model, likelihood, lr=1e-2))
+        >>> optimizer = torch.optim.AdamW(fastsb.parameter_groups(fastsb.models.MLP(8), lr=1e-2))
     """
     for module in modules:
         _checks.module("each of modules", module)

@@ -48,7 +48,9 @@ class GaussianLikelihood(TensorLikelihood):
         outputs: The number of the model's outputs, to give each a scale of its own.
 
     Example:
-        >>> fit(MLP(8, 2), GaussianLikelihood(outputs=2), x, y)  # y is (rows, 2)
+        >>> likelihood, x = fastsb.training.GaussianLikelihood(outputs=2), torch.randn(200, 8)
+        >>> net = fastsb.models.MLP(8, 2)
+        >>> history = fastsb.training.fit(net, likelihood, x, x[:, :2], epochs=2)
     """
 
     def __init__(self, scale: float = 1.0, *, outputs: int | None = None) -> None:
@@ -124,7 +126,8 @@ class HeteroscedasticLikelihood(TensorLikelihood):
     are too small, so `calibrate` them.
 
     Example:
-        >>> fit(MLP(8, 2), HeteroscedasticLikelihood(), x, y)  # y is (rows,)
+        >>> likelihood, x = fastsb.training.HeteroscedasticLikelihood(), torch.randn(200, 8)
+        >>> history = fastsb.training.fit(fastsb.models.MLP(8, 2), likelihood, x, x[:, 0], epochs=2)
     """
 
     log_factor: Tensor

@@ -35,10 +35,19 @@ def fit_in_two_stages(
     checkpoint: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> tuple[History, History]:
-    """Trains with the gates off, then fine-tunes with them on, at the last temperature.
+    """Trains with the gates off, then fine-tunes with them on, as Panousis et al. train VGG.
 
-    `epochs` has a number for each stage, and the other options go to both calls of `fit`. The first
-    stage's checkpoint is beside `checkpoint`, with ".ungated" added to its name.
+    Args:
+        model, likelihood, x, y: As in `fit`.
+        epochs: A number for each stage.
+        temperature: The first stage anneals it, and the second keeps the last value.
+        checkpoint: Resumes in either stage. The first's file has ".ungated" added to this name.
+        **options: For both calls of `fit`.
+
+    Example:
+        >>> net, likelihood = fastsb.models.LeNet300(8, 3), fastsb.training.CategoricalLikelihood()
+        >>> x, y = torch.randn(200, 8), torch.randint(3, (200,))
+        >>> history = fastsb.training.fit_in_two_stages(net, likelihood, x, y, epochs=(2, 1))
     """
     if not isinstance(epochs, tuple | list) or len(epochs) != 2:
         raise TypeError(f"epochs must be a pair, one number for each stage; got {epochs!r}")

@@ -117,9 +117,14 @@ def convert(
         skip: Modules, or their names, whose shapes must stay as they are.
 
     Example:
+        >>> from torch import nn
+        >>> from fastsb.training import CategoricalLikelihood, fit
+        >>> model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 3))
+        >>> x, y = torch.randn(1000, 20), torch.randint(3, (1000,))
         >>> gated = fastsb.convert(model, x[:8], max_flops=0.5)
-        >>> fit(gated, CategoricalLikelihood(), x, y, epochs=3)
-        >>> small = fastsb.compress(gated, (x_val, y_val), budget=0.01)
+        >>> history = fit(gated, CategoricalLikelihood(), x, y, epochs=5)
+        >>> fastsb.compress(gated, (x, y), budget=None)[0].out_features <= 32
+        True
     """
     _checks.module("model", model)
     width, depth = _checks.boolean("width", width), _checks.boolean("depth", depth)

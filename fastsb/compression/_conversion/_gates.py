@@ -1,4 +1,4 @@
-"""The posterior over a converted model's gates. docs/convert.md has the method and its reasons."""
+"""The posterior over a converted model's gates. See docs/how-it-works/pruning.md."""
 
 import bisect
 import math

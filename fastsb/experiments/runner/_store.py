@@ -1,6 +1,6 @@
 """A study's folder: a file for each finished job, and the summary that gathers them.
 
-docs/studies.md gives the format.
+docs/how-it-works/formats.md gives the format.
 """
 
 import json

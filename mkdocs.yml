@@ -1,0 +1,78 @@
+site_name: fastsb
+site_description: Neural networks that infer their own size, made fast
+site_dir: build/site
+use_directory_urls: false # so that the built site opens from disk
+exclude_docs: |
+  *.py
+  __pycache__/
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - tables
+  - toc: { permalink: true, toc_depth: 2 }
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: public
+            inherited_members: true
+            members_order: alphabetical
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false
+            docstring_section_style: list
+            # One entry may describe several arguments.
+            docstring_options: { warnings: false }
+
+nav:
+  - Home: index.md
+  - tutorial.md
+  - Guides:
+      - guides/layers.md
+      - guides/tables.md
+      - guides/shrink.md
+      - guides/gpu.md
+      - guides/deploy.md
+      - guides/reproduce.md
+  - Reference:
+      - reference/fastsb.md
+      - reference/nn.md
+      - reference/models.md
+      - reference/training.md
+      - reference/estimators.md
+      - reference/compression.md
+      - reference/functional.md
+      - reference/tabular.md
+      - reference/datasets.md
+      - reference/commands.md
+      - reference/table-files.md
+  - Results:
+      - results/speed.md
+      - results/depth.md
+      - results/estimators.md
+      - results/compression.md
+      - results/reproduction.md
+  - How it works:
+      - how-it-works/depth.md
+      - how-it-works/pruning.md
+      - how-it-works/estimators.md
+      - how-it-works/architecture.md
+      - how-it-works/formats.md
+  - CONTRIBUTING.md
+  - changelog.md
