@@ -28,7 +28,12 @@ plugins:
       handlers:
         python:
           options:
-            filters: public
+            extensions: [docs/defaults.py]
+            filters:
+              - "!^_"
+              # What fastsb's own packages call on a layer, its sticks and a table.
+              - "!^(paces|takes_kl_in_place|lr_multipliers|draw_prefixes|open|set_objective)$"
+              - "!^(has_points|days|find|numbers|stored_as|texts|zoned)$"
             inherited_members: true
             members_order: alphabetical
             merge_init_into_class: true

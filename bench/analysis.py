@@ -1,4 +1,4 @@
-"""What explains the speed, on the performance page: the sweep, the roofline, the savings."""
+"""What explains the speed, on the speed page: the sweep, the roofline, the savings."""
 
 from itertools import pairwise
 

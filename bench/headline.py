@@ -1,4 +1,4 @@
-"""The performance page's first tables: whole jobs, and fits that share a machine."""
+"""The speed page's first tables: whole jobs, and fits that share a machine."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Writes a benchmark run into the performance page.
+"""Writes a benchmark run into the speed page.
 
 python -m bench.report RESULTS.json PAGE.md [AVX2.json]
 """

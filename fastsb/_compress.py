@@ -148,7 +148,7 @@ def compress(
     Raises:
         BudgetError: If the result misses `budget` or a share. Its `model` is that result.
 
-    Example:
+    Examples:
         >>> x = torch.randn(500, 20)
         >>> small = fastsb.compress(fastsb.models.LeNet300(20, 2), (x, (x[:, 0] > 0).long()))
         >>> small.report.after.bytes < small.report.before.bytes

@@ -73,7 +73,7 @@ def load_mnist() -> Split:
 
     Your own copy is the four idx files in mnist/ or MNIST/raw/, under FASTSB_DATA.
 
-    Example:
+    Examples:
         >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_mnist()
     """
     return _load_idx("mnist", "MNIST/raw")
@@ -84,7 +84,7 @@ def load_fashion_mnist() -> Split:
 
     Your own copy is the four idx files in fashion-mnist/ or FashionMNIST/raw/, under FASTSB_DATA.
 
-    Example:
+    Examples:
         >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_fashion_mnist()
     """
     return _load_idx("fashion-mnist", "FashionMNIST/raw")
@@ -96,7 +96,7 @@ def load_cifar10() -> Split:
     Your own copy is cifar-10-batches-bin/ or cifar-10-binary.tar.gz, in FASTSB_DATA or its
     cifar10/. The Python version is a pickle, and is not read.
 
-    Example:
+    Examples:
         >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_cifar10()
     """
     folders = (f"{parent}cifar-10-batches-bin" for parent in ("cifar10/", ""))
@@ -119,7 +119,7 @@ def load_svhn() -> Split:
     Your own copy is train_32x32.mat and test_32x32.mat, in FASTSB_DATA or its svhn/. SciPy reads
     them in a process of its own, as a damaged one can crash it.
 
-    Example:
+    Examples:
         >>> x_train, y_train, x_test, y_test = fastsb.datasets.load_svhn()
     """
     train, test = (

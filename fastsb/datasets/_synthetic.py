@@ -11,7 +11,7 @@ def periodic_function(x: np.ndarray) -> np.ndarray:
     Args:
         x: Any shape, which the result has too.
 
-    Example:
+    Examples:
         >>> x, y = fastsb.datasets.periodic(100)
         >>> noise = y - fastsb.datasets.periodic_function(x[:, 0])
     """
@@ -25,7 +25,7 @@ def periodic(rows: int, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         rows: The number of points.
         seed: Of x and the noise.
 
-    Example:
+    Examples:
         >>> x, y = fastsb.datasets.periodic(100)
         >>> x.shape, y.shape
         ((100, 1), (100,))
@@ -45,7 +45,7 @@ def spirals(rows: int, degrees: float = 360, *, seed: int = 0) -> tuple[np.ndarr
         degrees: How far each arm turns.
         seed: Of the points.
 
-    Example:
+    Examples:
         >>> x, y = fastsb.datasets.spirals(100, degrees=720)
     """
     rng = np.random.default_rng(_checks.seed(seed))

@@ -85,7 +85,7 @@ def load_uci(name: str, split: int = 0) -> Split:
         name: One of `UCI_NAMES`. Two of naval's features are constant.
         split: 0 to 19, or 0 to 4 for "protein".
 
-    Example:
+    Examples:
         >>> fastsb.datasets.load_uci("concrete", split=3).x_train.shape
         (927, 8)
     """

@@ -193,7 +193,7 @@ class SBEstimator(BaseEstimator, Storable):
         Args:
             X, y, sample_weight: As in `fit`, with at least 20 rows.
 
-        Example:
+        Examples:
             >>> X, y = fastsb.datasets.periodic(300)
             >>> model = fastsb.SBRegressor(steps=50).fit(X[:200], y[:200])
             >>> model = model.calibrate(X[200:], y[200:])

@@ -47,7 +47,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         held_out_: "accuracy", "log_likelihood", "brier" and "ece", on rows that the networks had
             not seen.
 
-    Example:
+    Examples:
         >>> X, y = fastsb.datasets.spirals(200)
         >>> fastsb.SBClassifier(steps=50).fit(X, y).predict_proba(X[:5]).shape
         (5, 2)
@@ -155,7 +155,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         """(rows, classes) booleans: conformal sets, which hold the true class at least that often.
         Each has the most probable class.
 
-        Example:
+        Examples:
             >>> X, y = fastsb.datasets.spirals(200)
             >>> model = fastsb.SBClassifier(steps=50).fit(X, y)
             >>> possible = model.classes_[model.predict_set(X)[0]]  # for the first row

@@ -112,7 +112,7 @@ def evaluate(
         plot: A .png, .pdf or .svg file to draw the predictions, the residuals, the calibration, the
             columns' importance and the depth in.
 
-    Example:
+    Examples:
         >>> X, y = fastsb.datasets.periodic(300)
         >>> model = fastsb.SBRegressor(steps=50).fit(X[:200], y[:200])
         >>> sorted(fastsb.estimators.evaluate(model, X[200:], y[200:]).scores)

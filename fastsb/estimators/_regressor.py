@@ -55,7 +55,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
         keep_rates_: For each layer, the expected share of its units that are on.
         estimators_: With several targets, one estimator for each, which has the attributes above.
 
-    Example:
+    Examples:
         >>> X, y = fastsb.datasets.periodic(200)
         >>> fastsb.SBRegressor(steps=50).fit(X, y).predict_interval(X[:5]).shape
         (5, 2)

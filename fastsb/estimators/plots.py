@@ -82,7 +82,7 @@ def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure
         model: Any module with adaptive stacks, or a fitted `SBRegressor` or `SBClassifier`.
         path: A .png, .pdf or .svg file to save it in as well.
 
-    Example:
+    Examples:
         >>> figure = fastsb.plot_depth(fastsb.models.MLP(8), "depth.png")
     """
     if path is not None:
@@ -108,7 +108,7 @@ def plot_reliability(predicted: Any, y: Any, path: str | os.PathLike[str] | None
         predicted, y: As in `fastsb.training.expected_calibration_error`.
         path: A .png, .pdf or .svg file to save it in as well.
 
-    Example:
+    Examples:
         >>> figure = fastsb.plot_reliability(torch.randn(50, 3).softmax(1), torch.randint(3, (50,)))
     """
     if path is not None:

@@ -83,7 +83,7 @@ def compete(
         The `output` in the shape of `h`, and the `kl` of the softmax from the uniform, summed over
             the blocks in float32 at least.
 
-    Example:
+    Examples:
         >>> output, kl = fastsb.functional.compete(torch.randn(8, 6), 2, temperature=0.5)
     """
     _checks.floating("h", h)
@@ -118,7 +118,7 @@ def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False)
     Args:
         h, competitors, dim, pooled: As in `compete`. The result has the shape of `h`.
 
-    Example:
+    Examples:
         >>> fastsb.functional.winners(torch.tensor([1.0, 2.0, 4.0, 3.0]), 2)
         tensor([0., 2., 4., 0.])
     """

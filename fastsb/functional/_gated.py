@@ -108,7 +108,7 @@ def gated_weights(
         hard: The gates are 0 or 1, and pass no gradient to their logits.
         generator: By default, torch's.
 
-    Example:
+    Examples:
         >>> mean, log_std, logits = torch.randn(6, 4), torch.full((6, 4), -3.0), torch.ones(3, 4)
         >>> fastsb.functional.gated_weights(mean, log_std, logits, temperature=0.5).shape
         torch.Size([6, 4])
@@ -135,7 +135,7 @@ def gated_weights_kl(
         log_probs: (2, K), as `kumaraswamy_sticks` returns it.
         weighted: Multiply each weight's KL by the probability of its gate.
 
-    Example:
+    Examples:
         >>> fastsb.functional.gated_weights_kl(torch.ones(6, 4), torch.zeros(6, 4))
         tensor(12.)
     """
@@ -168,7 +168,7 @@ def kumaraswamy_sticks(
         alpha: Of the prior, Beta(alpha, 1).
         generator: By default, torch's.
 
-    Example:
+    Examples:
         >>> fastsb.functional.kumaraswamy_sticks(torch.zeros(5), torch.zeros(5)).log_probs.shape
         torch.Size([2, 5])
     """

@@ -54,7 +54,7 @@ def concrete_bernoulli(
             `cutoff=None`, or the masks that are off get none.
         generator: By default, torch's.
 
-    Example:
+    Examples:
         >>> fastsb.functional.concrete_bernoulli(torch.zeros(8), 0.1, num_samples=5).shape
         torch.Size([5, 8])
     """
@@ -86,7 +86,7 @@ def gumbel_softmax(
         temperature, num_samples, hard, straight_through, generator: As in `concrete_bernoulli`.
             Hard draws are one-hot.
 
-    Example:
+    Examples:
         >>> fastsb.functional.gumbel_softmax(torch.tensor([0.0, -torch.inf]), 0.5, hard=True)
         tensor([1., 0.])
     """

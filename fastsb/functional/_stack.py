@@ -96,7 +96,7 @@ def masked_residual_stack(
     Returns:
         (S, B, M).
 
-    Example:
+    Examples:
         >>> h, masks, weight = torch.randn(8, 4), torch.rand(5, 2, 4), torch.randn(2, 4, 4)
         >>> fastsb.functional.masked_residual_stack(h, masks, weight).shape
         torch.Size([5, 8, 4])
@@ -135,7 +135,7 @@ def masked_residual_conv1d_stack(
         h: (B, M, T) or (S, B, M, T).
         weight: (L, M, M, k) with k odd.
 
-    Example:
+    Examples:
         >>> h, masks, weight = torch.randn(8, 4, 50), torch.rand(5, 2, 4), torch.randn(2, 4, 4, 3)
         >>> fastsb.functional.masked_residual_conv1d_stack(h, masks, weight).shape
         torch.Size([5, 8, 4, 50])
@@ -178,7 +178,7 @@ def masked_residual_conv_stack(
         masks: (S, L, M) or (S, L, B, M). Each covers a whole channel, in every image or in one.
         weight: (L, M, M, k, k) with k odd. Images are padded with zeros to keep their size.
 
-    Example:
+    Examples:
         >>> h, weight = torch.randn(8, 4, 7, 7), torch.randn(2, 4, 4, 3, 3)
         >>> fastsb.functional.masked_residual_conv_stack(h, torch.rand(5, 2, 4), weight).shape
         torch.Size([5, 8, 4, 7, 7])
@@ -240,7 +240,7 @@ def masked_residual_linear(
             and (S, M) for the second.
         weight: (M, M).
 
-    Example:
+    Examples:
         >>> h, mask, weight = torch.randn(8, 4), torch.rand(4), torch.randn(4, 4)
         >>> fastsb.functional.masked_residual_linear(h, mask, weight).shape
         torch.Size([8, 4])
@@ -279,7 +279,7 @@ def masked_residual_conv1d(
         h: (B, M, T) or (S, B, M, T).
         weight: (M, M, k) with k odd.
 
-    Example:
+    Examples:
         >>> h, mask, weight = torch.randn(8, 4, 50), torch.rand(4), torch.randn(4, 4, 3)
         >>> fastsb.functional.masked_residual_conv1d(h, mask, weight).shape
         torch.Size([8, 4, 50])
@@ -318,7 +318,7 @@ def masked_residual_conv2d(
         h: (B, M, H, W) or (S, B, M, H, W).
         weight: (M, M, k, k) with k odd.
 
-    Example:
+    Examples:
         >>> h, mask, weight = torch.randn(8, 4, 7, 7), torch.rand(4), torch.randn(4, 4, 3, 3)
         >>> fastsb.functional.masked_residual_conv2d(h, mask, weight).shape
         torch.Size([8, 4, 7, 7])

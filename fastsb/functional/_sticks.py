@@ -82,7 +82,7 @@ def sample_structure(
         num_samples: The networks, S.
         temperature, hard, straight_through, generator: As in `concrete_bernoulli`.
 
-    Example:
+    Examples:
         >>> masks, depths = fastsb.functional.sample_structure(torch.ones(6), torch.ones(6), 32, 5)
         >>> masks.shape, depths.shape
         (torch.Size([5, 6, 32]), torch.Size([5]))
@@ -101,7 +101,7 @@ def beta_kl(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
         a, b: The posterior's parameters, positive, in the result's shape.
         alpha, beta: The prior's.
 
-    Example:
+    Examples:
         >>> fastsb.functional.beta_kl(torch.tensor([2.0]), torch.tensor([1.0]), 1.0, 1.0)
         tensor([0.1931])
     """

@@ -201,7 +201,7 @@ def compare_onnx(
         validation: (x, y) to score both on.
         example: A batch of inputs to time, if there is no `validation`; see `export_onnx`.
 
-    Example:
+    Examples:
         >>> net, x = fastsb.models.MLP(8, max_depth=2), torch.randn(4, 8)
         >>> fastsb.save(net, "net.fastsb")
         >>> fastsb.export_onnx(net, "net.onnx", x)

@@ -35,7 +35,7 @@ def save(model: nn.Module | Storable, path: str | os.PathLike[str]) -> None:
         model: Wrappers from `torch.compile` and DDP are dropped.
         path: A file that is there is replaced, and keeps its permissions.
 
-    Example:
+    Examples:
         >>> fastsb.save(fastsb.models.LeNet5(), "lenet.fastsb")
     """
     if isinstance(model, nn.Module):
@@ -63,7 +63,7 @@ def load(
         ValueError: If the file is truncated, damaged, foreign or from a newer fastsb, or if `into`
             does not match it. `into` is then unchanged.
 
-    Example:
+    Examples:
         >>> fastsb.save(fastsb.models.MLP(8), "net.fastsb")
         >>> fastsb.load("net.fastsb")(torch.zeros(1, 8)).shape
         torch.Size([1, 1])
@@ -99,7 +99,7 @@ def export_onnx(
         num_samples: Store so many sampled networks. The outputs are then those of
             `fastsb.sample(model, x, num_samples, seed=seed)`, (num_samples, B, ...).
 
-    Example:
+    Examples:
         >>> net = fastsb.models.MLP(8, max_depth=2)
         >>> fastsb.export_onnx(net, "net.onnx", torch.randn(4, 8), num_samples=8)
     """

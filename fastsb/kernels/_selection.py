@@ -37,7 +37,7 @@ def backend(name: str) -> AbstractContextManager[None]:
             TRITON_INTERPRET=1. "reference" always uses PyTorch. Outside any block it is the
             environment variable FASTSB_BACKEND, or "auto".
 
-    Example:
+    Examples:
         >>> with fastsb.backend("reference"):
         ...     out = fastsb.nn.AdaptiveDepthMLP(8)(torch.randn(4, 8))
     """
@@ -121,7 +121,7 @@ def _are_plain(*values: Tensor | None) -> bool:
 def backend_info() -> dict[str, str]:
     """The backends, instruction set and threads that float32 calls get, and why.
 
-    Example:
+    Examples:
         >>> with fastsb.backend("reference"):
         ...     fastsb.backend_info()["backend"]  # also "instruction set", "threads" and "gpu"
         'reference...'

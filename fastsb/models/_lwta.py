@@ -104,7 +104,7 @@ class LeNet300(SequentialNetwork, Fusable):
         method: "vibnet", "bc_gnj" or "bc_ghs" gives that compression baseline, with ReLUs.
         **options: For every layer; see `fastsb.nn.LWTALinear`.
 
-    Example:
+    Examples:
         >>> fastsb.models.LeNet300()(torch.randn(8, 1, 28, 28)).shape
         torch.Size([8, 10])
     """
@@ -134,7 +134,7 @@ class LeNet5(SequentialNetwork):
         out_features, competitors, method: As in `LeNet300`.
         **options: For every layer, and `pooled` and `norm` for the convolutions.
 
-    Example:
+    Examples:
         >>> fastsb.models.LeNet5(method="vibnet")(torch.randn(8, 1, 28, 28)).shape
         torch.Size([8, 10])
     """
@@ -161,7 +161,7 @@ class CifarNet(SequentialNetwork):
     Twice 64 filters of 5 x 5, with 3 x 3 max pooling at stride 2 and local response normalisation,
     then 384 and 192 units: 1,755,712 weights.
 
-    Example:
+    Examples:
         >>> fastsb.models.CifarNet()(torch.randn(2, 3, 32, 32)).shape
         torch.Size([2, 10])
     """
@@ -203,7 +203,7 @@ class VGG(SequentialNetwork):
         width: The first stage's filters. All other layers scale with it.
         in_channels, out_features, competitors, method, options: As in `LeNet5`.
 
-    Example:
+    Examples:
         >>> fastsb.models.VGG(width=8)(torch.randn(2, 3, 32, 32)).shape
         torch.Size([2, 10])
     """

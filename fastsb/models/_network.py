@@ -146,7 +146,7 @@ class MLP(ResidualNetwork, Fusable):
         **stack_options: For the stack. With `mask_input=True` the input layer has the authors'
             form: batch-normalised, and masked by the first stick.
 
-    Example:
+    Examples:
         >>> fastsb.models.MLP(8, 3)(torch.randn(10, 8), num_samples=5).shape
         torch.Size([5, 10, 3])
     """
@@ -231,7 +231,7 @@ class ConvNet(ConvResidualNetwork):
         max_depth: Its truncation K.
         **stack_options: For the stack.
 
-    Example:
+    Examples:
         >>> fastsb.models.ConvNet(width=16)(torch.randn(8, 1, 28, 28)).shape
         torch.Size([8, 10])
     """

@@ -64,7 +64,7 @@ def create(
             `norm=False`, for no batch norm. With `mask_input=True` the three dropouts, like
             "adaptive", mask the input layer and count it in `depth`.
 
-    Example:
+    Examples:
         >>> net = fastsb.models.create("mc_dropout", (8,), 3, depth=2, p=0.2)
         >>> fastsb.sample(net, torch.randn(10, 8), 32).shape
         torch.Size([32, 10, 3])

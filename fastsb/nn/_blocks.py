@@ -44,7 +44,7 @@ class AdaptiveDepth(AdaptiveStack):
             default, those past the depth that `fastsb.summary` reports.
         prior, temperature, start, start_depth, max_keep_rate, cutoff: As in `AdaptiveDepthMLP`.
 
-    Example:
+    Examples:
         >>> layers = [torch.nn.TransformerEncoderLayer(32, 4, batch_first=True) for _ in range(3)]
         >>> encoder = fastsb.nn.AdaptiveDepth(layers, features=32)
         >>> padding = torch.zeros(8, 10, dtype=torch.bool)

@@ -120,7 +120,7 @@ class _AdaptiveDepthConv(PackedStack):
 class MaskedResidualConv1d(_MaskedResidualConv):
     """`MaskedResidualConv2d` for signals (B, M, T), with the same arguments.
 
-    Example:
+    Examples:
         >>> fastsb.nn.MaskedResidualConv1d(16)(torch.randn(8, 16, 100), torch.ones(16)).shape
         torch.Size([8, 16, 100])
     """
@@ -138,7 +138,7 @@ class MaskedResidualConv2d(_MaskedResidualConv):
         kernel_size: Odd. The stride is 1, and images are padded to keep their size.
         bias, norm, cutoff, negative_slope, activation, layer_norm: As in `MaskedResidualLinear`.
 
-    Example:
+    Examples:
         >>> fastsb.nn.MaskedResidualConv2d(16)(torch.randn(8, 16, 7, 7), torch.ones(16)).shape
         torch.Size([8, 16, 7, 7])
     """
@@ -149,7 +149,7 @@ class MaskedResidualConv2d(_MaskedResidualConv):
 class AdaptiveDepthConv1d(_AdaptiveDepthConv):
     """`AdaptiveDepthConv2d` for signals (..., M, T), with the same arguments.
 
-    Example:
+    Examples:
         >>> stack = fastsb.nn.AdaptiveDepthConv1d(16, kernel_size=5)
         >>> stack(torch.randn(8, 16, 100), num_samples=4).shape
         torch.Size([4, 8, 16, 100])
@@ -170,7 +170,7 @@ class AdaptiveDepthConv2d(_AdaptiveDepthConv):
         temperature: By default the authors' for images. A lower one leaves fewer channels live,
             and so runs faster.
 
-    Example:
+    Examples:
         >>> fastsb.nn.AdaptiveDepthConv2d(16)(torch.randn(8, 16, 7, 7), num_samples=4).shape
         torch.Size([4, 8, 16, 7, 7])
     """

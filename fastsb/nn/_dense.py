@@ -21,7 +21,7 @@ class MaskedResidualLinear(ResidualLayers):
         norm, cutoff, negative_slope, activation, layer_norm: As in
             `fastsb.functional.masked_residual_stack`.
 
-    Example:
+    Examples:
         >>> masks = torch.rand(5, 1, 16).round()  # for five samples
         >>> fastsb.nn.MaskedResidualLinear(16)(torch.randn(8, 16), masks).shape
         torch.Size([5, 8, 16])
@@ -82,7 +82,7 @@ class AdaptiveDepthMLP(PackedStack):
             `fastsb.functional.masked_residual_stack`. A transformer's kind of block is
             `activation="gelu", layer_norm=True, norm=False`.
 
-    Example:
+    Examples:
         >>> stack, x = fastsb.nn.AdaptiveDepthMLP(32), torch.randn(10, 32)
         >>> stack(x).shape  # one structure in training, the expected masks in eval()
         torch.Size([10, 32])

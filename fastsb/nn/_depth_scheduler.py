@@ -127,7 +127,7 @@ class DepthScheduler:
         kl_warmup: The share of the run over which that weight rises linearly from zero.
         temperature: Their first and last temperature. None leaves each layer its own.
 
-    Example:
+    Examples:
         >>> x, x_val = torch.randn(2, 200, 1)
         >>> net = fastsb.models.MLP(1, width=16)
         >>> optimizer = torch.optim.Adam(net.parameters(), lr=1e-2)

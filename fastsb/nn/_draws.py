@@ -114,7 +114,7 @@ def sample(
         chunk_size: The rows of one call, which bound the memory. Every chunk has the same
             structures. If the rows interact, pass their number.
 
-    Example:
+    Examples:
         >>> fastsb.sample(fastsb.models.MLP(8, 3), torch.randn(100, 8), 32, seed=0).shape
         torch.Size([32, 100, 3])
     """

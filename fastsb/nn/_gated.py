@@ -253,7 +253,7 @@ def set_gates(model: nn.Module, on: bool = True) -> None:
         model: Any module.
         on: False trains the weights alone.
 
-    Example:
+    Examples:
         >>> net = fastsb.models.LeNet300(gates=False)
         >>> fastsb.nn.set_gates(net)
     """

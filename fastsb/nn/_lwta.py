@@ -40,7 +40,7 @@ class LWTALinear(GatedLayer):
         weighted_kl: Multiply each weight's KL by the probability of its gate, which is what makes
             gates close. False gives the paper's objective.
 
-    Example:
+    Examples:
         >>> out = fastsb.nn.LWTALinear(20, 64).eval()(torch.randn(8, 20))
         >>> out.shape, int(out[0].count_nonzero())  # one winner in each of 32 blocks
         (torch.Size([8, 64]), 32)
@@ -146,7 +146,7 @@ class LWTAConv2d(GatedLayer):
         norm: Batch-normalise between the convolution and the gate. A batch norm after the layer
             would undo the gate.
 
-    Example:
+    Examples:
         >>> fastsb.nn.LWTAConv2d(3, 16, 5)(torch.randn(8, 3, 32, 32)).shape
         torch.Size([8, 16, 28, 28])
     """

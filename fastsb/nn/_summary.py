@@ -187,7 +187,7 @@ def summary(model: nn.Module) -> Summary:
     Args:
         model: Any module. Under FSDP2 every process must make the call.
 
-    Example:
+    Examples:
         >>> fastsb.summary(fastsb.models.MLP(8)).stacks[0].trained
         False
     """

@@ -91,7 +91,7 @@ def kl_loss(model: nn.Module, dataset_size: int) -> Tensor:
         model: Any module. The KL is summed over its fastsb layers, and is zero if there is none.
         dataset_size: The number of training rows, not the size of a batch.
 
-    Example:
+    Examples:
         >>> net, x, y = fastsb.models.MLP(8, 3), torch.randn(32, 8), torch.randint(3, (32,))
         >>> loss = torch.nn.functional.cross_entropy(net(x), y) + fastsb.kl_loss(net, 10_000)
     """

@@ -118,7 +118,7 @@ def read_table(
         decimal: "." or ",", for the columns whose cells leave it open.
         dates: "dmy" or "mdy", likewise.
 
-    Example:
+    Examples:
         >>> _ = Path("houses.csv").write_text("area;price\\n54,5;210\\n71,0;305\\n")
         >>> fastsb.tabular.read_table("houses.csv", decimal=",").frame.shape
         (2, 2)

@@ -148,7 +148,7 @@ def split_target(
         ignore: Columns not to learn from.
         weight: The column that says how much each row counts.
 
-    Example:
+    Examples:
         >>> _ = Path("houses.csv").write_text("area,price\\n54.5,210\\n71,305\\n90,420\\n")
         >>> table = fastsb.tabular.read_table("houses.csv")
         >>> X, y, weights = fastsb.tabular.split_target(table, "price")

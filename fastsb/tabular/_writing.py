@@ -33,7 +33,7 @@ def check_format(path: str | os.PathLike[str]) -> None:
     Args:
         path: The name of a file to write.
 
-    Example:
+    Examples:
         >>> fastsb.tabular.check_format("priced.xlsx")
     """
     path = Path(path)
@@ -178,7 +178,7 @@ def write_table(
             text file, for CSV.
         columns: How a model reads them. In xlsx and Parquet, its categories keep their spelling.
 
-    Example:
+    Examples:
         >>> _ = Path("houses.csv").write_text("id,area\\n007,54.5\\n008,71\\n")
         >>> table, added = fastsb.tabular.read_table("houses.csv"), pd.DataFrame({"a": [1, 2]})
         >>> fastsb.tabular.write_table(table, added, "priced.xlsx")

@@ -71,7 +71,7 @@ def expected_calibration_error(predicted: Any, y: Any) -> float:
         predicted: The result of `predict`, or any model's class probabilities (rows, classes).
         y: The targets of those rows.
 
-    Example:
+    Examples:
         >>> probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1]])
         >>> round(fastsb.training.expected_calibration_error(probabilities, [0, 1]), 2)
         0.4

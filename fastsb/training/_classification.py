@@ -55,7 +55,7 @@ class _Tempered(TensorLikelihood):
         """Temperature scaling: sets the `temperature`, from 0.05 to 20, that best explains
         held-out `y`, given `fastsb.sample` of those rows.
 
-        Example:
+        Examples:
             >>> likelihood, net = fastsb.training.CategoricalLikelihood(), fastsb.models.MLP(8, 3)
             >>> x_val, y_val = torch.randn(50, 8), torch.randint(3, (50,))
             >>> likelihood.calibrate(fastsb.sample(net, x_val, 32), y_val)
@@ -76,7 +76,7 @@ class CategoricalLikelihood(_Tempered):
     Args:
         temperature: Divides the logits of predictions. `calibrate` fits it.
 
-    Example:
+    Examples:
         >>> likelihood, net = fastsb.training.CategoricalLikelihood(), fastsb.models.MLP(8, 3)
         >>> fastsb.training.predict(net, likelihood, torch.randn(10, 8)).entropy().shape
         torch.Size([10])
@@ -126,7 +126,7 @@ class BernoulliLikelihood(_Tempered):
     Args:
         temperature: Divides the logits of predictions. `calibrate` fits it.
 
-    Example:
+    Examples:
         >>> likelihood, net = fastsb.training.BernoulliLikelihood(), fastsb.models.MLP(8, 3)
         >>> fastsb.training.predict(net, likelihood, torch.randn(10, 8)).probs.shape
         torch.Size([10, 3])

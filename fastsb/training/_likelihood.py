@@ -31,7 +31,7 @@ class Likelihood(nn.Module):
     """Subclass it and write `log_prob`, to `fit` with a loss of your own. Its parameters are
     trained with the model's.
 
-    Example:
+    Examples:
         >>> class Poisson(fastsb.training.Likelihood):
         ...     def log_prob(self, outputs, y):
         ...         return torch.distributions.Poisson(outputs[:, 0].exp()).log_prob(y)

@@ -201,7 +201,7 @@ def fit(
     Raises:
         FloatingPointError: If training diverges. The last checkpoint is left as it was.
 
-    Example:
+    Examples:
         >>> x, y = fastsb.datasets.periodic(500)
         >>> net, likelihood = fastsb.models.MLP(1), fastsb.training.GaussianLikelihood()
         >>> len(fastsb.training.fit(net, likelihood, x, y, epochs=20, seed=0).loss)
@@ -305,7 +305,7 @@ def predict(
             exactly, whatever it is.
         seed: Fixes them.
 
-    Example:
+    Examples:
         >>> net, likelihood = fastsb.models.MLP(8), fastsb.training.GaussianLikelihood()
         >>> lower, upper = fastsb.training.predict(net, likelihood, torch.randn(10, 8)).interval()
         >>> lower.shape

@@ -42,7 +42,7 @@ def parameter_groups(
         modules: The model, and its likelihood if that has parameters.
         lr, weight_decay: Of the weights. Each group sets both, in place of the optimiser's own.
 
-    Example:
+    Examples:
         >>> optimizer = torch.optim.AdamW(fastsb.parameter_groups(fastsb.models.MLP(8), lr=1e-2))
     """
     for module in modules:

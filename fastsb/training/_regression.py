@@ -47,7 +47,7 @@ class GaussianLikelihood(TensorLikelihood):
         scale: Its value at the start.
         outputs: The number of the model's outputs, to give each a scale of its own.
 
-    Example:
+    Examples:
         >>> likelihood, x = fastsb.training.GaussianLikelihood(outputs=2), torch.randn(200, 8)
         >>> net = fastsb.models.MLP(8, 2)
         >>> history = fastsb.training.fit(net, likelihood, x, x[:, :2], epochs=2)
@@ -125,7 +125,7 @@ class HeteroscedasticLikelihood(TensorLikelihood):
     scale. Or it returns those two as a pair of tensors (B, T). Scales learned on the training rows
     are too small, so `calibrate` them.
 
-    Example:
+    Examples:
         >>> likelihood, x = fastsb.training.HeteroscedasticLikelihood(), torch.randn(200, 8)
         >>> history = fastsb.training.fit(fastsb.models.MLP(8, 2), likelihood, x, x[:, 0], epochs=2)
     """

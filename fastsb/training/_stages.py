@@ -44,7 +44,7 @@ def fit_in_two_stages(
         checkpoint: Resumes in either stage. The first's file has ".ungated" added to this name.
         **options: For both calls of `fit`.
 
-    Example:
+    Examples:
         >>> net, likelihood = fastsb.models.LeNet300(8, 3), fastsb.training.CategoricalLikelihood()
         >>> x, y = torch.randn(200, 8), torch.randint(3, (200,))
         >>> history = fastsb.training.fit_in_two_stages(net, likelihood, x, y, epochs=(2, 1))

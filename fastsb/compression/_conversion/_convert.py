@@ -116,7 +116,7 @@ def convert(
         depth: Gate runs of residual blocks, which are removed from the last.
         skip: Modules, or their names, whose shapes must stay as they are.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from fastsb.training import CategoricalLikelihood, fit
         >>> model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 3))
