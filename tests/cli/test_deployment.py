@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fastsb
 from fastsb.cli import main
@@ -18,6 +19,20 @@ def _files(tmp_path, monkeypatch):
     fastsb.save(trained(), "model")
     for name, (x, y) in {"train": rows(1500, 0), "held-out": rows(500, 1)}.items():
         np.savez(name, x=x.double(), y=y)
+
+
+def test_sparse_filters_are_a_flag(capsys):
+    layer = fastsb.nn.LWTAConv2d(1, 2, (1, 3))
+    layer.log_std.data.fill_(-2.0)
+    layer.weight.data.copy_(torch.tensor([[0.6, 1e-3, 1e-3], [1e-3, 1e-3, -0.6]]).view(2, 1, 1, 3))
+    fastsb.save(torch.nn.Sequential(layer, torch.nn.Flatten()), "model")
+    x = torch.randn(200, 1, 1, 3)
+    np.savez("held-out", x=x, y=fastsb.load("model")(x).argmax(1))
+    kept = []
+    for flag in ("", "--sparse-filters"):
+        assert main(f"{COMPRESS} --budget 0.02 --json {flag}".split()) == 0
+        kept.append(json.loads(capsys.readouterr().out)["after"]["weights"])
+    assert kept[1] < kept[0]
 
 
 def test_compress_then_export(capsys):
