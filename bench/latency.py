@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fastsb
+from bench.formatting import milliseconds
 from fastsb.compression import count_flops, flop_rows, latencies
 from fastsb.io import open_session
 
@@ -35,6 +36,6 @@ def latency_rows(name: str, models: list[nn.Module], x: Any) -> list[list[str]]:
     times, rows = [latencies(each, x) for each in (models, sessions)], []
     flops = [count_flops(model, flop_rows(x)) for model in models]
     for i, own in enumerate(flops):
-        cells = [f"{t[i][n]:.3g} ({t[0][n] / t[i][n]:.1f}x)" for t in times for n in t[i]]
+        cells = [f"{milliseconds(t[i][n])} ({t[0][n] / t[i][n]:.1f}x)" for t in times for n in t[i]]
         rows.append([name, f"{own / flops[0]:.0%}", *cells])
     return rows
