@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastsb
-from fastsb.estimators import _search
+from fastsb.estimators import _cross_fitting
 from fastsb.models import METHODS, LeNet300, create
 from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
 from fastsb.training import CategoricalLikelihood, fit
@@ -141,7 +141,7 @@ def test_a_prediction_does_not_wait_for_another_estimators_fit(monkeypatch):
         assert finish.wait(60)
         return fit(*args, **options)
 
-    monkeypatch.setattr(_search, "fit", paused)
+    monkeypatch.setattr(_cross_fitting, "fit", paused)
     with ThreadPoolExecutor(1) as pool:
         fitting = pool.submit(regressor)
         assert started.wait(60)
@@ -158,7 +158,7 @@ def test_n_jobs_limits_this_thread_alone_and_never_adds_any(monkeypatch):
             seen.add((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
         return fit(*args, **options)
 
-    monkeypatch.setattr(_search, "fit", counted)
+    monkeypatch.setattr(_cross_fitting, "fit", counted)
     for threads, n_jobs in (2, 1), (1, 2):  # a forked child that took a second thread would hang
         seen.clear()
         torch.set_num_threads(threads)

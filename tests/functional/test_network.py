@@ -58,6 +58,7 @@ class Case:
         weighted=False,
         open_sticks=2,
         sticks_objective=(),
+        saturated=False,
     ):
         self.sticks_objective = SticksObjective(*sticks_objective)
         outputs = 1 if likelihood == "residual_scale" else outputs
@@ -85,13 +86,15 @@ class Case:
             return Layers(weight, *units(LAYERS, width)[: 1 + 2 * norm])
 
         is_open = torch.arange(LAYERS + mask_input) < open_sticks
+        # Without a KL the sticks' gradient is the masks' alone, and saturated masks pass none.
+        log_a, log_b = (4.0, -1.0) if saturated or sticks_objective != (0.0,) else (1.5, 0.5)
         self.parameters = NetworkParameters(
             input=Layers(weight, *units(members * width)[: 1 + 2 * (mask_input and norm)]),
             stacks=[stack() for _ in range(members)],
             head_weight=torch.randn(members, outputs, width) / width**0.5,
             head_bias=torch.randn(members * outputs),
-            log_a=torch.where(is_open, 4.0, 0.0),
-            log_b=torch.where(is_open, -1.0, 1.0),
+            log_a=torch.where(is_open, log_a, 0.0),
+            log_b=torch.where(is_open, log_b, 1.0),
             **extra,
         )
         self.mask_input, self.objective = mask_input, Objective(likelihood, samples)
@@ -172,6 +175,18 @@ def test_loss_statistics_and_every_gradient(isa, seed, options):
 def test_on_every_backend(fused, options):
     case = Case(**options)
     assert_matches_reference(case.loss, case.parameters.tensors())
+
+
+def test_saturated_masks_give_the_sticks_no_gradient(isa):
+    torch.manual_seed(0)
+    options = {"samples": 1, "rows": 16, "width": 3, "dense": 1, "norm": False}
+    case = Case(sticks_objective=(0.0,), saturated=True, **options)
+    got, exact = (
+        torch.stack(evaluate(case.loss, case.parameters.tensors(), dtype)[-3:-1])  # ln a and ln b
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert not got.any()
+    assert 0 < exact.abs().max() < 1e-12
 
 
 @pytest.mark.parametrize("rows", [0, 1])

@@ -68,10 +68,13 @@ def test_shuffled_labels_get_no_layers_and_are_not_memorised():
 
 
 def test_more_points_get_more_layers():
-    few, many = (fitted(*wave(rows)) for rows in (16, 1600))
-    assert depth(few[0]) + 2 <= depth(many[0]) == fastsb.summary(many[0]).supported_depth
+    """One run's depth moves by a layer with the CPU's rounding, so this takes a median."""
     x, y = wave(1600)
-    assert (predict(*many, x).mean - y).std() < 0.13
+    many = [fitted(x, y, seed) for seed in range(3)]
+    assert depth(fitted(*wave(16))[0]) + 2 <= np.median([depth(model) for model, _ in many])
+    for model, likelihood in many:
+        assert depth(model) == fastsb.summary(model).supported_depth
+        assert (predict(model, likelihood, x).mean - y).std() < 0.13
 
 
 def test_more_winding_gets_more_layers():
