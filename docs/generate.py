@@ -15,6 +15,8 @@ from fastsb.cli._main import _parser
 
 DOCS = Path(__file__).parent
 COMMANDS = DOCS / "reference/commands.md"
+# For the shell blocks, so that they find this environment's `fastsb` command.
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
 def _row(action: argparse.Action) -> list[str]:
@@ -35,8 +37,8 @@ def commands_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def run_page(page: Path, folder: Path) -> str:
-    """Runs a page's Python and shell blocks in order in `folder`, and returns what they print.
+def page_script(page: Path) -> str:
+    """A Python program that runs a page's Python and shell blocks in order.
 
     The `make` targets build and test the checkout, so they are only planned.
     """
@@ -45,14 +47,13 @@ def run_page(page: Path, folder: Path) -> str:
         shell = re.sub(r"(?m)^make ", f"make --dry-run -C '{DOCS.parent}' ", code)
         in_shell = f"_subprocess.run(['sh', '-ec', {shell!r}], check=True)"
         script.append({"python": code, "sh": in_shell}[language])
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    command, environment = [sys.executable, "-c", "\n".join(script)], os.environ | {"PATH": path}
-    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+    return "\n".join(script)
 
 
 if __name__ == "__main__":
     write_atomically(COMMANDS, commands_page().encode())
     with tempfile.TemporaryDirectory() as scratch:
-        print(run_page(DOCS / "tutorial.md", Path(scratch)))
+        command = [sys.executable, "-c", page_script(DOCS / "tutorial.md")]
+        subprocess.run(command, cwd=scratch, env=os.environ | {"PATH": PATH}, check=True)
         for figure in Path(scratch).glob("*.png"):
             shutil.copy(figure, DOCS / "images")

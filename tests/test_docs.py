@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import fastsb
-from docs.generate import COMMANDS, commands_page, run_page
+from docs.generate import COMMANDS, PATH, commands_page, page_script
 from tests.datasets.test_images import cifar_files, idx_files, svhn_files, write
-from tests.helpers import ROOT, needs_data
+from tests.helpers import ROOT, needs_data, python
 
 PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) if "```" in p.read_text()]
 PACKAGES = [p for p in (getattr(fastsb, name) for name in fastsb.__all__) if inspect.ismodule(p)]
@@ -26,10 +26,8 @@ FUNCTIONS = [name for name, value in PUBLIC.items() if not inspect.isclass(value
 
 
 def docstrings(value):
-    members = [
-        m for _, m in inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value)
-    ]
-    own = [value, *(m for m in members if m.__module__.startswith("fastsb"))]
+    members = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+    own = [value, *(m for _, m in members if m.__module__.startswith("fastsb"))]
     return [each.__doc__ for each in own if ">>>" in (each.__doc__ or "")]
 
 
@@ -41,7 +39,7 @@ def docstrings(value):
     ],
 )
 def test_a_pages_code_runs(page, tmp_path):
-    assert run_page(page, tmp_path)
+    assert python("-c", page_script(page), cwd=tmp_path, PATH=PATH).stdout
 
 
 def test_the_commands_page_is_the_parsers():
@@ -72,6 +70,5 @@ def test_a_docstrings_example_runs(name, tmp_path, monkeypatch):
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for text in docstrings(PUBLIC[name]):
         names = {"fastsb": fastsb, "torch": torch, "pd": pd, "Path": Path}
-        assert (
-            runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, 0)).failed == 0
-        )
+        example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+        assert runner.run(example).failed == 0
