@@ -17,11 +17,10 @@ from fastsb.experiments.findings._statistics import cell, clearly_above, paired,
 
 TITLE = "One adaptive run against a sweep"
 ABOUT = (
-    "An MLP, trained once on the paper's objective, against "
-    " MC dropout on a grid of depths and rates. Every "
-    "network has the default optimiser, the same steps and the same kernels. Held-out rows set "
-    "each network's noise scale and choose the sweep's winner. The dropout networks take one "
-    "sample a step and normalise their input layer; the adaptive one takes five and does not."
+    "An MLP, trained once on the paper's objective, against MC dropout on a grid of depths and "
+    "rates. Every network has the default optimiser, the same steps and the same kernels. Held-out "
+    "rows set each network's noise scale and choose the sweep's winner. The dropout networks take "
+    "one sample a step and normalise their input layer; the adaptive one takes five and does not."
 )
 CLAIMS = [
     ("implied", "One adaptive run predicts as well as the winner of a sweep."),

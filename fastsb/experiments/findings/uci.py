@@ -67,7 +67,7 @@ def departures(preset: str) -> list[str]:
         ]
     return [
         *budget,
-        "Trials run under successive halving, which chooses the epochs from its two or three "
+        "Trials run under successive halving, which chooses the epochs from its two to four "
         "budgets in place of early stopping.",
         "AdamW with cosine decay replaces SGD, as in the authors' code, so momentum is not tuned. "
         "The learning rate runs from 0.001 to 0.1, and weight decay from 0.001 to 1.",

@@ -43,7 +43,7 @@ SETS = {
     },
     "long": {
         "mnist": _Budget(4, 5, "fashion_mnist"),
-        "fashion_mnist": _Budget(24, 3),
+        "fashion_mnist": _Budget(32, 3),
         "cifar10": _Budget(24, 2),
     },
     "gpu": {"cifar10": _Budget(100, 2, "svhn"), "svhn": _Budget(100, 2)},

@@ -50,9 +50,9 @@ _CPU_EPOCHS = {
     "yacht": (72, 648, 1),
 }
 # The last fit may have the paper's epochs on all but Protein, and so may the small sets' trials.
-_LONG_EPOCHS = dict.fromkeys(("boston", "concrete", "energy", "yacht"), (222, 2000, 1))
+_LONG_EPOCHS = dict.fromkeys(("boston", "concrete", "energy", "yacht"), (74, 2000, 1))
 _LONG_EPOCHS |= dict.fromkeys(("kin8nm", "naval", "power"), (11, 100, 5))
-_LONG_EPOCHS |= {"protein": (2, 20, 6), "wine": (111, 1000, 1)}
+_LONG_EPOCHS |= {"protein": (2, 20, 6), "wine": (37, 1000, 1)}
 _TRIALS = {"quick": 2, "cpu": 8, "long": 16, "paper": 100}
 _SHARED_SPLITS = 5  # on which the baselines run, except at the paper preset
 _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
