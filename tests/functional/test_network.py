@@ -19,6 +19,7 @@ from fastsb.kernels.arguments import (
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats
 
 LAYERS = 4
+SATURATED, UNSATURATED = (4.0, -1.0), (1.5, 0.5)  # ln a and ln b of an open stick
 
 
 def embedding(dense, channels, grids, noisy):
@@ -58,7 +59,7 @@ class Case:
         weighted=False,
         open_sticks=2,
         sticks_objective=(),
-        saturated=False,
+        open_stick=SATURATED,
     ):
         self.sticks_objective = SticksObjective(*sticks_objective)
         outputs = 1 if likelihood == "residual_scale" else outputs
@@ -86,8 +87,7 @@ class Case:
             return Layers(weight, *units(LAYERS, width)[: 1 + 2 * norm])
 
         is_open = torch.arange(LAYERS + mask_input) < open_sticks
-        # Without a KL the sticks' gradient is the masks' alone, and saturated masks pass none.
-        log_a, log_b = (4.0, -1.0) if saturated or sticks_objective != (0.0,) else (1.5, 0.5)
+        log_a, log_b = open_stick
         self.parameters = NetworkParameters(
             input=Layers(weight, *units(members * width)[: 1 + 2 * (mask_input and norm)]),
             stacks=[stack() for _ in range(members)],
@@ -150,16 +150,22 @@ CASES = st.fixed_dictionaries(
         | st.tuples(st.sampled_from([1, 8]), st.integers(1, 2), st.booleans()),
         "weighted": st.booleans(),
         "open_sticks": st.sampled_from([0, 2, 3]),
-        "sticks_objective": st.sampled_from([(), (0.0,), (1.0, 70.0, 0), (0.5, 300.0, 2)]),
     }
 )
+STICKS = [
+    {},
+    # Without a KL the sticks' gradient is the masks' alone, and saturated masks pass none.
+    {"sticks_objective": (0.0,), "open_stick": UNSATURATED},
+    {"sticks_objective": (1.0, 70.0, 0)},
+    {"sticks_objective": (0.5, 300.0, 2)},
+]
 
 
 @settings(max_examples=30)
-@given(seed=st.integers(0, 2**16), options=CASES)
-def test_loss_statistics_and_every_gradient(isa, seed, options):
+@given(seed=st.integers(0, 2**16), options=CASES, sticks=st.sampled_from(STICKS))
+def test_loss_statistics_and_every_gradient(isa, seed, options, sticks):
     torch.manual_seed(seed)
-    case = Case(**options)
+    case = Case(**options, **sticks)
     assert_matches_reference(case.loss, case.parameters.tensors())
 
 
@@ -180,7 +186,7 @@ def test_on_every_backend(fused, options):
 def test_saturated_masks_give_the_sticks_no_gradient(isa):
     torch.manual_seed(0)
     options = {"samples": 1, "rows": 16, "width": 3, "dense": 1, "norm": False}
-    case = Case(sticks_objective=(0.0,), saturated=True, **options)
+    case = Case(sticks_objective=(0.0,), open_stick=SATURATED, **options)
     got, exact = (
         torch.stack(evaluate(case.loss, case.parameters.tensors(), dtype)[-3:-1])  # ln a and ln b
         for dtype in (torch.float32, torch.float64)
