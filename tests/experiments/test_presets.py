@@ -80,6 +80,20 @@ def test_the_softplus_keeps_the_start_and_takes_its_own_gradient():
     assert_close(gradient, raw.sigmoid())
 
 
+def test_a_dropout_rate_that_diverges_is_passed_over(tmp_path, monkeypatch):
+    settings = next(job for job in continual.jobs("quick") if job.trials > 1).settings
+
+    def too_fast_at_one_rate(train_set, config, *arguments, lr):
+        return train(train_set, config, *arguments, lr=1e20 if config["model"]["p"] == 0.2 else lr)
+
+    monkeypatch.setattr(continual, "train", too_fast_at_one_rate)
+    result = continual.learn_in_turn(settings, 0, JobState(tmp_path, "cpu"))
+    assert (result["chosen"], result["diverged"]) == ({"p": 0.3}, [{"p": 0.2}])
+    alone = settings | {"candidates": [{"p": 0.2}]}
+    with pytest.raises(FloatingPointError):
+        continual.learn_in_turn(alone, 0, JobState(tmp_path, "cpu"))
+
+
 def test_a_fitted_noise_scale_is_the_held_out_error_in_the_targets_units():
     x, y, x_held, y_held = load_table(OFFLINE, 0)
     config = {"method": "mc_dropout", "model": {"width": 4, "p": 0.0}, "fit": {"epochs": 2}}

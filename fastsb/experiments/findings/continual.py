@@ -60,7 +60,8 @@ def departures(preset: str) -> list[str]:
         "No network has batch norm, which C.4 alone does not mention. Every method masks its input "
         "layer and counts it in its depth. Pixels are in [0, 1].",
         "MC dropout's rate is chosen for each seed on the last 10% of the training images, on "
-        "which no method trains. The other methods have nothing tuned.",
+        "which no method trains; a rate at which training diverges is passed over. The other "
+        "methods have nothing tuned.",
         f"The adaptive network is truncated at 20 layers. {sticks}.",
     ]
 

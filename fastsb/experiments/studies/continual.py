@@ -72,7 +72,10 @@ def summarise(accuracy: list[list[float]]) -> dict[str, float]:
 
 
 def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
-    """Of the "candidates", the one with the best average accuracy on held-out images counts."""
+    """Of the "candidates", the one with the best average accuracy on held-out images counts.
+
+    At the published learning rate and a batch of 16, MC dropout's highest rates can diverge.
+    """
     data = load_images(settings["data"])
     x, y, x_held, y_held = hold_out(data)
     taught, held, tests = (
@@ -99,8 +102,15 @@ def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> d
         result = {"chosen": candidate, "held_out": held_out, "accuracy": accuracy, "sizes": sizes}
         return result | summarise(accuracy)
 
-    tried = [workspace.once(each, functools.partial(run, each)) for each in settings["candidates"]]
-    return max(tried, key=lambda result: result["held_out"])
+    tried, diverged = [], []
+    for each in settings["candidates"]:
+        try:
+            tried.append(workspace.once(each, functools.partial(run, each)))
+        except FloatingPointError:
+            diverged.append(each)
+            if diverged == settings["candidates"]:
+                raise
+    return max(tried, key=lambda result: result["held_out"]) | {"diverged": diverged}
 
 
 def _job(preset: str, kind: str, method: str, seed: int) -> Job:
