@@ -22,6 +22,7 @@ from fastsb.experiments.findings._statistics import (
     percent,
     spread,
 )
+from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies.continual import AUTHORS_STICKS, KINDS, PLAIN, TASKS
 from fastsb.models import DROPOUTS
 
@@ -41,6 +42,10 @@ CLAIMS = [
     ("C.4, implied", "The network grows as tasks arrive."),
 ]
 _NAMES = NAMES | {PLAIN: "No dropout"}
+_DEFAULTS_DECAY = (
+    "fastsb's defaults have AdamW and a batch of 128, but the same decay of the learning rate from "
+    "task to task, which leaves them little for the last."
+)
 _SIZES = ("depth", "Layers"), ("live_units", "Live units")
 
 
@@ -63,6 +68,7 @@ def departures(preset: str) -> list[str]:
         "which no method trains; a rate at which training diverges is passed over. The other "
         "methods have nothing tuned.",
         f"The adaptive network is truncated at 20 layers. {sticks}.",
+        *[_DEFAULTS_DECAY] * (preset in WITH_DEFAULTS),
     ]
 
 

@@ -30,6 +30,9 @@ _BY_SIZE = {f"{rows} points": {"rows": rows} for rows in SIZES}
 # Under SGD the RMSEs of two settings differ by about 40% from seed to seed. So many seeds bring
 # the 95% interval of their mean down to the 10% that counts as a difference.
 _RMSE_SEEDS = 60
+# The fewer the points, the more the gain over dropout varies from seed to seed, and the less a run
+# costs.
+_DROPOUT_SEEDS = dict(zip(SIZES, (200, 60, 20), strict=True))
 
 
 def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
@@ -65,7 +68,7 @@ def _periodic_job(config: RunConfig, rows: int, seed: int) -> Job:
 
 def periodic_jobs(preset: str) -> list[Job]:
     """Supplement C.1: the periodic function at three sizes, against dropout of the same depth."""
-    cases = product(SIZES, seeds(preset, cpu=5, long=20))
+    cases = [(n, seed) for n in SIZES for seed in seeds(preset, cpu=5, long=_DROPOUT_SEEDS[n])]
     listed = protocol.with_follow_up(preset, _periodic_job, cases)
     return listed + protocol.with_defaults(preset, _BY_SIZE)
 
