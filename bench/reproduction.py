@@ -1,6 +1,7 @@
 """Writes the committed results into docs/results/reproduction.md: python -m bench.reproduction
 
-Each study is shown at the long preset if all its jobs there have results, and otherwise at cpu.
+Each study is shown at the long preset if all its jobs there have results, and otherwise at cpu,
+with any further seeds that have finished: no verdict rests on a part of the runs at hand.
 """
 
 import re

@@ -26,7 +26,7 @@ def _reaches(name: str, runs: Runs) -> Outcome:
     mean, deviation = AUROC[name, "adaptive"]
     holds = bool(column(runs, "auroc").mean() >= mean - deviation) if len(runs) > 1 else None
     evidence = f"{cell(runs, 'auroc', 3)}, against {mean} ± {deviation} published."
-    return Outcome(holds, evidence, f"{means([runs], 'auroc', 3)} against {mean}")
+    return Outcome(holds, evidence, f"{means([runs], 'auroc', 3)} against {mean} ± {deviation}")
 
 
 def _rejects(group: Group) -> Outcome:
