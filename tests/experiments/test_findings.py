@@ -5,7 +5,7 @@ import pytest
 
 from bench import reproduction
 from fastsb.experiments import reproduce
-from fastsb.experiments.findings import Outcome, _growth, _uci_scores, not_run, uci
+from fastsb.experiments.findings import Outcome, _growth, _uci_scores, images, not_run, uci
 from fastsb.experiments.findings._published import PUBLISHED
 from fastsb.experiments.findings._statistics import (
     all_hold,
@@ -13,6 +13,7 @@ from fastsb.experiments.findings._statistics import (
     clearly_above,
     exceeds,
     more_likely,
+    no_worse,
 )
 from fastsb.experiments.runner import Store
 from fastsb.experiments.studies import synthetic_protocol
@@ -37,17 +38,43 @@ def test_a_difference_is_paired_and_must_beat_its_noise():
 
 @pytest.mark.parametrize(
     ("values", "verdict"),
-    [([11, 11.01], True), ([12, 20], None), ([20], None), ([10, 10.5], False), ([2, 8], False)],
+    [
+        ([11, 11.01], True),
+        ([12, 20], None),
+        ([20], None),
+        ([10, 10.1], False),
+        ([4, 4.5], False),
+        ([5, 15], None),  # the same mean, of seeds that could hide any gap
+    ],
 )
-def test_a_large_gap_in_the_claims_direction_that_is_not_clear_refutes_nothing(values, verdict):
+def test_noise_refutes_no_claim_of_an_excess(values, verdict):
     assert exceeds(runs(x=values), runs(x=[10, 10]), "x") is verdict
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["error", "log-likelihood"])
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [([10.1, 10.2, 10.3], True), ([4, 5, 6], True), ([5, 9, 13], None), ([12, 12, 12.1], False)],
+)
+def test_noise_does_not_pass_for_a_match(values, verdict, sign):
+    assert no_worse(runs(x=sign * np.array(values)), runs(x=[sign * 10] * 3), "x") is verdict
 
 
 def test_noise_does_not_pass_for_no_difference():
     default = runs(rmse=[1, 1, 1])
-    cases = [1.05, 1, 1.1], [1.5, 1.4, 1.6], [0.5, 1, 3]
-    assert [change_in(runs(rmse=case), default, "rmse")[1] for case in cases] == [True, False, None]
+    cases = [1.05, 1.04, 1.06], [1.5, 1.4, 1.6], [0.5, 1, 3], [0.5, 1, 1.5]
+    verdicts = [change_in(runs(rmse=case), default, "rmse")[1] for case in cases]
+    assert verdicts == [True, False, None, None]
     assert [all_hold(p)[0] for p in ([True], [True, None], [None, False])] == [True, None, False]
+
+
+@pytest.mark.parametrize(
+    ("methods", "theirs", "holds"),
+    [(METHODS, 2, True), (METHODS[:3], 2, None), (METHODS[:3], 0.5, False)],
+)
+def test_some_baselines_refute_a_claim_about_all_but_do_not_confirm_it(methods, theirs, holds):
+    group = dict.fromkeys(methods, runs(error=[theirs] * 3)) | {"adaptive": runs(error=[1] * 3)}
+    assert images._against_baselines(group, {"error": "error"}).holds is holds
 
 
 def test_growth_needs_more_layers_and_more_units():
@@ -105,6 +132,21 @@ def test_there_are_four_verdicts():
     outcomes = [*(Outcome(holds, "") for holds in (True, False, None)), not_run("")]
     expected = ["reproduced", "not reproduced", "inconclusive", "not run"]
     assert [outcome.verdict for outcome in outcomes] == expected
+
+
+def test_the_docs_show_a_data_set_at_the_long_preset_once_every_method_has_two_seeds(tmp_path):
+    cpu, long = (reproduce.plan(["images"], preset)["images"] for preset in ("cpu", "long"))
+    store, fashion = Store(tmp_path), [job for job in long if job.label.startswith("fashion")]
+
+    def shown(*finished):
+        store.records = {job.name: {} for job in (*cpu, *finished)}
+        preset, jobs = reproduction.jobs_to_show("images", cpu, long, store)
+        assert not store.pending(jobs)
+        return preset, {job.epochs for job in jobs if job.label == "fashion_mnist, adaptive"}
+
+    assert shown(*(job for job in fashion if job.seed == 0)) == ("`cpu`", {4})
+    assert shown(*(job for job in fashion if job.seed < 2)) == ("`long`, in part", {32})
+    assert shown(*long) == ("`long`", {32})
 
 
 def test_the_committed_results_have_the_whole_cpu_preset_and_the_docs_show_them():

@@ -76,7 +76,7 @@ def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
         lines.append(
             f"In {name} it is in place {place} of {len(rivals) + 1}"
             + f"; clearly behind {', '.join(ahead)}" * bool(ahead)
-            + f"; over 10% behind {', '.join(unclear)}, but not clearly" * bool(unclear)
+            + f"; too noisy to tell against {', '.join(unclear)}" * bool(unclear)
             + "."
         )
         cases += each.values()

@@ -10,12 +10,12 @@ from fastsb.experiments.findings._content import Outcome, Runs, not_run
 
 NO_RESULTS = not_run("It has no results here. The gpu or the paper preset runs it.")
 ONE_SEED = Outcome(None, "One seed gives no verdict.", "one seed")
-_NEGLIGIBLE_NATS = 0.05
+_NEGLIGIBLE_NATS, _NEGLIGIBLE_SHARE = 0.05, 0.1
 RULES = (
     "Cells are a mean ± the standard deviation over seeds or splits. A difference is clear if its "
-    "paired 95% t interval leaves out zero. A setting makes no difference if it moves the mean "
-    "score by at most 10%, and a method matches another if it is at most 10% behind; a larger gap "
-    "that is not clear is too noisy to tell, and the claim is then inconclusive. So is a "
+    "paired 95% t interval leaves out zero. A setting makes no difference if that interval lies "
+    "within 10% of the score, and a method matches another if the interval ends at most 10% "
+    "behind. Either fails on a clear gap of over 10%, and is otherwise inconclusive. So is a "
     "comparison that is undertrained: one baseline is run again for twice the epochs, and this "
     "cuts its validation error by over half a point, or its r_W by over a third. A better "
     "log-likelihood is refuted if its interval ends below 0.05 nats. Verdicts rest on the papers' "
@@ -82,26 +82,35 @@ def largest(changes: Iterable[float]) -> str:
     return f"{max(changes, key=abs):+.0%}"
 
 
+def _relative(runs: Runs, default: Runs, key: str) -> tuple[float, float]:
+    """The change in a mean score and its margin, as shares of the default's."""
+    differences, base = paired(runs, default, key), column(default, key).mean() or math.ulp(1)
+    if len(differences) < 2:
+        return math.nan, math.nan
+    return differences.mean() / base, margin(differences) / abs(base)
+
+
+def _negligible(change: float, noise: float) -> bool | None:
+    if change + noise <= _NEGLIGIBLE_SHARE:
+        return True
+    return False if change > max(_NEGLIGIBLE_SHARE, noise) else None
+
+
 def change_in(runs: Runs, default: Runs, key: str) -> tuple[float, bool | None]:
     """The change in a mean score as a share of the default's, and whether that is no difference:
-    None if it is large, but so is its noise."""
-    differences = paired(runs, default, key)
-    if len(differences) < 2:
-        return math.nan, None
-    change = differences.mean() / (column(default, key).mean() or math.ulp(1))
-    if abs(change) <= 0.1:
-        return change, True
-    return change, False if abs(differences.mean()) > margin(differences) else None
+    None if the noise could hide a large change, or explain one."""
+    change, noise = _relative(runs, default, key)
+    return change, _negligible(abs(change), noise)
 
 
 def no_worse(ours: Runs, theirs: Runs, key: str) -> bool | None:
-    """For a score that is better nearer to zero. None if a large shortfall is not clear."""
-    change, same = change_in(ours, theirs, key)
-    return True if change < 0 else same
+    """For a score that is better nearer to zero. None if the noise could hide a large shortfall,
+    or explain one."""
+    return _negligible(*_relative(ours, theirs, key))
 
 
 def exceeds(a: Runs, b: Runs, key: str) -> bool | None:
-    """For a positive quantity. None with one seed, or if `a` is over 10% above but not clearly."""
+    """For a positive quantity. None unless `a` is clearly above, or surely not 10% above."""
     if clearly_above(a, b, key):
         return True
     return False if no_worse(a, b, key) else None

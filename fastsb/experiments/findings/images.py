@@ -21,6 +21,7 @@ from fastsb.experiments.findings._content import (
 from fastsb.experiments.findings._published import NAMES
 from fastsb.experiments.findings._statistics import cell
 from fastsb.experiments.studies.image_protocol import SETS, WIDTHS
+from fastsb.models import DROPOUTS, METHODS
 
 GROUPED = True
 TITLE = "Image classification"
@@ -55,14 +56,23 @@ def departures(preset: str) -> list[str]:
     return [
         f"The width is {WIDTHS[preset]}, where the supplement's starts at 64. Epochs: {epochs}.",
         "No method is tuned. The baselines have four residual layers and the zoo's defaults.",
+        *(
+            f"On {TITLES[name]} only these run: {', '.join(NAMES[m] for m in scale.methods)}."
+            for name, scale in SETS[preset].items()
+            if scale.methods != METHODS
+        ),
         "SVHN is not run, nor therefore CIFAR-10 against SVHN.",
         *always,
     ]
 
 
 def _against_baselines(group: Group, scores: dict[str, str]) -> Outcome:
+    """Some of the baselines can refute a claim about all of them, but cannot confirm it."""
     rivals = {NAMES[method]: runs for method, runs in group.items() if method != "adaptive"}
-    return matches(group["adaptive"], rivals, scores)
+    outcome = matches(group["adaptive"], rivals, scores)
+    if outcome.holds and len(group) < len(METHODS):
+        return outcome._replace(holds=None, evidence=f"{outcome.evidence} Not every baseline ran.")
+    return outcome
 
 
 def read(results: Results) -> Findings:
@@ -81,7 +91,11 @@ def read(results: Results) -> Findings:
         together((n, _against_baselines(group, {"ece": "ECE"})) for n, group in repeated.items()),
         *_image_costs.outcomes(*next(iter(groups.items()))),
         *_image_uncertainty.outcomes(_image_uncertainty.measured(trained)),
-        together((name, _image_maps.outcome(group)) for name, group in repeated.items()),
+        together(
+            (name, _image_maps.outcome(group))
+            for name, group in repeated.items()
+            if group.keys() >= {*DROPOUTS}
+        ),
     ]
     tables = {
         f"images-{name}": Table(

@@ -28,9 +28,10 @@ _SAMPLES, _DECAY = 10, 0.25
 _PLANS = {  # images, seeds, epochs of a task, batch size, width, dropout rates
     "quick": (DIGITS, 2, 1, 64, 8, [0.2, 0.3]),
     "cpu": ("mnist", 2, 5, 64, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
-    "long": ("mnist", 3, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
+    "long": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
     "paper": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
 }
+_SIDE_SEEDS = {"long": 3}  # of the follow-up and of fastsb's defaults, which decide no verdict
 AUTHORS_STICKS = ("long", "paper")  # the presets that learn them as the authors' code does
 
 
@@ -154,8 +155,9 @@ def jobs(preset: str) -> list[Job]:
         for kind in KINDS
         for method in ("adaptive", *DROPOUTS, PLAIN)
     ]
-    ours = [job for job in listed if job.settings["recipe"]["method"] == "adaptive"]
+    side = [job for job in listed if job.seed < _SIDE_SEEDS.get(preset, math.inf)]
+    ours = [job for job in side if job.settings["recipe"]["method"] == "adaptive"]
     if preset in AUTHORS_STICKS:
         change = "the sticks learned as logarithms, two of them open at the start"
-        listed = [*map(_as_the_authors, listed), *(replace(j, follow_up=change) for j in listed)]
+        listed = [*map(_as_the_authors, listed), *(replace(j, follow_up=change) for j in side)]
     return listed + [_with_defaults(job) for job in ours if preset in WITH_DEFAULTS]

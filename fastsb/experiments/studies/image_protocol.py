@@ -21,7 +21,7 @@ from fastsb.experiments.studies.fitting import (
     train_traced,
     with_overrides,
 )
-from fastsb.models import DROPOUTS
+from fastsb.models import DROPOUTS, METHODS
 
 SAMPLES, _TRACED_LAYERS = 10, 10
 
@@ -32,6 +32,7 @@ class _Budget(NamedTuple):
     epochs: int
     seeds: int
     foreign: str | None = None
+    methods: tuple[str, ...] = METHODS
 
 
 SETS = {
@@ -43,7 +44,7 @@ SETS = {
     },
     "long": {
         "mnist": _Budget(4, 5, "fashion_mnist"),
-        "fashion_mnist": _Budget(32, 3),
+        "fashion_mnist": _Budget(32, 3, methods=("adaptive", "mc_dropout", "ensemble")),
         "cifar10": _Budget(24, 2),
     },
     "gpu": {"cifar10": _Budget(100, 2, "svhn"), "svhn": _Budget(100, 2)},

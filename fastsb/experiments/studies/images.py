@@ -13,7 +13,6 @@ from fastsb.experiments.studies.image_protocol import (
     varied,
     with_defaults,
 )
-from fastsb.models import METHODS
 
 _WIDTHS = {"quick": (4, 8), "cpu": (8, 16, 32), "paper": (64, 128, 192, 256, 320)}
 _LEVELS = {"quick": (10, 20), "cpu": (10, 100), "paper": (3, 5, 10, 25, 50, 100)}
@@ -33,7 +32,8 @@ def jobs(preset: str) -> list[Job]:
     listed = []
     for name, scale in SETS[preset].items():
         for seed in range(scale.seeds):
-            listed += [job(preset, name, m, published(preset, name, m), seed) for m in METHODS]
+            for method in scale.methods:
+                listed.append(job(preset, name, method, published(preset, name, method), seed))
         if preset not in PUBLISHED_SCALE:  # which stop early instead
             usual = published(preset, name, "mc_dropout")
             longer = with_overrides(usual, fit={"epochs": 2 * scale.epochs})

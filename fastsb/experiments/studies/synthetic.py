@@ -30,6 +30,8 @@ _BY_SIZE = {f"{rows} points": {"rows": rows} for rows in SIZES}
 # Under SGD the RMSEs of two settings differ by about 40% from seed to seed. So many seeds bring
 # the 95% interval of their mean down to the 10% that counts as a difference.
 _RMSE_SEEDS = 60
+# To show that there is no difference, the interval has to fit within that 10% from any small mean.
+_EQUIVALENCE_SEEDS = 150
 # The fewer the points, the more the gain over dropout varies from seed to seed, and the less a run
 # costs.
 _DROPOUT_SEEDS = dict(zip(SIZES, (200, 60, 20), strict=True))
@@ -118,6 +120,6 @@ def samples_jobs(preset: str) -> list[Job]:
         config = with_overrides(config, fit={"num_samples": count})
         return adaptive_job(f"S = {count}", {"rows": 400, "seed": seed}, config, seed, "trace")
 
-    cases = product(_COUNTS, seeds(preset, cpu=6, long=_RMSE_SEEDS))
+    cases = product(_COUNTS, seeds(preset, cpu=6, long=_EQUIVALENCE_SEEDS))
     listed = protocol.with_follow_up(preset, job, cases)
     return listed + protocol.with_defaults(preset, {"400 points": {"rows": 400}})
