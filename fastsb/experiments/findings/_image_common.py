@@ -18,7 +18,7 @@ def departures(preset: str) -> list[str]:
         return [*always, "A fit has at most 100 epochs, and ends with the best on validation."]
     return [
         "Training is short, and its learning rate decays to zero on a cosine where the "
-        "supplement's is fixed.",
+        "supplement's is fixed. A fit is scored at its last epoch, not at its best on validation.",
         "The masks' temperature is 0.1, as in the synthetic experiments, where the authors' code "
         "has 0.5 for images. Four sticks start open.",
         *always,
