@@ -25,12 +25,15 @@ def verdicts(study, result, preset="paper"):
     return [outcome.holds for outcome in found.outcomes]
 
 
-def test_a_method_matches_unless_it_is_clearly_over_a_tenth_behind():
+def test_a_method_matches_if_its_interval_ends_within_a_tenth_behind():
     rival = {"it": runs(loss=[-1, -1, -1])}
-    cases = [0.5, 0.5, 0.6], [1.05, 1.05, 1.1], [1.5, 1.4, 1.6], [0.5, 1, 3], [0.5]
+    cases = [0.5, 0.5, 0.6], [1.05, 1.05, 1.06], [1.5, 1.4, 1.6], [0.5, 1, 3], [0.5]
     found = [matches(runs(loss=-np.array(case)), rival, {"loss": "loss"}) for case in cases]
     assert [outcome.holds for outcome in found] == [True, True, False, None, None]
     assert found[2].evidence == "In loss it is in place 2 of 2; clearly behind it."
+    noisy = matches(runs(loss=[-1.05, -1.05, -1.1]), rival, {"loss": "loss"})  # 7% ± 7% behind
+    assert noisy.holds is None
+    assert noisy.evidence == "In loss it is in place 2 of 2; too noisy to tell against it."
 
 
 @pytest.mark.parametrize(

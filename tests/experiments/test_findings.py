@@ -44,6 +44,8 @@ def test_a_difference_is_paired_and_must_beat_its_noise():
         ([20], None),
         ([10, 10.1], False),
         ([4, 4.5], False),
+        ([10, 10.5], None),
+        ([2, 8], None),
         ([5, 15], None),  # the same mean, of seeds that could hide any gap
     ],
 )
@@ -62,9 +64,9 @@ def test_noise_does_not_pass_for_a_match(values, verdict, sign):
 
 def test_noise_does_not_pass_for_no_difference():
     default = runs(rmse=[1, 1, 1])
-    cases = [1.05, 1.04, 1.06], [1.5, 1.4, 1.6], [0.5, 1, 3], [0.5, 1, 1.5]
+    cases = [1.05, 1.04, 1.06], [1.5, 1.4, 1.6], [0.5, 1, 3], [0.5, 1, 1.5], [1.05, 1, 1.1]
     verdicts = [change_in(runs(rmse=case), default, "rmse")[1] for case in cases]
-    assert verdicts == [True, False, None, None]
+    assert verdicts == [True, False, None, None, None]
     assert [all_hold(p)[0] for p in ([True], [True, None], [None, False])] == [True, None, False]
 
 
