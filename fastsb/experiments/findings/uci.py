@@ -57,13 +57,14 @@ def departures(preset: str) -> list[str]:
     budget = [
         "Training is shorter: at most 4 to 32% of the published maximum of epochs, by set. On the "
         "four large sets the search is shorter still, and the last fit is 3 to 6 times its length.",
-        "A search has 8 trials.",
+        "A search has 8 trials, and the baselines run on the first five splits.",
     ]
     if preset == "long":
         budget = [
-            "The last fit may have the published maximum of epochs, but 24% of it on Protein. On "
-            "the four large sets a trial has at most a fifth or a sixth of the last fit's.",
-            "A search has 16 trials.",
+            "The last fit may have the published maximum of epochs on the five small sets. On the "
+            "others it may have 16,000 steps, which is 38 to 55% of that maximum, and 10% on "
+            "Protein. A trial has at most a third of this length, and a fifth on the large sets.",
+            "A search has 16 trials, and the baselines run on the first three splits.",
         ]
     return [
         *budget,
@@ -72,7 +73,7 @@ def departures(preset: str) -> list[str]:
         "AdamW with cosine decay replaces SGD, as in the authors' code, so momentum is not tuned. "
         "The learning rate runs from 0.001 to 0.1, and weight decay from 0.001 to 1.",
         "A baseline's depth runs from 1 to 20 on a log scale, not from 1 to 40.",
-        "The baselines run on the first five splits.",
+
         *always,
     ]
 

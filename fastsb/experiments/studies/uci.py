@@ -49,12 +49,16 @@ _CPU_EPOCHS = {
     "wine": (9, 81, 1),
     "yacht": (72, 648, 1),
 }
-# The last fit may have the paper's epochs on all but Protein, and so may the small sets' trials.
-_LONG_EPOCHS = dict.fromkeys(("boston", "concrete", "energy", "yacht"), (74, 2000, 1))
-_LONG_EPOCHS |= dict.fromkeys(("kin8nm", "naval", "power"), (11, 100, 5))
-_LONG_EPOCHS |= {"protein": (2, 20, 6), "wine": (37, 1000, 1)}
+# The last fit may have the paper's epochs or 16,000 steps, whichever is less.
+_LONG_EPOCHS = dict.fromkeys(("boston", "concrete", "energy", "yacht"), (74, 666, 3)) | {
+    "kin8nm": (6, 55, 5),
+    "naval": (4, 38, 5),
+    "power": (5, 47, 5),
+    "protein": (1, 10, 5),
+    "wine": (37, 333, 3),
+}
 _TRIALS = {"quick": 2, "cpu": 8, "long": 16, "paper": 100}
-_SHARED_SPLITS = 5  # on which the baselines run, except at the paper preset
+_SHARED_SPLITS = {"quick": 2, "cpu": 5, "long": 3, "paper": 20}  # on which the baselines run
 _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
 _PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
@@ -180,8 +184,7 @@ def jobs(preset: str) -> list[Job]:
         for split in range(max(splits.values()))
         for name in splits
         for method in METHODS
-        if split < splits[name]
-        and (preset == "paper" or method == "adaptive" or split < _SHARED_SPLITS)
+        if split < splits[name] and (method == "adaptive" or split < _SHARED_SPLITS[preset])
     ]
     ours = [job for job in main if job.settings["recipe"]["method"] == "adaptive"]
     main += [_with_defaults(job) for job in ours if preset in WITH_DEFAULTS]
