@@ -105,6 +105,20 @@ def test_a_fitted_noise_scale_is_the_held_out_error_in_the_targets_units():
     assert scores["log_likelihood"] == pytest.approx(best, abs=1e-3)
 
 
+@pytest.mark.parametrize(("longer_scores", "epochs"), [(-1.0, 2), (1.0, 6)])
+def test_the_validation_rows_decide_whether_the_last_fit_is_longer(
+    longer_scores, epochs, tmp_path, monkeypatch
+):
+    def validate(config, *_):
+        score = longer_scores if config["fit"]["epochs"] == 6 else 0.0
+        return {"noise_scale": 50.0, "log_likelihood": score}
+
+    monkeypatch.setattr(uci, "_validate", validate)
+    job = uci.jobs("long")[0]
+    settings = job.settings | {"data": OFFLINE, "budgets": [2], "trials": 1}
+    assert job.task(settings, 0, JobState(tmp_path, "cpu"))["epochs"] == epochs
+
+
 def test_the_noise_scale_is_not_fitted_on_test_rows(tmp_path, monkeypatch):
     job, data = uci.jobs("quick")[1], load_table(OFFLINE, 0)
     monkeypatch.setattr(uci, "load_table", lambda *_: data._replace(y_test=data.y_test + 1e4))
@@ -139,3 +153,9 @@ def test_every_table_shows_the_defaults_and_no_verdict_rests_on_them(study, tmp_
         assert "fastsb's defaults" in str([table.header, table.rows])
     without = report.section(study, "long", [job for job in jobs if not job.defaults], store).main
     assert whole.claims == without.claims
+
+
+@pytest.mark.parametrize("name", ["boston", "concrete", "energy", "wine", "yacht"])
+def test_the_small_sets_may_have_the_papers_epochs(name):
+    long, paper = (uci._job(preset, "adaptive", name, 0).settings for preset in ("long", "paper"))
+    assert long["budgets"][-1] * long["stretch"] == pytest.approx(paper["budgets"][-1], abs=2)

@@ -103,7 +103,8 @@ def test_every_method_has_the_same_tuning_budget(preset):
         for method in METHODS:
             splits = [job.seed for job in own if job.settings["recipe"]["method"] == method]
             every = name != "protein" and (method == "adaptive" or preset == "paper")
-            assert splits == [*range(20 if every else 5)]
+            few = 3 if preset == "long" and method != "adaptive" else 5
+            assert splits == [*range(20 if every else few)]
 
 
 @pytest.mark.parametrize("index", range(len(METHODS)), ids=METHODS)

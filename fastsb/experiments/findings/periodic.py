@@ -1,5 +1,6 @@
 """The periodic function."""
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from fastsb.experiments import _panels
@@ -68,7 +69,9 @@ def read(results: Results) -> Findings:
     depths = [column(runs, "depth").mean() for runs in ours.values()]
     near = all(abs(d - p) <= 1 for d, p in zip(depths, _PUBLISHED_DEPTHS, strict=True))
     wins = [more_likely(ours[label], dropout[label]) for label in ours]
-    gains = (paired(ours[label], dropout[label], "log_likelihood").mean() for label in ours)
+    # A rare fit that misses badly moves the mean by several nats, so the median stands beside it.
+    gains = [paired(ours[label], dropout[label], "log_likelihood") for label in ours]
+    mean, median = (", ".join(f"{of(g):+.2f}" for g in gains) for of in (np.mean, np.median))
     against = (
         f"{label}: {cell(ours[label], 'log_likelihood', 2)} against "
         f"{cell(dropout[label], 'log_likelihood', 2)}"
@@ -87,7 +90,7 @@ def read(results: Results) -> Findings:
             all_hold(wins)[0],
             f"Clearly better at {wins.count(True)} of {len(ours)} sizes, and too noisy to tell at "
             f"{wins.count(None)}. Test log-likelihood at {'; '.join(against)}.",
-            f"{', '.join(f'{gain:+.2f}' for gain in gains)} nats",
+            f"{mean} nats (medians {median})",
         ),
         Outcome(
             all(bounded),

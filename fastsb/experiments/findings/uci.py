@@ -63,7 +63,8 @@ def departures(preset: str) -> list[str]:
         budget = [
             "The last fit may have the published maximum of epochs on the five small sets. On the "
             "others it may have 16,000 steps, which is 38 to 55% of that maximum, and 10% on "
-            "Protein. A trial has at most a third of this length, and a fifth on the large sets.",
+            "Protein. A trial has at most a third of this length, and a fifth on the large sets. "
+            "Where the longest trial wins, the validation rows choose between the two lengths.",
             "A search has 16 trials, and the baselines run on the first three splits.",
         ]
     return [
@@ -73,7 +74,6 @@ def departures(preset: str) -> list[str]:
         "AdamW with cosine decay replaces SGD, as in the authors' code, so momentum is not tuned. "
         "The learning rate runs from 0.001 to 0.1, and weight decay from 0.001 to 1.",
         "A baseline's depth runs from 1 to 20 on a log scale, not from 1 to 40.",
-
         *always,
     ]
 

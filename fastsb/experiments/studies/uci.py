@@ -98,16 +98,22 @@ def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: JobState)
     )
 
 
+def _validate(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dict[str, float]:
+    """On the validation rows, of a network that is trained without them."""
+
+    def scores() -> dict[str, float]:
+        x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
+        fitted = train(TrainingSet(x, y, workspace.device), config, seed)
+        scale = fitted.noise_scale(x_held, y_held, SAMPLES)
+        return {"noise_scale": scale} | fitted.scores(x_held, y_held, SAMPLES)
+
+    return workspace.once(["validation", config], scores)
+
+
 def _test(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dict[str, Any]:
     """The scores under "fitted_noise" have the noise scale that a second network, trained alike
     but without the validation rows, needs on those."""
-
-    def noise_scale() -> float:
-        x, y, *validation = hold_out(data, VALIDATION_SHARE)
-        second = train(TrainingSet(x, y, workspace.device), config, seed)
-        return second.noise_scale(validation[0], validation[1], SAMPLES)
-
-    scale = workspace.once("noise scale", noise_scale)
+    scale = _validate(config, data, seed, workspace)["noise_scale"]
     fitted = train(TrainingSet(data.x_train, data.y_train, workspace.device), config, seed)
     result: dict[str, Any] = fitted.scores(data.x_test, data.y_test, SAMPLES)
     result["fitted_noise"] = fitted.with_noise_scale(scale).scores(
@@ -124,10 +130,17 @@ def fit_untuned(settings: dict[str, Any], seed: int, workspace: JobState) -> dic
 
 def tune_and_test(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     data = load_table(settings["data"], settings["split"])
-    best = _tune(settings, hold_out(data, VALIDATION_SHARE), seed, workspace)
+    rows = hold_out(data, VALIDATION_SHARE)
+    best = workspace.once("search", lambda: _tune(settings, rows, seed, workspace))
+
+    def likelihood(epochs: int) -> float:
+        config = _config(settings, best["values"], epochs)
+        return _validate(config, data, seed, workspace)["log_likelihood"]
+
     epochs = best["epochs"]
-    if epochs == settings["budgets"][-1]:  # it was still improving
-        epochs *= settings["stretch"]
+    if epochs == settings["budgets"][-1]:  # it was still improving, but a longer fit may overfit
+        longer = epochs * settings["stretch"]
+        epochs = max(epochs, longer, key=likelihood) if "validate_stretch" in settings else longer
     result = _test(_config(settings, best["values"], epochs), data, seed, workspace)
     return result | {"epochs": epochs, "search": best}
 
@@ -158,7 +171,7 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
         "pruner": pruner,
         "patience": least if preset == "paper" else None,
         "stretch": stretch,
-    }
+    } | ({"validate_stretch": True} if preset == "long" else {})
     label, epochs = f"{name}, {method}", f"{'/'.join(map(str, rungs))}, then up to {most * stretch}"
     return Job(
         "uci", tune_and_test, settings, seed=split, label=label, epochs=epochs, trials=trials
