@@ -19,7 +19,7 @@ _JOBS = (
     ("`SBRegressor().fit`, 1,000 rows", "SBRegressor.fit, 1,000 rows", ("release",)),
     ("`SBRegressor().fit`, 50,000 rows", "SBRegressor.fit, 50,000 rows", ("release",)),
     ("`predict_interval`, a million rows", "predict_interval", ("release",)),
-    ("The stack alone in a loop of one's own (uci)", "uci", _PYTORCH),
+    ("The stack alone in a loop of one's own", "uci, trained masks", _PYTORCH),
 )
 _AGAINST = {"dropout": "A dropout net, one pass", "release": "Release d8bb1a7"}
 
