@@ -11,6 +11,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn

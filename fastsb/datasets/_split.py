@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Split(NamedTuple):
-    """Arrays in their original units, with rows on the first axis."""
+    """`x_train`, `y_train`, `x_test` and `y_test`, in their original units, with rows first."""
 
     x_train: np.ndarray
     y_train: np.ndarray

@@ -136,9 +136,11 @@ class PredictiveDistribution:
         return self._standardised(np.where(y < low, -np.inf, np.where(y >= high, np.inf, edge)))
 
     def mean(self) -> np.ndarray:
+        """(rows,): the prediction."""
         return self._mean.copy()
 
     def std(self) -> np.ndarray:
+        """(rows,): the standard deviation of its error."""
         return np.hypot(self.model_std, self.noise_std)
 
     def logpdf(self, y: Any) -> np.ndarray:
@@ -154,9 +156,11 @@ class PredictiveDistribution:
         return np.where((y < low) | (y > high), -np.inf, logs)
 
     def pdf(self, y: Any) -> np.ndarray:
+        """The exponential of `logpdf`."""
         return np.exp(self.logpdf(y))
 
     def cdf(self, y: Any) -> np.ndarray:
+        """The probability that the target is at most y."""
         return self._shape.cdf(self._reach(y))
 
     def sf(self, y: Any) -> np.ndarray:
@@ -164,6 +168,7 @@ class PredictiveDistribution:
         return SkewedStudentT(self._df, 1 / self._skew).cdf(-self._reach(y))
 
     def ppf(self, q: Any) -> np.ndarray:
+        """The quantile at probability q, from 0 to 1."""
         q = self._rows("q", q)
         if (wrong := ~((q >= 0) & (q <= 1))).any():
             raise ValueError(f"q must be a probability, 0 to 1, got {q[wrong][0]}")

@@ -116,6 +116,7 @@ class Sticks(VariationalModule):
         return means.cumprod(0) * self.max_keep_rate
 
     def depth(self) -> int:
+        """The number of layers whose keep rate is at least 5% of `max_keep_rate`."""
         return int((self.keep_rates() >= MIN_KEEP_RATE * self.max_keep_rate).sum())
 
     def kl(self, weight: float) -> Tensor:

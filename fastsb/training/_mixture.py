@@ -122,6 +122,7 @@ class GaussianMixture:
 
     @property
     def mean(self) -> Tensor:
+        """The prediction: the structures' average."""
         return self._average(self.means)
 
     @property
@@ -133,6 +134,7 @@ class GaussianMixture:
         return (_like_mean(y, self.means[0]) - self.means) / self.scale
 
     def log_prob(self, y: Any) -> Tensor:
+        """The logarithm of the mixture's density at y."""
         each = normal_log_prob(self._standardise(y), self.scale.log())
         return (each + _log_shares(self._log_weights, each)).logsumexp(0)
 
@@ -161,6 +163,7 @@ class GaussianMixture:
         return self._average(own) + self.mutual_information()
 
     def cdf(self, y: Any) -> Tensor:
+        """The probability that the target is at most y."""
         return self._average(torch.special.ndtr(self._standardise(y)))
 
     def _quantile(self, level: float) -> Tensor:
