@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from fastsb.cli import main
 from fastsb.experiments import report, reproduce
+from fastsb.experiments.findings import uci as uci_findings
 from fastsb.experiments.runner import JobState, Store
 from fastsb.experiments.studies import STUDIES, compression, continual, uci
 from fastsb.experiments.studies._data import DIGITS, OFFLINE, load_table
@@ -159,3 +160,13 @@ def test_every_table_shows_the_defaults_and_no_verdict_rests_on_them(study, tmp_
 def test_the_small_sets_may_have_the_papers_epochs(name):
     long, paper = (uci._job(preset, "adaptive", name, 0).settings for preset in ("long", "paper"))
     assert long["budgets"][-1] * long["stretch"] == pytest.approx(paper["budgets"][-1], abs=2)
+
+
+def test_table_7_is_judged_on_the_learned_noise_with_the_fitted_beside_it():
+    learned, fitted = ({"gaussian_log_likelihood": value} for value in (-2.0, -0.4))
+    runs = dict.fromkeys(range(20), learned | {"fitted_noise": fitted})
+    outcome = uci_findings._reaches_likelihood({"energy": runs})
+    assert outcome.verdict == "not reproduced"
+    assert outcome.number == "on 0 of 1 sets; on 1 of 1 sets with fitted noise"
+    early = uci_findings._reaches_likelihood({"energy": dict.fromkeys(range(20), learned)})
+    assert early.number == "on 0 of 1 sets"

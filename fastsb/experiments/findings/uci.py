@@ -130,6 +130,19 @@ def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
     )
 
 
+def _reaches_likelihood(ours: dict[str, Runs]) -> Outcome:
+    """The verdict is on the paper's score, as for the ranks."""
+    outcome = _reaches(ours, LIKELIHOOD)
+    fitted = _uci_scores.with_fitted_noise({"adaptive": ours}).get("adaptive")
+    if outcome.holds is None or not fitted:
+        return outcome
+    other = _reaches(fitted, LIKELIHOOD)
+    return outcome._replace(
+        evidence=f"{outcome.evidence} With fitted noise scales: {other.evidence}",
+        number=f"{outcome.number}; {other.number} with fitted noise",
+    )
+
+
 def _trails(sets: Sets) -> Outcome:
     mean = ranks(sets, LIKELIHOOD).mean(0)
     last = {METHODS[i]: mean[i] for i in np.argsort(mean, kind="stable")[-3:]}
@@ -159,7 +172,7 @@ def _all_splits(ours: dict[str, Runs]) -> Table:
 def read(results: Results) -> Findings:
     suffix = ", adaptive"
     ours = {label.removesuffix(suffix): runs for label, runs in results.items() if suffix in label}
-    reached = [_reaches(ours, LIKELIHOOD), _reaches(ours, "rmse")]
+    reached = [_reaches_likelihood(ours), _reaches(ours, "rmse")]
     tables = {"uci-adaptive": _all_splits(ours)}
     if not (sets := _uci_scores.shared_splits(results)):
         alone = not_run("No split has every method.")
