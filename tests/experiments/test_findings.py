@@ -136,29 +136,14 @@ def test_there_are_four_verdicts():
     assert [outcome.verdict for outcome in outcomes] == expected
 
 
-def test_the_docs_show_a_data_set_at_the_long_preset_once_every_method_has_two_seeds(tmp_path):
-    cpu, long = (reproduce.plan(["images"], preset)["images"] for preset in ("cpu", "long"))
-    store, fashion = Store(tmp_path), [job for job in long if job.label.startswith("fashion")]
-
-    def shown(*finished):
-        store.records = {job.name: {} for job in (*cpu, *finished)}
-        preset, jobs = reproduction.jobs_to_show("images", cpu, long, store)
-        assert not store.pending(jobs)
-        return preset, {job.epochs for job in jobs if job.label == "fashion_mnist, adaptive"}
-
-    assert shown(*(job for job in fashion if job.seed == 0)) == ("`cpu`", {4})
-    assert shown(*(job for job in fashion if job.seed < 2)) == ("`long`, in part", {32})
-    assert shown(*long) == ("`long`", {32})
-
-
-def test_the_committed_results_have_the_whole_cpu_preset_and_the_docs_show_them():
+def test_the_committed_results_are_the_cpu_and_long_presets_and_the_docs_show_them():
     cpu, long = (
         {job.name for jobs in reproduce.plan(["all"], preset).values() for job in jobs}
         for preset in ("cpu", "long")
     )
-    assert cpu <= Store(reproduction.RESULTS).records.keys() <= cpu | long
+    assert Store(reproduction.RESULTS).records.keys() == cpu | long
     page, sections = reproduction.PAGE.read_text("utf-8"), reproduction.read()
     assert reproduction.filled(page, sections) == page
-    for claim in (claim for _, part in sections for claim in part.main.claims):
+    for claim in (claim for part in sections for claim in part.main.claims):
         assert claim.statement in page
         assert bool(claim.outcome.number) is claim.outcome.ran

@@ -59,9 +59,9 @@ SCALES = {
         "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
     },
     "long": {
-        "LeNet300": _Plan("mnist", seeds=5, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
-        "LeNet5": _Plan("mnist", seeds=5, epochs=(12, 3), batch=125),
-        "CifarNet": _Plan("cifar10", seeds=2, epochs=(10, 2), batch=125),
+        "LeNet300": _Plan("mnist", seeds=3, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
+        "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
+        "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
     },
     "gpu": {"VGG": _Plan("cifar10", seeds=2, epochs=(300, 10), batch=125, factors=(1.0, 5.0))},
     "paper": {

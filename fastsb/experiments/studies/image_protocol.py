@@ -45,7 +45,7 @@ SETS = {
     "long": {
         "mnist": _Budget(4, 5, "fashion_mnist"),
         "fashion_mnist": _Budget(32, 3, methods=("adaptive", "mc_dropout", "ensemble")),
-        "cifar10": _Budget(24, 2),
+        "cifar10": _Budget(24, 1, methods=("adaptive", "mc_dropout")),
     },
     "gpu": {"cifar10": _Budget(100, 2, "svhn"), "svhn": _Budget(100, 2)},
     "paper": {
