@@ -1,14 +1,13 @@
 """Writes the committed results into docs/results/reproduction.md: python -m bench.reproduction"""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 from bench.formatting import table
 from fastsb._files import write_atomically
 from fastsb.estimators.plots import render
 from fastsb.experiments import reproduce
-from fastsb.experiments.report import Section, section
+from fastsb.experiments.report import Section, count_verdicts, section
 from fastsb.experiments.runner import Store
 
 ROOT = Path(__file__).parent.parent
@@ -29,7 +28,7 @@ def _verdicts(sections: list[Section]) -> str:
 
 
 def filled(page: str, sections: list[Section]) -> str:
-    tally = Counter(claim.outcome.verdict for part in sections for claim in part.main.claims)
+    tally = count_verdicts(sections)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common())
     blocks = {"tally": f"Of {tally.total()} claims: {counts}.", "verdicts": _verdicts(sections)}
     block = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- / -->)", re.DOTALL)

@@ -128,6 +128,10 @@ def provenance(records: list[Record]) -> list[str]:
     ]
 
 
+def count_verdicts(sections: list[Section]) -> Counter[str]:
+    return Counter(claim.outcome.verdict for part in sections for claim in part.main.claims)
+
+
 def write_report(preset: str, plans: dict[str, list[Job]], store: Store) -> Path:
     sections = [section(name, preset, jobs, store) for name, jobs in plans.items()]
     names = sorted({job.name for jobs in plans.values() for job in jobs} & store.records.keys())
@@ -139,7 +143,7 @@ def write_report(preset: str, plans: dict[str, list[Job]], store: Store) -> Path
     page = pages.get_template("report.html").render(
         preset=preset,
         sections=sections,
-        tally=Counter(claim.outcome.verdict for part in sections for claim in part.main.claims),
+        tally=count_verdicts(sections),
         left_out=[name for name in STUDIES if name not in plans],
         rules=RULES,
         machines=provenance([store.records[name] for name in names]),

@@ -48,21 +48,18 @@ class _Plan(NamedTuple):
 
 
 _GRID = 0.5, 1.0, 2.0, 5.0, 10.0  # reaches a weight of 1, the plain bound, for SB-LWTA and BC
+_CPU = {
+    "LeNet300": _Plan("mnist", seeds=2, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
+    "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
+    "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
+}
 SCALES = {
     "quick": {
         "LeNet300": _Plan(DIGITS, seeds=2, epochs=(2, 1), batch=64, factors=(1.0, 2.0)),
         "LeNet5": _Plan(DIGITS, seeds=1, epochs=(1, 0), batch=64),
     },
-    "cpu": {
-        "LeNet300": _Plan("mnist", seeds=2, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
-        "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
-        "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
-    },
-    "long": {
-        "LeNet300": _Plan("mnist", seeds=3, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
-        "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
-        "CifarNet": _Plan("cifar10", seeds=1, epochs=(2, 1), batch=125),
-    },
+    "cpu": _CPU,
+    "long": _CPU | {"LeNet300": _CPU["LeNet300"]._replace(seeds=3)},
     "gpu": {"VGG": _Plan("cifar10", seeds=2, epochs=(300, 10), batch=125, factors=(1.0, 5.0))},
     "paper": {
         "LeNet300": _Plan("mnist", seeds=5, epochs=(200, 30), batch=125, factors=_GRID),
