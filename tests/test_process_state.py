@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fastsb
 from fastsb.estimators import _cross_fitting
+from fastsb.estimators._network import Ensemble
+from fastsb.kernels import cpu
 from fastsb.models import METHODS, LeNet300, create
 from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
 from fastsb.training import CategoricalLikelihood, fit
@@ -155,7 +157,7 @@ def test_n_jobs_limits_this_thread_alone_and_never_adds_any(monkeypatch):
 
     def counted(*args, **options):
         with ThreadPoolExecutor(1) as pool:
-            seen.add((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+            seen.add((cpu.get_num_threads(), pool.submit(torch.get_num_threads).result()))
         return fit(*args, **options)
 
     monkeypatch.setattr(_cross_fitting, "fit", counted)
@@ -164,6 +166,24 @@ def test_n_jobs_limits_this_thread_alone_and_never_adds_any(monkeypatch):
         torch.set_num_threads(threads)
         regressor(n_jobs=n_jobs)
         assert (seen, torch.get_num_threads()) == ({(1, threads)}, threads)
+
+
+@pytest.mark.parametrize(("backend", "torch_threads"), [("cpu", 1), ("reference", 2)])
+def test_an_estimators_threads_go_to_whatever_does_the_work(monkeypatch, backend, torch_threads):
+    seen, draws = set(), Ensemble.stored_draws
+
+    def counted(*args, **options):
+        seen.add((cpu.get_num_threads(), torch.get_num_threads()))
+        return draws(*args, **options)
+
+    monkeypatch.setattr(Ensemble, "stored_draws", counted)
+    torch.set_num_threads(2)
+    with fastsb.backend(backend):
+        regressor().predict(X)
+    assert seen == {(2, torch_threads)}
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(1)
+    assert cpu.get_num_threads() == 1
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")

@@ -23,7 +23,7 @@ from fastsb.estimators._predictor import Predictor
 from fastsb.estimators._storage import restore_predictor, store_predictor
 from fastsb.estimators._stored_estimator import restore_estimator, store_estimator
 from fastsb.estimators._target_range import TargetRange
-from fastsb.estimators._torch_settings import on_cpu
+from fastsb.estimators._torch_settings import on_cpu, threads_for_kernels
 from fastsb.estimators._validation import as_frame, as_targets, check_weights, labelled
 from fastsb.io import Storable
 from fastsb.nn import MIN_KEEP_RATE, summary
@@ -171,7 +171,7 @@ class SBEstimator(BaseEstimator, Storable):
             [*table.columns.values()],
         )
         rows = rows._replace(y=target.y, weights=target.weights)
-        with on_cpu(self.n_jobs):
+        with on_cpu(self.n_jobs), threads_for_kernels():
             predictor, scores, self._rows = fit_rows(
                 rows if target.weights.all() else rows.take(target.weights > 0),
                 used := [column for column in columns if column.used],
@@ -216,7 +216,7 @@ class SBEstimator(BaseEstimator, Storable):
             Rows(_as_matrix(*self._locate(table)), y, weights),
             copy.copy(self._predictor),
         )
-        with on_cpu(self.n_jobs):
+        with on_cpu(self.n_jobs), threads_for_kernels():
             self.held_out_ = self._calibrate(predictor, rows)
         self._predictor, self._rows = predictor, count
         return self
@@ -294,7 +294,7 @@ class SBEstimator(BaseEstimator, Storable):
         table, columns = self._locate(X)
         values = [read_column(table, i, column) for i, column in columns.items()]
         _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor)
-        with on_cpu(self.n_jobs):
+        with on_cpu(self.n_jobs), threads_for_kernels():
             return self._predictor.run(values, len(table))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from fastsb import _checks
+from fastsb.kernels import cpu, kernels_for
 
 
 @functools.cache
@@ -33,4 +34,15 @@ def on_cpu(n_jobs: int | None = None) -> Iterator[None]:
         # This one slows every operation.
         nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
     ):
+        yield
+
+
+@contextmanager
+def threads_for_kernels() -> Iterator[None]:
+    """Gives the threads to the kernels, which shrink their teams beside other work, and leaves
+    torch one: its team would lose a time slice at each of many small operations."""
+    if kernels_for(torch.empty(0, dtype=torch.float32)) is not cpu:
+        yield
+        return
+    with cpu.using_threads(torch.get_num_threads()), _openmp().limit(limits=1):
         yield

@@ -9,6 +9,7 @@ from fastsb.kernels.arguments import ChainBatch, ChainLayer
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._lwta import checked_temperature
 from fastsb.kernels.cpu._memory import address, empty, scratch
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 class ChainLoss:
@@ -58,5 +59,5 @@ class ChainLoss:
             draws=batch.draws,
             kl_weight=batch.kl_weight,
             scratch=work.data_ptr(),
-            threads=torch.get_num_threads(),
+            threads=get_num_threads(),
         )

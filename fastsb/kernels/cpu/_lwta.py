@@ -9,6 +9,7 @@ from torch import Tensor
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def checked_temperature(temperature: float) -> float:
@@ -27,7 +28,7 @@ def _on_weights(kernel: Any, args: Any, *rest: Any) -> None:
     rows = mean.shape[0] // blocks
     size, gates = blocks * rows * inputs, inputs if gates > 1 else gates
     arrays = address(mean, size), address(log_std, size), address(logits, blocks * gates)
-    kernel(*arrays, blocks, rows, inputs, gates, *rest, torch.get_num_threads())
+    kernel(*arrays, blocks, rows, inputs, gates, *rest, get_num_threads())
 
 
 def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor, Tensor]:
@@ -64,7 +65,7 @@ def layer_kl(args: arguments.LayerKL) -> tuple[Tensor, ...]:
 
 def _on_blocks(kernel: Any, h: Tensor, *rest: Any) -> None:
     h, (outer, competitors, inner) = h.contiguous(), h.shape
-    kernel(address(h, h.numel()), outer, competitors, inner, *rest, torch.get_num_threads())
+    kernel(address(h, h.numel()), outer, competitors, inner, *rest, get_num_threads())
 
 
 def compete(args: arguments.Compete) -> tuple[Tensor, Tensor]:
@@ -93,7 +94,7 @@ def winners_backward(args: arguments.Winners, grad: Tensor) -> tuple[Tensor]:
 def _on_sticks(kernel: Any, args: arguments.Kumaraswamy, *rest: Any) -> None:
     log_a, log_b, size = args.log_a.contiguous(), args.log_b.contiguous(), args.log_a.numel()
     arrays = address(log_a, size), address(log_b, size)
-    kernel(*arrays, size, int(args.seed), args.alpha, *rest, torch.get_num_threads())
+    kernel(*arrays, size, int(args.seed), args.alpha, *rest, get_num_threads())
 
 
 def kumaraswamy(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
@@ -124,7 +125,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         sizes=(rows, inputs, outputs),
         transposed=transposed,
         out=out.data_ptr(),
-        threads=torch.get_num_threads(),
+        threads=get_num_threads(),
     )
     return out
 
@@ -136,7 +137,7 @@ def pooled_conv(x: Tensor, weight: Tensor, bias: Tensor | None, pairs: bool) -> 
     size = filters * channels * kernel[0] * kernel[1]
     arrays = address(x, x.numel()), address(weight, size), address(bias, filters)
     sizes = *x.shape, filters, *kernel
-    native.pooled_conv(*arrays, *sizes, pairs, out.data_ptr(), torch.get_num_threads())
+    native.pooled_conv(*arrays, *sizes, pairs, out.data_ptr(), get_num_threads())
     return out.movedim(-1, 1)
 
 
@@ -149,4 +150,4 @@ def sparse_linear(
     arrays = address(x, x.numel()), address(weight, outputs * inputs), address(bias, outputs)
     sizes, out = (rows, features, inputs, outputs), empty(rows, outputs)
     given = *arrays, address(index, inputs, torch.int64), *sizes, out.data_ptr()
-    return out if native.sparse_linear(*given, torch.get_num_threads()) else None
+    return out if native.sparse_linear(*given, get_num_threads()) else None

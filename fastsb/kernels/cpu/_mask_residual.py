@@ -3,19 +3,19 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def _launch(kernel: Any, args: arguments.MaskResidual, other: Tensor, *outputs: Tensor) -> None:
     y, mask, other, axis = dense(args.y), dense(args.mask), dense(other), args.axis
     sizes = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
     inputs = address(y, y.numel()), address(mask, sizes[1]), address(other, y.numel())
-    kernel(inputs, sizes, args.cutoff, [t.data_ptr() for t in outputs], torch.get_num_threads())
+    kernel(inputs, sizes, args.cutoff, [t.data_ptr() for t in outputs], get_num_threads())
 
 
 def mask_residual(args: arguments.MaskResidual) -> Tensor:

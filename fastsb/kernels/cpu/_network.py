@@ -10,6 +10,7 @@ from fastsb.kernels.arguments import LIKELIHOODS, Batch, Network, NetworkParamet
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, empty, scratch
 from fastsb.kernels.cpu._stack import stats_addresses
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 class _Sizes:
@@ -109,7 +110,7 @@ def network(net: Network, x: Tensor, masks: Tensor) -> Tensor:
         masks=address(masks, sizes.members * samples * sizes.sticks * sizes.width),
         samples=samples,
         out=out.data_ptr(),
-        threads=torch.get_num_threads(),
+        threads=get_num_threads(),
     )
     work = scratch(call.scratch_size)
     call.run(work.data_ptr())
@@ -151,7 +152,7 @@ class NetworkLoss:
             address(weights, rows * sizes.members),
             rows,
             int(batch.seed),
-            torch.get_num_threads(),
+            get_num_threads(),
         )
         if size < 0:
             own = self._net.parameters

@@ -9,6 +9,7 @@ from fastsb._checks import InvalidSticksError
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def _relaxed(
@@ -19,7 +20,7 @@ def _relaxed(
     out = empty(args.samples, *logits.shape) if grad is None else empty(*logits.shape)
     own = args.hard if grad is None else address(grad, args.samples * size)
     settings = args.samples, size // classes, classes, int(args.seed), args.temperature
-    kernel(address(logits, size), *settings, own, out.data_ptr(), torch.get_num_threads())
+    kernel(address(logits, size), *settings, own, out.data_ptr(), get_num_threads())
     return out
 
 
@@ -47,7 +48,7 @@ def _on_sticks(kernel: Any, args: Any, *rest: Any) -> None:
 
 def _on_structures(kernel: Any, args: arguments.Structure, *rest: Any) -> None:
     settings = args.samples, args.width, int(args.seed), args.temperature
-    _on_sticks(kernel, args, *settings, *rest, torch.get_num_threads())
+    _on_sticks(kernel, args, *settings, *rest, get_num_threads())
 
 
 def structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from fastsb.kernels._layout import in_memory_order, is_channels_last, new_states
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, scratch, take_zeroed_gradient
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def stats_addresses(stats: RunningStats | None, units: int) -> tuple[int, int, int]:
@@ -60,7 +61,7 @@ class _Call:
             row_masks=bool(per_row),
             channels_last=self.channels_last,
             taped=taped,
-            threads=torch.get_num_threads(),
+            threads=get_num_threads(),
         )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, recycle_gradient
+from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def _describe(state: ParamState, group: int) -> tuple[object, ...]:
@@ -49,7 +50,7 @@ class Update:
         grads = [g if g is None or not g.is_sparse else g.to_dense() for g in grads]
         grads = [g if g is None else g.contiguous() for g in grads]
         arrays = self._addresses(self._params), self._addresses(grads)
-        reached = self._kernel.step(*arrays, float(lr), torch.get_num_threads())
+        reached = self._kernel.step(*arrays, float(lr), get_num_threads())
         for i, group in self._stacks:
             if (grad := grads[i]) is not None:
                 recycle_gradient(self._params[i], grad, reached[group])
@@ -60,6 +61,6 @@ class Update:
         arrays = [self._addresses(tensors) for tensors in held]
 
         def step(lr: float, _held: object = held) -> None:
-            self._kernel.step(*arrays, lr, torch.get_num_threads())
+            self._kernel.step(*arrays, lr, get_num_threads())
 
         return step
