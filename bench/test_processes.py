@@ -1,6 +1,7 @@
 """Jobs in processes of their own: against the last release, beside each other, and the demo."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -66,6 +67,7 @@ def test_regressor_fit(race, threads, worker, release, rows, seeds):
         results.clear()
     rounds = [[f"regressor {rows} {seed}"] for seed in range(seeds)]
     race(f"SBRegressor.fit, {rows:,} rows", workers, rounds, scores=scores)
+    assert all(math.isfinite(run["log_likelihood"]) for run in scores["fastsb"])
 
 
 def test_predict_interval(race, threads, worker, release):

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from fastsb import _checks, _pickles
+from fastsb._warnings import warn
 from fastsb.estimators._target_range import TargetRange
 
 _WIDE = 100.0  # standard deviations beside which a whole number's probability is its density
@@ -77,6 +78,7 @@ class PredictiveDistribution:
     """
 
     _ends: tuple[Any, ...] = (*TargetRange(),)  # of a pickle that has none
+    _range_is_guessed = False
 
     def __init__(
         self,
@@ -85,8 +87,11 @@ class PredictiveDistribution:
         noise_std: np.ndarray,
         shape: SkewedStudentT,
         target_range: TargetRange | None = None,
+        *,
+        range_is_guessed: bool = False,
     ) -> None:
         self._mean, self.model_std, self.noise_std = mean, model_std, noise_std
+        self._range_is_guessed = range_is_guessed
         # Plain values, so that a pickle names no private class.
         self._df, self._skew, self._ends = shape.df, shape.skew, (*(target_range or TargetRange()),)
 
@@ -144,7 +149,21 @@ class PredictiveDistribution:
         return np.hypot(self.model_std, self.noise_std)
 
     def logpdf(self, y: Any) -> np.ndarray:
-        """Of the density between the ends; for a count, of the nearest one's probability."""
+        """Of the density; for a count, of the nearest one's probability.
+
+        Beyond the range it is -inf. But a density goes on past an end that `target_range="auto"`
+        has guessed, since new rows may prove the guess wrong.
+        """
+        logs = self._logpdf(y)
+        if self._range_is_guessed and self._range.whole and np.isneginf(logs).any():
+            warn(
+                f"fit took the target for {self._range}, so logpdf is -inf for "
+                f"{np.isneginf(logs).sum():,} of these values; if they can occur, fit with "
+                "target_range='real'"
+            )
+        return logs
+
+    def _logpdf(self, y: Any) -> np.ndarray:
         y, (low, high, whole) = self._rows("y", y), self._range
         y = np.floor(y + 0.5) if whole else y
         logs = self._shape.logpdf(self._standardised(y)) - np.log(self.std())
@@ -153,11 +172,13 @@ class PredictiveDistribution:
             mass = np.where(y <= self._mean, below, above)  # each is precise in its own tail
             exact = (mass > 0) & ((self.std() < _WIDE) | (y == low) | (y == high))
             logs = np.where(exact, np.log(np.where(exact, mass, 1)), logs)
+        elif self._range_is_guessed:
+            return logs
         return np.where((y < low) | (y > high), -np.inf, logs)
 
     def pdf(self, y: Any) -> np.ndarray:
         """The exponential of `logpdf`."""
-        return np.exp(self.logpdf(y))
+        return np.exp(self._logpdf(y))
 
     def cdf(self, y: Any) -> np.ndarray:
         """The probability that the target is at most y."""

@@ -126,18 +126,18 @@ def train(
     _add_blanks(predictor, fitter)
     predictor.calibration = noise
 
-    stds = (scale * std.numpy() for std in of_pair.stds(spread, g))
+    model_std, noise_std = (scale * std.numpy() for std in of_pair.stds(spread, g))
     mean = centre + scale * pair.mean(0).numpy()
-    held_out = PredictiveDistribution(mean, *stds, of_pair.shape, possible)  # type: ignore[call-arg]
+    held_out = PredictiveDistribution(mean, model_std, noise_std, of_pair.shape, possible)
     return predictor, _scores(held_out, y, weights)
 
 
 def distribution(
-    predictor: RegressionPredictor, outputs: list[np.ndarray]
+    predictor: RegressionPredictor, outputs: list[np.ndarray], *, range_is_guessed: bool = False
 ) -> PredictiveDistribution:
-    mean, model, noise = outputs
+    (mean, model, noise), shape = outputs, predictor.calibration.shape
     return PredictiveDistribution(
-        mean, model, noise, predictor.calibration.shape, predictor.target_range
+        mean, model, noise, shape, predictor.target_range, range_is_guessed=range_is_guessed
     )
 
 

@@ -87,12 +87,15 @@ class SBRegressor(RegressorMixin, SBEstimator):
     def target_range_(self) -> tuple[float, float, bool]:
         return (*self._predictor.target_range,)
 
+    def _guesses_range(self) -> bool:
+        return isinstance(self.target_range, str) and self.target_range == "auto"
+
     def _encode_target(self, table: Features, y: np.ndarray, weights: np.ndarray) -> Target:
         values, _ = Table(pd.DataFrame({"y": y})).numbers(0, remedy=", or use SBClassifier")
         if np.isnan(values).any():
             raise ValueError(f"y must be numbers, got {y[np.isnan(values)][0]!r}; drop such rows")
         y, wild = values.astype(np.float64), np.zeros(len(y), bool)
-        if isinstance(self.target_range, str) and self.target_range == "auto":
+        if self._guesses_range():
             wild = wild_rows(y)
         _data_warnings.warn_of_wild_targets(table, y, wild)
         return Target(y, weights * ~wild, target_range=target_range(self.target_range, y[~wild]))
@@ -105,8 +108,8 @@ class SBRegressor(RegressorMixin, SBEstimator):
     @for_each_target(listed)
     def predict_dist(self, X: Any) -> PredictiveDistribution:
         """Each row's distribution, with `logpdf`, `cdf`, `ppf`, `interval` and `sample`."""
-        outputs = self._run(X)
-        return _regression.distribution(self._predictor, outputs)
+        outputs, guessed = self._run(X), self._guesses_range()
+        return _regression.distribution(self._predictor, outputs, range_is_guessed=guessed)
 
     @for_each_target(stacked)
     def predict(self, X: Any, return_std: bool = False) -> Any:

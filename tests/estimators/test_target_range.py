@@ -77,6 +77,29 @@ def test_all_that_is_predicted_of_a_count_is_possible(tmp_path):
         assert np.isfinite(evaluate(model, x, y - 0.5).scores["fastsb"]["log_likelihood"])
 
 
+@pytest.mark.parametrize(
+    "bounded", [lambda y: y - y.min() + 1, lambda y: y.clip(-1, 1)], ids=["positive", "piled up"]
+)
+def test_a_guessed_end_leaves_the_log_likelihood_finite(bounded):
+    x, y = plane(200)
+    guessed = SBRegressor(**QUICK).fit(x, bounded(y))
+    declared = SBRegressor(**QUICK, target_range=guessed.target_range_[:2]).fit(x, bounded(y))
+    (low, _, _), predictive = guessed.target_range_, guessed.predict_dist(x)
+    shape, errors = predictive._shape, (low - 0.5 - predictive.mean()) / predictive.std()
+    logs = predictive.logpdf(low - 0.5)
+    assert np.isfinite(logs).all()
+    assert_allclose(logs, shape.logpdf(errors) - np.log(predictive.std()))
+    assert predictive.ppf(1e-9).min() == low
+    assert np.isneginf(declared.predict_dist(x).logpdf(low - 0.5)).all()
+
+
+def test_a_value_that_a_guessed_count_rules_out_is_named():
+    x, y = counts(200, 0)
+    predictive = SBRegressor(**QUICK).fit(x, y).predict_dist(x[:3])
+    with pytest.warns(UserWarning, match="whole numbers from 0.*for 1 of these.*target_range="):
+        assert np.isfinite(predictive.logpdf([2, -1, 0])).tolist() == [True, False, True]
+
+
 def test_effects_that_multiply_are_learned_and_stay_positive():
     (x, y), (new, truth) = plane(400), plane(2000, seed=1)
     model = SBRegressor(**QUICK | {"steps": 200}).fit(x, np.exp(y / 3))
