@@ -19,7 +19,8 @@ from fastsb.estimators._network import Ensemble
 from fastsb.kernels import cpu
 from fastsb.models import METHODS, LeNet300, create
 from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
-from fastsb.training import CategoricalLikelihood, fit
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit
+from fastsb.training._depth_search import DepthSearch
 from tests.helpers import python
 
 X = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
@@ -184,6 +185,24 @@ def test_an_estimators_threads_go_to_whatever_does_the_work(monkeypatch, backend
     assert torch.get_num_threads() == 2
     torch.set_num_threads(1)
     assert cpu.get_num_threads() == 1
+
+
+@pytest.mark.parametrize(("inputs", "torch_threads"), [(4, 1), (400, 2)])
+def test_the_depth_search_leaves_torch_its_threads_for_large_layers(
+    monkeypatch, inputs, torch_threads
+):
+    seen, losses = set(), DepthSearch._held_out_losses
+
+    def counted(*args):
+        seen.add((cpu.get_num_threads(), torch.get_num_threads()))
+        return losses(*args)
+
+    monkeypatch.setattr(DepthSearch, "_held_out_losses", counted)
+    torch.set_num_threads(2)
+    x = torch.randn(50, inputs)
+    with fastsb.backend("cpu"):
+        fit(fastsb.models.MLP(inputs), GaussianLikelihood(), x, x[:, 0], epochs=60)
+    assert (seen, torch.get_num_threads()) == ({(2, torch_threads)}, 2)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")

@@ -23,9 +23,10 @@ from fastsb.estimators._predictor import Predictor
 from fastsb.estimators._storage import restore_predictor, store_predictor
 from fastsb.estimators._stored_estimator import restore_estimator, store_estimator
 from fastsb.estimators._target_range import TargetRange
-from fastsb.estimators._torch_settings import on_cpu, threads_for_kernels
+from fastsb.estimators._torch_settings import on_cpu
 from fastsb.estimators._validation import as_frame, as_targets, check_weights, labelled
 from fastsb.io import Storable
+from fastsb.kernels import threads_for_kernels
 from fastsb.nn import MIN_KEEP_RATE, summary
 from fastsb.tabular import Column, Features, Table, first_true, infer_columns, read_column
 

@@ -4,15 +4,18 @@ before noise is memorised, and the noise scale."""
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fastsb.kernels import threads_for_kernels
+from fastsb.kernels.arguments import Network
 from fastsb.nn import (
     DepthScheduler,
+    Fusable,
     SearchPlan,
     Sticks,
     count_rows,
@@ -35,11 +38,21 @@ _VISITS_PER_HELD_OUT_ROW = 64  # keeps the scoring a small part of a short run
 # An ensemble averages away what a spare layer overfits, and its scores are steadier.
 _FOR_ENSEMBLES = SearchPlan(share=0.25, strictness=0.15, drops_from=3)
 _HALVINGS = 7  # of the search's length, to the first moment that it can go back to
+_FEW_WEIGHTS = 1 << 15
 
 
 def can_search(model: nn.Module, source: Source, steps: int) -> bool:
     enough = source.rows >= _LEAST_ROWS and steps >= _LEAST_STEPS
     return enough and bool(learning_sticks(model)) and source.can_hold_out()
+
+
+def _leaves_torch_little(model: nn.Module) -> bool:
+    """Whether all of the model is kernels, but for a small input layer and head."""
+    net = model._as_network() if isinstance(model, Fusable) else None
+    if not isinstance(net, Network):
+        return False
+    own = net.parameters
+    return own.input.weight.numel() + own.head_weight.numel() <= _FEW_WEIGHTS
 
 
 class CrossFitLikelihood(Likelihood):
@@ -82,6 +95,7 @@ class DepthSearch(DepthScheduler):
         replicas: Replicas,
     ) -> None:
         self._likelihood, self._replicas = likelihood, replicas
+        self._threads = threads_for_kernels if _leaves_torch_little(model) else nullcontext
         self._cross_fit, self._run_steps = isinstance(likelihood, CrossFitLikelihood), steps
         if self._cross_fit:
             self._plan = _FOR_ENSEMBLES
@@ -131,8 +145,13 @@ class DepthSearch(DepthScheduler):
     def step(self) -> None:
         steps, last = self._steps + 1, self._search_steps
         if self._may_go_back() and any(steps == last >> i for i in range(_HALVINGS + 1)):
-            self._note_improvement(steps)
+            with self._threads():
+                self._note_improvement(steps)
         super().step()
+
+    def _score(self, searches: dict[Any, Any], *, forget: bool) -> None:
+        with self._threads():
+            super()._score(searches, forget=forget)
 
     def early_weights(self) -> dict[str, Tensor]:
         """The copy to go back to, if there is one: read it to save, and copy into it to resume."""
