@@ -21,7 +21,7 @@ _JOBS = (
     ("`predict_interval`, a million rows", "predict_interval", ("release",)),
     ("The stack alone in a loop of one's own", "uci, trained masks", _PYTORCH),
 )
-_AGAINST = {"dropout": "A dropout net, one pass", "release": "Release d8bb1a7"}
+_AGAINST = {"dropout": "A dropout net, one pass", "release": "fastsb 0.1.0"}
 
 
 def _duration(ms: float) -> str:
