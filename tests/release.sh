@@ -33,7 +33,8 @@ extras = project["optional-dependencies"]
 for requirement in (*project["dependencies"], *extras["onnx"], *extras["studies"]):
     print(requirement.replace(">=", "=="))
 END
-venv/bin/pip install --quiet --requirement lowest.txt pytest pytest-xdist hypothesis psutil polars
+venv/bin/pip install --quiet --requirement lowest.txt \
+    pytest pytest-xdist hypothesis psutil polars transformers
 demo dist/*.whl lowest-versions
 rm -r source/fastsb # so that the tests import the wheel
 cd source

@@ -87,11 +87,8 @@ class PredictiveDistribution:
         noise_std: np.ndarray,
         shape: SkewedStudentT,
         target_range: TargetRange | None = None,
-        *,
-        range_is_guessed: bool = False,
     ) -> None:
         self._mean, self.model_std, self.noise_std = mean, model_std, noise_std
-        self._range_is_guessed = range_is_guessed
         # Plain values, so that a pickle names no private class.
         self._df, self._skew, self._ends = shape.df, shape.skew, (*(target_range or TargetRange()),)
 

@@ -133,11 +133,11 @@ def train(
 
 
 def distribution(
-    predictor: RegressionPredictor, outputs: list[np.ndarray], *, range_is_guessed: bool = False
+    predictor: RegressionPredictor, outputs: list[np.ndarray]
 ) -> PredictiveDistribution:
-    (mean, model, noise), shape = outputs, predictor.calibration.shape
+    mean, model, noise = outputs
     return PredictiveDistribution(
-        mean, model, noise, shape, predictor.target_range, range_is_guessed=range_is_guessed
+        mean, model, noise, predictor.calibration.shape, predictor.target_range
     )
 
 

@@ -108,8 +108,10 @@ class SBRegressor(RegressorMixin, SBEstimator):
     @for_each_target(listed)
     def predict_dist(self, X: Any) -> PredictiveDistribution:
         """Each row's distribution, with `logpdf`, `cdf`, `ppf`, `interval` and `sample`."""
-        outputs, guessed = self._run(X), self._guesses_range()
-        return _regression.distribution(self._predictor, outputs, range_is_guessed=guessed)
+        outputs = self._run(X)
+        predictive = _regression.distribution(self._predictor, outputs)
+        predictive._range_is_guessed = self._guesses_range()
+        return predictive
 
     @for_each_target(stacked)
     def predict(self, X: Any, return_std: bool = False) -> Any:

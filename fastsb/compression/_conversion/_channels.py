@@ -97,7 +97,7 @@ class _Coupling:
 
     def groups(self) -> Iterator[Group]:
         """Units that reach the same axes form one."""
-        edges = np.concatenate(self._edges, 1)
+        edges = np.concatenate(self._edges, 1).astype(np.int32)  # older SciPy takes no other
         graph = sparse.coo_array((np.ones(edges.shape[1]), edges), (self._count, self._count))
         labels = sparse.csgraph.connected_components(graph, directed=False)[1]
         reached, alike = collections.defaultdict(list), collections.defaultdict(list)
