@@ -158,7 +158,8 @@ def test_n_jobs_limits_this_thread_alone_and_never_adds_any(monkeypatch):
 
     def counted(*args, **options):
         with ThreadPoolExecutor(1) as pool:
-            seen.add((cpu.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+            seen.add((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+        assert cpu.get_num_threads() == 1
         return fit(*args, **options)
 
     monkeypatch.setattr(_cross_fitting, "fit", counted)

@@ -2,9 +2,7 @@
 
 import functools
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,18 +11,13 @@ from torch import Tensor
 from fastsb import _checks, _compat
 from fastsb._warnings import warn
 from fastsb.kernels import _gpu, cpu, reference
+from fastsb.kernels._override import Override
 from fastsb.kernels._stack_variants import stack_kind
 
 _NAMES = ("auto", "cpu", "triton", "reference")
 _CPU = torch.device("cpu")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-class _Choice(threading.local):
-    name: str | None = None
-
-
-_choice = _Choice()
+_choice = Override()
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -41,23 +34,14 @@ def backend(name: str) -> AbstractContextManager[None]:
         >>> with fastsb.backend("reference"):
         ...     out = fastsb.nn.AdaptiveDepthMLP(8)(torch.randn(4, 8))
     """
-    return _using(_checks.choice("backend", name, _NAMES))
-
-
-@contextmanager
-def _using(name: str) -> Iterator[None]:
-    previous, _choice.name = _choice.name, name
-    try:
-        yield
-    finally:
-        _choice.name = previous
+    return _choice.using(_checks.choice("backend", name, _NAMES))
 
 
 _FROM_ENVIRONMENT = os.environ.get("FASTSB_BACKEND") or "auto"
 
 
 def _requested() -> str:
-    return _choice.name or _checks.choice("FASTSB_BACKEND", _FROM_ENVIRONMENT, _NAMES)
+    return _choice.value or _checks.choice("FASTSB_BACKEND", _FROM_ENVIRONMENT, _NAMES)
 
 
 @functools.cache
@@ -140,7 +124,7 @@ def _describe_gpu() -> str:
 def _describe_cpu() -> dict[str, str]:
     name, threads = _requested(), f"{torch.get_num_threads()} (torch.get_num_threads())"
     if name == "reference" or cpu.unavailable:
-        source = "fastsb.backend" if _choice.name else "FASTSB_BACKEND"
+        source = "fastsb.backend" if _choice.value else "FASTSB_BACKEND"
         why = cpu.unavailable or f"chosen by {source}"
         return {"backend": f"reference ({why})", "instruction set": "PyTorch's", "threads": threads}
     native = cpu.native

@@ -1,28 +1,18 @@
 """The size of the kernels' teams."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 
+from fastsb.kernels._override import Override
 
-class _Choice(threading.local):
-    threads: int | None = None
-
-
-_choice = _Choice()
+_threads = Override()
 
 
 def get_num_threads() -> int:
-    return _choice.threads or torch.get_num_threads()
+    return _threads.value or torch.get_num_threads()
 
 
-@contextmanager
-def using_threads(threads: int) -> Iterator[None]:
+def using_threads(threads: int) -> AbstractContextManager[None]:
     """In place of torch's number, for the calling thread alone."""
-    outer, _choice.threads = _choice.threads, threads
-    try:
-        yield
-    finally:
-        _choice.threads = outer
+    return _threads.using(threads)

@@ -1,0 +1,20 @@
+"""A setting that a `with` block overrides."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Override(threading.local):
+    """`value` is the calling thread's own, and None outside any block."""
+
+    value: Any = None
+
+    @contextmanager
+    def using(self, value: Any) -> Iterator[None]:
+        outer, self.value = self.value, value
+        try:
+            yield
+        finally:
+            self.value = outer
