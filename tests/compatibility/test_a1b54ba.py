@@ -1,0 +1,118 @@
+"""What release 0.2.0 stored still opens, predicts as it did, and resumes."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch.utils.data import DataLoader, TensorDataset
+
+import fastsb
+from fastsb.training import CategoricalLikelihood, fit
+from tests.compatibility import stored_a1b54ba as stored
+from tests.compatibility.stored import IMAGE, answers, outputs, rows
+from tests.compatibility.test_releases import check
+
+RELEASE = Path(__file__).parent / "a1b54ba"
+pytestmark = pytest.mark.filterwarnings("ignore:these weights were trained with the blocks'")
+
+
+def pickled(name):
+    return torch.load(RELEASE / "pickles.pt", weights_only=False)[name]
+
+
+def from_state_dict(name, model):
+    model.load_state_dict(torch.load(RELEASE / "state_dicts.pt")[name])
+    return model
+
+
+@pytest.mark.parametrize("name", stored.NETWORKS)
+def test_a_network_in_each_form(name):
+    (build, shape), path = stored.NETWORKS[name], RELEASE / f"{name}.fastsb"
+    models = [fastsb.load(path, into=build()), from_state_dict(name, build()), pickled(name)]
+    models += [fastsb.load(path)] if name in stored.WITH_ARCHITECTURE else []
+    for model in models:
+        check(RELEASE, name, outputs(model, shape))
+
+
+@pytest.mark.parametrize("name", stored.NETWORKS)
+def test_a_pickled_network_is_saved_again_and_trains_on(name, tmp_path):
+    model, (build, shape) = pickled(name), stored.NETWORKS[name]
+    fastsb.save(model, tmp_path / "again")
+    check(RELEASE, name, outputs(fastsb.load(tmp_path / "again", into=build()), shape))
+    losses = fit(model, CategoricalLikelihood(), *rows(shape), epochs=30, num_samples=2).loss
+    assert np.mean(losses[-5:]) < np.mean(losses[:5])
+
+
+def test_a_converted_model_is_compressed_as_it_was():
+    for gated in (pickled("gated"), from_state_dict("gated", stored.converted())):
+        check(RELEASE, "gated", stored.plain_outputs(gated))
+        small = fastsb.compress(gated, rows(IMAGE), budget=None)
+        check(RELEASE, "small", stored.plain_outputs(small))
+
+
+def test_a_compressed_converted_model():
+    path = RELEASE / "small.fastsb"
+    for small in (pickled("small"), fastsb.load(path), fastsb.load(path, into=stored.original())):
+        check(RELEASE, "small", stored.plain_outputs(small))
+
+
+def test_likelihoods_and_a_predictive_distribution():
+    loaded = fastsb.load(RELEASE / "likelihoods.fastsb")
+    rebuilt = from_state_dict("likelihoods", stored.likelihoods())
+    for likelihoods in (loaded, rebuilt, pickled("likelihoods")):
+        check(RELEASE, "likelihoods", stored.entropies(likelihoods))
+    check(RELEASE, "bernoulli", pickled("bernoulli").probs)
+
+
+@pytest.mark.parametrize("name", stored.CHECKPOINTED)
+def test_a_checkpoint_resumes_within_the_search(name, tmp_path):
+    path = shutil.copy(RELEASE / f"{name}-searching.checkpoint", tmp_path)
+    model, losses, steps = stored.search(name, path)
+    assert (len(losses), steps) == (20, 3 * (20 - stored.EPOCHS_DONE))
+    assert fastsb.summary(model).stacks[0].trained
+    with np.load(RELEASE / "expected.npz") as expected:
+        unbroken = expected[f"{name}_losses"]
+    # A loader's batches may be drawn in another order than the release drew them in.
+    compared = 20 if name in ("arrays", "dataset") else stored.EPOCHS_DONE
+    assert_allclose(losses[:compared], unbroken[:compared], rtol=1e-3)
+    assert losses[-1] < losses[0]
+    assert stored.search(name, path)[1:] == (losses, 0)
+
+
+@pytest.mark.parametrize("name", ["dataset", "loader", "stream"])
+def test_a_checkpoint_of_a_loader_is_refused_for_other_rows(name, tmp_path):
+    path = shutil.copy(RELEASE / f"{name}-searching.checkpoint", tmp_path)
+    other = TensorDataset(torch.randn(60, 1), torch.randn(60))
+    data = {"dataset": other, "loader": DataLoader(other, 20), "stream": [*DataLoader(other, 20)]}
+    with pytest.raises(ValueError, match="another run: its data"):
+        stored.search(name, path, data=[data[name]])
+
+
+def test_a_scheduler_goes_on_from_within_its_search():
+    state = torch.load(RELEASE / "scheduler.pt")
+    assert state["scheduler"]["steps"] < state["scheduler"]["search_steps"]
+    check(RELEASE, "scheduler", stored.own_loop(state)["model"]["stack.sticks.log_a"])
+
+
+@pytest.mark.parametrize("suffix", ["fastsb", "pickle"])
+@pytest.mark.parametrize("name", stored.ESTIMATORS)
+def test_an_estimator_predicts_and_saves_again(name, suffix, tmp_path):
+    path = RELEASE / f"{name}.{suffix}"
+    estimator = fastsb.load(path) if suffix == "fastsb" else pickle.loads(path.read_bytes())
+    check(RELEASE, name, stored.estimator_answers(estimator))
+    fastsb.save(estimator, tmp_path / "again")
+    check(RELEASE, name, stored.estimator_answers(fastsb.load(tmp_path / "again")))
+
+
+def test_an_estimator_of_format_3():
+    found = answers(fastsb.load(RELEASE / "format-3.fastsb"))
+    assert_allclose(found, np.load(RELEASE / "format-3.npy"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_pickled_distribution_and_evaluation():
+    distribution, evaluation = pickle.loads((RELEASE / "results.pickle").read_bytes())
+    check(RELEASE, "results", [*distribution.ppf(0.9), *evaluation.scores["fastsb"].values()])
