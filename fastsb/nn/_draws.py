@@ -108,7 +108,8 @@ def sample(
             a tuple, a mapping or a Hugging Face output, so does `sample`, with None for whatever
             has no rows.
         x: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Each tensor
-            has the rows on its first axis, and anything else is passed on as it is.
+            has the rows on its first axis, and a list of that length has an item for each row.
+            Anything else is passed on as it is. The model gets copies, which it may overwrite.
         num_samples: The number of structures.
         seed: Fixes the structures, and leaves torch's generator alone.
         chunk_size: The rows of one call, which bound the memory. Every chunk has the same

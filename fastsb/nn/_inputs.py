@@ -1,10 +1,12 @@
 """A model's inputs: a tensor, a tuple of positional arguments, or a mapping of keyword arguments.
 
-Every tensor in them that has an axis has its rows on the first. Anything else is a constant.
+Every tensor in them that has an axis has its rows on the first. A list or a tuple that is as long
+as those tensors, and holds none itself, has a value for each row. Anything else is a constant.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,8 +36,35 @@ def map_rows(function: Callable[..., Any], x: Inputs, *others: Inputs) -> Inputs
     return _compat.tree_map(lambda t, *rest: function(t, *rest) if has_rows(t) else t, x, *others)
 
 
+def is_row_list(value: object, x: Inputs, rows: int) -> bool:
+    """Return whether `value`, a part of `x`, is a plain sequence with an item for each row."""
+    if value is x or type(value) not in (list, tuple, range):
+        return False
+    assert isinstance(value, Sequence)
+    # A long list is judged by its start, so that taking a batch does not read all of it.
+    return len(value) == rows and not row_tensors([*value[:16]])
+
+
+def row_lists(x: Inputs) -> list[Sequence[object]]:
+    is_list = functools.partial(is_row_list, x=x, rows=count_rows(x))
+    return [*filter(is_list, _compat.tree_leaves(x, is_leaf=is_list))]
+
+
 def take_rows(x: Inputs, rows: Tensor | slice) -> Inputs:
-    return map_rows(lambda t: t[rows], x)
+    """Return the given rows of every tensor and list that has rows, beside the constants."""
+    if isinstance(x, Tensor):
+        return x[rows] if isinstance(rows, slice) else x.index_select(0, rows.to(x.device))
+    is_list = functools.partial(is_row_list, x=x, rows=count_rows(x))
+
+    def take(part: Inputs) -> Inputs:
+        if not is_list(part):
+            return take_rows(part, rows) if has_rows(part) else part
+        if isinstance(rows, slice):
+            return part[rows]
+        items = [part[row] for row in rows.tolist()]
+        return tuple(items) if isinstance(part, tuple) else items
+
+    return _compat.tree_map(take, x, is_leaf=is_list)
 
 
 def split_rows(x: Inputs, size: int) -> list[Inputs]:
@@ -81,7 +110,15 @@ def check_inputs(name: str, x: Any, model: nn.Module) -> Inputs:
     return x[0] if isinstance(x, tuple) and len(x) == 1 and has_rows(x[0]) else x
 
 
+def copy_inputs(x: Inputs) -> Inputs:
+    if isinstance(x, Tensor):
+        return x.clone()
+    return _compat.tree_map(lambda part: part.clone() if isinstance(part, Tensor) else part, x)
+
+
 def call(model: Callable[..., Any], x: Inputs, **more: Any) -> Any:
+    """Call the model on a copy of the inputs, as its `forward` may change them in place."""
+    x = copy_inputs(x)
     if isinstance(x, dict):
         return model(**x, **more)
     return model(*x, **more) if isinstance(x, tuple) else model(x, **more)

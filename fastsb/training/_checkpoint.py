@@ -18,7 +18,7 @@ from fastsb._files import check_replaceable, write_atomically
 from fastsb.nn import AdaptiveDepth, Inputs, find_variational, row_tensors
 from fastsb.training import _model_identity
 from fastsb.training._run import History, Run, shapes_and_dtypes
-from fastsb.training._seeding import restoring_torch
+from fastsb.training._seeding import restoring_generators
 from fastsb.training._sources import fingerprint
 
 _CURVES = "loss", "validation_loss", "winner_kl"
@@ -91,7 +91,7 @@ class Checkpointer:
         # Only the first process is here, and a forward pass might wait for the others.
         if self._run.replicas.size > 1 or self._rows is None:
             return []
-        with restoring_torch(self._run.model, row_tensors(self._rows)[0].device):
+        with restoring_generators(self._run.model, row_tensors(self._rows)[0].device):
             return _model_identity.outputs(self._run.model, self._rows)
 
     def _identity(self) -> dict[str, Any]:

@@ -1,18 +1,19 @@
 """Likelihoods of logits: one class for each row, or any number of labels."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32
-from fastsb.nn import is_unmodified
+from fastsb.nn import Inputs, is_unmodified
 from fastsb.training._data import as_tensor
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
 from fastsb.training._mixture import BernoulliMixture, CategoricalMixture
+from fastsb.training._probabilities import are_class_probabilities, returns_probabilities
 
 _LOG_TEMPERATURES = math.log(0.05), math.log(20)
 
@@ -45,10 +46,28 @@ class _Tempered(TensorLikelihood):
     def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> Any:
         raise NotImplementedError
 
+    def _takes_logits(self) -> bool:
+        """A `log_prob` of the user's may be written for probabilities."""
+        return self.log_prob.__module__ == __name__
+
+    def _refuse_probabilities(self) -> NoReturn:
+        raise ValueError(
+            f"{type(self).__name__} needs logits, and the model returns probabilities; remove its "
+            "final softmax or sigmoid. Its other layers keep their weights and their meaning"
+        )
+
+    def _check_model(self, model: nn.Module, x: Inputs, draws: Tensor) -> None:
+        if self._takes_logits() and returns_probabilities(model, x, self._checked(draws)[0]):
+            self._refuse_probabilities()
+
+    def _check_logits(self, draws: Tensor) -> None:
+        if self._takes_logits() and are_class_probabilities(draws[0]):
+            self._refuse_probabilities()
+
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
         """Averages the samples' probabilities, never their logits."""
-        logits = float32_in_autocast(self._checked(draws, log_weights))
-        return self._mixture(logits / self.temperature, log_weights)
+        self._check_logits(logits := self._checked(draws, log_weights))
+        return self._mixture(float32_in_autocast(logits) / self.temperature, log_weights)
 
     @torch.no_grad()
     def calibrate(self, draws: Tensor, y: Any) -> None:
@@ -62,6 +81,7 @@ class _Tempered(TensorLikelihood):
         """
         from scipy.optimize import minimize_scalar
 
+        self._check_logits(self._checked(draws))
         draws, y = self._held_out(draws, y)
 
         def loss(log: float) -> float:

@@ -34,6 +34,7 @@ def predictive(
 ) -> Any:
     if not isinstance(mixture := unwrapped(model), Enumerable):
         draws = sample_outputs(model, x, num_samples, seed=seed, select=likelihood._select)
+        likelihood._check_model(model, x, draws)
         return likelihood.predictive(draws)
     _checks.integer("num_samples", num_samples)
     log_weights = mixture.log_weights().detach()

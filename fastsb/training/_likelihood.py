@@ -8,7 +8,15 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32
-from fastsb.nn import count_rows, main_output, map_rows, row_outputs, row_tensors
+from fastsb.nn import (
+    Inputs,
+    copy_inputs,
+    count_rows,
+    main_output,
+    map_rows,
+    row_outputs,
+    row_tensors,
+)
 from fastsb.training._data import as_tensor, as_tree, check_finite
 from fastsb.training._mixture import Mixture
 
@@ -68,11 +76,17 @@ class Likelihood(nn.Module):
         like = next((t for t in row_tensors(draws) if t.is_floating_point()), torch.empty(0))
         return as_tree(name, y if nested else as_tensor(name, y), float32_in_autocast(like))
 
+    def _check_model(self, model: nn.Module, x: Inputs, draws: Inputs) -> None:
+        """Refuse a model whose outputs mean something else, given its `draws` on rows of `x`."""
+
     def _log_probs(self, draws: Any, y: Any) -> Tensor:
         """(S, B)."""
         draws, rows = map_rows(float32_in_autocast, self._select(draws)), count_rows(y)
         samples = range(count_rows(draws))
-        each = [self.log_prob(map_rows(lambda t, s=s: t[s], draws), y) for s in samples]
+        # A `log_prob` of the user's may change the targets in place.
+        each = [
+            self.log_prob(map_rows(lambda t, s=s: t[s], draws), copy_inputs(y)) for s in samples
+        ]
         _checks.floating("the result of log_prob", each[0])
         # Outputs (B, 1) against targets (B,) broadcast to every pair of rows.
         shapes = {t.shape[1:] for t in row_tensors(draws)} | {t.shape for t in row_tensors(y)}

@@ -27,7 +27,7 @@ from fastsb.training._likelihood import Likelihood
 from fastsb.training._loaders import is_dataset, open_source
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
-from fastsb.training._seeding import restoring_torch
+from fastsb.training._seeding import restoring_generators
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import ArraySource, Epoch, PairChecker, Source, fingerprint
 from fastsb.training._validation import Validation
@@ -283,7 +283,7 @@ def fit(
         del saved
         run.synchronise(data)
         cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
-        with restoring_torch(run.modules, device), torch.enable_grad():
+        with restoring_generators(run.modules, device), torch.enable_grad():
             _train(run, source, validation, checkpointer, interval=interval, progress=progress)
         run.finish()
     warn_of_dead_layers(model)

@@ -11,6 +11,9 @@ from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import ResidualLayers, find_variational
 
+MASTER_SUFFIX = ".master"  # It follows the parameter's name in a checkpoint.
+_HALF_PRECISION = torch.float16, torch.bfloat16
+
 
 def _backend(group: list[ParamState]) -> Any:
     found = {kernels_for(s.param) if s.param.is_contiguous() else reference for s in group}
@@ -63,6 +66,9 @@ class LayerwiseOptimizer:
     maximum over whatever was added into them: samples, accumulation steps or processes.
 
     Weight decay applies to matrices and filters, not to biases, gains, sticks or noise scales.
+
+    An update is often smaller than the gap between two half-precision numbers. So such a parameter
+    has a master copy in float32, which takes the updates and is rounded into the parameter.
     """
 
     def __init__(self, root: nn.Module, kind: str, weight_decay: float, momentum: float) -> None:
@@ -71,6 +77,8 @@ class LayerwiseOptimizer:
         self._treatments = _treatments(root)
         names = {p: name for name, p in root.named_parameters() if p.requires_grad}
         self.parameters, self._states = list[Tensor](names), dict[str, ParamState]()
+        self._masters = {p: p.detach().float() for p in names if p.dtype in _HALF_PRECISION}
+        self._master_names = {f"{names[p]}{MASTER_SUFFIX}": m for p, m in self._masters.items()}
         groups: dict[tuple[Any, torch.device], list[list[ParamState]]] = {}
         for module in root.modules():
             own = [p for p in module.parameters(recurse=False) if p in names]
@@ -88,9 +96,9 @@ class LayerwiseOptimizer:
         self._drop_gradients()
 
     def _new_state(self, param: Tensor, packed: bool, shows_depth: bool) -> ParamState:
-        dtype = torch.promote_types(param.dtype, torch.float32)
         lr_multiplier, decays = self._treatments[param]
-        moments = [param.new_zeros(param.shape, dtype=dtype) for _ in range(1 + self._rule.adam)]
+        param = self._masters.get(param, param)
+        moments = [param.new_zeros(param.shape) for _ in range(1 + self._rule.adam)]
         return ParamState(
             param,
             steps=param.new_zeros(len(param) if packed else 1, dtype=torch.int64),
@@ -101,19 +109,26 @@ class LayerwiseOptimizer:
         )
 
     def _drop_gradients(self) -> None:
-        for param in self.parameters:
+        for param in (*self.parameters, *self._masters.values()):
             param.grad = None
 
+    @torch.no_grad()
     def step(self, lr: float | Tensor, loss: Tensor) -> None:
         """Applies the gradients unless `loss` is not finite, and uses them up."""
+        for param, master in self._masters.items():
+            # Other code, such as the depth search, may have written to the parameter meanwhile.
+            torch.where(master.to(param.dtype) == param, master, param, out=master)
+            master.grad = None if param.grad is None else param.grad.float()
         for update in self._updates:
             update(lr, loss)
+        for param, master in self._masters.items():
+            param.copy_(master)
         self._drop_gradients()
         torch.autograd.graph.increment_version(self.parameters)
 
     def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None] | None:
         """step(lr) for gradients that stay in the same memory, if the CPU's kernel serves."""
-        if len(self._updates) != 1 or not isinstance(self._updates[0], cpu.Update):
+        if self._masters or len(self._updates) != 1 or not isinstance(self._updates[0], cpu.Update):
             return None
         update = self._updates[0].bind(gradients)
 
@@ -126,4 +141,5 @@ class LayerwiseOptimizer:
     def tensors(self) -> dict[str, Tensor]:
         """The state itself, by name: read it to save, and copy into it to resume."""
         each = {name: (state.steps, *state.moments) for name, state in self._states.items()}
-        return {f"{name}.{i}": t for name, values in each.items() for i, t in enumerate(values)}
+        state = {f"{name}.{i}": t for name, values in each.items() for i, t in enumerate(values)}
+        return state | self._master_names

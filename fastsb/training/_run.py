@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels.cpu import Workspace
-from fastsb.nn import count_rows, find_variational, total_kl
+from fastsb.nn import count_rows, find_variational, take_rows, total_kl
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._depth_search import DepthSearch
 from fastsb.training._expectation import expected_nll
@@ -163,9 +163,7 @@ class Run:
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """A fused step wakes none of torch's threads, which collapse beside other work."""
         return (
-            torch.from_numpy(x.numpy()[rows.numpy()])
-            if self._fused_update
-            else x.index_select(0, rows)
+            torch.from_numpy(x.numpy()[rows.numpy()]) if self._fused_update else take_rows(x, rows)
         )
 
     def step(self, x: Tensor, y: Tensor, lr: float) -> Any:

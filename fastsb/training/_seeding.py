@@ -1,6 +1,9 @@
-"""A run's random numbers. Each epoch has its own seed, so a checkpoint holds no generator state."""
+"""A run's random numbers: its own generators, and the global ones of torch, NumPy and Python."""
 
-from contextlib import AbstractContextManager
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,36 +15,122 @@ from fastsb.nn import drawing_from, is_builtin
 _RANDOM_LAYERS = _compat.DropoutBase, nn.RReLU, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d
 
 
-def _may_draw_from_torch(module: nn.Module) -> bool:
+def _runs_user_code(module: nn.Module) -> bool:
+    """Such code may draw from any global generator."""
     known = is_builtin(module) and type(module).__module__.startswith(("torch.", "fastsb."))
-    random = isinstance(module, _RANDOM_LAYERS) or hasattr(module, "dropout")
-    return random or not known or bool(_compat.eager_attributes(module))
+    return not known or bool(_compat.eager_attributes(module))
 
 
-def restoring_torch(root: nn.Module, device: torch.device) -> AbstractContextManager[None]:
-    """Puts torch's generator back after the block, if the model might have drawn from it."""
-    enabled = any(map(_may_draw_from_torch, root.modules()))
-    return torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=enabled)
+def _may_draw_from_torch(module: nn.Module) -> bool:
+    is_random = isinstance(module, _RANDOM_LAYERS) or hasattr(module, "dropout")
+    return is_random or _runs_user_code(module)
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+@contextmanager
+def restoring_generators(root: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put back each global generator that the model might draw from within the block."""
+    with ExitStack() as restore:
+        if any(map(_may_draw_from_torch, root.modules())):
+            restore.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        if any(map(_runs_user_code, root.modules())):
+            restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+            restore.callback(random.setstate, random.getstate())
+        yield
+
+
+class PrivateRandomness:
+    """A stream of random numbers that stands in for the global ones within a `with` block.
+
+    Each block goes on where the last one ended, whatever was drawn in between. The stream covers
+    the generators of torch's CPU, NumPy and Python, and any further `generators`.
+    """
+
+    def __init__(self, seed: int, generators: Iterable[torch.Generator] = ()) -> None:
+        self._generators = [torch.default_generator, *generators]
+        seeds = np.random.SeedSequence(seed).generate_state(len(self._generators)).tolist()
+        self._torch_states = [
+            torch.Generator(generator.device).manual_seed(generator_seed).get_state()
+            for generator, generator_seed in zip(self._generators, seeds, strict=True)
+        ]
+        self._numpy_generator: np.random.BitGenerator = np.random.MT19937(seed)
+        self._python_state = random.Random(seed).getstate()
+
+    def _swap(self) -> None:
+        """Exchange the kept states with the live ones."""
+        live = [generator.get_state() for generator in self._generators]
+        for generator, state in zip(self._generators, self._torch_states, strict=True):
+            generator.set_state(state)
+        self._torch_states = live
+        # This runs twice for each batch, and copying NumPy's state would take far longer.
+        numpy_generator, python_state = np.random.get_bit_generator(), random.getstate()
+        np.random.set_bit_generator(self._numpy_generator)
+        random.setstate(self._python_state)
+        self._numpy_generator, self._python_state = numpy_generator, python_state
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
 
 
 class Generators:
-    """The batches and fastsb's layers draw from the run's own. Torch's generator is seeded too,
-    only if the model has other random layers, or code that might draw."""
+    """The batches and fastsb's layers draw from generators that belong to the run.
+
+    A global generator is seeded too, but only if the model has layers or code that might use it.
+    """
 
     def __init__(self, root: nn.Module, device: torch.device, seed: int) -> None:
-        self._device, self.for_batches = device, torch.Generator()
+        self.for_batches = torch.Generator()
         self.for_layers = self.for_batches if device.type == "cpu" else torch.Generator(device)
-        self._seeds_torch = any(map(_may_draw_from_torch, root.modules()))
         self.for_layers.manual_seed(seed)
+        self._seeds_numpy_and_python = any(map(_runs_user_code, root.modules()))
+        self._global: dict[str, torch.Generator] = {}
+        if any(map(_may_draw_from_torch, root.modules())):
+            self._global["torch.cpu"] = torch.default_generator
+            if device.type == "cuda":
+                self._global["torch.cuda"] = torch.cuda.default_generators[device.index]
+        self._of_steps = {f"layers.{device.type}": self.for_layers, **self._global}
 
     def seed(self, *entropy: int) -> None:
-        own, other = np.random.SeedSequence(entropy).generate_state(2, np.uint64).tolist()
-        self.for_batches.manual_seed(own)
-        self.for_layers.manual_seed(own)
-        if self._seeds_torch:
-            torch.default_generator.manual_seed(other)
-            if self._device.type == "cuda":
-                torch.cuda.default_generators[self._device.index].manual_seed(other)
+        run_seed, global_seed = (
+            np.random.SeedSequence(entropy).generate_state(2, np.uint64).tolist()
+        )
+        self.for_batches.manual_seed(run_seed)
+        self.for_layers.manual_seed(run_seed)
+        for generator in self._global.values():
+            generator.manual_seed(global_seed)
+        if self._seeds_numpy_and_python:
+            np.random.seed(global_seed >> 32)  # torch uses the other 32 bits.
+            random.seed(global_seed)
+
+    def state_dict(self) -> dict[str, object]:
+        """Return the state of every generator that a step draws from, as JSON can hold it."""
+        states: dict[str, object] = {
+            name: generator.get_state().numpy().tobytes().hex()
+            for name, generator in self._of_steps.items()
+        }
+        if self._seeds_numpy_and_python:
+            numpy_state = np.random.get_state(legacy=False)
+            states["numpy"] = _compat.tree_map(lambda v: np.asarray(v).tolist(), numpy_state)
+            states["python"] = random.getstate()
+        return states
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        """A generator that has no state there, as after a change of device, keeps its seed."""
+        for name, generator in self._of_steps.items():
+            if name in states:
+                generator.set_state(
+                    torch.frombuffer(bytearray.fromhex(states[name]), dtype=torch.uint8)
+                )
+        if self._seeds_numpy_and_python and "numpy" in states:
+            np.random.set_state(states["numpy"])
+            version, words, next_gaussian = states["python"]
+            random.setstate((version, tuple(words), next_gaussian))
 
     def passed_to_layers(self) -> AbstractContextManager[None]:
-        return drawing_from(self.for_layers, torch_is_seeded=self._seeds_torch)
+        return drawing_from(self.for_layers, torch_is_seeded=bool(self._global))

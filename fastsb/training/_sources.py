@@ -1,6 +1,7 @@
 """Where `fit` gets its batches. This has the common parts and arrays; `_loaders` has the rest."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import Inputs, count_rows, map_rows, row_tensors, sample_outputs, take_rows
+from fastsb.nn import Inputs, count_rows, row_lists, row_tensors, sample_outputs, take_rows
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._model_identity import PROBE_ROWS
 from fastsb.training._replicas import Replicas
-from fastsb.training._seeding import restoring_torch
+from fastsb.training._seeding import restoring_generators
 
 Pair = tuple[Inputs, Inputs]
 Take = Callable[[Tensor, Tensor], Tensor]  # some rows of a tensor
@@ -44,9 +45,10 @@ class PairChecker:
                 f"{prefix}x must have at least one row, got shape {tuple(first.shape)}"
             )
         if self.draws is None:
-            with restoring_torch(model, first.device):
+            with restoring_generators(model, first.device):
                 few, select = take_rows(x, slice(2)), self._likelihood._select
                 self.draws = sample_outputs(model, few, 1, seed=0, select=select)
+            self._likelihood._check_model(model, x, self.draws)
         y = self._likelihood._targets(f"{prefix}y", y, self.draws)
         if count_rows(y) != rows:
             raise ValueError(
@@ -147,8 +149,7 @@ class ArraySource(IndexedSource):
 
     def _fetch(self, batches: Iterable[Tensor], epoch: Epoch) -> Iterator[Pair]:
         for rows in batches:
-            x = map_rows(lambda t, rows=rows: epoch.take(t, rows), self._x)
-            yield x, map_rows(lambda t, rows=rows: t.index_select(0, rows), self._y)
+            yield epoch.take(self._x, rows), take_rows(self._y, rows)
 
     def hold_out(self, share: float, most: int, *, search_steps: int) -> list[Pair]:
         rows = self._choose_held_out(torch.arange(self.rows, device="cpu"), share, most)
@@ -164,6 +165,10 @@ class ArraySource(IndexedSource):
 
 def array_identity(pair: Pair, draws: Any) -> list[Tensor]:
     """Targets count in the dtype of the model's outputs, as they have in every checkpoint."""
+    lists = [[*values] for part in pair for values in row_lists(part)]
+    # Any other object counts by its type, as its repr may hold an address.
+    text = json.dumps(lists, default=lambda value: type(value).__name__, skipkeys=True)
+    of_lists = [torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)] if lists else []
     dtype = row_tensors(draws)[0].dtype
     targets = (y.to(dtype) if y.is_floating_point() else y for y in row_tensors(pair[1]))
-    return [*row_tensors(pair[0]), *targets]
+    return [*row_tensors(pair[0]), *targets, *of_lists]
