@@ -13,12 +13,18 @@ from fastsb.nn._generators import current_generator
 
 _TEMPERATURE = 0.5
 _COST = 0.3  # nats for each multiply-add of the dense layer that is left
+# A unit of a small layer has too few multiply-adds for their cost to close it, so there each pair
+# of open hidden units costs this many nats too. The charge fades out as the layer grows.
+_PAIR_COST, _LARGE_LAYER_WEIGHTS = 1.0, 30_000
 # A gate counts as fully open from its starting probability on, so new gates change no prediction.
 _STRETCH = 1 + math.exp(-START_LOGIT) + 1e-6
 
 
 class UnitGates(nn.Module):
     """Their prior is proportional to exp(-cost × open inputs × open outputs).
+
+    The prior of a small hidden layer also charges for the square of its open outputs. That removes
+    units which only duplicate others, and asks little of the last few.
 
     A layer without an activation is taken for an output layer, and has no gates on its blocks.
     """
@@ -65,4 +71,8 @@ class UnitGates(nn.Module):
         p = logits.sigmoid()
         inputs, outputs = self._sides(p)
         entropy = (F.softplus(logits) - p * logits).sum()
-        return _COST * inputs.sum() * outputs.sum() - entropy + len(p) * math.log(2)
+        cost = _COST * inputs.sum() * outputs.sum()
+        smallness = 1 - self._inputs * self._outputs / _LARGE_LAYER_WEIGHTS
+        if smallness > 0 and len(p) > self._inputs:
+            cost = cost + smallness * _PAIR_COST * outputs.sum().square() / 2
+        return cost - entropy + len(p) * math.log(2)
