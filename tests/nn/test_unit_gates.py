@@ -36,24 +36,41 @@ def test_closed_units_leave_the_matrices_and_the_file_keeps_the_gates(tmp_path):
     assert fastsb.sample(net, x, 2).shape == (2, 200, 3)
 
 
+def largest_of_three():
+    x = torch.randn(6000, 20)
+    return x, x[:, :3].argmax(1), [2000, 500, 3500]
+
+
+def digits():
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(x))
+    return x[order].float() / 16, y[order], [1000, 297, 500]
+
+
 @pytest.mark.full
-def test_idle_inputs_and_blocks_die_in_training():
-    net, x = network(unit_gates=True), torch.randn(2500, 20)
-    y = x[:, :3].argmax(1)
-    fit(
-        net,
-        CategoricalLikelihood(),
-        x[:2000],
-        y[:2000],
-        epochs=100,
-        lr=0.01,
-        kl_weight=0.2,
-        kl_warmup=0.3,
-    )
-    report = fastsb.compress(net, (x[2000:], y[2000:]), budget=0.01).report
-    units, inputs = report.layers[0].shape
-    assert (inputs, report.after.error < 0.06) == (3, True)
-    assert units < 64
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("task", "most_units"), [(largest_of_three, 32), (digits, 40)])
+def test_far_fewer_units_are_left_at_no_real_cost_in_accuracy(task, most_units, seed):
+    """The yardstick is the same network without unit gates, unpruned, on rows that nothing saw."""
+    torch.manual_seed(seed)
+    x, y, sizes = task()
+    train, held_out, test = zip(x.split(sizes), y.split(sizes), strict=True)
+    options = {"epochs": 200_000 // sizes[0], "lr": 0.01, "kl_weight": 0.2, "kl_warmup": 0.3}
+
+    def trained(unit_gates):
+        net = network(x.shape[1], int(y.max()) + 1, unit_gates=unit_gates)
+        fit(net, CategoricalLikelihood(), *train, **options)
+        return net
+
+    def error(model):
+        return float((model.eval()(test[0]).argmax(1) != test[1]).float().mean())
+
+    small = fastsb.compress(trained(unit_gates=True), held_out, train=train, budget=0.01)
+    units, inputs = small.report.layers[0].shape
+    assert units <= most_units
+    assert error(small) <= error(trained(unit_gates=False)) + 0.02
+    if task is largest_of_three:
+        assert inputs == 3
 
 
 def test_the_scheduler_weighs_and_anneals_as_fit_does_and_resumes():
