@@ -1,5 +1,7 @@
 """Every use of a private part of torch. Check this file first when a new torch breaks something."""
 
+import ctypes
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -148,3 +150,13 @@ def known_to_hold(condition: Tensor) -> bool:
     """To skip work or to check values, where tracing and transforms allow a look at them."""
     values = readable_values(condition)
     return values is not None and bool(values.all())
+
+
+@functools.cache
+def mkl_thread_setter() -> Callable[[int], int] | None:
+    """Return the function that sets MKL's threads for the calling thread, if torch has MKL.
+
+    The function returns the earlier setting. threadpoolctl cannot find this MKL, because torch's
+    wheels link it statically.
+    """
+    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)

@@ -2,6 +2,7 @@
 
 import copy
 import platform
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -16,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import fastsb
 from fastsb.estimators import _cross_fitting
 from fastsb.estimators._network import Ensemble
-from fastsb.kernels import cpu
+from fastsb.estimators._torch_settings import on_cpu
+from fastsb.kernels import cpu, limit_torch_threads, threads_for_kernels
 from fastsb.models import METHODS, LeNet300, create
 from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit
@@ -168,6 +171,59 @@ def test_n_jobs_limits_this_thread_alone_and_never_adds_any(monkeypatch):
         torch.set_num_threads(threads)
         regressor(n_jobs=n_jobs)
         assert (seen, torch.get_num_threads()) == ({(1, threads)}, threads)
+
+
+def torchs_thread_counts():
+    """Those of its OpenMP, and of its MKL if it has one."""
+    counts = re.findall(r"_get_max_threads\(\) : (\d+)", torch.__config__.parallel_info())
+    return {int(count) for count in counts}
+
+
+def other_thread_counts():
+    """Those of NumPy's and SciPy's BLAS, and of scikit-learn's OpenMP."""
+    return [pool["num_threads"] for pool in threadpool_info() if "torch" not in pool["filepath"]]
+
+
+@pytest.mark.parametrize("limit", [lambda: on_cpu(n_jobs=1), threads_for_kernels])
+def test_a_limit_reaches_mkl_in_this_thread_alone(limit):
+    torch.set_num_threads(2)
+    before = torchs_thread_counts()
+    with ThreadPoolExecutor(1) as pool, fastsb.backend("cpu"), limit():
+        assert torchs_thread_counts() == {1}
+        assert pool.submit(torchs_thread_counts).result() == before
+    assert torchs_thread_counts() == before
+
+
+def test_a_limit_holds_in_a_thread_that_has_not_used_torch_yet():
+    def limited():
+        with limit_torch_threads(1):
+            return torch.get_num_threads(), torchs_thread_counts()
+
+    torch.set_num_threads(2)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(limited).result() == (1, {1})
+
+
+@pytest.mark.parametrize("torch_threads", [1, 2])
+def test_n_jobs_limits_numpy_scipy_and_scikit_learn(torch_threads):
+    with threadpool_limits(2):
+        torch.set_num_threads(torch_threads)
+        before = other_thread_counts()
+        with on_cpu(n_jobs=1):
+            assert set(other_thread_counts()) == {1}
+        with on_cpu(n_jobs=3):
+            assert max(other_thread_counts()) <= 2
+        assert other_thread_counts() == before
+
+
+def test_limits_that_overlap_restore_the_blas():
+    with threadpool_limits(3), ThreadPoolExecutor(1) as pool:
+        before, first, second = other_thread_counts(), on_cpu(n_jobs=2), on_cpu(n_jobs=1)
+        first.__enter__()
+        pool.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        pool.submit(second.__exit__, None, None, None).result()
+        assert other_thread_counts() == before
 
 
 @pytest.mark.parametrize(("backend", "torch_threads"), [("cpu", 1), ("reference", 2)])

@@ -1,27 +1,57 @@
-"""Keeps the caller's torch settings out of an estimator's work. Each belongs to one thread."""
+"""Keeps the caller's torch settings out of an estimator's work, and applies `n_jobs`."""
 
+import functools
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from fastsb import _checks
 from fastsb.kernels import limit_torch_threads
 
 
+# OpenBLAS has one thread count for the whole process. Only the holder of this lock changes it,
+# because calls that overlap would restore each other's limits.
+_blas_lock = threading.Lock()
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    """Return the pools of NumPy, SciPy and scikit-learn, which this package has imported."""
+    return ThreadpoolController()
+
+
+@contextmanager
+def _limit_threads(threads: int) -> Iterator[None]:
+    """Lower every library's thread count to `threads`. A count that is lower already stays."""
+    with ExitStack() as restore:
+        restore.enter_context(limit_torch_threads(min(threads, torch.get_num_threads())))
+        if may_limit_blas := _blas_lock.acquire(blocking=False):
+            restore.callback(_blas_lock.release)
+        too_large = [
+            pool.filepath
+            for pool in _thread_pools().lib_controllers
+            if pool.num_threads > threads and (may_limit_blas or pool.user_api != "blas")
+        ]
+        restore.enter_context(_thread_pools().select(filepath=too_large).limit(limits=threads))
+        yield
+
+
 @contextmanager
 def on_cpu(n_jobs: int | None = None) -> Iterator[None]:
     """Without autocast or gradients. It never adds threads, as a forked child would hang."""
-    threads = wanted = torch.get_num_threads()
-    if n_jobs is not None:
-        if not (n_jobs := _checks.integer("n_jobs", n_jobs, -(2**31))):
-            raise ValueError("n_jobs must be a number of threads, or -1 for all of torch's, got 0")
-        wanted = n_jobs if n_jobs > 0 else max(threads + 1 + n_jobs, 1)
+    if n_jobs is not None and not (n_jobs := _checks.integer("n_jobs", n_jobs, -(2**31))):
+        raise ValueError("n_jobs must be a number of threads, or -1 for all of torch's, got 0")
+    threads = None if n_jobs == -1 else n_jobs
+    if threads is not None and threads < 0:
+        threads = max(torch.get_num_threads() + 1 + threads, 1)
     with (
         torch.autocast("cpu", enabled=False),
         torch.inference_mode(False),
         torch.no_grad(),
-        limit_torch_threads(wanted) if wanted < threads else nullcontext(),
+        nullcontext() if threads is None else _limit_threads(threads),
         # This one slows every operation.
         nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
     ):

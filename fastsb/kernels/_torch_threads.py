@@ -2,24 +2,33 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch
 from threadpoolctl import ThreadpoolController
 
+from fastsb import _compat
 from fastsb.kernels import cpu
 from fastsb.kernels._selection import kernels_for
 
 
 @functools.cache
-def _openmp() -> Any:
+def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
 
 
-def limit_torch_threads(threads: int) -> AbstractContextManager[Any]:
-    """Unlike `torch.set_num_threads`, it does not reach new threads."""
-    return _openmp().limit(limits=threads)
+@contextmanager
+def limit_torch_threads(threads: int) -> Iterator[None]:
+    """Limit the threads of torch's OpenMP and MKL, and restore both settings afterwards.
+
+    Unlike `torch.set_num_threads`, this does not reach other threads or new ones.
+    """
+    # torch sets a thread's counts at its first call there, which would overwrite the limit.
+    torch.get_num_threads()
+    with _openmp().limit(limits=threads), ExitStack() as restore:
+        if set_mkl_threads := _compat.mkl_thread_setter():
+            restore.callback(set_mkl_threads, set_mkl_threads(threads))
+        yield
 
 
 @contextmanager
