@@ -11,7 +11,6 @@ from threadpoolctl import ThreadpoolController
 from fastsb import _checks
 from fastsb.kernels import limit_torch_threads
 
-
 # OpenBLAS has one thread count for the whole process. Only the holder of this lock changes it,
 # because calls that overlap would restore each other's limits.
 _blas_lock = threading.Lock()

@@ -5,10 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsb import _checks, _compat
+from fastsb import _checks
 from fastsb.functional import response_norm
 from fastsb.models.baselines import SCALES, ScaledLayer
-from fastsb.nn import Fusable, GatedChain, LWTAConv2d, LWTALinear, as_gated_chain, is_unmodified
+from fastsb.nn import (
+    Fusable,
+    GatedChain,
+    LWTAConv2d,
+    LWTALinear,
+    as_gated_chain,
+    is_builtin,
+    is_unmodified,
+)
 
 _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
 
@@ -80,8 +88,8 @@ class SequentialNetwork(nn.Module):
         )
 
     def _has_hooks(self) -> bool:
-        """A quicker way through the layers would pass their hooks by."""
-        return any(_compat.has_hooks(m) for m in (self.layers, *self.layers))
+        """Return True if a shortcut through the layers could skip a hook or a replaced method."""
+        return not all(map(is_builtin, (self.layers, *self.layers)))
 
     def _run(self, x: Tensor) -> Tensor:
         return self.layers(x)

@@ -16,6 +16,7 @@ from fastsb.nn import (
     MaskedResidualLinear,
     Sticks,
     is_unmodified,
+    keeps_method,
 )
 
 
@@ -122,7 +123,11 @@ class ConvResidualNetwork(ResidualNetwork):
         return self.head(self.dense(h, h.new_ones(h.shape[-1])))
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
-        if torch.compiler.is_compiling() or not is_unmodified(self.stack, AdaptiveDepthConv2d):
+        if (
+            torch.compiler.is_compiling()
+            or not is_unmodified(self.stack, AdaptiveDepthConv2d)
+            or not keeps_method(self, ConvResidualNetwork, "_read_out")
+        ):
             return super().forward(x, num_samples)
         # The stack takes the mean itself, so the samples' images are never written out.
         h = self.stack._run(self._stem(x), num_samples, pooled=True)

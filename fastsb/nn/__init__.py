@@ -12,6 +12,7 @@ from fastsb.nn._conv import (
     MaskedResidualConv1d,
     MaskedResidualConv2d,
 )
+from fastsb.nn._customisation import is_builtin, is_unmodified, keeps_method
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
 from fastsb.nn._depth_choice import standard_error
 from fastsb.nn._depth_scheduler import DepthScheduler, SearchPlan, learning_sticks
@@ -47,7 +48,7 @@ from fastsb.nn._outputs import main_output, row_outputs
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
-from fastsb.nn._user_models import copy_of, float_copy, is_builtin, is_unmodified, unwrapped
+from fastsb.nn._user_models import copy_of, float_copy, unwrapped
 from fastsb.nn._variational import (
     AnnealedModule,
     Enumerable,

@@ -9,8 +9,8 @@ from torch import nn
 from fastsb import _compat
 from fastsb.functional import has_chain_kernel
 from fastsb.kernels.arguments import ChainLayer, LayerDraw
+from fastsb.nn._customisation import is_unmodified
 from fastsb.nn._lwta import LWTALinear
-from fastsb.nn._user_models import is_unmodified
 
 
 class GatedChain:

@@ -61,16 +61,3 @@ def overwrite(parameter: Tensor, values: Tensor) -> None:
         layout = sharded.device_mesh, sharded.placements
         values = distribute_tensor(values.to(parameter.dtype), *layout, src_data_rank=None)
     parameter.copy_(values)
-
-
-def is_unmodified(module: nn.Module | None, kind: type) -> bool:
-    """Whether it is of just that class, and nobody could tell if its call were passed by."""
-    if module is None or type(module) is not kind:
-        return False
-    return is_builtin(module) and not _compat.eager_attributes(module)
-
-
-def is_builtin(module: nn.Module) -> bool:
-    """Whether a call of the module itself runs only torch's and fastsb's code."""
-    known = type(module).forward.__module__.startswith(("torch.nn.modules.", "fastsb."))
-    return known and "forward" not in vars(module) and not _compat.has_hooks(module)

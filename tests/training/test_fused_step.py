@@ -1,15 +1,20 @@
 """`fit` takes an `MLP` or a dense SB-LWTA net as one operation, and the rest by its modules."""
 
 import copy
+import functools
+import inspect
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from fastsb.models import MLP, LeNet300
-from fastsb.nn import LWTALinear
+import fastsb
+from fastsb.models import MLP, CifarNet, ConvNet, LeNet300
+from fastsb.nn import LWTALinear, Sticks, is_builtin, keeps_method
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, Settings, fit
+from fastsb.training._cuda_graphs import runs_no_user_code
+from fastsb.training._fused_step import fuse
 
 
 class OwnMLP(MLP):
@@ -121,3 +126,122 @@ def test_which_chains_take_the_general_route(change):
     assert not is_fused(model, GaussianLikelihood(), samples=1)
     CHAIN_CHANGES[change](model)
     assert not is_fused(model, CategoricalLikelihood(), samples=1)
+
+
+def spy_on(monkeypatch, owner, name):
+    """Replaces a method of an instance or a class as a careful user would. Returns its calls."""
+    original, calls = getattr(owner, name), []
+
+    @functools.wraps(original)
+    def replacement(*args, **options):
+        calls.append(name)
+        return original(*args, **options)
+
+    if inspect.isclass(owner):
+        monkeypatch.setattr(owner, name, replacement)
+    else:
+        monkeypatch.setitem(vars(owner), name, replacement)
+    return calls
+
+
+FUSED_PAIRS = {
+    "MLP": lambda: (MLP(3, width=8, mask_input=True), GaussianLikelihood()),
+    "LeNet300": lambda: (LeNet300(3, 2), CategoricalLikelihood()),
+}
+
+
+@pytest.mark.parametrize("name", FUSED_PAIRS)
+def test_any_method_replaced_on_any_instance_rules_out_fusing_and_cuda_graphs(name):
+    pair = nn.ModuleList(FUSED_PAIRS[name]())
+    assert is_fused(*pair, samples=1)
+    assert runs_no_user_code(pair)
+    for module in [*pair.modules()][1:]:
+        for method, _ in inspect.getmembers(type(module), inspect.isfunction):
+            if method.startswith("__") or (hasattr(nn.Module, method) and method != "forward"):
+                continue
+            with pytest.MonkeyPatch.context() as patch:
+                spy_on(patch, module, method)
+                assert fuse(*pair, 1, fewest_rows=16) is None, (module, method)
+                assert not runs_no_user_code(pair), (module, method)
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("name", "path", "method"),
+    [
+        ("MLP", "0.stack.sticks", "kl"),
+        ("MLP", "0", "_stem"),
+        ("MLP", "0.head", "forward"),
+        ("MLP", "1", "forward"),
+        ("LeNet300", "0.layers.1", "_activate"),
+        ("LeNet300", "0.layers.2", "kl"),
+    ],
+)
+def test_fit_calls_a_replaced_method_in_every_step(monkeypatch, name, path, method, on_class):
+    pair, x = nn.ModuleList(FUSED_PAIRS[name]()), torch.randn(16, 3)
+    module = pair.get_submodule(path)
+    assert is_fused(*pair, samples=1)
+    calls = spy_on(monkeypatch, type(module) if on_class else module, method)
+    fit(*pair, x, (x[:, 0] > 0).float(), epochs=8, num_samples=1, depth_search=False)
+    assert len(calls) >= 8
+    monkeypatch.undo()
+    assert is_fused(*pair.train(), samples=1)
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("make", "path", "method"),
+    [
+        (lambda: ConvNet(3, width=4), "", "_read_out"),
+        (lambda: ConvNet(3, width=4), "stack", "forward"),
+        (CifarNet, "layers.2", "forward"),
+        (CifarNet, "layers", "forward"),
+    ],
+)
+def test_a_forward_pass_skips_no_replaced_method(monkeypatch, make, path, method, on_class):
+    net, x = make().eval(), torch.randn(1, 3, 32, 32)
+    expected, module = net(x), net.get_submodule(path)
+    calls = spy_on(monkeypatch, type(module) if on_class else module, method)
+    torch.testing.assert_close(net(x), expected)
+    assert calls
+
+
+def test_a_subclass_is_builtin_until_it_overrides_a_method():
+    class Named(MLP):
+        def __init__(self):
+            super().__init__(3, width=4)
+
+        def describe(self):
+            return "a small network"
+
+    class Clipped(Named):
+        def _stem(self, x):
+            return super()._stem(x.clamp(-1, 1))
+
+    assert (is_builtin(Named()), is_builtin(Clipped())) == (True, False)
+
+
+def test_the_libraries_own_layers_are_builtin():
+    packages = torch.nn.modules, fastsb.nn, fastsb.models, fastsb.training
+    kinds = [getattr(package, name) for package in packages for name in package.__all__]
+    for kind in (kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, nn.Module)):
+        if hasattr(kind, "__deprecated__"):
+            continue
+        module = object.__new__(kind)
+        nn.Module.__init__(module)
+        assert is_builtin(module), kind
+
+
+def test_keeps_method(monkeypatch):
+    class Flat(Sticks):
+        def kl(self, weight):
+            return 0.0
+
+    sticks, subclassed, patched = (MLP(3, width=4).stack.sticks for _ in range(3))
+    subclassed.__class__ = Flat
+    spy_on(monkeypatch, patched, "kl")
+    answers = [keeps_method(module, Sticks, "kl") for module in (sticks, subclassed, patched)]
+    assert answers == [True, False, False]
+    assert keeps_method(subclassed, Sticks, "forward")
+    spy_on(monkeypatch, Sticks, "kl")
+    assert not keeps_method(sticks, Sticks, "kl")
