@@ -34,7 +34,7 @@ plugins:
             filters:
               - "!^_"
               # What fastsb's own packages call on a layer, its sticks and a table.
-              - "!^(paces|takes_kl_in_place|lr_multipliers|draw_prefixes|open|set_objective)$"
+              - "!^(lr_multipliers|draw_prefixes|open|set_objective)$"
               - "!^(has_points|days|find|numbers|stored_as|texts|zoned)$"
             inherited_members: true
             members_order: alphabetical

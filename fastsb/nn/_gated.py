@@ -231,14 +231,6 @@ class GatedLayer(AnnealedModule):
             report.copy_(kl.detach())
         return y
 
-    def paces(self) -> dict[Tensor, float]:
-        """The released name of `lr_multipliers`."""
-        return self.lr_multipliers()
-
-    def takes_kl_in_place(self) -> bool:
-        """Kept for released callers. The KL's gradient always comes from `kl`, through autograd."""
-        return False
-
     def extra_repr(self) -> str:
         activation = "relu=True" if self.relu else f"competitors={self.competitors}"
         return f"{activation}, bias={self.bias is not None}, gates={self._gates}"
