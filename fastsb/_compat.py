@@ -160,3 +160,8 @@ def mkl_thread_setter() -> Callable[[int], int] | None:
     wheels link it statically.
     """
     return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
+
+
+def state_metadata(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the metadata that a state_dict holds for a module, which gets it back as it loads."""
+    return getattr(state, "_metadata", {}).get(prefix.removesuffix("."), {})

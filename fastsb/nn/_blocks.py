@@ -9,21 +9,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._compat import in_func_transform, readable_values
+from fastsb._compat import in_func_transform, readable_values, state_metadata
 from fastsb._warnings import warn
 from fastsb.functional import mask_residual
 from fastsb.nn import _block_calls
 from fastsb.nn._adaptive import AdaptiveStack, sample_axis
 from fastsb.nn._generators import uses_expectations
+from fastsb.nn._old_data import OldAdaptiveDepth
+from fastsb.nn._residual_choice import ResidualSurvey
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 
 _MAX_DEPTH, _START, _START_DEPTH = 16, (8.0, 1.0), 2
 _WIDE_OPEN = (1e5, 1.0)
+_RESIDUAL_ENTRY = "blocks_add_residual"  # of a state_dict
 # For each sample and layer: None if it is skipped. Samples with equal keys have equal masks.
 _Plan = list[list[bytes | int | None]]
 
 
-class AdaptiveDepth(AdaptiveStack):
+class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
     """h <- block_k(h) * z_k + h over up to `max_depth` blocks, inferring the depth and the dropout.
 
     A block runs only for the samples that keep some of its features, and once for all those that
@@ -38,8 +41,13 @@ class AdaptiveDepth(AdaptiveStack):
         feature_dim: That axis: -1 for rows and sequences, -3 or 1 for images. An index from the
             front does not count the sample axis.
         adds_residual: Whether a block adds its input itself. A layer is then
-            h <- (block(h) - h) * z + h. By default True for the transformer layers of torch and
-            Hugging Face, and otherwise False, with a warning if the block seems to add one.
+            h <- (block(h) - h) * z + h. By default it is True if the block's input is added to its
+            output, perhaps before an activation or a norm, and False for new blocks whose input is
+            not. It is required if that is unclear, as for a highway layer, and for a list of blocks
+            without a residual. The stack finds out by running a copy of each block on a small
+            input. Blocks that have hooks or cannot run on that are examined in the first call,
+            until which the attribute is None; `torch.compile(fullgraph=True)` cannot make that
+            call. Unless you pass the argument, loaded weights bring the value they were used with.
         min_keep_rate: A plain call in eval() skips the blocks whose keep rate is below this: by
             default, those past the depth that `fastsb.summary` reports.
         prior, temperature, start, start_depth, max_keep_rate, cutoff: As in `AdaptiveDepthMLP`.
@@ -52,9 +60,7 @@ class AdaptiveDepth(AdaptiveStack):
         torch.Size([4, 8, 10, 32])
     """
 
-    _version = 2  # of a state_dict
-    # What the first version, and so a pickle of it, computes.
-    adds_residual, min_keep_rate, _residual_is_guessed, _may_warn = False, 0.0, False, False
+    _version = 3  # of a state_dict
 
     def __init__(
         self,
@@ -81,7 +87,8 @@ class AdaptiveDepth(AdaptiveStack):
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
         self.min_keep_rate = _checks.number("min_keep_rate", min_keep_rate, 0.0, 1.0)
         blocks = _block_calls.make_blocks(make_block, self.features, self.max_depth)
-        if _block_calls.are_given(make_block):
+        self._blocks_are_given = _block_calls.are_given(make_block)
+        if self._blocks_are_given:
             count = _checks.integer("the number of blocks", len(blocks))
             if max_depth not in (_MAX_DEPTH, count):
                 raise ValueError(
@@ -92,7 +99,11 @@ class AdaptiveDepth(AdaptiveStack):
                 start, start_depth = _WIDE_OPEN, count
             if device is None:
                 device = next((p.device for p in blocks.parameters()), None)
-        self._choose_residual(blocks, adds_residual)
+        self._infers_residual = adds_residual is None
+        if adds_residual is None:
+            self.adds_residual = self._residual_of_copies(blocks)
+        else:
+            self.adds_residual = _checks.boolean("adds_residual", adds_residual)
         self.sticks = Sticks(
             self.features,
             self.max_depth,
@@ -106,34 +117,51 @@ class AdaptiveDepth(AdaptiveStack):
         )
         self.blocks = blocks.to(device, dtype)
 
-    def _choose_residual(self, blocks: nn.ModuleList, given: bool | None) -> None:
-        known = {*map(_block_calls.is_known_to_add_residual, blocks)}
-        if given is None and len(known) > 1:
-            raise ValueError(
-                "the blocks must all add a residual or none, and only some are known to; pass "
-                "adds_residual=True if all do"
-            )
-        self._residual_is_guessed, self._may_warn = given is None, given is None and False in known
-        self.adds_residual = _checks.boolean(
-            "adds_residual", True in known if given is None else given
-        )
+    def _residual_of_copies(self, blocks: nn.ModuleList) -> bool | None:
+        """Return None if some block can be examined only in a real call."""
+        survey = ResidualSurvey(blocks_are_given=self._blocks_are_given)
+        tried = all(survey.try_copy(block, self.features, self.feature_dim) for block in blocks)
+        return survey.adds_residual if tried else None
 
-    def _match_first_version(self) -> None:
-        """For its weights, which were trained and used without either of these."""
-        self.min_keep_rate = 0.0
-        if self.adds_residual and self._residual_is_guessed:
-            self.adds_residual = False
+    def _adopt_residual(self, stored: bool | None) -> None:
+        """Take the value that stored weights were used with, unless the user passed one."""
+        if not self._infers_residual or stored is None:
+            return
+        if self.adds_residual and not stored:
             warn(
                 "these weights were trained with the blocks' residual added twice, and go on so; "
                 "pass adds_residual=False to AdaptiveDepth wherever you load them"
             )
+        self.adds_residual = stored
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
+        """The metadata records `adds_residual`. Formats such as safetensors drop metadata, so an
+        entry repeats an inferred value that could otherwise be misread."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state_metadata(destination, prefix)["adds_residual"] = self.adds_residual
+        if self._infers_residual and self.adds_residual and not self._unrecorded_residual():
+            device = "cpu" if self.sticks.log_a.is_meta else self.sticks.log_a.device
+            destination[prefix + _RESIDUAL_ENTRY] = torch.tensor(True, device=device)
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: dict[str, Any], *others: Any
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *others: Any
     ) -> None:
-        if local_metadata.get("version") == 1:
-            self._match_first_version()
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
+        has_entry = state_dict.pop(prefix + _RESIDUAL_ENTRY, None) is not None
+        # A state without the sticks, such as that of pretrained blocks, is not a whole stack's.
+        is_whole = f"{prefix}sticks.log_a" in state_dict
+        if is_whole and (has_entry or "adds_residual" in metadata):
+            stored = has_entry or metadata["adds_residual"]
+            self._adopt_residual(stored)
+            if stored not in (None, self.adds_residual):
+                raise ValueError(
+                    f"the state_dict's weights were used with adds_residual={stored}, and this "
+                    f"AdaptiveDepth has {self.adds_residual}; pass that value, or leave it out"
+                )
+        elif is_whole:
+            self._match_unrecorded_state(metadata)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def reset_parameters(self) -> None:
         for module in reversed(list(self.modules())[1:]):  # a parent has the last word
@@ -207,20 +235,36 @@ class AdaptiveDepth(AdaptiveStack):
             for s in range(len(z))
         ]
 
-    def _branch(self, k: int, h: Tensor, arguments: dict[str, Any]) -> Tensor:
-        y = _block_calls.call_block(self.blocks[k], h, arguments)
-        if self._may_warn and not torch.compiler.is_compiling():
-            self._may_warn = False
-            if _block_calls.follows_input(y, h):
-                warn(
-                    f"the output of a {type(self.blocks[k]).__name__} follows its input, so it may "
-                    "add a residual, which AdaptiveDepth would add again; pass adds_residual=True "
-                    "if it does, and adds_residual=False if not"
-                )
-        return y - h if self.adds_residual else y
+    def _branch(
+        self, k: int, h: Tensor, arguments: dict[str, Any], survey: ResidualSurvey | None
+    ) -> Tensor:
+        """Return what block k adds to `h`."""
+        if survey is not None:
+            y = survey.call(self.blocks[k], h, arguments)
+            return y - h if survey.adds_residual else y
+        if self.adds_residual:  # The block gets a copy, since it may add to its input in place.
+            return _block_calls.call_block(self.blocks[k], h.clone(), arguments) - h
+        return _block_calls.call_block(self.blocks[k], h, arguments)
 
     def _run(self, inputs: list[Tensor], masks: Tensor, axis: int, arguments: Any) -> list[Tensor]:
         """One output for each sample, from an input for each or one for all."""
+        if self.adds_residual is not None:
+            return self._run_blocks(inputs, masks, axis, arguments, survey=None)
+        survey, run = ResidualSurvey(blocks_are_given=self._blocks_are_given), self._run_blocks
+        if torch.compiler.is_compiling():
+            run = torch.compiler.disable(run)
+        outputs = run(inputs, masks, axis, arguments, survey)
+        self.adds_residual = survey.adds_residual
+        return outputs
+
+    def _run_blocks(
+        self,
+        inputs: list[Tensor],
+        masks: Tensor,
+        axis: int,
+        arguments: dict[str, Any],
+        survey: ResidualSurvey | None,
+    ) -> list[Tensor]:
         plan, samples = self._plan(masks), [*range(masks.shape[0])]
         z = [own.unbind() for own in masks.unbind()]
         shared = len(inputs) == 1
@@ -234,7 +278,7 @@ class AdaptiveDepth(AdaptiveStack):
                     groups[s if forced and plan[s][k] is None else plan[s][k]].append(s)
                 after += [(h, groups.pop(None))] if None in groups else []
                 if groups:
-                    y = self._branch(k, h, arguments)
+                    y = self._branch(k, h, arguments, survey)
                     for group in groups.values():
                         after.append(
                             (mask_residual(y, z[group[0]][k], h, axis, self.cutoff), group)
@@ -245,5 +289,5 @@ class AdaptiveDepth(AdaptiveStack):
         return [outputs[s].clone() if untouched and not s else outputs[s] for s in samples]
 
     def extra_repr(self) -> str:
-        residual = ", adds_residual=True" * self.adds_residual
+        residual = ", adds_residual=True" if self.adds_residual else ""
         return f"features={self.features}, max_depth={self.max_depth}{residual}"

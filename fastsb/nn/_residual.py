@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.kernels.arguments import Layers
+from fastsb.nn._old_data import OldResidualLayers
 
 # New layers start close to the identity. At full strength they are noise, and the sticks close on
 # them before they have learned anything.
@@ -24,7 +25,7 @@ _FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a f
 }
 
 
-class ResidualLayers(nn.Module):
+class ResidualLayers(OldResidualLayers, nn.Module):
     """A stack of `layers`, whose tensors have that axis first; or for None, one layer.
 
     They are convolutions if there is a `kernel` shape, and otherwise dense.
@@ -33,7 +34,6 @@ class ResidualLayers(nn.Module):
     bias: Tensor | None
     gain: Tensor | None
     shift: Tensor | None
-    activation, layer_norm = "leaky_relu", False  # of a pickle that has neither
 
     def __init__(
         self,

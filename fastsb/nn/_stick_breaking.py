@@ -13,6 +13,7 @@ from fastsb.functional import at_least_float32, draw_structure, stick_kl
 from fastsb.kernels.arguments import SticksObjective
 from fastsb.kernels.reference import size_cost
 from fastsb.nn._generators import current_generator, uses_expectations
+from fastsb.nn._old_data import OldSticks
 from fastsb.nn._user_models import overwrite, unsharded
 from fastsb.nn._variational import VariationalModule
 
@@ -32,11 +33,10 @@ def _prefix_logs(least: int, most: int, max_depth: int, device: torch.device) ->
     return torch.tensor(logs, dtype=torch.float32, device=device).T.contiguous()
 
 
-class Sticks(VariationalModule):
+class Sticks(OldSticks, VariationalModule):
     """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms: a stack's `sticks`."""
 
     _objective: tuple[float, float, int] = tuple(SticksObjective())  # type: ignore[assignment]
-    max_keep_rate = 1.0  # of a pickle that has none
 
     def __init__(
         self,

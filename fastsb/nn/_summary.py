@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from fastsb._warnings import warn
 from fastsb.kernels import arguments, reference
 from fastsb.nn._adaptive import AdaptiveStack
 from fastsb.nn._gated import GatedLayer
+from fastsb.nn._old_data import OldStackSummary
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._user_models import unsharded
 
@@ -19,7 +19,7 @@ _DRAWS, _LEAST_KL, _LEAST_MOVE = 2000, 1.0, 0.25
 
 
 @dataclass(frozen=True)
-class StackSummary:
+class StackSummary(OldStackSummary):
     """One adaptive stack.
 
     Attributes:
@@ -43,11 +43,6 @@ class StackSummary:
     parameters: int
     supported_depth: int = 0
     trained: bool = True
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A release's pickle has no sticks to judge by. Only data raise a keep rate this far."""
-        supported = sum(rate >= 0.95 for rate in state["keep_rates"])
-        vars(self).update({"supported_depth": supported} | state)
 
     def __str__(self) -> str:
         most = len(self.keep_rates)

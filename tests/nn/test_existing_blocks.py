@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -47,15 +46,9 @@ def test_a_new_transformer_layer_gets_its_residual_once():
     torch.testing.assert_close(stack(x), stack.blocks[0](x), rtol=0, atol=2e-3)
 
 
-def test_an_unknown_block_with_a_residual_is_noticed():
-    x = torch.randn(8, 16)
-    with pytest.warns(UserWarning, match="WithSkip follows its input.*adds_residual=True"):
-        AdaptiveDepth([WithSkip(16, 16)], 16)(x)
-    with warnings.catch_warnings(action="error"):
-        AdaptiveDepth([nn.Linear(16, 16)], 16)(x)
-        AdaptiveDepth([WithSkip(16, 16)], 16, adds_residual=False)(x)
-        stack = AdaptiveDepth([WithSkip(16, 16)], 16, adds_residual=True).eval()
-        torch.testing.assert_close(stack(x), stack.blocks[0](x)[0], rtol=0, atol=1e-4)
+def test_of_a_blocks_several_outputs_the_first_counts():
+    stack, x = AdaptiveDepth([WithSkip(16, 16)], 16).eval(), torch.randn(8, 16)
+    torch.testing.assert_close(stack(x), stack.blocks[0](x)[0], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("depth", [0, 4])
@@ -92,7 +85,7 @@ def test_samples_that_share_a_state_share_the_work(monkeypatch, training):
 
 
 def test_the_search_starts_from_all_the_given_blocks():
-    stack = AdaptiveDepth([nn.Linear(4, 4) for _ in range(9)], 4)
+    stack = AdaptiveDepth([nn.Linear(4, 4) for _ in range(9)], 4, adds_residual=False)
     scheduler = fastsb.DepthScheduler(stack, lambda: None, total_steps=9, dataset_size=9)
     assert scheduler.state_dict()["stacks"][0]["deepest"] == 9
 
@@ -100,7 +93,7 @@ def test_the_search_starts_from_all_the_given_blocks():
 def test_weights_of_the_first_version_compute_what_they_did():
     old = AdaptiveDepth(encoder_layer, 16, 6, adds_residual=False, min_keep_rate=0.0).eval()
     state, x = old.state_dict(), torch.randn(3, 7, 16)
-    state._metadata[""]["version"] = 1
+    state._metadata[""] = {"version": 1}
     new = AdaptiveDepth(encoder_layer, 16, 6).eval()
     with pytest.warns(UserWarning, match="trained with the blocks' residual added twice"):
         new.load_state_dict(state)
@@ -116,8 +109,8 @@ def test_weights_of_the_first_version_compute_what_they_did():
         ([], {}, ValueError, "number of blocks must be at least 1"),
         ([nn.ReLU(), torch.relu], {}, TypeError, "each block must be a torch.nn.Module"),
         ([nn.ReLU()], {"max_depth": 3}, ValueError, "the list's length, 1, got 3"),
-        ([nn.ReLU(), encoder_layer()], {}, ValueError, "all add a residual or none"),
-        ([nn.ReLU()], {"max_keep_rate": 2}, ValueError, "at most 1, got 2"),
+        ([encoder_layer(), nn.ReLU()], {}, ValueError, "all add a residual or none"),
+        ([encoder_layer()], {"max_keep_rate": 2}, ValueError, "at most 1, got 2"),
     ],
 )
 def test_errors(blocks, options, error, message):
