@@ -4,7 +4,7 @@ from fastsb import _pickles
 from fastsb.nn._adaptive import AdaptiveStack, PackedStack
 from fastsb.nn._annealing import annealed, warmed_up
 from fastsb.nn._block_calls import call_block
-from fastsb.nn._blocks import AdaptiveDepth
+from fastsb.nn._blocks import AdaptiveDepth, adopting_residuals
 from fastsb.nn._chain import GatedChain, as_gated_chain
 from fastsb.nn._conv import (
     AdaptiveDepthConv1d,

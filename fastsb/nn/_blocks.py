@@ -1,7 +1,8 @@
 """A stack of the user's own blocks that infers its depth."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._compat import in_func_transform, readable_values, state_metadata
+from fastsb._compat import (
+    in_func_transform,
+    readable_values,
+    state_metadata,
+    without_compile_wrappers,
+)
 from fastsb._warnings import warn
 from fastsb.functional import mask_residual
 from fastsb.nn import _block_calls
@@ -291,3 +297,25 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
     def extra_repr(self) -> str:
         residual = ", adds_residual=True" if self.adds_residual else ""
         return f"features={self.features}, max_depth={self.max_depth}{residual}"
+
+
+@contextmanager
+def adopting_residuals(model: nn.Module, stored: Mapping[str, bool | None]) -> Iterator[None]:
+    """Give each `AdaptiveDepth` that inferred `adds_residual` the value that a file records.
+
+    Load the file inside the block. If that raises an error, the earlier values come back.
+
+    Args:
+        model: The model that the file is loaded into.
+        stored: The file's values, by each stack's path in the model without compile wrappers.
+    """
+    stacks = {path: m for path, m in model.named_modules() if isinstance(m, AdaptiveDepth)}
+    earlier = {stack: stack.adds_residual for stack in stacks.values()}
+    try:
+        for path, stack in stacks.items():
+            stack._adopt_residual(stored.get(without_compile_wrappers(path)))
+        yield
+    except BaseException:
+        for stack, adds_residual in earlier.items():
+            stack.adds_residual = adds_residual
+        raise

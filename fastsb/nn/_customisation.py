@@ -52,7 +52,7 @@ def _is_library_code(method: object) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _judge(kind: type[nn.Module]) -> _ClassVerdict:
+def _judge(kind: type) -> _ClassVerdict:
     # nn.Module itself is left out, since other libraries add methods to it that no call runs.
     bases = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
     library_bases = [base for base in (*bases, nn.Module) if base.__module__.startswith(_PACKAGES)]
@@ -63,7 +63,7 @@ def _judge(kind: type[nn.Module]) -> _ClassVerdict:
         for name, method in _methods(base).items()
         if name in names - _HARMLESS_METHODS
     )
-    home = getattr(kind.forward, "__module__", None) or ""
+    home = getattr(inspect.getattr_static(kind, "forward"), "__module__", None) or ""
     return _ClassVerdict(
         is_builtin=has_library_methods and home.startswith(("torch.nn.modules.", "fastsb.")),
         method_names=names,
@@ -74,7 +74,7 @@ def _judge(kind: type[nn.Module]) -> _ClassVerdict:
 
 
 @_compat.assume_constant_result
-def _builtin_method_names(kind: type[nn.Module]) -> frozenset[str] | None:
+def _builtin_method_names(kind: type) -> frozenset[str] | None:
     """Return the names of the class's methods, or None if any of them is the user's."""
     verdict = _judge(kind)
     if verdict.namespaces != verdict.copies or verdict.call is not kind.__call__:

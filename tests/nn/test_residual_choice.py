@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP, LWTALinear
+from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP, LWTALinear, adopting_residuals
 
 WIDTH = 8
 
@@ -277,3 +277,13 @@ def test_the_weights_of_the_blocks_alone_leave_the_choice():
     state = {name: value for name, value in net.state_dict().items() if ".blocks." in name}
     net.load_state_dict(state, strict=False)
     assert net[0].adds_residual is True
+
+
+def test_a_files_choice_is_adopted_only_if_the_file_loads():
+    net, explicit = nn.Sequential(AdaptiveDepth([Rotary()], WIDTH)), resnet(adds_residual=False)
+    with pytest.raises(OSError, match="damaged"), adopting_residuals(net, {"0": True}):
+        raise OSError("the file is damaged")
+    assert net[0].adds_residual is None
+    for model, expected in (net, True), (explicit, False):
+        with adopting_residuals(model, {"0": True}):
+            assert model[0].adds_residual is expected
