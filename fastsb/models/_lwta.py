@@ -89,7 +89,10 @@ class SequentialNetwork(nn.Module):
 
     def _has_hooks(self) -> bool:
         """Return True if a shortcut through the layers could skip a hook or a replaced method."""
-        return not all(map(is_builtin, (self.layers, *self.layers)))
+        # A layer of the user's own class is always called, so it rules out no shortcut.
+        packages = "torch.nn.modules.", "fastsb."
+        skippable = [m for m in self.layers if type(m).__module__.startswith(packages)]
+        return not all(map(is_builtin, (self.layers, *skippable)))
 
     def _run(self, x: Tensor) -> Tensor:
         return self.layers(x)
