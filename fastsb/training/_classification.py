@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32
-from fastsb.nn import Inputs, is_unmodified
+from fastsb.nn import Inputs, is_unmodified, keeps_method
 from fastsb.training._data import as_tensor
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
 from fastsb.training._mixture import BernoulliMixture, CategoricalMixture
@@ -123,7 +123,7 @@ class CategoricalLikelihood(_Tempered):
         draws = self._checked(draws)
         _checks.tensor("y", y)
         _checks.shape("y", y, "(rows,)", (draws.shape[1],))
-        if type(self).log_prob is not CategoricalLikelihood.log_prob:
+        if not keeps_method(self, CategoricalLikelihood, "log_prob"):
             return super().forward(draws, y)
         return F.cross_entropy(draws.flatten(0, 1), y.expand(len(draws), -1).flatten())
 

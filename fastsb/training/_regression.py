@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks, _compat
 from fastsb.functional import at_least_float32, gaussian_nll
-from fastsb.nn import is_unmodified, row_outputs, row_tensors
+from fastsb.nn import is_unmodified, keeps_method, row_outputs, row_tensors
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
 from fastsb.training._mixture import GaussianMixture, normal_log_prob
@@ -84,7 +84,7 @@ class GaussianLikelihood(TensorLikelihood):
         _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
         _checks.same_device("y", y, "draws", draws)
         _checks.same_device("the likelihood", log_scale, "draws", draws)
-        if log_scale.dim() or type(self).log_prob is not GaussianLikelihood.log_prob:
+        if log_scale.dim() or not keeps_method(self, GaussianLikelihood, "log_prob"):
             return super().forward(draws, y)
         return gaussian_nll(draws, y, log_scale)
 
@@ -96,7 +96,7 @@ class GaussianLikelihood(TensorLikelihood):
 
     @torch.no_grad()
     def _fit_to_error(self, mean: float | list[float]) -> None:
-        if self.log_scale.requires_grad and type(self).log_prob is GaussianLikelihood.log_prob:
+        if self.log_scale.requires_grad and keeps_method(self, GaussianLikelihood, "log_prob"):
             variance = torch.tensor(mean, dtype=torch.float64, device="cpu")
             self.log_scale.copy_(0.5 * variance.clamp(min=_LEAST_VARIANCE).log())
 

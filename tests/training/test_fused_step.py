@@ -173,6 +173,8 @@ def test_any_method_replaced_on_any_instance_rules_out_fusing_and_cuda_graphs(na
         ("MLP", "0", "_stem"),
         ("MLP", "0.head", "forward"),
         ("MLP", "1", "forward"),
+        ("MLP", "1", "log_prob"),
+        ("LeNet300", "1", "log_prob"),
         ("LeNet300", "0.layers.1", "_activate"),
         ("LeNet300", "0.layers.2", "kl"),
     ],
