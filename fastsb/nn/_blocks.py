@@ -48,12 +48,12 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
             front does not count the sample axis.
         adds_residual: Whether a block adds its input itself. A layer is then
             h <- (block(h) - h) * z + h. By default it is True if the block's input is added to its
-            output, perhaps before an activation or a norm, and False for new blocks whose input is
-            not. It is required if that is unclear, as for a highway layer, and for a list of blocks
-            without a residual. The stack finds out by running a copy of each block on a small
-            input. Blocks that have hooks or cannot run on that are examined in the first call,
-            until which the attribute is None; `torch.compile(fullgraph=True)` cannot make that
-            call. Unless you pass the argument, loaded weights bring the value they were used with.
+            output, perhaps before an activation or a norm, and False if it is not. It is required
+            if that is unclear, as for a highway layer. The stack finds out by running a copy of
+            each block on a small input. Blocks that have hooks or cannot run on that are examined
+            in the first call, until which the attribute is None; `torch.compile(fullgraph=True)`
+            cannot make that call. Unless you pass the argument, loaded weights bring the value
+            that they were used with.
         min_keep_rate: A plain call in eval() skips the blocks whose keep rate is below this: by
             default, those past the depth that `fastsb.summary` reports.
         prior, temperature, start, start_depth, max_keep_rate, cutoff: As in `AdaptiveDepthMLP`.
@@ -93,8 +93,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
         self.cutoff = None if cutoff is None else _checks.number("cutoff", cutoff, 0.0)
         self.min_keep_rate = _checks.number("min_keep_rate", min_keep_rate, 0.0, 1.0)
         blocks = _block_calls.make_blocks(make_block, self.features, self.max_depth)
-        self._blocks_are_given = _block_calls.are_given(make_block)
-        if self._blocks_are_given:
+        if _block_calls.are_given(make_block):
             count = _checks.integer("the number of blocks", len(blocks))
             if max_depth not in (_MAX_DEPTH, count):
                 raise ValueError(
@@ -125,7 +124,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
 
     def _residual_of_copies(self, blocks: nn.ModuleList) -> bool | None:
         """Return None if some block can be examined only in a real call."""
-        survey = ResidualSurvey(blocks_are_given=self._blocks_are_given)
+        survey = ResidualSurvey()
         tried = all(survey.try_copy(block, self.features, self.feature_dim) for block in blocks)
         return survey.adds_residual if tried else None
 
@@ -256,7 +255,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
         """One output for each sample, from an input for each or one for all."""
         if self.adds_residual is not None:
             return self._run_blocks(inputs, masks, axis, arguments, survey=None)
-        survey, run = ResidualSurvey(blocks_are_given=self._blocks_are_given), self._run_blocks
+        survey, run = ResidualSurvey(), self._run_blocks
         if torch.compiler.is_compiling():
             run = torch.compiler.disable(run)
         outputs = run(inputs, masks, axis, arguments, survey)

@@ -62,17 +62,12 @@ def _required_arguments(block: nn.Module) -> list[str]:
 class ResidualSurvey:
     """Examines blocks one after another, and raises a ValueError unless all give one clear answer.
 
-    Args:
-        blocks_are_given: Whether the blocks existed already. If those add no residual, nothing
-            shows whether their model chained them or added their outputs to its state.
-
     Attributes:
         adds_residual: The answer, or None before the first block.
     """
 
-    def __init__(self, *, blocks_are_given: bool) -> None:
+    def __init__(self) -> None:
         self.adds_residual: bool | None = None
-        self._blocks_are_given = blocks_are_given
 
     def call(self, block: nn.Module, h: Tensor, arguments: Mapping[str, object]) -> Tensor:
         """Return the block's output, and examine it in that same call."""
@@ -108,10 +103,5 @@ class ResidualSurvey:
             raise ValueError(
                 f"the blocks must all add a residual or none, and a {name} differs from those "
                 f"before it; {_REMEDY}"
-            )
-        if self._blocks_are_given and not answer:
-            raise ValueError(
-                f"a list of blocks needs adds_residual unless each adds its input to its output, "
-                f"which a {name} does not; {_REMEDY}"
             )
         self.adds_residual = answer

@@ -85,7 +85,7 @@ def test_samples_that_share_a_state_share_the_work(monkeypatch, training):
 
 
 def test_the_search_starts_from_all_the_given_blocks():
-    stack = AdaptiveDepth([nn.Linear(4, 4) for _ in range(9)], 4, adds_residual=False)
+    stack = AdaptiveDepth([nn.Linear(4, 4) for _ in range(9)], 4)
     scheduler = fastsb.DepthScheduler(stack, lambda: None, total_steps=9, dataset_size=9)
     assert scheduler.state_dict()["stacks"][0]["deepest"] == 9
 
@@ -109,8 +109,8 @@ def test_weights_of_the_first_version_compute_what_they_did():
         ([], {}, ValueError, "number of blocks must be at least 1"),
         ([nn.ReLU(), torch.relu], {}, TypeError, "each block must be a torch.nn.Module"),
         ([nn.ReLU()], {"max_depth": 3}, ValueError, "the list's length, 1, got 3"),
-        ([encoder_layer(), nn.ReLU()], {}, ValueError, "all add a residual or none"),
-        ([encoder_layer()], {"max_keep_rate": 2}, ValueError, "at most 1, got 2"),
+        ([nn.ReLU(), encoder_layer()], {}, ValueError, "all add a residual or none"),
+        ([nn.ReLU()], {"max_keep_rate": 2}, ValueError, "at most 1, got 2"),
     ],
 )
 def test_errors(blocks, options, error, message):

@@ -138,10 +138,9 @@ def test_residual_blocks_compute_what_they_did(name):
 
 
 @pytest.mark.parametrize("name", BRANCHES)
-def test_new_branches_need_no_argument_and_a_list_of_them_does(name):
+def test_branches_need_no_argument(name):
     assert AdaptiveDepth(lambda: Block(BRANCHES[name]), WIDTH, 1).adds_residual is False
-    with pytest.raises(ValueError, match=r"a list of blocks needs adds_residual.*h = block\(h\)"):
-        AdaptiveDepth([Block(BRANCHES[name])], WIDTH)
+    assert AdaptiveDepth([Block(BRANCHES[name])], WIDTH).adds_residual is False
 
 
 @pytest.mark.parametrize("name", UNCLEAR)
