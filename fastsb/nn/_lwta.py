@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks, _compat
 from fastsb.functional import linear
+from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._gated import GatedLayer
 from fastsb.nn._unit_gates import UnitGates
 
@@ -133,7 +134,7 @@ class LWTALinear(GatedLayer):
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
 
 
-class LWTAConv2d(GatedLayer):
+class LWTAConv2d(GatedLayer, BatchNormalised):
     """`LWTALinear` for images (B, C, H, W).
 
     A block of `competitors` feature maps has one gate, which also multiplies its bias, so that a
@@ -244,7 +245,8 @@ class LWTAConv2d(GatedLayer):
             weight = self._draw(weight, self.log_std, None, seed)
         h = F.conv2d(x if x.dim() == 4 else x[None], weight, None, **geometry)
         gain = self._behind_gates(self.gain, seed)
-        h = F.batch_norm(h, self.running_mean, self.running_var, gain, bias, self.training)
+        stats = self.running_mean, self.running_var
+        h = F.batch_norm(h, *stats, gain, bias, self._takes_batch_statistics)
         return self._activate(h if x.dim() == 4 else h[0])
 
     def extra_repr(self) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.kernels.arguments import Layers
+from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._old_data import OldResidualLayers
 
 # New layers start close to the identity. At full strength they are noise, and the sticks close on
@@ -25,7 +26,7 @@ _FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a f
 }
 
 
-class ResidualLayers(OldResidualLayers, nn.Module):
+class ResidualLayers(OldResidualLayers, BatchNormalised):
     """A stack of `layers`, whose tensors have that axis first; or for None, one layer.
 
     They are convolutions if there is a `kernel` shape, and otherwise dense.
@@ -111,10 +112,15 @@ class ResidualLayers(OldResidualLayers, nn.Module):
     def _running_stats(self) -> Any:
         return (self.running_mean, self.running_var, self.running_count) if self.norm else None
 
+    def _accept_initial_statistics(self) -> None:
+        """A unit whose count is zero would add nothing under the running statistics."""
+        if self.norm:
+            self.get_buffer("running_count").clamp_(min=1)
+
     def _options(self) -> dict[str, Any]:
         return {
             "norm": self.norm,
-            "training": self.training,
+            "training": self._takes_batch_statistics,
             "cutoff": self.cutoff,
             "negative_slope": self.negative_slope,
             "activation": self.activation,

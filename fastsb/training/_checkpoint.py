@@ -4,7 +4,9 @@ docs/how-it-works/formats.md gives the format.
 """
 
 import hashlib
+import itertools
 import json
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsb import _checks
+from fastsb import _checks, _compat
 from fastsb._container import FileFormat, Header, Tensors
 from fastsb._files import check_replaceable, write_atomically
-from fastsb.nn import AdaptiveDepth, Inputs, find_variational, row_tensors
-from fastsb.training import _model_identity
-from fastsb.training._run import History, Run, shapes_and_dtypes
+from fastsb.nn import adopting_residuals, row_tensors
+from fastsb.training import _model_identity, _old_data
+from fastsb.training._row_hashes import PassesState
+from fastsb.training._run import EpochProgress, History, Run, shapes_and_dtypes
 from fastsb.training._seeding import restoring_generators
-from fastsb.training._sources import fingerprint
+from fastsb.training._sources import Source, data_identity, fingerprint
+from fastsb.training._validation import Validation
 
 _CURVES = "loss", "validation_loss", "winner_kl"
 REMEDY = "pass another checkpoint path, or delete the file to start again"
@@ -35,7 +39,7 @@ def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 _CHECKPOINT = FileFormat(
     name="checkpoint",
     key="fastsb.checkpoint",
-    newest=2,
+    newest=3,
     checksum=_checksum,
     refusal="is not a whole fastsb checkpoint",
     remedy=REMEDY,
@@ -58,8 +62,10 @@ def _checked(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
             raise ValueError(f"its history's {name} is not a list of losses")
     described = {part: dict(header.get(part, {})) for part in ("classes", "attributes")}
     outputs = [[float(value) for value in row] for row in header.get("outputs", [])]
-    described["depth_search"] = dict(header.get("depth_search", {}))
-    return {"run": run, "history": history, **described, "outputs": outputs}, tensors
+    described |= {part: dict(header.get(part, {})) for part in ("depth_search", "epoch")}
+    passes = [dict(digests) for digests in header.get("passes", [])]
+    checked = {"run": run, "history": history, **described, "outputs": outputs, "passes": passes}
+    return header | checked, tensors
 
 
 def read(path: Path) -> tuple[Header, Tensors]:
@@ -67,7 +73,7 @@ def read(path: Path) -> tuple[Header, Tensors]:
     return _CHECKPOINT.read(path.read_bytes(), path, _checked)
 
 
-def check_matches(path: Path, saved: dict[str, Any], expected: dict[str, Any]) -> None:
+def check_matches(path: Path | None, saved: dict[str, Any], expected: dict[str, Any]) -> None:
     for name in sorted(saved.keys() | expected.keys()):
         if saved.get(name) != expected.get(name):
             raise ValueError(
@@ -77,11 +83,90 @@ def check_matches(path: Path, saved: dict[str, Any], expected: dict[str, Any]) -
 
 
 class Checkpointer:
-    """Made before the first step. `data` is the fingerprint of the rows, and `probe` has a few."""
+    """Saves and resumes a run, and is made before the first step.
 
-    def __init__(self, run: Run, path: Path, data: str, probe: Inputs | None) -> None:
-        self._run, self._path, self._data, self._rows = run, path, data, probe
-        self._at_start = self._attributes()
+    Every process has one, as each reads data of its own. Only the first has a `path`, and without
+    one nothing is written.
+
+    Attributes:
+        data: The fingerprint of the data, as far as it is known without reading a loader.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        path: Path | None,
+        source: Source,
+        validation: Validation | None,
+        interval: float,
+    ) -> None:
+        self._run, self._path, self._source, self._validation = run, path, source, validation
+        self._interval, self._saved_at = interval, time.monotonic()
+        self._passes = {**source.passes, **(validation.passes if validation else {})}
+        self._digests_by_rank: list[dict[str, PassesState]] = []
+        self.data = ""
+        if path or run.replicas.size > 1:
+            tensors = source.identity() + (validation.identity if validation else [])
+            self.data = data_identity(tensors, source, run.rows)
+        if path:
+            self._rows, self._at_start = source.probe(), self._attributes()
+            self._probe = fingerprint(*row_tensors(self._rows))
+
+    def start(self, saved: tuple[Header, Tensors] | None, *, adopt_seed: bool) -> None:
+        """Resume from what `read` returned, or begin a new file."""
+        if saved and saved[0]["version"] < _CHECKPOINT.newest:
+            _old_data.upgrade_checkpoint(
+                *saved,
+                run=self._run,
+                source=self._source,
+                validation=self._validation,
+                data=self.data,
+                probe=self._probe,
+            )
+        if saved:
+            self._check_settings(saved[0], adopt_seed)
+        self._check_loaded_data(saved[0]["passes"] if saved else [])
+        if saved:
+            self._resume(*saved)
+        elif self._path:
+            self._save()  # A path that cannot be written fails now, not after the work.
+
+    def save_if_due(self) -> None:
+        if self._path and time.monotonic() - self._saved_at >= self._interval:
+            self._save()
+
+    def end_epoch(self) -> None:
+        """Every process calls this, as the first collects the others' digests here."""
+        if self._passes:
+            self._digests_by_rank = self._run.replicas.all_gather(self._digests())
+        if self._path and self._run.done:
+            self._save()
+        else:
+            self.save_if_due()
+
+    def _digests(self) -> dict[str, PassesState]:
+        return {name: passes.state_dict() for name, passes in self._passes.items()}
+
+    def _check_settings(self, header: Header, adopt_seed: bool) -> None:
+        if adopt_seed:
+            self._run.seed = header["run"]["seed"]
+        check_matches(self._path, header["run"], self._identity())
+
+    def _check_loaded_data(self, digests_by_rank: list[dict[str, PassesState]]) -> None:
+        """Each process reads again what it had read when the checkpoint was written."""
+        replicas = self._run.replicas
+        path, digests_by_rank = replicas.all_gather((self._path, digests_by_rank))[0]
+        changed: list[str] = []
+        for digests in digests_by_rank[replicas.rank : replicas.rank + 1]:
+            changed = sorted(digests.keys() ^ self._passes.keys()) or [
+                name for name, passes in self._passes.items() if not passes.resume(digests[name])
+            ]
+        self._digests_by_rank = digests_by_rank
+        for name in itertools.chain(*replicas.all_gather(changed)):
+            raise ValueError(
+                f"{path} belongs to another run: its data differ from this run's in the {name} "
+                f"rows, their order or their augmentation; {REMEDY}"
+            )
 
     def _attributes(self, users: bool = True) -> dict[str, str]:
         annealed = self._run.settings.temperature is not None
@@ -89,20 +174,36 @@ class Checkpointer:
 
     def _outputs(self) -> list[list[float]]:
         # Only the first process is here, and a forward pass might wait for the others.
-        if self._run.replicas.size > 1 or self._rows is None:
+        if self._run.replicas.size > 1:
             return []
         with restoring_generators(self._run.model, row_tensors(self._rows)[0].device):
             return _model_identity.outputs(self._run.model, self._rows)
 
     def _identity(self) -> dict[str, Any]:
         run = self._run
-        own = {"seed": run.seed, "processes": run.replicas.size, "data": self._data}
+        own = {"seed": run.seed, "processes": run.replicas.size, "data": self.data}
         return run.settings.stored() | own
 
-    def save(self) -> None:
+    def _epoch_state(self) -> dict[str, object]:
+        run = self._run
+        return {
+            "steps": run.progress.steps,
+            "loss_sum": float(run.progress.loss_sum),
+            "weight_sum": run.progress.weight_sum,
+            "winner_kl_sum": float(run.annealing.winner_kl_sum),
+            "generator_states": run.generators.state_dict() if run.replicas.size == 1 else {},
+        }
+
+    def _save(self) -> None:
         """An attribute that changes as the model trains is its state, and not its identity. Before
-        the first epoch there is no telling which of a user's attributes do."""
-        run, started = self._run, bool(self._run.history.loss)
+        the first step there is no telling which of a user's attributes do."""
+        assert self._path is not None
+        run, started = self._run, bool(self._run.history.loss or self._run.progress.steps)
+        # A run that has diverged must not replace the last good checkpoint.
+        if run.progress.steps:
+            run.mean_loss()
+        if started:
+            run.check_weights()
         now = self._attributes(users=started)
         steady = {name: value for name, value in now.items() if self._at_start.get(name) == value}
         header = {
@@ -111,10 +212,15 @@ class Checkpointer:
             "classes": _model_identity.classes(run.modules),
             "attributes": steady,
             "outputs": self._outputs() if started and steady == now else [],
+            "probe": self._probe,
+            "passes": [self._digests(), *self._digests_by_rank[1:]],
         }
+        if run.progress.steps:
+            header["epoch"] = self._epoch_state()
         if run.depth_search:
             header["depth_search"] = run.depth_search.state_dict()
         write(self._path, header, self._tensors())
+        self._saved_at = time.monotonic()
 
     def _tensors(self) -> dict[str, Tensor]:
         search = self._run.depth_search
@@ -130,43 +236,49 @@ class Checkpointer:
         check_matches(self._path, *({k: d[k] for k in shared} for d in (saved, now)))
 
     @torch.no_grad()
-    def resume(self, header: Header, saved: Tensors, *, adopt_seed: bool) -> None:
-        """From what `read` returned. Changes nothing unless the whole file fits this run."""
-        run, path = self._run, self._path
-        if adopt_seed:
-            run.seed = header["run"]["seed"]
-        check_matches(path, header["run"], self._identity())
+    def _resume(self, header: Header, saved: Tensors) -> None:
+        """Change nothing unless the whole file fits this run."""
+        run = self._run
         before = [(value, value.to("cpu", copy=True)) for value in run.tensors().values()]
         search = run.depth_search
         fresh = search.state_dict() if search else {}
+        residuals = {
+            _compat.without_compile_wrappers(name.removesuffix(".adds_residual")): value == "True"
+            for name, value in header["attributes"].items()
+            if name.endswith(".adds_residual") and value != "None"
+        }
         try:
-            self._load(header, saved)
+            with (
+                adopting_residuals(run.modules, residuals),
+                _old_data.old_stacks(header, run.model),
+            ):
+                self._at_start = self._attributes()
+                run.reset_best_weights()  # A stack's state_dict depends on its residual.
+                self._load(header, saved)
         except BaseException:
             if search:
                 search.load_state_dict(fresh)
             for value, old in before:
                 value.copy_(old)
             raise
-        run.history = History(**header["history"])
+        run.history, epoch = History(**header["history"]), dict(header["epoch"])
+        run.annealing.winner_kl_sum = epoch.pop("winner_kl_sum", 0.0)
+        run.progress = EpochProgress(**epoch)
 
     def _load(self, header: Header, saved: Tensors) -> None:
         run, path = self._run, self._path
         own = {name: value for name, value in saved.items() if not name.startswith("early.")}
         check_matches(path, shapes_and_dtypes(own), shapes_and_dtypes(run.tensors()))
         self._check_description(header)
-        if not any(name.endswith(".min_keep_rate") for name in header["attributes"]):
-            for stack in find_variational(run.model, AdaptiveDepth):
-                stack._match_first_version()
-            self._at_start = self._attributes()
         if run.depth_search:
             run.depth_search.load_state_dict(header["depth_search"])
         tensors = self._tensors()
         check_matches(path, shapes_and_dtypes(saved), shapes_and_dtypes(tensors))
         for name, value in tensors.items():
             value.copy_(saved[name])
-        if header["outputs"] and not _model_identity.same_outputs(
-            header["outputs"], self._outputs()
-        ):
+        # A loader may start with other rows each time.
+        comparable = header["outputs"] and header["probe"] == self._probe
+        if comparable and not _model_identity.same_outputs(header["outputs"], self._outputs()):
             raise ValueError(
                 f"{path} belongs to another run: its model gave other outputs from the same "
                 f"weights than this one does; {REMEDY}"

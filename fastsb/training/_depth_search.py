@@ -26,13 +26,14 @@ from fastsb.nn import (
     standard_error,
     take_rows,
 )
+from fastsb.training._batch_norm import FEWEST_ROWS, batch_norms, running_statistics
 from fastsb.training._data import count_batches
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._replicas import Replicas
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import Source
 
-_LEAST_ROWS, _LEAST_STEPS = 10, 50  # with fewer, a search would learn nothing
+_LEAST_STEPS = 50  # With fewer, a search would learn nothing.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
 _VISITS_PER_HELD_OUT_ROW = 64  # keeps the scoring a small part of a short run
 # An ensemble averages away what a spare layer overfits, and its scores are steadier.
@@ -41,9 +42,8 @@ _HALVINGS = 7  # of the search's length, to the first moment that it can go back
 _FEW_WEIGHTS = 1 << 15
 
 
-def can_search(model: nn.Module, source: Source, steps: int) -> bool:
-    enough = source.rows >= _LEAST_ROWS and steps >= _LEAST_STEPS
-    return enough and bool(learning_sticks(model)) and source.can_hold_out()
+def can_search(model: nn.Module, steps: int) -> bool:
+    return steps >= _LEAST_STEPS and bool(learning_sticks(model))
 
 
 def _leaves_torch_little(model: nn.Module) -> bool:
@@ -104,7 +104,8 @@ class DepthSearch(DepthScheduler):
         steps = min(steps, DEFAULT_STEPS) if self._stops_early else steps
         most = min(max(steps * settings.batch_size // _VISITS_PER_HELD_OUT_ROW, 64), _MOST_HELD_OUT)
         share = 1.0 if self._cross_fit else _HELD_OUT_SHARE
-        self._held_out = source.hold_out(share, most, search_steps=round(self._plan.share * steps))
+        self._held_out = source.hold_out(share, most)
+        self._batch_norms = batch_norms(model)
         self._found, self._early_weights = _Findings(), dict[str, Tensor]()
         options: Any = {"total_steps": steps, "dataset_size": rows, "distributed": False}
         super().__init__(model, self._row_errors, **options)
@@ -114,9 +115,9 @@ class DepthSearch(DepthScheduler):
         self._all_steps = steps
 
     @property
-    def steps_left(self) -> int:
-        """Of the search."""
-        return self._search_steps - self._steps if self.searching else 0
+    def length(self) -> int:
+        """The search takes so many of the run's first steps. It takes none of trained sticks."""
+        return self._search_steps if self.searching else self._steps
 
     def learning_rate(self, schedule: Callable[[float], float], progress: float) -> float:
         """Each stage runs through the whole schedule, so the prefixes are compared at rest.
@@ -186,7 +187,8 @@ class DepthSearch(DepthScheduler):
         for stack in self._stacks:
             stack.sticks.draw_prefixes(0, 0)
         losses, found = self._held_out_losses(self._stacks[0], 0)[0], self._found
-        if found.early_losses:
+        # A resumed run may hold out other rows, if no seed fixes the order of its loader.
+        if len(found.early_losses) == len(losses):
             gains = losses.new_tensor(found.early_losses) - losses
             if gains.mean() <= standard_error(gains):
                 return
@@ -212,11 +214,13 @@ class DepthSearch(DepthScheduler):
 
     def _errors(self) -> Tensor:
         likelihood, parts = self._likelihood, []
+        fewest = FEWEST_ROWS if len(self._held_out) > 1 else 2
         with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
             for x, y in self._held_out:
                 chunks = count_batches(count_rows(x), rows_per_chunk(x, 1))
                 for rows in torch.arange(count_rows(x), device="cpu").tensor_split(chunks):
-                    draws = run_samples(self._model, take_rows(x, rows), 1, likelihood._select)
+                    with running_statistics(self._batch_norms if len(rows) < fewest else ()):
+                        draws = run_samples(self._model, take_rows(x, rows), 1, likelihood._select)
                     parts.append(likelihood._row_errors(draws, take_rows(y, rows)))
         return torch.cat(parts)
 

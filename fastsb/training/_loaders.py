@@ -3,315 +3,204 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fastsb._warnings import warn
-from fastsb.nn import Inputs, count_rows, row_tensors, take_rows
+from fastsb.nn import Inputs, count_rows, row_tensors
+from fastsb.training import _held_out
 from fastsb.training._data import count_batches
-from fastsb.training._model_identity import PROBE_ROWS
+from fastsb.training._reader import Reader, is_dataset
 from fastsb.training._replicas import Replicas
-from fastsb.training._sources import Epoch, IndexedSource, Pair, PairChecker, Source, fingerprint
-
-_HELD_OUT_BYTES, _LEAST_HELD_OUT = 1 << 28, 64
-_LONG_COUNT = 20_000  # batches
-_LOADER_OPTIONS = (
-    *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn"),
-    *("multiprocessing_context", "prefetch_factor"),
+from fastsb.training._row_hashes import Pair, RecordedPasses
+from fastsb.training._seeding import draw_seed
+from fastsb.training._sources import (
+    FEWEST_ROWS_TO_SEARCH,
+    Batch,
+    Epoch,
+    IndexedSource,
+    PairChecker,
+    Source,
+    fingerprint,
 )
+from fastsb.training._survey import Survey, survey
+from fastsb.training._validation import Validation
+
+_FEWEST_HELD_OUT = 64  # So many rows are held out, however large they are.
+# A run of this many epochs can afford to survey a whole pass. A shorter one surveys the first
+# batches, a twelfth of those that it will train on.
+_EPOCHS_FOR_WHOLE_SURVEY, _SHORT_SURVEY_SHARE = 5, 1 / 12
+_SHORT_SURVEY_ROWS = 320, 20_480  # These are the fewest and the most.
+_MOST_SURVEYED_ROWS = 1 << 22
 
 
-def is_dataset(data: Any) -> bool:
-    return isinstance(data, Dataset | DataLoader)
+def _rows_in_memory(example: Pair, wanted: int) -> int:
+    row_bytes = max(_held_out.count_bytes(example) / count_rows(example), 1)
+    return min(wanted, max(int(_held_out.MEMORY_BYTES / row_bytes), _FEWEST_HELD_OUT))
 
 
-def _draw_seed(generator: torch.Generator) -> int:
-    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+class DatasetSource(IndexedSource):
+    """A Dataset with a length and no loader, which `fit` batches as it would arrays."""
+
+    reader: Reader
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        check: PairChecker,
+        batch_size: int,
+        replicas: Replicas,
+        records: bool,
+    ) -> None:
+        self.reader = Reader(dataset, check, batch_size)
+        self._dataset, self.example = dataset, next(self.reader.read())
+        assert isinstance(dataset, Sized)
+        super().__init__(len(dataset), batch_size, replicas)
+        self._held_out_batches: list[Tensor] = []
+        self.passes = {
+            "training": RecordedPasses(self._read_epoch, records=records),
+            "held-out": RecordedPasses(self._read_held_out, records=records),
+        }
+
+    def _read(self, batches: Iterable[Tensor], seed: int, epoch: int) -> Iterator[Pair]:
+        loader = DataLoader(self._dataset, batch_sampler=[rows.tolist() for rows in batches])
+        return Reader(loader, self.reader.check, self.batch_size).read(seed, epoch)
+
+    def _read_held_out(self) -> Iterator[Pair]:
+        return self._read(self._held_out_batches, 0, 0)
+
+    def _read_epoch(self, seed: int, epoch: int, searching: int) -> Iterator[Pair]:
+        order = self._order(torch.Generator().manual_seed(seed))
+        return self._read(self._row_numbers(order, searching), seed + self._replicas.rank, epoch)
+
+    def _fetch(self, order: list[tuple[Tensor, int]], epoch: Epoch) -> Iterator[Pair]:
+        # The order is drawn again from the seed, which is all that a checkpoint needs to repeat it.
+        seed = epoch.generator.initial_seed()
+        return self.passes["training"].read(seed, epoch.number, epoch.searching)
+
+    def hold_out(self, share: float, most: int) -> list[Pair]:
+        rows = self._choose_held_out(share, _rows_in_memory(self.example, most))
+        self._held_out_batches = [*rows.tensor_split(count_batches(len(rows), self.batch_size))]
+        return [*self.passes["held-out"].read()]
 
 
-def _seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
-    """While an item is made, torch's generator is in a state that belongs to this pass alone."""
-    state, iterator, end = torch.Generator().manual_seed(seed).get_state(), None, object()
-    while True:
-        with torch.random.fork_rng([]):
-            torch.set_rng_state(state)
-            iterator = iter(items) if iterator is None else iterator
-            item, state = next(iterator, end), torch.get_rng_state()
-        if item is end:
-            return
-        yield item
+class LoaderSource(Source):
+    """A DataLoader or any other iterable, in the batches that it yields."""
 
-
-def _set_epoch(number: int, *parts: Any) -> None:
-    for part in parts:
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(number)
-
-
-def _sample(loader: Any, seed: int, epoch: int) -> list[list[Any]]:
-    """An epoch's row numbers. A generator of the sampler's own is seeded too, and put back."""
-    samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
-    _set_epoch(epoch, *samplers)
-    own = getattr(samplers[1], "generator", None)
-    own = own if isinstance(own, torch.Generator) else torch.Generator()
-    state = own.get_state()
-    own.manual_seed(seed)
-    try:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
-            return [list(rows) for rows in loader.batch_sampler]
-    finally:
-        own.set_state(state)
-
-
-class Reader:
-    """Passes over an iterable of batches, as checked pairs on the model's device."""
-
-    def __init__(self, data: Any, check: PairChecker, batch_size: int) -> None:
-        self._name, self.check = f"{check.prefix}data", check
-        if isinstance(data, Iterator) and not is_dataset(data):
-            raise TypeError(
-                f"{self._name} must be iterable more than once, got a {type(data).__name__}; pass "
-                "the DataLoader itself, or make an IterableDataset of the generator's function"
-            )
-        self.data: Any = DataLoader(data, batch_size) if isinstance(data, Dataset) else data
-
-    def pair(self, batch: Any) -> Pair:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            size = f" of {len(batch)}" if isinstance(batch, tuple | list | Mapping) else ""
-            raise TypeError(
-                f"the {self._name} must yield pairs (inputs, target), got a {type(batch).__name__}"
-                f"{size}; put several inputs in a tuple or a dict, and the target apart from them"
-            )
-        # torch's collate function makes lists of tuples.
-        x, y = (tuple(v) if isinstance(v, list) and row_tensors(v) else v for v in batch)
-        return self.check(x, y)
-
-    def raw(self, seed: int, epoch: int = 0) -> Iterator[Any]:
-        data, empty = self.data, True
-        _set_epoch(epoch, data, getattr(data, "dataset", None), getattr(data, "sampler", None))
-        for batch in _seeded(data, seed):
-            empty = False
-            yield batch
-        if empty:
-            raise ValueError(
-                f"the {self._name} must yield pairs (inputs, target) in every pass, and yielded "
-                "none; check that it has rows, and that its __iter__ starts afresh each time"
-            )
-
-    def __iter__(self) -> Iterator[Pair]:
-        return map(self.pair, self.raw(0))
-
-
-def _repeats(first: Inputs, second: Inputs) -> bool:
-    return fingerprint(*row_tensors(first)) == fingerprint(*row_tensors(second))
-
-
-def steady_parts(first: Pair, second: Pair) -> tuple[Inputs | None, Inputs | None]:
-    """Of two readings of a batch: the inputs and the targets, unless they are random."""
-    x, y = (a if _repeats(a, b) else None for a, b in zip(first, second, strict=True))
-    return x, y
-
-
-class _Loaded(Source):
-    """Data that is known by its size, and by what repeats of one batch."""
-
-    _steady: tuple[Inputs | None, Inputs | None]
-
-    def identity(self) -> list[Tensor]:
-        return [torch.tensor([self.rows, self.steps], device="cpu"), *row_tensors(self._steady)]
-
-    def probe(self) -> Inputs | None:
-        return None if self._steady[0] is None else take_rows(self._steady[0], slice(PROBE_ROWS))
-
-    def _rows_in_memory(self, most: int) -> int:
-        each = sum(t.nbytes for t in row_tensors(self.example)) / count_rows(self.example[0])
-        return min(most, max(int(_HELD_OUT_BYTES / max(each, 1)), _LEAST_HELD_OUT))
-
-
-class DatasetSource(_Loaded, IndexedSource):
-    """A Dataset that has a length, in the order that arrays would have."""
-
-    def __init__(self, reader: Reader, batch_size: int, replicas: Replicas) -> None:
-        self._reader = reader
-        super().__init__(len(reader.data.dataset), batch_size, replicas)
-        self._look(torch.arange(self.rows, device="cpu"))
-
-    def _look(self, population: Tensor) -> None:
-        self._population = population
-        rows = population[:: max(len(population) // 32, 1)][:32]
-        self.example, again = (next(self._read([rows], 0)) for _ in range(2))
-        self._steady = steady_parts(self.example, again)
-
-    def _read(self, batches: Iterable[Tensor], seed: int) -> Iterator[Pair]:
-        given = self._reader.data
-        options = {name: getattr(given, name) for name in _LOADER_OPTIONS}
-        numbers = [rows.tolist() for rows in batches]
-        loader = DataLoader(given.dataset, batch_sampler=numbers, **options)
-        return map(self._reader.pair, _seeded(loader, seed))
-
-    def _fetch(self, batches: Iterable[Tensor], epoch: Epoch) -> Iterator[Pair]:
-        _set_epoch(epoch.number, self._reader.data.dataset)
-        # From a copy, so that the layers draw what they would with arrays.
-        seed = _draw_seed(epoch.generator.clone_state())
-        return self._read(batches, seed + self._replicas.rank)
-
-    def hold_out(self, share: float, most: int, *, search_steps: int) -> list[Pair]:
-        rows = self._choose_held_out(self._population, share, self._rows_in_memory(most))
-        return [*self._read(rows.tensor_split(count_batches(len(rows), self.batch_size)), 0)]
-
-    def can_hold_out(self) -> bool:
-        return len(self._population) >= 10
-
-
-class SamplerSource(DatasetSource):
-    """A DataLoader of such a Dataset, in the batches that its sampler makes."""
-
-    def __init__(self, reader: Reader, replicas: Replicas) -> None:
-        self._reader = reader
-        each = replicas.all_gather(own := _sample(reader.data, 0, 0))
-        # Samplers that differ between the processes have shared out the rows themselves.
-        self._sharded = any(other != own for other in each)
-        batches = [rows for part in (each if self._sharded else [own]) for rows in part]
-        numbers = torch.tensor([*itertools.chain(*batches)], device="cpu") % len(
-            reader.data.dataset
-        )
-        size = reader.data.batch_size or max(map(len, batches))
-        IndexedSource.__init__(self, max(len(numbers), replicas.size), size, replicas)
-        self.steps, self.fewest_rows = math.ceil(len(batches) / replicas.size), 1
-        self._look(numbers.unique())
-
-    def _order(self, epoch: Epoch) -> list[tuple[Tensor, int]]:
-        """Every process takes as many steps, if need be by starting over."""
-        batches = _sample(self._reader.data, _draw_seed(epoch.generator), epoch.number)
-        replicas = self._replicas
-        first, step = (0, 1) if self._sharded else (replicas.rank, replicas.size)
-        own = itertools.islice(itertools.cycle(batches), first, step * self.steps, step)
-        rows = len(self._reader.data.dataset)
-        return [
-            (torch.tensor(numbers, device="cpu") % rows, len(numbers) if replicas.size == 1 else 1)
-            for numbers in own
-        ]
-
-    def hold_out(self, share: float, most: int, *, search_steps: int) -> list[Pair]:
-        pairs = super().hold_out(share, most, search_steps=search_steps)
-        assert self._stand_ins is not None  # a later epoch may draw rows that the first did not
-        rest = torch.arange(len(self._stand_ins), len(self._reader.data.dataset), device="cpu")
-        self._stand_ins = torch.cat([self._stand_ins, rest])
-        return pairs
-
-
-class StreamSource(_Loaded):
-    """Batches that can only be read in their order. Held-out ones are known by their positions."""
+    reader: Reader
+    _survey: Survey
 
     def __init__(
         self,
         reader: Reader,
         rows: int | None,
-        validation: Iterable[Pair] | None,
+        validation: Validation | None,
         replicas: Replicas,
+        records: bool,
     ) -> None:
-        self._reader, self._validation, self._replicas = reader, validation, replicas
-        self.example, again = (next(iter(reader)) for _ in range(2))
-        self._steady = steady_parts(self.example, again)
-        self._keeps_order = _repeats(self.example[1], reader.pair(next(reader.raw(1, 1)))[1])
-        # Streams that differ between the processes are taken for shards of the data.
-        firsts = replicas.all_gather(fingerprint(*row_tensors(self._steady)))
-        self._sharded = len({*firsts}) > 1
-        if replicas.size > 1:
-            self._steady = None, None
-        self.batch_size = replicas.all_gather(count_rows(self.example[0]))[0]
-        if rows is None:
-            counts = replicas.all_gather(self._count())[: replicas.size if self._sharded else 1]
-            rows, batches = map(sum, zip(*counts, strict=True))
-        else:
-            batches = math.ceil(rows / self.batch_size)
-        self.rows, self.steps, self._held_out = rows, math.ceil(batches / replicas.size), range(0)
+        self.reader, self._validation, self._replicas = reader, validation, replicas
+        self.example = next(reader.read())
+        self._sharded = replicas.size > 1 and self._differs_between_processes()
+        self.rows, batches, self.batch_size = self._measure(rows)
+        self.steps, self.typical_rows = math.ceil(batches / replicas.size), self.rows / batches
+        # Processes that have the same loader take turns with its batches.
+        self._turn, self._turns = (0, 1) if self._sharded else (replicas.rank, replicas.size)
+        self.passes = {"training": RecordedPasses(self._read_one_epoch, records=records)}
+        self._read = self.passes["training"].read
 
-    def _count(self) -> tuple[int, int]:
-        """The rows and the batches. With several workers, a loader's length can be wrong."""
-        loader = self._reader.data
-        exact = type(loader) is DataLoader and loader.batch_size and loader.num_workers < 2
-        if (
-            exact
-            and isinstance(loader.dataset, IterableDataset)
-            and isinstance(loader.dataset, Sized)
-        ):
-            return len(loader.dataset), len(loader)
-        rows = batches = 0
-        for batches, (x, _) in enumerate(self._reader, 1):
-            rows += count_rows(x)
-            if batches == _LONG_COUNT:
-                warn(f"fit has counted {rows:,} rows so far; pass dataset_size to skip the count")
-        return rows, batches
+    def _differs_between_processes(self) -> bool:
+        """Inputs that differ between two readings are random, and so show nothing."""
+        x, y, x_again = (
+            fingerprint(*row_tensors(part)) for part in (*self.example, next(self.reader.read())[0])
+        )
+        inputs, targets, steady = zip(*self._replicas.all_gather((x, y, x == x_again)), strict=True)
+        return len({*targets}) > 1 or (all(steady) and len({*inputs}) > 1)
 
-    def batches(self, epoch: Epoch) -> Iterator[tuple[Inputs, Inputs, int]]:
-        return self._batches(_draw_seed(epoch.generator), epoch)
+    def _measure(self, given_rows: int | None) -> tuple[int, int, int]:
+        """Return the rows and the batches of all processes together, and the batch size."""
+        size = self.reader.declared_size()
+        if size is None and given_rows is not None:
+            batch_size = self._replicas.all_gather(count_rows(self.example))[0]
+            return given_rows, math.ceil(given_rows / batch_size), batch_size
+        sizes = self._replicas.all_gather(size or (*self.reader.count(), count_rows(self.example)))
+        rows, batches, batch_sizes = zip(*sizes[: None if self._sharded else 1], strict=True)
+        return sum(rows), sum(batches), max(batch_sizes) if size else batch_sizes[0]
 
-    def _batches(self, seed: int, epoch: Epoch) -> Iterator[tuple[Inputs, Inputs, int]]:
-        """A stream that ends before the epoch does starts over."""
-        replicas, seen, done = self._replicas, 0, 0
-        first, step = (0, 1) if self._sharded else (replicas.rank, replicas.size)
-        for again in itertools.count():
-            for position, batch in enumerate(self._reader.raw(seed + again, epoch.number)):
-                if done < epoch.searching and position in self._held_out:
-                    continue
-                if seen % step == first:
-                    x, y = self._reader.pair(batch)
-                    yield x, y, count_rows(x) if replicas.size == 1 else 1
-                    if (done := done + 1) == self.steps:
-                        return
-                seen += 1
+    def _read_one_epoch(
+        self, seed: int, epoch: int, order_seed: int | None = None
+    ) -> Iterator[Pair]:
+        pairs = self.reader.read(seed, epoch, order_seed)
+        yield from itertools.islice(pairs, self.steps * self._turns)
+        next(pairs, None)  # A sampler may count its epochs after its last batch.
+
+    def survey(self, epochs: int) -> None:
+        batches = whole_pass = self.steps * self._turns
+        if epochs < _EPOCHS_FOR_WHOLE_SURVEY or self.rows > _MOST_SURVEYED_ROWS:
+            fewest, most = _SHORT_SURVEY_ROWS
+            rows = min(max(_SHORT_SURVEY_SHARE * epochs * self.rows, fewest), most)
+            batches = max(math.ceil(rows / self.typical_rows), 8)
+        self._surveyed_all = batches >= whole_pass
+        self._surveyed_batches = None if self._surveyed_all else batches
+        self._survey = survey(self.surveyed_batches())
+        self.is_mixed = all(self._replicas.all_gather(self._survey.is_mixed))
+
+    def surveyed_batches(self) -> Iterator[Pair]:
+        return itertools.islice(self._read(0, 0), self._surveyed_batches)
 
     def can_hold_out(self) -> bool:
-        several = len([*itertools.islice(self._reader.raw(0), 2)]) > 1
-        return all(self._replicas.all_gather(several))
+        return (
+            min(self._replicas.all_gather(sum(self._survey.batch_sizes))) >= FEWEST_ROWS_TO_SEARCH
+        )
 
-    def hold_out(self, share: float, most: int, *, search_steps: int) -> list[Pair]:
-        """Every fifth batch from the start; or the validation rows, if the order changes."""
-        most, step = self._rows_in_memory(min(round(share * self.rows), most)), round(1 / share)
-        borrows = not self._keeps_order and self._validation is not None
-        if not (self._keeps_order or borrows) and search_steps > self.steps:
-            warn(
-                "the data come in another order in each pass, so the rows that are held out to "
-                "choose the depth may be trained on too; pass validation, to choose it on those"
-            )
-        pairs, rows = [], 0
-        own = map(self._reader.pair, itertools.islice(self._reader.raw(0), 0, None, step))
-        for pair in self._validation if borrows and self._validation else own:
-            pairs.append(take_rows(pair, slice(most - rows)) if borrows else pair)
-            if (rows := rows + count_rows(pair[0])) >= most:
-                break
-        self._held_out = range(0, 0 if borrows else step * len(pairs), step)
-        return pairs
+    def hold_out(self, share: float, most: int) -> list[Pair]:
+        surveyed, dataset = sum(self._survey.batch_sizes), self.reader.dataset
+        self._held_out = _held_out.hold_out(
+            self._read,
+            self._survey,
+            share=share,
+            count=_rows_in_memory(self.example, min(round(share * surveyed), most)),
+            is_whole_pass=self._surveyed_all,
+            dataset_rows=len(dataset) if isinstance(dataset, Sized) else self.rows,
+            validation=self._validation.read if self._validation else None,
+        )
+        return self._held_out.pairs
 
+    def batches(self, epoch: Epoch) -> Iterator[Batch]:
+        pairs = self._epoch_of_all_turns(draw_seed(epoch.generator), epoch)
+        own = itertools.islice(pairs, self._turn, None, self._turns)
+        return ((x, y, count_rows(x) if self._replicas.size == 1 else 1) for x, y in own)
 
-def _has_numbered_batches(loader: Any) -> bool:
-    if type(loader).__iter__ is not DataLoader.__iter__ or loader.batch_sampler is None:
-        return False
-    if isinstance(loader.dataset, IterableDataset):
-        return False
-    try:
-        if not len(loader) or not len(loader.dataset):
-            return False
-    except TypeError:
-        return False
-    return isinstance(_sample(loader, 0, 0)[0][0], int | np.integer | Tensor)
+    def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Pair]:
+        """A pass that ends before the epoch does is followed by another."""
+        done, searching, wanted = 0, epoch.searching * self._turns, self.steps * self._turns
+        for repeat in itertools.count():
+            if done < searching:
+                marked = self._held_out.marked_pass(seed + repeat, epoch.number)
+            else:
+                marked = _held_out.nothing_marked(self._read(seed + repeat, epoch.number))
+            for pair, is_held_out in marked:
+                if done < searching and is_held_out.any():
+                    if is_held_out.all():
+                        continue
+                    pair = _held_out.select_rows(pair, ~is_held_out)
+                yield pair
+                if (done := done + 1) == wanted:
+                    next(marked, None)  # This lets a pass that has no batches left come to its end.
+                    return
 
 
 def open_source(
-    data: Any,
+    data: Inputs,
     check: PairChecker,
     *,
     batch_size: int,
     rows: int | None,
-    validation: Iterable[Pair] | None,
+    validation: Validation | None,
     replicas: Replicas,
+    records: bool,
 ) -> Source:
+    """`records` says whether a checkpoint needs a digest of the data."""
     arrays = hasattr(data, "__array__") or isinstance(data, Mapping | tuple | str)
     arrays = arrays or (isinstance(data, list) and not row_tensors(data[:1]) and bool(data))
     if not is_dataset(data) and (arrays or not isinstance(data, Iterable)):
@@ -319,9 +208,7 @@ def open_source(
             f"fit needs y, unless x is a Dataset or a DataLoader of pairs (inputs, target); got a "
             f"{type(data).__name__} alone"
         )
-    reader = Reader(data, check, batch_size)
-    if not _has_numbered_batches(reader.data):
-        return StreamSource(reader, rows, validation, replicas)
-    if isinstance(data, DataLoader):
-        return SamplerSource(reader, replicas)
-    return DatasetSource(reader, batch_size, replicas)
+    has_numbered_rows = isinstance(data, Sized) and not isinstance(data, IterableDataset)
+    if isinstance(data, Dataset) and has_numbered_rows:
+        return DatasetSource(data, check, batch_size, replicas, records)
+    return LoaderSource(Reader(data, check, batch_size), rows, validation, replicas, records)

@@ -1,8 +1,8 @@
 """The training loop."""
 
+import itertools
 import math
 import os
-import time
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,17 +19,24 @@ from fastsb.nn import (
     start_training,
     warn_of_dead_layers,
 )
+from fastsb.training._batch_norm import (
+    batch_norms,
+    norms_without_usable_batches,
+    running_statistics,
+    start_running_statistics,
+)
 from fastsb.training._checkpoint import Checkpointer, read
 from fastsb.training._data import as_inputs
 from fastsb.training._depth_search import DepthSearch, can_search
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihood import Likelihood
-from fastsb.training._loaders import is_dataset, open_source
+from fastsb.training._loaders import open_source
+from fastsb.training._reader import is_dataset
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_generators
 from fastsb.training._settings import DEFAULT_STEPS, Settings
-from fastsb.training._sources import ArraySource, Epoch, PairChecker, Source, fingerprint
+from fastsb.training._sources import ArraySource, Epoch, PairChecker, Source
 from fastsb.training._validation import Validation
 
 _BATCH_SIZE = 128
@@ -56,42 +63,38 @@ def _check_data(x: Any, y: Any, batch_size: int) -> None:
         )
 
 
-def _fingerprint(source: Source, validation: Validation | None, rows: int, alone: bool) -> str:
-    shared = validation is not None and (alone or not validation.is_loaded)
-    parts = [*source.identity(), *(validation.identity if validation and shared else ())]
-    return fingerprint(*parts) + f" of {rows} rows" * (rows != source.rows)
-
-
-def _epoch(run: Run, source: Source) -> float:
-    epoch, search = len(run.history.loss), run.depth_search
+def _epoch(run: Run, source: Source, checkpointer: Checkpointer) -> None:
+    """Take the steps that are left of the present epoch."""
+    epoch, done, replicas = len(run.history.loss), run.progress, run.replicas
     run.generators.seed(run.seed, epoch)
-    searching = search.steps_left if search else 0
+    search_steps = run.depth_search.length if run.depth_search else 0
+    searching = max(search_steps - epoch * source.steps, 0)
     batches = source.batches(Epoch(epoch, run.generators.for_batches, searching, run.take))
-    if (
-        rank := run.replicas.rank
-    ):  # the processes share the order, and each draws its own structures
-        run.generators.seed(run.seed, epoch, rank)
-    total, weights = 0.0, 0
-    for i, (x, y, weight) in enumerate(batches):
-        progress = (epoch + i / source.steps) / run.settings.epochs
+    run.generators.load_state_dict(done.generator_states)
+    for x, y, weight in itertools.islice(batches, done.steps, None):
+        if replicas.size > 1:
+            # Each process draws its own structures. With a seed for each step, the first process
+            # can save the run without asking the others for their generators.
+            run.generators.seed(run.seed, epoch, replicas.rank, done.steps)
+        progress = (epoch + done.steps / source.steps) / run.settings.epochs
         lr = run.learning_rate(progress)
         run.annealing.set(progress)
-        total, weights = total + run.step(x, y, lr) * weight, weights + weight
+        done.loss_sum = done.loss_sum + run.step(x, y, lr) * weight
+        done.steps, done.weight_sum = done.steps + 1, done.weight_sum + weight
         run.annealing.observe()
-        run.replicas.broadcast(run.annealing.shared_buffers)
+        replicas.broadcast(run.annealing.shared_buffers)
         if run.searching:
             run.step_depth_search()
-    run.replicas.broadcast(run.model.buffers())
-    return float(total) / weights
+        if done.steps < source.steps:
+            checkpointer.save_if_due()
+    replicas.broadcast(run.model.buffers())
 
 
 def _train(
     run: Run,
     source: Source,
     validation: Validation | None,
-    checkpointer: Checkpointer | None,
-    *,
-    interval: float,
+    checkpointer: Checkpointer,
     progress: bool | str | None,
 ) -> None:
     from tqdm import tqdm
@@ -99,24 +102,26 @@ def _train(
     hidden = True if run.replicas.rank else None if progress is None else not progress
     label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
     start_training(run.model)
-    with tqdm(
-        desc=label, total=run.settings.epochs, initial=done, unit="epoch", disable=hidden
-    ) as bar:
-        saved_at = time.monotonic()
+    start_running_statistics([m for m in run.fixed_norms if m.training], run.model, source)
+    run.replicas.broadcast(b for norm in run.fixed_norms for b in norm.buffers())
+    with (
+        tqdm(
+            desc=label, total=run.settings.epochs, initial=done, unit="epoch", disable=hidden
+        ) as bar,
+        running_statistics(run.fixed_norms),
+    ):
         while not run.done:
-            loss = _epoch(run, source)
+            _epoch(run, source, checkpointer)
+            score = None
             with nullcontext() if validation is None else run.as_it_would_end():
-                score = None if validation is None else validation.score(run)
-                run.record(loss, score)
-            due = time.monotonic() - saved_at >= interval
-            if run.done or (checkpointer and due):
-                run.check_weights()
-                if checkpointer:
-                    checkpointer.save()
-                    saved_at = time.monotonic()
+                if validation is not None:
+                    score = validation.score(run.model, run.likelihood, run.seed, run.replicas)
+                run.record(score)
+            checkpointer.end_epoch()
             note = "" if score is None else f", validation {score:.3f}"
-            bar.set_postfix_str(f"loss {loss:.3f}{note}", refresh=False)
+            bar.set_postfix_str(f"loss {run.history.loss[-1]:.3f}{note}", refresh=False)
             bar.update()
+    run.check_weights()
 
 
 def fit(
@@ -151,14 +156,17 @@ def fit(
 
     A part that is frozen (no parameter requires a gradient) and in eval() stays in eval(), so its
     batch-norm statistics do not change. So does a norm layer that alone was put in eval().
+    Batch norm also keeps to its running statistics on batches of very few rows, and on a loader
+    whose batches differ systematically, as those of sorted rows do.
 
     Args:
         model: Any module; see `fastsb.sample` for how it is called. fastsb's likelihoods score its
             output (B, outputs), or of several the one called "logits", or else the first.
         likelihood: `GaussianLikelihood()`, `CategoricalLikelihood()` or any other `Likelihood`.
         x: Inputs: a tensor or an array with rows on the first axis, or a tuple (positional) or a
-            mapping (keywords) of those. Or a Dataset or a DataLoader of pairs (inputs, target),
-            iterable or not, whose batches are moved to the model's device.
+            mapping (keywords) of those, where a list may also have an item for each row. Or a
+            Dataset or a DataLoader of pairs (inputs, target), iterable or not. A DataLoader is only
+            iterated, and its batches are moved to the model's device.
         y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers. None for a
             Dataset or a DataLoader.
         epochs: By default, as many as make 3,000 steps.
@@ -187,10 +195,11 @@ def fit(
             weights of the best epoch. Epochs in which a converted model still shrinks do not count.
         checkpoint: A file to save the run in. If it exists, the run resumes from it; one that is
             damaged, or of other settings, data or another model, is refused.
-        checkpoint_seconds: Save at the end of an epoch if this long has passed, and at the end.
+        checkpoint_seconds: Save after any step once this long has passed, and at the end.
         progress: Show a bar; by default only on a terminal. A string shows it with that label.
-        seed: Fixes the batches and the draws. Torch's generator is seeded only for a model with
-            other random layers or code of its own, and is left as it was.
+        seed: Fixes the batches and the draws. The global generators of torch, NumPy and Python are
+            seeded only for a loader, or for a model with other random layers or code of its own,
+            and are left as they were.
         distributed: Share the work between the processes of a torchrun job or a process group; by
             default, whenever there is one. Each passes all the data and takes `batch_size` rows of
             a step. The first writes the checkpoint and shows the bar.
@@ -217,24 +226,25 @@ def fit(
         raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
     device, check = next(model.parameters(), torch.empty(0)).device, PairChecker(model, likelihood)
     replicas = Replicas(distributed, device)
+    path = None if checkpoint is None or replicas.rank else Path(checkpoint)
+    records = replicas.all_gather(path is not None)[0]
     source: Any = None if y is None else ArraySource(x, y, check, batch_size, replicas)
     if validation is not None:
-        validation = Validation(
-            validation, PairChecker(model, likelihood, "validation "), batch_size
-        )
+        validation_check = PairChecker(model, likelihood, "validation ")
+        validation = Validation(validation, validation_check, batch_size, records)
     source = source or open_source(
         x,
         check,
         batch_size=batch_size,
         rows=dataset_size,
-        validation=validation and validation.batches,
+        validation=validation,
         replicas=replicas,
+        records=records,
     )
     rows = dataset_size or source.rows
     epochs = math.ceil(DEFAULT_STEPS / source.steps) if epochs is None else epochs
     epochs = _checks.integer("epochs", epochs)
     steps = epochs * source.steps
-    path = None if checkpoint is None or replicas.rank else Path(checkpoint)
     saved = read(path) if path and path.exists() else None
     if depth_search is None:
         depth_search = replicas.all_gather(saved is None or "depth_search" in saved[0]["run"])[0]
@@ -255,15 +265,17 @@ def fit(
         kl_weight=kl_weight,
         kl_warmup=kl_warmup,
         temperature=temperature if find_variational(model, AnnealedModule) else None,
-        depth_search=depth_search and can_search(model, source, steps),
+        depth_search=depth_search and can_search(model, steps),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
     likelihood = likelihood.to(device)
     options: Any = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
-    options["fewest_rows"] = source.fewest_rows
+    if settings.depth_search or batch_norms(model):
+        source.survey(epochs)
+    settings.depth_search = settings.depth_search and source.can_hold_out()
+    options["typical_rows"] = source.typical_rows
+    options["fixed_norms"] = norms_without_usable_batches(model, source)
     options["only_tensors"] = all(isinstance(part, Tensor) for part in source.example)
-    alone = replicas.size == 1
-    data = _fingerprint(source, validation, rows, alone) if path or not alone else ""
     with ExitStack() as cleanup:
         if settings.depth_search:
             search = DepthSearch(
@@ -275,16 +287,13 @@ def fit(
             for sticks in learning_sticks(model):
                 sticks.set_objective()
         run = Run(model, likelihood, settings, rows=rows, **options)
-        checkpointer = Checkpointer(run, path, data, source.probe()) if path else None
-        if checkpointer and saved:
-            checkpointer.resume(*saved, adopt_seed=seed is None)
-        elif checkpointer:
-            checkpointer.save()  # a path that cannot be written fails now, not after the work
+        checkpointer = Checkpointer(run, path, source, validation, interval)
+        checkpointer.start(saved, adopt_seed=seed is None)
         del saved
-        run.synchronise(data)
+        run.synchronise(checkpointer.data)
         cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
         with restoring_generators(run.modules, device), torch.enable_grad():
-            _train(run, source, validation, checkpointer, interval=interval, progress=progress)
+            _train(run, source, validation, checkpointer, progress)
         run.finish()
     warn_of_dead_layers(model)
     return run.history

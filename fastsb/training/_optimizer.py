@@ -77,8 +77,14 @@ class LayerwiseOptimizer:
         self._treatments = _treatments(root)
         names = {p: name for name, p in root.named_parameters() if p.requires_grad}
         self.parameters, self._states = list[Tensor](names), dict[str, ParamState]()
-        self._masters = {p: p.detach().float() for p in names if p.dtype in _HALF_PRECISION}
-        self._master_names = {f"{names[p]}{MASTER_SUFFIX}": m for p, m in self._masters.items()}
+        self._masters: dict[Tensor, Tensor] = {
+            p: p.detach().float() for p in names if p.dtype in _HALF_PRECISION
+        }
+        self._master_names = {
+            name + MASTER_SUFFIX: self._masters[p]
+            for p, name in names.items()
+            if p in self._masters
+        }
         groups: dict[tuple[Any, torch.device], list[list[ParamState]]] = {}
         for module in root.modules():
             own = [p for p in module.parameters(recurse=False) if p in names]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels.cpu import Workspace
 from fastsb.nn import count_rows, find_variational, take_rows, total_kl
+from fastsb.training._batch_norm import batch_norms, running_statistics, small_batch_limit
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._depth_search import DepthSearch
 from fastsb.training._expectation import expected_nll
@@ -39,6 +40,21 @@ class History:
     winner_kl: list[float] = field(default_factory=list)
 
 
+@dataclass
+class EpochProgress:
+    """How far the present epoch has come.
+
+    Attributes:
+        loss_sum: The sum of its steps' losses, each times its weight. On a GPU it stays there.
+        generator_states: A resumed run goes on from these, once it has skipped the done steps.
+    """
+
+    steps: int = 0
+    loss_sum: Tensor | float = 0.0
+    weight_sum: int = 0
+    generator_states: dict[str, object] = field(default_factory=dict)
+
+
 def shapes_and_dtypes(tensors: dict[str, Tensor]) -> dict[str, str]:
     return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
 
@@ -55,12 +71,19 @@ class Run:
         replicas: Replicas | None = None,
         cuda_graph: bool | None = None,
         depth_search: DepthSearch | None = None,
-        fewest_rows: int | None = None,
+        typical_rows: float | None = None,
+        fixed_norms: Sequence[nn.Module] = (),
         only_tensors: bool = True,
     ) -> None:
-        """`fewest_rows` is that of a batch, and `only_tensors` says that x and y are one each."""
-        self._fewest_rows = fewest_rows or min(settings.batch_size, rows)
-        self._only_tensors = only_tensors
+        """Args:
+        typical_rows: The mean size of the batches, if they may differ from the batch size.
+        fixed_norms: The batch norms that the caller holds to their running statistics.
+        only_tensors: Whether x and y are one tensor each.
+        """
+        self._typical_rows = typical_rows or min(settings.batch_size, rows)
+        self._small_batch_limit = small_batch_limit(typical_rows or 0)
+        self.fixed_norms, self._only_tensors = fixed_norms, only_tensors
+        self.progress = EpochProgress()
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
         self.replicas = replicas or Replicas()
@@ -72,7 +95,7 @@ class Run:
         )
         self.generators = Generators(self.modules, next(model.parameters()).device, seed)
         self._workspace = Workspace()
-        self._best = self._copy_weights() if settings.patience else {}
+        self.reset_best_weights()
         self._wants_cuda_graph, self.depth_search = cuda_graph, depth_search
         self.cuda_graph = self._plan_cuda_graph(cuda_graph)
 
@@ -95,6 +118,9 @@ class Run:
     def _copy_weights(self) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in self.modules.state_dict().items()}
 
+    def reset_best_weights(self) -> None:
+        self._best = self._copy_weights() if self.settings.patience else {}
+
     def _diverged(self, cause: str) -> FloatingPointError:
         return FloatingPointError(
             f"training stopped in epoch {len(self.history.loss) + 1}: {cause}; "
@@ -104,10 +130,10 @@ class Run:
     @functools.cached_property
     def _fused(self) -> FusedStep | None:
         """Decided at the first step, when the modules are in their training modes."""
-        if not self._only_tensors:
+        if not self._only_tensors or self.fixed_norms:
             return None
-        samples = self.settings.num_samples
-        return fuse(self.model, self.likelihood, samples, fewest_rows=self._fewest_rows)
+        samples, fewest_rows = self.settings.num_samples, int(self._typical_rows)
+        return fuse(self.model, self.likelihood, samples, fewest_rows=fewest_rows)
 
     @functools.cached_property
     def _fused_update(self) -> Callable[[float], None] | None:
@@ -118,10 +144,10 @@ class Run:
     def _kl_weight(self) -> Any:
         return self.annealing.kl_scale * self.settings.kl_weight / self.rows
 
-    def _elbo(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def _elbo(self, x: Tensor, y: Tensor, may_fuse: bool = True) -> tuple[Tensor, Tensor]:
         """The loss and its KL term."""
         weight = self._kl_weight()
-        if self._fused:
+        if may_fuse and self._fused:
             return self._fused.loss(self._fused.batch(x, y, self.generators.for_layers, weight))
         torch.clear_autocast_cache()  # its copies are of the weights before the last step
         nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
@@ -136,11 +162,13 @@ class Run:
             raise self._diverged(f"the loss is {loss}, with a KL term of {float(kl):g}")
         return loss
 
-    def _step(self, x: Tensor, y: Tensor, lr: float | Tensor) -> Any:
+    def _step(self, x: Tensor, y: Tensor, lr: float | Tensor, *, is_small: bool = False) -> Any:
         self._workspace.reserve_heap()
         with self._workspace, self.generators.passed_to_layers():
-            loss, kl = self._elbo(x, y)
-            loss.backward()
+            loss, kl = self._elbo(x, y, may_fuse=not is_small)
+            # A row of a small batch weighs no more than any other. `average` sees to that itself.
+            rescaled = is_small and self.replicas.size == 1
+            (loss * (count_rows(x) / self._typical_rows) if rescaled else loss).backward()
             loss = self.replicas.average(
                 loss.detach(), count_rows(x), self._optimizer.parameters, self.model
             )
@@ -169,6 +197,9 @@ class Run:
     def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
         """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
         try:
+            if count_rows(x) < self._small_batch_limit:
+                with running_statistics(batch_norms(self.model)):
+                    return self._step(x, y, lr, is_small=True)
             if self._fused_update:
                 return self._step_without_autograd(x, y, lr)
             return (self.cuda_graph or self._step)(x, y, lr)
@@ -184,7 +215,8 @@ class Run:
         assert self.depth_search is not None
         self.depth_search.step()
         if not self.searching:
-            del self._fused, self._fused_update
+            for cached in ("_fused", "_fused_update"):
+                vars(self).pop(cached, None)
             self.cuda_graph = self._plan_cuda_graph(self._wants_cuda_graph)
 
     def learning_rate(self, progress: float) -> float:
@@ -196,11 +228,16 @@ class Run:
         search = self.depth_search
         return search.as_if_ended() if search and search.searching else nullcontext()
 
-    def record(self, loss: float, validation_loss: float | None) -> None:
-        """Ends an epoch."""
-        if not math.isfinite(loss):
+    def mean_loss(self) -> float:
+        """Return the loss of the present epoch so far, and raise if it has diverged."""
+        if not math.isfinite(loss := float(self.progress.loss_sum) / self.progress.weight_sum):
             self.check_weights()
             raise self._diverged(f"the loss is {loss}")
+        return loss
+
+    def record(self, validation_loss: float | None) -> None:
+        """Ends an epoch."""
+        loss = self.mean_loss()
         if validation_loss is not None:
             if math.isnan(validation_loss):
                 raise self._diverged("the validation loss is nan")
@@ -208,7 +245,8 @@ class Run:
                 self._best = self._copy_weights()
             self.history.validation_loss.append(validation_loss)
         self.history.loss.append(loss)
-        self.history.winner_kl += self.annealing.take_winner_kl()
+        self.history.winner_kl += self.annealing.take_winner_kl(self.progress.steps)
+        self.progress = EpochProgress()
 
     def _comparable_losses(self) -> list[float]:
         return self.history.validation_loss[self.annealing.settled_epoch :]
@@ -243,7 +281,8 @@ class Run:
         """Checks that the processes run one job, and starts all from the state of the first."""
         tensors, replicas = self.tensors(), self.replicas
         replicas.check_same({**asdict(self.settings), "data": data, **shapes_and_dtypes(tensors)})
-        self.seed, self.history = replicas.all_gather((self.seed, self.history))[0]
+        shared = self.seed, self.history, self.progress
+        self.seed, self.history, self.progress = replicas.all_gather(shared)[0]
         replicas.broadcast(tensors.values())
         if self.depth_search and replicas.size > 1:
             self.depth_search.load_state_dict(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 from torch import nn
 
 from fastsb import _compat
@@ -66,8 +67,8 @@ class PrivateRandomness:
             generator.set_state(state)
         self._torch_states = live
         # This runs twice for each batch, and copying NumPy's state would take far longer.
-        numpy_generator, python_state = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._numpy_generator)
+        numpy_generator, python_state = mtrand.get_bit_generator(), random.getstate()
+        mtrand.set_bit_generator(self._numpy_generator)
         random.setstate(self._python_state)
         self._numpy_generator, self._python_state = numpy_generator, python_state
 

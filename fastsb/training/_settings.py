@@ -75,7 +75,7 @@ class Annealing:
         self.settled_epoch = min(math.floor(share * settings.epochs), settings.epochs - 1)
         self._competing = [layer for layer in self._layers if layer._competes]
         self._own_weights = [layer.winner_kl_weight for layer in self._competing]
-        self._winner_kl: list[Tensor] = []
+        self.winner_kl_sum: Tensor | float = 0.0  # It covers the steps of this epoch.
         # The share of the KL's weight that is in force. Only a CUDA graph needs it as a tensor.
         device = next(model.parameters()).device
         on_gpu = settings.kl_warmup and device.type == "cuda"
@@ -99,12 +99,13 @@ class Annealing:
     def observe(self) -> None:
         """Notes the winners' KL of the step just taken."""
         if self._competing:
-            self._winner_kl.append(torch.stack([layer.winner_kl for layer in self._competing]))
+            terms = torch.stack([layer.winner_kl for layer in self._competing])
+            self.winner_kl_sum = terms.sum(dtype=torch.float64) + self.winner_kl_sum
 
-    def take_winner_kl(self) -> list[float]:
-        """Its mean since the last call, alone in a list; nothing if no layer competes."""
-        seen, self._winner_kl = self._winner_kl, []
-        return [float(torch.stack(seen).sum()) / len(seen)] if seen else []
+    def take_winner_kl(self, steps: int) -> list[float]:
+        """Return its mean over an epoch's steps in a list, which is empty if no layer competes."""
+        total, self.winner_kl_sum = self.winner_kl_sum, 0.0
+        return [float(total) / steps] if self._competing else []
 
     def finish(self) -> None:
         """Leaves the last temperature, and the layers' own winner weights."""

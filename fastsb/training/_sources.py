@@ -1,10 +1,10 @@
 """Where `fit` gets its batches. This has the common parts and arrays; `_loaders` has the rest."""
 
 import hashlib
-import json
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +15,21 @@ from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._model_identity import PROBE_ROWS
 from fastsb.training._replicas import Replicas
+from fastsb.training._row_hashes import Pair, RecordedPasses, as_bytes, hash_items
 from fastsb.training._seeding import restoring_generators
 
-Pair = tuple[Inputs, Inputs]
-Take = Callable[[Tensor, Tensor], Tensor]  # some rows of a tensor
+if TYPE_CHECKING:
+    from fastsb.training._reader import Reader
+
+Batch = tuple[Inputs, Inputs, int]  # The number is its weight in the epoch's loss.
+FEWEST_ROWS_TO_SEARCH = 10
+_SAMPLE_BATCHES = 31
 
 
 def fingerprint(*tensors: Tensor) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(as_bytes(tensor).data)
     return digest.hexdigest()[:16]
 
 
@@ -58,45 +63,68 @@ class PairChecker:
 
 
 class Epoch(NamedTuple):
+    """What decides the batches of one epoch.
+
+    Attributes:
+        generator: It has just been seeded, with the same seed in every process.
+        searching: So many first steps must not see the held-out rows.
+        take: It gathers some rows of the inputs.
+    """
+
     number: int
-    generator: torch.Generator  # in the same state in every process
-    searching: int  # the number of first steps that must not see the held-out rows
-    take: Take
+    generator: torch.Generator
+    searching: int
+    take: Callable[[Inputs, Tensor], Inputs]
 
 
 class Source(ABC):
-    """Attributes:
-    rows: Those of an epoch, in all the processes together.
-    steps: Those of an epoch.
-    fewest_rows: That a batch can have.
-    example: Some checked rows.
+    """The training data.
+
+    Attributes:
+        rows: The rows of an epoch, in all the processes together.
+        steps: The steps of an epoch.
+        typical_rows: The mean size of one process's batches.
+        is_mixed: Whether each batch is like a random sample of the rows. `survey` finds that out.
+        example: Some checked rows.
+        reader: It is None for data in memory.
+        passes: A checkpoint knows data that are not in memory by the digests of these.
     """
 
     rows: int
     steps: int
     batch_size: int
-    fewest_rows = 1
+    typical_rows: float
+    is_mixed = True
     example: Pair
+    reader: "Reader | None" = None
+    passes: Mapping[str, RecordedPasses] = {}
 
     @abstractmethod
-    def batches(self, epoch: Epoch) -> Iterator[tuple[Inputs, Inputs, int]]:
-        """This process's, each with its weight in the epoch's loss. The call itself takes all that
-        is needed from the generator."""
+    def batches(self, epoch: Epoch) -> Iterator[Batch]:
+        """Return this process's batches. The call itself takes all it needs from the generator."""
 
     @abstractmethod
-    def hold_out(self, share: float, most: int, *, search_steps: int) -> list[Pair]:
-        """Chooses the rows that the search for the depth scores, whatever the seed."""
+    def survey(self, epochs: int) -> None:
+        """Read as much of the data as `is_mixed` and `hold_out` need, and the run can afford."""
 
     @abstractmethod
-    def identity(self) -> list[Tensor]:
-        """What a checkpoint tells this data from others by."""
+    def surveyed_batches(self) -> Iterator[Pair]:
+        """Return batches that stand for the data, and do not depend on the run's seed."""
+
+    @abstractmethod
+    def hold_out(self, share: float, most: int) -> list[Pair]:
+        """Choose the rows that the search for the depth scores, whatever the seed."""
 
     def can_hold_out(self) -> bool:
-        return True
+        return self.rows >= FEWEST_ROWS_TO_SEARCH
 
-    @abstractmethod
-    def probe(self) -> Inputs | None:
-        """A few inputs that are the same in every run, if there are any."""
+    def identity(self) -> list[Tensor]:
+        """Return what all processes share, and a checkpoint compares before anything is read."""
+        return [torch.tensor([self.rows, self.steps], device="cpu")]
+
+    def probe(self) -> Inputs:
+        """Return a few inputs, on whose outputs a checkpoint compares two models."""
+        return take_rows(self.example[0], slice(PROBE_ROWS))
 
 
 class IndexedSource(Source):
@@ -105,36 +133,43 @@ class IndexedSource(Source):
     def __init__(self, rows: int, batch_size: int, replicas: Replicas) -> None:
         self.rows, self.batch_size, self._replicas = rows, batch_size, replicas
         each = _checks.integer("the number of rows for each process", rows // replicas.size)
-        self.steps, self.fewest_rows = count_batches(each, batch_size), min(batch_size, each)
+        self.steps = count_batches(each, batch_size)
+        self.typical_rows = each / self.steps
         self._stand_ins: Tensor | None = None
-        self._device = torch.device("cpu")  # of the row numbers
+        self._device = torch.device("cpu")  # The row numbers are kept there.
 
-    def _order(self, epoch: Epoch) -> list[tuple[Tensor, int]]:
+    def _order(self, generator: torch.Generator) -> list[tuple[Tensor, int]]:
         """The processes share the order, and take turns within each batch."""
-        order = torch.randperm(self.rows, generator=epoch.generator, device="cpu").to(self._device)
+        order = torch.randperm(self.rows, generator=generator, device="cpu").to(self._device)
         rank, size = self._replicas.rank, self._replicas.size
         parts = order.tensor_split(self.steps)
         return [(rows if size == 1 else rows[rank::size], rows.numel()) for rows in parts]
 
-    @abstractmethod
-    def _fetch(self, batches: Iterable[Tensor], epoch: Epoch) -> Iterator[Pair]: ...
+    def _row_numbers(self, order: list[tuple[Tensor, int]], searching: int) -> Iterator[Tensor]:
+        for step, (rows, _) in enumerate(order):
+            yield rows if self._stand_ins is None or step >= searching else self._stand_ins[rows]
 
-    def batches(self, epoch: Epoch) -> Iterator[tuple[Inputs, Inputs, int]]:
-        order, stand_ins = self._order(epoch), self._stand_ins
-        numbers = (
-            rows if stand_ins is None or i >= epoch.searching else stand_ins[rows]
-            for i, (rows, _) in enumerate(order)
-        )
-        pairs = zip(self._fetch(numbers, epoch), order, strict=True)
+    @abstractmethod
+    def _fetch(self, order: list[tuple[Tensor, int]], epoch: Epoch) -> Iterator[Pair]: ...
+
+    def batches(self, epoch: Epoch) -> Iterator[Batch]:
+        order = self._order(epoch.generator)
+        pairs = zip(self._fetch(order, epoch), order, strict=True)
         return ((x, y, weight) for (x, y), (_, weight) in pairs)
 
-    def _choose_held_out(self, population: Tensor, share: float, most: int) -> Tensor:
+    def survey(self, epochs: int) -> None:
+        """These rows are shuffled here, so there is nothing to find out."""
+
+    def surveyed_batches(self) -> Iterator[Pair]:
+        batches = self.batches(Epoch(0, torch.Generator().manual_seed(0), 0, take_rows))
+        return ((x, y) for x, y, _ in itertools.islice(batches, _SAMPLE_BATCHES))
+
+    def _choose_held_out(self, share: float, most: int) -> Tensor:
         """A share of 1 is for rows that are only scored, and go on being trained on."""
-        count = min(round(share * len(population)), most)
-        generator = torch.Generator().manual_seed(0)
-        order = population[torch.randperm(len(population), generator=generator, device="cpu")]
+        count = min(round(share * self.rows), most)
+        order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(0), device="cpu")
         if share < 1:
-            self._stand_ins = torch.arange(int(population.max()) + 1, device=self._device)
+            self._stand_ins = torch.arange(self.rows, device=self._device)
             self._stand_ins[order[:count]] = order[count : 2 * count].to(self._device)
         return order[:count].to(self._device)
 
@@ -147,12 +182,12 @@ class ArraySource(IndexedSource):
         super().__init__(count_rows(self._x), batch_size, replicas)
         self._device, self._draws = row_tensors(self._x)[0].device, check.draws
 
-    def _fetch(self, batches: Iterable[Tensor], epoch: Epoch) -> Iterator[Pair]:
-        for rows in batches:
+    def _fetch(self, order: list[tuple[Tensor, int]], epoch: Epoch) -> Iterator[Pair]:
+        for rows in self._row_numbers(order, epoch.searching):
             yield epoch.take(self._x, rows), take_rows(self._y, rows)
 
-    def hold_out(self, share: float, most: int, *, search_steps: int) -> list[Pair]:
-        rows = self._choose_held_out(torch.arange(self.rows, device="cpu"), share, most)
+    def hold_out(self, share: float, most: int) -> list[Pair]:
+        rows = self._choose_held_out(share, most)
         return [(take_rows(self._x, rows), take_rows(self._y, rows))]
 
     def identity(self) -> list[Tensor]:
@@ -165,10 +200,11 @@ class ArraySource(IndexedSource):
 
 def array_identity(pair: Pair, draws: Any) -> list[Tensor]:
     """Targets count in the dtype of the model's outputs, as they have in every checkpoint."""
-    lists = [[*values] for part in pair for values in row_lists(part)]
-    # Any other object counts by its type, as its repr may hold an address.
-    text = json.dumps(lists, default=lambda value: type(value).__name__, skipkeys=True)
-    of_lists = [torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)] if lists else []
     dtype = row_tensors(draws)[0].dtype
     targets = (y.to(dtype) if y.is_floating_point() else y for y in row_tensors(pair[1]))
-    return [*row_tensors(pair[0]), *targets, *of_lists]
+    lists = (torch.from_numpy(hash_items(items)) for part in pair for items in row_lists(part))
+    return [*row_tensors(pair[0]), *targets, *lists]
+
+
+def data_identity(tensors: list[Tensor], source: Source, dataset_size: int) -> str:
+    return fingerprint(*tensors) + f" of {dataset_size} rows" * (dataset_size != source.rows)

@@ -1,47 +1,53 @@
 """The rows that `fit` scores after each epoch."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn import count_rows, row_tensors
+from fastsb.nn import Inputs, count_rows
 from fastsb.training._expectation import predictive
-from fastsb.training._loaders import Reader, is_dataset, steady_parts
-from fastsb.training._run import Run
-from fastsb.training._sources import Pair, PairChecker, array_identity
+from fastsb.training._likelihood import Likelihood
+from fastsb.training._reader import Reader, is_dataset
+from fastsb.training._replicas import Replicas
+from fastsb.training._row_hashes import Pair, RecordedPasses
+from fastsb.training._sources import PairChecker, array_identity
 
 _SAMPLES = 16
 
 
 class Validation:
-    """From (x, y), a Dataset or a DataLoader."""
+    """The user's validation rows, given as (x, y), a Dataset or a DataLoader.
 
-    def __init__(self, data: Any, check: PairChecker, batch_size: int) -> None:
-        self.batches: Iterable[Pair]
-        self.identity: list[Tensor]
-        if is_dataset(data):
-            self.batches = Reader(data, check, batch_size)
-            first, again = (next(iter(self.batches)) for _ in range(2))
-            self.identity = row_tensors(steady_parts(first, again))
+    Attributes:
+        reader: It is None for arrays. With a reader, each process may have rows of its own.
+        identity, passes: A checkpoint knows arrays by the first, and a loader by the second.
+    """
+
+    def __init__(self, data: Inputs, check: PairChecker, batch_size: int, records: bool) -> None:
+        self.reader = Reader(data, check, batch_size) if is_dataset(data) else None
+        self.identity: list[Tensor] = []
+        self.passes: dict[str, RecordedPasses] = {}
+        if self.reader:
+            next(self.reader.read())  # A loader of the wrong kind fails now, not after an epoch.
+            self.passes["validation"] = RecordedPasses(self.reader.read, records=records)
         else:
             _checks.xy_pair("validation", data)
-            self.batches = [pair := check(*data)]
-            self.identity = array_identity(pair, check.draws)
+            self._pair = check(*data)
+            self.identity = array_identity(self._pair, check.draws)
 
-    @property
-    def is_loaded(self) -> bool:
-        """Each process may then have rows of its own."""
-        return isinstance(self.batches, Reader)
+    def read(self) -> Iterator[Pair]:
+        return self.passes["validation"].read() if self.reader else iter([self._pair])
 
-    def score(self, run: Run) -> float:
-        """The same in every process, so that all stop at the same epoch."""
+    def score(
+        self, model: nn.Module, likelihood: Likelihood, seed: int, replicas: Replicas
+    ) -> float:
+        """The score is the same in every process, so that all stop at the same epoch."""
         torch.clear_autocast_cache()
         total, rows = 0.0, 0
-        for x, y in self.batches:
-            predicted = predictive(run.model, run.likelihood, x, _SAMPLES, run.seed)
+        for x, y in self.read():
+            predicted = predictive(model, likelihood, x, _SAMPLES, seed)
             total, rows = total - float(predicted.log_prob(y).sum()), rows + count_rows(x)
-        each = run.replicas.all_gather((total, rows))[: None if self.is_loaded else 1]
-        return sum(total for total, _ in each) / sum(rows for _, rows in each)
+        sums = replicas.all_gather((total, rows))[: None if self.reader else 1]
+        return sum(total for total, _ in sums) / sum(rows for _, rows in sums)

@@ -85,7 +85,7 @@ def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, monkeypatch):
     epoch = _loop._epoch
     with monkeypatch.context() as patch:
         patch.setattr(
-            _loop, "_epoch", lambda run, s: 1 / (len(run.history.loss) < 2) * epoch(run, s)
+            _loop, "_epoch", lambda run, *rest: (1 / (len(run.history.loss) < 2), epoch(run, *rest))
         )
         with pytest.raises(ZeroDivisionError):
             trained(DATA[name](), **options)
@@ -100,7 +100,7 @@ def test_augmentation_that_no_seed_fixes_does_not_stop_a_resume(tmp_path):
     assert len({str(trained(data, checkpoint=tmp_path / "run")[1]) for _ in range(2)}) == 1
 
 
-@pytest.mark.parametrize("name", ["dataset", "loader", "stream", "batches"])
+@pytest.mark.parametrize("name", DATA)
 def test_the_search_never_trains_on_its_held_out_rows(name, seen):
     trained(DATA[name]())
     assert len(seen) == 100
@@ -116,11 +116,12 @@ def test_rows_that_a_sampler_leaves_out_are_never_read(seen):
     assert seen[0][3] == 50
 
 
-def test_a_shuffled_stream_searches_on_the_validation_rows_or_warns(seen):
-    trained(Stream(shuffled), validation=(X[:15], Y[:15] + 1))
+def test_the_search_scores_the_validation_rows_if_it_can_recognise_no_others(seen):
+    generator = random.Random(0)
+    stream = Stream(lambda: (Noisy(X, Y)[i] for i in generator.sample(range(100), 100)))
+    trained(stream, validation=(X[:15], Y[:15] + 1))
     assert seen[0][2] == {*(Y[:15] + 1).tolist()}
-    with pytest.warns(UserWarning, match="another order in each pass.*pass validation"):
-        trained(Stream(shuffled))
+    assert set().union(*(y for y, *_ in seen[:10])) == {*Y.tolist()}
 
 
 def test_an_endless_stream_needs_only_its_size(seen):

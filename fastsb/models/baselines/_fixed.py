@@ -65,7 +65,7 @@ class FixedStack(ResidualLayers):
         packed += self.running_mean, self.running_var, self.running_count
         each = ([None] * self.depth if values is None else values for values in packed)
         for layer in zip(*each, strict=True):
-            options: Any = {"norm": self.norm, "training": self.training}
+            options: Any = {"norm": self.norm, "training": self._takes_batch_statistics}
             options["running_stats"] = layer[4:] if self.norm else None
             states.append(function(states[-1], mask, *layer[:4], **options))
         return torch.stack(states)

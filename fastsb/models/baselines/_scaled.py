@@ -9,12 +9,19 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.models.baselines._scales import SCALES, Scales, noise
-from fastsb.nn import POSTERIOR_LR, START_LOG_STD, GatedLayer, VariationalModule, uses_expectations
+from fastsb.nn import (
+    POSTERIOR_LR,
+    START_LOG_STD,
+    BatchNormalised,
+    GatedLayer,
+    VariationalModule,
+    uses_expectations,
+)
 
 _LEAST_VARIANCE = 1e-12  # keeps the square root's gradient finite where the inputs are all zero
 
 
-class ScaledLayer(VariationalModule):
+class ScaledLayer(VariationalModule, BatchNormalised):
     """A dense or convolutional layer whose weights have `shape`, with ReLU if `relu`.
 
     Each row of a batch draws a scale for each input of a dense layer, or for each output map of a
@@ -108,7 +115,7 @@ class ScaledLayer(VariationalModule):
             h = torch.addcmul(h, (variance + _LEAST_VARIANCE).sqrt(), epsilon)
         if self.norm:
             stats = self.running_mean, self.running_var
-            h = F.batch_norm(h, *stats, self.gain, self.bias, self.training)
+            h = F.batch_norm(h, *stats, self.gain, self.bias, self._takes_batch_statistics)
         h = h if dense else h * z[..., None, None]
         return h.relu() if self.relu else h
 

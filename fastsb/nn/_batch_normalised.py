@@ -1,0 +1,20 @@
+"""The base of fastsb's layers that have a batch norm built in."""
+
+from torch import Tensor, nn
+
+
+class BatchNormalised(nn.Module):
+    """A layer that can train on its running statistics.
+
+    torch's norms do that in eval(), but in these layers eval() would also stop the random draws.
+    """
+
+    running_mean: Tensor | None  # It is None if the layer was built without a norm.
+    _statistics_are_fixed = False  # If so, training uses the running ones and leaves them alone.
+
+    @property
+    def _takes_batch_statistics(self) -> bool:
+        return self.training and not self._statistics_are_fixed
+
+    def _accept_initial_statistics(self) -> None:
+        """Let the running statistics be used although no batch has updated them."""

@@ -1,0 +1,142 @@
+"""Seeded passes over a DataLoader or any other iterable of batches.
+
+The keys of a sampler, the rows that share a batch and the workers are the loader's own affair. So
+it is only iterated, and never rebuilt.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from fastsb._warnings import warn
+from fastsb.nn import count_rows, row_tensors
+from fastsb.training._row_hashes import Pair
+from fastsb.training._seeding import PrivateRandomness
+from fastsb.training._sources import PairChecker
+
+_LONG_COUNT = 20_000  # A count of this many batches may never end.
+
+
+def is_dataset(data: object) -> bool:
+    return isinstance(data, Dataset | DataLoader)
+
+
+def set_epoch(number: int, *parts: object) -> None:
+    """Follow the convention of torch's DistributedSampler, for any part that has it."""
+    for part in parts:
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(number)
+
+
+class Reader:
+    """Reads batches as checked pairs on the model's device. A Dataset gets a plain DataLoader."""
+
+    def __init__(
+        self, data: Dataset | Iterable[object], check: PairChecker, batch_size: int
+    ) -> None:
+        self._name, self.check = f"{check.prefix}data", check
+        if isinstance(data, Iterator) and not is_dataset(data):
+            raise TypeError(
+                f"{self._name} must be iterable more than once, got a {type(data).__name__}; pass "
+                "the DataLoader itself, or make an IterableDataset of the generator's function"
+            )
+        self.data: Iterable[object] = (
+            DataLoader(data, batch_size) if isinstance(data, Dataset) else data
+        )
+        self.dataset = getattr(self.data, "dataset", None)
+        batch_sampler = getattr(self.data, "batch_sampler", None)
+        samplers = (getattr(part, "sampler", None) for part in (self.data, batch_sampler))
+        ordering = [self.data, batch_sampler, *samplers]
+        ordering += [self.dataset] if isinstance(self.dataset, IterableDataset) else []
+        # These parts may decide the order of the rows.
+        self._ordering = [*{id(part): part for part in ordering}.values()]
+
+    def pair(self, batch: object) -> Pair:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            size = f" of {len(batch)}" if isinstance(batch, tuple | list | Mapping) else ""
+            raise TypeError(
+                f"the {self._name} must yield pairs (inputs, target), got a {type(batch).__name__}"
+                f"{size}; put several inputs in a tuple or a dict, and the target apart from them"
+            )
+        # torch's collate function makes lists of tuples.
+        x, y = (tuple(v) if isinstance(v, list) and row_tensors(v) else v for v in batch)
+        return self.check(x, y)
+
+    def _randomness(self, seed: int) -> PrivateRandomness:
+        generators = (getattr(part, "generator", None) for part in self._ordering)
+        distinct = dict.fromkeys(g for g in generators if isinstance(g, torch.Generator))
+        distinct.pop(torch.default_generator, None)
+        return PrivateRandomness(seed, distinct)
+
+    @contextmanager
+    def _seeding_workers(self, seed: int) -> Iterator[None]:
+        """A DataLoader seeds its workers from its `generator`. Its sampler has a reference of its
+        own to that, so the order of the rows does not follow the workers' seed."""
+        if not isinstance(loader := self.data, DataLoader):
+            yield
+            return
+        original, loader.generator = loader.generator, torch.Generator().manual_seed(seed)
+        try:
+            yield
+        finally:
+            loader.generator = original
+
+    def read(self, seed: int = 0, epoch: int = 0, order_seed: int | None = None) -> Iterator[Pair]:
+        """Make one pass, whose random numbers follow from `seed` alone.
+
+        With an `order_seed`, the pass starts as that of `read(order_seed)` does, and takes its
+        further random numbers from `seed`. A sampler usually draws its whole order at the start,
+        so the rows then come in the same order, with another augmentation.
+        """
+        if not isinstance(self.dataset, IterableDataset):
+            set_epoch(epoch, self.dataset)
+        set_epoch(epoch if order_seed is None else 0, *self._ordering)
+        randomness = self._randomness(seed)
+        at_start = randomness if order_seed is None else self._randomness(order_seed)
+        with at_start, self._seeding_workers(seed):
+            batches = iter(self.data)
+            upcoming = [*itertools.islice(batches, 1)]
+        if not upcoming:
+            raise ValueError(
+                f"the {self._name} must yield pairs (inputs, target) in every pass, and yielded "
+                "none; check that it has rows, and that its __iter__ starts afresh each time"
+            )
+        while upcoming:
+            yield self.pair(upcoming.pop())
+            with randomness:
+                upcoming = [*itertools.islice(batches, 1)]
+
+    def declared_size(self) -> tuple[int, int, int] | None:
+        """Return the rows, the batches and the batch size, if they are known without a pass."""
+        loader = self.data
+        if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+            return None
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            return None
+        try:
+            batches = len(loader)
+        except TypeError:
+            return None
+        if loader.batch_size and isinstance(loader.sampler, Sized):
+            return min(len(loader.sampler), batches * loader.batch_size), batches, loader.batch_size
+        with self._randomness(0):
+            sizes = [len(keys) for keys in loader.batch_sampler]
+        return sum(sizes), len(sizes), max(sizes)
+
+    def count(self) -> tuple[int, int]:
+        """Return the rows and the batches of a stream, which may take a pass over it."""
+        loader = self.data
+        # With several workers, each ends with a short batch, so the loader's length can be wrong.
+        exact = type(loader) is DataLoader and loader.batch_size and loader.num_workers < 2
+        if exact and isinstance(self.dataset, IterableDataset) and isinstance(self.dataset, Sized):
+            assert isinstance(loader, DataLoader)
+            return len(self.dataset), len(loader)
+        rows = batches = 0
+        for batches, (x, _) in enumerate(self.read(), 1):
+            rows += count_rows(x)
+            if batches == _LONG_COUNT:
+                warn(f"fit has counted {rows:,} rows so far; pass dataset_size to skip the count")
+        return rows, batches
