@@ -57,6 +57,16 @@ def select_rows(pair: Pair, rows: Mask | slice) -> Pair:
     return take_rows(pair[0], index), take_rows(pair[1], index)
 
 
+def without_rows(pair: Pair, is_held_out: Mask) -> Pair:
+    """Others of the batch stand in for its held-out rows, so that it keeps its shape for a CUDA
+    graph or a compiled model. A batch that loses most of its rows shrinks instead."""
+    kept = (~is_held_out).nonzero()[0]
+    index = torch.from_numpy(
+        np.resize(kept, len(is_held_out)) if 2 * len(kept) >= len(is_held_out) else kept
+    )
+    return take_rows(pair[0], index), take_rows(pair[1], index)
+
+
 def _candidates(survey: Survey, rows: int) -> Mask:
     """Mark about so many rows, in evenly spaced batches, so that few batches have to be scored."""
     sizes = survey.batch_sizes

@@ -183,7 +183,7 @@ class LoaderSource(Source):
                 if done < searching and is_held_out.any():
                     if is_held_out.all():
                         continue
-                    pair = _held_out.select_rows(pair, ~is_held_out)
+                    pair = _held_out.without_rows(pair, is_held_out)
                 yield pair
                 if (done := done + 1) == wanted:
                     next(marked, None)  # This lets a pass that has no batches left come to its end.

@@ -67,13 +67,15 @@ def test_a_pass_that_does_not_fit_in_memory_is_repeated_in_part(monkeypatch):
 def test_unchanged_rows_are_shuffled_afresh_during_the_search(name):
     model, _ = train(LOADERS[name](Y))
     first, second = model.rows_of(slice(10)), model.rows_of(slice(10, 20))
-    assert (first != second, sorted(first), len(first)) == (True, sorted(second), 80)
+    assert (first != second, {*first}, len({*first})) == (True, {*second}, 80)
+    assert {*map(len, model._steps[:20])} == {10}
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_augmentation_is_drawn_afresh_during_the_search(workers):
     model, _ = train(DataLoader(Rows(noise=torch_noise), 10, True, num_workers=workers))
     first, second = torch.cat(model._steps[1:10]), torch.cat(model._steps[11:20])
+    assert numbers(first) == numbers(second)
     assert (first[:, 2] != second[:, 2]).all()
 
 
