@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsb._warnings import warn
@@ -15,7 +16,8 @@ from fastsb.tabular._table import Table
 AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
 _MOST_LEVELS, _LEAST_COVERED, _INSPECTED = 20_000, 0.1, 20_000
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|index|row ?(names?)?|unnamed: ?\d+|)|.*[a-z]I[Dd]")
-_CODE = r"^(0\d+|\d{16,})$"  # a leading zero, or more digits than a number keeps
+_CODE = r"^\(?(0\d+|\d{16,})[-)]?$"  # a leading zero, or more digits than a number keeps
+_FEW_LABELS = 20
 _FRACTION = re.compile(r"\d+[.,](0*[1-9]\d*)")
 
 
@@ -56,6 +58,19 @@ def _mostly(fitting: np.ndarray, counts: np.ndarray) -> bool:
     return fitting.sum() >= 5 * (~fitting).sum() or counts[fitting].sum() >= 0.98 * counts.sum()
 
 
+def _marked_labels(distinct: pa.Array, counts: np.ndarray) -> np.ndarray:
+    """Flag the values such as (1) or 2- that are labels, although they could be negative amounts.
+
+    They are amounts if the column has decimals, thousands or a unit. Otherwise they are labels if
+    two of these hold: the column has few values, its values recur, and it has no plain number.
+    """
+    marked = _text.matches(distinct, r"^(\(\d+\)|\d+-)$")
+    if not marked.any() or _text.matches(distinct, r"\d[.,' ]\d|[$€£¥%]").any():
+        return np.zeros_like(marked)
+    few, recurring = len(distinct) <= _FEW_LABELS, counts.sum() >= 2 * len(distinct)
+    return marked & (sum([few, recurring, not _text.are_numbers(distinct).any()]) >= 2)
+
+
 def kind_of(table: Table, i: int) -> str:
     """ "number", "date" or "category"."""
     if (stored := table.stored_as(i)) != "text":
@@ -64,7 +79,8 @@ def kind_of(table: Table, i: int) -> str:
     distinct, counts = tally.field("values"), tally.field("counts").to_numpy()
     if not len(distinct) or _text.matches(distinct, _CODE).any():
         return "category"
-    if _mostly(_text.are_numbers(_text.plain_numerals(distinct)), counts):
+    numerals = _text.are_numbers(_text.plain_numerals(distinct))
+    if _mostly(numerals & ~_marked_labels(distinct, counts), counts):
         return "number"
     return "date" if _mostly(_text.are_dates(distinct), counts) else "category"
 

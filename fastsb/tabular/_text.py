@@ -22,6 +22,12 @@ def _number(mark: str, group: str) -> str:
 
 
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+_CURRENCY = "[$€£¥]"
+# Accountants put a negative amount in parentheses, or its minus sign last. The unit may stand
+# inside or outside of either.
+_AMOUNT = rf"(?:{_CURRENCY} *)?([.,]?\d[\d.,' ]*?) *(?:{_CURRENCY}|(%))?"
+_IN_PARENTHESES = rf"^\( *{_AMOUNT} *\)(%?)$"
+_MINUS_LAST = rf"^{_AMOUNT} *-(%?)$"
 _TIME = r"([T ] *\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AP]M|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _YEAR_LAST = r"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?:\d{4}|\d\d)"
@@ -83,17 +89,24 @@ def normalise(text: str) -> str:
 
 
 def plain_numerals(texts: Any) -> Any:
-    """Without currency signs, and with plain spaces, apostrophes and minus signs."""
-    if not matches(texts, r"[^-0-9.,]").any():
+    """Return the cells without currency signs, and with plain spaces, apostrophes and signs.
+
+    The accounting spellings (40.25) and 40.25- become -40.25, and "$ -" becomes 0.
+    """
+    if not matches(texts, r"[^-0-9.,]|\d-$").any():
         return texts
     for pattern, plain in (
         (r"[\x{a0}\x{202f}\x{2009}]", " "),
         ("’", "'"),
-        ("−", "-"),
-        (r"^([-+]?)[$€£¥] ?| ?[$€£¥]$", r"\1"),
+        ("[−–]", "-"),
+        (rf"^{_CURRENCY} *-$|^- *{_CURRENCY}$", "0"),
+        (rf"^([-+]?){_CURRENCY} *| *{_CURRENCY}$", r"\1"),
         (" %$", "%"),
     ):
         texts = pc.replace_substring_regex(texts, pattern, plain)
+    if matches(texts, "[-)]%?$").any():
+        for pattern in (_IN_PARENTHESES, _MINUS_LAST):
+            texts = pc.replace_substring_regex(texts, pattern, r"-\1\2\3")
     return texts
 
 
