@@ -38,8 +38,13 @@ def _printable(text: str) -> str:
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> "fastsb.tabular.Table":
-    mark, dates = {"point": ".", "comma": ","}.get(arguments.decimal), arguments.dates
-    return fastsb.tabular.read_table(path, sheet=arguments.sheet, decimal=mark, dates=dates)
+    return fastsb.tabular.read_table(
+        path,
+        sheet=arguments.sheet,
+        decimal={"point": ".", "comma": ","}.get(arguments.decimal),
+        dates=arguments.dates,
+        years_from=arguments.years_from,
+    )
 
 
 def is_estimator(model: Any) -> bool:
@@ -207,7 +212,9 @@ def add_commands(commands: Any) -> None:
             parser.add_argument("--weight", metavar="COLUMN", help="how much each row counts")
         reading = parser.add_argument_group("where the table leaves it open").add_argument
         reading("--decimal", choices=("point", "comma"), help="the decimal mark")
-        reading("--dates", choices=("dmy", "mdy"), help="the order of day and month")
+        reading("--dates", choices=("dmy", "mdy", "ymd"), help="the order of day, month and year")
+        earliest = "the earliest year that a two-digit year stands for, such as 1930"
+        reading("--years-from", type=int, metavar="YEAR", help=earliest)
         reading("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first)")
         parser.set_defaults(run=run)
         return parser.add_argument

@@ -37,6 +37,14 @@ def store_estimator(estimator: Any) -> tuple[Header, Tensors]:
     return fields, tensors
 
 
+def _restore_column(fields: Header) -> Column:
+    """JSON has turned the column's tuples into lists."""
+    restored: Header = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+    return Column(**restored)
+
+
 def restore_estimator(kind: Any, fields: Header, tensors: Tensors) -> Any:
     parameters = dict(fields["parameters"])
     if isinstance(parameters.get("target_range"), list):
@@ -49,10 +57,7 @@ def restore_estimator(kind: Any, fields: Header, tensors: Tensors) -> Any:
             its = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
             each.append(kind._from_stored(own, its))
         return estimator._holding(each)
-    *columns, estimator.target_ = (
-        Column(**{**c, "levels": tuple(c["levels"]), "rare": tuple(c.get("rare", ()))})
-        for c in (*fields["columns"], fields["target"])
-    )
+    *columns, estimator.target_ = map(_restore_column, (*fields["columns"], fields["target"]))
     estimator._rows, used = fields["rows"], sum(column.used for column in columns)
     predictor = restore_predictor(fields, tensors, columns=used)
     estimator._adopt(predictor, columns, fields["held_out"])

@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsb._warnings import warn
-from fastsb.tabular import _text
+from fastsb.tabular import _old_data, _text
+from fastsb.tabular._dates import read_dates
 from fastsb.tabular._table import Table
+from fastsb.tabular._years import YearSpan
 
 AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
 _MOST_LEVELS, _LEAST_COVERED, _INSPECTED = 20_000, 0.1, 20_000
@@ -29,10 +31,12 @@ class Column:
         kind: "number", "date", "category" or "ignored".
         levels: A category's values, where "" is a blank. All others, rare or new, count as one.
         note: Why it is ignored; or how its text was written: "." or "," for a number's decimal
-            mark, "dmy" or "mdy" for a date.
+            mark, "dmy", "mdy" or "ymd" for a date.
         verbatim: Whether it was declared a category, so that "NA" or "-" is a level like any other.
         rare: Up to 20,000 of the values that were too rare to become levels.
         zoned: Whether its dates had a time zone; None if only some did, or if that is not known.
+        years: The first and the last year of its dates, which place new two-digit years.
+        century_assumed: Whether all of those years had two digits, and nothing gave their century.
     """
 
     name: str
@@ -42,6 +46,8 @@ class Column:
     verbatim: bool = field(default=False, repr=False, compare=False)
     rare: tuple[str, ...] = field(default=(), repr=False, compare=False)
     zoned: bool | None = field(default=None, repr=False, compare=False)
+    years: tuple[int, int] | None = field(default=None, repr=False, compare=False)
+    century_assumed: bool = field(default=False, repr=False, compare=False)
 
     @property
     def used(self) -> bool:
@@ -49,7 +55,10 @@ class Column:
 
     def __str__(self) -> str:
         notes = {".": "", ",": "decimal comma", "dmy": "day first", "mdy": "month first"}
+        notes["ymd"] = "year first"
         note = f"{len(self.levels):,} levels" if self.levels else notes.get(self.note, self.note)
+        if self.years and self.century_assumed:
+            note += ", " * bool(note) + f"years taken as {self.years[0]} to {self.years[1]}"
         return f"{self.kind} ({note})" if note else self.kind
 
 
@@ -123,15 +132,18 @@ def infer_column(table: Table, i: int, copies: np.ndarray, kind: str | None = No
         return _category(table, i, copies, verbatim=declared == "category")
     remedy = "make the column's dtype category"
     remedy = "name the column in --categorical or --ignore" if table.in_file else remedy
-    values, note = (table.numbers if kind == "number" else table.days)(i, remedy=f", or {remedy}")
+    dates = read_dates(table, i, remedy=f", or {remedy}") if kind == "date" else None
+    values, note = dates[:2] if dates else table.numbers(i, remedy=f", or {remedy}")
     filled = values[~np.isnan(values)]
     if not len(filled) or (len(filled) == len(values) and filled.min() == filled.max()):
         return Column(name, "ignored", note="constant" if len(filled) else "empty")
     counter = kind == "number" and _IDENTIFIER.fullmatch(name) and (filled % 1 == 0).all()
     if counter and len(np.unique(filled)) > 0.9 * np.count_nonzero(copies):
         return Column(name, "ignored", note="identifier")
-    zoned = _zoned(table, i, ~np.isnan(values)) if kind == "date" else None
-    return Column(name, kind, note=note, zoned=zoned)
+    if dates is None:
+        return Column(name, kind, note=note)
+    zoned, assumed = _zoned(table, i, ~np.isnan(values)), dates.century_assumed
+    return Column(name, kind, note=note, zoned=zoned, years=dates.years, century_assumed=assumed)
 
 
 def _hashes(values: np.ndarray, salt: int) -> np.ndarray:
@@ -205,4 +217,8 @@ def level_codes(table: Table, i: int, levels: tuple[str, ...], verbatim: bool) -
 def read_column(table: Table, i: int, column: Column) -> np.ndarray:
     if column.kind == "category":
         return level_codes(table, i, column.levels, column.verbatim)
-    return (table.numbers if column.kind == "number" else table.days)(i, column.note)[0]
+    if column.kind == "number":
+        return table.numbers(i, column.note)[0]
+    if column.years is None:
+        return _old_data.days_without_training_years(table, i, column.note)
+    return read_dates(table, i, column.note, YearSpan(*column.years, column.century_assumed)).days

@@ -108,6 +108,7 @@ def read_table(
     sheet: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
+    years_from: int | None = None,
 ) -> Table:
     """Reads CSV, xlsx or Parquet, for `split_target` or an estimator's predictions.
 
@@ -116,7 +117,9 @@ def read_table(
     Args:
         sheet: Of a workbook; by default, the first that holds a table.
         decimal: "." or ",", for the columns whose cells leave it open.
-        dates: "dmy" or "mdy", likewise.
+        dates: "dmy", "mdy" or "ymd", likewise.
+        years_from: The earliest year that a two-digit year stands for. With 1930, 30 is 1930 and
+            29 is 2029. By default, a column's dates decide, or those that the model was fitted on.
 
     Examples:
         >>> _ = Path("houses.csv").write_text("area;price\\n54,5;210\\n71,0;305\\n")
@@ -125,8 +128,10 @@ def read_table(
     """
     given = {
         "decimal": "" if decimal is None else _checks.choice("decimal", decimal, (".", ",")),
-        "dates": "" if dates is None else _checks.choice("dates", dates, ("dmy", "mdy")),
+        "dates": "" if dates is None else _checks.choice("dates", dates, ("dmy", "mdy", "ymd")),
     }
+    if years_from is not None:
+        years_from = _checks.integer("years_from", years_from, 1000, 9900)
     try:
         with Path(path).open("rb") as file:
             _check_bytes(os.fstat(file.fileno()).st_size, _MOST_BYTES, "a table")
@@ -143,5 +148,5 @@ def read_table(
             raise ValueError("it must have a header and at least one row below it, and has not")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-    table.given = given
+    table.given, table.years_from = given, years_from
     return table

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fastsb.tabular import _text
+from fastsb.tabular import _dates, _text, _years
 from fastsb.tabular._text import Evidence
 
 _EVIDENCE_ROWS = 5000
@@ -47,11 +47,14 @@ class Table:
     """What `read_table` returns: the cells in a DataFrame, `frame`, whose index numbers the rows.
 
     Attributes:
-        given: The conventions that the user chose: "decimal" is "." or ",", "dates" is "dmy" or
-            "mdy". A column's own cells overrule them.
+        given: The conventions that the user chose: "decimal" is "." or ",", "dates" is "dmy",
+            "mdy" or "ymd". A column's own cells overrule them.
+        years_from: The earliest year that a two-digit year stands for, if the user chose one.
         in_file: Whether remedies should speak of the command line.
         semicolons: Whether the file had them, which makes 1.234 as doubtful as 1,234.
     """
+
+    years_from: int | None = None
 
     def __init__(
         self, frame: pd.DataFrame, in_file: bool = False, semicolons: bool = False
@@ -86,7 +89,7 @@ class Table:
             names.append(next(option for option in free if _text.normalise(option) not in taken))
         added = added.set_axis(names, axis=1).set_axis(self.frame.index)
         table = Table(pd.concat([self.frame, added], axis=1), self.in_file, self.semicolons)
-        table.given = self.given
+        table.given, table.years_from = self.given, self.years_from
         return table
 
     def find(self, name: str, role: str) -> int:
@@ -148,7 +151,10 @@ class Table:
                 texts = _text.plain_numerals(
                     _text.without_unknowns(self.texts(i, _EVIDENCE_ROWS))
                 ).drop_null()
-                if (_text.are_numbers if topic == "decimal" else _text.are_dates)(texts).all():
+                fitting = (_text.are_numbers if topic == "decimal" else _text.are_dates)(texts)
+                if fitting.all() and not (
+                    topic == "dates" and _years.year_first_evidence(texts).likely
+                ):
                     self._shown[topic] |= evidence(texts).shown
         return self._shown[topic]
 
@@ -162,7 +168,7 @@ class Table:
             raise self.cell_error(i, late, f"is not written like {other}", "write both one way")
         if found.shown or found.doubtful < 0:
             return min(found.shown, default=known)
-        if self.given.get(topic):
+        if self.given.get(topic) in found.only:
             return self.given[topic]
         if len(elsewhere := self._elsewhere(topic, evidence)) == 1:
             return min(elsewhere)
@@ -202,18 +208,7 @@ class Table:
 
     def days(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
         """Since 1970, with NaN for a blank, and the order of day and month if they have one."""
-        if self.stored_as(i) == "date":
-            return _text.days(self.cells(i)), ""
-        texts = _text.without_unknowns(self.texts(i))
-        filled = _text.matches(texts, "")
-        if (row := _text.first_true(filled & ~_text.are_dates(texts))) < 0:
-            order = self._convention(i, texts, "dates", known)
-            values = _text.to_days(texts, order)
-            if (row := _text.first_true(filled & np.isnan(values))) < 0:
-                return values, order
-        raise self.cell_error(
-            i, row, "is not a date", f"write it as 2024-12-31 or empty it{remedy}"
-        )
+        return _dates.read_dates(self, i, known, remedy=remedy)[:2]
 
     def zoned(self, i: int) -> np.ndarray:
         """For each cell of a column of dates, whether it has a time zone."""

@@ -29,11 +29,11 @@ _AMOUNT = rf"(?:{_CURRENCY} *)?([.,]?\d[\d.,' ]*?) *(?:{_CURRENCY}|(%))?"
 _IN_PARENTHESES = rf"^\( *{_AMOUNT} *\)(%?)$"
 _MINUS_LAST = rf"^{_AMOUNT} *-(%?)$"
 _TIME = r"([T ] *\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AP]M|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _YEAR_LAST = r"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?:\d{4}|\d\d)"
 _DATE = (
-    rf"(?i)^((\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|\d\d?[- ]{_MONTH}[- ](\d{{4}}|\d\d)"
-    rf"|{_MONTH} \d\d?,? \d{{4}}){_TIME}|(19|20)\d\d-(0[1-9]|1[0-2]))$"
+    rf"(?i)^((\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|\d\d?[- ]{MONTH}[- ](\d{{4}}|\d\d)"
+    rf"|{MONTH} \d\d?,? (\d{{4}}|\d\d)){_TIME}|(19|20)\d\d-(0[1-9]|1[0-2]))$"
 )
 
 

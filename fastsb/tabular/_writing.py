@@ -17,6 +17,7 @@ import pyarrow as pa
 from fastsb._files import write_atomically
 from fastsb.tabular import _text
 from fastsb.tabular._columns import Column, kind_of
+from fastsb.tabular._dates import has_short_years
 from fastsb.tabular._table import Table, as_arrow, as_text
 
 _CHUNK_ROWS, _XLSX_ROWS = 20_000, 1_048_575
@@ -44,8 +45,10 @@ def check_format(path: str | os.PathLike[str]) -> None:
 
 
 def _as_dates(table: Table, i: int, order: str) -> Any:
-    """Unchanged if a spreadsheet's dates would lose or invent something: a zone, or a day."""
+    """Unchanged if a spreadsheet's dates would lose or invent a zone, a day or a century."""
     texts = table.texts(i)
+    if table.years_from is None and has_short_years(table, i):
+        return table.frame.iloc[:, i]
     if _text.are_zoned(texts).any() or _text.matches(texts, r"^\d{4}-\d\d$").any():
         return table.frame.iloc[:, i]
     days = table.days(i, order)[0]

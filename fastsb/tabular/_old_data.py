@@ -1,0 +1,21 @@
+"""Opens the tables and the columns that releases up to 0.2.0 stored."""
+
+import numpy as np
+
+from fastsb.tabular import _text
+from fastsb.tabular._dates import date_texts, refuse_non_dates
+from fastsb.tabular._table import Table
+
+
+def days_without_training_years(table: Table, i: int, order: str) -> np.ndarray:
+    """Read dates for a `Column` that was stored without its `years`.
+
+    Such a model was trained with pandas' reading of two-digit years, which puts each within 50
+    years of today. Its predictions must use the same reading.
+    """
+    if table.stored_as(i) == "date":
+        return _text.days(table.cells(i))
+    texts = date_texts(table, i)
+    days = _text.to_days(texts, table._convention(i, texts, "dates", order))
+    refuse_non_dates(table, i, _text.matches(texts, "") & np.isnan(days))
+    return days
