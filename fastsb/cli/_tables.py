@@ -38,8 +38,11 @@ def _printable(text: str) -> str:
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> "fastsb.tabular.Table":
+    # A model's names must be found in the header, which settles whether the first row is one.
+    header = True if arguments.header is None and "model" in arguments else arguments.header
     return fastsb.tabular.read_table(
         path,
+        header=header,
         sheet=arguments.sheet,
         decimal={"point": ".", "comma": ","}.get(arguments.decimal),
         dates=arguments.dates,
@@ -140,8 +143,9 @@ def _predict(arguments: argparse.Namespace) -> None:
     options = {"confidence_level": arguments.level, "quantiles": arguments.quantiles}
     if classifies:
         options = {"set_level": arguments.level if arguments.sets else None}
-    added = estimator.predict_frame(table, **options)
-    columns = [*estimator.columns_, *(own.target_ for own in _by_target(estimator))]
+    targets = [single.target_ for single in _by_target(estimator)]
+    table = fastsb.tabular.match_columns(table, estimator.columns_, targets)
+    added, columns = estimator.predict_frame(table, **options), [*estimator.columns_, *targets]
     fastsb.tabular.write_table(table, added, arguments.output or sys.stdout, columns=columns)
     if arguments.output:
         print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
@@ -150,6 +154,8 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _evaluated(estimator: Any, name: str | None) -> Any:
     """Of several targets, the one with that name."""
     each = {own.target_.name: own for own in _by_target(estimator)}
+    if name not in each and f"column_{name}" in each:  # A table without a header numbers them.
+        name = f"column_{name}"
     if len(each) > 1 and name not in each:
         raise ValueError(
             f"--target must choose one of the model's targets, {[*each]}; got {name!r}"
@@ -211,6 +217,12 @@ def add_commands(commands: Any) -> None:
             parser.add_argument("--target", **target, metavar="COLUMN", help=summary)
             parser.add_argument("--weight", metavar="COLUMN", help="how much each row counts")
         reading = parser.add_argument_group("where the table leaves it open").add_argument
+        header: dict[str, Any] = {"dest": "header", "action": "store_const"}
+        numbered = "the first row is data; the columns are column_1, column_2, ..., or 1, 2, ..."
+        reading("--no-header", **header, const=False, help=numbered)
+        reading(
+            "--header", **header, const=True, help="the first row has names that look like data"
+        )
         reading("--decimal", choices=("point", "comma"), help="the decimal mark")
         reading("--dates", choices=("dmy", "mdy", "ymd"), help="the order of day, month and year")
         earliest = "the earliest year that a two-digit year stands for, such as 1930"

@@ -28,7 +28,15 @@ from fastsb.estimators._validation import as_frame, as_targets, check_weights, l
 from fastsb.io import Storable
 from fastsb.kernels import threads_for_kernels
 from fastsb.nn import MIN_KEEP_RATE, summary
-from fastsb.tabular import Column, Features, Table, first_true, infer_columns, read_column
+from fastsb.tabular import (
+    Column,
+    Features,
+    Table,
+    first_true,
+    infer_columns,
+    match_columns,
+    read_column,
+)
 
 
 class Target(NamedTuple):
@@ -265,12 +273,13 @@ class SBEstimator(BaseEstimator, Storable):
     def _locate(self, X: Any) -> tuple[Table, dict[int, Column]]:
         """The used columns, by their position in the table.
 
-        A `Table` is matched by name; anything else by scikit-learn's rules, except that a DataFrame
-        may leave out the columns that `fit` ignored.
+        A `Table` is matched by name, or by position if it has no header. Anything else follows
+        scikit-learn's rules, except that a DataFrame may leave out the columns that `fit` ignored.
         """
         check_is_fitted(self)
         used = [column for column in self.columns_ if column.used]
         if isinstance(X, Table):
+            X = match_columns(X, self.columns_)
             found = {X.find(column.name, "the model's column"): column for column in used}
             if len(found) < len(used):
                 name = next(c.name for c in used if c not in found.values())

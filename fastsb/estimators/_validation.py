@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 
-from fastsb.tabular import Labelled, Table, read_target
+from fastsb.tabular import Labelled, Table, match_columns, read_target
 
 
 def as_frame(x: Any) -> pd.DataFrame:
@@ -66,6 +66,11 @@ def labelled(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Labelled:
         frame = table.frame.iloc[:, [*used]]
         table = Table(frame.set_axis([column.name for column in used.values()], axis=1))
     names = {"y": y, "sample_weight": sample_weight}
+    if isinstance(X, Table):
+        others = [name for name in names.values() if isinstance(name, str)]
+        is_default = y is None or (isinstance(y, str) and y == estimator.target_.name)
+        targets = [estimator.target_] if is_default else []
+        table = match_columns(X, estimator.columns_, targets, others=others)
     for role, values in names.items():
         if not isinstance(values, str | None):
             check_consistent_length(table.frame, values)

@@ -9,6 +9,7 @@ from fastsb.tabular._columns import (
     kind_of,
     read_column,
 )
+from fastsb.tabular._positions import match_columns
 from fastsb.tabular._reading import read_table
 from fastsb.tabular._table import Table, as_text, shorten
 from fastsb.tabular._targets import Features, Labelled, read_target, split_target

@@ -37,6 +37,8 @@ class Column:
         zoned: Whether its dates had a time zone; None if only some did, or if that is not known.
         years: The first and the last year of its dates, which place new two-digit years.
         century_assumed: Whether all of those years had two digits, and nothing gave their century.
+        position: Its place, from 0, in the table that `split_target` was given.
+        table_width: That table's number of columns. The two match a table without a header.
     """
 
     name: str
@@ -48,6 +50,8 @@ class Column:
     zoned: bool | None = field(default=None, repr=False, compare=False)
     years: tuple[int, int] | None = field(default=None, repr=False, compare=False)
     century_assumed: bool = field(default=False, repr=False, compare=False)
+    position: int | None = field(default=None, repr=False, compare=False)
+    table_width: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def used(self) -> bool:

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import TextIO
 
 import chardet
-import pyarrow as pa
 from clevercsv.detect_pattern import pattern_score
 from clevercsv.dialect import SimpleDialect
 
 from fastsb._warnings import warn
-from fastsb.tabular._grid import check_size, to_frame
+from fastsb.tabular._grid import check_size, to_table
 from fastsb.tabular._table import Table
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
@@ -63,7 +62,7 @@ def _records(file: TextIO, delimiter: str, swallowed: dict[int, int]) -> Iterato
         ) from error
 
 
-def read_delimited(data: bytes) -> Table:
+def read_delimited(data: bytes, header: bool | None) -> Table:
     lines = max(data.count(b"\n"), data.count(b"\r")) - 1
     data = data.removesuffix(b"\x1a")  # Ctrl-Z
     check_size(lines, 1)
@@ -77,7 +76,8 @@ def read_delimited(data: bytes) -> Table:
     file = io.TextIOWrapper(io.BytesIO(data), found["encoding"], newline="")
     delimiter, swallowed = _delimiter(file.read(_SNIFFED_CHARACTERS)), dict[int, int]()
     file.seek(0)
-    frame = to_frame(_records(file, delimiter, swallowed), lines, pa.string())
+    table = to_table(_records(file, delimiter, swallowed), header, expected_rows=lines)
+    frame, table.semicolons = table.frame, delimiter == ";"
     if swallowed:
         row = min(swallowed)
         cells = frame.loc[row].items() if row in frame.index else ()
@@ -86,4 +86,4 @@ def read_delimited(data: bytes) -> Table:
             f"quotes fold {sum(swallowed.values()):,} lines that look like rows into other rows' "
             f"cells, from {place}row {row}; remove a stray quote, or write it as four quotes"
         )
-    return Table(frame, in_file=True, semicolons=delimiter == ";")
+    return table

@@ -1,13 +1,22 @@
 """Opens the tables and the columns that releases up to 0.2.0 stored."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from fastsb.tabular import _text
 from fastsb.tabular._dates import date_texts, refuse_non_dates
-from fastsb.tabular._table import Table
+
+if TYPE_CHECKING:
+    from fastsb.tabular._table import Table
 
 
-def days_without_training_years(table: Table, i: int, order: str) -> np.ndarray:
+def migrate_table(state: dict[str, object]) -> dict[str, object]:
+    """Add the attributes that a pickled `Table` of release 0.2.0 lacks."""
+    return {"years_from": None, "has_header": True, "aliases": {}} | state
+
+
+def days_without_training_years(table: "Table", i: int, order: str) -> np.ndarray:
     """Read dates for a `Column` that was stored without its `years`.
 
     Such a model was trained with pandas' reading of two-digit years, which puts each within 50

@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fastsb.tabular import _dates, _text, _years
+from fastsb.tabular import _dates, _old_data, _text, _years
 from fastsb.tabular._text import Evidence
 
 _EVIDENCE_ROWS = 5000
+_INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff\u200b"
 
 
 def as_text(value: Any) -> str:
@@ -34,6 +35,16 @@ def as_text(value: Any) -> str:
     raise TypeError(f"a cell is a {type(value).__name__}")
 
 
+def cell_text(cell: object) -> str:
+    """Return what a cell of a file shows, which is "" if it is empty."""
+    return "" if cell is None else as_text(cell).strip(_INVISIBLE)
+
+
+def positional_name(position: int) -> str:
+    """Return the name of a column in a table without a header. `position` counts from 0."""
+    return f"column_{position + 1}"
+
+
 def as_arrow(cells: pd.Series) -> Any:
     """One Arrow array, however many chunks pandas holds."""
     return pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
@@ -50,11 +61,12 @@ class Table:
         given: The conventions that the user chose: "decimal" is "." or ",", "dates" is "dmy",
             "mdy" or "ymd". A column's own cells overrule them.
         years_from: The earliest year that a two-digit year stands for, if the user chose one.
+        has_header: If False, the columns are named column_1, column_2 and so on, and a model
+            matches them by position.
+        aliases: By position, a second name that also finds the column.
         in_file: Whether remedies should speak of the command line.
         semicolons: Whether the file had them, which makes 1.234 as doubtful as 1,234.
     """
-
-    years_from: int | None = None
 
     def __init__(
         self, frame: pd.DataFrame, in_file: bool = False, semicolons: bool = False
@@ -63,7 +75,12 @@ class Table:
         self.names = [str(name) for name in frame.columns]
         self._loose_names = [*map(_text.normalise, self.names)]
         self.given: dict[str, str] = {}
+        self.years_from: int | None = None
+        self.has_header, self.aliases = True, dict[int, str]()
         self._shown: dict[str, set[str]] = {}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_old_data.migrate_table(state))
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -88,15 +105,32 @@ class Table:
             free = (name if k == 1 else f"{name}_{k}" for k in range(1, len(taken) + 2))
             names.append(next(option for option in free if _text.normalise(option) not in taken))
         added = added.set_axis(names, axis=1).set_axis(self.frame.index)
-        table = Table(pd.concat([self.frame, added], axis=1), self.in_file, self.semicolons)
-        table.given, table.years_from = self.given, self.years_from
+        return self._with_frame(pd.concat([self.frame, added], axis=1))
+
+    def _with_frame(self, frame: pd.DataFrame) -> "Table":
+        table = Table(frame, self.in_file, self.semicolons)
+        table.given, table.years_from, table.aliases = self.given, self.years_from, self.aliases
         return table
+
+    def _renamed(self, names: dict[int, str]) -> "Table":
+        """Return a table in which the columns at those positions have those names."""
+        taken = {*names.values()}
+        kept = (f"{name}_2" if name in taken else name for name in self.names)
+        header = [names.get(i, name) for i, name in enumerate(kept)]
+        return self._with_frame(self.frame.set_axis(header, axis=1))
+
+    def _positions_of(self, name: str) -> list[int]:
+        """Return the columns that match `name` exactly, or else loosely, or else by an alias."""
+        key = _text.normalise(name)
+        return (
+            [i for i, other in enumerate(self.names) if other == name]
+            or [i for i, other in enumerate(self._loose_names) if other == key]
+            or [i for i, other in self.aliases.items() if _text.normalise(other) == key]
+        )
 
     def find(self, name: str, role: str) -> int:
         """The column with that name; failing that, the one that differs only in case or spacing."""
-        key = _text.normalise(name)
-        found = [i for i, other in enumerate(self.names) if other == name]
-        found = found or [i for i, other in enumerate(self._loose_names) if other == key]
+        found = self._positions_of(name)
         if len(found) > 1:
             raise ValueError(
                 f"{role} {name!r} must name one column, but columns {found[0] + 1} and "
@@ -104,7 +138,7 @@ class Table:
             )
         if not found:
             names = dict(zip(self._loose_names, self.names, strict=True))
-            near = difflib.get_close_matches(key, names, 1)
+            near = difflib.get_close_matches(_text.normalise(name), names, 1)
             some = ", ".join(map(shorten, self.names[:12])) + ", ..." * (len(self.names) > 12)
             hint = f"did you mean {names[near[0]]!r}?" if near else f"its columns are {some}"
             raise ValueError(f"{role} {name!r} is not in the table; {hint}")

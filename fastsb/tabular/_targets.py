@@ -1,6 +1,7 @@
 """Takes a table's target and weights apart from its features, and decides the task."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -202,8 +203,12 @@ def split_target(
     for name in used:  # predictions will look for it by name
         table.find(name, "the column")
     several = {column.name: own for column, own in zip(found, values, strict=True)}
+
+    def placed(i: int, column: Column) -> Column:
+        return replace(column, position=i, table_width=len(table.names))
+
     return (
-        Features(table, columns, *found),
+        Features(table, {i: placed(i, c) for i, c in columns.items()}, *map(placed, places, found)),
         y if len(found) == 1 else pd.DataFrame(several),
         weights,
     )

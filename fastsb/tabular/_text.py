@@ -110,8 +110,9 @@ def plain_numerals(texts: Any) -> Any:
     return texts
 
 
-def are_numbers(texts: Any) -> np.ndarray:
-    return matches(texts, f"{_NUMBER['.']}|{_NUMBER[',']}")
+def are_numbers(texts: Any, marks: str = ".,") -> np.ndarray:
+    """Flag the cells that are numbers with one of the decimal `marks`."""
+    return matches(texts, "|".join(_NUMBER[mark] for mark in marks))
 
 
 def decimal_evidence(texts: Any) -> Evidence:

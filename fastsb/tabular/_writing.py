@@ -18,6 +18,7 @@ from fastsb._files import write_atomically
 from fastsb.tabular import _text
 from fastsb.tabular._columns import Column, kind_of
 from fastsb.tabular._dates import has_short_years
+from fastsb.tabular._positions import match_columns
 from fastsb.tabular._table import Table, as_arrow, as_text
 
 _CHUNK_ROWS, _XLSX_ROWS = 20_000, 1_048_575
@@ -180,6 +181,7 @@ def write_table(
         output: By its extension, xlsx, Parquet, tabs for .tsv, or else CSV, in UTF-8; or an open
             text file, for CSV.
         columns: How a model reads them. In xlsx and Parquet, its categories keep their spelling.
+            A table without a header is written with their names.
 
     Examples:
         >>> _ = Path("houses.csv").write_text("id,area\\n007,54.5\\n008,71\\n")
@@ -188,6 +190,8 @@ def write_table(
     """
     if len(added) != len(table):
         raise ValueError(f"added must have the table's {len(table):,} rows, got {len(added):,}")
+    if not table.has_header:
+        table = match_columns(table, columns)
     whole = table.extended(added)
     if not isinstance(output, str | os.PathLike):
         return output.writelines(csv_chunks(whole.frame))

@@ -250,3 +250,35 @@ def test_an_estimator_is_exported_but_not_compressed(run, capsys):
         assert main(command.split()) == 1
         assert message in capsys.readouterr().err
     assert Path("bands.onnx").stat().st_size == size
+
+
+def test_tables_without_a_header(run, capsys):
+    frame = pd.read_csv("train.csv")[["area", "price", "city"]]
+    frame.to_csv("bare.csv", header=False, index=False)
+    frame.drop(columns="price").to_csv("inputs.csv", header=False, index=False)
+    assert "400 rows" in run("fit bare.csv --no-header --target 2 -o new --steps 10 -q").out
+    whole, inputs = (
+        pd.read_csv(io.StringIO(run(f"predict new {name}.csv --no-header").out))
+        for name in ("bare", "inputs")
+    )
+    assert [*inputs.columns[:3]] == ["column_1", "column_3", "prediction"]
+    pd.testing.assert_frame_equal(whole.drop(columns="column_2"), inputs)
+    report = json.loads(run("evaluate new bare.csv --no-header --train bare.csv --json").out)
+    assert report["rmse"] == pytest.approx(np.sqrt(np.mean((whole.prediction - frame.price) ** 2)))
+    for command, message in {
+        "fit bare.csv --target 2 -o new": "looks like data",
+        "predict prices bare.csv": "if that is data, pass --no-header",
+        "predict new bare.csv": "pass --no-header",
+        "predict new train.csv": "named by position",
+        "evaluate new inputs.csv --no-header": "the target 'column_2' is not in the table",
+    }.items():
+        assert main(command.split()) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_a_model_with_names_reads_a_table_without_them(run):
+    pd.read_csv("test.csv", dtype=str).drop(columns="band").to_csv(
+        "bare.csv", header=False, index=False
+    )
+    bare = run(f"evaluate prices bare.csv --no-header --target {len(regressor().columns_) + 1}")
+    assert bare.out == run("evaluate prices test.csv --target price").out

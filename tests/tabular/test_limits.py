@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from fastsb.tabular import _reading
+from fastsb.tabular import _reading, _workbook
 from fastsb.tabular._reading import read_table
 
 NOTES = pa.array(["x" * 2000] * 2000)
@@ -39,7 +39,7 @@ def test_repeated_text_counts_towards_the_size_of_a_workbook(tmp_path, monkeypat
     for text in ["note", *["x" * 30_000] * 40]:
         book.active.append([text])
     book.save(path := tmp_path / "t.xlsx")
-    monkeypatch.setattr(_reading, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(_workbook, "_MOST_CHARACTERS", 1 << 20)
     with pytest.raises(ValueError, match="unpacked, must be at most 1 MiB"):
         read_table(path)
 

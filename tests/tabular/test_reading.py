@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from fastsb.tabular import _grid, _reading
+from fastsb.tabular import _grid, _workbook
 from fastsb.tabular._columns import infer_column, read_column
 from fastsb.tabular._reading import read_table
 
@@ -178,7 +178,7 @@ def test_the_limits_hold_for_every_format(read, monkeypatch):
     for form in ("clean", "xlsx", "parquet"):
         with pytest.raises(ValueError, match="at most 19 cells"):
             read(SAVED[form])
-    monkeypatch.setattr(_reading, "_MOST_XLSX_BYTES", 1000)
+    monkeypatch.setattr(_workbook, "_MOST_UNPACKED_BYTES", 1000)
     with pytest.raises(ValueError, match="a workbook, unpacked, must be at most"):
         read(SAVED["xlsx"])
 

@@ -1,0 +1,93 @@
+"""Tables in xlsx workbooks."""
+
+import io
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from fastsb._warnings import warn
+from fastsb.tabular._grid import check_bytes, to_table
+from fastsb.tabular._merges import MergedCells, MergedRange
+from fastsb.tabular._table import Table
+
+_MOST_UNPACKED_BYTES, _MOST_CHARACTERS = 1 << 28, 1 << 30
+_LAST_ROW, _LAST_COLUMN = 1_048_576, 16_384
+_MERGE_ELEMENT = re.compile(rb"""<(?:\w+:)?mergeCell\s[^<>]*?\bref\s*=\s*["']([^"'<>]*)""")
+
+
+def _shown(cell: Any) -> Any:
+    """A cell's value. A number that is formatted as 007 is that text."""
+    padded = type(cell.value) is int and re.fullmatch("00+", cell.number_format)
+    return str(cell.value).zfill(len(padded[0])) if padded else cell.value
+
+
+def _within_text_limit(rows: Iterable[list[object]], merges: MergedCells) -> Iterator[list[object]]:
+    """A workbook stores repeated text once, so its size does not bound that of its cells."""
+    characters, width = 0, 0
+    for number, cells in enumerate(rows, 1):
+        width = max(width, len(cells))
+        characters += sum(len(cell) for cell in cells if type(cell) is str)
+        for _, _, left, right in merges.wide_ranges(number):
+            if type(cell := cells[left]) is str:
+                characters += len(cell) * (min(right, width - 1) - left)
+        check_bytes(characters, _MOST_CHARACTERS, "its text, unpacked,")
+        yield cells
+
+
+def _merged_ranges(sheet: Any) -> Iterator[MergedRange]:
+    """Yield the ranges that the sheet's XML lists after its cells.
+
+    openpyxl's streaming reader drops them, and its other reader makes an object for each cell of
+    each range, however large that is.
+    """
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:
+        xml = source.read()
+    for element in _MERGE_ELEMENT.finditer(xml, max(xml.rfind(b"sheetData>"), 0)):
+        left, top, right, bottom = range_boundaries(element[1].decode())
+        top, bottom = sorted((top or 1, bottom or _LAST_ROW))
+        left, right = sorted((left or 1, right or _LAST_COLUMN))
+        yield MergedRange(top, bottom, left - 1, right - 1)
+
+
+def _choose_sheet(book: Any, name: str | None) -> Any:
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if name is not None:
+        if name not in sheets:
+            raise ValueError(f"--sheet must be one of {', '.join(map(repr, sheets))}; got {name!r}")
+        return sheets[name]
+    filled = []
+    for sheet in (sheet for sheet in sheets.values() if sheet.sheet_state == "visible"):
+        sheet.reset_dimensions()
+        rows = itertools.islice(sheet.iter_rows(values_only=True), 100)
+        if sum(any(cell is not None for cell in row) for row in rows) > 1:
+            filled.append(sheet)
+    if len(filled) > 1:
+        warn(f"reading the sheet {filled[0].title!r}; --sheet picks another")
+    return (filled or book.worksheets)[0]
+
+
+def read_workbook(data: bytes, name: str | None, header: bool | None) -> Table:
+    import openpyxl
+
+    try:
+        unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
+        check_bytes(unpacked, _MOST_UNPACKED_BYTES, "a workbook, unpacked,")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it skips
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            with closing(book):
+                sheet = _choose_sheet(book, name)
+                sheet.reset_dimensions()  # some programs record wrong ones
+                merges = MergedCells(_merged_ranges(sheet))
+                rows = merges.fill_down([*map(_shown, row)] for row in sheet.iter_rows())
+                return to_table(_within_text_limit(rows, merges), header, merges=merges)
+    except ValueError:
+        raise
+    except Exception as error:  # zip, XML and openpyxl each have errors of their own
+        raise ValueError(f"it is not a whole xlsx workbook ({error}); save it again") from error
