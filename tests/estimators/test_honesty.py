@@ -48,16 +48,29 @@ def test_the_effects_of_common_levels_keep_their_size():
     assert np.polyfit(range(4), model.predict(x[:4]), 1)[0] == pytest.approx(10, abs=0.6)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(12))
+def test_a_default_fit_predicts_each_level_as_well_as_its_rows_allow(seed):
+    """A level's 40 rows give its mean to within a standard error of 0.16, and the noise is 1."""
+    codes = np.arange(280) % 7
+    x = pd.DataFrame({"region": pd.Categorical(codes)})
+    y = 10.0 * codes + np.random.default_rng(seed).normal(size=280)
+    model = fastsb.SBRegressor(random_state=seed).fit(x, y)
+    assert abs(model.predict(x[:7]) - y.reshape(40, 7).mean(0)).max() < 0.16
+    assert model.held_out_["rmse"] < 1.2
+
+
 def test_a_categorical_keeps_levels_that_are_spelt_like_blanks(tmp_path):
     values, codes = (
         np.array(["NA", "-", "?", "null", "1.1", "1.10", None], object),
         np.arange(280) % 7,
     )
     x = pd.DataFrame({"region": pd.Categorical(values[codes])})
-    model = regressor(x, 10.0 * codes + np.random.default_rng(0).normal(size=280), steps=200)
+    model = regressor(x, 10.0 * codes + np.random.default_rng(0).normal(size=280), steps=400)
     fastsb.save(model, tmp_path / "model")
     for new in (x[:7], x[:7].astype(object)):
-        assert np.diff(fastsb.load(tmp_path / "model").predict(new)).min() > 5  # merged, it is 0
+        errors = fastsb.load(tmp_path / "model").predict(new) - 10 * np.arange(7)
+        assert abs(errors).max() < 1  # the noise of one row
     assert model.columns_[0].levels == ("", "-", "1.1", "1.10", "?", "NA", "null")
 
 
