@@ -1,5 +1,6 @@
 """Trains ensembles from a few presets, and weighs them by their held-out error."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,12 +31,15 @@ def _error_products(errors: list[Tensor], weights: np.ndarray) -> np.ndarray:
     """G such that w'Gw estimates the squared error of all the members, mixed with weights w.
 
     Half the gap between a pair is distributed as the part of its mean's error that is the
-    members' own, and that part falls as 1 / members.
+    members' own, and that part falls as 1 / members. The rows measure that gain only to within a
+    share of about 1 / sqrt(rows), so two such standard errors of it are not counted. Otherwise a
+    run whose members are all far off would win whenever the estimate happened to flatter it.
     """
     root = torch.from_numpy(weights / weights.sum()).sqrt()[:, None]
     means = torch.stack([(e.mean(0) * root).flatten() for e in errors])
     gaps = torch.stack([((e[0] - e[1]) / 2 * root).flatten() for e in errors])
-    return (means @ means.T - TO_ALL_MEMBERS * gaps @ gaps.T).numpy()
+    credited = TO_ALL_MEMBERS * max(1 - 2 / math.sqrt(len(weights)), 0)
+    return (means @ means.T - credited * gaps @ gaps.T).numpy()
 
 
 def _mix(products: np.ndarray) -> np.ndarray:
