@@ -7,10 +7,10 @@ import importlib.util
 import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
-# An estimator's parts come back as bare attributes, which `migrate_estimator` reads.
+# An estimator's parts come back as bare attributes, which `estimators/_old_data.py` reads.
 _MODULE, _RECORD = "torch.nn.Module", "types.SimpleNamespace"
 _BASELINES = "fastsb.models.baselines."
 
@@ -82,30 +82,3 @@ def use_public_paths(package: str) -> None:
     for value in (getattr(module, name) for name in module.__all__):
         if isinstance(value, type):
             value.__module__ = package
-
-
-def migrate_estimator(state: dict[str, Any]) -> dict[str, Any]:
-    """A fitted estimator of the release, with its predictor as in a model file of format 2."""
-    if "_target" not in state:
-        return state
-
-    def describe(ensemble: Any) -> dict[str, Any]:
-        return vars(ensemble) | {"recipe": vars(ensemble.inputs.recipe)}
-
-    old = state["_predictor"]
-    fields = {
-        "layout": vars(old.encoder.layout),
-        "ensembles": [*map(describe, old.ensembles)],
-        "weights": old.weights,
-        "calibration": vars(old.calibration),
-    }
-    if hasattr(old, "centre"):
-        fields.update(scales=old.scales and describe(old.scales), units=[old.centre, old.scale])
-    state["target_"] = state.pop("_target")
-    return state | {"_predictor": (fields, old.state_dict())}
-
-
-def migrate_distribution(state: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(shape := state.pop("_shape", None), SimpleNamespace):
-        state.update(_df=shape.df, _skew=shape.skew)
-    return state

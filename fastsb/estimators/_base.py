@@ -11,10 +11,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastsb import _checks, _pickles
+from fastsb import _checks
 from fastsb._container import Header, Tensors
 from fastsb._warnings import warn
-from fastsb.estimators import _data_warnings
+from fastsb.estimators import _data_warnings, _old_data
 from fastsb.estimators._cross_fitting import CrossFitter, FitOptions
 from fastsb.estimators._dependence import read_groups, read_order
 from fastsb.estimators._fitting import checked_options, fit_rows
@@ -55,6 +55,10 @@ def _as_matrix(table: Table, columns: dict[int, Column]) -> np.ndarray:
     return x
 
 
+def _is_learned(attribute: str) -> bool:
+    return attribute.endswith("_") or attribute in ("_predictor", "_rows")
+
+
 class SBEstimator(BaseEstimator, Storable):
     columns_: tuple[Column, ...]
     target_: Column
@@ -65,8 +69,6 @@ class SBEstimator(BaseEstimator, Storable):
     max_depth: int
     n_jobs: int | None
     random_state: Any
-    time_limit: float | None = None  # these two, of a pickle that has none
-    device: Any = "cpu"
     _predictor: Predictor
     _rows: float  # the number of equally weighted rows that the calibration is worth
     _stored_type: ClassVar[str]
@@ -93,13 +95,16 @@ class SBEstimator(BaseEstimator, Storable):
         raise NotImplementedError
 
     def _unfitted(self) -> Self:
+        """Return a copy without the fit. It also has the parameters that a subclass has fixed."""
         unfitted = object.__new__(type(self))
-        unfitted.__dict__.update(self.get_params(deep=False))
+        unfitted.__dict__.update(
+            {n: value for n, value in vars(self).items() if not _is_learned(n)}
+        )
         return unfitted
 
     def _take_fit(self, other: "SBEstimator") -> None:
         """In place of any earlier one, which may have had other attributes."""
-        for name in [n for n in vars(self) if n.endswith("_") or n in ("_predictor", "_rows")]:
+        for name in [n for n in vars(self) if _is_learned(n)]:
             delattr(self, name)
         self.__dict__.update(vars(other))
 
@@ -315,7 +320,7 @@ class SBEstimator(BaseEstimator, Storable):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = _pickles.migrate_estimator(state)
+        state = _old_data.migrate_estimator(state, self._stored_type)
         if "_predictor" in state:
             used = sum(column.used for column in state["columns_"])
             state["_predictor"] = restore_predictor(*state["_predictor"], columns=used)

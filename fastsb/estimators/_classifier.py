@@ -56,7 +56,6 @@ class SBClassifier(ClassifierMixin, SBEstimator):
     _predictor: ClassPredictor
     _stored_type = "SBClassifier"
     _calibrate = staticmethod(_classification.calibrate)
-    class_weight: Any = None  # of a pickle that has none
 
     def __init__(
         self,

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from fastsb import _checks, _pickles
+from fastsb import _checks
 from fastsb._warnings import warn
+from fastsb.estimators import _old_data
 from fastsb.estimators._target_range import TargetRange
 
 _WIDE = 100.0  # standard deviations beside which a whole number's probability is its density
@@ -77,9 +78,6 @@ class PredictiveDistribution:
         noise_std: The rest. The two add in squares.
     """
 
-    _ends: tuple[Any, ...] = (*TargetRange(),)  # of a pickle that has none
-    _range_is_guessed = False
-
     def __init__(
         self,
         mean: np.ndarray,
@@ -91,6 +89,7 @@ class PredictiveDistribution:
         self._mean, self.model_std, self.noise_std = mean, model_std, noise_std
         # Plain values, so that a pickle names no private class.
         self._df, self._skew, self._ends = shape.df, shape.skew, (*(target_range or TargetRange()),)
+        self._range_is_guessed = False
 
     @property
     def _range(self) -> TargetRange:
@@ -110,7 +109,7 @@ class PredictiveDistribution:
         return SkewedStudentT(self._df, self._skew)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_pickles.migrate_distribution(state))
+        vars(self).update(_old_data.migrate_distribution(state))
 
     def __len__(self) -> int:
         return len(self._mean)

@@ -64,7 +64,6 @@ class SBRegressor(RegressorMixin, SBEstimator):
     _predictor: RegressionPredictor
     _stored_type = "SBRegressor"
     _calibrate = staticmethod(_regression.calibrate)
-    target_range: Any = "auto"  # of a pickle that has none
 
     def __init__(
         self,

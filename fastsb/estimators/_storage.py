@@ -1,4 +1,4 @@
-"""A fitted predictor as JSON and tensors: formats 2, 3 and 5 of docs/how-it-works/formats.md."""
+"""A fitted predictor as JSON and tensors, as docs/how-it-works/formats.md describes."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._encoding import Encoder, FeatureLayout
 from fastsb.estimators._network import Ensemble, EnsembleSize
+from fastsb.estimators._old_data import migrate_predictor
 from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
 from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
@@ -37,7 +38,7 @@ _FIELD_NAMES = {
 }
 
 
-_ATTRIBUTES = "inflation", "importances", "priors", "conformal_scores"  # from format 5 on
+_ATTRIBUTES = "inflation", "importances", "priors", "conformal_scores"
 
 
 def _stored_name(name: str) -> str:
@@ -49,9 +50,8 @@ def _fields(value: Any) -> Header:
 
 
 def _from_fields(kind: Any, fields: Header) -> Any:
-    """A field that an earlier format lacks has a default that does as that format did."""
     stored = {name: _FIELD_NAMES.get(name, name) for name in kind.__annotations__}
-    return kind(**{name: fields[key] for name, key in stored.items() if key in fields})
+    return kind(**{name: fields[key] for name, key in stored.items()})
 
 
 def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
@@ -89,13 +89,14 @@ def _build(fields: Header) -> Any:
     noise, scales = _from_fields(NoiseModel, fields["calibration"]), fields["scales"]
     scales = scales and build(scales)
     predictor = RegressionPredictor(*parts, noise, scales=scales, units=fields["units"])
-    each = zip(TargetRange._fields, fields.get("range", ()), strict=False)
+    each = zip(TargetRange._fields, fields["range"], strict=True)
     predictor.target_range = TargetRange(**{name: end for name, end in each if end is not None})
     return predictor
 
 
 def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
     """`columns` is the number that it reads."""
+    fields = migrate_predictor(fields)
     with on_cpu():
         with without_weights():
             predictor = _build(fields)
