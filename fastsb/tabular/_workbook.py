@@ -61,13 +61,16 @@ def _choose_sheet(book: Any, name: str | None) -> Any:
         if name not in sheets:
             raise ValueError(f"--sheet must be one of {', '.join(map(repr, sheets))}; got {name!r}")
         return sheets[name]
-    filled = []
+    by_width: dict[int, list[Any]] = {1: [], 2: []}
     for sheet in (sheet for sheet in sheets.values() if sheet.sheet_state == "visible"):
         sheet.reset_dimensions()
         rows = itertools.islice(sheet.iter_rows(values_only=True), 100)
-        if sum(any(cell is not None for cell in row) for row in rows) > 1:
-            filled.append(sheet)
-    if len(filled) > 1:
+        widths = [len(row) - row.count(None) for row in rows]
+        for least, candidates in by_width.items():
+            if sum(width >= least for width in widths) > 1:
+                candidates.append(sheet)
+    filled = by_width[2] or by_width[1]  # A cover sheet has lines of text in a single column.
+    if len(by_width[1]) > 1:
         warn(f"reading the sheet {filled[0].title!r}; --sheet picks another")
     return (filled or book.worksheets)[0]
 

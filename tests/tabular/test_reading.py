@@ -194,6 +194,16 @@ def test_sheets(read):
         read(file.getvalue(), sheet="other")
 
 
+def test_a_cover_sheet_is_passed_over(read):
+    with pd.ExcelWriter(file := io.BytesIO()) as book:
+        pd.DataFrame({"Report": ["Exported in May"]}).to_excel(
+            book, sheet_name="cover", index=False
+        )
+        typed().to_excel(book, sheet_name="data", index=False)
+    with pytest.warns(UserWarning, match="reading the sheet 'data'"):
+        assert len(read(file.getvalue())) == 4
+
+
 @pytest.mark.parametrize("row", ["\ufeff", "\u200b, ,\ufeff", "\ufeff \ufeff"])
 def test_a_row_of_invisible_characters_is_empty(tmp_path, row):
     (path := tmp_path / "table.csv").write_text(f"a,b\n1,2\n{row}\n3,4\n", encoding="utf-8")
