@@ -157,3 +157,12 @@ def test_predict_needs_no_column_that_fit_ignored():
     for wrong in (["constant", "size"], ["gappy", "size"]):
         with pytest.raises(ValueError, match="feature names"):
             model.predict(x[wrong])
+
+
+def test_a_stored_model_reads_two_digit_years_as_in_training(tmp_path):
+    days = pd.date_range("1950-01-13", "1999-12-31", periods=60).normalize()
+    x = pd.DataFrame({"built": days.strftime("%m/%d/%y")})
+    model = regressor(x, np.arange(60.0))
+    fastsb.save(model, tmp_path / "model")
+    stored = fastsb.load(tmp_path / "model")
+    assert_array_equal(stored.predict(x[:3]), model.predict(pd.DataFrame({"built": days[:3]})))

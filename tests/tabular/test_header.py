@@ -1,5 +1,7 @@
 """A first row of data is never taken for a header, and a header of numbers can be read."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -123,3 +125,10 @@ def test_columns_that_may_be_shifted_are_refused(read, text, message):
     X, _, _ = split_target(read(sample("fff"), header=False), "1")
     with pytest.raises(ValueError, match=message):
         match_columns(read(text, header=False), [*X.columns.values()])
+
+
+def test_a_table_that_a_release_pickled_has_a_header(read):
+    table = read("a,b\n1,2\n")
+    del table.has_header, table.aliases, table.years_from
+    restored = pickle.loads(pickle.dumps(table))
+    assert (restored.has_header, restored.aliases, restored.years_from) == (True, {}, None)
