@@ -218,7 +218,7 @@ def test_evaluate_a_classifier(run):
         ("predict test.csv prices -o new", "not a fastsb model file"),
         ("predict network test.csv -o new", "must be an estimator"),
         ("evaluate prices test.csv --plot new", "the figure's extension"),
-        ("evaluate prices test.csv --train twice.csv", "the training table: the target 'price'"),
+        ("evaluate prices test.csv --train twice.csv", "the training table: .* nor is any other"),
         ("compress prices --validation test.csv -o new", "holds an estimator"),
     ],
 )
