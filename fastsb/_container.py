@@ -3,10 +3,12 @@
 It lies below `fastsb.io` because `fit` writes checkpoints. See docs/how-it-works/formats.md.
 """
 
+import hashlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 Header = dict[str, Any]
@@ -21,6 +23,19 @@ _OWNERS = {
 
 def as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), default=lambda number: number.item())
+
+
+def checksum(header: Header | str, tensors: Tensors) -> str:
+    """Return the SHA-256 of a header and of the tensors' names, dtypes, shapes and values.
+
+    A header's keys are sorted first. Pass it as JSON text if their order has a meaning.
+    """
+    values = hashlib.sha256()
+    for name in sorted(tensors):
+        values.update(tensors[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
+    text = json.dumps([header, layout, values.hexdigest()[:16]], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class FileFormat(NamedTuple):
@@ -39,6 +54,7 @@ class FileFormat(NamedTuple):
         from safetensors.torch import save
 
         header = json.loads(as_json(header))  # as `read` will see it
+        header.pop("checksum", None)
         header["checksum"] = self.checksum(header, tensors)
         return save(tensors, {self.key: as_json(header)})
 

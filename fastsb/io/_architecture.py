@@ -14,7 +14,8 @@ import fastsb.nn
 from fastsb import _compat, compression
 from fastsb._container import as_json
 from fastsb.compression import is_layer, traced
-from fastsb.nn import ResidualLayers, unwrapped
+from fastsb.io import _old_data
+from fastsb.nn import unwrapped
 from fastsb.training import (
     BernoulliLikelihood,
     CategoricalLikelihood,
@@ -87,15 +88,6 @@ _CONTAINERS: dict[type, str] = {
     compression.PlainLayers: "row_axes",
     compression.KeptBlocks: "rates adds_residual",
 }
-# Arguments that format 1 lacks, with the values that it stands for. They are left out at those.
-_LATER: dict[type, dict[str, Any]] = {
-    fastsb.nn.AdaptiveStack: {"max_keep_rate": 1.0},
-    ResidualLayers: {"activation": "leaky_relu", "layer_norm": False},
-    fastsb.nn.AdaptiveDepth: {"adds_residual": False, "min_keep_rate": 0.0},
-    fastsb.nn.LWTALinear: {"unit_gates": False},
-    GaussianLikelihood: {"outputs": None},
-    **{kind: {"temperature": 1.0} for kind in (BernoulliLikelihood, CategoricalLikelihood)},
-}
 # Arguments that matter only in training, or that the tensors of a state_dict replace.
 _INCIDENTAL = {"p", "momentum", "prior", "temperature", "start", "start_depth", "gates"}
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
@@ -105,10 +97,6 @@ _EMPTY = {fastsb.models.MLP: "input_norm", compression.CompressedModel: "report"
 
 class UnknownLayerError(TypeError):
     """One of torch's or fastsb's that no file can rebuild."""
-
-
-def _later(kind: type) -> dict[str, Any]:
-    return {n: v for base, own in _LATER.items() if issubclass(kind, base) for n, v in own.items()}
 
 
 def _argument(module: Any, name: str) -> Any:
@@ -141,13 +129,11 @@ class Description:
         node: That of the whole model.
         tensors: Its state, under the names that the rebuilt model's state_dict has.
         prefixes: For each module in it, the start of those names.
-        fits_format_1: Whether it needs no later argument.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.prefixes: dict[nn.Module, str] = {}
-        self.fits_format_1 = True
         self.node = json.loads(as_json(self._describe(model, "")))
 
     def _add_state(self, module: nn.Module, prefix: str) -> None:
@@ -165,10 +151,8 @@ class Description:
                 )
             return self._describe(nn.Sequential(*traced(module)), prefix)
         node: dict[str, Any] = {"type": kind.__name__}
-        later = _later(kind)
-        if arguments := {n: v for n, v in _arguments(module).items() if later.get(n, ...) != v}:
+        if arguments := _arguments(module):
             node["args"] = arguments
-            self.fits_format_1 &= not arguments.keys() & later.keys()
         children = _compat.children(module)
         if kind is fastsb.nn.AdaptiveDepth:
             self._add_state(children.pop("sticks"), f"{prefix}sticks.")
@@ -194,7 +178,8 @@ def _build(node: dict[str, Any]) -> nn.Module:
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds a {node['type']}, which this fastsb does not know")
     kind = _CLASSES[node["type"]]
-    given, names = _later(kind) | node.get("args", {}), {**_LAYERS, **_CONTAINERS}[kind].split()
+    given = _old_data.omitted_arguments(kind) | node.get("args", {})
+    names = {**_LAYERS, **_CONTAINERS}[kind].split()
     arguments: Any = {n: tuple(given[n]) if isinstance(given[n], list) else given[n] for n in names}
     children = {name: _build(child) for name, child in node.get("children", {}).items()}
     if kind is fastsb.nn.AdaptiveDepth:

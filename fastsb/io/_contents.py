@@ -8,8 +8,9 @@ import fastsb
 from fastsb._container import Header, Tensors
 from fastsb._warnings import warn
 from fastsb.compression import NotAChainError
+from fastsb.io import _old_data
 from fastsb.io._architecture import UnknownLayerError
-from fastsb.io._model_file import ESTIMATOR_VERSIONS, MODEL_FILE, assemble_with_rest, serialise
+from fastsb.io._model_file import MODEL_FILE, assemble_with_rest, serialise
 from fastsb.io._state_file import STATE, load_into, read_state, serialise_state
 
 
@@ -51,8 +52,10 @@ def _estimator(header: Header, tensors: Tensors) -> Storable:
 
 def deserialise(data: bytes, source: object = "the data", *, into: nn.Module | None = None) -> Any:
     def build(header: Header, tensors: Tensors) -> Any:
+        if _old_data.is_old(header):
+            header = _old_data.upgraded(header)
         node = header["model"]
-        if header["version"] in ESTIMATOR_VERSIONS:
+        if header["kind"] == "estimator":
             return _estimator(header, tensors)
         if into is not None:
             return read_state(header, tensors)

@@ -1,14 +1,11 @@
 """Model files: safetensors with a JSON header. See docs/how-it-works/formats.md."""
 
-import hashlib
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fastsb import _checks
-from fastsb._container import FileFormat, Header, Tensors, as_json
+from fastsb._container import FileFormat, Header, Tensors, as_json, checksum
 from fastsb.compression import (
     FloatFormat,
     format_of,
@@ -18,26 +15,26 @@ from fastsb.compression import (
     set_format,
     unpack,
 )
-from fastsb.io import _architecture
+from fastsb.io import _architecture, _old_data
 from fastsb.io._hooks import check_unpatched
 from fastsb.nn import unwrapped
 
-ESTIMATOR_VERSIONS = 2, 3, 5  # the others hold networks, in format 1 where that will do
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
 
 
-def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(as_json([header["model"], header["packed"]]).encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+def _checksum(header: Header, tensors: Tensors) -> str:
+    if _old_data.is_old(header):
+        return _old_data.checksum(header, tensors)
+    return checksum(
+        as_json(header), tensors
+    )  # The order of a node's children is that of its layers.
 
 
 MODEL_FILE = FileFormat(
     name="model file",
     key="fastsb.model",
-    newest=5,
+    newest=6,
     checksum=_checksum,
     refusal="cannot be loaded",
     remedy="copy it again, or write it with fastsb.save",
@@ -49,17 +46,36 @@ def _narrowed(values: Tensor) -> Tensor:
     return values.short() if small else values
 
 
+def _number_kind(dtype: torch.dtype) -> tuple[bool, ...]:
+    return dtype.is_floating_point, dtype.is_complex, dtype.is_signed, dtype is torch.bool
+
+
+def check_dtype(name: str, expected: torch.dtype, stored: torch.dtype) -> None:
+    """Refuse another kind of number, such as integer weights. The precision may differ."""
+    if _number_kind(expected) != _number_kind(stored):
+        raise ValueError(f"{name} must have a dtype like {expected}, and is stored as {stored}")
+
+
 def check_shapes(expected: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+    """Raise ValueError unless both have the same names, shapes and kinds of number."""
     for name in sorted(expected.keys() | state.keys()):
         shapes = [
             tuple(part[name].shape) if name in part else "absent" for part in (expected, state)
         ]
         if shapes[0] != shapes[1]:
             raise ValueError(f"{name} must be {shapes[0]}, and is {shapes[1]}")
+        # A layer is rebuilt in float32, whether its weights are real or complex.
+        if not (expected[name].dtype is torch.float32 and state[name].is_complex()):
+            check_dtype(name, expected[name].dtype, state[name].dtype)
 
 
 def _most_packed(tensors: dict[str, Tensor]) -> int:
     return _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * sum(value.nbytes for value in tensors.values())
+
+
+def write_estimator(fields: Header, tensors: Tensors) -> bytes:
+    header = {"version": MODEL_FILE.newest, "kind": "estimator", "packed": {}, "model": fields}
+    return MODEL_FILE.write(header, tensors)
 
 
 def write(model: nn.Module, header: Header, state: Tensors, *, packs: bool = True) -> bytes:
@@ -76,7 +92,8 @@ def write(model: nn.Module, header: Header, state: Tensors, *, packs: bool = Tru
             tensors[name] = _narrowed(value.cpu()).clone(memory_format=torch.contiguous_format)
     if sum(state[name].numel() for name in packed) > _most_packed(tensors):
         return write(model, header, state, packs=False)
-    return MODEL_FILE.write({"version": header["version"], "packed": packed} | header, tensors)
+    common = {"version": MODEL_FILE.newest, "kind": "network", "packed": packed}
+    return MODEL_FILE.write(common | header, tensors)
 
 
 def unpacked(header: Header, tensors: Tensors, shapes: dict[str, torch.Size]) -> Tensors:
@@ -109,9 +126,8 @@ def serialise(model: nn.Module) -> bytes:
     for name, value in dense_state(model).items():
         state.setdefault(described.stored_name(model, name), value)
     removals = removals_of(model)
-    first = described.fits_format_1 and len(state) == len(described.tensors) and not removals
     node = described.node | ({"removals": removals} if removals else {})
-    return write(model, {"version": 1 if first else 4, "model": node}, state)
+    return write(model, {"model": node}, state)
 
 
 def dense_state(model: nn.Module) -> Tensors:

@@ -10,7 +10,7 @@ from torch import nn
 from fastsb import _checks
 from fastsb._files import write_atomically
 from fastsb.io._contents import Storable, deserialise, serialise_any
-from fastsb.io._model_file import ESTIMATOR_VERSIONS, MODEL_FILE
+from fastsb.io._model_file import write_estimator
 from fastsb.io._onnx import export_network, require_onnx
 
 
@@ -40,9 +40,7 @@ def save(model: nn.Module | Storable, path: str | os.PathLike[str]) -> None:
     """
     if isinstance(model, nn.Module):
         return write_atomically(path, serialise_any(model))
-    fields, tensors = _storable(model)._to_stored()
-    header = {"version": max(ESTIMATOR_VERSIONS), "packed": {}, "model": fields}
-    write_atomically(path, MODEL_FILE.write(header, tensors))
+    write_atomically(path, write_estimator(*_storable(model)._to_stored()))
 
 
 def load(

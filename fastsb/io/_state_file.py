@@ -17,7 +17,7 @@ from fastsb.compression import (
     repeat_removals,
     set_format,
 )
-from fastsb.io import _architecture, _model_file
+from fastsb.io import _architecture, _model_file, _old_data
 from fastsb.nn import AdaptiveDepth, copy_of, unwrapped
 
 STATE = "state_dict"  # the `type` of such a file's model
@@ -49,7 +49,7 @@ def serialise_state(model: nn.Module, reason: str) -> bytes:
         "removals": removals_of(model),
         "shapes": {name: [*t.shape] for name, t in state.items() if t.data_ptr() in rounded},
     }
-    return _model_file.write(model, {"version": 4, "model": node}, state)
+    return _model_file.write(model, {"model": node}, state)
 
 
 class StoredState(NamedTuple):
@@ -61,6 +61,7 @@ class StoredState(NamedTuple):
         own_names: Whether the tensors are named as in the model that was saved, and not as in the
             one that the file rebuilds.
         removals: The channels, heads and blocks that `compress` took out of a converted model.
+        has_sure_dtypes: Whether the file's checksum covers the tensors' dtypes.
     """
 
     tensors: Tensors
@@ -69,16 +70,18 @@ class StoredState(NamedTuple):
     replaced: dict[str, nn.Module | list[float]]
     own_names: bool
     removals: dict[str, list[Any]]
+    has_sure_dtypes: bool
 
 
 def read_state(header: Header, tensors: Tensors) -> StoredState:
     node, formats = header["model"], {n: FloatFormat(*f) for n, f in header["packed"].items()}
     removals = {path: [*records] for path, records in node.get("removals", {}).items()}
+    common: dict[str, Any] = {"removals": removals, "has_sure_dtypes": not _old_data.is_old(header)}
     if node["type"] != STATE:
         model, rest = _model_file.assemble_with_rest(header, tensors)
         state = model.state_dict() | rest
         return StoredState(
-            state, _architecture.settings(model), formats, {}, own_names=False, removals=removals
+            state, _architecture.settings(model), formats, {}, own_names=False, **common
         )
     shapes = {name: torch.Size(shape) for name, shape in node["shapes"].items()}
     replaced = {
@@ -88,9 +91,7 @@ def read_state(header: Header, tensors: Tensors) -> StoredState:
         for path, part in node["replaced"].items()
     }
     state = _model_file.unpacked(header, tensors, shapes)
-    return StoredState(
-        state, dict(node["settings"]), formats, replaced, own_names=True, removals=removals
-    )
+    return StoredState(state, dict(node["settings"]), formats, replaced, own_names=True, **common)
 
 
 def _replace(holder: nn.Module, stored: StoredState, undo: list[tuple[str, nn.Module]]) -> None:
@@ -135,6 +136,7 @@ def _stored_names(model: nn.Module, stored: StoredState) -> dict[str, str]:
 
 def _matching_state(model: nn.Module, stored: StoredState, names: dict[str, str]) -> Any:
     state, owners = model.state_dict(), dict[tuple[Any, ...], str]()
+    dtypes = {value.dtype for value in stored.tensors.values()}
     for name in sorted(stored.tensors.keys() - names.values()):
         # Among the rebuilt model's names, a layer that runs twice has two.
         if stored.own_names or name.startswith(_architecture.UNUSED):
@@ -143,6 +145,10 @@ def _matching_state(model: nn.Module, stored: StoredState, names: dict[str, str]
         if (value := stored.tensors.get(stored_name)) is None:
             raise ValueError(f"the file has no {name}")
         own = state.get(name, value)
+        if not (stored.has_sure_dtypes and torch.can_cast(value.dtype, own.dtype)):
+            _model_file.check_dtype(name, own.dtype, value.dtype)
+        if not stored.has_sure_dtypes:
+            _old_data.check_half_precision(name, own.dtype, value.dtype, dtypes)
         if is_lazy(own):
             continue
         if own.shape != value.shape:

@@ -83,13 +83,13 @@ def test_compiled_and_meta_and_lazy_models(tmp_path):
         torch.testing.assert_close(fastsb.load(path, into=new).state_dict(), model.state_dict())
 
 
-def test_only_what_needs_it_has_the_new_format(tmp_path):
+def test_every_network_is_written_in_the_newest_format(tmp_path):
     path, x = tmp_path / "model", torch.randn(9, 3)
     fastsb.save(nn.ModuleList([MLP(3), GaussianLikelihood(), CategoricalLikelihood()]), path)
-    assert version(path) == 1
+    assert version(path) == 6
     for model in (signals(), MLP(3, activation="gelu"), Chain()):
         fastsb.save(used(model, x), path)
-        assert version(path) == 4
+        assert version(path) == 6
         assert torch.equal(fastsb.load(path)(x), model(x))
 
 

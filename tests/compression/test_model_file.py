@@ -102,8 +102,7 @@ def rewrite(path, change):
         header = json.loads(file.metadata()["fastsb.model"])
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     change(header)
-    header["checksum"] = _model_file._checksum(header, tensors)
-    save_file(tensors, path, {"fastsb.model": json.dumps(header)})
+    path.write_bytes(_model_file.MODEL_FILE.write(header, tensors))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ def rewrite(path, change):
         (lambda p: torch.save(nn.Linear(1, 1), p), "looks like a pickle"),
         (lambda p: save_file({"w": torch.ones(1)}, p), "another program's"),
         (lambda p: _checkpoint.write(p, {}, {}), "a training checkpoint"),
-        (lambda p: rewrite(p, lambda h: h.update(version=6)), "format 6, .* upgrade fastsb"),
+        (lambda p: rewrite(p, lambda h: h.update(version=7)), "format 7, .* upgrade fastsb"),
         (lambda p: rewrite(p, lambda h: h["model"].update(type="Popen")), "does not know"),
         (
             lambda p: rewrite(p, lambda h: h["model"]["args"].update(in_features=10**12)),

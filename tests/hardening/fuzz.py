@@ -111,7 +111,7 @@ def model_files(path):
         elif kind < 0.45:
             data = _model_file.MODEL_FILE.write(header, altered_tensors(tensors, rng))
         else:
-            header = {"model": None, "packed": None} | altered(header, rng)
+            header = {"version": None, "model": None, "packed": None} | altered(header, rng)
             data = _model_file.MODEL_FILE.write(header, tensors)
         path.write_bytes(data)
         model = fastsb.load(path)
@@ -135,7 +135,7 @@ def bit_packing(_):
             shape[0] = fields[3] = rng.choice([8, 10**6, 10**9])
             index, codes = zlib.compress(bytes(4)), b""
         sizes = {"out_features": shape[0], "in_features": shape[1], "bias": False}
-        header = {"version": 1, "model": {"type": "Linear", "args": sizes}}
+        header = {"version": 6, "kind": "network", "model": {"type": "Linear", "args": sizes}}
         tensors = {"weight.index": index, "weight.codes": codes}
         tensors = {name: torch.tensor([*part], dtype=torch.uint8) for name, part in tensors.items()}
         fastsb.io.deserialise(
