@@ -121,6 +121,50 @@ def remove_forward_hooks(module: nn.Module, kinds: tuple[type, ...]) -> None:
             module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+def keep_forward_hooks(module: nn.Module, kept: list[Callable[..., Any]]) -> None:
+    """Remove the module's other forward hooks."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook not in kept]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_with_kwargs.pop(key, None)
+
+
+def hookless_state(module: nn.Module) -> dict[str, Any]:
+    """Return the instance attributes of an eager copy of the module that has no forward hooks."""
+    return (
+        vars(module) | eager_attributes(module) | {"_forward_pre_hooks": {}, "_forward_hooks": {}}
+    )
+
+
+def bypass_hooks(module: nn.Module) -> None:
+    """Make calls of the module go straight to its `forward`, past even the global hooks."""
+    vars(module)["_call_impl"] = lambda *args, **kwargs: module.forward(*args, **kwargs)
+
+
+def traced_sizes(program: torch.export.ExportedProgram) -> tuple[list[list[Any]], list[Any]]:
+    """Return its inputs' shapes, and what it assumes of them, as SymPy expressions."""
+    import sympy  # type: ignore[import-untyped]
+
+    names = program.graph_signature.user_inputs
+    shapes = [node.meta["val"].shape for node in program.graph.nodes if node.name in names]
+    symbolic = [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
+    sizes = [
+        [s.node.expr if isinstance(s, torch.SymInt) else sympy.Integer(s) for s in shape]
+        for shape in shapes
+    ]
+    if not symbolic:
+        return sizes, []
+    environment = symbolic[0].node.shape_env
+    deferred = (check for group in environment.deferred_runtime_asserts.values() for check in group)
+    conditions = [environment.replace(check.expr) for check in (*environment.guards, *deferred)]
+    for symbol, bounds in environment.var_to_range.items():
+        size = environment.replace(symbol)
+        conditions += [size >= bounds.lower] if isinstance(bounds.lower, sympy.Integer) else []
+        conditions += [size <= bounds.upper] if isinstance(bounds.upper, sympy.Integer) else []
+    return sizes, [*dict.fromkeys(conditions)]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Forward or backward: its own, or the global ones that run for every module."""
     return bool(

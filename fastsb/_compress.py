@@ -28,8 +28,10 @@ def _pruner(model: nn.Module, x: Any, sparse_filters: bool) -> compression.Prune
         return compression.ConvertedPruner(model)
     try:
         whole = nn.Sequential(*lower(model, UNPRUNED))
-        if isinstance(x, Tensor) and not find_variational(whole):
+        is_plain = not find_variational(whole) and not compression.changing_hooks(model)
+        if isinstance(x, Tensor) and is_plain:
             serialise(whole)
+            model = compression.without_watchers(model)
             return compression.ChainPruner(model, x, sparse_filters=sparse_filters)
     except (compression.NotAChainError, UnknownLayerError):
         pass
@@ -167,7 +169,8 @@ def compress(
     tuning["progress"] = _checks.progress(progress)
     weight = next(model.parameters(), torch.empty(0))
     with without_autocast(weight), torch.autocast("cpu", enabled=False):  # latency is the CPU's
-        check_unpatched(model._pruned(None) if isinstance(model, GatedModel) else model)
+        plain = model._pruned(None) if isinstance(model, GatedModel) else model
+        check_unpatched(plain, layers_only=True)
         original = float_copy(model)
         warn_of_dead_layers(original)
         rows = LabelledRows("validation", validation, original)

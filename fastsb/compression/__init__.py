@@ -1,7 +1,7 @@
 """`convert`, pruning and rounding, and the model and the report that `fastsb.compress` returns."""
 
 from fastsb import _pickles
-from fastsb.compression._chain import NotAChainError, is_layer, layers_of, plausible_inputs, traced
+from fastsb.compression._chain import NotAChainError, is_layer, layers_of, left_in_training, traced
 from fastsb.compression._conversion import ConversionReport, GatedModel, convert
 from fastsb.compression._floats import FloatFormat, pack, quantise, unpack
 from fastsb.compression._flops import count_flops, flop_rows
@@ -39,6 +39,7 @@ from fastsb.compression._reporting import (
 from fastsb.compression._scoring import Forward, LabelledRows, disagreement, latencies, repeat_rows
 from fastsb.compression._shrinking import for_inference, pad_channels, shrink
 from fastsb.compression._tuning import fine_tuned
+from fastsb.compression._watchers import changing_hooks, without_watchers
 
 __all__ = [
     "BudgetError",

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from fastsb.compression._isolation import Isolation, with_values, without_values
+from fastsb.compression._unknown import MayChangeTensorError
 from fastsb.models import MLP, ConvNet, SequentialNetwork
 from fastsb.models.baselines import FiniteMixture, FixedStack
-from fastsb.nn import evaluating, unwrapped
+from fastsb.nn import unwrapped
 
 
 def _row_shapes(layer: nn.Module) -> list[tuple[int, ...]]:
@@ -24,7 +26,7 @@ def _row_shapes(layer: nn.Module) -> list[tuple[int, ...]]:
     return []
 
 
-def plausible_inputs(model: nn.Module) -> Iterator[Tensor]:
+def _plausible_inputs(model: nn.Module) -> Iterator[Tensor]:
     """Random batches that the first layer with a known width takes. The model may take none."""
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     generator = torch.Generator().manual_seed(0)
@@ -164,12 +166,18 @@ def _as_module(
 
 def _check_same(model: nn.Module, layers: list[nn.Module]) -> None:
     """Tracing misses what Python decides, such as `isinstance(x, Tensor)`, and autocast."""
-    for x in plausible_inputs(nn.Sequential(*layers)):
+    inputs = [*_plausible_inputs(nn.Sequential(*layers))]
+    if not inputs:
+        return
+    isolation = Isolation(with_values)
+    model, chain = isolation.copy(model), isolation.copy(nn.Sequential(*layers))
+    model.eval()
+    for x in inputs:
         try:
             expected = model(x.clone())
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
             continue  # not this model's shape
-        got = nn.Sequential(*layers)(x)
+        got = chain.eval()(x)
         same = (got.shape, got.dtype) == (expected.shape, expected.dtype)
         if not same or not torch.allclose(got, expected, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise ValueError("the layers that it appears to run give other outputs than it does")
@@ -178,27 +186,45 @@ def _check_same(model: nn.Module, layers: list[nn.Module]) -> None:
 
 @torch.no_grad()
 def traced(model: nn.Module) -> list[nn.Module]:
-    """The layers that a user's `forward` runs in eval(), with its functions turned into modules."""
-    root = nn.Sequential(model)
+    """The layers that a user's `forward` runs in eval(), with its functions turned into modules.
+
+    Only isolated copies of the model are run, and without their hooks.
+    """
     layers: list[nn.Module] = []
     sizes: dict[fx.Node, _Size] = {}
     try:
-        with evaluating(model):
-            first, *nodes = _Tracer().trace(root).nodes
-            steps = [first]
-            for node in nodes:
-                inputs = [source for source in node.all_input_nodes if source not in sizes]
-                if size := _size(node, sizes):
-                    sizes[node] = size
-                elif inputs != steps[-1:] or node.args[0] is not steps[-1]:
-                    raise ValueError(f"{node.name} does not follow from the step before alone")
-                elif node.op != "output":
-                    layers.append(_as_module(node, root, sizes, steps, layers).eval())
-                    steps.append(node)
-            _check_same(model, layers)
-    except Exception as error:  # a forward that is given a proxy may fail in any way
+        isolation = Isolation(without_values)
+        root = isolation.copy(nn.Sequential(model))
+        originals = {isolation.copy(module): module for module in model.modules()}
+        root.eval()
+        first, *nodes = _Tracer().trace(root).nodes
+        steps = [first]
+        for node in nodes:
+            inputs = [source for source in node.all_input_nodes if source not in sizes]
+            if size := _size(node, sizes):
+                sizes[node] = size
+            elif inputs != steps[-1:] or node.args[0] is not steps[-1]:
+                raise ValueError(f"{node.name} does not follow from the step before alone")
+            elif node.op != "output":
+                layer = _as_module(node, root, sizes, steps, layers).eval()
+                layers.append(originals.get(layer, layer))
+                steps.append(node)
+        _check_same(model, layers)
+    except (Exception, MayChangeTensorError) as error:  # Given a proxy, it may fail in any way.
         raise NotAChainError(model, error) from error
     return layers
+
+
+def left_in_training(model: nn.Module) -> set[nn.Module]:
+    """Return the modules that a user's own `train` method is seen to keep out of eval()."""
+    if all(type(m).train is nn.Module.train and "train" not in vars(m) for m in model.modules()):
+        return set()
+    isolation = Isolation(without_values)
+    try:
+        isolation.copy(model).eval()
+    except (Exception, MayChangeTensorError):  # `traced` then refuses to rebuild the model.
+        return set()
+    return {module for module in model.modules() if isolation.copy(module).training}
 
 
 def _parts(model: nn.Module) -> list[Any] | None:

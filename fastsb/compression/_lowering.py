@@ -163,7 +163,7 @@ def _kept_blocks(stack: AdaptiveDepth, threshold: float | None) -> KeptBlocks:
     """With the stack's own modules. Keep rates only fall, so those that are left are the first."""
     rates = _keep_rates(stack)
     kept = rates[_kept(rates, threshold)].tolist()
-    return KeptBlocks([*stack.blocks][: len(kept)], kept, stack.adds_residual)
+    return KeptBlocks([*stack.blocks][: len(kept)], kept, bool(stack.adds_residual))
 
 
 def _lower_blocks(stack: AdaptiveDepth, threshold: float | None) -> Iterator[nn.Module]:

@@ -88,8 +88,6 @@ _CONTAINERS: dict[type, str] = {
     compression.PlainLayers: "row_axes",
     compression.KeptBlocks: "rates adds_residual",
 }
-# Arguments that matter only in training, or that the tensors of a state_dict replace.
-_INCIDENTAL = {"p", "momentum", "prior", "temperature", "start", "start_depth", "gates"}
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
 # Attributes that are None unless stored.
 _EMPTY = {fastsb.models.MLP: "input_norm", compression.CompressedModel: "report"}
@@ -104,22 +102,9 @@ def _argument(module: Any, name: str) -> Any:
     return value is not None if name == "bias" else value
 
 
-def _arguments(module: nn.Module) -> dict[str, Any]:
+def arguments_of(module: nn.Module) -> dict[str, Any]:
     kind = type(module)
     return {n: _argument(module, n) for n in {**_LAYERS, **_CONTAINERS}.get(kind, "").split()}
-
-
-def settings(model: nn.Module) -> dict[str, str]:
-    """What the layers that fastsb knows compute in eval(), apart from their tensors."""
-    found = {}
-    for name, module in model.named_modules():
-        name = _compat.without_compile_wrappers(name) or "the top"
-        if is_layer(module):
-            found[f"the class at {name}"] = type(module).__name__
-        for key, value in _arguments(module).items():
-            if key not in _INCIDENTAL:
-                found[f"{key} at {name}"] = as_json(value)
-    return found
 
 
 class Description:
@@ -151,7 +136,7 @@ class Description:
                 )
             return self._describe(nn.Sequential(*traced(module)), prefix)
         node: dict[str, Any] = {"type": kind.__name__}
-        if arguments := _arguments(module):
+        if arguments := arguments_of(module):
             node["args"] = arguments
         children = _compat.children(module)
         if kind is fastsb.nn.AdaptiveDepth:

@@ -17,7 +17,7 @@ from fastsb.compression import (
 )
 from fastsb.io import _architecture, _old_data
 from fastsb.io._hooks import check_unpatched
-from fastsb.nn import unwrapped
+from fastsb.nn import AdaptiveDepth, unwrapped
 
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
@@ -115,7 +115,7 @@ def serialise(model: nn.Module) -> bytes:
     check_unpatched(model)
     state = dict(described.tensors)
     try:
-        check_shapes(_architecture.build(described.node).state_dict(), state)
+        check_shapes(state_of(_architecture.build(described.node)), state)
         if any(value.is_meta for value in state.values()):
             raise ValueError("it is on the meta device")
     except ValueError as error:
@@ -130,8 +130,17 @@ def serialise(model: nn.Module) -> bytes:
     return write(model, {"model": node}, state)
 
 
-def dense_state(model: nn.Module) -> Tensors:
+def state_of(model: nn.Module) -> Tensors:
+    """Return the state_dict without the entries that repeat `adds_residual`, which a header has."""
     state = model.state_dict()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, AdaptiveDepth):
+            state.pop(f"{path}.blocks_add_residual".removeprefix("."), None)
+    return state
+
+
+def dense_state(model: nn.Module) -> Tensors:
+    state = state_of(model)
     for name, value in state.items():
         _checks.tensor(f"the state_dict's {name}", value)
         if value.is_meta or is_lazy(value):
@@ -145,12 +154,13 @@ def dense_state(model: nn.Module) -> Tensors:
 def assemble_with_rest(header: Header, tensors: Tensors) -> tuple[nn.Module, Tensors]:
     """The model, and the tensors that it has no place for."""
     model = _architecture.build(header["model"])
-    expected = model.state_dict()
+    expected = state_of(model)
     state = unpacked(header, tensors, {name: value.shape for name, value in expected.items()})
     unused = [n for n in state.keys() - expected.keys() if n.startswith(_architecture.UNUSED)]
     rest = {name: state.pop(name) for name in unused}
     check_shapes(expected, state)
-    model.load_state_dict(state, assign=True)
+    expected.update(state)  # Its metadata tells the layers that the state needs no migration.
+    model.load_state_dict(expected, assign=True)
     for name, fields in header["packed"].items():
         set_format(model.get_submodule(name.rpartition(".")[0]), FloatFormat(*fields))
     return model.cpu().eval(), rest

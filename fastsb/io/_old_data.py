@@ -1,12 +1,17 @@
 """What it takes to open model files of formats 1 to 5. Nothing here is used to write one."""
 
 import hashlib
+import json
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 import fastsb.nn
+from fastsb import _compat
 from fastsb._container import Header, Tensors, as_json
+from fastsb.compression import is_layer
 from fastsb.training import BernoulliLikelihood, CategoricalLikelihood, GaussianLikelihood
 
 _VERSIONS, _ESTIMATOR_VERSIONS = range(1, 6), (2, 3, 5)
@@ -49,6 +54,38 @@ def check_half_precision(
     """Refuse a tensor in one 16-bit format if the model and other stored tensors have the other."""
     if {expected, stored} == {torch.float16, torch.bfloat16} and expected in in_file:
         raise ValueError(f"{name} must have the dtype {expected}, and is stored as {stored}")
+
+
+def check_settings(
+    model: nn.Module,
+    stored: Mapping[str, str],
+    arguments_of: Callable[[nn.Module], Mapping[str, object]],
+) -> None:
+    """Compare a model with format 4's `settings`: the classes and arguments of known layers."""
+    if any(map(is_lazy, model.parameters())):  # Such layers learn their sizes as they load.
+        return
+    classes, arguments = {}, {}
+    for path, module in model.named_modules():
+        path = _compat.without_compile_wrappers(path) or "the top"
+        if is_layer(module):
+            classes[f"the class at {path}"] = type(module).__name__
+        for name, value in arguments_of(module).items():
+            arguments[f"{name} at {path}"] = as_json(value)
+    settings = classes | arguments
+    for key in {**classes, **stored}:
+        if settings.get(key) != stored.get(key):
+            wanted, got = stored.get(key, "absent"), settings.get(key, "absent")
+            raise ValueError(f"{key} must be {wanted}, and is {got}")
+
+
+def stored_residuals(settings: Mapping[str, str]) -> dict[str, bool]:
+    """Return the values of `adds_residual` in format 4's `settings`, by the modules' paths."""
+    parts = ((*key.partition(" at "), value) for key, value in settings.items())
+    return {
+        "" if path == "the top" else path: json.loads(value)
+        for name, _, path, value in parts
+        if name == "adds_residual"
+    }
 
 
 def omitted_arguments(kind: type) -> dict[str, object]:

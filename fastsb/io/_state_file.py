@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fastsb import _compat
+from fastsb._attributes import Plain
 from fastsb._container import Header, Tensors
 from fastsb.compression import (
     FloatFormat,
@@ -17,8 +18,8 @@ from fastsb.compression import (
     repeat_removals,
     set_format,
 )
-from fastsb.io import _architecture, _model_file, _old_data
-from fastsb.nn import AdaptiveDepth, copy_of, unwrapped
+from fastsb.io import _architecture, _model_file, _module_records, _old_data
+from fastsb.nn import AdaptiveDepth, adopting_residuals, copy_of, find_variational, unwrapped
 
 STATE = "state_dict"  # the `type` of such a file's model
 _plain = _compat.without_compile_wrappers
@@ -44,7 +45,7 @@ def serialise_state(model: nn.Module, reason: str) -> bytes:
         "type": STATE,
         "class": type(model).__name__,
         "reason": reason,
-        "settings": _architecture.settings(model),
+        "modules": _module_records.describe(model),
         "replaced": _replacements(model),
         "removals": removals_of(model),
         "shapes": {name: [*t.shape] for name, t in state.items() if t.data_ptr() in rounded},
@@ -56,6 +57,8 @@ class StoredState(NamedTuple):
     """A network's file, as `load_into` needs it.
 
     Attributes:
+        modules: The classes and attributes of the modules. A state in format 4 has none.
+        old_settings: What a state in format 4 has instead.
         replaced: By path: the layers that stand there, on the meta device, or the keep rates of the
             blocks that are left.
         own_names: Whether the tensors are named as in the model that was saved, and not as in the
@@ -65,7 +68,8 @@ class StoredState(NamedTuple):
     """
 
     tensors: Tensors
-    settings: dict[str, str]
+    modules: _module_records.Records
+    old_settings: dict[str, str] | None
     formats: dict[str, FloatFormat]
     replaced: dict[str, nn.Module | list[float]]
     own_names: bool
@@ -79,10 +83,9 @@ def read_state(header: Header, tensors: Tensors) -> StoredState:
     common: dict[str, Any] = {"removals": removals, "has_sure_dtypes": not _old_data.is_old(header)}
     if node["type"] != STATE:
         model, rest = _model_file.assemble_with_rest(header, tensors)
-        state = model.state_dict() | rest
-        return StoredState(
-            state, _architecture.settings(model), formats, {}, own_names=False, **common
-        )
+        state = _model_file.state_of(model) | rest
+        modules = _module_records.describe(model)
+        return StoredState(state, modules, None, formats, {}, own_names=False, **common)
     shapes = {name: torch.Size(shape) for name, shape in node["shapes"].items()}
     replaced = {
         path: [*map(float, part["rates"])]
@@ -91,7 +94,10 @@ def read_state(header: Header, tensors: Tensors) -> StoredState:
         for path, part in node["replaced"].items()
     }
     state = _model_file.unpacked(header, tensors, shapes)
-    return StoredState(state, dict(node["settings"]), formats, replaced, own_names=True, **common)
+    if _old_data.is_old(header):
+        return StoredState(state, {}, dict(node["settings"]), formats, replaced, True, **common)
+    modules = _module_records.checked(node["modules"])
+    return StoredState(state, modules, None, formats, replaced, own_names=True, **common)
 
 
 def _replace(holder: nn.Module, stored: StoredState, undo: list[tuple[str, nn.Module]]) -> None:
@@ -105,27 +111,49 @@ def _replace(holder: nn.Module, stored: StoredState, undo: list[tuple[str, nn.Mo
         if isinstance(part, list):
             if not isinstance(stack := unwrapped(old), AdaptiveDepth | KeptBlocks):
                 raise ValueError(f"{path} must be an AdaptiveDepth, and is a {type(old).__name__}")
-            part = KeptBlocks([*stack.blocks][: len(part)], part, stack.adds_residual)
+            part = KeptBlocks([*stack.blocks][: len(part)], part, bool(stack.adds_residual))
         undo.append((where, old))
         holder.set_submodule(where, part)
 
 
+def _stored_residuals(model: nn.Module, stored: StoredState) -> dict[str, bool]:
+    """Return the file's values of `adds_residual`, by the paths that the stacks have in `model`."""
+    if stored.old_settings is not None:
+        return _old_data.stored_residuals(stored.old_settings)
+    residuals = {
+        path: bool(record["attributes"]["adds_residual"])
+        for path, record in stored.modules.items()
+        if "adds_residual" in record.get("attributes", {})
+    }
+    if stored.own_names or not find_variational(model, AdaptiveDepth):
+        return residuals
+    prefixes = _described(model).prefixes
+    paths = {_plain(p): prefixes[m][:-1] for p, m in model.named_modules() if m in prefixes}
+    return {path: residuals[rebuilt] for path, rebuilt in paths.items() if rebuilt in residuals}
+
+
+def _described(model: nn.Module) -> _architecture.Description:
+    try:
+        return _architecture.Description(model)
+    except TypeError as error:
+        raise ValueError(f"the file holds layers that run one after another: {error}") from None
+
+
+def _compare_modules(model: nn.Module, stored: StoredState) -> list[tuple[nn.Module, str, Plain]]:
+    """Raise ValueError if they differ, and else return the attributes to take from the file."""
+    if stored.old_settings is None:
+        return _module_records.compare(model, stored.modules)
+    _old_data.check_settings(model, stored.old_settings, _architecture.arguments_of)
+    return []
+
+
 def _stored_names(model: nn.Module, stored: StoredState) -> dict[str, str]:
-    """For each entry of the model's state_dict, once the two are known to have the same layers."""
-    names, like = {name: _plain(name) for name in model.state_dict()}, model
+    """Return the file's name for each entry of the model's state_dict."""
+    names = {name: _plain(name) for name in _model_file.state_of(model)}
     if not stored.own_names:
-        try:
-            described = _architecture.Description(model)
-        except TypeError as error:
-            raise ValueError(f"the file holds layers that run one after another: {error}") from None
+        described = _described(model)
         names = {name: described.stored_name(model, name) for name in names}
-        like = _architecture.build(described.node)
-    own = _architecture.settings(like)
-    lazy = any(map(is_lazy, model.parameters()))  # such layers learn their sizes as they load
-    for key in () if lazy else own | stored.settings:
-        if own.get(key) != stored.settings.get(key):
-            found, wanted = own.get(key, "absent"), stored.settings.get(key, "absent")
-            raise ValueError(f"{key} must be {wanted}, and is {found}")
+        _compare_modules(_architecture.build(described.node), stored)
     for path, module in model.named_modules():
         for last in getattr(module, "_optional_state", ()):
             name = f"{path}.{last}".removeprefix(".")
@@ -135,7 +163,7 @@ def _stored_names(model: nn.Module, stored: StoredState) -> dict[str, str]:
 
 
 def _matching_state(model: nn.Module, stored: StoredState, names: dict[str, str]) -> Any:
-    state, owners = model.state_dict(), dict[tuple[Any, ...], str]()
+    state, owners = _model_file.state_of(model), dict[tuple[Any, ...], str]()
     dtypes = {value.dtype for value in stored.tensors.values()}
     for name in sorted(stored.tensors.keys() - names.values()):
         # Among the rebuilt model's names, a layer that runs twice has two.
@@ -179,9 +207,11 @@ def _load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Modu
     like = next(model.parameters(), torch.empty(0))
     try:
         repeat_removals(holder["model"], stored.removals)
-        _replace(holder, stored, undo)
-        names = _stored_names(holder["model"], stored)
-        state = _matching_state(holder["model"], stored, names)
+        with adopting_residuals(holder["model"], _stored_residuals(holder["model"], stored)):
+            _replace(holder, stored, undo)
+            adjusted = _compare_modules(holder["model"], stored) if stored.own_names else []
+            names = _stored_names(holder["model"], stored)
+            state = _matching_state(holder["model"], stored, names)
     except ValueError as error:
         for where, old in reversed(undo):
             holder.set_submodule(where, old)
@@ -194,6 +224,8 @@ def _load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Modu
         if isinstance(part, nn.Module) and not like.is_meta:
             part.to_empty(device=like.device).to(like.dtype)
     inner.load_state_dict(state, assign=like.is_meta)
+    for module, name, value in adjusted:
+        vars(module)[name] = value
     for name, stored_name in names.items():
         if form := stored.formats.get(stored_name):
             set_format(inner.get_submodule(name.rpartition(".")[0]), form)

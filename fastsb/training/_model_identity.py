@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fastsb import _compat
+from fastsb._attributes import Plain, as_plain, is_from, own_attributes
 from fastsb.functional import without_autocast
 from fastsb.nn import (
     AnnealedModule,
@@ -29,13 +30,9 @@ PROBE_ROWS, _PROBE_OUTPUTS = 9, 16
 _TOLERANCE = 0.02  # of the largest output: above the rounding of another device, or of TF32
 
 
-def _from(module: nn.Module, *packages: str) -> bool:
-    return type(module).__module__.startswith(packages)
-
-
 def classes(root: nn.Module) -> dict[str, str]:
     """Of torch's layers. Any other class may be renamed and remain the same model."""
-    layers = {name: m for name, m in root.named_modules() if _from(m, "torch.nn.modules.")}
+    layers = {name: m for name, m in root.named_modules() if is_from(m, "torch.nn.modules.")}
     return {name: type(m).__name__ for name, m in layers.items() if not _compat.children(m)}
 
 
@@ -44,27 +41,27 @@ def _is_plain(value: Any, kinds: Any) -> bool:
     return len(parts) <= 16 and all(isinstance(part, kinds) for part in parts)
 
 
-def _spelling(value: Any) -> str:
+def _spelling(value: Plain) -> str:
     """The same for 1 and 1.0, and for a list and a tuple."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, list):
         return f"({', '.join(map(_spelling, value))})"
-    return repr(float(value)).removesuffix(".0") if isinstance(value, float) else repr(value)
+    return repr(value).removesuffix(".0") if isinstance(value, float) else repr(value)
 
 
 def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[str, str]:
     """The plain settings of every module. Text in a user's own is often a path or a run's name."""
     found = {}
     for prefix, module in root.named_modules():
-        known = _from(module, "torch.nn.modules.", "fastsb.")
-        if not known and (not users or _from(module, "torch.")):
+        known = is_from(module, "torch.nn.modules.", "fastsb.")
+        if not known and (not users or is_from(module, "torch.")):
             continue
-        values = {name: v for name, v in vars(module).items() if not name.startswith("_")}
+        values = {name: v for name, v in own_attributes(module).items() if not name.startswith("_")}
         if isinstance(module, AnnealedModule):
             values |= module._identity() | ({} if annealed else {"temperature": module.temperature})
         kinds = int | float | str | None if known else int | float
         for name, value in values.items():
-            if name not in ("training", "inplace") and _is_plain(value, kinds):
-                found[f"{prefix}.{name}"] = _spelling(value)
+            if _is_plain(value, kinds):
+                found[f"{prefix}.{name}"] = _spelling(as_plain(value))
     return found
 
 

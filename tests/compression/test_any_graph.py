@@ -37,6 +37,13 @@ class Tied(nn.Module):
         return self.rnn(self.a(x) + self.b(x))[0]
 
 
+class Weights(nn.Module):
+    def __init__(self, **sizes):
+        super().__init__()
+        for name, size in sizes.items():
+            self.register_parameter(name, nn.Parameter(torch.randn(size)))
+
+
 def signals():
     stack = AdaptiveDepthConv1d(4, 3, activation="silu", layer_norm=True, max_keep_rate=0.8)
     pool = nn.AdaptiveAvgPool1d(1), nn.Flatten()
@@ -107,13 +114,10 @@ def test_every_network_is_written_in_the_newest_format(tmp_path):
         (Chain, lambda: Chain(torch.tanh), "the class at 1 must be ReLU, and is Tanh"),
         (Chain, Branching, "the file holds layers that run one after another"),
         (lambda: Tied(tied=False), Tied, "it ties b.weight to a.weight"),
-        (
-            lambda: nn.GRU(2, 3),
-            lambda: nn.GRU(2, 4),
-            r"must have shape \(9, 2\), and has \(12, 2\)",
-        ),
-        (lambda: nn.GRU(2, 3), lambda: nn.GRU(2, 3, 2), "the file has no weight_ih_l1"),
-        (lambda: nn.GRU(2, 3, 2), lambda: nn.GRU(2, 3), "it has no bias_hh_l1"),
+        (lambda: nn.GRU(2, 3), lambda: nn.GRU(2, 4), "hidden_size at the top must be 3, and is 4"),
+        (lambda: Weights(a=2), lambda: Weights(a=3), r"must have shape \(2,\), and has \(3,\)"),
+        (lambda: Weights(a=2), lambda: Weights(a=2, b=2), "the file has no b"),
+        (lambda: Weights(a=2, b=2), lambda: Weights(a=2), "it has no b"),
     ],
 )
 def test_a_model_that_does_not_match_is_left_untouched(saved, into, message, tmp_path):

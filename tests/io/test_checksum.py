@@ -31,7 +31,8 @@ def edited(data, old, new):
 
 def in_format_4(data):
     header, tensors = MODEL_FILE._parse(data, "")
-    return MODEL_FILE.write({"version": 4, "packed": {}, "model": header["model"]}, tensors)
+    model = header["model"] | {"settings": {"the class at layer": "Linear"}}
+    return MODEL_FILE.write({"version": 4, "packed": {}, "model": model}, tensors)
 
 
 @pytest.mark.parametrize("make", [Skip, lambda: nn.Linear(4, 4)])
