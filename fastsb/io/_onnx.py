@@ -3,33 +3,48 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsb import _checks, compression
+from fastsb import _checks, _compat, compression
+from fastsb._warnings import warn
 from fastsb.compression import Forward, Measurements, NotAChainError, Report, lower
 from fastsb.io._contents import deserialise
 from fastsb.io._hooks import check_unpatched
-from fastsb.io._onnx_graph import FlatModel, names_of
+from fastsb.io._onnx_axes import Axis, AxisCheck
+from fastsb.io._onnx_graph import (
+    FlatModel,
+    enforce_shared_axes,
+    fix_axes,
+    name_batch_axis,
+    names_of,
+)
+from fastsb.io._onnx_trials import Trials
 from fastsb.io._stored_draws import StoredDraws, check_storable_draws
 from fastsb.nn import (
     SAMPLES_PER_CALL,
     Inputs,
     call,
+    copy_of,
     count_rows,
     float_copy,
+    map_rows,
     row_outputs,
     row_tensors,
     sample,
     split_rows,
+    take_rows,
 )
 from fastsb.training import as_inputs, copy_rows
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _OPSET, _CHECKED_ROWS = 18, 9
 
@@ -40,6 +55,7 @@ def open_session(data: bytes) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Errors are raised, and some trial sizes are meant to fail.
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
@@ -56,11 +72,12 @@ def _session(data: bytes, names: Sequence[str] = ("input",)) -> Forward:
 
 
 def _example(model: nn.Module, example: Any) -> Inputs:
-    """Several rows, so that no size is taken for a constant."""
+    """Return the user's example, or random rows if the model knows their shape."""
     if example is not None:
         x = as_inputs("example", example, model)
-        _checks.integer("the number of rows in example", count_rows(x))
-        return compression.repeat_rows(x, _CHECKED_ROWS)
+        return compression.repeat_rows(
+            x, _checks.integer("the number of rows in example", count_rows(x))
+        )
     shape = getattr(model, "row_shape", None)
     with suppress(NotAChainError, IndexError):
         width = getattr(compression.layers_of(model)[0], "in_features", None)
@@ -88,30 +105,32 @@ def _quietly() -> Iterator[None]:
 
 
 def trace_to_onnx(model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]) -> Any:
-    flat = FlatModel(model, x, None, None)
-    return _trace(flat, {input_name: x}, output_names, free_lengths=False)
+    flat, shapes = FlatModel(model, x, None, None), ({0: torch.export.Dim("batch")},)
+    return _proto(_trace(flat, {input_name: x}, output_names, shapes))
 
 
 def _trace(
-    model: FlatModel, inputs: dict[str, Tensor], output_names: Sequence[str], *, free_lengths: bool
-) -> Any:
-    """With `free_lengths`, each axis past the rows is free unless the model fixes it."""
-    batch, other = torch.export.Dim("batch"), torch.export.Dim.AUTO
-    shapes = tuple(
-        {0: batch} | dict.fromkeys(range(1, t.dim() if free_lengths else 1), other)
-        for t in inputs.values()
-    )
+    model: FlatModel,
+    inputs: dict[str, Tensor],
+    output_names: Sequence[str],
+    dynamic_shapes: tuple[Mapping[int, object], ...],
+) -> torch.onnx.ONNXProgram:
     with _quietly():
-        program: Any = torch.onnx.export(
+        program = torch.onnx.export(
             model.eval(),
             (*inputs.values(),),
             input_names=[*inputs],
             output_names=output_names,
-            dynamic_shapes=(shapes,),
+            dynamic_shapes=(dynamic_shapes,),
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,
         )
+    assert program is not None
+    return program
+
+
+def _proto(program: torch.onnx.ONNXProgram) -> "ModelProto":
     proto = program.model_proto
     graph = proto.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
@@ -119,11 +138,9 @@ def _trace(
     return proto
 
 
-def _verify(run: Forward, x: Inputs, expected: list[Tensor], row_axis: int) -> None:
-    each = zip(*(run(*row_tensors(row)) for row in split_rows(x, 1)), strict=True)
-    alone = [torch.cat(rows, row_axis) for rows in each]
-    for got, wanted in zip([*run(*row_tensors(x)), *alone], expected * 2, strict=True):
-        if gap := compression.disagreement(got.movedim(row_axis, 0), wanted.movedim(row_axis, 0)):
+def _verify(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for got, wanted in zip(outputs, expected, strict=True):
+        if gap := compression.disagreement(got, wanted):
             raise RuntimeError(
                 f"onnxruntime's outputs differ from the model's by {gap:g}, so nothing was "
                 "written; the model must treat each row alone, and not be random in eval()"
@@ -146,7 +163,6 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
         check_unpatched(model)
     except (TypeError, ValueError):
         return None
-    model(x.clone())  # its own error for a wrong shape is clearer than a plain layer's
     try:
         for step in (compression.shrink, compression.for_inference, compression.pad_channels):
             layers = step(layers, x[:1])
@@ -155,34 +171,137 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
         return None
 
 
-@torch.no_grad()
-def _prepared(
-    model: nn.Module, x: Inputs, num_samples: int | None, seed: int
-) -> tuple[FlatModel, Any]:
-    """What to export, and the model's own outputs."""
-    chain = None if num_samples else _as_chain(model, x)
-    draws = None if chain is not None else StoredDraws(model)
-    if num_samples is None:
-        expected = row_outputs(call(model, copy_rows(x)))
-    else:
-        expected = sample(model, copy_rows(x), num_samples, seed=seed, chunk_size=_CHECKED_ROWS)
-    if draws:
-        draws.freeze()
-    return FlatModel(model if chain is None else chain, x, num_samples, draws), expected
+def _unwatched(model: nn.Module, x: Inputs) -> nn.Module:
+    """Return the model without the hooks that only watch, unless its outputs depend on them.
+
+    Such hooks then see none of the tensors of the tracing and the trials.
+    """
+    if (copy := compression.without_watchers(model)) is model:
+        return model
+    with suppress(TypeError):
+        compression.layers_of(copy)
+        return copy
+    for rows in (take_rows(x, slice(1)), compression.repeat_rows(x, 2)):
+        expected = row_tensors(row_outputs(call(model, copy_rows(rows))))
+        try:
+            outputs = row_tensors(row_outputs(call(copy, copy_rows(rows))))
+        except Exception:  # It misses what a hook stores, and may fail in any way.
+            return model
+        if len(outputs) != len(expected) or not all(map(torch.equal, outputs, expected)):
+            return model
+    return copy
+
+
+class _Export:
+    """A graph that was traced at the size of `x`, and matches the model there.
+
+    Attributes:
+        axes: Tells which of its axes may be free.
+    """
+
+    def __init__(
+        self, model: nn.Module, x: Inputs, num_samples: int | None, seed: int, *, free_batch: bool
+    ) -> None:
+        self._model, self._x, self._num_samples, self._seed = model, x, num_samples, seed
+        self._free_batch = free_batch
+        self.inputs = dict(zip(names_of("input", x), row_tensors(x), strict=True))
+        expected = self._call(model, x)  # The model's own error for a wrong shape is the clearest.
+        self._expected = self._rows_first(row_tensors(expected))
+        flat, is_lowered = self._flat_model()
+        names = [f"output_{n}" if n in self.inputs else n for n in names_of("output", expected)]
+        # A named Dim would raise an error at a branch on the size, where AUTO records a condition.
+        shapes = tuple(
+            dict.fromkeys(range(not free_batch, tensor.dim()), torch.export.Dim.AUTO)
+            for tensor in self.inputs.values()
+        )
+        program = _trace(flat, self.inputs, names, shapes)
+        self._proto = _proto(program)
+        name_batch_axis(self._proto.graph)
+        self._open()
+        assert program.exported_program is not None
+        trials = Trials(
+            row_tensors(x),
+            self._run_model,
+            self._run_graph,
+            lambda *tensors: torch.export.export(flat, tensors, strict=False),
+        )
+        sizes, conditions = _compat.traced_sizes(program.exported_program)
+        self.axes = AxisCheck(trials, sizes, conditions, is_lowered=is_lowered)
+
+    def _call(self, model: nn.Module, x: Inputs) -> object:
+        with torch.no_grad():
+            if self._num_samples is None:
+                return row_outputs(call(model, copy_rows(x)))
+            options = {"seed": self._seed, "chunk_size": count_rows(x)}
+            return sample(model, copy_rows(x), self._num_samples, **options)
+
+    @torch.no_grad()
+    def _flat_model(self) -> tuple[FlatModel, bool]:
+        """Return what to trace, and whether that is a chain of plain layers."""
+        chain = None if self._num_samples else _as_chain(self._model, self._x)
+        if chain is not None:
+            flat = FlatModel(chain, self._x, None, None)
+        else:
+            draws = StoredDraws(copy := copy_of(self._model))
+            self._call(copy, self._x)
+            draws.freeze()
+            flat = FlatModel(copy, self._x, self._num_samples, draws)
+        return flat, chain is not None
+
+    def _rows_first(self, outputs: list[Tensor]) -> list[Tensor]:
+        return [output.movedim(1, 0) for output in outputs] if self._num_samples else outputs
+
+    def _run_model(self, *tensors: Tensor) -> list[Tensor]:
+        remaining = iter(tensors)
+        x = map_rows(lambda _: next(remaining), self._x)
+        return self._rows_first(row_tensors(self._call(self._model, x)))
+
+    def _run_graph(self, *tensors: Tensor) -> list[Tensor]:
+        return self._rows_first(self._session(*tensors))
+
+    def _open(self) -> None:
+        self._data: bytes = self._proto.SerializeToString()
+        self._session = _session(self._data, [*self.inputs])
+        _verify(self._run_graph(*self.inputs.values()), self._expected)
+
+    def finished(self, fixed: Iterable[Axis]) -> bytes:
+        """Return the file's contents, in which these axes have the example's sizes."""
+        names = [*self.inputs]
+        sizes = {(names[i], axis): self.inputs[names[i]].shape[axis] for i, axis in fixed}
+        graph, ties = self._proto.graph, {str(a): str(b) for a, b in self.axes.ties.items()}
+        if any([fix_axes(graph, sizes), enforce_shared_axes(graph, ties)]):
+            self._open()
+        if self._free_batch:
+            rows = (self._run_graph(*row_tensors(row)) for row in split_rows(self._x, 1))
+            _verify([*map(torch.cat, zip(*rows, strict=True))], self._expected)
+        return self._data
 
 
 def export_network(model: nn.Module, example: Any, num_samples: int | None, seed: int) -> bytes:
     if num_samples is not None:
         num_samples = _checks.integer("num_samples", num_samples, 1, SAMPLES_PER_CALL)
         check_storable_draws(model)
-    model = float_copy(model).cpu()
+    model, notes = float_copy(model).cpu(), []
     with torch.autocast("cpu", enabled=False):
         x = _example(model, example)
-        flat, expected = _prepared(model, x, num_samples, seed)
-        inputs = dict(zip(names_of("input", x), row_tensors(x), strict=True))
-        outputs = [f"output_{n}" if n in inputs else n for n in names_of("output", expected)]
-        data = _trace(flat, inputs, outputs, free_lengths=True).SerializeToString()
-    _verify(_session(data, [*inputs]), x, row_tensors(expected), row_axis=int(bool(num_samples)))
+        with torch.no_grad():
+            model = _unwatched(model, x)
+        # With several rows, the exporter does not take their number for a constant.
+        rows = compression.repeat_rows(x, _CHECKED_ROWS)
+        export = _Export(model, rows, num_samples, seed, free_batch=True)
+        if fault := export.axes.batch_fault():
+            notes.append(f"the number of rows is fixed at {count_rows(x)}, because {fault}")
+            export = _Export(model, x, num_samples, seed, free_batch=False)
+        fixed = export.axes.fixed_axes(has_free_batch=not fault)
+        data = export.finished(fixed)
+    for (i, axis), reason in fixed.items():
+        name, tensor = [*export.inputs.items()][i]
+        if reason:
+            notes.append(
+                f"axis {axis} of {name} is fixed at {tensor.shape[axis]}, because {reason}"
+            )
+    if notes:
+        warn(f"in the ONNX graph, {'; '.join(notes)}; for another size, export an example of it")
     return data
 
 

@@ -29,7 +29,7 @@ def save(model: nn.Module | Storable, path: str | os.PathLike[str]) -> None:
 
     fastsb's models and layers and torch's common ones are stored with their architecture, and so is
     a class of your own that runs them one after another. Of any other module the file holds the
-    state, for `load(path, into=...)`.
+    state, for `load(path, into=...)`. Your hooks are not called, and the model is not changed.
 
     Args:
         model: Wrappers from `torch.compile` and DDP are dropped.
@@ -55,7 +55,8 @@ def load(
         device: Where a network goes. By default, `into` stays where it is.
         into: A model that is built as the saved one was. It takes the stored values, and any plain
             layers or smaller shapes that `compress` made, and is returned. A branching model of
-            your own needs this.
+            your own needs this. Its modules' classes and the plain attributes that they compute
+            with must be those of the saved model.
 
     Raises:
         ValueError: If the file is truncated, damaged, foreign or from a newer fastsb, or if `into`
@@ -84,16 +85,17 @@ def export_onnx(
     num_samples: int | None = None,
     seed: int = 0,
 ) -> None:
-    """Writes what `model` computes in eval() as standard ONNX operators, for any batch size.
+    """Writes what `model` computes in eval() as standard ONNX operators.
 
-    The graph is compared with the model in onnxruntime before the file is written. An estimator's
-    is described in docs/guides/deploy.md. Install `fastsb[onnx]` for this.
+    The graph is compared with the model in onnxruntime before the file is written, at the example's
+    size and at others. An axis, such as the rows or a sequence's length, is free if the two agree
+    there. Otherwise it is fixed at the example's size, with a warning unless the model needs that
+    size too. An estimator's graph is described in docs/guides/deploy.md. Install `fastsb[onnx]`.
 
     Args:
         example: A batch of inputs, unless the network knows their shape, as a compressed one does.
             The graph's inputs are "input", or "input_0", "input_1", ... for a tuple, or a mapping's
-            keys. Its outputs are named likewise. Further axes, such as a sequence's length, are
-            free if the model leaves them so.
+            keys. Its outputs are named likewise.
         num_samples: Store so many sampled networks. The outputs are then those of
             `fastsb.sample(model, x, num_samples, seed=seed)`, (num_samples, B, ...).
 
