@@ -8,7 +8,9 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Header = dict[str, Any]
@@ -25,6 +27,11 @@ def as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), default=lambda number: number.item())
 
 
+def as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    # The new axis has the stride of 1 that `view` needs, which a tensor of one value may lack.
+    return tensor.cpu().contiguous().flatten()[:, None].view(torch.uint8).numpy().ravel()
+
+
 def checksum(header: Header | str, tensors: Tensors) -> str:
     """Return the SHA-256 of a header and of the tensors' names, dtypes, shapes and values.
 
@@ -32,7 +39,7 @@ def checksum(header: Header | str, tensors: Tensors) -> str:
     """
     values = hashlib.sha256()
     for name in sorted(tensors):
-        values.update(tensors[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        values.update(as_bytes(tensors[name]).data)
     layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
     text = json.dumps([header, layout, values.hexdigest()[:16]], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()

@@ -3,9 +3,7 @@
 docs/how-it-works/formats.md gives the format.
 """
 
-import hashlib
 import itertools
-import json
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks, _compat
-from fastsb._container import FileFormat, Header, Tensors
+from fastsb._container import FileFormat, Header, Tensors, checksum
 from fastsb._files import check_replaceable, write_atomically
 from fastsb.nn import adopting_residuals, row_tensors
 from fastsb.training import _model_identity, _old_data
@@ -29,18 +27,11 @@ _CURVES = "loss", "validation_loss", "winner_kl"
 REMEDY = "pass another checkpoint path, or delete the file to start again"
 
 
-def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    layout = {name: [str(t.dtype), *t.shape] for name, t in tensors.items()}
-    contents = fingerprint(*(tensors[name] for name in sorted(tensors)))
-    text = json.dumps([header, layout, contents], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 _CHECKPOINT = FileFormat(
     name="checkpoint",
     key="fastsb.checkpoint",
     newest=3,
-    checksum=_checksum,
+    checksum=checksum,
     refusal="is not a whole fastsb checkpoint",
     remedy=REMEDY,
     checked_from=2,

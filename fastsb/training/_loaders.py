@@ -103,7 +103,8 @@ class LoaderSource(Source):
         self.example = next(reader.read())
         self._sharded = replicas.size > 1 and self._differs_between_processes()
         self.rows, batches, self.batch_size = self._measure(rows)
-        self.steps, self.typical_rows = math.ceil(batches / replicas.size), self.rows / batches
+        self.steps = math.ceil(batches / replicas.size)
+        self.typical_rows = min(self.batch_size, self.rows / max(batches - 1, 1))
         # Processes that have the same loader take turns with its batches.
         self._turn, self._turns = (0, 1) if self._sharded else (replicas.rank, replicas.size)
         self.passes = {"training": RecordedPasses(self._read_one_epoch, records=records)}

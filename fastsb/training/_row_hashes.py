@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypedDict
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from fastsb._container import as_bytes
 from fastsb.nn import Inputs, count_rows, row_lists, row_tensors
 
 Pair = tuple[Inputs, Inputs]  # These are the inputs and the targets of some rows.
@@ -29,11 +28,6 @@ def _scramble(values: Hashes) -> Hashes:
 @functools.lru_cache(maxsize=8)
 def _multipliers(count: int) -> Hashes:
     return _scramble(np.arange(count, dtype=np.uint64))
-
-
-def as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    # The new axis has the stride of 1 that `view` needs, which a tensor of one value may lack.
-    return tensor.cpu().contiguous().flatten()[:, None].view(torch.uint8).numpy().ravel()
 
 
 def hash_items(items: Sequence[object]) -> Hashes:

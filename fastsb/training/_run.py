@@ -76,7 +76,7 @@ class Run:
         only_tensors: bool = True,
     ) -> None:
         """Args:
-        typical_rows: The mean size of the batches, if they may differ from the batch size.
+        typical_rows: The usual size of the batches, if they may differ from the batch size.
         fixed_norms: The batch norms that the caller holds to their running statistics.
         only_tensors: Whether x and y are one tensor each.
         """

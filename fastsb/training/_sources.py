@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._container import as_bytes
 from fastsb.nn import Inputs, count_rows, row_lists, row_tensors, sample_outputs, take_rows
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._model_identity import PROBE_ROWS
 from fastsb.training._replicas import Replicas
-from fastsb.training._row_hashes import Pair, RecordedPasses, as_bytes, hash_items
+from fastsb.training._row_hashes import Pair, RecordedPasses, hash_items
 from fastsb.training._seeding import restoring_generators
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ class Source(ABC):
     Attributes:
         rows: The rows of an epoch, in all the processes together.
         steps: The steps of an epoch.
-        typical_rows: The mean size of one process's batches.
+        typical_rows: The usual size of one process's batches, apart from a short last one.
         is_mixed: Whether each batch is like a random sample of the rows. `survey` finds that out.
         example: Some checked rows.
         reader: It is None for data in memory.

@@ -126,3 +126,12 @@ def test_rows_sorted_by_any_one_feature_do_not(column, shape):
     x = torch.randn(128, 30, *shape)
     x = x[x[:, column].reshape(128, -1).mean(1).argsort()]
     assert not survey((part, torch.zeros(len(part))) for part in x.split(32)).is_mixed
+
+
+def test_a_row_of_a_small_batch_weighs_as_much_as_any_other():
+    model, likelihood = nn.Linear(1, 1, bias=False), GaussianLikelihood().requires_grad_(False)
+    gradients = []
+    model.weight.register_hook(lambda gradient: gradients.append(float(gradient)))
+    loader = DataLoader(TensorDataset(torch.ones(66, 1), torch.full((66,), 5.0)), 64)
+    fit(model, likelihood, loader, epochs=1, lr=1e-9, num_samples=1)
+    assert gradients[1] / 2 == pytest.approx(gradients[0] / 64)
