@@ -14,6 +14,7 @@ from fastsb._metrics import score_classes, score_regression
 from fastsb._warnings import warn
 from fastsb.estimators import _baselines
 from fastsb.estimators._base import SBEstimator
+from fastsb.estimators._torch_settings import on_cpu
 from fastsb.estimators._validation import labelled
 from fastsb.tabular import Labelled, Table
 
@@ -147,7 +148,8 @@ def evaluate(
         )
         try:
             known = labelled(estimator, rows, train_y, train_weight)
-            predicted.update(_baseline_predictions(estimator, known, table))
+            with on_cpu(estimator.n_jobs):
+                predicted.update(_baseline_predictions(estimator, known, table))
         except ValueError as error:
             raise ValueError(f"the training table: {error}") from error
     rows, confusion = len(targets), None
