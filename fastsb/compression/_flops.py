@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from fastsb import _compat
 from fastsb.compression._plain import CompressedModel
 from fastsb.nn import Inputs, call, count_rows, take_rows
-from fastsb.training import copy_rows
 
 
 class _WithoutFastPaths(TorchFunctionMode):
@@ -45,5 +44,5 @@ def flop_rows(x: Inputs) -> Inputs:
 def count_flops(model: nn.Module, x: Inputs) -> int:
     """For each row of x. A weight of zero counts too."""
     with counting_flops() as total:
-        call(model.layers if isinstance(model, CompressedModel) else model, copy_rows(x))
+        call(model.layers if isinstance(model, CompressedModel) else model, x)
     return round(total() / count_rows(x))

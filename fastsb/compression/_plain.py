@@ -232,6 +232,6 @@ class KeptBlocks(nn.Module):
                 [self(h, **block_arguments) for h in x.unbind(sample_dim)], sample_dim
             )
         for block, rate in zip(self.blocks, self.rates, strict=True):
-            y = call_block(block, x, block_arguments)
+            y = call_block(block, x.clone() if self.adds_residual else x, block_arguments)
             x = x + rate * (y - x if self.adds_residual else y)
         return _for_samples(x, num_samples, None)

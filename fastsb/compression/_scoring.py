@@ -27,7 +27,6 @@ from fastsb.training import (
     Likelihood,
     as_inputs,
     as_tensor,
-    copy_rows,
 )
 
 Forward = Callable[..., Any]
@@ -45,7 +44,7 @@ class Score(NamedTuple):
 
 
 def predictions(model: Forward, x: Inputs) -> Tensor:
-    return main_output(call(model, copy_rows(x)))
+    return main_output(call(model, x))
 
 
 def repeat_rows(x: Inputs, rows: int) -> Inputs:

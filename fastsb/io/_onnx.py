@@ -41,7 +41,7 @@ from fastsb.nn import (
     split_rows,
     take_rows,
 )
-from fastsb.training import as_inputs, copy_rows
+from fastsb.training import as_inputs
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -182,9 +182,9 @@ def _unwatched(model: nn.Module, x: Inputs) -> nn.Module:
         compression.layers_of(copy)
         return copy
     for rows in (take_rows(x, slice(1)), compression.repeat_rows(x, 2)):
-        expected = row_tensors(row_outputs(call(model, copy_rows(rows))))
+        expected = row_tensors(row_outputs(call(model, rows)))
         try:
-            outputs = row_tensors(row_outputs(call(copy, copy_rows(rows))))
+            outputs = row_tensors(row_outputs(call(copy, rows)))
         except Exception:  # It misses what a hook stores, and may fail in any way.
             return model
         if len(outputs) != len(expected) or not all(map(torch.equal, outputs, expected)):
@@ -231,9 +231,9 @@ class _Export:
     def _call(self, model: nn.Module, x: Inputs) -> object:
         with torch.no_grad():
             if self._num_samples is None:
-                return row_outputs(call(model, copy_rows(x)))
+                return row_outputs(call(model, x))
             options = {"seed": self._seed, "chunk_size": count_rows(x)}
-            return sample(model, copy_rows(x), self._num_samples, **options)
+            return sample(model, x, self._num_samples, **options)
 
     @torch.no_grad()
     def _flat_model(self) -> tuple[FlatModel, bool]:

@@ -3,7 +3,7 @@
 from fastsb import _pickles
 from fastsb.training._calibration import expected_calibration_error, reliability
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
-from fastsb.training._data import as_inputs, as_tensor, copy_rows, count_batches
+from fastsb.training._data import as_inputs, as_tensor, count_batches
 from fastsb.training._depth_search import CrossFitLikelihood
 from fastsb.training._likelihood import FusedLikelihood, Likelihood
 from fastsb.training._loop import fit, predict

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _compat
-from fastsb.nn import Inputs, check_inputs, check_rows, map_rows, row_tensors, unwrapped
+from fastsb.nn import Inputs, check_inputs, check_rows, row_tensors, unwrapped
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -104,11 +104,6 @@ def as_inputs(name: str, values: Any, model: nn.Module) -> Inputs:
         return check_finite(name, x.to(like.device, like.dtype))
     embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
     return check_finite(name, x.to(like.device, x.dtype if embeds else like.dtype))
-
-
-def copy_rows(x: Inputs) -> Inputs:
-    """For a model that changes its inputs in place."""
-    return map_rows(Tensor.clone, x)
 
 
 def count_batches(rows: int, batch_size: int) -> int:

@@ -24,7 +24,6 @@ from fastsb.nn import (
     row_tensors,
     unwrapped,
 )
-from fastsb.training._data import copy_rows
 
 PROBE_ROWS, _PROBE_OUTPUTS = 9, 16
 _TOLERANCE = 0.02  # of the largest output: above the rounding of another device, or of TF32
@@ -71,7 +70,7 @@ def outputs(model: nn.Module, rows: Inputs) -> list[list[float]]:
     if needs_num_samples(model):
         return []
     with inference(model, None), without_autocast(row_tensors(rows)[0]):
-        first, second = (main_output(call(model, copy_rows(rows))) for _ in range(2))
+        first, second = (main_output(call(model, rows)) for _ in range(2))
     if not first.numel() or not torch.equal(first, second):
         return []
     values, count = first.flatten(), count_rows(rows)

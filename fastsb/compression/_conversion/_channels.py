@@ -21,7 +21,6 @@ from fastsb.compression._removal import (
     is_depthwise,
 )
 from fastsb.nn import Inputs, call, row_outputs, row_tensors
-from fastsb.training import copy_rows
 
 _INPUTS = "."  # stands for the path of the `_entry`
 
@@ -45,7 +44,7 @@ def _dependency_graph(model: nn.Module, entry: nn.Module, example: Inputs) -> An
             return torch_pruning.DependencyGraph().build_dependency(
                 nn.ModuleList([entry, model]).requires_grad_(),
                 example,
-                forward_fn=lambda _, x: call(model, copy_rows(entry(x))),
+                forward_fn=lambda _, x: call(model, entry(x)),
                 output_transform=lambda y: [
                     t for t in row_tensors(row_outputs(y)) if t.requires_grad
                 ],

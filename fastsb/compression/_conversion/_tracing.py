@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fastsb import _compat
 from fastsb.compression._flops import counting_flops
 from fastsb.nn import Inputs, call
-from fastsb.training import copy_rows
 
 
 @dataclass
@@ -52,7 +51,7 @@ def trace(model: nn.Module, example: Inputs) -> Calls:
             hooks.enter_context(entering)
             hooks.enter_context(module.register_forward_hook(partial(after, path)))
         try:
-            call(model, copy_rows(example))
+            call(model, example)
         except Exception as error:  # of the user's code
             running = ((c.start, path) for path, own in calls.items() for c in own if c.end < 0)
             path = max(running, default=(0, ""))[1]

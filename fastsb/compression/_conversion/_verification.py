@@ -14,14 +14,13 @@ from fastsb.compression._conversion._groups import Group
 from fastsb.compression._conversion._model import ConversionReport, GatedModel
 from fastsb.compression._conversion._tracing import Calls
 from fastsb.nn import Inputs, call, row_outputs, row_tensors
-from fastsb.training import copy_rows
 
 _TOLERANCE = 1e-4  # of an output's largest value
 
 
 @torch.no_grad()
 def same_outputs(first: nn.Module, second: nn.Module, example: Inputs) -> bool:
-    ours, theirs = (row_tensors(row_outputs(call(m, copy_rows(example)))) for m in (first, second))
+    ours, theirs = (row_tensors(row_outputs(call(m, example))) for m in (first, second))
     if [t.shape for t in ours] != [t.shape for t in theirs]:
         return False
     pairs = [(a.double(), b.double()) for a, b in zip(ours, theirs, strict=True) if a.numel()]
