@@ -27,6 +27,7 @@ from fastsb.training import (
     Likelihood,
     as_inputs,
     as_tensor,
+    returns_probabilities,
 )
 
 Forward = Callable[..., Any]
@@ -48,8 +49,18 @@ def predictions(model: Forward, x: Inputs) -> Tensor:
 
 
 def repeat_rows(x: Inputs, rows: int) -> Inputs:
-    """So many, on the CPU."""
-    return map_rows(lambda t: t[torch.arange(rows) % len(t)].cpu().contiguous(), x)
+    """Return so many rows on the CPU, starting over where `x` has fewer."""
+    repeated = take_rows(x, torch.arange(rows) % count_rows(x))
+    return map_rows(lambda tensor: tensor.cpu().contiguous(), repeated)
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()
+
+
+class _ProbabilityLikelihood(CategoricalLikelihood):
+    def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return super().log_prob(_log(outputs), y)
 
 
 class LabelledRows:
@@ -78,15 +89,22 @@ class LabelledRows:
                 f"{name} y must be floating-point for a regression, got {y.dtype}; convert it, or "
                 "give a classifier one output for each class"
             )
+        self._are_probabilities = self.classes and returns_probabilities(model, self.x, out)
         self.y = self.likelihood(1.0)._targets(f"{name} y", y, out[None])
 
     def likelihood(self, rmse: float) -> Likelihood:
+        if self._are_probabilities:
+            return _ProbabilityLikelihood()
         return CategoricalLikelihood() if self.classes else GaussianLikelihood(max(rmse, 1e-6))
+
+    def unsquashed(self, outputs: Tensor) -> Tensor:
+        """Return the logits of a model that ends in a softmax, and other outputs as they are."""
+        return _log(outputs) if self._are_probabilities else outputs
 
     @torch.no_grad()
     def outputs(self, model: Forward) -> Tensor:
         parts = [predictions(model, x) for x in split_rows(self.x, _CHUNK)]
-        return torch.cat(parts).to(self.y.device)
+        return self.unsquashed(torch.cat(parts).to(self.y.device))
 
     def score(self, model: Forward) -> Score:
         out = self.outputs(model)

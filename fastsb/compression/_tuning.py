@@ -17,8 +17,12 @@ _TEMPERATURE, _SOFT_SHARE = 4.0, 0.9
 class _Distillation(Likelihood):
     """Hinton, Vinyals and Dean (2015). The targets are the labels and the teacher's logits."""
 
+    def __init__(self, rows: LabelledRows) -> None:
+        super().__init__()
+        self._unsquashed = rows.unsquashed
+
     def log_prob(self, outputs: Any, y: tuple[Tensor, Tensor]) -> Tensor:
-        logits, (labels, taught) = main_output(outputs), y
+        logits, (labels, taught) = self._unsquashed(main_output(outputs)), y
         soft = F.cross_entropy(
             logits / _TEMPERATURE, (taught / _TEMPERATURE).softmax(1), reduction="none"
         )
@@ -44,7 +48,7 @@ def fine_tuned(
     if teacher_logits is None:
         fit(noisy, rows.likelihood(rmse), rows.x, rows.y, **options)
     else:
-        fit(noisy, _Distillation(), rows.x, (rows.y, teacher_logits), **options)
+        fit(noisy, _Distillation(rows), rows.x, (rows.y, teacher_logits), **options)
     for hook in hooks:
         hook.remove()
     return model

@@ -35,6 +35,7 @@ from fastsb.nn import (
     count_rows,
     float_copy,
     map_rows,
+    row_lists,
     row_outputs,
     row_tensors,
     sample,
@@ -74,7 +75,12 @@ def _session(data: bytes, names: Sequence[str] = ("input",)) -> Forward:
 def _example(model: nn.Module, example: Any) -> Inputs:
     """Return the user's example, or random rows if the model knows their shape."""
     if example is not None:
-        x = as_inputs("example", example, model)
+        if lists := row_lists(x := as_inputs("example", example, model)):
+            raise TypeError(
+                f"example must hold its rows in tensors, got a {type(lists[0]).__name__} with an "
+                f"item for each of its {len(lists[0])} rows; make that a tensor, or if all rows "
+                "share it, pass another number of rows"
+            )
         return compression.repeat_rows(
             x, _checks.integer("the number of rows in example", count_rows(x))
         )

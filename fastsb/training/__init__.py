@@ -9,6 +9,7 @@ from fastsb.training._likelihood import FusedLikelihood, Likelihood
 from fastsb.training._loop import fit, predict
 from fastsb.training._mixture import BernoulliMixture, CategoricalMixture, GaussianMixture, Mixture
 from fastsb.training._optimizer import parameter_groups
+from fastsb.training._probabilities import returns_probabilities
 from fastsb.training._regression import GaussianLikelihood, HeteroscedasticLikelihood
 from fastsb.training._run import History, Run
 from fastsb.training._settings import Settings

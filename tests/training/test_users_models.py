@@ -221,3 +221,23 @@ def test_a_half_precision_run_searches_and_resumes_exactly(tmp_path):
     whole = train()
     assert fastsb.summary(whole).stacks[0].trained
     assert_close(train(**options).state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_compress_scores_and_tunes_a_final_softmax_as_it_would_the_logits():
+    layers = nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3)
+    fit(nn.Sequential(*layers), CategoricalLikelihood(), X, LABELS, epochs=60, num_samples=1)
+    reports = []
+    for last in (nn.Identity(), nn.Softmax(1)):
+        model = nn.Sequential(layers[0], AdaptiveDepthMLP(16, 2), *layers[1:], last).eval()
+        options = {"train": (X, LABELS), "epochs": 2, "budget": None, "seed": 0}
+        reports.append(fastsb.compress(model, (X, LABELS), **options).report)
+    assert reports[1].before.ece == pytest.approx(reports[0].before.ece, abs=1e-4)
+    assert reports[1].after.ece == pytest.approx(reports[0].after.ece, abs=0.01)
+
+
+def test_compress_keeps_a_list_with_its_rows_and_export_refuses_one(tmp_path):
+    x = torch.arange(300.0)[:, None], [*range(300)], [3, 5]
+    small = fastsb.compress(Labelled(), (x, x[0] / 300), budget=None)
+    assert small.report.after.error == pytest.approx(small.report.before.error, rel=0.01)
+    with pytest.raises(TypeError, match="got a list with an item for each of its 300 rows"):
+        fastsb.export_onnx(small, tmp_path / "net.onnx", x)
