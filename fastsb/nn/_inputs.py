@@ -46,6 +46,8 @@ def is_row_list(value: object, x: Inputs, rows: int) -> bool:
 
 
 def row_lists(x: Inputs) -> list[Sequence[object]]:
+    if isinstance(x, Tensor):
+        return []
     is_list = functools.partial(is_row_list, x=x, rows=count_rows(x))
     return [*filter(is_list, _compat.tree_leaves(x, is_leaf=is_list))]
 

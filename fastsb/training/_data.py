@@ -1,6 +1,7 @@
 """Users' arrays as checked tensors, and their division into batches."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def as_tensor(name: str, values: Any) -> Tensor:
 
 def check_finite(name: str, values: Tensor) -> Tensor:
     # The extremes show any NaN or infinity without a temporary as large as the data.
-    if values.numel() and not all(bool(v.isfinite()) for v in torch.aminmax(values)):
+    if values.numel() and not all(math.isfinite(v.item()) for v in torch.aminmax(values)):
         where = tuple((~values.isfinite()).nonzero()[0].tolist())
         raise ValueError(
             f"{name} must be finite in {values.dtype}, got {values[where].item()} at index "

@@ -52,8 +52,8 @@ def count_bytes(pair: Pair) -> int:
     return sum(tensor.nbytes for tensor in row_tensors(pair))
 
 
-def select_rows(pair: Pair, rows: Mask | slice) -> Pair:
-    index = rows if isinstance(rows, slice) else torch.from_numpy(rows.nonzero()[0])
+def _select_rows(pair: Pair, rows: NDArray[np.intp] | slice) -> Pair:
+    index = rows if isinstance(rows, slice) else torch.from_numpy(rows)
     return take_rows(pair[0], index), take_rows(pair[1], index)
 
 
@@ -61,10 +61,9 @@ def without_rows(pair: Pair, is_held_out: Mask) -> Pair:
     """Others of the batch stand in for its held-out rows, so that it keeps its shape for a CUDA
     graph or a compiled model. A batch that loses most of its rows shrinks instead."""
     kept = (~is_held_out).nonzero()[0]
-    index = torch.from_numpy(
-        np.resize(kept, len(is_held_out)) if 2 * len(kept) >= len(is_held_out) else kept
-    )
-    return take_rows(pair[0], index), take_rows(pair[1], index)
+    if 2 * len(kept) >= len(is_held_out):
+        kept = np.concatenate([kept, kept[: len(is_held_out) - len(kept)]])
+    return _select_rows(pair, kept)
 
 
 def _candidates(survey: Survey, rows: int) -> Mask:
@@ -97,7 +96,7 @@ def _by_content(read: Read, hashes: Hashes, candidates: Mask, count: int) -> Hel
         if (known.take(known.searchsorted(row_hashes), mode="clip") != row_hashes).any():
             return None
         seen.append(row_hashes)
-        pairs += [select_rows(pair, mask)] if mask.any() else []
+        pairs += [_select_rows(pair, mask.nonzero()[0])] if mask.any() else []
     if not np.array_equal(np.sort(np.concatenate(seen)), known):
         return None
     return HeldOut(
@@ -145,7 +144,7 @@ def _by_position(
             or np.array_equal(hash_rows(pair[0]), inputs)
         ):
             return None
-        pairs += [select_rows(pair, mask)] if mask.any() else []
+        pairs += [_select_rows(pair, mask.nonzero()[0])] if mask.any() else []
     hashes = join_hashes(survey.input_hashes, survey.target_hashes)
     masks = np.split(scored | np.isin(hashes, np.array([*repeats], np.uint64)), boundaries)
 
@@ -163,9 +162,9 @@ def first_rows(pairs: Iterator[Pair], count: int) -> tuple[list[Pair], Iterator[
     """Split a pass into a copy of its first `count` rows, and the rest."""
     first = []
     for pair in pairs:
-        first.append(copy_inputs(select_rows(pair, slice(count))))
+        first.append(copy_inputs(_select_rows(pair, slice(count))))
         if (rows := count_rows(pair)) >= count:
-            rest = [select_rows(pair, slice(count, None))] if rows > count else []
+            rest = [_select_rows(pair, slice(count, None))] if rows > count else []
             return first, itertools.chain(rest, pairs)
         count -= rows
     return first, pairs
