@@ -227,6 +227,7 @@ def hold_out(
     share: float,
     count: int,
     is_whole_pass: bool,
+    in_order: bool,
     dataset_rows: int,
     validation: Callable[[], Iterator[Pair]] | None,
 ) -> HeldOut:
@@ -235,13 +236,14 @@ def hold_out(
     Args:
         read: It makes a pass. `survey` has the first batches of `read(0, 0)`.
         is_whole_pass: Whether the survey has all the batches.
+        in_order: False if the batches may overtake each other, however often they have not.
         dataset_rows: The number of rows that the sampler draws from, as far as it is known.
         validation: It reads the user's validation rows, which serve in place of the third way.
     """
     hashes = join_hashes(survey.input_hashes, survey.target_hashes)
     candidates = _candidates(survey, round(count / share))
     held_out = _by_content(read, hashes, candidates, count) if is_whole_pass else None
-    if held_out is None:
+    if held_out is None and in_order:
         choice = _choose_positions(hashes, candidates, count, dataset_rows)
         # A stream that shuffles as it goes keeps its order only if the whole pass has one seed.
         held_out = _by_position(

@@ -107,8 +107,8 @@ class LoaderSource(Source):
         self.typical_rows = min(self.batch_size, self.rows / max(batches - 1, 1))
         # Processes that have the same loader take turns with its batches.
         self._turn, self._turns = (0, 1) if self._sharded else (replicas.rank, replicas.size)
-        self.passes = {"training": RecordedPasses(self._read_one_epoch, records=records)}
-        self._read = self.passes["training"].read
+        passes = RecordedPasses(self._read_one_epoch, records=records, in_order=reader.in_order)
+        self.passes, self._read = {"training": passes}, passes.read
 
     def _differs_between_processes(self) -> bool:
         """Inputs that differ between two readings are random, and so show nothing."""
@@ -162,6 +162,7 @@ class LoaderSource(Source):
             share=share,
             count=_rows_in_memory(self.example, min(round(share * surveyed), most)),
             is_whole_pass=self._surveyed_all,
+            in_order=self.reader.in_order,
             dataset_rows=len(dataset) if isinstance(dataset, Sized) else self.rows,
             validation=self._validation.read if self._validation else None,
         )

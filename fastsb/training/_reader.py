@@ -47,6 +47,8 @@ class Reader:
             DataLoader(data, batch_size) if isinstance(data, Dataset) else data
         )
         self.dataset = getattr(self.data, "dataset", None)
+        # Otherwise the batches come as the workers finish them, and no seed decides their order.
+        self.in_order: bool = getattr(self.data, "in_order", True)
         batch_sampler = getattr(self.data, "batch_sampler", None)
         samplers = (getattr(part, "sampler", None) for part in (self.data, batch_sampler))
         ordering = [self.data, batch_sampler, *samplers]

@@ -91,10 +91,13 @@ class RecordedPasses:
     Args:
         open_pass: It starts a pass, given numbers such as seeds that decide its batches.
         records: Without a checkpoint this is False, and nothing is hashed.
+        in_order: If the batches may overtake each other, only a whole pass can be compared.
     """
 
-    def __init__(self, open_pass: Callable[..., Iterator[Pair]], *, records: bool) -> None:
-        self._open_pass, self._recording = open_pass, records
+    def __init__(
+        self, open_pass: Callable[..., Iterator[Pair]], *, records: bool, in_order: bool = True
+    ) -> None:
+        self._open_pass, self._recording, self._in_order = open_pass, records, in_order
         self._digest, self._arguments = _Digest(), list[int | None]()
 
     def read(self, *arguments: int | None) -> Iterator[Pair]:
@@ -104,10 +107,11 @@ class RecordedPasses:
     def _recorded(self, pairs: Iterator[Pair], arguments: list[int | None]) -> Iterator[Pair]:
         digest = _Digest()
         for pair in pairs:
-            if (digest := digest.add(pair)).batches > self._digest.batches:
+            digest = digest.add(pair)
+            if self._in_order and digest.batches > self._digest.batches:
                 self._digest, self._arguments = digest, arguments
             yield pair
-        self._recording = False
+        self._digest, self._arguments, self._recording = digest, arguments, False
 
     def state_dict(self) -> PassesState:
         batches, rows, sums = self._digest
@@ -124,7 +128,8 @@ class RecordedPasses:
             return True
         # A sum that differs between two readings of the present data is random, and shows nothing.
         second = self._read_again(arguments, saved.batches)
-        sums = zip(saved.sums, first.sums, second.sums, strict=True)
+        sums = [*zip(saved.sums, first.sums, second.sums, strict=True)]
+        sums = sums if self._in_order else sums[:-1]
         return all(old == new or new != again for old, new, again in sums)
 
     def resume(self, state: PassesState) -> bool:

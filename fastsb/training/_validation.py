@@ -31,7 +31,9 @@ class Validation:
         self.passes: dict[str, RecordedPasses] = {}
         if self.reader:
             next(self.reader.read())  # A loader of the wrong kind fails now, not after an epoch.
-            self.passes["validation"] = RecordedPasses(self.reader.read, records=records)
+            self.passes["validation"] = RecordedPasses(
+                self.reader.read, records=records, in_order=self.reader.in_order
+            )
         else:
             _checks.xy_pair("validation", data)
             self._pair = check(*data)

@@ -148,6 +148,15 @@ def search(name, checkpoint=None, stop_at_step=None, data=None):
     return model, history.loss, len(steps)
 
 
+def in_bfloat16(checkpoint, stop_at_step=None):
+    """Fit four epochs of two steps, and return the losses."""
+    torch.manual_seed(0)
+    model, likelihood, steps = nn.Linear(3, 2).bfloat16(), CategoricalLikelihood(), []
+    likelihood.register_forward_hook(lambda *_: steps.append(1 / (len(steps) + 1 != stop_at_step)))
+    options = {"epochs": 4, "batch_size": 12, "lr": 0.1, "seed": 2, "checkpoint_seconds": 0}
+    return fit(model, likelihood, *rows(ROW), checkpoint=checkpoint, **options).loss
+
+
 def own_loop(state=None, steps=20):
     """Take steps under a DepthScheduler whose search has 16. Return the states to store."""
     torch.manual_seed(0)
@@ -203,6 +212,8 @@ def _write_runs(folder, expected):
         expected[f"{name}_losses"] = search(name)[1]
         with suppress(KeyboardInterrupt):
             search(name, folder / f"{name}-searching.checkpoint", stop_at_step=3 * EPOCHS_DONE + 1)
+    with suppress(ZeroDivisionError):
+        in_bfloat16(folder / "bfloat16.checkpoint", stop_at_step=5)
     torch.save(state := own_loop(steps=9), folder / "scheduler.pt")
     expected["scheduler"] = own_loop(state)["model"]["stack.sticks.log_a"].numpy()
 

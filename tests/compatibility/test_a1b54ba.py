@@ -92,6 +92,12 @@ def test_a_checkpoint_of_a_loader_is_refused_for_other_rows(name, tmp_path):
         stored.search(name, path, data=[data[name]])
 
 
+def test_a_checkpoint_in_half_precision_gains_its_master_weights(tmp_path):
+    path = shutil.copy(RELEASE / "bfloat16.checkpoint", tmp_path)
+    # A fifth step would raise, so only the last four of the eight are left to take.
+    assert_allclose(stored.in_bfloat16(path, stop_at_step=5), stored.in_bfloat16(None), rtol=0.03)
+
+
 def test_a_scheduler_goes_on_from_within_its_search():
     state = torch.load(RELEASE / "scheduler.pt")
     assert state["scheduler"]["steps"] < state["scheduler"]["search_steps"]

@@ -100,3 +100,12 @@ def test_distributed_without_a_process_group():
     net, x = make("dense")
     with pytest.raises(RuntimeError, match="start the script with torchrun"):
         fit(net, GaussianLikelihood(), x, x[:, :2], distributed=True)
+
+
+def test_shards_hold_out_rows_resume_within_an_epoch_and_are_all_checked(ranks):
+    scored, searched, states, steps, errors = zip(*(r["shards"] for r in ranks), strict=True)
+    assert len({*scored[0]}) == 10
+    assert not {*scored[0], *scored[1]} & {*searched[0], *searched[1]}
+    torch.testing.assert_close(*states[0], rtol=0, atol=0)
+    assert steps == (47, 47)
+    assert all("another run: its data" in error for error in errors)

@@ -1,6 +1,7 @@
 """Run by test_distributed.py under torchrun. Each rank saves what it found in the given folder."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import fastsb
 from fastsb.training import GaussianLikelihood, Run, _loop, fit
 from tests.pytorch.nets import KINDS, loss_of, make, set_depth
+from tests.training import loaders
 
 
 def with_ddp(kind, rank):
@@ -84,6 +86,27 @@ def with_loaders(rank):
     return found
 
 
+def with_interrupted_shards(folder):
+    """Return the scored and the searched rows, the final weights of an unbroken run and of one that
+    was stopped within its second epoch, and the error once the last rank's shard has changed."""
+
+    def run(labels=loaders.Y, stop_at=None, **options):
+        rows = loaders.Rows(labels, loaders.torch_noise)
+        loader = DataLoader(rows, 5, sampler=DistributedSampler(rows))
+        return loaders.train(loader, loaders.Noting(stop_at), **options)[0]
+
+    whole, saving = run(), {"checkpoint": folder / "shards", "checkpoint_seconds": 0}
+    with suppress(KeyboardInterrupt):
+        run(stop_at=14, **saving)
+    resumed, corrected = run(checkpoint=folder / "shards"), loaders.Y.clone()
+    corrected[next(iter(DistributedSampler(corrected, 2, rank=1)))] ^= 1
+    try:
+        run(corrected, **saving)
+    except ValueError as error:
+        states = whole.state_dict(), resumed.state_dict()
+        return whole._scored, whole.rows_of(slice(24)), states, len(resumed._steps), str(error)
+
+
 def with_fsdp():
     """The KL and its gradients, from whole and from sharded parameters."""
     found = []
@@ -150,6 +173,7 @@ def main(folder):
     net, x = make("dense")
     found["draws"] = fastsb.sample(DistributedDataParallel(net), x, 3).shape
     found["loaders"] = with_loaders(rank)
+    found["shards"] = with_interrupted_shards(folder)
     found["converted"] = with_converted()
     found["fsdp"] = with_fsdp()
     torch.save(found, folder / f"{rank}.pt")

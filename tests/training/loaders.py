@@ -123,6 +123,7 @@ UNSEEDED = {
     "private order, noisy": lambda y: DataLoader(
         Rows(y, torch_noise), 10, sampler=PrivateShuffle()
     ),
+    "out of order": lambda y: DataLoader(Rows(y, torch_noise), 10, True, in_order=False),
     "counted epochs, noisy": lambda y: DataLoader(
         Rows(y, torch_noise), 10, sampler=CountingEpochs()
     ),

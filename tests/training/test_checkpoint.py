@@ -4,9 +4,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import fastsb
 from fastsb.datasets import periodic
-from fastsb.models import MLP
-from fastsb.training import GaussianLikelihood, fit
+from fastsb.models import MLP, LeNet300
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, fit
 
 X, Y = periodic(200)
 
@@ -88,3 +89,36 @@ def test_broken_foreign_and_newer_files(tmp_path):
         save_file({"x": torch.ones(1)}, path, header)
         with pytest.raises(ValueError, match=message):
             run(path)
+
+
+def converted():
+    layers = torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2)
+    return fastsb.convert(torch.nn.Sequential(*layers), torch.ones(2, 1), max_flops=0.5)
+
+
+@pytest.mark.parametrize("make", [lambda: MLP(1, 2, width=8), lambda: LeNet300(1, 2), converted])
+@pytest.mark.parametrize("stop_at", [7, pytest.param(38, marks=pytest.mark.full)])
+def test_a_single_epoch_resumes_from_any_step(tmp_path, monkeypatch, make, stop_at):
+    steps, step = [], Run.step
+
+    def counted(*arguments):
+        steps.append(1 / (len(steps) != stop_at))
+        return step(*arguments)
+
+    def train(**options):
+        torch.manual_seed(0)
+        model, x, y = make(), torch.arange(240.0)[:, None].sin(), torch.arange(240) % 2
+        options |= {"epochs": 1, "batch_size": 4, "validation": (x, y), "seed": 0}
+        return fit(model, CategoricalLikelihood(), x, y, **options), model.state_dict()
+
+    expected = train(patience=1)
+    saving = {"checkpoint": tmp_path / "run", "patience": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "step", counted)
+        patch.setattr("os.fsync", lambda _: None)
+        with pytest.raises(ZeroDivisionError):
+            train(checkpoint_seconds=0, **saving)
+        steps.append(None)
+        history, weights = train(**saving)
+    assert (history, len(steps) - 1) == (expected[0], 60)
+    torch.testing.assert_close(weights, expected[1], rtol=0, atol=0)
