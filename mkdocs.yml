@@ -77,6 +77,7 @@ nav:
       - results/reproduction.md
   - How it works:
       - how-it-works/depth.md
+      - how-it-works/loaders.md
       - how-it-works/pruning.md
       - how-it-works/estimators.md
       - how-it-works/architecture.md
