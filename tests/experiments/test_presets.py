@@ -51,11 +51,11 @@ def test_a_cut_fine_tuning_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     whole = compression.train_and_compress(settings, 0, JobState(tmp_path / "whole", "cpu"))
     epoch, done = _loop._epoch, []
 
-    def cut_once(run, source):
+    def cut_once(run, *others):
         done.append((run.settings.epochs, len(run.history.loss)))
         if len(done) == 4:
             raise KeyboardInterrupt
-        return epoch(run, source)
+        return epoch(run, *others)
 
     monkeypatch.setattr(_loop, "_epoch", cut_once)
     with pytest.raises(KeyboardInterrupt):
