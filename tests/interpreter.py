@@ -17,10 +17,16 @@ def _tensors(values):
             yield value
 
 
+def _truncated_to_tf32(handle):
+    bits = handle.data.view(np.int32) & ~0x1FFF
+    return interpreter.TensorHandle(bits.view(np.float32), handle.dtype)
+
+
 def make_strict(patch):
-    """Runs the programs of each launch in a shuffled order, and checks every load and store."""
+    """Runs the programs of each launch in a shuffled order, checks every load and store, and
+    truncates TF32 operands as tensor cores do."""
     launch, set_index = interpreter.GridExecutor.__call__, _builder.set_grid_idx
-    order, bounds = [], []
+    multiply, order, bounds = _builder.create_dot, [], []
 
     def run(executor, *arguments, **constants):
         order[:] = random.Random(0).sample(range(executor.grid[0]), executor.grid[0])
@@ -39,6 +45,12 @@ def make_strict(patch):
 
         return guarded
 
+    def dot(left, right, total, precision, *rest):
+        if precision.name == "TF32" and left.data.dtype == np.float32:
+            left, right = _truncated_to_tf32(left), _truncated_to_tf32(right)
+        return multiply(left, right, total, precision, *rest)
+
+    patch.setattr(_builder, "create_dot", dot)
     patch.setattr(interpreter.GridExecutor, "__call__", run)
     patch.setattr(_builder, "set_grid_idx", lambda x, y, z: set_index(order[x], y, z))
     patch.setattr(_builder, "create_masked_load", checked(_builder.create_masked_load, 0))

@@ -62,13 +62,12 @@ def on_triton(cpu_tensors=True):
     """With `cpu_tensors=False` the test puts its own tensors on DEVICE."""
     assert not _gpu.unavailable(DEVICE)
     with pytest.MonkeyPatch.context() as patch, fastsb.backend("triton"), ExitStack() as stack:
+        stack.enter_context(precision(torch.backends.cudnn.conv, "ieee"))
         if not HAS_GPU:
             from tests import interpreter
 
             interpreter.make_strict(patch)
-        else:
-            stack.enter_context(precision(torch.backends.cudnn.conv, "ieee"))
-            if cpu_tensors:
-                patch.setattr(_gpu, "kernels", _ThroughTheGPU(_gpu.kernels))
-                patch.setattr(_gpu, "is_verified", lambda *_: True)
+        elif cpu_tensors:
+            patch.setattr(_gpu, "kernels", _ThroughTheGPU(_gpu.kernels))
+            patch.setattr(_gpu, "is_verified", lambda *_: True)
         yield "triton"

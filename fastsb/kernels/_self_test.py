@@ -14,6 +14,7 @@ from fastsb.kernels._stack_variants import HALVES
 
 # Wide enough for TF32 and for a draw that rounds the other way; a broken kernel is far outside.
 _TOLERANCE = 2e-2
+_MANY_SAMPLES = 19  # With this many, the small stack takes its wider tasks.
 _DEEP = 8  # layers, of which the tiled stack runs the last two in one launch
 
 
@@ -40,12 +41,12 @@ def _examples(operation: str) -> list[Any]:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    def stack(h: tuple[int, ...], *, activation: int = 0) -> tuple[Any, ...]:
+    def stack(h: tuple[int, ...], *, activation: int = 0, samples: int = 3) -> tuple[Any, ...]:
         """Those of GELU and SiLU are short, with fixed statistics and filters of one line."""
         fixed_stats, precision = activation > 0, HALVES.index(half)
         kernel = (1 if fixed_stats else 3, 3) * (len(h) == 4)
         layers = 3 if kind == "small_stack" else 2 if fixed_stats else _DEEP
-        inputs = normal(*h), normal(3, layers, 37), normal(layers, 37, 37, *kernel) / 6
+        inputs = normal(*h), normal(samples, layers, 37), normal(layers, 37, 37, *kernel) / 6
         options = arguments.StackOptions(
             norm=True, fixed_stats=fixed_stats, cutoff=0.5, slope=0.9, half=precision
         )
@@ -54,7 +55,10 @@ def _examples(operation: str) -> list[Any]:
 
     kind, _, half = operation.partition(" in ")
     if shapes := _STATES.get(kind):
-        return [*map(stack, shapes), *(stack(shapes[0], activation=smooth) for smooth in (1, 2))]
+        stacks = [*map(stack, shapes), *(stack(shapes[0], activation=smooth) for smooth in (1, 2))]
+        if kind == "small_stack":
+            stacks.append(stack(shapes[0], samples=_MANY_SAMPLES))
+        return stacks
     seed, temperature = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
     draws: Any = {"seed": seed, "samples": 3, "temperature": 0.7, "hard": False}
     if operation in ("concrete", "gumbel"):

@@ -30,6 +30,34 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round float32 values to the nearest with 10 bits of fraction, and ties away from zero."""
+    if _INTERPRETED:
+        # The interpreter cannot run PTX, so it gets the same rounding in integer arithmetic.
+        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        rounded = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    else:
+        rounded = tl.inline_asm_elementwise(
+            "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
+        )
+    return rounded
+
+
+@triton.jit
+def add_product(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """Return total + left @ right. Every kernel multiplies matrices through this function.
+
+    Tensor cores drop the last 13 bits of a float32 operand, which would shrink the average product
+    by 0.07%. The operands are therefore rounded first.
+    """
+    if PRECISION == "tf32" and left.dtype == tl.float32:
+        left, right = round_to_tf32(left), round_to_tf32(right)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     """The quotient undoes the rounding of 1 + x."""
     u = 1 + x

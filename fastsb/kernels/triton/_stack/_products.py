@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fastsb.kernels.triton._launch import kernel, loop, variants
-from fastsb.kernels.triton._math import split
+from fastsb.kernels.triton._math import add_product, split
 from fastsb.kernels.triton._stack._units import BATCH_STATS, BIAS, activate
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands, Padded
 
@@ -98,7 +98,7 @@ def product(
             if PRECISION == "ieee":
                 shift *= padded
             right = tl.load(weight_tile + shift, live[:, None] & more[None, :], 0.0)
-            total = tl.dot(left, tl.trans(right), total, input_precision=PRECISION)
+            total = add_product(total, left, tl.trans(right), PRECISION)
         bias = tl.load(biases + layer.to(tl.int64) * width + unit, live & (flags & BIAS != 0), 0.0)
         total += bias[None, :]
         valid = (row < rows)[:, None] & (slot < (count + 15) // 16 * 16)[None, :]
@@ -112,9 +112,9 @@ def product(
             tl.store(partial + padded + slot, tl.sum(total * total, 0), live)
 
 
-# In both gradients, two warps keep TF32 off Hopper's warp-group instructions, which would need the
-# operands transposed.
-@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 7), half=(128, 64, 32, 4, 5)))
+# Hopper's warp-group instructions need four warps, and in TF32 they need both gradients' right
+# operand transposed. That operand passes through the registers anyway, to be rounded.
+@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(128, 64, 16, 4, 7), half=(128, 64, 32, 4, 5)))
 def input_gradient(
     counts: Ints,
     offset: tl.int32,
@@ -161,13 +161,13 @@ def input_gradient(
             unit = tl.load(lists + first + step, live, 0).to(tl.int64)[:, None]
             own = weight_tile + (unit * taps + tap) * padded
             right = tl.load(own, live[:, None] & (column < padded), 0.0)
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+            total = add_product(total, left, right, PRECISION)
         grad_state_tile = grad_states + start + line[:, None] * padded + column
         valid = (row < rows)[:, None] & (column < padded)
         tl.store(grad_state_tile, tl.load(grad_state_tile, valid, 0.0) + total, valid)
 
 
-@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 16, 2, 4), half=(64, 64, 64, 4, 3)))
+@variants(_tiles(ieee=(32, 32, 32, 4, 5), tf32=(64, 64, 32, 4, 3), half=(64, 64, 64, 4, 3)))
 def weight_gradient(
     counts: Ints,
     offset: tl.int32,
@@ -216,7 +216,7 @@ def weight_gradient(
             inside = _within(y[None, :] + dy, x[None, :] + dx, lines, pixels)
             left = tl.load(grad_pre_tile, inside & more[None, :], 0.0)
             right = tl.load(state_tile, more[:, None] & (column < padded), 0.0)
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+            total = add_product(total, left, right, PRECISION)
             grad_pre_tile += DEEP * padded
             state_tile += DEEP * padded
             x += DEEP % pixels  # the next rows' places, without a division

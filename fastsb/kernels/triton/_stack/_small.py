@@ -1,8 +1,8 @@
 """The dense stack for small shapes: every layer of every sample in one launch.
 
-A layer of this size is over in microseconds, so the cost is in waiting. A task is 16 units of one
-stage of one sample, over all the rows, which keeps batch norm inside the task. Each sample has a
-team of programs that draw tickets for its tasks until they pass its depth.
+A layer of this size is over in microseconds, so the cost is in waiting. A task is UNITS units of
+one stage of one sample, over all the rows, which keeps batch norm inside the task. Each sample has
+a team of programs that draw tickets for its tasks until they pass its depth.
 
 Arrays between the stages are unit-major, (padded, ROWS), with zeros in the padding.
 """
@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastsb.kernels.triton._arrays import ceil_div, sized
-from fastsb.kernels.triton._launch import loop, variants
-from fastsb.kernels.triton._math import is_live
+from fastsb.kernels.triton._launch import Kernel, loop, variants
+from fastsb.kernels.triton._math import add_product, is_live
 from fastsb.kernels.triton._stack._call import Call
 from fastsb.kernels.triton._stack._tickets import COUNTERS, announce, draw_ticket, wait
 from fastsb.kernels.triton._stack._units import (
@@ -31,10 +31,16 @@ from fastsb.kernels.triton._stack._units import (
 from fastsb.kernels.triton._types import Aligned, Floats, Ints, Padded
 
 _STAGES = {
-    f"{precision} {rows}": {"PRECISION": precision, "ROWS": rows, "warps": rows // 32, "stages": 4}
+    f"{precision} {rows}": {"PRECISION": precision, "ROWS": rows, "UNITS": 16}
+    | {"warps": rows // 32, "stages": 4}
     for precision in ("ieee", "tf32")
     for rows in (128, 256)
 }
+# Without tensor cores, a task of 8 units takes 60% of the instructions of one of 16. That pays
+# while the additional tasks find idle multiprocessors, of which an A100 has 108. Tensor cores
+# multiply 16 units at once, so a narrower task would save them nothing.
+_STAGES["ieee 128 narrow"] = _STAGES["ieee 128"] | {"UNITS": 8}
+_MAX_NARROW_TASKS = 108  # in one stage, over all the samples
 
 
 @triton.jit
@@ -47,15 +53,15 @@ def _product(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """(16, ROWS): Σ_j weights[j stride] values[j] over j < count, for 16 pointers `weights`."""
+    """Return Σ_j weights[j stride] values[j] over j < count: a row for each of `weights`."""
     step = tl.arange(0, 16)
+    total = tl.zeros((weights.shape[0], ROWS), tl.float32)
     weights = weights[:, None] + step[None, :] * stride
     values += step[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
-    total = tl.zeros((16, ROWS), tl.float32)
     for j in loop(0, count, 16):
         left = tl.load(weights + j * stride, wanted[:, None] & (step[None, :] < count - j), 0.0)
         right = tl.load(values + j * ROWS, cache_modifier=".cg")
-        total = tl.dot(left, right, total, input_precision=PRECISION)
+        total = add_product(total, left, right, PRECISION)
     return total
 
 
@@ -97,6 +103,7 @@ def _forward(
     slope: tl.float32,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
 ) -> None:
     """Stage 0 transposes the input and stage k + 1 applies layer k. Two states take turns."""
     sample = (tl.program_id(0) % samples).to(tl.int64)
@@ -105,13 +112,13 @@ def _forward(
     states += sample * 2 * padded * ROWS
     out += sample * rows * width
     h += tl.where(flags & SHARED != 0, 0, sample * rows * width)
-    tiles, row = padded // 16, tl.arange(0, ROWS)[None, :]
+    tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
     ticket = draw_ticket(counters)
     depth = _depth(masks, layers, width, cutoff)
     if ticket == 0:
         tl.store(depths + sample, depth)
     while ticket < (depth + 1) * tiles:
-        stage, unit = ticket // tiles, ticket % tiles * 16 + tl.arange(0, 16)
+        stage, unit = ticket // tiles, ticket % tiles * UNITS + tl.arange(0, UNITS)
         inside, tile = unit < width, unit[:, None] * ROWS + row
         valid = inside[:, None] & (row < rows)
         target, place = states + stage % 2 * padded * ROWS, stage * samples + sample
@@ -179,19 +186,20 @@ def _backward(
     slope: tl.float32,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
 ) -> None:
     """A stage completes the gradient of one state, and takes it through the layer below as far as
-    the pre-activations. Both steps concern the same 16 units."""
+    the pre-activations. Both steps concern the same units."""
     sample = (tl.program_id(0) % samples).to(tl.int64)
     counters += sample * COUNTERS
     masks += sample * layers * width
     grad += sample * rows * width
     grad_states += sample * padded * ROWS
-    tiles, row = padded // 16, tl.arange(0, ROWS)[None, :]
+    tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
     depth = tl.load(depths + sample)
     ticket = draw_ticket(counters)
     while ticket < (depth + 1) * tiles:
-        stage, unit = ticket // tiles, ticket % tiles * 16 + tl.arange(0, 16)
+        stage, unit = ticket // tiles, ticket % tiles * UNITS + tl.arange(0, UNITS)
         inside, tile = unit < width, unit[:, None] * ROWS + row
         valid = inside[:, None] & (row < rows)
         layer = depth - stage - 1
@@ -287,7 +295,7 @@ def _collect(
             right = tl.load(
                 sources + start + row[:, None] * padded + column, reached & (column < padded), 0.0
             )
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+            total = add_product(total, left, right, PRECISION)
         at = (layer * width + unit) * width + column
         tl.store(grad_weights + at, total, (unit < width) & (column < width))
     else:
@@ -314,19 +322,35 @@ def _tape_sizes(call: Call, taped: bool) -> list[int]:
     return [3 * units, *[units * _room(call) * taped] * 2, call.samples]
 
 
-def _team(call: Call) -> tuple[int, Tensor]:
-    """With two programs for each tile, one loads its parameters while the other computes."""
+def _precision(call: Call) -> str:
+    return "tf32" if call.tf32 else "ieee"
+
+
+def _tasks_per_stage(kernel: Kernel, call: Call) -> int:
+    return call.samples * call.padded // kernel.constants["UNITS"]
+
+
+def _launch_teams(
+    kernels: dict[str, Kernel], call: Call, shared: dict[str, object], **arguments: object
+) -> None:
+    """Launch the variant that suits the call, with a team of programs for each sample."""
+    variant = f"{_precision(call)} {_room(call)}"
+    kernel = kernels.get(f"{variant} narrow")
+    if kernel is None or _tasks_per_stage(kernel, call) > _MAX_NARROW_TASKS:
+        kernel = kernels[variant]
+    # With two programs for each tile, one loads its parameters while the other computes.
+    programs = _tasks_per_stage(kernel, call) * (2 if call.samples <= 16 else 1)
     counters = call.new(call.samples, COUNTERS.value, dtype=torch.int32).zero_()
-    return call.samples * call.padded // 16 * (2 if call.samples <= 16 else 1), counters
+    kernel(programs, shared=shared, counters=counters, **arguments)
 
 
 def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     sizes, room = _tape_sizes(call, taped), _room(call)
     out, tape = call.new(*call.out_shape), call.new(sum(sizes))
     moments, pres, sources, depths = tape.split_with_sizes(sizes)
-    programs, counters = _team(call)
-    _forward[f"{'tf32' if call.tf32 else 'ieee'} {room}"](
-        programs,
+    _launch_teams(
+        _forward,
+        call,
         shared=call.arguments,
         h=sized(call.h, out.numel() // (call.samples if call.shared else 1)),
         out=out,
@@ -335,7 +359,6 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
         pres=pres,
         sources=sources,
         depths=depths.view(torch.int32),
-        counters=counters,
         taped=taped,
     )
     call.track(call.masks, moments)
@@ -351,15 +374,12 @@ def backward(call: Call, grad: Tensor, tape: Tensor) -> list[Tensor]:
         "grad_pres": call.new(sizes[1]),
         "sums": call.new(sizes[0] // 3 * 4),
     }
-    precision, (programs, counters) = "tf32" if call.tf32 else "ieee", _team(call)
     grad = sized(grad, call.samples * call.rows * call.width)
-    _backward[f"{precision} {room}"](
-        programs, shared=shared, grad=grad, moments=moments, pres=pres, counters=counters
-    )
+    _launch_teams(_backward, call, shared=shared, grad=grad, moments=moments, pres=pres)
     grad_h, grad_weight = call.new(*call.out_shape[call.shared :]), call.new(*call.weight.shape)
     unit_grads = call.unit_gradients()
     for_h = (1 if call.shared else call.samples) * room // 32
-    _collect[precision](
+    _collect[_precision(call)](
         tiles * (call.layers * (ceil_div(call.width, 32) + 1) + for_h),
         shared=shared | unit_grads,
         sources=sources,
