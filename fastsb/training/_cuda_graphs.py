@@ -1,19 +1,24 @@
 """Replays a training step from a CUDA graph, which saves the host's work of launching it."""
 
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _compat
+from fastsb._warnings import warn
 from fastsb.nn import is_builtin
 from fastsb.training._likelihood import Likelihood
 
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # from x, y and the learning rate to the loss
+_BatchKind = tuple[torch.Size, torch.dtype, torch.Size, torch.dtype]  # of x and of y
 
 _WARM_UPS = 2  # the first compiles and checks the kernels, and the second shows any wait
+_MAX_CAPTURES = 8  # Each holds a batch and a graph, and takes the time of several steps to make.
+_ERROR_MODE = "thread_local"  # A loader's thread may pin memory during a capture.
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
@@ -27,6 +32,21 @@ def runs_no_user_code(root: nn.Module) -> bool:
     return not (hooked or own_loss) and all(map(is_builtin, root.modules()))
 
 
+def renew_gradient_accumulators(parameters: Sequence[Tensor]) -> None:
+    """Make the next forward pass create the autograd nodes that write each parameter's `grad`.
+
+    Such a node runs on the stream where it was created, and lives as long as any output that
+    depends on it. One that is left from `out = model(x)` would lead a capture onto the default
+    stream, which CUDA forbids. torch forgets the node when the parameter's dtype changes.
+    """
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return  # A DistributedDataParallel around the model would lose its hooks on the nodes.
+    for parameter in parameters:
+        values = parameter.data
+        parameter.data = values.new_empty(0, dtype=torch.complex64)
+        parameter.data = values
+
+
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     x: Tensor
@@ -35,29 +55,48 @@ class _Capture(NamedTuple):
 
 
 class CudaGraphRunner:
-    """Calls `step`. Each shape of batch is run twice as it is, and captured the third time.
+    """Calls `step`. Each kind of batch is run twice as it is, and captured the third time.
 
-    Unless `required`, a step that waits for the GPU is never captured. The loss that a replay
-    returns is overwritten by the next.
+    Batches are of one kind if x and y have the same shapes and dtypes. Once `_MAX_CAPTURES` kinds
+    are captured, any others run without a graph. Unless `required`, all steps run without one if a
+    step waits for the GPU or a capture fails. The loss that a replay returns is overwritten by the
+    next.
+
+    Args:
+        step: A whole training step, which leaves no gradients behind.
+        parameters: Those that it trains.
+        generator: It draws from this one, and perhaps from torch's default generator.
+        required: Whether to capture in any case, and to raise if that fails.
     """
 
-    def __init__(self, step: Step, generator: torch.Generator, *, required: bool) -> None:
-        self._generator, device = generator, generator.device
-        self._step, self._required, self._synchronises = step, required, False
-        self._lr = torch.zeros((), dtype=torch.float32, device=device)
-        self._stream = torch.cuda.Stream(device)
-        self._warm_ups: dict[torch.Size, int] = {}
-        self.captures: dict[torch.Size, _Capture] = {}
+    def __init__(
+        self,
+        step: Step,
+        parameters: Sequence[Tensor],
+        generator: torch.Generator,
+        *,
+        required: bool,
+    ) -> None:
+        self._step, self._parameters, self._generator = step, parameters, generator
+        self._required, self._may_capture = required, True
+        self._lr = torch.zeros((), dtype=torch.float32, device=generator.device)
+        self._stream = torch.cuda.Stream(generator.device)
+        # Graphs share their memory, as none leaves anything in it that outlives the next step.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._warm_ups = Counter[_BatchKind]()
+        self.captures: dict[_BatchKind, _Capture] = {}
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         self._lr.fill_(lr)
-        if (capture := self.captures.get(x.shape)) is None:
-            if self._synchronises:
-                return self._step(x, y, self._lr)
-            self._warm_ups[x.shape] = count = self._warm_ups.get(x.shape, 0) + 1
-            if count <= _WARM_UPS:
+        kind = x.shape, x.dtype, y.shape, y.dtype
+        if kind not in self.captures and self._may_capture and len(self.captures) < _MAX_CAPTURES:
+            renew_gradient_accumulators(self._parameters)
+            self._warm_ups[kind] += 1
+            if (count := self._warm_ups[kind]) <= _WARM_UPS:
                 return self._warm_up(x, y, note_syncs=count == _WARM_UPS and not self._required)
-            capture = self.captures[x.shape] = self._capture(x.clone(), y.clone())
+            self._try_to_capture(kind, x, y)
+        if (capture := self.captures.get(kind)) is None:
+            return self._step(x, y, self._lr)
         _compat.foreach_copy([capture.x, capture.y], [x, y])
         capture.graph.replay()
         return capture.loss
@@ -80,21 +119,54 @@ class CudaGraphRunner:
                 loss = self._step(x, y, self._lr)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        self._synchronises = any(_SYNC_WARNING in str(warning.message) for warning in caught)
+        self._may_capture = not any(_SYNC_WARNING in str(warning.message) for warning in caught)
         return loss
 
-    def _capture(self, x: Tensor, y: Tensor) -> _Capture:
-        # Graphs share their memory, as none leaves anything in it that outlives the next step.
-        pool = next((capture.graph.pool() for capture in self.captures.values()), None)
-        graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(self._generator)  # so that each replay draws afresh
+    def _try_to_capture(self, kind: _BatchKind, x: Tensor, y: Tensor) -> None:
+        """A capture only records the step, so the step is still to be taken if it fails."""
         try:
-            with (
-                torch.cuda.device(x.device),
-                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
-            ):
-                loss = self._step(x, y, self._lr)
+            self.captures[kind] = self._capture(x.clone(), y.clone())
         except RuntimeError as error:
-            error.add_note("fastsb could not capture the step; pass cuda_graph=False to fit")
-            raise
+            if self._required:
+                error.add_note("fastsb could not capture the step; pass cuda_graph=False to fit")
+                raise
+            self._may_capture = False
+            self.captures.clear()
+            warn(
+                f"fit goes on without a CUDA graph, which is slower, as it could not capture the "
+                f"step ({error.__context__ or error}); pass cuda_graph=False to skip the attempt",
+                RuntimeWarning,
+            )
+
+    def _new_graph(self) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # A replay draws afresh only from registered generators. From 2.14 on, torch registers
+        # each at its first use in the capture.
+        if torch.__version__ < "2.14":
+            graph.register_generator_state(self._generator)
+        return graph
+
+    def _capture(self, x: Tensor, y: Tensor) -> _Capture:
+        graph = self._new_graph()
+        # torch.cuda.graph does not restore the caller's stream if the capture fails.
+        with torch.cuda.device(x.device), torch.cuda.stream(self._stream):
+            try:
+                with torch.cuda.graph(graph, self._pool, self._stream, _ERROR_MODE):
+                    loss = self._step(x, y, self._lr)
+            except BaseException:
+                self._recover()
+                raise
         return _Capture(graph, x, y, loss)
+
+    def _recover(self) -> None:
+        """Undo what a failed capture has left behind, on the capture's stream."""
+        # These tensors hold no values, as the kernels that would write them never ran.
+        for parameter in self._parameters:
+            parameter.grad = None
+        torch.clear_autocast_cache()
+        # In older releases of torch, the run's generator and the default one refuse to draw
+        # until a capture has ended well. This one is never replayed.
+        graph = self._new_graph()
+        graph.capture_begin(capture_error_mode=_ERROR_MODE)
+        self._lr.add_(0)  # torch warns of an empty graph.
+        graph.capture_end()

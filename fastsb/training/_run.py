@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels.cpu import Workspace
-from fastsb.nn import count_rows, find_variational, take_rows, total_kl
+from fastsb.nn import ScheduledModule, count_rows, find_variational, take_rows, total_kl
 from fastsb.training._batch_norm import batch_norms, running_statistics, small_batch_limit
 from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
 from fastsb.training._depth_search import DepthSearch
@@ -104,15 +104,16 @@ class Run:
             raise TypeError(f"cuda_graph must be True, False or None, got {wanted!r}")
         optimizer = self._optimizer
         able = optimizer.on_device and optimizer.parameters[0].is_cuda and self.replicas.size == 1
-        able = able and self._only_tensors
+        able = able and self._only_tensors and not find_variational(self.model, ScheduledModule)
         if wanted and not able:
             raise ValueError(
                 "cuda_graph=True needs one process, the Triton backend, contiguous float32 "
-                "parameters on one GPU, and one tensor each for x and y; leave it at None to "
-                "capture only where that is possible"
+                "parameters on one GPU, one tensor each for x and y, and a model that is not from "
+                "fastsb.convert; leave it at None to capture only where that is possible"
             )
         if wanted or (wanted is None and able and runs_no_user_code(self.modules)):
-            return CudaGraphRunner(self._step, self.generators.for_layers, required=bool(wanted))
+            parameters, generator = optimizer.parameters, self.generators.for_layers
+            return CudaGraphRunner(self._step, parameters, generator, required=bool(wanted))
         return None
 
     def _copy_weights(self) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from fastsb.models import MLP, ConvNet, LeNet300
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthConv2d, AdaptiveDepthMLP
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
 from fastsb.training._cuda_graphs import CudaGraphRunner
+from fastsb.training._optimizer import LayerwiseOptimizer
 from tests.functional.test_conv_stack import conv_inputs
 from tests.helpers import rms, stack_inputs
 from tests.triton_backend import needs_gpu, precision
@@ -176,6 +177,45 @@ def test_fit_replays_the_steps_that_it_would_have_run(replays, monkeypatch, name
     torch.testing.assert_close(runs[0][1], runs[1][1], rtol=0, atol=0)
     assert history.loss[-1] < history.loss[0] or name == "lwta"
     assert predict(model, likelihood, x, num_samples=4).log_prob(y.cuda()).isfinite().all()
+
+
+def fitted_weights(start, **options):
+    model, x = copy.deepcopy(start), torch.linspace(-2, 2, 256, device="cuda").view(64, 4)
+    earlier_output = model.eval()(x)
+    fit(model, GaussianLikelihood(), x, x[:, 0], epochs=10, seed=0, **options)
+    assert earlier_output.grad_fn
+    return model.state_dict()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error:.*register_generator_state")
+def test_an_earlier_output_does_not_prevent_the_capture(replays):
+    start = MLP(4, width=16).cuda()
+    expected = fitted_weights(start, cuda_graph=False)
+    torch.testing.assert_close(fitted_weights(start), expected, rtol=0, atol=0)
+    assert len(replays) == 8
+
+
+def test_fit_goes_on_after_cuda_invalidates_a_capture(replays, monkeypatch):
+    start = nn.Sequential(nn.Dropout(0.1), MLP(4, width=16)).cuda()
+    expected, update = fitted_weights(start, cuda_graph=False), LayerwiseOptimizer.step
+
+    def waiting_in_a_capture(optimizer, lr, loss):
+        if torch.cuda.is_current_stream_capturing():
+            loss.item()
+        update(optimizer, lr, loss)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LayerwiseOptimizer, "step", waiting_in_a_capture)
+        with pytest.warns(RuntimeWarning, match="without a CUDA graph"):
+            torch.testing.assert_close(fitted_weights(start), expected, rtol=0, atol=0)
+        with pytest.raises(RuntimeError, match="could not capture"):
+            fitted_weights(start, cuda_graph=True)
+    assert not replays
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.rand(3, device="cuda").isfinite().all()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(fitted_weights(start), expected, rtol=0, atol=0)
+    assert len(replays) == 8
 
 
 def test_a_captured_search_for_the_depth_equals_a_plain_one():
