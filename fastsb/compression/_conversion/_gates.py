@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastsb.functional as SF
+from fastsb import _compat
 from fastsb.compression._conversion._cost import FlopModel
 from fastsb.compression._conversion._groups import Group
 from fastsb.nn import POSTERIOR_LR, ScheduledModule, current_generator
@@ -19,6 +21,25 @@ _SHARPNESS, _TEMPERATURE, _MOST_PRIOR_LOGIT = 8.0, 0.2, 8.0
 _MEMORY = 0.05  # the weight of one batch in a unit's evidence
 _PRICE = 0.05  # without a share of FLOPs to reach: nats of a row's loss, for all the FLOPs
 _TINY, _ALWAYS = 1e-30, 1e4
+
+
+@dataclass
+class _HostCounts:
+    """The host's copy of the buffers `stage` and `steps`, which spares it a wait for the GPU.
+
+    Attributes:
+        max_steps: An upper bound, because only the device knows which steps it skipped.
+        stage_buffer, version: The copy holds until that buffer is replaced or written to.
+    """
+
+    stage: int
+    max_steps: int
+    stage_buffer: Tensor
+    version: int | None
+
+
+def _version(buffer: Tensor) -> int | None:
+    return None if buffer.is_inference() else _compat.version(buffer)
 
 
 class Gates(ScheduledModule):
@@ -35,6 +56,7 @@ class Gates(ScheduledModule):
     threshold: Tensor
     stage: Tensor
     steps: Tensor
+    _host_counts: _HostCounts | None = None
 
     def __init__(self, groups: Sequence[Group], flops: FlopModel, max_flops: float | None) -> None:
         super().__init__()
@@ -61,7 +83,19 @@ class Gates(ScheduledModule):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_drawn": None, "_scheduled": False}
+        return vars(self) | {"_drawn": None, "_scheduled": False, "_host_counts": None}
+
+    def _read_counts(self) -> _HostCounts:
+        stage = self.stage
+        self._host_counts = _HostCounts(int(stage), int(self.steps), stage, _version(stage))
+        return self._host_counts
+
+    def _counts(self) -> _HostCounts:
+        """Return the host's copy, and read it anew after a load, a move or a change of stage."""
+        counts, stage = self._host_counts, self.stage
+        if counts is None or counts.stage_buffer is not stage or counts.version is None:
+            return self._read_counts()
+        return counts if counts.version == _version(stage) else self._read_counts()
 
     def lr_multipliers(self) -> dict[Tensor, float]:
         return dict.fromkeys((self.log_a, self.log_b), POSTERIOR_LR)
@@ -99,9 +133,9 @@ class Gates(ScheduledModule):
     def draw(self, rows: int) -> None:
         """Before a training pass. The draw outlasts it, as checkpointing repeats parts of it."""
         if not self._scheduled:
-            self._advance(int(self.steps) / _DEFAULT_STEPS)
+            self._advance(None)
         self._drawn = None
-        if self.stage < _STAGES:
+        if self._counts().stage < _STAGES:
             options: Any = {"num_samples": rows, "generator": current_generator()}
             z = F.pad(
                 SF.concrete_bernoulli(self._logits(), _TEMPERATURE, **options), (0, 1), value=1
@@ -117,13 +151,18 @@ class Gates(ScheduledModule):
         closed unit's last value stays comparable as the loss falls.
         """
         evidence = len(z) * (gradient * z).square().sum(0) / 2
-        if not 0 < (total := evidence.sum()) < math.inf:  # a loss scaler skips such a step
-            return
-        weight = z.square().mean(0)
-        self.evidence += _MEMORY * (evidence / total - weight * self.evidence)
-        self.seen += _MEMORY * weight * (1 - self.seen)
-        self.steps += 1
-        self.total += (total - self.total) * max(_MEMORY, 1 / int(self.steps))
+        total, weight = evidence.sum(), z.square().mean(0)
+        # A step whose total is zero or not finite changes nothing, as a loss scaler skips it.
+        usable = (total > 0) & (total < math.inf)
+        self._counts().max_steps += 1
+        self.steps.add_(usable)
+        changes = (
+            (self.evidence, _MEMORY * (evidence / total - weight * self.evidence)),
+            (self.seen, _MEMORY * weight * (1 - self.seen)),
+            (self.total, (total - self.total) * self.steps.reciprocal().clamp(min=_MEMORY)),
+        )
+        for average, change in changes:
+            average.add_(change.where(usable, 0))
 
     def set_progress(self, progress: float) -> None:
         self._scheduled = True
@@ -171,10 +210,18 @@ class Gates(ScheduledModule):
         first = bisect.bisect(candidates, False, key=lambda t: self.flops_kept(t) <= share)
         return candidates[min(first, len(candidates) - 1)]
 
-    @torch.no_grad()
-    def _advance(self, progress: float) -> None:
+    def _due_stage(self, progress: float | None, counts: _HostCounts) -> int | None:
+        """Return the stage to move on to, if any. Without `progress`, the steps measure it."""
+        progress = counts.max_steps / _DEFAULT_STEPS if progress is None else progress
         stage = min(int(_STAGES * progress / self.settles_at), _STAGES)
-        if stage <= self.stage or not self.steps:
+        return stage if stage > counts.stage and counts.max_steps else None
+
+    @torch.no_grad()
+    def _advance(self, progress: float | None) -> None:
+        """Rank the units anew if a stage is due. Only then does the host wait for the device."""
+        if self._due_stage(progress, self._counts()) is None:
+            return
+        if (stage := self._due_stage(progress, self._read_counts())) is None:
             return
         self.stage.fill_(stage)
         self.scores.copy_(self._scores())

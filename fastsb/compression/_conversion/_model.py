@@ -53,10 +53,26 @@ def _by_row(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 class _InputGate:
     gates: Gates
     units: Tensor  # of each channel
+    _device_units: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the device's copy, so that the pickle of a CPU model opens without a GPU."""
+        return {"gates": self.gates, "units": self.units}
+
+    def _units_on(self, device: torch.device) -> Tensor:
+        """Return the units there. A copy to a GPU blocks the host, so the last one is kept."""
+        for units in (self.units, self._device_units):
+            if units is not None and units.device == device:
+                return units
+        with torch.inference_mode(False):  # A later training pass saves the copy for its gradient.
+            units = self.units.to(device)
+        if not _compat.in_export():  # An export traces with tensors that have no values.
+            self._device_units = units
+        return units
 
     def __call__(self, layer: Any, args: Any, kwargs: Any) -> Any:
         z, dim = self.gates.values(), 1 - layer.weight.dim()
-        z = z.index_select(1, self.units.to(z.device))
+        z = z.index_select(1, self._units_on(z.device))
         x = _by_row(lambda x: x * _for_rows(z, x, dim), args[0] if args else kwargs["input"])
         return ((x, *args[1:]), kwargs) if args else (args, kwargs | {"input": x})
 
