@@ -23,7 +23,8 @@ from tests.triton_backend import HAS_GPU, needs_triton, precision
 )
 @pytest.mark.full
 def test_each_operation_passes_its_check(device, operation):
-    assert _gpu._check(operation, device) == ""
+    with precision(torch.backends.cudnn.conv, "tf32"):  # This is torch's default.
+        assert _gpu._check(operation, device) == ""
 
 
 def test_the_checks_launch_every_kernel(device, monkeypatch):

@@ -59,6 +59,7 @@ def test_rounding_keeps_infinities_and_nans(device):
         pytest.param((64, 16), (), 6, id="small"),
         pytest.param((257, 16), (), 6, id="tiled", marks=pytest.mark.full),
         pytest.param((2, 16, 5, 5), (3, 3), 6, id="conv"),
+        pytest.param((5, 16, 9, 7), (3, 3), 6, id="conv, several tiles", marks=pytest.mark.full),
         pytest.param((2, 16, 5, 5), (3, 3), 1, id="deep", marks=pytest.mark.full),
     ],
 )
