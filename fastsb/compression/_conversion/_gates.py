@@ -150,7 +150,7 @@ class Gates(ScheduledModule):
         Evidence is kept as shares of a batch's total, and only while the gate is open, so that a
         closed unit's last value stays comparable as the loss falls.
         """
-        evidence = len(z) * (gradient * z).square().sum(0) / 2
+        evidence = len(z) / 2 * (gradient * z).square().sum(0)
         total, weight = evidence.sum(), z.square().mean(0)
         # A step whose total is zero or not finite changes nothing, as a loss scaler skips it.
         usable = (total > 0) & (total < math.inf)
