@@ -1,5 +1,6 @@
 """Every use of a private part of torch. Check this file first when a new torch breaks something."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
@@ -62,6 +63,15 @@ def assume_constant_result(function: Function) -> Function:
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply`, less the Python that only torch.func needs."""
     return super(torch.autograd.Function, function).apply
+
+
+def stop_allocating_from(pool: tuple[int, int]) -> None:
+    """Tell the current GPU's allocator that a failed capture into this pool has ended.
+
+    Older releases of torch do not, and then never free their cache. Newer ones raise here.
+    """
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 def version(tensor: Tensor) -> int:

@@ -9,10 +9,8 @@ from torch import Tensor
 from fastsb.functional._bfloat16 import is_faster_in_bfloat16, stack_in_bfloat16
 from fastsb.functional._common import to_dtype_of
 from fastsb.functional._stack_checks import check_layer, check_options, check_stack, check_units
-from fastsb.functional._stack_op import run_stack
+from fastsb.functional._stack_op import HALF_OPTIONS, run_stack
 from fastsb.kernels.arguments import RunningStats, StackOptions
-
-_HALVES = {torch.float16: 1, torch.bfloat16: 2}
 
 
 def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions) -> Tensor:
@@ -22,10 +20,8 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
         lines = h.unsqueeze(-2), masks, weight.unsqueeze(-2), *units
         return _stack(lines, stats, options).squeeze(-2)
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
-    if weight.is_cuda and torch.is_autocast_enabled("cuda"):
-        options = options._replace(half=_HALVES.get(torch.get_autocast_dtype("cuda"), 0))
-    elif weight.dtype is not dtype:
-        options = options._replace(half=_HALVES[weight.dtype])
+    if weight.dtype is not dtype:
+        options = options._replace(half=HALF_OPTIONS[weight.dtype])
     working: Any = stats
     if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
         # Copies: a later training step may update the statistics before this call's backward pass.

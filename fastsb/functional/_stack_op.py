@@ -15,6 +15,8 @@ from fastsb.functional._fused import schema
 from fastsb.kernels import cpu, fused_kernels, is_channels_last, kernels_for, new_states, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
+HALF_OPTIONS = {torch.float16: 1, torch.bfloat16: 2}  # The values of `StackOptions.half`.
+
 
 class _Stack(torch.autograd.Function):
     """Saves the inputs and a tape: the pre-activations of the live units."""
@@ -104,6 +106,8 @@ _op.register_autograd(_differentiate, setup_context=_setup_context)
 
 def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
     """Runs checked tensors of one dtype, float32 or float64."""
+    if inputs[0].is_cuda and torch.is_autocast_enabled("cuda"):
+        options = options._replace(half=HALF_OPTIONS.get(torch.get_autocast_dtype("cuda"), 0))
     samples, tensors = inputs[1].shape[0], (*inputs, *(stats or ()))
     kernels = kernels_for(*tensors, operation="stack", stack_options=options)
     if kernels is reference or not samples:

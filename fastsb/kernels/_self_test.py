@@ -28,7 +28,7 @@ _STATES: dict[str, list[tuple[int, ...]]] = {
 }
 OPERATIONS = (
     *_STATES,
-    *(f"{kind} in {half}" for kind in [*_STATES][1:] for half in HALVES[1:]),
+    *(f"{kind} in {half}" for kind in _STATES for half in HALVES[1:]),
     *("concrete", "gumbel", "structure", "beta_kl", "gaussian_nll", "mask_residual"),
     *("gated_weights", "gated_kl", "kumaraswamy", "layer_kl", "compete", "winners", "update"),
 )

@@ -20,9 +20,10 @@ def is_small(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) ->
 def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> str:
     """The name under which the call's kernels are checked."""
     if is_small(h, masks, weight, options):
-        return "small_stack"
-    kind = "layer_norm " * options.layer_norm
-    kind += "conv_stack" if weight.dim() == 5 else "tiled_stack"
+        kind = "small_stack"
+    else:
+        kind = "layer_norm " * options.layer_norm
+        kind += "conv_stack" if weight.dim() == 5 else "tiled_stack"
     return f"{kind} in {HALVES[options.half]}" if options.half else kind
 
 

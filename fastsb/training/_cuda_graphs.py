@@ -164,6 +164,7 @@ class CudaGraphRunner:
         for parameter in self._parameters:
             parameter.grad = None
         torch.clear_autocast_cache()
+        _compat.stop_allocating_from(self._pool)
         # In older releases of torch, the run's generator and the default one refuse to draw
         # until a capture has ended well. This one is never replayed.
         graph = self._new_graph()

@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.torch_version import TorchVersion
 
+from fastsb import _compat
 from fastsb.models import MLP
 from fastsb.nn import LWTALinear
 from fastsb.training import GaussianLikelihood, _cuda_graphs, fit
@@ -26,11 +27,13 @@ class Cuda:
     Attributes:
         capturing: The graph that is being captured, if any.
         locked_generators: Those that refuse to draw outside a capture.
+        open_pools: Those that the allocator believes a capture to be using.
         error: If set, a captured step raises it between its backward pass and its update.
     """
 
     def __init__(self):
         self.current, self.capturing, self.locked_generators = DEFAULT_STREAM, None, set()
+        self.open_pools = set()
         self.error, self.attempts, self.replays, self.registrations = None, 0, 0, 0
 
     def Stream(self, _):
@@ -54,10 +57,12 @@ class Cuda:
     def graph(self, graph, pool, stream, capture_error_mode):
         before, self.current = self.current, stream
         graph.capture_begin(capture_error_mode)
+        self.open_pools.add(pool)
         try:
             yield
         finally:
             graph.capture_end()
+            self.open_pools.remove(pool)
             self.current = before
 
     def recording(self, step, state, generator):
@@ -119,6 +124,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0"))
+    monkeypatch.setattr(_compat, "stop_allocating_from", cuda.open_pools.discard)
 
     def failing_update(optimizer, lr, loss):
         if cuda.capturing and cuda.error:
@@ -160,6 +166,7 @@ def assert_is_sound(cuda, model):
     assert cuda.current is DEFAULT_STREAM
     assert not cuda.capturing
     assert not cuda.locked_generators
+    assert not cuda.open_pools
     assert all(parameter.grad is None for parameter in model.parameters())
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import fastsb.functional as SF
+from fastsb.models import MLP
 from tests.gpu.counting import device_work
+from tests.gpu.test_step_counts import new_run
 from tests.helpers import rms, stack_inputs
 from tests.triton_backend import precision
 
@@ -102,3 +104,25 @@ def test_dense_stacks_follow_torchs_setting(stand_in, rows, setting, expected):
     with precision(torch.backends.cuda.matmul, setting):
         used = precisions_used(lambda: SF.masked_residual_stack(*inputs).sum().backward())
     assert used == {expected}
+
+
+@pytest.mark.parametrize("route", ["module", "fit"])
+@pytest.mark.parametrize(
+    ("rows", "dtype", "expected"),
+    [
+        (128, torch.bfloat16, "tf32"),
+        (256, torch.float16, "tf32"),
+        (300, torch.bfloat16, "bf16"),
+        (300, torch.float16, "fp16"),
+    ],
+)
+def test_autocast_takes_dense_stacks_to_the_tensor_cores(
+    stand_in, monkeypatch, route, rows, dtype, expected
+):
+    # torch has no autocast for the stand-in device, so only fastsb's own code sees this.
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind="cuda": kind == "cuda")
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: dtype)
+    run = new_run(MLP(8, 3), stand_in, samples=5)
+    x, y = torch.empty(rows, 8, device=stand_in), torch.empty(rows).long().to(stand_in)
+    steps = {"module": lambda: run.model(x).sum().backward(), "fit": lambda: run.step(x, y, 1e-3)}
+    assert precisions_used(steps[route]) == {expected}

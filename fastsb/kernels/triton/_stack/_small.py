@@ -4,7 +4,8 @@ A layer of this size is over in microseconds, so the cost is in waiting. A task 
 one stage of one sample, over all the rows, which keeps batch norm inside the task. Each sample has
 a team of programs that draw tickets for its tasks until they pass its depth.
 
-Arrays between the stages are unit-major, (padded, ROWS), with zeros in the padding.
+Arrays between the stages are unit-major, (padded, ROWS), with zeros in the padding. They are always
+float32. Half precision takes the TF32 variants, which reach the tensor cores with no fewer bits.
 """
 
 import torch
@@ -323,7 +324,7 @@ def _tape_sizes(call: Call, taped: bool) -> list[int]:
 
 
 def _precision(call: Call) -> str:
-    return "tf32" if call.tf32 else "ieee"
+    return "tf32" if call.tf32 or call.options.half else "ieee"
 
 
 def _tasks_per_stage(kernel: Kernel, call: Call) -> int:
