@@ -6,10 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-import chardet
-from clevercsv.detect_pattern import pattern_score
-from clevercsv.dialect import SimpleDialect
-
 from fastsb._warnings import warn
 from fastsb.tabular._grid import check_size, to_table
 from fastsb.tabular._table import Table
@@ -21,6 +17,9 @@ _SNIFFED_CHARACTERS = 1 << 16
 
 
 def _delimiter(start: str) -> str:
+    from clevercsv.detect_pattern import pattern_score
+    from clevercsv.dialect import SimpleDialect
+
     if named := re.match(r'"?sep=(.)"?\s*[\r\n]', start):
         return named[1]
     if re.fullmatch(r"[^,;\t|\r\n]++(?:\s++-?\d++(?:,\d++)?)+\s*", start):
@@ -63,6 +62,8 @@ def _records(file: TextIO, delimiter: str, swallowed: dict[int, int]) -> Iterato
 
 
 def read_delimited(data: bytes, header: bool | None) -> Table:
+    import chardet  # Only reading a file needs the CSV libraries; fitting arrays does not.
+
     lines = max(data.count(b"\n"), data.count(b"\r")) - 1
     data = data.removesuffix(b"\x1a")  # Ctrl-Z
     check_size(lines, 1)

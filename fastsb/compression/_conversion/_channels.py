@@ -37,7 +37,13 @@ def _entry(model: nn.Module, x: Inputs) -> nn.Module:
 
 
 def _dependency_graph(model: nn.Module, entry: nn.Module, example: Inputs) -> Any:
-    import torch_pruning
+    try:
+        import torch_pruning
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"convert needs Torch-Pruning to find the channels that are coupled ({error}); "
+            "pip install torch-pruning, or pass width=False to gate only residual blocks"
+        ) from error
 
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
