@@ -2,11 +2,11 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import fastsb
 from fastsb.kernels.cpu import _memory
 from tests.helpers import ISAS, on_isa
+from tests.property_based import HealthCheck, is_hypothesis_test, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 

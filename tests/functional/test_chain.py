@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastsb.functional as SF
 from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ChainBatch, ChainLayer, LayerDraw
 from tests.helpers import assert_matches_reference, evaluate
+from tests.property_based import given, settings, st
 
 
 def case(*, rows, inputs, hidden, bias=True, weighted=True):

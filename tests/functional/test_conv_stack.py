@@ -3,12 +3,11 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastsb
 import fastsb.functional as SF
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats, rms, stack_inputs
+from tests.property_based import given, settings, st
 
 
 def conv_inputs(size=(5, 7), kernel=3, channels_last=False, batch=4, width=9, **options):

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastsb.functional as SF
 from fastsb.kernels.arguments import (
@@ -17,6 +15,7 @@ from fastsb.kernels.arguments import (
     SticksObjective,
 )
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats
+from tests.property_based import given, settings, st
 
 LAYERS = 4
 SATURATED, UNSATURATED = (4.0, -1.0), (1.5, 0.5)  # ln a and ln b of an open stick

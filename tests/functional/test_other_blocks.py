@@ -5,8 +5,6 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastsb.functional as SF
 from fastsb.functional import _bfloat16
@@ -14,6 +12,7 @@ from tests.functional.test_conv_stack import conv_inputs
 from tests.functional.test_shared_work import trained_inputs
 from tests.functional.test_stack_parity import MODES, assert_right_on_any_threads, make_stack
 from tests.helpers import assert_matches_reference, evaluate, rms, stack_inputs
+from tests.property_based import given, settings, st
 
 ACTIVATIONS = ["gelu", "silu", "relu", "leaky_relu"]
 blocks = st.fixed_dictionaries(

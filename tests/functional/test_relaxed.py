@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy import stats
 
 import fastsb.functional as SF
 from tests.helpers import assert_matches_reference, evaluate
+from tests.property_based import given, settings, st
 
 each_sampler = pytest.mark.parametrize("sampler", [SF.concrete_bernoulli, SF.gumbel_softmax])
 

@@ -4,13 +4,12 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastsb
 import fastsb.functional as SF
 from fastsb.functional import _bfloat16
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats, rms, stack_inputs
+from tests.property_based import given, settings, st
 
 SETTINGS = {"norm": True, "training": True, "cutoff": 1e-4, "pooled": False}
 SETTINGS |= {"negative_slope": 0.01, "activation": "leaky_relu", "layer_norm": False}

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastsb
 import fastsb.functional as SF
 from tests.helpers import assert_matches_reference, evaluate, stack_inputs
+from tests.property_based import given, settings, st
 
 MODES = ["batch", "tracked", "eval", "no norm"]
 

@@ -5,8 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy import special, stats
 
 import fastsb.functional as SF
@@ -14,6 +12,7 @@ from fastsb.functional._gaussian import gaussian_nll
 from fastsb.functional._sticks import draw_structure, stick_kl
 from fastsb.kernels import reference
 from tests.helpers import assert_matches_reference, evaluate
+from tests.property_based import given, settings, st
 
 EXTREMES = [1e-3, 0.1, 1.0, 30.0, 1e4]
 
