@@ -1,92 +1,162 @@
 """What a good PyTorch user adds on a GPU to the models of `fastsb.experiments._eager`."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bench.gpu.settings import Settings
 from fastsb.experiments import _eager
-from fastsb.models import MLP
+
+WARM_UP_CALLS = 4  # The last of so many calls captures a `Replayed` function, and replays it.
 
 
-def graphed(function: Callable[..., Any], *examples: Tensor) -> Callable[..., Any]:
-    """`function` as a CUDA graph. A call copies its arguments in, and replays."""
-    static = [t.detach().clone().requires_grad_(t.requires_grad) for t in examples]
-    targets, stream, graph = (
-        [t.detach() for t in static],
-        torch.cuda.Stream(),
-        torch.cuda.CUDAGraph(),
+class Replayed:
+    """Calls a function of tensors as it is at first, and from then on replays it in a CUDA graph.
+
+    The result of a replay is overwritten by the next.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function, self._calls = function, 0
+        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def __call__(self, *arguments: Tensor) -> object:
+        self._calls += 1
+        if self._calls == 1:
+            self._inputs = [argument.clone() for argument in arguments]
+        elif arguments:
+            torch._foreach_copy_(self._inputs, list(arguments))
+        if self._calls < WARM_UP_CALLS:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                result = self._function(*self._inputs)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            return result
+        if self._calls == WARM_UP_CALLS:
+            with torch.cuda.graph(
+                self._graph, stream=self._stream, capture_error_mode="thread_local"
+            ):
+                self._result = self._function(*self._inputs)
+        self._graph.replay()
+        return self._result
+
+
+class Mode(NamedTuple):
+    """How a rival's code is run. A rehearsal traces it but generates no code, and has no graphs."""
+
+    compiled: bool
+    in_graph: bool
+
+    def compile(self, function: Callable, settings: Settings) -> Callable:
+        if not self.compiled:
+            return function
+        backend = "eager" if settings.is_rehearsal else "inductor"
+        return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+
+    def capture(self, function: Callable, settings: Settings) -> Callable:
+        return Replayed(function) if self.in_graph and not settings.is_rehearsal else function
+
+
+# The rivals' columns, in the order in which they are run.
+MODES = {
+    "eager": Mode(compiled=False, in_graph=False),
+    "graph": Mode(compiled=False, in_graph=True),
+    "compiled graph": Mode(compiled=True, in_graph=True),
+    "compiled": Mode(compiled=True, in_graph=False),
+}
+
+
+def training_step(
+    loss_of: Callable[[Tensor, Tensor], Tensor], parameters: Sequence[Tensor], decay: bool = True
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Return step(x, y, learning_rate) with fused AdamW, which never waits for the GPU."""
+    rate = parameters[0].new_zeros(())
+    groups = (
+        _eager.decay_groups(parameters) if decay else [{"params": parameters, "weight_decay": 0}]
     )
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            function(*static)
-    with torch.cuda.graph(graph, stream=stream):
-        result = function(*static)
+    optimizer = torch.optim.AdamW(groups, lr=1.0, fused=True, capturable=rate.is_cuda)
+    for group in optimizer.param_groups:
+        group["lr"] = rate
 
-    def replay(*arguments: Tensor, owner: Any = function) -> Any:  # which keeps its tensors alive
-        torch._foreach_copy_(targets, [t.detach() for t in arguments])
-        graph.replay()
-        return result
+    def step(x: Tensor, y: Tensor, learning_rate: Tensor) -> Tensor:
+        rate.copy_(learning_rate)
+        optimizer.zero_grad()
+        loss = loss_of(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
 
-    return replay
+    return step
 
 
-def conv_channels_last(h: Tensor, masks: Tensor, layers: Sequence[_eager.Layer]) -> Tensor:
-    """The samples as further images in cuDNN's best layout. Returns (S, B, H, W, M)."""
+def train(step: Callable, x: Tensor, y: Tensor, *, epochs: int, batch: int, lr: float) -> Tensor:
+    """Run `fit`'s loop and cosine schedule without waiting for the GPU. Return the last loss."""
+    steps = epochs * (len(x) // batch)
+    angles = torch.arange(steps, device=x.device) * (math.pi / steps)
+    rates = iter((lr * (1 + angles.cos()) / 2).unbind())
+    for _ in range(epochs):
+        order = torch.randperm(len(x), device=x.device)
+        for inputs, targets in zip(x[order].split(batch), y[order].split(batch), strict=True):
+            loss = step(inputs, targets, next(rates))
+    return loss
+
+
+def pooled_channels_last(h: Tensor, masks: Tensor, layers: Sequence[_eager.Layer]) -> Tensor:
+    """Run the samples as further images in cuDNN's best layout. Return (B, S M, 1, 1) means."""
     state = h.movedim(1, -1)[None]
     for z, (weight, bias, gain, shift) in zip(masks.unbind(1), layers, strict=False):
         y = F.conv2d(state.flatten(0, 1).movedim(-1, 1), weight, bias, padding=1)
-        y = F.leaky_relu(y).movedim(1, -1).view(state.shape)
+        y = F.leaky_relu(y).movedim(1, -1).reshape(state.shape)
         variance, mean = torch.var_mean(y, (1, 2, 3), correction=0, keepdim=True)
         scale = torch.rsqrt(variance + 1e-5) * (gain * z)[:, None, None, None]
         state = state + torch.addcmul((shift * z)[:, None, None, None], y - mean, scale)
-    return state
+    return state.mean((2, 3)).transpose(0, 1).contiguous().view(len(h), -1, 1, 1)
 
 
-class FixedDepthTrainer:
-    """`EagerTrainer` cut off at `depth` layers, so that it never waits to learn a draw's depth.
+class FixedDepthLoss:
+    """An `EagerTrainer`'s loss, cut off so that it never waits to learn the depth of a draw.
 
-    All of the loss but the Gamma draws is one function, which `wrap` may compile.
+    All of it but the random numbers is one function, `given_noise`, which `mode` may compile.
     """
 
-    def __init__(
-        self,
-        model: MLP,
-        rows: int,
-        samples: int,
-        lr: float,
-        depth: int,
-        wrap: Callable = lambda f: f,
-    ) -> None:
-        self._eager = eager = _eager.EagerTrainer(model, rows, samples, lr)
-        *self._ends, log_a, log_b, self._log_scale = eager.others
-        self.logs = nn.Parameter(torch.stack([log_a, log_b]).detach())
-        self._layers, self._loss = eager.layers[:depth], wrap(self.loss)
-        layers = [p for layer in self._layers for p in layer]
-        parameters = [*self._ends, self.logs, self._log_scale, *layers]
-        self._optimizer = torch.optim.AdamW(parameters, lr=lr, fused=True, capturable=True)
-        self._prior = model.stack.sticks.prior
+    def __init__(self, eager: _eager.EagerTrainer, mode: Mode, settings: Settings) -> None:
+        self.eager, self._depth = eager, settings.depth
+        # One vector holds ln a and then ln b, which saves launches and is spared weight decay.
+        self._logs = nn.Parameter(torch.cat(eager.others[4:6]).detach())
+        self._alpha, self._beta = eager.prior.concentration1, eager.prior.concentration0
+        self._log_prior_norm = (
+            self._alpha.lgamma() + self._beta.lgamma() - (self._alpha + self._beta).lgamma()
+        )
+        layers = [*eager.layers[: self._depth], getattr(eager, "dense", [])]
+        self.parameters = [*eager.others, self._logs, *(p for layer in layers for p in layer)]
+        self.given_noise = mode.compile(self._given_noise, settings)
 
-    def loss(self, x: Tensor, y: Tensor, gammas: Tensor, masks: Tensor | None = None) -> Tensor:
-        eager, (w_in, b_in, w_out, b_out), (alpha, beta) = self._eager, self._ends, self._prior
-        if masks is None:
-            # Not cumprod, whose backward pass waits for the GPU.
-            pi = (gammas[:, 0] / gammas.sum(1)).log().cumsum(1).exp()[..., None]
-            noise = torch.rand(*pi.shape[:2], eager.width, device=x.device).logit(1e-7)
-            masks = torch.sigmoid((pi.logit(1e-7) + noise) / eager.temperature)
-        h = _eager.batched(F.leaky_relu(F.linear(x, w_in, b_in)), masks, self._layers)
-        errors = F.linear(h, w_out, b_out) - y[:, None]
-        nll = 0.5 * errors.square().mean() * (-2 * self._log_scale).exp() + self._log_scale
-        a, b = self.logs.exp()
-        kl = (a + b).lgamma() - a.lgamma() - b.lgamma() - (a - alpha + b - beta) * (a + b).digamma()
-        kl = kl + (a - alpha) * a.digamma() + (b - beta) * b.digamma()  # less a constant
-        return nll + kl.sum() / eager.rows
+    def draw_noise(self) -> tuple[Tensor, Tensor]:
+        """Return the sticks' Gamma draws (S, 2, depth) and uniform numbers (S, depth, M)."""
+        samples = self.eager.num_samples
+        shapes = self._logs.view(2, -1)[:, : self._depth].exp()
+        uniform = torch.rand(samples, self._depth, self.eager.width, device=shapes.device)
+        return torch._standard_gamma(shapes.expand(samples, -1, -1)), uniform
 
-    def step(self, x: Tensor, y: Tensor) -> None:
-        self._optimizer.zero_grad()
-        shapes = self.logs[:, : len(self._layers)].exp().expand(self._eager.num_samples, -1, -1)
-        self._loss(x, y, torch._standard_gamma(shapes)).backward()
-        self._optimizer.step()
+    def masks(self, gammas: Tensor, uniform: Tensor) -> Tensor:
+        # The backward pass of cumprod would wait for the GPU.
+        keep_rates = (gammas[:, 0] / gammas.sum(1)).log().cumsum(1).exp()[..., None]
+        logits = keep_rates.logit(1e-7) + uniform.logit(1e-7)
+        return torch.sigmoid(logits / self.eager.temperature)
+
+    def _given_noise(self, x: Tensor, y: Tensor, gammas: Tensor, uniform: Tensor) -> Tensor:
+        depths = [self._depth] * self.eager.num_samples
+        nll = self.eager._nll(x, y, self.masks(gammas, uniform), depths)
+        a, b = self._logs.view(2, -1).exp().unbind()
+        excess_a, excess_b = a - self._alpha, b - self._beta
+        kl = self._log_prior_norm + (a + b).lgamma() - a.lgamma() - b.lgamma()
+        kl = kl + excess_a * a.digamma() + excess_b * b.digamma()
+        kl = kl - (excess_a + excess_b) * (a + b).digamma()
+        return nll + kl.sum() / self.eager.rows
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.given_noise(x, y, *self.draw_noise())

@@ -1,67 +1,120 @@
-"""Turns the results that `python -m bench.gpu` left in a folder into the docs' tables."""
+"""Turns the results that `python -m bench.gpu` left in a folder, whole or partial, into tables."""
 
 import argparse
 import json
 import re
+from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from bench.formatting import table
-from bench.gpu.stages import STAGES
+from bench.formatting import milliseconds, table
+from bench.gpu import first_use, jobs, parity, tiles
+from bench.gpu.contenders import MODES
+from bench.gpu.supervisor import Finding
 from fastsb._files import write_atomically
 
-RIVALS = ("loop", "batched", "compiled", "graph")
-OURS = ("fastsb", "fastsb, graph")
+Findings = dict[str, Finding]
 _BLOCK = re.compile(r"(?<=<!-- gpu -->\n).*(?=<!-- /gpu -->)", re.DOTALL)
+_LISTED_FAILURES = 20
 
 
-def _fastest(race: dict[str, Any]) -> dict[str, str]:
-    """The fastest form in each column."""
-    by_time = sorted(race["us"], key=race["us"].get, reverse=True)
-    return {name.partition(":")[0]: name for name in by_time}
+def has_passed(finding: Finding) -> bool:
+    return "finished" in finding and "error" not in finding and not finding.get("failed")
 
 
-def _race_row(name: str, race: dict[str, Any]) -> list[str]:
-    fastest = _fastest(race)
-    us = {column: race["us"][form] for column, form in fastest.items()}
-    ratio = min(us[c] for c in RIVALS if c in us) / min(us[c] for c in OURS)
-    times = [f"{us[c]:,.0f}" if c in us else "" for c in (*RIVALS, *OURS)]
-    launches = [
-        f"{sum(count for count, _ in race['kernels'][fastest[column]].values()):.0f}"
-        for column in ("fastsb", "batched")
-    ]
-    return [name, *times, f"**{ratio:.1f}x**", " / ".join(launches)]
+def outcome(finding: Finding) -> str:
+    """Return one line on a task that has finished."""
+    if "error" in finding:
+        place = f" (last test: {finding['last_test']})" if "last_test" in finding else ""
+        return " ".join(finding["error"].split())[:200] + place
+    if "seconds" in finding:
+        return f"{milliseconds(1e3 * finding['seconds'])} ms"
+    return "passed" if has_passed(finding) else "failed"
 
 
-def _outcome(result: dict[str, Any]) -> str:
-    findings = result["findings"]
-    if tests := findings.get("tests"):
-        counts = (
-            f"{tests['passed']} passed, {len(tests['failed'])} failed, {tests['skipped']} skipped"
-        )
-        return f"{result['status']}: {counts}"
-    failed = [name for name, found in findings.items() if "error" in found and name != "stage"]
-    return result["status"] + f": {', '.join(failed)}" * bool(failed)
+def _with_prefix(findings: Findings, prefix: str) -> list[Finding]:
+    return [finding for name, finding in findings.items() if name.startswith(prefix)]
 
 
-def render(results: dict[str, dict[str, Any]]) -> str:
-    """`results` are by stage. Stages may have run on different days and machines."""
-    stages, races = [], []
-    for name in STAGES:
-        if (result := results.get(name)) is None:
-            stages.append([name, "not run", ""])
-            continue
-        machine = "{hardware}; {software}; {date}".format(**result["machine"])
-        stages.append([name, _outcome(result), machine])
-        races += [_race_row(*item) for item in result["findings"].items() if "us" in item[1]]
-    parts = ["From `make gpu-check`:", table(["stage", "result", "measured on"], stages)]
-    if races:
-        parts += [
-            "Times are medians in microseconds. The speed-up is of fastsb's faster column over "
-            "PyTorch's fastest.",
-            table(["workload", *RIVALS, *OURS, "speed-up", "launches, fastsb / batched"], races),
-        ]
-    return "\n\n".join(parts)
+def _fastest(findings: list[Finding]) -> Finding | None:
+    return min((f for f in findings if "seconds" in f), key=lambda f: f["seconds"], default=None)
+
+
+def _cell(forms: list[Finding]) -> str:
+    if best := _fastest(forms):
+        return milliseconds(1e3 * best["seconds"]) + "†" * any("seconds" not in f for f in forms)
+    if any("error" in finding for finding in forms):
+        return "failed"
+    return "not timed" if forms else ""
+
+
+def _jobs(findings: Findings) -> str:
+    rows = []
+    for job in jobs.JOBS:
+        forms = {
+            column: [
+                findings.get(jobs.task_name(job.name, column, form), {})
+                for form in job.forms.get(column, ())
+            ]
+            for column in jobs.COLUMNS
+        }
+        rivals = [finding for column in MODES for finding in forms[column]]
+        ours, best, speed_up = _fastest(forms[jobs.FASTSB]), _fastest(rivals), ""
+        if ours and best and job.same_work:
+            incomplete = any("seconds" not in finding for finding in rivals)
+            speed_up = f"**{best['seconds'] / ours['seconds']:.1f}x**" + "†" * incomplete
+        rows.append([job.name, *map(_cell, forms.values()), speed_up])
+    return (
+        "Times are medians in milliseconds. They leave out compiling, and those of fits include "
+        "capturing CUDA graphs. The speed-up is over the fastest PyTorch column. † marks a figure "
+        "for which some rival was not timed. The converted model's rivals train it without gates, "
+        "and the estimator's rival is fastsb's own PyTorch reference, so those rows have no "
+        f"speed-up.\n\n{table(['Job', *jobs.COLUMNS, 'speed-up'], rows)}"
+    )
+
+
+def _parity(findings: Findings) -> str:
+    shares = _with_prefix(findings, parity.PREFIX)
+    skipped = sum((Counter(share.get("skipped", {})) for share in shares), Counter())
+    passed = sum(share.get("passed", 0) for share in shares)
+    failed = sum(len(share.get("failed", ())) for share in shares)
+    reasons = "".join(f" ({count}: {reason})" for reason, count in skipped.items())
+    whole = sum("finished" in share and "error" not in share for share in shares)
+    return (
+        f"Of the kernels' tests, {passed} passed, {failed} failed and {skipped.total()} were "
+        f"skipped{reasons}. {whole} of their {len(shares)} shares ran to the end."
+    )
+
+
+def _tiles(findings: Findings) -> str:
+    rows = []
+    for sweep in tiles.SWEEPS:
+        tried = _with_prefix(findings, f"{sweep.name} / ")
+        row = [sweep.workload.name, f"`{sweep.kernel}`"]
+        for finding in (findings.get(f"{sweep.name} / {tiles.PRESENT}", {}), _fastest(tried) or {}):
+            row += [finding.get("tile", ""), _cell([finding])]
+        rows.append([*row, f"{sum('seconds' in finding for finding in tried)} of {len(tried)}"])
+    header = ["Workload", "Kernel", "present tile", "ms", "best tile", "ms", "timed"]
+    about = "Times are of the whole stack, forward and backward, in a CUDA graph."
+    return f"{about}\n\n{table(header, rows)}"
+
+
+_RENDERERS = {"jobs": _jobs, "parity": _parity, "tiles": _tiles}
+
+
+def render(stage: str, results: dict) -> str:
+    """Return one stage's results as Markdown, with the table last."""
+    findings = results["findings"]
+    checks = _with_prefix(findings, first_use.PREFIX)
+    machine = results["machine"].get("description", "The machine did not answer")
+    heading = (
+        f"`python -m bench.gpu {stage}` on {results['date']}: {machine}. "
+        f"{sum(map(has_passed, checks))} of {len(checks)} checks at first use passed."
+    )
+    failures = [f"- {name}: {outcome(f)}" for name, f in findings.items() if "error" in f]
+    failures += [f"- `{test}` failed" for f in findings.values() for test in f.get("failed", ())]
+    if len(failures) > _LISTED_FAILURES:
+        failures[_LISTED_FAILURES:] = [f"- {len(failures) - _LISTED_FAILURES} more failed"]
+    return "\n\n".join(filter(None, (heading, "\n".join(failures), _RENDERERS[stage](findings))))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -69,13 +122,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("page", type=Path, nargs="?", help="to rewrite (default: only print)")
     arguments = parser.parse_args(argv)
-    paths = {name: arguments.folder / f"{name}.json" for name in STAGES}
-    if not (results := {n: json.loads(p.read_text()) for n, p in paths.items() if p.exists()}):
+    paths = {stage: arguments.folder / f"{stage}.json" for stage in _RENDERERS}
+    results = {stage: json.loads(p.read_text("utf-8")) for stage, p in paths.items() if p.exists()}
+    if not results:
         parser.error(f"{arguments.folder} must hold results of python -m bench.gpu, and has none")
-    print(body := render(results))
+    print(body := "\n\n".join(render(*item) for item in results.items()))
     if page := arguments.page:
-        text, found = _BLOCK.subn(lambda _: f"{body}\n", page.read_text())
-        if not found:
+        if any(result["is_rehearsal"] for result in results.values()):
+            parser.error(
+                f"{page} takes only a GPU's results, got a rehearsal's; leave the page out"
+            )
+        text, blocks = _BLOCK.subn(lambda _: f"{body}\n", page.read_text("utf-8"))
+        if not blocks:
             parser.error(f"{page} must have the lines <!-- gpu --> and <!-- /gpu -->, and has not")
         write_atomically(page, text.encode())
 

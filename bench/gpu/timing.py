@@ -1,118 +1,104 @@
-"""Runs the races. Each compiles in a process of its own; then they are timed one at a time."""
+"""Verifies and times one contender, in the process of its task."""
 
-import multiprocessing
+import gc
 import statistics
 import time
-import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import NamedTuple
 
-import psutil
 import torch
+import torch._dynamo  # `set_stance` would otherwise import it while all other tasks are paused.
+from torch import Tensor
 
-from bench.gpu.driver import SECONDS, Findings
-from bench.gpu.races import Race
-
-_ROUNDS = 15
-_COMPILE_SECONDS = SECONDS - 80  # the rest is for starting and for timing
-
-
-def _time(race: Race) -> dict[str, float]:
-    """Median microseconds for one input, on the host's clock, with the contenders taking turns."""
-    seconds: dict[str, list[float]] = {name: [] for name in race.contenders}
-    for _ in range(_ROUNDS):
-        for name, contender in race.contenders.items():
-            contender(race.inputs[0])
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for value in race.inputs:
-                contender(value)
-            torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: 1e6 * statistics.median(v) / len(race.inputs) for name, v in seconds.items()}
+from bench.gpu.settings import Settings, on_kernels, synchronise
+from bench.gpu.supervisor import Channel
+from bench.workloads import relative_error
 
 
-def profile(contender: Any, inputs: Any) -> dict[str, tuple[float, float]]:
-    """For each kernel, its launches and its microseconds for one input."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-        for value in inputs:
-            contender(value)
-        torch.cuda.synchronize()
-    return {
-        event.key: (event.count / len(inputs), event.device_time_total / len(inputs))
-        for event in trace.key_averages()
-        if event.device_type == torch.autograd.DeviceType.CUDA
-    }
+class Contender(NamedTuple):
+    """One way to do a job.
+
+    Attributes:
+        warm_up: It compiles all that `run` needs, and captures any CUDA graph anew.
+        run: It does the work that is timed.
+        verify: It raises if the result of `run` is wrong.
+        repeats: The number of times that `run` does the job.
+    """
+
+    warm_up: Callable[[], object]
+    run: Callable[[], object]
+    verify: Callable[..., None]
+    repeats: int = 1
 
 
-def measure(race: Race) -> dict[str, Any]:
-    times = _time(race)
-    return {
-        "us": times,
-        "kernels": {k: profile(c, race.inputs) for k, c in race.contenders.items()},
-    }
+class WrongResultError(Exception):
+    """A contender does not compute what the reference does."""
 
 
-def _serve(build: Callable[[], Race], measure: Callable[[Race], Any], parent: Connection) -> None:
-    """Reports that the race is ready, waits for its turn, and reports the times."""
-    try:
-        warnings.filterwarnings("error", "fastsb is running its slow")  # never time the reference
-        torch.manual_seed(0)
-        torch.backends.cudnn.benchmark = True
-        with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
-            race = build()
-            for contender in race.contenders.values():
-                for value in race.inputs:
-                    contender(value)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # nothing may be queued while another race is timed
-        parent.send({})
-        parent.recv()
-        parent.send(measure(race))
-    except Exception:
-        parent.send({"error": traceback.format_exc()})
+def check_close(name: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
+    if not (error := relative_error(got.double(), expected.double())) <= tolerance:
+        raise WrongResultError(f"{name} is off by {error:.2g} of its norm, above {tolerance:g}")
 
 
-def _answer(child: Connection, seconds: float | None) -> dict[str, Any]:
-    try:
-        if child.poll(seconds):
-            return child.recv()
-    except (EOFError, ConnectionError):
-        return {"error": "its process died"}
-    return {"error": "it was still compiling; run the stage again, which continues from the cache"}
+def check_at_most(name: str, value: float, limit: float) -> None:
+    if not value <= limit:
+        raise WrongResultError(f"{name} is {value:.3g}, above {limit:.3g}")
 
 
-def _stop(pid: int) -> None:
-    """With the compiler's workers, which would disturb the timing."""
-    with suppress(psutil.NoSuchProcess):
-        for process in (*psutil.Process(pid).children(recursive=True), psutil.Process(pid)):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+def _timed_run(contender: Contender, settings: Settings) -> float:
+    gc.collect()  # No run pays for freeing the last one's models and CUDA graphs.
+    synchronise(settings)
+    start = time.perf_counter()
+    result = contender.run()
+    synchronise(settings)
+    seconds = time.perf_counter() - start
+    contender.verify(result)
+    return seconds
 
 
-def run_races(
-    races: dict[str, Callable[[], Race]],
-    *,
-    measure: Callable[[Race], Any] = measure,
-    compile_seconds: float = _COMPILE_SECONDS,
-) -> Findings:
-    """A race that fails, or is not ready in time, is stopped before the others are timed."""
-    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + compile_seconds
-    workers = {}
-    for name, build in races.items():
-        ours, theirs = context.Pipe()
-        workers[name] = context.Process(target=_serve, args=(build, measure, theirs)), ours
-        workers[name][0].start()
-        theirs.close()
-    for name, (worker, pipe) in [*workers.items()]:
-        if failure := _answer(pipe, max(deadline - time.monotonic(), 0)):
-            _stop(worker.pid)
-            del workers[name]
-            yield name, failure
-    for name, (worker, pipe) in workers.items():
-        pipe.send("go")
-        yield name, _answer(pipe, None)
-        worker.join()
+def _profile(function: Callable[[], object], settings: Settings) -> dict[str, tuple[int, float]]:
+    """Return the launches and microseconds of the 25 kernels that take the most time."""
+    kind = "CPU" if settings.is_rehearsal else "CUDA"
+    activity = getattr(torch.profiler.ProfilerActivity, kind)
+    with torch.profiler.profile(activities=[activity]) as trace:
+        function()
+        synchronise(settings)
+    events = sorted(trace.key_averages(), key=lambda event: -event.device_time_total)
+    return {event.key[:120]: (event.count, event.device_time_total) for event in events[:25]}
+
+
+def time_contender(
+    build: Callable[[], Contender], settings: Settings, channel: Channel, *, profile: bool = False
+) -> None:
+    """Report the median seconds of the contender's job, from runs whose results were all right."""
+    start = time.perf_counter()
+    with on_kernels(settings), warnings.catch_warnings(record=True) as caught:
+        # cuDNN must not time its algorithms while other tasks share the GPU. It remembers its
+        # choices separately for each value of `deterministic`, so it chooses again below.
+        torch.backends.cudnn.deterministic = True
+        contender = build()
+        contender.warm_up()
+        synchronise(settings)
+        gc.collect()
+        gc.freeze()  # Later collections skip all that has been imported, and so are quick.
+        channel.report(preparation_seconds=time.perf_counter() - start)
+
+        channel.wait_until_alone()
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
+        contender.warm_up()
+        end = time.perf_counter() + settings.timing_seconds
+        with torch.compiler.set_stance("fail_on_recompile"):
+            times = [_timed_run(contender, settings)]
+            while time.perf_counter() < end:
+                times.append(_timed_run(contender, settings))
+        times = [seconds / contender.repeats for seconds in times]
+        channel.report(
+            seconds=statistics.median(times),
+            fastest=min(times),
+            slowest=max(times),
+            runs=len(times),
+        )
+        channel.report(warnings=sorted({str(warning.message) for warning in caught}))
+        if profile:
+            channel.report(warm_up_kernels=_profile(contender.warm_up, settings))

@@ -1,48 +1,62 @@
-"""Stages and races for the driver's tests. Other processes import them, so they are light."""
+"""Tasks for the supervisor's tests. Other processes import them, so they are light."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
+from pathlib import Path
 
 
-def passing():
-    yield "first", {"value": 1}
-    yield "second", {"value": 2}
+def state_of(pid):
+    """Return Linux's letter for the process: T if it is paused, and Z if it has ended."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "Z"
 
 
-def raising():
-    yield "first", {"value": 1}
+def reaches_state(pid, state):
+    """A signal takes a moment to arrive."""
+    for _ in range(2000):
+        if state_of(pid) == state:
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def passing(channel):
+    channel.wait_until_alone()
+    channel.report(seconds=1.0)
+
+
+def raising(channel):
     raise MemoryError("the card is full")
 
 
-def dying():
-    yield "first", {"value": 1}
+def dying_alone(channel):
+    channel.wait_until_alone()
     os._exit(7)
 
 
-def hanging(path):
-    """Hangs once it has seen its first finding on the disk."""
-    worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-    yield "first", {"worker": worker.pid}
-    while not path.exists():
+def hanging_alone(channel):
+    channel.wait_until_alone()
+    time.sleep(600)
+
+
+def compiling(pid_file, channel):
+    """Start a compiler, and wait for ever, deaf to polite signals."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    compiler = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    channel.report(pids=[os.getpid(), compiler.pid])
+    pid_file.with_suffix(".draft").write_text(f"{os.getpid()} {compiler.pid}")
+    pid_file.with_suffix(".draft").rename(pid_file)
+    time.sleep(600)
+
+
+def watching(pid_file, channel):
+    """Report whether the processes of `compiling` are paused while this task is alone."""
+    while not pid_file.exists():
         time.sleep(0.01)
-    yield "second", {"on disk": path.read_text()}
-    time.sleep(600)
-
-
-def race():
-    return SimpleNamespace(contenders={"fastsb": abs}, inputs=[1, 2])
-
-
-def wrong_race():
-    raise AssertionError("batched differs")
-
-
-def slow_race():
-    time.sleep(600)
-
-
-def measure(race):
-    return {"us": dict.fromkeys(race.contenders, 1.0)}
+    channel.wait_until_alone()
+    channel.report(paused=[reaches_state(pid, "T") for pid in pid_file.read_text().split()])

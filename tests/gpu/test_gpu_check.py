@@ -1,146 +1,181 @@
-"""`make gpu-check`, as far as it can run without a GPU."""
+"""`python -m bench.gpu`, as far as it can run without a GPU."""
 
-import functools
+import gc
 import json
+import os
+import sys
+from unittest import mock
 
-import psutil
 import pytest
 import torch
 
-from bench.gpu import __main__ as command
-from bench.gpu import driver, races, report, stages, timing
-from tests.gpu import stand_ins
-from tests.triton_backend import DEVICE, needs_triton
+import fastsb
+from bench.gpu import contenders, jobs, parity, report, tiles, timing
+from bench.gpu.jobs import converted
+from bench.gpu.settings import REHEARSAL, Settings
+from fastsb.experiments import _eager
+from tests.helpers import ROOT, python
+from tests.triton_backend import HAS_GPU, needs_triton
 
-MACHINE = {"hardware": "a card", "software": "torch", "date": "2024-01-01"}
-
-
-def read(folder, name):
-    return json.loads((folder / f"{name}.json").read_text())
-
-
-def test_each_stage_keeps_its_findings_and_survives_the_others(tmp_path):
-    chosen = {name: getattr(stand_ins, name) for name in ("raising", "dying", "passing")}
-    assert not driver.run(chosen, tmp_path, machine=MACHINE)
-    results = {name: read(tmp_path, name) for name in chosen}
-    assert [result["status"] for result in results.values()] == ["failed", "failed", "passed"]
-    assert all(result["findings"]["first"] == {"value": 1} for result in results.values())
-    assert "the card is full" in results["raising"]["findings"]["stage"]["error"]
-    assert "exit code 7" in results["dying"]["findings"]["stage"]["error"]
+BARE_MACHINE = os.pathsep.join(map(str, (ROOT, ROOT / "tests/gpu/bare_machine")))
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark runs on Linux")
 
 
 @pytest.mark.full
-def test_a_stage_that_hangs_is_stopped_with_its_workers(tmp_path):
-    stage = functools.partial(stand_ins.hanging, tmp_path / "slow.json")
-    assert not driver.run({"slow": stage}, tmp_path, machine=MACHINE, seconds=20)
-    findings = read(tmp_path, "slow")["findings"]
-    assert json.loads(findings["second"]["on disk"])["status"] == "unfinished"
-    assert findings["stage"] == {"error": "it was stopped after 20 s"}
-    pid = findings["first"]["worker"]
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-
-
-@pytest.mark.full
-def test_a_race_is_timed_although_others_fail_or_never_compile():
-    chosen = {name: getattr(stand_ins, name) for name in ("slow_race", "wrong_race", "race")}
-    found = dict(timing.run_races(chosen, measure=stand_ins.measure, compile_seconds=45))
-    assert "still compiling" in found["slow_race"]["error"]
-    assert "batched differs" in found["wrong_race"]["error"]
-    assert found["race"] == {"us": {"fastsb": 1.0}}
-
-
-@pytest.mark.full
+@pytest.mark.long
+@on_linux
 @needs_triton
-def test_the_first_use_stage_runs():
-    assert dict(stages.first_use(str(DEVICE), ("winners", "beta_kl"))) == {
-        "winners": {},
-        "beta_kl": {},
-    }
+@pytest.mark.parametrize("stage", ["jobs", "parity", "tiles"])
+def test_a_rehearsal_passes_on_a_bare_machine(tmp_path, stage):
+    arguments = [] if stage == "jobs" else [stage]
+    printed = python(
+        "-m", "bench.gpu", *arguments, "--rehearse", "--out", tmp_path, PYTHONPATH=BARE_MACHINE
+    ).stdout
+    results = json.loads((tmp_path / f"{stage}.json").read_text())
+    assert "without the C++ kernels" in printed
+    assert printed.endswith(report.render(stage, results) + "\n")
+    findings = [f for name, f in results["findings"].items() if not name.startswith("first use")]
+    assert findings
+    assert all(finding["passed" if stage == "parity" else "seconds"] > 0 for finding in findings)
 
 
 @pytest.mark.full
-def test_a_test_stage_counts_and_names_failures(tmp_path):
-    (tmp_path / "test_some.py").write_text(
-        "import pytest\npytestmark = pytest.mark.triton\n"
-        "def test_good(): pass\ndef test_bad(): assert 1 == 2\ndef test_other(): pytest.skip()\n"
-    )
-    found = dict(stages.run_tests(str(tmp_path), f"--rootdir={tmp_path}"))["tests"]
-    assert (found["passed"], found["skipped"], found["error"]) == (1, 1, "the tests failed")
-    assert "1 == 2" in found["failed"]["test_some.test_bad"]
+def test_a_bare_machine_fits_arrays_and_names_what_else_is_missing():
+    program = """
+import importlib.util, pytest, torch, fastsb
+for name in "chardet clevercsv openpyxl pooch pebble hypothesis xdist psutil torch_pruning".split():
+    assert importlib.util.find_spec(name) is None, name
+x, y = fastsb.datasets.periodic(60)
+fastsb.SBRegressor(steps=2).fit(x, y).predict(x)
+fastsb.SBClassifier(steps=2).fit(x, (y > 0).flatten()).predict(x)
+fastsb.save, fastsb.load, fastsb.compress
+model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 2))
+with pytest.raises(ModuleNotFoundError, match="pip install torch-pruning, or pass width=False"):
+    fastsb.convert(model, torch.randn(3, 2))
+"""
+    python("-c", program, PYTHONPATH=BARE_MACHINE)
 
 
-def test_stages_are_chosen_by_name_and_every_race_has_one(tmp_path, monkeypatch, capsys):
-    with pytest.raises(SystemExit):
-        command.main(["--out", str(tmp_path), "headlines"])
-    assert "first-use, headline" in capsys.readouterr().err
-    timed = [
-        s.args[0] for s in stages.STAGES.values() if getattr(s, "func", None) is timing.run_races
-    ]
-    assert sorted(name for stage in timed for name in stage) == sorted(races.RACES)
+@pytest.mark.full
+@on_linux
+@pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
+def test_without_a_gpu_the_command_says_so(tmp_path):
+    result = python("-m", "bench.gpu", "--out", tmp_path, check=False)
+    assert result.returncode == 1
+    assert "needs a GPU" in result.stderr
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(command, "machine", lambda: MACHINE)
-    monkeypatch.setattr(command._gpu, "unavailable", lambda _: "")
-    monkeypatch.setattr(command._gpu, "kernels", type("Compiled", (), {"INTERPRETED": False}))
-    monkeypatch.setitem(stages.STAGES, "widths", stand_ins.passing)
-    assert command.main(["--out", str(tmp_path), "widths"]) == 0
-    assert [path.name for path in tmp_path.iterdir()] == ["widths.json"]
+
+def test_fastsb_and_eager_pytorch_come_first_in_every_job():
+    names = [task.name.split(" / ")[:2] for task in jobs.tasks(Settings())]
+    order = [(job.name, column) for column in ("fastsb", "eager") for job in jobs.JOBS]
+    assert list(dict.fromkeys(map(tuple, names)))[: len(order)] == order
+
+
+def test_the_listed_channels_are_those_that_convert_finds():
+    def summary(groups):
+        channels = [group for group in groups if group.kind == "channels"]
+        return [(g.name, g.size, {a: u.tolist() for a, u in g.axes.items()}) for g in channels]
+
+    model = converted.ResNet(channels=4, blocks=2)
+    gated = fastsb.convert(model, torch.randn(2, 1, 4, 4))
+    assert summary(converted.channel_groups(model)) == summary(gated.gates.groups)
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("job", "owner", "name"),
     [
-        pytest.param(name, marks=[pytest.mark.full] * ("100, 128" not in name))
-        for name in races.RACES
+        (0, _eager, "block"),
+        (1, _eager, "_conv_block"),
+        (2, _eager, "_enter"),
+        (3, jobs.lwta.cpu_job.Eager, "forward"),
     ],
 )
-def test_the_contenders_of_each_race_agree_on_the_cpu(name, monkeypatch):
-    """Building a race compares them."""
-    for owner in (torch.Tensor, torch.nn.Module):
-        monkeypatch.setattr(owner, "cuda", lambda self: self)
-    monkeypatch.setattr(races, "graphed", lambda function, *_: function)
-    monkeypatch.setattr(races, "_compile", lambda function: function)
-    run = races.Run
-    monkeypatch.setattr(races, "Run", lambda *a, cuda_graph, **k: run(*a, **k))
-    for optimiser in ("Adam", "AdamW"):
-        kind = getattr(torch.optim, optimiser)
-        monkeypatch.setattr(
-            torch.optim, optimiser, lambda *a, kind=kind, capturable=False, **k: kind(*a, **k)
+def test_a_wrong_rival_gets_no_time(monkeypatch, job, owner, name):
+    job, channel, right = jobs.JOBS[job], mock.Mock(), getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: 1.5 * right(*arguments))
+    monkeypatch.setattr(timing, "gc", mock.create_autospec(gc))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    with pytest.raises(timing.WrongResultError):
+        timing.time_contender(
+            lambda: job.build("eager", job.forms["eager"][0], REHEARSAL), REHEARSAL, channel
         )
-    race = races.RACES[name]()
-    for contender in race.contenders.values():
-        contender(race.inputs[0])
-    assert {form.partition(":")[0] for form in race.contenders} >= {
-        *report.OURS,
-        "batched",
-        "graph",
-    }
+    assert not any("seconds" in call.kwargs for call in channel.report.call_args_list)
+
+
+def test_a_replayed_function_is_captured_once_and_sees_each_input(monkeypatch):
+    """The stand-ins for CUDA's classes have the signatures of the installed torch."""
+    for name in ("CUDAGraph", "graph", "stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    torch.cuda.stream.return_value = mock.MagicMock()
+    for name in ("Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    seen = []
+    replayed = contenders.Replayed(lambda x: seen.append(x) or x)
+    assert [float(replayed(torch.tensor(float(i)))) for i in range(6)] == list(range(6))
+    assert len(seen) == contenders.WARM_UP_CALLS
+    assert torch.cuda.graph.call_count == 1
+    assert torch.cuda.CUDAGraph.return_value.replay.call_count == 3
+
+
+@pytest.mark.full
+def test_a_share_of_the_tests_counts_and_names_failures(tmp_path):
+    (tmp_path / "test_some.py").write_text(
+        "import pytest\n"
+        "def test_good(): pass\ndef test_elsewhere(): assert False\n"
+        "def test_bad(): assert 1 == 2\ndef test_elsewhere_too(): pass\n"
+        "def test_other(): pytest.skip('no card')\n"
+    )
+    program = f"""
+import json, types
+from bench.gpu import parity
+finding = {{}}
+parity.run_share([{str(tmp_path)!r}], 0, 2, types.SimpleNamespace(report=finding.update))
+print(json.dumps(finding))
+"""
+    finding = json.loads(python("-c", program, cwd=tmp_path).stdout.splitlines()[-1])
+    assert (finding["selected"], finding["passed"], finding["skipped"]) == (3, 1, {"no card": 1})
+    assert "1 == 2" in finding["failed"]["test_some.py::test_bad"]
 
 
 def test_the_report_takes_whatever_results_exist(tmp_path):
-    us = {
-        "loop": 900,
-        "batched": 400,
-        "graph: a": 120,
-        "graph: b": 90,
-        "fastsb": 60,
-        "fastsb, graph": 30,
+    fit, sweep = jobs.JOBS[0].name, tiles.SWEEPS[0].name
+    stages = {
+        "jobs": {
+            "first use / winners": {"finished": True},
+            "first use / update": {},
+            f"{fit} / fastsb": {"seconds": 0.2},
+            f"{fit} / eager / cut off": {"seconds": 4.0},
+            f"{fit} / eager / every layer that is drawn": {"seconds": 6.0},
+            f"{fit} / graph / cut off": {"seconds": 0.9},
+            f"{fit} / compiled graph / cut off": {"error": "it was\nwrong"},
+        },
+        "parity": {
+            f"{parity.PREFIX}1": {"passed": 9, "failed": {"test_a": ""}, "finished": True},
+            f"{parity.PREFIX}2": {"passed": 1, "error": "it died", "last_test": "test_b"},
+        },
+        "tiles": {
+            f"{sweep} / present": {"tile": "warps 4", "seconds": 0.003},
+            f"{sweep} / warps 8": {"tile": "warps 8", "seconds": 0.002},
+            f"{sweep} / warps 2": {"tile": "warps 2", "error": "it is wrong"},
+        },
     }
-    race = {
-        "us": us,
-        "kernels": {"fastsb": {"a": [10, 1.0]}, "batched": {"a": [70, 1], "b": [5, 1]}},
-    }
-    for name, findings in {
-        "headline": {"uci step": race, "conv": {"error": "a long traceback"}},
-        "training": {"tests": {"passed": 9, "skipped": 1, "failed": {"a": ""}, "error": "failed"}},
-    }.items():
-        result = {"status": "failed", "machine": MACHINE, "findings": findings}
-        (tmp_path / f"{name}.json").write_text(json.dumps(result))
+    for stage, findings in stages.items():
+        results = {"date": "2024-01-01", "is_rehearsal": False, "machine": {}, "findings": findings}
+        (tmp_path / f"{stage}.json").write_text(json.dumps(results))
     (page := tmp_path / "page.md").write_text("before\n<!-- gpu -->\nold\n<!-- /gpu -->\nafter\n")
     report.main([str(tmp_path), str(page)])
-    lines = page.read_text().splitlines()
+    text = page.read_text("utf-8")
+    lines = text.splitlines()
     assert (lines[0], lines[-1], "old" in lines) == ("before", "after", False)
-    assert "| uci step | 900 | 400 |  | 90 | 60 | 30 | **3.0x** | 10 / 75 |" in lines
-    assert "| first-use | not run |  |" in lines
-    assert "| headline | failed: conv | a card; torch; 2024-01-01 |" in lines
-    assert "failed: 9 passed, 1 failed, 1 skipped" in page.read_text()
+    assert f"| {fit} | 200 | 4,000 | 900 | failed | not timed | not timed | **4.5x**† |" in lines
+    assert f"- {fit} / compiled graph / cut off: it was wrong" in lines
+    assert "1 of 2 checks at first use passed" in text
+    assert "10 passed, 1 failed and 0 were skipped. 1 of their 2 shares" in text
+    assert "it died (last test: test_b)" in text
+    assert "| warps 4 | 3.00 | warps 8 | 2.00 | 2 of 3 |" in text
+
+    (tmp_path / "tiles.json").write_text(json.dumps(results | {"is_rehearsal": True}))
+    with pytest.raises(SystemExit):
+        report.main([str(tmp_path), str(page)])
+    assert page.read_text("utf-8") == text
