@@ -82,6 +82,7 @@ def search(fitter: CrossFitter, task: Task) -> tuple[list[Candidate], list[float
 
     plans, found = _trials(fitter), list[Candidate]()
     reserve = (1 - _TRIALS_SHARE) * options.seconds_left
+    reserve = reserve or math.inf  # No further trial fits in a time that has run out already.
     while len(found) < len(plans) and (len(found) < 2 or options.seconds_left >= reserve):
         found.append(task.train(plans[len(found)]))
     ranked = (plans[i] for i in products(found).diagonal().argsort())
