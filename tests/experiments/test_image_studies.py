@@ -192,7 +192,8 @@ def test_the_paper_presets_jobs_build_and_take_a_step(job, tmp_path, monkeypatch
     def first_step(run, *rows):
         watched = [*run.model.parameters()][:3]
         before = [parameter.clone() for parameter in watched]
-        raise FirstStep(epoch(run, *rows), not all(map(torch.equal, watched, before)))
+        epoch(run, *rows)
+        raise FirstStep(run.mean_loss(), not all(map(torch.equal, watched, before)))
 
     epoch = _loop._epoch
     monkeypatch.setattr(_loop, "_epoch", first_step)
