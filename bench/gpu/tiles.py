@@ -79,7 +79,7 @@ _CONV_HALF = _CONV._replace(name="convolutions in bfloat16", precision="bf16")
 _SMALL = Workload("128 rows of 100", (128, 100), (16, 8), "ieee")
 _WIDE = Workload("1,024 rows of 512", (1024, 512), (257, 4), "ieee")
 _ACTIVATION_TILES = _grid(ROWS=(16, 32, 64), warps=(4, 8))
-_SMALL_TILES = _grid(warps=(2, 4, 8, 16), stages=(2, 4))
+_SMALL_TILES = _grid(UNITS=(4, 8, 16), warps=(2, 4, 8), stages=(2, 4))
 
 SWEEPS = (
     Sweep(_SMALL, "_small._forward", _SMALL_TILES),

@@ -1,5 +1,6 @@
 """Replays a training step from a CUDA graph, which saves the host's work of launching it."""
 
+import gc
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -147,6 +148,8 @@ class CudaGraphRunner:
         return graph
 
     def _capture(self, x: Tensor, y: Tensor) -> _Capture:
+        # Freeing an earlier run's graph during the capture would invalidate it.
+        gc.collect()
         graph = self._new_graph()
         # torch.cuda.graph does not restore the caller's stream if the capture fails.
         with torch.cuda.device(x.device), torch.cuda.stream(self._stream):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -218,8 +219,10 @@ class DepthSearch(DepthScheduler):
         with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
             for x, y in self._held_out:
                 chunks = count_batches(count_rows(x), rows_per_chunk(x, 1))
-                for rows in torch.arange(count_rows(x), device="cpu").tensor_split(chunks):
-                    with running_statistics(self._batch_norms if len(rows) < fewest else ()):
+                # Slices need no row numbers, which a GPU would have to wait for.
+                for numbers in np.array_split(np.arange(count_rows(x)), chunks):
+                    rows = slice(int(numbers[0]), int(numbers[-1]) + 1)
+                    with running_statistics(self._batch_norms if len(numbers) < fewest else ()):
                         draws = run_samples(self._model, take_rows(x, rows), 1, likelihood._select)
                     parts.append(likelihood._row_errors(draws, take_rows(y, rows)))
         return torch.cat(parts)
