@@ -15,7 +15,7 @@ CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard bench/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
-.PHONY: demo test test-full sanitize stress release-check bench gpu-check gpu-report docs lint format build clean
+.PHONY: demo test test-full test-arm sanitize stress release-check bench gpu-check gpu-report docs lint format build clean
 
 demo: build
 	$(BIN)/fastsb demo
@@ -27,6 +27,10 @@ test: $(VENV)/.dev build
 
 test-full: $(VENV)/.dev build
 	$(PYTEST)
+
+# The kernels' tests against a cross-compiled, emulated extension. ARM_CXX chooses the compiler.
+test-arm: $(VENV)/.dev
+	PYTHON='$(BIN)/python' tests/platforms/arm.sh $(PYTEST_FLAGS)
 
 # A second build of the package. Python is not instrumented, so the runtime has to be preloaded, and
 # the C++ library after it so that it can intercept exceptions.
