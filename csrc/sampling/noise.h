@@ -11,6 +11,16 @@ namespace fastsb::FASTSB_ISA {
 // Uniforms lie in [2^-24, 1 - 2^-24], so logistic noise is smaller than this.
 constexpr double kLogisticBound = 16.7;
 
+#if defined(__aarch64__)
+// NEON multiplies neighbouring lanes, so the words stay where they are.
+using PhiloxWords = Words;
+
+FASTSB_INLINE void multiply_words(Words x, std::uint32_t m, Words& high, Words& low) {
+  const Words first = vreinterpretq_u32_u64(vmull_n_u32(vget_low_u32(x), m));
+  const Words second = vreinterpretq_u32_u64(vmull_high_n_u32(x, m));
+  low = vuzp1q_u32(first, second), high = vuzp2q_u32(first, second);
+}
+#else
 using Pairs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 
 // The even and the odd lanes of a vector of words, each in the low half of a 64-bit lane, which is
@@ -21,12 +31,13 @@ struct SpreadWords {
   SpreadWords() = default;
   SpreadWords(Pairs even, Pairs odd) : even(even), odd(odd) {}
   explicit SpreadWords(Words x) : even((Pairs)x), odd((Pairs)x >> 32) {}
-  Words joined() const { return (Words)weave<1, 0>((Vec)even, (Vec)odd); }
+  explicit operator Words() const { return (Words)weave<1, 0>((Vec)even, (Vec)odd); }
   SpreadWords operator^(SpreadWords x) const { return {even ^ x.even, odd ^ x.odd}; }
   SpreadWords operator^(std::uint32_t key) const {
     return {even ^ (Pairs)(Words{} + key), odd ^ (Pairs)(Words{} + key)};
   }
 };
+using PhiloxWords = SpreadWords;
 
 FASTSB_INLINE void multiply_words(SpreadWords x, std::uint32_t m, SpreadWords& high,
                                   SpreadWords& low) {
@@ -43,6 +54,7 @@ FASTSB_INLINE void multiply_words(SpreadWords x, std::uint32_t m, SpreadWords& h
   };
   low = {times_m(x.even), times_m(x.odd)}, high = {low.even >> 32, low.odd >> 32};
 }
+#endif
 
 // The 4 * kLanes uniforms from element 4 * index on: the top 23 bits of each word, centred.
 FASTSB_INLINE void uniform_block(std::uint64_t seed, Index sample, std::uint64_t index,
@@ -51,14 +63,14 @@ FASTSB_INLINE void uniform_block(std::uint64_t seed, Index sample, std::uint64_t
   const Words lanes = (Words)lane_numbers(), offset = (lanes & 3) * (kLanes / 4) + (lanes >> 2);
   const Words low = offset + static_cast<std::uint32_t>(index);
   const Words high = static_cast<std::uint32_t>(index >> 32) - (Words)(low < offset);
-  SpreadWords x[4] = {SpreadWords(low), SpreadWords(high),
-                      SpreadWords(Words{} + static_cast<std::uint32_t>(sample)),
-                      SpreadWords(Words{})};
+  PhiloxWords x[4] = {PhiloxWords(low), PhiloxWords(high),
+                      PhiloxWords(Words{} + static_cast<std::uint32_t>(sample)),
+                      PhiloxWords(Words{})};
   philox(seed, x, multiply_words);
   Vec u[4];
   FASTSB_UNROLL
   for (int i = 0; i < 4; ++i) {
-    u[i] = (__builtin_convertvector((Ints)(x[i].joined() >> 9), Vec) + 0.5f) * 0x1p-23f;
+    u[i] = (__builtin_convertvector((Ints)(Words(x[i]) >> 9), Vec) + 0.5f) * 0x1p-23f;
   }
   transpose_quads(u);
   FASTSB_UNROLL
