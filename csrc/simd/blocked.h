@@ -132,6 +132,7 @@ __attribute__((noinline)) void block_tiles(const float* const* left, const float
         FASTSB_UNROLL
         for (int c = 0; c < C; ++c) x[c] = load(b + k * kPanel + c * kLanes);
         for_cells<R, C>([&](int r, int c) FASTSB_LAMBDA {
+          if (c == 0) limit_early_loads();
           acc[r][c] = fma(splat(a[r][k * Step]), x[c], acc[r][c]);
         });
       }

@@ -15,6 +15,15 @@ constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kTileVectors * kLanes;
 constexpr int kDotRows = kRegisters == 32 ? 6 : 3, kDotColumns = 4;
 
+// Called before each row of a tile is multiplied. A full NEON tile leaves four registers free, but
+// GCC and Clang start the loads of many rows early, and then spill accumulators in the inner loop.
+// Their schedulers move nothing across an asm statement.
+FASTSB_INLINE void limit_early_loads() {
+#if defined(__aarch64__)
+  asm volatile("");
+#endif
+}
+
 // The offsets at which a row of the right operand is read, each with a weight of its own: those of
 // a filter (Sign = -1 mirrors it), or the single one of a plain product.
 template <int Sign>
@@ -38,8 +47,16 @@ struct NineTaps {
   Index operator[](Index t) const { return Sign * ((t / 3 - 1) * pitch + t % 3 - 1); }
   template <class Body>
   FASTSB_INLINE void each(Body body) const {
+#if defined(__aarch64__)
+    // With all nine taps unrolled, GCC and Clang both spill accumulators.
+    _Pragma("GCC unroll 1") for (Index line = 0; line < 3; ++line) {
+      FASTSB_UNROLL
+      for (int t = 0; t < 3; ++t) body(3 * line + t, Sign * ((line - 1) * pitch + t - 1));
+    }
+#else
     FASTSB_UNROLL
     for (int t = 0; t < 9; ++t) body(t, (*this)[t]);
+#endif
   }
 };
 // A 1 x 3 filter.
@@ -116,6 +133,7 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
       for (int c = 0; c < C; ++c) x[c] = load(b + c * kLanes);
       FASTSB_UNROLL
       for (int r = 0; r < R; ++r) {
+        limit_early_loads();
         const Vec w = splat(a[r][at + t]);
         FASTSB_UNROLL
         for (int c = 0; c < C; ++c) acc[r][c] = fma(w, x[c], acc[r][c]);
@@ -190,6 +208,7 @@ __attribute__((noinline)) void dot_tiles(Index row, Range others, Range span, co
         for (int c = 0; c < kDotColumns; ++c) x[c] = load(b[c] + i);
         FASTSB_UNROLL
         for (int r = 0; r < R; ++r) {
+          limit_early_loads();
           const Vec y = load(a[r] + i);
           FASTSB_UNROLL
           for (int c = 0; c < kDotColumns; ++c) acc[r][c] = fma(y, x[c], acc[r][c]);

@@ -102,6 +102,7 @@ __attribute__((noinline)) void tile_product(const float* a, const float* b, Inde
     FASTSB_UNROLL
     for (int v = 0; v < kTileVectors; ++v) x[v] = load(b + v * kLanes);
     for_cells<R, kTileVectors>([&](int r, int v) FASTSB_LAMBDA {
+      if (v == 0) limit_early_loads();
       acc[r][v] = fma(splat(a[r * RowStep]), x[v], acc[r][v]);
     });
   }
