@@ -112,6 +112,13 @@ def test_a_time_limit_shortens_the_runs(monkeypatch):
     assert model.score(X, Y) > 0.9
 
 
+def test_a_time_limit_that_has_run_out_allows_only_the_first_trials(monkeypatch):
+    runs, real = [], _cross_fitting.fit
+    monkeypatch.setattr(_cross_fitting, "fit", lambda *a, **k: runs.append(real(*a, **k)))
+    SBRegressor(width=8, time_limit=1e-9, random_state=0).fit(*plane(256))
+    assert 2 <= len(runs) <= 5  # There are nine trials, and then the longer runs.
+
+
 def test_a_device_that_is_not_there():
     with pytest.raises(ValueError, match="CUDA devices that torch sees, got 'cuda:99'"):
         SBRegressor(device="cuda:99").fit(X, Y)
