@@ -5,6 +5,7 @@
 
 #include "gaussian.h"
 #include "sampling/beta.h"
+#include "threads/workers.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -270,11 +271,11 @@ PYBIND11_MODULE(_C, m) {
   m.def("supported_isas", supported_isas);
   m.def("select_isa", select_isa);
   m.def("active_isa", [] { return kernels().name; });
-#ifdef _OPENMP
-  m.attr("threaded") = true;
-#else
-  m.attr("threaded") = false;
-#endif
+  m.def("borrow_workers", [](const py::function& address_of) {
+    borrow_workers(
+        [&](const std::string& name) { return address_of(name).cast<std::uintptr_t>(); });
+  });
+  m.def("workers_are_borrowed", workers_are_borrowed);
   m.def("prefer_huge_pages", prefer_huge_pages);
   m.def("uniforms", [](Seed seed, Index sample, Index first, Index n, A out) {
     kernels().uniforms(seed, sample, first, n, out);

@@ -4,12 +4,8 @@
 
 #include <algorithm>
 
-#include "contention.h"
 #include "kernels.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include "threads/contention.h"
 
 namespace fastsb {
 
@@ -23,8 +19,13 @@ inline Range split(Index n, Index parts, Index part) {
   return {n * part / parts, n * (part + 1) / parts};
 }
 
+struct TeamSeat;
+void wait_for_team(TeamSeat& seat, int size);
+
+// One thread's view of its team. A thread that works alone is Team{0, 1}.
 struct Team {
   int rank, size;
+  TeamSeat* seat = nullptr;
 
   // This thread's run of [0, n); runs start at multiples of `grain`.
   Range share(Index n, Index grain = 1) const {
@@ -32,10 +33,9 @@ struct Team {
     return {std::min(run.begin * grain, n), std::min(run.end * grain, n)};
   }
 
+  // Returns when every thread of the team has called it, and shows each what the others wrote.
   void barrier() const {
-    if (size > 1) {
-#pragma omp barrier
-    }
+    if (size > 1) wait_for_team(*seat, size);
   }
 };
 
@@ -44,22 +44,18 @@ inline int useful_threads(int threads, Index work, Index grain) {
   return static_cast<int>(std::clamp<Index>(work / grain, 1, std::max(threads, 1)));
 }
 
+using TeamFunction = void (*)(void* body, Team team);
+void run_team(int threads, TeamFunction function, void* body);
+
 // Runs body(team) on at most `threads` threads. The body must not throw, so it must not allocate.
+// The team stays together until the body returns, however many steps and barriers that takes.
 template <class Body>
-void parallel([[maybe_unused]] int threads, Body body) {
-#ifdef _OPENMP
+void parallel(int threads, Body body) {
   if (threads > 1 && (threads = uncontended_threads(threads)) > 1) {
-    RegionClock clock(threads);
-#pragma omp parallel num_threads(threads)
-    {
-      const RegionClock::Entry entry = RegionClock::enter();
-      body(Team{omp_get_thread_num(), omp_get_num_threads()});
-      clock.leave(entry);
-    }
-    return;
+    run_team(threads, [](void* body, Team team) { (*static_cast<Body*>(body))(team); }, &body);
+  } else {
+    body(Team{0, 1});
   }
-#endif
-  body(Team{0, 1});
 }
 
 }  // namespace fastsb

@@ -130,8 +130,9 @@ def _describe_cpu() -> dict[str, str]:
     native = cpu.native
     name = f"triton ({_gpu.unavailable(_CPU) or 'interpreted'})" if name == "triton" else ""
     why = "chosen by FASTSB_ISA from" if os.environ.get("FASTSB_ISA") else "the widest of"
+    workers = "shared with torch" if native.workers_are_borrowed() else "apart from torch's"
     return {
         "backend": name or "cpu (the C++ kernels are built; float64 uses the reference)",
         "instruction set": f"{native.active_isa()} ({why} {', '.join(native.supported_isas())})",
-        "threads": threads if native.threaded else "1 (the compiler had no OpenMP)",
+        "threads": f"{threads}, {workers}",
     }

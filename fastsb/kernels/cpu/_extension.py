@@ -2,11 +2,12 @@
 
 import importlib
 import os
+import sys
 from typing import Any
 
-import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP runtime)
-
 from fastsb import _checks
+from fastsb.kernels.cpu._compiler_advice import compiler_advice
+from fastsb.kernels.cpu._openmp import openmp_address
 
 native: Any = None
 unavailable = ""
@@ -14,9 +15,8 @@ unavailable = ""
 try:
     native = importlib.import_module("fastsb._C")
 except ImportError as error:
-    unavailable = (
-        f"the C++ kernels did not load ({error}); install GCC or Clang and reinstall fastsb"
-    )
+    unavailable = f"the C++ kernels did not load ({error}); {compiler_advice(sys.platform)}"
 else:
+    native.borrow_workers(openmp_address)
     if _isa := os.environ.get("FASTSB_ISA"):
         native.select_isa(_checks.choice("FASTSB_ISA on this CPU", _isa, native.supported_isas()))

@@ -1,15 +1,13 @@
-#include "contention.h"
+#include "threads/contention.h"
 
-#include <sys/resource.h>
 #include <time.h>
 
 #include <algorithm>
+#include <chrono>
 
 namespace fastsb {
 namespace {
 
-using Nanoseconds = std::int64_t;
-constexpr Nanoseconds kMillisecond = 1'000'000;
 constexpr Nanoseconds kWakingUp = kMillisecond / 2;  // a longer delay is a wait for a core
 constexpr Nanoseconds kWindow = 40 * kMillisecond;   // of parallel work, for each verdict
 constexpr Nanoseconds kFirstPause = 100 * kMillisecond, kLongestPause = 3200 * kMillisecond;
@@ -20,24 +18,17 @@ struct History {
 };
 thread_local History history;
 
-Nanoseconds read(clockid_t clock) {
-  timespec time;
-  clock_gettime(clock, &time);
-  return time.tv_sec * 1000 * kMillisecond + time.tv_nsec;
-}
-
-// A thread that sleeps at a barrier is off its core too, but of its own accord.
-std::int64_t preemptions() {
-#ifdef RUSAGE_THREAD
-  rusage usage;
-  getrusage(RUSAGE_THREAD, &usage);
-  return usage.ru_nivcsw;
+// The time for which this thread has run. Windows counts it in ticks of 16 ms, which is too coarse,
+// so there only late starts and late wake-ups show that the cores are busy.
+Nanoseconds cpu_time() {
+#ifdef _WIN32
+  return wall_time();
 #else
-  return 0;
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * 1000 * kMillisecond + time.tv_nsec;
 #endif
 }
-
-Nanoseconds waited(Nanoseconds delay) { return delay > kWakingUp ? delay : 0; }
 
 void raise_to(std::atomic<Nanoseconds>& most, Nanoseconds value) {
   for (Nanoseconds seen = most; seen < value && !most.compare_exchange_weak(seen, value);) {
@@ -46,28 +37,30 @@ void raise_to(std::atomic<Nanoseconds>& most, Nanoseconds value) {
 
 }  // namespace
 
+Nanoseconds wall_time() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+Nanoseconds wait_for_core(Nanoseconds delay) { return delay > kWakingUp ? delay : 0; }
+
 int uncontended_threads(int wanted) {
-  return read(CLOCK_MONOTONIC) < history.limited_until ? std::min(wanted, history.limit) : wanted;
+  return wall_time() < history.limited_until ? std::min(wanted, history.limit) : wanted;
 }
 
-RegionClock::RegionClock(int threads) : threads_(threads), start_(read(CLOCK_MONOTONIC)) {}
+RegionClock::RegionClock(int threads) : threads_(threads), start_(wall_time()) {}
 
-RegionClock::Entry RegionClock::enter() {
-  return {read(CLOCK_MONOTONIC), read(CLOCK_THREAD_CPUTIME_ID), preemptions()};
-}
+RegionClock::Entry RegionClock::enter() { return {wall_time(), cpu_time()}; }
 
-void RegionClock::leave(const Entry& entry) {
-  const Nanoseconds now = read(CLOCK_MONOTONIC), took = now - entry.wall;
-  Nanoseconds lost = waited(entry.wall - start_);
-  if (took > kWakingUp && preemptions() > entry.preemptions) {
-    lost += took - (read(CLOCK_THREAD_CPUTIME_ID) - entry.cpu);
-  }
+void RegionClock::leave(const Entry& entry, const Sleep& sleep) {
+  const Nanoseconds now = wall_time(), took = now - entry.wall;
+  Nanoseconds lost = wait_for_core(entry.wall - start_) + sleep.overslept;
+  if (took > kWakingUp) lost += wait_for_core(took - sleep.total - (cpu_time() - entry.cpu));
   raise_to(lost_, lost), raise_to(last_to_leave_, now);
 }
 
 RegionClock::~RegionClock() {
-  const Nanoseconds now = read(CLOCK_MONOTONIC);
-  history.elapsed += now - start_, history.lost += lost_ + waited(now - last_to_leave_);
+  const Nanoseconds now = wall_time();
+  history.elapsed += now - start_, history.lost += lost_ + wait_for_core(now - last_to_leave_);
   if (history.elapsed < kWindow) return;
   if (3 * history.lost > history.elapsed) {
     // Long regions are tried again less often, as each try costs a whole one.

@@ -1,0 +1,43 @@
+// How threads wait for each other: they spin briefly, and then sleep.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+
+#include "threads/contention.h"
+
+namespace fastsb {
+
+// A count of events, for which other threads can wait. Whatever a thread wrote before it advanced
+// the count is visible to the threads that have waited for that event.
+class EventCount {
+ public:
+  std::uint64_t value() const { return value_; }
+  void advance();
+
+  // Returns once the count has passed `seen`. Any time spent asleep is added to `sleep`.
+  void wait_past(std::uint64_t seen, Sleep* sleep = nullptr);
+
+ private:
+  std::atomic<std::uint64_t> value_{0};
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  Nanoseconds woken_at_ = 0;
+};
+
+// A meeting point that a team can use any number of times.
+class Barrier {
+ public:
+  // Returns once `size` threads have arrived. Any time spent asleep is added to `sleep`.
+  void arrive_and_wait(int size, Sleep* sleep);
+
+ private:
+  // Both counters share a cache line, so that the last thread to arrive fetches only one.
+  alignas(64) std::atomic<int> arrived_{0};
+  EventCount meetings_;
+};
+
+}  // namespace fastsb
