@@ -1,10 +1,12 @@
 """Wheels built from a source archive, with and without a compiler."""
 
 import shutil
+import sys
 import zipfile
 
 import pytest
 
+from fastsb.kernels.cpu._compiler_advice import compiler_advice
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.long
@@ -65,11 +67,29 @@ def test_the_wheel_trains_and_its_binary_knows_nothing_of_torch(sdist, tmp_path)
 @pytest.mark.full
 def test_no_compiler_gives_the_reference_and_one_warning(sdist, tmp_path):
     folder = install(sdist, tmp_path, CXX="no-such-compiler", FASTSB_REQUIRE_KERNELS="0")
-    assert train(folder).count("slow PyTorch reference") == 1
+    warned = train(folder)
+    assert warned.count("slow PyTorch reference") == 1
+    assert compiler_advice(sys.platform) in warned
     forced = python(
         "-c", ISOLATE + TRAIN, cwd=folder, check=False, PYTHONPATH="", FASTSB_BACKEND="cpu"
     )
     assert "the 'cpu' backend is not available" in forced.stderr
+
+
+@pytest.mark.full
+def test_a_failed_build_says_what_to_install(tmp_path):
+    folders = f"--build-temp={tmp_path}", f"--build-lib={tmp_path}"
+    environment = {"CXX": "no-such-compiler", "FASTSB_REQUIRE_KERNELS": "1"}
+    result = python("setup.py", "build_ext", *folders, check=False, **environment)
+    assert result.returncode != 0
+    assert compiler_advice(sys.platform) in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("platform", "advised"), [("win32", "MinGW"), ("darwin", "xcode-select"), ("linux", "GCC")]
+)
+def test_the_advised_compiler_suits_the_platform(platform, advised):
+    assert advised in compiler_advice(platform)
 
 
 def test_import_loads_no_heavy_library():
