@@ -5,17 +5,17 @@ VENV ?= .venv
 TORCH ?= torch
 # Further requirements, for example PINS=triton==3.6.0.
 PINS ?=
-# Of gpu-check: the stages to run (default: all), and the folder for their results.
+# gpu-check runs this stage: jobs (the default), parity or tiles. Its results go in GPU_RESULTS.
 STAGES ?=
 GPU_RESULTS ?= build/gpu
 
 SANITIZED := build/sanitize
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
-CPP := $(CSRC) $(wildcard bench/*.cpp)
+CPP := $(CSRC) $(wildcard bench/*.cpp tests/*/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
-.PHONY: demo test test-full test-arm sanitize stress release-check bench gpu-check gpu-report docs lint format build clean
+.PHONY: demo test test-full test-arm windows-check sanitize stress release-check bench gpu-check gpu-report docs lint format build clean
 
 demo: build
 	$(BIN)/fastsb demo
@@ -31,6 +31,10 @@ test-full: $(VENV)/.dev build
 # The kernels' tests against a cross-compiled, emulated extension. ARM_CXX chooses the compiler.
 test-arm: $(VENV)/.dev
 	PYTHON='$(BIN)/python' tests/platforms/arm.sh $(PYTEST_FLAGS)
+
+# WINDOWS_PYTHON is the folder of a Python for Windows.
+windows-check: $(VENV)/.installed
+	$(BIN)/python -m tests.platforms.windows '$(WINDOWS_PYTHON)'
 
 # A second build of the package. Python is not instrumented, so the runtime has to be preloaded, and
 # the C++ library after it so that it can intercept exceptions.

@@ -55,6 +55,7 @@ nav:
       - guides/tables.md
       - guides/shrink.md
       - guides/gpu.md
+      - guides/platforms.md
       - guides/deploy.md
       - guides/reproduce.md
   - Reference:

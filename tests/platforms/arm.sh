@@ -25,7 +25,7 @@ if [ ! -d "$SYSROOT" ]; then
   options+=(-o Dir::State::status=/dev/null -o "Dir::State::lists=$APT/lists" -o "Dir::Cache=$APT")
   apt-get "${options[@]}" update --error-on=any
   apt-get "${options[@]}" install --download-only --no-install-recommends \
-    python3 libpython3-dev libstdc++6 libgomp1
+    python3 libpython3-dev libstdc++6
   for package in "$APT"/archives/*.deb; do dpkg-deb --extract "$package" "$APT/unpacked"; done
   mv "$APT/unpacked" "$SYSROOT"
   rm -rf "$APT"
