@@ -78,7 +78,7 @@ class CudaGraphRunner:
         *,
         required: bool,
     ) -> None:
-        self._step, self._parameters, self._generator = step, parameters, generator
+        self._step, self._trained, self._generator = step, parameters, generator
         self._required, self._may_capture = required, True
         self._lr = torch.zeros((), dtype=torch.float32, device=generator.device)
         self._stream = torch.cuda.Stream(generator.device)
@@ -91,7 +91,7 @@ class CudaGraphRunner:
         self._lr.fill_(lr)
         kind = x.shape, x.dtype, y.shape, y.dtype
         if kind not in self.captures and self._may_capture and len(self.captures) < _MAX_CAPTURES:
-            renew_gradient_accumulators(self._parameters)
+            renew_gradient_accumulators(self._trained)
             self._warm_ups[kind] += 1
             if (count := self._warm_ups[kind]) <= _WARM_UPS:
                 return self._warm_up(x, y, note_syncs=count == _WARM_UPS and not self._required)
@@ -164,7 +164,7 @@ class CudaGraphRunner:
     def _recover(self) -> None:
         """Undo what a failed capture has left behind, on the capture's stream."""
         # These tensors hold no values, as the kernels that would write them never ran.
-        for parameter in self._parameters:
+        for parameter in self._trained:
             parameter.grad = None
         torch.clear_autocast_cache()
         _compat.stop_allocating_from(self._pool)
