@@ -9,6 +9,7 @@ import fastsb.functional as SF
 from bench import workloads
 from fastsb.experiments import _eager
 from tests.helpers import assert_matches_reference, evaluate, fresh_stats, stack_inputs
+from tests.triton_backend import precision
 
 
 def test_it_is_the_papers_layer(backend):
@@ -165,7 +166,9 @@ def test_autocast_computes_in_float32(backend, dtype, bias):
 def test_half_precision_tensors(backend):
     inputs, stats = [t.bfloat16() for t in stack_inputs()], fresh_stats(3, 21, dtype=torch.bfloat16)
     wide = fresh_stats(3, 21)
-    expected = SF.masked_residual_stack(*(t.float() for t in inputs), running_stats=wide)
+    # A GPU multiplies a small stack's half-precision tensors in TF32. A CPU ignores this setting.
+    with precision(torch.backends.cuda.matmul, "tf32"):
+        expected = SF.masked_residual_stack(*(t.float() for t in inputs), running_stats=wide)
     assert torch.equal(SF.masked_residual_stack(*inputs, running_stats=stats), expected.bfloat16())
     assert torch.equal(stats[0], wide[0].bfloat16())
 
