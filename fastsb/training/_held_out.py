@@ -75,7 +75,7 @@ def _candidates(survey: Survey, rows: int) -> Mask:
 
 
 def _by_content(read: Read, hashes: Hashes, candidates: Mask, count: int) -> HeldOut | None:
-    """Of several equal rows, each pass leaves out as many as were chosen, as with arrays."""
+    """Each pass leaves out as many copies of a repeated row as were chosen, as arrays do."""
     # The hashes are in a random order once they are sorted, whatever the order of the pass.
     ordered = np.sort(hashes[candidates])
     chosen = Counter(ordered[np.linspace(0, len(ordered), count, False, dtype=int)].tolist())

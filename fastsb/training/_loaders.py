@@ -1,8 +1,11 @@
 """Batches from a Dataset, a DataLoader or any other iterable, which need not fit in memory."""
 
+import functools
+import inspect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 
 import torch
 from torch import Tensor
@@ -40,6 +43,12 @@ def _rows_in_memory(example: Pair, wanted: int) -> int:
     return min(wanted, max(int(_held_out.MEMORY_BYTES / row_bytes), _FEWEST_HELD_OUT))
 
 
+def _weakly(method: Callable[..., Iterator[Pair]]) -> Callable[..., Iterator[Pair]]:
+    """A source that referred to itself would keep the user's data and workers alive after `fit`."""
+    assert inspect.ismethod(method)
+    return functools.partial(method.__func__, weakref.proxy(method.__self__))
+
+
 class DatasetSource(IndexedSource):
     """A Dataset with a length and no loader, which `fit` batches as it would arrays."""
 
@@ -59,8 +68,8 @@ class DatasetSource(IndexedSource):
         super().__init__(len(dataset), batch_size, replicas)
         self._held_out_batches: list[Tensor] = []
         self.passes = {
-            "training": RecordedPasses(self._read_epoch, records=records),
-            "held-out": RecordedPasses(self._read_held_out, records=records),
+            "training": RecordedPasses(_weakly(self._read_epoch), records=records),
+            "held-out": RecordedPasses(_weakly(self._read_held_out), records=records),
         }
 
     def _read(self, batches: Iterable[Tensor], seed: int, epoch: int) -> Iterator[Pair]:
@@ -107,7 +116,9 @@ class LoaderSource(Source):
         self.typical_rows = min(self.batch_size, self.rows / max(batches - 1, 1))
         # Processes that have the same loader take turns with its batches.
         self._turn, self._turns = (0, 1) if self._sharded else (replicas.rank, replicas.size)
-        passes = RecordedPasses(self._read_one_epoch, records=records, in_order=reader.in_order)
+        passes = RecordedPasses(
+            _weakly(self._read_one_epoch), records=records, in_order=reader.in_order
+        )
         self.passes, self._read = {"training": passes}, passes.read
 
     def _differs_between_processes(self) -> bool:

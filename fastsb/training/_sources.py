@@ -64,7 +64,7 @@ class PairChecker:
 
 
 class Epoch(NamedTuple):
-    """What decides the batches of one epoch.
+    """These values decide the batches of one epoch.
 
     Attributes:
         generator: It has just been seeded, with the same seed in every process.

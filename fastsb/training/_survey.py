@@ -18,7 +18,7 @@ _FALSE_ALARM_RATE = 1e-6
 
 
 class Survey(NamedTuple):
-    """What the first batches of a pass held.
+    """A description of the rows in the first batches of a pass.
 
     Attributes:
         input_hashes, target_hashes: They have a value for each row, in the order of the pass.

@@ -1,8 +1,10 @@
 """`fit` only iterates a loader, and still holds rows out, repeats and resumes."""
 
+import gc
 import itertools
 import multiprocessing
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -131,6 +133,18 @@ def test_persistent_workers_are_started_once_and_outlive_the_fit():
     loader = DataLoader(Rows(noise=torch_noise), 10, True, worker_init_fn=count, **options)
     assert_held_out(train(loader)[0])
     assert (len([*loader]), starts.value, loader.generator) == (10, 1, None)
+
+
+@pytest.mark.parametrize("name", ["dataset", "shuffled", "padded", "private order, noisy"])
+def test_nothing_keeps_the_data_alive_after_the_fit(name, tmp_path):
+    gc.disable()
+    try:
+        reference = weakref.ref(data := LOADERS[name](Y))
+        train(data, checkpoint=tmp_path / "run")
+        del data
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def global_draws():
