@@ -32,16 +32,22 @@ def as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
     return tensor.cpu().contiguous().flatten()[:, None].view(torch.uint8).numpy().ravel()
 
 
+def fingerprint(*tensors: Tensor) -> str:
+    """Return the first 16 hex digits of the SHA-256 of the tensors' bytes."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(as_bytes(tensor).data)
+    return digest.hexdigest()[:16]
+
+
 def checksum(header: Header | str, tensors: Tensors) -> str:
     """Return the SHA-256 of a header and of the tensors' names, dtypes, shapes and values.
 
     A header's keys are sorted first. Pass it as JSON text if their order has a meaning.
     """
-    values = hashlib.sha256()
-    for name in sorted(tensors):
-        values.update(as_bytes(tensors[name]).data)
+    values = fingerprint(*(tensors[name] for name in sorted(tensors)))
     layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
-    text = json.dumps([header, layout, values.hexdigest()[:16]], sort_keys=True)
+    text = json.dumps([header, layout, values], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -101,7 +101,7 @@ def _helpers(function: FunctionType, names: set[str]) -> Iterator[FunctionType]:
 
 
 class AttributeUse:
-    """What the code that a call of the model can reach does with attributes.
+    """Finds the attributes that a call of the model may read or change.
 
     Methods are followed by name through all of the model's classes, so the sets may be too large.
 

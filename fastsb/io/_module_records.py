@@ -1,4 +1,4 @@
-"""What a model's modules are besides their tensors, by which `load(into=)` compares models."""
+"""Records each module's class, attributes and hooks, by which `load(into=)` compares models."""
 
 import hashlib
 import inspect

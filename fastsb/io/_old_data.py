@@ -1,4 +1,4 @@
-"""What it takes to open model files of formats 1 to 5. Nothing here is used to write one."""
+"""Opens model files of formats 1 to 5. Nothing here is used to write one."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 import fastsb.nn
 from fastsb import _compat
-from fastsb._container import Header, Tensors, as_json
+from fastsb._container import Header, Tensors, as_bytes, as_json
 from fastsb.compression import is_layer
 from fastsb.training import BernoulliLikelihood, CategoricalLikelihood, GaussianLikelihood
 
@@ -38,7 +38,7 @@ def checksum(header: Header, tensors: Tensors) -> str:
     """
     digest = hashlib.sha256(as_json([header["model"], header["packed"]]).encode())
     for name in sorted(tensors):
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+        digest.update(as_bytes(tensors[name]).data)
     return digest.hexdigest()[:16]
 
 

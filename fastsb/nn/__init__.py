@@ -36,7 +36,6 @@ from fastsb.nn._inputs import (
     copy_inputs,
     count_rows,
     has_rows,
-    is_row_list,
     map_rows,
     row_lists,
     row_tensors,

@@ -20,7 +20,7 @@ _HARMLESS_METHODS = {"__init__", "extra_repr", "reset_parameters"}
 
 
 class _ClassVerdict(NamedTuple):
-    """What was found out about a class. It holds until a namespace or `__call__` changes."""
+    """The cached verdict on a class holds until a namespace or `__call__` changes."""
 
     is_builtin: bool
     method_names: frozenset[str]

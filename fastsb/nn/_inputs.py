@@ -36,7 +36,7 @@ def map_rows(function: Callable[..., Any], x: Inputs, *others: Inputs) -> Inputs
     return _compat.tree_map(lambda t, *rest: function(t, *rest) if has_rows(t) else t, x, *others)
 
 
-def is_row_list(value: object, x: Inputs, rows: int) -> bool:
+def _is_row_list(value: object, x: Inputs, rows: int) -> bool:
     """Return whether `value`, a part of `x`, is a plain sequence with an item for each row."""
     if value is x or type(value) not in (list, tuple, range):
         return False
@@ -48,7 +48,7 @@ def is_row_list(value: object, x: Inputs, rows: int) -> bool:
 def row_lists(x: Inputs) -> list[Sequence[object]]:
     if isinstance(x, Tensor):
         return []
-    is_list = functools.partial(is_row_list, x=x, rows=count_rows(x))
+    is_list = functools.partial(_is_row_list, x=x, rows=count_rows(x))
     return [*filter(is_list, _compat.tree_leaves(x, is_leaf=is_list))]
 
 
@@ -56,7 +56,7 @@ def take_rows(x: Inputs, rows: Tensor | slice) -> Inputs:
     """Return the given rows of every tensor and list that has rows, beside the constants."""
     if isinstance(x, Tensor):
         return x[rows] if isinstance(rows, slice) else x.index_select(0, rows.to(x.device))
-    is_list = functools.partial(is_row_list, x=x, rows=count_rows(x))
+    is_list = functools.partial(_is_row_list, x=x, rows=count_rows(x))
 
     def take(part: Inputs) -> Inputs:
         if not is_list(part):

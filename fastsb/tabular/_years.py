@@ -37,7 +37,7 @@ def _integers(digits: pa.Array) -> np.ndarray:
 
 
 class YearFirstEvidence(NamedTuple):
-    """What dates such as 24-12-31 show of whether their first number is the year."""
+    """The evidence that the first number of dates such as 24-12-31 is the year."""
 
     possible: bool
     likely: bool

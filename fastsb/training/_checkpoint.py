@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks, _compat
-from fastsb._container import FileFormat, Header, Tensors, checksum
+from fastsb._container import FileFormat, Header, Tensors, checksum, fingerprint
 from fastsb._files import check_replaceable, write_atomically
 from fastsb.nn import adopting_residuals, row_tensors
 from fastsb.training import _model_identity, _old_data
 from fastsb.training._row_hashes import PassesState
 from fastsb.training._run import EpochProgress, History, Run, shapes_and_dtypes
 from fastsb.training._seeding import restoring_generators
-from fastsb.training._sources import Source, data_identity, fingerprint
+from fastsb.training._sources import Source, data_identity
 from fastsb.training._validation import Validation
 
 _CURVES = "loss", "validation_loss", "winner_kl"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from fastsb._container import fingerprint
 from fastsb.nn import Inputs, count_rows, row_tensors
 from fastsb.training import _held_out
 from fastsb.training._data import count_batches
@@ -25,7 +26,6 @@ from fastsb.training._sources import (
     IndexedSource,
     PairChecker,
     Source,
-    fingerprint,
 )
 from fastsb.training._survey import Survey, survey
 from fastsb.training._validation import Validation
@@ -152,13 +152,12 @@ class LoaderSource(Source):
             fewest, most = _SHORT_SURVEY_ROWS
             rows = min(max(_SHORT_SURVEY_SHARE * epochs * self.rows, fewest), most)
             batches = max(math.ceil(rows / self.typical_rows), 8)
-        self._surveyed_all = batches >= whole_pass
-        self._surveyed_batches = None if self._surveyed_all else batches
+        self._survey_limit = batches if batches < whole_pass else None  # None is a whole pass.
         self._survey = survey(self.surveyed_batches())
         self.is_mixed = all(self._replicas.all_gather(self._survey.is_mixed))
 
     def surveyed_batches(self) -> Iterator[Pair]:
-        return itertools.islice(self._read(0, 0), self._surveyed_batches)
+        return itertools.islice(self._read(0, 0), self._survey_limit)
 
     def can_hold_out(self) -> bool:
         return (
@@ -172,7 +171,7 @@ class LoaderSource(Source):
             self._survey,
             share=share,
             count=_rows_in_memory(self.example, min(round(share * surveyed), most)),
-            is_whole_pass=self._surveyed_all,
+            is_whole_pass=self._survey_limit is None,
             in_order=self.reader.in_order,
             dataset_rows=len(dataset) if isinstance(dataset, Sized) else self.rows,
             validation=self._validation.read if self._validation else None,

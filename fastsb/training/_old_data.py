@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fastsb._container import Header, Tensors
+from fastsb._container import Header, Tensors, fingerprint
 from fastsb.nn import AdaptiveDepth, find_variational, row_tensors
 from fastsb.training._optimizer import MASTER_SUFFIX
 from fastsb.training._reader import Reader, set_epoch
 from fastsb.training._run import Run
-from fastsb.training._sources import Source, data_identity, fingerprint
+from fastsb.training._sources import Source, data_identity
 from fastsb.training._validation import Validation
 
 _SAMPLED_ROWS = 32

@@ -1,6 +1,5 @@
 """Where `fit` gets its batches. This has the common parts and arrays; `_loaders` has the rest."""
 
-import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._container import as_bytes
+from fastsb._container import fingerprint
 from fastsb.nn import Inputs, count_rows, row_lists, row_tensors, sample_outputs, take_rows
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihood import Likelihood
@@ -25,13 +24,6 @@ if TYPE_CHECKING:
 Batch = tuple[Inputs, Inputs, int]  # The number is its weight in the epoch's loss.
 FEWEST_ROWS_TO_SEARCH = 10
 _SAMPLE_BATCHES = 31
-
-
-def fingerprint(*tensors: Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(as_bytes(tensor).data)
-    return digest.hexdigest()[:16]
 
 
 class PairChecker:
