@@ -1,0 +1,319 @@
+"""Describes a whole dense network to the backends, as a list of operations.
+
+Every value is a matrix of rows by units. Value 0 is the input, operation i makes value i + 1, and
+the last value is the output. An operation names the values that it reads by those numbers, so a
+network may branch. `kernels/reference/_network.py` defines what each operation computes.
+
+An ensemble of G members shares one list. Each parameter then holds the members' values one after
+another, and its shape is given here with G first. Any shape with the same values in order will do.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from fastsb.kernels.arguments import Embedding, Layers, RunningStats, StackOptions, SticksObjective
+
+# The order of each tuple is that of an enumeration in csrc/network/network.h.
+FUNCTIONS = (
+    "affine",  # a x + b
+    "leaky_relu",  # The slope is a.
+    "clamp",  # The limits are a and b, and have no gradient, as in hardtanh.
+    "elu",  # a (exp(b x) - 1) below zero, and x above.
+    "softplus",  # The sharpness is a, and the threshold is b.
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "mish",
+    "tanh",
+    "sigmoid",
+    "log_sigmoid",
+    "softsign",
+    "hardswish",
+    "hardsigmoid",
+    "exp",
+)
+LIKELIHOODS = "gaussian", "categorical", "residual_scale", "bernoulli", "heteroscedastic"
+
+
+class Linear(NamedTuple):
+    source: int
+    weight: Tensor  # (G, outputs, inputs)
+    bias: Tensor | None  # (G, outputs)
+
+
+class Embed(NamedTuple):
+    """A linear layer on the embedded columns of the input. It must be the first operation.
+
+    In training, its noise comes from the step's first seed with the lowest bit flipped.
+    """
+
+    embedding: Embedding
+    table: Tensor  # (knots, G, channels)
+    log_gain: Tensor | None  # (G, dense + columns)
+    weight: Tensor  # (G, features, outputs)
+    bias: Tensor  # (G, outputs)
+
+
+class Activate(NamedTuple):
+    """One of `FUNCTIONS`, applied to each element. Some have the constants a and b."""
+
+    source: int
+    function: str
+    a: float = 0.0
+    b: float = 0.0
+
+
+class PReLU(NamedTuple):
+    source: int
+    slopes: Tensor  # (G, units), or (G, 1) for one slope that the units share
+
+
+class Scale(NamedTuple):
+    """Multiplies each unit by its gain, and adds its shift. Both are (G, units)."""
+
+    source: int
+    gain: Tensor | None
+    shift: Tensor | None
+
+
+class BatchNorm(NamedTuple):
+    """torch's `BatchNorm1d`. With `fixed` it uses the running statistics and leaves them alone."""
+
+    source: int
+    gain: Tensor | None
+    shift: Tensor | None
+    stats: RunningStats | None  # The count is (G,).
+    eps: float
+    momentum: float | None
+    fixed: bool
+
+
+class LayerNorm(NamedTuple):
+    """Normalises each of `groups` runs of a row's units. Unless `centred`, it is an RMS norm."""
+
+    source: int
+    gain: Tensor | None
+    shift: Tensor | None
+    eps: float
+    centred: bool = True
+    groups: int = 1
+
+
+class Dropout(NamedTuple):
+    """Multiplies by factors that the caller draws, so that they can be torch's own."""
+
+    source: int
+    p: float
+    per_sample: bool  # If not, all the samples share one draw.
+
+
+class Add(NamedTuple):
+    """left + factor * right, for values of one width."""
+
+    left: int
+    right: int
+    factor: float = 1.0
+
+
+class Multiply(NamedTuple):
+    left: int
+    right: int
+
+
+class Join(NamedTuple):
+    """The units of several values, side by side."""
+
+    sources: tuple[int, ...]
+
+
+class Units(NamedTuple):
+    """A run of a value's units."""
+
+    source: int
+    start: int
+    stop: int
+
+
+class StickMasks(NamedTuple):
+    """The masks of `fastsb.nn`'s sticks, which all the members share. A draw takes one seed."""
+
+    log_a: Tensor
+    log_b: Tensor
+    temperature: float
+    prior: tuple[float, float]
+    objective: SticksObjective = SticksObjective()
+    max_keep_rate: float = 1.0
+
+
+class BernoulliMasks(NamedTuple):
+    """The masks of the `MCDropout` baseline, for 0 < p < 1. A draw takes one seed."""
+
+    p: float
+
+
+class ConcreteMasks(NamedTuple):
+    """The masks of the `ConcreteDropout` baseline. A draw takes one seed."""
+
+    keep_logit: Tensor  # (K,)
+    temperature: float
+    length_scale: float
+
+
+class IBPMasks(NamedTuple):
+    """The masks of the `IBPDropout` baseline. A draw takes two seeds, and the KL term one."""
+
+    log_a: Tensor  # (K, M)
+    log_b: Tensor
+    temperature: float
+    concentration: float
+
+
+Masks: TypeAlias = StickMasks | BernoulliMasks | ConcreteMasks | IBPMasks
+
+
+class Stack(NamedTuple):
+    """Masked residual layers. Without `masks`, every unit is on.
+
+    Of the options, `half`, `saturated` and `pooled` are not read.
+    """
+
+    source: int
+    layers: Sequence[Layers]  # There is one entry for each member, here and in `stats`.
+    stats: Sequence[RunningStats | None]
+    options: StackOptions
+    masks: Masks | None
+    mask_input: bool = False  # The first layer of masks multiplies the source.
+
+
+class Blocks(NamedTuple):
+    """`fastsb.nn.AdaptiveDepth`. Each block is a list of operations whose value 0 is its input.
+
+    A block holds no `Dropout`, `Stack` or `Blocks`.
+    """
+
+    source: int
+    blocks: Sequence[Sequence["Operation"]]
+    masks: StickMasks
+    cutoff: float  # A negative one keeps every mask.
+    adds_residual: bool
+
+
+Operation: TypeAlias = (
+    Linear
+    | Embed
+    | Activate
+    | PReLU
+    | Scale
+    | BatchNorm
+    | LayerNorm
+    | Dropout
+    | Add
+    | Multiply
+    | Join
+    | Units
+    | Stack
+    | Blocks
+)
+
+
+class Network(NamedTuple):
+    """Attributes:
+    separate_calls: If True, the samples stand for calls of the model, one after another. Each
+        has seeds of its own, and updates the running statistics. If False, they stand for one
+        call with `num_samples`, in which each operation draws once and updates once.
+    """
+
+    inputs: int
+    operations: Sequence[Operation]
+    separate_calls: bool = False
+    members: int = 1
+
+
+class Objective(NamedTuple):
+    likelihood: str  # It is one of LIKELIHOODS.
+    samples: int  # Each member draws so many.
+    log_scale: Tensor | None = None  # A Gaussian has one value, or one for each output.
+
+
+class Batch(NamedTuple):
+    """The data and the random numbers of one step.
+
+    Attributes:
+        y: (B, targets), or (B,) class numbers.
+        weights: (B, G). A row of weight zero is no part of that member's batch.
+        seeds: (`count_seeds`,) int64, in the order in which the modules would draw them.
+        factors: For each `Dropout`, (S, B, units) if it is `per_sample` and else (1, B, units).
+    """
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor | None
+    seeds: Tensor
+    kl_weight: float
+    factors: Sequence[Tensor] = ()
+
+
+class Steps(NamedTuple):
+    """Several steps of training, whose N rows in all lie one step after another.
+
+    Attributes:
+        x, y, weights: As in `Batch`, with N rows unless there are `rows`.
+        rows: (N,) int64 numbers of the rows of x, y and weights.
+        sizes, learning_rates, kl_weights: They have one entry for each step.
+        seeds: (steps, `count_seeds`) int64.
+        factors: For each `Dropout`, the factors of the steps' `Batch`es, flattened and joined.
+    """
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor | None
+    rows: Tensor | None
+    sizes: Sequence[int]
+    seeds: Tensor
+    learning_rates: Sequence[float]
+    kl_weights: Sequence[float]
+    factors: Sequence[Tensor] = ()
+
+
+def masks_of(operations: Sequence[Operation]) -> list[Masks]:
+    """Return the masks that the operations draw, in their order."""
+    return [op.masks for op in operations if isinstance(op, Stack | Blocks) and op.masks]
+
+
+def seeds_per_draw(masks: Masks) -> int:
+    return 2 if isinstance(masks, IBPMasks) else 1
+
+
+def count_seeds(network: Network, samples: int) -> int:
+    """Return the number of seeds in a step: those of the masks, and then those of the KL terms."""
+    drawn = masks_of(network.operations)
+    calls = samples if network.separate_calls else 1
+    return calls * sum(map(seeds_per_draw, drawn)) + sum(isinstance(m, IBPMasks) for m in drawn)
+
+
+def tensors_in(description: object) -> Iterator[Tensor]:
+    """Yield every tensor of a network, or of any part of one."""
+    if isinstance(description, Tensor):
+        yield description
+    elif isinstance(description, tuple | list):
+        for part in description:
+            yield from tensors_in(part)
+
+
+def value_widths(operations: Sequence[Operation], inputs: int, members: int = 1) -> list[int]:
+    """Return the number of units in each value, the input included."""
+    widths = [inputs]
+    for op in operations:
+        if isinstance(op, Embed):
+            widths.append(op.bias.numel() // members)
+        elif isinstance(op, Linear):
+            widths.append(op.weight.numel() // (members * max(widths[op.source], 1)))
+        elif isinstance(op, Join):
+            widths.append(sum(widths[source] for source in op.sources))
+        elif isinstance(op, Units):
+            widths.append(op.stop - op.start)
+        else:
+            widths.append(widths[op[0]])
+    return widths
