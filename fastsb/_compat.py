@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -178,7 +179,7 @@ def traced_sizes(program: torch.export.ExportedProgram) -> tuple[list[list[Any]]
 def has_hooks(module: nn.Module) -> bool:
     """Forward or backward: its own, or the global ones that run for every module."""
     return bool(
-        nn.modules.module._has_any_global_hook()
+        has_global_hooks()
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -219,3 +220,61 @@ def mkl_thread_setter() -> Callable[[int], int] | None:
 def state_metadata(state: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Return the metadata that a state_dict holds for a module, which gets it back as it loads."""
     return getattr(state, "_metadata", {}).get(prefix.removesuffix("."), {})
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Return the module's parameters and buffers, without those of its children."""
+    return [(n, t) for n, t in (module._parameters | module._buffers).items() if t is not None]
+
+
+def module_call_methods(kind: type[nn.Module]) -> tuple[object, ...]:
+    """Return the methods that stand between a call of a module and its `forward`."""
+    return kind.__call__, kind._call_impl
+
+
+def is_called_plainly(kind: type[nn.Module]) -> bool:
+    return module_call_methods(kind) == module_call_methods(nn.Module)
+
+
+def operations_are_intercepted() -> bool:
+    """Return True under any mode but a default device, and under transforms and tracers."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return (
+        any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or in_func_transform()
+        or in_forward_ad()
+        or torch.jit.is_tracing()
+        or torch.compiler.is_compiling()
+    )
+
+
+@functools.cache
+def _native_functions() -> dict[int, object]:
+    spaces = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special  # type: ignore[attr-defined]
+    functions = [getattr(s, name) for s in spaces for name in dir(s) if not name.startswith("_")]
+    return {id(function): function for function in functions}
+
+
+def is_tensor_function(value: object) -> bool:
+    """Return True for an operation on tensors from `torch` or `torch.nn.functional`."""
+    if not inspect.isfunction(value):
+        return id(value) in _native_functions()
+    homes = "torch.nn.functional", "torch.functional", "torch._jit_internal"
+    is_operation = value.__module__ in homes[:2] and not value.__name__.startswith("handle_")
+    return is_operation and value.__globals__.get("__name__") in homes
+
+
+@functools.cache
+def operation_names(namespace: object) -> frozenset[str]:
+    """Return the names of the operations in `torch`, `torch.nn.functional` or `Tensor`."""
+    if namespace is Tensor:
+        return frozenset(dir(torch._C.TensorBase)) - frozenset(dir(object))
+    names = {*dir(torch._C._VariableFunctions), *dir(torch._C._nn)}
+    names |= {"logsigmoid", "softsign", "tanhshrink"}
+    return frozenset(name for name in names if not name.startswith("_"))

@@ -65,6 +65,8 @@ class _LayerFactory:
 class SequentialNetwork(nn.Module):
     """`layers`, run in turn on rows of shape `row_shape`."""
 
+    _traced_through = True
+
     def __init__(self, row_shape: tuple[int, ...], layers: list[nn.Module]) -> None:
         super().__init__()
         self.row_shape, self.layers = tuple(row_shape), nn.Sequential(*layers)

@@ -32,6 +32,8 @@ class ResidualNetwork(nn.Module):
     axis of members between them.
     """
 
+    _traced_through = True
+
     def __init__(
         self,
         *,
@@ -88,6 +90,8 @@ def dense_parts(
 
 class ConvResidualNetwork(ResidualNetwork):
     """For images: the input layer is pooled, and the pixels' mean goes through a `dense` layer."""
+
+    _traced_through = False
 
     def __init__(self, in_channels: int, out_features: int, stack: Any) -> None:
         nn.Module.__init__(self)  # checkpoints and optimisers have the parameters in this order

@@ -1,6 +1,7 @@
 """Layers to drop into any PyTorch model."""
 
 from fastsb import _pickles
+from fastsb._graph import is_builtin, is_unmodified, keeps_method
 from fastsb.nn._adaptive import AdaptiveStack, PackedStack
 from fastsb.nn._annealing import annealed, warmed_up
 from fastsb.nn._batch_normalised import BatchNormalised
@@ -13,7 +14,6 @@ from fastsb.nn._conv import (
     MaskedResidualConv1d,
     MaskedResidualConv2d,
 )
-from fastsb.nn._customisation import is_builtin, is_unmodified, keeps_method
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
 from fastsb.nn._depth_choice import standard_error
 from fastsb.nn._depth_scheduler import DepthScheduler, SearchPlan, learning_sticks

@@ -173,6 +173,10 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
+    @property
+    def _user_blocks(self) -> nn.ModuleList:
+        return self.blocks
+
     def _parameters_per_layer(self) -> list[int]:
         owner = {
             p: k for k, block in reversed(list(enumerate(self.blocks))) for p in block.parameters()

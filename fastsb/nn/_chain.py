@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from fastsb import _compat
+from fastsb._graph import is_unmodified
 from fastsb.functional import has_chain_kernel
 from fastsb.kernels.arguments import ChainLayer, LayerDraw
-from fastsb.nn._customisation import is_unmodified
 from fastsb.nn._lwta import LWTALinear
 
 

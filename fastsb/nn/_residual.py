@@ -35,6 +35,7 @@ class ResidualLayers(OldResidualLayers, BatchNormalised):
     bias: Tensor | None
     gain: Tensor | None
     shift: Tensor | None
+    _may_draw = False  # A stack's masks come from a child, or from a subclass that says so.
 
     def __init__(
         self,

@@ -40,6 +40,10 @@ class FixedStack(ResidualLayers):
             dtype=config.dtype,
         )
 
+    @property
+    def _may_draw(self) -> bool:  # type: ignore[override]
+        return type(self).draw_masks is not FixedStack.draw_masks
+
     def expected_masks(self) -> Tensor:
         """What a plain call in eval() uses; it broadcasts to (L, M)."""
         return self.weight.new_ones(())
