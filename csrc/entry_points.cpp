@@ -22,6 +22,7 @@ extern const Kernels kTable = {
     gumbel_backward,
     structure_forward,
     structure_backward,
+    beta_divergence,
     gated_weights_forward,
     gated_weights_backward,
     gated_kl,

@@ -23,6 +23,7 @@ FASTSB_DECLARE(gumbel_forward);
 FASTSB_DECLARE(gumbel_backward);
 FASTSB_DECLARE(structure_forward);
 FASTSB_DECLARE(structure_backward);
+FASTSB_DECLARE(beta_divergence);
 FASTSB_DECLARE(gated_weights_forward);
 FASTSB_DECLARE(gated_weights_backward);
 FASTSB_DECLARE(gated_kl);

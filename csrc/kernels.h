@@ -12,6 +12,7 @@ constexpr Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
 constexpr Index round_up(Index n, Index d) { return ceil_div(n, d) * d; }
 
 class StackPlan;
+struct BetaKL;
 struct FewRowsPlan;
 struct Network;
 struct NetworkBatch;
@@ -175,6 +176,7 @@ struct Kernels {
                             int threads);
   void (*structure_backward)(const Structure&, const std::int64_t* depths, const float* grad_masks,
                              float* grad_a, float* grad_b, int threads);
+  void (*beta_divergence)(const BetaKL&, float* out, float* grad_a, float* grad_b);
   // A spread is a weight's draw less its mean.
   void (*gated_weights_forward)(const GatedWeights&, const GateNoise&, float* out, float* spreads,
                                 int threads);

@@ -1,151 +1,161 @@
 #include "sampling/beta.h"
 
-#include <algorithm>
-#include <cmath>
+#include "entry_points.h"
+#include "gaussian.h"
+#include "sampling/beta_draws.h"
+#include "sampling/noise.h"
 
-#include "sampling/philox.h"
-
-namespace fastsb {
+namespace fastsb::FASTSB_ISA {
 namespace {
 
-constexpr double kPi = 3.14159265358979323846;
-
 // The asymptotic series below are good to 1e-12 from here on; recurrences lift smaller arguments.
-constexpr double kSeriesFrom = 8;
+constexpr int kSeriesFrom = 8;
 
 // c[0] + c[1] x + c[2] x^2 + ...
 template <int N>
-double polynomial(double x, const double (&c)[N]) {
-  double total = c[N - 1];
+FASTSB_INLINE Wide polynomial(Wide x, const double (&c)[N]) {
+  Wide total = wide(c[N - 1]);
   for (int i = N - 2; i >= 0; --i) total = total * x + c[i];
   return total;
 }
 
+// ln Gamma and its first two derivatives. The compiler drops those that a caller does not read.
 struct LogGamma {
-  double value, slope;  // ln Gamma and digamma
+  Wide value, digamma, trigamma;
 };
 
-LogGamma log_gamma(double x) {
-  double product = 1, product_slope = 0;
-  for (; x < kSeriesFrom; x += 1) product_slope = product_slope * x + product, product *= x;
-  const double r = 1 / x, r2 = r * r, log_x = std::log(x);
-  return {(x - 0.5) * log_x - x + 0.5 * std::log(2 * kPi) - std::log(product) +
-              r * polynomial(r2, {1. / 12, -1. / 360, 1. / 1260, -1. / 1680, 1. / 1188}),
-          log_x - 0.5 * r - product_slope / product -
-              r2 * polynomial(r2, {1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132})};
-}
-
-double trigamma(double x) {
-  double top = 0, bottom = 1;  // the sum of 1 / x^2 as one fraction
-  for (; x < kSeriesFrom; x += 1) top = top * x * x + bottom, bottom *= x * x;
-  const double r = 1 / x, r2 = r * r;
-  return top / bottom + 0.5 * r2 +
-         r * polynomial(r2, {1., 1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66});
-}
-
-double log_add(double x, double y) {
-  return std::max(x, y) + std::log1p(std::exp(-std::abs(x - y)));
-}
-
-// ln of a Gamma(shape) draw: Marsaglia and Tsang's Gamma(shape + 1), times u^(1 / shape). Each
-// attempt has a counter of its own, in the odd streams (`stream` = 1) or the even ones (2).
-double draw_log_gamma(double shape, std::uint64_t seed, Index sample, Index layer,
-                      std::uint32_t stream) {
-  const double d = shape + 2.0 / 3, c = 1 / std::sqrt(9 * d);
-  for (;; stream += 2) {
-    std::uint32_t words[4] = {static_cast<std::uint32_t>(layer),
-                              static_cast<std::uint32_t>(layer >> 32),
-                              static_cast<std::uint32_t>(sample), stream};
-    philox(seed, words, [](std::uint64_t x, std::uint32_t m, auto& high, auto& low) {
-      high = static_cast<std::uint32_t>(x * m >> 32), low = static_cast<std::uint32_t>(x * m);
-    });
-    const auto uniform = [&](int i) { return (words[i] + 0.5) * 0x1p-32; };
-    const double x = std::sqrt(-2 * std::log(uniform(0))) * std::cos(2 * kPi * uniform(1));
-    if (c * x <= -1) continue;
-    const double root = 1 + c * x, v = root * root * root;
-    const bool squeezed = uniform(2) < 1 - 0.0331 * (x * x) * (x * x);
-    if (squeezed || std::log(uniform(2)) < 0.5 * x * x + d * (1 - v + std::log(v))) {
-      return std::log(d * v) + std::log(uniform(3)) / shape;
-    }
+FASTSB_INLINE LogGamma log_gamma(Wide x) {
+  // The sum of 1 / x over the recurrence is slope / product, and that of 1 / x^2 is
+  // squares / product^2.
+  Wide product = wide(1), slope{}, squares{};
+  for (int step = 0; step < kSeriesFrom; ++step) {
+    const WideMask small = x < double{kSeriesFrom};
+    squares = small ? squares * x * x + product * product : squares;
+    slope = small ? slope * x + product : slope;
+    product = small ? product * x : product;
+    x = small ? x + 1.0 : x;
   }
+  const Wide r = 1.0 / x, r2 = r * r, log_x = log(x);
+  return {(x - 0.5) * log_x - x + kLogRootTwoPi - log(product) +
+              r * polynomial(r2, {1. / 12, -1. / 360, 1. / 1260, -1. / 1680, 1. / 1188}),
+          log_x - 0.5 * r - slope / product -
+              r2 * polynomial(r2, {1. / 12, -1. / 120, 1. / 252, -1. / 240, 1. / 132}),
+          squares / (product * product) + 0.5 * r2 +
+              r * polynomial(r2, {1., 1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66})};
+}
+
+// Loads the first n parameters. The other lanes hold 1, which is valid too.
+Wide load_parameters(const float* values, Index n) {
+  const Wide v = load_wide(values, n);
+  return v == 0.0 ? wide(1) : v;
 }
 
 // A value with its derivatives in a and b.
 struct Dual {
-  double value, a = 0, b = 0;
+  Wide value, a{}, b{};
 };
-Dual operator+(Dual x, Dual y) { return {x.value + y.value, x.a + y.a, x.b + y.b}; }
-Dual operator+(Dual x, double y) { return {x.value + y, x.a, x.b}; }
-Dual operator*(Dual x, double y) { return {x.value * y, x.a * y, x.b * y}; }
-Dual operator*(Dual x, Dual y) {
+FASTSB_INLINE Dual operator+(Dual x, Dual y) { return {x.value + y.value, x.a + y.a, x.b + y.b}; }
+FASTSB_INLINE Dual operator+(Dual x, double y) { return {x.value + y, x.a, x.b}; }
+FASTSB_INLINE Dual operator*(Dual x, Wide y) { return {x.value * y, x.a * y, x.b * y}; }
+FASTSB_INLINE Dual operator*(Dual x, Dual y) {
   return {x.value * y.value, x.a * y.value + x.value * y.a, x.b * y.value + x.value * y.b};
 }
-Dual inverse(Dual x) {
-  const double r = 1 / x.value;
+FASTSB_INLINE Dual inverse(Dual x) {
+  const Wide r = 1.0 / x.value;
   return {r, -x.a * r * r, -x.b * r * r};
 }
 
 // C in F(x) = x^a (1 - x)^b C / (a B(a, b)): the continued fraction 1 / (1 + d1 / (1 + d2 / ...))
 // of DLMF 8.17.22, by Lentz's method. It converges quickly for x < (a + 1) / (a + b + 2).
-Dual cdf_fraction(double a_value, double b_value, double x) {
-  const Dual a{a_value, 1, 0}, b{b_value, 0, 1};
-  Dual upper{1}, lower = inverse((a + b) * inverse(a + 1) * -x + 1), fraction = lower;
-  for (double m = 1; m < 1e4; ++m) {
+Dual cdf_fraction(Wide a_value, Wide b_value, Wide x) {
+  const Dual a{a_value, wide(1), Wide{}}, b{b_value, Wide{}, wide(1)};
+  Dual upper{wide(1)}, lower = inverse((a + b) * inverse(a + 1) * -x + 1), fraction = lower;
+  WideMask pending = ~WideMask{};
+  for (double m = 1; m < 1e4 && any(pending); ++m) {
     const Dual even = (b + -m) * inverse((a + (2 * m - 1)) * (a + 2 * m)) * (m * x);
     const Dual odd = (a + m) * (a + b + m) * inverse((a + 2 * m) * (a + (2 * m + 1))) * -x;
-    Dual factor{1};
+    Dual factor{wide(1)};
     for (const Dual& term : {even, odd}) {
       lower = inverse(term * lower + 1), upper = term * inverse(upper) + 1;
       factor = factor * (upper * lower);
     }
-    fraction = fraction * factor;
-    if (std::abs(factor.value - 1) + std::abs(factor.a) + std::abs(factor.b) < 1e-11) break;
+    // A lane that has converged keeps its value.
+    fraction = fraction * Dual{pending ? factor.value : wide(1), pending ? factor.a : Wide{},
+                               pending ? factor.b : Wide{}};
+    pending &= abs(factor.value - 1.0) + abs(factor.a) + abs(factor.b) >= 1e-11;
   }
   return fraction;
 }
 
 }  // namespace
 
-LogProbability draw_stick(double a, double b, std::uint64_t seed, Index sample, Index layer) {
-  const double logit =
-      draw_log_gamma(a, seed, sample, layer, 1) - draw_log_gamma(b, seed, sample, layer, 2);
-  const double tail = std::log1p(std::exp(-std::abs(logit)));
-  return {std::min(logit, 0.0) - tail, std::min(-logit, 0.0) - tail};
-}
-
-// 1 - p q = (1 - p) + p (1 - q)
-LogProbability operator*(LogProbability p, LogProbability q) {
-  return {p.on + q.on, log_add(p.off, p.on + q.off)};
-}
-
-BetaGradient stick_gradient(double a, double b, LogProbability nu) {
-  // Past the fraction's range, use 1 - nu ~ Beta(b, a), whose logit is the negative.
-  const bool mirrored = std::exp(nu.on) > (a + 1) / (a + b + 2);
-  if (mirrored) std::swap(a, b), std::swap(nu.on, nu.off);
-  const Dual c = cdf_fraction(a, b, std::exp(nu.on));
-  const double both = log_gamma(a + b).slope;
-  const double da = (c.value * (nu.on + both - log_gamma(a + 1).slope) + c.a) / a;
-  const double db = (c.value * (nu.off + both - log_gamma(b).slope) + c.b) / a;
-  return mirrored ? BetaGradient{db, da} : BetaGradient{-da, -db};
-}
-
-void beta_kl(const BetaKL& kl, float* out, float* grad_a, float* grad_b) {
-  const auto [a, b, n, alpha, beta, weight] = kl;
-  const double prior =
-      log_gamma(alpha).value + log_gamma(beta).value - log_gamma(alpha + beta).value;
-  double total = 0;
-  for (Index i = 0; i < n; ++i) {
-    const LogGamma x = log_gamma(a[i]), y = log_gamma(b[i]), z = log_gamma(double{a[i]} + b[i]);
-    const double value = prior - (x.value + y.value - z.value) +
-                         (a[i] - alpha) * (x.slope - z.slope) + (b[i] - beta) * (y.slope - z.slope);
-    const double da = a[i] - alpha, db = b[i] - beta;
-    const double both = (da + db) * trigamma(double{a[i]} + b[i]);
-    grad_a[i] = static_cast<float>(weight.value_or(1) * (da * trigamma(a[i]) - both));
-    grad_b[i] = static_cast<float>(weight.value_or(1) * (db * trigamma(b[i]) - both));
-    total += value;
-    if (!weight) out[i] = static_cast<float>(value);
+// A Beta draw is the ratio of two Gamma draws, each of them Marsaglia and Tsang's Gamma(shape + 1)
+// times u^(1 / shape). Every attempt has a Philox counter of its own, in the odd streams for a and
+// the even ones for b. The two share a vector of words, in its even and odd lanes.
+LogProbability draw_sticks(const Structure& structure, Index sample, Index first) {
+  const Index n = structure.layers - first;
+  const Wide shapes[2] = {load_parameters(structure.a + first, n),
+                          load_parameters(structure.b + first, n)};
+  const Words lanes = (Words)lane_numbers();
+  Wide log_gammas[2] = {};
+  WideMask pending[2];
+  pending[0] = pending[1] =
+      (WideMask)((Ints)(lanes >> 1) < static_cast<int>(std::min<Index>(n, kLanes)));
+  for (Words stream = 1 + (lanes & 1); any(pending[0] | pending[1]); stream += 2) {
+    PhiloxWords words[4] = {
+        PhiloxWords((lanes >> 1) + static_cast<std::uint32_t>(first)), PhiloxWords(Words{}),
+        PhiloxWords(Words{} + static_cast<std::uint32_t>(sample)), PhiloxWords(stream)};
+    philox(structure.seed, words, multiply_words);
+    FASTSB_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const auto uniform = [&](int i) FASTSB_LAMBDA {
+        const Longs word = (Longs)Words(words[i]) >> 32 * side & 0xffffffff;
+        return ((Wide)(word | (Longs)wide(0x1p52)) - 0x1p52 + 0.5) * 0x1p-32;
+      };
+      const Wide d = shapes[side] + 2.0 / 3;
+      const Wide x = sqrt(-2.0 * log(uniform(0))) * cos_of_turn(uniform(1));
+      const Wide root = 1.0 + x / sqrt(9.0 * d), v = root * root * root, log_v = log(v);
+      const WideMask accepted =
+          pending[side] & (root > 0.0) & (log(uniform(2)) < 0.5 * x * x + d * (1.0 - v + log_v));
+      const Wide draw = log(d) + log_v + log(uniform(3)) / shapes[side];
+      log_gammas[side] = accepted ? draw : log_gammas[side];
+      pending[side] &= ~accepted;
+    }
   }
-  if (weight) *out = static_cast<float>(*weight * total);
+  const Wide logit = log_gammas[0] - log_gammas[1], tail = log1p(exp(-abs(logit)));
+  return {(logit < 0.0 ? logit : Wide{}) - tail, (logit > 0.0 ? -logit : Wide{}) - tail};
 }
 
-}  // namespace fastsb
+BetaGradient stick_gradient(Wide a_given, Wide b_given, LogProbability nu) {
+  // Past the fraction's range, use 1 - nu ~ Beta(b, a), whose logit is the negative.
+  const WideMask mirrored = exp(nu.on) > (a_given + 1.0) / (a_given + b_given + 2.0);
+  const Wide a = mirrored ? b_given : a_given, b = mirrored ? a_given : b_given;
+  const Wide on = mirrored ? nu.off : nu.on, off = mirrored ? nu.on : nu.off;
+  const Dual c = cdf_fraction(a, b, on < -200.0 ? Wide{} : exp(on));  // This avoids subnormals.
+  const Wide both = log_gamma(a + b).digamma;
+  const Wide da = (c.value * (on + both - log_gamma(a + 1.0).digamma) + c.a) / a;
+  const Wide db = (c.value * (off + both - log_gamma(b).digamma) + c.b) / a;
+  return {mirrored ? db : -da, mirrored ? da : -db};
+}
+
+void beta_divergence(const BetaKL& kl, float* out, float* grad_a, float* grad_b) {
+  const Wide prior = log_gamma(wide(kl.alpha)).value + log_gamma(wide(kl.beta)).value -
+                     log_gamma(wide(kl.alpha + kl.beta)).value;
+  const double weight = kl.weight.value_or(1);
+  double total = 0;
+  for (Index i = 0; i < kl.n; i += kWideLanes) {
+    const Index n = std::min<Index>(kl.n - i, kWideLanes);
+    const Wide a = load_parameters(kl.a + i, n), b = load_parameters(kl.b + i, n);
+    const LogGamma x = log_gamma(a), y = log_gamma(b), z = log_gamma(a + b);
+    const Wide da = a - kl.alpha, db = b - kl.beta, both = (da + db) * z.trigamma;
+    const Wide value = prior - (x.value + y.value - z.value) + da * (x.digamma - z.digamma) +
+                       db * (y.digamma - z.digamma);
+    store_wide(grad_a + i, weight * (da * x.trigamma - both), n);
+    store_wide(grad_b + i, weight * (db * y.trigamma - both), n);
+    if (!kl.weight) store_wide(out + i, value, n);
+    for (Index lane = 0; lane < n; ++lane) total += value[lane];
+  }
+  if (kl.weight) *out = static_cast<float>(weight * total);
+}
+
+}  // namespace fastsb::FASTSB_ISA

@@ -1,5 +1,4 @@
-// The Beta distribution in double precision: draws, their gradients, and the KL divergence.
-// There are only a few sticks, so this is scalar code, compiled once.
+// The parameters of the sticks' Beta distributions, and their KL divergence from the prior.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "kernels.h"
+#include "dispatch.h"
 
 namespace fastsb {
 
@@ -32,24 +31,6 @@ struct Sticks {
   }
 };
 
-// A probability p as ln p and ln(1 - p): either may be far below what a double can hold of p.
-struct LogProbability {
-  double on, off;
-  double logit() const { return on - off; }
-};
-
-struct BetaGradient {
-  double a, b;
-};
-
-LogProbability draw_stick(double a, double b, std::uint64_t seed, Index sample, Index layer);
-
-// The product of two probabilities.
-LogProbability operator*(LogProbability p, LogProbability q);
-
-// The implicit gradient of logit(nu) at a fixed quantile: -(dF/da, dF/db) / (dF/dlogit).
-BetaGradient stick_gradient(double a, double b, LogProbability nu);
-
 // KL(Beta(a, b) || Beta(alpha, beta)) of each of n sticks or, given a weight, their weighted sum.
 struct BetaKL {
   const float *a, *b;
@@ -58,6 +39,8 @@ struct BetaKL {
   std::optional<double> weight;
 };
 
-void beta_kl(const BetaKL& kl, float* out, float* grad_a, float* grad_b);
+inline void beta_kl(const BetaKL& kl, float* out, float* grad_a, float* grad_b) {
+  kernels().beta_divergence(kl, out, grad_a, grad_b);
+}
 
 }  // namespace fastsb

@@ -10,6 +10,8 @@ namespace fastsb::FASTSB_ISA {
 
 // Uniforms lie in [2^-24, 1 - 2^-24], so logistic noise is smaller than this.
 constexpr double kLogisticBound = 16.7;
+// From here on, a sigmoid rounds to one in float32.
+constexpr double kSigmoidIsOneFrom = 17;
 
 #if defined(__aarch64__)
 // NEON multiplies neighbouring lanes, so the words stay where they are.

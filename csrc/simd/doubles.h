@@ -24,6 +24,19 @@ FASTSB_INLINE void store_wide(T* p, Wide v, Index n) {
   for (int i = 0; i < kWideLanes && i < n; ++i) p[i] = static_cast<T>(v[i]);
 }
 
+// The result of comparing two vectors of doubles.
+using WideMask = decltype(Wide{} < Wide{});
+
+FASTSB_INLINE bool any(WideMask holds) { return any((Ints)holds); }
+
+FASTSB_INLINE Wide abs(Wide x) { return (Wide)((Longs)x << 1 >> 1); }
+
+FASTSB_INLINE Wide sqrt(Wide x) {
+  FASTSB_UNROLL
+  for (int i = 0; i < kWideLanes; ++i) x[i] = __builtin_sqrt(x[i]);
+  return x;
+}
+
 constexpr double kLn2 = 0.6931471805599453;
 
 // e^x = scale (1 + rest), with scale a power of two. x is clamped to where that is finite.
@@ -60,6 +73,21 @@ inline Wide log(Wide x) {
   FASTSB_UNROLL
   for (int k = 15; k > 0; k -= 2) series = series * (s * s) + 2.0 / k;
   return n * kLn2 + series * s + (x - x);
+}
+
+// ln(1 + x) for x >= 0. The second term restores what rounding 1 + x lost.
+inline Wide log1p(Wide x) {
+  const Wide y = 1.0 + x;
+  return log(y) + (x - (y - 1.0)) / y;
+}
+
+// cos(2 pi u) for u in [0, 1], as the sine of an angle of at most a quarter turn.
+inline Wide cos_of_turn(Wide u) {
+  const Wide angle = (abs(u - 0.5) - 0.25) * 6.283185307179586, square = angle * angle;
+  Wide series = wide(1);
+  FASTSB_UNROLL
+  for (int n = 18; n > 0; n -= 2) series = 1.0 - series * (square * (1.0 / (n * (n + 1))));
+  return angle * series;
 }
 
 // ln(1 - e^x) for x < 0.
