@@ -139,8 +139,7 @@ def own_step(model, x, y):
     def step(_):
         run.annealing.set(0.5)
         loss = run.step(x, y, LR)
-        run.annealing.observe()
-        return loss + KL_WEIGHT / ROWS * run.annealing.take_winner_kl(steps=1)[0]
+        return loss + KL_WEIGHT / ROWS * float(run.annealing.winner_kl())
 
     return step
 

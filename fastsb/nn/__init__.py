@@ -3,7 +3,7 @@
 from fastsb import _pickles
 from fastsb._graph import is_builtin, is_unmodified, keeps_method
 from fastsb.nn._adaptive import AdaptiveStack, PackedStack
-from fastsb.nn._annealing import annealed, warmed_up
+from fastsb.nn._annealing import Annealing
 from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._block_calls import call_block
 from fastsb.nn._blocks import AdaptiveDepth, adopting_residuals

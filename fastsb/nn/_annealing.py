@@ -1,24 +1,29 @@
-"""The schedules of SB-LWTA layers and of a converted model's gates, over a run's progress."""
+"""The schedule of the KL's weight, of SB-LWTA's temperatures and of a converted model's gates."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.nn._gated import GatedLayer
-from fastsb.nn._variational import ScheduledModule, find_variational
+from fastsb.nn._variational import AnnealedModule, ScheduledModule, find_variational
 
 
-def warmed_up(progress: float, warmup: float) -> float:
-    """The share of the KL's weight in force. It is never zero, so every step has the same graph."""
-    return min(max(progress / warmup, 1e-9), 1.0) if warmup else 1.0
+class Annealing:
+    """Sets a model's schedules from `progress`, the share of a run's steps that are done.
 
+    Both `fit` and `DepthScheduler` use it. A compiled or captured step sees each new value.
 
-def annealed(progress: float, temperature: tuple[float, float]) -> float:
-    start, end = temperature
-    return start * (end / start) ** progress
+    Args:
+        model: Any module.
+        rows: The number of training rows.
+        kl_weight, kl_warmup, temperature: They mean what they do in `fit`.
+        samples: The number of forward passes whose losses a step averages.
 
-
-class GateSchedule:
-    """What `fit` does for gates, in a loop of one's own."""
+    Attributes:
+        layers: The model's layers that have a temperature.
+        competing: Those of them whose units compete.
+        scheduled: Its modules whose structure changes during the run.
+        progress: The last value that `set` was given.
+    """
 
     def __init__(
         self,
@@ -28,24 +33,52 @@ class GateSchedule:
         kl_weight: float,
         kl_warmup: float,
         temperature: tuple[float, float] | None,
+        samples: int = 1,
     ) -> None:
-        self._rows, self._weight = rows, _checks.number("kl_weight", kl_weight, 0.0)
+        self._kl_weight = _checks.number("kl_weight", kl_weight, 0.0)
         self._warmup = _checks.share_of_run("kl_warmup", kl_warmup)
         if temperature is not None:
             temperature = _checks.positive_pair("temperature", temperature)
-        self._temperature = temperature
-        self._layers = find_variational(model, GatedLayer)
-        self._scheduled = find_variational(model, ScheduledModule)
+        self._temperatures, self._rows, self._samples = temperature, rows, samples
+        self.layers = find_variational(model, AnnealedModule)
+        self.scheduled = find_variational(model, ScheduledModule)
+        self.competing = [layer for layer in self.layers if layer._competes]
+        self._initial_winner_weights = [layer.winner_kl_weight for layer in self.competing]
+        self.progress = 0.0
 
-    def __bool__(self) -> bool:
-        return bool(self._layers or self._scheduled)
+    def kl_weight(self, progress: float) -> float:
+        """Return the factor on the KL. Its warm-up starts above zero, so that every step has the
+        same graph."""
+        if not self._warmup:
+            return self._kl_weight
+        return min(max(progress / self._warmup, 1e-9), 1.0) * self._kl_weight
+
+    def temperature(self, progress: float) -> float | None:
+        """Return the layers' temperature, or None if each keeps its own."""
+        if self._temperatures is None:
+            return None
+        start, end = self._temperatures
+        return start * (end / start) ** progress
 
     def set(self, progress: float) -> None:
-        weight = self._weight * warmed_up(progress, self._warmup)
-        for layer in self._layers:
-            layer._scale_kl(weight)
-            layer.winner_kl_weight = weight / self._rows
-            if self._temperature:
-                layer.temperature = annealed(progress, self._temperature)
-        for module in self._scheduled:
+        self.progress = progress
+        for module in self.scheduled:
             module.set_progress(progress)
+        if self.layers and (temperature := self.temperature(progress)):
+            for layer in self.layers:
+                layer.temperature = temperature
+        # Each sample's backward pass adds the winners' term, and the loss is a mean over samples.
+        for layer in self.competing:
+            layer.winner_kl_weight = self.kl_weight(progress) / (self._rows * self._samples)
+
+    def winner_kl(self) -> Tensor | None:
+        """Return the winners' KL per row in the last step, or None if no layer competes."""
+        if not self.competing:
+            return None
+        return torch.stack([layer.winner_kl for layer in self.competing]).sum(dtype=torch.float64)
+
+    def finish(self) -> None:
+        """Leave the layers at the last temperature, with the winners' weights that they had."""
+        self.set(1.0)
+        for layer, weight in zip(self.competing, self._initial_winner_weights, strict=True):
+            layer.winner_kl_weight = weight

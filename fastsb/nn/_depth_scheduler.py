@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastsb import _checks, _compat
 from fastsb.functional import at_least_float32
 from fastsb.nn._adaptive import AdaptiveStack
-from fastsb.nn._annealing import GateSchedule
+from fastsb.nn._annealing import Annealing
 from fastsb.nn._depth_choice import choose_depth
 from fastsb.nn._draws import inference
 from fastsb.nn._residual import ResidualLayers
@@ -171,14 +171,14 @@ class DepthScheduler:
         if distributed is None:
             distributed = dist.is_available() and dist.is_initialized()
         self._distributed = _checks.boolean("distributed", distributed)
-        self._gates = GateSchedule(
+        self._annealing = Annealing(
             model,
             rows=self._rows,
             kl_weight=kl_weight,
             kl_warmup=kl_warmup,
             temperature=temperature,
         )
-        if not self._stacks and not self._gates:
+        if not (self._stacks or self._annealing.layers or self._annealing.scheduled):
             raise ValueError(
                 f"model must hold gates, or an adaptive stack whose sticks are not frozen, got "
                 f"{type(model).__name__} with none; it needs no DepthScheduler"
@@ -211,6 +211,11 @@ class DepthScheduler:
                 search.move(done, self._plan, stack.max_depth)
         self._draw_prefixes()  # whatever the optimiser made of the sticks
 
+    def _next_scoring(self) -> int:
+        """Return the number of steps after which `step` will next score the prefixes."""
+        scoring = max(_SCORINGS * self._steps // self._search_steps, 1) + 1
+        return -(-scoring * self._search_steps // _SCORINGS)
+
     def state_dict(self) -> dict[str, Any]:
         """Numbers in lists and dicts, to keep beside the optimiser's state."""
         stacks = [s.stored() if isinstance(s, _Search) else s for s in self._states]
@@ -239,7 +244,10 @@ class DepthScheduler:
 
     def _set_gates(self, steps: int) -> None:
         self._all_steps = steps
-        self._gates.set(min(steps / self._total_steps, 1.0))
+        self._annealing.set(progress := min(steps / self._total_steps, 1.0))
+        # The loop's own call of `kl_loss` knows nothing of the weight, so the layers apply it.
+        for layer in self._annealing.layers:
+            layer._scale_kl(self._annealing.kl_weight(progress))
 
     def _set_sticks(self) -> None:
         each = [*zip(self._stacks, self._states, strict=True)]

@@ -4,8 +4,8 @@ docs/how-it-works/formats.md gives the format.
 """
 
 import itertools
+import math
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +122,11 @@ class Checkpointer:
         elif self._path:
             self._save()  # A path that cannot be written fails now, not after the work.
 
+    def seconds_until_due(self) -> float:
+        return self._saved_at + self._interval - time.monotonic() if self._path else math.inf
+
     def save_if_due(self) -> None:
-        if self._path and time.monotonic() - self._saved_at >= self._interval:
+        if self.seconds_until_due() <= 0:
             self._save()
 
     def end_epoch(self) -> None:
@@ -181,7 +184,7 @@ class Checkpointer:
             "steps": run.progress.steps,
             "loss_sum": float(run.progress.loss_sum),
             "weight_sum": run.progress.weight_sum,
-            "winner_kl_sum": float(run.annealing.winner_kl_sum),
+            "winner_kl_sum": float(run.progress.winner_kl_sum),
             "generator_states": run.generators.state_dict() if run.replicas.size == 1 else {},
         }
 
@@ -199,7 +202,7 @@ class Checkpointer:
         steady = {name: value for name, value in now.items() if self._at_start.get(name) == value}
         header = {
             "run": self._identity(),
-            "history": asdict(run.history),
+            "history": {name: getattr(run.history, name) for name in _CURVES},
             "classes": _model_identity.classes(run.modules),
             "attributes": steady,
             "outputs": self._outputs() if started and steady == now else [],
@@ -252,9 +255,7 @@ class Checkpointer:
             for value, old in before:
                 value.copy_(old)
             raise
-        run.history, epoch = History(**header["history"]), dict(header["epoch"])
-        run.annealing.winner_kl_sum = epoch.pop("winner_kl_sum", 0.0)
-        run.progress = EpochProgress(**epoch)
+        run.history, run.progress = History(**header["history"]), EpochProgress(**header["epoch"])
 
     def _load(self, header: Header, saved: Tensors) -> None:
         run, path = self._run, self._path

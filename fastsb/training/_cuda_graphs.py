@@ -1,6 +1,7 @@
 """Replays a training step from a CUDA graph, which saves the host's work of launching it."""
 
 import gc
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,8 +14,10 @@ from fastsb import _compat
 from fastsb._warnings import warn
 from fastsb.nn import is_builtin
 from fastsb.training._likelihood import Likelihood
+from fastsb.training._steps import GeneralStep, Scalar, StepByStep, StepParts
 
-Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # from x, y and the learning rate to the loss
+# From x, y and the learning rate to the loss.
+_StepFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 _BatchKind = tuple[torch.Size, torch.dtype, torch.Size, torch.dtype]  # of x and of y
 
 _WARM_UPS = 2  # the first compiles and checks the kernels, and the second shows any wait
@@ -72,7 +75,7 @@ class CudaGraphRunner:
 
     def __init__(
         self,
-        step: Step,
+        step: _StepFunction,
         parameters: Sequence[Tensor],
         generator: torch.Generator,
         *,
@@ -174,3 +177,38 @@ class CudaGraphRunner:
         graph.capture_begin(capture_error_mode=_ERROR_MODE)
         self._lr.add_(0)  # torch warns of an empty graph.
         graph.capture_end()
+
+
+class CudaGraphStep(StepByStep):
+    """Replays the general step, and takes it as it is where that cannot be captured.
+
+    Args:
+        parts: What the step is built from.
+        general: The step to capture.
+        required: Whether to capture in any case, and to raise if that fails.
+        kl_varies: Whether the KL's weight changes, so that the graph must read it from a tensor.
+    """
+
+    def __init__(
+        self, parts: StepParts, general: GeneralStep, *, required: bool, kl_varies: bool
+    ) -> None:
+        super().__init__(parts)
+        generator, self._general = parts.generators.for_layers, general
+        self.route, self.reason = general.route, general.reason
+        self._kl_weight: Scalar = torch.zeros((), device=generator.device) if kl_varies else 0.0
+        self._runner = CudaGraphRunner(
+            self._take_general, parts.optimizer.parameters, generator, required=required
+        )
+
+    def _take_general(self, x: Tensor, y: Tensor, lr: Tensor) -> Tensor:
+        return torch.as_tensor(self._general.take_one(x, y, lr, self._kl_weight)[0])
+
+    def take_one(self, x: Tensor, y: Tensor, lr: float, kl_weight: float) -> tuple[Scalar, Scalar]:
+        old = self._kl_weight
+        self._kl_weight = old.fill_(kl_weight) if isinstance(old, Tensor) else kl_weight
+        loss = self._runner(x, y, lr)
+        if self._runner.captures:
+            self.route, self.reason = "cuda_graph", ""
+        else:
+            self.route, self.reason = self._general.route, self._general.reason
+        return loss, math.nan  # The graph keeps no KL term apart.

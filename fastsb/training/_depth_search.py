@@ -3,7 +3,7 @@ before noise is memorised, and the noise scale."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -120,15 +120,25 @@ class DepthSearch(DepthScheduler):
         """The search takes so many of the run's first steps. It takes none of trained sticks."""
         return self._search_steps if self.searching else self._steps
 
-    def learning_rate(self, schedule: Callable[[float], float], progress: float) -> float:
-        """Each stage runs through the whole schedule, so the prefixes are compared at rest.
-        With patience they share one: the rise of the loss at a restart would end the run."""
+    def learning_rates(
+        self, schedule: Callable[[float], float], progress: Sequence[float]
+    ) -> list[float]:
+        """Return the rates of the next steps, before which these shares of the run are done.
+
+        Each stage runs through the whole schedule, so the prefixes are compared at rest.
+        With patience they share one: the rise of the loss at a restart would end the run.
+        """
+        scale, first = self._found.lr_scale, self._steps
         if self._stops_early:
-            return self._found.lr_scale * schedule(progress)
+            return [scale * schedule(done) for done in progress]
         if self.searching:
-            return schedule(self._steps / self._search_steps)
-        share = self._steps / self._run_steps
-        return self._found.lr_scale * schedule((progress - share) / (1 - share))
+            return [schedule((first + i) / self._search_steps) for i in range(len(progress))]
+        share = first / self._run_steps
+        return [scale * schedule((done - share) / (1 - share)) for done in progress]
+
+    def held_parameters(self) -> list[Tensor]:
+        """Return the parameters that the search sets, whatever the optimiser makes of them."""
+        return [parameter for stack in self._searches for parameter in stack.sticks.parameters()]
 
     @contextmanager
     def as_if_ended(self) -> Iterator[None]:
@@ -144,12 +154,22 @@ class DepthSearch(DepthScheduler):
         """For a run that stops early, with weights that it copied in `as_if_ended`."""
         self._searches = {}
 
-    def step(self) -> None:
-        steps, last = self._steps + 1, self._search_steps
-        if self._may_go_back() and any(steps == last >> i for i in range(_HALVINGS + 1)):
+    def _moments_to_note(self) -> list[int]:
+        """Return the numbers of steps after which the weights may be worth going back to."""
+        halvings = range(_HALVINGS + 1) if self._may_go_back() else ()
+        return [self._search_steps >> halving for halving in halvings]
+
+    def steps_to_next_scoring(self) -> int:
+        moments = (moment for moment in self._moments_to_note() if moment > self._steps)
+        return min([self._next_scoring(), *moments]) - self._steps
+
+    def advance(self, count: int) -> None:
+        """Call it after `count` steps of the search, which are at most `steps_to_next_scoring`."""
+        self._steps, self._all_steps = self._steps + count - 1, self._all_steps + count - 1
+        if self._steps + 1 in self._moments_to_note():
             with self._threads():
-                self._note_improvement(steps)
-        super().step()
+                self._note_improvement(self._steps + 1)
+        self.step()
 
     def _score(self, searches: dict[Any, Any], *, forget: bool) -> None:
         with self._threads():

@@ -21,10 +21,11 @@ from fastsb.training._row_hashes import Pair, RecordedPasses
 from fastsb.training._seeding import draw_seed
 from fastsb.training._sources import (
     FEWEST_ROWS_TO_SEARCH,
-    Batch,
     Epoch,
+    EpochReader,
     IndexedSource,
     PairChecker,
+    PairReader,
     Source,
 )
 from fastsb.training._survey import Survey, survey
@@ -80,13 +81,16 @@ class DatasetSource(IndexedSource):
         return self._read(self._held_out_batches, 0, 0)
 
     def _read_epoch(self, seed: int, epoch: int, searching: int) -> Iterator[Pair]:
-        order = self._order(torch.Generator().manual_seed(seed))
-        return self._read(self._row_numbers(order, searching), seed + self._replicas.rank, epoch)
+        rows = self._row_numbers(torch.Generator().manual_seed(seed), searching)
+        return self._read(rows.split(self._sizes), seed + self._replicas.rank, epoch)
 
-    def _fetch(self, order: list[tuple[Tensor, int]], epoch: Epoch) -> Iterator[Pair]:
+    def read_epoch(self, epoch: Epoch) -> EpochReader:
         # The order is drawn again from the seed, which is all that a checkpoint needs to repeat it.
+        # This draw leaves the generator as that of arrays does.
+        self._row_numbers(epoch.generator, 0)
         seed = epoch.generator.initial_seed()
-        return self.passes["training"].read(seed, epoch.number, epoch.searching)
+        pairs = self.passes["training"].read(seed, epoch.number, epoch.searching)
+        return PairReader(zip(pairs, self._weights, strict=True))
 
     def hold_out(self, share: float, most: int) -> list[Pair]:
         rows = self._choose_held_out(share, _rows_in_memory(self.example, most))
@@ -178,10 +182,11 @@ class LoaderSource(Source):
         )
         return self._held_out.pairs
 
-    def batches(self, epoch: Epoch) -> Iterator[Batch]:
+    def read_epoch(self, epoch: Epoch) -> EpochReader:
         pairs = self._epoch_of_all_turns(draw_seed(epoch.generator), epoch)
         own = itertools.islice(pairs, self._turn, None, self._turns)
-        return ((x, y, count_rows(x) if self._replicas.size == 1 else 1) for x, y in own)
+        is_alone = self._replicas.size == 1
+        return PairReader((pair, count_rows(pair[0]) if is_alone else 1) for pair in own)
 
     def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Pair]:
         """A pass that ends before the epoch does is followed by another."""

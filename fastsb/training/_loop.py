@@ -1,96 +1,97 @@
-"""The training loop."""
+"""The training loop. It cuts a run into blocks of steps, each of which ends at the next event."""
 
-import itertools
-import math
-import os
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
 
-import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
-
-from fastsb import _checks
-from fastsb.nn import (
-    AnnealedModule,
-    find_variational,
-    learning_sticks,
-    start_training,
-    warn_of_dead_layers,
-)
-from fastsb.training._batch_norm import (
-    batch_norms,
-    norms_without_usable_batches,
-    running_statistics,
-    start_running_statistics,
-)
-from fastsb.training._checkpoint import Checkpointer, read
-from fastsb.training._data import as_inputs
-from fastsb.training._depth_search import DepthSearch, can_search
-from fastsb.training._expectation import predictive
-from fastsb.training._likelihood import Likelihood
-from fastsb.training._loaders import open_source
-from fastsb.training._reader import is_dataset
-from fastsb.training._replicas import Replicas
-from fastsb.training._run import History, Run
-from fastsb.training._seeding import restoring_generators
-from fastsb.training._settings import DEFAULT_STEPS, Settings
-from fastsb.training._sources import ArraySource, Epoch, PairChecker, Source
+from fastsb.nn import start_training
+from fastsb.training._batch_norm import running_statistics, start_running_statistics
+from fastsb.training._checkpoint import Checkpointer
+from fastsb.training._feed import Feed
+from fastsb.training._run import Run
+from fastsb.training._sources import Source
+from fastsb.training._steps import Block, Losses
 from fastsb.training._validation import Validation
 
-_BATCH_SIZE = 128
+_BLOCK_SECONDS = 0.1  # Ctrl-C and the progress bar wait for the end of a block.
 
 
-def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
-    _checks.module("model", model)
-    if not isinstance(likelihood, Likelihood):
-        raise TypeError(
-            f"likelihood must be a GaussianLikelihood, a CategoricalLikelihood or another "
-            f"fastsb.training.Likelihood, got {likelihood!r}; for a loss of your own, subclass that"
-        )
+class Loop:
+    def __init__(
+        self, run: Run, source: Source, validation: Validation | None, checkpointer: Checkpointer
+    ) -> None:
+        self.run, self._source, self._feed = run, source, Feed(run, source)
+        self._validation, self._checkpointer = validation, checkpointer
+        self._steps_per_second = 0.0  # The first block is one step, from which this is measured.
+        self._shared_buffers = [b for module in run.annealing.scheduled for b in module.buffers()]
+
+    def _steps_to_next_event(self) -> int:
+        run, steps = self.run, self._source.steps
+        if run.usual_step.most_steps == 1:
+            return 1
+        epochs = 1 if self._validation else run.settings.epochs - len(run.history.loss)
+        seconds = min(_BLOCK_SECONDS, self._checkpointer.seconds_until_due())
+        limits = [
+            run.usual_step.most_steps,
+            epochs * steps - run.progress.steps,
+            max(int(seconds * self._steps_per_second), 1),
+        ]
+        if run.depth_search and run.searching:
+            limits.append(run.depth_search.steps_to_next_scoring())
+        return min(limits)
+
+    def _next_block(self) -> tuple[Block, Sequence[int]]:
+        """Return the block, and the weight of each of its steps in their epoch's loss."""
+        run, steps, epochs = self.run, self._source.steps, self.run.settings.epochs
+        (x, y, rows, sizes, weights), draws = self._feed.read(self._steps_to_next_event())
+        first = len(run.history.loss) * steps + run.progress.steps
+        numbers = range(first, first + len(sizes))
+        progress = [(step // steps + step % steps / steps) / epochs for step in numbers]
+        schedules = run.learning_rates(progress), run.kl_weights(progress), progress
+        return Block(x, y, rows, sizes, *schedules, draws), weights
+
+    def _add_losses(self, losses: Losses, weights: Sequence[int]) -> None:
+        """Record every epoch that ends within the block, but not one that ends with it."""
+        run, steps = self.run, self._source.steps
+        for step, loss in enumerate(losses.totals):
+            if run.progress.steps == steps:
+                run.record(None)
+            sums = run.progress
+            sums.loss_sum = sums.loss_sum + loss * weights[step]
+            sums.steps, sums.weight_sum = sums.steps + 1, sums.weight_sum + weights[step]
+            if losses.winner_kls:
+                sums.winner_kl_sum = losses.winner_kls[step] + sums.winner_kl_sum
+
+    def _end_epoch(self) -> None:
+        run, validation, score = self.run, self._validation, None
+        self._feed.end_epoch()
+        run.replicas.broadcast(run.model.buffers())
+        with nullcontext() if validation is None else run.as_it_would_end():
+            if validation is not None:
+                score = validation.score(run.model, run.likelihood, run.seed, run.replicas)
+            run.record(score)
+        self._checkpointer.end_epoch()
+
+    def advance(self) -> None:
+        """Take one block of steps, and attend to the event at its end."""
+        run, start = self.run, time.perf_counter()
+        block, weights = self._next_block()
+        losses = run.take(block)
+        self._steps_per_second = len(weights) / max(time.perf_counter() - start, 1e-6)
+        self._add_losses(losses, weights)
+        run.check_losses(losses)
+        run.replicas.broadcast(self._shared_buffers)
+        if run.depth_search and run.searching:
+            run.depth_search.advance(len(weights))
+            if not run.searching:
+                run.choose_step(self._source.example)  # A fused or captured step has its objective.
+        if run.progress.steps == self._source.steps:
+            self._end_epoch()
+        else:
+            self._checkpointer.save_if_due()
 
 
-def _check_data(x: Any, y: Any, batch_size: int) -> None:
-    if y is not None and is_dataset(x):
-        raise TypeError(
-            f"y must be left out when x is a {type(x).__name__}, which yields the targets; got a "
-            f"{type(y).__name__}. Pass held-out rows as validation="
-        )
-    if isinstance(x, DataLoader) and batch_size not in (_BATCH_SIZE, x.batch_size):
-        raise ValueError(
-            f"batch_size must be the DataLoader's, {x.batch_size}, got {batch_size}; leave it out"
-        )
-
-
-def _epoch(run: Run, source: Source, checkpointer: Checkpointer) -> None:
-    """Take the steps that are left of the present epoch."""
-    epoch, done, replicas = len(run.history.loss), run.progress, run.replicas
-    run.generators.seed(run.seed, epoch)
-    search_steps = run.depth_search.length if run.depth_search else 0
-    searching = max(search_steps - epoch * source.steps, 0)
-    batches = source.batches(Epoch(epoch, run.generators.for_batches, searching, run.take))
-    run.generators.load_state_dict(done.generator_states)
-    for x, y, weight in itertools.islice(batches, done.steps, None):
-        if replicas.size > 1:
-            # Each process draws its own structures. With a seed for each step, the first process
-            # can save the run without asking the others for their generators.
-            run.generators.seed(run.seed, epoch, replicas.rank, done.steps)
-        progress = (epoch + done.steps / source.steps) / run.settings.epochs
-        lr = run.learning_rate(progress)
-        run.annealing.set(progress)
-        done.loss_sum = done.loss_sum + run.step(x, y, lr) * weight
-        done.steps, done.weight_sum = done.steps + 1, done.weight_sum + weight
-        run.annealing.observe()
-        replicas.broadcast(run.annealing.shared_buffers)
-        if run.searching:
-            run.step_depth_search()
-        if done.steps < source.steps:
-            checkpointer.save_if_due()
-    replicas.broadcast(run.model.buffers())
-
-
-def _train(
+def train(
     run: Run,
     source: Source,
     validation: Validation | None,
@@ -100,225 +101,22 @@ def _train(
     from tqdm import tqdm
 
     hidden = True if run.replicas.rank else None if progress is None else not progress
-    label, done = progress if isinstance(progress, str) else None, len(run.history.loss)
+    label, history = progress if isinstance(progress, str) else None, run.history
     start_training(run.model)
     start_running_statistics([m for m in run.fixed_norms if m.training], run.model, source)
     run.replicas.broadcast(b for norm in run.fixed_norms for b in norm.buffers())
+    epochs, shown = run.settings.epochs, len(history.loss)
     with (
-        tqdm(
-            desc=label, total=run.settings.epochs, initial=done, unit="epoch", disable=hidden
-        ) as bar,
+        tqdm(desc=label, total=epochs, initial=shown, unit="epoch", disable=hidden) as bar,
         running_statistics(run.fixed_norms),
     ):
-        while not run.done:
-            _epoch(run, source, checkpointer)
-            score = None
-            with nullcontext() if validation is None else run.as_it_would_end():
-                if validation is not None:
-                    score = validation.score(run.model, run.likelihood, run.seed, run.replicas)
-                run.record(score)
-            checkpointer.end_epoch()
-            note = "" if score is None else f", validation {score:.3f}"
-            bar.set_postfix_str(f"loss {run.history.loss[-1]:.3f}{note}", refresh=False)
-            bar.update()
+        run.choose_step(source.example)
+        loop, is_done = Loop(run, source, validation, checkpointer), run.done
+        while not is_done:
+            loop.advance()
+            if new_epochs := len(history.loss) - shown:
+                note = f", validation {history.validation_loss[-1]:.3f}" if validation else ""
+                bar.set_postfix_str(f"loss {history.loss[-1]:.3f}{note}", refresh=False)
+                bar.update(new_epochs)
+                shown, is_done = shown + new_epochs, run.done
     run.check_weights()
-
-
-def fit(
-    model: nn.Module,
-    likelihood: Likelihood,
-    x: Any,
-    y: Any = None,
-    *,
-    epochs: int | None = None,
-    batch_size: int = _BATCH_SIZE,
-    dataset_size: int | None = None,
-    num_samples: int | None = None,
-    optimizer: str = "adamw",
-    lr: float | None = None,
-    weight_decay: float = 0.05,
-    momentum: float = 0.9,
-    schedule: str = "cosine",
-    kl_weight: float = 1.0,
-    kl_warmup: float = 0.0,
-    temperature: tuple[float, float] | None = (1.0, 0.5),
-    depth_search: bool | None = None,
-    validation: Any = None,
-    patience: int | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    checkpoint_seconds: float = 30.0,
-    progress: bool | str | None = None,
-    seed: int | None = None,
-    distributed: bool | None = None,
-    cuda_graph: bool | None = None,
-) -> History:
-    """Trains `model` and `likelihood` in place on the negative ELBO, and leaves them in eval().
-
-    A part that is frozen (no parameter requires a gradient) and in eval() stays in eval(), so its
-    batch-norm statistics do not change. So does a norm layer that alone was put in eval().
-    Batch norm also keeps to its running statistics on batches of very few rows, and on a loader
-    whose batches differ systematically, as those of sorted rows do.
-
-    Args:
-        model: Any module; see `fastsb.sample` for how it is called. fastsb's likelihoods score its
-            output (B, outputs), or of several the one called "logits", or else the first.
-        likelihood: `GaussianLikelihood()`, `CategoricalLikelihood()` or any other `Likelihood`.
-        x: Inputs: a tensor or an array with rows on the first axis, or a tuple (positional) or a
-            mapping (keywords) of those, where a list may also have an item for each row. Or a
-            Dataset or a DataLoader of pairs (inputs, target), iterable or not. A DataLoader is only
-            iterated, and its batches are moved to the model's device.
-        y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers. None for a
-            Dataset or a DataLoader.
-        epochs: By default, as many as make 3,000 steps.
-        batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
-            A DataLoader has its own.
-        dataset_size: The number of training rows, which weighs the KL. An iterable dataset without
-            a length is otherwise read once to count them, and an endless one needs it.
-        num_samples: Structures drawn for each step: by default 5, or 1 with gates.
-            The compression baselines have the defaults of SB-LWTA layers.
-        optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
-        lr: The initial learning rate: by default 0.01, or 0.002 with gates, or 0.0001 for a
-            converted model with attention. Variances, gates and sticks learn ten times faster.
-        weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD. SB-LWTA
-            layers have their prior instead.
-        momentum: Of SGD.
-        schedule: "cosine" decay to zero, or "constant".
-        kl_weight: Multiplies every KL term. SB-LWTA layers prune more as it grows.
-        kl_warmup: The share of the run over which the KL's weight rises linearly from zero.
-        temperature: The first and last temperature of SB-LWTA layers, annealed geometrically. None
-            leaves each layer its own.
-        depth_search: Make the depth follow the data, as `fastsb.DepthScheduler` does, with a fifth
-            of the rows held out for the first 40% of the steps. False trains on the paper's
-            objective. By default True, but a checkpoint goes on as it was started.
-        validation: (x, y), a Dataset or a DataLoader to score after each epoch.
-        patience: Stop after this many epochs without a better validation score, and end with the
-            weights of the best epoch. Epochs in which a converted model still shrinks do not count.
-        checkpoint: A file to save the run in. If it exists, the run resumes from it; one that is
-            damaged, or of other settings, data or another model, is refused.
-        checkpoint_seconds: Save after any step once this long has passed, and at the end.
-        progress: Show a bar; by default only on a terminal. A string shows it with that label.
-        seed: Fixes the batches and the draws. The global generators of torch, NumPy and Python are
-            seeded only for a loader, or for a model with other random layers or code of its own,
-            and are left as they were.
-        distributed: Share the work between the processes of a torchrun job or a process group; by
-            default, whenever there is one. Each passes all the data and takes `batch_size` rows of
-            a step. The first writes the checkpoint and shows the bar.
-        cuda_graph: Replay the step from a CUDA graph. By default, if the model is made of torch's
-            and fastsb's own modules, has no hooks and never waits for the GPU. True vouches that
-            the forward pass does the same work each time; its Python code then runs only at first.
-
-    Raises:
-        FloatingPointError: If training diverges. The last checkpoint is left as it was.
-
-    Examples:
-        >>> x, y = fastsb.datasets.periodic(500)
-        >>> net, likelihood = fastsb.models.MLP(1), fastsb.training.GaussianLikelihood()
-        >>> len(fastsb.training.fit(net, likelihood, x, y, epochs=20, seed=0).loss)
-        20
-    """
-    _check_pair(model, likelihood)
-    progress = _checks.progress(progress)
-    batch_size = _checks.integer("batch_size", batch_size)
-    _check_data(x, y, batch_size)
-    if dataset_size is not None:
-        dataset_size = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
-    if validation is None and patience is not None:
-        raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
-    device, check = next(model.parameters(), torch.empty(0)).device, PairChecker(model, likelihood)
-    replicas = Replicas(distributed, device)
-    path = None if checkpoint is None or replicas.rank else Path(checkpoint)
-    records = replicas.all_gather(path is not None)[0]
-    source: Any = None if y is None else ArraySource(x, y, check, batch_size, replicas)
-    if validation is not None:
-        validation_check = PairChecker(model, likelihood, "validation ")
-        validation = Validation(validation, validation_check, batch_size, records)
-    source = source or open_source(
-        x,
-        check,
-        batch_size=batch_size,
-        rows=dataset_size,
-        validation=validation,
-        replicas=replicas,
-        records=records,
-    )
-    rows = dataset_size or source.rows
-    epochs = math.ceil(DEFAULT_STEPS / source.steps) if epochs is None else epochs
-    epochs = _checks.integer("epochs", epochs)
-    steps = epochs * source.steps
-    saved = read(path) if path and path.exists() else None
-    if depth_search is None:
-        depth_search = replicas.all_gather(saved is None or "depth_search" in saved[0]["run"])[0]
-    depth_search = _checks.boolean("depth_search", depth_search)
-    defaults = {"num_samples": 5, "lr": 1e-2}
-    for module in find_variational(model):
-        defaults.update(module._fit_defaults)
-    settings = Settings(
-        epochs=epochs,
-        batch_size=source.batch_size,
-        num_samples=int(defaults["num_samples"]) if num_samples is None else num_samples,
-        lr=defaults["lr"] if lr is None else lr,
-        optimizer=optimizer,
-        weight_decay=weight_decay,
-        momentum=momentum,
-        schedule=schedule,
-        patience=patience,
-        kl_weight=kl_weight,
-        kl_warmup=kl_warmup,
-        temperature=temperature if find_variational(model, AnnealedModule) else None,
-        depth_search=depth_search and can_search(model, steps),
-    )
-    interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
-    likelihood = likelihood.to(device)
-    options: Any = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
-    if settings.depth_search or batch_norms(model):
-        source.survey(epochs)
-    settings.depth_search = settings.depth_search and source.can_hold_out()
-    options["typical_rows"] = source.typical_rows
-    options["fixed_norms"] = norms_without_usable_batches(model, source)
-    options["only_tensors"] = all(isinstance(part, Tensor) for part in source.example)
-    with ExitStack() as cleanup:
-        if settings.depth_search:
-            search = DepthSearch(
-                model, likelihood, source, settings, rows=rows, steps=steps, replicas=replicas
-            )
-            options["depth_search"] = search
-            cleanup.callback(search.close)
-        else:
-            for sticks in learning_sticks(model):
-                sticks.set_objective()
-        run = Run(model, likelihood, settings, rows=rows, **options)
-        checkpointer = Checkpointer(run, path, source, validation, interval)
-        checkpointer.start(saved, adopt_seed=seed is None)
-        del saved
-        run.synchronise(checkpointer.data)
-        cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
-        with restoring_generators(run.modules, device), torch.enable_grad():
-            _train(run, source, validation, checkpointer, progress)
-        run.finish()
-    warn_of_dead_layers(model)
-    return run.history
-
-
-def predict(
-    model: nn.Module, likelihood: Likelihood, x: Any, *, num_samples: int = 100, seed: int = 0
-) -> Any:
-    """The predictive distribution for each row of `x`, mixed over sampled structures.
-
-    It is a `GaussianMixture`, a `CategoricalMixture` or a `BernoulliMixture`, each with `log_prob`,
-    `entropy` and `mutual_information`; for a likelihood of your own, a `Mixture`.
-
-    Args:
-        model, likelihood: As they were given to `fit`.
-        x: A tensor or an array, or a tuple or a mapping of those, as in `fit`.
-        num_samples: The structures. A DUN's depths and an ensemble's members are summed over
-            exactly, whatever it is.
-        seed: Fixes them.
-
-    Examples:
-        >>> net, likelihood = fastsb.models.MLP(8), fastsb.training.GaussianLikelihood()
-        >>> lower, upper = fastsb.training.predict(net, likelihood, torch.randn(10, 8)).interval()
-        >>> lower.shape
-        torch.Size([10])
-    """
-    _check_pair(model, likelihood)
-    return predictive(model, likelihood, as_inputs("x", x, model), num_samples, seed)

@@ -1,43 +1,55 @@
 """The state of a training run: what a step changes, and what a checkpoint keeps."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
-from fastsb.kernels.cpu import Workspace
-from fastsb.nn import ScheduledModule, count_rows, find_variational, take_rows, total_kl
-from fastsb.training._batch_norm import batch_norms, running_statistics, small_batch_limit
-from fastsb.training._cuda_graphs import CudaGraphRunner, runs_no_user_code
+from fastsb.nn import Annealing, Inputs, count_rows
+from fastsb.training._batch_norm import small_batch_limit
+from fastsb.training._cuda_graphs import CudaGraphStep, runs_no_user_code
 from fastsb.training._depth_search import DepthSearch
-from fastsb.training._expectation import expected_nll
-from fastsb.training._fused_step import FusedStep, fuse
+from fastsb.training._fused_step import fused_or_general_step
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
+from fastsb.training._row_hashes import Pair
 from fastsb.training._seeding import Generators
-from fastsb.training._settings import Annealing, Settings
+from fastsb.training._settings import Settings
+from fastsb.training._steps import (
+    Block,
+    GeneralStep,
+    Losses,
+    Scalar,
+    SmallBatchStep,
+    Step,
+    StepParts,
+)
 
 
 @dataclass
 class History:
-    """One value for each epoch.
+    """The losses of a fit, with one value for each epoch, and the way that it took its steps.
 
     Attributes:
         loss: The negative log-likelihood plus the KL term, per training row.
         validation_loss: The negative log predictive density per validation row, if there are any.
         winner_kl: The KL of the SB-LWTA layers' winners per row, if there are any; not in `loss`.
+        route: "fused" if each step was one call of the CPU's kernels, "cuda_graph" if it was
+            replayed from a graph, and "general" if it went through the modules and autograd.
+        reason: Why the route was the general one. It is empty for the others.
+
+    Two histories are equal if their losses are.
     """
 
     loss: list[float] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
     winner_kl: list[float] = field(default_factory=list)
+    route: str = field(default="", compare=False)
+    reason: str = field(default="", compare=False)
 
 
 @dataclass
@@ -46,12 +58,14 @@ class EpochProgress:
 
     Attributes:
         loss_sum: The sum of its steps' losses, each times its weight. On a GPU it stays there.
+        winner_kl_sum: The sum of their winners' KL.
         generator_states: A resumed run goes on from these, once it has skipped the done steps.
     """
 
     steps: int = 0
-    loss_sum: Tensor | float = 0.0
+    loss_sum: Scalar = 0.0
     weight_sum: int = 0
+    winner_kl_sum: Scalar = 0.0
     generator_states: dict[str, object] = field(default_factory=dict)
 
 
@@ -87,34 +101,68 @@ class Run:
         self.model, self.likelihood, self.rows = model, likelihood, rows
         self.settings, self.seed, self.history = settings, seed, History()
         self.replicas = replicas or Replicas()
-        self._variational = find_variational(model)
-        self.annealing = Annealing(model, settings, rows)
+        self.annealing = Annealing(
+            model,
+            rows=rows,
+            kl_weight=settings.kl_weight,
+            kl_warmup=settings.kl_warmup,
+            temperature=settings.temperature,
+            samples=settings.num_samples,
+        )
+        for layer in self.annealing.layers:
+            layer._scale_kl(None)  # A `DepthScheduler` may have left its weight there.
+        share = max((module.settles_at for module in self.annealing.scheduled), default=0.0)
+        # This is the first epoch that ends with the final structure.
+        self._settled_epoch = min(math.floor(share * settings.epochs), settings.epochs - 1)
         self.modules = nn.ModuleDict({"model": model, "likelihood": likelihood})
         self._optimizer = LayerwiseOptimizer(
             self.modules, settings.optimizer, settings.weight_decay, settings.momentum
         )
         self.generators = Generators(self.modules, next(model.parameters()).device, seed)
-        self._workspace = Workspace()
         self.reset_best_weights()
         self._wants_cuda_graph, self.depth_search = cuda_graph, depth_search
-        self.cuda_graph = self._plan_cuda_graph(cuda_graph)
-
-    def _plan_cuda_graph(self, wanted: bool | None) -> CudaGraphRunner | None:
-        if wanted is not None and not isinstance(wanted, bool):
-            raise TypeError(f"cuda_graph must be True, False or None, got {wanted!r}")
-        optimizer = self._optimizer
-        able = optimizer.on_device and optimizer.parameters[0].is_cuda and self.replicas.size == 1
-        able = able and self._only_tensors and not find_variational(self.model, ScheduledModule)
-        if wanted and not able:
+        self._has_step = False
+        if cuda_graph is not None and not isinstance(cuda_graph, bool):
+            raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
+        if cuda_graph and not self._can_capture():
             raise ValueError(
                 "cuda_graph=True needs one process, the Triton backend, contiguous float32 "
                 "parameters on one GPU, one tensor each for x and y, and a model that is not from "
                 "fastsb.convert; leave it at None to capture only where that is possible"
             )
-        if wanted or (wanted is None and able and runs_no_user_code(self.modules)):
-            parameters, generator = optimizer.parameters, self.generators.for_layers
-            return CudaGraphRunner(self._step, parameters, generator, required=bool(wanted))
-        return None
+
+    def _can_capture(self) -> bool:
+        optimizer = self._optimizer
+        able = optimizer.on_device and optimizer.parameters[0].is_cuda and self.replicas.size == 1
+        return able and self._only_tensors and not self.annealing.scheduled
+
+    def choose_step(self, example: Pair) -> None:
+        """Call it once the modules are in their training modes, and when the objective changes."""
+        parts = StepParts(
+            self.model,
+            self.likelihood,
+            self.settings.num_samples,
+            self._optimizer,
+            self.generators,
+            self.annealing,
+            self.replicas,
+            example,
+            self._typical_rows,
+            self.fixed_norms,
+            held=self.depth_search.held_parameters() if self.depth_search else [],
+        )
+        step, wanted = fused_or_general_step(parts), self._wants_cuda_graph
+        if isinstance(step, GeneralStep) and (
+            wanted or (wanted is None and self._can_capture() and runs_no_user_code(self.modules))
+        ):
+            kl_varies = bool(self.settings.kl_warmup)
+            step = CudaGraphStep(parts, step, required=bool(wanted), kl_varies=kl_varies)
+        self.usual_step, self._small_batch_step = step, SmallBatchStep(parts, "")
+        self._has_step = True
+
+    def step_for(self, sizes: Sequence[int]) -> Step:
+        """Return the step object for batches of these sizes. A small batch comes by itself."""
+        return self._small_batch_step if sizes[0] < self._small_batch_limit else self.usual_step
 
     def _copy_weights(self) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in self.modules.state_dict().items()}
@@ -128,101 +176,44 @@ class Run:
             f"standardise x and y, or lower lr (now {self.settings.lr:g})"
         )
 
-    @functools.cached_property
-    def _fused(self) -> FusedStep | None:
-        """Decided at the first step, when the modules are in their training modes."""
-        if not self._only_tensors or self.fixed_norms:
-            return None
-        samples, fewest_rows = self.settings.num_samples, int(self._typical_rows)
-        return fuse(self.model, self.likelihood, samples, fewest_rows=fewest_rows)
-
-    @functools.cached_property
-    def _fused_update(self) -> Callable[[float], None] | None:
-        """The optimiser, reading the gradients where the fused step's kernel leaves them."""
-        gradients = self._fused.gradients() if self._fused and self.replicas.size == 1 else None
-        return self._optimizer.bind(gradients) if gradients else None
-
-    def _kl_weight(self) -> Any:
-        return self.annealing.kl_scale * self.settings.kl_weight / self.rows
-
-    def _elbo(self, x: Tensor, y: Tensor, may_fuse: bool = True) -> tuple[Tensor, Tensor]:
-        """The loss and its KL term."""
-        weight = self._kl_weight()
-        if may_fuse and self._fused:
-            return self._fused.loss(self._fused.batch(x, y, self.generators.for_layers, weight))
-        torch.clear_autocast_cache()  # its copies are of the weights before the last step
-        nll = expected_nll(self.model, self.likelihood, x, y, self.settings.num_samples)
-        if isinstance(weight, Tensor):
-            kl = weight * total_kl(self._variational, 1.0)
-        else:
-            kl = total_kl(self._variational, weight)
-        return nll + kl if self._variational else nll, kl
-
-    def _check_loss(self, loss: float, kl: Any) -> float:
-        if not math.isfinite(loss):
-            raise self._diverged(f"the loss is {loss}, with a KL term of {float(kl):g}")
-        return loss
-
-    def _step(self, x: Tensor, y: Tensor, lr: float | Tensor, *, is_small: bool = False) -> Any:
-        self._workspace.reserve_heap()
-        with self._workspace, self.generators.passed_to_layers():
-            loss, kl = self._elbo(x, y, may_fuse=not is_small)
-            # A row of a small batch weighs no more than any other. `average` sees to that itself.
-            rescaled = is_small and self.replicas.size == 1
-            (loss * (count_rows(x) / self._typical_rows) if rescaled else loss).backward()
-            loss = self.replicas.average(
-                loss.detach(), count_rows(x), self._optimizer.parameters, self.model
-            )
-            self._optimizer.step(lr, loss)
-        if self._optimizer.on_device or not loss.is_cpu:
-            return loss.float()
-        return self._check_loss(loss.item(), kl.detach())
-
-    def _step_without_autograd(self, x: Tensor, y: Tensor, lr: float) -> float:
-        fused: Any = self._fused
-        update: Any = self._fused_update
-        with self._workspace:
-            nll, kl = fused.loss.kernel(
-                fused.batch(x, y, self.generators.for_layers, self._kl_weight())
-            )
-        loss = self._check_loss(nll + kl, kl)
-        update(lr)
-        return loss
-
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        """A fused step wakes none of torch's threads, which collapse beside other work."""
-        return (
-            torch.from_numpy(x.numpy()[rows.numpy()]) if self._fused_update else take_rows(x, rows)
-        )
-
-    def step(self, x: Tensor, y: Tensor, lr: float) -> Any:
-        """Returns the loss. On a GPU that is a tensor, which `record` checks at the epoch's end."""
+    def take(self, block: Block) -> Losses:
+        """Take the block's steps. The caller records the losses, and calls `check_losses`."""
         try:
-            if count_rows(x) < self._small_batch_limit:
-                with running_statistics(batch_norms(self.model)):
-                    return self._step(x, y, lr, is_small=True)
-            if self._fused_update:
-                return self._step_without_autograd(x, y, lr)
-            return (self.cuda_graph or self._step)(x, y, lr)
+            return self.step_for(block.sizes).take(block)
         except InvalidSticksError as error:
             raise self._diverged("the sticks are no longer positive and finite") from error
+
+    def check_losses(self, losses: Losses) -> None:
+        """A loss on a GPU is left alone, for `record` to check at the end of the epoch."""
+        if isinstance(loss := losses.totals[-1], float) and not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss}, with a KL term of {float(losses.last_kl):g}")
+
+    def step(self, x: Inputs, y: Inputs, lr: float) -> Scalar:
+        """Take one step outside `fit`, as a benchmark does, and return its loss.
+
+        The schedules stay where `annealing.set` last put them.
+        """
+        if not self._has_step:
+            self.choose_step((x, y))
+        sizes, progress = [count_rows(x)], [self.annealing.progress]
+        draws = [self.step_for(sizes).draw(sizes)]
+        losses = self.take(
+            Block(x, y, None, sizes, [lr], self.kl_weights(progress), progress, draws)
+        )
+        self.check_losses(losses)
+        return losses.totals[0]
 
     @property
     def searching(self) -> bool:
         return self.depth_search is not None and self.depth_search.searching
 
-    def step_depth_search(self) -> None:
-        """Its end changes the objective, which a fused or a captured step has built in."""
-        assert self.depth_search is not None
-        self.depth_search.step()
-        if not self.searching:
-            for cached in ("_fused", "_fused_update"):
-                vars(self).pop(cached, None)
-            self.cuda_graph = self._plan_cuda_graph(self._wants_cuda_graph)
-
-    def learning_rate(self, progress: float) -> float:
+    def learning_rates(self, progress: Sequence[float]) -> list[float]:
+        """Return the rates of the next steps, before which these shares of the run are done."""
         schedule, search = self.settings.learning_rate, self.depth_search
-        return search.learning_rate(schedule, progress) if search else schedule(progress)
+        return search.learning_rates(schedule, progress) if search else [*map(schedule, progress)]
+
+    def kl_weights(self, progress: Sequence[float]) -> list[float]:
+        return [self.annealing.kl_weight(done) / self.rows for done in progress]
 
     def as_it_would_end(self) -> AbstractContextManager[None]:
         """To validate the model in, and to copy it if it is the best."""
@@ -246,11 +237,12 @@ class Run:
                 self._best = self._copy_weights()
             self.history.validation_loss.append(validation_loss)
         self.history.loss.append(loss)
-        self.history.winner_kl += self.annealing.take_winner_kl(self.progress.steps)
+        if self.annealing.competing:
+            self.history.winner_kl.append(float(self.progress.winner_kl_sum) / self.progress.steps)
         self.progress = EpochProgress()
 
     def _comparable_losses(self) -> list[float]:
-        return self.history.validation_loss[self.annealing.settled_epoch :]
+        return self.history.validation_loss[self._settled_epoch :]
 
     @property
     def done(self) -> bool:
@@ -266,6 +258,7 @@ class Run:
                 raise self._diverged(f"{name} is no longer finite")
 
     def finish(self) -> None:
+        self.history.route, self.history.reason = self.usual_step.route, self.usual_step.reason
         if self._best:
             self.modules.load_state_dict(self._best)
         if search := self.depth_search:

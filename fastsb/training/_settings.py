@@ -1,14 +1,10 @@
-"""The checked settings of a fit, and its schedules: learning rate, KL weight and temperature."""
+"""The checked settings of a fit, and the schedule of its learning rate."""
 
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 from fastsb import _checks
-from fastsb.nn import AnnealedModule, ScheduledModule, annealed, find_variational, warmed_up
 
 DEFAULT_STEPS = 3000
 _SCHEDULES = ("cosine", "constant")
@@ -58,57 +54,3 @@ class Settings:
         if self.schedule == "constant":
             return self.lr
         return self.lr * (1 + math.cos(math.pi * progress)) / 2
-
-
-class Annealing:
-    """A compiled or captured step sees each value that `set` gives."""
-
-    def __init__(self, model: nn.Module, settings: Settings, rows: int) -> None:
-        self._settings, self._rows = settings, rows
-        self._layers = find_variational(model, AnnealedModule)
-        for layer in self._layers:
-            layer._scale_kl(None)
-        self._scheduled = find_variational(model, ScheduledModule)
-        self.shared_buffers = [each for module in self._scheduled for each in module.buffers()]
-        share = max((module.settles_at for module in self._scheduled), default=0.0)
-        # The first epoch that ends with the final structure.
-        self.settled_epoch = min(math.floor(share * settings.epochs), settings.epochs - 1)
-        self._competing = [layer for layer in self._layers if layer._competes]
-        self._own_weights = [layer.winner_kl_weight for layer in self._competing]
-        self.winner_kl_sum: Tensor | float = 0.0  # It covers the steps of this epoch.
-        # The share of the KL's weight that is in force. Only a CUDA graph needs it as a tensor.
-        device = next(model.parameters()).device
-        on_gpu = settings.kl_warmup and device.type == "cuda"
-        self.kl_scale: Tensor | float = torch.ones((), device=device) if on_gpu else 1.0
-
-    def set(self, progress: float) -> None:
-        """`progress` is the share of the steps that are done."""
-        settings = self._settings
-        scale, old = warmed_up(progress, settings.kl_warmup), self.kl_scale
-        self.kl_scale = old.fill_(scale) if isinstance(old, Tensor) else scale
-        for module in self._scheduled:
-            module.set_progress(progress)
-        if settings.temperature:
-            for layer in self._layers:
-                layer.temperature = annealed(progress, settings.temperature)
-        # Each sample's backward pass adds the term, and the loss is a mean over the samples.
-        weight = settings.kl_weight * scale / (self._rows * settings.num_samples)
-        for layer in self._competing:
-            layer.winner_kl_weight = weight
-
-    def observe(self) -> None:
-        """Notes the winners' KL of the step just taken."""
-        if self._competing:
-            terms = torch.stack([layer.winner_kl for layer in self._competing])
-            self.winner_kl_sum = terms.sum(dtype=torch.float64) + self.winner_kl_sum
-
-    def take_winner_kl(self, steps: int) -> list[float]:
-        """Return its mean over an epoch's steps in a list, which is empty if no layer competes."""
-        total, self.winner_kl_sum = self.winner_kl_sum, 0.0
-        return [float(total) / steps] if self._competing else []
-
-    def finish(self) -> None:
-        """Leaves the last temperature, and the layers' own winner weights."""
-        self.set(1.0)
-        for layer, weight in zip(self._competing, self._own_weights, strict=True):
-            layer.winner_kl_weight = weight

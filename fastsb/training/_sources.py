@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,7 +21,6 @@ from fastsb.training._seeding import restoring_generators
 if TYPE_CHECKING:
     from fastsb.training._reader import Reader
 
-Batch = tuple[Inputs, Inputs, int]  # The number is its weight in the epoch's loss.
 FEWEST_ROWS_TO_SEARCH = 10
 _SAMPLE_BATCHES = 31
 
@@ -61,13 +60,48 @@ class Epoch(NamedTuple):
     Attributes:
         generator: It has just been seeded, with the same seed in every process.
         searching: So many first steps must not see the held-out rows.
-        take: It gathers some rows of the inputs.
     """
 
     number: int
     generator: torch.Generator
     searching: int
-    take: Callable[[Inputs, Tensor], Inputs]
+
+
+class Batches(NamedTuple):
+    """Consecutive batches of one process, in the form that a `Block` holds them.
+
+    Attributes:
+        weights: Each batch has this weight in its epoch's loss.
+    """
+
+    x: Inputs
+    y: Inputs
+    rows: Tensor | None
+    sizes: Sequence[int]
+    weights: Sequence[int]
+
+
+class EpochReader(ABC):
+    @abstractmethod
+    def read(self, most: int) -> Batches:
+        """Return the epoch's next batches, from one to `most` of them."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Call it once all the batches are used. A loader's code may go on after its last one."""
+
+
+class PairReader(EpochReader):
+    """Reads one batch at a time from an iterator, which also gives each batch's weight."""
+
+    def __init__(self, weighted_pairs: Iterator[tuple[Pair, int]]) -> None:
+        self._weighted_pairs = weighted_pairs
+
+    def read(self, most: int) -> Batches:
+        (x, y), weight = next(self._weighted_pairs)
+        return Batches(x, y, None, [count_rows(x)], [weight])
+
+    def finish(self) -> None:
+        next(self._weighted_pairs, None)
 
 
 class Source(ABC):
@@ -78,6 +112,7 @@ class Source(ABC):
         steps: The steps of an epoch.
         typical_rows: The usual size of one process's batches, apart from a short last one.
         is_mixed: Whether each batch is like a random sample of the rows. `survey` finds that out.
+        reads_ahead: Whether several batches may be read before the steps on them are taken.
         example: Some checked rows.
         reader: It is None for data in memory.
         passes: A checkpoint knows data that are not in memory by the digests of these.
@@ -88,13 +123,14 @@ class Source(ABC):
     batch_size: int
     typical_rows: float
     is_mixed = True
+    reads_ahead = False
     example: Pair
     reader: "Reader | None" = None
     passes: Mapping[str, RecordedPasses] = {}
 
     @abstractmethod
-    def batches(self, epoch: Epoch) -> Iterator[Batch]:
-        """Return this process's batches. The call itself takes all it needs from the generator."""
+    def read_epoch(self, epoch: Epoch) -> EpochReader:
+        """Start on this process's batches. This call takes all they need from the generator."""
 
     @abstractmethod
     def survey(self, epochs: int) -> None:
@@ -130,32 +166,34 @@ class IndexedSource(Source):
         self.typical_rows = each / self.steps
         self._stand_ins: Tensor | None = None
         self._device = torch.device("cpu")  # The row numbers are kept there.
+        # These are the sizes of the batches in all processes together, and then in this one.
+        size, longer = divmod(rows, self.steps)
+        self._weights = [size + 1] * longer + [size] * (self.steps - longer)
+        self._sizes = [len(range(replicas.rank, total, replicas.size)) for total in self._weights]
+        self._starts = [0, *itertools.accumulate(self._sizes)]
 
-    def _order(self, generator: torch.Generator) -> list[tuple[Tensor, int]]:
-        """The processes share the order, and take turns within each batch."""
-        order = torch.randperm(self.rows, generator=generator, device="cpu").to(self._device)
+    def _row_numbers(self, generator: torch.Generator, searching: int) -> Tensor:
+        """Return this process's rows of an epoch, one batch after another.
+
+        The processes share the order, and take turns within each batch.
+        """
+        rows = torch.randperm(self.rows, generator=generator, device="cpu").to(self._device)
         rank, size = self._replicas.rank, self._replicas.size
-        parts = order.tensor_split(self.steps)
-        return [(rows if size == 1 else rows[rank::size], rows.numel()) for rows in parts]
-
-    def _row_numbers(self, order: list[tuple[Tensor, int]], searching: int) -> Iterator[Tensor]:
-        for step, (rows, _) in enumerate(order):
-            yield rows if self._stand_ins is None or step >= searching else self._stand_ins[rows]
-
-    @abstractmethod
-    def _fetch(self, order: list[tuple[Tensor, int]], epoch: Epoch) -> Iterator[Pair]: ...
-
-    def batches(self, epoch: Epoch) -> Iterator[Batch]:
-        order = self._order(epoch.generator)
-        pairs = zip(self._fetch(order, epoch), order, strict=True)
-        return ((x, y, weight) for (x, y), (_, weight) in pairs)
+        if size > 1:
+            rows = torch.cat([batch[rank::size] for batch in rows.split(self._weights)])
+        if searching and self._stand_ins is not None:
+            searched = rows[: self._starts[min(searching, self.steps)]]
+            searched.copy_(self._stand_ins[searched])
+        return rows
 
     def survey(self, epochs: int) -> None:
         """These rows are shuffled here, so there is nothing to find out."""
 
     def surveyed_batches(self) -> Iterator[Pair]:
-        batches = self.batches(Epoch(0, torch.Generator().manual_seed(0), 0, take_rows))
-        return ((x, y) for x, y, _ in itertools.islice(batches, _SAMPLE_BATCHES))
+        reader = self.read_epoch(Epoch(0, torch.Generator().manual_seed(0), 0))
+        for _ in range(min(self.steps, _SAMPLE_BATCHES)):
+            x, y, rows, *_ = reader.read(1)
+            yield (x, y) if rows is None else (take_rows(x, rows), take_rows(y, rows))
 
     def _choose_held_out(self, share: float, most: int) -> Tensor:
         """A share of 1 is for rows that are only scored, and go on being trained on."""
@@ -167,7 +205,24 @@ class IndexedSource(Source):
         return order[:count].to(self._device)
 
 
+class _RowReader(EpochReader):
+    """Gives the numbers of the rows, and leaves the gathering to the step."""
+
+    def __init__(self, source: "ArraySource", rows: Tensor) -> None:
+        self._source, self._rows, self._steps_read = source, rows, 0
+
+    def read(self, most: int) -> Batches:
+        source, rows, start = self._source, self._rows, self._steps_read
+        self._steps_read = stop = start + most
+        if most < source.steps:
+            rows = rows[source._starts[start] : source._starts[stop]]
+        x, y = source.example
+        return Batches(x, y, rows, source._sizes[start:stop], source._weights[start:stop])
+
+
 class ArraySource(IndexedSource):
+    reads_ahead = True
+
     def __init__(
         self, x: Any, y: Any, check: PairChecker, batch_size: int, replicas: Replicas
     ) -> None:
@@ -175,9 +230,8 @@ class ArraySource(IndexedSource):
         super().__init__(count_rows(self._x), batch_size, replicas)
         self._device, self._draws = row_tensors(self._x)[0].device, check.draws
 
-    def _fetch(self, order: list[tuple[Tensor, int]], epoch: Epoch) -> Iterator[Pair]:
-        for rows in self._row_numbers(order, epoch.searching):
-            yield epoch.take(self._x, rows), take_rows(self._y, rows)
+    def read_epoch(self, epoch: Epoch) -> EpochReader:
+        return _RowReader(self, self._row_numbers(epoch.generator, epoch.searching))
 
     def hold_out(self, share: float, most: int) -> list[Pair]:
         rows = self._choose_held_out(share, most)

@@ -9,8 +9,8 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb.nn import set_gates
+from fastsb.training._fit import fit
 from fastsb.training._likelihood import Likelihood
-from fastsb.training._loop import fit
 from fastsb.training._run import History
 
 _LONGEST_NAME = 255  # bytes

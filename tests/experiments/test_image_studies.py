@@ -19,7 +19,8 @@ from fastsb.experiments.studies import compression, continual, image_protocol, i
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, with_overrides
 from fastsb.models import METHODS, ConvNet, create
-from fastsb.training import _loop
+from fastsb.training import Run
+from tests.training.watching import before_each_epoch
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
 STUDIES = ["images", "width", "truncation", "image_samples", "continual", "compression"]
@@ -117,19 +118,18 @@ def test_jitter_crops_and_flips_in_training_alone():
 def test_a_cut_fit_resumes_with_its_trace(tmp_path, monkeypatch):
     job = reproduce.plan(["images"], "quick")["images"][0]
     recipe = with_overrides(job.settings["recipe"], fit={"epochs": 3, "checkpoint_seconds": 0})
-    settings, epoch, done = job.settings | {"recipe": recipe}, _loop._epoch, []
+    settings, done = job.settings | {"recipe": recipe}, []
     whole = job.task(settings, 0, JobState(tmp_path / "whole", "cpu"))
 
-    def cut_once(run, *rows):
+    def cut_once(run):
         done.extend([len(run.history.loss)] * (run.settings.epochs == 3))
         if done == [0, 1]:
             raise KeyboardInterrupt
-        return epoch(run, *rows)
 
-    monkeypatch.setattr(_loop, "_epoch", cut_once)
-    with pytest.raises(KeyboardInterrupt):
-        job.task(settings, 0, JobState(tmp_path / "cut", "cpu"))
-    resumed = job.task(settings, 0, JobState(tmp_path / "cut", "cpu"))
+    with before_each_epoch(cut_once):
+        with pytest.raises(KeyboardInterrupt):
+            job.task(settings, 0, JobState(tmp_path / "cut", "cpu"))
+        resumed = job.task(settings, 0, JobState(tmp_path / "cut", "cpu"))
     assert done == [0, 1, 1, 2]
     for key in ("rates", "shares", "validation_losses", "log_likelihood"):
         assert resumed[key] == whole[key]
@@ -189,14 +189,14 @@ def test_the_paper_presets_jobs_build_and_take_a_step(job, tmp_path, monkeypatch
         x = x[..., :4, :4] + y[:, None, None, None].astype(np.uint8) if job.kind == "images" else x
         return Split(x[6:12], y[6:12], x[:2], y[:2])
 
-    def first_step(run, *rows):
+    def first_step(run, block):
         watched = [*run.model.parameters()][:3]
         before = [parameter.clone() for parameter in watched]
-        epoch(run, *rows)
-        raise FirstStep(run.mean_loss(), not all(map(torch.equal, watched, before)))
+        loss = take(run, block).totals[0]
+        raise FirstStep(loss, not all(map(torch.equal, watched, before)))
 
-    epoch = _loop._epoch
-    monkeypatch.setattr(_loop, "_epoch", first_step)
+    take = Run.take
+    monkeypatch.setattr(Run, "take", first_step)
     monkeypatch.setattr(JobState, "checkpoint", lambda *_: None)
     for module in (image_protocol, continual, compression):
         monkeypatch.setattr(module, "load_images", load)

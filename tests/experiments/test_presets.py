@@ -16,8 +16,8 @@ from fastsb.experiments.studies import STUDIES, compression, continual, uci
 from fastsb.experiments.studies._data import DIGITS, OFFLINE, load_table
 from fastsb.experiments.studies.fitting import TrainingSet, train, with_overrides
 from fastsb.models import MLP
-from fastsb.training import _loop
 from tests.experiments import tasks
+from tests.training.watching import before_each_epoch
 
 
 @pytest.mark.parametrize(("preset", "digest"), [("quick", "a90d6eaad201"), ("cpu", "0b8158628cd0")])
@@ -45,22 +45,22 @@ def test_table_1_is_judged_before_the_baselines_have_run(tmp_path):
     assert [claim.outcome.verdict for claim in claims[3:6]] == ["not run", "reproduced", "not run"]
 
 
-def test_a_cut_fine_tuning_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
+def test_a_cut_fine_tuning_goes_on_from_its_checkpoint(tmp_path):
     settings = compression.jobs("quick")[0].settings | {"kl_weights": [0.2]}
     settings = with_overrides(settings, tuning={"epochs": 3, "checkpoint_seconds": 0})
     whole = compression.train_and_compress(settings, 0, JobState(tmp_path / "whole", "cpu"))
-    epoch, done = _loop._epoch, []
+    done = []
 
-    def cut_once(run, *others):
+    def cut_once(run):
         done.append((run.settings.epochs, len(run.history.loss)))
         if len(done) == 4:
             raise KeyboardInterrupt
-        return epoch(run, *others)
 
-    monkeypatch.setattr(_loop, "_epoch", cut_once)
-    with pytest.raises(KeyboardInterrupt):
-        compression.train_and_compress(settings, 0, JobState(tmp_path / "cut", "cpu"))
-    assert compression.train_and_compress(settings, 0, JobState(tmp_path / "cut", "cpu")) == whole
+    with before_each_epoch(cut_once):
+        with pytest.raises(KeyboardInterrupt):
+            compression.train_and_compress(settings, 0, JobState(tmp_path / "cut", "cpu"))
+        resumed = compression.train_and_compress(settings, 0, JobState(tmp_path / "cut", "cpu"))
+    assert resumed == whole
     assert done == [(2, 0), (2, 1), (3, 0), (3, 1), (3, 1), (3, 2)]
 
 

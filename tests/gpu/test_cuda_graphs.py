@@ -14,9 +14,10 @@ from fastsb import _compat
 from fastsb.models import MLP
 from fastsb.nn import LWTALinear
 from fastsb.training import GaussianLikelihood, _cuda_graphs, fit
-from fastsb.training._cuda_graphs import CudaGraphRunner, renew_gradient_accumulators
+from fastsb.training._cuda_graphs import CudaGraphRunner, CudaGraphStep, renew_gradient_accumulators
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._run import Run
+from fastsb.training._steps import GeneralStep
 
 DEFAULT_STREAM = SimpleNamespace(wait_stream=lambda _: None)
 
@@ -132,19 +133,26 @@ def cuda(monkeypatch):
             raise cuda.error
         update(optimizer, lr, loss)
 
-    def plan(run, wanted):
-        def step(x, y, lr):
-            return torch.tensor(run._step(x, y, float(lr)))
+    def choose_step(run, example):
+        """The step object is the general one, with its learning rate in float32 as on a GPU."""
+        choose(run, example)
+        parts = run.usual_step._parts
+        general = GeneralStep(parts, "a test")
+        take_one = general.take_one
+        general.take_one = lambda x, y, lr, weight: take_one(x, y, float(lr), weight)
+        step = CudaGraphStep(parts, general, required=run.wanted is True, kl_varies=False)
+        runner = step._runner
+        runner._step = cuda.recording(runner._step, run.tensors, run.generators.for_layers)
+        runner._may_capture, run.usual_step = run.wanted is not False, step
 
-        generator, parameters = run.generators.for_layers, run._optimizer.parameters
-        if wanted is False:
-            return lambda x, y, lr: step(x, y, torch.tensor(lr))
-        recorded = cuda.recording(step, run.tensors, generator)
-        return CudaGraphRunner(recorded, parameters, generator, required=bool(wanted))
+    def start(run, *arguments, cuda_graph, **options):
+        initialise(run, *arguments, cuda_graph=False, **options)
+        run.wanted = cuda_graph
 
+    choose, initialise = Run.choose_step, Run.__init__
     monkeypatch.setattr(LayerwiseOptimizer, "step", failing_update)
-    monkeypatch.setattr(Run, "_plan_cuda_graph", plan)
-    monkeypatch.setattr(Run, "_fused_update", None)
+    monkeypatch.setattr(Run, "__init__", start)
+    monkeypatch.setattr(Run, "choose_step", choose_step)
     return cuda
 
 
@@ -159,7 +167,7 @@ def fitted(model, **options):
     x = torch.linspace(-2, 2, 4 * 39).view(-1, 4).sin()
     options |= {"epochs": 5, "batch_size": 20, "seed": 0, "depth_search": False}
     history = fit(model, GaussianLikelihood(), x, x[:, 0], **options)
-    return vars(history), model.state_dict()
+    return history.loss, history.winner_kl, model.state_dict()
 
 
 def assert_is_sound(cuda, model):

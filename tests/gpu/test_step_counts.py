@@ -98,7 +98,6 @@ def test_a_step_only_launches(stand_in, name):
     def step(count):
         run.annealing.set(0.02 + count / 1000)  # A converted model stays in its first stage.
         run.step(x, y, 1e-3)
-        run.annealing.observe()
 
     work = work_of_second_call(step)
     print(f"\n{name}: {len(work.launches)} launches")

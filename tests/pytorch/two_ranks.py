@@ -3,7 +3,6 @@
 import sys
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,9 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fastsb
-from fastsb.training import GaussianLikelihood, Run, _loop, fit
+from fastsb.training import GaussianLikelihood, fit
 from tests.pytorch.nets import KINDS, loss_of, make, set_depth
 from tests.training import loaders
+from tests.training.watching import before_each_step, interrupting_epoch
 
 
 def with_ddp(kind, rank):
@@ -42,29 +42,21 @@ def with_fit(kind, folder, stop_at=None, untrained=False, **options):
         set_depth(net[1], 2)
     torch.manual_seed(int(dist.is_initialized() and dist.get_rank()))
     net[0].reset_parameters()  # fit starts every rank from the weights of the first
-    start, epoch = {name: t.clone() for name, t in net.state_dict().items()}, _loop._epoch
-
-    def interruptible(run, *arguments):
-        if len(run.history.loss) == stop_at:
-            raise KeyboardInterrupt
-        return epoch(run, *arguments)
-
-    _loop._epoch = interruptible
+    start = {name: t.clone() for name, t in net.state_dict().items()}
+    options = {"epochs": 12, "batch_size": 8, "validation": (x[:9], y[:9]), **options}
     try:
-        options = {"epochs": 12, "batch_size": 8, "validation": (x[:9], y[:9]), **options}
-        history = fit(
-            net, GaussianLikelihood(), x, y, checkpoint=folder, checkpoint_seconds=0, **options
-        )
+        with interrupting_epoch(stop_at):
+            history = fit(
+                net, GaussianLikelihood(), x, y, checkpoint=folder, checkpoint_seconds=0, **options
+            )
     except KeyboardInterrupt:
         return None
-    finally:
-        _loop._epoch = epoch
     return {"start": start, "end": net.state_dict(), "loss": history.loss}
 
 
 def with_loaders(rank):
     """For each kind of data: the weights, the validation loss, N, and the last epoch's targets."""
-    y, found, step = torch.arange(60.0) / 60, {}, Run.step
+    y, found, steps = torch.arange(60.0) / 60, {}, []
     rows = TensorDataset(y[:, None].repeat(1, 3), y[:, None].repeat(1, 2))
     batches = [*DataLoader(rows, 6)]
     for name, data in {
@@ -76,13 +68,12 @@ def with_loaders(rank):
     }.items():
         torch.manual_seed(rank)
         net, _ = make("dense")
-        with mock.patch.object(Run, "step", autospec=True, side_effect=step) as noted:
+        with before_each_step(lambda *step: steps.append(step)):
             held_out = DataLoader(rows, 30, sampler=DistributedSampler(rows))
             options = {"epochs": 10, "batch_size": 6, "validation": held_out}
             history = fit(net, GaussianLikelihood(), data, **options)
-        steps = [call.args for call in noted.call_args_list]
-        last = torch.cat([targets[:, 0] for _, _, targets, _ in steps[-5:]])
-        found[name] = net.state_dict(), history.validation_loss, steps[0][0].rows, last
+        last = torch.cat([targets[:, 0] for _, _, targets in steps[-5:]])
+        found[name] = net.state_dict(), history.validation_loss, steps[-1][0].rows, last
     return found
 
 

@@ -10,6 +10,7 @@ from fastsb.nn._variational import find_variational
 from fastsb.training import CategoricalLikelihood, _checkpoint, fit, fit_in_two_stages
 from fastsb.training._run import Run
 from fastsb.training._settings import Settings
+from fastsb.training._steps import elbo_of_modules
 
 
 def problem(rows=64):
@@ -71,7 +72,7 @@ def test_a_step_gives_the_references_loss_and_gradients(isa, weighted):
         run = Run(model, CategoricalLikelihood(), settings, rows=10, seed=1)
         run.annealing.set(0.2)
         with run.generators.passed_to_layers():
-            terms = run._elbo(x, y)
+            terms = elbo_of_modules(model, run.likelihood, 1)(x, y, *run.kl_weights([0.2]))
         terms[0].backward()
         return [*terms, model[2].winner_kl, *(p.grad for p in model.parameters())]
 

@@ -7,7 +7,8 @@ from safetensors.torch import save_file
 import fastsb
 from fastsb.datasets import periodic
 from fastsb.models import MLP, LeNet300
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, fit
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit
+from tests.training.watching import before_each_step
 
 X, Y = periodic(200)
 
@@ -99,11 +100,10 @@ def converted():
 @pytest.mark.parametrize("make", [lambda: MLP(1, 2, width=8), lambda: LeNet300(1, 2), converted])
 @pytest.mark.parametrize("stop_at", [7, pytest.param(38, marks=pytest.mark.full)])
 def test_a_single_epoch_resumes_from_any_step(tmp_path, monkeypatch, make, stop_at):
-    steps, step = [], Run.step
+    steps = []
 
-    def counted(*arguments):
+    def counted(*_):
         steps.append(1 / (len(steps) != stop_at))
-        return step(*arguments)
 
     def train(**options):
         torch.manual_seed(0)
@@ -113,8 +113,7 @@ def test_a_single_epoch_resumes_from_any_step(tmp_path, monkeypatch, make, stop_
 
     expected = train(patience=1)
     saving = {"checkpoint": tmp_path / "run", "patience": 1}
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "step", counted)
+    with monkeypatch.context() as patch, before_each_step(counted):
         patch.setattr("os.fsync", lambda _: None)
         with pytest.raises(ZeroDivisionError):
             train(checkpoint_seconds=0, **saving)

@@ -16,6 +16,7 @@ from fastsb.models import MLP, ConvNet
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP
 from fastsb.nn._depth_choice import choose_depth
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
+from tests.training.watching import before_each_step
 
 
 def standard(values):
@@ -281,17 +282,17 @@ def test_the_step_is_captured_again_after_the_search(monkeypatch):
     """A captured step has its objective built in. This stand-in notes the one it began with."""
     model, objectives = MLP(1, width=8), []
 
-    def plan(self, _):
-        captured = model.stack.sticks.objective()
+    def capture(self, example):
+        choose(self, example)
+        captured[:] = [model.stack.sticks.objective()]
 
-        def replay(*batch):
-            objectives.append((captured, model.stack.sticks.objective()))
-            return self._step(*batch)
+    def note(*_):
+        objectives.append((*captured, model.stack.sticks.objective()))
 
-        return replay
-
-    monkeypatch.setattr(fastsb.training.Run, "_plan_cuda_graph", plan)
-    run(model=model)
+    choose, captured = fastsb.training.Run.choose_step, []
+    monkeypatch.setattr(fastsb.training.Run, "choose_step", capture)
+    with before_each_step(note):
+        run(model=model)
     assert [captured.kl_scale for captured, _ in objectives] == [0] * 40 + [1] * 60
     assert all(captured == now for captured, now in objectives)
 

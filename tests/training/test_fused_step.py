@@ -27,7 +27,9 @@ class OwnLikelihood(GaussianLikelihood):
 
 def is_fused(model, likelihood, samples=2):
     settings = Settings(epochs=1, batch_size=16, num_samples=samples, lr=0.01)
-    return Run(model, likelihood, settings, rows=64, seed=0)._fused_update is not None
+    run = Run(model, likelihood, settings, rows=64, seed=0)
+    run.choose_step((torch.zeros(16, 3), torch.zeros(16, 1)))
+    return run.usual_step.route == "fused"
 
 
 @pytest.mark.parametrize(

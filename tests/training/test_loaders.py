@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, T
 
 import fastsb
 from fastsb.models import MLP
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, _loop, fit, predict
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
 from tests.pytorch.graphs import Encoder, tokens
+from tests.training.watching import before_each_step, interrupting_epoch
 
 X = torch.randn(100, 2, generator=torch.Generator().manual_seed(0))
 Y = X[:, 0] * X[:, 1]
@@ -54,18 +55,17 @@ def trained(*data, **options):
 
 
 @pytest.fixture
-def seen(monkeypatch):
+def seen():
     """For each step: its targets, whether the search was on, the held-out targets, and the rows."""
-    found, step = [], Run.step
+    found = []
 
-    def noting(run, x, y, lr):
+    def noting(run, x, y):
         held_out = [t for _, t in run.depth_search._held_out] if run.depth_search else [y[:0]]
         sets = ({*t.flatten().tolist()} for t in (y, torch.cat(held_out)))
         found.append((next(sets), run.searching, next(sets), run.rows))
-        return step(run, x, y, lr)
 
-    monkeypatch.setattr(Run, "step", noting)
-    return found
+    with before_each_step(noting):
+        yield found
 
 
 def test_a_dataset_trains_exactly_as_its_arrays():
@@ -77,18 +77,13 @@ def test_a_dataset_trains_exactly_as_its_arrays():
 
 
 @pytest.mark.parametrize("name", DATA)
-def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path, monkeypatch):
+def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path):
     options = {"validation": DataLoader(TensorDataset(X[:30] + 0.1, Y[:30]), 16)}
     whole, history = trained(DATA[name](), **options)
     assert history.loss[-1] < history.loss[0]
     options |= {"checkpoint": tmp_path / "run", "checkpoint_seconds": 0}
-    epoch = _loop._epoch
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            _loop, "_epoch", lambda run, *rest: (1 / (len(run.history.loss) < 2), epoch(run, *rest))
-        )
-        with pytest.raises(ZeroDivisionError):
-            trained(DATA[name](), **options)
+    with interrupting_epoch(2), pytest.raises(KeyboardInterrupt):
+        trained(DATA[name](), **options)
     with pytest.raises(ValueError, match="another run: its data"):
         trained(TensorDataset(X, -Y), **options)
     resumed, _ = trained(DATA[name](), **options)

@@ -57,13 +57,12 @@ def _step(network: type[nn.Module], column: str, form: str, settings: Settings) 
     with fastsb.backend("reference"):
         reference = new_run(cuda_graph=False)
         expected = torch.stack([step_of(reference)() for _ in range(REFERENCE_DRAWS)])
-        reference.annealing.observe()
     if column in CUDA_GRAPH:
         verify = partial(check_mean_loss, expected=expected)
         return repeated(lambda: step_of(new_run(CUDA_GRAPH[column])), verify, settings.steps)
 
     # fastsb keeps the winners' KL out of the loss that it returns, and the rivals do not.
-    expected = expected + _KL_WEIGHT * reference.annealing.take_winner_kl(steps=1)[0]
+    expected = expected + _KL_WEIGHT * float(reference.annealing.winner_kl())
     rival, mode = cpu_job.Eager(model).to(settings.device), MODES[column]
     temperature, kl_weight, rate = (x.new_tensor(v) for v in (0.5**0.5, _KL_WEIGHT, cpu_job.LR))
     loss, images = mode.compile(rival, settings), x.to(memory_format=_LAYOUTS[form])
