@@ -35,7 +35,9 @@ extern const Kernels kTable = {
     kumaraswamy_forward,
     kumaraswamy_backward,
     update,
+    network_draw,
     network_loss,
+    network_kl,
     network_predict,
 };
 

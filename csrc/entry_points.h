@@ -36,7 +36,9 @@ FASTSB_DECLARE(sparse_linear);
 FASTSB_DECLARE(kumaraswamy_forward);
 FASTSB_DECLARE(kumaraswamy_backward);
 FASTSB_DECLARE(update);
+FASTSB_DECLARE(network_draw);
 FASTSB_DECLARE(network_loss);
+FASTSB_DECLARE(network_kl);
 FASTSB_DECLARE(network_predict);
 #undef FASTSB_DECLARE
 

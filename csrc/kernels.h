@@ -14,8 +14,7 @@ constexpr Index round_up(Index n, Index d) { return ceil_div(n, d) * d; }
 class StackPlan;
 struct BetaKL;
 struct FewRowsPlan;
-struct Network;
-struct NetworkBatch;
+class NetworkCall;
 
 // The parameters of a layer or of a stack of them, or their gradients. Any may be null, but for
 // the weight among the parameters.
@@ -196,8 +195,12 @@ struct Kernels {
   void (*kumaraswamy_backward)(const Kumaraswamy&, const float* grad_log_probs, double grad_kl,
                                float* grad_a, float* grad_b, int threads);
   void (*update)(const Update*, Index count, const UpdateRule&, int threads);
-  void (*network_loss)(const Network&, NetworkBatch&, float* scratch);
-  void (*network_predict)(const Network&, NetworkBatch&, float* scratch);
+  // The first draws a step's masks, and returns false if some sticks are not valid. The third
+  // returns the weighted KL term, and writes the gradients of the masks' parameters.
+  bool (*network_draw)(NetworkCall&, const std::int64_t* seeds, int threads);
+  void (*network_loss)(NetworkCall&);
+  double (*network_kl)(NetworkCall&, double kl_weight);
+  void (*network_predict)(NetworkCall&);
 };
 
 }  // namespace fastsb

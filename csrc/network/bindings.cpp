@@ -1,232 +1,189 @@
-// A network's calls. Each is planned first, so that Python can allocate its scratch memory.
+// A network's description and its calls: prediction, a loss with its gradients, and training.
 #include "bindings.h"
 
 #include <cmath>
 
 #include "gaussian.h"
-#include "network/network.h"
-#include "sampling/beta.h"
+#include "network/call.h"
+#include "optimizer.h"
 
 namespace fastsb {
 namespace {
 
-// Lays out the scratch memory for planned members, and returns its size.
-Index allocate(const Network& net, NetworkBatch& batch, int threads) {
-  const bool learns = batch.grads;
-  const Embedding& embedding = net.embedding;
-  const Index features = net.features(), rows = learns ? batch.rows : batch.members[0].plan.batch;
-  Index end = 0, walk = 0, tape = 0, work = 0;
-  const auto take = [&](Index size) {
-    size = round_up(size, kRowGrain);
-    return (end += size) - size;
-  };
-  for (Member& member : batch.members) {
-    member.moments = take(member.plan.moments_size());
-    member.weight = take(net.embeds * net.width * features);
-    walk = std::max(walk, member.plan.scratch(true, learns).size);
-    tape = std::max(tape, member.plan.tape_rows_size());
-    work += member.plan.moments_size() / kMoments * net.width * batch.rows;
+// `given` has an entry for each of the network's masks, which is null for those that are ones.
+void predict(const Network& net, A x, Index rows, const std::vector<A>& given, Index samples, A out,
+             int threads) {
+  NetworkCall call(net, samples, false);
+  call.batch.x = x, call.batch.rows = rows, call.out = out;
+  for (size_t i = 0; i < net.masks.size(); ++i) {
+    const Masks& spec = net.masks[i];
+    if (spec.kind != MaskKind::kGiven) continue;
+    MaskValues& values = call.masks[i];
+    values.start = given.at(i), values.layer_stride = spec.width;
+    values.sample_stride = spec.layers * spec.width;
   }
-  batch.first_worker = end, end = 0;
-  const Index tasks = learns ? net.members : batch.members[0].plan.chunks();
-  batch.workers = useful_threads(std::min<Index>(threads, tasks), work, 1 << 19);
-
-  NetworkScratch& at = batch.at;
-  const Index knots = rows * embedding.knots.size();
-  at.pitch = round_up(rows, kRowGrain) | kRowGrain;
-  at.dense = take(rows * round_up(embedding.dense, kRowGrain));
-  at.shares = take(2 * knots), at.knots = take(knots);
-  at.walk = take(walk), at.tape = take(tape);
-  // It also holds the embedding's noise.
-  at.staging = take(std::max(rows * (round_up(features, kRowGrain) + kRowGrain), 2 * knots));
-  at.weights = take(net.embeds * features * round_up(net.width, kRowGrain));
-  at.feature_gradient = take(learns * net.embeds * features * at.pitch);
-  at.weight_gradient = take(learns * net.embeds * features * net.width);
-  at.table_gradient = take(learns * embedding.table_rows * round_up(embedding.channels, kRowGrain));
-  at.rows = take((2 * net.outputs + 2) * at.pitch);
-  at.worker_size = end;
-  return batch.first_worker + batch.workers * at.worker_size;
+  call.plan(threads);
+  kernels().network_predict(call);
 }
 
-StackShape shape_of(const Network& net, Index samples, Index rows) {
-  const InputLayer input = net.mask_input ? InputLayer::kMasked : InputLayer::kUnmasked;
-  return {samples,   net.layers + net.mask_input,
-          net.width, rows,
-          true,      false,
-          true,      net.cutoff,
-          input,     net.features()};
-}
-
-class Prediction {
- public:
-  Prediction(const Network& net, A x, Index rows, A masks, Index samples, A out, int threads)
-      : net_(net) {
-    batch_.x = x, batch_.rows = rows, batch_.out = out;
-    const StackShape shape = shape_of(net, samples, rows);
-    const Grid grid(chunk_rows(rows, net.width, 1, false), 1, 1, 0, net.width);
-    for (Index g = 0; g < net.members; ++g) {
-      const float* own = static_cast<float*>(masks) + g * samples * shape.layers * net.width;
-      batch_.members.push_back({{shape, grid, own, Pass::kForward, 1}, {}, own, 0, 0});
-    }
-    scratch_size = allocate(net, batch_, threads);
-  }
-
-  void run(A scratch) { kernels().network_predict(net_, batch_, scratch); }
-
-  Index scratch_size;
-
- private:
-  const Network& net_;
-  NetworkBatch batch_{};
-};
+using Terms = std::pair<double, double>;  // They are the negative log-likelihood and the KL term.
 
 // The negative ELBO of one batch after another, with its gradients in the same arrays.
 class Loss {
  public:
-  Loss(const Network& net, NetworkArrays grads, int likelihood, Index samples, float temperature,
-       std::array<double, 2> prior, double kl_scale, double layer_cost, Index free_layers)
-      : net_(net),
-        grads_(std::move(grads)),
-        samples_(samples),
-        sticks_(net.layers + net.mask_input),
-        temperature_(temperature),
-        prior_(prior),
-        kl_scale_(kl_scale),
-        layer_cost_(layer_cost),
-        free_layers_(free_layers),
-        masks_(net.members * samples * sticks_ * net.width),
-        grad_masks_(masks_.size()),
-        depths_(net.members * samples),
-        stale_(net.members, net.layers) {
-    batch_.likelihood = static_cast<Likelihood>(likelihood);
-    batch_.grads = &grads_, batch_.grad_masks = grad_masks_.data();
+  Loss(const Network& net, int likelihood, Index samples, A log_scale, A grad_log_scale,
+       Index scales, float least_log_scale, Index seeds_per_step)
+      : call_(net, samples, true),
+        log_scale_(log_scale),
+        grad_log_scale_(grad_log_scale),
+        scales_(scales),
+        least_log_scale_(least_log_scale),
+        seeds_per_step_(seeds_per_step) {
+    call_.likelihood = static_cast<Likelihood>(likelihood);
+    call_.log_scale = log_scale_, call_.scale_per_output = scales > 1;
   }
 
-  // Draws the structures, and returns the size of the scratch memory; -1 for invalid sticks.
-  Index plan(A x, A y, A weights, Index rows, Seed seed, int threads) {
-    const Sticks& sticks = drawn_.emplace(net_.values.log_a, net_.values.log_b, sticks_, true);
-    if (!sticks.valid()) return -1;
-    const bool classes = batch_.likelihood == Likelihood::kCategorical;
-    batch_.x = x, batch_.rows = rows, batch_.weights = weights, batch_.seed = seed;
-    batch_.y = classes ? A{0} : y, batch_.labels = classes ? y : A{0};
-    kernels().structure_forward(structure(), false, masks_.data(), depths_.data(), 1);
-    batch_.members.clear();
-    for (Index g = 0; g < net_.members; ++g) {
-      std::vector<Index> own(rows);
-      Index n = 0;
-      for (Index b = 0; b < rows; ++b) {
-        own[n] = b, n += !batch_.weights || batch_.weights[b * net_.members + g] != 0;
+  // The parameters are in the optimiser's order. One that has `users` is updated only in the steps
+  // that reach one of those operations. The `held` arrays are put back after each update.
+  struct Updates {
+    const Optimizer* optimizer;
+    std::vector<A> params, grads;
+    std::vector<std::vector<Index>> users;
+    std::vector<std::pair<A, Index>> held;
+  };
+
+  // Returns the terms of each step that it took. It stops after a loss that is not finite, which
+  // it does not apply, and before a step whose sticks are not valid. Without `updates` it leaves
+  // the parameters as they are.
+  std::vector<Terms> run(A x, A y, A weights, A numbers, const std::vector<Index>& sizes, A seeds,
+                         std::vector<A> factors, const std::vector<double>& learning_rates,
+                         const std::vector<double>& kl_weights, const Updates* updates,
+                         int threads) {
+    const Network& net = call_.net;
+    const bool classes = call_.likelihood == Likelihood::kCategorical;
+    Batch& batch = call_.batch;
+    batch = {x, classes ? A{0} : y, classes ? y : A{0}, weights, numbers, 0};
+    std::vector<std::vector<float>> held;
+    for (size_t i = 0; updates && i < updates->held.size(); ++i) {
+      const float* values = updates->held[i].first;
+      held.emplace_back(values, values + updates->held[i].second);
+    }
+    std::vector<Terms> history;
+    const std::int64_t* seed = seeds;
+    for (size_t step = 0; step < sizes.size(); ++step, seed += seeds_per_step_) {
+      batch.rows = sizes[step];
+      take_factors(factors);
+      if (!kernels().network_draw(call_, seed, threads)) break;
+      call_.embedding_seed = seeds_per_step_ ? seed[0] ^ 1 : 0;
+      const auto [nll, kl] = history.emplace_back(evaluate(kl_weights.at(step), threads));
+      if (!std::isfinite(nll + kl) || !updates) break;
+      update(*updates, learning_rates.at(step), threads);
+      for (size_t i = 0; i < held.size(); ++i) {
+        std::copy(held[i].begin(), held[i].end(), static_cast<float*>(updates->held[i].first));
       }
-      const float* masks = masks_.data() + g * samples_ * sticks_ * net_.width;
-      StackPlan plan(shape_of(net_, samples_, n), {n, 1, 1, 0, net_.width}, masks, Pass::kFused,
-                     net_.members == 1 ? threads : 1);
-      batch_.members.push_back({std::move(plan), std::move(own), masks, 0, 0, stale_[g]});
+      if (batch.numbers) {
+        batch.numbers += batch.rows;
+        continue;
+      }
+      batch.x += batch.rows * net.inputs;
+      classes ? void(batch.labels += batch.rows)
+              : void(batch.y += batch.rows * call_.target_rows());
+      if (batch.weights) batch.weights += batch.rows * net.members;
     }
-    return allocate(net_, batch_, threads);
-  }
-
-  // The negative log-likelihood and the weighted KL.
-  std::array<double, 2> run(A scratch, double kl_weight) {
-    for (size_t s = 0; s < depths_.size(); ++s) {
-      std::fill_n(&grad_masks_[s * sticks_ * net_.width], depths_[s] * net_.width, 0.0f);
-    }
-    kernels().network_loss(net_, batch_, scratch);
-    double nll = 0;
-    for (Index g = 0; g < net_.members; ++g) {
-      const Member& member = batch_.members[g];
-      const float* moments = static_cast<float*>(scratch) + member.moments;
-      track(member.plan, moments, net_.stats[g]);
-      if (net_.input_stats.mean) track_input(moments);
-      nll += member.loss, stale_[g] = member.plan.depth - 1;
-    }
-    if (batch_.likelihood == Likelihood::kGaussian) {
-      const double count = net_.outputs * total_weight();
-      *grads_.log_scale = static_cast<float>(count - 2 * nll);
-      nll += count * (*net_.values.log_scale + kLogRootTwoPi);
-    }
-    return {nll, differentiate_sticks(kl_weight)};
+    return history;
   }
 
  private:
-  Structure structure() const {
-    return {drawn_->a.data(), drawn_->b.data(), net_.members * samples_, sticks_, net_.width,
-            batch_.seed,      temperature_};
-  }
-
-  double total_weight() const {
-    if (!batch_.weights) return net_.members;
-    double total = 0;
-    for (Index i = 0; i < batch_.rows * net_.members; ++i) total += batch_.weights[i];
-    return total / batch_.rows;
-  }
-
-  // As torch's batch norm does. The input layer's activations come first, and are all there.
-  void track_input(const float* moments) const {
-    const RunningStats& stats = net_.input_stats;
-    const double unbias = batch_.rows / (batch_.rows - 1.0);
-    for (Index u = 0; u < net_.width; ++u, moments += kMoments) {
-      stats.mean[u] += kNormMomentum * (moments[kMean] - stats.mean[u]);
-      stats.var[u] += kNormMomentum * (unbias * moments[kVariance] - stats.var[u]);
+  // Points the dropouts at this step's factors, and moves `factors` on to the next step's.
+  void take_factors(std::vector<A>& factors) {
+    size_t taken = 0;
+    for (size_t i = 0; i < call_.masks.size(); ++i) {
+      const Masks& spec = call_.net.masks[i];
+      if (spec.kind != MaskKind::kFactors) continue;
+      MaskValues& values = call_.masks[i];
+      values.start = factors.at(taken), values.layer_stride = call_.batch.rows * spec.width;
+      values.sample_stride = spec.per_sample * values.layer_stride;
+      const Index size = (spec.per_sample ? call_.samples : 1) * values.layer_stride;
+      factors[taken++].value += size * sizeof(float);
     }
-    ++*stats.count;
   }
 
-  double differentiate_sticks(double kl_weight) const {
-    kernels().structure_backward(structure(), depths_.data(), grad_masks_.data(), grads_.log_a,
-                                 grads_.log_b, 1);
-    std::vector<float> a(sticks_), b(sticks_);
-    float kl;
-    beta_kl(
-        {drawn_->a.data(), drawn_->b.data(), sticks_, prior_[0], prior_[1], kl_weight * kl_scale_},
-        &kl, a.data(), b.data());
-    for (Index k = 0; k < sticks_; ++k) grads_.log_a[k] += a[k], grads_.log_b[k] += b[k];
-    drawn_->chain(grads_.log_a, grads_.log_b);
-    return kl + charge_for_size(kl_weight * layer_cost_);
-  }
-
-  // cost E[pi_j] for each layer j that is not free. Its gradient in ln a_k, for k <= j, is that
-  // times 1 - E[nu_k].
-  double charge_for_size(double cost) const {
-    if (cost == 0) return 0;
-    const auto mean = [&](Index k) { return 1 / (1 + double{drawn_->b[k]} / drawn_->a[k]); };
-    std::vector<double> rates(sticks_);
-    for (Index k = 0; k < sticks_; ++k) rates[k] = mean(k) * (k ? rates[k - 1] : 1);
-    double total = 0;
-    for (Index k = sticks_ - 1; k >= 0; --k) {
-      if (k >= free_layers_) total += cost * rates[k];
-      const float gradient = static_cast<float>((1 - mean(k)) * total);
-      grads_.log_a[k] += gradient, grads_.log_b[k] -= gradient;
+  Terms evaluate(double kl_weight, int threads) {
+    for (Index i = 0; i < scales_; ++i) {
+      if (log_scale_[i] < least_log_scale_) log_scale_[i] = least_log_scale_;
     }
-    return total;
+    call_.plan(threads);
+    kernels().network_loss(call_);
+    call_.track();
+    call_.return_mask_gradients();
+    return {total_nll(), kernels().network_kl(call_, kl_weight)};
   }
 
-  const Network& net_;
-  const NetworkArrays grads_;
-  const Index samples_, sticks_;
-  const float temperature_;
-  const std::array<double, 2> prior_;
-  const double kl_scale_, layer_cost_;
-  const Index free_layers_;
-  std::vector<float> masks_, grad_masks_;
-  std::vector<std::int64_t> depths_, stale_;
-  std::optional<Sticks> drawn_;
-  NetworkBatch batch_{};
+  // Adds up the members' terms, with a Gaussian's normalising term and the gradient of its scale.
+  double total_nll() const {
+    const Batch& batch = call_.batch;
+    const Index members = call_.net.members, terms = call_.members[0].losses.size();
+    double weight = batch.weights ? 0 : members, nll = 0, gradient = 0;
+    for (Index i = 0; batch.weights && i < batch.rows; ++i) {
+      for (Index g = 0; g < members; ++g) weight += batch.weights[batch.row(i) * members + g];
+    }
+    if (batch.weights) weight /= batch.rows;
+    for (Index o = 0; o < terms; ++o) {
+      double loss = 0;
+      for (const Member& member : call_.members) loss += member.losses[o];
+      nll += loss;
+      if (!scales_) continue;
+      const Index scale = call_.scale_per_output * o;
+      nll += weight * (log_scale_[scale] + kLogRootTwoPi);
+      gradient = (call_.scale_per_output ? 0 : gradient) + weight - 2 * loss;
+      if (grad_log_scale_) grad_log_scale_[scale] = static_cast<float>(gradient);
+    }
+    return nll;
+  }
+
+  void update(const Updates& updates, double lr, int threads) const {
+    std::vector<A> grads = updates.grads;
+    for (size_t i = 0; i < grads.size(); ++i) {
+      bool reached = updates.users.at(i).empty();
+      for (Index operation : updates.users[i]) {
+        for (const Member& member : call_.members) reached |= member.reached.at(operation) > 0;
+      }
+      if (!reached) grads[i] = A{0};
+    }
+    updates.optimizer->step(updates.params, grads, lr, threads);
+  }
+
+  NetworkCall call_;
+  float *const log_scale_, *const grad_log_scale_;
+  const Index scales_;
+  const float least_log_scale_;
+  const Index seeds_per_step_;
 };
 
 using Four = std::array<A, 4>;
-using Stats = std::array<A, 3>;
 using KnotsFields = std::tuple<Index, Index, Index, float, float, float, float>;
 
-NetworkArrays make_arrays(Four input, std::vector<Four> stacks, A head_weight, A head_bias, A log_a,
-                          A log_b, A log_scale, A table, A log_gain) {
-  std::vector<LayerArrays> each;
-  for (const Four& stack : stacks) each.push_back(layer_arrays(stack));
-  return {layer_arrays(input), each,  head_weight, head_bias, log_a, log_b,
-          log_scale,           table, log_gain};
+Operation make_operation(Kind kind, std::vector<Index> sources, Index width,
+                         const std::vector<Four>& values, const std::vector<Four>& grads,
+                         const std::vector<std::array<A, 3>>& stats) {
+  Operation op;
+  op.kind = kind, op.sources = std::move(sources), op.width = width;
+  for (const Four& arrays : values) op.values.push_back(layer_arrays(arrays));
+  for (const Four& arrays : grads) op.grads.push_back(layer_arrays(arrays));
+  for (const auto& arrays : stats) op.stats.push_back(running_stats(arrays));
+  return op;
+}
+
+Masks make_masks(MaskKind kind, Index layers, Index width, const Four& arrays) {
+  Masks masks;
+  masks.kind = kind, masks.layers = layers, masks.width = width;
+  masks.first = arrays[0], masks.second = arrays[1];
+  masks.grad_first = arrays[2], masks.grad_second = arrays[3];
+  return masks;
 }
 
 Embedding make_embedding(Index dense, Index channels, Index grids, Index table_rows, A whitener,
-                         float jitter, std::vector<KnotsFields> fields) {
+                         float jitter, const std::vector<KnotsFields>& fields) {
   std::vector<Knots> knots;
   for (const auto& [column, first, last, stretch, strength, dropout, divisor] : fields) {
     knots.push_back({column, first, last, stretch, strength, dropout, divisor});
@@ -234,53 +191,101 @@ Embedding make_embedding(Index dense, Index channels, Index grids, Index table_r
   return {dense, channels, grids, table_rows, whitener, jitter, knots};
 }
 
-Network make_network(NetworkArrays values, Stats input_stats, std::vector<Stats> stats,
-                     std::optional<Embedding> embedding, Index inputs, Index width, Index layers,
-                     Index outputs, bool mask_input, float slope, float cutoff) {
-  std::vector<RunningStats> each;
-  for (const Stats& own : stats) each.push_back(running_stats(own));
-  const Index members = values.stacks.size();
-  return {members,
-          inputs,
-          width,
-          layers,
-          outputs,
-          embedding.has_value(),
-          embedding.value_or(Embedding{}),
-          mask_input,
-          each.at(0).mean != nullptr,
-          slope,
-          cutoff,
-          values,
-          running_stats(input_stats),
-          each};
+Network make_network(Index inputs, Index members, bool separate_calls,
+                     std::vector<Operation> operations, std::vector<Masks> masks,
+                     std::optional<Embedding> embedding) {
+  return {inputs,           members,
+          separate_calls,   std::move(operations),
+          std::move(masks), embedding.value_or(Embedding{})};
+}
+
+void bind_description(py::module_& m) {
+  using namespace py::literals;
+  py::enum_<Kind>(m, "OperationKind")
+      .value("linear", Kind::kLinear)
+      .value("embed", Kind::kEmbed)
+      .value("activate", Kind::kActivate)
+      .value("prelu", Kind::kPRelu)
+      .value("scale", Kind::kScale)
+      .value("batch_norm", Kind::kBatchNorm)
+      .value("layer_norm", Kind::kLayerNorm)
+      .value("add", Kind::kAdd)
+      .value("multiply", Kind::kMultiply)
+      .value("join", Kind::kJoin)
+      .value("units", Kind::kUnits)
+      .value("mask", Kind::kMask)
+      .value("block", Kind::kBlock)
+      .value("stack", Kind::kStack);
+  py::enum_<MaskKind>(m, "MaskKind")
+      .value("ones", MaskKind::kOnes)
+      .value("given", MaskKind::kGiven)
+      .value("factors", MaskKind::kFactors)
+      .value("sticks", MaskKind::kSticks)
+      .value("bernoulli", MaskKind::kBernoulli)
+      .value("concrete", MaskKind::kConcrete)
+      .value("ibp", MaskKind::kIbp);
+#define FASTSB_FIELD(Type, name) def_readwrite(#name, &Type::name)
+  py::class_<Operation>(m, "NetworkOperation")
+      .def(py::init(&make_operation))
+      .def_property("function", nullptr,
+                    [](Operation& op, int number) { op.function = static_cast<Function>(number); })
+      .def_property(
+          "activation", nullptr,
+          [](Operation& op, int number) { op.activation = static_cast<Activation>(number); })
+      .FASTSB_FIELD(Operation, layers)
+      .FASTSB_FIELD(Operation, weight_size)
+      .FASTSB_FIELD(Operation, vector_size)
+      .FASTSB_FIELD(Operation, needs_gradient)
+      .FASTSB_FIELD(Operation, a)
+      .FASTSB_FIELD(Operation, b)
+      .FASTSB_FIELD(Operation, eps)
+      .FASTSB_FIELD(Operation, cutoff)
+      .FASTSB_FIELD(Operation, momentum)
+      .FASTSB_FIELD(Operation, transposed)
+      .FASTSB_FIELD(Operation, centred)
+      .FASTSB_FIELD(Operation, norm)
+      .FASTSB_FIELD(Operation, fixed)
+      .FASTSB_FIELD(Operation, layer_norm)
+      .FASTSB_FIELD(Operation, groups)
+      .FASTSB_FIELD(Operation, start)
+      .FASTSB_FIELD(Operation, masks)
+      .FASTSB_FIELD(Operation, layer)
+      .FASTSB_FIELD(Operation, block_end);
+  py::class_<Masks>(m, "NetworkMasks")
+      .def(py::init(&make_masks))
+      .FASTSB_FIELD(Masks, per_sample)
+      .FASTSB_FIELD(Masks, temperature)
+      .FASTSB_FIELD(Masks, rate)
+      .FASTSB_FIELD(Masks, alpha)
+      .FASTSB_FIELD(Masks, beta)
+      .FASTSB_FIELD(Masks, kl_scale)
+      .FASTSB_FIELD(Masks, layer_cost)
+      .FASTSB_FIELD(Masks, free_layers)
+      .FASTSB_FIELD(Masks, stack);
+#undef FASTSB_FIELD
+  py::class_<Embedding>(m, "Embedding")
+      .def(py::init(&make_embedding), "dense"_a, "channels"_a, "grids"_a, "table_rows"_a,
+           "whitener"_a, "jitter"_a, "knots"_a);
 }
 
 }  // namespace
 
 void bind_network(py::module_& m) {
   using namespace py::literals;
-  py::class_<NetworkArrays>(m, "NetworkArrays")
-      .def(py::init(&make_arrays), "input"_a, "stacks"_a, "head_weight"_a, "head_bias"_a, "log_a"_a,
-           "log_b"_a, "log_scale"_a, "table"_a, "log_gain"_a);
-  py::class_<Embedding>(m, "Embedding")
-      .def(py::init(&make_embedding), "dense"_a, "channels"_a, "grids"_a, "table_rows"_a,
-           "whitener"_a, "jitter"_a, "knots"_a);
+  bind_description(m);
   py::class_<Network>(m, "Network")
-      .def(py::init(&make_network), "values"_a, "input_stats"_a, "stats"_a, "embedding"_a,
-           "inputs"_a, "width"_a, "layers"_a, "outputs"_a, "mask_input"_a, "slope"_a, "cutoff"_a);
-  py::class_<Prediction>(m, "NetworkPrediction")
-      .def(py::init<const Network&, A, Index, A, Index, A, int>(), "network"_a, "x"_a, "rows"_a,
-           "masks"_a, "samples"_a, "out"_a, "threads"_a, py::keep_alive<1, 2>())
-      .def_readonly("scratch_size", &Prediction::scratch_size)
-      .def("run", &Prediction::run, kNoGil);
+      .def(py::init(&make_network), "inputs"_a, "members"_a, "separate_calls"_a, "operations"_a,
+           "masks"_a, "embedding"_a)
+      .def("predict", &predict, kNoGil);
+  py::class_<Loss::Updates>(m, "NetworkUpdates")
+      .def(py::init<const Optimizer*, std::vector<A>, std::vector<A>,
+                    std::vector<std::vector<Index>>, std::vector<std::pair<A, Index>>>(),
+           "optimizer"_a, "params"_a, "grads"_a, "users"_a, "held"_a, py::keep_alive<1, 2>());
   py::class_<Loss>(m, "NetworkLoss")
-      .def(py::init<const Network&, NetworkArrays, int, Index, float, std::array<double, 2>, double,
-                    double, Index>(),
-           "network"_a, "grads"_a, "likelihood"_a, "samples"_a, "temperature"_a, "prior"_a,
-           "kl_scale"_a, "layer_cost"_a, "free_layers"_a, py::keep_alive<1, 2>())
-      .def("plan", &Loss::plan, "x"_a, "y"_a, "weights"_a, "rows"_a, "seed"_a, "threads"_a, kNoGil)
-      .def("run", &Loss::run, "scratch"_a, "kl_weight"_a, kNoGil);
+      .def(py::init<const Network&, int, Index, A, A, Index, float, Index>(), "network"_a,
+           "likelihood"_a, "samples"_a, "log_scale"_a, "grad_log_scale"_a, "scales"_a,
+           "least_log_scale"_a, "seeds_per_step"_a, py::keep_alive<1, 2>())
+      .def("run", &Loss::run, kNoGil);
 }
 
 }  // namespace fastsb

@@ -1,9 +1,8 @@
 // The estimators' features: whitened and jittered numbers, and values read between a table's knots.
 #pragma once
 
-#include "network/network.h"
+#include "network/call.h"
 #include "sampling/noise.h"
-#include "simd/gemm.h"
 #include "stack/products.h"
 
 namespace fastsb::FASTSB_ISA {
@@ -16,15 +15,16 @@ struct EmbeddedBatch {
   float* shares;
   std::int32_t* knots;
 
-  EmbeddedBatch(const Embedding& spec, const NetworkScratch& at, float* start)
-      : spec(spec),
-        dense{start + at.dense, round_up(spec.dense, kRowGrain)},
-        shares(start + at.shares),
-        knots(reinterpret_cast<std::int32_t*>(start + at.knots)) {}
+  EmbeddedBatch(const NetworkCall& call, float* start)
+      : spec(call.net.embedding),
+        dense{start + call.dense, round_up(spec.dense, kRowGrain)},
+        shares(start + call.shares),
+        knots(reinterpret_cast<std::int32_t*>(start + call.knots)) {}
 
-  void read(const float* x, Index rows, Index inputs) const {
+  void read(const Batch& batch, Index inputs) const {
     const Index n = spec.dense, count = spec.knots.size();
-    for (Index b = 0; b < rows; ++b, x += inputs) {
+    for (Index b = 0; b < batch.rows; ++b) {
+      const float* x = batch.x + batch.row(b) * inputs;
       for (Index j = 0; j < n; j += kLanes) {
         Vec v = spec.whitener ? Vec{} : load(x + j, n - j);
         for (Index i = 0; spec.whitener && i < n; ++i) {
@@ -100,48 +100,6 @@ struct EmbeddedBatch {
           store(high, fma(splat(share[2 * i + 1]), v, load(high)));
         }
       }
-    }
-  }
-};
-
-// A member's input weight (features, width) times each input's gain, as a layer's (width,
-// features).
-struct GainedWeight {
-  const Network& net;
-  Index member;
-  Rows padded;  // (features, width), in scratch memory
-
-  Index features() const { return net.embedding.features(); }
-  Index offset(Index feature) const { return (member * features() + feature) * net.width; }
-  Index gain_of(Index feature) const {
-    const Embedding& spec = net.embedding;
-    const Index input =
-        feature < spec.dense ? feature : spec.dense + (feature - spec.dense) / spec.channels;
-    return member * (spec.dense + spec.columns()) + input;
-  }
-  float gain(Index feature) const {
-    return net.values.log_gain ? std::exp(net.values.log_gain[gain_of(feature)]) : 1;
-  }
-
-  void write(float* out) const {
-    for (Index f = 0, n = net.width; f < features(); ++f) {
-      const float *source = net.values.input.weight + offset(f), factor = gain(f);
-      for (Index u = 0; u < n; u += kLanes) store(padded(f) + u, load(source + u, n - u) * factor);
-    }
-    to_row_major(out, net.width, features(), {0, padded.stride}, {0, features()}, padded);
-  }
-
-  void set_gradients(const float* grad, const NetworkArrays& grads) const {
-    to_unit_major(grad, net.width, features(), {0, padded.stride}, {0, features()}, padded);
-    for (Index f = 0, n = net.width; f < features(); ++f) {
-      const float *values = net.values.input.weight + offset(f), factor = gain(f);
-      Vec total{};
-      for (Index u = 0; u < n; u += kLanes) {
-        const Vec v = load(padded(f) + u) * factor;
-        store(grads.input.weight + offset(f) + u, v, n - u);
-        total = fma(v, load(values + u, n - u), total);
-      }
-      if (grads.log_gain) grads.log_gain[gain_of(f)] += sum(total);
     }
   }
 };

@@ -1,265 +1,331 @@
-// Threads take whole members, or in prediction whole chunks, and never meet. Only the walk of a
-// single large network is shared.
+// Walks the paths of a call. Threads take whole members, or in prediction whole chunks, and never
+// meet. Only the step of a single large network is shared.
 #include <atomic>
 
 #include "entry_points.h"
 #include "network/embedding.h"
 #include "network/likelihoods.h"
+#include "network/values.h"
 #include "stack/walk.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-float* offset(float* array, Index by) { return array ? array + by : nullptr; }
+// The layers of each of a member's stacks.
+using StackLayers = std::vector<std::vector<Layer>>;
+
+std::vector<StackLayers> list_layers(NetworkCall& call) {
+  std::vector<StackLayers> all(call.net.members);
+  for (Index g = 0; g < call.net.members; ++g) {
+    Member& member = call.members[g];
+    for (const StackCall& stack : member.stacks) {
+      const Operation& op = call.net.operations[stack.operation];
+      std::vector<Layer>& layers = all[g].emplace_back(stack.plan->depth);
+      for (Index k = 0; k < stack.plan->depth; ++k) {
+        layers[k] = layer_of(op.values[g], op.grads[g], {op.norm, op.fixed, op.stats[g]}, k,
+                             op.width, op.weight_size);
+      }
+      set_fixed_moments(*stack.plan, layers.data(), member.moments.data() + stack.moments);
+    }
+  }
+  return all;
+}
 
 // One member on one batch or chunk.
-struct MemberRun {
-  const Network& net;
-  const NetworkBatch& batch;
-  Index index;
-  float *scratch, *own;  // the call's, and this worker's
-  const NetworkScratch& at = batch.at;
-  const Member& member = batch.members[index];
-  const StackPlan& plan = member.plan;
-  const Index features = net.features(), outputs = net.outputs;
+struct MemberWalk : Values {
+  const StackLayers& layers;
+  const EmbeddedBatch& embedded;
+  Range chunk;  // In prediction these are its rows of the batch.
 
-  Rows staging() const { return {own + at.staging, round_up(features, kRowGrain) + kRowGrain}; }
-  // The outputs, their targets, the rows' weights and their terms of the loss.
-  Rows rows(Index first) const { return {own + at.rows + first * at.pitch, at.pitch}; }
-  GainedWeight gained_weight() const {
-    return {net, index, {own + at.weights, round_up(net.width, kRowGrain)}};
-  }
-  const float* head() const { return net.values.head_weight + index * outputs * net.width; }
-  WalkArrays arrays(const Layer* layers) const {
-    const Index masks = member.masks - batch.members[0].masks;
-    return {layers,       member.masks,  offset(batch.grad_masks, masks),
-            net.slope,    own + at.tape, scratch + member.moments,
-            own + at.walk};
+  Index count() const { return call.learns ? member.batch : chunk.size(); }
+  // Returns where one of the member's rows lies in the batch, or in the chunk.
+  Index position(Index i) const { return call.learns ? member.rows[i] : i; }
+
+  void load_input() const {
+    const Rows to = start_value(0);
+    if (net.embeds()) return;
+    const Range units = owned(net.inputs);
+    const auto row = [&](Index i) {
+      return call.batch.x + call.batch.row(chunk.begin + position(i)) * net.inputs;
+    };
+    gather_unit_major(row, count(), {0, columns}, units, to);
   }
 
-  void list_layers(Layer* layers) const {
-    const NetworkArrays none{}, &grads = batch.grads ? *batch.grads : none;
-    const Norm of_input{net.input_stats.mean != nullptr, !batch.grads, net.input_stats};
-    layers[0] =
-        layer_of(net.values.input, grads.input, of_input, index, net.width, net.width * features);
-    if (net.embeds) {
-      layers[0].values.weight = scratch + member.weight;
-      layers[0].grads.weight = batch.grads ? own + at.weight_gradient : nullptr;
-    }
-    const Norm norm{net.norm, net.norm && !batch.grads, net.stats[index]};
-    for (Index k = 1; k < plan.depth; ++k) {
-      layers[k] = layer_of(net.values.stacks[index], batch.grads ? grads.stacks[index] : none.input,
-                           norm, k - 1, net.width, net.width * net.width);
-    }
-    set_fixed_moments(plan, layers, scratch + member.moments);
+  Rows staging() const {
+    return {scratch + call.staging, round_up(net.embedding.features(), kRowGrain) + kRowGrain};
   }
-
-  // The walk starts with the features' rows and a row of zeros.
-  template <class RowOf>
-  void load_features(const float* x, const EmbeddedBatch& embedded, Index count, RowOf row) const {
-    const Rows to{own + at.walk, plan.stride}, from = staging();
-    const Index channels = net.embedding.channels;
-    const bool staged = net.embeds || batch.weights;
-    for (Index i = 0; staged && i < count; ++i) {
-      if (net.embeds) {
-        embedded.features(row(i), offset(net.values.table, index * channels),
-                          net.members * channels, from(i));
-      } else {
-        std::copy_n(x + row(i) * net.inputs, features, from(i));
-      }
-    }
-    to_unit_major(staged ? from.start : x, count, staged ? from.stride : net.inputs,
-                  {0, plan.columns}, {0, features}, to);
-    std::fill_n(to(features), plan.columns, 0.0f);
+  Index gain_of(Index feature) const {
+    const Embedding& spec = net.embedding;
+    return feature < spec.dense ? feature : spec.dense + (feature - spec.dense) / spec.channels;
   }
-
-  void apply_head(ListedRows h, Range columns) const {
-    const float* bias = net.values.head_bias + index * outputs;
-    product(
-        {0, outputs}, columns, {0, net.width}, OneTap{},
-        [weight = head(), n = net.width](Index o) { return weight + o * n; },
-        [](Index u) { return u; }, h,
-        [=, out = rows(0)](Index o) {
-          return [row = out(o), start = bias[o]](Index b, Vec v) { store(row + b, v + start); };
-        });
-  }
-
-  void predict(const Layer* layers, const EmbeddedBatch& embedded, Index first, Index count) const {
-    load_features(batch.x + first * net.inputs, embedded, count, [](Index i) { return i; });
-    Walk<Dense> walk(plan, arrays(layers), {true, false, false}, {0, 1});
-    walk.geometry.batch = count;
-    walk.run(plan.nodes[0], [&](const Node& leaf, Rows) {
-      apply_head(walk.state(leaf.state), plan.body);
-      for (Index i = leaf.samples.begin; i < leaf.samples.end; ++i) {
-        float* out = batch.out + (index * plan.samples + plan.order[i]) * outputs * batch.rows;
-        for (Index o = 0; o < outputs; ++o) {
-          std::copy_n(rows(0)(o), count, out + o * batch.rows + first);
-        }
-      }
+  void apply_gains(Rows rows) const {
+    const Operation& op = net.operations[0];
+    const float* log_gains = op.values[member_number].gain;
+    if (!log_gains) return;
+    write(rows, op.width, [&](Index f) {
+      return [row = rows(f), gain = std::exp(log_gains[gain_of(f)])](Index b) {
+        return load(row + b) * gain;
+      };
     });
   }
 
-  Rows table_gradient() const {
-    return {own + at.table_gradient, round_up(net.embedding.channels, kLanes)};
-  }
-
-  void clear_gradients() const {
-    const NetworkArrays& grads = *batch.grads;
-    const auto clear = [](float* array, Index part, Index n) {
-      if (array) std::fill_n(array + part * n, n, 0.0f);
-    };
-    const LayerArrays &input = grads.input, &stack = grads.stacks[index];
-    clear(net.embeds ? own + at.weight_gradient : input.weight, net.embeds ? 0 : index,
-          net.width * features);
-    for (float* each : {input.bias, input.gain, input.shift}) clear(each, index, net.width);
-    clear(stack.weight, 0, member.stale_layers * net.width * net.width);
-    for (float* each : {stack.bias, stack.gain, stack.shift})
-      clear(each, 0, net.layers * net.width);
-    clear(grads.head_weight, index, outputs * net.width), clear(grads.head_bias, index, outputs);
-    if (!net.embeds) return;
-    clear(grads.log_gain, index, net.embedding.dense + net.embedding.columns());
-    clear(table_gradient().start, 0, net.embedding.table_rows * table_gradient().stride);
-    clear(own + at.feature_gradient, 0, features * plan.stride);
-  }
-
-  void load_targets() const {
-    const Rows y = rows(outputs);
-    float* weights = y(outputs);
-    std::fill_n(y.start, (outputs + 1) * at.pitch, 0.0f);
-    for (Index i = 0; i < plan.batch; ++i) {
-      const Index b = member.rows[i];
-      weights[i] = (batch.weights ? batch.weights[b * net.members + index] : 1) / batch.rows;
-      if (batch.labels) y(0)[i] = batch.labels[b];
-      for (Index o = 0; batch.y && o < outputs; ++o) y(o)[i] = batch.y[b * outputs + o];
+  // A network with an embedding has a team of one thread.
+  void embed_forward() const {
+    const Operation& op = net.operations[0];
+    const Rows from = staging(), to = start_value(1);
+    for (Index i = 0; i < count(); ++i) {
+      embedded.features(position(i), op.values[member_number].weight,
+                        net.members * net.embedding.channels, from(i));
     }
+    to_unit_major(from.start, count(), from.stride, {0, columns}, {0, op.width}, to);
+    apply_gains(to);
   }
 
-  // Leaves the outputs' gradient in their place, and each row's term after the weights.
-  void score(Range columns, float share) const {
-    const Rows out = rows(0), y = rows(outputs);
-    const float precision = net.values.log_scale ? std::exp(-2.0 * *net.values.log_scale) : 0;
-    for (Index b = columns.begin; b < columns.end; b += kLanes) {
-      const Vec weight = load(y(outputs) + b) * share;
-      const Rows here{out.start + b, at.pitch}, truth{y.start + b, at.pitch};
-      const Vec terms = batch.likelihood == Likelihood::kGaussian
-                            ? gaussian_terms(here, truth, outputs, weight, precision)
-                        : batch.likelihood == Likelihood::kCategorical
-                            ? categorical_terms(here, load(truth.start), outputs, weight)
-                            : residual_scale_terms(here.start, load(truth.start), weight);
-      store(y(outputs + 1) + b, terms * weight);
-    }
-  }
-
-  void differentiate_head(ListedRows h, Range mine, Rows g) const {
-    const Rows d = rows(0);
-    float* grad = batch.grads->head_weight + index * outputs * net.width;
-    add_dots({0, outputs}, mine, plan.body, OneTap{}, d, h,
-             [=, n = net.width](Index o) { return grad + o * n; });
-    product(
-        mine, plan.body, {0, outputs}, OneTap{}, [weight = head()](Index u) { return weight + u; },
-        [n = net.width](Index o) { return o * n; }, d,
-        [=](Index u) { return [row = g(u)](Index b, Vec v) { store(row + b, v); }; });
-  }
-
-  void set_embedding_gradients(const EmbeddedBatch& embedded) const {
+  void embed_backward() const {
     const Embedding& spec = net.embedding;
-    gained_weight().set_gradients(own + at.weight_gradient, *batch.grads);
-    if (spec.knots.empty()) return;
-    const Rows grad = staging(), table = table_gradient();
-    to_row_major(grad.start, plan.batch, grad.stride, plan.body, {spec.dense, features},
-                 Rows{own + at.feature_gradient, plan.stride});
-    for (Index i = 0; i < plan.batch; ++i) embedded.add_gradient(member.rows[i], grad(i), table);
+    const LayerArrays& grads = net.operations[0].grads[member_number];
+    const Rows g = slots[1].gradient, rows = staging();
+    for (Index f = 0; grads.gain && f < spec.features(); ++f) {
+      grads.gain[gain_of(f)] += dot(g(f), slots[1].value(f));
+    }
+    if (!grads.weight || spec.knots.empty()) return;
+    apply_gains(g);
+    to_row_major(rows.start, member.batch, rows.stride, {0, columns}, {spec.dense, spec.features()},
+                 g);
+    const Rows table{rows(member.batch), round_up(spec.channels, kLanes)};
+    std::fill_n(table.start, spec.table_rows * table.stride, 0.0f);
+    for (Index i = 0; i < member.batch; ++i) embedded.add_gradient(position(i), rows(i), table);
     for (Index r = 0; r < spec.table_rows; ++r) {
-      float* target = batch.grads->table + (r * net.members + index) * spec.channels;
+      float* target = grads.weight + r * net.members * spec.channels;
       for (Index c = 0; c < spec.channels; c += kLanes) {
         store(target + c, load(table(r) + c), spec.channels - c);
       }
     }
   }
 
-  // Returns the loss, on the team's first thread.
-  double learn(Layer* layers, const EmbeddedBatch& embedded, Team team) const {
-    if (team.rank == 0) {
-      if (net.embeds) gained_weight().write(scratch + member.weight);
-      list_layers(layers), clear_gradients(), load_targets();
-      load_features(batch.x, embedded, plan.batch, [&](Index i) { return member.rows[i]; });
+  // Only what the last step reached is not zero already.
+  void clear_gradients() const {
+    const auto clear = [&](float* array, Index size) {
+      const Range part = team.share(size, kRowGrain);
+      if (array) std::fill_n(array + part.begin, part.size(), 0.0f);
+    };
+    for (Index i = 0; i < net.output(); ++i) {
+      const Operation& op = net.operations[i];
+      const LayerArrays& grads = op.grads[member_number];
+      if (op.kind != Kind::kEmbed) clear(grads.weight, member.stale[i] * op.weight_size);
+      for (float* vector : {grads.bias, grads.gain, grads.shift}) {
+        clear(vector, member.stale[i] * op.vector_size);
+      }
     }
-    team.barrier();
-    double loss = 0;
-    Walk<Dense> walk(plan, arrays(layers), {true, true, !net.embedding.knots.empty()}, team);
-    walk.feature_gradient = {own + at.feature_gradient, plan.stride};
-    const auto at_leaf = [&](const Node& leaf, Rows g) {
-      const Range columns = team.share(plan.columns, kRowGrain);
-      team.barrier();
-      apply_head(walk.state(leaf.state), columns);
-      score(columns, static_cast<float>(leaf.samples.size()) / plan.samples);
-      team.barrier();
-      differentiate_head(walk.state(leaf.state), walk.mine, g);
-      if (team.rank > 0) return;
-      loss += total(rows(2 * outputs + 1).start, plan.columns);
-      for (Index o = 0; o < outputs; ++o) {
-        batch.grads->head_bias[index * outputs + o] += total(rows(0)(o), plan.columns);
+  }
+
+  void load_targets() const {
+    const Batch& batch = call.batch;
+    const Index targets = call.target_rows();
+    const Rows y = sheet(call.targets);
+    const Range mine = owned_columns();
+    const auto row = [&](Index i) { return batch.row(member.rows[i]); };
+    if (batch.y && targets > 1) {
+      gather_unit_major([&](Index i) { return batch.y + row(i) * targets; }, member.batch, mine,
+                        {0, targets}, y);
+    }
+    const float share = 1.0f / batch.rows;
+    for (Index i = mine.begin; i < mine.end; ++i) {
+      const bool real = i < member.batch;
+      y(targets)[i] = !real           ? 0
+                      : batch.weights ? batch.weights[row(i) * net.members + member_number] * share
+                                      : share;
+      if (targets == 1) y(0)[i] = !real ? 0 : batch.y ? batch.y[row(i)] : batch.labels[row(i)];
+    }
+  }
+
+  void score(const Path& path) const {
+    const Index outputs = net.outputs(), targets = call.target_rows();
+    const Rows y = sheet(call.targets), g{y(targets + 1), stride}, terms{g(outputs), stride};
+    const ListedRows out = slot(net.output()).value;
+    const float share = static_cast<float>(path.samples.size()) / call.samples;
+    const Range mine = owned_columns();
+    const auto for_vectors = [&](auto body) FASTSB_LAMBDA {
+      for (Index b = mine.begin; b < mine.end; b += kLanes) {
+        body(ScoredRows{{out.start + b, out.offsets},
+                        {y.start + b, stride},
+                        {g.start + b, stride},
+                        {terms.start + b, stride},
+                        outputs,
+                        load(y(targets) + b) * share});
       }
     };
-    if (plan.batch > 0) walk.run(plan.nodes[0], at_leaf);
     team.barrier();
-    if (team.rank == 0 && net.embeds) set_embedding_gradients(embedded);
-    return loss;
+    switch (call.likelihood) {
+      case Likelihood::kGaussian:
+        for (Index o = 0; o < outputs; ++o) {
+          const float precision = std::exp(-2.0 * call.log_scale[call.scale_per_output * o]);
+          for_vectors([=](const ScoredRows& rows) { rows.gaussian(o, precision); });
+        }
+        break;
+      case Likelihood::kCategorical:
+        for_vectors([](const ScoredRows& rows) { rows.categorical(); });
+        break;
+      case Likelihood::kResidualScale:
+        for_vectors([](const ScoredRows& rows) { rows.residual_scale(); });
+        break;
+      case Likelihood::kBernoulli:
+        for_vectors([](const ScoredRows& rows) { rows.bernoulli(); });
+        break;
+      case Likelihood::kHeteroscedastic:
+        for_vectors([](const ScoredRows& rows) { rows.heteroscedastic(); });
+    }
+    team.barrier();
+    for (size_t o = 0; team.rank == 0 && o < member.losses.size(); ++o) {
+      member.losses[o] += row_total(terms(o));
+    }
+    add_gradient(net.output(), [=](Index u) { return row_term(g(u)); });
+  }
+
+  void write_outputs(const Path& path) const {
+    const Index outputs = net.outputs();
+    const ListedRows out = slot(net.output()).value;
+    const auto target = [&](Index i) {
+      const Index sample = member_number * call.samples + member.samples[i];
+      return call.out + (sample * call.batch.rows + chunk.begin) * outputs;
+    };
+    float* first = target(path.samples.begin);
+    if (outputs == 1) {
+      std::copy_n(out(0), count(), first);
+    } else {
+      to_row_major(first, count(), outputs, {0, columns}, {0, outputs}, out);
+    }
+    for (Index i = path.samples.begin + 1; i < path.samples.end; ++i) {
+      std::copy_n(first, count() * outputs, target(i));
+    }
+  }
+
+  void run_stack(const Path& path) const {
+    const StackCall& stack = member.stacks[path.stack];
+    const StackPlan& plan = *stack.plan;
+    const Index value = stack.operation + 1;
+    const Operation& op = net.operations[stack.operation];
+    const WalkArrays arrays{layers[path.stack].data(),
+                            stack.masks,
+                            stack.grad_masks,
+                            op.a,
+                            spare(value).start,
+                            member.moments.data() + stack.moments,
+                            scratch + call.sheets[value].value};
+    const bool backward = call.learns, to_source = backward && net.needs_gradient(op.sources[0]);
+    Walk<Dense> walk(plan, arrays, {true, backward, to_source}, team);
+    write({arrays.scratch, stride}, op.width, [h = source(op)](Index u) { return row_term(h(u)); });
+    walk.run(plan.nodes[0], [&](const Node& leaf, Rows g) {
+      place(value, walk.state(leaf.state), g);
+      run_path(stack.path_of_leaf[&leaf - plan.nodes.data()]);
+      if (backward) gradient(value);  // The walk reads it, even if nothing was added.
+    });
+    if (!to_source) return;
+    add_gradient(op.sources[0], [g = walk.gradient()](Index u) { return row_term(g(u)); });
+  }
+
+  bool takes_gradient(Index operation) const {
+    return call.learns && net.operations[operation].needs_gradient &&
+           slots[operation + 1].has_gradient;
+  }
+
+  void run_branches(Index parent) const {
+    const Index operation = member.paths[parent].operations.end;
+    const Operation& op = net.operations[operation];
+    for (Index p = parent + 1; p < member.paths[parent].end; p = member.paths[p].end) {
+      const Path& path = member.paths[p];
+      if (p > parent + 1) team.barrier();  // This branch's rows take the place of the last one's.
+      if (op.kind == Kind::kBlock) {
+        pass_on(path.operations.begin, op.sources[0]);
+        run_path(p);
+        continue;
+      }
+      mask_forward(*this, operation, member.samples[path.samples.begin]);
+      run_path(p);
+      if (takes_gradient(operation)) {
+        mask_backward(*this, operation, member.samples[path.samples.begin]);
+      }
+    }
+  }
+
+  void run_path(Index index) const {
+    const Path& path = member.paths[index];
+    float* moments = member.moments.data() + path.moments;
+    const auto moments_of = [&](Index i) {
+      const Operation& op = net.operations[i];
+      return op.kind == Kind::kBatchNorm && !op.fixed ? kMoments * op.width : 0;
+    };
+    for (Index i = path.operations.begin; i < path.operations.end; moments += moments_of(i++)) {
+      net.operations[i].kind == Kind::kEmbed ? embed_forward() : run_forward(*this, i, moments);
+    }
+    if (path.operations.end == net.output()) {
+      call.learns ? score(path) : write_outputs(path);
+    } else {
+      path.stack >= 0 ? run_stack(path) : run_branches(index);
+    }
+    for (Index i = path.operations.end - 1; i >= path.operations.begin; --i) {
+      moments -= moments_of(i);
+      if (!takes_gradient(i)) continue;
+      net.operations[i].kind == Kind::kEmbed ? embed_backward() : run_backward(*this, i, moments);
+    }
+  }
+
+  void learn() const {
+    clear_gradients(), load_targets(), load_input();
+    team.barrier();
+    if (member.batch > 0) return run_path(0);
+    if (!net.embeds() || !net.operations[0].needs_gradient) return;
+    start_value(1), gradient(1);
+    embed_backward();  // It writes the zeros of the table's gradient.
   }
 };
 
-Index deepest(const NetworkBatch& batch) {
-  Index depth = 0;
-  for (const Member& member : batch.members) depth = std::max(depth, member.plan.depth);
-  return depth;
-}
-
-float* worker_memory(const NetworkBatch& batch, float* scratch, int rank) {
-  return scratch + batch.first_worker + rank * batch.at.worker_size;
-}
-
 }  // namespace
 
-void network_loss(const Network& net, NetworkBatch& batch, float* scratch) {
-  float* first = worker_memory(batch, scratch, 0);
-  const EmbeddedBatch embedded(net.embedding, batch.at, first);
-  if (net.embeds) {
-    embedded.read(batch.x, batch.rows, net.inputs);
-    embedded.add_noise(batch.seed ^ 1, batch.rows, first + batch.at.staging);
+void network_loss(NetworkCall& call) {
+  const Network& net = call.net;
+  const EmbeddedBatch embedded(call, call.scratch(0));
+  if (net.embeds()) {
+    embedded.read(call.batch, net.inputs);
+    embedded.add_noise(call.embedding_seed, call.batch.rows, call.scratch(0) + call.staging);
   }
-  const Index depth = deepest(batch);
-  std::vector<Layer> layers(net.members * depth);
+  const std::vector<StackLayers> layers = list_layers(call);
+  const int threads = std::max(call.team, call.workers);
+  // Each thread's slots are followed by a gap, so that two threads write to no common cache line.
+  const Index pitch = net.output() + 4;
+  std::vector<Slot> slots(threads * pitch);
   std::atomic<Index> next{0};
-  const auto learn = [&](Index g, int worker, Team team) {
-    const MemberRun run{net, batch, g, scratch, worker_memory(batch, scratch, worker)};
-    const double loss = run.learn(&layers[g * depth], embedded, team);
-    if (team.rank == 0) batch.members[g].loss = loss;
-  };
-  if (net.members == 1) {
-    return parallel(batch.members[0].plan.threads, [&](Team team) { learn(0, 0, team); });
-  }
-  parallel(batch.workers, [&](Team team) {
+  parallel(threads, [&](Team team) {
+    const auto learn = [&](Index g, int worker, Team sharing) {
+      const Values values{call, g, call.scratch(worker), &slots[team.rank * pitch], sharing};
+      MemberWalk{values, layers[g], embedded, {}}.learn();
+    };
+    if (net.members == 1) return learn(0, 0, team);
     for (Index g; (g = next++) < net.members;) learn(g, team.rank, {0, 1});
   });
 }
 
-void network_predict(const Network& net, NetworkBatch& batch, float* scratch) {
-  const Index depth = deepest(batch), step = batch.members[0].plan.batch;
-  std::vector<Layer> layers(net.members * depth);
-  for (Index g = 0; g < net.members; ++g) {
-    const MemberRun run{net, batch, g, scratch, worker_memory(batch, scratch, 0)};
-    if (net.embeds) run.gained_weight().write(scratch + run.member.weight);
-    run.list_layers(&layers[g * depth]);
-  }
+void network_predict(NetworkCall& call) {
+  const Network& net = call.net;
+  const std::vector<StackLayers> layers = list_layers(call);
+  const Index step = call.members[0].batch, pitch = net.output() + 4;
+  std::vector<Slot> slots(call.workers * pitch);
   std::atomic<Index> next{0};
-  parallel(batch.workers, [&](Team team) {
-    float* own = worker_memory(batch, scratch, team.rank);
-    const EmbeddedBatch embedded(net.embedding, batch.at, own);
-    for (Index first; (first = next.fetch_add(step)) < batch.rows;) {
-      const Index count = std::min(step, batch.rows - first);
-      if (net.embeds) embedded.read(batch.x + first * net.inputs, count, net.inputs);
+  parallel(call.workers, [&](Team team) {
+    float* scratch = call.scratch(team.rank);
+    const EmbeddedBatch embedded(call, scratch);
+    for (Index first; (first = next.fetch_add(step)) < call.batch.rows;) {
+      const Range chunk{first, std::min(first + step, call.batch.rows)};
+      if (net.embeds()) {
+        Batch rows{};
+        rows.x = call.batch.x + first * net.inputs, rows.rows = chunk.size();
+        embedded.read(rows, net.inputs);
+      }
       for (Index g = 0; g < net.members; ++g) {
-        MemberRun{net, batch, g, scratch, own}.predict(&layers[g * depth], embedded, first, count);
+        const Values values{call, g, scratch, &slots[team.rank * pitch], {0, 1}};
+        const MemberWalk walk{values, layers[g], embedded, chunk};
+        walk.load_input();
+        walk.run_path(0);
       }
     }
   });

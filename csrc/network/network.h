@@ -1,6 +1,8 @@
-// A whole dense network, or an ensemble of them: input layer, stack, head and likelihood. Its
-// definition is kernels/reference/_network.py. The input layer is the first of the stack's tree,
-// and the head and the likelihood are its leaves, so one walk gives the loss and every gradient.
+// A whole dense network, or an ensemble of them, as a list of operations. Its definition is
+// kernels/reference/_network.py, and kernels/cpu/_operations.py writes this flat form of it.
+//
+// Every value is a sheet of unit-major rows, as in the stack. Value 0 is the input, operation i
+// makes value i + 1, and the last value is the output.
 #pragma once
 
 #include <vector>
@@ -9,14 +11,26 @@
 
 namespace fastsb {
 
-enum class Likelihood { kGaussian, kCategorical, kResidualScale };
-
-// The parameters, or their gradients. Those of the input layer and the head have a members' axis.
-struct NetworkArrays {
-  LayerArrays input;
-  std::vector<LayerArrays> stacks;
-  float *head_weight, *head_bias, *log_a, *log_b, *log_scale, *table, *log_gain;
+// These two have the order of FUNCTIONS and LIKELIHOODS in kernels/network.py.
+enum class Function {
+  kAffine,
+  kLeakyRelu,
+  kClamp,
+  kElu,
+  kSoftplus,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kMish,
+  kTanh,
+  kSigmoid,
+  kLogSigmoid,
+  kSoftsign,
+  kHardswish,
+  kHardsigmoid,
+  kExp,
 };
+enum class Likelihood { kGaussian, kCategorical, kResidualScale, kBernoulli, kHeteroscedastic };
 
 // How one column of x is read between the knots first + [0, last + 1] of the table.
 struct Knots {
@@ -26,62 +40,101 @@ struct Knots {
 
 // The features are x's first `dense` columns, then `channels` for each `grids` entries of `knots`.
 struct Embedding {
-  Index dense, channels, grids, table_rows;
-  const float* whitener;
-  float jitter;
+  Index dense = 0, channels = 0, grids = 0, table_rows = 0;
+  const float* whitener = nullptr;
+  float jitter = 0;
   std::vector<Knots> knots;
 
   Index columns() const { return grids ? knots.size() / grids : 0; }
   Index features() const { return dense + columns() * channels; }
 };
 
-struct Network {
-  Index members, inputs, width, layers, outputs;
-  bool embeds;  // the input weight is then (members, features, width), and not (width, inputs)
-  Embedding embedding;
-  bool mask_input, norm;
-  float slope, cutoff;
-  NetworkArrays values;
-  RunningStats input_stats;  // of torch's batch norm, with one count
+enum class MaskKind {
+  kOnes,
+  kGiven,    // The caller passes masks for the units, as prediction does.
+  kFactors,  // The caller passes one layer of masks for each row, as torch's dropout needs.
+  kSticks,
+  kBernoulli,
+  kConcrete,
+  kIbp,
+};
+
+// A distribution over `layers` layers of masks.
+struct Masks {
+  MaskKind kind = MaskKind::kOnes;
+  Index layers = 1, width = 0;
+  bool per_sample = true;  // If it is false, the samples share one draw.
+  // These are ln a and ln b, or a Concrete dropout's logits and nothing.
+  const float *first = nullptr, *second = nullptr;
+  float *grad_first = nullptr, *grad_second = nullptr;
+  double temperature = 1;
+  double rate = 1;             // It is the sticks' greatest keep rate, or a Bernoulli's p.
+  double alpha = 1, beta = 1;  // They are the prior's; a Concrete dropout's length scale is alpha.
+  double kl_scale = 1, layer_cost = 0;
+  Index free_layers = 0;
+  Index stack = 0;  // It is the operation whose weights a Concrete dropout's KL term reads.
+
+  bool per_row() const { return kind == MaskKind::kFactors || kind >= MaskKind::kBernoulli; }
+  bool learns() const { return grad_first || grad_second; }
+  // A cap on the keep rate is a fixed stick before the first, whose masks are drawn but not used.
+  Index hidden_layers() const { return kind == MaskKind::kSticks && rate < 1; }
+  Index seeds_per_draw() const { return kind == MaskKind::kIbp ? 2 : kind >= MaskKind::kSticks; }
+};
+
+// The last three kinds may part the samples, which then go on one group after another.
+enum class Kind {
+  kLinear,
+  kEmbed,  // It makes the features. Its table and its gains' logarithms are `weight` and `gain`.
+  kActivate,
+  kPRelu,  // Its slopes are `gain`.
+  kScale,
+  kBatchNorm,
+  kLayerNorm,
+  kAdd,
+  kMultiply,
+  kJoin,
+  kUnits,
+  kMask,   // With one source y it gives z y. With a second, h, it gives h + z (y - a h).
+  kBlock,  // It passes its source on. Samples with dead masks skip to the kMask at `block_end`.
+  kStack,
+};
+
+struct Operation {
+  Kind kind;
+  std::vector<Index> sources;
+  Index width;
+  // Each member has an entry in these three.
+  std::vector<LayerArrays> values, grads;
   std::vector<RunningStats> stats;
+  Index layers = 1;
+  Index weight_size = 0, vector_size = 0;  // They count the values in one layer of one member.
+  bool needs_gradient = false;
 
-  Index features() const { return embeds ? embedding.features() : inputs; }
+  Function function = Function::kAffine;
+  Activation activation = Activation::kLeakyRelu;
+  float a = 0, b = 0;  // A stack's slope and kAdd's factor are `a`.
+  float eps = 0, cutoff = -1;
+  double momentum = -1;  // A negative one averages all the batches evenly.
+  bool transposed = false, centred = true, norm = false, fixed = false, layer_norm = false;
+  Index groups = 1, start = 0;
+  Index masks = -1, layer = 0;  // It reads that entry of the network's masks, from that layer on.
+  Index block_end = 0;
+
+  bool parts_samples() const { return kind >= Kind::kMask; }
 };
 
-// Offsets in scratch memory. Rows of the batch are padded to `pitch`.
-struct NetworkScratch {
-  Index pitch;
-  Index dense, shares, knots;  // of a batch or a chunk, for all members
-  Index walk, tape, staging, feature_gradient, weights, weight_gradient, table_gradient, rows;
-  Index worker_size;
-};
+struct Network {
+  Index inputs, members;
+  bool separate_calls;
+  std::vector<Operation> operations;
+  std::vector<Masks> masks;
+  Embedding embedding;
 
-struct Member {
-  StackPlan plan;
-  std::vector<Index> rows;  // of the batch, that it learns from
-  const float* masks;
-  Index moments, weight;   // offsets in scratch memory
-  Index stale_layers = 0;  // of its dW, that may not be zero
-  double loss = 0;         // without the Gaussian's normalising term
-};
-
-// A call. Without `grads` it predicts.
-struct NetworkBatch {
-  const float* x;
-  Index rows;
-  const float* y;
-  const std::int64_t* labels;
-  const float* weights;  // (rows, members), or null
-  Likelihood likelihood;
-  std::uint64_t seed;
-  const NetworkArrays* grads;
-  float* grad_masks;
-  float* out;  // (members, samples, outputs, rows)
-
-  std::vector<Member> members;
-  NetworkScratch at;
-  Index first_worker;
-  int workers;
+  Index output() const { return operations.size(); }
+  Index width(Index value) const { return value ? operations[value - 1].width : inputs; }
+  Index outputs() const { return width(output()); }
+  bool embeds() const { return operations[0].kind == Kind::kEmbed; }
+  bool needs_gradient(Index value) const { return value && operations[value - 1].needs_gradient; }
 };
 
 }  // namespace fastsb

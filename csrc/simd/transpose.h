@@ -7,11 +7,10 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// row(u)[b] = source[b * width + u] for u in `units` and b in `columns`; zero where b >= batch.
-// `columns` spans whole vectors.
-template <class Row>
-void to_unit_major(const float* source, Index batch, Index width, Range columns, Range units,
-                   Row row) {
+// row(u)[b] = source(b)[u] for u in `units` and b in `columns`; zero where b >= batch. `columns`
+// spans whole vectors.
+template <class Source, class Row>
+void gather_unit_major(Source source, Index batch, Range columns, Range units, Row row) {
   for (Index b = columns.begin; b < columns.end; b += kLanes) {
     for (Index u = units.begin; u < units.end; u += kLanes) {
       const Index rows = batch - b, n = units.end - u;
@@ -19,7 +18,7 @@ void to_unit_major(const float* source, Index batch, Index width, Range columns,
         Vec v[kLanes];
         FASTSB_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          v[i] = i < rows ? load(source + (b + i) * width + u, n) : Vec{};
+          v[i] = i < rows ? load(source(b + i) + u, n) : Vec{};
         }
         transpose(v);
         FASTSB_UNROLL
@@ -30,6 +29,13 @@ void to_unit_major(const float* source, Index batch, Index width, Range columns,
       rows >= kLanes&& n >= kLanes ? block(kLanes, kLanes) : block(rows, n);
     }
   }
+}
+
+// The same, for rows that lie `width` apart.
+template <class Row>
+void to_unit_major(const float* source, Index batch, Index width, Range columns, Range units,
+                   Row row) {
+  gather_unit_major([=](Index b) { return source + b * width; }, batch, columns, units, row);
 }
 
 // The inverse: target[b * width + u] = row(u)[b] where b < batch.

@@ -136,12 +136,10 @@ class OutOfFoldLikelihood(CrossFitLikelihood):
         return y
 
     def _unpack(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        if self.log_scale is not None and self.log_scale.item() < _LEAST_LOG_SCALE:
-            self.log_scale.data.fill_(_LEAST_LOG_SCALE)
         return y[:, 0].long() if self.name == "categorical" else y[:, :1], y[:, 1:]
 
     def _as_fused(self) -> FusedLikelihood:
-        return FusedLikelihood(self.name, self.log_scale, self._unpack)
+        return FusedLikelihood(self.name, self.log_scale, self._unpack, _LEAST_LOG_SCALE)
 
     def prefix_losses(self, model: Ensemble, x: Tensor, y: Tensor, deepest: int) -> Tensor:
         (targets, weights), outputs = self._unpack(y), model.prefixes(x, deepest)

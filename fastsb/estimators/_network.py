@@ -8,7 +8,8 @@ from torch import Tensor
 from fastsb.estimators._embedding import FeatureEmbedding, Hyperparameters
 from fastsb.estimators._encoding import FeatureLayout
 from fastsb.functional import network_outputs
-from fastsb.kernels.arguments import Layers, Network, NetworkParameters
+from fastsb.kernels.arguments import StackOptions
+from fastsb.kernels.network import Activate, Embed, Linear, Network, Stack, StickMasks
 from fastsb.models import MemberLinear, MemberStack
 from fastsb.nn import Fusable, Sticks
 
@@ -60,39 +61,39 @@ class Ensemble(Fusable):
             # Without inputs only the bias learns: batch norm would magnify a constant's drift.
             self.head.weight.requires_grad_(False).zero_()
 
-    def _as_network(self) -> Network:
+    def _as_network(self, *, training: bool = True) -> Network:
         first, members, sticks = self.input, [*self.stack.members], self.stack.sticks
-        parameters = NetworkParameters(
-            input=Layers(first.weight, first.bias),
-            stacks=[member._layers() for member in members],
-            head_weight=self.head.weight,
-            head_bias=self.head.bias,
-            log_a=sticks.log_a,
-            log_b=sticks.log_b,
-            table=first.table,
-            log_gain=first.log_gain if first.hyperparameters.relevance else None,
-        )
-        return Network(
-            parameters,
+        slope = 1.0 if first.hyperparameters.linear else members[0].negative_slope
+        log_gain = first.log_gain if first.hyperparameters.relevance else None
+        stack = Stack(
+            2,
+            layers=[member._layers() for member in members],
             stats=[member._running_stats() for member in members],
-            inputs=first.in_features,
-            cutoff=members[0].cutoff,
-            slope=1.0 if first.hyperparameters.linear else members[0].negative_slope,
-            temperature=sticks.temperature,
-            prior=sticks.prior,
-            embedding=first.as_embedding(),
-            sticks_objective=sticks.objective(),
+            options=StackOptions(True, not training, members[0].cutoff, slope),
+            masks=StickMasks(
+                sticks.log_a, sticks.log_b, sticks.temperature, sticks.prior, sticks.objective()
+            ),
         )
+        operations = (
+            Embed(first.as_embedding(), first.table, log_gain, first.weight, first.bias),
+            Activate(1, "leaky_relu", slope),
+            stack,
+            Linear(3, self.head.weight, self.head.bias),
+        )
+        return Network(first.in_features, operations, members=len(members))
+
+    def _outputs(self, x: Tensor, masks: Tensor) -> Tensor:
+        """Return (members, S, B, outputs), with the running statistics."""
+        return network_outputs(self._as_network(training=False), x, [masks])
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
-        masks = self.stack.masks_for(num_samples)
-        return network_outputs(self._as_network(), x, masks).movedim(0, 2)
+        return self._outputs(x, self.stack.masks_for(num_samples)).movedim(0, 2)
 
     def prefixes(self, x: Tensor, deepest: int) -> Tensor:
         """(members, 1 + deepest, B, outputs), with none to `deepest` of the layers on."""
         members, _, layers, width = self.stack.masks.shape
         on = x.new_ones(1 + deepest, layers).tril(-1)
-        return network_outputs(self._as_network(), x, on[..., None].expand(members, -1, -1, width))
+        return self._outputs(x, on[..., None].expand(members, -1, -1, width))
 
     def stored_draws(
         self, x: Tensor, *, expected_only: bool = False, linked: bool = True
@@ -100,7 +101,7 @@ class Ensemble(Fusable):
         """(members, S, B, outputs), for encoded rows, once pruned. The first of the S has the
         expected masks."""
         masks = self.stack.masks[:, :1] if expected_only else self.stack.masks
-        outputs = network_outputs(self._as_network(), self.input.clipped(x), masks)
+        outputs = self._outputs(self.input.clipped(x), masks)
         return self.linked(outputs) if linked else outputs
 
     def linked(self, outputs: Tensor) -> Tensor:

@@ -24,7 +24,9 @@ def _fake_sticks(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
 
 _weights = Fused("gated_weights", arguments.GatedWeights, gradients=3, fake=_fake_weights, kept=1)
 _kl = Fused("gated_kl", arguments.GatedKL, gradients=4)
-_sticks = Fused("kumaraswamy", arguments.Kumaraswamy, gradients=2, fake=_fake_sticks, outputs=2)
+fused_kumaraswamy = Fused(
+    "kumaraswamy", arguments.Kumaraswamy, gradients=2, fake=_fake_sticks, outputs=2
+)
 _layer_kl = Fused("layer_kl", arguments.LayerKL, gradients=5)
 
 
@@ -179,7 +181,7 @@ def kumaraswamy_sticks(
     log_b = _converted_like("log_b", log_b, "log_a", log_a)
     _checks.shape("log_b", log_b, "log_a.shape", log_a.shape)
     alpha, seed = _checks.positive("alpha", alpha), draw_seed(wide, generator)
-    return StickDraw(*_sticks(arguments.Kumaraswamy(wide, log_b, seed, alpha)))
+    return StickDraw(*fused_kumaraswamy(arguments.Kumaraswamy(wide, log_b, seed, alpha)))
 
 
 def layer_kl(

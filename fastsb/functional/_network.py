@@ -1,10 +1,12 @@
 """A whole dense network or ensemble as one operation.
 
 On a CPU it is one kernel. On any other backend it is the reference's composition, made of that
-backend's kernels for the sticks, the stack and the KL.
+backend's kernels for the masks, the stack and the KL.
 """
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,34 +14,69 @@ from torch.autograd.function import once_differentiable
 
 from fastsb import _checks
 from fastsb.functional._common import on_cpu_kernels
+from fastsb.functional._gated import fused_kumaraswamy
+from fastsb.functional._relaxed import fused_concrete
 from fastsb.functional._stack_op import run_stack
 from fastsb.functional._sticks import fused_beta_kl, fused_structure
 from fastsb.kernels import cpu, reference
-from fastsb.kernels.arguments import Batch, Network, Objective
+from fastsb.kernels import network as ops
+from fastsb.kernels.network import Batch, Network, Objective, Operation, Steps
 
-_PARTS = reference.Operations(structure=fused_structure, stack=run_stack, beta_kl=fused_beta_kl)
+_PARTS = reference.Operations(
+    structure=fused_structure,
+    stack=run_stack,
+    beta_kl=fused_beta_kl,
+    concrete=fused_concrete,
+    kumaraswamy=fused_kumaraswamy,
+)
 
 
-def has_network_kernel(net: Network) -> bool:
-    """Whether a call made now would reach the CPU's kernel."""
-    tensors = net.parameters.tensors()
-    distinct = len({*tensors}) == len(tensors)
-    tensors += [t for stats in (*net.stats, net.input_stats) if stats for t in stats[:2]]
-    return distinct and on_cpu_kernels(*tensors) and all(t.is_contiguous() for t in tensors)
+def _tracks_batches(op: Operation) -> bool:
+    if isinstance(op, ops.Blocks):
+        return any(_tracks_batches(inner) for block in op.blocks for inner in block)
+    return isinstance(op, ops.BatchNorm) and op.stats is not None and not op.fixed
 
 
-def network_outputs(net: Network, x: Tensor, masks: Tensor) -> Tensor:
-    """Each member's outputs (G, S, B, outputs) for x (B, inputs) under masks (G, S, K, M), with the
-    running statistics. A unit that those never observed adds nothing."""
-    _checks.shape("x", x, "(rows, inputs)", (x.shape[0], net.inputs))
-    if net.stats[0] is not None:
-        seen = torch.stack([stats[2] for stats in net.stats if stats]) > 0
-        if net.mask_input:
-            seen = torch.cat([torch.ones_like(seen[:, :1]), seen], 1)
-        masks = masks * seen[:, None]
-    if not torch.is_grad_enabled() and has_network_kernel(net) and on_cpu_kernels(x, masks):
-        return cpu.network(net, x, masks)
-    return reference.network(net, x, masks, _PARTS)
+def _has_kernel_semantics(network: Network) -> bool:
+    """The kernel gives each distribution of masks one stack. It also updates a batch norm once for
+    each group of merged samples, which one call with `num_samples` would count otherwise."""
+    rates = [*ops.tensors_in(ops.masks_of(network.operations))]
+    if len({*rates}) < len(rates):
+        return False
+    varies = ops.varying_values(network.operations)
+    return network.separate_calls or not any(
+        _tracks_batches(op) and varies[i + 1] and any(varies[: i + 1])
+        for i, op in enumerate(network.operations)
+    )
+
+
+def has_network_kernel(network: Network) -> bool:
+    """Return whether a call made now would reach the CPU's kernel."""
+    # An embedding's settings are read as Python numbers, whatever their layout.
+    parts = [
+        (op.embedding.whitener, *op[1:]) if isinstance(op, ops.Embed) else op
+        for op in network.operations
+    ]
+    tensors = [*ops.tensors_in(parts)]
+    floats = [tensor for tensor in tensors if tensor.dtype is not torch.int64]
+    return (
+        bool(floats)
+        and on_cpu_kernels(*floats)
+        and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
+        and _has_kernel_semantics(network)
+    )
+
+
+def network_outputs(network: Network, x: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """Return each member's outputs (G, S, B, outputs) for x (B, inputs).
+
+    There are masks (G, S, K, M) for each operation that draws some. Every norm must be fixed to
+    its running statistics, and a stack's unit that those never observed adds nothing.
+    """
+    _checks.shape("x", x, "(rows, inputs)", (x.shape[0], network.inputs))
+    if not torch.is_grad_enabled() and has_network_kernel(network) and on_cpu_kernels(x, *masks):
+        return cpu.NetworkPredictor(network, masks)(x)
+    return reference.network(network, x, masks, _PARTS)
 
 
 class _KernelLoss(torch.autograd.Function):
@@ -49,7 +86,7 @@ class _KernelLoss(torch.autograd.Function):
     def forward(ctx: Any, kernel: Any, batch: Any, *parameters: Tensor) -> Any:
         nll, kl = kernel(batch)
         ctx.save_for_backward(*(grad.clone() for grad in kernel.gradients))
-        loss, kl_alone = (parameters[0].new_tensor(value) for value in (nll + kl, kl))
+        loss, kl_alone = (batch.x.new_tensor(value) for value in (nll + kl, kl))
         ctx.mark_non_differentiable(kl_alone)
         return loss, kl_alone
 
@@ -62,19 +99,58 @@ class _KernelLoss(torch.autograd.Function):
 loss_of_kernel = _KernelLoss.apply
 
 
+class Optimizer(Protocol):
+    """`cpu_update` is there if one call of the CPU's kernel makes the whole of a step."""
+
+    parameters: list[Tensor]
+
+    @property
+    def cpu_update(self) -> cpu.Update | None: ...
+
+    def step(self, lr: float, loss: Tensor) -> None: ...
+
+
 class NetworkLoss:
     """The negative ELBO of a network on one batch after another, with its KL term.
 
-    `kernel` is there if the CPU's serves. A loop that owns the parameters can call it and read its
-    `gradients`, which spares a small network the larger part of its step: autograd's.
+    Attributes:
+        kernel: It is the CPU's, or None where that does not serve.
     """
 
-    def __init__(self, net: Network, objective: Objective) -> None:
-        self.net, self._objective, self.parameters = net, objective, net.parameters.tensors()
-        self.kernel = cpu.NetworkLoss(net, objective) if has_network_kernel(net) else None
+    def __init__(self, network: Network, objective: Objective) -> None:
+        self.network, self.objective = network, objective
+        scales = [*ops.tensors_in(objective)]
+        serves = has_network_kernel(network) and (not scales or on_cpu_kernels(*scales))
+        self.kernel = cpu.NetworkLoss(network, objective) if serves else None
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.kernel is not None:
-            return loss_of_kernel(self.kernel, batch, *self.parameters)
-        nll, kl = reference.network_loss(self.net, self._objective, batch, _PARTS)
+            return loss_of_kernel(self.kernel, batch, *self.kernel.parameters)
+        nll, kl = reference.network_loss(self.network, self.objective, batch, _PARTS)
         return nll + kl, kl.detach()
+
+    def train(
+        self, steps: Steps, optimizer: Optimizer, held: Sequence[Tensor] = ()
+    ) -> list[tuple[float, float]]:
+        """Take the steps, and return each one's negative log-likelihood and weighted KL.
+
+        It stops after a loss that is not finite, without that step's update. The `held` parameters
+        are put back after each update. With the CPU's kernels all of it is one call.
+        """
+        if self.kernel is not None and (update := optimizer.cpu_update) is not None:
+            try:
+                return self.kernel.train(steps, update, held)
+            finally:
+                torch.autograd.graph.increment_version(optimizer.parameters)
+        terms, kept = [], [parameter.detach().clone() for parameter in held]
+        batches = ops.split_steps(steps, self.network, self.objective.samples)
+        for batch, lr in zip(batches, steps.learning_rates, strict=True):
+            loss, kl = self(batch)
+            loss.backward()
+            optimizer.step(lr, loss.detach())
+            terms.append((loss.item() - kl.item(), kl.item()))
+            if not math.isfinite(loss.item()):
+                break
+            for parameter, values in zip(held, kept, strict=True):
+                parameter.detach().copy_(values)
+        return terms

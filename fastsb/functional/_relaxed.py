@@ -13,7 +13,7 @@ def _fake(args: arguments.Relaxed) -> Tensor:
     return args.logits.new_empty(args.samples, *args.logits.shape)
 
 
-_concrete = Fused("concrete", arguments.Relaxed, gradients=1, fake=_fake)
+fused_concrete = Fused("concrete", arguments.Relaxed, gradients=1, fake=_fake)
 _gumbel = Fused("gumbel", arguments.Relaxed, gradients=1, fake=_fake)
 
 
@@ -60,7 +60,7 @@ def concrete_bernoulli(
     """
     _checks.floating("logits", logits)
     return _draw(
-        _concrete,
+        fused_concrete,
         logits,
         temperature,
         num_samples=num_samples,

@@ -1,6 +1,6 @@
 """What every backend takes: a named tuple for each operation, with its tensors first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -147,33 +147,6 @@ class Layers(NamedTuple):
     shift: Tensor | None = None
 
 
-class NetworkParameters(NamedTuple):
-    """Of G members. Where a shape starts with G, any with the same values in order will do."""
-
-    input: Layers  # the weight is (G, M, inputs), or with an embedding (G, features, M)
-    stacks: list[Layers]
-    head_weight: Tensor  # (G, outputs, M)
-    head_bias: Tensor  # (G, outputs)
-    log_a: Tensor  # the members share the sticks
-    log_b: Tensor
-    log_scale: Tensor | None = None  # of a Gaussian likelihood
-    table: Tensor | None = None  # an embedding's: (knots, G channels)
-    log_gain: Tensor | None = None  # an embedding's: (G, dense + C)
-
-    def tensors(self) -> list[Tensor]:
-        each = *self.input, *(t for stack in self.stacks for t in stack), *self[2:]
-        return [t for t in each if t is not None]
-
-    def map(self, function: Callable[[Tensor], Any]) -> "NetworkParameters":
-        """In the order of `tensors`."""
-
-        def convert(values: Any) -> list[Any]:
-            return [None if t is None else function(t) for t in values]
-
-        first, *stacks = (Layers(*convert(layers)) for layers in (self.input, *self.stacks))
-        return NetworkParameters(first, stacks, *convert(self[2:]))
-
-
 class Embedding(NamedTuple):
     """The features are x's first `dense` columns, and `channels` for each of C `columns`. Those are
     read between the table's rows `first + [0, last + 1]`, on one or two grids that are added up."""
@@ -197,38 +170,6 @@ class SticksObjective(NamedTuple):
     kl_scale: float = 1.0
     layer_cost: float = 0.0
     free_layers: int = 0
-
-
-class Network(NamedTuple):
-    """head(stack(LeakyReLU(input(x)))), for each member."""
-
-    parameters: NetworkParameters
-    stats: list[RunningStats | None]  # of each stack
-    inputs: int
-    cutoff: float
-    slope: float
-    temperature: float
-    prior: tuple[float, float]
-    mask_input: bool = False  # the first stick masks the input layer
-    input_stats: RunningStats | None = None  # of an nn.BatchNorm1d with its default settings
-    embedding: Embedding | None = None
-    sticks_objective: SticksObjective = SticksObjective()
-
-
-LIKELIHOODS = "gaussian", "categorical", "residual_scale"  # as in csrc/network/network.h
-
-
-class Objective(NamedTuple):
-    likelihood: str
-    samples: int  # for each member
-
-
-class Batch(NamedTuple):
-    x: Tensor
-    y: Tensor  # (B, outputs), or (B,) class numbers
-    weights: Tensor | None  # (B, G). A row of weight zero is no part of that member's batch
-    seed: Tensor
-    kl_weight: float
 
 
 class ChainLayer(NamedTuple):

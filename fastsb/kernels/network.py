@@ -8,6 +8,7 @@ An ensemble of G members shares one list. Each parameter then holds the members'
 another, and its shape is given here with G first. Any shape with the same values in order will do.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -235,6 +236,7 @@ class Objective(NamedTuple):
     likelihood: str  # It is one of LIKELIHOODS.
     samples: int  # Each member draws so many.
     log_scale: Tensor | None = None  # A Gaussian has one value, or one for each output.
+    least_log_scale: float = -math.inf  # Each step first raises `log_scale` to this.
 
 
 class Batch(NamedTuple):
@@ -282,6 +284,10 @@ def masks_of(operations: Sequence[Operation]) -> list[Masks]:
     return [op.masks for op in operations if isinstance(op, Stack | Blocks) and op.masks]
 
 
+def count_mask_layers(op: Stack | Blocks) -> int:
+    return len(op.layers[0].weight) + op.mask_input if isinstance(op, Stack) else len(op.blocks)
+
+
 def seeds_per_draw(masks: Masks) -> int:
     return 2 if isinstance(masks, IBPMasks) else 1
 
@@ -317,3 +323,40 @@ def value_widths(operations: Sequence[Operation], inputs: int, members: int = 1)
         else:
             widths.append(widths[op[0]])
     return widths
+
+
+def sources_of(op: Operation) -> tuple[int, ...]:
+    if isinstance(op, Embed):
+        return (0,)
+    if isinstance(op, Join):
+        return op.sources
+    return (op.left, op.right) if isinstance(op, Add | Multiply) else (op.source,)
+
+
+def varying_values(operations: Sequence[Operation]) -> list[bool]:
+    """Return for each value whether it can differ between the samples."""
+    varies = [False]
+    for op in operations:
+        draws = bool(masks_of([op])) or (isinstance(op, Dropout) and op.per_sample)
+        varies.append(draws or any(varies[source] for source in sources_of(op)))
+    return varies
+
+
+def split_steps(steps: Steps, network: Network, samples: int) -> Iterator[Batch]:
+    """Yield the batch of each step."""
+    widths = value_widths(network.operations, network.inputs, network.members)
+    shapes = [
+        (samples if op.per_sample else 1, widths[op.source])
+        for op in network.operations
+        if isinstance(op, Dropout)
+    ]
+    first = 0
+    for size, seeds, kl_weight in zip(steps.sizes, steps.seeds, steps.kl_weights, strict=True):
+        rows = slice(first, first + size) if steps.rows is None else steps.rows[first:][:size]
+        factors = [
+            joined[first * draws * width :][: size * draws * width].view(draws, size, width)
+            for joined, (draws, width) in zip(steps.factors, shapes, strict=True)
+        ]
+        weights = None if steps.weights is None else steps.weights[rows]
+        yield Batch(steps.x[rows], steps.y[rows], weights, seeds, kl_weight, factors)
+        first += size

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from fastsb import _checks, _compat
 from fastsb.functional import has_network_kernel
-from fastsb.kernels.arguments import Layers, Network, NetworkParameters
+from fastsb.kernels import network as ops
+from fastsb.kernels.arguments import StackOptions
+from fastsb.kernels.network import Network
 from fastsb.nn import (
     AdaptiveDepthConv2d,
     AdaptiveDepthMLP,
@@ -198,31 +200,25 @@ class MLP(ResidualNetwork, Fusable):
     def _as_network(self) -> Network | None:
         if not self._is_as_built():
             return None
-        stack, sticks, stats = self.stack, self.stack.sticks, None
-        first, norm = Layers(self.input.weight, self.input.bias), cast(Any, self.input_norm)
+        stack, sticks, norm = self.stack, self.stack.sticks, cast(Any, self.input_norm)
+        operations: list[ops.Operation] = [
+            ops.Linear(0, self.input.weight, self.input.bias),
+            ops.Activate(1, "leaky_relu", stack.negative_slope),
+        ]
         if norm is not None:
-            first = first._replace(gain=norm.weight, shift=norm.bias)
             stats = norm.running_mean, norm.running_var, norm.num_batches_tracked
-        parameters = NetworkParameters(
-            input=first,
-            stacks=[stack._layers()],
-            head_weight=self.head.weight,
-            head_bias=self.head.bias,
-            log_a=sticks.log_a,
-            log_b=sticks.log_b,
+            operations.append(ops.BatchNorm(2, norm.weight, norm.bias, stats, 1e-5, 0.1, False))
+        cutoff = -1.0 if stack.cutoff is None else stack.cutoff
+        options = StackOptions(stack.norm, False, cutoff, stack.negative_slope)
+        masks = ops.StickMasks(
+            sticks.log_a, sticks.log_b, sticks.temperature, sticks.prior, sticks.objective()
         )
-        network = Network(
-            parameters,
-            stats=[stack._running_stats()],
-            inputs=self.input.in_features,
-            cutoff=-1.0 if stack.cutoff is None else stack.cutoff,
-            slope=stack.negative_slope,
-            temperature=sticks.temperature,
-            prior=sticks.prior,
-            mask_input=stack.mask_input,
-            input_stats=stats,
-            sticks_objective=sticks.objective(),
+        layers, stats = [stack._layers()], [stack._running_stats()]
+        operations.append(
+            ops.Stack(len(operations), layers, stats, options, masks, stack.mask_input)
         )
+        operations.append(ops.Linear(len(operations), self.head.weight, self.head.bias))
+        network = Network(self.input.in_features, operations)
         # Elsewhere the modules' own calls are the same launches, and need no second route.
         return network if has_network_kernel(network) else None
 

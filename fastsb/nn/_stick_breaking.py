@@ -5,13 +5,12 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32, draw_structure, stick_kl
 from fastsb.kernels.arguments import SticksObjective
-from fastsb.kernels.reference import size_cost
+from fastsb.kernels.reference import capped_sticks, size_cost
 from fastsb.nn._generators import current_generator, uses_expectations
 from fastsb.nn._old_data import OldSticks
 from fastsb.nn._user_models import overwrite, unsharded
@@ -22,7 +21,6 @@ MIN_KEEP_RATE = 0.05
 _OPEN, _ODDS_AGAINST_CLOSED = (100.0, 1.0), 200
 # a + b of a stick that is all but surely 0 or 1, and the chance of what is meant not to happen.
 _BINARY, _NEVER = 1e-4, 1e-9
-_CERTAIN = 1e5  # a + b of a stick that all but equals its mean
 
 
 @functools.lru_cache(maxsize=64)
@@ -133,9 +131,8 @@ class Sticks(OldSticks, VariationalModule):
         log_a: Tensor
         log_b: Tensor
         log_a, log_b, cap = self.log_a, self.log_b, self.max_keep_rate
-        if cap < 1:  # a fixed stick before the first, which has no layer of its own
-            log_a = F.pad(at_least_float32(log_a), (1, 0), value=math.log(_CERTAIN * cap))
-            log_b = F.pad(at_least_float32(log_b), (1, 0), value=math.log(_CERTAIN * (1 - cap)))
+        if cap < 1:
+            log_a, log_b = capped_sticks(at_least_float32(log_a), at_least_float32(log_b), cap)
         masks = draw_structure(
             log_a,
             log_b,

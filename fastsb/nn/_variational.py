@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb.kernels.arguments import Network
+from fastsb.kernels.network import Network
 from fastsb.nn._user_models import unsharded
 
 if TYPE_CHECKING:

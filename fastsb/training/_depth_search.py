@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb.kernels import threads_for_kernels
-from fastsb.kernels.arguments import Network
+from fastsb.kernels.network import Linear, Network
 from fastsb.nn import (
     DepthScheduler,
     Fusable,
@@ -52,8 +52,7 @@ def _leaves_torch_little(model: nn.Module) -> bool:
     net = model._as_network() if isinstance(model, Fusable) else None
     if not isinstance(net, Network):
         return False
-    own = net.parameters
-    return own.input.weight.numel() + own.head_weight.numel() <= _FEW_WEIGHTS
+    return sum(op.weight.numel() for op in net.operations if isinstance(op, Linear)) <= _FEW_WEIGHTS
 
 
 class CrossFitLikelihood(Likelihood):

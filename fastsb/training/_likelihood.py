@@ -1,5 +1,6 @@
 """The base class of the likelihoods, which score a model's draws against targets."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class FusedLikelihood(NamedTuple):
     log_scale: Tensor | None = None
     # From a batch's targets to the operation's `y` and `weights`.
     unpack: Callable[[Tensor], tuple[Tensor, Tensor | None]] = lambda y: (y, None)
+    least_log_scale: float = -math.inf
 
 
 class Likelihood(nn.Module):

@@ -132,6 +132,12 @@ class LayerwiseOptimizer:
         self._drop_gradients()
         torch.autograd.graph.increment_version(self.parameters)
 
+    @property
+    def cpu_update(self) -> cpu.Update | None:
+        """The CPU's kernel, if one call of it makes the whole of a step."""
+        alone = not self._masters and len(self._updates) == 1
+        return self._updates[0] if alone and isinstance(self._updates[0], cpu.Update) else None
+
     def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None] | None:
         """step(lr) for gradients that stay in the same memory, if the CPU's kernel serves."""
         if self._masters or len(self._updates) != 1 or not isinstance(self._updates[0], cpu.Update):

@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import fastsb
-import fastsb.functional as SF
 from fastsb.functional._mask_residual import mask_residual
 from fastsb.kernels import cpu
 from fastsb.kernels.cpu import _memory
 from fastsb.training._optimizer import LayerwiseOptimizer
-from tests.functional.test_network import LAYERS, Case
+from tests.functional.networks import Ensemble
 from tests.helpers import assert_matches_reference
 
 
@@ -60,14 +59,9 @@ def test_a_large_update(isa, threads, kind):
 
 @torch.no_grad()
 def test_a_long_prediction(isa, threads):
-    case = Case(rows=1001, width=33)
-    masks = (torch.rand(1, 2, LAYERS + case.mask_input, 33) < 0.7).float()
-
-    def predict(dtype):
-        network = case.network([tensor.to(dtype) for tensor in case.parameters.tensors()])
-        return SF.network_outputs(network, case.x.to(dtype), masks.to(dtype))
-
-    got, exact = predict(torch.float32), predict(torch.float64)
+    case = Ensemble(rows=1001, width=33, fixed=True)
+    masks = case.random_masks()
+    got, exact = case.predict(masks, torch.float32), case.predict(masks, torch.float64)
     assert (got - exact).abs().max() < 2e-6 * exact.abs().max()
 
 

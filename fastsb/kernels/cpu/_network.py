@@ -1,161 +1,149 @@
-"""Launchers of a whole dense network: its prediction, and its loss with every gradient."""
+"""Launchers of a whole dense network: its prediction, its loss, and whole steps of training."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
-from fastsb.kernels.arguments import LIKELIHOODS, Batch, Network, NetworkParameters, Objective
+from fastsb.kernels import network as ops
 from fastsb.kernels.cpu._extension import native
-from fastsb.kernels.cpu._memory import address, empty, scratch
-from fastsb.kernels.cpu._stack import stats_addresses
+from fastsb.kernels.cpu._memory import address, dense, empty
+from fastsb.kernels.cpu._operations import FlatNetwork
 from fastsb.kernels.cpu._threads import get_num_threads
+from fastsb.kernels.cpu._update import Update
+from fastsb.kernels.network import Batch, Network, Objective, Steps
 
 
-class _Sizes:
-    def __init__(self, net: Network) -> None:
-        own, spec, self.members = net.parameters, net.embedding, len(net.parameters.stacks)
-        self.layers, self.width, _ = own.stacks[0].weight.shape
-        self.sticks, self.outputs = self.layers + net.mask_input, len(own.head_bias) // self.members
-        self.features, self.gains, self.table_rows, self.table = net.inputs, 0, 0, 0
-        if spec is not None and own.table is not None:
-            self.features = spec.dense + len(spec.columns) * spec.channels
-            self.gains, self.table_rows = spec.dense + len(spec.columns), len(own.table)
-            self.table = self.table_rows * self.members * spec.channels
+class NetworkPredictor:
+    """Checks a network once, and then maps any x (B, inputs) to its outputs (G, S, B, outputs).
 
-    def arrays(self, own: NetworkParameters) -> Any:
-        """The checked addresses of the parameters, or of their gradients."""
-        members, width = self.members, self.width
+    There are masks (G, S, K, M) for each operation that draws some. Calls read them and the
+    network's tensors in place, and several threads may make calls at once.
+    """
 
-        def layers(tensors: Any, units: int, inputs: int) -> list[int]:
-            return [address(tensors[0], units * inputs), *(address(t, units) for t in tensors[1:])]
+    def __init__(self, network: Network, masks: Sequence[Tensor]) -> None:
+        self._flat = flat = FlatNetwork(network, learns=False)
+        self._inputs, self._members = network.inputs, network.members
+        self._samples = masks[0].shape[1] if masks else 1
+        self._masks = [0] * flat.mask_count
+        for number, given, (layers, width) in zip(
+            flat.given_masks, masks, flat.mask_shapes, strict=True
+        ):
+            size = network.members * self._samples * layers * width
+            self._masks[number] = flat.address(given.contiguous(), size)
 
-        return native.NetworkArrays(
-            input=layers(own.input, members * width, self.features),
-            stacks=[layers(stack, self.layers * width, width) for stack in own.stacks],
-            head_weight=address(own.head_weight, members * self.outputs * width),
-            head_bias=address(own.head_bias, members * self.outputs),
-            log_a=address(own.log_a, own.log_b.numel()),
-            log_b=address(own.log_b, own.log_a.numel()),
-            log_scale=address(own.log_scale, 1),
-            table=address(own.table, self.table),
-            log_gain=address(own.log_gain, members * self.gains),
-        )
+    def __call__(self, x: Tensor) -> Tensor:
+        x, rows = x.contiguous(), x.shape[0]
+        out = empty(self._members, self._samples, rows, self._flat.outputs)
+        start = address(x, rows * self._inputs)
+        if rows and self._samples:
+            self._flat.native.predict(
+                start, rows, self._masks, self._samples, out.data_ptr(), get_num_threads()
+            )
+        return out
 
 
-def _embedding(net: Network, sizes: _Sizes) -> Any:
-    if (spec := net.embedding) is None:
-        return None
-    columns = spec.columns[:, None].expand_as(spec.first)
-    fields = columns, spec.first, spec.last, spec.stretch, spec.strength, spec.dropout, spec.divisor
-    knots = [*zip(*(field.flatten().tolist() for field in fields), strict=True)]
-    inside = (
-        0 <= column < net.inputs and 0 <= first <= first + last < sizes.table_rows - 1
-        for column, first, last, *_ in knots
-    )
-    if net.parameters.table is None or spec.dense > net.inputs or not all(inside):
-        raise ValueError(
-            f"an embedding must stay within its {net.inputs} inputs and its table of "
-            f"{sizes.table_rows} rows, and reaches past them; fit the estimator again"
-        )
-    return native.Embedding(
-        dense=spec.dense,
-        channels=spec.channels,
-        grids=spec.first.shape[1],
-        table_rows=sizes.table_rows,
-        whitener=address(spec.whitener, spec.dense**2),
-        jitter=spec.jitter,
-        knots=knots,
-    )
-
-
-def _bind(net: Network, sizes: _Sizes) -> Any:
-    """The caller keeps `net` alive."""
-    normed = {stats is not None for stats in net.stats}
-    if (
-        len(net.stats) != sizes.members
-        or len(normed) > 1
-        or (net.input_stats and sizes.members > 1)
-    ):
-        raise ValueError("the members must all have batch norm or none, and no input norm")
-    mean, var, count = net.input_stats or (None, None, None)
-    return native.Network(
-        values=sizes.arrays(net.parameters),
-        input_stats=(
-            address(mean, sizes.width),
-            address(var, sizes.width),
-            address(count, 1, torch.int64),
-        ),
-        stats=[stats_addresses(stats, sizes.layers * sizes.width) for stats in net.stats],
-        embedding=_embedding(net, sizes),
-        inputs=net.inputs,
-        width=sizes.width,
-        layers=sizes.layers,
-        outputs=sizes.outputs,
-        mask_input=net.mask_input,
-        slope=net.slope,
-        cutoff=net.cutoff,
-    )
-
-
-def network(net: Network, x: Tensor, masks: Tensor) -> Tensor:
-    sizes, x, masks = _Sizes(net), x.contiguous(), masks.contiguous()
-    rows, samples = len(x), masks.shape[1]
-    out = empty(sizes.members, samples, sizes.outputs, rows)
-    call = native.NetworkPrediction(
-        _bind(net, sizes),
-        x=address(x, rows * net.inputs),
-        rows=rows,
-        masks=address(masks, sizes.members * samples * sizes.sticks * sizes.width),
-        samples=samples,
-        out=out.data_ptr(),
-        threads=get_num_threads(),
-    )
-    work = scratch(call.scratch_size)
-    call.run(work.data_ptr())
-    return out.mT
+def _count_targets(objective: Objective, outputs: int) -> int:
+    """Return the number of a row's targets, and check that the outputs suit the likelihood."""
+    name, scale = objective.likelihood, objective.log_scale
+    if (name == "gaussian") != (scale is not None):
+        raise ValueError("a log_scale belongs to the Gaussian likelihood, and to no other")
+    expected = {"residual_scale": 1, "heteroscedastic": outputs // 2 * 2}.get(name, outputs)
+    if not 0 < outputs == expected or (scale is not None and scale.numel() not in (1, outputs)):
+        raise ValueError(f"the {name} likelihood cannot score {outputs} outputs")
+    return {"categorical": 1, "heteroscedastic": outputs // 2}.get(name, outputs)
 
 
 class NetworkLoss:
-    """Checks a network once, for any number of batches. Each call overwrites `gradients`."""
+    """Checks a network once, for any number of batches.
 
-    def __init__(self, net: Network, objective: Objective) -> None:
-        # Aliases keep the memory alive, whatever becomes of the parameters.
-        self._net = net = net._replace(parameters=net.parameters.map(Tensor.detach))
-        self._sizes = sizes = _Sizes(net)
-        self._classes = objective.likelihood == "categorical"
-        address(net.parameters.log_a, sizes.sticks)
-        if (objective.likelihood == "gaussian") != (net.parameters.log_scale is not None):
-            raise ValueError("a log_scale belongs to the Gaussian likelihood, and to no other")
-        if objective.likelihood == "residual_scale" and sizes.outputs != 1:
-            raise ValueError(f"a residual's scale is one output, got {sizes.outputs}")
-        gradients = net.parameters.map(lambda t: empty(*t.shape))
-        self.gradients = gradients.tensors()
+    Attributes:
+        parameters: These are the network's tensors that learn.
+        gradients: Each step overwrites these, which are in the order of the parameters.
+    """
+
+    def __init__(self, network: Network, objective: Objective) -> None:
+        self._network, self._flat = network, FlatNetwork(network, learns=True)
+        flat, operations, scale = self._flat, network.operations, objective.log_scale
+        if objective.samples < 1:
+            raise ValueError(f"a step needs at least one sample, got {objective.samples}")
+        self._targets = _count_targets(objective, flat.outputs)
+        self._target_dtype = torch.int64 if objective.likelihood == "categorical" else torch.float32
+        self._seeds = ops.count_seeds(network, objective.samples)
+        widths = ops.value_widths(operations, network.inputs, network.members)
+        self._factors_per_row = [
+            (objective.samples if op.per_sample else 1) * widths[op.source]
+            for op in operations
+            if isinstance(op, ops.Dropout)
+        ]
+        self._sticks = [m for m in ops.masks_of(operations) if isinstance(m, ops.StickMasks)]
+        self._masks_rows = bool(self._factors_per_row) or len(self._sticks) < len(flat.mask_shapes)
+        scales = 0 if scale is None else scale.numel()
         self._kernel = native.NetworkLoss(
-            _bind(net, sizes),
-            grads=sizes.arrays(gradients),
-            likelihood=LIKELIHOODS.index(objective.likelihood),
+            flat.native,
+            likelihood=ops.LIKELIHOODS.index(objective.likelihood),
             samples=objective.samples,
-            temperature=net.temperature,
-            prior=net.prior,
-            **net.sticks_objective._asdict(),
+            log_scale=flat.address(scale, scales),
+            grad_log_scale=flat.gradient_address(scale),
+            scales=scales,
+            least_log_scale=objective.least_log_scale,
+            seeds_per_step=self._seeds,
         )
+        self.parameters, self.gradients = [*flat.gradients], [*flat.gradients.values()]
 
     def __call__(self, batch: Batch) -> tuple[float, float]:
-        """The negative log-likelihood and the weighted KL."""
-        x, y, rows, sizes = batch.x.contiguous(), batch.y.contiguous(), len(batch.x), self._sizes
-        weights = None if batch.weights is None else batch.weights.contiguous()
-        size = self._kernel.plan(
-            address(x, rows * self._net.inputs),
-            address(y, rows, torch.int64) if self._classes else address(y, rows * sizes.outputs),
-            address(weights, rows * sizes.members),
-            rows,
-            int(batch.seed),
+        """Return the negative log-likelihood and the weighted KL, and leave their gradients."""
+        x, y, weights, seeds, kl_weight, factors = batch
+        steps = Steps(x, y, weights, None, [len(x)], seeds, [0.0], [kl_weight], factors)
+        return self._run(steps, None)[0]
+
+    def train(
+        self, steps: Steps, update: Update, held: Sequence[Tensor]
+    ) -> list[tuple[float, float]]:
+        """Take the steps, and return the two terms of each one's loss.
+
+        It stops after a loss that is not finite, without that step's update. The `held` parameters
+        are put back after each update.
+        """
+        flat = self._flat
+        updates = native.NetworkUpdates(
+            *update.operands(flat.gradients),
+            users=[flat.users.get(param, []) for param in update.parameters],
+            held=[(address(param, param.numel()), param.numel()) for param in held],
+        )
+        return self._run(steps, updates)
+
+    def _run(self, steps: Steps, updates: object) -> list[tuple[float, float]]:
+        x, y, weights, numbers, seeds = map(dense, (*steps[:4], steps.seeds))
+        factors, count = [*map(dense, steps.factors)], len(steps.sizes)
+        total, network = sum(steps.sizes), self._network
+        rows = total if numbers is None else len(x)
+        if min(steps.sizes, default=1) < 1 or not (
+            len(steps.learning_rates) == len(steps.kl_weights) == count
+        ):
+            raise ValueError("each step needs some rows, a learning rate and a weight for the KL")
+        if self._masks_rows and (weights is not None or network.members > 1):
+            raise ValueError("masks for each row cannot be combined with members or rows' weights")
+        numbers_start = address(numbers, total, torch.int64)
+        # NumPy reads a negative number as a huge one, and wakes no threads.
+        if numbers is not None and total and numbers.numpy().view("uint64").max() >= rows:
+            raise ValueError(f"the steps' row numbers must lie between 0 and {rows - 1}")
+        terms = self._kernel.run(
+            address(x, rows * network.inputs),
+            address(y, rows * self._targets, self._target_dtype),
+            address(weights, rows * network.members),
+            numbers_start,
+            steps.sizes,
+            address(seeds, count * self._seeds, torch.int64),
+            [address(f, total * n) for f, n in zip(factors, self._factors_per_row, strict=True)],
+            steps.learning_rates,
+            steps.kl_weights,
+            updates,
             get_num_threads(),
         )
-        if size < 0:
-            own = self._net.parameters
-            raise InvalidSticksError(own.log_a.exp(), own.log_b.exp())
-        work = scratch(size)
-        return self._kernel.run(work.data_ptr(), batch.kl_weight)
+        if len(terms) < count and all(math.isfinite(nll + kl) for nll, kl in terms[-1:]):
+            pairs = [(m.log_a.detach().exp(), m.log_b.detach().exp()) for m in self._sticks]
+            raise InvalidSticksError(*map(torch.cat, zip(*pairs, strict=True)))
+        return terms

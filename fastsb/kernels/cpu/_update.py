@@ -31,8 +31,8 @@ class Update:
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
         self._groups = groups  # the kernel has only their addresses
         states = [(state, i) for i, group in enumerate(groups) for state in group]
-        self._params = [state.param for state, _ in states]
-        self._sizes = [param.numel() for param in self._params]
+        self.parameters = [state.param for state, _ in states]
+        self._sizes = [param.numel() for param in self.parameters]
         self._stacks = [
             (i, group)
             for i, (state, group) in enumerate(states)
@@ -46,18 +46,23 @@ class Update:
     def __call__(self, lr: float | Tensor, loss: Tensor) -> None:
         if not math.isfinite(loss.item()):
             return
-        grads = [p.grad for p in self._params]
+        grads = [p.grad for p in self.parameters]
         grads = [g if g is None or not g.is_sparse else g.to_dense() for g in grads]
         grads = [g if g is None else g.contiguous() for g in grads]
-        arrays = self._addresses(self._params), self._addresses(grads)
+        arrays = self._addresses(self.parameters), self._addresses(grads)
         reached = self._kernel.step(*arrays, float(lr), get_num_threads())
         for i, group in self._stacks:
             if (grad := grads[i]) is not None:
-                recycle_gradient(self._params[i], grad, reached[group])
+                recycle_gradient(self.parameters[i], grad, reached[group])
+
+    def operands(self, gradients: dict[Tensor, Tensor]) -> tuple[object, list[int], list[int]]:
+        """Return the kernel with the addresses of its parameters and of their gradients."""
+        grads = [gradients.get(parameter) for parameter in self.parameters]
+        return self._kernel, self._addresses(self.parameters), self._addresses(grads)
 
     def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None]:
         """step(lr), for gradients that are always in the same memory. It is checked only here."""
-        held = [p.detach() for p in self._params], [gradients.get(p) for p in self._params]
+        held = [p.detach() for p in self.parameters], [gradients.get(p) for p in self.parameters]
         arrays = [self._addresses(tensors) for tensors in held]
 
         def step(lr: float, _held: object = held) -> None:

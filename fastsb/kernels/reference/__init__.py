@@ -6,7 +6,13 @@ from fastsb.kernels.reference._gated import gated_kl, gated_weights, layer_kl
 from fastsb.kernels.reference._gaussian import gaussian_nll
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._mask_residual import mask_residual
-from fastsb.kernels.reference._network import Operations, network, network_loss, residual_scale_nll
+from fastsb.kernels.reference._masks import (
+    Operations,
+    capped_sticks,
+    concrete_dropout_kl,
+    kumaraswamy_logits,
+)
+from fastsb.kernels.reference._network import network, network_loss, residual_scale_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import activate, stack, track
 from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, size_cost, structure

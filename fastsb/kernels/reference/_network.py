@@ -1,86 +1,166 @@
-"""A whole dense network or ensemble, and its negative ELBO, composed of the other operations."""
+"""A whole dense network or ensemble, and its negative ELBO, composed of the other operations.
+
+A value is (S, B, units), or (1, B, units) while the samples share it.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb.kernels import arguments
-from fastsb.kernels.arguments import Batch, Embedding, Network, Objective, StackOptions
-from fastsb.kernels.reference._philox import uniforms
-from fastsb.kernels.reference._stack import stack
-from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
+from fastsb.kernels import network as ops
+from fastsb.kernels.network import Batch, Network, Objective, Operation
+from fastsb.kernels.reference._embedding import embed
+from fastsb.kernels.reference._masks import Operations, draw_masks, masks_kl
+
+_LEAST_SCALE = 1e-6  # of the heteroscedastic likelihood
+_FUNCTIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "affine": lambda x, a, b: a * x + b,
+    "leaky_relu": lambda x, a, _: F.leaky_relu(x, a),
+    "clamp": F.hardtanh,
+    "elu": lambda x, a, b: torch.where(x > 0, x, a * (b * x.clamp(max=0)).expm1()),
+    "softplus": F.softplus,
+    "gelu_tanh": lambda x, *_: F.gelu(x, approximate="tanh"),
+    "log_sigmoid": lambda x, *_: F.logsigmoid(x),
+    "exp": lambda x, *_: x.exp(),
+}
 
 
-class Operations(NamedTuple):
-    """The parts. Another backend's can take their places."""
+class _Member:
+    """Runs one member of a network. `masks` and `factors` are taken in the operations' order."""
 
-    structure: Callable[..., Any] = structure
-    stack: Callable[..., Any] = stack
-    beta_kl: Callable[..., Any] = beta_kl
+    def __init__(
+        self,
+        network: Network,
+        number: int,
+        parts: Operations,
+        masks: Iterator[Tensor],
+        factors: Iterator[Tensor],
+    ) -> None:
+        self._members, self._number, self._parts = network.members, number, parts
+        self._masks, self._factors = masks, factors
+
+    def run(self, operations: Sequence[Operation], x: Tensor) -> Tensor:
+        """An embedding is shared by the members, so `x` is its output if the network has one."""
+        values = [x]
+        for op in operations:
+            values.append(self._apply(op, [values[source] for source in ops.sources_of(op)]))
+        return values[-1]
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor.view(self._members, -1)[self._number] if self._members > 1 else tensor.view(-1)
+        )
+
+    def _scale(self, x: Tensor, gain: Tensor | None, shift: Tensor | None) -> Tensor:
+        x = x if gain is None else x * self._own(gain)
+        return x if shift is None else x + self._own(shift)
+
+    def _apply(self, op: Operation, sources: list[Tensor]) -> Tensor:
+        x = sources[0]
+        match op:
+            case ops.Embed():
+                return x
+            case ops.Linear():
+                bias = None if op.bias is None else self._own(op.bias)
+                return F.linear(x, self._own(op.weight).view(-1, x.shape[2]), bias)
+            case ops.Activate():
+                function = _FUNCTIONS.get(op.function)
+                return function(x, op.a, op.b) if function else getattr(F, op.function)(x)
+            case ops.PReLU():
+                return torch.where(x > 0, x, x * self._own(op.slopes))
+            case ops.Scale():
+                return self._scale(x, op.gain, op.shift)
+            case ops.BatchNorm():
+                normalised = torch.stack([self._batch_norm(op, sample) for sample in x])
+                return self._scale(normalised, op.gain, op.shift)
+            case ops.LayerNorm():
+                x = x.unflatten(2, (op.groups, -1))
+                x = (F.layer_norm if op.centred else F.rms_norm)(x, x.shape[3:], eps=op.eps)
+                return self._scale(x.flatten(2), op.gain, op.shift)
+            case ops.Dropout():
+                return x * next(self._factors)
+            case ops.Add():
+                return x + op.factor * sources[1]
+            case ops.Multiply():
+                return x * sources[1]
+            case ops.Join():
+                samples = max(map(len, sources))
+                return torch.cat([part.expand(samples, -1, -1) for part in sources], 2)
+            case ops.Units():
+                return x[..., op.start : op.stop]
+            case ops.Stack():
+                return self._stack(op, x)
+            case ops.Blocks():
+                return self._blocks(op, x)
+
+    def _batch_norm(self, op: ops.BatchNorm, x: Tensor) -> Tensor:
+        if op.stats is None:
+            return F.batch_norm(x, None, None, training=True, eps=op.eps)
+        mean, var, count = map(self._own, op.stats)
+        count += not op.fixed
+        momentum = 1 / max(int(count), 1) if op.momentum is None else op.momentum
+        return F.batch_norm(x, mean, var, training=not op.fixed, momentum=momentum, eps=op.eps)
+
+    def _stack(self, op: ops.Stack, h: Tensor) -> Tensor:
+        layers, stats = op.layers[self._number], op.stats[self._number]
+        options = op.options._replace(half=0, saturated=True, pooled=False)
+        if op.masks is None:
+            masks = h.new_ones(len(h), len(layers.weight) + op.mask_input, h.shape[2])
+        else:
+            masks = next(self._masks)
+        if op.mask_input:
+            first = masks[:, :1] if masks.dim() == 3 else masks[:, 0]
+            h, masks = h * torch.where(first <= options.cutoff, 0, first), masks[:, 1:]
+        if stats is not None and options.fixed_stats:
+            masks = masks * (stats[2] > 0 if masks.dim() == 3 else (stats[2] > 0)[:, None])
+        return self._parts.stack((h.squeeze(0), masks, *layers), stats, options)
+
+    def _blocks(self, op: ops.Blocks, x: Tensor) -> Tensor:
+        """A block runs once for the samples that share a state, unless all their masks are dead.
+
+        With gradients the first block always runs.
+        """
+        masks = next(self._masks)
+        off, on = masks.abs() <= op.cutoff, masks == 1
+        dead, binary = off.all(2).tolist(), (off | on).all(2).tolist()
+        samples = [*range(len(masks))]
+        states = [(x, samples)] if len(x) == 1 else [(x[s : s + 1], [s]) for s in samples]
+        for k, block in enumerate(op.blocks):
+            forced, after = k == 0 and torch.is_grad_enabled(), []
+            for h, sharing in states:
+                skipping = [s for s in sharing if dead[s][k] and not forced]
+                after += [(h, skipping)] if skipping else []
+                groups: dict[object, list[int]] = defaultdict(list)
+                for s in sorted({*sharing} - {*skipping}):
+                    merges = binary[s][k] and not dead[s][k] and op.cutoff >= 0
+                    groups[(*on[s, k].tolist(),) if merges else s].append(s)
+                y = self.run(block, h) - op.adds_residual * h if groups else h
+                for first, *others in groups.values():
+                    added = torch.where(off[first, k], 0, y * masks[first, k])
+                    after.append((h + added, [first, *others]))
+            states = after
+        outputs = {s: h for h, sharing in states for s in sharing}
+        return torch.cat([outputs[s] for s in samples])
 
 
-def _look_up(spec: Embedding, table: Tensor, x: Tensor, seed: Tensor | None) -> Tensor:
-    """(G, B, C channels). Dropout is sample 0 of the Philox stream."""
-    position = x.index_select(1, spec.columns)[:, :, None] * spec.stretch
-    low = torch.minimum(position.long(), spec.last)
-    beyond, low = position - low, low + spec.first
-    shares = torch.stack([1 - beyond, beyond], 3) * spec.strength[..., None]
-    if seed is not None:
-        kept = uniforms(seed, 1, shares)[0] >= spec.dropout[..., None]
-        shares = shares * kept / spec.divisor[..., None]
-    knots = torch.stack([low, low + 1], 3).flatten(2)
-    found = (table[knots] * shares.flatten(2)[..., None]).sum(2)
-    return found.unflatten(2, (-1, spec.channels)).permute(2, 0, 1, 3).flatten(2)
+def _member_inputs(network: Network, x: Tensor, seed: Tensor | None) -> Sequence[Tensor]:
+    first = network.operations[0] if network.operations else None
+    if isinstance(first, ops.Embed):
+        return embed(first, x, network.members, seed).unbind()
+    return [x] * network.members
 
 
-def _input_layer(net: Network, x: Tensor, seed: Tensor | None) -> Tensor:
-    """(G, B, M), before any norm. With a `seed` an embedding adds its noise."""
-    own, spec, members = net.parameters, net.embedding, len(net.stats)
-    weight, bias = own.input[:2]
-    if spec is None:
-        features, weight = x.expand(members, -1, -1), weight.reshape(members, -1, net.inputs).mT
-    else:
-        dense = x[:, : spec.dense]
-        dense = dense if spec.whitener is None else dense @ spec.whitener
-        if seed is not None and spec.jitter:
-            normal = math.sqrt(2) * torch.erfinv(2 * uniforms(seed, 2, dense)[1] - 1)
-            dense = dense + spec.jitter * normal
-        features = dense.expand(members, -1, -1)
-        if len(spec.columns) and own.table is not None:
-            features = torch.cat([features, _look_up(spec, own.table, x, seed)], 2)
-        if own.log_gain is not None and own.log_gain.numel():
-            gains = own.log_gain.view(members, -1, 1).exp()
-            repeated = gains[:, spec.dense :].expand(-1, -1, spec.channels).flatten(1)
-            weight = weight * torch.cat([gains[:, : spec.dense], repeated[..., None]], 1)
-    h = features @ weight
-    return F.leaky_relu(h if bias is None else h + bias.view(members, 1, -1), net.slope)
-
-
-def _member(
-    net: Network, member: int, h: Tensor, masks: Tensor, training: bool, parts: Operations
-) -> Tensor:
-    """From the input layer's activations (B, M) to the outputs (S, B, outputs)."""
-    own, stats, members = net.parameters, net.stats[member], len(net.stats)
-    if net.input_stats is not None:
-        h = F.batch_norm(h, *net.input_stats[:2], *own.input[2:], training)
-        net.input_stats[2].add_(int(training))
-    if net.mask_input:
-        h, masks = h * torch.where(masks[:, :1] <= net.cutoff, 0, masks[:, :1]), masks[:, 1:]
-    norm = stats is not None
-    options = StackOptions(norm, norm and not training, net.cutoff, net.slope, saturated=True)
-    h = parts.stack((h, masks, *own.stacks[member]), stats, options)
-    weight = own.head_weight.view(members, -1, h.shape[-1])[member]
-    return F.linear(h, weight, own.head_bias.view(members, -1)[member])
-
-
-def network(net: Network, x: Tensor, masks: Tensor, parts: Operations) -> Tensor:
-    """(G, S, B, outputs) under masks (G, S, K, M), with the running statistics."""
-    each = enumerate(_input_layer(net, x, None).unbind())
-    return torch.stack([_member(net, g, h, masks[g], False, parts) for g, h in each])
+def network(net: Network, x: Tensor, masks: Sequence[Tensor], parts: Operations) -> Tensor:
+    """Return (G, S, B, outputs), under masks (G, S, K, M) for each operation that draws some."""
+    samples, outputs = masks[0].shape[1] if masks else 1, []
+    for g, h in enumerate(_member_inputs(net, x, None)):
+        member = _Member(net, g, parts, (given[g] for given in masks), iter(()))
+        outputs.append(member.run(net.operations, h[None]).expand(samples, -1, -1))
+    return torch.stack(outputs)
 
 
 def residual_scale_nll(log_scales: Tensor, y: Tensor) -> Tensor:
@@ -88,43 +168,66 @@ def residual_scale_nll(log_scales: Tensor, y: Tensor) -> Tensor:
     return (log_scales + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - log_scales))).sum(-1)
 
 
-def _row_losses(net: Network, likelihood: str, draws: Tensor, y: Tensor) -> Tensor:
-    """(S, B) negative log-likelihoods."""
-    if likelihood == "categorical":
+def _row_losses(objective: Objective, draws: Tensor, y: Tensor) -> Tensor:
+    """Return the negative log-likelihoods (S, B)."""
+    if objective.likelihood == "categorical":
         return F.cross_entropy(draws.mT, y.expand(len(draws), -1), reduction="none")
-    if likelihood == "residual_scale":
+    if objective.likelihood == "residual_scale":
         return residual_scale_nll(draws, y)
-    log_scale: Any = net.parameters.log_scale
+    if objective.likelihood == "bernoulli":
+        return F.binary_cross_entropy_with_logits(draws, y.expand_as(draws), reduction="none").sum(
+            2
+        )
+    if (log_scale := objective.log_scale) is None:
+        draws, raw = draws.chunk(2, 2)
+        log_scale = (F.softplus(raw) + _LEAST_SCALE).log()
     squares = ((draws - y) * (-log_scale).exp()).square()
     return (0.5 * squares + log_scale + 0.5 * math.log(2 * math.pi)).sum(2)
+
+
+def _draw_all_masks(
+    net: Network, x: Tensor, samples: int, seeds: Iterator[Tensor], parts: Operations
+) -> list[Sequence[Tensor]]:
+    """Return each member's masks, for each operation that draws some."""
+    drawn: list[Sequence[Tensor]] = []
+    widths = ops.value_widths(net.operations, net.inputs, net.members)
+    for op, width in zip(net.operations, widths[1:], strict=True):
+        if isinstance(op, ops.Stack | ops.Blocks) and op.masks:
+            like = x.new_empty(()).expand(ops.count_mask_layers(op), len(x), width)
+            drawn.append(
+                draw_masks(op.masks, like, net.members * samples, seeds, parts).split(samples)
+            )
+    return drawn
+
+
+def _total_kl(net: Network, batch: Batch, parts: Operations) -> Tensor:
+    """Masks that several operations share have one term. No term's value depends on its seed."""
+    terms: dict[Tensor | None, Tensor | None] = {}
+    for op in net.operations:
+        if isinstance(op, ops.Stack | ops.Blocks) and op.masks:
+            weight = op.layers[0].weight if isinstance(op, ops.Stack) else None
+            term = masks_kl(op.masks, weight, batch.kl_weight, batch.seeds[-1], parts)
+            terms[next(ops.tensors_in(op.masks), None)] = term
+    kls = [term for term in terms.values() if term is not None]
+    return sum(kls[1:], kls[0]) if kls else batch.x.new_zeros(())
 
 
 def network_loss(
     net: Network, objective: Objective, batch: Batch, parts: Operations
 ) -> tuple[Tensor, Tensor]:
-    """The negative log-likelihood, summed over the members, and the weighted KL."""
-    own, members, samples = net.parameters, len(net.stats), objective.samples
-    h = _input_layer(net, batch.x, batch.seed ^ 1)
-    sticks: Any = {"a": own.log_a, "b": own.log_b, "logs": True}
-    masks, _ = parts.structure(
-        arguments.Structure(
-            **sticks,
-            seed=batch.seed,
-            width=h.shape[2],
-            samples=members * samples,
-            temperature=net.temperature,
-            hard=False,
-        )
-    )
-    nll = h.new_zeros(())
-    for g, own_masks in enumerate(masks.split(samples)):
-        rows: Any = slice(None) if batch.weights is None else batch.weights[:, g] != 0
-        draws = _member(net, g, h[g][rows], own_masks, True, parts)
-        losses = _row_losses(net, objective.likelihood, draws, batch.y[rows]).mean(0)
-        nll = nll + (losses if batch.weights is None else losses * batch.weights[rows, g]).sum()
-    alpha, beta = net.prior
-    weight = batch.kl_weight * net.sticks_objective.kl_scale
-    kl = parts.beta_kl(arguments.BetaKL(**sticks, alpha=alpha, beta=beta, weight=weight))[0]
-    if net.sticks_objective.layer_cost:
-        kl = kl + batch.kl_weight * size_cost(own.log_a, own.log_b, net.sticks_objective)
-    return nll / len(batch.x), kl
+    """Return the negative log-likelihood, summed over the members, and the weighted KL."""
+    if objective.log_scale is not None and objective.least_log_scale > -math.inf:
+        objective.log_scale.data.clamp_(min=objective.least_log_scale)
+    inputs = _member_inputs(net, batch.x, batch.seeds[0] ^ 1 if len(batch.seeds) else None)
+    calls = objective.samples if net.separate_calls else 1
+    seeds, nll = iter(batch.seeds), batch.x.new_zeros(())
+    for call in range(calls):
+        masks = _draw_all_masks(net, batch.x, objective.samples // calls, seeds, parts)
+        factors = [f[call % len(f)] if net.separate_calls else f for f in batch.factors]
+        for g, h in enumerate(inputs):
+            rows = slice(None) if batch.weights is None else batch.weights[:, g] != 0
+            member = _Member(net, g, parts, (drawn[g] for drawn in masks), iter(factors))
+            draws = member.run(net.operations, h[rows][None])
+            losses = _row_losses(objective, draws, batch.y[rows]).mean(0)
+            nll = nll + (losses if batch.weights is None else losses * batch.weights[rows, g]).sum()
+    return nll / (calls * len(batch.x)), _total_kl(net, batch, parts)

@@ -9,6 +9,7 @@ from torch import Tensor
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.functional import at_least_float32
+from fastsb.kernels.reference import concrete_dropout_kl, kumaraswamy_logits
 from fastsb.models.baselines._fixed import FixedStack, MaskPosterior, StackConfig, draw_gates
 from fastsb.nn import VariationalModule, current_generator
 
@@ -44,15 +45,8 @@ class ConcreteDropout(FixedStack, VariationalModule):
         return gates / logit.sigmoid()
 
     def kl(self, weight: float) -> Tensor:
-        """Σ over the layers of ℓ² ‖W‖² / (2 (1 - p)) - M H(p).
-
-        A masked input layer's W lies outside the stack, and is left to weight decay.
-        """
-        logit = at_least_float32(self.rates.keep_logit)
-        keep, squares = logit.sigmoid(), at_least_float32(self.weight).square().flatten(1).sum(1)
-        squares = F.pad(squares, (int(self.mask_input), 0))
-        entropy = F.softplus(logit) - keep * logit
-        return weight * (self.length_scale**2 / 2 * squares / keep - self.width * entropy).sum()
+        logit, matrices = map(at_least_float32, (self.rates.keep_logit, self.weight))
+        return weight * concrete_dropout_kl(logit, matrices, self.length_scale)
 
 
 class IBPDropout(FixedStack, VariationalModule):
@@ -77,12 +71,11 @@ class IBPDropout(FixedStack, VariationalModule):
     def draw_masks(self, samples: int, rows: int) -> Tensor | None:
         if not self.training:
             return None
-        log_a, log_b = self.rates.log_a.double(), self.rates.log_b.double()
-        u = log_a.new_empty(samples, *log_a.shape).uniform_(generator=current_generator())
-        # π = (1 - u^(1/b))^(1/a). The clamps keep logit π and its gradient finite.
-        t = (u.clamp(min=1e-300).log() * (-log_b).exp()).clamp(-30, -1e-30)
-        log_pi = (torch.log(-t.expm1()) * (-log_a).exp()).clamp(max=-1e-30)
-        logits = (log_pi - torch.log(-log_pi.expm1())).to(self.weight.dtype)
+        log_a, log_b = self.rates.log_a, self.rates.log_b
+        # A Concrete draw of even odds and unit temperature is uniform.
+        even = torch.zeros_like(at_least_float32(log_a))
+        u = SF.concrete_bernoulli(even, 1.0, num_samples=samples, generator=current_generator())
+        logits = kumaraswamy_logits(log_a, log_b, u).to(self.weight.dtype)
         return draw_gates(logits[:, :, None].expand(-1, -1, rows, -1), None, hard=False)
 
     def kl(self, weight: float) -> Tensor:
