@@ -71,7 +71,6 @@ CHANGES = {
     "a further module": lambda m, _: setattr(m, "other", MLP(1)),
     "a part in eval()": lambda m, _: m.stack.eval(),
     "another norm": lambda m, _: setattr(m, "input_norm", nn.BatchNorm1d(8, momentum=0.5)),
-    "tied parameters": lambda m, _: setattr(m.stack, "shift", m.stack.bias),
     "float64": lambda m, own: (m.double(), own.double()),
 }
 
@@ -84,9 +83,9 @@ def test_what_takes_the_general_route(change):
     assert not is_fused(model, likelihood)
 
 
-def test_an_input_norm_without_a_masked_input():
+def test_an_input_norm_without_a_masked_input_and_tied_parameters():
     x, fused = torch.randn(64, 3), MLP(3, width=8)
-    fused.input_norm = nn.BatchNorm1d(8)
+    fused.input_norm, fused.stack.shift = nn.BatchNorm1d(8), fused.stack.bias
     general = copy.deepcopy(fused)
     general.__class__ = OwnMLP
     for model in (fused, general):
