@@ -15,6 +15,18 @@ class UnsupportedError(Exception):
     """A model cannot be traced or fused. The message tells its user why, in plain words."""
 
 
+class Layout(NamedTuple):
+    """What is known of a tensor without its values.
+
+    Attributes:
+        shape: None stands for the number of rows, which differs from call to call.
+        like: A tensor with the same dtype and device.
+    """
+
+    shape: tuple[int | None, ...]
+    like: Tensor
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """One call, or an input. In arguments and outputs, a node stands for its result.
@@ -30,6 +42,7 @@ class Node:
             inside `sample` or with `num_samples`, but they are marked in any case.
         in_place: Whether the call overwrites its first argument, and so every view of that.
         blocks: For an `AdaptiveDepth`, the graph of each block.
+        layout: That of an input, if it is known.
     """
 
     name: str
@@ -40,6 +53,7 @@ class Node:
     is_random: bool = False
     in_place: bool = False
     blocks: tuple["Graph", ...] = ()
+    layout: Layout | None = None
 
     @property
     def sources(self) -> list["Node"]:

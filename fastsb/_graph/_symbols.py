@@ -6,12 +6,12 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from fastsb._graph._nodes import Node, UnsupportedError
+from fastsb._graph._nodes import Layout, Node, UnsupportedError
 
 # These methods have effects, or results, that a graph cannot hold.
 _UNTRACED_METHODS = {"backward", "retain_grad", "numpy", "tolist", "data_ptr", "untyped_storage"}
@@ -20,18 +20,6 @@ _KNOWN_ATTRIBUTES = {"dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta"
 _KNOWN_METHODS = {"is_floating_point", "is_complex"}
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"
 _OTHER_OPERATORS = "neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "getitem", "setitem"
-
-
-class Layout(NamedTuple):
-    """What is known of a tensor without its values.
-
-    Attributes:
-        shape: None stands for the number of rows, which differs from call to call.
-        like: A tensor with the same dtype and device.
-    """
-
-    shape: tuple[int | None, ...]
-    like: Tensor
 
 
 class Recorder(Protocol):

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._graph import _customisation
-from fastsb._graph._nodes import Graph, Node, UnsupportedError, map_leaves, nodes_in
+from fastsb._graph._lowering import infer_layout
+from fastsb._graph._nodes import Graph, Layout, Node, UnsupportedError, map_leaves, nodes_in
 from fastsb._graph._sandbox import CONSTANT_TYPES, Sandbox, unwrap
-from fastsb._graph._symbols import IN_PLACE_OPERATORS, Layout, Shape, Symbol
+from fastsb._graph._symbols import IN_PLACE_OPERATORS, Shape, Symbol
 
 # The names of torch's functions and modules that draw, in lower case and without underscores.
 _RANDOM = re.compile(
@@ -80,20 +81,15 @@ def _without_unread_rows(graph: Graph) -> Graph:
 
 
 class Tracer(Sandbox):
-    """Records the tensor operations of the code that runs in its sandbox.
+    """Records the tensor operations of the code that runs in its sandbox."""
 
-    Args:
-        infer_layout: It tells what it can of a computed tensor, given the nodes so far.
-    """
-
-    def __init__(
-        self, model: nn.Module, infer_layout: Callable[[Node], Layout | None] | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._model, self._infer_layout = model, infer_layout
+        self._model = model
         self._paths = {id(module): path for path, module in model.named_modules(prefix="model")}
         self._nodes: list[Node] = []
-        self._layouts: dict[Node, Layout] = {}
+        self._inputs: list[Node] = []
+        self._lowered: dict[Node, object] = {}
         self._rows: Symbol | None = None
         self._place = "model"
 
@@ -103,7 +99,6 @@ class Tracer(Sandbox):
             _customisation.check_module(module, path)
         arguments, structure = _compat.tree_flatten((tuple(args), dict(kwargs)))
         args, kwargs = structure.unflatten([*map(self._input, arguments)])
-        inputs = [*self._layouts]
         try:
             output = self._outside(self._call_module(self._model, "model", args, kwargs))
             self.check_unchanged()
@@ -113,26 +108,24 @@ class Tracer(Sandbox):
             raise UnsupportedError(
                 f"{self._place} cannot be traced ({type(error).__name__}: {error})"
             ) from error
-        return _without_unread_rows(Graph(inputs, self._nodes, output))
+        return _without_unread_rows(Graph(self._inputs, self._nodes, output))
 
     def _input(self, value: object) -> object:
         if not isinstance(value, Tensor):
             return self.admit(value, "an input")
         _customisation.check_tensor(value, "an input")
-        node = Node("input")
-        self._layouts[node] = Layout((None, *value.shape[1:])[: value.dim()], value)
-        return Symbol(self, node)
+        layout = Layout((None, *value.shape[1:])[: value.dim()], value.new_empty(0))
+        self._inputs.append(Node("input", layout=layout))
+        return Symbol(self, self._inputs[-1])
 
     def layout_of(self, value: Node | Tensor) -> Layout | None:
         if isinstance(value, Tensor):
             return Layout(tuple(value.shape), value)
-        if value in self._layouts or self._infer_layout is None:
-            return self._layouts.get(value)
-        return self._infer_layout(value)
+        return value.layout or infer_layout(value, self._lowered)
 
     def rows(self) -> Symbol:
         if self._rows is None:
-            first = next(node for node, layout in self._layouts.items() if layout.shape)
+            first = next(node for node in self._inputs if node.layout and node.layout.shape)
             self._rows = self.record("rows", len, (Symbol(self, first),), {})
         return self._rows
 
@@ -275,7 +268,9 @@ class Tracer(Sandbox):
 
     def _trace_block(self, stack: Node, block: nn.Module, kwargs: Mapping[str, object]) -> Graph:
         outer = self._nodes, self._rows
-        state = Node("block input", args=stack.args[:1], place=stack.place)
+        source = stack.args[0] if stack.args and "sample_dim" not in stack.kwargs else None
+        layout = self.layout_of(source) if isinstance(source, Node) else None
+        state = Node("input", place=stack.place, layout=layout)
         self._nodes = []
         output = self._call_module(block, stack.place, (Symbol(self, state),), kwargs)
         graph = Graph([state], self._nodes, self._outside(output))

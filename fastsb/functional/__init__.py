@@ -26,7 +26,7 @@ from fastsb.functional._stack import (
     masked_residual_stack,
     sampled_stack,
 )
-from fastsb.functional._stack_checks import check_activation
+from fastsb.functional._stack_checks import check_activation, check_options
 from fastsb.functional._sticks import Structure, beta_kl, draw_structure, sample_structure, stick_kl
 from fastsb.functional._torch_layers import linear, response_norm
 

@@ -18,6 +18,7 @@ from fastsb._compat import (
 )
 from fastsb._warnings import warn
 from fastsb.functional import mask_residual
+from fastsb.kernels.network import Blocks
 from fastsb.nn import _block_calls
 from fastsb.nn._adaptive import AdaptiveStack, sample_axis
 from fastsb.nn._generators import uses_expectations
@@ -176,6 +177,13 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
     @property
     def _user_blocks(self) -> nn.ModuleList:
         return self.blocks
+
+    def _as_operation(self, source: int, width: int) -> Blocks | None:
+        """The caller adds the blocks."""
+        if self.feature_dim not in (-1, 1) or width != self.features or self.adds_residual is None:
+            return None
+        cutoff = -1.0 if self.cutoff is None else self.cutoff
+        return Blocks(source, [], self.sticks._as_masks(), cutoff, self.adds_residual)
 
     def _parameters_per_layer(self) -> list[int]:
         owner = {

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb.kernels.network import Stack
 from fastsb.nn._adaptive import PackedStack
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import Sticks
@@ -134,6 +135,9 @@ class AdaptiveDepthMLP(PackedStack):
             layer_norm=layer_norm,
         )
         self.features = features
+
+    def _as_operation(self, source: int, width: int) -> Stack | None:
+        return self._as_stack(source, width, self.sticks._as_masks())
 
     def extra_repr(self) -> str:
         return f"features={self.features}, max_depth={self.max_depth}, {super().extra_repr()}"

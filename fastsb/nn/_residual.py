@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.kernels.arguments import Layers
+from fastsb.kernels.network import Masks, Stack
 from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._old_data import OldResidualLayers
 
@@ -35,6 +36,7 @@ class ResidualLayers(OldResidualLayers, BatchNormalised):
     bias: Tensor | None
     gain: Tensor | None
     shift: Tensor | None
+    mask_input: bool  # A stack has this attribute.
     _may_draw = False  # A stack's masks come from a child, or from a subclass that says so.
 
     def __init__(
@@ -127,6 +129,14 @@ class ResidualLayers(OldResidualLayers, BatchNormalised):
             "activation": self.activation,
             "layer_norm": self.layer_norm,
         }
+
+    def _as_stack(self, source: int, width: int, masks: Masks | None) -> Stack | None:
+        """Describe a stack to the network's kernel, if it is dense and has that width."""
+        if self._filter_dims or self.weight.shape[-1] != width:
+            return None
+        stats = self._running_stats()
+        options = SF.check_options(stats, **self._options())
+        return Stack(source, [self._layers()], [stats], options, masks, self.mask_input)
 
     def _run_layers(self, h: Tensor, masks: Tensor) -> Tensor:
         function, stats = _FUNCTIONS[self.packed][self._filter_dims], self._running_stats()

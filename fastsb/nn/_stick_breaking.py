@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.functional import at_least_float32, draw_structure, stick_kl
 from fastsb.kernels.arguments import SticksObjective
+from fastsb.kernels.network import StickMasks
 from fastsb.kernels.reference import capped_sticks, size_cost
 from fastsb.nn._generators import current_generator, uses_expectations
 from fastsb.nn._old_data import OldSticks
@@ -103,6 +104,10 @@ class Sticks(OldSticks, VariationalModule):
     def set_objective(self, **terms: Any) -> None:
         """What `kl` returns; with no `terms`, the paper's. A pickle is to hold a plain tuple."""
         self._objective = (*SticksObjective(**terms),)
+
+    def _as_masks(self) -> StickMasks:
+        settings = self.temperature, self.prior, self.objective(), self.max_keep_rate
+        return StickMasks(self.log_a, self.log_b, *settings)
 
     def concentrations(self) -> tuple[Tensor, Tensor]:
         """a and b, in float32 at least."""

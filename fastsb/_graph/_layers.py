@@ -1,0 +1,210 @@
+"""Lowers torch's layers, and its functions that rearrange units.
+
+Each rule in `LAYER_RULES` has the signature of torch's function.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fastsb._graph._builder import Builder, NoKernelError, Transposed, Value
+from fastsb._graph._nodes import map_leaves
+from fastsb.kernels import network as ops
+
+ROWS = object()  # It stands for the number of rows.
+RESHAPES = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
+    *("contiguous", "to", "type_as", "float", "double", "cpu"),
+}
+# Each of these cuts along an axis, which is the argument at this position.
+CUTS = {"chunk": 2, "split": 2, "tensor_split": 2, "unbind": 1, "narrow": 1, "select": 1}
+_TRIAL_ROWS = 1009  # It is a prime, so no reshaping that mixes the rows can keep this length.
+
+
+def linear(net: Builder, input: object, weight: Tensor, bias: Tensor | None = None) -> Value:
+    x, outputs = net.rows(input), net.tensor(weight).shape[:1]
+    weight = net.tensor(weight, (*outputs, x.width))
+    bias = None if bias is None else net.tensor(bias, outputs)
+    return net.emit(ops.Linear(net.read(x), weight, bias), x, tuple(outputs))
+
+
+def matmul(net: Builder, input: object, other: object) -> Value:
+    if isinstance(other, Transposed):
+        return linear(net, input, other.matrix)
+    if net.tensor(other).requires_grad or net.tensor(other).dim() != 2:
+        raise NoKernelError("unless the weight is (outputs, inputs), as in nn.Linear")
+    return linear(net, input, net.tensor(other).T)
+
+
+def _normalise(
+    net: Builder, x: Value, gain: object, shift: object, eps: float, **options: int
+) -> Value:
+    affine = net.per_unit(gain, x), net.per_unit(shift, x)
+    return net.emit(ops.LayerNorm(net.read(x), *affine, eps, **options), x)  # type: ignore[arg-type]
+
+
+def _over_units(net: Builder, input: object, normalized_shape: Sequence[int]) -> Value:
+    if tuple(normalized_shape) != (x := net.rows(input)).row_shape:
+        raise NoKernelError("over more than the units")
+    return x
+
+
+def layer_norm(
+    net: Builder,
+    input: object,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    return _normalise(net, _over_units(net, input, normalized_shape), weight, bias, eps)
+
+
+def rms_norm(
+    net: Builder,
+    input: object,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Value:
+    x = _over_units(net, input, normalized_shape)
+    eps = torch.finfo(net.like.dtype).eps if eps is None else eps
+    return _normalise(net, x, weight, None, eps, centred=False)
+
+
+def _without_samples(net: Builder, input: object) -> Value:
+    if len((x := net.rows(input)).lead) > 1:
+        raise NoKernelError("on a tensor with an axis of samples")
+    return x
+
+
+def group_norm(
+    net: Builder,
+    input: object,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    return _normalise(net, _without_samples(net, input), weight, bias, eps, groups=num_groups)
+
+
+def batch_norm(net: Builder, norm: nn.BatchNorm1d, input: object) -> Value:
+    x, stats = _without_samples(net, input), None
+    if norm.running_mean is not None and (norm.track_running_stats or not norm.training):
+        mean, variance = (net.tensor(t, (x.width,)) for t in (norm.running_mean, norm.running_var))
+        stats = mean, variance, norm.get_buffer("num_batches_tracked")
+    affine = net.per_unit(norm.weight, x), net.per_unit(norm.bias, x)
+    fixed = stats is not None and not norm.training
+    return net.emit(ops.BatchNorm(net.read(x), *affine, stats, norm.eps, norm.momentum, fixed), x)
+
+
+def dropout(
+    net: Builder, input: object, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
+    if not (isinstance(input, Value) and input.lead and 0 <= p < 1):
+        raise NoKernelError("on parameters, or with p=1")
+    if not (training and p):
+        return input
+    return net.emit(ops.Dropout(net.read(input), p, per_sample=len(input.lead) > 1), input)
+
+
+def cat(net: Builder, tensors: Sequence[object], dim: int = 0) -> Value:
+    parts = [net.rows(part) for part in tensors]
+    if dim not in (-1, len(parts[0].lead)) or any(part.lead != parts[0].lead for part in parts):
+        raise NoKernelError("along that axis")
+    width = sum(part.width for part in parts)
+    return net.emit(ops.Join(tuple(map(net.read, parts))), parts[0], (width,))
+
+
+def _reduction(is_mean: bool) -> Callable[..., Value]:
+    def rule(net: Builder, input: object, dim: object = None, keepdim: bool = False) -> Value:
+        if dim not in (-1, len((x := net.rows(input)).lead)):
+            raise NoKernelError("along that axis")
+        weights = torch.full((1, x.width), 1 / x.width if is_mean else 1.0, dtype=net.like.dtype)
+        return net.mix(x, weights, (1,) if keepdim else ())
+
+    return rule
+
+
+LAYER_RULES: dict[str, Callable[..., Value]] = {
+    **{rule.__name__: rule for rule in (linear, matmul, layer_norm, rms_norm, group_norm, dropout)},
+    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
+    "mm": matmul,
+    "sum": _reduction(is_mean=False),
+    "mean": _reduction(is_mean=True),
+}
+
+
+def _with_rows(operand: object) -> Value:
+    if not (isinstance(operand, Value) and operand.lead):
+        raise NoKernelError("on a parameter")
+    return operand
+
+
+def reshape(
+    net: Builder,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Value:
+    """Try the call on memory that is never touched. It must keep each row's values as they are."""
+
+    def trial(leaf: object) -> object:
+        if isinstance(leaf, Value):
+            return net.like.new_empty([_TRIAL_ROWS if n is None else n for n in leaf.shape])
+        return _TRIAL_ROWS if leaf is ROWS else leaf
+
+    x, lead = _with_rows(args[0]), len(_with_rows(args[0]).lead)
+    result = function(*map_leaves([*args], trial), **map_leaves({**kwargs}, trial))
+    if not isinstance(result, Tensor) or result.shape[:lead] != (*x.lead[:-1], _TRIAL_ROWS):
+        raise NoKernelError("that moves the rows")
+    if result.dtype is not net.like.dtype or result.device != net.like.device:
+        raise NoKernelError("to another dtype or device")
+    x.memory.is_writable = False  # Whether the result is a copy depends on the strides.
+    return replace(x, row_shape=tuple(result.shape[lead:]))
+
+
+def _unit_numbers(x: Value) -> Tensor:
+    return torch.arange(x.width, device="cpu").view((1,) * len(x.lead) + x.row_shape)
+
+
+def _picked(net: Builder, x: Value, numbers: Tensor) -> Value:
+    """Return the units of x that have these numbers, as a view if they lie side by side."""
+    units, row_shape = numbers.flatten().tolist(), tuple(numbers.shape[len(x.lead) :])
+    if units and units == [*range(units[0], units[0] + math.prod(row_shape))]:
+        return Value(x.memory, x.lead, row_shape, x.start + units[0])
+    picked = net.mix(x, numbers.reshape(-1, 1) == _unit_numbers(x).flatten(), row_shape)
+    x.memory.is_writable = picked.memory.is_writable = False
+    return picked
+
+
+def cut(
+    net: Builder,
+    name: str,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> object:
+    x, position = _with_rows(args[0]), CUTS[name]
+    axis = args[position] if len(args) > position else kwargs.get("dim", 0)
+    if not isinstance(axis, int) or axis % len(x.shape) < len(x.lead):
+        raise NoKernelError("along the rows")
+    pieces = function(_unit_numbers(x), *args[1:], **kwargs)
+    return map_leaves(pieces, lambda numbers: _picked(net, x, torch.as_tensor(numbers)))
+
+
+def index(net: Builder, operand: object, key: object) -> Value:
+    x, keys = _with_rows(operand), [*key] if type(key) is tuple else [key]
+    used = sum(key is not None and key is not ... for key in keys)
+    skipped = [slice(None)] * (len(x.shape) - used)
+    keys = [part for key in keys for part in (skipped if key is ... else [key])]
+    keeps_rows = all(type(key) is slice and key == slice(None) for key in keys[: len(x.lead)])
+    is_copy = any(isinstance(key, list | Tensor) for key in keys)
+    if not keeps_rows or (is_copy and len(keys) > len(x.lead) + 1):
+        raise NoKernelError("of anything but the units")
+    picked = _picked(net, x, _unit_numbers(x)[tuple(keys)])
+    return net.copy(picked) if is_copy else picked
