@@ -22,7 +22,7 @@ _RULES = ELEMENTWISE_RULES | _layers.LAYER_RULES
 class Lowered(NamedTuple):
     """Attributes:
     network: Its input is the model's, with each row flattened. Constants that `forward` computes
-        from buffers and frozen parameters have been computed once.
+        from buffers and frozen parameters have been computed once, and join the graph's snapshot.
     stacks: The module of each `Stack` and `Blocks`, in their order. In eval() the caller draws
         their masks.
     """
@@ -56,7 +56,9 @@ class _Lowering:
             except (NoKernelError, TypeError, LookupError, RuntimeError, ValueError) as error:
                 # The others come from arguments that a rule does not have, or that are wrong.
                 detail = error if isinstance(error, NoKernelError) else "with these arguments"
-                where = f"{node.place} ({node.name})" if node.module else f"{node.name} in {node.place}"
+                where = (
+                    f"{node.place} ({node.name})" if node.module else f"{node.name} in {node.place}"
+                )
                 raise UnsupportedError(f"{where} has no fused kernel {detail}".strip()) from error
         return self.results[node]
 
@@ -177,9 +179,9 @@ def _statistics(operations: Sequence[ops.Operation]) -> list[Tensor]:
     for op in operations:
         if isinstance(op, ops.Blocks):
             tensors += [tensor for block in op.blocks for tensor in _statistics(block)]
-        elif isinstance(op, ops.Stack) and not op.options.fixed_stats:
-            tensors += ops.tensors_in(op.stats)
-        elif isinstance(op, ops.BatchNorm) and not op.fixed:
+        elif (isinstance(op, ops.Stack) and not op.options.fixed_stats) or (
+            isinstance(op, ops.BatchNorm) and not op.fixed
+        ):
             tensors += ops.tensors_in(op.stats)
     return tensors
 
@@ -214,6 +216,11 @@ def lower(graph: Graph, select: Callable[[object], Tensor] = _first_tensor) -> L
     statistics = _statistics(operations)
     if len({*statistics} - lowering.constants) < len(statistics):
         raise UnsupportedError("forward uses a norm's running statistics twice")
+    for module in (part for node in graph.nodes if node.module for part in node.module.modules()):
+        graph.snapshot.watch_contents(vars(module))
+    for tensor in lowering.constants:
+        if not tensor.requires_grad:
+            graph.snapshot.watch_values(tensor)
     network = ops.Network(lowering.builder.inputs, operations, separate_calls)
     return Lowered(network, [*lowering.stacks])
 

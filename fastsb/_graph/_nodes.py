@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar, cast
 from torch import Tensor, nn
 
 from fastsb import _compat
+from fastsb._graph._snapshot import Snapshot
 
 Tree = TypeVar("Tree")
 
@@ -78,11 +79,13 @@ class Graph(NamedTuple):
     inputs: One node for each tensor in the traced arguments, in the order of `tree_leaves`.
     nodes: The calls, in the order in which `forward` makes them.
     output: What `forward` returns, with nodes in the place of their results.
+    snapshot: It tells whether the Python values that `forward` read are still the same.
     """
 
     inputs: list[Node]
     nodes: list[Node]
     output: object
+    snapshot: Snapshot
 
     def bind(self, arguments: object) -> dict[Node, object]:
         """Return the inputs' values, from arguments that have the structure of the traced ones."""

@@ -34,6 +34,7 @@ import numpy as np
 import torch
 
 from fastsb._graph._nodes import UnsupportedError
+from fastsb._graph._snapshot import Snapshot, are_identical, contents
 
 CONSTANT_TYPES = frozenset(
     {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
@@ -158,14 +159,6 @@ def _forbidden_statement(code: CodeType) -> str | None:
     return next(filter(None, nested), None)
 
 
-def _contents(container: object) -> list[object]:
-    if isinstance(container, CellType):
-        return [container.cell_contents]
-    if isinstance(container, dict):
-        return [*container, *container.values()]
-    return [*cast(Collection[object], container)]
-
-
 class _Globals(dict[str, object]):
     """Admits a function's globals and builtins as it reads them."""
 
@@ -173,14 +166,19 @@ class _Globals(dict[str, object]):
     originals: Mapping[str, object]
 
     def __missing__(self, name: str) -> object:
-        value = self.originals[name] if name in self.originals else vars(builtins)[name]
-        return self.sandbox.admit(value, name)
+        namespace = self.originals if name in self.originals else vars(builtins)
+        return self.sandbox.read(namespace, name, name)
 
 
 class Sandbox:
-    """A subclass may admit further values and calls. Call `check_unchanged` after the code."""
+    """A subclass may admit further values and calls. Call `check_unchanged` after the code.
+
+    Attributes:
+        snapshot: It has the values that the code has read.
+    """
 
     def __init__(self) -> None:
+        self.snapshot = Snapshot()
         # The originals are kept, so that no other object can take their ids.
         self._admitted: dict[int, tuple[object, object]] = {}
         self._functions: dict[FunctionType, FunctionType] = {}
@@ -202,6 +200,10 @@ class Sandbox:
             self._admitted[id(value)] = value, self.stand_in(value, label)
         return self._admitted[id(value)][1]
 
+    def read(self, namespace: Mapping[str, object], name: str, label: str) -> object:
+        self.snapshot.watch(lambda: namespace.get(name))
+        return self.admit(namespace[name], label)
+
     def stand_in(self, value: object, label: str) -> object:
         kind, items = type(value), cast(Collection[object], value)
         if kind is np.ufunc:
@@ -219,13 +221,13 @@ class Sandbox:
         else:
             admitted = [self.admit(item, f"{label}[{i}]") for i, item in enumerate(items)]
         copy = cast(Callable[[object], object], kind)(admitted)
-        self._copies.append((label, copy, _contents(copy)))
+        self.snapshot.watch_contents(value)
+        self._copies.append((label, copy, contents(copy)))
         return copy
 
     def check_unchanged(self) -> None:
         for label, copy, before in self._copies:
-            after = _contents(copy)
-            if len(after) != len(before) or any(map(operator.is_not, after, before)):
+            if not are_identical(contents(copy), before):
                 raise UnsupportedError(f"forward changes {label}")
 
     def attribute(self, value: object, label: str, name: str) -> object:
@@ -234,8 +236,9 @@ class Sandbox:
         if isinstance(value, ModuleType):
             if name not in vars(value):
                 raise UnsupportedError(f"forward uses {path}")
-            return self.admit(vars(value)[name], path)
+            return self.read(vars(value), name, path)
         if isinstance(value, type):
+            self.snapshot.watch(lambda: _class_attribute(value.__mro__, name))
             member = value.__name__ if name == "__name__" else _class_attribute(value.__mro__, name)
             return self._bound(member, None, value, path)
         if isinstance(value, _Super):
@@ -249,8 +252,11 @@ class Sandbox:
             raise UnsupportedError(f"forward uses {path}")
         member = _class_attribute(kind.__mro__, name)
         if not hasattr(type(member), "__set__") and name in getattr(value, "__dict__", ()):
-            return self.admit(vars(value)[name], path)
+            return self.read(vars(value), name, path)
+        # The instance may yet get an attribute of that name, or the class another value for it.
+        self.snapshot.watch(lambda: name in getattr(value, "__dict__", ()))
         if member is not _MISSING:
+            self.snapshot.watch(lambda: _class_attribute(kind.__mro__, name))
             return self._bound(member, value, kind, path)
         fallback = _class_attribute(kind.__mro__, "__getattr__")
         if not isinstance(fallback, FunctionType):
@@ -269,6 +275,7 @@ class Sandbox:
         elif instance is not None and isinstance(member, property) and member.fget:
             return self.call(MethodType(member.fget, instance), label, (), {})
         elif instance is not None and isinstance(member, _FIELD_TYPES):
+            self.snapshot.watch(functools.partial(member.__get__, instance))
             member = member.__get__(instance)
         elif member is _MISSING or hasattr(type(member), "__get__"):
             raise UnsupportedError(f"forward uses {label}")
@@ -297,6 +304,8 @@ class Sandbox:
             return self.call(MethodType(method, target), f"{label}.__call__", args, kwargs)
         if isinstance(target, FunctionType) and hasattr(target, "__wrapped__"):
             label += f", which {target.__globals__.get('__name__')} has wrapped"
+        elif isinstance(target, FunctionType) and target.__name__ == "forward":
+            raise UnsupportedError(f"{target.__qualname__} cannot be traced")
         raise UnsupportedError(f"forward calls {label}")
 
     def may_enter(self, function: FunctionType) -> bool:
@@ -321,7 +330,8 @@ class Sandbox:
 
     def _copy_cell(self, cell: CellType, name: str) -> CellType:
         copy = CellType(self.admit(cell.cell_contents, name))
-        self._copies.append((name, copy, _contents(copy)))
+        self.snapshot.watch_contents(cell)
+        self._copies.append((name, copy, contents(copy)))
         return copy
 
     def _import(

@@ -108,7 +108,7 @@ class Tracer(Sandbox):
             raise UnsupportedError(
                 f"{self._place} cannot be traced ({type(error).__name__}: {error})"
             ) from error
-        return _without_unread_rows(Graph(self._inputs, self._nodes, output))
+        return _without_unread_rows(Graph(self._inputs, self._nodes, output, self.snapshot))
 
     def _input(self, value: object) -> object:
         if not isinstance(value, Tensor):
@@ -215,6 +215,8 @@ class Tracer(Sandbox):
             name = target.__name__
             if name in _READING_METHODS and _customisation.is_torch_code(target.__func__):
                 result = target(*map(unwrap, args), **kwargs)
+                if name == "__getattr__":
+                    self.snapshot.watch(lambda: getattr(module, str(args[0]), None))
                 if isinstance(result, Iterator):
                     return (self.admit(item, label) for item in [*result])
                 is_listing = name in ("keys", "values", "items")
@@ -273,7 +275,7 @@ class Tracer(Sandbox):
         state = Node("input", place=stack.place, layout=layout)
         self._nodes = []
         output = self._call_module(block, stack.place, (Symbol(self, state),), kwargs)
-        graph = Graph([state], self._nodes, self._outside(output))
+        graph = Graph([state], self._nodes, self._outside(output), self.snapshot)
         self._nodes, self._rows = outer
         return graph
 
@@ -284,7 +286,7 @@ def trace(model: nn.Module, /, *args: object, **kwargs: object) -> Graph:
     The model, the arguments and every generator are left as they were. The graph holds for tensors
     with any number of rows, but otherwise of the same shapes and dtypes, and for the same other
     arguments. It reads the model's tensors when it runs. Modes and other Python values are read
-    now, so trace again once they may have changed.
+    now, so trace again once its `snapshot` is no longer current.
 
     Examples:
         >>> graph = trace(fastsb.models.MLP(8), torch.randn(4, 8))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
+from fastsb.kernels.network import Masks, Stack
 from fastsb.nn import ResidualLayers, VariationalModule, current_generator, uses_expectations
 
 TEMPERATURE = 0.1  # of every baseline's relaxed masks
@@ -43,6 +44,14 @@ class FixedStack(ResidualLayers):
     @property
     def _may_draw(self) -> bool:  # type: ignore[override]
         return type(self).draw_masks is not FixedStack.draw_masks
+
+    def _as_masks(self) -> Masks | None:
+        """Describe the masks that `draw_masks` makes to the network's kernel, if it has them."""
+        return None
+
+    def _as_operation(self, source: int, width: int) -> Stack | None:
+        masks = self._as_masks()
+        return None if self._may_draw and masks is None else self._as_stack(source, width, masks)
 
     def expected_masks(self) -> Tensor:
         """What a plain call in eval() uses; it broadcasts to (L, M)."""

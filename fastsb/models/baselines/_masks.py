@@ -9,8 +9,15 @@ from torch import Tensor
 import fastsb.functional as SF
 from fastsb import _checks
 from fastsb.functional import at_least_float32
+from fastsb.kernels.network import BernoulliMasks, ConcreteMasks, IBPMasks
 from fastsb.kernels.reference import concrete_dropout_kl, kumaraswamy_logits
-from fastsb.models.baselines._fixed import FixedStack, MaskPosterior, StackConfig, draw_gates
+from fastsb.models.baselines._fixed import (
+    TEMPERATURE,
+    FixedStack,
+    MaskPosterior,
+    StackConfig,
+    draw_gates,
+)
 from fastsb.nn import VariationalModule, current_generator
 
 _PRUNED_BELOW = 1e-3
@@ -22,6 +29,13 @@ class MCDropout(FixedStack):
     def __init__(self, config: StackConfig, p: float = 0.1) -> None:
         super().__init__(config)
         self.p = _checks.number("p", p, 0.0, 1.0)
+
+    @property
+    def _may_draw(self) -> bool:  # type: ignore[override]
+        return self.p > 0
+
+    def _as_masks(self) -> BernoulliMasks | None:
+        return BernoulliMasks(self.p) if self.p else None
 
     def draw_masks(self, samples: int, rows: int) -> Tensor | None:
         if not self.p:
@@ -38,6 +52,9 @@ class ConcreteDropout(FixedStack, VariationalModule):
         super().__init__(config)
         self.length_scale = _checks.positive("length_scale", length_scale)
         self.rates = MaskPosterior(self.weight, (self.depth,), keep_logit=math.log(0.9 / 0.1))
+
+    def _as_masks(self) -> ConcreteMasks:
+        return ConcreteMasks(self.rates.keep_logit, TEMPERATURE, self.length_scale)
 
     def draw_masks(self, samples: int, rows: int) -> Tensor:
         logit = self.rates.keep_logit[:, None, None]
@@ -61,6 +78,9 @@ class IBPDropout(FixedStack, VariationalModule):
         self.rates = MaskPosterior(
             self.weight, (self.depth, self.width), log_a=math.log(8), log_b=0.0
         )
+
+    def _as_masks(self) -> IBPMasks:
+        return IBPMasks(self.rates.log_a, self.rates.log_b, TEMPERATURE, self.concentration)
 
     def expected_masks(self) -> Tensor:
         """E[π] = Γ(1 + 1/a) Γ(1 + b) / Γ(1 + 1/a + b)."""
