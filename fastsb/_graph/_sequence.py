@@ -1,0 +1,39 @@
+"""Recognises a graph that only runs layers one after another."""
+
+from torch import nn
+
+from fastsb._graph._layers import RESHAPES
+from fastsb._graph._lowering import infer_layout
+from fastsb._graph._nodes import Graph, Node, UnsupportedError
+
+
+def _flattens_rows(node: Node) -> bool:
+    if node.name == "flatten" and node.args[1:] in ((1,), (1, -1)) and not node.kwargs:
+        return True
+    if node.name in ("view", "reshape") and [n.name for n in node.sources[1:]] == ["rows"]:
+        return node.args[1:] == (node.sources[1], -1)
+    layout = infer_layout(node, {}) if node.name in RESHAPES else None
+    return layout is not None and len(layout.shape) == 2
+
+
+def layer_sequence(graph: Graph) -> list[nn.Module]:
+    """Return the modules of a chain, with an `nn.Flatten` wherever it flattens the rows.
+
+    The chain may end by stacking its one sample. Anything else raises UnsupportedError.
+    """
+    layers: list[nn.Module] = []
+    last = graph.inputs[0]
+    for node in (node for node in graph.nodes if node.name != "rows"):
+        continues = bool(node.args) and node.args[0] is last
+        is_alone = len(node.args) == 1 and node.kwargs.keys() <= {"memory_format"}
+        stacks_one = node.name == "stack" and node.sources == [last] and node is graph.output
+        if continues and is_alone and node.module is not None:
+            layers.append(node.module)
+        elif continues and _flattens_rows(node):
+            layers.append(nn.Flatten())
+        elif not (is_alone and (stacks_one or (continues and node.name in ("to", "contiguous")))):
+            raise UnsupportedError(f"{node.name} in {node.place} is no link in a chain of layers")
+        last = node
+    if graph.output is not last:
+        raise UnsupportedError("forward returns more than the output of its last layer")
+    return layers
