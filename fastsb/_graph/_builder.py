@@ -166,22 +166,16 @@ class Builder:
         for number in range(len(self.operations), 0, -1):
             operation = self.operations[number - 1]
             if number in needed:
-                needed.update(_sources(operation).values())
+                needed.update(ops.sources_of(operation))
             elif isinstance(operation, ops.Stack | ops.Blocks | ops.Dropout | ops.BatchNorm):
                 raise UnsupportedError("forward runs a layer whose result the loss does not use")
         numbers = {old: new for new, old in enumerate(sorted({0, *needed}))}
         return [_renumbered(self.operations[old - 1], numbers) for old in numbers if old]
 
 
-def _sources(operation: Operation) -> dict[object, int]:
-    if isinstance(operation, ops.Join):
-        return dict(enumerate(operation.sources))
-    fields = operation._asdict()
-    return {name: fields[name] for name in ("source", "left", "right") if name in fields}
-
-
 def _renumbered(operation: Operation, numbers: dict[int, int]) -> Operation:
-    sources = {str(name): numbers[old] for name, old in _sources(operation).items()}
+    """The sources are an operation's first fields."""
+    sources = tuple(numbers[source] for source in ops.sources_of(operation))
     if isinstance(operation, ops.Join):
-        return ops.Join(tuple(sources.values()))
-    return operation._replace(**sources)  # type: ignore[arg-type]
+        return ops.Join(sources)
+    return operation._make(sources + operation[len(sources) :])

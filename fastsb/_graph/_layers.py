@@ -168,6 +168,14 @@ def reshape(
     return replace(x, row_shape=tuple(result.shape[lead:]))
 
 
+def as_row(vector: Tensor, view: object) -> Tensor:
+    """A vector of several values broadcasts over the rows as its view (1, units) does."""
+    is_vector = vector.dim() == 1 and len(vector) > 1
+    if is_vector and isinstance(view, Tensor) and view.is_set_to(vector[None]):
+        return vector
+    raise NoKernelError("on a parameter")
+
+
 def _unit_numbers(x: Value) -> Tensor:
     return torch.arange(x.width, device="cpu").view((1,) * len(x.lead) + x.row_shape)
 

@@ -76,6 +76,8 @@ class _Lowering:
         if not (node.is_random or node.in_place or any(map(_varies, leaves))):
             self.constants.update(leaf for leaf in leaves if isinstance(leaf, Tensor))
             return node.target(*args, **kwargs)
+        if node.name in (*_layers.RESHAPES, "getitem") and isinstance(args[0], Tensor):
+            return _layers.as_row(args[0], node.target(*args, **kwargs))
         if node.name in _layers.RESHAPES:
             return _layers.reshape(net, node.target, args, kwargs)
         if node.name in _layers.CUTS:
@@ -179,10 +181,9 @@ def _statistics(operations: Sequence[ops.Operation]) -> list[Tensor]:
     for op in operations:
         if isinstance(op, ops.Blocks):
             tensors += [tensor for block in op.blocks for tensor in _statistics(block)]
-        elif (isinstance(op, ops.Stack) and not op.options.fixed_stats) or (
-            isinstance(op, ops.BatchNorm) and not op.fixed
-        ):
-            tensors += ops.tensors_in(op.stats)
+        elif isinstance(op, ops.Stack | ops.BatchNorm):
+            is_fixed = op.options.fixed_stats if isinstance(op, ops.Stack) else op.fixed
+            tensors += () if is_fixed else ops.tensors_in(op.stats)
     return tensors
 
 

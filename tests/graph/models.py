@@ -67,7 +67,7 @@ FUNCTIONS = {
     "glu": lambda self, h: F.glu(torch.cat([self.left(h), self.right(h)], dim=1)),
     "tied": lambda self, h: self.left(self.left(h).tanh()),
     "standardised": lambda self, h: (h - self.mean) / self.spread,
-    "per unit": lambda self, h: self.gain * h - self.gain,
+    "per unit": lambda self, h: self.gain.view(1, -1) * h - self.gain,
     "rezero": lambda self, h: h + self.alpha * self.left(h),
     "computed gain": lambda self, h: h * self.gain.exp() / 2 + self.alpha.tanh(),
     "scalars": lambda self, h: 1 - torch.sub(-h, 2, alpha=0.5) * 0.25,

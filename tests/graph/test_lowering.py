@@ -66,7 +66,7 @@ REFUSED = {
     "to another dtype": lambda: Body(lambda self, h: h.double().float()),
     "on tensors of these shapes": lambda: Body(lambda self, h: h[:, 0] * h[:, :1]),
     "computed or learned": lambda: Body(lambda self, h: h / self.gain),
-    "with computed weights": lambda: Body(lambda self, h: F.linear(h, self.gain[None].exp())),
+    "with computed weights": lambda: Body(lambda self, h: F.linear(h, self.gain.exp())),
     "randn_like in model": lambda: Body(lambda self, h: h + torch.randn_like(self.mean)),
     "mul in model": lambda: Body(lambda self, h: h * len(h)),
     "that others may share": lambda: Body(overwrite_a_possible_copy),
