@@ -3,9 +3,11 @@
 import inspect
 import warnings
 
+_LIBRARIES = "fastsb", "torch", "contextlib"  # The last wraps functions in decorators.
+
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("fastsb", "torch"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

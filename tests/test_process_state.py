@@ -19,11 +19,10 @@ import fastsb
 from fastsb.estimators import _cross_fitting
 from fastsb.estimators._network import Ensemble
 from fastsb.estimators._torch_settings import on_cpu
-from fastsb.kernels import cpu, limit_torch_threads, threads_for_kernels
+from fastsb.kernels import _crowding, cpu, limit_torch_threads, threads_for_kernels
 from fastsb.models import METHODS, LeNet300, create
 from fastsb.nn import AdaptiveDepthMLP, LWTAConv2d, LWTALinear
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit
-from fastsb.training._depth_search import DepthSearch
 from tests.helpers import python
 
 X = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
@@ -244,22 +243,53 @@ def test_an_estimators_threads_go_to_whatever_does_the_work(monkeypatch, backend
     assert cpu.get_num_threads() == 1
 
 
-@pytest.mark.parametrize(("inputs", "torch_threads"), [(4, 1), (400, 2)])
-def test_the_depth_search_leaves_torch_its_threads_for_large_layers(
-    monkeypatch, inputs, torch_threads
-):
-    seen, losses = set(), DepthSearch._held_out_losses
+@pytest.mark.parametrize(
+    ("width", "in_steps", "in_validation"), [(16, 1, 1), (128, 1, 2), (512, 2, 2)]
+)
+def test_fit_gives_torch_the_threads_that_pay(width, in_steps, in_validation):
+    def note(module, x, _):
+        seen.add((len(x[0]), cpu.get_num_threads(), torch.get_num_threads()))
 
-    def counted(*args):
-        seen.add((cpu.get_num_threads(), torch.get_num_threads()))
-        return losses(*args)
-
-    monkeypatch.setattr(DepthSearch, "_held_out_losses", counted)
+    seen, x = set(), torch.randn(300, width)
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, 1))
+    model.register_forward_hook(note)
     torch.set_num_threads(2)
-    x = torch.randn(50, inputs)
-    with fastsb.backend("cpu"):
-        fit(fastsb.models.MLP(inputs), GaussianLikelihood(), x, x[:, 0], epochs=60)
-    assert (seen, torch.get_num_threads()) == ({(2, torch_threads)}, 2)
+    fit(model, GaussianLikelihood(), x[:32], x[:32, 0], epochs=1, validation=(x, x[:, 0]))
+    assert {entry for entry in seen if entry[0] > 2} == {(32, 2, in_steps), (300, 2, in_validation)}
+    assert torch.get_num_threads() == 2
+
+
+def test_a_small_model_learns_the_same_on_any_number_of_threads():
+    """torch's batch norm and layer norm add their rows in an order that follows its threads."""
+    x, histories = torch.randn(256, 8), []
+    layers = nn.Linear(8, 64), nn.BatchNorm1d(64), nn.LayerNorm(64), nn.Linear(64, 1)
+    for threads in (1, 2):
+        model = copy.deepcopy(nn.Sequential(*layers))
+        model.register_forward_hook(lambda *_: None)
+        torch.set_num_threads(threads)
+        histories.append(fit(model, GaussianLikelihood(), x, x[:, 0], epochs=3, seed=0))
+    assert histories[0] == histories[1]
+
+
+@pytest.mark.skipif(_crowding._team_starter() is None, reason="needs GCC's OpenMP on Linux")
+def test_crowding_changes_no_result_and_leaves_no_thread(monkeypatch):
+    def crowded_throughout(threads, cores, stop):
+        yield True
+        is_crowded.set()
+        stop.wait()
+
+    def trained():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 1))
+        model.register_forward_hook(lambda *_: is_crowded.wait(60) and None)
+        return fit(model, GaussianLikelihood(), x, x[:, 0], epochs=2, seed=0)
+
+    x, is_crowded, before = torch.randn(128, 256), threading.Event(), threading.active_count()
+    torch.set_num_threads(2)
+    monkeypatch.setattr(_crowding, "_crowded_windows", crowded_throughout)
+    crowded = trained()
+    monkeypatch.setattr(_crowding, "_crowded_windows", lambda *_: iter(()))
+    assert (trained(), threading.active_count()) == (crowded, before)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")

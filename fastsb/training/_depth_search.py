@@ -4,7 +4,7 @@ before noise is memorised, and the noise scale."""
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -12,11 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsb.kernels import threads_for_kernels
-from fastsb.kernels.network import Linear, Network
 from fastsb.nn import (
     DepthScheduler,
-    Fusable,
     SearchPlan,
     Sticks,
     count_rows,
@@ -33,6 +30,7 @@ from fastsb.training._likelihood import Likelihood
 from fastsb.training._replicas import Replicas
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import Source
+from fastsb.training._threads import LayerSizes
 
 _LEAST_STEPS = 50  # With fewer, a search would learn nothing.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
@@ -40,19 +38,10 @@ _VISITS_PER_HELD_OUT_ROW = 64  # keeps the scoring a small part of a short run
 # An ensemble averages away what a spare layer overfits, and its scores are steadier.
 _FOR_ENSEMBLES = SearchPlan(share=0.25, strictness=0.15, drops_from=3)
 _HALVINGS = 7  # of the search's length, to the first moment that it can go back to
-_FEW_WEIGHTS = 1 << 15
 
 
 def can_search(model: nn.Module, steps: int) -> bool:
     return steps >= _LEAST_STEPS and bool(learning_sticks(model))
-
-
-def _leaves_torch_little(model: nn.Module) -> bool:
-    """Whether all of the model is kernels, but for a small input layer and head."""
-    net = model._as_network() if isinstance(model, Fusable) else None
-    if not isinstance(net, Network):
-        return False
-    return sum(op.weight.numel() for op in net.operations if isinstance(op, Linear)) <= _FEW_WEIGHTS
 
 
 class CrossFitLikelihood(Likelihood):
@@ -95,7 +84,7 @@ class DepthSearch(DepthScheduler):
         replicas: Replicas,
     ) -> None:
         self._likelihood, self._replicas = likelihood, replicas
-        self._threads = threads_for_kernels if _leaves_torch_little(model) else nullcontext
+        self._layer_sizes = LayerSizes(model)
         self._cross_fit, self._run_steps = isinstance(likelihood, CrossFitLikelihood), steps
         if self._cross_fit:
             self._plan = _FOR_ENSEMBLES
@@ -166,13 +155,8 @@ class DepthSearch(DepthScheduler):
         """Call it after `count` steps of the search, which are at most `steps_to_next_scoring`."""
         self._steps, self._all_steps = self._steps + count - 1, self._all_steps + count - 1
         if self._steps + 1 in self._moments_to_note():
-            with self._threads():
-                self._note_improvement(self._steps + 1)
+            self._note_improvement(self._steps + 1)
         self.step()
-
-    def _score(self, searches: dict[Any, Any], *, forget: bool) -> None:
-        with self._threads():
-            super()._score(searches, forget=forget)
 
     def early_weights(self) -> dict[str, Tensor]:
         """The copy to go back to, if there is one: read it to save, and copy into it to resume."""
@@ -258,9 +242,10 @@ class DepthSearch(DepthScheduler):
             return self._pooled(self._errors().mean(0).cpu().double()).tolist()
 
     def _prefix_losses(self, sticks: Sticks, deepest: int) -> Tensor:
-        if isinstance(self._likelihood, CrossFitLikelihood):
-            return self._likelihood.prefix_losses(self._model, *self._held_out[0], deepest)
-        return super()._prefix_losses(sticks, deepest)
+        with self._layer_sizes.threads_for(self._held_out[0][0]):
+            if isinstance(self._likelihood, CrossFitLikelihood):
+                return self._likelihood.prefix_losses(self._model, *self._held_out[0], deepest)
+            return super()._prefix_losses(sticks, deepest)
 
     def _pooled(self, losses: Tensor) -> Tensor:
         """The processes have the same rows, but running statistics of their own."""

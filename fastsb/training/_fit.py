@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fastsb import _checks
+from fastsb.kernels import rationing_torch_threads
 from fastsb.nn import (
     AnnealedModule,
     find_variational,
@@ -34,6 +35,7 @@ from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_generators
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import ArraySource, PairChecker
+from fastsb.training._threads import LayerSizes
 from fastsb.training._validation import Validation
 
 _BATCH_SIZE = 128
@@ -60,6 +62,7 @@ def _check_data(x: Any, y: Any, batch_size: int) -> None:
         )
 
 
+@rationing_torch_threads()
 def fit(
     model: nn.Module,
     likelihood: Likelihood,
@@ -228,7 +231,8 @@ def fit(
         del saved
         run.synchronise(checkpointer.data)
         cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
-        with restoring_generators(run.modules, device), torch.enable_grad():
+        threads = LayerSizes(model).threads_for(source.example[0], source.typical_rows)
+        with restoring_generators(run.modules, device), torch.enable_grad(), threads:
             train(run, source, validation, checkpointer, progress)
         run.finish()
     warn_of_dead_layers(model)

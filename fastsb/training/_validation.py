@@ -13,6 +13,7 @@ from fastsb.training._reader import Reader, is_dataset
 from fastsb.training._replicas import Replicas
 from fastsb.training._row_hashes import Pair, RecordedPasses
 from fastsb.training._sources import PairChecker, array_identity
+from fastsb.training._threads import LayerSizes
 
 _SAMPLES = 16
 
@@ -47,9 +48,10 @@ class Validation:
     ) -> float:
         """The score is the same in every process, so that all stop at the same epoch."""
         torch.clear_autocast_cache()
-        total, rows = 0.0, 0
+        total, rows, layer_sizes = 0.0, 0, LayerSizes(model)
         for x, y in self.read():
-            predicted = predictive(model, likelihood, x, _SAMPLES, seed)
+            with layer_sizes.threads_for(x):
+                predicted = predictive(model, likelihood, x, _SAMPLES, seed)
             total, rows = total - float(predicted.log_prob(y).sum()), rows + count_rows(x)
         sums = replicas.all_gather((total, rows))[: None if self.reader else 1]
         return sum(total for total, _ in sums) / sum(rows for _, rows in sums)
