@@ -1,6 +1,7 @@
 """Checks the description of a network, and writes it in the flat form of csrc/network/network.h."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,14 @@ _NO_STATS = 0, 0, 0
 # An array of a layer: the tensor that holds it for every member, and one member's number of values.
 _Array = tuple[Tensor | None, int]
 _ABSENT: _Array = None, 0
+
+
+class _Addresses(NamedTuple):
+    """Where each member's arrays start. An operation without any leaves its list empty."""
+
+    values: Sequence[Sequence[int]] = ()
+    grads: Sequence[Sequence[int]] = ()
+    stats: Sequence[Sequence[int]] = ()
 
 
 def _require(holds: bool, expected: str) -> None:
@@ -40,6 +49,7 @@ class FlatNetwork:
         gradients: For each tensor that learns, the kernels leave its gradient here.
         users: For each of those tensors, it lists the flat operations that read it.
         mask_shapes: It has the layers and the width of each operation's masks, in their order.
+        given_masks: In prediction, it has the number of each of those among the kernels' masks.
     """
 
     def __init__(self, network: Network, *, learns: bool) -> None:
@@ -51,6 +61,7 @@ class FlatNetwork:
         self._aliases: list[Tensor] = []  # They keep the memory, whatever becomes of the tensors.
         self._operations: list[native.NetworkOperation] = []
         self._masks: list[native.NetworkMasks] = []
+        self._learning_masks: set[int] = set()
         self._widths, self._needs_gradient = [network.inputs], [False]
         self._embedding, self._is_used = None, True
         _require(network.members > 0 and network.inputs >= 0, "members and inputs")
@@ -117,21 +128,22 @@ class FlatNetwork:
         kind: str,
         sources: list[int],
         width: int,
-        *,
-        values: list[list[int]] | None = None,
-        grads: list[list[int]] | None = None,
-        stats: Sequence[Sequence[int]] | None = None,
-        learns_masks: bool = False,
+        addresses: _Addresses | None = None,
+        /,
         **fields: float,
     ) -> int:
         """Add a flat operation, and return the number of its value."""
-        nothing = [[0] * 4] * self._members
-        values, grads = values or nothing, grads or nothing
-        stats = stats or [_NO_STATS] * self._members
+        values, grads, stats = addresses or _Addresses()
+        no_arrays, no_stats = [[0] * 4] * self._members, [_NO_STATS] * self._members
         op = native.NetworkOperation(
-            getattr(native.OperationKind, kind), sources, width, values, grads, stats
+            getattr(native.OperationKind, kind),
+            sources,
+            width,
+            values or no_arrays,
+            grads or no_arrays,
+            stats or no_stats,
         )
-        learns = learns_masks or any(map(any, grads))
+        learns = any(map(any, grads)) or fields.get("masks") in self._learning_masks
         op.needs_gradient = learns or any(self._needs_gradient[source] for source in sources)
         for name, value in fields.items():
             setattr(op, name, value)
@@ -147,6 +159,7 @@ class FlatNetwork:
         width: int,
         arrays: Sequence[_Array],
         stats: RunningStats | None = None,
+        /,
         **fields: float,
     ) -> int:
         """The arrays are the weight, bias, gain and shift, with the members one after another."""
@@ -157,10 +170,11 @@ class FlatNetwork:
             kind,
             [source],
             width,
-            values=self._for_members(values, strides),
-            grads=self._for_members(grads, strides),
-            stats=self._for_members(starts, [4 * width, 4 * width, 8]),
-            learns_masks=False,
+            _Addresses(
+                self._for_members(values, strides),
+                self._for_members(grads, strides),
+                self._for_members(starts, [4 * width, 4 * width, 8]),
+            ),
             weight_size=arrays[0][1],
             vector_size=arrays[-1][1],
             **fields,
@@ -228,8 +242,7 @@ class FlatNetwork:
             "embed",
             [0],
             features,
-            values=self._for_members(values, strides),
-            grads=self._for_members(grads, strides),
+            _Addresses(self._for_members(values, strides), self._for_members(grads, strides)),
             vector_size=gains,
         )
         width = op.bias.numel() // members
@@ -261,9 +274,6 @@ class FlatNetwork:
             knots=knots,
         )
 
-    def _masks_learn(self, masks: ops.Masks | None) -> bool:
-        return any(tensor in self.gradients for tensor in ops.tensors_in(masks))
-
     def _add_stack(self, op: ops.Stack, source: int, masks: int) -> int:
         width, options, layers = self._widths[source], op.options, len(op.layers[0].weight)
         _require(len(op.layers) == len(op.stats) == self._members, "a stack for each member")
@@ -271,22 +281,17 @@ class FlatNetwork:
         fixed = options.norm and options.fixed_stats
         _require(all(op.stats) if fixed else self._learns or not options.norm, "fixed statistics")
         shared = {"masks": masks, "cutoff": options.cutoff}
-        learns = self._masks_learn(op.masks)
         if op.mask_input:
-            source = self._append(
-                "mask", [source], width, values=None, learns_masks=learns, **shared
-            )
+            source = self._append("mask", [source], width, **shared)
         self._masks[masks].stack = len(self._operations)
         sizes = layers * width * width, *[layers * width] * 3
         arrays = [self._addresses([*zip(member, sizes, strict=True)], 1) for member in op.layers]
+        stats = [self._stats(member, layers * width, layers * width) for member in op.stats]
         return self._append(
             "stack",
             [source],
             width,
-            values=[values for values, _ in arrays],
-            grads=[grads for _, grads in arrays],
-            stats=[self._stats(stats, layers * width, layers * width) for stats in op.stats],
-            learns_masks=learns,
+            _Addresses([values for values, _ in arrays], [grads for _, grads in arrays], stats),
             layers=layers,
             layer=int(op.mask_input),
             weight_size=width * width,
@@ -300,12 +305,10 @@ class FlatNetwork:
         )
 
     def _add_blocks(self, op: ops.Blocks, state: int, masks: int) -> int:
-        width, learns = self._widths[state], self._masks_learn(op.masks)
+        width = self._widths[state]
         for layer, block in enumerate(op.blocks):
             shared = {"masks": masks, "layer": layer, "cutoff": op.cutoff}
-            flat = [
-                self._append("block", [state], width, values=None, learns_masks=False, **shared)
-            ]
+            flat = [self._append("block", [state], width, **shared)]
             is_used, used = self._is_used, _used_values(block)
             for value, inner in enumerate(block, 1):
                 is_plain = not isinstance(inner, ops.Dropout | ops.Stack | ops.Blocks)
@@ -315,9 +318,7 @@ class FlatNetwork:
             self._is_used = is_used
             _require(self._widths[flat[-1]] == width, "blocks that keep their width")
             self._operations[flat[0] - 1].block_end = len(self._operations)
-            state = self._append(
-                "mask", [flat[-1], state], width, learns_masks=learns, a=op.adds_residual, **shared
-            )
+            state = self._append("mask", [flat[-1], state], width, a=op.adds_residual, **shared)
         return state
 
     def _add_masks(self, op: Operation, width: int) -> int:
@@ -375,6 +376,8 @@ class FlatNetwork:
         masks = native.NetworkMasks(getattr(native.MaskKind, kind), layers, width, addresses)
         for name, value in fields.items():
             setattr(masks, name, value)
+        if any(addresses[2:]):
+            self._learning_masks.add(len(self._masks))
         self._masks.append(masks)
         return len(self._masks) - 1
 
