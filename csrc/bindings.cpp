@@ -44,6 +44,18 @@ void bind_mask_residual(py::module_& m) {
       kNoGil);
 }
 
+void bind_mixture(py::module_& m) {
+  m.def(
+      "mixture_interval",
+      [](std::array<A, 3> inputs, std::array<Index, 4> n, float tail, float z, A ends,
+         int threads) {
+        const auto [means, scales, weights] = inputs;
+        kernels().mixture_interval({means, scales, weights, n[0], n[1], n[2], n[3], tail, z}, ends,
+                                   threads);
+      },
+      kNoGil);
+}
+
 template <auto Forward, auto Backward>
 void bind_relaxation(py::module_& m, const char* forward, const char* backward) {
   m.def(
@@ -243,6 +255,7 @@ PYBIND11_MODULE(_C, m) {
   bind_network(m);
   bind_chain(m);
   bind_mask_residual(m);
+  bind_mixture(m);
   bind_relaxation<&Kernels::concrete_forward, &Kernels::concrete_backward>(m, "concrete_forward",
                                                                            "concrete_backward");
   bind_relaxation<&Kernels::gumbel_forward, &Kernels::gumbel_backward>(m, "gumbel_forward",

@@ -29,6 +29,7 @@ extern const Kernels kTable = {
     compete_forward,
     compete_backward,
     keep_winners,
+    mixture_interval,
     linear,
     pooled_conv,
     sparse_linear,

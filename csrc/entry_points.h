@@ -30,6 +30,7 @@ FASTSB_DECLARE(gated_kl);
 FASTSB_DECLARE(compete_forward);
 FASTSB_DECLARE(compete_backward);
 FASTSB_DECLARE(keep_winners);
+FASTSB_DECLARE(mixture_interval);
 FASTSB_DECLARE(linear);
 FASTSB_DECLARE(pooled_conv);
 FASTSB_DECLARE(sparse_linear);

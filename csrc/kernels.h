@@ -129,6 +129,15 @@ struct Linear {
   bool x_is_transposed, weight_is_transposed;
 };
 
+// Each column of means (components, columns) is a mixture of Gaussians. The scales have these
+// strides, which are zero along an axis that shares them. A component's own quantile at the level
+// `tail` lies z <= 0 of its scales from its mean.
+struct MixtureInterval {
+  const float *means, *scales, *weights;
+  Index components, columns, scale_component_stride, scale_column_stride;
+  float tail, z;
+};
+
 struct Kumaraswamy {
   const float *log_a, *log_b;
   Index n;
@@ -188,6 +197,7 @@ struct Kernels {
   void (*compete_backward)(const Blocks&, const WinnerNoise&, const float* grad_out, float grad_kl,
                            float* grad, int threads);
   void (*keep_winners)(const Blocks&, const float* values, float* out, int threads);
+  void (*mixture_interval)(const MixtureInterval&, float* ends, int threads);
   void (*linear)(const Linear&, float* out, int threads);
   void (*pooled_conv)(const PooledConv&, float* out, int threads);
   bool (*sparse_linear)(const SparseLinear&, float* out, int threads);

@@ -31,6 +31,7 @@ OPERATIONS = (
     *(f"{kind} in {half}" for kind in _STATES for half in HALVES[1:]),
     *("concrete", "gumbel", "structure", "beta_kl", "gaussian_nll", "mask_residual"),
     *("gated_weights", "gated_kl", "kumaraswamy", "layer_kl", "compete", "winners", "update"),
+    "mixture_interval",
 )
 
 
@@ -144,10 +145,20 @@ def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
     return got, expected
 
 
+def _compare_interval(kernels: Any, device: torch.device) -> tuple[list, list]:
+    """The ends are roots, whose gradients need no kernel."""
+    means = torch.arange(4 * 150, dtype=torch.float64).view(4, -1).cos()
+    args = arguments.MixtureInterval(3 * means, means.exp(), means[:, 0].softmax(0), tail=0.05)
+    ends = kernels.mixture_interval(type(args)(*_placed(args, device)))
+    return [ends], [reference.mixture_interval(args)]
+
+
 def mismatch(kernels: Any, operation: str, device: torch.device) -> str:
     """How the operation's results or gradients differ from the reference's; empty if they agree."""
     if operation == "update":
         pairs = [_compare_update(kernels, device)]
+    elif operation == "mixture_interval":
+        pairs = [_compare_interval(kernels, device)]
     elif "stack" in operation:
         pairs = [_compare_stack(kernels, device, args) for args in _examples(operation)]
     else:

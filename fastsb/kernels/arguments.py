@@ -1,6 +1,7 @@
 """What every backend takes: a named tuple for each operation, with its tensors first."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -62,6 +63,27 @@ class GaussianNLL(NamedTuple):
     draws: Tensor
     log_scale: Tensor
     y: Tensor
+
+
+class MixtureInterval(NamedTuple):
+    """N mixtures of C Gaussians, and the probability that lies beyond each end of the interval."""
+
+    means: Tensor  # (C, N)
+    scales: Tensor  # (C, N), or (1, N) if the components share them, or (1, 1)
+    weights: Tensor  # (C,), which add up to one
+    tail: float  # It is above 0 and at most 0.5.
+
+    @property
+    def z(self) -> float:
+        """The lower end for a standard normal distribution."""
+        return NormalDist().inv_cdf(self.tail)
+
+    def scale_layout(self) -> tuple[tuple[int, int], int]:
+        """Return the strides of contiguous scales along the means' axes, and how many are read."""
+        components, columns = self.means.shape
+        if self.scales.numel() == 1:
+            return (0, 0), 1
+        return ((0, 1), columns) if len(self.scales) == 1 else ((columns, 1), components * columns)
 
 
 class UpdateRule(NamedTuple):

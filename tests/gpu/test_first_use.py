@@ -62,7 +62,8 @@ def test_each_precision_has_a_check_of_its_own(device, monkeypatch):
 
 def test_every_fused_operation_has_a_kernel_and_a_check(device):
     operations = {op.name: op for op in gc.get_objects() if type(op) is Fused}
-    assert operations.keys() == {name for name in OPERATIONS if "stack" not in name} - {"update"}
+    without_backward = {"update", "mixture_interval"}
+    assert operations.keys() == {n for n in OPERATIONS if "stack" not in n} - without_backward
     for (name, op), kernels in itertools.product(operations.items(), (cpu, _gpu.kernels)):
         assert hasattr(kernels, name)
         assert hasattr(kernels, f"{name}_backward") != op.is_loss

@@ -12,6 +12,7 @@ from fastsb.kernels.reference._masks import (
     concrete_dropout_kl,
     kumaraswamy_logits,
 )
+from fastsb.kernels.reference._mixture import mixture_interval
 from fastsb.kernels.reference._network import network, network_loss, residual_scale_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import activate, stack, track

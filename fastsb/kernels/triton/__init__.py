@@ -10,6 +10,7 @@ from fastsb.kernels.triton._gaussian import gaussian_nll
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
 from fastsb.kernels.triton._launch import INTERPRETED
 from fastsb.kernels.triton._mask_residual import mask_residual, mask_residual_backward
+from fastsb.kernels.triton._mixture import mixture_interval
 from fastsb.kernels.triton._relaxed import concrete, concrete_backward, gumbel, gumbel_backward
 from fastsb.kernels.triton._stack import stack, stack_backward
 from fastsb.kernels.triton._structure import structure, structure_backward
