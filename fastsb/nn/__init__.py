@@ -18,13 +18,14 @@ from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
 from fastsb.nn._depth_choice import standard_error
 from fastsb.nn._depth_scheduler import DepthScheduler, SearchPlan, learning_sticks
 from fastsb.nn._draws import (
-    SAMPLES_PER_CALL,
+    SampledRows,
+    collect,
     inference,
     needs_num_samples,
     rows_per_chunk,
-    run_samples,
     sample,
     sample_outputs,
+    sampling,
 )
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
@@ -45,7 +46,9 @@ from fastsb.nn._inputs import (
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
 from fastsb.nn._modes import evaluating, start_training
 from fastsb.nn._outputs import main_output, row_outputs
+from fastsb.nn._randomness import may_draw_from_torch, runs_user_code
 from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, run_samples, takes_num_samples
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
 from fastsb.nn._user_models import copy_of, float_copy, unwrapped

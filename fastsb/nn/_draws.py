@@ -1,71 +1,41 @@
 """Running any model on several sampled structures."""
 
-import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _checks
 from fastsb.nn._generators import drawing_from
-from fastsb.nn._inputs import (
-    Inputs,
-    call,
-    check_inputs,
-    count_rows,
-    map_rows,
-    row_tensors,
-    split_rows,
-)
+from fastsb.nn._inputs import Inputs, check_inputs, count_rows, map_rows, row_tensors, split_rows
 from fastsb.nn._modes import evaluating
 from fastsb.nn._outputs import row_outputs
-from fastsb.nn._user_models import unwrapped
+from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, Select, takes_num_samples
 
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
-SAMPLES_PER_CALL = 256  # each has masks and buffers of its own, however few the rows
 
 
-@functools.lru_cache(maxsize=256)
-def _parameter_names(function: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
+class SampledRows(NamedTuple):
+    """A model's outputs, which are made as they are read, so that a reader can reduce them.
 
+    Attributes:
+        blocks: They follow one another along the rows. Each yields its samples in one or more
+            parts, and must be read to its end before the next.
+    """
 
-def _takes_num_samples(model: nn.Module) -> bool:
-    # DistributedDataParallel passes arguments on; DataParallel would join the draws on axis 0.
-    inner = unwrapped(model, DistributedDataParallel)
-    return "num_samples" in _parameter_names(type(inner).forward)
+    rows: int
+    blocks: Iterable[Iterable[Draws]]
 
 
 def needs_num_samples(model: nn.Module) -> bool:
     """Whether `model(x)` alone would fail."""
     parameter = inspect.signature(model.forward).parameters.get("num_samples")
     return parameter is not None and parameter.default is parameter.empty
-
-
-def run_samples(
-    model: nn.Module, x: Inputs, num_samples: int, select: Callable[[Any], Any] = row_outputs
-) -> Any:
-    """What `select` takes from the outputs, with tensors (S, B, ...): from one call if `forward`
-    takes `num_samples`, and else from S calls."""
-    if _takes_num_samples(model):
-        out = select(call(model, x, num_samples=num_samples))
-    else:
-        each = [select(call(model, x)) for _ in range(num_samples)]
-        out = map_rows(lambda *draws: torch.stack(draws), *each)
-    rows = count_rows(x)
-    for draws in row_tensors(out):
-        if draws.shape[:2] != (num_samples, rows):
-            raise ValueError(
-                f"the model's draws must have shape (samples, rows, ...) = ({num_samples}, "
-                f"{rows}, ...), got {tuple(draws.shape)}; keep the rows on the first axis"
-            )
-    return out
 
 
 @contextmanager
@@ -104,9 +74,9 @@ def sample(
 
     Args:
         model: If its `forward` takes `num_samples` and puts that axis first, it is called once for
-            each chunk and 256 samples, and otherwise once for each chunk and sample. If it returns
-            a tuple, a mapping or a Hugging Face output, so does `sample`, with None for whatever
-            has no rows.
+            each chunk and 256 samples. Otherwise it is called once for each chunk and distinct
+            sample, so a model that draws nothing is not called again. If it returns a tuple, a
+            mapping or a Hugging Face output, so does `sample`, with None for whatever has no rows.
         x: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Each tensor
             has the rows on its first axis, and a list of that length has an item for each row.
             Anything else is passed on as it is. The model gets copies, which it may overwrite.
@@ -131,24 +101,71 @@ def sample_outputs(
     *,
     seed: int | None,
     chunk_size: int | None = None,
-    select: Callable[[Any], Any] = row_outputs,
-) -> Any:
+    select: Select = row_outputs,
+) -> Inputs:
     """`sample` of checked inputs, keeping only what `select` takes from the outputs."""
+    with sampling(model, x, num_samples, seed=seed, chunk_size=chunk_size, select=select) as rows:
+        return collect(rows, merged=False).components
+
+
+@contextmanager
+def sampling(
+    model: nn.Module,
+    x: Inputs,
+    num_samples: int,
+    *,
+    seed: int | None,
+    chunk_size: int | None = None,
+    select: Select = row_outputs,
+) -> Iterator[SampledRows]:
+    """Yield the outputs of `sample_outputs`, to be read within the block."""
     num_samples, seed = _checks.integer("num_samples", num_samples), _checks.seed(seed)
-    group, rows = SAMPLES_PER_CALL, count_rows(x)
-    if chunk_size is None:
-        chunk_size = rows_per_chunk(x, min(num_samples, group) if _takes_num_samples(model) else 8)
-    chunk_size = _checks.integer("chunk_size", chunk_size)
-    generator, out = torch.Generator(), None
-    with inference(model, generator):
-        for i, chunk in enumerate(split_rows(x, chunk_size)):
+    if chunk_size is not None:
+        chunk_size = _checks.integer("chunk_size", chunk_size)
+    generator = torch.Generator()
+
+    def blocks() -> Iterator[Iterable[Draws]]:
+        sampler = Sampler(model, select)
+        together = min(num_samples, SAMPLES_PER_CALL) if takes_num_samples(model) else 8
+        for chunk in split_rows(x, chunk_size or rows_per_chunk(x, together)):
             generator.manual_seed(seed)
-            for first in range(0, num_samples, group):
-                part = run_samples(model, chunk, min(group, num_samples - first), select)
-                if num_samples <= group and rows <= chunk_size:
-                    return part
-                if out is None:
-                    out = map_rows(lambda t: t.new_empty(num_samples, rows, *t.shape[2:]), part)
-                for whole, own in zip(row_tensors(out), row_tensors(part), strict=True):
-                    whole[first : first + group, i * chunk_size : (i + 1) * chunk_size] = own
-    return out
+            yield sampler.in_inference(chunk, num_samples)
+
+    with inference(model, generator):
+        yield SampledRows(count_rows(x), blocks())
+
+
+def _join_samples(parts: list[Draws]) -> Draws:
+    if len(parts) == 1:
+        return parts[0]
+    index, offset = list[int](), 0
+    for part in parts:
+        index += [offset + component for component in part.index]
+        offset += count_rows(part.components)
+    components = (part.components for part in parts)
+    return Draws(map_rows(lambda *tensors: torch.cat(tensors), *components), index)
+
+
+def collect(sampled: SampledRows, *, merged: bool) -> Draws:
+    """Read all the rows. If `merged`, samples that are equal in every block stay one component."""
+    whole, start = None, 0
+    for block in sampled.blocks:
+        draws = _join_samples([*block])
+        if whole is not None and merged and list(draws.index) != list(whole.index):
+            whole, merged = Draws(whole.expanded(), range(len(whole.index))), False
+        if not merged:
+            draws = Draws(draws.expanded(), range(len(draws.index)))
+        stop = start + row_tensors(draws.components)[0].shape[1]
+        if whole is None:
+            if stop == sampled.rows:
+                return draws
+            empty = map_rows(
+                lambda t: t.new_empty(len(t), sampled.rows, *t.shape[2:]), draws.components
+            )
+            whole = Draws(empty, draws.index)
+        pairs = zip(row_tensors(whole.components), row_tensors(draws.components), strict=True)
+        for destination, values in pairs:
+            destination[:, start:stop] = values
+        start = stop
+    assert whole is not None
+    return whole

@@ -5,19 +5,32 @@ in through a `with` block, which holds for the calling thread alone.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastsb import _compat
+
+
+class StructureDraw(NamedTuple):
+    """Hard masks that some sticks drew. `repeat` draws as they would in their next call."""
+
+    sticks: nn.Module
+    masks: Tensor
+    repeat: Callable[[], Tensor]
+
+
+DrawLog = list[StructureDraw | None]  # None stands for a draw of any other kind.
 
 
 class _Scope(threading.local):
     generator: torch.Generator | None = None
     in_eval = False
     torch_is_seeded = False
+    log: DrawLog | None = None
 
 
 _scope = _Scope()
@@ -39,9 +52,34 @@ def drawing_from(
         _scope.generator, _scope.in_eval, _scope.torch_is_seeded = outer
 
 
+@contextmanager
+def logging_draws() -> Iterator[DrawLog]:
+    """Yield a list that gets an entry whenever one of fastsb's layers draws within the block."""
+    outer, log = _scope.log, DrawLog()
+    _scope.log = log
+    try:
+        yield log
+    finally:
+        _scope.log = outer
+        if outer is not None:
+            outer += [None] * len(log)
+
+
+def is_logging_structures() -> bool:
+    return not torch.compiler.is_compiling() and _scope.in_eval and _scope.log is not None
+
+
+def log_structure(draw: StructureDraw) -> None:
+    """Describe the draw for which `current_generator` was last called."""
+    assert _scope.log
+    _scope.log[-1] = draw
+
+
 def current_generator() -> torch.Generator | None:
     """None stands for torch's. A compiled graph can use no other, and activation checkpointing
     rewinds no other, so that its second pass would draw another network."""
+    if not torch.compiler.is_compiling() and _scope.log is not None:
+        _scope.log.append(None)
     if _scope.in_eval:
         return _scope.generator
     if torch.compiler.is_compiling() or (_scope.torch_is_seeded and _compat.may_be_recomputed()):

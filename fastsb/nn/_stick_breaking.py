@@ -12,7 +12,13 @@ from fastsb.functional import at_least_float32, draw_structure, stick_kl
 from fastsb.kernels.arguments import SticksObjective
 from fastsb.kernels.network import StickMasks
 from fastsb.kernels.reference import capped_sticks, size_cost
-from fastsb.nn._generators import current_generator, uses_expectations
+from fastsb.nn._generators import (
+    StructureDraw,
+    current_generator,
+    is_logging_structures,
+    log_structure,
+    uses_expectations,
+)
 from fastsb.nn._old_data import OldSticks
 from fastsb.nn._user_models import overwrite, unsharded
 from fastsb.nn._variational import VariationalModule
@@ -138,9 +144,8 @@ class Sticks(OldSticks, VariationalModule):
         log_a, log_b, cap = self.log_a, self.log_b, self.max_keep_rate
         if cap < 1:
             log_a, log_b = capped_sticks(at_least_float32(log_a), at_least_float32(log_b), cap)
-        masks = draw_structure(
-            log_a,
-            log_b,
+        draw = functools.partial(
+            draw_structure,
             logs=True,
             width=self.width,
             samples=1 if num_samples is None else num_samples,
@@ -148,7 +153,11 @@ class Sticks(OldSticks, VariationalModule):
             hard=not self.training,
             differentiable=self.training,
             generator=current_generator(),
-        ).masks
+        )
+        masks = draw(log_a, log_b).masks
+        if not self.training and is_logging_structures():
+            logs = log_a.clone(), log_b.clone()  # FSDP2 frees the parameters after the call.
+            log_structure(StructureDraw(self, masks, lambda: draw(*logs).masks))
         return masks[:, 1:].to(self.log_a.dtype) if cap < 1 else masks
 
     def extra_repr(self) -> str:

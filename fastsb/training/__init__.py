@@ -2,12 +2,14 @@
 
 from fastsb import _pickles
 from fastsb.training._calibration import expected_calibration_error, reliability
+from fastsb.training._class_mixture import BernoulliMixture, CategoricalMixture
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
 from fastsb.training._data import as_inputs, as_tensor, count_batches
 from fastsb.training._depth_search import CrossFitLikelihood
 from fastsb.training._fit import fit, predict
+from fastsb.training._gaussian_mixture import GaussianMixture
 from fastsb.training._likelihood import FusedLikelihood, Likelihood
-from fastsb.training._mixture import BernoulliMixture, CategoricalMixture, GaussianMixture, Mixture
+from fastsb.training._mixture import Mixture
 from fastsb.training._optimizer import parameter_groups
 from fastsb.training._probabilities import returns_probabilities
 from fastsb.training._regression import GaussianLikelihood, HeteroscedasticLikelihood

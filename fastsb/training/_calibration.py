@@ -10,7 +10,7 @@ from fastsb import _checks
 from fastsb._metrics import reliability_bins
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
 from fastsb.training._data import as_tensor
-from fastsb.training._mixture import GaussianMixture
+from fastsb.training._gaussian_mixture import GaussianMixture
 
 _LEVELS = 19  # of the intervals: 5%, 10%, ..., 95%
 

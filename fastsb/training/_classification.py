@@ -1,7 +1,8 @@
 """Likelihoods of logits: one class for each row, or any number of labels."""
 
 import math
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,15 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32
-from fastsb.nn import Inputs, is_unmodified, keeps_method
+from fastsb.nn import Inputs, SampledRows, is_unmodified, keeps_method
+from fastsb.training._class_mixture import (
+    BernoulliMixture,
+    CategoricalMixture,
+    MixedClasses,
+    mix_parts,
+)
 from fastsb.training._data import as_tensor
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
-from fastsb.training._mixture import BernoulliMixture, CategoricalMixture
 from fastsb.training._probabilities import are_class_probabilities, returns_probabilities
 
 _LOG_TEMPERATURES = math.log(0.05), math.log(20)
@@ -22,6 +28,7 @@ class _Tempered(TensorLikelihood):
     """The buffer `log_temperature` is None at a temperature of 1, and so no part of the state."""
 
     _optional_state = ("log_temperature",)
+    _mixture_type: ClassVar[type[CategoricalMixture | BernoulliMixture]]
 
     def __init__(self, temperature: float = 1.0) -> None:
         super().__init__()
@@ -44,7 +51,7 @@ class _Tempered(TensorLikelihood):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> Any:
-        raise NotImplementedError
+        return self._mixture_type._of_mixed(self._mixture_type._mix(logits, log_weights))
 
     def _takes_logits(self) -> bool:
         """A `log_prob` of the user's may be written for probabilities."""
@@ -66,8 +73,19 @@ class _Tempered(TensorLikelihood):
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
         """Averages the samples' probabilities, never their logits."""
+        return self._mixture_type._of_mixed(self._mix(draws, log_weights))
+
+    def _mix(self, draws: Tensor, log_weights: Tensor | None) -> MixedClasses:
         self._check_logits(logits := self._checked(draws, log_weights))
-        return self._mixture(float32_in_autocast(logits) / self.temperature, log_weights)
+        logits, temperature = float32_in_autocast(logits), self.temperature
+        logits = logits if temperature == 1 else logits / temperature
+        return self._mixture_type._mix(logits, log_weights)
+
+    def _reduce(self, sampled: SampledRows, log_weights: Tensor | None) -> Callable[[], object]:
+        if not keeps_method(self, _Tempered, "predictive"):
+            return super()._reduce(sampled, log_weights)
+        mixed = mix_parts(sampled, self._mix, log_weights)
+        return lambda: self._mixture_type._of_mixed(mixed)
 
     @torch.no_grad()
     def calibrate(self, draws: Tensor, y: Any) -> None:
@@ -102,6 +120,8 @@ class CategoricalLikelihood(_Tempered):
         torch.Size([10])
     """
 
+    _mixture_type = CategoricalMixture
+
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         y, classes = as_tensor(name, y).to(draws.device), self._checked(draws).shape[2]
         y = y[:, 0] if y.shape[1:] == (1,) else y
@@ -135,9 +155,6 @@ class CategoricalLikelihood(_Tempered):
         plain = is_unmodified(self, CategoricalLikelihood)
         return FusedLikelihood("categorical") if plain else None
 
-    def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> CategoricalMixture:
-        return CategoricalMixture._of_draws(logits, log_weights)
-
 
 class BernoulliLikelihood(_Tempered):
     """Multi-label targets (B, labels) from 0 to 1, with the model's outputs as their logits. One
@@ -151,6 +168,8 @@ class BernoulliLikelihood(_Tempered):
         >>> fastsb.training.predict(net, likelihood, torch.randn(10, 8)).probs.shape
         torch.Size([10, 3])
     """
+
+    _mixture_type = BernoulliMixture
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         y = as_tensor(name, y).to(float32_in_autocast(self._checked(draws)))
@@ -170,6 +189,3 @@ class BernoulliLikelihood(_Tempered):
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
         return (at_least_float32(draws[0]).sigmoid() - y).square()
-
-    def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> BernoulliMixture:
-        return BernoulliMixture._of_draws(logits.squeeze(2), log_weights)

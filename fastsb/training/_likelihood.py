@@ -11,6 +11,8 @@ from fastsb import _checks
 from fastsb.functional import at_least_float32
 from fastsb.nn import (
     Inputs,
+    SampledRows,
+    collect,
     copy_inputs,
     count_rows,
     main_output,
@@ -65,6 +67,16 @@ class Likelihood(nn.Module):
     def predictive(self, draws: Any, log_weights: Tensor | None = None) -> Any:
         """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
         return Mixture(self._select(draws), self, log_weights)
+
+    def _reduce(self, sampled: SampledRows, log_weights: Tensor | None) -> Callable[[], object]:
+        """Read the outputs, and return a function that makes their `predictive`.
+
+        A subclass keeps no more of them than that needs. The function is called once the model has
+        its mode back.
+        """
+        draws = collect(sampled, merged=False).components
+        weights = () if log_weights is None else (log_weights,)
+        return lambda: self.predictive(draws, *weights)
 
     def _select(self, output: Any) -> Any:
         """The part of a model's output, or of its draws, that this scores."""

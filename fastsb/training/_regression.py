@@ -1,6 +1,7 @@
 """Gaussian likelihoods: with one scale, one for each output, or one that the model predicts."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor, nn
 
 from fastsb import _checks, _compat
 from fastsb.functional import at_least_float32, gaussian_nll
-from fastsb.nn import is_unmodified, keeps_method, row_outputs, row_tensors
+from fastsb.nn import SampledRows, collect, is_unmodified, keeps_method, row_outputs, row_tensors
 from fastsb.training._data import as_tensor, check_finite
+from fastsb.training._gaussian_mixture import GaussianMixture, normal_log_prob
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
-from fastsb.training._mixture import GaussianMixture, normal_log_prob
 
 _LEAST_VARIANCE, _LEAST_SCALE = 1e-24, 1e-6
 
@@ -37,7 +38,26 @@ def _best_log_scale(squares: Tensor, log_shares: Tensor | float, *, per_output: 
     return 0.5 * variance.clamp(min=_LEAST_VARIANCE).log()
 
 
-class GaussianLikelihood(TensorLikelihood):
+class _Gaussian(TensorLikelihood):
+    """A likelihood whose predictions are a `GaussianMixture`."""
+
+    def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the means and the scale of checked draws, as `GaussianMixture` takes them."""
+        raise NotImplementedError
+
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
+        """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
+        return GaussianMixture(*self._components(self._checked(draws, log_weights)), log_weights)
+
+    def _reduce(self, sampled: SampledRows, log_weights: Tensor | None) -> Callable[[], object]:
+        if log_weights is not None or not keeps_method(self, _Gaussian, "predictive"):
+            return super()._reduce(sampled, log_weights)
+        draws = collect(sampled, merged=True)
+        means, scale = self._components(self._checked(draws.components))
+        return lambda: GaussianMixture._of_distinct(draws._replace(components=means), scale)
+
+
+class GaussianLikelihood(_Gaussian):
     """Gaussian noise with a learned scale: standardise the targets.
 
     A scale learned on the training rows gives poor intervals. A `fit` that searches for the depth
@@ -105,10 +125,9 @@ class GaussianLikelihood(TensorLikelihood):
         plain = plain and not _compat.has_gradient_hooks(self.log_scale)
         return FusedLikelihood("gaussian", self.log_scale) if plain else None
 
-    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
-        draws = float32_in_autocast(self._checked(draws, log_weights))
-        scale = self.log_scale.detach().exp().to(draws)
-        return GaussianMixture(draws.squeeze(2), scale, log_weights)
+    def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        draws = float32_in_autocast(draws)
+        return draws.squeeze(2), self.log_scale.detach().exp().to(draws)
 
     @torch.no_grad()
     def calibrate(self, draws: Tensor, y: Any) -> None:
@@ -118,7 +137,7 @@ class GaussianLikelihood(TensorLikelihood):
         self.log_scale.copy_(_best_log_scale(squares, 0.0, per_output=self.outputs is not None))
 
 
-class HeteroscedasticLikelihood(TensorLikelihood):
+class HeteroscedasticLikelihood(_Gaussian):
     """Gaussian noise whose scale depends on the input.
 
     For T targets the model returns (B, 2 T): the means, and then values whose softplus is the
@@ -167,10 +186,9 @@ class HeteroscedasticLikelihood(TensorLikelihood):
         density = normal_log_prob(z, 0.0).exp()
         return scales * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
-    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
-        means, scales = self._means_and_scales(self._checked(draws, log_weights))
-        scales = scales * self.log_factor.exp().to(scales)
-        return GaussianMixture(means.squeeze(2), scales.squeeze(2), log_weights)
+    def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        means, scales = self._means_and_scales(draws)
+        return means.squeeze(2), (scales * self.log_factor.exp().to(scales)).squeeze(2)
 
     @torch.no_grad()
     def calibrate(self, draws: Tensor, y: Any) -> None:

@@ -11,20 +11,7 @@ from numpy.random import mtrand
 from torch import nn
 
 from fastsb import _compat
-from fastsb.nn import drawing_from, is_builtin
-
-_RANDOM_LAYERS = _compat.DropoutBase, nn.RReLU, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d
-
-
-def _runs_user_code(module: nn.Module) -> bool:
-    """Such code may draw from any global generator."""
-    known = is_builtin(module) and type(module).__module__.startswith(("torch.", "fastsb."))
-    return not known or bool(_compat.eager_attributes(module))
-
-
-def _may_draw_from_torch(module: nn.Module) -> bool:
-    is_random = isinstance(module, _RANDOM_LAYERS) or hasattr(module, "dropout")
-    return is_random or _runs_user_code(module)
+from fastsb.nn import drawing_from, may_draw_from_torch, runs_user_code
 
 
 def draw_seed(generator: torch.Generator) -> int:
@@ -35,9 +22,9 @@ def draw_seed(generator: torch.Generator) -> int:
 def restoring_generators(root: nn.Module, device: torch.device) -> Iterator[None]:
     """Put back each global generator that the model might draw from within the block."""
     with ExitStack() as restore:
-        if any(map(_may_draw_from_torch, root.modules())):
+        if any(map(may_draw_from_torch, root.modules())):
             restore.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        if any(map(_runs_user_code, root.modules())):
+        if any(map(runs_user_code, root.modules())):
             restore.callback(np.random.set_state, np.random.get_state(legacy=False))
             restore.callback(random.setstate, random.getstate())
         yield
@@ -89,9 +76,9 @@ class Generators:
         self.for_batches = torch.Generator()
         self.for_layers = self.for_batches if device.type == "cpu" else torch.Generator(device)
         self.for_layers.manual_seed(seed)
-        self._seeds_numpy_and_python = any(map(_runs_user_code, root.modules()))
+        self._seeds_numpy_and_python = any(map(runs_user_code, root.modules()))
         self._global: dict[str, torch.Generator] = {}
-        if any(map(_may_draw_from_torch, root.modules())):
+        if any(map(may_draw_from_torch, root.modules())):
             self._global["torch.cpu"] = torch.default_generator
             if device.type == "cuda":
                 self._global["torch.cuda"] = torch.cuda.default_generators[device.index]

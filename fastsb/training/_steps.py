@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fastsb.kernels.cpu import Workspace
 from fastsb.nn import Annealing, Inputs, count_rows, find_variational, take_rows, total_kl
 from fastsb.training._batch_norm import batch_norms, running_statistics
-from fastsb.training._expectation import expected_nll
+from fastsb.training._expectation import ExpectedNLL
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
@@ -155,11 +155,11 @@ class StepByStep(Step):
 
 
 def elbo_of_modules(model: nn.Module, likelihood: Likelihood, num_samples: int) -> Elbo:
-    variational = find_variational(model)
+    variational, expected_nll = find_variational(model), ExpectedNLL(model, likelihood, num_samples)
 
     def elbo(x: Inputs, y: Inputs, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
         torch.clear_autocast_cache()  # It holds copies of the weights from before the last step.
-        nll = expected_nll(model, likelihood, x, y, num_samples)
+        nll = expected_nll(x, y)
         if isinstance(kl_weight, Tensor):
             kl = kl_weight * total_kl(variational, 1.0)
         else:

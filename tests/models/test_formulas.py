@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import fastsb
 from fastsb.models import create
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
-from fastsb.training._expectation import expected_nll
+from fastsb.training._expectation import ExpectedNLL
 
 SHAPES = pytest.mark.parametrize("shape", [(3,), (2, 6, 6)], ids=["dense", "conv"])
 
@@ -168,7 +168,7 @@ def test_duns_loss_and_prediction_are_weighted_by_q():
     likelihood, q = GaussianLikelihood(0.7), Categorical(logits=model.depths.logit)
     assert_close(fastsb.kl_loss(model, 5), kl_divergence(q, Categorical(torch.ones(4))) / 5)
     each = -Normal(model.components(x)[..., 0], 0.7).log_prob(y).mean(1)
-    assert_close(expected_nll(model, likelihood, x, y, 1), q.probs @ each)
+    assert_close(ExpectedNLL(model, likelihood, 1)(x, y), q.probs @ each)
 
     means = model.eval().components(x)[..., 0].T.detach()
     mixture = torch.distributions.MixtureSameFamily(q.expand([8]), Normal(means, 0.7))
@@ -192,7 +192,7 @@ def test_dun_weighs_class_probabilities():
 def test_an_ensemble_mixes_five_members_that_do_not_touch_each_other():
     model, x, y = scrambled("ensemble", outputs=3), torch.randn(8, 3), torch.arange(8) % 3
     assert len({member.input.weight[0, 0].item() for member in model.members}) == 5
-    loss = expected_nll(model, CategoricalLikelihood(), x, y, 1)
+    loss = ExpectedNLL(model, CategoricalLikelihood(), 1)(x, y)
     for member in model.members:
         parameters = [*member.parameters()]
         alone = torch.autograd.grad(F.cross_entropy(member(x), y), parameters)
