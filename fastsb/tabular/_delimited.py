@@ -1,14 +1,21 @@
 """Tables in delimited text: CSV and its relatives."""
 
+import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
 from fastsb._warnings import warn
-from fastsb.tabular._grid import check_size, to_table
-from fastsb.tabular._table import Table
+from fastsb.tabular._grid import Grid, check_size, find_layout, to_table
+from fastsb.tabular._merges import MergedCells
+from fastsb.tabular._rectangle import count_lines, rectangular_blocks
+from fastsb.tabular._table import Table, cell_text
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 # Commas also occur within names and numbers: "price, €;size, m²" over 1,5;2,5 has semicolons.
@@ -21,6 +28,11 @@ def _delimiter(start: str) -> str:
     from clevercsv.dialect import SimpleDialect
 
     if named := re.match(r'"?sep=(.)"?\s*[\r\n]', start):
+        if named[1] in '"\r\0' or not named[1].isascii():
+            raise ValueError(
+                f"the separator must be an ASCII character other than a quote, got {named[1]!r}; "
+                "save it as CSV"
+            )
         return named[1]
     if re.fullmatch(r"[^,;\t|\r\n]++(?:\s++-?\d++(?:,\d++)?)+\s*", start):
         return ";"  # one column, with decimal commas
@@ -42,42 +54,102 @@ def _looks_like_rows(row: list[str], delimiter: str) -> bool:
     return sum(len(kind) > 1 for kind in kinds) <= len(row) / 2
 
 
-def _records(file: TextIO, delimiter: str, swallowed: dict[int, int]) -> Iterator[list[str]]:
-    """`swallowed` receives, by row number, how many lines of its quoted cells look like rows."""
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-    done = last_line = 0
+def _records(lines: Iterable[str], delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield the cells of each row with its number, counted from `first`. Refuse a damaged row.
+
+    Python's reader takes rows of any length and says what is wrong with them, so it reads the few
+    that decide the layout, and any that are in doubt.
+    """
+    number = first
     try:
-        for row in rows:
-            done, extra_lines, last_line = done + 1, rows.line_num - last_line - 1, rows.line_num
-            if "\0" in "".join(row):
-                raise ValueError(f"row {done} has NUL bytes, as a damaged file does; save it again")
-            if extra_lines and len(row) > 1 and _looks_like_rows(row, delimiter):
-                swallowed[done] = extra_lines
-            yield [] if done == 1 and row and row[0].startswith("sep=") else row
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+            if "\0" in "".join(cells):
+                raise ValueError(
+                    f"row {number} has NUL bytes, as a damaged file does; save it again"
+                )
+            yield number, cells
+            number += 1
     except csv.Error as error:
         raise ValueError(
-            f"row {done + 1} cannot be split into cells ({error}); close its quotes, and double "
+            f"row {number} cannot be split into cells ({error}); close its quotes, and double "
             "any quote within a cell"
         ) from error
 
 
-def read_delimited(data: bytes, header: bool | None) -> Table:
+def _is_utf8(data: bytes) -> bool:
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    try:
+        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """Return the text in UTF-8, without a byte order mark."""
     import chardet  # Only reading a file needs the CSV libraries; fitting arrays does not.
 
-    lines = max(data.count(b"\n"), data.count(b"\r")) - 1
-    data = data.removesuffix(b"\x1a")  # Ctrl-Z
-    check_size(lines, 1)
-    found = chardet.detect(
-        data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, no_match_encoding=None
-    )
-    if found["encoding"] is None:
+    # Valid UTF-8 may also be UTF-16 or no text at all, but its start shows that.
+    inspected = _SNIFFED_CHARACTERS if (is_utf8 := _is_utf8(data)) else len(data) + 1
+    encoding = chardet.detect(
+        data, include_encodings=_ENCODINGS, max_bytes=inspected, no_match_encoding=None
+    )["encoding"]
+    if encoding is None:
         raise ValueError(
             "it must be CSV, xlsx or Parquet, and is not text; save it as CSV in UTF-8"
         )
-    file = io.TextIOWrapper(io.BytesIO(data), found["encoding"], newline="")
-    delimiter, swallowed = _delimiter(file.read(_SNIFFED_CHARACTERS)), dict[int, int]()
+    if not is_utf8 or encoding.lower().startswith("utf-16"):
+        data = data.decode(encoding).encode()
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _split(text: bytes | memoryview, delimiter: str, width: int) -> pa.Table:
+    """Return the cells of rows that all have `width` of them, as strings."""
+    names = [*map(str, range(width))]
+    # The reader would drop a byte order mark from the first cell, so an empty line comes first.
+    rows = pa.py_buffer(b"\n" + text)
+    reading = arrow_csv.ReadOptions(use_threads=False, block_size=len(rows), column_names=names)
+    parsing = arrow_csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+    )
+    types = dict.fromkeys(names, pa.string())
+    conversion = arrow_csv.ConvertOptions(check_utf8=False, column_types=types)
+    # It reserves the size of all the rows for each column. The default pool is slow to shrink that.
+    return arrow_csv.read_csv(rows, reading, parsing, conversion, pa.system_memory_pool())[1:]
+
+
+def _read_grid(text: bytes, delimiter: str, width: int) -> tuple[Grid, dict[int, int]]:
+    """Return all the rows, and by row number how many lines of its quoted cells look like rows."""
+    parts, facts, swallowed = [], [], {}
+    for block in rectangular_blocks(text, delimiter, width):
+        for number, row in block.doubtful.items():
+            lines = io.StringIO(row, newline="").readlines()
+            _, cells = next(_records(lines, delimiter, number))
+            if len(lines) > 1 and len(cells) > 1 and _looks_like_rows(cells, delimiter):
+                swallowed[number] = len(lines) - 1
+        parts.append(_split(block.text, delimiter, width))
+        facts.append((block.numbers, block.lengths, block.overfull))
+    columns = [*map(pd.arrays.ArrowExtensionArray, pa.concat_tables(parts).columns)]
+    return Grid(columns, *map(np.concatenate, zip(*facts, strict=True))), swallowed
+
+
+def read_delimited(data: bytes, header: bool | None) -> Table:
+    lines = count_lines(data) - 1
+    check_size(lines, 1)
+    text = _as_utf8(data.removesuffix(b"\x1a"))  # Ctrl-Z
+    file = io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
+    delimiter = _delimiter(file.read(_SNIFFED_CHARACTERS))
     file.seek(0)
-    table = to_table(_records(file, delimiter, swallowed), header, expected_rows=lines)
+    filled_rows = (
+        (number, cells)
+        for number, cells in _records(file, delimiter, 1)
+        if cell_text("".join(cells)) and not (number == 1 and cells[0].startswith("sep="))
+    )
+    if (layout := find_layout(filled_rows, header, merges=None)) is None:
+        return Table(pd.DataFrame())
+    check_size(lines, layout.width)
+    grid, swallowed = _read_grid(text, delimiter, layout.width)
+    table = to_table(grid, layout, MergedCells())
     frame, table.semicolons = table.frame, delimiter == ";"
     if swallowed:
         row = min(swallowed)

@@ -3,21 +3,48 @@
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastsb._warnings import warn
-from fastsb.tabular._header import find_header, name_columns, skip_titles
+from fastsb.tabular import _text
+from fastsb.tabular._header import Header, find_header, name_columns, skip_titles
 from fastsb.tabular._merges import MergedCells
-from fastsb.tabular._table import Table, cell_text, positional_name
+from fastsb.tabular._table import Cells, Table, cell_text, positional_name
 
 _MOST = {"rows": 5_000_000, "columns": 2000, "cells": 100_000_000}
-_INSPECTED_ROWS, _CHUNK_CELLS = 200, 200_000
+INSPECTED_ROWS = 200
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 Row = tuple[int, list[Any]]  # its number in the file, and its cells
+
+
+class Layout(NamedTuple):
+    """What a file's first rows show: its header, its number of columns and where its data start."""
+
+    header: Header
+    width: int
+    first_number: int
+
+
+class Grid(NamedTuple):
+    """A file's rows, cut or padded to the width of its layout.
+
+    Attributes:
+        columns: The cells of each column.
+        numbers: (rows,) each row's number in the file, in ascending order.
+        lengths: (rows,) how many cells it had.
+        overfull: (rows,) whether it has lost a cell that was not blank.
+    """
+
+    columns: Sequence[Cells]
+    numbers: np.ndarray
+    lengths: np.ndarray
+    overfull: np.ndarray
 
 
 def check_bytes(size: int, most: int, what: str) -> None:
@@ -33,108 +60,121 @@ def check_size(rows: int, columns: int) -> None:
             )
 
 
-def _body(rows: Iterator[Row], width: int, headers: Sequence[list[str]]) -> Iterator[Row]:
-    """Yield the rows with `width` cells each, and without repeats of the `headers` rows."""
-    short, reference = [], "the header" if headers else "a usual row"
-    first_names, last_is_named = {names[0] for names in headers}, not headers or headers[-1][-1]
-    for number, cells in rows:
-        if len(cells) != width:
-            if any(map(cell_text, cells[width:])):
-                raise ValueError(
-                    f"row {number} has {len(cells)} cells and {reference} has {width}; put quotes "
-                    "around a cell that holds the separator, or name every column"
-                )
-            if len(cells) < width and last_is_named:
-                short.append(number)
-            cells = (cells + [None] * width)[:width]
-        if cell_text(cells[0]) not in first_names or [*map(cell_text, cells)] not in headers:
-            yield number, cells
-    if short:
+def find_layout(
+    rows: Iterable[Row], header: bool | None, merges: MergedCells | None
+) -> Layout | None:
+    """Inspect the first of the `rows`, which must not be blank. Return None if there are none.
+
+    `header` is as in `read_table`. A worksheet has `merges`, and a text file has None.
+    """
+    first_rows = itertools.islice(rows, INSPECTED_ROWS)
+    if not (texts := [(number, [*map(cell_text, cells)]) for number, cells in first_rows]):
+        return None
+    check_size(0, max(len(cells) - cells.count("") for _, cells in texts))
+    if header is False:
+        top = skip_titles(texts, merges or MergedCells())
+    else:
+        top = find_header(texts, merges or MergedCells(), trusted=bool(header))
+    sample = [*top.rows, *texts[top.end :]]
+    if merges is None:
+        width = statistics.mode(len(cells) for _, cells in top.rows or sample)
+    else:  # A worksheet's rows end at their last cell, even if that only has a style.
+        width = max(i + 1 for _, cells in sample for i, cell in enumerate(cells) if cell)
+    check_size(0, width)
+    return Layout(top, width, texts[top.end - 1][0] + 1 if top.end else texts[0][0])
+
+
+def _shown(cells: Cells) -> pa.Array:
+    """Return `cell_text` of each cell."""
+    if isinstance(cells, np.ndarray):
+        return pa.array([*map(cell_text, cells)], pa.string())
+    return pc.utf8_trim(pa.array(cells), _text.INVISIBLE)
+
+
+def _rows_that_show(
+    columns: Sequence[Cells], patterns: Sequence[Sequence[str]], start: int
+) -> np.ndarray:
+    """Return the rows from `start` on whose cells show the same texts as one of the `patterns`.
+
+    Each column rules out rows, so the later columns are read only in the few that are left.
+    """
+
+    def agreement(i: int, cells: Cells) -> np.ndarray:
+        texts = _shown(cells)
+        return np.array([_text.flags(pc.equal(texts, pattern[i])) for pattern in patterns])
+
+    agrees = agreement(0, columns[0][start:])
+    rows = np.flatnonzero(agrees.any(0))
+    rows, agrees = rows + start, agrees.take(rows, 1)
+    for i in range(1, len(columns)):
+        if len(rows):
+            agrees &= agreement(i, columns[i][rows])
+            left = np.flatnonzero(agrees.any(0))
+            rows, agrees = rows[left], agrees.take(left, 1)
+    return rows
+
+
+def _body(grid: Grid, layout: Layout, headers: Sequence[list[str]]) -> Grid:
+    """Return the rows of data: those below the header that are not blank, and do not repeat it."""
+    start, width = int(np.searchsorted(grid.numbers, layout.first_number)), layout.width
+    columns, (numbers, lengths, overfull) = grid.columns, grid[1:]
+    reference = "the header" if headers else "a usual row"
+    if (row := _text.first_true(overfull[start:])) >= 0:
+        raise ValueError(
+            f"row {numbers[start + row]} has {lengths[start + row]} cells and {reference} has "
+            f"{width}; put quotes around a cell that holds the separator, or name every column"
+        )
+    kept = np.ones(len(numbers), bool)
+    kept[:start] = kept[_rows_that_show(columns, [[""] * width, *headers], start)] = False
+    end = _text.first_true(~np.append(kept[start:], False)) + start
+    rows = kept if kept[end:].any() else slice(start, end)  # A slice copies nothing.
+    body = Grid([cells[rows] for cells in columns], numbers[rows], lengths[rows], overfull[rows])
+    if len(short := body.numbers[body.lengths < width]) and (not headers or headers[-1][-1]):
         warn(
             f"{len(short):,} rows, from row {short[0]}, have fewer cells than {reference}; their "
             "last columns are taken as blank"
         )
+    return body
 
 
 def _without_total(frame: pd.DataFrame) -> pd.DataFrame:
     """Unless the word is also an ordinary value of its column."""
-    last = ["" if pd.isna(cell) else cell_text(cell) for cell in frame.iloc[-1]]
-    i = next((i for i, cell in enumerate(last) if cell), 0)
-    if not _TOTAL.fullmatch(last[i]) or (frame.iloc[:-1, i] == frame.iloc[-1, i]).any():
+    last = (frame.iat[-1, i] for i in range(frame.shape[1]))
+    filled = ((i, cell) for i, cell in enumerate(last) if not pd.isna(cell) and cell_text(cell))
+    i, cell = next(filled, (0, ""))
+    if not _TOTAL.fullmatch(cell_text(cell)) or (frame.iloc[:-1, i] == cell).any():
         return frame
     warn(f"row {frame.index[-1]} is a total, and is left out")
     return frame.iloc[:-1]
 
 
-def _read_columns(
-    body: Iterator[Row], width: int, *, all_text: bool
-) -> tuple[list[int], list[list[Any]]]:
-    """Return the rows' numbers, and each column's cells; or, if `all_text`, its Arrow chunks."""
-    numbers, columns = list[int](), [list[Any]() for _ in range(width)]
-    while chunk := [*itertools.islice(body, _CHUNK_CELLS // width)]:
-        numbers += (number for number, _ in chunk)
-        check_size(len(numbers), width)
-        for column, cells in zip(columns, zip(*(c for _, c in chunk), strict=True), strict=True):
-            column += [pa.array(cells, pa.string())] if all_text else cells
-    return numbers, columns
-
-
-def to_table(
-    grid: Iterator[list[Any]],
-    header: bool | None,
-    *,
-    expected_rows: int = 0,
-    merges: MergedCells | None = None,
-) -> Table:
-    """Return the table in the rows of a text file, or in those of a worksheet with its `merges`.
-
-    `header` is as in `read_table`. A text file's cells are strings, and a worksheet's any values.
-    """
-    all_text, merges = merges is None, merges or MergedCells()
-    has_value = (lambda c: cell_text("".join(c))) if all_text else lambda c: any(map(cell_text, c))
-    rows: Iterator[Row] = ((n, cells) for n, cells in enumerate(grid, 1) if has_value(cells))
-    if not (start := [*itertools.islice(rows, _INSPECTED_ROWS)]):
+def to_table(grid: Grid, layout: Layout, merges: MergedCells) -> Table:
+    """Return the table in the rows of a text file, or in those of a worksheet with its `merges`."""
+    header, width = layout.header, layout.width
+    headers = [(cells + [""] * width)[:width] for _, cells in (*header.groups, *header.rows)]
+    body = _body(grid, layout, headers)
+    if not len(body.numbers):
         return Table(pd.DataFrame())
-    texts = [(number, [*map(cell_text, cells)]) for number, cells in start]
-    check_size(0, max(len(cells) - cells.count("") for _, cells in texts))
-    if header is False:
-        layout = skip_titles(texts, merges)
-    else:
-        layout = find_header(texts, merges, trusted=bool(header))
-    rows, sample = itertools.chain(start[layout.end :], rows), [*layout.rows, *texts[layout.end :]]
-    if all_text:
-        width = statistics.mode(len(cells) for _, cells in layout.rows or sample)
-    else:  # A worksheet's rows end at their last cell, even if that only has a style.
-        width = max(i + 1 for _, cells in sample for i, cell in enumerate(cells) if cell)
-        rows = ((number, cells + [None] * (width - len(cells))) for number, cells in rows)
-    check_size(expected_rows, width)
-    headers = [(cells + [""] * width)[:width] for _, cells in (*layout.groups, *layout.rows)]
-    numbers, parts = _read_columns(_body(rows, width, headers), width, all_text=all_text)
-    if not numbers:
-        return Table(pd.DataFrame())
-
-    def as_series(part: list[Any]) -> pd.Series:
-        if all_text:
-            return pd.Series(pd.arrays.ArrowExtensionArray(pa.chunked_array(part)))
-        return pd.Series(part, dtype=object)
-
-    if layout.rows:
-        needed = {i for names in headers[len(layout.groups) :] for i in range(width) if names[i]}
+    check_size(len(body.numbers), width)
+    if header.rows:
+        needed = {i for names in headers[len(header.groups) :] for i in range(width) if names[i]}
     else:  # Columns are known by their position, so an empty one stays unless it widens another.
         needed = {*range(width)} - merges.covered_columns(width)
     columns = {
-        i: part
-        for i, part in enumerate(parts)
-        if i in needed or (as_series(part).dropna() != "").any()
+        i: cells
+        for i, cells in enumerate(body.columns)
+        if i in needed or (cells[pd.notna(cells)] != "").any()
     }
-    captions = merges.fill_across(columns, numbers)
-    if layout.rows:
-        names, aliases = name_columns(layout, [*columns], merges)
+    for i in columns.keys() & range(body.lengths.min(), width):
+        columns[i][body.lengths <= i] = None
+    captions = merges.fill_across(columns, body.numbers)
+    if header.rows:
+        names, aliases = name_columns(header, [*columns], merges)
     else:
         names = [*map(positional_name, range(len(columns)))]
         aliases = {k: str(k + 1) for k in range(len(columns))}
-    frame = pd.DataFrame({i: as_series(part) for i, part in columns.items()}, copy=False)
-    frame.columns, frame.index = pd.Index(names), pd.Index(numbers)
+    frame = pd.DataFrame(columns, dtype=body.columns[0].dtype, copy=False)
+    frame.columns, frame.index = pd.Index(names), pd.Index(body.numbers, copy=False)
     if captions:
         warn(
             f"{len(captions):,} rows, from row {captions[0]}, hold only a merged heading or note, "
@@ -142,5 +182,5 @@ def to_table(
         )
         frame = frame.drop(index=captions)
     table = Table(_without_total(frame) if len(frame) else frame, in_file=True)
-    table.has_header, table.aliases = bool(layout.rows), aliases
+    table.has_header, table.aliases = bool(header.rows), aliases
     return table

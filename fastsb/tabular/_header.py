@@ -1,5 +1,6 @@
 """Finds the header among the first rows of a grid, and makes the columns' names from it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,15 +30,15 @@ class Header(NamedTuple):
 
 
 def _filled(row: TextRow) -> list[int]:
-    return [i for i, cell in enumerate(row[1]) if cell]
+    return [*itertools.compress(range(len(row[1])), row[1])]
 
 
 def _first_full_row(rows: Sequence[TextRow]) -> int:
     """Return the first row that spans most of the columns. A title or a note has a cell or two."""
-    filled = [*map(_filled, rows)]
-    width = np.quantile([len(places) for places in filled], 0.9, method="higher")
-    left = min(places[0] for places in filled)
-    for i, places in enumerate(filled):
+    counts = [len(cells) - cells.count("") for _, cells in rows]
+    width = np.quantile(counts, 0.9, method="higher")
+    left = min(cells.index(next(filter(None, cells))) for _, cells in rows)
+    for i, places in enumerate(map(_filled, rows)):
         index_unnamed = places == [*range(left + 1, left + width)]
         if len(places) >= 0.75 * width or index_unnamed:
             return i
@@ -57,7 +58,8 @@ def skip_titles(rows: Sequence[TextRow], merges: MergedCells) -> Header:
 def find_header(rows: Sequence[TextRow], merges: MergedCells, *, trusted: bool) -> Header:
     """Find the header below any title. Unless it is `trusted`, refuse one that looks like data."""
     first = _first_full_row(rows)
-    columns = sorted({i for row in rows[first:] for i in _filled(row)})
+    by_column = itertools.zip_longest(*(cells for _, cells in rows[first:]))
+    columns = [i for i, cells in enumerate(by_column) if any(cells)]
 
     def is_data(k: int) -> bool:
         return looks_like_data(rows[k][1], [cells for _, cells in rows[k + 1 :]])

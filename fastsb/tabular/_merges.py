@@ -2,12 +2,12 @@
 
 import bisect
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fastsb.tabular._table import cell_text
+from fastsb.tabular._table import Cells, cell_text
 
 
 class MergedRange(NamedTuple):
@@ -105,13 +105,13 @@ class MergedCells:
             if start < stop:
                 yield left, columns[start:stop]
 
-    def fill_across(self, columns: dict[int, list[object]], rows: Sequence[int]) -> list[int]:
+    def fill_across(self, columns: Mapping[int, Cells], rows: np.ndarray) -> list[int]:
         """Fill the wide ranges in `columns`, whose cells are in the sheet's `rows`.
 
         Returns the rows that hold nothing but one merged text, such as a section's heading.
         """
         positions, captions = [*columns], []
-        for k, row in enumerate(rows if self._wide_ranges else ()):
+        for k, row in enumerate(rows.tolist() if self._wide_ranges else ()):
             spans = [*self.spans(row, positions)]
             if len(spans) == 1 and isinstance(columns[spans[0][0]][k], str):
                 others = (cells[k] for i, cells in columns.items() if i != spans[0][0])

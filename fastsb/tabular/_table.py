@@ -11,12 +11,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.extensions import ExtensionArray
 
 from fastsb.tabular import _dates, _old_data, _text, _years
 from fastsb.tabular._text import Evidence
 
 _EVIDENCE_ROWS = 5000
-_INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff\u200b"
+Cells = ExtensionArray | np.ndarray  # a text file's Arrow strings, or a worksheet's objects
 
 
 def as_text(value: Any) -> str:
@@ -37,7 +38,8 @@ def as_text(value: Any) -> str:
 
 def cell_text(cell: object) -> str:
     """Return what a cell of a file shows, which is "" if it is empty."""
-    return "" if cell is None else as_text(cell).strip(_INVISIBLE)
+    text = cell if type(cell) is str else "" if cell is None else as_text(cell)
+    return text.strip(_text.INVISIBLE)
 
 
 def positional_name(position: int) -> str:

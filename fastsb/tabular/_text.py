@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff\u200b"
 _BLANKS = [
     *("", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "nat", "<na>", "null", "missing", r"\n"),
     *("?", "-", "--", "–", "—", ".", "..", "#n/a", "#na", "#n/a n/a", "#div/0!", "#value!"),
@@ -49,16 +50,17 @@ class Evidence(NamedTuple):
         return {convention for convention, cell in self.only.items() if cell >= 0}
 
 
-def first_true(flags: np.ndarray) -> int:
-    return int(flags.argmax()) if flags.any() else -1
+def first_true(chosen: np.ndarray) -> int:
+    return int(chosen.argmax()) if chosen.any() else -1
 
 
-def _flags(values: Any) -> np.ndarray:
-    return values.fill_null(False).to_numpy(zero_copy_only=False)
+def flags(values: Any) -> np.ndarray:
+    values = values.fill_null(False) if values.null_count else values
+    return values.to_numpy(zero_copy_only=False)
 
 
 def matches(texts: Any, pattern: str) -> np.ndarray:
-    return _flags(pc.match_substring_regex(texts, pattern))
+    return flags(pc.match_substring_regex(texts, pattern))
 
 
 def _without(texts: Any, words: list[str]) -> Any:
@@ -123,7 +125,7 @@ def decimal_evidence(texts: Any) -> Evidence:
 
 def to_numbers(texts: Any, decimal: str) -> np.ndarray:
     """`texts` are bare, and numbers with that decimal mark, or null."""
-    percent = _flags(pc.ends_with(texts, "%"))
+    percent = flags(pc.ends_with(texts, "%"))
     texts = pc.replace_substring_regex(texts, "[ '%+,]" if decimal == "." else "[ '%+.]", "")
     texts = texts if decimal == "." else pc.replace_substring(texts, ",", ".")
     values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -142,7 +144,7 @@ def order_evidence(texts: Any) -> Evidence:
     """Dates that are written with points always have the day first."""
     parts = pc.extract_regex(texts, rf"^{_YEAR_LAST}(?:[T ]|$)").flatten()
     a, b = (parts[i].cast(pa.int8()).fill_null(0).to_numpy() for i in (0, 2))
-    dotted = _flags(pc.equal(parts[1], ".")) & (b <= 12)
+    dotted = flags(pc.equal(parts[1], ".")) & (b <= 12)
     only = {"dmy": first_true((a > 12) | dotted), "mdy": first_true(b > 12)}
     return Evidence(only, first_true(a != b))
 

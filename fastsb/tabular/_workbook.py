@@ -9,10 +9,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from fastsb._warnings import warn
-from fastsb.tabular._grid import check_bytes, to_table
+from fastsb.tabular._grid import (
+    INSPECTED_ROWS,
+    Grid,
+    Row,
+    check_bytes,
+    check_size,
+    find_layout,
+    to_table,
+)
 from fastsb.tabular._merges import MergedCells, MergedRange
-from fastsb.tabular._table import Table
+from fastsb.tabular._table import Table, cell_text
 
 _MOST_UNPACKED_BYTES, _MOST_CHARACTERS = 1 << 28, 1 << 30
 _LAST_ROW, _LAST_COLUMN = 1_048_576, 16_384
@@ -75,6 +86,26 @@ def _choose_sheet(book: Any, name: str | None) -> Any:
     return (filled or book.worksheets)[0]
 
 
+def _as_grid(rows: Iterable[Row], width: int) -> Grid:
+    values, facts = list[object](), list[tuple[int, int, bool]]()
+    for number, cells in rows:
+        values += (cells + [None] * width)[:width]
+        facts.append((number, max(len(cells), width), any(map(cell_text, cells[width:]))))
+        check_size(len(facts), width)
+    columns = np.array(values, object).reshape(-1, width).T
+    numbers, lengths, overfull = np.array(facts, int).reshape(-1, 3).T
+    return Grid([*columns], numbers, lengths, overfull > 0)
+
+
+def _read_rows(rows: Iterable[list[object]], header: bool | None, merges: MergedCells) -> Table:
+    filled = ((number, cells) for number, cells in enumerate(rows, 1) if any(map(cell_text, cells)))
+    first_rows = [*itertools.islice(filled, INSPECTED_ROWS)]
+    if (layout := find_layout(first_rows, header, merges)) is None:
+        return Table(pd.DataFrame())
+    body = itertools.chain(first_rows[layout.header.end :], filled)
+    return to_table(_as_grid(body, layout.width), layout, merges)
+
+
 def read_workbook(data: bytes, name: str | None, header: bool | None) -> Table:
     import openpyxl
 
@@ -89,7 +120,7 @@ def read_workbook(data: bytes, name: str | None, header: bool | None) -> Table:
                 sheet.reset_dimensions()  # some programs record wrong ones
                 merges = MergedCells(_merged_ranges(sheet))
                 rows = merges.fill_down([*map(_shown, row)] for row in sheet.iter_rows())
-                return to_table(_within_text_limit(rows, merges), header, merges=merges)
+                return _read_rows(_within_text_limit(rows, merges), header, merges)
     except ValueError:
         raise
     except Exception as error:  # zip, XML and openpyxl each have errors of their own
