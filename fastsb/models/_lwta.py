@@ -9,13 +9,9 @@ from fastsb import _checks
 from fastsb.functional import response_norm
 from fastsb.models.baselines import SCALES, ScaledLayer
 from fastsb.nn import (
-    Fusable,
-    GatedChain,
     LWTAConv2d,
     LWTALinear,
-    as_gated_chain,
     is_builtin,
-    is_unmodified,
 )
 
 _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
@@ -107,7 +103,7 @@ class SequentialNetwork(nn.Module):
         return torch.stack([self._run(x) for _ in range(count)])
 
 
-class LeNet300(SequentialNetwork, Fusable):
+class LeNet300(SequentialNetwork):
     """LeNet-300-100: SB-LWTA layers of 300 and 100 units, with 266,200 weights.
 
     Args:
@@ -133,10 +129,6 @@ class LeNet300(SequentialNetwork, Fusable):
     ) -> None:
         factory = _LayerFactory(method, competitors, options)
         super().__init__((in_features,), factory.classifier(in_features, (300, 100), out_features))
-
-    def _as_network(self) -> GatedChain | None:
-        alone = is_unmodified(self, LeNet300) and [*self.children()] == [self.layers]
-        return as_gated_chain(self.layers) if alone else None
 
 
 class LeNet5(SequentialNetwork):

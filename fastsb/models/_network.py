@@ -1,22 +1,16 @@
 """The residual network of every method: an input layer, a stack of residual layers and a head."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsb import _checks, _compat
-from fastsb.functional import has_network_kernel
-from fastsb.kernels import network as ops
-from fastsb.kernels.arguments import StackOptions
-from fastsb.kernels.network import Network
+from fastsb import _checks
 from fastsb.nn import (
     AdaptiveDepthConv2d,
     AdaptiveDepthMLP,
-    Fusable,
     MaskedResidualLinear,
-    Sticks,
     is_unmodified,
     keeps_method,
 )
@@ -146,7 +140,7 @@ class ConvResidualNetwork(ResidualNetwork):
         return [self.input, *middle, self.stack, *mean, self.dense, self.head]
 
 
-class MLP(ResidualNetwork, Fusable):
+class MLP(ResidualNetwork):
     """A linear layer with LeakyReLU, an `AdaptiveDepthMLP` and a linear head.
 
     Args:
@@ -177,50 +171,6 @@ class MLP(ResidualNetwork, Fusable):
         stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
         parts = dense_parts(in_features, out_features, stack, input_norm=stack.mask_input)
         super().__init__(**parts)
-
-    def _is_as_built(self) -> bool:
-        stack, norm = self.stack, cast(Any, self.input_norm)
-        parts: list[tuple[Any, type]] = [
-            (self, MLP),
-            (self.input, nn.Linear),
-            (stack, AdaptiveDepthMLP),
-            (self.head, nn.Linear),
-        ]
-        parts += [(getattr(stack, "sticks", None), Sticks)] + [(norm, nn.BatchNorm1d)] * bool(norm)
-        if not all(is_unmodified(*part) and part[0].training for part in parts):
-            return False
-        usual = norm is None or (
-            norm.affine and norm.track_running_stats and (norm.eps, norm.momentum) == (1e-5, 0.1)
-        )
-        usual = usual and stack.activation == "leaky_relu" and not stack.layer_norm
-        usual = usual and stack.sticks.max_keep_rate == 1
-        alone = len([*self.modules()]) == len(parts) and self.head.bias is not None
-        return usual and alone and not any(map(_compat.has_gradient_hooks, self.parameters()))
-
-    def _as_network(self) -> Network | None:
-        if not self._is_as_built():
-            return None
-        stack, sticks, norm = self.stack, self.stack.sticks, cast(Any, self.input_norm)
-        operations: list[ops.Operation] = [
-            ops.Linear(0, self.input.weight, self.input.bias),
-            ops.Activate(1, "leaky_relu", stack.negative_slope),
-        ]
-        if norm is not None:
-            stats = norm.running_mean, norm.running_var, norm.num_batches_tracked
-            operations.append(ops.BatchNorm(2, norm.weight, norm.bias, stats, 1e-5, 0.1, False))
-        cutoff = -1.0 if stack.cutoff is None else stack.cutoff
-        options = StackOptions(stack.norm, False, cutoff, stack.negative_slope)
-        masks = ops.StickMasks(
-            sticks.log_a, sticks.log_b, sticks.temperature, sticks.prior, sticks.objective()
-        )
-        layers, stats = [stack._layers()], [stack._running_stats()]
-        operations.append(
-            ops.Stack(len(operations), layers, stats, options, masks, stack.mask_input)
-        )
-        operations.append(ops.Linear(len(operations), self.head.weight, self.head.bias))
-        network = Network(self.input.in_features, operations)
-        # Elsewhere the modules' own calls are the same launches, and need no second route.
-        return network if has_network_kernel(network) else None
 
 
 class ConvNet(ConvResidualNetwork):

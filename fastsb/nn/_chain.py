@@ -1,13 +1,12 @@
 """Recognises a run of dense SB-LWTA layers, whose training step can be one operation."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from fastsb import _compat
-from fastsb._graph import is_unmodified
 from fastsb.functional import has_chain_kernel
 from fastsb.kernels.arguments import ChainLayer, LayerDraw
 from fastsb.nn._lwta import LWTALinear
@@ -49,16 +48,14 @@ class GatedChain:
         ]
 
 
-def as_gated_chain(sequence: nn.Module) -> GatedChain | None:
-    """None where that might not do just what `sequence`, an `nn.Sequential`, does."""
-    if not is_unmodified(sequence, nn.Sequential):
-        return None
-    layers: list[Any] = [*sequence]  # type: ignore[misc]
-    if layers and is_unmodified(first := layers[0], nn.Flatten):
-        layers = layers[(first.start_dim, first.end_dim) == (1, -1) :]
-    plain = all(is_unmodified(m, LWTALinear) and m.training and m.gates for m in layers)
+def as_gated_chain(modules: Sequence[nn.Module]) -> GatedChain | None:
+    """Return the chain of these builtin modules, or None if the kernel does not have it."""
+    layers: list[Any] = [*modules]
+    while layers and isinstance(layers[0], nn.Flatten):
+        del layers[0]
+    plain = all(isinstance(m, LWTALinear) and m.training and m.gates for m in layers)
     plain = plain and not any(m.unit_gates for m in layers)
-    if not layers or not plain or any(map(_compat.has_gradient_hooks, sequence.parameters())):
+    if not layers or not plain:
         return None
     chain = GatedChain(layers)
     fit = all(a.out_features == b.in_features for a, b in itertools.pairwise(layers))

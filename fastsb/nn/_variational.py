@@ -1,7 +1,7 @@
 """How a module tells `kl_loss` and `fit` the way to train it. They know no particular model."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,6 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.kernels.network import Network
 from fastsb.nn._user_models import unsharded
-
-if TYPE_CHECKING:
-    from fastsb.nn._chain import GatedChain
 
 
 class VariationalModule(nn.Module):
@@ -65,10 +62,9 @@ class Enumerable(nn.Module):
 
 
 class Fusable(nn.Module):
-    """A model whose whole training step can be one operation, `NetworkLoss` or `ChainLoss`."""
+    """A model that has no `forward` for training, and so describes itself to `NetworkLoss`."""
 
-    def _as_network(self) -> "Network | GatedChain | None":
-        """None where that might not do just what `forward` does."""
+    def _as_network(self) -> Network:
         raise NotImplementedError
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32
-from fastsb.nn import Inputs, SampledRows, is_unmodified, keeps_method
+from fastsb.nn import Inputs, SampledRows, keeps_method
 from fastsb.training._class_mixture import (
     BernoulliMixture,
     CategoricalMixture,
@@ -151,9 +151,8 @@ class CategoricalLikelihood(_Tempered):
         """The Brier score. One confident mistake would outweigh all other rows' log losses."""
         return (at_least_float32(draws[0]).softmax(1) - F.one_hot(y, draws.shape[2])).square()
 
-    def _as_fused(self) -> FusedLikelihood | None:
-        plain = is_unmodified(self, CategoricalLikelihood)
-        return FusedLikelihood("categorical") if plain else None
+    def _as_fused(self) -> FusedLikelihood:
+        return FusedLikelihood("categorical")
 
 
 class BernoulliLikelihood(_Tempered):
@@ -189,3 +188,6 @@ class BernoulliLikelihood(_Tempered):
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
         return (at_least_float32(draws[0]).sigmoid() - y).square()
+
+    def _as_fused(self) -> FusedLikelihood:
+        return FusedLikelihood("bernoulli")

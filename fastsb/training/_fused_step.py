@@ -1,132 +1,154 @@
-"""The route of a model and a likelihood whose whole loss is one operation."""
+"""The steps of a model and a likelihood whose whole loss is one call of the CPU's kernels.
+
+They take the random numbers that the modules would, so both routes learn the same.
+"""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from math import isfinite
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastsb import _checks
 from fastsb.functional import ChainLoss, NetworkLoss, draw_seed
+from fastsb.kernels import network as ops
 from fastsb.kernels.arguments import ChainBatch
 from fastsb.kernels.cpu import Workspace
-from fastsb.kernels.network import Batch, BatchNorm, Network, Objective, Steps
-from fastsb.nn import Fusable, GatedChain, as_gated_chain
-from fastsb.training._likelihood import FusedLikelihood, Likelihood
+from fastsb.nn import GatedChain
+from fastsb.training._likelihood import FusedLikelihood
 from fastsb.training._steps import Block, GeneralStep, Losses, Scalar, Step, StepByStep, StepParts
 
-
-class FusedLoss(NamedTuple):
-    """`batch` makes the argument of `loss` from x, y, a generator and the KL's weight. It takes
-    from the generator what the general route would."""
-
-    loss: NetworkLoss | ChainLoss
-    batch: Callable[[Tensor, Tensor, Any, Any], Any]
-
-    def gradients(self) -> dict[Tensor, Tensor] | None:
-        """Where the kernel, if there is one, leaves each parameter's gradient."""
-        if (kernel := self.loss.kernel) is None:
-            return None
-        owner = self.loss if isinstance(self.loss, ChainLoss) else kernel
-        return dict(zip(owner.parameters, kernel.gradients, strict=True))
+_MOST_STEPS = 1 << 16
+_MOST_FACTORS = 1 << 19  # A block's dropout factors then stay in the cache until they are used.
 
 
-def _of_network(net: Network, likelihood: FusedLikelihood, num_samples: int) -> FusedLoss:
-    def batch(x: Tensor, y: Tensor, generator: torch.Generator, kl_weight: float) -> Batch:
-        _checks.shape("x", x, "(rows, inputs)", (x.shape[0], net.inputs))
-        return Batch(x, *likelihood.unpack(y), draw_seed(x, generator)[None], kl_weight)
+class _Draws(NamedTuple):
+    """The random numbers of some steps, as `Steps` holds them."""
 
-    objective = Objective(
-        likelihood.name, num_samples, likelihood.log_scale, likelihood.least_log_scale
-    )
-    return FusedLoss(NetworkLoss(net, objective), batch)
+    seeds: Tensor
+    factors: Sequence[Tensor]
 
 
-def _of_chain(chain: GatedChain) -> FusedLoss:
-    def batch(x: Tensor, y: Tensor, generator: torch.Generator, kl_weight: float) -> ChainBatch:
-        return ChainBatch(x.flatten(1), y, chain.draw(generator), kl_weight)
+class NetworkStep(Step):
+    """Hands a whole block of steps to the kernel.
 
-    return FusedLoss(ChainLoss(chain.operands()), batch)
-
-
-def fuse(
-    model: nn.Module, likelihood: Likelihood, num_samples: int, *, fewest_rows: int
-) -> FusedLoss | None:
-    """None for the general route, through the modules and autograd."""
-    if (fused := likelihood._as_fused()) is None:
-        return None
-    net = model._as_network() if isinstance(model, Fusable) else as_gated_chain(model)
-    if isinstance(net, GatedChain):
-        return _of_chain(net) if (fused.name, num_samples) == ("categorical", 1) else None
-    if net is None or (fewest_rows < 2 and any(isinstance(op, BatchNorm) for op in net.operations)):
-        return None  # torch's batch norm refuses a single row.
-    if fused.log_scale is not None and fused.log_scale.dtype is not next(model.parameters()).dtype:
-        return None
-    return _of_network(net, fused, num_samples)
-
-
-class _KernelStep(StepByStep):
-    """Calls the kernel and the optimiser, without autograd."""
+    Args:
+        parts: What the step is built from.
+        network: The description of the model.
+        likelihood: That of the likelihood.
+        is_current: It tells whether the model is still as it was described.
+    """
 
     route = "fused"
 
-    def __init__(self, parts: StepParts, fused: FusedLoss, update: Callable[[float], None]) -> None:
+    def __init__(
+        self,
+        parts: StepParts,
+        network: ops.Network,
+        likelihood: FusedLikelihood,
+        is_current: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._parts, self._network, self._likelihood = parts, network, likelihood
+        self._is_current, operations = is_current, network.operations
+        self._samples = parts.num_samples if any(ops.varying_values(operations)) else 1
+        scale = likelihood.log_scale, likelihood.least_log_scale
+        self.loss = NetworkLoss(network, ops.Objective(likelihood.name, self._samples, *scale))
+        self._seed_count = ops.count_seeds(network, self._samples)
+        widths = ops.value_widths(operations, network.inputs, network.members)
+        # Each dropout has its keep rate, and the number of its factors for one row.
+        self._dropouts = [
+            (1 - op.p, widths[op.source] * (self._samples if op.per_sample else 1))
+            for op in operations
+            if isinstance(op, ops.Dropout)
+        ]
+        factors = parts.typical_rows * sum(count for _, count in self._dropouts)
+        self.most_steps = max(int(_MOST_FACTORS / factors), 1) if factors else _MOST_STEPS
+        # Blocks that name their rows all have the same arrays.
+        self._whole_arrays = functools.lru_cache(1)(self._arrays)
+
+    def is_current(self) -> bool:
+        return self._is_current()
+
+    def _arrays(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        y, weights = self._likelihood.unpack(y)
+        x = x.reshape(len(x), self._network.inputs).contiguous()
+        return x, y.contiguous(), None if weights is None else weights.contiguous()
+
+    def _draw_factors(self, sizes: Sequence[int]) -> list[Tensor]:
+        """Draw as torch's dropout does on a CPU, once for each of the general route's calls."""
+        calls = self._samples if self._network.separate_calls else 1
+        factors, draws = [], []
+        for keep_rate, count in self._dropouts:
+            factors.append(self._parts.example[0].new_empty(sum(sizes) * count))
+            lengths = [size * count // calls for size in sizes for _ in range(calls)]
+            draws.append([(part, keep_rate) for part in factors[-1].split_with_sizes(lengths)])
+        for call in zip(*draws, strict=True):
+            for part, keep_rate in call:
+                part.bernoulli_(keep_rate)
+        for joined, (keep_rate, _) in zip(factors, self._dropouts, strict=True):
+            joined.mul_(1 / keep_rate)
+        return factors
+
+    def draw(self, sizes: Sequence[int]) -> _Draws:
+        shape, generator = (len(sizes), self._seed_count), self._parts.generators.for_layers
+        seeds = torch.randint(2**63 - 1, shape, generator=generator, device="cpu")
+        return _Draws(seeds, self._draw_factors(sizes) if self._dropouts else ())
+
+    def take(self, block: Block) -> Losses:
+        if block.x.shape[1:] != self._parts.example[0].shape[1:]:
+            return GeneralStep(self._parts, "").take(block)  # The trace knew other rows.
+        draws = cast(Sequence[_Draws], block.draws)
+        seeds, factors = draws[0]
+        if len(draws) > 1:
+            seeds = torch.cat([part.seeds for part in draws])
+            factors = [*map(torch.cat, zip(*(part.factors for part in draws), strict=True))]
+        arrays = (self._arrays if block.rows is None else self._whole_arrays)(block.x, block.y)
+        schedules = block.learning_rates, block.kl_weights
+        steps = ops.Steps(*arrays, block.rows, block.sizes, seeds, *schedules, factors)
+        terms = self.loss.train(steps, self._parts.optimizer, self._parts.held)
+        return Losses([nll + kl for nll, kl in terms], terms[-1][1])
+
+    def elbo(self, x: Tensor, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
+        """Return one batch's loss under autograd, and its KL term."""
+        generator = self._parts.generators.for_layers
+        seeds = [draw_seed(x, generator) for _ in range(self._seed_count)]
+        joined = torch.stack(seeds) if seeds else x.new_empty(0, dtype=torch.int64)
+        factors = self._draw_factors([len(x)])
+        return self.loss(ops.Batch(*self._arrays(x, y), joined, cast(float, kl_weight), factors))
+
+
+class ChainStep(StepByStep):
+    """Calls the kernel of SB-LWTA layers and then the optimiser, without autograd."""
+
+    route = "fused"
+
+    def __init__(self, parts: StepParts, chain: GatedChain, is_current: Callable[[], bool]) -> None:
         super().__init__(parts)
-        self._fused, self._update, self._workspace = fused, update, Workspace()
+        self._chain, self._is_current, self._workspace = chain, is_current, Workspace()
+        self.loss = ChainLoss(chain.operands())
+
+    def is_current(self) -> bool:
+        return self._is_current()
+
+    @functools.cached_property
+    def _update(self) -> Callable[[float], None]:
+        gradients = dict(zip(self.loss.parameters, self.loss.kernel.gradients, strict=True))
+        update = self._parts.optimizer.bind(gradients)
+        assert update is not None
+        return update
+
+    def _batch(self, x: Tensor, y: Tensor, kl_weight: float) -> ChainBatch:
+        draws = self._chain.draw(self._parts.generators.for_layers)
+        return ChainBatch(x.flatten(1), y, draws, kl_weight)
 
     def take_one(self, x: Tensor, y: Tensor, lr: float, kl_weight: float) -> tuple[Scalar, Scalar]:
-        assert self._fused.loss.kernel is not None
         with self._workspace:
-            nll, kl = self._fused.loss.kernel(
-                self._fused.batch(x, y, self._parts.generators.for_layers, kl_weight)
-            )
-        if isfinite(nll + kl):
+            nll, kl = self.loss.kernel(self._batch(x, y, kl_weight))
+        if math.isfinite(nll + kl):
             self._update(lr)
         return nll + kl, kl
 
-
-class _NetworkStep(Step):
-    """Hands a whole block of steps to the kernel."""
-
-    route, most_steps = "fused", 1 << 16
-
-    def __init__(self, parts: StepParts, loss: NetworkLoss, likelihood: FusedLikelihood) -> None:
-        self._parts, self._loss = parts, loss
-        # An ensemble's targets are unpacked once, since every block has the same array.
-        self._unpack = functools.lru_cache(1)(
-            lambda y: [part if part is None else part.contiguous() for part in likelihood.unpack(y)]
-        )
-
-    def draw(self, sizes: Sequence[int]) -> Tensor:
-        generator = self._parts.generators.for_layers
-        return torch.randint(2**63 - 1, (len(sizes), 1), generator=generator, device="cpu")
-
-    def take(self, block: Block) -> Losses:
-        (y, weights), seeds = self._unpack(block.y), torch.cat(block.draws)  # type: ignore[arg-type]
-        schedules = block.learning_rates, block.kl_weights
-        steps = Steps(block.x, y, weights, block.rows, block.sizes, seeds, *schedules)
-        terms = self._loss.train(steps, self._parts.optimizer, self._parts.held)
-        return Losses([nll + kl for nll, kl in terms], terms[-1][1])
-
-
-def fused_or_general_step(parts: StepParts) -> Step:
-    """Return the fused step, or else the general one with the reason."""
-    if not all(isinstance(part, Tensor) for part in parts.example):
-        return GeneralStep(parts, "x or y is more than one tensor")
-    if parts.fixed_norms:
-        return GeneralStep(parts, "the batches are too small or too unlike for batch norm")
-    rows = int(parts.typical_rows)
-    if (fused := fuse(parts.model, parts.likelihood, parts.num_samples, fewest_rows=rows)) is None:
-        return GeneralStep(parts, "the kernels do not have this model or likelihood")
-    gradients = fused.gradients() if parts.replicas.size == 1 else None
-    if update := parts.optimizer.bind(gradients) if gradients else None:
-        if isinstance(fused.loss, NetworkLoss) and (likelihood := parts.likelihood._as_fused()):
-            return _NetworkStep(parts, fused.loss, likelihood)
-        return _KernelStep(parts, fused, update)
-    return GeneralStep(
-        parts,
-        "a fused step needs one process, and float32 parameters on a CPU",
-        lambda x, y, weight: fused.loss(fused.batch(x, y, parts.generators.for_layers, weight)),
-    )
+    def elbo(self, x: Tensor, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
+        """Return one batch's loss under autograd, and its KL term."""
+        return self.loss(self._batch(x, y, cast(float, kl_weight)))

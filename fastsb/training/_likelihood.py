@@ -114,7 +114,7 @@ class Likelihood(nn.Module):
         return torch.stack(each)[..., None].flatten(2).sum(2)
 
     def _as_fused(self) -> FusedLikelihood | None:
-        """None where that might not do just what `forward` does."""
+        """Name the kernel that computes this class's `forward`, if there is one."""
         return None
 
     def _row_errors(self, draws: Any, y: Any) -> Tensor:

@@ -74,6 +74,8 @@ class Loop:
 
     def advance(self) -> None:
         """Take one block of steps, and attend to the event at its end."""
+        if not self.run.usual_step.is_current():
+            self.run.choose_step(self._source.example)
         run, start = self.run, time.perf_counter()
         block, weights = self._next_block()
         losses = run.take(block)

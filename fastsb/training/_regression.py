@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsb import _checks, _compat
+from fastsb import _checks
 from fastsb.functional import at_least_float32, gaussian_nll
-from fastsb.nn import SampledRows, collect, is_unmodified, keeps_method, row_outputs, row_tensors
+from fastsb.nn import SampledRows, collect, keeps_method, row_outputs, row_tensors
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._gaussian_mixture import GaussianMixture, normal_log_prob
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
@@ -120,10 +120,8 @@ class GaussianLikelihood(_Gaussian):
             variance = torch.tensor(mean, dtype=torch.float64, device="cpu")
             self.log_scale.copy_(0.5 * variance.clamp(min=_LEAST_VARIANCE).log())
 
-    def _as_fused(self) -> FusedLikelihood | None:
-        plain = is_unmodified(self, GaussianLikelihood) and self.log_scale.dim() == 0
-        plain = plain and not _compat.has_gradient_hooks(self.log_scale)
-        return FusedLikelihood("gaussian", self.log_scale) if plain else None
+    def _as_fused(self) -> FusedLikelihood:
+        return FusedLikelihood("gaussian", self.log_scale)
 
     def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         draws = float32_in_autocast(draws)
@@ -160,6 +158,9 @@ class HeteroscedasticLikelihood(_Gaussian):
         if len(parts) == 2 and parts[0].shape == parts[1].shape:
             return torch.cat(parts, -1)
         return super()._select(output)
+
+    def _as_fused(self) -> FusedLikelihood:
+        return FusedLikelihood("heteroscedastic")
 
     def _means_and_scales(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.shape[-1] % 2:

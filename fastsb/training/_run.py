@@ -12,7 +12,7 @@ from fastsb.nn import Annealing, Inputs, count_rows
 from fastsb.training._batch_norm import small_batch_limit
 from fastsb.training._cuda_graphs import CudaGraphStep, runs_no_user_code
 from fastsb.training._depth_search import DepthSearch
-from fastsb.training._fused_step import fused_or_general_step
+from fastsb.training._fusing import fused_or_general_step
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas

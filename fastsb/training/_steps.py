@@ -113,6 +113,10 @@ class Step(ABC):
     reason = ""
     most_steps = 1
 
+    def is_current(self) -> bool:
+        """Return False once the user's code, run between blocks, has changed what it built in."""
+        return True
+
     def draw(self, sizes: Sequence[int]) -> object:
         """Return the random numbers of some steps of one epoch, whose batches have these sizes.
 

@@ -1,4 +1,4 @@
-"""`fit` takes an `MLP` or a dense SB-LWTA net as one operation, and the rest by its modules."""
+"""`fit` fuses what it can be certain of, and says why it takes the rest by its modules."""
 
 import copy
 import functools
@@ -14,22 +14,24 @@ from fastsb.models import MLP, CifarNet, ConvNet, LeNet300
 from fastsb.nn import LWTALinear, Sticks, is_builtin, keeps_method
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, Settings, fit
 from fastsb.training._cuda_graphs import runs_no_user_code
-from fastsb.training._fused_step import fuse
-
-
-class OwnMLP(MLP):
-    pass
 
 
 class OwnLikelihood(GaussianLikelihood):
-    pass
+    def log_prob(self, outputs, y):
+        return -(outputs - y).abs()
+
+
+def reason_not_to_fuse(model, likelihood, samples=2):
+    settings = Settings(epochs=1, batch_size=16, num_samples=samples, lr=0.01)
+    run, x = Run(model, likelihood, settings, rows=64, seed=0), torch.randn(16, 3)
+    is_class = isinstance(likelihood, CategoricalLikelihood)
+    run.choose_step((x, (x[:, 0] > 0).long() if is_class else x[:, :1]))
+    assert run.usual_step.route == ("general" if run.usual_step.reason else "fused")
+    return run.usual_step.reason
 
 
 def is_fused(model, likelihood, samples=2):
-    settings = Settings(epochs=1, batch_size=16, num_samples=samples, lr=0.01)
-    run = Run(model, likelihood, settings, rows=64, seed=0)
-    run.choose_step((torch.zeros(16, 3), torch.zeros(16, 1)))
-    return run.usual_step.route == "fused"
+    return not reason_not_to_fuse(model, likelihood, samples)
 
 
 @pytest.mark.parametrize(
@@ -50,44 +52,46 @@ def test_both_routes_learn_the_same(options, likelihood):
     fused[0].head.bias.requires_grad_(False)
     general, calls = copy.deepcopy(fused), []
     general[0].stack.register_forward_hook(lambda *_: calls.append(1))
-    assert is_fused(*fused)
     settings = {"epochs": 3, "batch_size": 32, "optimizer": "sgd", "kl_warmup": 0.5, "seed": 1}
-    ours, theirs = (fit(*pair, x, y, **settings).loss for pair in (fused, general))
+    ours, theirs = (fit(*pair, x, y, **settings) for pair in (fused, general))
+    assert (ours.route, theirs.reason) == ("fused", "model.stack has a forward hook")
     assert len(calls) > 12
-    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
     torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+def nothing(*args):
+    return None
+
+
 CHANGES = {
-    "a hook": lambda m, _: m.head.register_forward_pre_hook(lambda *_: None),
-    "a hook on the sticks": lambda m, _: m.stack.sticks.register_forward_hook(lambda *_: None),
-    "a gradient hook": lambda m, _: m.stack.gain.register_hook(lambda grad: grad),
-    "a hook on the likelihood": lambda _, own: own.register_forward_hook(lambda *_: None),
-    "a hook on the noise": lambda _, own: own.log_scale.register_hook(lambda grad: grad),
-    "a subclass": lambda m, _: setattr(m, "__class__", OwnMLP),
-    "a likelihood's subclass": lambda _, own: setattr(own, "__class__", OwnLikelihood),
-    "another head": lambda m, _: setattr(m, "head", nn.Sequential(m.head, nn.Tanh())),
-    "a parametrisation": lambda m, _: parametrizations.weight_norm(m.input),
-    "a further module": lambda m, _: setattr(m, "other", MLP(1)),
-    "a part in eval()": lambda m, _: m.stack.eval(),
-    "another norm": lambda m, _: setattr(m, "input_norm", nn.BatchNorm1d(8, momentum=0.5)),
-    "float64": lambda m, own: (m.double(), own.double()),
+    "model.head has a forward hook": lambda m, _: m.head.register_forward_pre_hook(nothing),
+    "sticks has a forward hook": lambda m, _: m.stack.sticks.register_forward_hook(nothing),
+    "stack.gain has a gradient hook": lambda m, _: m.stack.gain.register_hook(nothing),
+    "likelihood has a forward hook": lambda _, noise: noise.register_forward_hook(nothing),
+    "log_scale has a gradient hook": lambda _, noise: noise.log_scale.register_hook(nothing),
+    "OwnLikelihood has no fused": lambda _, noise: setattr(noise, "__class__", OwnLikelihood),
+    "softmax in model.head": lambda m, _: setattr(m, "head", nn.Sequential(m.head, nn.Softmax(0))),
+    "model.input has a parametrisation": lambda m, _: parametrizations.weight_norm(m.input),
+    "the KL term of a Sticks": lambda m, _: setattr(m, "other", MLP(1)),
+    "stays in eval()": lambda m, _: m.stack.eval(),
+    "float32 parameters": lambda m, noise: (m.double(), noise.double()),
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_what_takes_the_general_route(change):
+@pytest.mark.parametrize("reason", CHANGES)
+def test_what_takes_the_general_route(reason):
     model, likelihood = MLP(3, width=8), GaussianLikelihood()
     assert is_fused(model, likelihood)
-    CHANGES[change](model, likelihood)
-    assert not is_fused(model, likelihood)
+    CHANGES[reason](model, likelihood)
+    assert reason in reason_not_to_fuse(model, likelihood)
 
 
 def test_an_input_norm_without_a_masked_input_and_tied_parameters():
     x, fused = torch.randn(64, 3), MLP(3, width=8)
     fused.input_norm, fused.stack.shift = nn.BatchNorm1d(8), fused.stack.bias
     general = copy.deepcopy(fused)
-    general.__class__ = OwnMLP
+    general.register_forward_hook(nothing)
     for model in (fused, general):
         fit(model, GaussianLikelihood(), x, x[:, 0], epochs=3, optimizer="sgd", seed=0)
     torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
@@ -100,10 +104,10 @@ def test_both_routes_teach_a_gated_chain_the_same(competitors):
     general = copy.deepcopy(fused)
     general.layers[1].register_forward_hook(lambda *_: None)
     models, likelihood = (fused, general), CategoricalLikelihood()
-    assert [is_fused(model, likelihood, samples=1) for model in models] == [True, False]
     settings = {"epochs": 3, "batch_size": 32, "optimizer": "sgd", "kl_warmup": 0.5, "seed": 1}
     ours, theirs = (fit(model, likelihood, x, y, kl_weight=0.1, **settings) for model in models)
     assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
+    assert (ours.route, theirs.route) == ("fused", "general")
     assert ours.winner_kl == pytest.approx(theirs.winner_kl, rel=1e-4)
     torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
 
@@ -121,7 +125,7 @@ CHAIN_CHANGES = {
 
 @pytest.mark.parametrize("change", CHAIN_CHANGES)
 def test_which_chains_take_the_general_route(change):
-    model = nn.Sequential(LWTALinear(4, 4), LWTALinear(4, 2, 1))
+    model = nn.Sequential(LWTALinear(3, 3, 3), LWTALinear(3, 2, 1))
     assert is_fused(model, CategoricalLikelihood(), samples=1)
     assert not is_fused(model, CategoricalLikelihood(), samples=2)
     assert not is_fused(model, GaussianLikelihood(), samples=1)
@@ -162,7 +166,7 @@ def test_any_method_replaced_on_any_instance_rules_out_fusing_and_cuda_graphs(na
                 continue
             with pytest.MonkeyPatch.context() as patch:
                 spy_on(patch, module, method)
-                assert fuse(*pair, 1, fewest_rows=16) is None, (module, method)
+                assert not is_fused(*pair, samples=1), (module, method)
                 assert not runs_no_user_code(pair), (module, method)
 
 

@@ -1,0 +1,143 @@
+"""Chooses a fused step because of what a model's `forward` computes, or says why there is none."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fastsb._graph import (
+    Graph,
+    UnsupportedError,
+    check_module,
+    is_builtin,
+    layer_sequence,
+    lower,
+    trace,
+)
+from fastsb.kernels import cpu, kernels_for
+from fastsb.nn import (
+    Enumerable,
+    Fusable,
+    GatedLayer,
+    as_gated_chain,
+    drawing_from,
+    find_variational,
+    takes_num_samples,
+)
+from fastsb.training._fused_step import ChainStep, NetworkStep
+from fastsb.training._likelihood import FusedLikelihood, Likelihood
+from fastsb.training._steps import Elbo, GeneralStep, Step, StepParts, elbo_of_modules
+
+_TRIAL_ROWS = 32
+_TOLERANCE = 1e-3  # Batch norm on a few rows magnifies the routes' different rounding.
+
+
+def _described(likelihood: Likelihood) -> FusedLikelihood:
+    check_module(likelihood, "likelihood")
+    if not is_builtin(likelihood) or (description := likelihood._as_fused()) is None:
+        raise UnsupportedError(f"{type(likelihood).__name__} has no fused kernel")
+    return description
+
+
+def _check_tensors(parts: StepParts) -> None:
+    if not all(isinstance(part, Tensor) for part in parts.example):
+        raise UnsupportedError("x or y is more than one tensor")
+    parameters = [*parts.model.parameters(), *parts.likelihood.parameters()]
+    if not all(p.is_cpu and p.dtype is torch.float32 for p in parameters):
+        raise UnsupportedError("a fused step needs float32 parameters on a CPU")
+    if kernels_for(*parameters) is not cpu:
+        raise UnsupportedError("the CPU's kernels are not in use")
+    if parts.optimizer.cpu_update is None:
+        raise UnsupportedError("a parameter is not contiguous")
+
+
+def _network_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> NetworkStep:
+    network, stacks = lower(graph, parts.likelihood._select)
+    # The kernels add the KL terms of the stacks that they run, and know of no others.
+    in_stacks = {module for stack in stacks for module in stack.modules()}
+    for module in find_variational(parts.model):
+        if module not in in_stacks:
+            raise UnsupportedError(f"the KL term of a {type(module).__name__} has no fused kernel")
+    for stack in stacks:
+        if not all(module.training for module in (stack, *find_variational(stack))):
+            raise UnsupportedError(f"a frozen {type(stack).__name__} stays in eval()")
+    step = NetworkStep(parts, network, likelihood, graph.snapshot.is_current)
+    if step.loss.kernel is None:
+        raise UnsupportedError("the kernels cannot share sticks or batch norms between samples")
+    return step
+
+
+def _chain_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> ChainStep:
+    if (likelihood.name, parts.num_samples) != ("categorical", 1):
+        raise UnsupportedError("SB-LWTA layers are fused only for classes, with num_samples=1")
+    layers = layer_sequence(graph)
+    if (chain := as_gated_chain(layers)) is None:
+        raise UnsupportedError("SB-LWTA layers are fused only in a chain of dense ones with gates")
+    if find_variational(parts.model) != [m for m in layers if isinstance(m, GatedLayer)]:
+        raise UnsupportedError("forward does not run each SB-LWTA layer in the model's order")
+    return ChainStep(parts, chain, graph.snapshot.is_current)
+
+
+@contextmanager
+def _without_effects(parts: StepParts, draws_from_torch: bool) -> Iterator[None]:
+    generators = [parts.generators.for_layers] + [torch.default_generator] * draws_from_torch
+    states = [(generator, generator.get_state()) for generator in generators]
+    buffers = [(buffer, buffer.clone()) for buffer in parts.model.buffers()]
+    try:
+        with torch.no_grad(), drawing_from(parts.generators.for_layers):
+            yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+
+
+def _check_against_modules(parts: StepParts, fused: Elbo, graph: Graph) -> None:
+    """Compare the routes' losses on some rows, under the same random numbers."""
+    rows = min(_TRIAL_ROWS, round(parts.typical_rows))
+    x, y = (part[:rows].contiguous() for part in parts.example)
+    has_dropout = any(node.is_random and node.module is None for node in graph.nodes)
+    results = []
+    for elbo in (elbo_of_modules(parts.model, parts.likelihood, parts.num_samples), fused):
+        with _without_effects(parts, has_dropout):
+            try:
+                results.append([float(term) for term in elbo(x, y, 1e-3)])
+            except (ValueError, RuntimeError) as error:  # The general route will report it.
+                raise UnsupportedError(f"a trial step failed ({error})") from error
+    for general, ours in zip(*results, strict=True):
+        if not math.isclose(general, ours, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE):
+            raise UnsupportedError(f"a trial's loss was {ours:g} when fused, and else {general:g}")
+
+
+def _traced_step(parts: StepParts) -> NetworkStep | ChainStep:
+    model = parts.model
+    if isinstance(model, Enumerable):
+        raise UnsupportedError(f"the loss of a {type(model).__name__} sums over its networks")
+    _check_tensors(parts)
+    likelihood = _described(parts.likelihood)
+    options = {"num_samples": parts.num_samples} if takes_num_samples(model) else {}
+    graph = trace(model, parts.example[0], **options)
+    is_gated = any(isinstance(node.target, GatedLayer) for node in graph.nodes)
+    step = (_chain_step if is_gated else _network_step)(parts, graph, likelihood)
+    _check_against_modules(parts, step.elbo, graph)
+    return step
+
+
+def fused_or_general_step(parts: StepParts) -> Step:
+    """Return the fused step, or else the general one with the reason."""
+    step: NetworkStep | ChainStep
+    if isinstance(parts.model, Fusable) and (likelihood := parts.likelihood._as_fused()):
+        step = NetworkStep(parts, parts.model._as_network(), likelihood)
+    else:
+        try:
+            step = _traced_step(parts)
+        except UnsupportedError as reason:
+            return GeneralStep(parts, str(reason))
+    if parts.replicas.size > 1:
+        return GeneralStep(parts, "the processes average their gradients", step.elbo)
+    if step.loss.kernel is None or parts.optimizer.cpu_update is None:
+        return GeneralStep(parts, "a fused step needs float32 parameters on a CPU", step.elbo)
+    return step

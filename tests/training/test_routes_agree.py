@@ -1,0 +1,195 @@
+"""The fused route learns what the general one does, whatever the model."""
+
+import copy
+import itertools
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+from fastsb.models import DROPOUTS, MLP, create
+from fastsb.nn import AdaptiveDepthMLP
+from fastsb.training import (
+    BernoulliLikelihood,
+    CategoricalLikelihood,
+    GaussianLikelihood,
+    HeteroscedasticLikelihood,
+    _fusing,
+    fit,
+)
+from tests.graph.models import LAYERS, WIDTH, Body, Branching
+
+X = torch.randn(60, 3, generator=torch.Generator().manual_seed(0))
+Y = X[:, :2].sin()
+SETTINGS = {"epochs": 2, "batch_size": 24, "num_samples": 3, "optimizer": "sgd", "seed": 1}
+
+
+def around(*layers, outputs=2):
+    return nn.Sequential(nn.Linear(3, WIDTH), *layers, nn.Linear(WIDTH, outputs))
+
+
+def assert_routes_agree(model, likelihood=None, data=(X, Y), *, route="fused", **settings):
+    """A hook that does nothing sends a copy down the general route. Return the first's history."""
+    ours = nn.ModuleList([model, likelihood or GaussianLikelihood()])
+    theirs = copy.deepcopy(ours)
+    theirs[0].register_forward_hook(lambda *_: None)
+    history, expected = (fit(*pair, *data, **SETTINGS | settings) for pair in (ours, theirs))
+    assert (history.route, expected.route) == (route, "general"), history.reason
+    assert history.loss == pytest.approx(expected.loss, rel=1e-4)
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=2e-4, atol=2e-5)
+    return history
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer_after_a_stack(name):
+    assert_routes_agree(around(AdaptiveDepthMLP(WIDTH, 2), LAYERS[name]()))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 12)) for seed in range(150)]
+)
+def test_random_models_that_branch(seed):
+    assert_routes_agree(Branching(seed, 3, 2), lr=3e-3)
+
+
+class TwoStacks(nn.Module):
+    """It takes `num_samples`, and has dropout both before and after the axis of samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(3, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.3))
+        self.first, self.second = AdaptiveDepthMLP(WIDTH, 2), LAYERS["blocks"]()
+        self.head = nn.Linear(WIDTH, 2)
+
+    def forward(self, x, num_samples=None):
+        h = self.stem(x)
+        out = F.dropout(self.first(h, num_samples), 0.1, self.training) + h
+        return self.head(self.second(out, sample_dim=None if num_samples is None else 0))
+
+
+def frozen_front():
+    front = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout())
+    return around(front.eval().requires_grad_(False), AdaptiveDepthMLP(WIDTH, 2))
+
+
+MODELS = {
+    "two stacks": TwoStacks,
+    "nothing to draw": lambda: around(nn.BatchNorm1d(WIDTH), nn.GELU()),
+    "a norm before the stack": lambda: around(nn.BatchNorm1d(WIDTH), AdaptiveDepthMLP(WIDTH, 2)),
+    "two dropouts": lambda: around(nn.Dropout(0.1), nn.Tanh(), nn.Dropout(0.4, inplace=False)),
+    "a frozen front": frozen_front,
+    "frozen weights in training": lambda: around(AdaptiveDepthMLP(WIDTH, 2).requires_grad_(False)),
+    "an ensemble's member": lambda: create("ensemble", 3, 2, width=WIDTH, depth=2).members[0],
+    "no dropout": lambda: create("mc_dropout", 3, 2, width=WIDTH, depth=2, p=0.0),
+    **{
+        f"{name}, {masks=}": lambda name=name, masks=masks: create(
+            name, 3, 2, width=WIDTH, depth=2, mask_input=masks
+        )
+        for name, masks in itertools.product(DROPOUTS, (False, True))
+    },
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models(name):
+    assert_routes_agree(MODELS[name]())
+
+
+class Outputs(nn.Module):
+    def __init__(self, arrange):
+        super().__init__()
+        self.body, self.arrange = around(AdaptiveDepthMLP(WIDTH, 2), outputs=4), arrange
+
+    def forward(self, x):
+        return self.arrange(self.body(x.view(x.shape[0], -1)))
+
+
+@pytest.mark.parametrize(
+    ("arrange", "likelihood", "y"),
+    [
+        (lambda out: out[:, :2], lambda: GaussianLikelihood(outputs=2), Y),
+        (lambda out: (out[:, 3:], out), GaussianLikelihood, Y[:, 0]),
+        (lambda out: {"state": -out, "logits": out}, CategoricalLikelihood, X.argmax(1)),
+        (lambda out: out[:, 1:], BernoulliLikelihood, X > 0),
+        (lambda out: out, HeteroscedasticLikelihood, Y),
+        (lambda out: (out[:, 2:], out[:, :2]), HeteroscedasticLikelihood, Y),
+    ],
+)
+def test_likelihoods_and_forms_of_output(arrange, likelihood, y):
+    assert_routes_agree(Outputs(arrange), likelihood(), (X.view(60, 1, 3), y))
+
+
+@pytest.mark.parametrize("name", ["transformer's stack", "blocks"])
+def test_with_adam_a_depth_search_and_validation(name):
+    """These have no batch norm, before which a bias has only rounding errors for Adam to follow."""
+    model = around(nn.Dropout(0.1), LAYERS[name]())
+    settings = {"epochs": 18, "optimizer": "adamw", "lr": 1e-4, "validation": (X, Y)}
+    assert_routes_agree(model, num_samples=2, **settings)
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 28, "shuffle": True}, {"batch_size": 2}])
+def test_from_a_loader(options):
+    """The first has a small last batch, and the second holds the norms to running statistics."""
+    loader = DataLoader(TensorDataset(X, Y), **options)
+    model = around(nn.BatchNorm1d(WIDTH), AdaptiveDepthMLP(WIDTH, 2), nn.Dropout(0.1))
+    assert_routes_agree(model, data=(loader,), batch_size=options["batch_size"], lr=1e-3)
+
+
+def flip_after_some_calls(self, h):
+    self.calls = getattr(self, "calls", 0) + 1
+    return h if self.calls < 12 else -h
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (flip_after_some_calls, "forward changes model.1.calls"),
+        (lambda self, h: h * random.random(), "forward calls random.random"),
+        (lambda self, h: h * np.random.rand(), "np.random.rand"),
+        (lambda self, h: h + torch.randn_like(h), "randn_like in model.1 has no fused kernel"),
+        (lambda self, h: h if h[0, 0] > 0 else -h, "depends on the values"),
+    ],
+)
+def test_python_state_and_randomness_take_the_general_route(function, reason):
+    model = around(Body(function), AdaptiveDepthMLP(WIDTH, 2))
+    assert re.search(re.escape(reason), assert_routes_agree(model, route="general").reason)
+
+
+def shrink_after_each_validation(self, h):
+    if not self.training:
+        self.factor = 0.9 * self.factor
+    return h * self.factor
+
+
+def test_state_that_changes_between_steps_is_traced_again():
+    model = around(Body(shrink_after_each_validation))
+    model[1].factor = 1.0
+    assert_routes_agree(model, epochs=4, num_samples=1, validation=(X, Y))
+    assert model[1].factor < 0.9**4
+
+
+def test_an_edited_forward_is_fused_as_it_is_written():
+    class Clipped(MLP):
+        def forward(self, x, num_samples=None):
+            return super().forward(x.clamp(-0.5, 0.5), num_samples).tanh()
+
+    assert_routes_agree(Clipped(3, 2, width=WIDTH, max_depth=2))
+
+
+def test_a_wrong_description_is_caught_by_the_trial(monkeypatch):
+    lower = _fusing.lower
+
+    def without_the_activation(*args):
+        network, stacks = lower(*args)
+        first, activation, head = network.operations
+        operations = first, activation._replace(function="affine", a=5.0), head
+        return network._replace(operations=operations), stacks
+
+    monkeypatch.setattr(_fusing, "lower", without_the_activation)
+    assert "trial" in assert_routes_agree(around(nn.Tanh()), route="general").reason
