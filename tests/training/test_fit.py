@@ -7,8 +7,7 @@ import fastsb
 from fastsb.datasets import periodic
 from fastsb.models import MLP
 from fastsb.nn import AdaptiveDepthMLP
-from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
-from fastsb.training._optimizer import LayerwiseOptimizer
+from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, fit, predict
 
 X, Y = periodic(200)
 
@@ -75,9 +74,13 @@ def test_sgd_learns():
     ("schedule", "shares"), [("constant", [1, 1, 1]), ("cosine", [1, 0.75, 0.25])]
 )
 def test_schedules(monkeypatch, schedule, shares):
-    rates = []
-    monkeypatch.setattr(LayerwiseOptimizer, "step", lambda self, lr, loss: rates.append(lr))
-    monkeypatch.setattr(LayerwiseOptimizer, "bind", lambda self, gradients: rates.append)
+    rates, take = [], Run.take
+
+    def watched(run, block):
+        rates.extend(block.learning_rates)
+        return take(run, block)
+
+    monkeypatch.setattr(Run, "take", watched)
     trained(epochs=3, batch_size=200, lr=0.5, schedule=schedule)
     assert rates == pytest.approx([0.5 * share for share in shares])
 

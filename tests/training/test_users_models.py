@@ -34,10 +34,9 @@ class Rescaling(nn.Module):
         self.layers = nn.Sequential(nn.Linear(4, 8), AdaptiveDepthMLP(8, 3), nn.Linear(8, 3))
 
     def forward(self, x, shift=None):
-        shift = torch.tensor(1.0) if shift is None else shift
         if self.in_place:
-            return self.layers(x.mul_(2).sub_(shift.add_(1)))
-        return self.layers(x * 2 - (shift + 1))
+            return self.layers(x.mul_(2).sub_(2 if shift is None else shift.add_(1)))
+        return self.layers(x * 2 - (2 if shift is None else shift + 1))
 
 
 @pytest.mark.parametrize("form", ["tensor", "array", "mapping", "batches"])
