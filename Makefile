@@ -8,11 +8,14 @@ PINS ?=
 # gpu-check runs this stage: jobs (the default), parity or tiles. Its results go in GPU_RESULTS.
 STAGES ?=
 GPU_RESULTS ?= build/gpu
+# bench reruns only what this pytest -k expression selects, and keeps the other RECORDS.
+K ?=
+RECORDS ?= build/bench
 
 SANITIZED := build/sanitize
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
-CPP := $(CSRC) $(wildcard bench/*.cpp tests/*/*.cpp)
+CPP := $(CSRC) $(wildcard tests/*/*.cpp)
 export FASTSB_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-full test-arm windows-check sanitize stress release-check bench gpu-check gpu-report docs lint format build clean
@@ -52,21 +55,17 @@ stress: $(VENV)/.dev build
 release-check:
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/release.sh
 
-# A CPU with AVX-512 also times the AVX2 path, with each of torch's libraries held to AVX2 as well.
-# That pass has its own cache, so that it cannot be served code compiled for wider vectors.
-AVX2_RESULTS := $(if $(shell grep -sm1 avx512f /proc/cpuinfo),build/bench-avx2.json)
-AVX2 := FASTSB_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
-AVX2 += TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/inductor-avx2
-BENCH := $(BIN)/pytest bench -s --benchmark-quiet
+# Each file has a process of its own, and each benchmark writes its record as it ends, so a failure
+# loses nothing else. pytest exits with 5 if K selects nothing in a file.
+BENCH := $(BIN)/pytest -q -s --benchmark-quiet --benchmark-min-rounds=3 --benchmark-max-time=0.4
 
-bench: $(VENV)/.dev build
-	mkdir -p build
-	$(BENCH) --benchmark-json=build/bench.json
-ifdef AVX2_RESULTS
-	$(AVX2) $(BENCH) --benchmark-json=$(AVX2_RESULTS) \
-		-k '1-threads and not (savings or truncation or lwta or headline or processes)'
-endif
-	$(BIN)/python -m bench.report build/bench.json docs/results/speed.md $(AVX2_RESULTS)
+bench: $(VENV)/.bench build
+	$(if $(K),,rm -rf $(RECORDS))
+	failed=0; \
+	for file in bench/test_*.py; do \
+		$(BENCH) --records=$(RECORDS) -k '$(K)' $$file || [ $$? = 5 ] || failed=1; \
+	done; \
+	$(BIN)/python -m bench.report $(RECORDS) docs/results/speed.md && exit $$failed
 
 # Installs and builds nothing, so that it runs offline on the CUDA build of torch that is at hand.
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -106,6 +105,10 @@ $(VENV)/.installed: pyproject.toml
 # Through the installed package's metadata, so that the kernels are not built again.
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet 'fastsb[dev]' $(PINS)
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet 'fastsb[bench]' $(PINS)
 	touch $@
 
 $(VENV)/.built: setup.py $(CSRC) | $(VENV)/.installed

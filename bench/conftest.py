@@ -1,76 +1,161 @@
-"""Interleaved timing on top of pytest-benchmark, and the provenance of a run."""
+"""Interleaved timing on top of pytest-benchmark, and a record of each benchmark as it ends."""
 
-import gc
-import os
+import contextlib
+import datetime
+import functools
+import importlib.metadata
+import json
+import math
+import pkgutil
+import platform
+import re
+import signal
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 
-from fastsb.kernels._selection import backend_info
+import fastsb
+from bench.processes import CORES, Timed, Worker
+from fastsb._files import write_atomically
 
-Contender = Callable[[Any], object]
+Contenders = dict[str, Callable[[], Any]]
+
+_SHORTEST_TURN = 0.01  # A quicker contender is called many times in a turn.
+_MOST_ROUNDS = 15
+_MOST_SECONDS_A_BENCHMARK = 150
 
 
-@pytest.fixture(params=sorted({1, len(os.sched_getaffinity(0))}), ids="{}-threads".format)
-def threads(request: pytest.FixtureRequest) -> Iterator[int]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    torch.manual_seed(0)
-    torch.compiler.reset()  # compiled code is specialised to the thread count
-    with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
-        yield request.param
-    torch.set_num_threads(before)
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--records", type=Path, help="the folder for each benchmark's result")
+    parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
 
 
 @pytest.fixture
-def race(benchmark: Any) -> Callable[..., None]:
-    """race(name, contenders, rounds): in each round, each contender takes that round's inputs.
+def threads(request: pytest.FixtureRequest) -> Iterator[int]:
+    """One, unless the benchmark is marked with `bench.jobs.on_one_and_all_threads`."""
+    before, count = torch.get_num_threads(), getattr(request, "param", 1)
+    torch.set_num_threads(count)
+    torch.manual_seed(0)
+    yield count
+    torch.set_num_threads(before)
 
-    pytest-benchmark times the contender "fastsb"; the others run in its set-up, so all see the same
-    drift of the machine. The median time per input of each goes into extra_info. `warm` runs,
-    untimed, before every contender's turn.
+
+@pytest.fixture(autouse=True)
+def _time_limit() -> Iterator[None]:
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("The benchmark ran out of time."))
+    signal.alarm(_MOST_SECONDS_A_BENCHMARK)
+    yield
+    signal.alarm(0)
+
+
+@pytest.fixture
+def compiled(request: pytest.FixtureRequest, threads: int) -> Callable[[Any], Any]:
+    """`torch.compile` with torch's own samplers, as those that it writes for a CPU are slower."""
+    options = {"fullgraph": True, "dynamic": False, "options": {"fallback_random": True}}
+    torch.compiler.reset()  # Compiled code is specialised to the thread count.
+    return functools.partial(torch.compile, disable=request.config.option.no_compile, **options)
+
+
+@pytest.fixture(scope="session")
+def clock(pytestconfig: pytest.Config) -> Callable[[], float]:
+    """pytest-benchmark's timer. `--benchmark-timer=time.process_time` suits a busy machine."""
+    return pkgutil.resolve_name(pytestconfig.option.benchmark_timer)
+
+
+@pytest.fixture(scope="session")
+def worker(clock: Callable[[], float]) -> Iterator[Callable[..., Worker]]:
+    """worker(threads, name) is the same process for the same arguments."""
+    with contextlib.ExitStack() as cleanup:
+
+        @functools.cache
+        def get(threads: int, name: str = "") -> Worker:
+            return cleanup.enter_context(contextlib.closing(Worker(threads, clock)))
+
+        yield get
+
+
+@pytest.fixture
+def race(
+    request: pytest.FixtureRequest, benchmark: Any, threads: int, clock: Callable[[], float]
+) -> Callable[..., dict[str, Any]]:
+    """race(section, job, contenders) times functions in turns, and returns their last results.
+
+    pytest-benchmark times the contender "fastsb", and the others run in its set-up, so that all see
+    the same drift of the machine. Contenders named "X / a" and "X / b" are forms of the rival X, of
+    which the report shows the fastest. A contender that returns a `Timed` is taken at its word.
+
+    A race lasts about `--benchmark-max-time`, or `seconds`, and has at least
+    `--benchmark-min-rounds`. Times are divided by `per`, the number of steps in a call.
     """
+    options = request.config.option
 
     def run(
-        name: str,
-        contenders: dict[str, Contender],
-        rounds: Sequence[Sequence[Any]],
-        warm: Callable[[], object] = lambda: None,
-        **info: Any,
-    ) -> None:
-        def take(contender: Contender, inputs: Sequence[Any]) -> None:
-            for value in inputs:
-                contender(value)
+        section: str, job: str, contenders: Contenders, *, per: int = 1, seconds: float = 0.0
+    ) -> dict[str, Any]:
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        calls, results = dict.fromkeys(contenders, 1), {}
 
-        rivals = {key: contender for key, contender in contenders.items() if key != "fastsb"}
-        seconds: dict[str, list[float]] = {key: [] for key in rivals}
-        remaining = iter(rounds)
+        def take_turn(name: str) -> None:
+            contender, start = contenders[name], clock()
+            for _ in range(calls[name]):
+                result = contender()
+            timed = result if isinstance(result, Timed) else Timed(result, clock() - start)
+            results[name] = timed.result
+            times[name].append(timed.seconds / (1 if timed is result else calls[name]))
+            if timed is not result:
+                calls[name] = math.ceil(_SHORTEST_TURN / max(times[name][-1], 1e-6))
 
-        def setup() -> tuple[tuple[Any, ...], dict[str, Any]]:
-            inputs = next(remaining)
-            for key, contender in rivals.items():
-                warm()
-                start = time.perf_counter()
-                take(contender, inputs)
-                seconds[key].append(time.perf_counter() - start)
-            warm()
-            return (contenders["fastsb"], inputs), {}
+        def rivals_take_turns() -> None:
+            for name in contenders:
+                if name != "fastsb":
+                    take_turn(name)
 
-        gc.collect()
-        benchmark.pedantic(take, setup=setup, rounds=len(rounds))
-        seconds["fastsb"] = benchmark.stats.stats.data
-        milliseconds = {k: 1e3 * statistics.median(v) / len(rounds[0]) for k, v in seconds.items()}
-        benchmark.extra_info.update(
-            workload=name, threads=torch.get_num_threads(), ms=milliseconds, **info
-        )
-        print(f"\n{name}:", ", ".join(f"{k} {v:.3f} ms" for k, v in milliseconds.items()))
+        # The first round, with its cold caches, sets the number of rounds. The median drops it.
+        rivals_take_turns()
+        take_turn("fastsb")
+        round_seconds = sum(times[name][0] * calls[name] for name in contenders)
+        affordable = int(max(seconds, float(options.benchmark_max_time)) / round_seconds)
+        rounds = max(min(affordable, _MOST_ROUNDS), options.benchmark_min_rounds, 2)
+        benchmark.pedantic(lambda: take_turn("fastsb"), setup=rivals_take_turns, rounds=rounds - 1)
+        ms = {name: 1e3 * statistics.median_low(values) / per for name, values in times.items()}
+        benchmark.extra_info.update(section=section, job=job, threads=threads, ms=ms)
+        print(f"\n{job}:", ", ".join(f"{name} {value:.4g} ms" for name, value in ms.items()))
+        return results
 
     return run
 
 
-def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
-    machine_info.update(torch=torch.__version__, fastsb=backend_info())
+@functools.cache
+def _machine() -> str:
+    cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    family = f" (family {cpu['cpu family']})" if "cpu family" in cpu else ""
+    return (
+        f"{cpu.get('model name', platform.machine())}{family}, {len(CORES)} cores, "
+        f"{fastsb.backend_info()['instruction set'].split()[0]}, torch {torch.__version__}, "
+        f"JAX {importlib.metadata.version('jax')}, Python {platform.python_version()}"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Function,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Replace the benchmark's record, so that a crash or a later `-k` run keeps all the others.
+
+    It counts as failed from its set-up until it has passed its checks.
+    """
+    report, folder = (yield), item.config.option.records
+    if folder and report.when != "teardown":
+        record = {"test": item.name, "machine": _machine(), "date": str(datetime.date.today())}
+        indices = item.callspec.indices.values() if hasattr(item, "callspec") else ()
+        record["order"] = [*item.location[:2], *indices]
+        if report.when == "call" and report.passed:
+            record |= item.funcargs["benchmark"].extra_info
+        folder.mkdir(parents=True, exist_ok=True)
+        name = re.sub(r"\W+", "-", item.nodeid)
+        write_atomically(folder / f"{name}.json", json.dumps(record).encode())
+    return report

@@ -1,119 +1,138 @@
-"""Writes a benchmark run into the speed page.
-
-python -m bench.report RESULTS.json PAGE.md [AVX2.json]
-"""
+"""Writes the benchmarks' records into the speed page: python -m bench.report FOLDER PAGE.md"""
 
 import json
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from bench import analysis, headline
-from bench.formatting import RIVALS, Results, gigaflops, milliseconds, speed_up, table
+from bench.formatting import milliseconds, table
 from fastsb._files import write_atomically
 
-WORKLOADS = (
-    "tiny",
-    "uci",
-    "wide",
-    "uci, every mask on",
-    "uci, trained masks",
-    "uci, ReLU",
-    "uci, GELU",
-    "uci, SiLU",
-    "uci, layer norm",
-    "uci, layer norm and GELU, no batch norm",
-    "uci, 1-D convolutions",
-    "predict",
-    "conv",
-    "conv, nothing to save",
-)
+Record = dict[str, Any]
 
 
-def _threads(count: int) -> str:
-    return f"{count} thread{'s' * (count > 1)}"
+class Times(NamedTuple):
+    """The milliseconds of fastsb and of a rival."""
+
+    ours: float
+    theirs: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.theirs / self.ours
 
 
-def workloads(results: Results, threads: int) -> str:
-    ceilings, rows = results["torch.mm", threads], []
-    for name in WORKLOADS:
-        result = results[name, threads]
-        ms, share = result["ms"], ""
-        if "flops" in result:
-            share = f"{gigaflops(result):.0f} ({gigaflops(result) / ceilings['peak']:.0%})"
-        times = [milliseconds(ms[key]) for key in (*RIVALS, "fastsb")]
-        rows.append([name, *times, f"**{speed_up(ms):.1f}x**", share])
-    header = ["workload", *RIVALS, "fastsb", "speed-up", "live GFLOP/s (of peak)"]
-    return (
-        f"{table(header, rows)}\n\n"
-        f"- The FMA peak is {ceilings['peak']:.0f} GFLOP/s, and `torch.mm` runs at "
-        f"{gigaflops(ceilings):.0f}."
-    )
+class Section(NamedTuple):
+    """With `as_cost`, a ratio is fastsb's time over the other's, in place of the speed-up."""
+
+    title: str
+    about: str
+    as_cost: bool = False
 
 
-def speed(results: Results, threads: int) -> str:
-    fits, wide = results["truncation", threads]["ms"], results["wide", threads]["ms"]
-    text = (
-        f"### {_threads(threads)}\n\n{workloads(results, threads)}\n"
-        f"- A default fit of Concrete takes {fits['K = 10'] / 1e3:.2f} s at K = 10 and "
-        f"{fits['fastsb'] / 1e3:.2f} s at K = 100."
-    )
-    if threads > 1:
-        text += (
-            f"\n- Wide runs {wide['one thread'] / wide['fastsb']:.2f}x as fast as on one thread."
-        )
-    return text
+SECTIONS = {
+    "readme": Section("The README's examples", "Each is timed whole, as it stands in the README."),
+    "training": Section("Training", "The rivals are given the depth that fastsb infers."),
+    "prediction": Section("Prediction", "The `MLP` has had a default fit."),
+    "chains": Section(
+        "Other chains beside `MLP`",
+        "A ratio is the time of a fit over that of `MLP`, both at width 96 and `max_depth=2`.",
+        as_cost=True,
+    ),
+    "costs": Section(
+        "Intervals and files",
+        "A ratio is the job's time over that of a simpler job.",
+        as_cost=True,
+    ),
+    "two at once": Section(
+        "Two fits at once",
+        "Each process takes all the cores. A ratio is the slower fit's time over one fit's alone.",
+        as_cost=True,
+    ),
+}
 
 
-def memory(results: Results) -> str:
-    def row(name: str, ours: float, theirs: float) -> list[str]:
-        return [name, f"{theirs / 2**20:.1f}", f"{ours / 2**20:.1f}", f"{ours / theirs:.2f}x"]
-
-    rows = []
-    for (name, threads), result in results.items():
-        for key, label in (("peak_bytes", "peak"), ("saved", "saved for backward")):
-            if threads == 1 and (sizes := result.get(key)):
-                least = min(size for who, size in sizes.items() if who != "fastsb")
-                rows.append(row(f"{name}, {label}", sizes["fastsb"], least))
-    header = ["workload", "the least of PyTorch's, MiB", "fastsb, MiB", "ratio"]
-    return f"### Memory\n\n{table(header, rows)}"
+def _duration(ms: float) -> str:
+    if ms >= 1e3:
+        return f"{milliseconds(ms / 1e3)} s"
+    return f"{milliseconds(ms)} ms" if ms >= 1 else f"{milliseconds(ms * 1e3)} µs"
 
 
-def _results(run: dict[str, Any]) -> Results:
-    infos = [benchmark["extra_info"] for benchmark in run["benchmarks"]]
-    return {(info["workload"], info["threads"]): info for info in infos}
+def _cell(times: Times | None, *, as_cost: bool = False) -> str:
+    if times is None:
+        return ""
+    ratio = 1 / times.speed_up if as_cost else times.speed_up
+    digits = 2 if ratio < 1.5 else 1 if ratio < 100 else 0
+    return f"**{ratio:,.{digits}f}x** ({_duration(times.ours)}, {_duration(times.theirs)})"
 
 
-def render(run: dict[str, Any], avx2_run: dict[str, Any] | None = None) -> str:
-    results, machine = _results(run), run["machine_info"]
-    cpu, isa = machine["cpu"], machine["fastsb"]["instruction set"].split()[0]
-    provenance = (
-        f"`make bench` on {run['datetime'][:10]}: {cpu['brand_raw']} (family {cpu.get('family')}), "
-        f"{cpu['count']} cores, {isa}, torch {machine['torch']}, "
-        f"Python {machine['python_version']}. Times are medians."
-    )
-    counts = sorted({threads for _, threads in results})
-    about = "In milliseconds. The speed-up is over the fastest of the three PyTorch contenders."
-    parts = [provenance, headline.render(results, counts), f"## Kernels\n\n{about}"]
-    parts += [speed(results, n) for n in counts]
-    columns = {_threads(n): (results, n) for n in counts}
-    if avx2_run:
-        avx2 = _results(avx2_run)
-        about = "The same machine, with fastsb and PyTorch both held to AVX2."
-        parts.append(f"### AVX2, 1 thread\n\n{about}\n\n{workloads(avx2, 1)}")
-        columns["AVX2, 1 thread"] = avx2, 1
-    parts += [
-        memory(results),
-        analysis.sweep(columns),
-        analysis.roofline(results),
-        analysis.savings(results),
+def _rows(records: list[Record], column: str) -> dict[tuple[str, str], dict[Any, Times]]:
+    """For each job and rival, return its fastest form's times by the record's `column`."""
+    rows: dict[tuple[str, str], dict[Any, Times]] = defaultdict(dict)
+    for record in records:
+        forms = defaultdict(list)
+        for name, ms in record["ms"].items():
+            forms[name.partition(" / ")[0]].append(ms)
+        (ours,) = forms.pop("fastsb")
+        for rival, times in forms.items():
+            rows[record["job"], rival][record[column]] = Times(ours, min(times))
+    return rows
+
+
+def _section(section: Section, records: list[Record]) -> str:
+    counts = sorted({record["threads"] for record in records})
+    rows = [
+        [*key, *(_cell(times.get(count), as_cost=section.as_cost) for count in counts)]
+        for key, times in _rows(records, "threads").items()
     ]
+    columns = [f"{count} thread{'s' * (count > 1)}" for count in counts]
+    if len(counts) == 1:
+        columns = ["Ratio" if section.as_cost else "Speed-up"]
+    return f"## {section.title}\n\n{section.about}\n\n{table(['Job', 'Against', *columns], rows)}"
+
+
+def _breadth(records: list[Record]) -> str:
+    interfaces = {record["job"]: record["interface"] for record in records}
+    jobs = _rows(records, "size")
+    worst = {key: min(times.speed_up for times in sizes.values()) for key, sizes in jobs.items()}
+    rows = [
+        [interfaces[key[0]], *key, *(_cell(jobs[key].get(size)) for size in ("small", "large"))]
+        for key in sorted(jobs, key=worst.__getitem__)
+    ]
+    slower = sum(round(ratio, 2) < 1 for ratio in worst.values())
+    about = (
+        "Each public job runs on one thread, beside what a user would write in its place. The "
+        f"worst speed-up comes first, and {slower} of the {len(rows)} rows have one below 1."
+    )
+    header = ["Interface", "Job", "Against", "Small", "Large"]
+    return f"## Every job\n\n{about}\n\n{table(header, rows)}"
+
+
+def render(records: list[Record]) -> str:
+    sections = defaultdict(list)
+    for record in sorted(records, key=lambda record: record["order"]):
+        sections[record.get("section")].append(record)
+    dates, machines = (sorted({record[key] for record in records}) for key in ("date", "machine"))
+    parts = [
+        f"`make bench` on {' and '.join(dates)}: {'; '.join(machines)}. A cell has a ratio, and "
+        "then the median times of fastsb and of the rival. One thread is used unless stated."
+    ]
+    if failed := sections[None]:
+        names = ", ".join(f"`{record['test']}`" for record in failed)
+        parts.append(f"These benchmarks failed, and have no figures: {names}.")
+    parts += [_section(SECTIONS[name], sections[name]) for name in SECTIONS if sections[name]]
+    if sections["breadth"]:
+        parts.append(_breadth(sections["breadth"]))
     return "\n\n".join(parts)
 
 
-def main(results: Path, page: Path, avx2: Path | None = None) -> None:
-    body = render(*(json.loads(path.read_text()) for path in (results, avx2) if path))
+def main(folder: Path, page: Path) -> None:
+    records = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+    if not records:
+        sys.exit(f"{folder} holds no benchmark's record; run make bench")
+    body = render(records)
     block = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
     write_atomically(page, block.sub(lambda _: f"{body}\n", page.read_text()).encode())
     print(body)

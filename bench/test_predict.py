@@ -1,95 +1,83 @@
-"""Prediction: hard masks, width 100, 10,000 rows, 100 samples, running statistics."""
+"""Prediction with a trained `MLP`, and large table files."""
 
-import statistics
-import time
-
-import numpy as np
+import pandas as pd
+import pytest
 import torch
-import torch.nn.functional as F
 
-import fastsb.functional as SF
-from bench import workloads
+import fastsb
+from bench import jobs
+from bench.rivals import inference
+from bench.workloads import relative_error
+from fastsb.cli import main as command
+from fastsb.models import MLP
+from fastsb.tabular import read_table
+from fastsb.training import GaussianLikelihood, fit, predict
 
-WIDTH, ROWS, SAMPLES = 100, 10_000, 100
-
-
-def new_output():
-    """NumPy asks for huge pages, as fastsb does; torch.empty would handicap the contenders."""
-    return torch.from_numpy(np.empty((SAMPLES, ROWS, WIDTH), np.float32))
-
-
-def fold(masks, weight, bias, gain, shift, mean, var):
-    """Each layer's batch norm and mask as one scale and one offset, (S, 1, M) each."""
-    scale = gain * torch.rsqrt(var + 1e-5)
-    offset = shift - mean * scale
-    z = masks.transpose(0, 1)[:, :, None]
-    return list(zip(weight, bias, z * scale[:, None, None], z * offset[:, None, None], strict=True))
+TABLE_ROWS = 300_000
 
 
-def run_layers(h, layers, out):
-    """The first layer broadcasts over the samples, if the scales have that axis."""
-    for k, (weight, bias, scale, offset) in enumerate(layers):
-        y = F.leaky_relu_(F.linear(h, weight, bias))
-        h = (h.addcmul_(y, scale) if k else torch.addcmul(h, y, scale)).add_(offset)
-    out.copy_(h)
+@pytest.fixture(scope="module")
+def trained():
+    torch.manual_seed(0)
+    model, likelihood = MLP(8), GaussianLikelihood()
+    fit(model, likelihood, *jobs.kin8nm(), seed=0, progress=False)
+    return model, likelihood
 
 
-def in_chunks(run, chunk, h, layers, out):
-    for start in range(0, ROWS, chunk):
-        run(h[start : start + chunk], layers, out[..., start : start + chunk, :])
+@pytest.fixture(scope="module")
+def csv_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+    jobs.table(TABLE_ROWS).to_csv(path, index=False)
+    return path
+
+
+def new_rows(count):
+    x, _ = jobs.kin8nm()
+    return x[torch.randint(len(x), (count,))]
+
+
+@pytest.mark.parametrize(("name", "rows"), [("one row", 1), ("100,000 rows", 100_000)])
+@torch.no_grad()
+def test_eval(race, trained, name, rows):
+    model, x = trained[0], new_rows(rows)
+    modules, tuned = inference.modules(model), inference.tuned(model)
+    contenders = {
+        "fastsb": lambda: model(x),
+        "A plain torch net of that depth": lambda: modules(x),
+        "The same, folded, in blocks and on oneDNN": lambda: tuned(x),
+    }
+    outputs = race("prediction", f"`eval()` of an `MLP`, {name}", contenders)
+    for output in outputs.values():  # The rivals leave out the faint layers past the depth.
+        torch.testing.assert_close(output, outputs["fastsb"], atol=0.05, rtol=0)
 
 
 @torch.no_grad()
-def test_predict(race, threads):
-    h, packed = torch.randn(ROWS, WIDTH), workloads.parameters(len(workloads.KEEP), WIDTH)
-    mean, var = torch.rand(2, len(workloads.KEEP), WIDTH) + 0.5
-    stats = mean, var, torch.ones(mean.shape, dtype=torch.int64)
-    keep = workloads.KEEP[:, None].expand(SAMPLES, -1, WIDTH)
-    inputs = [[torch.bernoulli(keep)] for _ in range(7)]
-
-    def ours(z):
-        return SF.masked_residual_stack(h, z, *packed, running_stats=stats, training=False)
-
-    def loop(chunk):
-        def run(z):
-            out, layers = new_output(), fold(z, *packed, mean, var)
-            for s, depth in enumerate(workloads.depths(z)):
-                own = [(w, b, scale[s], offset[s]) for w, b, scale, offset in layers[:depth]]
-                in_chunks(run_layers, chunk, h, own, out[s])
-            return out
-
-        return run
-
-    def batched(function, chunk):
-        def run(z):
-            out, layers = new_output(), fold(z, *packed, mean, var)
-            in_chunks(function, chunk, h, layers[: max(workloads.depths(z))], out)
-            return out
-
-        return run
-
-    def seconds(contender):
-        """Also verifies it, and compiles it before the clock starts."""
-        assert torch.allclose(contender(inputs[0][0]), expected, rtol=1e-4, atol=1e-3)
-        start = time.perf_counter()
-        contender(inputs[0][0])
-        return time.perf_counter() - start
-
-    # Each PyTorch contender runs at the best of several chunk sizes.
-    expected = ours(inputs[0][0])
-    compiled = torch.compile(run_layers, fullgraph=True, dynamic=False)
+def test_interval(race, trained):
+    x, modules = new_rows(100_000), inference.modules(trained[0])
     contenders = {
-        "loop": min((loop(n) for n in (500, 2000, ROWS)), key=seconds),
-        "batched": min((batched(run_layers, n) for n in (10, 40, 200)), key=seconds),
-        "compiled": min((batched(compiled, n) for n in (10, 40, 200)), key=seconds),
+        "fastsb": lambda: sum(predict(*trained, x).interval()) / 2,
+        "One pass of a plain torch net": lambda: modules(x)[:, 0],
     }
-    flops = statistics.mean(workloads.live_flops(z, ROWS) for (z,) in inputs)
-    # Some virtual machines return idle memory to their host within seconds, and faulting 400 MB
-    # back in takes longer than the prediction. Touching it first spares every contender that.
-    race(
-        "predict",
-        {**contenders, "fastsb": ours},
-        inputs,
-        warm=lambda: new_output().zero_(),
-        flops=flops,
-    )
+    results = race("costs", "`predict(...).interval()`, 100,000 rows, 100 samples", contenders)
+    assert relative_error(*results.values()) < 0.1
+
+
+def test_read_table(race, csv_file):
+    contenders = {
+        "fastsb": lambda: len(read_table(csv_file).frame),
+        "`pandas.read_csv`": lambda: len(pd.read_csv(csv_file)),
+    }
+    rows = race("costs", f"`read_table`, {TABLE_ROWS:,} rows of 12 columns", contenders)
+    assert set(rows.values()) == {TABLE_ROWS}
+
+
+def test_predict_command(race, csv_file, tmp_path):
+    train, frame = jobs.table(1000, seed=1), pd.read_csv(csv_file).drop(columns="y")
+    model = fastsb.SBRegressor(random_state=0).fit(train.drop(columns="y"), train["y"])
+    fastsb.save(model, tmp_path / "model")
+    arguments = ["predict", str(tmp_path / "model"), str(csv_file), "-o", str(tmp_path / "out.csv")]
+    rival = "`predict` in Python"
+    contenders = {"fastsb": lambda: command(arguments), rival: lambda: model.predict(frame)}
+    results = race("costs", f"`fastsb predict` after start-up, {TABLE_ROWS:,} rows", contenders)
+    written = pd.read_csv(tmp_path / "out.csv", usecols=["prediction"])["prediction"]
+    assert abs(written - results[rival]).max() < 1e-3

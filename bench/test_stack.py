@@ -1,65 +1,69 @@
-"""The dense stack's workloads."""
+"""The dense stack in a loop of one's own: forward, and the gradients of every argument."""
 
-import statistics
+import collections
+import functools
 
 import pytest
 import torch
 
 import fastsb.functional as SF
 from bench import workloads
-from bench.stacks import Stacks, draw
+from bench.jobs import on_one_and_all_threads
+from bench.workloads import relative_error
 from fastsb.experiments import _eager
 
-# width, rows, masks, inputs in a round, rounds
-WORKLOADS = {
-    "tiny": (20, 200, "standard", 40, 31),
-    "uci": (100, 128, "standard", 20, 31),
-    "wide": (512, 256, "standard", 2, 15),
-    "uci, every mask on": (100, 128, "dense", 20, 21),
-    "uci, trained masks": (100, 128, "trained", 20, 21),
-}
-BLOCKS = {
-    "ReLU": {"activation": "relu"},
-    "GELU": {"activation": "gelu"},
-    "SiLU": {"activation": "silu"},
-    "layer norm": {"layer_norm": True},
-    "layer norm and GELU, no batch norm": {"activation": "gelu", "layer_norm": True, "norm": False},
-}
+WORKLOADS = {"tiny": (20, 200), "uci": (100, 128)}  # The numbers are the width and the rows.
+DRAWS = 30
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_other_blocks(race, threads, name):
-    width, rows, kind, count, rounds = WORKLOADS["uci"]
-    inputs = [[draw(workloads.masks(kind, width)) for _ in range(count)] for _ in range(rounds)]
-    draws = [value for block in inputs for value in block]
-    stacks = Stacks(rows, draws[0][0].shape, **BLOCKS[name])
-    race(f"uci, {name}", stacks.contenders(draws), inputs, **stacks.work(draws))
+def common_draws(width):
+    """Return masks and their depths. A rare depth is left out, as each is compiled by itself."""
+    masks = [workloads.masks(width).requires_grad_() for _ in range(10 * DRAWS)]
+    draws = [(z, workloads.depths(z)) for z in masks]
+    counts = collections.Counter(max(depths) for _, depths in draws)
+    return [draw for draw in draws if counts[max(draw[1])] >= 0.15 * len(draws)][:DRAWS]
 
 
+@on_one_and_all_threads
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_stack(race, threads, name):
-    width, rows, kind, count, rounds = WORKLOADS[name]
-    inputs = [[draw(workloads.masks(kind, width)) for _ in range(count)] for _ in range(rounds)]
-    draws = [value for block in inputs for value in block]
-    stacks = Stacks(rows, draws[0][0].shape)
-    saved = {
-        "fastsb": [
-            workloads.saved_bytes(SF.masked_residual_stack, stacks.h, z, *stacks.packed)
-            for z, _ in inputs[0]
-        ],
-        "batched": [
-            workloads.saved_bytes(_eager.batched, stacks.h, z, stacks.layers[: max(depths)])
-            for z, depths in inputs[0]
-        ],
+def test_stack(race, threads, compiled, name):
+    (width, rows), samples = WORKLOADS[name], workloads.SAMPLES
+    h, grad = torch.randn(rows, width, requires_grad=True), torch.randn(samples, rows, width)
+    packed = [p.requires_grad_() for p in workloads.parameters(len(workloads.KEEP), width)]
+    layers, draws = _eager.unpack(*packed), common_draws(width)
+    grad_by_row = grad.transpose(0, 1).contiguous()
+
+    def ours(z, _):
+        out = SF.masked_residual_stack(h, z, *packed)
+        return out, torch.autograd.grad(out, (h, z, *packed), grad)
+
+    def theirs(stack, z, depths):
+        used = layers[: max(depths)]
+        leaves = [h, z, *(p for layer in used for p in layer)]
+        if stack is None:
+            out = _eager.loop(h, z, used, depths)
+            return out, torch.autograd.grad(out, leaves, grad)
+        out = stack(h, z, used)
+        return out.transpose(0, 1), torch.autograd.grad(out, leaves, grad_by_row)
+
+    stacks = {"loop": None, "batched": _eager.batched, "compiled": compiled(_eager.batched)}
+    steps = {f"The best PyTorch / {k}": functools.partial(theirs, v) for k, v in stacks.items()}
+    for depth, (z, depths) in {max(draw[1]): draw for draw in draws}.items():
+        out, (grad_h, grad_z, *grads) = ours(z, depths)
+        for step in steps.values():
+            expected, (expected_h, expected_z, *others) = step(z, depths)
+            assert relative_error(out, expected) < 1e-5
+            pairs = [(grad_h, expected_h), (grad_z, expected_z * (z != 0))]
+            pairs += [(grads[i][:depth], torch.stack(others[i::4])) for i in range(4)]
+            # A pre-activation within rounding of LeakyReLU's kink moves a gradient this much.
+            assert max(relative_error(*pair) for pair in pairs) < 1e-2
+
+    def every_draw(step):
+        for draw in draws:
+            step(*draw)
+
+    contenders = {
+        k: functools.partial(every_draw, v) for k, v in (steps | {"fastsb": ours}).items()
     }
-    saved = {key: statistics.mean(sizes) for key, sizes in saved.items()}
-    contenders = stacks.contenders(draws)
-
-    def on_one_thread(value):
-        torch.set_num_threads(1)
-        contenders["fastsb"](value)
-        torch.set_num_threads(threads)
-
-    if name == "wide" and threads > 1:  # in the same race, so that drift does not pass for scaling
-        contenders["one thread"] = on_one_thread
-    race(name, contenders, inputs, saved=saved, **stacks.work(draws))
+    job = f'The stack in a loop of one\'s own, "{name}"'
+    race("training", job, contenders, per=len(draws), seconds=3)

@@ -1,18 +1,13 @@
 """Inputs of the benchmarks: float32, five samples, temperature 0.1."""
 
-import functools
-import itertools
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fastsb.datasets import periodic
 from fastsb.experiments._eager import draw_masks
-from fastsb.kernels.cpu import _memory
 from fastsb.models import MLP
-from fastsb.training import GaussianLikelihood, fit
 
 KEEP = torch.tensor([0.95, 0.6, 0.25, 0.08, 0.02, 0.005])
 STICKS = KEEP / torch.cat([torch.ones(1), KEEP[:-1]])
@@ -26,25 +21,9 @@ def parameters(layers: int, width: int, *kernel: int) -> list[Tensor]:
     return [weight, bias.clone(), 0.5 + gain, shift.clone()]
 
 
-@functools.cache
-def trained_sticks() -> tuple[Tensor, Tensor]:
-    """a and b of a fit of the periodic function. K is small, as each depth is compiled anew."""
-    torch.manual_seed(0)
-    model = MLP(1, max_depth=8)
-    fit(model, GaussianLikelihood(), *periodic(1600), seed=0, progress=False)
-    a, b = model.stack.sticks.concentrations()
-    return a.detach(), b.detach()
-
-
-def masks(kind: str, width: int) -> Tensor:
+def masks(width: int) -> Tensor:
     """One fresh draw. Values under the cutoff are zeroed, so that all contenders agree."""
-    if kind == "dense":
-        return torch.ones(SAMPLES, len(KEEP), width)
-    if kind == "trained":
-        nu = torch.distributions.Beta(*trained_sticks()).sample(torch.Size([SAMPLES]))
-    else:
-        nu = STICKS.expand(SAMPLES, -1)
-    z = draw_masks(nu, width, TEMPERATURE)
+    z = draw_masks(STICKS.expand(SAMPLES, -1), width, TEMPERATURE)
     number = torch.arange(1, z.shape[1] + 1)
     depths = (number * (z.sum(2) > 0.01)).amax(1)
     return z * (z > CUTOFF) * (number <= depths[:, None])[..., None]
@@ -52,12 +31,6 @@ def masks(kind: str, width: int) -> Tensor:
 
 def depths(z: Tensor) -> list[int]:
     return (torch.arange(1, z.shape[1] + 1) * z.ne(0).any(2)).amax(1).tolist()
-
-
-def live_flops(z: Tensor, rows: int) -> float:
-    """Of the forward products that the masks need, with the first layer shared."""
-    live = z != 0
-    return 2.0 * rows * z.shape[2] * float(live[:, 0].any(0).sum() + live[:, 1:].sum())
 
 
 def step_model(width: int = 100, max_depth: int = 16) -> MLP:
@@ -81,16 +54,6 @@ def saved_bytes(function: Callable[..., object], *arguments: object) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         function(*arguments)
     return sum(storage.nbytes() for storage in storages.values())
-
-
-def peak_bytes(function: Callable[..., object], *arguments: object) -> int:
-    """The most that torch's allocator holds during the call, beyond what it held before. fastsb's
-    scratch memory is dropped first, so that it counts."""
-    _memory._thread.scratch = _memory.empty(0)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        function(*arguments)
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:

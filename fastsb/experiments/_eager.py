@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Beta, kl_divergence
 
+from fastsb.experiments._products import linear
 from fastsb.models import MLP, ConvNet
 
 Layer = Sequence[Tensor]  # weight, bias, gain, shift
@@ -38,7 +39,7 @@ class Kind(NamedTuple):
 
     def features(self, h: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         h = F.layer_norm(h, h.shape[-1:]) if self.layer_norm else h
-        return self.activation(F.linear(h, weight, bias))
+        return self.activation(linear(h, weight, bias))
 
     def scale(self, y: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
         return _normalise(y, gain, shift) if self.norm else torch.addcmul(shift, y, gain)
@@ -185,12 +186,12 @@ class EagerTrainer:
     def _nll(self, x: Tensor, y: Tensor, masks: Tensor, depths: list[int]) -> Tensor:
         """`depths` has each sample's for the loop, and otherwise only the greatest."""
         w_in, b_in, w_out, b_out, _, _, log_scale = self.others
-        h = F.leaky_relu_(F.linear(x, w_in, b_in))
+        h = F.leaky_relu_(linear(x, w_in, b_in))
         if self.stack is None:
             h = loop(h, masks, self.layers, depths)
         else:
             h, y = self.stack(h, masks, self.layers[: depths[0]]), y[:, None]
-        out = F.linear(h, w_out, b_out)
+        out = linear(h, w_out, b_out)
         return 0.5 * F.mse_loss(out, y.expand_as(out)) * (-2 * log_scale).exp() + log_scale
 
     def step(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> None:
@@ -222,7 +223,7 @@ class EagerImageTrainer(EagerTrainer):
         else:
             h = self.stack(h, masks, self.layers[: depths[0]]).mean((2, 3))
         ones = torch.ones_like(masks[:, 0])
-        out = F.linear(block(h.view(len(h), *ones.shape), ones, self.dense), w_out, b_out)
+        out = linear(block(h.view(len(h), *ones.shape), ones, self.dense), w_out, b_out)
         return F.cross_entropy(out.flatten(0, 1), y.repeat_interleave(len(masks)))
 
 
@@ -260,5 +261,5 @@ def predict_images(
             h = add_branch(h, branch(h, k) if k else first, gains[s, k], shifts[s, k])
         pooled.append(h.mean((2, 3)))
     h, (gain, shift) = torch.stack(pooled), folded(model.dense)
-    h = h + F.leaky_relu_(F.linear(h, model.dense.weight, model.dense.bias)) * gain + shift
+    h = h + F.leaky_relu_(linear(h, model.dense.weight, model.dense.bias)) * gain + shift
     return model.head(h).softmax(2).mean(0)

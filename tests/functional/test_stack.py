@@ -195,7 +195,7 @@ def test_one_layer(backend, h_shape, mask_shape, broadcast):
 
 
 def test_saves_at_most_half_of_what_batched_pytorch_does():
-    h, masks = torch.randn(128, 100, requires_grad=True), workloads.masks("standard", 100)
+    h, masks = torch.randn(128, 100, requires_grad=True), workloads.masks(100)
     packed = [p.requires_grad_() for p in workloads.parameters(6, 100)]
     layers = _eager.unpack(*packed)[: max(workloads.depths(masks.requires_grad_()))]
     with fastsb.backend("cpu"):

@@ -87,7 +87,7 @@ def test_the_listed_channels_are_those_that_convert_finds():
         (0, _eager, "block"),
         (1, _eager, "_conv_block"),
         (2, _eager, "_enter"),
-        (3, jobs.lwta.cpu_job.Eager, "forward"),
+        (3, jobs.lwta.Eager, "forward"),
     ],
 )
 def test_a_wrong_rival_gets_no_time(monkeypatch, job, owner, name):

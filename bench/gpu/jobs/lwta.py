@@ -8,17 +8,28 @@ import torch
 from torch import Tensor, nn
 
 import fastsb
-from bench import test_lwta as cpu_job
 from bench.gpu.contenders import MODES, training_step
 from bench.gpu.jobs._common import CUDA_GRAPH, REFERENCE_DRAWS, Job, check_mean_loss, repeated
 from bench.gpu.settings import Settings
 from bench.gpu.timing import Contender
+from bench.rivals.lwta import Eager
 from fastsb.models import LeNet5, LeNet300
 from fastsb.models._lwta import SequentialNetwork
 from fastsb.nn import GatedLayer, LWTAConv2d, LWTALinear
 from fastsb.training import CategoricalLikelihood, Run
+from fastsb.training import Settings as FitSettings
 
-_KL_WEIGHT = cpu_job.KL_WEIGHT / cpu_job.ROWS
+_BATCH, _ROWS, _LR = 250, 55_000, 1e-7
+_SETTINGS = FitSettings(
+    epochs=1,
+    batch_size=_BATCH,
+    num_samples=1,
+    lr=_LR,
+    kl_weight=0.2,
+    kl_warmup=0.3,
+    temperature=(1.0, 0.5),
+)
+_KL_WEIGHT = _SETTINGS.kl_weight / _ROWS
 _LAYOUTS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
 
 
@@ -35,7 +46,7 @@ def _step(network: type[nn.Module], column: str, form: str, settings: Settings) 
         if isinstance(layer, GatedLayer):
             layer.gate_logits.data.normal_(0, 2)
             layer.log_std.data.normal_(-3, 0.5)
-    rows = settings.batch if settings.is_rehearsal else cpu_job.BATCH
+    rows = settings.batch if settings.is_rehearsal else _BATCH
     x = torch.rand(rows, 1, settings.image_size, settings.image_size).to(settings.device)
     y = torch.randint(10, (rows,)).to(settings.device)
 
@@ -43,8 +54,8 @@ def _step(network: type[nn.Module], column: str, form: str, settings: Settings) 
         run = Run(
             copy.deepcopy(model).to(settings.device),
             CategoricalLikelihood(),
-            cpu_job.SETTINGS,
-            rows=cpu_job.ROWS,
+            _SETTINGS,
+            rows=_ROWS,
             seed=0,
             cuda_graph=cuda_graph,
         )
@@ -52,7 +63,7 @@ def _step(network: type[nn.Module], column: str, form: str, settings: Settings) 
         return run
 
     def step_of(run: Run) -> Callable[[], Tensor]:
-        return lambda: torch.as_tensor(run.step(x, y, cpu_job.LR))
+        return lambda: torch.as_tensor(run.step(x, y, _LR))
 
     with fastsb.backend("reference"):
         reference = new_run(cuda_graph=False)
@@ -63,8 +74,8 @@ def _step(network: type[nn.Module], column: str, form: str, settings: Settings) 
 
     # fastsb keeps the winners' KL out of the loss that it returns, and the rivals do not.
     expected = expected + _KL_WEIGHT * float(reference.annealing.winner_kl())
-    rival, mode = cpu_job.Eager(model).to(settings.device), MODES[column]
-    temperature, kl_weight, rate = (x.new_tensor(v) for v in (0.5**0.5, _KL_WEIGHT, cpu_job.LR))
+    rival, mode = Eager(model).to(settings.device), MODES[column]
+    temperature, kl_weight, rate = (x.new_tensor(v) for v in (0.5**0.5, _KL_WEIGHT, _LR))
     loss, images = mode.compile(rival, settings), x.to(memory_format=_LAYOUTS[form])
     step = training_step(
         lambda x, y: loss(x, y, temperature, kl_weight), [*rival.parameters()], decay=False

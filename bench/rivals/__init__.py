@@ -1,0 +1,1 @@
+"""What a good user would write without fastsb, for the benchmarks to race against."""
