@@ -1,7 +1,13 @@
 """Finds out what a model's `forward` computes, without running it on the model."""
 
-from fastsb._graph._customisation import check_module, is_builtin, is_unmodified, keeps_method
+from fastsb._graph._customisation import (
+    check_module,
+    is_builtin,
+    is_unmodified,
+    keeps_method,
+    library_class,
+)
 from fastsb._graph._lowering import Lowered, lower
 from fastsb._graph._nodes import Graph, Node, UnsupportedError, nodes_in, substitute
 from fastsb._graph._sequence import layer_sequence
-from fastsb._graph._tracing import trace
+from fastsb._graph._tracing import ALLOCATING, trace

@@ -24,7 +24,7 @@ _RANDOM = re.compile(
 # These functions update their arguments although their names do not say so.
 _STATEFUL = re.compile("batch_norm|instance_norm|fused_moving")
 # The results of these never share memory with their arguments.
-_ALLOCATING = {"add", "sub", "mul", "truediv", "matmul", "linear", "embedding", "cat", "clone"}
+ALLOCATING = {"add", "sub", "mul", "truediv", "matmul", "linear", "embedding", "cat", "clone"}
 # The answers of these are the same in every call that `check_surroundings` allows.
 _QUERIES = (
     *(torch.compiler.is_compiling, torch.compiler.is_exporting, torch.is_autocast_enabled),
@@ -161,7 +161,7 @@ class Tracer(Sandbox):
         is_off = named.get("training") is False or ("dropout" in name and named.get("p") == 0)
         node.is_random = _is_named_random(name) and not is_off
         first = next(iter((*args, *kwargs.values())), None)
-        state = first._state if type(first) is Symbol and name not in _ALLOCATING else None
+        state = first._state if type(first) is Symbol and name not in ALLOCATING else None
         if state and node.in_place:
             raise UnsupportedError(f"forward changes {state}")
         return Symbol(self, node, state)

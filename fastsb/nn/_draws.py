@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb.nn._fused_samples import fuse_samples
 from fastsb.nn._generators import drawing_from
 from fastsb.nn._inputs import Inputs, check_inputs, count_rows, map_rows, row_tensors, split_rows
 from fastsb.nn._modes import evaluating
@@ -126,6 +127,10 @@ def sampling(
 
     def blocks() -> Iterator[Iterable[Draws]]:
         sampler = Sampler(model, select)
+        generator.manual_seed(seed)
+        if (fused := fuse_samples(sampler, x, num_samples, select)) is not None:
+            yield from map(fused, split_rows(x, chunk_size or fused.rows_per_block))
+            return
         together = min(num_samples, SAMPLES_PER_CALL) if takes_num_samples(model) else 8
         for chunk in split_rows(x, chunk_size or rows_per_chunk(x, together)):
             generator.manual_seed(seed)

@@ -7,14 +7,17 @@ all the samples, and one that draws only hard structures stands for all that dra
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastsb import _compat
+from fastsb._graph import UnsupportedError
 from fastsb.nn._generators import DrawLog, StructureDraw, current_generator, logging_draws
-from fastsb.nn._inputs import Inputs, call, count_rows, map_rows, row_tensors
+from fastsb.nn._inputs import Inputs, call, count_rows, map_rows, row_lists, row_tensors
 from fastsb.nn._outputs import row_outputs
 from fastsb.nn._randomness import (
     global_random_state,
@@ -22,12 +25,14 @@ from fastsb.nn._randomness import (
     may_draw_from_torch,
     runs_user_code,
 )
+from fastsb.nn._split_forward import SplitForward, trace_call
 from fastsb.nn._user_models import unwrapped
 
 Select = Callable[[Inputs], Inputs]  # It takes the part of a model's output that is wanted.
 
 SAMPLES_PER_CALL = 256  # Each has masks and buffers of its own, however few the rows.
-_VALUES_PER_PART = 1 << 22
+VALUES_PER_PART = 1 << 22
+_MOST_TRACES = 256  # Batches that are padded to their longest rows need one for each length.
 
 
 class Draws(NamedTuple):
@@ -70,6 +75,12 @@ def takes_num_samples(model: nn.Module) -> bool:
     return "num_samples" in _parameter_names(type(inner).forward)
 
 
+def sample_groups(num_samples: int) -> list[int]:
+    """Return the number of samples in each call that takes `num_samples`."""
+    firsts = range(0, num_samples, SAMPLES_PER_CALL)
+    return [min(num_samples - first, SAMPLES_PER_CALL) for first in firsts]
+
+
 def _checked(outputs: Inputs, samples: int, rows: int) -> Inputs:
     for draws in row_tensors(outputs):
         if draws.shape[:2] != (samples, rows):
@@ -109,10 +120,26 @@ def _key(draws: Iterable[StructureDraw], masks: Iterable[Tensor]) -> tuple[objec
     return tuple(zip((draw.sticks for draw in draws), values, strict=True))
 
 
+class _Caller(NamedTuple):
+    run: Callable[[], Inputs]  # It makes one sample's call.
+    x: Inputs
+    is_opaque: bool  # The call runs code of the user's that could not be traced.
+    is_split: bool  # The work that the samples share has been done for all of them.
+
+
 class _Call(NamedTuple):
     outputs: Inputs
     log: DrawLog
     drew_elsewhere: bool  # A global generator moved during the call.
+
+
+def _signature(x: Inputs) -> str:
+    """Describe all of the inputs that a trace depends on."""
+
+    def describe(leaf: object) -> object:
+        return (leaf.dim(), leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+    return repr(_compat.tree_map(describe, x))
 
 
 class Sampler:
@@ -120,6 +147,7 @@ class Sampler:
 
     The model is watched for draws in every call that others might repeat. Since the user's code
     may have sources that cannot be watched, its first repeat is made all the same, and compared.
+    If the model can be traced, the calls that remain share all that does not depend on a draw.
     """
 
     def __init__(self, model: nn.Module, select: Select = row_outputs) -> None:
@@ -127,6 +155,7 @@ class Sampler:
         self._is_one_call = takes_num_samples(model)
         self._has_repeated = False
         self._ran_once = False  # A CUDA graph captures what the last step before it did.
+        self._splits: dict[str, SplitForward | None] = {}
 
     @functools.cached_property
     def _has_user_code(self) -> bool:
@@ -137,57 +166,80 @@ class Sampler:
         return any(map(may_draw_from_torch, self.model.modules()))
 
     @functools.cached_property
-    def _cannot_be_watched(self) -> bool:
-        return self._has_user_code and has_private_generator(self.model)
+    def _has_private_generator(self) -> bool:
+        return has_private_generator(self.model)
 
-    @property
-    def _is_trusted(self) -> bool:
-        return self._has_repeated or not self._has_user_code
+    def split(self, x: Inputs) -> SplitForward | None:
+        """Return None if a plain call of the model cannot be traced on such inputs."""
+        if row_lists(x):
+            return None
+        signature = _signature(x)
+        split = self._splits.get(signature)
+        if signature not in self._splits or (split and not split.graph.snapshot.is_current()):
+            if len(self._splits) >= _MOST_TRACES:
+                self._splits.clear()
+            self._splits[signature] = None
+            with suppress(UnsupportedError):
+                self._splits[signature] = SplitForward(trace_call(self.model, x))
+        return self._splits[signature]
 
-    def _call(self, x: Inputs) -> Inputs:
-        return self._select(call(self.model, x))
+    def _caller(self, x: Inputs, num_samples: int) -> _Caller:
+        split = self.split(x)
+        if split is not None and split.saves_work:
+            run = split.start(x, num_samples)
+        else:
+            run = functools.partial(call, self.model, x)
+        is_opaque = split is None and self._has_user_code
+        return _Caller(lambda: self._select(run()), x, is_opaque, bool(split and split.saves_work))
 
-    def _watched_call(self, x: Inputs) -> _Call:
+    def _is_trusted(self, caller: _Caller) -> bool:
+        return self._has_repeated or not caller.is_opaque
+
+    def _cannot_be_watched(self, caller: _Caller) -> bool:
+        return caller.is_opaque and self._has_private_generator
+
+    def _watched_call(self, caller: _Caller) -> _Call:
         def state() -> object:
             if not self._watches_generators:
                 return None
-            device = row_tensors(x)[0].device
-            return global_random_state(device, beyond_torch=self._has_user_code)
+            device = row_tensors(caller.x)[0].device
+            return global_random_state(device, beyond_torch=caller.is_opaque)
 
         before = state()
         with logging_draws() as log:
-            outputs = self._call(x)
+            outputs = caller.run()
         return _Call(outputs, log, state() != before)
 
     def in_training(self, x: Inputs, num_samples: int) -> Inputs:
         """Return outputs with tensors (S, B, ...), or (1, B, ...) if the model draws nothing."""
         if self._is_one_call or num_samples == 1:
             return run_samples(self.model, x, num_samples, self._select)
-        if row_tensors(x)[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            return _stacked([self._call(x) for _ in range(1 if self._ran_once else num_samples)], x)
-        first = self._watched_call(x)
-        outputs = [first.outputs]
-        if first.log or self._cannot_be_watched:
+        caller, outputs = self._caller(x, num_samples), []
+        is_captured = row_tensors(x)[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if caller.is_split:
             self._ran_once = False
-        elif not first.drew_elsewhere and self._is_trusted:
-            self._ran_once = True
-        else:
-            self._ran_once = self._repeats_itself(x, outputs, num_samples)
-        if self._ran_once:
-            return _stacked(outputs[:1], x)
-        return _stacked(outputs + [self._call(x) for _ in range(num_samples - len(outputs))], x)
+        elif not is_captured:
+            outputs.append((first := self._watched_call(caller)).outputs)
+            if first.log or self._cannot_be_watched(caller):
+                self._ran_once = False
+            elif not first.drew_elsewhere and self._is_trusted(caller):
+                self._ran_once = True
+            else:
+                self._ran_once = self._repeats_itself(caller, outputs, num_samples)
+        count = 1 if self._ran_once else num_samples
+        return _stacked(outputs[:count] + [caller.run() for _ in range(count - len(outputs))], x)
 
-    def _repeats_itself(self, x: Inputs, outputs: list[Inputs], num_samples: int) -> bool:
+    def _repeats_itself(self, caller: _Caller, outputs: list[Inputs], num_samples: int) -> bool:
         """Append further calls to `outputs`, until it is plain whether they only repeat the first.
 
         If they do, the buffers are put back as the first call left them. A generator that moves
         while a model repeats itself as before has been drawn from by another thread.
         """
-        if not self._has_user_code:
+        if not caller.is_opaque:
             return False
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         while len(outputs) < num_samples:
-            repeat = self._watched_call(x)
+            repeat = self._watched_call(caller)
             outputs.append(repeat.outputs)
             if repeat.log or not _are_equal(outputs[0], repeat.outputs):
                 self._has_repeated = False
@@ -202,16 +254,17 @@ class Sampler:
 
     def in_inference(self, x: Inputs, num_samples: int) -> Iterator[Draws]:
         """Yield the samples in parts of a bounded size. The caller has entered `inference`."""
+        if self._is_one_call or num_samples == 1:
+            for count in sample_groups(num_samples):
+                yield Draws(run_samples(self.model, x, count, self._select), range(count))
+            return
+        caller = self._caller(x, num_samples)
         while num_samples:
-            if self._is_one_call or num_samples == 1:
-                count = min(num_samples, SAMPLES_PER_CALL)
-                part = Draws(run_samples(self.model, x, count, self._select), range(count))
-            else:
-                part = self._distinct_calls(x, num_samples)
+            part = self._distinct_calls(caller, num_samples)
             num_samples -= len(part.index)
             yield part
 
-    def _distinct_calls(self, x: Inputs, num_samples: int) -> Draws:
+    def _distinct_calls(self, caller: _Caller, num_samples: int) -> Draws:
         """Return as many of the samples as fit in one part."""
         outputs: list[Inputs] = []
         index: list[int] = []
@@ -223,8 +276,8 @@ class Sampler:
             state, twin = generator.get_state() if can_merge else None, None
             if can_merge and outputs:
                 twin = components.get(_key(draws, (draw.repeat() for draw in draws)))
-                can_merge = twin is None or not self._cannot_be_watched
-            if twin is not None and can_merge and self._is_trusted:
+                can_merge = twin is None or not self._cannot_be_watched(caller)
+            if twin is not None and can_merge and self._is_trusted(caller):
                 index += [twin] * (1 if draws else num_samples - len(index))
                 continue
             if state is not None:
@@ -233,9 +286,9 @@ class Sampler:
                 break
             if not can_merge:
                 index.append(len(outputs))
-                outputs.append(self._call(x))
+                outputs.append(caller.run())
                 continue
-            made = self._watched_call(x)
+            made = self._watched_call(caller)
             draws = [draw for draw in made.log if draw is not None]
             can_merge = not made.drew_elsewhere and len(draws) == len(made.log)
             if twin is not None:
@@ -246,5 +299,5 @@ class Sampler:
                 outputs.append(made.outputs)
             index.append(twin)
             values = sum(tensor.numel() for tensor in row_tensors(made.outputs))
-            room = _VALUES_PER_PART // max(values, 1)
-        return Draws(_stacked(outputs, x), index)
+            room = VALUES_PER_PART // max(values, 1)
+        return Draws(_stacked(outputs, caller.x), index)

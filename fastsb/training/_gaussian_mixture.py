@@ -19,6 +19,7 @@ _HERMITE_NODES = 24
 # The trapezoid rule's grid reaches this many scales past every mean, in steps of at most this much
 # of the smallest scale. Its number of nodes is a multiple of the third value.
 _GRID_REACH, _GRID_STEP, _GRID_MULTIPLE = 6.0, 0.5, 8
+_MOST_GRID_NODES = 4096
 _LEAST_EXPONENT = -60.0  # Lower ones add nothing to a sum, and subnormal numbers are slow.
 
 
@@ -114,12 +115,12 @@ def _information_by_component(mixtures: _Columns) -> Tensor:
 
 
 def _mutual_information(mixtures: _Columns) -> Tensor:
-    """Each mixture takes the rule that has fewer nodes for it."""
+    """The grid is the more exact rule where scales differ, so only the widest mixtures leave it."""
     information = 0 * mixtures.means[0]
     if len(mixtures.means) == 1:
         return information
     needed = mixtures.in_blocks(_grid_nodes)
-    needed = torch.where(needed <= _HERMITE_NODES * len(mixtures.means), needed, 0).long()
+    needed = torch.where(needed <= _MOST_GRID_NODES, needed, 0).long()
     for nodes in needed.unique().tolist():
         columns = (needed == nodes).nonzero()[:, 0]
         on_grid = functools.partial(_information_on_grid, nodes=nodes)

@@ -166,7 +166,7 @@ LIKELIHOODS = (
 @pytest.mark.parametrize("hooked", [False, True])
 def test_blocks_and_parts_give_the_mixture_of_all_the_draws(kind, outputs, hooked, monkeypatch):
     monkeypatch.setattr(fastsb.nn._draws, "_ROWS_PER_CHUNK", 1)
-    monkeypatch.setattr(_sampler, "_VALUES_PER_PART", 64 * outputs * 3)
+    monkeypatch.setattr(_sampler, "VALUES_PER_PART", 64 * outputs * 3)
     net, likelihood, x = with_stack(outputs), kind(), torch.randn(70, 3)
     expected = likelihood.predictive(separate_calls(net, x, 12))
     if hooked:
