@@ -16,9 +16,8 @@ from fastsb.training._mixture import log_shares, rows_per_block, targets_like
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _HERMITE_NODES = 24
-# The trapezoid rule's grid reaches this many scales past every mean, in steps of at most this much
-# of the smallest scale. Its number of nodes is a multiple of the third value.
-_GRID_REACH, _GRID_STEP, _GRID_MULTIPLE = 6.0, 0.5, 8
+_GRID_STEP = 0.5  # The trapezoid rule's steps are at most this much of the smallest scale.
+_GRID_MULTIPLE = 8  # Its number of nodes is rounded up, so that many rows have the same.
 _MOST_GRID_NODES = 4096
 _LEAST_EXPONENT = -60.0  # Lower ones add nothing to a sum, and subnormal numbers are slow.
 
@@ -80,7 +79,9 @@ def _grid_ends(mixtures: _Columns) -> tuple[_Columns, Tensor, Tensor]:
     """Return the mixtures about their first means and in their smallest scales, and their ends."""
     unit = mixtures.scales.amin(0)
     means, scales = (mixtures.means - mixtures.means[0]) / unit, mixtures.scales / unit
-    low, high = (means - _GRID_REACH * scales).amin(0), (means + _GRID_REACH * scales).amax(0)
+    # Further from its mean, a component has less mass than a rounding error.
+    reach = scales * (math.sqrt(-2 * math.log(torch.finfo(means.dtype).eps)) + 0.35)
+    low, high = (means - reach).amin(0), (means + reach).amax(0)
     return mixtures._replace(means=means, scales=scales), low, high
 
 
