@@ -1,5 +1,6 @@
 """The depth that held-out rows support, given their losses under each prefix of a stack."""
 
+import functools
 import math
 
 import torch
@@ -11,6 +12,12 @@ _LEAST_GAIN, _MANY_ROWS, _DEAREST_LAYER, _RESAMPLES = 0.032, 2500, 4, 1000
 def standard_error(losses: Tensor) -> Tensor:
     """Of the mean over the last axis."""
     return losses.std(-1) / math.sqrt(losses.shape[-1])
+
+
+@functools.lru_cache(maxsize=8)
+def _resampling_noise(prefixes: int) -> Tensor:
+    noise = torch.empty(_RESAMPLES, prefixes, dtype=torch.float64, device="cpu")
+    return noise.normal_(generator=torch.Generator().manual_seed(0))
 
 
 def choose_depth(losses: Tensor, strictness: float) -> int:
@@ -26,7 +33,6 @@ def choose_depth(losses: Tensor, strictness: float) -> int:
     charges = unit * depths.clamp(max=_DEAREST_LAYER).square().cumsum(0)
     charges[1:] += standard_error(losses.diff(dim=0)).cumsum(0)
     variances, axes = torch.linalg.eigh(losses.cov() / rows)
-    generator = torch.Generator().manual_seed(0)
-    noise = losses.new_empty(_RESAMPLES, len(losses)).normal_(generator=generator)
+    noise = _resampling_noise(len(losses))
     root = (axes * variances.clamp(min=0).sqrt()) @ axes.T
     return round(float((losses.mean(1) + charges + noise @ root).argmin(1).double().mean()))

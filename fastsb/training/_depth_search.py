@@ -4,7 +4,7 @@ before noise is memorised, and the noise scale."""
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsb._graph import UnsupportedError
 from fastsb.nn import (
     DepthScheduler,
     SearchPlan,
@@ -26,7 +27,8 @@ from fastsb.nn import (
 )
 from fastsb.training._batch_norm import FEWEST_ROWS, batch_norms, running_statistics
 from fastsb.training._data import count_batches
-from fastsb.training._likelihood import Likelihood
+from fastsb.training._likelihood import Likelihood, TensorLikelihood
+from fastsb.training._prefixes import FusedPrefixes
 from fastsb.training._replicas import Replicas
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import Source
@@ -37,6 +39,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
 _VISITS_PER_HELD_OUT_ROW = 64  # keeps the scoring a small part of a short run
 # An ensemble averages away what a spare layer overfits, and its scores are steadier.
 _FOR_ENSEMBLES = SearchPlan(share=0.25, strictness=0.15, drops_from=3)
+_TRIAL_ROWS = 32
 _HALVINGS = 7  # of the search's length, to the first moment that it can go back to
 
 
@@ -85,6 +88,8 @@ class DepthSearch(DepthScheduler):
     ) -> None:
         self._likelihood, self._replicas = likelihood, replicas
         self._layer_sizes = LayerSizes(model)
+        # Each stack is scored with the norms after it in a mode of their own.
+        self._fused: dict[Sticks, FusedPrefixes | None] = {}
         self._cross_fit, self._run_steps = isinstance(likelihood, CrossFitLikelihood), steps
         if self._cross_fit:
             self._plan = _FOR_ENSEMBLES
@@ -230,12 +235,37 @@ class DepthSearch(DepthScheduler):
                     parts.append(likelihood._row_errors(draws, take_rows(y, rows)))
         return torch.cat(parts)
 
-    def _row_errors(self) -> Tensor:
+    def _evened(self, errors: Tensor) -> Tensor:
         """Outputs with scales of their own count alike, whatever their sizes."""
         if not self._likelihood._has_scale_per_output():
-            return self._errors()
+            return errors
         variances = torch.cat([y for _, y in self._held_out]).var(0)
-        return self._errors() / torch.where(variances > 0, variances, 1)
+        return errors / torch.where(variances > 0, variances, 1)
+
+    def _row_errors(self) -> Tensor:
+        return self._evened(self._errors())
+
+    def _fused_prefixes(self, sticks: Sticks) -> FusedPrefixes | None:
+        """Return None if the prefixes must go through the modules one by one."""
+        inputs, likelihood = [x for x, _ in self._held_out], self._likelihood
+        if sticks not in self._fused:
+            self._fused[sticks] = None
+            if isinstance(likelihood, TensorLikelihood) and isinstance(inputs[0], Tensor):
+                with suppress(UnsupportedError):
+                    trial = inputs[0][:_TRIAL_ROWS]
+                    self._fused[sticks] = FusedPrefixes(self._model, likelihood._select, trial)
+        fused = self._fused[sticks]
+        return fused if fused and fused.suits(inputs) else None
+
+    def _fused_losses(self, outputs_of: Callable[[Tensor], Tensor], prefixes: int) -> Tensor:
+        parts = []
+        for pair in self._held_out:
+            size = rows_per_chunk(pair[0], prefixes)
+            for x, y in zip(*(part.split(size) for part in pair), strict=True):
+                errors = [self._likelihood._row_errors(out, y) for out in outputs_of(x).split(1)]
+                parts.append(torch.stack(errors))
+        joined = self._evened(torch.cat(parts, 1))
+        return joined.reshape(*joined.shape[:2], -1).mean(2)
 
     def _output_errors(self) -> list[float]:
         with self._scoring(self._stacks[0]):
@@ -245,6 +275,8 @@ class DepthSearch(DepthScheduler):
         with self._layer_sizes.threads_for(self._held_out[0][0]):
             if isinstance(self._likelihood, CrossFitLikelihood):
                 return self._likelihood.prefix_losses(self._model, *self._held_out[0], deepest)
+            if fused := self._fused_prefixes(sticks):
+                return self._fused_losses(fused.of_stack(sticks, deepest), 1 + deepest)
             return super()._prefix_losses(sticks, deepest)
 
     def _pooled(self, losses: Tensor) -> Tensor:

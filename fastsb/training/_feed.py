@@ -25,9 +25,9 @@ class Feed:
         self._epoch, self._steps_read = len(run.history.loss), run.progress.steps
         self._reader: EpochReader | None = None
 
-    def _start_epoch(self) -> EpochReader:
+    def _start_epoch(self, is_within_block: bool) -> EpochReader:
         run, epoch = self._run, self._epoch
-        run.generators.seed(run.seed, epoch)
+        run.generators.seed(run.seed, epoch, for_user_code=not is_within_block)
         searching = max(self._search_steps - epoch * self._source.steps, 0)
         reader = self._source.read_epoch(Epoch(epoch, run.generators.for_batches, searching))
         if skipped := self._steps_read:
@@ -50,7 +50,7 @@ class Feed:
         while most:
             if self._steps_read == source.steps:
                 self.end_epoch()
-            self._reader = self._reader or self._start_epoch()
+            self._reader = self._reader or self._start_epoch(is_within_block=most > source.steps)
             parts.append(batches := self._reader.read(min(most, source.steps - self._steps_read)))
             if run.replicas.size > 1:
                 # Each process draws its own structures. With a seed for each step, the first

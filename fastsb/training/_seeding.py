@@ -12,6 +12,9 @@ from torch import nn
 
 from fastsb import _compat
 from fastsb.nn import drawing_from, may_draw_from_torch, runs_user_code
+from fastsb.training._epoch_seeds import seed_pairs
+
+_SEEDS_AT_ONCE = 512
 
 
 def draw_seed(generator: torch.Generator) -> int:
@@ -83,16 +86,24 @@ class Generators:
             if device.type == "cuda":
                 self._global["torch.cuda"] = torch.cuda.default_generators[device.index]
         self._of_steps = {f"layers.{device.type}": self.for_layers, **self._global}
+        self._seed_group: tuple[tuple[int, ...], int] | None = None
 
-    def seed(self, *entropy: int) -> None:
-        run_seed, global_seed = (
-            np.random.SeedSequence(entropy).generate_state(2, np.uint64).tolist()
-        )
+    def seed(self, *entropy: int, for_user_code: bool = True) -> None:
+        """Seed the generators from some numbers, of which the last counts epochs or steps.
+
+        NumPy's and Python's are slow to seed, and are left alone without `for_user_code`.
+        """
+        group, position = divmod(entropy[-1], _SEEDS_AT_ONCE)
+        if self._seed_group != (key := (entropy[:-1], group)):
+            numbers = range(group * _SEEDS_AT_ONCE, (group + 1) * _SEEDS_AT_ONCE)
+            self._seed_group, self._seed_pairs = key, seed_pairs(entropy[:-1], numbers)
+        run_seed, global_seed = self._seed_pairs[position]
         self.for_batches.manual_seed(run_seed)
-        self.for_layers.manual_seed(run_seed)
+        if self.for_layers is not self.for_batches:
+            self.for_layers.manual_seed(run_seed)
         for generator in self._global.values():
             generator.manual_seed(global_seed)
-        if self._seeds_numpy_and_python:
+        if for_user_code and self._seeds_numpy_and_python:
             np.random.seed(global_seed >> 32)  # torch uses the other 32 bits.
             random.seed(global_seed)
 

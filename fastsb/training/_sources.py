@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS_TO_SEARCH = 10
 _SAMPLE_BATCHES = 31
+_CPU = torch.device("cpu")
 
 
 class PairChecker:
@@ -165,7 +166,7 @@ class IndexedSource(Source):
         self.steps = count_batches(each, batch_size)
         self.typical_rows = each / self.steps
         self._stand_ins: Tensor | None = None
-        self._device = torch.device("cpu")  # The row numbers are kept there.
+        self._device = _CPU  # The row numbers are kept there.
         # These are the sizes of the batches in all processes together, and then in this one.
         size, longer = divmod(rows, self.steps)
         self._weights = [size + 1] * longer + [size] * (self.steps - longer)
@@ -177,14 +178,18 @@ class IndexedSource(Source):
 
         The processes share the order, and take turns within each batch.
         """
-        rows = torch.randperm(self.rows, generator=generator, device="cpu").to(self._device)
+        rows = torch.randperm(self.rows, generator=generator, device=_CPU)
         rank, size = self._replicas.rank, self._replicas.size
+        if self._device != _CPU:
+            rows = rows.to(self._device)
         if size > 1:
             rows = torch.cat([batch[rank::size] for batch in rows.split(self._weights)])
-        if searching and self._stand_ins is not None:
-            searched = rows[: self._starts[min(searching, self.steps)]]
-            searched.copy_(self._stand_ins[searched])
-        return rows
+        if not searching or self._stand_ins is None:
+            return rows
+        replaced = self._stand_ins.index_select(0, rows)
+        if searching < self.steps:
+            replaced[self._starts[searching] :] = rows[self._starts[searching] :]
+        return replaced
 
     def survey(self, epochs: int) -> None:
         """These rows are shuffled here, so there is nothing to find out."""

@@ -1,0 +1,73 @@
+"""Runs a model with every prefix of a stack in one call of the kernels, for the depth search."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fastsb._graph import UnsupportedError, lower, trace
+from fastsb.functional import has_network_kernel, network_outputs
+from fastsb.kernels import network as ops
+from fastsb.nn import AdaptiveStack, Sticks, drawing_from, run_samples, takes_num_samples
+
+_TOLERANCE = 1e-3
+
+
+def _uses_batch(op: ops.Operation) -> bool:
+    """Return whether the operation needs more than its masks and one row at a time."""
+    if isinstance(op, ops.Blocks):
+        return any(_uses_batch(inner) for block in op.blocks for inner in block)
+    if isinstance(op, ops.Stack):
+        return op.options.norm and not op.options.fixed_stats
+    return isinstance(op, ops.Dropout) or (isinstance(op, ops.BatchNorm) and not op.fixed)
+
+
+class FusedPrefixes:
+    """Make it and call it in eval() without gradients. It raises UnsupportedError unless the
+    kernels have the model.
+
+    Args:
+        model: A module with adaptive stacks.
+        select: It takes the tensor (rows, outputs) from the model's outputs.
+        x: Some rows, on which the kernels must agree with the modules.
+    """
+
+    def __init__(self, model: nn.Module, select: Callable[[object], Tensor], x: Tensor) -> None:
+        graph = trace(model, x, **({"num_samples": 1} if takes_num_samples(model) else {}))
+        self._network, stacks = lower(graph, select)
+        self._sticks = [stack.sticks for stack in stacks if isinstance(stack, AdaptiveStack)]
+        self._snapshot, self._row_shape = graph.snapshot, x.shape[1:]
+        operations = self._network.operations
+        if (
+            not 0 < len(self._sticks) == len(ops.masks_of(operations))
+            or any(map(_uses_batch, operations))
+            or not has_network_kernel(self._network)
+        ):
+            raise UnsupportedError("the kernels cannot predict with this model")
+        with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
+            expected = run_samples(model, x, 1, select)
+        error = (self._outputs(x, self._draw_masks()) - expected).abs().max()
+        if not error <= _TOLERANCE * expected.abs().max():
+            raise UnsupportedError("the kernels and the modules give different outputs")
+
+    def suits(self, inputs: list[Tensor]) -> bool:
+        """Return whether the model and the shape of a row are still as they were traced."""
+        return all(x.shape[1:] == self._row_shape for x in inputs) and self._snapshot.is_current()
+
+    def _draw_masks(self) -> list[Tensor]:
+        with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
+            return [sticks(1) for sticks in self._sticks]
+
+    def _outputs(self, x: Tensor, masks: list[Tensor]) -> Tensor:
+        return network_outputs(self._network, x.flatten(1), [part[None] for part in masks])[0]
+
+    def of_stack(self, sticks: Sticks, deepest: int) -> Callable[[Tensor], Tensor]:
+        """Return the map from x to the outputs (1 + deepest, rows, outputs), with none to
+        `deepest` of the layers of `sticks` on. The other stacks draw from their own sticks."""
+        sticks.draw_prefixes(deepest, deepest)
+        is_on = sticks.log_a.new_ones(1 + deepest, len(sticks.log_a)).tril(-1)[..., None]
+        masks = [
+            drawn * is_on if owner is sticks else drawn.expand(1 + deepest, -1, -1)
+            for owner, drawn in zip(self._sticks, self._draw_masks(), strict=True)
+        ]
+        return lambda x: self._outputs(x, masks)
