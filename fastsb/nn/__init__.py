@@ -47,6 +47,7 @@ from fastsb.nn._lwta import LWTAConv2d, LWTALinear
 from fastsb.nn._modes import evaluating, start_training
 from fastsb.nn._outputs import main_output, row_outputs
 from fastsb.nn._randomness import may_draw_from_torch, runs_user_code
+from fastsb.nn._reach import may_reach
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, run_samples, takes_num_samples
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks

@@ -1,6 +1,7 @@
 """What `fit` adds to a `DepthScheduler`: held-out rows, a learning rate for each stage, a stop
 before noise is memorised, and the noise scale."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +30,9 @@ from fastsb.training._batch_norm import FEWEST_ROWS, batch_norms, running_statis
 from fastsb.training._data import count_batches
 from fastsb.training._likelihood import Likelihood, TensorLikelihood
 from fastsb.training._prefixes import FusedPrefixes
+from fastsb.training._read_ahead import join_alike
 from fastsb.training._replicas import Replicas
+from fastsb.training._row_hashes import Pair
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import Source
 from fastsb.training._threads import LayerSizes
@@ -245,25 +248,30 @@ class DepthSearch(DepthScheduler):
     def _row_errors(self) -> Tensor:
         return self._evened(self._errors())
 
+    @functools.cached_property
+    def _joined_rows(self) -> Pair | None:
+        """Return the held-out rows as one pair of tensors, if they can be that."""
+        (x, y), batches = next(join_alike(self._held_out))
+        is_whole = len(batches) == len(self._held_out)
+        return (x, y) if is_whole and isinstance(x, Tensor) and isinstance(y, Tensor) else None
+
     def _fused_prefixes(self, sticks: Sticks) -> FusedPrefixes | None:
         """Return None if the prefixes must go through the modules one by one."""
-        inputs, likelihood = [x for x, _ in self._held_out], self._likelihood
         if sticks not in self._fused:
-            self._fused[sticks] = None
-            if isinstance(likelihood, TensorLikelihood) and isinstance(inputs[0], Tensor):
+            self._fused[sticks], likelihood = None, self._likelihood
+            if isinstance(likelihood, TensorLikelihood) and self._joined_rows:
                 with suppress(UnsupportedError):
-                    trial = inputs[0][:_TRIAL_ROWS]
+                    trial = self._joined_rows[0][:_TRIAL_ROWS]
                     self._fused[sticks] = FusedPrefixes(self._model, likelihood._select, trial)
         fused = self._fused[sticks]
-        return fused if fused and fused.suits(inputs) else None
+        return fused if fused and fused.is_current() else None
 
     def _fused_losses(self, outputs_of: Callable[[Tensor], Tensor], prefixes: int) -> Tensor:
-        parts = []
-        for pair in self._held_out:
-            size = rows_per_chunk(pair[0], prefixes)
-            for x, y in zip(*(part.split(size) for part in pair), strict=True):
-                errors = [self._likelihood._row_errors(out, y) for out in outputs_of(x).split(1)]
-                parts.append(torch.stack(errors))
+        assert self._joined_rows is not None
+        size, parts = rows_per_chunk(self._joined_rows[0], prefixes), []
+        for x, y in zip(*(part.split(size) for part in self._joined_rows), strict=True):
+            errors = [self._likelihood._row_errors(out, y) for out in outputs_of(x).split(1)]
+            parts.append(torch.stack(errors))
         joined = self._evened(torch.cat(parts, 1))
         return joined.reshape(*joined.shape[:2], -1).mean(2)
 

@@ -46,17 +46,18 @@ class Feed:
         """Return from one to `most` batches, and the random numbers that the run's step draws."""
         run, source = self._run, self._source
         parts, draws = list[Batches](), list[object]()
-        most = most if source.reads_ahead else 1
         while most:
             if self._steps_read == source.steps:
                 self.end_epoch()
-            self._reader = self._reader or self._start_epoch(is_within_block=most > source.steps)
+            self._reader = self._reader or self._start_epoch(
+                source.spans_epochs and most > source.steps
+            )
             parts.append(batches := self._reader.read(min(most, source.steps - self._steps_read)))
             if run.replicas.size > 1:
                 # Each process draws its own structures. With a seed for each step, the first
                 # process can save the run without asking the others for their generators.
                 run.generators.seed(run.seed, self._epoch, run.replicas.rank, self._steps_read)
             draws.append(run.step_for(batches.sizes).draw(batches.sizes))
-            most -= len(batches.sizes)
+            most = most - len(batches.sizes) if source.spans_epochs else 0
             self._steps_read += len(batches.sizes)
         return _joined(parts), draws

@@ -12,7 +12,7 @@ There are three ways, of which `hold_out` takes the first that the loader allows
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,22 +30,30 @@ from fastsb.nn import (
     row_tensors,
     take_rows,
 )
+from fastsb.training._read_ahead import Group
 from fastsb.training._row_hashes import Hashes, Pair, hash_pair, hash_rows, join_hashes
 from fastsb.training._survey import Survey
 
 MEMORY_BYTES = 1 << 28  # This bounds the held-out rows, and also a pass that is kept in memory.
 _FEWEST_DISTINCT_ROWS = 10
+_TABLE_SIZE = 1 << 16
 
 Mask = NDArray[np.bool_]
 # From the arguments of `Reader.read` to the batches of one pass.
 Read = Callable[..., Iterator[Pair]]
-# From a seed and an epoch to the batches of one pass, each with a mask of its held-out rows.
-MarkedPass = Callable[[int, int], Iterator[tuple[Pair, Mask]]]
+# From a pass's next batches, joined, and their sizes to a mask of the held-out rows among them.
+Marker = Callable[[Pair, Sequence[int]], Mask]
 
 
 class HeldOut(NamedTuple):
+    """Attributes:
+    pairs: The held-out rows.
+    open_pass: Given a seed and an epoch, it returns the batches of a pass for the search. They
+        come with a marker, unless they hold none of those rows.
+    """
+
     pairs: list[Pair]
-    marked_pass: MarkedPass
+    open_pass: Callable[[int, int], tuple[Iterator[Pair], Marker | None]]
 
 
 def count_bytes(pair: Pair) -> int:
@@ -57,13 +65,18 @@ def _select_rows(pair: Pair, rows: NDArray[np.intp] | slice) -> Pair:
     return take_rows(pair[0], index), take_rows(pair[1], index)
 
 
-def without_rows(pair: Pair, is_held_out: Mask) -> Pair:
-    """Others of the batch stand in for its held-out rows, so that it keeps its shape for a CUDA
-    graph or a compiled model. A batch that loses most of its rows shrinks instead."""
-    kept = (~is_held_out).nonzero()[0]
-    if 2 * len(kept) >= len(is_held_out):
-        kept = np.concatenate([kept, kept[: len(is_held_out) - len(kept)]])
-    return _select_rows(pair, kept)
+def rows_to_train_on(is_held_out: Mask, sizes: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """Return the numbers of the rows that remain of some joined batches, and the batches' sizes.
+
+    Others of a batch stand in for its held-out rows, so that it keeps its shape for a CUDA graph
+    or a compiled model. A batch that loses most of its rows shrinks instead, or is left out.
+    """
+    old, is_kept = np.array(sizes), ~is_held_out
+    kept = np.add.reduceat(is_kept, old.cumsum() - old, dtype=np.intp)
+    new = np.where(2 * kept >= old, old, kept)
+    positions = np.arange(new.sum()) - (new.cumsum() - new).repeat(new)
+    among_kept = (kept.cumsum() - kept).repeat(new) + positions % kept.repeat(new)
+    return torch.from_numpy(is_kept.nonzero()[0][among_kept]), new[new > 0].tolist()
 
 
 def _candidates(survey: Survey, rows: int) -> Mask:
@@ -74,34 +87,43 @@ def _candidates(survey: Survey, rows: int) -> Mask:
     return np.isin(np.arange(len(sizes)), chosen).repeat(sizes)
 
 
-def _by_content(read: Read, hashes: Hashes, candidates: Mask, count: int) -> HeldOut | None:
+def _by_content(
+    read: Read, second_pass: Iterator[Group], hashes: Hashes, candidates: Mask, count: int
+) -> HeldOut | None:
     """Each pass leaves out as many copies of a repeated row as were chosen, as arrays do."""
     # The hashes are in a random order once they are sorted, whatever the order of the pass.
     ordered = np.sort(hashes[candidates])
     chosen = Counter(ordered[np.linspace(0, len(ordered), count, False, dtype=int)].tolist())
 
-    def marked(pairs: Iterable[Pair]) -> Iterator[tuple[Pair, Hashes, Mask]]:
-        remaining = chosen.copy()
-        for pair in pairs:
-            row_hashes = hash_pair(pair)
-            mask = np.zeros(len(row_hashes), bool)
-            for row, value in enumerate(row_hashes.tolist()):
-                if remaining.get(value):
-                    mask[row] = True
-                    remaining[value] -= 1
-            yield pair, row_hashes, mask
+    # A table of the chosen hashes' last bits rules out most other rows at once.
+    may_be_chosen = np.zeros(_TABLE_SIZE, bool)
+    may_be_chosen[np.array([*chosen], np.uint64) % _TABLE_SIZE] = True
 
-    known, pairs, seen = np.sort(hashes), [], []
-    for pair, row_hashes, mask in marked(read(1, 1)):
+    def marked(row_hashes: Hashes, remaining: dict[int, int]) -> Mask:
+        mask = may_be_chosen[(row_hashes % _TABLE_SIZE).astype(np.intp)]
+        for row, value in zip(mask.nonzero()[0].tolist(), row_hashes[mask].tolist(), strict=True):
+            if remaining.get(value):
+                remaining[value] -= 1
+            else:
+                mask[row] = False
+        return mask
+
+    def open_pass(seed: int, epoch: int) -> tuple[Iterator[Pair], Marker]:
+        remaining = dict(chosen)
+        return read(seed, epoch), lambda pair, _: marked(hash_pair(pair), remaining)
+
+    known, pairs, seen, remaining = np.sort(hashes), [], [], dict(chosen)
+    for pair, sizes in second_pass:
+        row_hashes = hash_pair(pair)
         if (known.take(known.searchsorted(row_hashes), mode="clip") != row_hashes).any():
             return None
         seen.append(row_hashes)
-        pairs += [_select_rows(pair, mask.nonzero()[0])] if mask.any() else []
+        rows = marked(row_hashes, remaining).nonzero()[0]
+        by_batch = np.split(rows, rows.searchsorted(np.cumsum(sizes)[:-1]))
+        pairs += [_select_rows(pair, part) for part in by_batch if len(part)]
     if not np.array_equal(np.sort(np.concatenate(seen)), known):
         return None
-    return HeldOut(
-        pairs, lambda seed, epoch: ((pair, mask) for pair, _, mask in marked(read(seed, epoch)))
-    )
+    return HeldOut(pairs, open_pass)
 
 
 def _choose_positions(
@@ -148,14 +170,19 @@ def _by_position(
     hashes = join_hashes(survey.input_hashes, survey.target_hashes)
     masks = np.split(scored | np.isin(hashes, np.array([*repeats], np.uint64)), boundaries)
 
-    def marked_pass(seed: int, epoch: int) -> Iterator[tuple[Pair, Mask]]:
-        for position, pair in enumerate(read(seed, epoch)):
-            mask = np.array([value in repeats for value in hash_pair(pair).tolist()])
-            if position < len(masks) and len(masks[position]) == len(mask):
-                mask |= masks[position]
-            yield pair, mask
+    def open_pass(seed: int, epoch: int) -> tuple[Iterator[Pair], Marker]:
+        upcoming = iter(masks)
 
-    return HeldOut(pairs, marked_pass)
+        def marker(pair: Pair, sizes: Sequence[int]) -> Mask:
+            mask = np.array([value in repeats for value in hash_pair(pair).tolist()])
+            for size, stop, positions in zip(sizes, np.cumsum(sizes), upcoming, strict=False):
+                if len(positions) == size:
+                    mask[stop - size : stop] |= positions
+            return mask
+
+        return read(seed, epoch), marker
+
+    return HeldOut(pairs, open_pass)
 
 
 def first_rows(pairs: Iterator[Pair], count: int) -> tuple[list[Pair], Iterator[Pair]]:
@@ -170,10 +197,6 @@ def first_rows(pairs: Iterator[Pair], count: int) -> tuple[list[Pair], Iterator[
     return first, pairs
 
 
-def nothing_marked(pairs: Iterable[Pair]) -> Iterator[tuple[Pair, Mask]]:
-    return ((pair, np.zeros(count_rows(pair), bool)) for pair in pairs)
-
-
 def _within_one_pass(read: Read, count: int) -> HeldOut:
     pairs, rest = first_rows(read(0, 0), count)
     remembered: list[Pair] = []
@@ -186,13 +209,13 @@ def _within_one_pass(read: Read, count: int) -> HeldOut:
                 size += count_bytes(pair)
             yield pair
 
-    def marked_pass(seed: int, epoch: int) -> Iterator[tuple[Pair, Mask]]:
+    def open_pass(seed: int, epoch: int) -> tuple[Iterator[Pair], None]:
         if not remembered:
-            return nothing_marked(remembering())
+            return remembering(), None
         order = np.random.default_rng(seed).permutation(len(remembered))
-        return nothing_marked(remembered[index] for index in order)
+        return (remembered[index] for index in order), None
 
-    return HeldOut(pairs, marked_pass)
+    return HeldOut(pairs, open_pass)
 
 
 def _joined(pairs: list[Pair], most_rows: int) -> list[Pair]:
@@ -222,6 +245,7 @@ def _joined(pairs: list[Pair], most_rows: int) -> list[Pair]:
 
 def hold_out(
     read: Read,
+    read_groups: Callable[[int, int], Iterator[Group]],
     survey: Survey,
     *,
     share: float,
@@ -235,6 +259,7 @@ def hold_out(
 
     Args:
         read: It makes a pass. `survey` has the first batches of `read(0, 0)`.
+        read_groups: It reads as far as the survey did, and joins batches to save time.
         is_whole_pass: Whether the survey has all the batches.
         in_order: False if the batches may overtake each other, however often they have not.
         dataset_rows: The number of rows that the sampler draws from, as far as it is known.
@@ -242,7 +267,9 @@ def hold_out(
     """
     hashes = join_hashes(survey.input_hashes, survey.target_hashes)
     candidates = _candidates(survey, round(count / share))
-    held_out = _by_content(read, hashes, candidates, count) if is_whole_pass else None
+    held_out = None
+    if is_whole_pass:
+        held_out = _by_content(read, read_groups(1, 1), hashes, candidates, count)
     if held_out is None and in_order:
         choice = _choose_positions(hashes, candidates, count, dataset_rows)
         # A stream that shuffles as it goes keeps its order only if the whole pass has one seed.
@@ -251,7 +278,7 @@ def hold_out(
         ) or _by_position(lambda seed, epoch: read(0, 0), survey, *choice)
     if held_out is None and validation:
         pairs = first_rows(validation(), count)[0]
-        return HeldOut(pairs, lambda seed, epoch: nothing_marked(read(seed, epoch)))
+        return HeldOut(pairs, lambda seed, epoch: (read(seed, epoch), None))
     if held_out is None:
         return _within_one_pass(read, count)
     # Rows may share a batch only if the loader itself mixes them at random.

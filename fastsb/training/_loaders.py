@@ -12,20 +12,22 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fastsb._container import fingerprint
-from fastsb.nn import Inputs, count_rows, row_tensors
+from fastsb.nn import Inputs, count_rows, may_reach, row_tensors
 from fastsb.training import _held_out
+from fastsb.training._batch_norm import small_batch_limit
 from fastsb.training._data import count_batches
+from fastsb.training._read_ahead import Group, GroupReader, in_groups
 from fastsb.training._reader import Reader, is_dataset
 from fastsb.training._replicas import Replicas
 from fastsb.training._row_hashes import Pair, RecordedPasses
 from fastsb.training._seeding import draw_seed
 from fastsb.training._sources import (
     FEWEST_ROWS_TO_SEARCH,
+    Batches,
     Epoch,
     EpochReader,
     IndexedSource,
     PairChecker,
-    PairReader,
     Source,
 )
 from fastsb.training._survey import Survey, survey
@@ -37,11 +39,23 @@ _FEWEST_HELD_OUT = 64  # So many rows are held out, however large they are.
 _EPOCHS_FOR_WHOLE_SURVEY, _SHORT_SURVEY_SHARE = 5, 1 / 12
 _SHORT_SURVEY_ROWS = 320, 20_480  # These are the fewest and the most.
 _MOST_SURVEYED_ROWS = 1 << 22
+_READ_AHEAD_BYTES = 1 << 20
 
 
 def _rows_in_memory(example: Pair, wanted: int) -> int:
     row_bytes = max(_held_out.count_bytes(example) / count_rows(example), 1)
     return min(wanted, max(int(_held_out.MEMORY_BYTES / row_bytes), _FEWEST_HELD_OUT))
+
+
+def _most_at_once(reader: Reader, example: Pair) -> int:
+    """Return the number of batches that may be read before the steps on them are taken.
+
+    Code that looks at the model, or changes it, must run between every two steps. And workers
+    would stand idle during a long block, where they now prepare the next batches.
+    """
+    if getattr(reader.data, "num_workers", 0) or may_reach(reader.data, reader.check.model):
+        return 1
+    return max(_READ_AHEAD_BYTES // max(_held_out.count_bytes(example), 1), 1)
 
 
 def _weakly(method: Callable[..., Iterator[Pair]]) -> Callable[..., Iterator[Pair]]:
@@ -67,6 +81,7 @@ class DatasetSource(IndexedSource):
         self._dataset, self.example = dataset, next(self.reader.read())
         assert isinstance(dataset, Sized)
         super().__init__(len(dataset), batch_size, replicas)
+        self._most_at_once = _most_at_once(self.reader, self.example)
         self._held_out_batches: list[Tensor] = []
         self.passes = {
             "training": RecordedPasses(_weakly(self._read_epoch), records=records),
@@ -75,7 +90,9 @@ class DatasetSource(IndexedSource):
 
     def _read(self, batches: Iterable[Tensor], seed: int, epoch: int) -> Iterator[Pair]:
         loader = DataLoader(self._dataset, batch_sampler=[rows.tolist() for rows in batches])
-        return Reader(loader, self.reader.check, self.batch_size).read(seed, epoch)
+        reader = Reader(loader, self.reader.check, self.batch_size)
+        reader.demand = self.reader.demand
+        return reader.read(seed, epoch)
 
     def _read_held_out(self) -> Iterator[Pair]:
         return self._read(self._held_out_batches, 0, 0)
@@ -90,7 +107,13 @@ class DatasetSource(IndexedSource):
         self._row_numbers(epoch.generator, 0)
         seed = epoch.generator.initial_seed()
         pairs = self.passes["training"].read(seed, epoch.number, epoch.searching)
-        return PairReader(zip(pairs, self._weights, strict=True))
+        return GroupReader(self._groups(pairs), self.reader.demand, self._most_at_once, 0)
+
+    def _groups(self, pairs: Iterator[Pair]) -> Iterator[Batches]:
+        weights = iter(self._weights)
+        while groups := in_groups(pairs, self.reader.demand.batches):
+            for (x, y), sizes in groups:
+                yield Batches(x, y, None, sizes, [*itertools.islice(weights, len(sizes))])
 
     def hold_out(self, share: float, most: int) -> list[Pair]:
         rows = self._choose_held_out(share, _rows_in_memory(self.example, most))
@@ -114,6 +137,7 @@ class LoaderSource(Source):
     ) -> None:
         self.reader, self._validation, self._replicas = reader, validation, replicas
         self.example = next(reader.read())
+        self._most_at_once = _most_at_once(reader, self.example) if replicas.size == 1 else 1
         self._sharded = replicas.size > 1 and self._differs_between_processes()
         self.rows, batches, self.batch_size = self._measure(rows)
         self.steps = math.ceil(batches / replicas.size)
@@ -157,8 +181,20 @@ class LoaderSource(Source):
             rows = min(max(_SHORT_SURVEY_SHARE * epochs * self.rows, fewest), most)
             batches = max(math.ceil(rows / self.typical_rows), 8)
         self._survey_limit = batches if batches < whole_pass else None  # None is a whole pass.
-        self._survey = survey(self.surveyed_batches())
+        self._survey = survey(self._surveyed_groups(0, 0))
         self.is_mixed = all(self._replicas.all_gather(self._survey.is_mixed))
+
+    def _surveyed_groups(self, seed: int, epoch: int) -> Iterator[Group]:
+        """Yield as many batches of a pass as the survey covers, joined where they can be."""
+        pairs = itertools.islice(self._read(seed, epoch), self._survey_limit)
+        left, demand = self._survey_limit or self.steps * self._turns, self.reader.demand
+        while True:
+            with demand.of(min(self._most_at_once, max(left, 1))):
+                groups = in_groups(pairs, demand.batches)
+            if not groups:
+                return
+            yield from groups
+            left -= sum(len(sizes) for _, sizes in groups)
 
     def surveyed_batches(self) -> Iterator[Pair]:
         return itertools.islice(self._read(0, 0), self._survey_limit)
@@ -172,6 +208,7 @@ class LoaderSource(Source):
         surveyed, dataset = sum(self._survey.batch_sizes), self.reader.dataset
         self._held_out = _held_out.hold_out(
             self._read,
+            self._surveyed_groups,
             self._survey,
             share=share,
             count=_rows_in_memory(self.example, min(round(share * surveyed), most)),
@@ -183,28 +220,32 @@ class LoaderSource(Source):
         return self._held_out.pairs
 
     def read_epoch(self, epoch: Epoch) -> EpochReader:
-        pairs = self._epoch_of_all_turns(draw_seed(epoch.generator), epoch)
-        own = itertools.islice(pairs, self._turn, None, self._turns)
-        is_alone = self._replicas.size == 1
-        return PairReader((pair, count_rows(pair[0]) if is_alone else 1) for pair in own)
+        groups = self._epoch_of_all_turns(draw_seed(epoch.generator), epoch)
+        own = itertools.islice(groups, self._turn, None, self._turns)
+        limit = small_batch_limit(self.typical_rows)
+        return GroupReader(own, self.reader.demand, self._most_at_once, limit)
 
-    def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Pair]:
+    def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Batches]:
         """A pass that ends before the epoch does is followed by another."""
         done, searching, wanted = 0, epoch.searching * self._turns, self.steps * self._turns
+        demand, is_alone = self.reader.demand, self._replicas.size == 1
         for repeat in itertools.count():
             if done < searching:
-                marked = self._held_out.marked_pass(seed + repeat, epoch.number)
+                pairs, marker = self._held_out.open_pass(seed + repeat, epoch.number)
             else:
-                marked = _held_out.nothing_marked(self._read(seed + repeat, epoch.number))
-            for pair, is_held_out in marked:
-                if done < searching and is_held_out.any():
-                    if is_held_out.all():
-                        continue
-                    pair = _held_out.without_rows(pair, is_held_out)
-                yield pair
-                if (done := done + 1) == wanted:
-                    next(marked, None)  # This lets a pass that has no batches left come to its end.
-                    return
+                pairs, marker = self._read(seed + repeat, epoch.number), None
+            while groups := in_groups(
+                pairs, min(demand.batches, searching - done) if done < searching else demand.batches
+            ):
+                for pair, sizes in groups:
+                    rows = None
+                    if marker and done < searching and (is_held_out := marker(pair, sizes)).any():
+                        rows, sizes = _held_out.rows_to_train_on(is_held_out, sizes)
+                    if sizes:
+                        yield Batches(*pair, rows, sizes, sizes if is_alone else [1])
+                    if (done := done + len(sizes)) == wanted:
+                        next(pairs, None)  # This lets a pass with no batches left come to its end.
+                        return
 
 
 def open_source(

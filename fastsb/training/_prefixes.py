@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fastsb._graph import UnsupportedError, lower, trace
-from fastsb.functional import has_network_kernel, network_outputs
+from fastsb.functional import has_network_kernel
 from fastsb.kernels import network as ops
+from fastsb.kernels.cpu import NetworkPredictor
 from fastsb.nn import AdaptiveStack, Sticks, drawing_from, run_samples, takes_num_samples
 
 _TOLERANCE = 1e-3
@@ -36,30 +37,37 @@ class FusedPrefixes:
         graph = trace(model, x, **({"num_samples": 1} if takes_num_samples(model) else {}))
         self._network, stacks = lower(graph, select)
         self._sticks = [stack.sticks for stack in stacks if isinstance(stack, AdaptiveStack)]
-        self._snapshot, self._row_shape = graph.snapshot, x.shape[1:]
-        operations = self._network.operations
+        self._snapshot, operations = graph.snapshot, self._network.operations
         if (
             not 0 < len(self._sticks) == len(ops.masks_of(operations))
             or any(map(_uses_batch, operations))
             or not has_network_kernel(self._network)
         ):
             raise UnsupportedError("the kernels cannot predict with this model")
+        # Each predictor reads its masks in place. There is one for each number of prefixes.
+        self._predictors: dict[int, tuple[NetworkPredictor, list[Tensor]]] = {}
         with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
             expected = run_samples(model, x, 1, select)
-        error = (self._outputs(x, self._draw_masks()) - expected).abs().max()
+        error = (self._predictor(self._draw_masks())(x) - expected).abs().max()
         if not error <= _TOLERANCE * expected.abs().max():
             raise UnsupportedError("the kernels and the modules give different outputs")
 
-    def suits(self, inputs: list[Tensor]) -> bool:
-        """Return whether the model and the shape of a row are still as they were traced."""
-        return all(x.shape[1:] == self._row_shape for x in inputs) and self._snapshot.is_current()
+    def is_current(self) -> bool:
+        """Return whether the model is still as it was traced."""
+        return self._snapshot.is_current()
 
     def _draw_masks(self) -> list[Tensor]:
         with drawing_from(torch.Generator().manual_seed(0), in_eval=True):
             return [sticks(1) for sticks in self._sticks]
 
-    def _outputs(self, x: Tensor, masks: list[Tensor]) -> Tensor:
-        return network_outputs(self._network, x.flatten(1), [part[None] for part in masks])[0]
+    def _predictor(self, masks: list[Tensor]) -> Callable[[Tensor], Tensor]:
+        if (samples := len(masks[0])) not in self._predictors:
+            kept = [part.new_empty(1, *part.shape) for part in masks]
+            self._predictors[samples] = NetworkPredictor(self._network, kept), kept
+        predictor, kept = self._predictors[samples]
+        for target, part in zip(kept, masks, strict=True):
+            target.copy_(part)
+        return lambda x: predictor(x.flatten(1))[0]
 
     def of_stack(self, sticks: Sticks, deepest: int) -> Callable[[Tensor], Tensor]:
         """Return the map from x to the outputs (1 + deepest, rows, outputs), with none to
@@ -70,4 +78,4 @@ class FusedPrefixes:
             drawn * is_on if owner is sticks else drawn.expand(1 + deepest, -1, -1)
             for owner, drawn in zip(self._sticks, self._draw_masks(), strict=True)
         ]
-        return lambda x: self._outputs(x, masks)
+        return self._predictor(masks)

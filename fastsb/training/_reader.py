@@ -6,13 +6,16 @@ it is only iterated, and never rebuilt.
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from fastsb._warnings import warn
-from fastsb.nn import count_rows, row_tensors
+from fastsb.kernels import rationed_torch_threads
+from fastsb.nn import Inputs, copy_inputs, count_rows, row_tensors
+from fastsb.training._read_ahead import Demand, join_alike
 from fastsb.training._row_hashes import Pair
 from fastsb.training._seeding import PrivateRandomness
 from fastsb.training._sources import PairChecker
@@ -31,13 +34,24 @@ def set_epoch(number: int, *parts: object) -> None:
             part.set_epoch(number)
 
 
+def _copied(batch: object) -> object:
+    if not isinstance(batch, tuple | list):
+        return batch
+    return [part.copy() if isinstance(part, np.ndarray) else copy_inputs(part) for part in batch]
+
+
 class Reader:
-    """Reads batches as checked pairs on the model's device. A Dataset gets a plain DataLoader."""
+    """Reads batches as checked pairs on the model's device. A Dataset gets a plain DataLoader.
+
+    Attributes:
+        demand: It says how many batches to read at once.
+    """
 
     def __init__(
         self, data: Dataset | Iterable[object], check: PairChecker, batch_size: int
     ) -> None:
         self._name, self.check = f"{check.prefix}data", check
+        self.demand = Demand()
         if isinstance(data, Iterator) and not is_dataset(data):
             raise TypeError(
                 f"{self._name} must be iterable more than once, got a {type(data).__name__}; pass "
@@ -49,6 +63,10 @@ class Reader:
         self.dataset = getattr(self.data, "dataset", None)
         # Otherwise the batches come as the workers finish them, and no seed decides their order.
         self.in_order: bool = getattr(self.data, "in_order", True)
+        # Any other loader might write each batch into the memory of the last.
+        self._has_new_tensors = type(self.data) is list or (
+            type(self.data) is DataLoader and self.data.collate_fn is default_collate
+        )
         batch_sampler = getattr(self.data, "batch_sampler", None)
         samplers = (getattr(part, "sampler", None) for part in (self.data, batch_sampler))
         ordering = [self.data, batch_sampler, *samplers]
@@ -66,6 +84,25 @@ class Reader:
         # torch's collate function makes lists of tuples.
         x, y = (tuple(v) if isinstance(v, list) and row_tensors(v) else v for v in batch)
         return self.check(x, y)
+
+    def _pairs(self, batches: list[Inputs]) -> Iterator[Pair]:
+        """Check the batches together where they can be joined, which takes as long as for one."""
+        for joined, parts in join_alike(batches):
+            checked = None
+            if len(parts) > 1:
+                # An error is raised again below, with the row's number within its own batch.
+                with suppress(ValueError):
+                    checked = self.pair(joined)
+            if checked is None:
+                yield from map(self.pair, parts)
+            else:
+                sizes = [x.shape[0] for x, _ in parts]
+                yield from zip(*(part.split_with_sizes(sizes) for part in checked), strict=True)
+
+    def _take(self, batches: Iterator[Inputs], count: int) -> list[Inputs]:
+        """Return the next `count` batches, or as many as are left."""
+        taken = itertools.islice(batches, count)
+        return [*(taken if count == 1 or self._has_new_tensors else map(_copied, taken))]
 
     def _randomness(self, seed: int) -> PrivateRandomness:
         generators = (getattr(part, "generator", None) for part in self._ordering)
@@ -98,18 +135,18 @@ class Reader:
         set_epoch(epoch if order_seed is None else 0, *self._ordering)
         randomness = self._randomness(seed)
         at_start = randomness if order_seed is None else self._randomness(order_seed)
-        with at_start, self._seeding_workers(seed):
+        with at_start, self._seeding_workers(seed), rationed_torch_threads(True):
             batches = iter(self.data)
-            upcoming = [*itertools.islice(batches, 1)]
+            upcoming = self._take(batches, self.demand.batches if order_seed is None else 1)
         if not upcoming:
             raise ValueError(
                 f"the {self._name} must yield pairs (inputs, target) in every pass, and yielded "
                 "none; check that it has rows, and that its __iter__ starts afresh each time"
             )
         while upcoming:
-            yield self.pair(upcoming.pop())
-            with randomness:
-                upcoming = [*itertools.islice(batches, 1)]
+            yield from self._pairs(upcoming)
+            with randomness, rationed_torch_threads(True):
+                upcoming = self._take(batches, self.demand.batches)
 
     def declared_size(self) -> tuple[int, int, int] | None:
         """Return the rows, the batches and the batch size, if they are known without a pass."""

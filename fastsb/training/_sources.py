@@ -31,11 +31,11 @@ class PairChecker:
     it sees finds any mismatch before training starts."""
 
     def __init__(self, model: nn.Module, likelihood: Likelihood, prefix: str = "") -> None:
-        self._model, self._likelihood, self.prefix = model, likelihood, prefix
+        self.model, self._likelihood, self.prefix = model, likelihood, prefix
         self.draws: Any = None
 
     def __call__(self, x: Any, y: Any) -> Pair:
-        model, prefix = self._model, self.prefix
+        model, prefix = self.model, self.prefix
         x = as_inputs(f"{prefix}x", x, model)
         rows, first = count_rows(x), row_tensors(x)[0]
         if rows == 0:
@@ -91,20 +91,6 @@ class EpochReader(ABC):
         """Call it once all the batches are used. A loader's code may go on after its last one."""
 
 
-class PairReader(EpochReader):
-    """Reads one batch at a time from an iterator, which also gives each batch's weight."""
-
-    def __init__(self, weighted_pairs: Iterator[tuple[Pair, int]]) -> None:
-        self._weighted_pairs = weighted_pairs
-
-    def read(self, most: int) -> Batches:
-        (x, y), weight = next(self._weighted_pairs)
-        return Batches(x, y, None, [count_rows(x)], [weight])
-
-    def finish(self) -> None:
-        next(self._weighted_pairs, None)
-
-
 class Source(ABC):
     """The training data.
 
@@ -113,7 +99,7 @@ class Source(ABC):
         steps: The steps of an epoch.
         typical_rows: The usual size of one process's batches, apart from a short last one.
         is_mixed: Whether each batch is like a random sample of the rows. `survey` finds that out.
-        reads_ahead: Whether several batches may be read before the steps on them are taken.
+        spans_epochs: Whether a block of steps may reach into further epochs.
         example: Some checked rows.
         reader: It is None for data in memory.
         passes: A checkpoint knows data that are not in memory by the digests of these.
@@ -124,7 +110,7 @@ class Source(ABC):
     batch_size: int
     typical_rows: float
     is_mixed = True
-    reads_ahead = False
+    spans_epochs = False
     example: Pair
     reader: "Reader | None" = None
     passes: Mapping[str, RecordedPasses] = {}
@@ -226,7 +212,7 @@ class _RowReader(EpochReader):
 
 
 class ArraySource(IndexedSource):
-    reads_ahead = True
+    spans_epochs = True
 
     def __init__(
         self, x: Any, y: Any, check: PairChecker, batch_size: int, replicas: Replicas

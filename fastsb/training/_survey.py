@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from fastsb.functional import at_least_float32
 from fastsb.nn import row_tensors
-from fastsb.training._row_hashes import Hashes, Pair, hash_rows
+from fastsb.training._read_ahead import Group
+from fastsb.training._row_hashes import Hashes, hash_rows
 
 # Batches are not mixed if they explain more than this share of some feature's variance.
 _MAX_INTRACLASS_CORRELATION = 0.2
@@ -69,21 +70,23 @@ class _VarianceAnalysis:
         return bool(is_large and explained * (self._rows - 1) > bound)
 
 
-def survey(pairs: Iterable[Pair]) -> Survey:
-    input_hashes, target_hashes = [], []
+def survey(groups: Iterable[Group]) -> Survey:
+    input_hashes, target_hashes, batch_sizes = [], [], []
     # Axis 1 holds the features or the channels. Where it holds a length that varies, only batches
     # of the same length are compared.
     analyses = defaultdict[tuple[int, int], _VarianceAnalysis](_VarianceAnalysis)
-    for pair in pairs:
+    for pair, sizes in groups:
+        batch_sizes += sizes
         input_hashes.append(hash_rows(pair[0]))
         target_hashes.append(hash_rows(pair[1]))
         for index, tensor in enumerate(filter(lambda t: t.numel(), row_tensors(pair))):
             values = at_least_float32(tensor) if tensor.is_floating_point() else tensor.double()
             features = values[..., None, None].flatten(2).mean(2).cpu().double()
-            analyses[index, features.shape[1]].add(features.nan_to_num(0, 0, 0).numpy())
+            for batch in np.split(features.nan_to_num(0, 0, 0).numpy(), np.cumsum(sizes)[:-1]):
+                analyses[index, features.shape[1]].add(batch)
     return Survey(
         np.concatenate(input_hashes),
         np.concatenate(target_hashes),
-        batch_sizes=[*map(len, input_hashes)],
+        batch_sizes,
         is_mixed=not any(analysis.batches_differ() for analysis in analyses.values()),
     )

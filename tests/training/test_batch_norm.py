@@ -12,6 +12,7 @@ import fastsb
 from fastsb.models import MLP
 from fastsb.nn import LWTAConv2d
 from fastsb.training import GaussianLikelihood, fit
+from fastsb.training._read_ahead import in_groups
 from fastsb.training._survey import survey
 
 X = torch.randn(900, 2, generator=torch.Generator().manual_seed(0))
@@ -117,7 +118,7 @@ FEATURES = {
 )
 def test_random_batches_count_as_mixed(kind, batch_size, batches, features):
     x = FEATURES[kind](batches * batch_size + 1, features)
-    assert survey((part, part[:, 0]) for part in x.split(batch_size)).is_mixed
+    assert survey(in_groups(((part, part[:, 0]) for part in x.split(batch_size)), batches)).is_mixed
 
 
 @pytest.mark.parametrize("column", [0, 20])
@@ -125,7 +126,9 @@ def test_random_batches_count_as_mixed(kind, batch_size, batches, features):
 def test_rows_sorted_by_any_one_feature_do_not(column, shape):
     x = torch.randn(128, 30, *shape)
     x = x[x[:, column].reshape(128, -1).mean(1).argsort()]
-    assert not survey((part, torch.zeros(len(part))) for part in x.split(32)).is_mixed
+    assert not survey(
+        in_groups(((part, torch.zeros(len(part))) for part in x.split(32)), len(x))
+    ).is_mixed
 
 
 def test_a_row_of_a_small_batch_weighs_as_much_as_any_other():

@@ -1,0 +1,99 @@
+"""Finds the objects that a user's code can get at, through attributes, closures and globals."""
+
+import gc
+import itertools
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import cast
+
+from torch import Tensor, nn
+
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fastsb"}
+_MOST_ITEMS = 256  # A longer list holds data, and is judged by its start.
+# Code that uses one of these names can find objects to which nothing refers it.
+_LOOKUP_NAMES = {"globals", "eval", "exec", "modules", "import_module", "_getframe", "currentframe"}
+_MOST_OBJECTS = 5000
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def _named_values(namespace: dict[str, object], names: set[str]) -> list[object]:
+    """Return the values of these names in a namespace, and in the modules among those values."""
+    values: list[object] = []
+    namespaces, seen = [namespace], set[ModuleType]()
+    for scope in namespaces:
+        for value in (scope[name] for name in names & scope.keys()):
+            if not isinstance(value, ModuleType):
+                values.append(value)
+            elif value not in seen and not _is_library(value.__name__):
+                seen.add(value)
+                namespaces.append(vars(value))
+    return values
+
+
+def _referents(value: object) -> Iterable[object]:
+    """Return the objects that the user's code can reach from `value` in one step."""
+    if isinstance(value, FunctionType):
+        held: list[object] = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        if _is_library(value.__globals__.get("__name__")):
+            return held
+        names = _names_in(value.__code__)
+        imported = {name: sys.modules[name] for name in names if name in sys.modules}
+        return held + _named_values(value.__globals__, names) + _named_values(imported, names)
+    if isinstance(value, type):
+        bases = (base for base in value.__mro__ if not _is_library(base.__module__))
+        return [item for base in bases for name, item in vars(base).items() if name != "__init__"]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if type(value) in (list, tuple):
+        return cast(Sequence[object], value)[:_MOST_ITEMS]
+    return () if isinstance(value, Tensor | ModuleType) else gc.get_referents(value)
+
+
+def names_used_by(value: object) -> set[str]:
+    """Return the globals and attributes that a function of the user's names. Others have none."""
+    if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
+        return _names_in(value.__code__)
+    return set()
+
+
+def reachable_from(root: object, avoiding: Iterable[object] = ()) -> Iterator[object]:
+    """Yield each object that `root` leads to once, with the nearest first."""
+    pending, seen = deque([root]), {id(value): value for value in avoiding}
+    while pending:
+        if id(value := pending.popleft()) not in seen:
+            seen[id(value)] = value
+            yield value
+            pending.extend(_referents(value))
+
+
+def _memory(tensor: Tensor) -> int:
+    """Return the address that all views of a tensor share, or 0 if it has no plain storage."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def may_reach(root: object, model: nn.Module) -> bool:
+    """Return False only if `root` is known to lead to no part of the model, nor to its memory."""
+    parts = {id(module) for module in model.modules()}
+    memory = {*map(_memory, itertools.chain(model.parameters(), model.buffers()))}
+    return any(
+        count == _MOST_OBJECTS
+        or id(value) in parts
+        or type(value) in weakref.ProxyTypes
+        or (isinstance(value, Tensor) and _memory(value) in memory)
+        or not _LOOKUP_NAMES.isdisjoint(names_used_by(value))
+        for count, value in enumerate(reachable_from(root))
+    )
