@@ -53,6 +53,8 @@ class Feed:
                 source.spans_epochs and most > source.steps
             )
             parts.append(batches := self._reader.read(min(most, source.steps - self._steps_read)))
+            if source.reader is not None:
+                run.keep_step_current(source.example)  # The loader's code has just run.
             if run.replicas.size > 1:
                 # Each process draws its own structures. With a seed for each step, the first
                 # process can save the run without asking the others for their generators.

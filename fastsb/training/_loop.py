@@ -74,8 +74,8 @@ class Loop:
 
     def advance(self) -> None:
         """Take one block of steps, and attend to the event at its end."""
-        if not self.run.usual_step.is_current():
-            self.run.choose_step(self._source.example)
+        if self._source.reader is None:
+            self.run.keep_step_current(self._source.example)
         run, start = self.run, time.perf_counter()
         block, weights = self._next_block()
         losses = run.take(block)

@@ -160,6 +160,11 @@ class Run:
         self.usual_step, self._small_batch_step = step, SmallBatchStep(parts, "")
         self._has_step = True
 
+    def keep_step_current(self, example: Pair) -> None:
+        """Choose again if the user's code has changed something that the step has built in."""
+        if not self.usual_step.is_current():
+            self.choose_step(example)
+
     def step_for(self, sizes: Sequence[int]) -> Step:
         """Return the step object for batches of these sizes. A small batch comes by itself."""
         return self._small_batch_step if sizes[0] < self._small_batch_limit else self.usual_step

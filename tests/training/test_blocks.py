@@ -75,7 +75,7 @@ def reusing_memory():
 KINDS = "dataset", "shuffled", "with replacement", "python noise", "noisy shuffle buffer"
 READ_AHEAD = {name: loaders.SEEDED[name] for name in KINDS} | {
     "a small last batch": lambda y: DataLoader(TensorDataset(X, y), 12, shuffle=True),
-    "reused memory": lambda _: loaders.Stream(reusing_memory),
+    "reused memory": lambda _: DataLoader(loaders.Stream(reusing_memory), None),
     "no seed": loaders.UNSEEDED["private order, noisy"],
 }
 
@@ -102,7 +102,7 @@ def test_a_loader_that_looks_at_the_model_sees_every_step():
             yield pair
 
     model, seen = with_dropout(), []
-    trained(loaders.Stream(batches), make=lambda: model, depth_search=False)
+    trained(DataLoader(loaders.Stream(batches), None), make=lambda: model, depth_search=False)
     assert len({*seen[-50:]}) == 50
 
 
