@@ -56,6 +56,27 @@ void bind_mixture(py::module_& m) {
       kNoGil);
 }
 
+// Each layer has a keep rate and a number of factors for a row. The result is the twister's `used`.
+void bind_dropout(py::module_& m) {
+  m.def(
+      "dropout_factors",
+      [](A words, Index used, const std::vector<Index>& calls,
+         const std::vector<std::pair<double, Index>>& layers, const std::vector<A>& factors) {
+        Twister twister{words, used};
+        Index first_row = 0;
+        for (const Index rows : calls) {
+          for (std::size_t k = 0; k < layers.size(); ++k) {
+            const auto [keep_rate, count] = layers[k];
+            float* joined = factors[k];
+            kernels().dropout_factors(twister, keep_rate, rows * count, joined + first_row * count);
+          }
+          first_row += rows;
+        }
+        return twister.used;
+      },
+      kNoGil);
+}
+
 template <auto Forward, auto Backward>
 void bind_relaxation(py::module_& m, const char* forward, const char* backward) {
   m.def(
@@ -256,6 +277,7 @@ PYBIND11_MODULE(_C, m) {
   bind_chain(m);
   bind_mask_residual(m);
   bind_mixture(m);
+  bind_dropout(m);
   bind_relaxation<&Kernels::concrete_forward, &Kernels::concrete_backward>(m, "concrete_forward",
                                                                            "concrete_backward");
   bind_relaxation<&Kernels::gumbel_forward, &Kernels::gumbel_backward>(m, "gumbel_forward",

@@ -16,6 +16,7 @@ extern const Kernels kTable = {
     mask_residual_forward,
     mask_residual_backward,
     uniforms,
+    dropout_factors,
     concrete_forward,
     concrete_backward,
     gumbel_forward,

@@ -17,6 +17,7 @@ FASTSB_DECLARE(few_rows_backward);
 FASTSB_DECLARE(mask_residual_forward);
 FASTSB_DECLARE(mask_residual_backward);
 FASTSB_DECLARE(uniforms);
+FASTSB_DECLARE(dropout_factors);
 FASTSB_DECLARE(concrete_forward);
 FASTSB_DECLARE(concrete_backward);
 FASTSB_DECLARE(gumbel_forward);

@@ -69,6 +69,13 @@ struct Relaxation {
   float temperature;
 };
 
+// The state of a Mersenne Twister, MT19937.
+struct Twister {
+  static constexpr Index kWords = 624;
+  std::uint32_t* words;
+  Index used;
+};
+
 struct Structure {
   const float *a, *b;
   Index samples, layers, width;
@@ -176,6 +183,7 @@ struct Kernels {
   void (*mask_residual_backward)(const MaskedBlock&, const float* grad_out, float* grad_y,
                                  float* grad_mask, int threads);
   void (*uniforms)(std::uint64_t seed, Index sample, Index first, Index n, float* out);
+  void (*dropout_factors)(Twister&, double keep_rate, Index n, float* out);
   void (*concrete_forward)(const Relaxation&, bool hard, float* out, int threads);
   void (*concrete_backward)(const Relaxation&, const float* grad_out, float* grad, int threads);
   void (*gumbel_forward)(const Relaxation&, bool hard, float* out, int threads);

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
@@ -278,3 +279,22 @@ def operation_names(namespace: object) -> frozenset[str]:
     names = {*dir(torch._C._VariableFunctions), *dir(torch._C._nn)}
     names |= {"logsigmoid", "softsign", "tanhshrink"}
     return frozenset(name for name in names if not name.startswith("_"))
+
+
+# A CPU generator's state starts so. It has `left` - 1 unused words, the first of which is `next`.
+_TWISTER = np.dtype(
+    [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", 624)]
+)
+
+
+def twister_state(generator: torch.Generator) -> tuple[np.ndarray, int]:
+    """Return the 624 words of a CPU generator's Mersenne Twister, and how many it has used."""
+    fields = np.frombuffer(generator.get_state().numpy(), _TWISTER, count=1)[0]
+    return fields["words"].astype(np.uint32), min(max(625 - int(fields["left"]), 0), 624)
+
+
+def set_twister_state(generator: torch.Generator, words: np.ndarray, used: int) -> None:
+    state = generator.get_state()
+    fields = np.frombuffer(state.numpy(), _TWISTER, count=1)
+    fields["words"], fields["left"], fields["next"] = words, 625 - used, used
+    generator.set_state(state)

@@ -212,7 +212,8 @@ def index(net: Builder, operand: object, key: object) -> Value:
     keys = [part for key in keys for part in (skipped if key is ... else [key])]
     keeps_rows = all(type(key) is slice and key == slice(None) for key in keys[: len(x.lead)])
     is_copy = any(isinstance(key, list | Tensor) for key in keys)
-    if not keeps_rows or (is_copy and len(keys) > len(x.lead) + 1):
+    has_mask = any(isinstance(key, Tensor) and key.dtype is torch.bool for key in keys)
+    if not keeps_rows or has_mask or (is_copy and len(keys) > len(x.lead) + 1):
         raise NoKernelError("of anything but the units")
     picked = _picked(net, x, _unit_numbers(x)[tuple(keys)])
     return net.copy(picked) if is_copy else picked

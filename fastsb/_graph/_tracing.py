@@ -21,8 +21,11 @@ _RANDOM = re.compile(
     "rand|dropout|rrelu|bernoulli|nomial|normal$|poisson|uniform|exponential|cauchy|geometric"
     "|gumbel|fractional|attention|lstm|gru|rnn"
 )
-# These functions update their arguments although their names do not say so.
-_STATEFUL = re.compile("batch_norm|instance_norm|fused_moving")
+# These update their arguments although their names do not say so, or change their shapes.
+_STATEFUL = re.compile(
+    "batch_norm|instance_norm|fused_moving"
+    "|^((un)?squeeze|t|transpose|swapaxes|swapdims|resize|resize_as|as_strided|set)_$"
+)
 # The results of these never share memory with their arguments.
 ALLOCATING = {"add", "sub", "mul", "truediv", "matmul", "linear", "embedding", "cat", "clone"}
 # The answers of these are the same in every call that `check_surroundings` allows.

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastsb.functional import ChainLoss, NetworkLoss, draw_seed
 from fastsb.kernels import network as ops
 from fastsb.kernels.arguments import ChainBatch
-from fastsb.kernels.cpu import Workspace
+from fastsb.kernels.cpu import Workspace, dropout_factors
 from fastsb.nn import GatedChain
 from fastsb.training._likelihood import FusedLikelihood
 from fastsb.training._steps import Block, GeneralStep, Losses, Scalar, Step, StepByStep, StepParts
@@ -56,13 +56,14 @@ class NetworkStep(Step):
         self.loss = NetworkLoss(network, ops.Objective(likelihood.name, self._samples, *scale))
         self._seed_count = ops.count_seeds(network, self._samples)
         widths = ops.value_widths(operations, network.inputs, network.members)
-        # Each dropout has its keep rate, and the number of its factors for one row.
+        self._calls = self._samples if network.separate_calls else 1
+        # Each dropout has its keep rate, and the number of its factors for one row of one call.
         self._dropouts = [
-            (1 - op.p, widths[op.source] * (self._samples if op.per_sample else 1))
+            (1 - op.p, widths[op.source] * (self._samples // self._calls if op.per_sample else 1))
             for op in operations
             if isinstance(op, ops.Dropout)
         ]
-        factors = parts.typical_rows * sum(count for _, count in self._dropouts)
+        factors = parts.typical_rows * self._calls * sum(count for _, count in self._dropouts)
         self.most_steps = max(int(_MOST_FACTORS / factors), 1) if factors else _MOST_STEPS
         # Blocks that name their rows all have the same arrays.
         self._whole_arrays = functools.lru_cache(1)(self._arrays)
@@ -76,24 +77,15 @@ class NetworkStep(Step):
         return x, y.contiguous(), None if weights is None else weights.contiguous()
 
     def _draw_factors(self, sizes: Sequence[int]) -> list[Tensor]:
-        """Draw as torch's dropout does on a CPU, once for each of the general route's calls."""
-        calls = self._samples if self._network.separate_calls else 1
-        factors, draws = [], []
-        for keep_rate, count in self._dropouts:
-            factors.append(self._parts.example[0].new_empty(sum(sizes) * count))
-            lengths = [size * count // calls for size in sizes for _ in range(calls)]
-            draws.append([(part, keep_rate) for part in factors[-1].split_with_sizes(lengths)])
-        for call in zip(*draws, strict=True):
-            for part, keep_rate in call:
-                part.bernoulli_(keep_rate)
-        for joined, (keep_rate, _) in zip(factors, self._dropouts, strict=True):
-            joined.mul_(1 / keep_rate)
-        return factors
+        if not self._dropouts:
+            return []
+        calls = [rows for rows in sizes for _ in range(self._calls)]
+        return dropout_factors(calls, self._dropouts, torch.default_generator)
 
     def draw(self, sizes: Sequence[int]) -> _Draws:
         shape, generator = (len(sizes), self._seed_count), self._parts.generators.for_layers
         seeds = torch.randint(2**63 - 1, shape, generator=generator, device="cpu")
-        return _Draws(seeds, self._draw_factors(sizes) if self._dropouts else ())
+        return _Draws(seeds, self._draw_factors(sizes))
 
     def take(self, block: Block) -> Losses:
         if block.x.shape[1:] != self._parts.example[0].shape[1:]:
