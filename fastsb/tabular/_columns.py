@@ -100,8 +100,8 @@ def kind_of(table: Table, i: int) -> str:
 
 def distinct_texts(table: Table, i: int, verbatim: bool) -> tuple[list[str], np.ndarray]:
     """The column's values, with "" for a blank, and each cell's index among them."""
-    found = pc.dictionary_encode(table.texts(i, verbatim=verbatim).fill_null(""))
-    return found.dictionary.to_pylist(), found.indices.to_numpy()
+    values, codes = table._distinct_texts(i, verbatim=verbatim)
+    return values.fill_null("").to_pylist(), codes
 
 
 def _category(table: Table, i: int, copies: np.ndarray, verbatim: bool) -> Column:
@@ -204,8 +204,11 @@ def level_codes(table: Table, i: int, levels: tuple[str, ...], verbatim: bool) -
     """
     values, codes = distinct_texts(table, i, verbatim)
     exact = {level: code for code, level in enumerate(levels, 1)}
-    sharing = Counter(map(_text.normalise, levels))
-    loose = {key: level for level in levels if sharing[key := _text.normalise(level)] == 1}
+    if exact.keys() >= {*values}:
+        return np.array([exact[value] for value in values], np.int16).take(codes)
+    keys = [*map(_text.normalise, levels)]
+    sharing = Counter(keys)
+    loose = {key: level for key, level in zip(keys, levels, strict=True) if sharing[key] == 1}
     # A cell that is stored as a number has lost its zeros, and may stand for either spelling.
     spelt = verbatim and pd.api.types.infer_dtype(table.cells(i)) in ("string", "categorical")
 

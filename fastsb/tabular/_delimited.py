@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from fastsb._warnings import warn
+from fastsb.tabular._distinct import from_bytes
 from fastsb.tabular._grid import Grid, check_size, find_layout, to_table
 from fastsb.tabular._merges import MergedCells
 from fastsb.tabular._rectangle import count_lines, rectangular_blocks
@@ -77,9 +78,8 @@ def _records(lines: Iterable[str], delimiter: str, first: int) -> Iterator[tuple
 
 
 def _is_utf8(data: bytes) -> bool:
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     try:
-        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+        from_bytes(data, np.array([0, len(data)])).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True

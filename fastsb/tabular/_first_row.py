@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastsb.tabular import _text
+from fastsb.tabular._distinct import distinct
+from fastsb.tabular._numerals import Numerals
 
 _BLANK, _NUMBER, _DATE, _LABEL = range(4)
 _FEWEST_ROWS = 5  # that show which numbers a column holds
@@ -17,19 +18,20 @@ _LONG_SERIES, _LONG_RUN = 5, 8
 
 def _classify(rows: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray]:
     """Return the kind of each cell and its value as a number or NaN, both (rows, columns)."""
-    codes = pc.dictionary_encode(pa.array([cell for row in rows for cell in row], pa.string()))
-    texts = _text.without_unknowns(_text.strip_blanks(codes.dictionary))
-    numerals = _text.plain_numerals(texts)
-    is_number = _text.are_numbers(numerals)
+    texts, codes = distinct(pa.array([cell for row in rows for cell in row], pa.string()))
+    numerals = Numerals(texts)
+    texts = _text.without_unknowns(_text.strip_blanks(texts))
     kinds = np.select(
-        [is_number, _text.are_dates(texts), _text.matches(texts, "")],
+        [
+            _text.are_numbers(numerals.shapes)[numerals.codes],
+            _text.are_dates(texts),
+            _text.matches(texts, ""),
+        ],
         [_NUMBER, _DATE, _LABEL],
         _BLANK,
     )
-    mark = "," if _text.decimal_evidence(numerals).shown == {","} else "."
-    readable = _text.are_numbers(numerals, mark)
-    values = _text.to_numbers(pc.if_else(readable, numerals, None), mark)
-    cells = codes.indices.to_numpy().reshape(len(rows), -1)
+    values = numerals.values("," if _text.decimal_evidence(numerals.shapes).shown == {","} else ".")
+    cells = codes.reshape(len(rows), -1)
     return kinds[cells], np.where(np.isfinite(values), values, np.nan)[cells]
 
 

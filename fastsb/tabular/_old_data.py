@@ -24,7 +24,7 @@ def days_without_training_years(table: "Table", i: int, order: str) -> np.ndarra
     """
     if table.stored_as(i) == "date":
         return _text.days(table.cells(i))
-    texts = date_texts(table, i)
-    days = _text.to_days(texts, table._convention(i, texts, "dates", order))
-    refuse_non_dates(table, i, _text.matches(texts, "") & np.isnan(days))
-    return days
+    cells = date_texts(table, i)
+    days = _text.to_days(cells.values, table._convention(i, cells, "dates", order))
+    refuse_non_dates(table, i, (_text.matches(cells.values, "") & np.isnan(days))[cells.codes])
+    return days[cells.codes]

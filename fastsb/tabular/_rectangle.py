@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fastsb.tabular import _text
+from fastsb.tabular._distinct import from_bytes
 
 _LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
 # A block stays in the processor's cache, and is long enough to repay Arrow's work for each column.
@@ -166,8 +166,7 @@ def _doubtful_rows(
 
 def _hold_values(cells: np.ndarray, sizes: np.ndarray, delimiter: str) -> np.ndarray:
     """Flag the pieces of `cells`, which each start with a delimiter, that are not all blank."""
-    offsets = pa.py_buffer(np.append(0, np.cumsum(sizes)))
-    pieces = pa.LargeStringArray.from_buffers(len(sizes), offsets, pa.py_buffer(cells))
+    pieces = from_bytes(cells, np.append(0, np.cumsum(sizes)))
     blank, has_more = f"[{_text.INVISIBLE}]*", sizes > 1
     pattern = rf'^(\x{{{ord(delimiter):x}}} *("{blank}"|{blank}))*$'
     has_more[has_more] = ~_text.matches(pieces.filter(has_more), pattern)

@@ -14,6 +14,8 @@ import pyarrow as pa
 from pandas.api.extensions import ExtensionArray
 
 from fastsb.tabular import _dates, _old_data, _text, _years
+from fastsb.tabular._distinct import Distinct, digit_shapes, distinct
+from fastsb.tabular._numerals import Numerals
 from fastsb.tabular._text import Evidence
 
 _EVIDENCE_ROWS = 5000
@@ -47,9 +49,19 @@ def positional_name(position: int) -> str:
     return f"column_{position + 1}"
 
 
-def as_arrow(cells: pd.Series) -> Any:
+def as_arrow(cells: pd.Series) -> pa.Array:
     """One Arrow array, however many chunks pandas holds."""
-    return pa.chunked_array(pa.table({"": cells})[0]).combine_chunks()
+    array = pa.array(cells)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def as_strings(cells: pd.Series) -> pa.Array:
+    """Return `as_text` of each cell, with null for a missing one."""
+    if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
+        return as_arrow(cells).cast(pa.string())
+    codes, values = pd.factorize(cells)
+    texts = pa.array([as_text(value) for value in values], pa.string())
+    return texts.take(pa.array(codes, mask=codes < 0))
 
 
 def shorten(text: str) -> str:
@@ -159,20 +171,24 @@ class Table:
             return "category"
         return "number" if dtype.kind in "iufm" else "date" if dtype.kind == "M" else "text"
 
-    def texts(self, i: int, rows: int | None = None, *, verbatim: bool = False) -> Any:
-        """An Arrow array of tidy strings. If `verbatim`, only an empty cell is blank."""
-        cells = self.cells(i).iloc[:rows]
-        if cells.dtype != object and pd.api.types.is_string_dtype(cells.dtype):
-            return _text.strip_blanks(as_arrow(cells).cast(pa.string()), verbatim)
+    def _strings(self, i: int, rows: int | None = None) -> pa.Array:
         try:
-            codes, distinct = pd.factorize(cells)
-            texts = pa.array([as_text(value) for value in distinct], pa.string())
+            return as_strings(self.cells(i) if rows is None else self.cells(i).iloc[:rows])
         except TypeError as error:
             raise TypeError(
                 f"each cell of the X argument must be a string, a date or a number, but column "
                 f"{self.names[i]!r} holds something else ({error}); convert or drop it"
             ) from error
-        return _text.strip_blanks(texts, verbatim).take(pa.array(codes, mask=codes < 0))
+
+    def texts(self, i: int, rows: int | None = None, *, verbatim: bool = False) -> pa.Array:
+        """An Arrow array of tidy strings. If `verbatim`, only an empty cell is blank."""
+        return _text.strip_blanks(self._strings(i, rows), verbatim)
+
+    def _distinct_texts(self, i: int, *, verbatim: bool = False) -> Distinct:
+        """Return the distinct values of `texts`, and each cell's index among them."""
+        written, codes = distinct(self._strings(i))
+        tidy = distinct(_text.strip_blanks(written, verbatim))
+        return Distinct(tidy.values, tidy.codes.take(codes))
 
     def cell_error(self, i: int, row: int, problem: str, remedy: str) -> ValueError:
         cell = shorten(str(self.frame.iloc[row, i]).strip())
@@ -184,23 +200,26 @@ class Table:
         if topic not in self._shown:
             self._shown[topic] = set()
             for i in (i for i in range(len(self.names)) if self.stored_as(i) == "text"):
-                texts = _text.plain_numerals(
-                    _text.without_unknowns(self.texts(i, _EVIDENCE_ROWS))
-                ).drop_null()
-                fitting = (_text.are_numbers if topic == "decimal" else _text.are_dates)(texts)
+                if topic == "decimal":
+                    texts = Numerals(self._strings(i, _EVIDENCE_ROWS)).shapes.drop_null()
+                    fitting = _text.are_numbers(texts)
+                else:
+                    texts = _text.without_unknowns(self.texts(i, _EVIDENCE_ROWS)).drop_null()
+                    fitting = _text.are_dates(texts)
                 if fitting.all() and not (
                     topic == "dates" and _years.year_first_evidence(texts).likely
                 ):
                     self._shown[topic] |= evidence(texts).shown
         return self._shown[topic]
 
-    def _convention(self, i: int, texts: Any, topic: str, known: str) -> str:
+    def _convention(self, i: int, cells: Distinct, topic: str, known: str) -> str:
         """By the column's cells, else the user's word, the other columns, and what is `known`."""
         evidence = _text.decimal_evidence if topic == "decimal" else _text.order_evidence
-        found = evidence(texts)
+        found = evidence(texts := cells.values)
         if len(found.shown) > 1:
-            early, late = sorted(found.only.values())
-            other = f"{shorten(texts[early].as_py())} in row {self.frame.index[early]}"
+            early, late = sorted(_text.first_true(cells.codes == k) for k in found.only.values())
+            example = _text.plain_numerals(self.texts(i, early + 1)[early:])[0].as_py()
+            other = f"{shorten(example)} in row {self.frame.index[early]}"
             raise self.cell_error(i, late, f"is not written like {other}", "write both one way")
         if found.shown or found.doubtful < 0:
             return min(found.shown, default=known)
@@ -223,7 +242,8 @@ class Table:
             ),
             "dates": ("may have the day or the month first", "pass --dates dmy or --dates mdy"),
         }[topic]
-        raise self.cell_error(i, found.doubtful, problem, remedy if self.in_file else "convert it")
+        row = _text.first_true(cells.codes == found.doubtful)
+        raise self.cell_error(i, row, problem, remedy if self.in_file else "convert it")
 
     def numbers(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
         """With NaN for a blank, and the decimal mark if the cells have one."""
@@ -233,11 +253,13 @@ class Table:
             plain = isinstance(cells.dtype, np.dtype)  # these are not copied
             values = cells.to_numpy() if plain else cells.to_numpy(np.float64, na_value=np.nan)
         else:
-            texts = _text.plain_numerals(_text.without_unknowns(self.texts(i)))
-            if (row := _text.first_true(_text.matches(texts, "") & ~_text.are_numbers(texts))) >= 0:
+            numerals = Numerals(self._strings(i))
+            shapes, codes = numerals.shapes, numerals.codes
+            if (wrong := _text.flags(shapes.is_valid()) & ~_text.are_numbers(shapes)).any():
+                row = _text.first_true(wrong[codes])
                 raise self.cell_error(i, row, "is not a number", f"correct or empty it{remedy}")
-            mark = self._convention(i, texts, "decimal", known)
-            values = _text.to_numbers(texts, mark or ".")
+            mark = self._convention(i, Distinct(shapes, codes), "decimal", known)
+            values = numerals.values(mark or ".")
         if (row := _text.first_true(np.isinf(values))) >= 0:
             raise self.cell_error(i, row, "is infinite", "correct or empty it")
         return values, mark
@@ -250,4 +272,5 @@ class Table:
         """For each cell of a column of dates, whether it has a time zone."""
         if self.stored_as(i) == "date":
             return np.full(len(self), self.cells(i).dt.tz is not None)
-        return _text.are_zoned(self.texts(i))
+        shapes, codes = digit_shapes(self._strings(i))
+        return _text.are_zoned(_text.strip_blanks(shapes)).take(codes)

@@ -23,6 +23,7 @@ def _number(mark: str, group: str) -> str:
 
 
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+MINUS_SIGNS = "−–"  # besides the hyphen
 _CURRENCY = "[$€£¥]"
 # Accountants put a negative amount in parentheses, or its minus sign last. The unit may stand
 # inside or outside of either.
@@ -100,7 +101,7 @@ def plain_numerals(texts: Any) -> Any:
     for pattern, plain in (
         (r"[\x{a0}\x{202f}\x{2009}]", " "),
         ("’", "'"),
-        ("[−–]", "-"),
+        (f"[{MINUS_SIGNS}]", "-"),
         (rf"^{_CURRENCY} *-$|^- *{_CURRENCY}$", "0"),
         (rf"^([-+]?){_CURRENCY} *| *{_CURRENCY}$", r"\1"),
         (" %$", "%"),
@@ -121,15 +122,6 @@ def decimal_evidence(texts: Any) -> Evidence:
     point, comma = (matches(texts, pattern) for pattern in _NUMBER.values())
     only = {".": first_true(point & ~comma), ",": first_true(comma & ~point)}
     return Evidence(only, first_true(point & comma & matches(texts, "[.,]")))
-
-
-def to_numbers(texts: Any, decimal: str) -> np.ndarray:
-    """`texts` are bare, and numbers with that decimal mark, or null."""
-    percent = flags(pc.ends_with(texts, "%"))
-    texts = pc.replace_substring_regex(texts, "[ '%+,]" if decimal == "." else "[ '%+.]", "")
-    texts = texts if decimal == "." else pc.replace_substring(texts, ",", ".")
-    values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    return np.where(percent, values / 100, values)
 
 
 def are_dates(texts: Any) -> np.ndarray:

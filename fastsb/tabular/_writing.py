@@ -1,11 +1,9 @@
 """Writes a table with further columns. No cell of text can become a formula."""
 
-import csv
 import datetime
-import functools
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,15 +11,18 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastsb._files import write_atomically
 from fastsb.tabular import _text
 from fastsb.tabular._columns import Column, kind_of
 from fastsb.tabular._dates import has_short_years
+from fastsb.tabular._distinct import as_bytes, digit_shapes
 from fastsb.tabular._positions import match_columns
-from fastsb.tabular._table import Table, as_arrow, as_text
+from fastsb.tabular._table import Table, as_arrow, as_strings, as_text
 
-_CHUNK_ROWS, _XLSX_ROWS = 20_000, 1_048_575
+_CHUNK_ROWS, _XLSX_ROWS = 50_000, 1_048_575
+_LEAST_WITH_EXPONENT = 1e10  # when Arrow writes it
 _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?)?$"
 _OTHER_FORMATS = (
     "arrow avro bz2 db dta feather gz h5 hdf5 htm html ipc json jsonl md ndjson npy npz ods orc "
@@ -74,50 +75,86 @@ def _typed_cells(table: Table, columns: Sequence[Column], suffix: str) -> Iterat
         yield cells
 
 
-def _strings(cells: pd.Series) -> Any:
-    if isinstance(cells.dtype, pd.ArrowDtype):
-        return as_arrow(cells)
-    plain = (cell if pd.api.types.is_scalar(cell) else str(cell) for cell in cells)
-    return pa.array([None if pd.isna(cell) else as_text(cell) for cell in plain], pa.string())
-
-
-def _inert(cells: pd.Series) -> list[Any]:
-    """With an apostrophe before whatever a spreadsheet would evaluate."""
+def _strings(cells: pd.Series) -> pa.Array:
+    """Return each cell as text, with null for a missing one."""
     if cells.dtype.kind in "iu":
-        return cells.tolist()
+        return as_arrow(cells).cast(pa.string())
+    if cells.dtype.kind == "f":
+        return _float_strings(cells)
+    is_naive = cells.dtype.kind == "M" and isinstance(cells.dtype, np.dtype)
+    if is_naive and not (cells.to_numpy() > (seconds := cells.to_numpy("M8[s]"))).any():
+        return pc.replace_substring(pa.array(seconds).cast(pa.string()), " 00:00:00", "")
+    # `as_strings` spells equal values alike, such as 1 and True, and takes no lists.
+    if cells.dtype == object and pd.api.types.infer_dtype(cells) not in (
+        "string",
+        "date",
+        "integer",
+    ):
+        plain = (cell if pd.api.types.is_scalar(cell) else str(cell) for cell in cells)
+        return pa.array([None if pd.isna(cell) else as_text(cell) for cell in plain], pa.string())
+    return as_strings(cells)
+
+
+def _float_strings(cells: pd.Series) -> pa.Array:
+    """Return the shortest texts that read back as these numbers. A whole one keeps its point."""
+    values = cells.to_numpy(np.float64 if cells.dtype.itemsize > 4 else np.float32, na_value=np.nan)
+    texts = pa.array(values, from_pandas=True).cast(pa.string())
+    if (is_whole := (values == np.floor(values)) | (abs(values) >= _LEAST_WITH_EXPONENT)).any():
+        codes, wholes = pd.factorize(values[is_whole] + 0)  # Adding 0 turns -0 into 0.
+        texts = pc.replace_with_mask(texts, is_whole, pa.array(wholes.astype(str)).take(codes))
+    return texts
+
+
+def _csv_cells(cells: pd.Series, delimiter: str) -> pa.Array:
+    """Return the cells as text, with an apostrophe before whatever a spreadsheet would evaluate,
+    and with quotes where they are needed."""
     texts = _strings(cells)
-    values = texts.to_pylist()
-    if (risky := _text.matches(texts, r"^(\s*[-+=@]|[\t\r])")).any():
-        risky &= ~_text.are_numbers(_text.plain_numerals(texts)) & ~_text.matches(texts, "^[-+]+$")
-        for row in np.flatnonzero(risky):
-            values[row] = f"'{values[row]}"
-    return values
+    if cells.dtype.kind in "iufbM":
+        return texts
+    shapes, codes = digit_shapes(texts)
+    if (risky := _text.matches(shapes, r"^(\s*[-+=@]|[\t\r])")).any():
+        suspects = shapes.filter(risky)
+        is_number = _text.are_numbers(_text.plain_numerals(suspects))
+        risky[risky] = ~is_number & ~_text.matches(suspects, "^[-+]+$")
+    if risky.any():
+        texts = pc.if_else(risky[codes], pc.binary_join_element_wise("'", texts, ""), texts)
+    if (needs_quotes := _text.matches(shapes, f'["\r\n{delimiter}]')).any():
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
+        texts = pc.if_else(needs_quotes[codes], quoted, texts)
+    return texts
+
+
+def _csv_lines(columns: Sequence[pa.Array], delimiter: str) -> str:
+    """Arrow's own writer would put quotes around every text, and these columns are all text."""
+
+    def joined(parts: Sequence[pa.Array | pa.Scalar], separator: str) -> pa.Array:
+        large = [part.cast(pa.large_string()) for part in (*parts, pa.scalar(separator))]
+        return pc.binary_join_element_wise(*large, null_handling="replace")
+
+    *others, last = columns
+    if not others:  # An empty line would not be read as a row.
+        last = pc.if_else(pc.equal(last.fill_null(""), ""), '""', last)
+    lines = joined([*others, joined([last, pa.scalar("")], "\n")], delimiter)
+    return str(as_bytes(lines)[0].data, "utf-8")
 
 
 def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
-    names = _inert(pd.Series(frame.columns, dtype=object))
+    names = _csv_cells(pd.Series(frame.columns, dtype=object), delimiter)
+    yield _csv_lines([names[i : i + 1] for i in range(len(names))], delimiter)
     for start in range(0, len(frame), _CHUNK_ROWS):
-        part = frame.iloc[start : start + _CHUNK_ROWS].reset_index(drop=True)
-        columns = (
-            cells if cells.dtype.kind in "iuf" else _inert(cells) for _, cells in part.items()
-        )
-        write: Callable[..., Any] = functools.partial(
-            pd.DataFrame(dict(enumerate(columns))).to_csv,
-            sep=delimiter,
-            index=False,
-            header=names if not start else False,
-            lineterminator="\n",
-        )
-        text = write()
-        # The csv module leaves a cell unquoted that has a carriage return and no line feed.
-        yield write(quoting=csv.QUOTE_NONNUMERIC) if "\r" in text else text
+        part = frame.iloc[start : start + _CHUNK_ROWS]
+        yield _csv_lines([_csv_cells(cells, delimiter) for _, cells in part.items()], delimiter)
 
 
 def _typed(cells: pd.Series, numbers: bool, may_mix: bool) -> pd.Series:
     """Text that is plainly numbers as numbers; mixed types as text, unless they may mix."""
-    if isinstance(cells.dtype, pd.ArrowDtype):
-        if numbers and _text.matches(_strings(cells).fill_null(""), _PLAIN_NUMBER).all():
-            return pd.to_numeric(cells.astype(object).where(cells.fillna("") != "", None))
+    if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "U":
+        shapes = digit_shapes(texts := _strings(cells)).values
+        if numbers and _text.matches(shapes, _PLAIN_NUMBER).all():
+            if _text.matches(shapes, "^$").any():
+                texts = pc.if_else(pc.equal(texts, ""), None, texts)
+            dtype = pa.int64() if _text.matches(shapes, r"^-?\d+$").all() else pa.float64()
+            return pd.Series(texts.cast(dtype).to_numpy(zero_copy_only=False), cells.index)
     elif pd.api.types.infer_dtype(cells) in ("mixed", "mixed-integer"):
         if may_mix and all(map(pd.api.types.is_scalar, cells)):
             return cells

@@ -70,3 +70,28 @@ def test_a_failure_halfway_leaves_the_old_file(parts, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         write_table(*parts, tmp_path / "in.csv")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [TEXT.encode()]
+
+
+def test_csv_gives_back_every_float_as_a_float():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=200) * 10.0 ** rng.integers(-12, 20, 200)
+    values = [*values.tolist(), 3.0, 12_345_678_901.5]
+    _, *lines = "".join(_writing.csv_chunks(pd.DataFrame({"x": values}))).split()
+    assert [*map(float, lines)] == values
+    assert lines[-2:] == ["3.0", "12345678901.5"]
+
+
+def test_typed_cells_are_spelt_as_text_and_hold_no_formula():
+    frame = pd.DataFrame(
+        {
+            "time": pd.to_datetime(["1960-01-01 00:00:00", "2024-05-06 07:08:09", None]),
+            "level": pd.Categorical(["=a", None, "-1"]),
+            "mixed": [1, True, ["a\tb"]],
+            "count": pd.array([-1, None, 3], "Int64"),
+        }
+    )
+    assert "".join(_writing.csv_chunks(frame, "\t")).splitlines()[1:] == [
+        "1960-01-01\t'=a\t1\t-1",
+        "2024-05-06 07:08:09\t\tTrue\t",
+        "\t-1\t['a\\tb']\t3",
+    ]
