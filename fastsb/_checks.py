@@ -157,6 +157,10 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 
 def alike(name: str, value: Any, other_name: str, other: Tensor) -> None:
     """A floating tensor on `other`'s device with its dtype; under autocast dtypes may differ."""
+    if isinstance(value, Tensor) and value.is_cpu and other.is_cpu:  # This is the common case.
+        dtype, dense = value.dtype, value.layout is torch.strided and not value.is_nested
+        if dtype is other.dtype and dense and dtype in _FLOATS:
+            return
     floating(name, value)
     same_device(name, value, other_name, other)
     if value.dtype is not other.dtype and not autocasting(other):

@@ -200,4 +200,15 @@ FASTSB_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
   return fold(zip<0>(ac, bd) + zip<1>(ac, bd));
 }
 
+// Lane i of the result is the sum of v[i], in an order that is the same for every i.
+template <int Count = kLanes>
+FASTSB_INLINE Vec lane_sums(const Vec* v) {
+  if constexpr (Count == 1) {
+    return v[0];
+  } else {
+    const Vec a = lane_sums<Count / 2>(v), b = lane_sums<Count / 2>(v + Count / 2);
+    return weave<Count / 2, 0>(a, b) + weave<Count / 2, 1>(a, b);
+  }
+}
+
 }  // namespace fastsb::FASTSB_ISA

@@ -255,30 +255,42 @@ struct Interleaved : Geometry {
   }
 };
 
-struct TwoSums {
-  double first = 0, second = 0;
+// Two sums for each of several rows, which have a lane each.
+struct RowSums {
+  Vec first, second;
 };
 
-// Calls body(b, trim, first, second), which adds to two accumulators, over a whole row. They are
-// emptied into doubles at intervals, so the error does not grow with the batch.
-template <class Geometry, class Body>
-FASTSB_INLINE TwoSums sum_vectors(const Geometry& geometry, Body body) {
+// For each row j below `count`, which is at most kLanes, calls body_of(j)(b, trim, first, second)
+// over the whole row. That adds to two accumulators, whose lanes are then summed for all the rows
+// at once. The spans of a long row are added with Kahan's compensation, so that the error does not
+// grow with the batch.
+template <class Geometry, class BodyOf>
+FASTSB_INLINE RowSums sum_rows(const Geometry& geometry, Index count, BodyOf body_of) {
   constexpr Index kSpan = 32 * kLanes;
   const Index columns = geometry.plan.columns;
-  const auto add = [&](Range span) FASTSB_LAMBDA {
-    Vec first{}, second{};
-    geometry.for_vectors(span,
-                         [&](Index b, auto trim) FASTSB_LAMBDA { body(b, trim, first, second); });
-    const Quad both = sums(first, second, first, second);
-    return TwoSums{both[0], both[1]};
-  };
-  if (columns <= kSpan) return add({0, columns});
-  TwoSums total;
-  for (Index begin = 0; begin < columns; begin += kSpan) {
-    const TwoSums part = add({begin, std::min(begin + kSpan, columns)});
-    total.first += part.first, total.second += part.second;
+  Vec totals[2][kLanes];
+  for (Index j = 0; j < count; ++j) {
+    const auto body = body_of(j);
+    Vec lost[2] = {};
+    Index begin = 0;
+    do {
+      Vec part[2] = {};
+      geometry.for_vectors({begin, std::min(begin + kSpan, columns)},
+                           [&](Index b, auto trim)
+                               FASTSB_LAMBDA { body(b, trim, part[0], part[1]); });
+      if (__builtin_expect(begin == 0, 1)) {
+        totals[0][j] = part[0], totals[1][j] = part[1];
+        continue;
+      }
+      FASTSB_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const Vec term = part[i] - lost[i], total = totals[i][j] + term;
+        lost[i] = (total - totals[i][j]) - term, totals[i][j] = total;
+      }
+    } while ((begin += kSpan) < columns);
   }
-  return total;
+  for (Index j = count; j < kLanes; ++j) totals[0][j] = totals[1][j] = Vec{};
+  return {lane_sums(totals[0]), lane_sums(totals[1])};
 }
 
 }  // namespace fastsb::FASTSB_ISA

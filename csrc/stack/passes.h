@@ -23,18 +23,27 @@ struct WalkArrays {
   float *tape, *moments, *scratch;
 };
 
+// Calls body(slots, count) for groups of at most kLanes of the slots that are `chosen`. The choice
+// follows the random masks, so a branch on it would often be mispredicted.
+template <class Chosen, class Body>
+FASTSB_INLINE void for_chosen(Range range, Chosen chosen, Body body) {
+  Index slots[kLanes];
+  for (Index i = range.begin; i < range.end;) {
+    Index count = 0;
+    for (; i < range.end && count < kLanes; ++i) slots[count] = i, count += chosen(i);
+    if (count) body(slots, count);
+  }
+}
+
 template <class Geometry>
 struct Passes : WalkArrays {
-  // Rows to take through one pass before the next: enough that their reductions overlap, and few
-  // enough that they stay in cache.
-  static constexpr Index kMostRowsAtOnce = 12;
-
   const StackPlan& plan;
   Geometry geometry;
   Range mine;
   Rows spare;  // by unit
 
-  Index rows_at_once() const { return std::clamp<Index>(4096 / plan.stride, 1, kMostRowsAtOnce); }
+  // Rows go through one pass before the next in groups: a vector of them, if they stay in cache.
+  Index rows_at_once() const { return std::clamp<Index>(4096 / plan.stride, 1, kLanes); }
   Rows rows_from(float* start) const { return {start, plan.stride}; }
   ListedRows state(Index table) const { return {scratch, plan.table(table)}; }
   Rows preactivations(const Node& node) const {
@@ -43,11 +52,14 @@ struct Passes : WalkArrays {
   float* moments_of(const Node& node, Index i) const {
     return moments + kMoments * (node.activations.begin + i);
   }
-  FASTSB_INLINE Affine affine(const Node& node, Index i, Index unit) const {
-    const float* own = moments_of(node, i);
+  // Returns the function from a node's slot to its unit's `Affine`.
+  FASTSB_INLINE auto affines(const Node& node) const {
     const LayerArrays& values = layers[node.layer].values;
-    return {own[kMean], own[kInverseStd], value_or(values.gain, unit, 1),
-            value_or(values.shift, unit, 0)};
+    return [first = moments_of(node, 0), live = plan.live(node), gain = values.gain,
+            shift = values.shift](Index i) FASTSB_LAMBDA {
+      return Affine{first[kMoments * i + kMean], first[kMoments * i + kInverseStd],
+                    value_or(gain, live[i], 1), value_or(shift, live[i], 0)};
+    };
   }
   Index masks_at(const Node& node, const Node& child) const {
     return plan.mask_offset(plan.sample_of(child), node.layer);
@@ -82,33 +94,37 @@ struct Passes : WalkArrays {
     }
   }
 
-  // Two passes, the second about the first's mean: E[x^2] - E[x]^2 would cancel.
+  // E[x^2] - E[x]^2 would cancel, so the sums are taken about the mean of a row's first vector. If
+  // that turns out to be over a standard deviation from the row's mean, they are taken again.
   void measure(const Node& node, Range slots) const {
-    const double share = 1.0 / plan.values();
-    const float negative = slope;
-    const Rows pre = preactivations(node);
-    for (Index i = slots.begin; i < slots.end; ++i) {
-      const TwoSums total =
-          sum_vectors(geometry, [&, row = pre(i)](Index b, auto trim, Vec& s, Vec&) {
-            s += trim(leaky(load(row + b), negative));
+    const float count = plan.values(), negative = slope;
+    const Rows pre = rows_from(preactivations(node)(slots.begin));
+    Vec firsts[kLanes];
+    for (Index j = 0; j < kLanes; ++j) {
+      geometry.for_vectors(
+          {plan.body.begin, plan.body.begin + kLanes}, [&](Index b, auto trim) FASTSB_LAMBDA {
+            firsts[j] = trim(leaky(load(pre(std::min(j, slots.size() - 1)) + b), negative));
           });
-      moments_of(node, i)[kMean] = static_cast<float>(total.first * share);
     }
-    for (Index i = slots.begin; i < slots.end; ++i) {
-      float* own = moments_of(node, i);
-      const float centre = own[kMean];
-      const TwoSums total =
-          sum_vectors(geometry, [&, row = pre(i)](Index b, auto trim, Vec& s, Vec& squares) {
-            const Vec d = trim(leaky(load(row + b), negative) - centre);
-            s += d, squares = fma(d, d, squares);
-          });
-      const double offset = total.first * share;
-      own[kMean] = static_cast<float>(centre + offset);
-      own[kVariance] = static_cast<float>(std::max(total.second * share - offset * offset, 0.0));
+    Vec centre = lane_sums(firsts) / std::min<float>(count, kLanes), offset, variance;
+    for (bool again = false;; again = true) {
+      const RowSums total = sum_rows(geometry, slots.size(), [&](Index j) FASTSB_LAMBDA {
+        return [negative, row = pre(j), about = centre[j]](Index b, auto trim, Vec& s, Vec& squares)
+                   FASTSB_LAMBDA {
+                     const Vec d = trim(leaky(load(row + b), negative) - about);
+                     s += d, squares = fma(d, d, squares);
+                   };
+      });
+      offset = total.first / count, variance = fma(-offset, offset, total.second / count);
+      const Ints far = offset * offset > variance;
+      if (again || !any(far)) break;
+      centre = far ? centre + offset : centre;
     }
-    // Apart, so that the roots do not wait in turn at the end of each long chain above.
-    for (Index i = slots.begin; i < slots.end; ++i) {
-      moments_of(node, i)[kInverseStd] = inverse_std(moments_of(node, i)[kVariance]);
+    variance = variance < 0.0f ? Vec{} : variance;
+    const Vec mean = centre + offset, inverse = 1.0f / sqrt(variance + kNormEpsilon);
+    float* target = moments_of(node, slots.begin);
+    for (Index j = 0; j < slots.size(); ++j, target += kMoments) {
+      target[kMean] = mean[j], target[kVariance] = variance[j], target[kInverseStd] = inverse[j];
     }
   }
 
@@ -121,78 +137,112 @@ struct Passes : WalkArrays {
     const UnitList live = plan.live(node);
     const float negative = slope, cutoff = plan.cutoff;
     const Rows pre = preactivations(node);
-    for (Index i = slots.begin; i < slots.end; ++i) {
-      const Index u = live[i];
-      if (after[u] == before[u] || after[u] == done[u]) continue;
-      const float *row = pre(i), *source = scratch + before[u];
-      float* target = scratch + after[u];
-      const Affine normalise = affine(node, i, u);
-      const auto write = [&](auto mask) FASTSB_LAMBDA {
-        geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) FASTSB_LAMBDA {
-          const Vec y = normalise(leaky(load(row + b), negative));
-          store(target + b, trim(fma(y, mask(b), load(source + b))));
-        });
-      };
-      if (plan.row_masks) {
-        write([=, z = spare(u)](Index b) { return apply_cutoff(load(z + b), cutoff); });
-      } else {
-        write([z = splat(at < 0 ? 1 : masks[at + u])](Index) { return z; });
-      }
+    const auto affine = affines(node);
+    const auto is_new = [=](Index i) {
+      return (after[live[i]] != before[live[i]]) & (after[live[i]] != done[live[i]]);
+    };
+    const auto write = [&](auto mask_of) FASTSB_LAMBDA {
+      for_chosen(slots, is_new, [&](const Index* chosen, Index count) FASTSB_LAMBDA {
+        for (Index j = 0; j < count; ++j) {
+          const Index i = chosen[j], u = live[i];
+          const float *row = pre(i), *source = scratch + before[u];
+          float* target = scratch + after[u];
+          const Affine normalise = affine(i);
+          const auto mask = mask_of(u);
+          geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) FASTSB_LAMBDA {
+            const Vec y = normalise(leaky(load(row + b), negative));
+            store(target + b, trim(fma(y, mask(b), load(source + b))));
+          });
+        }
+      });
+    };
+    if (plan.row_masks) {
+      write([&](Index u) {
+        return [cutoff, z = spare(u)](Index b) { return apply_cutoff(load(z + b), cutoff); };
+      });
+    } else {
+      write([&](Index u) { return [z = splat(at < 0 ? 1 : masks[at + u])](Index) { return z; }; });
     }
   }
 
-  // The sums of v and v x over a row; `also` sees each vector of v.
+  // Returns a body for `sum_rows` that sums v and v (a - mean), where a is the activation of `row`.
+  // `also` sees each vector of v.
   template <class Also>
-  FASTSB_INLINE TwoSums correlate(const float* v, const float* row, const Affine& unit,
-                                  Also also) const {
-    const float negative = slope;
-    TwoSums total = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec& sx) {
+  FASTSB_INLINE auto correlation(const float* v, const float* row, float mean, Also also) const {
+    return [=, negative = slope](Index b, auto trim, Vec& s, Vec& sx) FASTSB_LAMBDA {
       const Vec value = load(v + b);
       also(b, value);
-      s += value, sx = fma(value, trim(leaky(load(row + b), negative) - unit.mean), sx);
-    });
-    total.second *= unit.inverse_std;
-    return total;
+      s += value, sx = fma(value, trim(leaky(load(row + b), negative) - mean), sx);
+    };
   }
 
-  bool wants_gradient(float z) const { return grad_masks && !(plan.saturated && z == 1); }
-  static float mask_gradient(const Affine& unit, TwoSums total) {
-    return static_cast<float>(unit.gain * total.second + unit.shift * total.first);
+  bool wants_gradient(float z) const {
+    return (grad_masks != nullptr) & !(plan.saturated & (z == 1));
+  }
+  static float mask_gradient(const Affine& unit, float sum_v, float sum_centred) {
+    return unit.gain * (sum_centred * unit.inverse_std) + unit.shift * sum_v;
   }
 
   // Takes a child's g through its masks: writes dz, and adds z g to the rows e(slot).
   void through_masks(const Node& node, const Node& child, Rows g, Rows e) const {
+    if (plan.row_masks) return through_row_masks(node, child, g, e);
+    const UnitList live = plan.live(node);
+    const Range own = live.within(mine);
+    const Index *before = plan.table(node.state), *after = plan.table(child.state);
+    const Index at = masks_at(node, child);
+    const float* z = masks + at;
+    const Rows pre = preactivations(node);
+    const auto affine = affines(node);
+    const auto live_units = [&](bool with_gradient) {
+      return [=](Index i) {
+        const Index u = live[i];
+        return (before[u] != after[u]) & (wants_gradient(z[u]) == with_gradient);
+      };
+    };
+    for_chosen(own, live_units(false), [&](const Index* chosen, Index count) {
+      for (const Index* i = chosen; i < chosen + count; ++i) {
+        combine(e(*i), e(*i), z[live[*i]], g(live[*i]));
+      }
+    });
+    for_chosen(own, live_units(true), [&](const Index* chosen, Index count) {
+      const RowSums total = sum_rows(geometry, count, [&](Index j) FASTSB_LAMBDA {
+        const Index i = chosen[j];
+        const auto add = [sum = e(i), mask = splat(z[live[i]])](Index b, Vec v)
+                             FASTSB_LAMBDA { store(sum + b, fma(mask, v, load(sum + b))); };
+        return correlation(g(live[i]), pre(i), affine(i).mean, add);
+      });
+      for (Index j = 0; j < count; ++j) {
+        grad_masks[at + live[chosen[j]]] =
+            mask_gradient(affine(chosen[j]), total.first[j], total.second[j]);
+      }
+    });
+  }
+
+  void through_row_masks(const Node& node, const Node& child, Rows g, Rows e) const {
     const UnitList live = plan.live(node);
     const Range own = live.within(mine);
     const Index *before = plan.table(node.state), *after = plan.table(child.state);
     const Index at = masks_at(node, child);
     const float negative = slope, cutoff = plan.cutoff;
     const Rows pre = preactivations(node);
-    if (plan.row_masks) load_row_masks(at);
+    const auto affine = affines(node);
+    const bool with_gradient = grad_masks;
+    load_row_masks(at);
     for (Index i = own.begin; i < own.end; ++i) {
       const Index u = live[i];
       if (before[u] == after[u]) continue;
-      const Affine unit = affine(node, i, u);
+      const Affine unit = affine(i);
       const float *upstream = g(u), *row = pre(i);
-      float* total = e(i);
-      if (plan.row_masks) {
-        float* mask = spare(u);  // its gradient takes its place
-        geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) {
-          const Vec z = load(mask + b), v = load(upstream + b);
-          const Vec y = unit(leaky(load(row + b), negative));
-          store(mask + b, trim(abs(z) <= cutoff ? Vec{} : v * y));
-          store(total + b, trim(fma(apply_cutoff(z, cutoff), v, load(total + b))));
-        });
-      } else if (const float z = masks[at + u]; wants_gradient(z)) {
-        const auto add = [=](Index b, Vec v) {
-          store(total + b, fma(splat(z), v, load(total + b)));
-        };
-        grad_masks[at + u] = mask_gradient(unit, correlate(upstream, row, unit, add));
-      } else {
-        combine(total, total, z, upstream);
-      }
+      float *total = e(i), *mask = spare(u);  // The mask's gradient takes its place.
+      geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) FASTSB_LAMBDA {
+        const Vec z = load(mask + b), v = load(upstream + b);
+        store(total + b, trim(fma(apply_cutoff(z, cutoff), v, load(total + b))));
+        if (!with_gradient) return;
+        const Vec y = unit(leaky(load(row + b), negative));
+        store(mask + b, trim(abs(z) <= cutoff ? Vec{} : v * y));
+      });
     }
-    if (!plan.row_masks || !grad_masks) return;
+    if (!with_gradient) return;
     for (Index u = mine.begin; u < mine.end; ++u) {
       if (before[u] == after[u]) clear(spare, {u, u + 1});
     }
@@ -203,46 +253,61 @@ struct Passes : WalkArrays {
   // whose gradients are then written too, or negative where v is e itself.
   template <class V>
   void differentiate(const Node& node, Index at, V v, Rows d) const {
-    const Layer& layer = layers[node.layer];
+    const Layer layer = layers[node.layer];
     const UnitList live = plan.live(node);
     const Range own = live.within(mine);
-    const double share = layer.batch_stats ? 1.0 / plan.values() : 0;
+    const float share = layer.batch_stats ? 1.0 / plan.values() : 0, negative = slope;
     const bool needs_sums =
         layer.batch_stats || layer.grads.gain || layer.grads.shift || (at >= 0 && grad_masks);
-    const float negative = slope;
     const Rows pre = preactivations(node);
+    const auto affine = affines(node);
     const Index apart = plan.to_derivative();
     for (Index begin = own.begin, step = rows_at_once(); begin < own.end; begin += step) {
-      const Index end = std::min(begin + step, own.end);
-      TwoSums totals[kMostRowsAtOnce];
-      for (Index i = begin; needs_sums && i < end; ++i) {
-        totals[i - begin] = correlate(v(i), pre(i), affine(node, i, live[i]), [](Index, Vec) {});
-      }
-      for (Index i = begin; i < end; ++i) {
-        const Index u = live[i];
-        const Affine unit = affine(node, i, u);
-        const bool alive = at < 0 || is_live(masks[at + u], plan.cutoff);
-        const float z = at < 0 ? 1 : alive ? masks[at + u] : 0;
-        if (at >= 0 && alive && wants_gradient(z)) {
-          grad_masks[at + u] = mask_gradient(unit, totals[i - begin]);
-        }
-        const double sum_e = z * totals[i - begin].first, sum_ex = z * totals[i - begin].second;
-        const float mean_e = sum_e * share, tilt = -sum_ex * share * unit.inverse_std;
-        const float scale = unit.gain * unit.inverse_std;
-        const float *row = pre(i), *source = v(i);
-        float* target = d(i);
-        const TwoSums bias = sum_vectors(geometry, [&](Index b, auto trim, Vec& s, Vec&) {
-          const Vec x = load(row + b), centred = leaky(x, negative) - unit.mean;
-          const Vec da = fma(centred, splat(tilt), load(source + b) * z - mean_e) * scale;
-          const Vec value = trim(apart      ? da * load(row + apart + b)
-                                 : x > 0.0f ? da
-                                            : da * negative);
-          store(target + b, value);
-          s += value;
+      const Index count = std::min(step, own.end - begin);
+      RowSums total{};
+      if (needs_sums) {
+        total = sum_rows(geometry, count, [&](Index j) FASTSB_LAMBDA {
+          return correlation(v(begin + j), pre(begin + j), affine(begin + j).mean,
+                             [](Index, Vec) {});
         });
-        if (layer.grads.shift) layer.grads.shift[u] += static_cast<float>(sum_e);
-        if (layer.grads.gain) layer.grads.gain[u] += static_cast<float>(sum_ex);
-        if (layer.grads.bias) layer.grads.bias[u] += static_cast<float>(bias.first);
+      }
+      const auto write_rows = [&](auto times_derivative) FASTSB_LAMBDA {
+        return sum_rows(
+                   geometry, count,
+                   [&](Index j) FASTSB_LAMBDA {
+                     const Index i = begin + j, u = live[i];
+                     const Affine unit = affine(i);
+                     const float z = at < 0                                ? 1
+                                     : is_live(masks[at + u], plan.cutoff) ? masks[at + u]
+                                                                           : 0;
+                     const float sum_e = z * total.first[j],
+                                 sum_ex = z * total.second[j] * unit.inverse_std;
+                     if (layer.grads.shift) layer.grads.shift[u] += sum_e;
+                     if (layer.grads.gain) layer.grads.gain[u] += sum_ex;
+                     const float mean_e = sum_e * share, tilt = -sum_ex * share * unit.inverse_std;
+                     return [=, scale = unit.gain * unit.inverse_std, row = pre(i), source = v(i),
+                             target = d(i)](Index b, auto trim, Vec& s, Vec&) FASTSB_LAMBDA {
+                       const Vec x = load(row + b), centred = leaky(x, negative) - unit.mean;
+                       const Vec da =
+                           fma(centred, splat(tilt), load(source + b) * z - mean_e) * scale;
+                       const Vec value = trim(times_derivative(da, x, row + b));
+                       store(target + b, value);
+                       s += value;
+                     };
+                   })
+            .first;
+      };
+      const Vec bias =
+          apart ? write_rows([=](Vec da, Vec, const float* x) { return da * load(x + apart); })
+                : write_rows(
+                      [=](Vec da, Vec x, const float*) { return x > 0.0f ? da : da * negative; });
+      for (Index j = 0; layer.grads.bias && j < count; ++j) {
+        layer.grads.bias[live[begin + j]] += bias[j];
+      }
+      for (Index j = 0; at >= 0 && grad_masks && j < count; ++j) {
+        const Index i = at + live[begin + j];
+        const float gradient = mask_gradient(affine(begin + j), total.first[j], total.second[j]);
+        if (is_live(masks[i], plan.cutoff) & wants_gradient(masks[i])) grad_masks[i] = gradient;
       }
     }
   }

@@ -30,7 +30,11 @@ void StackPlan::classify(const float* masks) {
       }
       const float* z = masks + mask_offset(s, k);
       if (!row_masks) {
-        for (Index u = 0; u < n; ++u) kind[u] = is_live(z[u], limit) * (kOther - (z[u] == 1));
+        for (Index u = 0; u < n; ++u) {
+          const float mask = z[u];
+          const int kind_if_live = mask == 1 ? kOne : kOther;
+          kind[u] = is_live(mask, limit) ? kind_if_live : int{kDead};
+        }
         continue;
       }
       for (Index row = 0; row < rows; ++row, z += n) {
@@ -49,13 +53,12 @@ void StackPlan::add_node(Range members, Index first_layer) {
   const Index begin = units_.size(), n = width;
   Index count = 0, layer = first_layer;
   units_.resize(begin + n + 1);
-  std::vector<char> needed;
   for (; layer < deepest; ++layer) {
     const char* any = kinds(order[members.begin], layer);
     if (members.size() > 1 || is_input_layer(layer)) {
       // All of an input layer runs, as its batch norm observes the units that are masked too.
-      needed.assign(n, is_input_layer(layer));
-      char* flag = needed.data();
+      needed_.assign(n, is_input_layer(layer));
+      char* flag = needed_.data();
       for (Index i = members.begin; i < members.end; ++i) {
         const char* kind = kinds(order[i], layer);
         for (Index u = 0; u < n; ++u) flag[u] |= kind[u];
@@ -118,16 +121,23 @@ void StackPlan::choose_base(Index parent, Free& free) {
     }
   };
   const Index n = width;
-  std::vector<Index> votes(n), slots(n);
+  std::vector<std::int32_t> votes(n), slots(n);
+  std::vector<char> common(n);
   for_candidates([&](const Node& child, const char* kind) {
-    const Index weight = child.activations.size();
-    for (Index u = 0; u < n; ++u) votes[u] += weight * ((kind[u] == kOne) - (kind[u] == kDead));
+    // Any base gives the right result, so the weights may be cut to where the votes cannot
+    // overflow.
+    const std::int32_t weight =
+        std::min(child.activations.size(), INT32_MAX / node.children.size());
+    for (Index u = 0; u < n; ++u) {
+      votes[u] += (kind[u] == kOne ? weight : 0) - (kind[u] == kDead ? weight : 0);
+    }
   });
-  const auto common = [&](Index u) { return votes[u] > 0 ? kOne : kDead; };
+  std::transform(votes.begin(), votes.end(), common.begin(),
+                 [](std::int32_t vote) { return vote > 0 ? kOne : kDead; });
   Index saved = 0;
   for_candidates([&](Node& child, const char* kind) {
-    Index differing = 0;
-    for (Index u = 0; u < n; ++u) differing += kind[u] != common(u);
+    std::int32_t differing = 0;
+    for (Index u = 0; u < n; ++u) differing += kind[u] != common[u];
     if (!(child.corrects = 3 * (differing + kPerRow) < 2 * n)) return;
     const UnitList units = live(child);
     saved += units.size * (n - differing - kPerRow);
@@ -139,21 +149,22 @@ void StackPlan::choose_base(Index parent, Free& free) {
 
   const auto add_list = [&](auto wanted) {
     const Index begin = lists_.size();
-    for (Index u = 0; u < n; ++u) {
-      if (wanted(u)) lists_.push_back(u);
-    }
-    return Range{begin, static_cast<Index>(lists_.size())};
+    lists_.resize(begin + n);
+    Index end = begin;
+    for (Index u = 0; u < n; ++u) lists_[end] = u, end += wanted(u);
+    lists_.resize(end);
+    return Range{begin, end};
   };
   node.base_units = add_list([&](Index u) { return slots[u]; });
-  std::exclusive_scan(slots.begin(), slots.end(), slots.begin(), Index{0});
+  std::exclusive_scan(slots.begin(), slots.end(), slots.begin(), 0);
   node.base = copy_table(node.state);
   for (Index u = 0; u < n; ++u) {
-    if (common(u) == kOne) tables_[node.base + u] = free.state_row++ * stride;
+    if (common[u] == kOne) tables_[node.base + u] = free.state_row++ * stride;
   }
   base_slots.resize(units_.size());
   for_candidates([&](Node& child, const char* kind) {
     if (!child.corrects) return;
-    child.changed = add_list([&](Index u) { return kind[u] != common(u); });
+    child.changed = add_list([&](Index u) { return kind[u] != common[u]; });
     for (Index i = child.activations.begin; i < child.activations.end; ++i) {
       base_slots[i] = slots[units_[i]];
     }
@@ -181,11 +192,18 @@ void StackPlan::grow(Index index, Free free) {
     const char* kind = kinds(sample_of(child), node.layer);
     Index* after = tables_.data() + child.state;
     const Index* base = table(node.base < 0 ? node.state : node.base);
-    for (Index i = node.activations.begin; i < node.activations.end; ++i) {
-      const Index u = units_[i];
-      if (kind[u] == kDead) continue;
-      after[u] = kind[u] == kOne && base[u] != after[u] ? base[u] : below.state_row++ * stride;
+    // The masks are random, so this loop is written without branches.
+    const UnitList units = live(node);
+    const Index pitch = stride;
+    Index row = free.state_row;
+    for (Index i = 0; i < units.size; ++i) {
+      const Index u = units[i], before = after[u];
+      const Index in_base = (kind[u] == kOne) & (base[u] != before);
+      const Index is_new = (kind[u] != kDead) - in_base;
+      after[u] = before + (-in_base & (base[u] - before)) + (-is_new & (row * pitch - before));
+      row += is_new;
     }
+    below.state_row = row;
     child.difference_row = below.state_row;
     below.state_row += child.changed.size();
     grow(c, below);
@@ -220,10 +238,10 @@ StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pas
   }
 
   // A row costs its product and about 32 more operations a value. Threads that share a walk meet at
-  // each node and pass rows between their caches, so they need some 20 us there.
+  // each node and pass rows between their caches, so they need some 5 us there.
   const Index live = units_.size(), fan_in = width * taps.size();
   const Index work = (live * (fan_in + 32) + samples * width * 16) * columns;
-  threads = useful_threads(max_threads, work / nodes.size(), 1 << 19);
+  threads = useful_threads(max_threads, work / nodes.size(), 1 << 17);
   if (const int apart = useful_threads(max_threads, work * chunks(), 1 << 19); chunks() > 1) {
     if (std::min<Index>(apart, chunks()) >= threads) {
       walkers = std::min<Index>(apart, chunks()), threads = 1;

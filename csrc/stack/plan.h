@@ -149,7 +149,8 @@ class StackPlan : public StackShape, public Grid {
   void grow(Index index, Free free);
   Index copy_table(Index from);
 
-  std::vector<char> kinds_;  // of each mask, by sample, layer and unit
+  std::vector<char> kinds_;   // of each mask, by sample, layer and unit
+  std::vector<char> needed_;  // It marks the units that any sample of the newest node needs.
   std::vector<Index> depths_, units_, lists_, tables_, counting_;
   Index state_rows_ = 0, tape_rows_ = 0, forks_ = 0, bases_ = 0;
   bool merges_ = false;

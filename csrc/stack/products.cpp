@@ -1,5 +1,4 @@
-// Dense layers, and convolutions of padded images. A thread computes the rows of its own units, and
-// the columns of dW that belong to them as inputs.
+// Dense layers, and convolutions of padded images. A thread computes the rows of its own units.
 #include "stack/products.h"
 
 #include "simd/blocked.h"
@@ -62,29 +61,36 @@ void input_gradient_in(const Products& p, const WeightPart& w, Rows d, Rows g) {
 
 template <class Geometry>
 void weight_gradient_in(const Products& p, const WeightPart& w, Rows d, ListedRows h) {
-  const Range mine = w.inputs.within(p.owned(w.fan_in)), live{0, w.units.size};
+  constexpr bool kDense = std::is_same_v<Geometry, Dense>;
+  // A thread takes the rows of dW for its own units, so that no cache line has two writers. If
+  // there are too few to fill its tiles, it takes their columns instead.
+  const bool many = kDense && w.units.size >= 24;
+  const Range rows = many ? w.units.within(p.owned(p.plan.width)) : Range{0, w.units.size};
+  const Range columns = many ? Range{0, w.inputs.size} : w.inputs.within(p.owned(w.fan_in));
   const Index taps = p.plan.taps.size();
-  if (mine.size() == 0) return;
+  if (columns.size() == 0) return;
   // Some inputs' columns are summed side by side in scratch memory, and then put in their places.
   const bool in_place = w.has_every_input();
   const auto dw_row = [=](Index i) { return w.grads + w.units[i] * w.fan_in * taps; };
   const auto out = [=, compact = Rows{p.scratch, w.inputs.size * taps}](Index i) {
     return in_place ? dw_row(i) : compact(i);
   };
-  for (Index i = 0; !in_place && i < live.end; ++i) {
-    std::fill_n(out(i) + mine.begin * taps, mine.size() * taps, 0.0f);
+  for (Index i = rows.begin; !in_place && i < rows.end; ++i) {
+    std::fill_n(out(i) + columns.begin * taps, columns.size() * taps, 0.0f);
   }
-  constexpr bool kDense = std::is_same_v<Geometry, Dense>;
   // With enough rows to repay it, h is transposed, so that no sum runs across a vector's lanes.
-  if (kDense && live.size() >= 24 && w.inputs.size >= 16) {
-    blocked_product(live, mine, p.plan.batch, LeftRows{d}, RightColumns{h}, out, Accumulate{});
-  } else {
-    Geometry(p.plan).template with_taps<1>(
-        [&](auto offsets) { add_dots(live, mine, p.plan.body, offsets, d, h, out); });
+  // That leaves out the last inputs if they would fill no more than half a vector.
+  Range rest = columns;
+  if (many && columns.end > kRowGrain + kRowGrain / 2) {
+    rest.begin = std::min(columns.end, round_up(columns.end - kLanes / 2, kLanes));
+    blocked_product(rows, {0, rest.begin}, p.plan.batch, LeftRows{d}, RightColumns{h}, out,
+                    Accumulate{});
   }
-  for (Index i = 0; !in_place && i < live.end; ++i) {
+  Geometry(p.plan).template with_taps<1>(
+      [&](auto offsets) { add_dots(rows, rest, p.plan.body, offsets, d, h, out); });
+  for (Index i = rows.begin; !in_place && i < rows.end; ++i) {
     float *target = dw_row(i), *source = out(i);
-    for (Index j = mine.begin; j < mine.end; ++j) {
+    for (Index j = columns.begin; j < columns.end; ++j) {
       for (Index t = 0; t < (kDense ? 1 : taps); ++t) {
         target[w.inputs[j] * taps + t] += source[j * taps + t];
       }

@@ -1,7 +1,7 @@
 // The depth-first walk of a plan's tree: forward on the way down, and backward on the way up.
 //
 // A thread owns a run of units: their rows of every state and gradient, their entries of the small
-// gradients, and their columns of dW. Threads meet before a product, which reads all rows, and
+// gradients, and their part of dW. Threads meet before a product, which reads all rows, and
 // between siblings, whose rows take each other's places. Every sum has one owner and a fixed order.
 #pragma once
 

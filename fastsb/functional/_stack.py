@@ -29,7 +29,7 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
         if options.fixed_stats:
             seen = stats[2] > 0
             masks = masks * (seen if masks.dim() == 3 else seen[:, None])
-    if not masks.requires_grad:
+    if not (options.saturated or masks.requires_grad):
         options = options._replace(saturated=True)
     inputs = h, masks, weight, *units
     if is_faster_in_bfloat16(inputs):
@@ -197,7 +197,7 @@ def sampled_stack(
     """Any stack, under masks that a sampler drew. One that has rounded to 1 has no slope to
     speak of, so samples that agree in such masks share their work. With `pooled` the result is the
     mean over the pixels, (S, B, M). `settings` are the rest of `check_options`."""
-    options = check_options(running_stats, **settings)._replace(saturated=True, pooled=pooled)
+    options = check_options(running_stats, saturated=True, pooled=pooled, **settings)
     return _checked_stack(inputs, running_stats, options, dims=inputs[2].dim() - 3)
 
 

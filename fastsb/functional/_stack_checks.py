@@ -27,6 +27,8 @@ def check_options(
     negative_slope: float,
     activation: str,
     layer_norm: bool,
+    saturated: bool = False,
+    pooled: bool = False,
 ) -> StackOptions:
     norm, training = _checks.boolean("norm", norm), _checks.boolean("training", training)
     if stats is not None and not norm:
@@ -41,6 +43,8 @@ def check_options(
         fixed_stats=stats is not None and not training,
         cutoff=cutoff,
         slope=0.0 if relu else slope,
+        saturated=saturated,
+        pooled=pooled,
         activation=0 if relu else ACTIVATIONS.index(activation),
         layer_norm=_checks.boolean("layer_norm", layer_norm),
     )

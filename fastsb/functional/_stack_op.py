@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb import _compat
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.functional._fused import schema
 from fastsb.kernels import cpu, fused_kernels, is_channels_last, kernels_for, new_states, reference
@@ -24,21 +25,29 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, Any, StackOptions], *inputs: Tensor | None) -> Tensor:
         kernels, stats, options = call
-        out, tape = kernels.stack(inputs, stats, options, taped=True)
+        if kernels is cpu:
+            plan = cpu.StackPlan(inputs, options, True)
+            out, tape = plan.forward(stats)
+        else:
+            plan, (out, tape) = None, kernels.stack(inputs, stats, options, taped=True)
         ctx.save_for_backward(tape, *inputs)
-        ctx.call = kernels, stats if options.fixed_stats else None, options
+        ctx.call = kernels, plan, stats if options.fixed_stats else None, options
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (tape, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        kernels, stats, options = ctx.call
+        kernels, plan, stats, options = ctx.call
         if not torch.is_grad_enabled():
+            if plan is not None:
+                return None, *plan.backward(grad, tape, inputs, needs)
             return None, *kernels.stack_backward(grad, tape, inputs, needs, options)
 
         definition = functools.partial(reference.stack, stats=stats, options=options)
         return None, *reference_gradients(definition, inputs, needs, (grad,))
 
+
+_apply_stack = _compat.direct_apply(_Stack)
 
 _INPUTS = "Tensor h, Tensor masks, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift"
 _OPTIONS = schema(StackOptions)
@@ -108,19 +117,21 @@ def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOpt
     """Runs checked tensors of one dtype, float32 or float64."""
     if inputs[0].is_cuda and torch.is_autocast_enabled("cuda"):
         options = options._replace(half=HALF_OPTIONS.get(torch.get_autocast_dtype("cuda"), 0))
-    samples, tensors = inputs[1].shape[0], (*inputs, *(stats or ()))
-    kernels = kernels_for(*tensors, operation="stack", stack_options=options)
-    if kernels is reference or not samples:
+    kernels = kernels_for(*inputs, *(stats or ()), operation="stack", stack_options=options)
+    if kernels is reference or not inputs[1].shape[0]:
         with without_autocast(inputs[0]):
             return reference.stack(inputs, stats, options)
-    if options.pooled and (kernels is not cpu or torch.compiler.is_compiling()):
+    compiling = torch.compiler.is_compiling()
+    if options.pooled and (kernels is not cpu or compiling):
         return run_stack(inputs, stats, options._replace(pooled=False)).mean((-2, -1))
-    taped = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if torch.compiler.is_compiling():
+    taped = torch.is_grad_enabled() and (
+        inputs[2].requires_grad or any(t is not None and t.requires_grad for t in inputs)
+    )
+    if compiling:
         out, _, *updated = _op(*inputs, *(stats or (None, None, None)), taped, *options)
         for running, value in zip(stats or (), updated, strict=False):
             running.copy_(value)
         return out
     if taped:
-        return _Stack.apply((kernels, stats, options), *inputs)
+        return _apply_stack((kernels, stats, options), *inputs)
     return kernels.stack(inputs, stats, options, taped=False)[0]

@@ -33,6 +33,6 @@ from fastsb.kernels.cpu._sampling import (
     structure,
     structure_backward,
 )
-from fastsb.kernels.cpu._stack import stack, stack_backward
+from fastsb.kernels.cpu._stack import StackPlan, stack, stack_backward
 from fastsb.kernels.cpu._threads import get_num_threads, using_threads
 from fastsb.kernels.cpu._update import Update
