@@ -44,21 +44,18 @@ void sgd(const Update u, const UpdateRule& rule, Range range) {
 
 }  // namespace
 
-// Threads share the values of all the parameters, laid end to end.
+// Threads share each slice as a walk shares its units, so most values stay in one core's cache.
 void update(const Update* updates, Index count, const UpdateRule& rule, int threads) {
   Index values = 0;
   for (const Update* u = updates; u < updates + count; ++u) {
     for (Index k = 0; k < u->layers; ++k) ++u->steps[k], values += u->size;
   }
-  parallel(useful_threads(threads, values, 32768), [&](Team team) {
-    const Range mine = team.share(values, 16);
+  parallel(useful_threads(threads, values, 8192), [&](Team team) {
     BiasCorrection bias{};
-    Index start = 0;
     for (const Update* u = updates; u < updates + count; ++u) {
-      for (Index k = 0; k < u->layers; ++k, start += u->size) {
-        const Range part{std::max<Index>(mine.begin - start, 0) + k * u->size,
-                         std::min(mine.end - start, u->size) + k * u->size};
-        if (part.size() <= 0) continue;
+      const Range mine = team.share(u->size, 16);
+      for (Index k = 0; k < u->layers && mine.size() > 0; ++k) {
+        const Range part{k * u->size + mine.begin, k * u->size + mine.end};
         if (const std::int64_t step = u->steps[k]; rule.adam && step != bias.step) {
           bias = {step, 1 - std::pow(rule.beta1, step), 1 - std::pow(rule.beta2, step)};
         }

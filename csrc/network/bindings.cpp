@@ -6,6 +6,7 @@
 #include "gaussian.h"
 #include "network/call.h"
 #include "optimizer.h"
+#include "threads/trial.h"
 
 namespace fastsb {
 namespace {
@@ -75,9 +76,13 @@ class Loss {
       take_factors(factors);
       if (!kernels().network_draw(call_, seed, threads)) break;
       call_.embedding_seed = seeds_per_step_ ? seed[0] ^ 1 : 0;
-      const auto [nll, kl] = history.emplace_back(evaluate(kl_weights.at(step), threads));
+      call_.plan(threads);
+      const TeamTrial trial(call_.sure_team, call_.team, 3 * call_.work);
+      const int update_threads = call_.team > 1 ? trial.threads : threads;
+      call_.team = trial.threads;
+      const auto [nll, kl] = history.emplace_back(evaluate(kl_weights.at(step)));
       if (!std::isfinite(nll + kl) || !updates) break;
-      update(*updates, learning_rates.at(step), threads);
+      update(*updates, learning_rates.at(step), update_threads);
       for (size_t i = 0; i < held.size(); ++i) {
         std::copy(held[i].begin(), held[i].end(), static_cast<float*>(updates->held[i].first));
       }
@@ -108,11 +113,10 @@ class Loss {
     }
   }
 
-  Terms evaluate(double kl_weight, int threads) {
+  Terms evaluate(double kl_weight) {
     for (Index i = 0; i < scales_; ++i) {
       if (log_scale_[i] < least_log_scale_) log_scale_[i] = least_log_scale_;
     }
-    call_.plan(threads);
     kernels().network_loss(call_);
     call_.track();
     call_.return_mask_gradients();

@@ -233,7 +233,7 @@ void NetworkCall::plan(int threads) {
 
 void NetworkCall::lay_out(int threads) {
   Index rows = 0, stride = 0, products = 0, largest_product = 0, end = 0;
-  team = 1;
+  team = sure_team = 1;
   std::fill(sheets.begin(), sheets.end(), Sheets{});
   for (const Member& member : members) {
     rows = std::max(rows, member.batch), stride = std::max(stride, member.stride);
@@ -243,7 +243,7 @@ void NetworkCall::lay_out(int threads) {
       sizes.value = std::max(sizes.value, plan.scratch(true, learns).size);
       sizes.spare = std::max(sizes.spare, plan.tape_rows_size());
       products += plan.moments_size() / kMoments * plan.width;
-      team = std::max(team, plan.threads);
+      team = std::max(team, plan.threads), sure_team = std::max(sure_team, plan.sure_threads);
     }
     for (const Path& path : member.paths) {
       for (Index i = path.operations.begin; i < path.operations.end; ++i) {
@@ -288,9 +288,12 @@ void NetworkCall::lay_out(int threads) {
   worker_size_ = end;
 
   const Index tasks = learns ? net.members : ceil_div(batch.rows, std::max<Index>(rows, 1));
-  workers = useful_threads(std::min<Index>(threads, tasks), products * batch.rows, 1 << 19);
-  team = std::max(team, useful_threads(threads, largest_product * batch.rows, 1 << 19));
-  if (!learns || net.members > 1 || net.embeds()) team = 1;
+  work = products * batch.rows;
+  workers = useful_threads(std::min<Index>(threads, tasks), work, 1 << 19);
+  const Index largest_work = largest_product * batch.rows;
+  sure_team = std::max(sure_team, useful_threads(threads, largest_work, 1 << 20));
+  team = std::max(team, std::min(useful_threads(threads, largest_work, 1 << 18), 2 * sure_team));
+  if (!learns || net.members > 1 || net.embeds()) team = sure_team = 1;
   if (const Index size = workers * worker_size_; size > capacity_) {
     scratch_.reset();  // The old and the new memory then do not exist at once.
     capacity_ = 0;

@@ -95,6 +95,8 @@ class NetworkCall {
 
   // Threads take whole members or whole chunks of rows. Only a lone member's step is shared.
   int workers = 1, team = 1;
+  int sure_team = 1;           // So many pay even if the cores are slow to exchange rows.
+  Index work = 0;              // It estimates the operations of the forward pass.
   std::vector<Sheets> sheets;  // Each value has an entry.
   Index staging, targets, dense, shares, knots;
 

@@ -144,7 +144,12 @@ struct MemberWalk : Values {
     const Rows y = sheet(call.targets), g{y(targets + 1), stride}, terms{g(outputs), stride};
     const ListedRows out = slot(net.output()).value;
     const float share = static_cast<float>(path.samples.size()) / call.samples;
-    const Range mine = owned_columns();
+    const auto row_terms = [=](Index u) { return row_term(g(u)); };
+    // A thread that owns all the outputs scores every row, so that the team need not meet.
+    const bool one_owner = outputs <= kUnitGrain;
+    if (one_owner && owned(outputs).size() == 0) return add_gradient(net.output(), row_terms);
+    const Team scorers = one_owner ? Team{0, 1} : team;
+    const Range mine = scorers.share(columns, kRowGrain);
     const auto for_vectors = [&](auto body) FASTSB_LAMBDA {
       for (Index b = mine.begin; b < mine.end; b += kLanes) {
         body(ScoredRows{{out.start + b, out.offsets},
@@ -155,7 +160,7 @@ struct MemberWalk : Values {
                         load(y(targets) + b) * share});
       }
     };
-    team.barrier();
+    scorers.barrier();
     switch (call.likelihood) {
       case Likelihood::kGaussian:
         for (Index o = 0; o < outputs; ++o) {
@@ -175,11 +180,11 @@ struct MemberWalk : Values {
       case Likelihood::kHeteroscedastic:
         for_vectors([](const ScoredRows& rows) { rows.heteroscedastic(); });
     }
-    team.barrier();
-    for (size_t o = 0; team.rank == 0 && o < member.losses.size(); ++o) {
+    scorers.barrier();
+    for (size_t o = 0; scorers.rank == 0 && o < member.losses.size(); ++o) {
       member.losses[o] += row_total(terms(o));
     }
-    add_gradient(net.output(), [=](Index u) { return row_term(g(u)); });
+    add_gradient(net.output(), row_terms);
   }
 
   void write_outputs(const Path& path) const {

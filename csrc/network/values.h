@@ -28,7 +28,7 @@ struct Values {
   Member& member = call.members[member_number];
   const Index columns = member.columns, stride = member.stride;
 
-  Range owned(Index width) const { return team.share(width, 4); }
+  Range owned(Index width) const { return team.share(width, kUnitGrain); }
   Range owned_columns() const { return team.share(columns, kRowGrain); }
   Rows sheet(Index offset) const { return {scratch + offset, stride}; }
   ListedRows listed(Rows rows) const { return {rows.start, member.in_order.data()}; }

@@ -32,6 +32,19 @@ void for_blocks(const Relaxation& r, int threads, bool ordered, Body body) {
   });
 }
 
+// A hard draw is on if its uniform exceeds sigmoid(-logit), and a run of equal logits needs that
+// threshold only once. A uniform within rounding of it is decided by the definition.
+void draw_hard(std::uint64_t seed, Index sample, Index first, Index n, const float* logits,
+               float* z) {
+  Vec last_logit{}, threshold = splat(0.5f);
+  for_uniforms(seed, sample, first, n, [&](Index i, Vec u, Index left) FASTSB_LAMBDA {
+    const Vec logit = load(logits + i, left);
+    if (any(logit != last_logit)) last_logit = logit, threshold = sigmoid(-logit);
+    const bool close = any(~(abs(u - threshold) > 2e-6f));
+    store(z + i, close ? concrete(logit, u, 1, true) : u > threshold ? splat(1) : Vec{}, left);
+  });
+}
+
 // y = logits + Gumbel noise
 void perturb(const Relaxation& r, Index sample, Index first, Index n, float* y) {
   for_uniforms(r.seed, sample, first, n, [&](Index i, Vec u, Index left) {
@@ -105,8 +118,13 @@ void uniforms(std::uint64_t seed, Index sample, Index first, Index n, float* out
 void concrete_forward(const Relaxation& r, bool hard, float* out, int threads) {
   for_blocks(r, threads, false, [&](int, Index s, Index first, Index n) {
     float* z = out + s * r.rows + first;
-    for_uniforms(r.seed, s, first, n, [&](Index i, Vec u, Index left) {
-      store(z + i, concrete(load(r.logits + first + i, left), u, r.temperature, hard), left);
+    const float* logits = r.logits + first;
+    if (hard) return draw_hard(r.seed, s, first, n, logits, z);
+    // Short loops let the processor overlap the chains of several vectors.
+    alignas(64) float noise[kBlockValues];
+    fill_logistic(r.seed, s, first, n, noise);
+    for_vectors(n, [=, &noise, temperature = r.temperature](Index i, Index left) FASTSB_LAMBDA {
+      store(z + i, sigmoid((load(logits + i, left) + load(noise + i)) / temperature), left);
     });
   });
 }

@@ -78,7 +78,13 @@ struct Passes : WalkArrays {
     for (Index u = mine.begin; u < mine.end; ++u) combine(total(u), total(u), 1, part(u));
   }
 
-  void load_row_masks(Index at) const { geometry.spread(masks + at, 1, mine, spare); }
+  // These rows hold the masks of the node's layer, by unit.
+  Rows mask_rows(const Node& node) const {
+    return rows_from(spare(plan.keeps_row_masks() ? node.layer * plan.width : 0));
+  }
+  void load_row_masks(const Node& node, Index at) const {
+    geometry.spread(masks + at, 1, mine, mask_rows(node));
+  }
 
   template <Activation Kind>
   void activate_in_place(const Node& node) const {
@@ -158,7 +164,8 @@ struct Passes : WalkArrays {
     };
     if (plan.row_masks) {
       write([&](Index u) {
-        return [cutoff, z = spare(u)](Index b) { return apply_cutoff(load(z + b), cutoff); };
+        return
+            [cutoff, z = mask_rows(node)(u)](Index b) { return apply_cutoff(load(z + b), cutoff); };
       });
     } else {
       write([&](Index u) { return [z = splat(at < 0 ? 1 : masks[at + u])](Index) { return z; }; });
@@ -227,13 +234,14 @@ struct Passes : WalkArrays {
     const Rows pre = preactivations(node);
     const auto affine = affines(node);
     const bool with_gradient = grad_masks;
-    load_row_masks(at);
+    const Rows z_rows = mask_rows(node);
+    if (!plan.keeps_row_masks()) load_row_masks(node, at);
     for (Index i = own.begin; i < own.end; ++i) {
       const Index u = live[i];
       if (before[u] == after[u]) continue;
       const Affine unit = affine(i);
       const float *upstream = g(u), *row = pre(i);
-      float *total = e(i), *mask = spare(u);  // The mask's gradient takes its place.
+      float *total = e(i), *mask = z_rows(u);  // The mask's gradient takes its place.
       geometry.for_vectors({0, plan.columns}, [&](Index b, auto trim) FASTSB_LAMBDA {
         const Vec z = load(mask + b), v = load(upstream + b);
         store(total + b, trim(fma(apply_cutoff(z, cutoff), v, load(total + b))));
@@ -244,9 +252,9 @@ struct Passes : WalkArrays {
     }
     if (!with_gradient) return;
     for (Index u = mine.begin; u < mine.end; ++u) {
-      if (before[u] == after[u]) clear(spare, {u, u + 1});
+      if (before[u] == after[u]) clear(z_rows, {u, u + 1});
     }
-    geometry.pool(grad_masks + at, 1, mine, spare);
+    geometry.pool(grad_masks + at, 1, mine, z_rows);
   }
 
   // Writes the rows d(slot), given e as z times the rows v(slot). `at` is the offset of those z,

@@ -11,11 +11,11 @@ namespace fastsb {
 
 void StackPlan::classify(const float* masks) {
   const auto any_live = kernels().any_live;
-  const Index least = input_layer != InputLayer::kNone, n = width;
-  depths_.assign(samples, least);
+  const Index n = width;
+  depths_.assign(samples, 0);
   for (Index s = 0; s < samples && values() > 0; ++s) {
-    Index k = layers + (input_layer == InputLayer::kUnmasked);
-    while (k > least && !any_live(masks + mask_offset(s, k - 1), masks_in_layer(), cutoff)) --k;
+    Index k = layers;
+    while (k > 0 && !any_live(masks + mask_offset(s, k - 1), masks_in_layer(), cutoff)) --k;
     depths_[s] = k;
   }
   depth = *std::max_element(depths_.begin(), depths_.end());
@@ -24,10 +24,6 @@ void StackPlan::classify(const float* masks) {
   for (Index s = 0; s < samples; ++s) {
     for (Index k = 0; k < depths_[s]; ++k) {
       char* kind = kinds_.data() + (s * depth + k) * n;
-      if (mask_offset(s, k) < 0) {
-        std::fill_n(kind, n, kOne);
-        continue;
-      }
       const float* z = masks + mask_offset(s, k);
       if (!row_masks) {
         for (Index u = 0; u < n; ++u) {
@@ -39,7 +35,7 @@ void StackPlan::classify(const float* masks) {
       }
       for (Index row = 0; row < rows; ++row, z += n) {
         for (Index u = 0; u < n; ++u) kind[u] |= is_live(z[u], limit) * kOther;
-        if (row % 8 == 7 && std::find(kind, kind + n, kDead) == kind + n) break;
+        if (row % 2 == 1 && !std::memchr(kind, kDead, n)) break;
       }
     }
   }
@@ -55,9 +51,8 @@ void StackPlan::add_node(Range members, Index first_layer) {
   units_.resize(begin + n + 1);
   for (; layer < deepest; ++layer) {
     const char* any = kinds(order[members.begin], layer);
-    if (members.size() > 1 || is_input_layer(layer)) {
-      // All of an input layer runs, as its batch norm observes the units that are masked too.
-      needed_.assign(n, is_input_layer(layer));
+    if (members.size() > 1) {
+      needed_.assign(n, kDead);
       char* flag = needed_.data();
       for (Index i = members.begin; i < members.end; ++i) {
         const char* kind = kinds(order[i], layer);
@@ -216,7 +211,7 @@ StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pas
   if (samples < 1) throw std::invalid_argument("a stack needs at least one sample");
   merges_ = saturated && !row_masks;
   classify(masks);
-  order.resize(samples), counting_.resize(std::max(width, features));
+  order.resize(samples), counting_.resize(width);
   std::iota(order.begin(), order.end(), 0);
   std::iota(counting_.begin(), counting_.end(), 0);
   const Index most_nodes = std::accumulate(depths_.begin(), depths_.end(), samples);
@@ -224,27 +219,24 @@ StackPlan::StackPlan(const StackShape& shape, Grid grid, const float* masks, Pas
   tables_.reserve(counting_.size() + (most_nodes + 1) * width);
   for (Index i : counting_) tables_.push_back(i * stride);
 
-  // Below an input layer, every unit starts from one row of zeros after the features.
-  const bool from_features = input_layer != InputLayer::kNone;
-  const Index start = from_features ? tables_.size() : 0;
-  if (from_features) tables_.resize(start + width, features * stride);
   for (Index s = 0; s < (shared_input ? 1 : samples); ++s) {
     add_node({s, shared_input ? samples : s + 1}, 0);
-    nodes.back().state = start;
+    nodes.back().state = 0;
   }
   roots = {0, static_cast<Index>(nodes.size())};
   for (Index root = 0; root < roots.end; ++root) {
-    grow(root, {from_features ? features + 1 : width, 0, 0, 0});
+    grow(root, {width, 0, 0, 0});
   }
 
   // A row costs its product and about 32 more operations a value. Threads that share a walk meet at
-  // each node and pass rows between their caches, so they need some 5 us there.
+  // each node and pass rows between their caches, so they need some 5 to 40 us there.
   const Index live = units_.size(), fan_in = width * taps.size();
-  const Index work = (live * (fan_in + 32) + samples * width * 16) * columns;
-  threads = useful_threads(max_threads, work / nodes.size(), 1 << 17);
+  work = (live * (fan_in + 32) + samples * width * 16) * columns;
+  sure_threads = useful_threads(max_threads, work / nodes.size(), 1 << 20);
+  threads = std::min(useful_threads(max_threads, work / nodes.size(), 1 << 17), 2 * sure_threads);
   if (const int apart = useful_threads(max_threads, work * chunks(), 1 << 19); chunks() > 1) {
-    if (std::min<Index>(apart, chunks()) >= threads) {
-      walkers = std::min<Index>(apart, chunks()), threads = 1;
+    if (std::min<Index>(apart, chunks()) >= std::max(sure_threads, 2)) {
+      walkers = std::min<Index>(apart, chunks()), threads = sure_threads = 1;
     }
   }
 }
@@ -253,7 +245,7 @@ ScratchLayout StackPlan::scratch(bool forward, bool backward) const {
   Index end = state_rows_ * stride;
   const auto take = [&](Index size) { return (end += size) - size; };
   ScratchLayout at;
-  at.spare = take((row_masks || backward) * sheet());
+  at.spare = take((keeps_row_masks() ? depth : row_masks || backward) * sheet());
   at.base_products = take(forward * bases_ * sheet());
   at.gradient = take(backward * sheet());
   at.d = take(backward * 2 * sheet());
@@ -272,37 +264,6 @@ Index chunk_rows(Index rows, Index width, Index pixels, bool images) {
   // A group of interleaved images, unless that would take too much memory.
   const Index groups = std::max<Index>(2048 / kRowGrain / std::max<Index>(pixels, 1), 1);
   return std::min(rows, pixels <= 4096 ? groups * kRowGrain : 1);
-}
-
-// A unit's observation is the average, over the samples in which it was live, of their moments.
-void track(const StackPlan& plan, const float* moments, const RunningStats& stats) {
-  if (!stats.count || plan.values() < 2) return;
-  struct Pool {
-    double mean = 0, var = 0, samples = 0;
-  };
-  const Index first = plan.input_layer != InputLayer::kNone;
-  std::vector<Pool> pools((plan.depth - first) * plan.width);
-  for (const Node& node : plan.nodes) {
-    if (plan.is_input_layer(node.layer)) continue;
-    const UnitList live = plan.live(node);
-    for (Index c = node.children.begin; c < node.children.end; ++c) {
-      const Index *before = plan.table(node.state), *after = plan.table(plan.nodes[c].state);
-      const double samples = plan.nodes[c].samples.size();
-      for (Index i = 0; i < live.size; ++i) {
-        if (before[live[i]] == after[live[i]]) continue;
-        Pool& pool = pools[(node.layer - first) * plan.width + live[i]];
-        const float* own = moments + kMoments * (node.activations.begin + i);
-        pool.mean += samples * own[kMean], pool.var += samples * own[kVariance];
-        pool.samples += samples;
-      }
-    }
-  }
-  const double unbias = static_cast<double>(plan.values()) / (plan.values() - 1);
-  for (size_t i = 0; i < pools.size(); ++i) {
-    if (pools[i].samples == 0) continue;
-    const double share = 1 / pools[i].samples;
-    observe(stats, i, share * pools[i].mean, share * unbias * pools[i].var);
-  }
 }
 
 }  // namespace fastsb

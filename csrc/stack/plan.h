@@ -35,17 +35,12 @@ enum class Pass {
   kFused,    // forward and backward in one walk
 };
 
-// A network's input layer is layer 0 of the tree. It reads `features` rows and has no residual.
-enum class InputLayer { kNone, kMasked, kUnmasked };
-
 struct StackShape {
   Index samples, layers, width;  // of the masks
   Index rows;                    // of the whole batch
   bool shared_input, row_masks;
   bool saturated;  // a mask of exactly 1 needs no gradient, so samples can be merged
   float cutoff;
-  InputLayer input_layer = InputLayer::kNone;
-  Index features = 0;
   Activation activation = Activation::kLeakyRelu;
   bool layer_norm = false;  // of each layer's input, over the units
 
@@ -93,9 +88,11 @@ class StackPlan : public StackShape, public Grid {
   StackPlan(const StackShape& shape, Grid grid, const float* masks, Pass pass, int max_threads);
 
   Pass pass;
-  Index depth = 0;  // layers up to the last with a live unit, an input layer included
-  int threads;      // that share one walk
-  int walkers = 1;  // that take chunks of their own; `threads` is then 1
+  Index depth = 0;   // layers up to the last with a live unit
+  int threads;       // that share one walk
+  int sure_threads;  // So many pay even if the cores are slow to exchange rows.
+  Index work;        // It estimates the operations of one forward walk.
+  int walkers = 1;   // that take chunks of their own; `threads` is then 1
   Range roots;
   std::vector<Node> nodes;
   std::vector<Index> order;       // the samples, with those of each node together
@@ -109,13 +106,13 @@ class StackPlan : public StackShape, public Grid {
   const Index* table(Index at) const { return tables_.data() + at; }
   const Index* in_order() const { return tables_.data(); }
 
-  bool is_input_layer(Index layer) const { return layer == 0 && input_layer != InputLayer::kNone; }
-  // Where a sample's masks for a layer start; negative if that layer has none.
+  // Where a sample's masks for a layer start.
   Index mask_offset(Index sample, Index layer) const {
-    layer -= input_layer == InputLayer::kUnmasked;
-    return layer < 0 ? -1 : (sample * layers + layer) * masks_in_layer();
+    return (sample * layers + layer) * masks_in_layer();
   }
   Index masks_in_layer() const { return width * (row_masks ? rows : 1); }
+  // A fused walk keeps each layer's transposed masks for its way back.
+  bool keeps_row_masks() const { return row_masks && pass == Pass::kFused; }
   Index sample_of(const Node& node) const { return order[node.samples.begin]; }
   Index chunks() const { return batch ? ceil_div(rows, batch) : 0; }
 
@@ -158,9 +155,6 @@ class StackPlan : public StackShape, public Grid {
 
 // The rows of a chunk: few enough that a path's rows stay in cache.
 Index chunk_rows(Index rows, Index width, Index pixels, bool images);
-
-// Adds a walk's batch statistics to the running ones, which have no entry for an input layer.
-void track(const StackPlan& plan, const float* moments, const RunningStats& stats);
 
 // One observation of a unit. They are averaged evenly until the momentum outweighs 1 / count.
 inline void observe(const RunningStats& stats, Index i, double mean, double unbiased_variance) {

@@ -7,6 +7,9 @@
 
 namespace fastsb::FASTSB_ISA {
 
+// Each thread's run of units starts at a multiple of this.
+constexpr Index kUnitGrain = 4;
+
 // Evenly spaced rows.
 struct Rows {
   float* start;
@@ -44,7 +47,7 @@ struct Products {
   float* scratch;
 
   // The units, out of n, whose rows this thread writes.
-  Range owned(Index n) const { return team.share(n, 4); }
+  Range owned(Index n) const { return team.share(n, kUnitGrain); }
 
   // out(i) = addend + sum over j of W[units[i], inputs[j]] h(j)
   void multiply(const WeightPart& w, ListedRows h, const Addend& addend, Rows out) const;

@@ -2,7 +2,9 @@
 #include <atomic>
 
 #include "entry_points.h"
+#include "stack/moment_pool.h"
 #include "stack/walk.h"
+#include "threads/trial.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
@@ -116,7 +118,8 @@ void stack_forward(const StackPlan& plan, const StackInputs& in, float* out, flo
                               scratch + walker * each};
       walk_forward<decltype(geometry)>(plan, in, arrays, chunk * plan.batch, team, out);
     };
-    parallel(plan.threads * plan.walkers, [&](Team team) {
+    const TeamTrial trial(plan.sure_threads, plan.threads, plan.work * plan.chunks());
+    parallel(trial.threads * plan.walkers, [&](Team team) {
       if (plan.walkers > 1) {
         for (Index chunk; (chunk = next++) < plan.chunks();) run(chunk, team.rank, {0, 1});
       } else {
@@ -124,7 +127,10 @@ void stack_forward(const StackPlan& plan, const StackInputs& in, float* out, flo
       }
     });
   });
-  if (!in.norm.fixed) track(plan, moments, in.norm.running);
+  if (in.norm.fixed || !in.norm.running.count || plan.values() < 2) return;
+  MomentPool pool;
+  pool.add(plan, moments);
+  pool.observe(in.norm.running, plan.values());
 }
 
 void stack_backward(const StackPlan& plan, const StackInputs& in, const float* grad_out,
@@ -134,7 +140,8 @@ void stack_backward(const StackPlan& plan, const StackInputs& in, const float* g
   const WalkArrays arrays{
       layers.data(), in.masks, grads.masks, in.slope, tape, tape + plan.tape_rows_size(), scratch};
   with_geometry(plan, [&](auto geometry) {
-    parallel(plan.threads, [&](Team team) {
+    const TeamTrial trial(plan.sure_threads, plan.threads, 2 * plan.work);
+    parallel(trial.threads, [&](Team team) {
       if (own.weight && !grads.weight_is_clear) {
         const Range share = team.share(plan.layers * plan.width * plan.width * plan.taps.size());
         std::fill_n(own.weight + share.begin, share.size(), 0.0f);

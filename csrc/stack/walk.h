@@ -12,7 +12,7 @@ namespace fastsb::FASTSB_ISA {
 
 struct Directions {
   bool forward, backward;
-  bool input_gradient;  // of the root's state, or of an input layer's features
+  bool input_gradient;  // of the root's state
 };
 
 template <class Geometry>
@@ -24,7 +24,6 @@ class Walk : public Passes<Geometry> {
   using Base::mine, Base::state;
 
   const Team team;
-  Rows feature_gradient{};  // added to, if there is an input layer
 
   Walk(const StackPlan& plan, const WalkArrays& arrays, Directions directions, Team team)
       : Base{arrays, plan, Geometry(plan), {}, {}},
@@ -57,8 +56,8 @@ class Walk : public Passes<Geometry> {
   Rows base_g(const Node& node) const { return sheet(at_.base_gradients, 2 * node.bases + 1); }
 
   WeightPart weights(Index k, UnitList units) const {
-    const Index fan_in = plan.is_input_layer(k) ? plan.features : plan.width;
-    return {layers[k].values.weight, layers[k].grads.weight, fan_in, units, plan.all(fan_in)};
+    return {layers[k].values.weight, layers[k].grads.weight, plan.width, units,
+            plan.all(plan.width)};
   }
   WeightPart changed_weights(const Node& node) const {
     WeightPart part = weights(node.layer, plan.live(node));
@@ -71,8 +70,7 @@ class Walk : public Passes<Geometry> {
       team.barrier();
       return layer_norm_.output();
     }
-    return plan.is_input_layer(node.layer) ? ListedRows{scratch, plan.in_order()}
-                                           : state(node.state);
+    return state(node.state);
   }
   ListedRows differences(const Node& node) const {
     return {scratch + node.difference_row * plan.stride, plan.in_order()};
@@ -114,7 +112,7 @@ class Walk : public Passes<Geometry> {
     const bool measures = first && go_.forward && layers[node.layer].batch_stats;
     const Range own = plan.live(node).within(mine);
     const Index step = measures ? this->rows_at_once() : own.size();
-    if (plan.row_masks) this->load_row_masks(at);
+    if (plan.row_masks) this->load_row_masks(node, at);
     for (Index i = own.begin; i < own.end; i += step) {
       const Range few{i, std::min(i + step, own.end)};
       if (measures) this->measure(node, few);
@@ -211,7 +209,7 @@ class Walk : public Passes<Geometry> {
     products_.add_weight_gradient(part, d, inputs(node));
     if (!parent && !go_.input_gradient) return;
     if (plan.layer_norm) return through_layer_norm(part, d, g);
-    products_.add_input_gradient(part, d, plan.is_input_layer(node.layer) ? feature_gradient : g);
+    products_.add_input_gradient(part, d, g);
   }
 
   void through_layer_norm(const WeightPart& part, Rows d, Rows g) const {

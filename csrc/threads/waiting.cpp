@@ -22,12 +22,13 @@ void relax() {
 
 // A waiter raises sleepers_ and then reads value_, and this function does the reverse. All four
 // accesses are sequentially consistent, so at least one of the two threads sees the other.
-void EventCount::advance() {
-  ++value_;
-  if (sleepers_ == 0) return;
+std::uint64_t EventCount::advance(int period) {
+  const std::uint64_t count = ++value_;
+  if (sleepers_ == 0 || count % period != 0) return count;
   const std::lock_guard lock(mutex_);
   woken_at_ = wall_time();
   wake_.notify_all();
+  return count;
 }
 
 void EventCount::wait_past(std::uint64_t seen, Sleep* sleep) {
@@ -52,10 +53,8 @@ void EventCount::wait_past(std::uint64_t seen, Sleep* sleep) {
 }
 
 void Barrier::arrive_and_wait(int size, Sleep* sleep) {
-  const std::uint64_t meeting = meetings_.value();
-  if (++arrived_ < size) return meetings_.wait_past(meeting, sleep);
-  arrived_.store(0, std::memory_order_relaxed);
-  meetings_.advance();
+  const std::uint64_t arrival = arrivals_.advance(size), position = arrival % size;
+  if (position != 0) arrivals_.wait_past(arrival - position + size - 1, sleep);
 }
 
 }  // namespace fastsb

@@ -15,7 +15,8 @@ namespace fastsb {
 class EventCount {
  public:
   std::uint64_t value() const { return value_; }
-  void advance();
+  // Returns the new count. Sleepers are woken only when it reaches a multiple of `period`.
+  std::uint64_t advance(int period = 1);
 
   // Returns once the count has passed `seen`. Any time spent asleep is added to `sleep`.
   void wait_past(std::uint64_t seen, Sleep* sleep = nullptr);
@@ -35,9 +36,8 @@ class Barrier {
   void arrive_and_wait(int size, Sleep* sleep);
 
  private:
-  // Both counters share a cache line, so that the last thread to arrive fetches only one.
-  alignas(64) std::atomic<int> arrived_{0};
-  EventCount meetings_;
+  // One count of all arrivals is enough, so a meeting moves its cache line only twice.
+  alignas(64) EventCount arrivals_;
 };
 
 }  // namespace fastsb
