@@ -108,7 +108,7 @@ class Builder:
     def tensor(self, tensor: object, *shapes: tuple[int, ...]) -> Tensor:
         """Check that it is one of the model's tensors, with one of the shapes if there are any."""
         if not isinstance(tensor, Tensor):
-            raise NoKernelError("with computed weights")
+            raise NoKernelError("with computed weights" if isinstance(tensor, Value) else "here")
         if tensor.dtype is not self.like.dtype or tensor.device != self.like.device:
             raise NoKernelError(f"with a tensor of {tensor.dtype} on {tensor.device}")
         if (shapes and tensor.shape not in shapes) or not tensor.is_leaf:

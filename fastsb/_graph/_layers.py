@@ -3,14 +3,16 @@
 Each rule in `LAYER_RULES` has the signature of torch's function.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from fastsb._graph._builder import Builder, NoKernelError, Transposed, Value
+from fastsb._graph._elementwise import add, mul
 from fastsb._graph._nodes import map_leaves
 from fastsb.kernels import network as ops
 
@@ -120,8 +122,26 @@ def cat(net: Builder, tensors: Sequence[object], dim: int = 0) -> Value:
     return net.emit(ops.Join(tuple(map(net.read, parts))), parts[0], (width,))
 
 
+@dataclass(frozen=True)
+class Stacked:
+    """The result of `torch.stack`, which can only be summed or averaged along its new axis."""
+
+    parts: list[Value]
+    axis: int
+
+
+def stack(net: Builder, tensors: Sequence[object], dim: int = 0) -> Stacked:
+    parts = [net.copy(net.rows(part)) for part in tensors]
+    return Stacked(parts, dim % (len(parts[0].shape) + 1))
+
+
 def _reduction(is_mean: bool) -> Callable[..., Value]:
     def rule(net: Builder, input: object, dim: object = None, keepdim: bool = False) -> Value:
+        if isinstance(input, Stacked):
+            if keepdim or dim not in (input.axis, input.axis - len(input.parts[0].shape) - 1):
+                raise NoKernelError("along that axis")
+            total = functools.reduce(functools.partial(add, net), input.parts)
+            return mul(net, total, 1 / len(input.parts)) if is_mean else total
         if dim not in (-1, len((x := net.rows(input)).lead)):
             raise NoKernelError("along that axis")
         weights = torch.full((1, x.width), 1 / x.width if is_mean else 1.0, dtype=net.like.dtype)
@@ -130,9 +150,10 @@ def _reduction(is_mean: bool) -> Callable[..., Value]:
     return rule
 
 
-LAYER_RULES: dict[str, Callable[..., Value]] = {
+LAYER_RULES: dict[str, Callable[..., Value | Stacked]] = {
     **{rule.__name__: rule for rule in (linear, matmul, layer_norm, rms_norm, group_norm, dropout)},
     **dict.fromkeys(("cat", "concat", "concatenate"), cat),
+    "stack": stack,
     "mm": matmul,
     "sum": _reduction(is_mean=False),
     "mean": _reduction(is_mean=True),

@@ -1,9 +1,10 @@
 """Turns a traced graph into the kernels' description of a dense network."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,13 @@ from fastsb._graph._nodes import Graph, Layout, Node, UnsupportedError, map_leav
 from fastsb._graph._symbols import IN_PLACE_OPERATORS
 from fastsb.kernels import network as ops
 
-_RULES = ELEMENTWISE_RULES | _layers.LAYER_RULES
+_RULES: dict[str, Callable[..., object]] = {**ELEMENTWISE_RULES, **_layers.LAYER_RULES}
 
 
 class Lowered(NamedTuple):
     """Attributes:
-    network: Its input is the model's, with each row flattened. Constants that `forward` computes
-        from buffers and frozen parameters have been computed once, and join the graph's snapshot.
+    network: Its input is the model's inputs side by side, with each row flattened. What `forward`
+        computes from buffers and frozen parameters is built in, and joins the graph's snapshot.
     stacks: The module of each `Stack` and `Blocks`, in their order. In eval() the caller draws
         their masks.
     """
@@ -32,19 +33,25 @@ class Lowered(NamedTuple):
 
 
 class _Lowering:
-    """Lowers nodes one by one, each after those that it reads.
+    """Lowers nodes one by one, each after those that it reads. The inputs lie side by side."""
 
-    Args:
-        source: The layout of the network's input.
-    """
-
-    def __init__(self, node: Node, source: Layout) -> None:
-        if not source.shape or not source.like.is_floating_point() or 0 in source.shape:
-            raise UnsupportedError("the input is not rows of floating-point numbers")
-        row_shape = tuple(size for size in source.shape[1:] if size is not None)
-        self.builder = Builder(source.like, math.prod(row_shape))
-        self.input = Value(Memory(0, self.builder.inputs), (None,), row_shape)
-        self.results: dict[Node, object] = {node: self.input}
+    def __init__(self, layouts: Mapping[Node, Layout | None]) -> None:
+        self.memory = Memory(0, 0)
+        self.results: dict[Node, object] = {}
+        like = next((layout.like for layout in layouts.values() if layout), None)
+        if like is None or not like.is_floating_point():
+            raise UnsupportedError("x is not floating-point numbers")
+        for node, layout in layouts.items():
+            if (
+                not (layout and layout.shape and layout.like.dtype is like.dtype)
+                or 0 in layout.shape
+            ):
+                raise UnsupportedError("x is not rows of floating-point numbers alone")
+            row_shape = tuple(size for size in layout.shape if size is not None)
+            self.results[node] = Value(self.memory, (None,), row_shape, self.memory.width)
+            self.memory.width += math.prod(row_shape)
+        self.builder = Builder(like, self.memory.width)
+        self.modules: list[nn.Module] = []  # Their attributes are built in.
         self.stacks: dict[nn.Module, int | None] = {}  # Each has its number of samples.
         self.constants: set[Tensor] = set()
 
@@ -92,11 +99,12 @@ class _Lowering:
         if name not in ("linear", "layer_norm", "group_norm", "rms_norm"):  # They copy nothing.
             self.constants.update(leaf for leaf in leaves if isinstance(leaf, Tensor))
         result = _RULES[name](net, *args, **kwargs)
-        return net.write(net.value(args[0]), result) if node.in_place else result
+        return net.write(net.value(args[0]), net.value(result)) if node.in_place else result
 
     def _lower_module(
         self, node: Node, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
+        self.modules += module, *module.children()
         if isinstance(module, nn.BatchNorm1d):
             return _layers.batch_norm(self.builder, module, *args, **kwargs)
         if isinstance(module, _compat.DropoutBase) and not node.is_random:
@@ -134,8 +142,8 @@ class _Lowering:
         return net.emit(operation, replace(x, lead=lead))
 
     def _lower_block(self, graph: Graph, layout: Layout, is_copied: bool) -> list[ops.Operation]:
-        block = _Lowering(graph.inputs[0], layout)
-        block.input.memory.is_writable = is_copied
+        block = _Lowering({graph.inputs[0]: layout})
+        block.memory.is_writable = is_copied
         output = block.run(graph)
         output = output[0] if isinstance(output, tuple) and output else output
         if not isinstance(output, Value) or output.shape != layout.shape:
@@ -144,6 +152,7 @@ class _Lowering:
         if any(isinstance(op, ops.Dropout | ops.Stack | ops.Blocks) for op in operations):
             raise NoKernelError("for blocks with dropout or stacks in them")
         self.constants |= block.constants
+        self.modules += block.modules
         return operations
 
     def run(self, graph: Graph) -> object:
@@ -172,7 +181,7 @@ class _Lowering:
 
 def _varies(operand: object) -> bool:
     is_learned = isinstance(operand, Tensor) and operand.requires_grad
-    return is_learned or operand is _layers.ROWS or isinstance(operand, Value)
+    return is_learned or operand is _layers.ROWS or isinstance(operand, Value | _layers.Stacked)
 
 
 def _statistics(operations: Sequence[ops.Operation]) -> list[Tensor]:
@@ -195,13 +204,11 @@ def lower(graph: Graph, select: Callable[[object], Tensor] = _first_tensor) -> L
     """Describe a graph to the kernels, or raise UnsupportedError with the reason.
 
     Args:
-        graph: It has one input. If it was traced without `num_samples`, so that its output has no
-            axis of samples, the network has `separate_calls`.
+        graph: If it was traced without `num_samples`, so that its output has no axis of
+            samples, the network has `separate_calls`.
         select: Given the model's outputs, it returns one of them, or several side by side.
     """
-    if len(graph.inputs) != 1 or graph.inputs[0].layout is None:
-        raise UnsupportedError("x is more than one tensor")
-    lowering = _Lowering(graph.inputs[0], graph.inputs[0].layout)
+    lowering = _Lowering({node: node.layout for node in graph.inputs})
     output = lowering.selected(lowering.run(graph), select)
     if not output.lead or len(output.row_shape) != 1:
         raise UnsupportedError("the model's output is not (rows, outputs)")
@@ -217,7 +224,7 @@ def lower(graph: Graph, select: Callable[[object], Tensor] = _first_tensor) -> L
     statistics = _statistics(operations)
     if len({*statistics} - lowering.constants) < len(statistics):
         raise UnsupportedError("forward uses a norm's running statistics twice")
-    for module in (part for node in graph.nodes if node.module for part in node.module.modules()):
+    for module in lowering.modules:
         graph.snapshot.watch_contents(vars(module))
     for tensor in lowering.constants:
         if not tensor.requires_grad:
@@ -226,24 +233,22 @@ def lower(graph: Graph, select: Callable[[object], Tensor] = _first_tensor) -> L
     return Lowered(network, [*lowering.stacks])
 
 
-def infer_layout(node: Node, known: dict[Node, object]) -> Layout | None:
-    """Return the layout of a node's result, if what leads to it is a dense network.
+class LayoutFinder:
+    """Finds the layouts in a graph of these inputs, which need not be complete, by lowering it."""
 
-    Args:
-        node: Its graph need not be complete.
-        known: It keeps what earlier calls for the same graph have found.
-    """
-    source = node
-    while source.layout is None and source.target is not None and source.sources:
-        source = source.sources[0]
-    if source.layout is None:
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self._inputs = inputs
+
+    @functools.cached_property
+    def _lowering(self) -> _Lowering:
+        return _Lowering({node: node.layout for node in self._inputs})
+
+    def __call__(self, node: Node) -> Layout | None:
+        """Return None unless what leads to the node is a dense network."""
+        try:
+            result = self._lowering.result(node)
+        except UnsupportedError:
+            return None
+        if isinstance(result, Value) and result.lead:
+            return Layout(result.shape, self._lowering.builder.like)
         return None
-    try:
-        lowering = _Lowering(source, source.layout)
-        known.setdefault(source, lowering.input)
-        lowering.results = known
-        result = lowering.result(node)
-    except UnsupportedError:
-        return None
-    has_rows = isinstance(result, Value) and result.lead
-    return Layout(cast(Value, result).shape, source.layout.like) if has_rows else None

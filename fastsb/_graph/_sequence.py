@@ -3,16 +3,16 @@
 from torch import nn
 
 from fastsb._graph._layers import RESHAPES
-from fastsb._graph._lowering import infer_layout
+from fastsb._graph._lowering import LayoutFinder
 from fastsb._graph._nodes import Graph, Node, UnsupportedError
 
 
-def _flattens_rows(node: Node) -> bool:
+def _flattens_rows(node: Node, graph: Graph) -> bool:
     if node.name == "flatten" and node.args[1:] in ((1,), (1, -1)) and not node.kwargs:
         return True
     if node.name in ("view", "reshape") and [n.name for n in node.sources[1:]] == ["rows"]:
         return node.args[1:] == (node.sources[1], -1)
-    layout = infer_layout(node, {}) if node.name in RESHAPES else None
+    layout = LayoutFinder(graph.inputs)(node) if node.name in RESHAPES else None
     return layout is not None and len(layout.shape) == 2
 
 
@@ -29,7 +29,7 @@ def layer_sequence(graph: Graph) -> list[nn.Module]:
         stacks_one = node.name == "stack" and node.sources == [last] and node is graph.output
         if continues and is_alone and node.module is not None:
             layers.append(node.module)
-        elif continues and _flattens_rows(node):
+        elif continues and _flattens_rows(node, graph):
             layers.append(nn.Flatten())
         elif not (is_alone and (stacks_one or (continues and node.name in ("to", "contiguous")))):
             raise UnsupportedError(f"{node.name} in {node.place} is no link in a chain of layers")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._graph import _customisation
-from fastsb._graph._lowering import infer_layout
+from fastsb._graph._lowering import LayoutFinder
 from fastsb._graph._nodes import Graph, Layout, Node, UnsupportedError, map_leaves, nodes_in
 from fastsb._graph._sandbox import CONSTANT_TYPES, Sandbox, unwrap
 from fastsb._graph._symbols import IN_PLACE_OPERATORS, Shape, Symbol
@@ -92,7 +92,7 @@ class Tracer(Sandbox):
         self._paths = {id(module): path for path, module in model.named_modules(prefix="model")}
         self._nodes: list[Node] = []
         self._inputs: list[Node] = []
-        self._lowered: dict[Node, object] = {}
+        self._find_layout = LayoutFinder(self._inputs)
         self._rows: Symbol | None = None
         self._place = "model"
 
@@ -124,7 +124,7 @@ class Tracer(Sandbox):
     def layout_of(self, value: Node | Tensor) -> Layout | None:
         if isinstance(value, Tensor):
             return Layout(tuple(value.shape), value)
-        return value.layout or infer_layout(value, self._lowered)
+        return value.layout or self._find_layout(value)
 
     def rows(self) -> Symbol:
         if self._rows is None:
@@ -272,14 +272,14 @@ class Tracer(Sandbox):
         return result
 
     def _trace_block(self, stack: Node, block: nn.Module, kwargs: Mapping[str, object]) -> Graph:
-        outer = self._nodes, self._rows
+        outer = self._nodes, self._rows, self._find_layout
         source = stack.args[0] if stack.args and "sample_dim" not in stack.kwargs else None
         layout = self.layout_of(source) if isinstance(source, Node) else None
         state = Node("input", place=stack.place, layout=layout)
-        self._nodes = []
+        self._nodes, self._find_layout = [], LayoutFinder([state])
         output = self._call_module(block, stack.place, (Symbol(self, state),), kwargs)
         graph = Graph([state], self._nodes, self._outside(output), self.snapshot)
-        self._nodes, self._rows = outer
+        self._nodes, self._rows, self._find_layout = outer
         return graph
 
 
@@ -296,4 +296,8 @@ def trace(model: nn.Module, /, *args: object, **kwargs: object) -> Graph:
         >>> [node.name for node in graph.nodes]
         ['linear', 'leaky_relu', 'AdaptiveDepthMLP', 'linear']
     """
-    return Tracer(model).trace(args, kwargs)
+    tracer = Tracer(model)
+    try:
+        return tracer.trace(args, kwargs)
+    finally:
+        vars(tracer).clear()  # Its stand-ins refer back to it, and would keep the model alive.

@@ -50,6 +50,7 @@ from fastsb.nn._randomness import may_draw_from_torch, runs_user_code
 from fastsb.nn._reach import may_reach
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, run_samples, takes_num_samples
+from fastsb.nn._split_forward import trace_call
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
 from fastsb.nn._user_models import copy_of, float_copy, unwrapped

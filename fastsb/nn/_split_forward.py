@@ -15,11 +15,11 @@ _ALLOCATING_LAYERS = *_BATCH_NORMS, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embeddin
 Results = dict[Node, object]
 
 
-def trace_call(model: nn.Module, x: Inputs) -> Graph:
-    """Return the graph of `call(model, x)`, or raise UnsupportedError."""
+def trace_call(model: nn.Module, x: Inputs, **more: object) -> Graph:
+    """Return the graph of `call(model, x, **more)`, or raise UnsupportedError."""
     if isinstance(x, dict):
-        return trace(model, **x)
-    return trace(model, *x) if isinstance(x, tuple) else trace(model, x)
+        return trace(model, **x, **more)
+    return trace(model, *x, **more) if isinstance(x, tuple) else trace(model, x, **more)
 
 
 def _updated_buffers(node: Node) -> list[Tensor]:

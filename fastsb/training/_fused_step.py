@@ -11,11 +11,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from fastsb import _compat
 from fastsb.functional import ChainLoss, NetworkLoss, draw_seed
 from fastsb.kernels import network as ops
 from fastsb.kernels.arguments import ChainBatch
 from fastsb.kernels.cpu import Workspace, dropout_factors
-from fastsb.nn import GatedChain
+from fastsb.nn import GatedChain, Inputs, row_tensors
 from fastsb.training._likelihood import FusedLikelihood
 from fastsb.training._steps import Block, GeneralStep, Losses, Scalar, Step, StepByStep, StepParts
 
@@ -28,6 +29,14 @@ class _Draws(NamedTuple):
 
     seeds: Tensor
     factors: Sequence[Tensor]
+
+
+def _form(x: Inputs) -> object:
+    """Return what a trace has taken for granted of its inputs."""
+    return [
+        (path, part.shape[1:], part.dtype) if isinstance(part, Tensor) else None
+        for path, part in _compat.named_leaves("x", x)
+    ]
 
 
 class NetworkStep(Step):
@@ -65,15 +74,16 @@ class NetworkStep(Step):
         ]
         factors = parts.typical_rows * self._calls * sum(count for _, count in self._dropouts)
         self.most_steps = max(int(_MOST_FACTORS / factors), 1) if factors else _MOST_STEPS
-        # Blocks that name their rows all have the same arrays.
-        self._whole_arrays = functools.lru_cache(1)(self._arrays)
+        self._form = _form(parts.example[0])
+        self._last_x: Inputs = None
 
     def is_current(self) -> bool:
         return self._is_current()
 
-    def _arrays(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _arrays(self, x: Inputs, y: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         y, weights = self._likelihood.unpack(y)
-        x = x.reshape(len(x), self._network.inputs).contiguous()
+        columns = [part.reshape(len(part), part.shape[1:].numel()) for part in row_tensors(x)]
+        x = columns[0].contiguous() if len(columns) == 1 else torch.cat(columns, 1)
         return x, y.contiguous(), None if weights is None else weights.contiguous()
 
     def _draw_factors(self, sizes: Sequence[int]) -> list[Tensor]:
@@ -88,26 +98,28 @@ class NetworkStep(Step):
         return _Draws(seeds, self._draw_factors(sizes))
 
     def take(self, block: Block) -> Losses:
-        if block.x.shape[1:] != self._parts.example[0].shape[1:]:
+        if block.x is not self._last_x and _form(block.x) != self._form:
             return GeneralStep(self._parts, "").take(block)  # The trace knew other rows.
         draws = cast(Sequence[_Draws], block.draws)
         seeds, factors = draws[0]
         if len(draws) > 1:
             seeds = torch.cat([part.seeds for part in draws])
             factors = [*map(torch.cat, zip(*(part.factors for part in draws), strict=True))]
-        arrays = (self._arrays if block.rows is None else self._whole_arrays)(block.x, block.y)
+        # The blocks of a run on arrays all name their rows in the same x and y.
+        if block.rows is None or block.x is not self._last_x:
+            self._last_x, self._last_arrays = block.x, self._arrays(block.x, block.y)
         schedules = block.learning_rates, block.kl_weights
-        steps = ops.Steps(*arrays, block.rows, block.sizes, seeds, *schedules, factors)
+        steps = ops.Steps(*self._last_arrays, block.rows, block.sizes, seeds, *schedules, factors)
         terms = self.loss.train(steps, self._parts.optimizer, self._parts.held)
         return Losses([nll + kl for nll, kl in terms], terms[-1][1])
 
-    def elbo(self, x: Tensor, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
+    def elbo(self, x: Inputs, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
         """Return one batch's loss under autograd, and its KL term."""
-        generator = self._parts.generators.for_layers
+        generator, (x, y, weights) = self._parts.generators.for_layers, self._arrays(x, y)
         seeds = [draw_seed(x, generator) for _ in range(self._seed_count)]
         joined = torch.stack(seeds) if seeds else x.new_empty(0, dtype=torch.int64)
         factors = self._draw_factors([len(x)])
-        return self.loss(ops.Batch(*self._arrays(x, y), joined, cast(float, kl_weight), factors))
+        return self.loss(ops.Batch(x, y, weights, joined, cast(float, kl_weight), factors))
 
 
 class ChainStep(StepByStep):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fastsb import _compat
 from fastsb._graph import (
     Graph,
     UnsupportedError,
@@ -14,21 +15,26 @@ from fastsb._graph import (
     is_builtin,
     layer_sequence,
     lower,
-    trace,
 )
 from fastsb.kernels import cpu, kernels_for
 from fastsb.nn import (
     Enumerable,
     Fusable,
     GatedLayer,
+    Inputs,
     as_gated_chain,
     drawing_from,
     find_variational,
+    has_rows,
+    map_rows,
+    run_samples,
     takes_num_samples,
+    total_kl,
+    trace_call,
 )
 from fastsb.training._fused_step import ChainStep, NetworkStep
 from fastsb.training._likelihood import FusedLikelihood, Likelihood
-from fastsb.training._steps import Elbo, GeneralStep, Step, StepParts, elbo_of_modules
+from fastsb.training._steps import Elbo, GeneralStep, Step, StepParts
 
 _TRIAL_ROWS = 32
 _TOLERANCE = 1e-3  # Batch norm on a few rows magnifies the routes' different rounding.
@@ -42,8 +48,9 @@ def _described(likelihood: Likelihood) -> FusedLikelihood:
 
 
 def _check_tensors(parts: StepParts) -> None:
-    if not all(isinstance(part, Tensor) for part in parts.example):
-        raise UnsupportedError("x or y is more than one tensor")
+    x, y = parts.example
+    if not (isinstance(y, Tensor) and all(map(has_rows, _compat.tree_leaves(x)))):
+        raise UnsupportedError("x holds more than tensors with rows, or y more than one")
     parameters = [*parts.model.parameters(), *parts.likelihood.parameters()]
     if not all(p.is_cpu and p.dtype is torch.float32 for p in parameters):
         raise UnsupportedError("a fused step needs float32 parameters on a CPU")
@@ -72,6 +79,8 @@ def _network_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -
 def _chain_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> ChainStep:
     if (likelihood.name, parts.num_samples) != ("categorical", 1):
         raise UnsupportedError("SB-LWTA layers are fused only for classes, with num_samples=1")
+    if not isinstance(parts.example[0], Tensor):
+        raise UnsupportedError("SB-LWTA layers are fused only on one tensor")
     layers = layer_sequence(graph)
     if (chain := as_gated_chain(layers)) is None:
         raise UnsupportedError("SB-LWTA layers are fused only in a chain of dense ones with gates")
@@ -98,10 +107,17 @@ def _without_effects(parts: StepParts, draws_from_torch: bool) -> Iterator[None]
 def _check_against_modules(parts: StepParts, fused: Elbo, graph: Graph) -> None:
     """Compare the routes' losses on some rows, under the same random numbers."""
     rows = min(_TRIAL_ROWS, round(parts.typical_rows))
-    x, y = (part[:rows].contiguous() for part in parts.example)
+    x, y = (map_rows(lambda t: t[:rows].contiguous(), part) for part in parts.example)
     has_dropout = any(node.is_random and node.module is None for node in graph.nodes)
+
+    def of_modules(x: Inputs, y: Tensor, kl_weight: float) -> tuple[Tensor, Tensor]:
+        """Unlike the general route, it takes no shortcut that relies on the trace."""
+        draws = run_samples(parts.model, x, parts.num_samples, parts.likelihood._select)
+        kl = total_kl(find_variational(parts.model), kl_weight)
+        return parts.likelihood(draws, y) + kl, kl
+
     results = []
-    for elbo in (elbo_of_modules(parts.model, parts.likelihood, parts.num_samples), fused):
+    for elbo in (of_modules, fused):
         with _without_effects(parts, has_dropout):
             try:
                 results.append([float(term) for term in elbo(x, y, 1e-3)])
@@ -119,7 +135,7 @@ def _traced_step(parts: StepParts) -> NetworkStep | ChainStep:
     _check_tensors(parts)
     likelihood = _described(parts.likelihood)
     options = {"num_samples": parts.num_samples} if takes_num_samples(model) else {}
-    graph = trace(model, parts.example[0], **options)
+    graph = trace_call(model, parts.example[0], **options)
     is_gated = any(isinstance(node.target, GatedLayer) for node in graph.nodes)
     step = (_chain_step if is_gated else _network_step)(parts, graph, likelihood)
     _check_against_modules(parts, step.elbo, graph)

@@ -79,6 +79,7 @@ FUNCTIONS = {
     "reshaped": lambda self, h: h.view(-1, 2, 4).tanh().reshape(h.size(0), -1).float(),
     "branches on shapes": lambda self, h: h if h.dim() > 2 or h.size(1) > 9 else self.left(h),
     "sum of branches": lambda self, h: sum(part(h) for part in (self.left, self.right)),
+    "mean of branches": lambda self, h: torch.stack([self.left(h), h], dim=-1).mean(2),
     "alias": overwrite_an_alias,
     "some units": overwrite_some_units,
     "in place": add_in_place,

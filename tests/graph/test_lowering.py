@@ -60,6 +60,7 @@ REFUSED = {
     "softmax in model has no fused kernel": lambda: Body(lambda self, h: h.softmax(1)),
     "model.1 (Conv1d) has no fused kernel": lambda: nn.Sequential(nn.Tanh(), nn.Conv1d(4, 4, 1)),
     "mean in model has no fused kernel along": lambda: Body(lambda self, h: h - h.mean(0)),
+    "sum in model": lambda: Body(lambda self, h: torch.stack([h, h]).sum(-1)),
     "getitem in model": lambda: Body(lambda self, h: h[:4096]),
     "chunk in model": lambda: Body(lambda self, h: h.chunk(1)[0]),
     "that moves the rows": lambda: Body(lambda self, h: h.view(-1, 4)),

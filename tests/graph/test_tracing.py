@@ -8,6 +8,7 @@ import math
 import random
 import re
 import time
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -133,6 +134,14 @@ def test_every_public_operation_that_torch_marks_as_random_is_known():
         if not name.startswith("_") and hasattr(packet := getattr(torch.ops.aten, name, 0), "op"):
             tags = {tag for kind in packet.overloads() for tag in getattr(packet, kind).tags}
             assert torch.Tag.nondeterministic_seeded not in tags or _is_named_random(name), name
+
+
+def test_tracing_leaves_no_cycle_that_holds_the_model():
+    model = Net(loop)
+    trace(model, X)
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
 
 
 def count_on_self(self, h):

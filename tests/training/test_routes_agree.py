@@ -125,6 +125,32 @@ def test_likelihoods_and_forms_of_output(arrange, likelihood, y):
     assert_routes_agree(Outputs(arrange), likelihood(), (X.view(60, 1, 3), y))
 
 
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = around(LAYERS["stack"]()), nn.Linear(2, 2)
+
+    def forward(self, wide, narrow):
+        h = self.right(narrow.flatten(1))
+        return self.left(wide) * h.view(h.size(0), h.size(1))
+
+
+@pytest.mark.parametrize("form", ["tuple", "mapping", "loader"])
+def test_several_inputs(form):
+    x = X, Y.view(60, 2, 1).cos()
+    rows = [((wide, narrow), y) for wide, narrow, y in zip(*x, Y, strict=True)]
+    data = {
+        "tuple": (x, Y),
+        "mapping": ({"narrow": x[1], "wide": x[0]}, Y),
+        "loader": (DataLoader(rows, batch_size=24, drop_last=True),),
+    }
+    assert_routes_agree(Towers(), data=data[form])
+
+
+def test_dropout_in_blocks_of_steps_that_span_epochs():
+    assert_routes_agree(around(Body(lambda self, h: F.dropout(h, 0.2, self.training))), epochs=12)
+
+
 @pytest.mark.parametrize("name", ["transformer's stack", "blocks"])
 def test_with_adam_a_depth_search_and_validation(name):
     """These have no batch norm, before which a bias has only rounding errors for Adam to follow."""
