@@ -193,7 +193,6 @@ class GeneralStep(StepByStep):
         self, x: Inputs, y: Inputs, lr: Scalar, kl_weight: Scalar
     ) -> tuple[Scalar, Scalar]:
         parts, optimizer = self._parts, self._parts.optimizer
-        self._workspace.reserve_heap()
         with self._workspace, parts.generators.passed_to_layers():
             loss, kl = self._elbo(x, y, kl_weight)
             self._weighted(loss, x).backward()

@@ -3,7 +3,6 @@
 import threading
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,6 @@ from fastsb.kernels.cpu._extension import native
 
 _HUGE_FROM = 1 << 20  # floats
 _KEPT_SCRATCH = 1 << 24
-_RESERVED, _HEAP_BLOCK = 160 << 20, 120 << 10  # bytes; a larger block would be mapped by itself
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
@@ -71,16 +69,6 @@ def scratch(size: int) -> Tensor:
     return owner.scratch
 
 
-def _reserve_heap() -> np.ndarray:
-    """A block with `_RESERVED` free bytes below it, untouched, for a step's temporary tensors.
-
-    glibc gives the free top of its heap back to the system, only to fault it in again at the next
-    step, which costs a small network up to a fifth of its time. Below a live block it cannot.
-    """
-    blocks = [np.empty(_HEAP_BLOCK, np.uint8) for _ in range(_RESERVED // _HEAP_BLOCK)]
-    return blocks[-1]
-
-
 class Workspace:
     """Memory that a training run keeps from step to step. Kernels use it within a `with` block.
 
@@ -91,12 +79,6 @@ class Workspace:
     def __init__(self) -> None:
         self.zeroed_gradients: dict[Tensor, Tensor] = {}
         self.scratch = _FLOAT
-        self._top_of_heap: np.ndarray | None = None
-
-    def reserve_heap(self) -> None:
-        """For steps that allocate tensors, as those under autograd do."""
-        if self._top_of_heap is None:
-            self._top_of_heap = _reserve_heap()
 
     def __enter__(self) -> None:
         self._outer, _thread.workspace = _thread.workspace, self
