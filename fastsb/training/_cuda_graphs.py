@@ -189,6 +189,8 @@ class CudaGraphStep(StepByStep):
         kl_varies: Whether the KL's weight changes, so that the graph must read it from a tensor.
     """
 
+    most_steps = 1  # A replay overwrites the loss of the last.
+
     def __init__(
         self, parts: StepParts, general: GeneralStep, *, required: bool, kl_varies: bool
     ) -> None:

@@ -14,6 +14,21 @@ from fastsb.training._steps import Block, Losses
 from fastsb.training._validation import Validation
 
 _BLOCK_SECONDS = 0.1  # Ctrl-C and the progress bar wait for the end of a block.
+_MAX_GROWTH = 6
+
+
+class _Pace:
+    """Knows how fast the recent blocks went."""
+
+    def __init__(self) -> None:
+        self._steps, self._seconds = 0.0, 1e-9
+
+    def add(self, steps: int, seconds: float) -> None:
+        self._steps, self._seconds = self._steps / 2 + steps, self._seconds / 2 + seconds + 1e-9
+
+    def steps_in(self, seconds: float) -> int:
+        """A step's time follows the depths that it draws, so a few steps vouch for only a few."""
+        return max(int(self._steps * min(seconds / self._seconds, _MAX_GROWTH)), 1)
 
 
 class Loop:
@@ -22,19 +37,20 @@ class Loop:
     ) -> None:
         self.run, self._source, self._feed = run, source, Feed(run, source)
         self._validation, self._checkpointer = validation, checkpointer
-        self._steps_per_second = 0.0  # The first block is one step, from which this is measured.
+        self._pace = _Pace()
         self._shared_buffers = [b for module in run.annealing.scheduled for b in module.buffers()]
 
     def _steps_to_next_event(self) -> int:
-        run, steps = self.run, self._source.steps
-        if run.usual_step.most_steps == 1:
+        run, step = self.run, self.run.usual_step
+        # Processes would not agree on the time, and so on where a block ends.
+        if run.replicas.size > 1 or (self._source.reader and not step.runs_ahead):
             return 1
-        epochs = 1 if self._validation else run.settings.epochs - len(run.history.loss)
-        seconds = min(_BLOCK_SECONDS, self._checkpointer.seconds_until_due())
+        spans_epochs = step.runs_ahead and not self._validation
+        epochs = run.settings.epochs - len(run.history.loss) if spans_epochs else 1
         limits = [
-            run.usual_step.most_steps,
-            epochs * steps - run.progress.steps,
-            max(int(seconds * self._steps_per_second), 1),
+            step.most_steps,
+            epochs * self._source.steps - run.progress.steps,
+            self._pace.steps_in(min(_BLOCK_SECONDS, self._checkpointer.seconds_until_due())),
         ]
         if run.depth_search and run.searching:
             limits.append(run.depth_search.steps_to_next_scoring())
@@ -79,7 +95,7 @@ class Loop:
         run, start = self.run, time.perf_counter()
         block, weights = self._next_block()
         losses = run.take(block)
-        self._steps_per_second = len(weights) / max(time.perf_counter() - start, 1e-6)
+        self._pace.add(len(weights), time.perf_counter() - start)
         self._add_losses(losses, weights)
         run.check_losses(losses)
         run.replicas.broadcast(self._shared_buffers)

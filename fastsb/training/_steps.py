@@ -5,9 +5,10 @@ then hands over the run in blocks of consecutive steps. The results never depend
 """
 
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -78,10 +79,12 @@ class Block(NamedTuple):
         if self.rows is None and len(self.sizes) == 1:
             yield self.x, self.y
             return
-        start = 0
-        for size in self.sizes:
-            span, start = slice(start, start + size), start + size
-            rows = span if self.rows is None else self.rows[span]
+        if self.rows is None:
+            starts = [0, *itertools.accumulate(self.sizes)]
+            batches: Iterable[Tensor | slice] = itertools.starmap(slice, itertools.pairwise(starts))
+        else:
+            batches = self.rows.split_with_sizes(self.sizes)
+        for rows in batches:
             yield take_rows(self.x, rows), take_rows(self.y, rows)
 
 
@@ -104,14 +107,16 @@ class Step(ABC):
 
     Attributes:
         route, reason: `History` reports them.
-        most_steps: The longest block that it takes. A block may span epochs, each of which seeds
-            the generators anew. So unless this is 1, the step must get all its random numbers in
-            `draw`, and must run none of the user's code.
+        most_steps: The longest block that it takes.
+        runs_ahead: Whether a block may span epochs, or hold several batches of a loader. Each
+            epoch seeds the generators anew, so the step must then get all its random numbers in
+            `draw`. It must also run none of the user's code.
     """
 
     route: str
     reason = ""
-    most_steps = 1
+    most_steps = 1 << 16
+    runs_ahead = True
 
     def is_current(self) -> bool:
         """Return False once the user's code, run between blocks, has changed what it built in."""
@@ -133,6 +138,8 @@ class Step(ABC):
 class StepByStep(Step):
     """A step object that goes through a block in Python."""
 
+    runs_ahead = False
+
     def __init__(self, parts: StepParts) -> None:
         self._parts = parts
 
@@ -141,8 +148,9 @@ class StepByStep(Step):
         """Return the loss and its KL term, and update the model if the loss is finite."""
 
     def take(self, block: Block) -> Losses:
-        annealing, held = self._parts.annealing, self._parts.held if len(block.sizes) > 1 else ()
-        held_values = [parameter.detach().clone() for parameter in held]
+        annealing = self._parts.annealing
+        held = [parameter.detach() for parameter in self._parts.held if len(block.sizes) > 1]
+        held_values = [*map(torch.clone, held)]
         totals, winner_kls = list[Scalar](), list[Scalar]()
         schedules = block.learning_rates, block.kl_weights, block.progress
         for (x, y), lr, kl_weight, progress in zip(block.pairs(), *schedules, strict=True):
@@ -152,7 +160,7 @@ class StepByStep(Step):
             if (winner_kl := annealing.winner_kl()) is not None:
                 winner_kls.append(winner_kl)
             for parameter, value in zip(held, held_values, strict=True):
-                parameter.detach().copy_(value)
+                parameter.copy_(value)
             if isinstance(loss, float) and not math.isfinite(loss):
                 break
         return Losses(totals, kl, winner_kls)

@@ -60,6 +60,19 @@ def test_blocks_span_epochs_and_change_nothing(rows, epochs, block_lengths):
             assert_same(trained(*data, **options), whole)
 
 
+def test_the_general_route_does_not_depend_on_its_blocks_either(block_lengths):
+    def general():
+        torch.manual_seed(0)
+        (model := with_dropout()).register_forward_hook(lambda *_: None)
+        options = {"epochs": 3, "batch_size": 5, "num_samples": 1, "seed": 0}
+        return fit(model, CategoricalLikelihood(), X, Y, **options).loss, model.state_dict()
+
+    whole = general()
+    assert max(block_lengths) > 10
+    with in_blocks_of(1):
+        assert_same(general(), whole)
+
+
 def test_a_resumed_run_in_long_blocks_equals_an_unbroken_one(tmp_path):
     with interrupting_epoch(1), pytest.raises(KeyboardInterrupt):
         trained(X, Y, checkpoint=tmp_path / "run", checkpoint_seconds=0)
