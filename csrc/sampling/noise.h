@@ -58,25 +58,54 @@ FASTSB_INLINE void multiply_words(SpreadWords x, std::uint32_t m, SpreadWords& h
 }
 #endif
 
-// The 4 * kLanes uniforms from element 4 * index on: the top 23 bits of each word, centred.
+// The 4 * kLanes * Blocks uniforms from element 4 * index on: the top 23 bits of each word,
+// centred. The rounds of a block wait for each other, so several blocks take their rounds in turn.
+template <int Blocks = 1>
 FASTSB_INLINE void uniform_block(std::uint64_t seed, Index sample, std::uint64_t index,
                                  float* out) {
   // Counters are dealt to the lanes so that transposing the quads puts the words in order.
   const Words lanes = (Words)lane_numbers(), offset = (lanes & 3) * (kLanes / 4) + (lanes >> 2);
-  const Words low = offset + static_cast<std::uint32_t>(index);
-  const Words high = static_cast<std::uint32_t>(index >> 32) - (Words)(low < offset);
-  PhiloxWords x[4] = {PhiloxWords(low), PhiloxWords(high),
-                      PhiloxWords(Words{} + static_cast<std::uint32_t>(sample)),
-                      PhiloxWords(Words{})};
-  philox(seed, x, multiply_words);
-  Vec u[4];
+  PhiloxWords x[4 * Blocks];
   FASTSB_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    u[i] = (__builtin_convertvector((Ints)(Words(x[i]) >> 9), Vec) + 0.5f) * 0x1p-23f;
+  for (int b = 0; b < Blocks; ++b, index += kLanes) {
+    const Words low = offset + static_cast<std::uint32_t>(index);
+    const Words high = static_cast<std::uint32_t>(index >> 32) - (Words)(low < offset);
+    x[4 * b] = PhiloxWords(low), x[4 * b + 1] = PhiloxWords(high);
+    x[4 * b + 2] = PhiloxWords(Words{} + static_cast<std::uint32_t>(sample));
+    x[4 * b + 3] = PhiloxWords(Words{});
   }
-  transpose_quads(u);
+  philox(seed, x, multiply_words);
   FASTSB_UNROLL
-  for (int i = 0; i < 4; ++i) store(out + i * kLanes, u[i]);
+  for (int b = 0; b < Blocks; ++b) {
+    Vec u[4];
+    FASTSB_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Vec top = __builtin_convertvector((Ints)(Words(x[4 * b + i]) >> 9), Vec);
+      u[i] = fma(top, splat(0x1p-23f), splat(0x1p-24f));
+    }
+    transpose_quads(u);
+    FASTSB_UNROLL
+    for (int i = 0; i < 4; ++i) store(out + (4 * b + i) * kLanes, u[i]);
+  }
+}
+
+// Writes `count` of those blocks.
+__attribute__((noinline)) inline void uniform_blocks(std::uint64_t seed, Index sample,
+                                                     std::uint64_t index, Index count, float* out) {
+  for (Index b = 0; b < count;) {
+    const auto write = [&](auto blocks) FASTSB_LAMBDA {
+      uniform_block<decltype(blocks)::value>(seed, sample, index + b * kLanes,
+                                             out + 4 * b * kLanes);
+      b += blocks;
+    };
+    if (kRegisters == 32 && count - b >= 3 && count - b != 4) {
+      write(std::integral_constant<int, 3>{});
+    } else if (kRegisters == 32 && count - b >= 2) {
+      write(std::integral_constant<int, 2>{});
+    } else {
+      write(std::integral_constant<int, 1>{});
+    }
+  }
 }
 
 // Calls body(i, u, left) for each vector u of the uniforms [first, first + n) of a sample, where
@@ -88,9 +117,8 @@ FASTSB_INLINE void for_uniforms(std::uint64_t seed, Index sample, Index first, I
   const Index skip = first % 4;
   for (Index begin = 0; begin < n; begin += kBatch) {
     const Index count = std::min(kBatch, n - begin);
-    for (Index i = 0; i < skip + round_up(count, kLanes); i += kBlock) {
-      uniform_block(seed, sample, (first + begin + i) / 4, buffer + i);
-    }
+    const Index blocks = ceil_div(skip + round_up(count, kLanes), kBlock);
+    uniform_blocks(seed, sample, (first + begin) / 4, blocks, buffer);
     for (Index i = 0; i < count; i += kLanes) {
       body(begin + i, load(buffer + skip + i), n - begin - i);
     }
