@@ -160,15 +160,15 @@ void bind_gated(py::module_& m) {
       m, "gated_weights_backward",
       +[](W w, Seed seed, float temperature, bool hard, A grad_out, A spreads, A mean, A log_std,
           A logits, int threads) {
-        kernels().gated_weights_backward(w, {seed, temperature, hard}, grad_out, spreads,
-                                         {mean, log_std, logits}, threads);
+        const GatedDraw draw{{seed, temperature, hard}, grad_out, spreads};
+        kernels().gated_gradients(w, &draw, nullptr, {mean, log_std, logits}, threads);
       });
   def_on_weights(
       m, "gated_kl",
       +[](W w, A prior, bool weighted, float weight, A kl, A mean, A log_std, A logits,
           A grad_prior, int threads) {
-        kernels().gated_kl(w, prior, weighted, weight, kl, {mean, log_std, logits}, grad_prior,
-                           threads);
+        const GatedKl divergence{prior, weighted, weight, kl, grad_prior};
+        kernels().gated_gradients(w, nullptr, &divergence, {mean, log_std, logits}, threads);
       });
   m.def(
       "kumaraswamy_forward",
@@ -285,6 +285,7 @@ PYBIND11_MODULE(_C, m) {
   bind_sticks(m);
   bind_gated(m);
   bind_competition(m);
+  bind_convolution(m);
   bind_pruned(m);
   bind_linear(m);
   bind_gaussian(m);

@@ -33,6 +33,7 @@ inline RunningStats running_stats(const std::array<A, 3>& a) { return {a[0], a[1
 void bind_stack(py::module_& m);
 void bind_network(py::module_& m);
 void bind_chain(py::module_& m);
+void bind_convolution(py::module_& m);
 
 }  // namespace fastsb
 

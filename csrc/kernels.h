@@ -92,13 +92,29 @@ struct GatedWeights {
 
 struct GatedGrads {
   float *mean, *log_std, *logits;
-  bool adds = false;  // gated_weights_backward adds to what they hold
 };
 
 struct GateNoise {
   std::uint64_t seed;
   float temperature;
   bool hard;
+  // Given room for a value for each gate, forward keeps the noise and backward does not redraw it.
+  float* kept = nullptr;
+};
+
+// What the backward pass of a draw of the weights reads. A spread is a draw less its mean. The
+// gradient of the means may overwrite `grad_out`.
+struct GatedDraw {
+  GateNoise noise;
+  const float *grad_out, *spreads;
+};
+
+// The KL of weights and gates, times `weight`. `prior` holds ln pi and then ln(1 - pi).
+struct GatedKl {
+  const float* prior;
+  bool weighted;
+  float weight;
+  float *value, *grad_prior;
 };
 
 // h is (outer, size, inner): the `size` values of a block lie `inner` apart.
@@ -111,6 +127,45 @@ struct WinnerNoise {
   std::uint64_t seed;
   float temperature;
   bool scaled;  // the output is the draw times h
+};
+
+// How a window moves along one axis of an image.
+struct Sweep {
+  Index size, stride, padding, dilation;
+
+  Index positions(Index length) const {
+    return (length + 2 * padding - (size - 1) * dilation - 1) / stride + 1;
+  }
+};
+
+// The sizes and options of a convolution, the competition of its filters, and max pooling. The
+// sweeps are down, then across. A pool has no dilation, and is absent if it keeps every pixel.
+struct ConvShape {
+  Index images, channels, height, width, filters;
+  Sweep filter[2], pool[2];
+  Index competitors;
+  bool relu;
+  bool hard;               // The largest of a block wins, and nothing is drawn.
+  bool channels_last;      // This is the layout of x, and the order of the noise.
+  bool out_channels_last;  // This is the layout of the output.
+};
+
+// The weight is laid out as in torch. The bias may be null.
+struct Convolution {
+  ConvShape shape;
+  const float *x, *weight, *bias;
+  std::uint64_t seed;
+  float temperature;
+};
+
+// Those of x and the bias may be null, and that of x may overwrite x.
+struct ConvGrads {
+  float *x, *weight, *bias;
+};
+
+// Numbers of floats.
+struct ConvMemory {
+  Index output, tape, scratch;
 };
 
 // x is (images, height, width, channels), and weight as in torch. bias may be null.
@@ -193,20 +248,23 @@ struct Kernels {
   void (*structure_backward)(const Structure&, const std::int64_t* depths, const float* grad_masks,
                              float* grad_a, float* grad_b, int threads);
   void (*beta_divergence)(const BetaKL&, float* out, float* grad_a, float* grad_b);
-  // A spread is a weight's draw less its mean.
   void (*gated_weights_forward)(const GatedWeights&, const GateNoise&, float* out, float* spreads,
                                 int threads);
-  void (*gated_weights_backward)(const GatedWeights&, const GateNoise&, const float* grad_out,
-                                 const float* spreads, const GatedGrads&, int threads);
-  // The KL times `weight`, and its gradients in the same pass.
-  void (*gated_kl)(const GatedWeights&, const float* prior, bool weighted, float weight, float* kl,
-                   const GatedGrads&, float* grad_prior, int threads);
+  // The gradients through a draw, those of the KL with its value, or their sum. One may be null.
+  void (*gated_gradients)(const GatedWeights&, const GatedDraw*, const GatedKl*, const GatedGrads&,
+                          int threads);
   void (*compete_forward)(const Blocks&, const WinnerNoise&, float* out, float* kl, int threads);
   void (*compete_backward)(const Blocks&, const WinnerNoise&, const float* grad_out, float grad_kl,
                            float* grad, int threads);
   void (*keep_winners)(const Blocks&, const float* values, float* out, int threads);
   void (*mixture_interval)(const MixtureInterval&, float* ends, int threads);
   void (*linear)(const Linear&, float* out, int threads);
+  ConvMemory (*convolution_memory)(const ConvShape&, int threads);
+  // Returns the summed KL of the winners. The tape is null if no backward pass will follow.
+  double (*convolution_forward)(const Convolution&, float* out, float* tape, float* scratch,
+                                int threads);
+  void (*convolution_backward)(const Convolution&, const float* grad_out, float grad_kl,
+                               float* tape, const ConvGrads&, float* scratch, int threads);
   void (*pooled_conv)(const PooledConv&, float* out, int threads);
   bool (*sparse_linear)(const SparseLinear&, float* out, int threads);
   void (*kumaraswamy_forward)(const Kumaraswamy&, float* log_probs, float* kl, int threads);

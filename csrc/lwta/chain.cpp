@@ -1,8 +1,10 @@
-// The negative ELBO of a classifier made of dense SB-LWTA layers, with every gradient. Its
-// definition is kernels/reference/_chain.py. It calls the layers' own kernels in turn, on one block
-// of scratch memory, and the likelihood's gradient is added to the KL's where that lies.
+// The negative ELBO of a classifier made of SB-LWTA layers, with every gradient. Its definition is
+// kernels/reference/_chain.py. It calls the layers' own kernels in turn, on one block of scratch
+// memory.
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "bindings.h"
@@ -19,16 +21,15 @@ struct ChainLayer {
   double alpha;
 
   Index outputs() const { return values.blocks * values.rows; }
-  Index weights() const { return outputs() * values.inputs; }
   bool competes() const { return values.rows > 1; }
 };
 
-// mean, log_std, logits, bias, log_a and log_b
+// These are the mean, log_std, logits, bias, log_a and log_b.
 using Arrays = std::array<A, 6>;
 
 ChainLayer make_layer(Arrays v, Arrays g, A winner_kl, Index blocks, Index competitors,
-                      Index inputs, bool relu, bool weighted, double alpha) {
-  const GatedWeights values{v[0], v[1], v[2], blocks, competitors, inputs, inputs};
+                      Index inputs, Index gates, bool relu, bool weighted, double alpha) {
+  const GatedWeights values{v[0], v[1], v[2], blocks, competitors, inputs, gates};
   return {values, v[3], v[4],      v[5], {g[0], g[1], g[2]}, g[3],
           g[4],   g[5], winner_kl, relu, weighted,           alpha};
 }
@@ -39,134 +40,217 @@ double cross_entropy(float* logits, const std::int64_t* labels, Index rows, Inde
   std::vector<double> e(classes);
   for (Index b = 0; b < rows; ++b, logits += classes) {
     const double most = *std::max_element(logits, logits + classes);
-    double total = 0, own = NAN;  // which stays for a label that is out of range
+    double total = 0, labelled = NAN;  // It stays NaN for a label that is out of range.
     for (Index c = 0; c < classes; ++c) {
       total += e[c] = std::exp(logits[c] - most);
-      if (c == labels[b]) own = logits[c] - most;
+      if (c == labels[b]) labelled = logits[c] - most;
     }
     for (Index c = 0; c < classes; ++c) logits[c] = (e[c] / total - (c == labels[b])) / rows;
-    loss += std::log(total) - own;
+    loss += std::log(total) - labelled;
   }
   return loss / rows;
 }
 
+// Four rows at a time are added in single precision, and those sums in double.
 void sum_rows(const float* values, Index rows, Index columns, float* out) {
   std::vector<double> totals(columns);
-  for (Index b = 0; b < rows; ++b, values += columns) {
+  for (; rows >= 4; rows -= 4, values += 4 * columns) {
+    const float *second = values + columns, *third = second + columns, *fourth = third + columns;
+    for (Index c = 0; c < columns; ++c)
+      totals[c] += (values[c] + second[c]) + (third[c] + fourth[c]);
+  }
+  for (; rows > 0; --rows, values += columns) {
     for (Index c = 0; c < columns; ++c) totals[c] += values[c];
   }
   std::copy(totals.begin(), totals.end(), out);
 }
 
+// Hands out runs of scratch memory. Without a start it only counts them.
+struct Arena {
+  float* start;
+  Index used = 0;
+
+  float* take(Index floats) {
+    const Index at = std::exchange(used, used + round_up(floats, 16));
+    return start ? start + at : nullptr;
+  }
+};
+
 // One layer's seeds of its weights, winners and sticks, its temperature, and its winners' weight.
 using LayerDraw = std::tuple<Seed, Seed, Seed, float, float>;
+// A layer's entry is empty if it is dense.
+using Shapes = std::vector<std::optional<ConvShape>>;
 
-// A layer on one batch. Its scratch memory holds the drawn weights, their spreads, and its outputs
-// before and after the activation. The weights' gradient takes their place.
-struct LayerRun {
-  const ChainLayer& layer;
-  LayerDraw draw;
-  Index rows;
-  int threads;
-  const float* x;
-  float* weight;
-  float* spreads = weight + padded(layer.weights());
-  float* h = spreads + padded(layer.weights());
-  float* out = h + padded(rows * layer.outputs());
-
-  static Index padded(Index n) { return round_up(n, 16); }
-  static Index size(const ChainLayer& layer, Index rows) {
-    return 2 * padded(layer.weights()) + 2 * padded(rows * layer.outputs());
-  }
-  GateNoise gates() const { return {std::get<0>(draw), std::get<3>(draw), false}; }
-  WinnerNoise winners() const { return {std::get<1>(draw), std::get<3>(draw), true}; }
-  Blocks blocks() const { return {h, rows * layer.values.blocks, layer.values.rows, 1}; }
-
-  void forward() const {
-    const Index n = rows * layer.outputs();
-    kernels().gated_weights_forward(layer.values, gates(), weight, spreads, threads);
-    kernels().linear(
-        {x, weight, layer.bias, rows, layer.values.inputs, layer.outputs(), false, false}, h,
-        threads);
-    if (layer.competes()) {
-      kernels().compete_forward(blocks(), winners(), out, layer.winner_kl, threads);
-      *layer.winner_kl /= rows;
-    } else {
-      std::transform(h, h + n, out, [&](float v) { return layer.relu && v <= 0 ? 0 : v; });
+// A layer on one batch. The backward pass writes the gradient of its input over that input, and the
+// gradient of the drawn weights where that of their means will be.
+class LayerRun {
+ public:
+  LayerRun(const ChainLayer& layer, const std::optional<ConvShape>& shape, Index rows, int threads,
+           Arena& arena)
+      : layer_(layer), shape_(shape), rows_(rows), threads_(threads) {
+    const GatedWeights& w = layer.values;
+    const Index outputs = layer.outputs();
+    weight_ = arena.take(outputs * w.inputs), spreads_ = arena.take(outputs * w.inputs);
+    gate_noise_ = arena.take(w.blocks * w.gates);
+    if (!shape) {
+      h_ = arena.take(rows * outputs), out_ = arena.take(rows * outputs);
+      return;
     }
+    const ConvMemory memory = kernels().convolution_memory(*shape, threads);
+    h_ = arena.take(memory.tape), out_ = arena.take(memory.output);
+    bias_ = arena.take(outputs), bias_spreads_ = arena.take(outputs);
+    shared_scratch = memory.scratch;
   }
 
-  // The weighted KL, whose gradients it writes.
-  double kl(double weight) const {
-    const Index n = layer.values.blocks;
-    const Kumaraswamy sticks{layer.log_a, layer.log_b, n, std::get<2>(draw), layer.alpha};
+  // This many floats are needed only during a call of `forward` or `backward`.
+  Index shared_scratch = 0;
+
+  float* forward(const float* x, const LayerDraw& draw, float* scratch) {
+    x_ = x, draw_ = draw, scratch_ = scratch;
+    kernels().gated_weights_forward(layer_.values, gates(), weight_, spreads_, threads_);
+    const double winner_kl = shape_ ? convolve() : multiply();
+    if (layer_.competes()) *layer_.winner_kl = winner_kl / rows_;
+    return out_;
+  }
+
+  // The output holds its gradient, and `grad_x` is the input or null. Returns the weighted KL.
+  double backward(float* grad_x, double kl_weight) const {
+    const float grad_kl = std::get<4>(draw_) / rows_;
+    shape_ ? convolve_backward(grad_kl, grad_x) : multiply_backward(grad_kl, grad_x);
+    const Index n = layer_.values.blocks;
+    const Kumaraswamy sticks{layer_.log_a, layer_.log_b, n, std::get<2>(draw_), layer_.alpha};
     std::vector<float> prior(2 * n), grad_prior(2 * n);
     float of_sticks, of_gates;
-    kernels().kumaraswamy_forward(sticks, prior.data(), &of_sticks, threads);
-    kernels().gated_kl(layer.values, prior.data(), layer.weighted, weight, &of_gates, layer.grads,
-                       grad_prior.data(), threads);
-    kernels().kumaraswamy_backward(sticks, grad_prior.data(), weight, layer.grad_log_a,
-                                   layer.grad_log_b, threads);
-    return of_gates + weight * of_sticks;
+    kernels().kumaraswamy_forward(sticks, prior.data(), &of_sticks, threads_);
+    const GatedDraw draw{gates(), layer_.grads.mean, spreads_};
+    const GatedKl kl{prior.data(), layer_.weighted, static_cast<float>(kl_weight), &of_gates,
+                     grad_prior.data()};
+    kernels().gated_gradients(layer_.values, &draw, &kl, layer_.grads, threads_);
+    kernels().kumaraswamy_backward(sticks, grad_prior.data(), kl_weight, layer_.grad_log_a,
+                                   layer_.grad_log_b, threads_);
+    if (shape_ && layer_.bias) gate_bias_backward();
+    return of_gates + kl_weight * of_sticks;
   }
 
-  // `grad` is that of `out`, and is used up. `grad_x` may be null.
-  void backward(float* grad, float* grad_x) const {
-    const Index inputs = layer.values.inputs, outputs = layer.outputs();
-    if (layer.competes()) {
-      kernels().compete_backward(blocks(), winners(), grad, std::get<4>(draw) / rows, grad,
-                                 threads);
+ private:
+  GateNoise gates() const { return {std::get<0>(draw_), std::get<3>(draw_), false, gate_noise_}; }
+  WinnerNoise winners() const { return {std::get<1>(draw_), std::get<3>(draw_), true}; }
+  Blocks blocks() const { return {h_, rows_ * layer_.values.blocks, layer_.values.rows, 1}; }
+
+  // This and `convolve` return the summed KL of the winners.
+  double multiply() const {
+    const Index inputs = layer_.values.inputs, outputs = layer_.outputs();
+    kernels().linear({x_, weight_, layer_.bias, rows_, inputs, outputs, false, false}, h_,
+                     threads_);
+    float kl = 0;
+    if (layer_.competes()) {
+      kernels().compete_forward(blocks(), winners(), out_, &kl, threads_);
+    } else {
+      std::transform(h_, h_ + rows_ * outputs, out_,
+                     [relu = layer_.relu](float h) { return relu && h <= 0 ? 0 : h; });
     }
-    for (Index i = 0; layer.relu && i < rows * outputs; ++i) grad[i] = h[i] <= 0 ? 0 : grad[i];
-    if (layer.bias) sum_rows(grad, rows, outputs, layer.grad_bias);
-    if (grad_x) {
-      kernels().linear({grad, weight, nullptr, rows, outputs, inputs, false, true}, grad_x,
-                       threads);
-    }
-    kernels().linear({grad, x, nullptr, outputs, rows, inputs, true, true}, weight, threads);
-    GatedGrads grads = layer.grads;
-    grads.adds = true;
-    kernels().gated_weights_backward(layer.values, gates(), weight, spreads, grads, threads);
+    return kl;
   }
+
+  void multiply_backward(float grad_kl, float* grad_x) const {
+    const Index inputs = layer_.values.inputs, outputs = layer_.outputs();
+    float* grad = out_;
+    if (layer_.competes()) {
+      kernels().compete_backward(blocks(), winners(), grad, grad_kl, grad, threads_);
+    } else if (layer_.relu) {
+      std::transform(h_, h_ + rows_ * outputs, grad, grad,
+                     [](float h, float g) { return h <= 0 ? 0 : g; });
+    }
+    if (layer_.bias) sum_rows(grad, rows_, outputs, layer_.grad_bias);
+    kernels().linear({grad, x_, nullptr, outputs, rows_, inputs, true, true}, layer_.grads.mean,
+                     threads_);
+    if (!grad_x) return;
+    kernels().linear({grad, weight_, nullptr, rows_, outputs, inputs, false, true}, grad_x,
+                     threads_);
+  }
+
+  // A convolution's bias is behind its block's gate, as a weight with no variance.
+  GatedWeights gated_bias(const std::vector<float>& log_std) const {
+    const GatedWeights& w = layer_.values;
+    return {layer_.bias, log_std.data(), w.logits, w.blocks, w.rows, 1, 1};
+  }
+
+  Convolution convolution() const {
+    const float* bias = layer_.bias ? bias_ : nullptr;
+    return {*shape_, x_, weight_, bias, std::get<1>(draw_), std::get<3>(draw_)};
+  }
+
+  double convolve() const {
+    if (layer_.bias) {
+      const std::vector<float> log_std(layer_.outputs(), -INFINITY);
+      kernels().gated_weights_forward(gated_bias(log_std), gates(), bias_, bias_spreads_, threads_);
+    }
+    return kernels().convolution_forward(convolution(), out_, h_, scratch_, threads_);
+  }
+
+  void convolve_backward(float grad_kl, float* grad_x) const {
+    kernels().convolution_backward(convolution(), out_, grad_kl, h_,
+                                   {grad_x, layer_.grads.mean, layer_.grad_bias}, scratch_,
+                                   threads_);
+  }
+
+  void gate_bias_backward() const {
+    std::vector<float> unused(layer_.outputs()), grad_logits(layer_.values.blocks);
+    const GatedDraw draw{gates(), layer_.grad_bias, bias_spreads_};
+    kernels().gated_gradients(gated_bias(unused), &draw, nullptr,
+                              {layer_.grad_bias, unused.data(), grad_logits.data()}, threads_);
+    for (Index k = 0; k < layer_.values.blocks; ++k) layer_.grads.logits[k] += grad_logits[k];
+  }
+
+  const ChainLayer& layer_;
+  const std::optional<ConvShape> shape_;
+  const Index rows_;
+  const int threads_;
+  LayerDraw draw_;
+  const float* x_ = nullptr;
+  // `h_` holds a dense layer's outputs before they compete, or a convolution's tape.
+  float *weight_, *spreads_, *gate_noise_, *h_, *out_;
+  float *bias_ = nullptr, *bias_spreads_ = nullptr, *scratch_ = nullptr;
 };
 
 class ChainLoss {
  public:
   explicit ChainLoss(std::vector<ChainLayer> layers) : layers_(std::move(layers)) {}
 
-  Index scratch_size(Index rows) const {
-    Index size = 2 * gradient_size(rows);
-    for (const ChainLayer& layer : layers_) size += LayerRun::size(layer, rows);
-    return size;
+  Index scratch_size(Index rows, const Shapes& shapes, int threads) const {
+    Arena arena{nullptr};
+    Index shared = 0;
+    for (const LayerRun& run : lay_out(rows, shapes, threads, arena)) {
+      shared = std::max(shared, run.shared_scratch);
+    }
+    return arena.used + shared;
   }
 
-  // The negative log-likelihood and the weighted KL.
-  std::array<double, 2> run(A x, A labels, Index rows, const std::vector<LayerDraw>& draws,
-                            double kl_weight, A scratch, int threads) const {
-    float *grad = scratch, *spare = grad + gradient_size(rows);
-    float* free = spare + gradient_size(rows);
-    std::vector<LayerRun> runs;
-    for (const ChainLayer& layer : layers_) {
-      const float* input = runs.empty() ? static_cast<float*>(x) : runs.back().out;
-      runs.push_back({layer, draws.at(runs.size()), rows, threads, input, free});
-      runs.back().forward();
-      free += LayerRun::size(layer, rows);
+  // Returns the negative log-likelihood and the weighted KL. The last layer is dense.
+  std::array<double, 2> run(A x, A labels, Index rows, const Shapes& shapes,
+                            const std::vector<LayerDraw>& draws, double kl_weight, A scratch,
+                            int threads) const {
+    Arena arena{scratch};
+    std::vector<LayerRun> runs = lay_out(rows, shapes, threads, arena);
+    std::vector<float*> states{x};
+    for (std::size_t k = 0; k < runs.size(); ++k) {
+      states.push_back(runs[k].forward(states[k], draws.at(k), arena.start + arena.used));
     }
-    std::copy_n(runs.back().out, rows * layers_.back().outputs(), grad);
-    const double nll = cross_entropy(grad, labels, rows, layers_.back().outputs());
+    const double nll = cross_entropy(states.back(), labels, rows, layers_.back().outputs());
     double kl = 0;
-    for (Index k = runs.size() - 1; k >= 0; --k, std::swap(grad, spare)) {
-      kl += runs[k].kl(kl_weight);
-      runs[k].backward(grad, k ? spare : nullptr);
+    for (Index k = runs.size() - 1; k >= 0; --k) {
+      kl += runs[k].backward(k ? states[k] : nullptr, kl_weight);
     }
     return {nll, kl};
   }
 
  private:
-  Index gradient_size(Index rows) const {
-    Index widest = 0;
-    for (const ChainLayer& layer : layers_) widest = std::max(widest, layer.outputs());
-    return LayerRun::padded(rows * widest);
+  std::vector<LayerRun> lay_out(Index rows, const Shapes& shapes, int threads, Arena& arena) const {
+    std::vector<LayerRun> runs;
+    for (const ChainLayer& layer : layers_) {
+      runs.emplace_back(layer, shapes.at(runs.size()), rows, threads, arena);
+    }
+    return runs;
   }
 
   const std::vector<ChainLayer> layers_;
@@ -178,12 +262,12 @@ void bind_chain(py::module_& m) {
   using namespace py::literals;
   py::class_<ChainLayer>(m, "ChainLayer")
       .def(py::init(&make_layer), "values"_a, "grads"_a, "winner_kl"_a, "blocks"_a, "competitors"_a,
-           "inputs"_a, "relu"_a, "weighted"_a, "alpha"_a);
+           "inputs"_a, "gates"_a, "relu"_a, "weighted"_a, "alpha"_a);
   py::class_<ChainLoss>(m, "ChainLoss")
       .def(py::init<std::vector<ChainLayer>>())
       .def("scratch_size", &ChainLoss::scratch_size)
-      .def("run", &ChainLoss::run, "x"_a, "labels"_a, "rows"_a, "draws"_a, "kl_weight"_a,
-           "scratch"_a, "threads"_a, kNoGil);
+      .def("run", &ChainLoss::run, "x"_a, "labels"_a, "rows"_a, "shapes"_a, "draws"_a,
+           "kl_weight"_a, "scratch"_a, "threads"_a, kNoGil);
 }
 
 }  // namespace fastsb

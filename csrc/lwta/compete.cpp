@@ -1,12 +1,10 @@
-// Local winner-take-all. A run of blocks is copied into planes, one for each competitor, so that
-// a lane is a block whatever the layout. The Philox sample is the competitor; two competitors
-// need only sample 0, as the difference of two Gumbel variables is logistic.
+// Local winner-take-all in any layout. A run of blocks is copied into planes, one for each
+// competitor, on which lwta/competition.h works.
 #include <vector>
 
 #include "entry_points.h"
-#include "lwta/winner.h"
+#include "lwta/competition.h"
 #include "parallel.h"
-#include "sampling/noise.h"
 
 namespace fastsb::FASTSB_ISA {
 namespace {
@@ -20,7 +18,9 @@ struct Pair {
   static constexpr int lane(int i) { return Half * kLanes / 2 + i / 2 + (i & 1) * kLanes; }
 };
 
-Index run_length(const Blocks& c) { return std::clamp<Index>(2048 / c.size / 32 * 32, 32, 512); }
+Index run_length(const Blocks& c) {
+  return std::clamp<Index>(2048 / c.size / 32 * 32, 32, kLongestRun);
+}
 Index count_runs(const Blocks& c) { return ceil_div(c.outer * c.inner, run_length(c)); }
 
 // The blocks [first, first + n), and working memory for sets of planes.
@@ -77,6 +77,15 @@ struct Run {
       std::memcpy(target + at, p + in, length * sizeof(float));
     });
   }
+
+  // Takes set 0 for h and set 1 for the noise, and the sets from `free` on as working memory.
+  Competition competition(const WinnerNoise& noise, int free) const {
+    for (Index u = 0; u < noise_planes(c.size); ++u) {
+      fill_winner_noise(noise.seed, c.size, u, first, n, planes(1) + u * stride);
+    }
+    return {gather(c.h, 0),    planes(1),    c.size,      stride, n,
+            noise.temperature, noise.scaled, planes(free)};
+  }
 };
 
 template <class Body>
@@ -93,140 +102,25 @@ void for_runs(const Blocks& c, int sets, int threads, Body body) {
   });
 }
 
-// Writes softmax(scale x) of one vector of blocks, whose planes are `stride` apart, and returns
-// what its logarithm falls short of scale (x - top). `x` and `p` may be the same.
-FASTSB_INLINE Vec softmax(const float* x, float scale, Index size, Index stride, float* p,
-                          Vec& top) {
-  top = load(x);
-  for (Index u = 1; u < size; ++u) top = load(x + u * stride) > top ? load(x + u * stride) : top;
-  Vec all{};
-  for (Index u = 0; u < size; ++u) {
-    const Vec e = exp_negative((load(x + u * stride) - top) * scale);
-    store(p + u * stride, e), all += e;
-  }
-  const Vec inverse = 1.0f / all;
-  for (Index u = 0; u < size; ++u) store(p + u * stride, load(p + u * stride) * inverse);
-  return log(all);
-}
-
-// The planes xi of the draw and q = softmax(h), and for each block the mean of h under q and the
-// sum of q ln q.
-struct Posterior {
-  float *xi, *q;
-  alignas(64) float top[512], excess[512], negentropy[512];  // the mean of h is top + excess
-
-  Posterior(const Run& run, const float* h, const WinnerNoise& noise)
-      : xi(run.planes(1)), q(run.planes(2)) {
-    const Index size = run.c.size, stride = run.stride;
-    for (Index u = 0; u < size; ++u) {
-      for_uniforms(noise.seed, u, run.first, run.n, [&](Index i, Vec v, Index) FASTSB_LAMBDA {
-        store(xi + u * stride + i, load(h + u * stride + i) + gumbel(v));
-      });
-    }
-    for (Index i = 0; i < run.n; i += kLanes) {
-      Vec most, mean{};
-      softmax(xi + i, 1 / noise.temperature, size, stride, xi + i, most);
-      const Vec log_all = softmax(h + i, 1, size, stride, q + i, most);
-      for (Index at = i; at < size * stride; at += stride) {
-        mean = fma(load(q + at), load(h + at) - most, mean);
-      }
-      store(top + i, most), store(excess + i, mean), store(negentropy + i, mean - log_all);
-    }
-  }
-};
-
-// Two competitors: the first's lead, and that lead with noise, over the temperature.
-struct PairOdds {
-  alignas(64) float lead[512], noisy[512], of_lead[512], of_noisy[512];
-
-  PairOdds(const Run& run, const float* h, const WinnerNoise& noise) {
-    const float inverse_temperature = 1 / noise.temperature;
-    fill_logistic(noise.seed, 0, run.first, run.n, noisy);
-    for (Index i = 0; i < run.n; i += kLanes) {
-      store(lead + i, load(h + i) - load(h + run.stride + i));
-      store(noisy + i, (load(lead + i) + load(noisy + i)) * inverse_temperature);
-    }
-    fill_odds(lead, run.n, of_lead), fill_odds(noisy, run.n, of_noisy);
-  }
-
-  FASTSB_INLINE Odds posterior(Index i) const { return {load(lead + i), load(of_lead + i)}; }
-  FASTSB_INLINE Odds draw(Index i) const { return {load(noisy + i), load(of_noisy + i)}; }
-};
-
 }  // namespace
 
 void compete_forward(const Blocks& c, const WinnerNoise& noise, float* out, float* kl,
                      int threads) {
   std::vector<double> totals(count_runs(c));
-  const float log_size = std::log(static_cast<double>(c.size));
-  for_runs(c, c.size == 2 ? 1 : 3, threads, [&](const Run& run) {
-    alignas(64) float terms[512];
-    float* h = run.gather(c.h, 0);
-    if (c.size == 2) {
-      float* other = h + run.stride;
-      const PairOdds odds(run, h, noise);
-      for (Index i = 0; i < run.n; i += kLanes)
-        store(terms + i, log(1.0f + load(odds.of_lead + i)));
-      for (Index i = 0; i < run.n; i += kLanes) {
-        const Odds q = odds.posterior(i), xi = odds.draw(i);
-        const Vec entropy = fma(abs(load(odds.lead + i)), q.e * q.likelier, load(terms + i));
-        const Vec a = load(h + i), b = load(other + i);
-        store(terms + i, log_size - entropy);
-        store(h + i, noise.scaled ? a * xi.on() : xi.on());
-        store(other + i, noise.scaled ? b * xi.off() : xi.off());
-      }
-    } else {
-      const Posterior p(run, h, noise);
-      for (Index i = 0; i < run.n; i += kLanes) {
-        store(terms + i, load(p.negentropy + i) + log_size);
-        for (Index at = i; at < c.size * run.stride; at += run.stride) {
-          store(h + at, noise.scaled ? load(h + at) * load(p.xi + at) : load(p.xi + at));
-        }
-      }
-    }
-    run.scatter(h, out);
-    totals[run.number] = total(terms, run.n);
+  for_runs(c, c.size == 2 ? 2 : 4, threads, [&](const Run& run) {
+    totals[run.number] = sum(relax_winners(run.competition(noise, 2), run.planes(0)));
+    run.scatter(run.planes(0), out);
   });
   double all = 0;
   for (double part : totals) all += part;
   *kl = static_cast<float>(all);
 }
 
-// With a the gradient of xi: dh = xi (a - <xi, a>) / temperature + grad_kl q (h - <q, h>), and
-// g xi more if the output is scaled.
 void compete_backward(const Blocks& c, const WinnerNoise& noise, const float* grad_out,
                       float grad_kl, float* grad, int threads) {
-  const float inverse_temperature = 1 / noise.temperature;
-  for_runs(c, c.size == 2 ? 2 : 4, threads, [&](const Run& run) {
-    float *h = run.gather(c.h, 0), *g = run.gather(grad_out, c.size == 2 ? 1 : 3);
-    const auto grad_xi = [&](Index at) FASTSB_LAMBDA {
-      return noise.scaled ? load(g + at) * load(h + at) : load(g + at);
-    };
-    const auto direct = [&](Index at, Vec xi)
-                            FASTSB_LAMBDA { return noise.scaled ? load(g + at) * xi : Vec{}; };
-    if (c.size == 2) {
-      const PairOdds odds(run, h, noise);
-      for (Index i = 0; i < run.n; i += kLanes) {
-        const Index j = run.stride + i;
-        const Odds xi = odds.draw(i);
-        const Vec through = (grad_xi(i) - grad_xi(j)) * xi.slope() * inverse_temperature;
-        const Vec shift = fma(odds.posterior(i).slope(), load(odds.lead + i) * grad_kl, through);
-        store(g + i, direct(i, xi.on()) + shift), store(g + j, direct(j, xi.off()) - shift);
-      }
-    } else {
-      const Posterior p(run, h, noise);
-      for (Index i = 0; i < run.n; i += kLanes) {
-        Vec mean{};
-        for (Index at = i; at < c.size * run.stride; at += run.stride) {
-          mean = fma(load(p.xi + at), grad_xi(at), mean);
-        }
-        for (Index at = i; at < c.size * run.stride; at += run.stride) {
-          const Vec xi = load(p.xi + at), centred = load(h + at) - load(p.top + i);
-          const Vec pull = load(p.q + at) * (centred - load(p.excess + i)) * grad_kl;
-          store(g + at, fma(xi * inverse_temperature, grad_xi(at) - mean, direct(at, xi) + pull));
-        }
-      }
-    }
+  for_runs(c, c.size == 2 ? 3 : 5, threads, [&](const Run& run) {
+    float* g = run.gather(grad_out, 2);
+    relax_winners_backward(run.competition(noise, 3), splat(grad_kl), g);
     run.scatter(g, grad);
   });
 }
@@ -244,18 +138,7 @@ void keep_winners(const Blocks& c, const float* values, float* out, int threads)
   }
   for_runs(c, 2, threads, [&](const Run& run) {
     float *h = run.gather(c.h, 0), *v = values == c.h ? h : run.gather(values, 1);
-    for (Index i = 0; i < run.n; i += kLanes) {
-      Vec best = load(h + i);
-      Ints winner{};
-      for (int u = 1; u < c.size; ++u) {
-        const Vec rival = load(h + u * run.stride + i);
-        const Ints better = beats(rival, best);
-        best = better ? rival : best, winner = better ? Ints{} + u : winner;
-      }
-      for (int u = 0; u < c.size; ++u) {
-        store(v + u * run.stride + i, winner == u ? load(v + u * run.stride + i) : Vec{});
-      }
-    }
+    keep_largest(h, c.size, run.stride, run.n, v, v);
     run.scatter(v, out);
   });
 }

@@ -1,5 +1,8 @@
 """Recognises a graph that only runs layers one after another."""
 
+from typing import cast
+
+import torch
 from torch import nn
 
 from fastsb._graph._layers import RESHAPES
@@ -16,12 +19,13 @@ def _flattens_rows(node: Node, graph: Graph) -> bool:
     return layout is not None and len(layout.shape) == 2
 
 
-def layer_sequence(graph: Graph) -> list[nn.Module]:
-    """Return the modules of a chain, with an `nn.Flatten` wherever it flattens the rows.
+def layer_sequence(graph: Graph) -> list[nn.Module | torch.memory_format]:
+    """Return the modules of a chain, with an `nn.Flatten` wherever it flattens the rows, and the
+    new layout wherever it changes that.
 
     The chain may end by stacking its one sample. Anything else raises UnsupportedError.
     """
-    layers: list[nn.Module] = []
+    layers: list[nn.Module | torch.memory_format] = []
     last = graph.inputs[0]
     for node in (node for node in graph.nodes if node.name != "rows"):
         continues = bool(node.args) and node.args[0] is last
@@ -31,7 +35,10 @@ def layer_sequence(graph: Graph) -> list[nn.Module]:
             layers.append(node.module)
         elif continues and _flattens_rows(node, graph):
             layers.append(nn.Flatten())
-        elif not (is_alone and (stacks_one or (continues and node.name in ("to", "contiguous")))):
+        elif continues and is_alone and node.name in ("to", "contiguous"):
+            layout = torch.preserve_format if node.name == "to" else torch.contiguous_format
+            layers.append(cast(torch.memory_format, node.kwargs.get("memory_format", layout)))
+        elif not (is_alone and stacks_one):
             raise UnsupportedError(f"{node.name} in {node.place} is no link in a chain of layers")
         last = node
     if graph.output is not last:

@@ -1,4 +1,4 @@
-"""A whole classifier of dense SB-LWTA layers as one operation. Off the CPU, the layers' own
+"""A whole classifier of SB-LWTA layers as one operation. Off the CPU, the layers' own
 operations are already the few launches that it would make."""
 
 from torch import Tensor

@@ -10,6 +10,19 @@ def is_channels_last(images: Tensor) -> bool:
     return not images.is_contiguous() and images.movedim(-3, -1).is_contiguous()
 
 
+def convolves_channels_last(x: Tensor) -> bool:
+    """Return True if torch gives a convolution of x (B, C, H, W) the channels-last layout.
+
+    It goes by the order of the strides, which tells the layouts apart even with one channel.
+    """
+    extent = 0
+    for axis in (1, 3, 2, 0):
+        if x.stride(axis) < max(extent, 1) or (axis == 0 and extent == x.stride(1)):
+            return False
+        extent = x.stride(axis) * x.shape[axis]
+    return True
+
+
 def in_memory_order(values: Tensor, channels_last: bool) -> Tensor:
     """A contiguous array, copied if need be: (..., H, W, M) if `channels_last`, else as it is."""
     return (values.movedim(-3, -1) if channels_last else values).contiguous()

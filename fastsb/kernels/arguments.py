@@ -160,6 +160,59 @@ class Winners(NamedTuple):
     h: Tensor
 
 
+class Sweep(NamedTuple):
+    """How a window moves along one axis of an image. The default keeps every pixel as it is."""
+
+    size: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    def positions(self, length: int) -> int:
+        return (length + 2 * self.padding - (self.size - 1) * self.dilation - 1) // self.stride + 1
+
+
+class ConvOptions(NamedTuple):
+    """A convolution, the competition of its filters or a ReLU, and max pooling without dilation."""
+
+    filter: tuple[Sweep, Sweep]  # Down, and then across.
+    pool: tuple[Sweep, Sweep]
+    competitors: int
+    relu: bool
+    hard: bool  # The largest of each block wins, and nothing is drawn.
+    channels_last: bool  # This is the layout of the feature maps, which orders their noise.
+
+    def fits(self, input_shape: Sequence[int]) -> bool:
+        """Return True if torch would accept these windows on this input, and the kernel has them.
+
+        The kernel numbers the pixels of a pooling window with a byte.
+        """
+        if any(
+            min(s.size, s.stride, s.dilation, s.padding + 1) < 1 for s in self.filter + self.pool
+        ):
+            return False
+        if any(s.dilation > 1 or 2 * s.padding > s.size for s in self.pool):
+            return False
+        sides = [*map(Sweep.positions, self.filter, input_shape[2:])]
+        smallest = min(*input_shape, *sides, *map(Sweep.positions, self.pool, sides))
+        return smallest > 0 and self.pool[0].size * self.pool[1].size <= 256
+
+    def output_shape(self, input_shape: Sequence[int], filters: int) -> tuple[int, ...]:
+        axes = zip(self.filter, self.pool, input_shape[2:], strict=True)
+        sides = [pool.positions(window.positions(length)) for window, pool, length in axes]
+        return input_shape[0], filters, *sides
+
+
+class Convolution(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    temperature: Tensor  # This and the next two are as in `Compete`.
+    kl_weight: Tensor
+    seed: Tensor
+    options: ConvOptions
+
+
 class Layers(NamedTuple):
     """Of one layer or a stack. A layer has batch norm if it has a gain."""
 
@@ -195,13 +248,14 @@ class SticksObjective(NamedTuple):
 
 
 class ChainLayer(NamedTuple):
-    """A dense SB-LWTA layer. `parameters` are its mean, log_std, logits, bias, log_a and log_b."""
+    """An SB-LWTA layer. `parameters` are its mean, log_std, logits, bias, log_a and log_b."""
 
     parameters: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor]
     winner_kl: Tensor  # a scalar that a call overwrites, if the layer's units compete
     relu: bool
     weighted: bool
     alpha: float
+    convolution: ConvOptions | None = None  # Its layout is replaced by that of each batch.
 
 
 class LayerDraw(NamedTuple):
@@ -213,7 +267,7 @@ class LayerDraw(NamedTuple):
 
 
 class ChainBatch(NamedTuple):
-    x: Tensor
+    x: Tensor  # The first dense layer flattens each row.
     y: Tensor  # (B,) class numbers
     draws: list[LayerDraw]
     kl_weight: float

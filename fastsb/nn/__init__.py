@@ -7,7 +7,7 @@ from fastsb.nn._annealing import Annealing
 from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._block_calls import call_block
 from fastsb.nn._blocks import AdaptiveDepth, adopting_residuals
-from fastsb.nn._chain import GatedChain, as_gated_chain
+from fastsb.nn._chain import GatedChain
 from fastsb.nn._conv import (
     AdaptiveDepthConv1d,
     AdaptiveDepthConv2d,

@@ -1,6 +1,7 @@
 """The dense and convolutional SB-LWTA layers (Panousis, Chatzis and Theodoridis 2019)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,15 +9,43 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat
-from fastsb.functional import linear
+from fastsb._graph import keeps_method
+from fastsb.functional import (
+    convolution,
+    draw_seed,
+    has_convolution_kernel,
+    linear,
+    suits_convolution_kernel,
+)
+from fastsb.kernels import convolves_channels_last
+from fastsb.kernels.arguments import Convolution, ConvOptions, Sweep
 from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._gated import GatedLayer
+from fastsb.nn._generators import current_generator
 from fastsb.nn._unit_gates import UnitGates
 
 
 def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
     both = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
     return _checks.integer(name, both[0], minimum), _checks.integer(name, both[1], minimum)
+
+
+def _sweeps(*settings: object) -> tuple[Sweep, Sweep] | None:
+    """Return the sweeps down and across, or None unless each setting is one integer or two."""
+    pairs = [value if isinstance(value, tuple | list) else (value, value) for value in settings]
+    if any([*map(type, pair)] != [int, int] for pair in pairs):
+        return None
+    down, across = map(Sweep, *pairs)
+    return down, across
+
+
+def _pooling_sweeps(pool: nn.MaxPool2d | None) -> tuple[Sweep, Sweep] | None:
+    """Return None for options that the kernel does not have."""
+    if pool is None:
+        return Sweep(), Sweep()
+    if pool.ceil_mode or pool.return_indices:
+        return None
+    return _sweeps(pool.kernel_size, pool.stride, pool.padding, pool.dilation)
 
 
 class LWTALinear(GatedLayer):
@@ -227,6 +256,56 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
         column = values[:, None]
         return self._gated(column, torch.full_like(column, -math.inf), seed)[:, 0]
 
+    def _filter_sweeps(self) -> tuple[Sweep, Sweep] | None:
+        """Return None if the two sides of an axis are padded differently."""
+        padding = self.padding if not isinstance(self.padding, str) else 0
+        sweeps = _sweeps(self.weight.shape[2:], self.stride, padding, self.dilation)
+        if sweeps is None or self.padding != "same":
+            return sweeps
+        spans = [(sweep.size - 1) * sweep.dilation for sweep in sweeps]
+        if any(span % 2 for span in spans):
+            return None
+        return sweeps[0]._replace(padding=spans[0] // 2), sweeps[1]._replace(padding=spans[1] // 2)
+
+    def _kernel_options(
+        self, shape: Sequence[int], pool: nn.MaxPool2d | None, *, in_chain: bool = False
+    ) -> ConvOptions | None:
+        """Describe the layer and the pooling after it to the kernel, if that suits this input."""
+        if len(shape) != 4 or shape[1] != self.in_channels:
+            return None
+        windows, pooling = self._filter_sweeps(), _pooling_sweeps(pool)
+        if self.norm or (self.pooled and self._competes) or windows is None or pooling is None:
+            return None
+        options = ConvOptions(
+            filter=windows,
+            pool=pooling,
+            competitors=self.competitors,
+            relu=self.relu,
+            hard=not self.training,
+            channels_last=False,
+        )
+        suits = suits_convolution_kernel(shape, self.out_channels, options, in_chain)
+        return options if suits else None
+
+    def _on_kernel(self, x: Tensor, pool: nn.MaxPool2d | None) -> Tensor | None:
+        """Return pool(self(x)) from the CPU's kernel, or None if that does not suit this call."""
+        if not (isinstance(x, Tensor) and has_convolution_kernel(x, self.weight)):
+            return None
+        options = self._kernel_options(x.shape, pool)
+        if options is None or not keeps_method(self, GatedLayer, "_activate"):
+            return None
+        options = options._replace(channels_last=convolves_channels_last(x))
+        seed = self._seed()
+        weight = self._gated(self.weight, self.log_std, seed)
+        bias = self._behind_gates(self.bias, seed)
+        temperature, kl_weight, report = self._scalars
+        draws = self._competes and self.training
+        seed = draw_seed(x, current_generator()) if draws else x.new_zeros((), dtype=torch.int64)
+        out, kl = convolution(Convolution(x, weight, bias, temperature, kl_weight, seed, options))
+        if draws:
+            report.copy_(kl.detach())
+        return out
+
     def forward(self, x: Tensor) -> Tensor:
         _checks.alike("x", x, "the layer", self.weight)
         if x.dim() not in (3, 4) or x.shape[-3] != self.in_channels:
@@ -234,6 +313,8 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
                 f"x must have shape (images, {self.in_channels}, H, W), got {tuple(x.shape)}; "
                 "the channels come before the pixels, even if there is one"
             )
+        if (out := self._on_kernel(x, None)) is not None:
+            return out
         geometry: Any = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
         seed = self._seed()
         bias = self._behind_gates(self.bias, seed)

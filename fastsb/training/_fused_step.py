@@ -4,6 +4,7 @@ They take the random numbers that the modules would, so both routes learn the sa
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
@@ -14,11 +15,10 @@ from torch import Tensor
 from fastsb import _compat
 from fastsb.functional import ChainLoss, NetworkLoss, draw_seed
 from fastsb.kernels import network as ops
-from fastsb.kernels.arguments import ChainBatch
 from fastsb.kernels.cpu import Workspace, dropout_factors
 from fastsb.nn import GatedChain, Inputs, row_tensors
 from fastsb.training._likelihood import FusedLikelihood
-from fastsb.training._steps import Block, GeneralStep, Losses, Scalar, Step, StepByStep, StepParts
+from fastsb.training._steps import Block, GeneralStep, Losses, Scalar, Step, StepParts
 
 _MOST_STEPS = 1 << 16
 _MOST_FACTORS = 1 << 19  # A block's dropout factors then stay in the cache until they are used.
@@ -122,15 +122,15 @@ class NetworkStep(Step):
         return self.loss(ops.Batch(x, y, weights, joined, cast(float, kl_weight), factors))
 
 
-class ChainStep(StepByStep):
+class ChainStep(Step):
     """Calls the kernel of SB-LWTA layers and then the optimiser, without autograd."""
 
     route = "fused"
+    most_steps = _MOST_STEPS
 
     def __init__(self, parts: StepParts, chain: GatedChain, is_current: Callable[[], bool]) -> None:
-        super().__init__(parts)
-        self._chain, self._is_current, self._workspace = chain, is_current, Workspace()
-        self.loss = ChainLoss(chain.operands())
+        self._parts, self._chain, self._is_current = parts, chain, is_current
+        self.loss, self._workspace = ChainLoss(chain.operands()), Workspace()
 
     def is_current(self) -> bool:
         return self._is_current()
@@ -142,17 +142,26 @@ class ChainStep(StepByStep):
         assert update is not None
         return update
 
-    def _batch(self, x: Tensor, y: Tensor, kl_weight: float) -> ChainBatch:
-        draws = self._chain.draw(self._parts.generators.for_layers)
-        return ChainBatch(x.flatten(1), y, draws, kl_weight)
+    def draw(self, sizes: Sequence[int]) -> list[list[int]]:
+        return self._chain.draw(len(sizes), self._parts.generators.for_layers)
 
-    def take_one(self, x: Tensor, y: Tensor, lr: float, kl_weight: float) -> tuple[Scalar, Scalar]:
-        with self._workspace:
-            nll, kl = self.loss.kernel(self._batch(x, y, kl_weight))
-        if math.isfinite(nll + kl):
+    def take(self, block: Block) -> Losses:
+        annealing, totals, winner_kls = self._parts.annealing, list[float](), list[float]()
+        seeds = itertools.chain(*cast(Sequence[list[list[int]]], block.draws))
+        schedules = block.learning_rates, block.kl_weights, block.progress
+        for (x, y), lr, kl_weight, progress in zip(block.pairs(), *schedules, strict=True):
+            temperature = annealing.temperature(progress)
+            batch = self._chain.batch(x, y, next(seeds), kl_weight, temperature, kl_weight)
+            with self._workspace:
+                nll, kl = self.loss.kernel(batch)
+            totals.append(nll + kl)
+            winner_kls.append(self.loss.kernel.winner_kl())
+            if not math.isfinite(nll + kl):
+                break
             self._update(lr)
-        return nll + kl, kl
+        annealing.set(progress)
+        return Losses(totals, kl, winner_kls if annealing.competing else ())
 
     def elbo(self, x: Tensor, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
         """Return one batch's loss under autograd, and its KL term."""
-        return self.loss(self._batch(x, y, cast(float, kl_weight)))
+        return self.loss(self._chain.batch(x, y, self.draw([len(x)])[0], cast(float, kl_weight)))

@@ -20,9 +20,9 @@ from fastsb.kernels import cpu, kernels_for
 from fastsb.nn import (
     Enumerable,
     Fusable,
+    GatedChain,
     GatedLayer,
     Inputs,
-    as_gated_chain,
     drawing_from,
     find_variational,
     has_rows,
@@ -82,8 +82,7 @@ def _chain_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> 
     if not isinstance(parts.example[0], Tensor):
         raise UnsupportedError("SB-LWTA layers are fused only on one tensor")
     layers = layer_sequence(graph)
-    if (chain := as_gated_chain(layers)) is None:
-        raise UnsupportedError("SB-LWTA layers are fused only in a chain of dense ones with gates")
+    chain = GatedChain(layers, (round(parts.typical_rows), *parts.example[0].shape[1:]))
     if find_variational(parts.model) != [m for m in layers if isinstance(m, GatedLayer)]:
         raise UnsupportedError("forward does not run each SB-LWTA layer in the model's order")
     return ChainStep(parts, chain, graph.snapshot.is_current)

@@ -1,30 +1,54 @@
-"""A dense SB-LWTA classifier as one operation, against its reference in float64."""
+"""An SB-LWTA classifier as one operation, against its reference in float64."""
+
+import math
 
 import pytest
 import torch
 
 import fastsb.functional as SF
 from fastsb.kernels import cpu, kernels_for, reference
-from fastsb.kernels.arguments import ChainBatch, ChainLayer, LayerDraw
+from fastsb.kernels.arguments import ChainBatch, ChainLayer, ConvOptions, LayerDraw, Sweep
 from tests.helpers import assert_matches_reference, evaluate
 from tests.property_based import given, settings, st
 
 
-def case(*, rows, inputs, hidden, bias=True, weighted=True):
-    """The loss as a function of the tensors. `hidden` has each layer's blocks and competitors."""
-    x, y, tensors = torch.randn(rows, inputs), torch.randint(5, (rows,)), []
-    for blocks, competitors in [*hidden, (5, 1)]:
-        shape = blocks * competitors, inputs
-        tensors += [torch.randn(shape) / inputs**0.5, torch.randn(shape) / 2 - 3]
-        tensors += [torch.randn(blocks, inputs) + 1, torch.randn(shape[0]) if bias else None]
+def case(*, rows, inputs, hidden, convolutions=(), bias=True, weighted=True, channels_last=False):
+    """Return the loss as a function of the tensors, and those tensors.
+
+    `hidden` has each dense layer's blocks and competitors, and `convolutions` also its pooling.
+    With convolutions, `inputs` counts the images' channels.
+    """
+    x = (
+        torch.randn(rows, 13, 12, inputs).movedim(3, 1)
+        if convolutions
+        else torch.randn(rows, inputs)
+    )
+    x = x if channels_last else x.contiguous()
+    y, tensors, options, state = torch.randint(5, (rows,)), [], [], x.shape
+    for blocks, competitors, *pool in [*convolutions, *hidden, (5, 1)]:
+        outputs = blocks * competitors
+        if pool:
+            shape, gates = (outputs, state[1], 3, 2), (blocks,)
+            windows = Sweep(3, padding=1), Sweep(2)
+            options.append(
+                ConvOptions(windows, (*pool, *pool), competitors, competitors == 1, False, False)
+            )
+            state = options[-1].output_shape(state, outputs)
+        else:
+            shape, gates = (outputs, math.prod(state[1:])), (blocks, math.prod(state[1:]))
+            options.append(None)
+            state = rows, outputs
+        tensors += [torch.randn(shape) / math.prod(shape[1:]) ** 0.5, torch.randn(shape) / 2 - 3]
+        tensors += [torch.randn(gates) + 1, torch.randn(outputs) if bias else None]
         tensors += [torch.rand(blocks) + 1, torch.randn(blocks) / 3]
-        inputs = shape[0]
-    relus = [competitors == 1 for _, competitors in hidden] + [False]
+    relus = [competitors == 1 for _, competitors, *_ in [*convolutions, *hidden]] + [False]
     draws = [LayerDraw(2**62 + k, 7 + k, 99 - k, 0.75, 0.25) for k in range(len(relus))]
 
     def loss(*own):
         layers = [
-            ChainLayer(own[6 * k : 6 * k + 6], own[0].new_zeros(()), relu, weighted, alpha=1.5)
+            ChainLayer(
+                own[6 * k : 6 * k + 6], own[0].new_zeros(()), relu, weighted, 1.5, options[k]
+            )
             for k, relu in enumerate(relus)
         ]
         batch = ChainBatch(x.to(own[0].dtype), y, draws, kl_weight=2**-8)
@@ -56,8 +80,41 @@ def test_loss_and_every_gradient(isa, seed, options):
     assert_matches_reference(*case(**options))
 
 
-def test_threads_change_nothing():
-    (loss, tensors), results = case(rows=250, inputs=300, hidden=[(150, 2), (40, 3)]), []
+POOLS = st.sampled_from([Sweep(), Sweep(2, 2), Sweep(3, 2, 1)])
+CONVOLUTIONS = st.tuples(st.sampled_from([1, 4]), st.integers(1, 3), POOLS)
+IMAGE_CASES = st.fixed_dictionaries(
+    {
+        "rows": st.sampled_from([3, 19]),
+        "inputs": st.sampled_from([1, 3]),
+        "convolutions": st.lists(CONVOLUTIONS, min_size=1, max_size=2),
+        "hidden": st.sampled_from([[], [(9, 2)]]),
+        **dict.fromkeys(["bias", "weighted", "channels_last"], st.booleans()),
+    }
+)
+
+
+@settings(max_examples=10)
+@given(seed=st.integers(0, 2**16), options=IMAGE_CASES)
+def test_loss_and_every_gradient_with_convolutions(isa, seed, options):
+    torch.manual_seed(seed)
+    assert_matches_reference(*case(**options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": 250, "inputs": 300, "hidden": [(150, 2), (40, 3)]},
+        {
+            "rows": 50,
+            "inputs": 3,
+            "hidden": [],
+            "convolutions": [(6, 2, Sweep()), (5, 3, Sweep(2, 2))],
+        },
+    ],
+    ids=["dense", "convolutional"],
+)
+def test_threads_change_nothing(options):
+    (loss, tensors), results = case(**options), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
         results.append(evaluate(loss, tensors))
@@ -67,5 +124,8 @@ def test_threads_change_nothing():
 def test_layers_that_do_not_fit_are_refused():
     loss, tensors = case(rows=3, inputs=4, hidden=[(2, 2)])
     tensors[6] = torch.randn(5, 3)
-    with pytest.raises(RuntimeError, match="a kernel expected 20"):
+    with pytest.raises(RuntimeError, match="a kernel expected 15"):
+        loss(*tensors)
+    tensors[7:9] = torch.randn(2, 5, 3)
+    with pytest.raises(ValueError, match="layer 1 needs rows of 3 features"):
         loss(*tensors)

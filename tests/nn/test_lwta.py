@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fastsb
 import fastsb.functional as SF
 from fastsb import _compat
+from fastsb.compression._flops import counting_flops
 from fastsb.functional import _torch_layers
 from fastsb.nn import LWTAConv2d, LWTALinear, set_gates
 from tests.helpers import assert_matches_reference, evaluate
@@ -308,3 +309,40 @@ def test_cifarnets_quick_response_norm_is_torchs():
     model.layers[2].register_forward_hook(lambda *_: seen.append(True))
     model(x)
     assert seen == [True]
+
+
+KERNEL_OPTIONS = [
+    {},
+    {"competitors": 1, "relu": True, "padding": "same", "bias": False},
+    {"competitors": 3, "stride": (2, 1), "padding": (1, 0), "dilation": (1, 2), "gates": False},
+]
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels-last": lambda x: x.to(memory_format=torch.channels_last),
+    "cropped channels-last": lambda x: x.to(memory_format=torch.channels_last)[:, :, 1:, :-2],
+    "transposed": lambda x: x.transpose(2, 3),
+}
+
+
+@pytest.mark.parametrize("options", KERNEL_OPTIONS, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_convolution_kernel_changes_no_result(monkeypatch, options, layout, channels, training):
+    layer, results = LWTAConv2d(channels, 6, 3, **options).train(training), []
+    layer.winner_kl_weight = 0.5
+    x = LAYOUTS[layout](torch.randn(5, channels, 9, 10)).requires_grad_()
+    for suits in (True, False):
+        monkeypatch.setattr("fastsb.nn._lwta.suits_convolution_kernel", lambda *_, v=suits: v)
+        torch.manual_seed(0)
+        out = layer(x)
+        leaves = [x, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+        grads = torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
+        results.append([out, out.stride(), layer.winner_kl, *grads, torch.rand(())])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_flop_counter_sees_the_convolution():
+    with counting_flops() as total:
+        LWTAConv2d(3, 4, 3).eval()(torch.randn(16, 3, 7, 7))
+    assert total() == 2 * 16 * 4 * 25 * 27

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fastsb
-from fastsb.models import MLP, CifarNet, ConvNet, LeNet300
-from fastsb.nn import LWTALinear, Sticks, is_builtin, keeps_method
+from fastsb.models import MLP, CifarNet, ConvNet, LeNet5, LeNet300
+from fastsb.nn import LWTAConv2d, LWTALinear, Sticks, is_builtin, keeps_method
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, Settings, fit
 from fastsb.training._cuda_graphs import runs_no_user_code
 
@@ -108,6 +108,42 @@ def test_both_routes_teach_a_gated_chain_the_same(competitors):
     ours, theirs = (fit(model, likelihood, x, y, kl_weight=0.1, **settings) for model in models)
     assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
     assert (ours.route, theirs.route) == ("fused", "general")
+    assert ours.winner_kl == pytest.approx(theirs.winner_kl, rel=1e-4)
+    torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+class Pooling(nn.Module):
+    """A user's classifier, with options that the zoo's do not have."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layout, self.pool = layout, nn.MaxPool2d((3, 2), 2, (1, 0))
+        self.first = LWTAConv2d(3, 6, (3, 5), 3, padding="same")
+        self.second = LWTAConv2d(6, 4, 2, stride=(1, 2), dilation=2, bias=False)
+        self.head = LWTALinear(4 * 4 * 3, 4, 1)
+
+    def forward(self, x):
+        h = self.pool(self.first(x.to(memory_format=self.layout)))
+        return self.head(self.second(h).flatten(1))
+
+
+IMAGE_CHAINS = {
+    "LeNet5": lambda: (LeNet5(out_features=4), (1, 28, 28)),
+    "contiguous": lambda: (Pooling(torch.contiguous_format), (3, 12, 14)),
+    "channels-last": lambda: (Pooling(torch.channels_last), (3, 12, 14)),
+}
+
+
+@pytest.mark.parametrize("name", IMAGE_CHAINS)
+def test_fused_convolutions_learn_as_torchs_do(monkeypatch, name):
+    fused, shape = IMAGE_CHAINS[name]()
+    x, y, general = torch.randn(31, *shape), torch.randint(4, (31,)), copy.deepcopy(fused)
+    settings = {"epochs": 2, "batch_size": 16, "optimizer": "sgd", "kl_weight": 0.01, "seed": 1}
+    ours = fit(fused, CategoricalLikelihood(), x, y, **settings)
+    monkeypatch.setattr("fastsb.nn._lwta.suits_convolution_kernel", lambda *_: False)
+    theirs = fit(general, CategoricalLikelihood(), x, y, **settings)
+    assert (ours.route, theirs.route) == ("fused", "general")
+    assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
     assert ours.winner_kl == pytest.approx(theirs.winner_kl, rel=1e-4)
     torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
 

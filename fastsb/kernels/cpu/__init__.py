@@ -1,6 +1,7 @@
 """The C++ kernels, for float32 CPU tensors. This package allocates, and checks every address."""
 
 from fastsb.kernels.cpu._chain import ChainLoss
+from fastsb.kernels.cpu._convolution import convolution, convolution_backward
 from fastsb.kernels.cpu._dropout import dropout_factors
 from fastsb.kernels.cpu._extension import native, unavailable
 from fastsb.kernels.cpu._lwta import (

@@ -1,11 +1,13 @@
-"""The launcher of a dense SB-LWTA classifier's loss, with every gradient."""
+"""The launcher of an SB-LWTA classifier's loss, with every gradient."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
+from fastsb.kernels._layout import convolves_channels_last, in_memory_order
 from fastsb.kernels.arguments import ChainBatch, ChainLayer
+from fastsb.kernels.cpu._convolution import checked_shape
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._lwta import checked_temperature
 from fastsb.kernels.cpu._memory import address, empty, scratch
@@ -17,23 +19,22 @@ class ChainLoss:
 
     def __init__(self, layers: list[ChainLayer]) -> None:
         self.gradients: list[Tensor] = []
-        self._kept: list[Any] = []  # aliases keep the memory alive, whatever becomes of the layers
-        self._inputs = inputs = layers[0].parameters[0].shape[1]
-        bound = []
-        for layer in layers:
-            bound.append(self._bind(layer, inputs))
-            inputs = len(layer.parameters[0])
-        self._kernel = native.ChainLoss(bound)
+        self._kept: list[object] = []  # Aliases keep the memory, whatever becomes of the layers.
+        self._layers = [(layer.parameters[0].shape, layer.convolution) for layer in layers]
+        self._reports = [layer.winner_kl for layer in layers]
+        if layers[-1].convolution:
+            raise ValueError("the last layer of a chain must be dense, got a convolution")
+        self._kernel = native.ChainLoss([*map(self._bind, layers)])
 
-    def _bind(self, layer: ChainLayer, inputs: int) -> Any:
+    def _bind(self, layer: ChainLayer) -> object:
         values = [t if t is None else t.detach() for t in layer.parameters]
         grads = [t if t is None else empty(*t.shape) for t in values]
-        self._kept += [values, layer.winner_kl]
+        self._kept += values
         self.gradients += [grad for grad in grads if grad is not None]
-        blocks = len(layer.parameters[2])
-        competitors = len(layer.parameters[0]) // blocks
-        outputs = blocks * competitors
-        sizes = outputs * inputs, outputs * inputs, blocks * inputs, outputs, blocks, blocks
+        mean, blocks = layer.parameters[0], len(layer.parameters[2])
+        competitors, inputs = len(mean) // blocks, mean[0].numel()
+        outputs, gates = blocks * competitors, 1 if layer.convolution else inputs
+        sizes = outputs * inputs, outputs * inputs, blocks * gates, outputs, blocks, blocks
         return native.ChainLayer(
             values=[*map(address, values, sizes)],
             grads=[*map(address, grads, sizes)],
@@ -41,23 +42,53 @@ class ChainLoss:
             blocks=blocks,
             competitors=competitors,
             inputs=inputs,
+            gates=gates,
             relu=layer.relu,
             weighted=layer.weighted,
             alpha=layer.alpha,
         )
 
+    def _conv_shapes(self, shape: tuple[int, ...], channels_last: bool) -> list[object]:
+        """Check that each layer fits the one before. A dense layer's entry is None."""
+        shapes: list[object] = []
+        for k, (weight, options) in enumerate(self._layers):
+            if options:
+                options = options._replace(channels_last=channels_last)
+                feeds_convolution = self._layers[k + 1][1] is not None
+                shapes.append(
+                    checked_shape(shape, weight, options, channels_last and feeds_convolution)
+                )
+                shape = options.output_shape(shape, weight[0])
+            elif math.prod(shape[1:]) == weight[1] and shape[0] > 0:
+                shapes.append(None)
+                shape = shape[0], weight[0]
+            else:
+                raise ValueError(
+                    f"layer {k} needs rows of {weight[1]} features, got shape {tuple(shape)}"
+                )
+        return shapes
+
+    def winner_kl(self) -> float:
+        """Return the winners' KL for each row of the last batch, summed over the layers."""
+        return sum(report.item() for report in self._reports)
+
     def __call__(self, batch: ChainBatch) -> tuple[float, float]:
         """The negative log-likelihood and the weighted KL."""
-        x, y, rows = batch.x.contiguous(), batch.y.contiguous(), len(batch.x)
+        x, y, rows, threads = batch.x, batch.y.contiguous(), len(batch.x), get_num_threads()
+        channels_last = (
+            self._layers[0][1] is not None and x.dim() == 4 and convolves_channels_last(x)
+        )
+        shapes, x = self._conv_shapes(x.shape, channels_last), in_memory_order(x, channels_last)
         for draw in batch.draws:
             checked_temperature(draw.temperature)
-        work = scratch(self._kernel.scratch_size(rows))
+        work = scratch(self._kernel.scratch_size(rows, shapes, threads))
         return self._kernel.run(
-            x=address(x, max(rows, 1) * self._inputs),
+            x=address(x, x.numel()),
             labels=address(y, rows, torch.int64),
             rows=rows,
+            shapes=shapes,
             draws=batch.draws,
             kl_weight=batch.kl_weight,
             scratch=work.data_ptr(),
-            threads=get_num_threads(),
+            threads=threads,
         )
