@@ -10,4 +10,5 @@ from fastsb._graph._customisation import (
 from fastsb._graph._lowering import Lowered, lower
 from fastsb._graph._nodes import Graph, Node, UnsupportedError, nodes_in, substitute
 from fastsb._graph._sequence import layer_sequence
+from fastsb._graph._symbols import is_symbol
 from fastsb._graph._tracing import ALLOCATING, trace

@@ -147,3 +147,8 @@ for _name in _ARITHMETIC:
     setattr(Symbol, f"__r{_name}__", _operator(_name, reflected=True))
 
 IN_PLACE_OPERATORS = frozenset({"setitem", *(f"i{name}" for name in _ARITHMETIC)})
+
+
+def is_symbol(value: object) -> bool:
+    """Return True if the caller is being traced, so that it can leave out a shortcut."""
+    return type(value) is Symbol

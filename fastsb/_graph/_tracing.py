@@ -14,7 +14,7 @@ from fastsb._graph import _customisation
 from fastsb._graph._lowering import LayoutFinder
 from fastsb._graph._nodes import Graph, Layout, Node, UnsupportedError, map_leaves, nodes_in
 from fastsb._graph._sandbox import CONSTANT_TYPES, Sandbox, unwrap
-from fastsb._graph._symbols import IN_PLACE_OPERATORS, Shape, Symbol
+from fastsb._graph._symbols import IN_PLACE_OPERATORS, Shape, Symbol, is_symbol
 
 # The names of torch's functions and modules that draw, in lower case and without underscores.
 _RANDOM = re.compile(
@@ -31,7 +31,7 @@ ALLOCATING = {"add", "sub", "mul", "truediv", "matmul", "linear", "embedding", "
 # The answers of these are the same in every call that `check_surroundings` allows.
 _QUERIES = (
     *(torch.compiler.is_compiling, torch.compiler.is_exporting, torch.is_autocast_enabled),
-    *(torch.jit.is_scripting, torch.jit.is_tracing),
+    *(torch.jit.is_scripting, torch.jit.is_tracing, is_symbol),
 )
 _READING_METHODS = {
     *("__getattr__", "__getitem__", "__iter__", "__len__", "__contains__"),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._graph import is_symbol
 from fastsb.functional import response_norm
 from fastsb.models.baselines import SCALES, ScaledLayer
 from fastsb.nn import (
@@ -93,7 +94,21 @@ class SequentialNetwork(nn.Module):
         return not all(map(is_builtin, (self.layers, *skippable)))
 
     def _run(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+        """Run the layers. Unless that would skip a hook, a convolution's kernel also does the
+        pooling after it, and a response norm takes its faster form."""
+        if is_symbol(x) or len(self.row_shape) != 3 or self._has_hooks():
+            return self.layers(x)
+        pending = [*self.layers]
+        while pending:
+            layer, following = pending.pop(0), next(iter(pending), None)
+            pools = type(layer) is LWTAConv2d and type(following) is nn.MaxPool2d
+            if pools and (pooled := layer._on_kernel(x, following)) is not None:
+                x, pending = pooled, pending[1:]
+            elif type(layer) is nn.LocalResponseNorm and x.dim() == 4:
+                x = response_norm(x, torch.arange(x.shape[1], device=x.device), layer)
+            else:
+                x = layer(x)
+        return x
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         x = self._checked(x)
@@ -187,16 +202,6 @@ class CifarNet(SequentialNetwork):
             layers.append(nn.LocalResponseNorm(9, alpha=1e-3))
         layers += factory.classifier(64 * factory.width(64), (384, 192), out_features)
         super().__init__((in_channels, 32, 32), layers)
-
-    def _run(self, x: Tensor) -> Tensor:
-        if self._has_hooks():
-            return self.layers(x)
-        for layer in self.layers:
-            if type(layer) is nn.LocalResponseNorm:
-                x = response_norm(x, torch.arange(x.shape[1], device=x.device), layer)
-            else:
-                x = layer(x)
-        return x
 
 
 class VGG(SequentialNetwork):
