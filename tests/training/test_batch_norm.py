@@ -1,5 +1,7 @@
 """Batches whose statistics do not stand for the data must not spoil a model with batch norm."""
 
+import statistics
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -33,9 +35,9 @@ MODELS = {
 }
 
 
-def error(name, rows, steps=600, **options):
+def error(name, rows, steps=600, seed=0, **options):
     """Return the test RMSE. A constant's is 1.2."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model, x = MODELS[name](), 50 * X + 200 if name == "torch" else X
     loader = DataLoader(TensorDataset(x[rows], Y[rows]), **options)
     fit(model, GaussianLikelihood(), loader, epochs=steps // len(loader), num_samples=1)
@@ -55,7 +57,11 @@ def test_batches_of_one_or_two_rows_are_learned(name, batch_size):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_small_last_batch_does_no_harm(name):
-    even, *ragged = (error(name, slice(n), batch_size=64, shuffle=True) for n in (256, 257, 258))
+    def median_error(rows):
+        errors = (error(name, slice(rows), seed=s, batch_size=64, shuffle=True) for s in range(3))
+        return statistics.median(errors)
+
+    even, *ragged = map(median_error, (256, 257, 258))
     assert max(ragged) < 1.3 * even + 0.02
 
 
