@@ -41,9 +41,12 @@ def capped_sticks(log_a: Tensor, log_b: Tensor, max_keep_rate: float) -> tuple[T
 
 
 def kumaraswamy_logits(log_a: Tensor, log_b: Tensor, u: Tensor) -> Tensor:
-    """Return logit π for π = (1 - u^(1/b))^(1/a). The clamps keep it and its gradient finite."""
-    t = (u.double().clamp(min=1e-300).log() * (-log_b.double()).exp()).clamp(-30, -1e-30)
-    log_pi = (torch.log(-t.expm1()) * (-log_a.double()).exp()).clamp(max=-1e-30)
+    """Return logit π in float64, for π = (1 - u^(1/b))^(1/a) and u in (0, 1].
+
+    The clamps keep it and its gradient finite.
+    """
+    t = (u.double().log() * (-log_b).exp()).clamp(-30, -1e-30)
+    log_pi = (torch.log(-t.expm1()) * (-log_a).exp()).clamp(max=-1e-30)
     return log_pi - torch.log(-log_pi.expm1())
 
 

@@ -91,9 +91,9 @@ class IBPDropout(FixedStack, VariationalModule):
     def draw_masks(self, samples: int, rows: int) -> Tensor | None:
         if not self.training:
             return None
-        log_a, log_b = self.rates.log_a, self.rates.log_b
+        log_a, log_b = map(at_least_float32, (self.rates.log_a, self.rates.log_b))
         # A Concrete draw of even odds and unit temperature is uniform.
-        even = torch.zeros_like(at_least_float32(log_a))
+        even = torch.zeros_like(log_a)
         u = SF.concrete_bernoulli(even, 1.0, num_samples=samples, generator=current_generator())
         logits = kumaraswamy_logits(log_a, log_b, u).to(self.weight.dtype)
         return draw_gates(logits[:, :, None].expand(-1, -1, rows, -1), None, hard=False)
