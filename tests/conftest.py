@@ -5,6 +5,7 @@ import torch
 
 import fastsb
 from fastsb.kernels.cpu import _memory
+from tests import triton_backend  # noqa: F401  (It must choose the interpreter before Triton loads.)
 from tests.helpers import ISAS, on_isa
 from tests.property_based import HealthCheck, is_hypothesis_test, settings
 
