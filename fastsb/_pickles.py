@@ -1,4 +1,4 @@
-"""Whole-object pickles. New ones name public paths; this file translates those of release 0.1.0.
+"""Whole-object pickles. New ones name public paths; this file translates those of earlier releases.
 
 A path that is not listed here still holds what it did. tests/compatibility checks them all.
 """
@@ -52,6 +52,8 @@ _MOVED: dict[str, dict[str, str]] = {
     "training._likelihoods": dict.fromkeys(
         ("CategoricalLikelihood", "GaussianLikelihood", "Likelihood"), "fastsb.training."
     ),
+    "training._loop": dict.fromkeys(("fit", "predict"), "fastsb.training."),
+    "training._mixture": {"GaussianMixture": "fastsb.training."},
 }
 
 

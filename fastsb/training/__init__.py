@@ -9,8 +9,8 @@ from fastsb.training._depth_search import CrossFitLikelihood
 from fastsb.training._fit import fit, predict
 from fastsb.training._gaussian_mixture import GaussianMixture
 from fastsb.training._likelihood import FusedLikelihood, Likelihood
-from fastsb.training._mixture import Mixture
 from fastsb.training._optimizer import parameter_groups
+from fastsb.training._predictive import Mixture
 from fastsb.training._probabilities import returns_probabilities
 from fastsb.training._regression import GaussianLikelihood, HeteroscedasticLikelihood
 from fastsb.training._run import History, Run

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical
 
 from fastsb.functional import at_least_float32
 from fastsb.nn import SampledRows
-from fastsb.training._mixture import log_shares, rows_per_block, targets_like
+from fastsb.training._predictive import log_shares, rows_per_block, targets_like
 
 _MANY_CLASSES = 32  # torch's softmax is slow along a last axis that is shorter than this.
 _LEAST_PROBABILITY = 1e-30  # A smaller sum of probabilities may have lost terms to underflow.

@@ -1,4 +1,4 @@
-"""`fit` and `predict`: their checks and defaults. `_loop.py` has the loop."""
+"""`fit` and `predict`: their checks and defaults. `_block_loop.py` has the loop."""
 
 import math
 import os
@@ -22,13 +22,13 @@ from fastsb.training._batch_norm import (
     batch_norms,
     norms_without_usable_batches,
 )
+from fastsb.training._block_loop import train
 from fastsb.training._checkpoint import Checkpointer, read
 from fastsb.training._data import as_inputs
 from fastsb.training._depth_search import DepthSearch, can_search
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._loaders import open_source
-from fastsb.training._loop import train
 from fastsb.training._reader import is_dataset
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run

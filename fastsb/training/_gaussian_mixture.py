@@ -12,7 +12,7 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb.functional import at_least_float32, mixture_interval
 from fastsb.nn import Draws
-from fastsb.training._mixture import log_shares, rows_per_block, targets_like
+from fastsb.training._predictive import log_shares, rows_per_block, targets_like
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _HERMITE_NODES = 24

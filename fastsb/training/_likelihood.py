@@ -21,7 +21,7 @@ from fastsb.nn import (
     row_tensors,
 )
 from fastsb.training._data import as_tensor, as_tree, check_finite
-from fastsb.training._mixture import Mixture
+from fastsb.training._predictive import Mixture
 
 
 def float32_in_autocast(draws: Tensor) -> Tensor:

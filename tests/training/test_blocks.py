@@ -46,7 +46,7 @@ def block_lengths(monkeypatch):
 
     lengths, take = [], Run.take
     monkeypatch.setattr(Run, "take", noting)
-    monkeypatch.setattr("fastsb.training._loop._BLOCK_SECONDS", 1e6)
+    monkeypatch.setattr("fastsb.training._block_loop._BLOCK_SECONDS", 1e6)
     return lengths
 
 

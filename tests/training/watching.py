@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from fastsb.training import Run
-from fastsb.training._loop import Loop
+from fastsb.training._block_loop import Loop
 
 
 def in_blocks_of(steps):
