@@ -14,11 +14,12 @@ void multiply(const Values& v, const float* weight, const float* bias, Index row
       [=](Index r) { return value_or(bias, r, 0); });
 }
 
-// out(r) += sum over k of weight[k, r] in(k)
+// out(r) += sum over k of weight[k, r] in(k). Unless it `adds`, out(r) starts from zero.
 void add_transposed_product(const Values& v, const float* weight, Index rows, Index depth,
-                            ListedRows in, Rows out) {
+                            ListedRows in, Rows out, bool adds = true) {
   if (rows >= kWideFrom && depth >= kLanes) {
     const auto weight_row = [=](Index k) { return weight + k * rows; };
+    if (!adds) v.write(out, rows, [](Index) { return [](Index) { return Vec{}; }; });
     return blocked_product(v.owned(rows), {0, v.columns}, depth, LeftColumns(weight_row),
                            RightRows{in}, out, Accumulate{});
   }
@@ -26,7 +27,8 @@ void add_transposed_product(const Values& v, const float* weight, Index rows, In
       v.owned(rows), {0, v.columns}, {0, depth}, OneTap{}, [=](Index r) { return weight + r; },
       [=](Index k) { return k * rows; }, in,
       [=](Index r) FASTSB_LAMBDA {
-        return [row = out(r)](Index b, Vec x) FASTSB_LAMBDA { store(row + b, load(row + b) + x); };
+        return [adds, row = out(r)](Index b, Vec x)
+                   FASTSB_LAMBDA { store(row + b, adds ? load(row + b) + x : x); };
       });
 }
 
@@ -80,9 +82,10 @@ struct Passes {
                     : add_outer_products(v, grads.weight, width, inputs, d, x);
     }
     if (!v.net.needs_gradient(input)) return;
-    op.transposed
-        ? multiply(v, parameters.weight, nullptr, inputs, width, d, v.gradient(input))
-        : add_transposed_product(v, parameters.weight, inputs, width, d, v.gradient(input));
+    const bool adds = std::exchange(v.slot(input).has_gradient, true);
+    const Rows out = v.slot(input).gradient;
+    op.transposed ? multiply(v, parameters.weight, nullptr, inputs, width, d, out)
+                  : add_transposed_product(v, parameters.weight, inputs, width, d, out, adds);
   }
 
   // A LeakyReLU's derivative is as quick to find again as to store.

@@ -7,6 +7,15 @@
 
 namespace fastsb::FASTSB_ISA {
 
+// Calls block(rows, units), with constants for a whole block and for the commonest remainders.
+template <class Block>
+FASTSB_INLINE void with_block_size(Index rows, Index units, Block block) {
+  if (rows >= kLanes && units >= kLanes) return block(kLanes, kLanes);
+  if (rows >= kLanes && units == 4) return block(kLanes, 4);
+  if (rows >= kLanes && units == 8) return block(kLanes, 8);
+  block(rows, units);
+}
+
 // row(u)[b] = source(b)[u] for u in `units` and b in `columns`; zero where b >= batch. `columns`
 // spans whole vectors.
 template <class Source, class Row>
@@ -20,13 +29,16 @@ void gather_unit_major(Source source, Index batch, Range columns, Range units, R
         for (int i = 0; i < kLanes; ++i) {
           v[i] = i < rows ? load(source(b + i) + u, n) : Vec{};
         }
-        transpose(v);
+        // In this order, most shuffles fall away when only the first vectors are stored.
+        transpose<4>(v);
+        FASTSB_UNROLL
+        for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
         FASTSB_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           if (i < n) store(row(u + i) + b, v[i]);
         }
       };
-      rows >= kLanes&& n >= kLanes ? block(kLanes, kLanes) : block(rows, n);
+      with_block_size(rows, n, block);
     }
   }
 }
@@ -54,7 +66,7 @@ void to_row_major(float* target, Index batch, Index width, Range columns, Range 
           if (i < rows) store(target + (b + i) * width + u, v[i], n);
         }
       };
-      rows >= kLanes&& n >= kLanes ? block(kLanes, kLanes) : block(rows, n);
+      with_block_size(rows, n, block);
     }
   }
 }

@@ -190,7 +190,7 @@ class Walk : public Passes<Geometry> {
 
   // `e` holds the sum over the children, unless there is only one.
   void leave(const Node& node, const Node* parent, Rows g, Rows e) {
-    const Rows d = sheet(at_.d, turn_ ^= 1);  // the other may still be read
+    const Rows d = sheet(at_.d, turn_ ^= team.size > 1);  // Other threads may still read the last.
     const UnitList live = plan.live(node);
     const Node& child = plan.nodes[node.children.begin];
     if (node.children.size() > 1) {
