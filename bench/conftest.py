@@ -26,6 +26,7 @@ Contenders = dict[str, Callable[[], Any]]
 
 _SHORTEST_TURN = 0.01  # A quicker contender is called many times in a turn.
 _MOST_ROUNDS = 15
+_LONG_ROUND = 1.0  # A race whose rounds take more seconds may have only two.
 _MOST_SECONDS_A_BENCHMARK = 150
 
 
@@ -119,7 +120,8 @@ def race(
         take_turn("fastsb")
         round_seconds = sum(times[name][0] * calls[name] for name in contenders)
         affordable = int(max(seconds, float(options.benchmark_max_time)) / round_seconds)
-        rounds = max(min(affordable, _MOST_ROUNDS), options.benchmark_min_rounds, 2)
+        fewest = options.benchmark_min_rounds if round_seconds < _LONG_ROUND else 2
+        rounds = max(min(affordable, _MOST_ROUNDS), fewest, 2)
         benchmark.pedantic(lambda: take_turn("fastsb"), setup=rivals_take_turns, rounds=rounds - 1)
         ms = {name: 1e3 * statistics.median_low(values) / per for name, values in times.items()}
         benchmark.extra_info.update(section=section, job=job, threads=threads, ms=ms)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import timeit
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,6 +20,7 @@ from bench.rivals import layers
 from fastsb import training
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP
 
+LAYOUTS = torch.contiguous_format, torch.channels_last
 on_one_and_all_threads = pytest.mark.parametrize(
     "threads", sorted({1, len(CORES)}), ids="{}-threads".format, indirect=True
 )
@@ -151,6 +153,13 @@ class Fitter:
 def assert_learn_alike(losses: dict[str, float], nats: float = 0.2) -> None:
     """The contenders draw their own batches and masks, and only fastsb searches for the depth."""
     assert max(losses.values()) - min(losses.values()) < nats, losses
+
+
+def write_durably(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def fastest(forms: Iterable[Callable[[], Any]], calls: int = 1) -> Callable[[], Any]:

@@ -101,10 +101,13 @@ def _breadth(records: list[Record]) -> str:
         [interfaces[key[0]], *key, *(_cell(jobs[key].get(size)) for size in ("small", "large"))]
         for key in sorted(jobs, key=worst.__getitem__)
     ]
-    slower = sum(round(ratio, 2) < 1 for ratio in worst.values())
+    slower = [jobs[key].values() for key, ratio in worst.items() if round(ratio, 2) < 1]
+    slight = sum(all(times.ours - times.theirs < 1 for times in sizes) for sizes in slower)
     about = (
         "Each public job runs on one thread, beside what a user would write in its place. The "
-        f"worst speed-up comes first, and {slower} of the {len(rows)} rows have one below 1."
+        f"worst speed-up comes first. Of the {len(rows)} rows, {len(slower)} have one below 1, and "
+        f"{slight} of those lose less than a millisecond; "
+        "[Where it gains least](#where-it-gains-least) has the causes."
     )
     header = ["Interface", "Job", "Against", "Small", "Large"]
     return f"## Every job\n\n{about}\n\n{table(header, rows)}"

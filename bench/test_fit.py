@@ -32,7 +32,7 @@ def test_mlp(race, threads, worker, compiled, width):
     if threads > 1 and width >= WIDTH:  # In one race, the machine's drift cannot pass for scaling.
         contenders["Itself on one thread"] = on_one_thread
     job = f"`fit` of `MLP`, width {width}, depth {ours.depth}"
-    assert_learn_alike(race("training", job, contenders))
+    assert_learn_alike(race("training", job, contenders, seconds=9))
 
 
 @pytest.mark.parametrize(

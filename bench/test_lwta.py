@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from bench.jobs import Fitter, fastest, images
+from bench.jobs import LAYOUTS, Fitter, fastest, images
 from bench.rivals import layers, lwta
 from fastsb.models import LeNet5, LeNet300
 
@@ -41,8 +41,7 @@ def test_lwta_step(race, compiled, name, build, steps):
         run.layout = layout
         return run
 
-    layouts = torch.contiguous_format, torch.channels_last
-    layout = fastest((theirs(layout, rows=BATCH) for layout in layouts), calls=2).layout
+    layout = fastest((theirs(layout, rows=BATCH) for layout in LAYOUTS), calls=2).layout
     contenders = {
         "fastsb": ours,
         "The best PyTorch / eager": theirs(layout),

@@ -127,6 +127,32 @@ class InputNorm(nn.Module):
         return self.norm(h.squeeze(1))[:, None]
 
 
+class Members(nn.Module):
+    """A deep ensemble, with a member in the place of each sample."""
+
+    def __init__(self, source: baselines.DeepEnsemble) -> None:
+        super().__init__()
+        self.members = _replaced(source.members)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([member(x) for member in self.members], 1)
+
+
+class Depths(nn.Module):
+    """A DUN, with each depth in the place of a sample. The depths have equal weights."""
+
+    def __init__(self, source: baselines.DUN) -> None:
+        super().__init__()
+        *stem, self.stack, self.head = _replaced(source.network)
+        self.stem = nn.Sequential(*stem)
+
+    def forward(self, x: Tensor) -> Tensor:
+        states = [self.stem(x)]
+        for layer in self.stack.layers:
+            states.append(states[-1] + self.stack.branch(states[-1], layer))
+        return self.head(torch.cat(states, 1))
+
+
 def _replaced(module: nn.Module) -> nn.Module:
     if isinstance(module, ResidualNetwork):
         norm = [module.input_norm] if module.input_norm else []
@@ -145,6 +171,8 @@ _PLAIN_FORMS: dict[type, Callable[[Any], nn.Module]] = {
     AdaptiveDepthMLP: AdaptiveStack,
     AdaptiveDepth: Blocks,
     baselines.FixedStack: BaselineStack,
+    baselines.DeepEnsemble: Members,
+    baselines.DUN: Depths,
 }
 
 
@@ -200,6 +228,7 @@ def train(
     *,
     epochs: int,
     lr: float = LR,
+    after_epoch: Callable[[], None] = lambda: None,
 ) -> float:
     """Run `fit`'s cosine schedule with fused AdamW, and return the last epoch's mean loss."""
     learning = [parameter for parameter in parameters if parameter.requires_grad]
@@ -215,6 +244,7 @@ def train(
             loss.backward()
             optimizer.step()
             losses.append(loss.detach())
+        after_epoch()
     return float(torch.stack(losses).mean())
 
 

@@ -1,6 +1,7 @@
 """SB-LWTA networks in plain PyTorch: the sample, the loss and the four KL terms."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -82,3 +83,29 @@ class Eager(nn.Module):
             x, kl = layer(x, temperature)
             total = total + kl
         return F.cross_entropy(x, y) + kl_weight * total
+
+
+@torch.no_grad()
+def predictor(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Return a LeNet's `eval()` call, with the gates' probabilities folded into its weights."""
+    plain = Eager(model).layers
+    weights = [(layer.mean * layer.logits.sigmoid()).view(layer.shape) for layer in plain]
+    gates = [layer.logits.sigmoid() if len(layer.shape) == 4 else 1 for layer in plain]
+    biases = [(layer.bias * gate).flatten() for layer, gate in zip(plain, gates, strict=True)]
+
+    def run(h: Tensor) -> Tensor:
+        h = h.to(memory_format=torch.channels_last)
+        for layer, weight, bias in zip(plain, weights, biases, strict=True):
+            h = (
+                F.conv2d(h, weight, bias)
+                if weight.dim() == 4
+                else linear(h.flatten(1), weight, bias)
+            )
+            if layer.size == 2:
+                first, second = h.chunk(2, 1)
+                leads = first >= second
+                h = torch.cat([first * leads, second * ~leads], 1)
+            h = F.max_pool2d(h, 2) if h.dim() == 4 else h
+        return h
+
+    return run
