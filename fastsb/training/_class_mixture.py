@@ -91,6 +91,23 @@ class CategoricalMixture(Categorical):
             return _mix_logits(logits, log_weights, lambda block: block.log_softmax(2), -1)
         return _mix_logits(logits, log_weights, lambda block: block.mT.log_softmax(1), -2)
 
+    @staticmethod
+    def _scorer(logits: Tensor, y: Tensor) -> Callable[[float], Tensor]:
+        """Return the log-likelihood of `y` under an even mixture of logits (S, B, classes), up to
+        a constant, as a function of the temperature."""
+        rows = rows_per_block(len(logits) * logits.shape[2], logits)
+        axis = 2 if logits.shape[2] >= _MANY_CLASSES else 1
+        blocks = logits.split(rows, 1)
+        labels = [part.expand(len(logits), -1).unsqueeze(axis) for part in y.split(rows)]
+
+        def score(block: Tensor, labels: Tensor, temperature: float) -> Tensor:
+            log_probs = (block.movedim(2, axis) / temperature).log_softmax(axis)
+            return log_probs.gather(axis, labels).logsumexp(0).sum()
+
+        return lambda temperature: torch.stack(
+            [score(*pair, temperature) for pair in zip(blocks, labels, strict=True)]
+        ).sum()
+
     @classmethod
     def _of_mixed(cls, mixed: MixedClasses) -> Self:
         result = cls(logits=mixed.log_probs, validate_args=False)
@@ -114,6 +131,20 @@ class BernoulliMixture(Bernoulli):
 
         logits = logits.squeeze(2)
         return _mix_logits(logits, log_weights, log_probs, -logits.dim())
+
+    @staticmethod
+    def _scorer(logits: Tensor, y: Tensor) -> Callable[[float], Tensor]:
+        """As `CategoricalMixture._scorer`, for targets (B, labels) from 0 to 1."""
+        rows = rows_per_block(len(logits) * logits.shape[2], logits)
+        blocks = [*zip(logits.split(rows, 1), y.split(rows), strict=True)]
+
+        def score(scaled: Tensor, y: Tensor) -> Tensor:
+            on, off = F.logsigmoid(scaled).logsumexp(0), F.logsigmoid(-scaled).logsumexp(0)
+            return (y * on + (1 - y) * off).sum()
+
+        return lambda temperature: torch.stack(
+            [score(block / temperature, y) for block, y in blocks]
+        ).sum()
 
     @classmethod
     def _of_mixed(cls, mixed: MixedClasses) -> Self:

@@ -22,6 +22,7 @@ from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float
 from fastsb.training._probabilities import are_class_probabilities, returns_probabilities
 
 _LOG_TEMPERATURES = math.log(0.05), math.log(20)
+_LOG_TEMPERATURE_TOLERANCE = 3e-4  # A loss in float32 cannot tell nearer values apart.
 
 
 class _Tempered(TensorLikelihood):
@@ -49,9 +50,6 @@ class _Tempered(TensorLikelihood):
         log = state_dict.get(f"{prefix}log_temperature")
         self.register_buffer("log_temperature", None if log is None else log.new_zeros(()))
         super()._load_from_state_dict(state_dict, prefix, *others)
-
-    def _mixture(self, logits: Tensor, log_weights: Tensor | None) -> Any:
-        return self._mixture_type._of_mixed(self._mixture_type._mix(logits, log_weights))
 
     def _takes_logits(self) -> bool:
         """A `log_prob` of the user's may be written for probabilities."""
@@ -101,11 +99,13 @@ class _Tempered(TensorLikelihood):
 
         self._check_logits(self._checked(draws))
         draws, y = self._held_out(draws, y)
-
-        def loss(log: float) -> float:
-            return -float(self._mixture(draws / math.exp(log), None).log_prob(y).mean())
-
-        self.temperature = math.exp(minimize_scalar(loss, bounds=_LOG_TEMPERATURES).x)
+        score = self._mixture_type._scorer(draws, y)
+        best = minimize_scalar(
+            lambda log: -float(score(math.exp(log))),
+            bounds=_LOG_TEMPERATURES,
+            options={"xatol": _LOG_TEMPERATURE_TOLERANCE},
+        )
+        self.temperature = math.exp(best.x)
 
 
 class CategoricalLikelihood(_Tempered):

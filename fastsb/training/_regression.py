@@ -16,6 +16,7 @@ from fastsb.training._gaussian_mixture import GaussianMixture, normal_log_prob
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
 
 _LEAST_VARIANCE, _LEAST_SCALE = 1e-24, 1e-6
+_MOST_SCALE_STEPS, _VARIANCE_TOLERANCE = 100, 1e-5
 
 
 def _as_columns(y: Tensor) -> Tensor:
@@ -29,13 +30,24 @@ def _real_targets(name: str, y: Any, draws: Tensor, outputs: int) -> Tensor:
 
 
 def _best_log_scale(squares: Tensor, log_shares: Tensor | float, *, per_output: bool) -> Tensor:
-    """From squared errors (S, B, T). By EM, as the component that explains a row is latent."""
+    """Return the most likely log scale, given the squared errors (S, B, T) of a mixture.
+
+    The component that explains a row is latent, so the variance is a fixed point of EM. Newton's
+    method finds its logarithm in a few steps, each at most twice as long as EM's own.
+    """
     axes = (0,) if per_output else (0, 1)
-    variance = squares.mean(0).mean(axes)
-    for _ in range(100):
-        shares = torch.softmax(log_shares - 0.5 * squares / variance.clamp(min=_LEAST_VARIANCE), 0)
-        variance = (shares * squares).sum(0).mean(axes)
-    return 0.5 * variance.clamp(min=_LEAST_VARIANCE).log()
+    variance = squares.mean(0).mean(axes).clamp(min=_LEAST_VARIANCE)
+    for _ in range(_MOST_SCALE_STEPS):
+        weighted = (squares * (-0.5 / variance)).add_(log_shares).softmax(0).mul_(squares)
+        expected = weighted.sum(0)
+        spread = (weighted.mul_(squares).sum(0) - expected.square()).mean(axes)
+        after_em = expected.mean(axes).clamp(min=_LEAST_VARIANCE)
+        slope = (spread / (2 * variance * after_em)).clamp(0, 0.5)
+        factor = (after_em / variance) ** (1 / (1 - slope))
+        variance = (variance * factor).clamp(min=_LEAST_VARIANCE)
+        if not (factor - 1).abs().max() > _VARIANCE_TOLERANCE:
+            break
+    return 0.5 * variance.log()
 
 
 class _Gaussian(TensorLikelihood):

@@ -31,6 +31,20 @@ def test_calibration_separates_the_noise_from_the_spread_of_the_draws():
     assert likelihood.log_scale.exp().item() == pytest.approx(0.2, rel=0.05)
 
 
+@pytest.mark.parametrize("noise", [0.01, 0.3, 1.0, 30.0])
+@pytest.mark.parametrize("samples", [1, 4, 60])
+def test_calibration_ends_at_the_most_likely_scale_of_each_output(samples, noise):
+    draws, likelihood = (
+        torch.randn(samples, 300, 2).double(),
+        GaussianLikelihood(outputs=2).double(),
+    )
+    y = draws[0] + noise * torch.tensor([1.0, 2.0]) * torch.randn(300, 2)
+    likelihood.calibrate(draws, y)
+    scales = (likelihood.log_scale.detach() + torch.tensor([-1e-3, 0, 1e-3])[:, None]).exp()
+    log_probs = distributions.Normal(draws, scales[:, None, None]).log_prob(y)
+    assert log_probs.logsumexp(1).sum(1).argmax(0).tolist() == [1, 1]
+
+
 def test_classes_average_probabilities():
     draws = torch.tensor([[[0.99, 0.01]], [[0.5, 0.5]]]).log() + torch.tensor([[[3.0]], [[-1.0]]])
     likelihood = CategoricalLikelihood()

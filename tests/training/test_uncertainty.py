@@ -71,6 +71,18 @@ def test_temperature_scaling_finds_the_temperature_and_is_stored(make, kind, tmp
     assert copy.temperature == 1
 
 
+@pytest.mark.parametrize("outputs", [3, 40])
+@pytest.mark.parametrize("make", [CategoricalLikelihood, BernoulliLikelihood])
+def test_the_temperature_is_the_best_for_the_predicted_mixture(make, outputs):
+    logits, likelihood = torch.randn(2000, outputs), make()
+    y = logits.sigmoid() if make is BernoulliLikelihood else Categorical(logits=logits).sample()
+    draws = 2 * logits + torch.randn(6, 2000, outputs)
+    likelihood.calibrate(draws, y)
+    nearby = [make(likelihood.temperature * factor) for factor in (0.99, 1, 1.01)]
+    scores = [each.predictive(draws.double()).log_prob(y).sum() for each in nearby]
+    assert torch.stack(scores).argmax() == 1
+
+
 def test_the_calibration_error_of_plain_probabilities():
     p, y = torch.randn(200, 3).softmax(1), torch.randint(3, (200,))
     assert expected_calibration_error(p.numpy(), y) == pytest.approx(class_scores(p.log(), y).ece)
