@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -120,13 +122,17 @@ class Summary:
         return "\n".join([*map(str, self.stacks), *map(str, self.gated), count])
 
 
-def _drawn_depths(a: Tensor, b: Tensor, *, first: int) -> Tensor:
-    """A draw does not depend on the later sticks, which are left out if none reaches them."""
-    seed = torch.tensor(0, device="cpu")
-    log_pi, _ = reference.log_keep_rates(a[:first], b[:first], seed, _DRAWS)
-    depths = (log_pi >= math.log(MIN_KEEP_RATE)).sum(1)
-    enough = first >= len(a) or depths.max() < first
-    return depths if enough else _drawn_depths(a, b, first=first * 2 + 4)
+def _depth_posterior(a: Tensor, b: Tensor) -> tuple[float, ...]:
+    """Estimate it from fixed draws. A stick is drawn only for the networks that reach it."""
+    generator, keep_rates, reaching = np.random.default_rng(0), np.ones(_DRAWS), [_DRAWS]
+    for concentrations in zip(a.tolist(), b.tolist(), strict=True):
+        if not all(0 < value < math.inf for value in concentrations):
+            raise _checks.InvalidSticksError(a, b)
+        if len(keep_rates):
+            keep_rates = keep_rates * generator.beta(*concentrations, len(keep_rates))
+            keep_rates = keep_rates[keep_rates >= MIN_KEEP_RATE]
+        reaching.append(len(keep_rates))
+    return tuple((count - deeper) / _DRAWS for count, deeper in pairwise([*reaching, 0]))
 
 
 def _supported_depth(sticks: Sticks) -> int:
@@ -142,13 +148,13 @@ def _summarise(name: str, stack: AdaptiveStack) -> StackSummary:
     sticks = unsharded(stack.sticks)
     rates = sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in sticks.concentrations())
-    depths = _drawn_depths(a, b, first=sticks.depth() + 1).bincount(minlength=len(rates) + 1)
+    depth_posterior = _depth_posterior(a, b)
     trained = stack.sticks.is_trained()
     sizes = stack._parameters_per_layer()
     return StackSummary(
         name=name,
         depth=sticks.depth(),
-        depth_posterior=tuple((depths.double() / _DRAWS).tolist()),
+        depth_posterior=depth_posterior,
         keep_rates=tuple(rates.tolist()),
         live_parameters=round(float(rates.double() @ torch.tensor(sizes, device="cpu").double())),
         parameters=sum(sizes),

@@ -18,5 +18,5 @@ from fastsb.kernels.reference._mixture import mixture_interval
 from fastsb.kernels.reference._network import network, network_loss, residual_scale_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import activate, stack, track
-from fastsb.kernels.reference._sticks import beta_kl, log_keep_rates, size_cost, structure
+from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
 from fastsb.kernels.reference._update import Update
