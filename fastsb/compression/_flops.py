@@ -10,7 +10,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastsb import _compat
-from fastsb.compression._plain import CompressedModel
 from fastsb.nn import Inputs, call, count_rows, take_rows
 
 
@@ -44,5 +43,5 @@ def flop_rows(x: Inputs) -> Inputs:
 def count_flops(model: nn.Module, x: Inputs) -> int:
     """For each row of x. A weight of zero counts too."""
     with counting_flops() as total:
-        call(model.layers if isinstance(model, CompressedModel) else model, x)
+        call(model, x)
     return round(total() / count_rows(x))

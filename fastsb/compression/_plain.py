@@ -10,9 +10,9 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb.compression._floats import FloatFormat
 from fastsb.compression._removal import AFFINE
-from fastsb.functional import pooled_conv, response_norm, sparse_linear
+from fastsb.functional import linear, may_repay_a_kernel, pooled_conv, response_norm, sparse_linear
 from fastsb.models import SequentialNetwork
-from fastsb.nn import call_block
+from fastsb.nn import call_block, is_builtin
 
 Affine = nn.Linear | nn.Conv1d | nn.Conv2d
 
@@ -28,20 +28,30 @@ class CompressedModel(SequentialNetwork):
         self.report: Any = None
 
     def _run(self, x: Tensor) -> Tensor:
-        layers: list[Any] = [*self.layers, None, None]
-        watched = self._has_hooks()
-        i = 0
-        while (layer := layers[i]) is not None:
-            fused, count = (None, 1) if watched else _in_one_pass(x, *layers[i : i + 3])
-            x, i = (layer(x), i + 1) if fused is None else (fused, i + count)
-        return x
+        return _run_in_turn(self.layers, x)
 
 
-def _in_one_pass(x: Tensor, first: Any, second: Any, third: Any) -> tuple[Tensor | None, int]:
+def _run_in_turn(layers: nn.Sequential, x: Tensor) -> Tensor:
+    """Return `layers(x)`. Kernels stand in for layers that have no hooks or replaced methods."""
+    if not (may_repay_a_kernel(x) and is_builtin(layers)):
+        return layers(x)
+    pending = [*layers]
+    while pending:
+        fused, count = _in_one_pass(x, pending)
+        x, pending = (pending[0](x), pending[1:]) if fused is None else (fused, pending[count:])
+    return x
+
+
+def _in_one_pass(x: Tensor, layers: list[Any]) -> tuple[Tensor | None, int]:
     """The output of the leading layers, if one kernel computes it, and how many they are."""
-    if type(first) is nn.Linear:
-        return sparse_linear(x, None, first.weight, first.bias), 1
-    if type(first) is Select and first.dim == -1 and type(second) is nn.Linear:
+    first, second, third, *_ = *layers, None, None
+    if type(first) is nn.Linear and is_builtin(first):
+        if x.shape[-1] != first.weight.shape[1]:
+            return None, 1
+        out = sparse_linear(x, None, first.weight, first.bias)
+        return linear(x, first.weight, first.bias) if out is None else out, 1
+    selects = type(first) is Select and first.dim == -1 and type(second) is nn.Linear
+    if selects and is_builtin(first) and is_builtin(second):
         return sparse_linear(x, first.index, second.weight, second.bias), 2
     return _convolve_and_pool(x, first, second, third), 3
 
@@ -56,6 +66,7 @@ def _convolve_and_pool(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tens
         and (conv.padding_mode == "zeros" and not isinstance(conv.padding, str))
         and (pool.kernel_size in (2, (2, 2)) and pool.stride in (2, (2, 2)))
         and (pool.padding, pool.dilation, pool.ceil_mode) == (0, 1, False)
+        and all(map(is_builtin, (conv, activation, pool)))
     )
     padding: Any = conv.padding
     return pooled_conv(x, conv.weight, conv.bias, padding, pairs) if fits else None
@@ -141,6 +152,8 @@ class Scale(nn.Module):
         self.shift = nn.Parameter(torch.zeros(features))
 
     def forward(self, h: Tensor) -> Tensor:
+        if self.dim == -1:
+            return h * self.gain + self.shift
         shape = -1, *[1] * (h.dim() - 1 - self.dim % h.dim())
         return h * self.gain.view(shape) + self.shift.view(shape)
 
@@ -167,7 +180,7 @@ class Residual(nn.Module):
         self.branch = nn.Sequential(*branch)
 
     def forward(self, h: Tensor) -> Tensor:
-        return h + self.branch(h)
+        return h + _run_in_turn(self.branch, h)
 
 
 class Standardise(nn.Module):

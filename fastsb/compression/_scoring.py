@@ -33,7 +33,7 @@ from fastsb.training import (
 Forward = Callable[..., Any]
 LATENCY_ROWS = (1, 256)
 _CHUNK, _TOLERANCE = 256, 1e-3
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 200, 0.5
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 15, 0.1
 
 
 class Score(NamedTuple):

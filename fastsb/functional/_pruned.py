@@ -12,6 +12,14 @@ _MOST_FAN_IN = 1024  # beyond it the filters leave the cache, and oneDNN is fast
 _LEAST_ROWS = 48  # fewer do not repay listing the weights
 
 
+def may_repay_a_kernel(x: Tensor) -> bool:
+    """Return False for a few flat rows, and whenever something follows torch's operations: a
+    trace, a compilation, or a mode such as the one that counts FLOPs."""
+    if type(x) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return (x.dim() > 2 or len(x) >= _LEAST_ROWS) and not torch.overrides.has_torch_function((x,))
+
+
 def _predicting(*given: Tensor | None) -> bool:
     tensors = [t for t in given if t is not None]
     learning = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from fastsb.compression import ChainPruner, CompressedModel
+from fastsb.compression import ChainPruner, CompressedModel, count_flops
 from fastsb.compression._chain import NotAChainError
 from fastsb.compression._lowering import UNPRUNED, lower
 from fastsb.compression._plain import Residual, Select, affine_layers
 from fastsb.compression._shrinking import for_inference, pad_channels, shrink
+from fastsb.models import MLP
 from fastsb.nn import LWTAConv2d, LWTALinear
 from fastsb.nn._variational import find_variational
 from tests.compression.nets import Branching, make
@@ -30,6 +31,20 @@ def test_outputs_do_not_change(case):
     assert not find_variational(small)
     torch.testing.assert_close(small(x), model(x), rtol=1e-3, atol=1e-4)
     assert size(plain(model, x, 0.1)) < size(nn.Sequential(*lower(model, UNPRUNED)))
+
+
+@torch.no_grad()
+def test_kernels_within_residual_layers_hide_no_hook_and_no_flops():
+    model, x = MLP(5, width=128, max_depth=2), torch.randn(300, 5)
+    model(x, 8)
+    small = plain(model.eval(), x)
+    torch.testing.assert_close(small(x), model(x), rtol=1e-3, atol=1e-4)
+    assert count_flops(small, x) == 2 * size(small)
+    for module in small.modules():
+        calls = []
+        with module.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
+            small(x)
+        assert calls == [1], module
 
 
 @torch.no_grad()
