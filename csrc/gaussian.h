@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels.h"
 
@@ -20,14 +21,25 @@ inline void gaussian_nll(const GaussianNll& g, float* out, float* grad_draws,
                          float* grad_log_scale) {
   // The weight of one squared error in the mean of (error / scale)^2.
   const double precision = std::exp(-2.0 * *g.log_scale) / (g.samples * g.rows);
-  double squares = 0;
+  // The squares go into several sums, so that no addition waits for the one before it.
+  constexpr Index kSums = 8;
+  double sums[kSums] = {};
   for (Index s = 0, n = g.rows * g.outputs; s < g.samples; ++s) {
-    for (Index i = 0; i < n; ++i) {
-      const double error = double{g.draws[s * n + i]} - g.y[i];
-      squares += error * error;
-      grad_draws[s * n + i] = static_cast<float>(precision * error);
-    }
+    const float* __restrict draws = g.draws + s * n;
+    const float* __restrict y = g.y;
+    float* __restrict grad = grad_draws + s * n;
+    const auto take = [&](Index start, Index count) {
+      for (Index i = 0; i < count; ++i) {
+        const double error = double{draws[start + i]} - y[start + i];
+        sums[i] += error * error;
+        grad[start + i] = static_cast<float>(precision * error);
+      }
+    };
+    Index start = 0;
+    for (; start + kSums <= n; start += kSums) take(start, kSums);
+    take(start, n - start);
   }
+  const double squares = std::accumulate(sums, sums + kSums, 0.0);
   *out = static_cast<float>(0.5 * precision * squares + g.outputs * (*g.log_scale + kLogRootTwoPi));
   *grad_log_scale = static_cast<float>(g.outputs - precision * squares);
 }

@@ -62,9 +62,9 @@ class Fused:
     returns the gradients of the first `gradients` arguments. A loss has no `fake` and no backward
     kernel: it returns those gradients after its value, from the same pass.
 
-    Eager calls take an autograd Function, which costs a third of a custom op. Compiled calls take
-    the custom ops fastsb::name and fastsb::name_backward, for which fake(args) returns empty
-    results in the kernels' layout.
+    Eager calls that need a gradient take an autograd Function, which costs a third of a custom op.
+    Compiled calls take the custom ops fastsb::name and fastsb::name_backward, for which fake(args)
+    returns empty results in the kernels' layout.
     """
 
     def __init__(
@@ -93,7 +93,9 @@ class Fused:
                 return getattr(reference, self.name)(args)
         if torch.compiler.is_compiling():
             return self._op(*args)
-        return self._apply((self, kernels, args), *inputs)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return self._apply((self, kernels, args), *inputs)
+        return getattr(kernels, self.name)(args)
 
     def save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         kept, ctx.options = output[self.outputs :] if self.kept else (), inputs[self.tensors :]

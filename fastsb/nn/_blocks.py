@@ -29,7 +29,8 @@ from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 _MAX_DEPTH, _START, _START_DEPTH = 16, (8.0, 1.0), 2
 _WIDE_OPEN = (1e5, 1.0)
 _RESIDUAL_ENTRY = "blocks_add_residual"  # of a state_dict
-# For each sample and layer: None if it is skipped. Samples with equal keys have equal masks.
+# A plan has a key for each sample and layer, up to the last layer that any sample runs. The key is
+# None if the layer is skipped. Samples with equal keys have equal masks.
 _Plan = list[list[bytes | int | None]]
 
 
@@ -243,11 +244,13 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
             return [[s] * masks.shape[1] for s in range(masks.shape[0])]
         z: Any = masks.detach().float().cpu().numpy()
         off, on = abs(z) <= self.cutoff, z == 1
-        dead, binary = off.all(2), (off | on).all(2)
+        dead = off.all(2)
+        depth = 1 + int(max((~dead).any(0).nonzero()[0], default=0))
+        dead, binary = dead.tolist(), (off | on)[:, :depth].all(2).tolist()
         return [
             [
-                None if dead[s, k] else on[s, k].tobytes() if binary[s, k] else s
-                for k in range(z.shape[1])
+                None if dead[s][k] else on[s, k].tobytes() if binary[s][k] else s
+                for k in range(depth)
             ]
             for s in range(len(z))
         ]
@@ -283,10 +286,11 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
         survey: ResidualSurvey | None,
     ) -> list[Tensor]:
         plan, samples = self._plan(masks), [*range(masks.shape[0])]
-        z = [own.unbind() for own in masks.unbind()]
+        depth = len(plan[0])
+        z = masks[:, :depth].flatten(0, 1).unbind()
         shared = len(inputs) == 1
         states = [(inputs[0], samples)] if shared else [(h, [s]) for s, h in enumerate(inputs)]
-        for k in range(masks.shape[1]):
+        for k in range(depth):
             # With gradients the first block always runs, so that the output depends on the masks.
             forced, after = k == 0 and torch.is_grad_enabled(), []
             for h, own in states:
@@ -297,9 +301,8 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
                 if groups:
                     y = self._branch(k, h, arguments, survey)
                     for group in groups.values():
-                        after.append(
-                            (mask_residual(y, z[group[0]][k], h, axis, self.cutoff), group)
-                        )
+                        mask = z[group[0] * depth + k]
+                        after.append((mask_residual(y, mask, h, axis, self.cutoff), group))
             states = after
         outputs = {s: h for h, own in states for s in own}
         untouched = outputs[0] is inputs[0]
