@@ -213,6 +213,7 @@ void bind_description(py::module_& m) {
       .value("scale", Kind::kScale)
       .value("batch_norm", Kind::kBatchNorm)
       .value("layer_norm", Kind::kLayerNorm)
+      .value("log_softmax", Kind::kLogSoftmax)
       .value("add", Kind::kAdd)
       .value("multiply", Kind::kMultiply)
       .value("join", Kind::kJoin)

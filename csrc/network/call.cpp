@@ -266,7 +266,7 @@ void NetworkCall::lay_out(int threads) {
     if (op.kind == Kind::kStack) {
       at.value = take(at.value), at.spare = take(at.spare);
     } else if (op.kind != Kind::kBlock) {
-      const bool keeps_sheet = op.kind == Kind::kLayerNorm ||
+      const bool keeps_sheet = op.kind == Kind::kLayerNorm || op.kind == Kind::kLogSoftmax ||
                                (op.kind == Kind::kActivate && learns) ||
                                (op.kind == Kind::kMask && net.masks[op.masks].per_row());
       at.value = take(op.width * stride);

@@ -32,6 +32,14 @@ FASTSB_INLINE Vec clamp(Vec x, float low, float high) {
   return x < low ? splat(low) : x > high ? splat(high) : x;
 }
 
+// Unlike `log`, it also takes subnormal numbers, zero, negative numbers and infinity.
+FASTSB_INLINE Vec log_of_any(Vec x) {
+  constexpr float kScale = 0x1p24f, kLogScale = 16.6355323f, kInfinity = __builtin_inff();
+  const Ints is_tiny = x < 0x1p-100f;
+  const Vec usual = log(is_tiny ? x * kScale : x) - (is_tiny ? splat(kLogScale) : Vec{});
+  return x == 0.0f ? splat(-kInfinity) : (x > 0.0f) & (x < kInfinity) ? usual : sqrt(x);
+}
+
 template <Function F>
 FASTSB_INLINE Activated apply(Vec x, float a, float b) {
   switch (F) {
@@ -86,6 +94,22 @@ FASTSB_INLINE Activated apply(Vec x, float a, float b) {
                                                            : splat(1)};
     case Function::kHardsigmoid:
       return {clamp(x + 3.0f, 0, 6) / 6.0f, abs(x) < 3.0f ? splat(1.0f / 6) : Vec{}};
+    case Function::kClip:
+      return {clamp(x, a, b), (x >= a) & (x <= b) ? splat(1) : Vec{}};
+    case Function::kThreshold:
+      return {x <= a ? splat(b) : x, x <= a ? Vec{} : splat(1)};
+    case Function::kHardshrink:
+      return {abs(x) <= a ? Vec{} : x, abs(x) <= a ? Vec{} : splat(1)};
+    case Function::kLog:
+      return {log_of_any(x), 1.0f / x};
+    case Function::kSqrt: {
+      const Vec root = sqrt(x);
+      return {root, 0.5f / root};
+    }
+    case Function::kReciprocal: {
+      const Vec inverse = 1.0f / x;
+      return {inverse, -inverse * inverse};
+    }
     case Function::kExp:
       break;
   }

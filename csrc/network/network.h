@@ -28,6 +28,12 @@ enum class Function {
   kSoftsign,
   kHardswish,
   kHardsigmoid,
+  kClip,
+  kThreshold,
+  kHardshrink,
+  kLog,
+  kSqrt,
+  kReciprocal,
   kExp,
 };
 enum class Likelihood { kGaussian, kCategorical, kResidualScale, kBernoulli, kHeteroscedastic };
@@ -90,6 +96,7 @@ enum class Kind {
   kScale,
   kBatchNorm,
   kLayerNorm,
+  kLogSoftmax,
   kAdd,
   kMultiply,
   kJoin,

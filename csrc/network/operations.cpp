@@ -71,7 +71,7 @@ struct Passes {
     add_transposed_product(v, parameters.weight, width, inputs, x, out);
   }
 
-  // A transposed weight follows an embedding, which nothing else reads.
+  // Nothing else reads the source of a layer with a transposed weight.
   void linear_backward(Rows g) const {
     for (Index u = units.begin; grads.bias && u < units.end; ++u)
       grads.bias[u] += v.row_total(g(u));
@@ -106,6 +106,7 @@ struct Passes {
         });
       }
     });
+    v.clear_padding(derivatives, width);  // The derivative at zero may be infinite.
   }
 
   void leaky_backward(Rows g) const {
@@ -259,6 +260,38 @@ struct Passes {
     });
   }
 
+  // The spare sheet keeps the probabilities.
+  void log_softmax_forward(Rows out) const {
+    const Rows probabilities = v.spare(value);
+    for_groups([&](Index b, Range, float*) FASTSB_LAMBDA {
+      Vec largest = load(x(0) + b), total{};
+      for (Index u = 1; u < width; ++u) {
+        largest = load(x(u) + b) > largest ? load(x(u) + b) : largest;
+      }
+      for (Index u = 0; u < width; ++u) {
+        const Vec power = exp_negative(load(x(u) + b) - largest);
+        store(probabilities(u) + b, power), total += power;
+      }
+      const Vec log_total = log_of_any(total), share = 1.0f / total;
+      for (Index u = 0; u < width; ++u) {
+        store(out(u) + b, (load(x(u) + b) - largest) - log_total);
+        store(probabilities(u) + b, load(probabilities(u) + b) * share);
+      }
+    });
+  }
+
+  void log_softmax_backward(Rows g) const {
+    if (!v.net.needs_gradient(input)) return;
+    const Rows to = v.gradient(input), probabilities = v.spare(value);
+    for_groups([&](Index b, Range, float*) FASTSB_LAMBDA {
+      Vec total{};
+      for (Index u = 0; u < width; ++u) total += load(g(u) + b);
+      for (Index u = 0; u < width; ++u) {
+        store(to(u) + b, load(to(u) + b) + fma(load(probabilities(u) + b), -total, load(g(u) + b)));
+      }
+    });
+  }
+
   template <class Combine>
   void combine_sources(Rows out, Combine combine) const {
     v.write(out, width, [&, right = v.source(op, 1)](Index u) FASTSB_LAMBDA {
@@ -306,6 +339,9 @@ struct Passes {
       case Kind::kLayerNorm:
         layer_norm_forward(out);
         break;
+      case Kind::kLogSoftmax:
+        log_softmax_forward(out);
+        break;
       case Kind::kAdd:
         combine_sources(out, [factor = splat(op.a)](Vec a, Vec b) { return fma(b, factor, a); });
         break;
@@ -338,6 +374,8 @@ struct Passes {
         return batch_norm_backward(g, moments);
       case Kind::kLayerNorm:
         return layer_norm_backward(g);
+      case Kind::kLogSoftmax:
+        return log_softmax_backward(g);
       case Kind::kAdd:
         for (int i = 0; i < 2; ++i) {
           scale_gradient(op.sources[i], g, [factor = i ? op.a : 1.0f](Index) { return factor; });

@@ -33,6 +33,12 @@ FUNCTIONS = (
     "softsign",
     "hardswish",
     "hardsigmoid",
+    "clip",  # The limits are a and b, and pass the gradient, as in torch.clamp.
+    "threshold",  # x above a, and b elsewhere.
+    "hardshrink",  # Zero within a of zero, and x elsewhere.
+    "log",
+    "sqrt",
+    "reciprocal",
     "exp",
 )
 LIKELIHOODS = "gaussian", "categorical", "residual_scale", "bernoulli", "heteroscedastic"
@@ -40,8 +46,9 @@ LIKELIHOODS = "gaussian", "categorical", "residual_scale", "bernoulli", "heteros
 
 class Linear(NamedTuple):
     source: int
-    weight: Tensor  # (G, outputs, inputs)
+    weight: Tensor  # (G, outputs, inputs), or (G, inputs, outputs) if it is `transposed`
     bias: Tensor | None  # (G, outputs)
+    transposed: bool = False
 
 
 class Embed(NamedTuple):
@@ -100,6 +107,12 @@ class LayerNorm(NamedTuple):
     eps: float
     centred: bool = True
     groups: int = 1
+
+
+class LogSoftmax(NamedTuple):
+    """The logarithm of the softmax over a row's units."""
+
+    source: int
 
 
 class Dropout(NamedTuple):
@@ -209,6 +222,7 @@ Operation: TypeAlias = (
     | Scale
     | BatchNorm
     | LayerNorm
+    | LogSoftmax
     | Dropout
     | Add
     | Multiply

@@ -18,7 +18,13 @@ CONSTANTS = {
     "clamp": (-0.6, 0.9),
     "elu": (1.3, 0.8),
     "softplus": (1.5, 20.0),
+    "clip": (-0.6, 0.9),
+    "threshold": (0.3, -0.4),
+    "hardshrink": (0.4,),
 }
+OF_POSITIVE_NUMBERS = "log", "sqrt", "reciprocal"
+# Random graphs leave out the later functions, most of which have jumps or poles, or overflow.
+TAME_FUNCTIONS = ops.FUNCTIONS[: ops.FUNCTIONS.index("clip")]
 
 
 def embedding(dense, channels, grids, noisy):
@@ -232,13 +238,13 @@ class Graph(Case):
         self.sizes = [width] if width else [6, 20, 34]
         self.add(self.linear(0, self.width(), choice(self.sizes)))
         for kind in kinds:
-            (self.add_plain if kind in self.PLAIN else self.add_random)(kind)
+            (self.add_random if kind in self.RANDOM else self.add_plain)(kind)
         self.add_head(
             choice(ops.LIKELIHOODS), choice([2, 3]), scale_per_output=choice([False, True])
         )
 
     def activation(self, source):
-        function = self.function or self.choice(ops.FUNCTIONS[:-1])
+        function = self.function or self.choice(TAME_FUNCTIONS)
         return ops.Activate(source, function, *CONSTANTS.get(function, ()))
 
     def may_track(self):
@@ -249,7 +255,14 @@ class Graph(Case):
         choice, last, width = self.choice, len(self.operations), self.width()
         if kind == "linear":
             self.add(self.linear(last, width, choice(self.sizes)))
+        elif kind == "log_softmax":
+            self.add(ops.Add(self.add(ops.LogSoftmax(last)), last))
+        elif kind == "transposed":
+            layer = self.linear(last, width, choice(self.sizes))._replace(transposed=True)
+            self.add(ops.Join((self.add(layer), last)))
         elif kind == "activate":
+            if self.function in OF_POSITIVE_NUMBERS:
+                last = self.add(ops.Activate(last, "softplus", 0.3, 20.0))
             self.add(self.activation(last))
         elif kind == "prelu":
             self.add(ops.PReLU(last, self.learn(torch.rand(choice([1, width])))))

@@ -153,7 +153,7 @@ def assert_kernel_matches_reference(case):
     assert_matches_reference(case.loss, case.parameters)
 
 
-@pytest.mark.parametrize("kind", Graph.PLAIN + Graph.RANDOM)
+@pytest.mark.parametrize("kind", [*Graph.PLAIN, *Graph.RANDOM, "log_softmax", "transposed"])
 def test_each_operation(isa, kind):
     for seed in range(2):
         assert_kernel_matches_reference(Graph(seed, [kind]))
@@ -187,7 +187,16 @@ def test_random_graphs_predict(isa, seed):
 
 @pytest.mark.parametrize("seed", seeds(3, 30))
 def test_threads_change_nothing_in_random_graphs(seed):
-    case, results = random_graph(seed, rows=250, width=130), []
+    assert_threads_change_nothing(random_graph(seed, rows=250, width=130))
+
+
+def test_threads_change_nothing_in_a_softmax_or_a_transposed_layer():
+    kinds = ["log_softmax", "transposed", "sticks", "log_softmax"]
+    assert_threads_change_nothing(Graph(0, kinds, rows=250, width=130))
+
+
+def assert_threads_change_nothing(case):
+    results = []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
         results.append(evaluate(case.loss, case.parameters))

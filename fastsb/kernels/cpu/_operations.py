@@ -188,7 +188,9 @@ class FlatNetwork:
                 _require(width > 0, "inputs for each linear layer")
                 units = op.weight.numel() // (members * width)
                 arrays = (op.weight, units * width), (op.bias, units)
-                return self._append_layer("linear", source, units, arrays)
+                if op.transposed:  # The kernel overwrites the gradient of such a layer's source.
+                    source = self._add(ops.Activate(0, "affine", 1.0), sources, -1)
+                return self._append_layer("linear", source, units, arrays, transposed=op.transposed)
             case ops.Embed():
                 return self._add_embedding(op)
             case ops.Activate():
@@ -199,6 +201,9 @@ class FlatNetwork:
                 return self._append_layer("prelu", source, width, (_ABSENT, _ABSENT, slopes))
             case ops.Scale() | ops.BatchNorm() | ops.LayerNorm():
                 return self._add_norm(op, source)
+            case ops.LogSoftmax():
+                _require(width > 0, "units for each softmax")
+                return self._append("log_softmax", sources, width)
             case ops.Dropout():
                 return self._append("mask", sources, width, masks=masks)
             case ops.Add() | ops.Multiply():

@@ -25,6 +25,12 @@ _FUNCTIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "softplus": F.softplus,
     "gelu_tanh": lambda x, *_: F.gelu(x, approximate="tanh"),
     "log_sigmoid": lambda x, *_: F.logsigmoid(x),
+    "clip": torch.clamp,
+    "threshold": F.threshold,
+    "hardshrink": lambda x, a, _: F.hardshrink(x, a),
+    "log": lambda x, *_: x.log(),
+    "sqrt": lambda x, *_: x.sqrt(),
+    "reciprocal": lambda x, *_: x.reciprocal(),
     "exp": lambda x, *_: x.exp(),
 }
 
@@ -66,7 +72,9 @@ class _Member:
                 return x
             case ops.Linear():
                 bias = None if op.bias is None else self._own(op.bias)
-                return F.linear(x, self._own(op.weight).view(-1, x.shape[2]), bias)
+                weight, inputs = self._own(op.weight), x.shape[2]
+                weight = weight.view(inputs, -1).T if op.transposed else weight.view(-1, inputs)
+                return F.linear(x, weight, bias)
             case ops.Activate():
                 function = _FUNCTIONS.get(op.function)
                 return function(x, op.a, op.b) if function else getattr(F, op.function)(x)
@@ -81,6 +89,8 @@ class _Member:
                 x = x.unflatten(2, (op.groups, -1))
                 x = (F.layer_norm if op.centred else F.rms_norm)(x, x.shape[3:], eps=op.eps)
                 return self._scale(x.flatten(2), op.gain, op.shift)
+            case ops.LogSoftmax():
+                return x.log_softmax(2)
             case ops.Dropout():
                 return x * next(self._factors)
             case ops.Add():
