@@ -248,8 +248,9 @@ class Sampler:
                 self._has_repeated = True
                 break
         if self._has_repeated:
-            for buffer, values in buffers:
-                buffer.data.copy_(values)  # Autograd has saved the buffer, and must not see this.
+            for buffer, values in buffers:  # Nothing can have written to an expanded one.
+                if buffer.layout is not torch.strided or 0 not in buffer.stride():
+                    buffer.data.copy_(values)  # Autograd has saved it, and must not see this.
         return self._has_repeated
 
     def in_inference(self, x: Inputs, num_samples: int) -> Iterator[Draws]:
