@@ -1,12 +1,14 @@
 """Finds the objects that a user's code can get at, through attributes, closures and globals."""
 
+import dis
+import functools
 import gc
 import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import cast
 
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ _MOST_ITEMS = 256  # A longer list holds data, and is judged by its start.
 # Code that uses one of these names can find objects to which nothing refers it.
 _LOOKUP_NAMES = {"globals", "eval", "exec", "modules", "import_module", "_getframe", "currentframe"}
 _MOST_OBJECTS = 5000
+_CONTAINERS = dict, list, set, CellType
+_ASSIGNMENTS = dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_ATTR"]
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -23,11 +27,17 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
+@functools.lru_cache(maxsize=1024)
+def _names_assigned_in(code: CodeType) -> set[str]:
+    nested = (_names_assigned_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    return {s.argval for s in dis.get_instructions(code) if s.opcode in _ASSIGNMENTS}.union(*nested)
+
+
 def _is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
-def _named_values(namespace: dict[str, object], names: set[str]) -> list[object]:
+def _named_values(namespace: Mapping[str, object], names: set[str]) -> list[object]:
     """Return the values of these names in a namespace, and in the modules among those values."""
     values: list[object] = []
     namespaces, seen = [namespace], set[ModuleType]()
@@ -86,14 +96,25 @@ def _memory(tensor: Tensor) -> int:
 
 
 def may_reach(root: object, model: nn.Module) -> bool:
-    """Return False only if `root` is known to lead to no part of the model, nor to its memory."""
-    parts = {id(module) for module in model.modules()}
-    memory = {*map(_memory, itertools.chain(model.parameters(), model.buffers()))}
+    """Return False only if `root` is known to lead to no part of the model, to none of its memory,
+    and to no Python state that the model's code reads, such as a global or a shared dict."""
+    known = [*itertools.islice(reachable_from(model), _MOST_OBJECTS)]
+    parts = {id(v) for v in (*model.modules(), *known) if isinstance(v, (nn.Module, *_CONTAINERS))}
+    tensors = *model.parameters(), *model.buffers(), *(v for v in known if isinstance(v, Tensor))
+    memory, names = {*map(_memory, tensors)}, set[str]().union(*map(names_used_by, known))
+
+    def assigns_state(value: object) -> bool:
+        if not (used := names_used_by(value)):
+            return False
+        assigned = _names_assigned_in(cast(FunctionType, value).__code__)
+        return bool(assigned & names or ("setattr" in used and names))
+
     return any(
         count == _MOST_OBJECTS
         or id(value) in parts
         or type(value) in weakref.ProxyTypes
         or (isinstance(value, Tensor) and _memory(value) in memory)
         or not _LOOKUP_NAMES.isdisjoint(names_used_by(value))
+        or assigns_state(value)
         for count, value in enumerate(reachable_from(root))
     )
