@@ -188,6 +188,16 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the dicts of the module's parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def hook_registries(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    forward = module._forward_hooks, module._forward_pre_hooks
+    return *forward, module._backward_hooks, module._backward_pre_hooks
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -1,7 +1,7 @@
 """Finds out what a model's `forward` computes, without running it on the model."""
 
 from fastsb._graph._customisation import (
-    check_module,
+    check_modules,
     is_builtin,
     is_unmodified,
     keeps_method,

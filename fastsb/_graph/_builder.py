@@ -1,8 +1,7 @@
 """Builds the kernels' list of operations, with torch's rules for views and for broadcasting."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -54,20 +53,25 @@ class Value:
         return self.lead + self.row_shape
 
 
-class Transposed(NamedTuple):
+@dataclass(frozen=True)
+class Transposed:
     """The transpose of a weight matrix."""
 
-    matrix: Tensor
+    matrix: object
 
 
 class Builder:
     """Args:
     like: A tensor with the dtype and the device of all values.
+
+    Attributes:
+        constants: The tensors whose present values the operations may have built in.
     """
 
     def __init__(self, like: Tensor, inputs: int) -> None:
         self.like, self.inputs = like, inputs
         self.operations: list[Operation] = []
+        self.constants: set[Tensor] = set()
 
     def emit(
         self, operation: Operation, like: Value, row_shape: tuple[int, ...] | None = None
@@ -108,12 +112,15 @@ class Builder:
     def tensor(self, tensor: object, *shapes: tuple[int, ...]) -> Tensor:
         """Check that it is one of the model's tensors, with one of the shapes if there are any."""
         if not isinstance(tensor, Tensor):
-            raise NoKernelError("with computed weights" if isinstance(tensor, Value) else "here")
+            raise NoKernelError("with computed weights")
         if tensor.dtype is not self.like.dtype or tensor.device != self.like.device:
             raise NoKernelError(f"with a tensor of {tensor.dtype} on {tensor.device}")
         if (shapes and tensor.shape not in shapes) or not tensor.is_leaf:
             raise NoKernelError(f"with a tensor of shape {tuple(tensor.shape)}")
-        return tensor if tensor.requires_grad else tensor.contiguous()
+        if tensor.requires_grad or tensor.is_contiguous():
+            return tensor
+        self.constants.add(tensor)
+        return tensor.contiguous()
 
     def per_unit(self, tensor: object, value: Value) -> Tensor | None:
         return None if tensor is None else self.tensor(tensor, (value.width,))
@@ -122,19 +129,32 @@ class Builder:
         """Return it as a value. A vector of the model's is a linear layer on a unit that is 1."""
         if isinstance(operand, Value):
             return operand
+        if not isinstance(operand, Tensor):
+            raise NoKernelError("on anything but rows, vectors of parameters and constants")
         tensor = self.tensor(operand)
         width = tensor.numel()
         if tensor.shape not in ((), (width,), (1, width)):
             raise NoKernelError(f"on a tensor of shape {tuple(tensor.shape)}")
+        one = self.one()
+        return self.emit(ops.Linear(self.read(one), tensor, None), one, tuple(tensor.shape))
+
+    def one(self) -> Value:
         first_unit = Value(Memory(0, self.inputs), (), (1,))
-        one = self._append(ops.Activate(self.read(first_unit), "affine", 0.0, 1.0))
-        return self.emit(ops.Linear(one, tensor, None), first_unit, tuple(tensor.shape[-1:]))
+        return self.emit(ops.Activate(self.read(first_unit), "affine", 0.0, 1.0), first_unit)
 
     def rows(self, operand: object) -> Value:
         """Check that it has rows, and one axis of units."""
         if not (isinstance(operand, Value) and operand.lead and len(operand.row_shape) == 1):
             raise NoKernelError("on anything but rows of units")
         return operand
+
+    def along_units(self, operand: object, dim: object) -> Value:
+        """Check that it has one axis of units, and that `dim` names it."""
+        x = self.value(operand)
+        axes = [*dim] if isinstance(dim, tuple | list) else [dim]
+        if len(x.row_shape) != 1 or isinstance(dim, bool) or axes not in ([-1], [len(x.lead)]):
+            raise NoKernelError("along any axis but that of the units")
+        return x
 
     def mix(self, value: Value, weights: Tensor, row_shape: tuple[int, ...]) -> Value:
         """Apply a constant matrix (outputs, units), which may pick, repeat or add up units."""
@@ -143,6 +163,10 @@ class Builder:
 
     def broadcast(self, left: Value, right: Value) -> tuple[int, int, Value]:
         """Return the numbers of both at one width, and a value with the shape of their result."""
+        if left.lead or right.lead:  # A parameter of shape (1, units) then acts as a vector.
+            left, right = (
+                v if v.lead else replace(v, row_shape=v.row_shape[-1:]) for v in (left, right)
+            )
         wide = max(left, right, key=lambda value: (value.width, len(value.lead) > 0))
         lead = max(left.lead, right.lead, key=len)
         row_shape = (left if left.lead else right).row_shape if wide.width == 1 else wide.row_shape
@@ -178,4 +202,4 @@ def _renumbered(operation: Operation, numbers: dict[int, int]) -> Operation:
     sources = tuple(numbers[source] for source in ops.sources_of(operation))
     if isinstance(operation, ops.Join):
         return ops.Join(sources)
-    return operation._make(sources + operation[len(sources) :])
+    return type(operation)(*sources, *operation[len(sources) :])  # type: ignore[arg-type]

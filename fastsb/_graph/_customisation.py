@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._graph._nodes import UnsupportedError
+from fastsb._graph._snapshot import Snapshot
 
 _PACKAGES = "torch.", "fastsb."
 # A subclass may override these, since they play no part in what a call computes.
@@ -120,7 +121,7 @@ def is_torch_code(function: object) -> bool:
     return _is_library_code(function) and function.__module__.startswith("torch.")
 
 
-def library_class(kind: type) -> type:
+def library_class(kind: type) -> type[nn.Module]:
     """Return the class itself, or its nearest base, that torch or fastsb defines."""
     return next(base for base in kind.__mro__ if base.__module__.startswith(_PACKAGES))
 
@@ -128,11 +129,13 @@ def library_class(kind: type) -> type:
 def check_tensor(tensor: Tensor, name: str) -> None:
     if type(tensor) not in (Tensor, nn.Parameter):
         raise UnsupportedError(f"{name} is a {type(tensor).__name__}, and not a plain tensor")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnsupportedError(f"{name} is sparse or nested")
     if _compat.has_gradient_hooks(tensor):
         raise UnsupportedError(f"{name} has a gradient hook")
 
 
-def check_module(module: nn.Module, path: str) -> None:
+def _check_module(module: nn.Module, path: str) -> None:
     """Raise UnsupportedError if a call of the module could run more than its class's `forward`."""
     kind = type(module)
     if _compat.eager_attributes(module) or isinstance(module, torch.jit.ScriptModule):
@@ -142,16 +145,51 @@ def check_module(module: nn.Module, path: str) -> None:
         raise UnsupportedError(f"{path} has a {direction} hook")
     if "parametrizations" in _compat.children(module):
         raise UnsupportedError(f"{path} has a parametrisation")
-    if not _compat.is_called_plainly(kind):
+    if not (_compat.is_called_plainly(kind) or kind in (nn.ParameterList, nn.ParameterDict)):
         raise UnsupportedError(f"{path} has a __call__ of its own")
     base = library_class(kind)
     verdict = _current_verdict(base)
     if not verdict.has_library_methods:
         raise UnsupportedError(f"a method of {base.__name__} has been replaced")
-    if replaced := verdict.method_names.intersection(vars(module)):
+    if replaced := [
+        n for n in verdict.method_names & vars(module).keys() if callable(vars(module)[n])
+    ]:
         raise UnsupportedError(f"{path}.{min(replaced)} has been replaced")
     for name, tensor in _compat.own_tensors(module):
         check_tensor(tensor, f"{path}.{name}")
+
+
+def _watch_module(module: nn.Module, snapshot: Snapshot) -> None:
+    names = _current_verdict(library_class(type(module))).method_names
+    snapshot.watch(lambda: type(module))
+    snapshot.watch(lambda: len(names.intersection(vars(module))))
+    for registry in _compat.registries(module):
+        snapshot.watch_contents(registry.values())
+    for hooks in _compat.hook_registries(module):
+        snapshot.watch_contents(hooks.values())
+    for _, tensor in _compat.own_tensors(module):
+        snapshot.watch_tensor(tensor)
+
+
+def check_modules(root: nn.Module, path: str, snapshot: Snapshot) -> None:
+    """Raise UnsupportedError if a call of any part could run more than its class's `forward`.
+
+    The snapshot will notice if a part is customised or exchanged later.
+    """
+    for part_path, part in root.named_modules(prefix=path):
+        _check_module(part, part_path)
+        _watch_module(part, snapshot)
+    for kind in {base for part in root.modules() for base in type(part).__mro__[:-1]}:
+        snapshot.watch_contents(vars(kind).values())
+
+
+def overridden_methods(module: nn.Module) -> set[str]:
+    """Return the methods of torch's or fastsb's class that the user's subclass has redefined."""
+    names = _current_verdict(library_class(type(module))).method_names - _HARMLESS_METHODS
+    bases = [
+        base for base in type(module).__mro__[:-1] if not base.__module__.startswith(_PACKAGES)
+    ]
+    return {name for base in bases for name in vars(base) if name in names}
 
 
 def check_builtin(module: nn.Module, path: str) -> None:
@@ -160,6 +198,10 @@ def check_builtin(module: nn.Module, path: str) -> None:
     is_holder = not has_forward and library_class(type(module)) is type(module)
     if not (is_holder or is_builtin(module)):
         raise UnsupportedError(f"{path} has code of its own, inside a layer that is not traced")
+
+
+def check_attributes(module: nn.Module, path: str) -> None:
+    """Raise UnsupportedError if an attribute makes builtin code do more than compute its output."""
     for name, value in vars(module).items():
         if callable(value) and not _compat.is_tensor_function(value):
             raise UnsupportedError(f"{path}.{name} is a function that is not traced")
@@ -192,7 +234,7 @@ def _patched_function() -> tuple[str | None, list[dict[str, object]]]:
     return None, copies
 
 
-def check_surroundings() -> None:
+def check_surroundings(snapshot: Snapshot) -> None:
     """Raise UnsupportedError if something outside a model changes what its operations do."""
     if _patched_function()[1] != [vars(namespace) for namespace in _NAMESPACES.values()]:
         _patched_function.cache_clear()
@@ -202,6 +244,7 @@ def check_surroundings() -> None:
         raise UnsupportedError("a method of Module has been replaced")
     if _compat.has_global_hooks():
         raise UnsupportedError("a hook is registered for every module")
+    snapshot.watch(_compat.has_global_hooks)
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise UnsupportedError("autocast is on")
     if _compat.operations_are_intercepted():

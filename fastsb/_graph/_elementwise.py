@@ -1,11 +1,9 @@
 """Lowers torch's activations and arithmetic. Each rule has the signature of torch's function."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +25,7 @@ def _plain(function: str, a: float = 0.0, b: float = 0.0) -> Callable[..., Value
 
 
 relu, tanh, sigmoid = _plain("leaky_relu"), _plain("tanh"), _plain("sigmoid")
+exp, sqrt, reciprocal = _plain("exp"), _plain("sqrt"), _plain("reciprocal")
 
 
 def leaky_relu(
@@ -72,9 +71,8 @@ def gelu(net: Builder, input: object, approximate: str = "none") -> Value:
 
 
 def glu(net: Builder, input: object, dim: int = -1) -> Value:
-    x = net.rows(input)
-    if dim not in (-1, len(x.lead)) or x.width % 2:
-        raise NoKernelError("along that axis")
+    if (x := net.along_units(input, dim)).width % 2:
+        raise NoKernelError("on an odd number of units")
     half = x.width // 2
     left, right = (Value(x.memory, x.lead, (half,), x.start + start) for start in (0, half))
     return mul(net, left, sigmoid(net, right))
@@ -93,24 +91,15 @@ def hardtanh(
 def threshold(
     net: Builder, input: object, threshold: float, value: float, inplace: bool = False
 ) -> Value:
-    if threshold != value:
-        raise NoKernelError("with a jump")
-    return hardtanh(net, input, threshold, math.inf)
+    return _activate(net, input, "threshold", threshold, value)
 
 
 def clamp(net: Builder, input: object, min: float | None = None, max: float | None = None) -> Value:
-    """Unlike hardtanh, it passes the gradient at a limit, where a layer of zeros may start."""
-    x = net.value(input)
-    limits = [-math.inf if min is None else min, math.inf if max is None else max]
-    if limits[0] > limits[1]:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    clipped = _activate(net, input, "clip", low, high)
+    if low > high:
         raise NoKernelError("with crossed limits")
-    for side, outwards in enumerate((-1, 1)):
-        if limits[side] == 0:  # The next number would be subnormal, which is slow.
-            x = add(net, x, relu(net, mul(net, x, outwards)), alpha=-outwards)
-            limits[side] = outwards * math.inf
-        elif math.isfinite(limits[side]):
-            limits[side] += outwards * abs(float(np.spacing(np.float32(limits[side]))))
-    return hardtanh(net, x, limits[0], limits[1])
+    return clipped
 
 
 def _both_sides(net: Builder, input: object, gap: float, sign: int) -> Value:
@@ -131,7 +120,7 @@ def _constant(net: Builder, operand: object, other: object) -> float | Tensor | 
     shape = other.row_shape
     if operand.shape in (shape, (1, *shape)):
         return net.tensor(operand)
-    if operand.requires_grad or operand.dim() > len(shape):
+    if operand.requires_grad or operand.dim() > len(shape) or operand.numel() > other.width:
         return None
     return net.tensor(operand.expand(shape))
 
@@ -171,33 +160,39 @@ def mul(net: Builder, input: object, other: object) -> Value:
 def div(net: Builder, input: object, other: object) -> Value:
     if isinstance(other, Tensor) and not other.requires_grad:
         return mul(net, input, torch.reciprocal(other))
-    if not isinstance(other, numbers.Real) or other == 0:
-        raise NoKernelError("by a tensor that is computed or learned")
-    return mul(net, input, 1 / other)
+    return mul(net, input, 1 / other if isinstance(other, numbers.Real) else reciprocal(net, other))
 
 
 def power(net: Builder, input: object, exponent: object) -> Value:
-    if not isinstance(exponent, numbers.Real) or exponent not in (2, 3, 4):
+    if not isinstance(exponent, numbers.Real) or abs(float(exponent)) not in (0.5, 1, 2, 3, 4):
         raise NoKernelError("with that exponent")
-    x = net.value(input)
-    return functools.reduce(lambda product, _: mul(net, product, x), range(int(exponent) - 1), x)
+    x, size = net.value(input), abs(float(exponent))
+    result = sqrt(net, x) if size == 0.5 else net.copy(x)
+    for _ in range(int(size) - 1):
+        result = mul(net, result, x)
+    return reciprocal(net, result) if exponent < 0 else result
 
 
 ELEMENTWISE_RULES: dict[str, Callable[..., Value]] = {
-    **{name: _plain(name) for name in ("silu", "mish", "log_sigmoid", "softsign", "exp")},
-    **{name: _plain(name) for name in ("hardswish", "hardsigmoid", "tanh", "sigmoid")},
+    **{name: _plain(name) for name in ("silu", "mish", "log_sigmoid", "softsign", "tanh", "exp")},
+    **{name: _plain(name) for name in ("hardswish", "hardsigmoid", "log", "sqrt", "reciprocal")},
     **{rule.__name__: rule for rule in (leaky_relu, rrelu, prelu, elu, celu, selu, gelu, glu)},
-    **{rule.__name__: rule for rule in (softplus, hardtanh, threshold, clamp, add, sub, mul, div)},
+    **{rule.__name__: rule for rule in (softplus, hardtanh, threshold, add)},
+    **dict.fromkeys(("sigmoid", "special_expit"), sigmoid),
+    **dict.fromkeys(("sub", "subtract"), sub),
+    **dict.fromkeys(("mul", "multiply"), mul),
+    **dict.fromkeys(("div", "divide", "truediv", "true_divide"), div),
+    **dict.fromkeys(("neg", "negative"), _plain("affine", -1)),
+    **dict.fromkeys(("clamp", "clip"), clamp),
     "relu": relu,
     "relu6": _plain("clamp", 0, 6),
-    "neg": _plain("affine", -1),
-    "truediv": div,
     "pow": power,
-    "clip": clamp,
     "clamp_min": lambda net, input, min: clamp(net, input, min=min),
     "clamp_max": lambda net, input, max: clamp(net, input, max=max),
     "square": lambda net, input: power(net, input, 2),
+    "rsqrt": lambda net, input: power(net, input, -0.5),
     "abs": lambda net, input: _both_sides(net, input, 0, 1),
+    "hardshrink": lambda net, input, lambd=0.5: _activate(net, input, "hardshrink", lambd),
     "softshrink": lambda net, input, lambd=0.5: _both_sides(net, input, lambd, -1),
     "tanhshrink": lambda net, input: sub(net, input, tanh(net, input)),
     "clone": lambda net, input: net.copy(net.value(input)),

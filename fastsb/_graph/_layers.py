@@ -12,33 +12,38 @@ import torch
 from torch import Tensor, nn
 
 from fastsb._graph._builder import Builder, NoKernelError, Transposed, Value
-from fastsb._graph._elementwise import add, mul
+from fastsb._graph._elementwise import add, clamp, div, exp, mul, power, sqrt, sub
 from fastsb._graph._nodes import map_leaves
 from fastsb.kernels import network as ops
 
 ROWS = object()  # It stands for the number of rows.
+_VIEWS = {"view", "view_as", "unflatten", "squeeze", "unsqueeze"}  # These never copy.
 RESHAPES = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
-    *("contiguous", "to", "type_as", "float", "double", "cpu"),
+    *_VIEWS,
+    *("reshape", "reshape_as", "flatten", "contiguous"),
+    *("to", "type", "type_as", "as_tensor", "float", "double", "cpu"),
 }
 # Each of these cuts along an axis, which is the argument at this position.
 CUTS = {"chunk": 2, "split": 2, "tensor_split": 2, "unbind": 1, "narrow": 1, "select": 1}
 _TRIAL_ROWS = 1009  # It is a prime, so no reshaping that mixes the rows can keep this length.
 
 
-def linear(net: Builder, input: object, weight: Tensor, bias: Tensor | None = None) -> Value:
-    x, outputs = net.rows(input), net.tensor(weight).shape[:1]
-    weight = net.tensor(weight, (*outputs, x.width))
-    bias = None if bias is None else net.tensor(bias, outputs)
-    return net.emit(ops.Linear(net.read(x), weight, bias), x, tuple(outputs))
+def _transpose(weight: object) -> object:
+    return weight.matrix if isinstance(weight, Transposed) else Transposed(weight)
+
+
+def linear(net: Builder, input: object, weight: object, bias: Tensor | None = None) -> Value:
+    x, is_transposed = net.rows(input), isinstance(weight, Transposed)
+    matrix = net.tensor(_transpose(weight) if is_transposed else weight)
+    outputs, inputs = matrix.shape[:: -1 if is_transposed else 1]
+    if inputs != x.width:
+        raise NoKernelError(f"with a tensor of shape {tuple(matrix.shape)}")
+    bias = None if bias is None else net.tensor(bias, (outputs,))
+    return net.emit(ops.Linear(net.read(x), matrix, bias, is_transposed), x, (outputs,))
 
 
 def matmul(net: Builder, input: object, other: object) -> Value:
-    if isinstance(other, Transposed):
-        return linear(net, input, other.matrix)
-    if net.tensor(other).requires_grad or net.tensor(other).dim() != 2:
-        raise NoKernelError("unless the weight is (outputs, inputs), as in nn.Linear")
-    return linear(net, input, net.tensor(other).T)
+    return linear(net, input, _transpose(other))
 
 
 def _normalise(
@@ -115,11 +120,24 @@ def dropout(
 
 
 def cat(net: Builder, tensors: Sequence[object], dim: int = 0) -> Value:
-    parts = [net.rows(part) for part in tensors]
-    if dim not in (-1, len(parts[0].lead)) or any(part.lead != parts[0].lead for part in parts):
-        raise NoKernelError("along that axis")
+    parts = [net.along_units(part, dim) for part in tensors]
+    if any(part.lead != parts[0].lead for part in parts):
+        raise NoKernelError("on tensors of these shapes")
     width = sum(part.width for part in parts)
     return net.emit(ops.Join(tuple(map(net.read, parts))), parts[0], (width,))
+
+
+def log_softmax(net: Builder, input: object, dim: int, *, _stacklevel: int = 3) -> Value:
+    x = net.along_units(input, dim)
+    return net.emit(ops.LogSoftmax(net.read(x)), x)
+
+
+def softmax(net: Builder, input: object, dim: int, *, _stacklevel: int = 3) -> Value:
+    return exp(net, log_softmax(net, input, dim))
+
+
+def softmin(net: Builder, input: object, dim: int, *, _stacklevel: int = 3) -> Value:
+    return softmax(net, mul(net, input, -1), dim)
 
 
 @dataclass(frozen=True)
@@ -135,28 +153,72 @@ def stack(net: Builder, tensors: Sequence[object], dim: int = 0) -> Stacked:
     return Stacked(parts, dim % (len(parts[0].shape) + 1))
 
 
-def _reduction(is_mean: bool) -> Callable[..., Value]:
-    def rule(net: Builder, input: object, dim: object = None, keepdim: bool = False) -> Value:
-        if isinstance(input, Stacked):
-            if keepdim or dim not in (input.axis, input.axis - len(input.parts[0].shape) - 1):
-                raise NoKernelError("along that axis")
-            total = functools.reduce(functools.partial(add, net), input.parts)
-            return mul(net, total, 1 / len(input.parts)) if is_mean else total
-        if dim not in (-1, len((x := net.rows(input)).lead)):
-            raise NoKernelError("along that axis")
-        weights = torch.full((1, x.width), 1 / x.width if is_mean else 1.0, dtype=net.like.dtype)
-        return net.mix(x, weights, (1,) if keepdim else ())
-
-    return rule
+def total(net: Builder, input: object, dim: object = None, keepdim: bool = False) -> Value:
+    if isinstance(input, Stacked):
+        if keepdim or dim not in (input.axis, input.axis - len(input.parts[0].shape) - 1):
+            raise NoKernelError("along any axis but the stacked one")
+        return functools.reduce(functools.partial(add, net), input.parts)
+    x = net.along_units(input, dim)
+    return net.mix(x, torch.ones(1, x.width, device="cpu"), (1,) if keepdim else ())
 
 
-LAYER_RULES: dict[str, Callable[..., Value | Stacked]] = {
-    **{rule.__name__: rule for rule in (linear, matmul, layer_norm, rms_norm, group_norm, dropout)},
+def mean(net: Builder, input: object, dim: object = None, keepdim: bool = False) -> Value:
+    count = len(input.parts) if isinstance(input, Stacked) else net.value(input).width
+    return div(net, total(net, input, dim, keepdim), count)
+
+
+def var(
+    net: Builder,
+    input: object,
+    dim: object = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Value:
+    squares = power(net, sub(net, input, mean(net, input, dim, keepdim=True)), 2)
+    degrees = squares.width - (unbiased if correction is None else correction)
+    return div(net, total(net, squares, dim, keepdim), max(degrees, 0))
+
+
+def _root(net: Builder, squares: Value) -> Value:
+    """torch gives a norm or a deviation of zero no gradient, where that of `sqrt` is infinite."""
+    return sqrt(net, clamp(net, squares, min=torch.finfo(torch.float32).tiny))
+
+
+def std(net: Builder, *args: object, **kwargs: object) -> Value:
+    return _root(net, LAYER_RULES["var"](net, *args, **kwargs))
+
+
+def norm(
+    net: Builder, input: object, p: object = 2, dim: object = None, keepdim: bool = False
+) -> Value:
+    if p not in (2, "fro"):
+        raise NoKernelError("unless p=2")
+    return _root(net, total(net, power(net, input, 2), dim, keepdim))
+
+
+def normalize(net: Builder, input: object, p: float = 2, dim: int = 1, eps: float = 1e-12) -> Value:
+    return div(net, input, clamp(net, norm(net, input, p, dim, keepdim=True), min=eps))
+
+
+def full_like(net: Builder, input: object, fill_value: float) -> Value:
+    x = net.value(input)
+    column = torch.full((x.width, 1), fill_value, dtype=net.like.dtype, device="cpu")
+    return replace(net.mix(net.one(), column, x.row_shape), lead=x.lead)
+
+
+LAYER_RULES: dict[str, Callable[..., Value]] = {
+    **{rule.__name__: rule for rule in (linear, layer_norm, rms_norm, group_norm, dropout)},
+    **{rule.__name__: rule for rule in (log_softmax, softmax, softmin)},
+    **{rule.__name__: rule for rule in (mean, var, std, norm, normalize)},
     **dict.fromkeys(("cat", "concat", "concatenate"), cat),
-    "stack": stack,
-    "mm": matmul,
-    "sum": _reduction(is_mean=False),
-    "mean": _reduction(is_mean=True),
+    **dict.fromkeys(("matmul", "mm"), matmul),
+    "hstack": lambda net, tensors: cat(net, tensors, 1),
+    "sum": total,
+    "full_like": full_like,
+    "zeros_like": lambda net, input: full_like(net, input, 0),
+    "ones_like": lambda net, input: full_like(net, input, 1),
 }
 
 
@@ -168,6 +230,7 @@ def _with_rows(operand: object) -> Value:
 
 def reshape(
     net: Builder,
+    name: str,
     function: Callable[..., object],
     args: Sequence[object],
     kwargs: Mapping[str, object],
@@ -180,20 +243,22 @@ def reshape(
         return _TRIAL_ROWS if leaf is ROWS else leaf
 
     x, lead = _with_rows(args[0]), len(_with_rows(args[0]).lead)
-    result = function(*map_leaves([*args], trial), **map_leaves({**kwargs}, trial))
+    operands = map_leaves([*args], trial)
+    result = function(*operands, **map_leaves({**kwargs}, trial))
     if not isinstance(result, Tensor) or result.shape[:lead] != (*x.lead[:-1], _TRIAL_ROWS):
         raise NoKernelError("that moves the rows")
     if result.dtype is not net.like.dtype or result.device != net.like.device:
         raise NoKernelError("to another dtype or device")
-    x.memory.is_writable = False  # Whether the result is a copy depends on the strides.
+    sets_strides = name == "contiguous" or "memory_format" in kwargs
+    if name not in _VIEWS and (sets_strides or result is not operands[0]):
+        x.memory.is_writable = False  # Whether the result is a copy may depend on the strides.
     return replace(x, row_shape=tuple(result.shape[lead:]))
 
 
-def as_row(vector: Tensor, view: object) -> Tensor:
-    """A vector of several values broadcasts over the rows as its view (1, units) does."""
-    is_vector = vector.dim() == 1 and len(vector) > 1
-    if is_vector and isinstance(view, Tensor) and view.is_set_to(vector[None]):
-        return vector
+def as_row(net: Builder, vector: Tensor, view: object) -> Value:
+    """Of the reshapings of a parameter, only that of a vector to (1, units) is lowered."""
+    if vector.dim() == 1 and isinstance(view, Tensor) and view.is_set_to(vector[None]):
+        return replace(net.value(vector), row_shape=tuple(view.shape))
     raise NoKernelError("on a parameter")
 
 
@@ -218,7 +283,7 @@ def cut(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> object:
-    x, position = _with_rows(args[0]), CUTS[name]
+    x, position = net.value(args[0]), CUTS[name]
     axis = args[position] if len(args) > position else kwargs.get("dim", 0)
     if not isinstance(axis, int) or axis % len(x.shape) < len(x.lead):
         raise NoKernelError("along the rows")
@@ -227,7 +292,7 @@ def cut(
 
 
 def index(net: Builder, operand: object, key: object) -> Value:
-    x, keys = _with_rows(operand), [*key] if type(key) is tuple else [key]
+    x, keys = net.value(operand), [*key] if type(key) is tuple else [key]
     used = sum(key is not None and key is not ... for key in keys)
     skipped = [slice(None)] * (len(x.shape) - used)
     keys = [part for key in keys for part in (skipped if key is ... else [key])]
@@ -236,5 +301,5 @@ def index(net: Builder, operand: object, key: object) -> Value:
     has_mask = any(isinstance(key, Tensor) and key.dtype is torch.bool for key in keys)
     if not keeps_rows or has_mask or (is_copy and len(keys) > len(x.lead) + 1):
         raise NoKernelError("of anything but the units")
-    picked = _picked(net, x, _unit_numbers(x)[tuple(keys)])
+    picked = _picked(net, x, _unit_numbers(x)[tuple(keys)])  # type: ignore[index]
     return net.copy(picked) if is_copy else picked

@@ -17,7 +17,16 @@ from fastsb._graph._nodes import Graph, Layout, Node, UnsupportedError, map_leav
 from fastsb._graph._symbols import IN_PLACE_OPERATORS
 from fastsb.kernels import network as ops
 
-_RULES: dict[str, Callable[..., object]] = {**ELEMENTWISE_RULES, **_layers.LAYER_RULES}
+_RULES: dict[str, Callable[..., object]] = {
+    **ELEMENTWISE_RULES,
+    **_layers.LAYER_RULES,
+    "stack": _layers.stack,
+}
+# These read their tensors in place. Any other rule may compute with a constant as it lowers.
+_READING_IN_PLACE = {"linear", "matmul", "mm", "layer_norm", "group_norm", "rms_norm"}
+# These come from arguments that a rule does not have, or that are wrong.
+_ARGUMENT_ERRORS = TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError
+_NOT_NUMBERS = "the kernels take only inputs that are rows of floating-point numbers"
 
 
 class Lowered(NamedTuple):
@@ -40,28 +49,28 @@ class _Lowering:
         self.results: dict[Node, object] = {}
         like = next((layout.like for layout in layouts.values() if layout), None)
         if like is None or not like.is_floating_point():
-            raise UnsupportedError("x is not floating-point numbers")
+            raise UnsupportedError(_NOT_NUMBERS)
         for node, layout in layouts.items():
             if (
                 not (layout and layout.shape and layout.like.dtype is like.dtype)
                 or 0 in layout.shape
             ):
-                raise UnsupportedError("x is not rows of floating-point numbers alone")
+                raise UnsupportedError(_NOT_NUMBERS)
             row_shape = tuple(size for size in layout.shape if size is not None)
             self.results[node] = Value(self.memory, (None,), row_shape, self.memory.width)
             self.memory.width += math.prod(row_shape)
         self.builder = Builder(like, self.memory.width)
         self.modules: list[nn.Module] = []  # Their attributes are built in.
         self.stacks: dict[nn.Module, int | None] = {}  # Each has its number of samples.
-        self.constants: set[Tensor] = set()
 
     def result(self, node: Node) -> object:
+        if node.name == "rows":
+            return _layers.ROWS
         if node not in self.results:
             args, kwargs = substitute((node.args, node.kwargs), self.result)
             try:
                 self.results[node] = self._lower(node, args, kwargs)
-            except (NoKernelError, TypeError, LookupError, RuntimeError, ValueError) as error:
-                # The others come from arguments that a rule does not have, or that are wrong.
+            except (NoKernelError, *_ARGUMENT_ERRORS) as error:
                 detail = error if isinstance(error, NoKernelError) else "with these arguments"
                 where = (
                     f"{node.place} ({node.name})" if node.module else f"{node.name} in {node.place}"
@@ -72,32 +81,30 @@ class _Lowering:
     def _lower(self, node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         net, leaves = self.builder, list[object]()
         map_leaves((args, kwargs), leaves.append)
-        if node.name == "rows":
-            return _layers.ROWS
         if node.module is not None:
             return self._lower_module(node, node.module, args, kwargs)
         if node.target is None:
             raise NoKernelError
         if node.name in ("unpack", "getitem") and isinstance(args[0], tuple):
             return node.target(*args)
-        if not (node.is_random or node.in_place or any(map(_varies, leaves))):
-            self.constants.update(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        is_constant = not (node.is_random or node.in_place or any(map(_varies, leaves)))
+        if is_constant or node.name not in _READING_IN_PLACE:
+            net.constants.update(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        if is_constant:
             return node.target(*args, **kwargs)
-        if node.name in (*_layers.RESHAPES, "getitem") and isinstance(args[0], Tensor):
-            return _layers.as_row(args[0], node.target(*args, **kwargs))
+        if node.name in _layers.RESHAPES and isinstance(args[0], Tensor):
+            return _layers.as_row(net, args[0], node.target(*args, **kwargs))
         if node.name in _layers.RESHAPES:
-            return _layers.reshape(net, node.target, args, kwargs)
+            return _layers.reshape(net, node.name, node.target, args, kwargs)
         if node.name in _layers.CUTS:
             return _layers.cut(net, node.name, node.target, args, kwargs)
         if node.name == "getitem":
             return _layers.index(net, *args)
         if node.name == "t" or (node.name == "getattr" and args[1] in ("T", "mT")):
-            return Transposed(net.tensor(args[0]))
+            return Transposed(args[0])
         name = node.name[1:] if node.name in IN_PLACE_OPERATORS else node.name.removesuffix("_")
         if name not in _RULES or (node.in_place and not isinstance(args[0], Value)):
             raise NoKernelError
-        if name not in ("linear", "layer_norm", "group_norm", "rms_norm"):  # They copy nothing.
-            self.constants.update(leaf for leaf in leaves if isinstance(leaf, Tensor))
         result = _RULES[name](net, *args, **kwargs)
         return net.write(net.value(args[0]), net.value(result)) if node.in_place else result
 
@@ -151,7 +158,7 @@ class _Lowering:
         operations = block.builder.finish(output)
         if any(isinstance(op, ops.Dropout | ops.Stack | ops.Blocks) for op in operations):
             raise NoKernelError("for blocks with dropout or stacks in them")
-        self.constants |= block.constants
+        self.builder.constants |= block.builder.constants
         self.modules += block.modules
         return operations
 
@@ -181,7 +188,8 @@ class _Lowering:
 
 def _varies(operand: object) -> bool:
     is_learned = isinstance(operand, Tensor) and operand.requires_grad
-    return is_learned or operand is _layers.ROWS or isinstance(operand, Value | _layers.Stacked)
+    is_lowered = isinstance(operand, Value | Transposed | _layers.Stacked)
+    return is_learned or is_lowered or operand is _layers.ROWS
 
 
 def _statistics(operations: Sequence[ops.Operation]) -> list[Tensor]:
@@ -222,11 +230,11 @@ def lower(graph: Graph, select: Callable[[object], Tensor] = _first_tensor) -> L
             op._replace(per_sample=True) if isinstance(op, ops.Dropout) else op for op in operations
         ]
     statistics = _statistics(operations)
-    if len({*statistics} - lowering.constants) < len(statistics):
+    if len({*statistics} - lowering.builder.constants) < len(statistics):
         raise UnsupportedError("forward uses a norm's running statistics twice")
     for module in lowering.modules:
         graph.snapshot.watch_contents(vars(module))
-    for tensor in lowering.constants:
+    for tensor in lowering.builder.constants:
         if not tensor.requires_grad:
             graph.snapshot.watch_values(tensor)
     network = ops.Network(lowering.builder.inputs, operations, separate_calls)

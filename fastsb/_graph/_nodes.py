@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import NamedTuple, TypeVar, cast
 
 from torch import Tensor, nn
@@ -34,8 +35,8 @@ class Node:
 
     Attributes:
         name: The name of the function or method, such as "relu", or of the module's class.
-        target: A function, or a module that runs only torch's and fastsb's code. It is None for
-            an input.
+        target: A function, or a module that runs only torch's and fastsb's code, or the `forward`
+            that a subclass of a stack has inherited. It is None for an input.
         args, kwargs: They hold nodes, the model's own tensors and constants, perhaps in tuples,
             lists, dicts and slices.
         place: The path of the module that is called or that makes the call, such as "model.head".
@@ -62,7 +63,8 @@ class Node:
 
     @property
     def module(self) -> nn.Module | None:
-        return self.target if isinstance(self.target, nn.Module) else None
+        owner = self.target.__self__ if isinstance(self.target, MethodType) else self.target
+        return owner if isinstance(owner, nn.Module) else None
 
     def run(self, results: Mapping["Node", object]) -> object:
         """Make the call, given the results of the earlier nodes."""
@@ -87,17 +89,17 @@ class Graph(NamedTuple):
     output: object
     snapshot: Snapshot
 
+    def all_nodes(self) -> Iterator[Node]:
+        """Yield the calls, with those inside blocks."""
+        for node in self.nodes:
+            yield node
+            for block in node.blocks:
+                yield from block.all_nodes()
+
     def bind(self, arguments: object) -> dict[Node, object]:
         """Return the inputs' values, from arguments that have the structure of the traced ones."""
         tensors = [leaf for leaf in _compat.tree_leaves(arguments) if isinstance(leaf, Tensor)]
         return dict(zip(self.inputs, tensors, strict=True))
-
-    def run(self, *args: object, **kwargs: object) -> object:
-        """Do just what the model would."""
-        results = self.bind((args, kwargs))
-        for node in self.nodes:
-            results[node] = node.run(results)
-        return substitute(self.output, results.__getitem__)
 
 
 def nodes_in(value: object) -> Iterator[Node]:
@@ -110,20 +112,21 @@ def nodes_in(value: object) -> Iterator[Node]:
             yield from nodes_in(part)
 
 
+def _mapped(value: object, convert: Callable[[object], object]) -> object:
+    if type(value) is tuple or type(value) is list:
+        return type(value)([_mapped(part, convert) for part in value])
+    if type(value) is dict:
+        return {key: _mapped(part, convert) for key, part in value.items()}
+    if type(value) is slice:
+        return slice(*(_mapped(part, convert) for part in (value.start, value.stop, value.step)))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(_mapped(part, convert) for part in value)
+    return convert(value)
+
+
 def map_leaves(value: Tree, convert: Callable[[object], object]) -> Tree:
     """Return a copy of nested tuples, lists, dicts and slices, with everything else converted."""
-    copy: object
-    if type(value) is tuple:
-        copy = tuple([map_leaves(part, convert) for part in value])
-    elif type(value) is list:
-        copy = [map_leaves(part, convert) for part in value]
-    elif type(value) is dict:
-        copy = {key: map_leaves(part, convert) for key, part in value.items()}
-    elif type(value) is slice:
-        copy = slice(*map_leaves((value.start, value.stop, value.step), convert))
-    else:
-        copy = convert(value)
-    return cast(Tree, copy)
+    return cast(Tree, _mapped(value, convert))
 
 
 def substitute(value: Tree, result_of: Callable[[Node], object]) -> Tree:

@@ -47,6 +47,7 @@ _PURE = (
     *(int, iter, list, map, max, min, next, pow, range, reversed, round, set, setattr, slice),
     *(sorted, str, sum, tuple, zip, functools.reduce, torch.device, torch.finfo, torch.Size),
     *(itertools.chain, itertools.islice, itertools.pairwise, itertools.zip_longest),
+    *(np.float32, np.float64),
     *(f for f in (vars(math) | vars(operator)).values() if isinstance(f, BuiltinFunctionType)),
 )
 _PURE_IDS = frozenset(map(id, _PURE))
@@ -105,6 +106,9 @@ class View:
         return self is other if is_identity else bool(_call_special(self, "__eq__", other))
 
     def __hash__(self) -> int:
+        _, value, label = _viewed(self)
+        if type(value).__eq__ is not object.__eq__:  # It would miss a key that is merely equal.
+            raise UnsupportedError(f"forward uses {label} as a key")
         return id(self)
 
     def __or__(self, other: object) -> object:
@@ -135,7 +139,8 @@ def _forward_special(name: str) -> Callable[..., object]:
     return lambda view, *args: _call_special(view, name, *args)
 
 
-for _name in ("len", "iter", "next", "getitem", "setitem", "contains", "repr", "float", "index"):
+_COLLECTION_METHODS = "len", "iter", "next", "getitem", "setitem", "contains"
+for _name in (*_COLLECTION_METHODS, "repr", "str", "float", "index"):
     setattr(View, f"__{_name}__", _forward_special(f"__{_name}__"))
 
 
@@ -146,12 +151,20 @@ def _class_attribute(classes: Sequence[type], name: str) -> object:
     return _MISSING
 
 
+def _is_plain_named_tuple(kind: type) -> bool:
+    """Methods of the user's would run outside the sandbox, so it must have none."""
+    fields = getattr(kind, "_fields", None)
+    if kind.__bases__ != (tuple,) or fields is None:
+        return False
+    return vars(kind).keys() - {*fields} <= vars(_Super).keys() - {*_Super._fields}
+
+
 @functools.lru_cache(maxsize=1024)
 def _forbidden_statement(code: CodeType) -> str | None:
     """Describe the first statement that the sandbox cannot allow, in nested functions too."""
     operations = code.co_code[::2]
     if _HANDLER in operations:
-        return f"{code.co_qualname} has a try or with statement"
+        return f"{code.co_qualname} has a try or with statement, which cannot be traced"
     if any(write in operations for write in _GLOBAL_WRITES):
         name = next(s.argval for s in dis.get_instructions(code) if s.opcode in _GLOBAL_WRITES)
         return f"{code.co_qualname} changes the global {name}"
@@ -186,6 +199,7 @@ class Sandbox:
         replacements: dict[object, object] = {
             len: self.length,
             isinstance: self._is_instance,
+            torch.is_tensor: lambda value: issubclass(self.type_of(value), torch.Tensor),
             callable: lambda value: callable(unwrap(value)),
             super: self._super,
         }
@@ -221,7 +235,7 @@ class Sandbox:
         else:
             admitted = [self.admit(item, f"{label}[{i}]") for i, item in enumerate(items)]
         copy = cast(Callable[[object], object], kind)(admitted)
-        self.snapshot.watch_contents(value)
+        self.snapshot.watch_contents(items)
         self._copies.append((label, copy, contents(copy)))
         return copy
 
@@ -297,16 +311,21 @@ class Sandbox:
         if target is type and len(args) == 1:
             kind = self.type_of(args[0])
             return self.admit(kind, kind.__name__)
+        if isinstance(target, type) and _is_plain_named_tuple(target):
+            return target(*args, **kwargs)
         if isinstance(target, type) and issubclass(target, BaseException):
             raise UnsupportedError(f"forward raises {target.__name__}")
         method = _class_attribute(type(target).__mro__, "__call__")
         if isinstance(method, FunctionType):
             return self.call(MethodType(method, target), f"{label}.__call__", args, kwargs)
         if isinstance(target, FunctionType) and hasattr(target, "__wrapped__"):
-            label += f", which {target.__globals__.get('__name__')} has wrapped"
-        elif isinstance(target, FunctionType) and target.__name__ == "forward":
+            wrapper = target.__globals__.get("__name__")
+            raise UnsupportedError(
+                f"{label} has a decorator from {wrapper}, which cannot be traced"
+            )
+        if isinstance(target, FunctionType) and target.__name__ == "forward":
             raise UnsupportedError(f"{target.__qualname__} cannot be traced")
-        raise UnsupportedError(f"forward calls {label}")
+        raise UnsupportedError(f"forward calls {label}, which cannot be traced")
 
     def may_enter(self, function: FunctionType) -> bool:
         """Any function could run safely. A library's is refused by the name that its user knows."""
@@ -330,7 +349,7 @@ class Sandbox:
 
     def _copy_cell(self, cell: CellType, name: str) -> CellType:
         copy = CellType(self.admit(cell.cell_contents, name))
-        self.snapshot.watch_contents(cell)
+        self.snapshot.watch(lambda: cell.cell_contents)
         self._copies.append((name, copy, contents(copy)))
         return copy
 

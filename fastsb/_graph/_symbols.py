@@ -23,6 +23,8 @@ _OTHER_OPERATORS = "neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "getit
 
 
 class Recorder(Protocol):
+    place: str  # It is the path of the module that is being traced.
+
     def record(
         self,
         name: str,
@@ -108,7 +110,9 @@ class Symbol:
         )
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise UnsupportedError("forward's Python code depends on the values or the size of a batch")
+        raise UnsupportedError(
+            f"the code of {self._recorder.place} depends on the values or the size of a batch"
+        )
 
     __bool__ = __int__ = __float__ = __index__ = __len__ = __contains__ = __repr__ = _refuse
 

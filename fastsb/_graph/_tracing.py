@@ -1,5 +1,6 @@
 """Traces a model's `forward` to a graph that is certain to compute the same."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,7 +47,7 @@ _ACTIVATIONS = frozenset(
 _WITHOUT_PARAMETERS = _ACTIVATIONS - {nn.PReLU} | {nn.Identity, nn.Flatten, nn.Dropout}
 # These are recorded as the functions that they call, so that each operation has one form.
 _TRACED_THROUGH = (
-    *(nn.Sequential, nn.Linear, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm),
+    *(nn.Sequential, nn.Linear, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Unflatten),
     *_WITHOUT_PARAMETERS,
 )
 
@@ -78,8 +79,8 @@ def _named_arguments(
 
 def _without_unread_rows(graph: Graph) -> Graph:
     """Any look at a shape records the number of rows, which the code seldom goes on to use."""
-    nodes = [*graph.nodes, *(n for node in graph.nodes for b in node.blocks for n in b.nodes)]
-    read = {*nodes_in(graph.output), *(source for node in nodes for source in node.sources)}
+    sources = (source for node in graph.all_nodes() for source in node.sources)
+    read = {*nodes_in(graph.output), *sources}
     return graph._replace(nodes=[n for n in graph.nodes if n.name != "rows" or n in read])
 
 
@@ -94,12 +95,11 @@ class Tracer(Sandbox):
         self._inputs: list[Node] = []
         self._find_layout = LayoutFinder(self._inputs)
         self._rows: Symbol | None = None
-        self._place = "model"
+        self.place = "model"
 
     def trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Graph:
-        _customisation.check_surroundings()
-        for path, module in self._model.named_modules(prefix="model"):
-            _customisation.check_module(module, path)
+        _customisation.check_surroundings(self.snapshot)
+        _customisation.check_modules(self._model, "model", self.snapshot)
         arguments, structure = _compat.tree_flatten((tuple(args), dict(kwargs)))
         args, kwargs = structure.unflatten([*map(self._input, arguments)])
         try:
@@ -109,7 +109,7 @@ class Tracer(Sandbox):
             raise
         except Exception as error:  # A user's code can fail in any way, with stand-ins or without.
             raise UnsupportedError(
-                f"{self._place} cannot be traced ({type(error).__name__}: {error})"
+                f"{self.place} cannot be traced ({type(error).__name__}: {error})"
             ) from error
         return _without_unread_rows(Graph(self._inputs, self._nodes, output, self.snapshot))
 
@@ -143,7 +143,7 @@ class Tracer(Sandbox):
             if type(leaf) in CONSTANT_TYPES or leaf is float or leaf is int or leaf is bool:
                 return leaf
             kind = type(unwrap(leaf)).__name__
-            raise UnsupportedError(f"{self._place} passes on a {kind}, which cannot be traced")
+            raise UnsupportedError(f"{self.place} passes on a {kind}, which cannot be traced")
 
         return map_leaves(value, convert)
 
@@ -156,7 +156,7 @@ class Tracer(Sandbox):
     ) -> Symbol:
         named = _named_arguments(target, args, kwargs)
         if _STATEFUL.search(name) or any(named.get(k) is not None for k in ("out", "max_norm")):
-            raise UnsupportedError(f"{self._place} calls {name}, which changes its arguments")
+            raise UnsupportedError(f"{self.place} calls {name}, which changes its arguments")
         node = self._add_node(name, target, args, kwargs)
         node.in_place = (
             name.endswith("_") or name in IN_PLACE_OPERATORS or bool(named.get("inplace"))
@@ -177,12 +177,13 @@ class Tracer(Sandbox):
         kwargs: Mapping[str, object],
     ) -> Node:
         arguments = cast(tuple[tuple, dict], self._outside((tuple(args), dict(kwargs))))
-        self._nodes.append(Node(name, target, *arguments, place=self._place))
+        self._nodes.append(Node(name, target, *arguments, place=self.place))
         return self._nodes[-1]
 
     def stand_in(self, value: object, label: str) -> object:
         if isinstance(value, Tensor):
             _customisation.check_tensor(value, label)
+            self.snapshot.watch_tensor(value)
             return Symbol(self, value, state=label)
         if any(value is query for query in _QUERIES):
             return value
@@ -194,7 +195,7 @@ class Tracer(Sandbox):
         if isinstance(value._value, Tensor):
             return type(value._value)
         if self.layout_of(value._value) is None:
-            raise UnsupportedError(f"{self._place} asks for the type of what it has computed")
+            raise UnsupportedError(f"{self.place} asks for the type of what it has computed")
         return Tensor
 
     def length(self, value: object) -> object:
@@ -218,14 +219,15 @@ class Tracer(Sandbox):
             name = target.__name__
             if name in _READING_METHODS and _customisation.is_torch_code(target.__func__):
                 result = target(*map(unwrap, args), **kwargs)
-                if name == "__getattr__":
-                    self.snapshot.watch(lambda: getattr(module, str(args[0]), None))
                 if isinstance(result, Iterator):
                     return (self.admit(item, label) for item in [*result])
                 is_listing = name in ("keys", "values", "items")
                 return self.admit(tuple(result) if is_listing else result, label)
             if name == "forward" and self._is_leaf(module):
                 return self._call_module(module, label, args, kwargs)
+            is_stack = hasattr(type(module), "_as_operation")
+            if is_stack and target.__func__ is _customisation.library_class(type(module)).forward:
+                return self._record_inherited_forward(target, module, args, kwargs)
         if _compat.is_tensor_function(target):
             function = cast(FunctionType, target)
             return self.record(function.__name__.lstrip("_"), function, args, dict(kwargs))
@@ -242,27 +244,45 @@ class Tracer(Sandbox):
     ) -> object:
         path = self._paths.get(id(module), label)
         if id(module) not in self._paths:
-            for part_path, part in module.named_modules(prefix=path):
-                _customisation.check_module(part, part_path)
-        caller, self._place = self._place, path
+            _customisation.check_modules(module, path, self.snapshot)
+        caller, self.place = self.place, path
         if self._is_leaf(module):
-            result = self._record_leaf(module, path, args, kwargs)
+            result = self._record_leaf(module, module, args, kwargs)
         else:
             forward = MethodType(inspect.getattr_static(type(module), "forward"), module)
-            result = super().call(forward, f"{path}.forward", args, kwargs)
-        self._place = caller
+            result = self.call(forward, f"{path}.forward", args, kwargs)
+        self.place = caller
         return result
 
+    def _record_inherited_forward(
+        self,
+        forward: MethodType,
+        stack: nn.Module,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        if others := _customisation.overridden_methods(stack) - {"forward"}:
+            raise UnsupportedError(f"{self.place} overrides the stack's method {min(others)}")
+        return self._record_leaf(forward, stack, args, kwargs)
+
     def _record_leaf(
-        self, module: nn.Module, path: str, args: Sequence[object], kwargs: Mapping[str, object]
+        self,
+        target: Callable[..., object],
+        module: nn.Module,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> object:
         """A leaf's `_user_blocks` are traced too. Any other code that it calls must be builtin."""
         blocks = getattr(module, "_user_blocks", ())
         in_blocks = {part for block in blocks for part in block.modules()}
-        parts = {p: m for p, m in module.named_modules(prefix=path) if m not in in_blocks}
-        for part_path, part in parts.items():
-            _customisation.check_builtin(part, part_path)
-        node = self._add_node(type(module).__name__, module, args, kwargs)
+        parts = {p: m for p, m in module.named_modules(prefix=self.place) if m not in in_blocks}
+        for path, part in parts.items():
+            if part is not module:
+                _customisation.check_builtin(part, path)
+            _customisation.check_attributes(part, path)
+            self.snapshot.watch(functools.partial(_may_draw, part))
+            self.snapshot.watch(functools.partial(getattr, part, "training"))
+        node = self._add_node(type(module).__name__, target, args, kwargs)
         node.is_random = any(map(_may_draw, parts.values()))
         for_blocks = {k: v for k, v in kwargs.items() if k not in ("num_samples", "sample_dim")}
         node.blocks = tuple(self._trace_block(node, block, for_blocks) for block in blocks)
@@ -273,8 +293,9 @@ class Tracer(Sandbox):
 
     def _trace_block(self, stack: Node, block: nn.Module, kwargs: Mapping[str, object]) -> Graph:
         outer = self._nodes, self._rows, self._find_layout
-        source = stack.args[0] if stack.args and "sample_dim" not in stack.kwargs else None
-        layout = self.layout_of(source) if isinstance(source, Node) else None
+        layout = self.layout_of(stack.sources[0]) if stack.sources else None
+        if layout and (axis := stack.kwargs.get("sample_dim")) is not None:
+            layout = layout._replace(shape=layout.shape[1:]) if axis == 0 else None
         state = Node("input", place=stack.place, layout=layout)
         self._nodes, self._find_layout = [], LayoutFinder([state])
         output = self._call_module(block, stack.place, (Symbol(self, state),), kwargs)

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._graph import (
     Graph,
     UnsupportedError,
-    check_module,
+    check_modules,
     is_builtin,
     layer_sequence,
     lower,
 )
 from fastsb.kernels import cpu, kernels_for
 from fastsb.nn import (
+    BatchNormalised,
     Enumerable,
     Fusable,
     GatedChain,
@@ -36,21 +37,32 @@ from fastsb.training._fused_step import ChainStep, NetworkStep
 from fastsb.training._likelihood import FusedLikelihood, Likelihood
 from fastsb.training._steps import Elbo, GeneralStep, Step, StepParts
 
+_WITH_STATISTICS = _compat.NormBase, BatchNormalised, GatedLayer
 _TRIAL_ROWS = 32
 _TOLERANCE = 1e-3  # Batch norm on a few rows magnifies the routes' different rounding.
 
 
-def _described(likelihood: Likelihood) -> FusedLikelihood:
-    check_module(likelihood, "likelihood")
+def _described(likelihood: Likelihood, graph: Graph) -> FusedLikelihood:
+    check_modules(likelihood, "likelihood", graph.snapshot)
     if not is_builtin(likelihood) or (description := likelihood._as_fused()) is None:
-        raise UnsupportedError(f"{type(likelihood).__name__} has no fused kernel")
+        raise UnsupportedError(f"the likelihood {type(likelihood).__name__} has no fused kernel")
     return description
 
 
+def _check_ownership(parts: StepParts, graph: Graph) -> None:
+    """The kernels would add the KL term of any stack, and leave a `grad` on no tensor."""
+    modules, parameters = {*parts.model.modules()}, {*parts.optimizer.parameters}
+    for node in graph.all_nodes():
+        if node.module is not None and node.module not in modules:
+            raise UnsupportedError(f"{node.place} is not registered as a part of the model")
+        for leaf in _compat.tree_leaves((node.args, node.kwargs)):
+            if isinstance(leaf, Tensor) and leaf.requires_grad and leaf not in parameters:
+                raise UnsupportedError(f"{node.place} uses a parameter that fit does not train")
+
+
 def _check_tensors(parts: StepParts) -> None:
-    x, y = parts.example
-    if not (isinstance(y, Tensor) and all(map(has_rows, _compat.tree_leaves(x)))):
-        raise UnsupportedError("x holds more than tensors with rows, or y more than one")
+    if not all(map(has_rows, _compat.tree_leaves(parts.example[0]))):
+        raise UnsupportedError("x holds something other than tensors with rows")
     parameters = [*parts.model.parameters(), *parts.likelihood.parameters()]
     if not all(p.is_cpu and p.dtype is torch.float32 for p in parameters):
         raise UnsupportedError("a fused step needs float32 parameters on a CPU")
@@ -72,7 +84,9 @@ def _network_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -
             raise UnsupportedError(f"a frozen {type(stack).__name__} stays in eval()")
     step = NetworkStep(parts, network, likelihood, graph.snapshot.is_current)
     if step.loss.kernel is None:
-        raise UnsupportedError("the kernels cannot share sticks or batch norms between samples")
+        raise UnsupportedError(
+            "two stacks share their sticks, or blocks with batch norm follow a draw of num_samples"
+        )
     return step
 
 
@@ -85,6 +99,8 @@ def _chain_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> 
     chain = GatedChain(layers, (round(parts.typical_rows), *parts.example[0].shape[1:]))
     if find_variational(parts.model) != [m for m in layers if isinstance(m, GatedLayer)]:
         raise UnsupportedError("forward does not run each SB-LWTA layer in the model's order")
+    for layer in (link for link in layers if isinstance(link, nn.Module)):
+        graph.snapshot.watch_contents(vars(layer))  # The chain has built in its options.
     return ChainStep(parts, chain, graph.snapshot.is_current)
 
 
@@ -92,7 +108,9 @@ def _chain_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> 
 def _without_effects(parts: StepParts, draws_from_torch: bool) -> Iterator[None]:
     generators = [parts.generators.for_layers] + [torch.default_generator] * draws_from_torch
     states = [(generator, generator.get_state()) for generator in generators]
-    buffers = [(buffer, buffer.clone()) for buffer in parts.model.buffers()]
+    # A traced `forward` changes no buffer itself, but fastsb's layers and torch's norms do.
+    layers = [m for m in parts.model.modules() if isinstance(m, _WITH_STATISTICS)]
+    buffers = [(b, b.clone()) for layer in layers for b in layer.buffers(recurse=False)]
     try:
         with torch.no_grad(), drawing_from(parts.generators.for_layers):
             yield
@@ -132,9 +150,10 @@ def _traced_step(parts: StepParts) -> NetworkStep | ChainStep:
     if isinstance(model, Enumerable):
         raise UnsupportedError(f"the loss of a {type(model).__name__} sums over its networks")
     _check_tensors(parts)
-    likelihood = _described(parts.likelihood)
     options = {"num_samples": parts.num_samples} if takes_num_samples(model) else {}
     graph = trace_call(model, parts.example[0], **options)
+    likelihood = _described(parts.likelihood, graph)
+    _check_ownership(parts, graph)
     is_gated = any(isinstance(node.target, GatedLayer) for node in graph.nodes)
     step = (_chain_step if is_gated else _network_step)(parts, graph, likelihood)
     _check_against_modules(parts, step.elbo, graph)

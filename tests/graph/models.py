@@ -80,6 +80,20 @@ FUNCTIONS = {
     "branches on shapes": lambda self, h: h if h.dim() > 2 or h.size(1) > 9 else self.left(h),
     "sum of branches": lambda self, h: sum(part(h) for part in (self.left, self.right)),
     "mean of branches": lambda self, h: torch.stack([self.left(h), h], dim=-1).mean(2),
+    "matrix of inputs by outputs": lambda self, h: h @ self.left.weight + h,
+    "tied transpose": lambda self, h: F.linear(self.left(h).tanh(), self.left.weight.t()),
+    "layer norm by hand": lambda self, h: (h - h.mean(-1, True)) / (h.std(-1, keepdim=True) + 0.1),
+    "rms norm by hand": lambda self, h: h * torch.rsqrt(h.pow(2).mean((-1,), keepdim=True) + 0.1),
+    "variance": lambda self, h: h / (h.var(1, unbiased=False, keepdim=True) + 0.1) ** 0.5,
+    "normalised": lambda self, h: F.normalize(h) + h.norm(dim=-1, keepdim=True) / 4,
+    "a norm of zero": lambda self, h: h + F.relu(h - 50).norm(2, 1, True),
+    "temperature": lambda self, h: h / self.alpha.exp() + 1 / (2 + h.sigmoid()),
+    "logarithm": lambda self, h: torch.log(F.softplus(h) + 0.1),
+    "experts": lambda self, h: self.left(h).softmax(-1)[:, :1] * h + self.gate(h) * self.mean,
+    "masked softmax": lambda self, h: torch.softmax(h - 1e9 * (self.mean > 0), dim=1),
+    "in place on a view": lambda self, h: self.left(h).float().view(-1, 2, 4).relu_().flatten(1),
+    "learned mixture": lambda self, h: (w := self.gain.softmax(0))[0] * h + self.gain[1] * w[None],
+    "accumulated": lambda self, h: torch.zeros_like(h).add_(self.left(h)) + torch.ones_like(h),
     "alias": overwrite_an_alias,
     "some units": overwrite_some_units,
     "in place": add_in_place,
@@ -102,6 +116,12 @@ ACTIVATIONS = {
     "Hardtanh": lambda: nn.Hardtanh(-0.3, 0.6),
     "Softshrink": lambda: nn.Softshrink(0.2),
     "Threshold": lambda: nn.Threshold(0.1, 0.1),
+    "Threshold with a jump": lambda: nn.Threshold(0.1, -0.3),
+    "Hardshrink": lambda: nn.Hardshrink(0.2),
+    "Softmax": lambda: nn.Softmax(1),
+    "Softmin": lambda: nn.Softmin(-1),
+    "LogSoftmax": lambda: nn.LogSoftmax(1),
+    "Unflatten": lambda: nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Tanh(), nn.Flatten()),
     "PReLU by unit": lambda: nn.PReLU(WIDTH),
     "SiLU in place": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU(inplace=True)),
 }
@@ -120,7 +140,18 @@ def block():
     return nn.Sequential(nn.Linear(WIDTH, 12), nn.GELU(), nn.Linear(12, WIDTH))
 
 
+class ScaledStack(AdaptiveDepthMLP):
+    def forward(self, h):
+        return 0.5 * super().forward(h.tanh())
+
+
+def read_the_shape(self, h):
+    return self.left(h.view(h.size(0), -1)) / h.shape[-1] ** 0.5
+
+
 RANDOM_LAYERS = {
+    "subclass of a stack": lambda: ScaledStack(WIDTH, 2),
+    "blocks that read their shape": lambda: AdaptiveDepth(lambda: Body(read_the_shape), WIDTH, 2),
     "Dropout": lambda: nn.Dropout(0.2),
     "stack": lambda: AdaptiveDepthMLP(WIDTH, 3),
     "transformer's stack": lambda: AdaptiveDepthMLP(

@@ -57,7 +57,13 @@ class OneDraw(nn.Module):
 
 
 REFUSED = {
-    "softmax in model has no fused kernel": lambda: Body(lambda self, h: h.softmax(1)),
+    "cumsum in model has no fused kernel": lambda: Body(lambda self, h: h.cumsum(1)),
+    "softmax in model has no fused kernel along": lambda: Body(lambda self, h: h.softmax(0)),
+    "var in model": lambda: Body(lambda self, h: h * h.var(True)),
+    "contiguous in model": lambda: Body(lambda self, h: h @ self.left.weight.T.contiguous()),
+    "getitem in model has no fused kernel on any": lambda: Body(
+        lambda s, h: h @ s.left.weight.T[0]
+    ),
     "model.1 (Conv1d) has no fused kernel": lambda: nn.Sequential(nn.Tanh(), nn.Conv1d(4, 4, 1)),
     "mean in model has no fused kernel along": lambda: Body(lambda self, h: h - h.mean(0)),
     "sum in model": lambda: Body(lambda self, h: torch.stack([h, h]).sum(-1)),
@@ -66,7 +72,7 @@ REFUSED = {
     "that moves the rows": lambda: Body(lambda self, h: h.view(-1, 4)),
     "to another dtype": lambda: Body(lambda self, h: h.double().float()),
     "on tensors of these shapes": lambda: Body(lambda self, h: h[:, 0] * h[:, :1]),
-    "computed or learned": lambda: Body(lambda self, h: h / self.gain),
+    "with that exponent": lambda: Body(lambda self, h: h**self.gain),
     "with computed weights": lambda: Body(lambda self, h: F.linear(h, self.gain.exp())),
     "randn_like in model": lambda: Body(lambda self, h: h + torch.randn_like(self.mean)),
     "mul in model": lambda: Body(lambda self, h: h * len(h)),
@@ -96,6 +102,14 @@ def test_what_the_kernels_cannot_do_is_refused(reason):
         lambda model: setattr(model, "left", nn.Linear(WIDTH, WIDTH)),
         lambda model: setattr(model.left, "bias", None),
         lambda model: model.spread.mul_(2),
+        lambda model: model.spread.data.mul_(2),
+        lambda model: setattr(model.left.weight, "data", torch.zeros(WIDTH, WIDTH)),
+        lambda model: model.left.weight.requires_grad_(False),
+        lambda model: model.left.weight.register_hook(lambda grad: grad),
+        lambda model: model.left.register_forward_hook(lambda *_: None),
+        lambda model: setattr(model.left, "forward", torch.tanh),
+        lambda model: setattr(model.left, "__class__", nn.Identity),
+        lambda model: model.register_buffer("offset", torch.ones(())),
         lambda model: model.eval(),
     ],
 )

@@ -9,6 +9,7 @@ import random
 import re
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +20,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from fastsb._graph import UnsupportedError, trace
-from fastsb._graph._tracing import _is_named_random
+from fastsb._graph import UnsupportedError, substitute, trace
+from fastsb._graph._tracing import Tracer, _is_named_random
 from fastsb.models import METHODS, MLP, LeNet5, LeNet300, create
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP
 
@@ -98,6 +99,13 @@ PURE = {
 }
 
 
+def run(graph, x):
+    results = graph.bind(x)
+    for node in graph.nodes:
+        results[node] = node.run(results)
+    return substitute(graph.output, results.__getitem__)
+
+
 def seeded(function, *args, **kwargs):
     torch.manual_seed(0)
     return function(*args, **kwargs)
@@ -110,7 +118,7 @@ def test_a_graph_gives_the_models_outputs_for_any_number_of_rows(name, training)
     state = torch.get_rng_state()
     graph = trace(model, X[:2])
     assert torch.equal(torch.get_rng_state(), state)
-    assert_close(seeded(graph.run, X), seeded(model, X), rtol=0, atol=0)
+    assert_close(seeded(run, graph, X), seeded(model, X), rtol=0, atol=0)
     if not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state()):
         assert any(node.is_random for node in graph.nodes)
 
@@ -118,7 +126,7 @@ def test_a_graph_gives_the_models_outputs_for_any_number_of_rows(name, training)
 def test_num_samples_and_images():
     model = MLP(4, width=4)
     graph = trace(model, X, num_samples=3)
-    assert_close(seeded(graph.run, X), seeded(model, X, num_samples=3))
+    assert_close(seeded(run, graph, X), seeded(model, X, num_samples=3))
     names = [node.name for node in trace(LeNet5(), torch.zeros(2, 1, 28, 28)).nodes]
     assert names.count("LWTAConv2d") == 2
 
@@ -142,6 +150,19 @@ def test_tracing_leaves_no_cycle_that_holds_the_model():
     reference = weakref.ref(model)
     del model
     assert reference() is None
+
+
+def test_another_thread_can_use_the_model_while_it_is_traced(monkeypatch):
+    model, outputs, record = Net(loop).eval(), [], Tracer.record
+
+    def record_beside_a_call(*args):
+        outputs.append(pool.submit(model, X).result())
+        return record(*args)
+
+    monkeypatch.setattr(Tracer, "record", record_beside_a_call)
+    with ThreadPoolExecutor(1) as pool:
+        graph = trace(model, X)
+    assert_close(outputs, [run(graph, X)] * max(len(outputs), 1))
 
 
 def count_on_self(self, h):

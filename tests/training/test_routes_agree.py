@@ -1,9 +1,11 @@
 """The fused route learns what the general one does, whatever the model."""
 
 import copy
+import enum
 import itertools
 import random
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -78,6 +80,13 @@ def frozen_front():
     return around(front.eval().requires_grad_(False), AdaptiveDepthMLP(WIDTH, 2))
 
 
+def holding(function, **parts):
+    body = Body(function)
+    for name, part in parts.items():
+        body.register_buffer(name, part) if torch.is_tensor(part) else setattr(body, name, part)
+    return body
+
+
 MODELS = {
     "two stacks": TwoStacks,
     "nothing to draw": lambda: around(nn.BatchNorm1d(WIDTH), nn.GELU()),
@@ -86,6 +95,13 @@ MODELS = {
     "a frozen front": frozen_front,
     "frozen weights in training": lambda: around(AdaptiveDepthMLP(WIDTH, 2).requires_grad_(False)),
     "an ensemble's member": lambda: create("ensemble", 3, 2, width=WIDTH, depth=2).members[0],
+    "an expanded buffer": lambda: around(
+        holding(lambda self, h: h * self.two, two=torch.tensor(2.0).expand(WIDTH))
+    ),
+    "an attribute called type": lambda: around(holding(lambda self, h: h, type="dense")),
+    "a ParameterList": lambda: around(
+        holding(lambda self, h: h @ self.weights[0], weights=nn.ParameterList([torch.eye(WIDTH)]))
+    ),
     "no dropout": lambda: create("mc_dropout", 3, 2, width=WIDTH, depth=2, p=0.0),
     **{
         f"{name}, {masks=}": lambda name=name, masks=masks: create(
@@ -99,6 +115,11 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_whole_models(name):
     assert_routes_agree(MODELS[name]())
+
+
+class Named(NamedTuple):
+    state: torch.Tensor
+    logits: torch.Tensor
 
 
 class Outputs(nn.Module):
@@ -116,6 +137,8 @@ class Outputs(nn.Module):
         (lambda out: out[:, :2], lambda: GaussianLikelihood(outputs=2), Y),
         (lambda out: (out[:, 3:], out), GaussianLikelihood, Y[:, 0]),
         (lambda out: {"state": -out, "logits": out}, CategoricalLikelihood, X.argmax(1)),
+        (lambda out: Named(-out, logits=out), CategoricalLikelihood, X.argmax(1)),
+        (lambda out: F.log_softmax(out, dim=1), CategoricalLikelihood, X.argmax(1)),
         (lambda out: out[:, 1:], BernoulliLikelihood, X > 0),
         (lambda out: out, HeteroscedasticLikelihood, Y),
         (lambda out: (out[:, 2:], out[:, :2]), HeteroscedasticLikelihood, Y),
@@ -198,6 +221,109 @@ def test_state_that_changes_between_steps_is_traced_again():
     model[1].factor = 1.0
     assert_routes_agree(model, epochs=4, num_samples=1, validation=(X, Y))
     assert model[1].factor < 0.9**4
+
+
+class Options:
+    factor = 1.0
+
+
+OPTIONS, FACTORS, FACTOR = Options(), {"h": 1.0}, 1.0
+
+
+def scale_by_outside_state(self, h):
+    return self.left(h) / self.spread * (OPTIONS.factor * FACTORS["h"] * FACTOR)
+
+
+def change_the_global():
+    global FACTOR
+    FACTOR = -1.0
+
+
+def change_the_options():
+    OPTIONS.factor = -1.0
+
+
+class Meddling(TensorDataset):
+    """Calls a function in the middle of the last epoch, as a callback would."""
+
+    def __init__(self, function):
+        super().__init__(X, Y)
+        self.function, self.rows_read = function, 0
+
+    def __getitem__(self, index):
+        self.rows_read += 1
+        if self.rows_read == 280:
+            self.function()
+        return super().__getitem__(index)
+
+
+def double(_module, _inputs, output):
+    return 2 * output
+
+
+MID_RUN_CHANGES = {
+    "a global": lambda _: change_the_global,
+    "an attribute of a global": lambda _: change_the_options,
+    "a global dict": lambda _: lambda: FACTORS.update(h=-1.0),
+    "a buffer's data": lambda model: lambda: model[1].spread.data.neg_(),
+    "a layer of a Sequential": lambda model: lambda: model.__setitem__(2, nn.ReLU()),
+    "a frozen layer": lambda model: lambda: model[0].requires_grad_(False),
+    "a hook": lambda model: lambda: model[2].register_forward_hook(double),
+    "a gradient hook": lambda model: lambda: model[0].weight.register_hook(torch.neg),
+}
+
+
+@pytest.mark.parametrize("name", MID_RUN_CHANGES)
+def test_a_change_by_a_loaders_code_counts_from_its_own_batch(name, monkeypatch):
+    results = []
+    for route in ("fused", "general", "unchanged"):
+        for key, value in {"OPTIONS": Options(), "FACTORS": {"h": 1.0}, "FACTOR": 1.0}.items():
+            monkeypatch.setitem(globals(), key, value)
+        torch.manual_seed(0)
+        model, likelihood = around(Body(scale_by_outside_state), nn.Tanh()), GaussianLikelihood()
+        if route == "general":
+            model.register_forward_hook(lambda *_: None)
+        loader = DataLoader(
+            Meddling(int if route == "unchanged" else MID_RUN_CHANGES[name](model)), 6
+        )
+        fit(model, likelihood, loader, epochs=5, optimizer="sgd", schedule="constant", seed=0)
+        results.append(nn.utils.parameters_to_vector(model.parameters()))
+    assert_close(results[0], results[1], rtol=2e-4, atol=2e-5)
+    assert (results[0] - results[2]).abs().max() > 1e-3
+
+
+class Mode(str, enum.Enum):  # noqa: UP042
+    SCALED = "scaled"
+
+
+class Unregistered(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layers = [layer]
+
+    def forward(self, h):
+        return self.layers[0](h)
+
+
+class Doubled(AdaptiveDepthMLP):
+    def _run(self, *args):
+        return 2 * super()._run(*args)
+
+
+GENERAL_LAYERS = {
+    "uses Mode.SCALED as a key": lambda: Body(
+        lambda _, h: h * (1.0001 if Mode.SCALED in {"scaled"} else 1)
+    ),
+    "a parameter that fit does not train": lambda: Unregistered(nn.Linear(WIDTH, WIDTH)),
+    "is not registered as a part": lambda: Unregistered(AdaptiveDepthMLP(WIDTH, 2)),
+    "overrides the stack's method _run": lambda: Doubled(WIDTH, 2),
+    "contiguous in model.1": lambda: Body(lambda self, h: h @ self.left.weight.T.contiguous()),
+}
+
+
+@pytest.mark.parametrize("reason", GENERAL_LAYERS)
+def test_unusual_layers_take_the_general_route(reason):
+    assert reason in assert_routes_agree(around(GENERAL_LAYERS[reason]()), route="general").reason
 
 
 def test_an_edited_forward_is_fused_as_it_is_written():
