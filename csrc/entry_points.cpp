@@ -43,6 +43,7 @@ extern const Kernels kTable = {
     network_loss,
     network_kl,
     network_predict,
+    network_predict_rows,
 };
 
 }  // namespace fastsb::FASTSB_ISA

@@ -44,6 +44,7 @@ FASTSB_DECLARE(network_draw);
 FASTSB_DECLARE(network_loss);
 FASTSB_DECLARE(network_kl);
 FASTSB_DECLARE(network_predict);
+FASTSB_DECLARE(network_predict_rows);
 #undef FASTSB_DECLARE
 
 }  // namespace fastsb::FASTSB_ISA

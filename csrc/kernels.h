@@ -11,6 +11,7 @@ using Index = std::int64_t;
 constexpr Index ceil_div(Index n, Index d) { return (n + d - 1) / d; }
 constexpr Index round_up(Index n, Index d) { return ceil_div(n, d) * d; }
 
+struct Network;
 class StackPlan;
 struct BetaKL;
 struct FewRowsPlan;
@@ -277,6 +278,9 @@ struct Kernels {
   void (*network_loss)(NetworkCall&);
   double (*network_kl)(NetworkCall&, double kl_weight);
   void (*network_predict)(NetworkCall&);
+  // It returns false, and does nothing, for a network that it has no code for.
+  bool (*network_predict_rows)(const Network&, const float* x, Index rows, const float* masks,
+                               float* out);
 };
 
 }  // namespace fastsb

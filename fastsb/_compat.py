@@ -198,6 +198,25 @@ def hook_registries(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return *forward, module._backward_hooks, module._backward_pre_hooks
 
 
+def layout_check(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Return a quick test of whether some tensors have the types, dtypes, devices, shapes, strides
+    and `requires_grad` that these have now. It fails too if autocast or inference mode differs."""
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[[*tensor.shape] for tensor in tensors],
+        dynamic_dims_strides=[[*tensor.stride()] for tensor in tensors],
+    ).check
+
+
+def calls_are_observed(tensor: Tensor) -> bool:
+    """Return True if a mode or a global hook would see the modules and operations of a call."""
+    return bool(
+        torch._C._has_torch_function_unary(tensor)
+        or torch._C._len_torch_dispatch_stack()
+        or nn.modules.module._has_any_global_hook()
+    )
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

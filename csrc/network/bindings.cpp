@@ -27,6 +27,13 @@ void predict(const Network& net, A x, Index rows, const std::vector<A>& given, I
   kernels().network_predict(call);
 }
 
+// One sample, under the masks of the network's only stack.
+void predict_plain(const Network& net, A x, Index rows, A masks, A out, int threads) {
+  constexpr Index kFewRows = 8;
+  if (rows <= kFewRows && kernels().network_predict_rows(net, x, rows, masks, out)) return;
+  predict(net, x, rows, {masks}, 1, out, threads);
+}
+
 using Terms = std::pair<double, double>;  // They are the negative log-likelihood and the KL term.
 
 // The negative ELBO of one batch after another, with its gradients in the same arrays.
@@ -281,7 +288,8 @@ void bind_network(py::module_& m) {
   py::class_<Network>(m, "Network")
       .def(py::init(&make_network), "inputs"_a, "members"_a, "separate_calls"_a, "operations"_a,
            "masks"_a, "embedding"_a)
-      .def("predict", &predict, kNoGil);
+      .def("predict", &predict, kNoGil)
+      .def("predict_plain", &predict_plain, kNoGil);
   py::class_<Loss::Updates>(m, "NetworkUpdates")
       .def(py::init<const Optimizer*, std::vector<A>, std::vector<A>,
                     std::vector<std::vector<Index>>, std::vector<std::pair<A, Index>>>(),

@@ -7,10 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._graph import is_symbol
+from fastsb.kernels import network as ops
 from fastsb.nn import (
     AdaptiveDepthConv2d,
     AdaptiveDepthMLP,
+    Describable,
     MaskedResidualLinear,
+    expected_outputs,
     is_unmodified,
     keeps_method,
 )
@@ -20,7 +24,7 @@ def _factory_options(stack: Any) -> dict[str, Any]:
     return {"device": stack.weight.device, "dtype": stack.weight.dtype}
 
 
-class ResidualNetwork(nn.Module):
+class ResidualNetwork(Describable):
     """head(stack(LeakyReLU(input(x)))), from rows (B, features) to (B, outputs).
 
     The methods differ in `stack`, which keeps the shape (B, M), or gives (S, B, M) for
@@ -67,7 +71,38 @@ class ResidualNetwork(nn.Module):
         norm = [] if self.input_norm is None else [self.input_norm]
         return [self.input, nn.LeakyReLU(self.stack.negative_slope), *norm, self.stack, self.head]
 
+    def _expected_network(self) -> ops.Network | None:
+        first, norm, head = self.input, self.input_norm, self.head
+        if not (type(first) is type(head) is nn.Linear and hasattr(self.stack, "_expected_masks")):
+            return None
+        operations: list[ops.Operation] = [
+            ops.Linear(0, first.weight, first.bias),
+            ops.Activate(1, "leaky_relu", self.stack.negative_slope),
+        ]
+        if norm is not None:
+            if type(norm) is not nn.BatchNorm1d or norm.running_mean is None:
+                return None
+            stats = (
+                norm.running_mean,
+                norm.get_buffer("running_var"),
+                norm.get_buffer("num_batches_tracked"),
+            )
+            operations.append(ops.BatchNorm(2, norm.weight, norm.bias, stats, norm.eps, None, True))
+        width, inputs = first.weight.shape
+        stack = self.stack._as_operation(len(operations), width)
+        if stack is None or (first.in_features, head.weight.shape[1]) != (inputs, width):
+            return None
+        return ops.Network(
+            inputs, [*operations, stack, ops.Linear(len(operations) + 1, head.weight, head.bias)]
+        )
+
+    def _expected_masks(self) -> Tensor:
+        return self.stack._expected_masks()
+
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
+        is_plain = num_samples is None and not (self.training or is_symbol(x))
+        if is_plain and (expected := expected_outputs(self, x)) is not None:
+            return expected
         return self._read_out(self.stack(self._stem(x), num_samples))
 
 

@@ -27,6 +27,7 @@ from fastsb.nn._draws import (
     sample_outputs,
     sampling,
 )
+from fastsb.nn._expected_outputs import Describable, expected_outputs
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
 from fastsb.nn._inputs import (

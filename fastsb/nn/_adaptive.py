@@ -6,7 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._graph import is_symbol
 from fastsb.functional import sampled_stack
+from fastsb.kernels.network import Network
+from fastsb.nn._expected_outputs import Describable, expected_outputs
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import Sticks
 
@@ -33,7 +36,7 @@ def sample_axis(x: Tensor, num_samples: int | None, sample_dim: int, taken: rang
     return axis
 
 
-class PackedStack(ResidualLayers, AdaptiveStack):
+class PackedStack(ResidualLayers, AdaptiveStack, Describable):
     """Adaptive masked residual layers. A row of the batch is (M,), (M, T) or (M, H, W)."""
 
     def __init__(self, sticks: Sticks, *, mask_input: bool, **options: Any) -> None:
@@ -48,6 +51,13 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         each = sum(p[0].numel() for p in self.parameters(recurse=False))
         return [0] * self.mask_input + [each] * len(self.weight)
 
+    def _expected_network(self) -> Network | None:
+        stack = self._as_stack(0, self.sticks.width, self.sticks._as_masks())
+        return None if stack is None else Network(self.sticks.width, [stack])
+
+    def _expected_masks(self) -> Tensor:
+        return self.sticks(None)
+
     def forward(
         self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
     ) -> Tensor:
@@ -57,6 +67,11 @@ class PackedStack(ResidualLayers, AdaptiveStack):
         `num_samples` draws that many and adds a first axis for them. `sample_dim` names an axis of
         `x` that already holds samples, each of which gets a structure. Draws in eval() are hard.
         """
+        is_plain = (
+            num_samples is None and sample_dim is None and not (self.training or is_symbol(x))
+        )
+        if is_plain and (expected := expected_outputs(self, x)) is not None:
+            return expected
         _checks.alike("x", x, "the layer", self.weight)
         leading, width = x.dim() - self._row_axes, self.sticks.width
         if leading < 0 or x.shape[leading] != width:

@@ -38,6 +38,11 @@ def _prefix_logs(least: int, most: int, max_depth: int, device: torch.device) ->
     return torch.tensor(logs, dtype=torch.float32, device=device).T.contiguous()
 
 
+def keep_rates(log_a: Tensor, log_b: Tensor, max_keep_rate: float) -> Tensor:
+    means = torch.sigmoid(at_least_float32(log_a) - at_least_float32(log_b))
+    return means.cumprod(0) * max_keep_rate
+
+
 class Sticks(OldSticks, VariationalModule):
     """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms: a stack's `sticks`."""
 
@@ -121,8 +126,7 @@ class Sticks(OldSticks, VariationalModule):
 
     def keep_rates(self) -> Tensor:
         """E[π_k], the product of the sticks' means a / (a + b) and `max_keep_rate`."""
-        means = torch.sigmoid(at_least_float32(self.log_a) - at_least_float32(self.log_b))
-        return means.cumprod(0) * self.max_keep_rate
+        return keep_rates(self.log_a, self.log_b, self.max_keep_rate)
 
     def depth(self) -> int:
         """The number of layers whose keep rate is at least 5% of `max_keep_rate`."""

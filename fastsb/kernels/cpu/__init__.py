@@ -22,7 +22,7 @@ from fastsb.kernels.cpu._lwta import (
 from fastsb.kernels.cpu._mask_residual import mask_residual, mask_residual_backward
 from fastsb.kernels.cpu._memory import Workspace
 from fastsb.kernels.cpu._mixture import mixture_interval
-from fastsb.kernels.cpu._network import NetworkLoss, NetworkPredictor
+from fastsb.kernels.cpu._network import NetworkLoss, NetworkPredictor, PlainPredictor
 from fastsb.kernels.cpu._openmp import openmp_address
 from fastsb.kernels.cpu._sampling import (
     beta_kl,

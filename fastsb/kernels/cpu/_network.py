@@ -45,6 +45,26 @@ class NetworkPredictor:
         return out
 
 
+class PlainPredictor(NetworkPredictor):
+    """Maps x (B, inputs) to (B, outputs), for one member under one stack's masks (1, K, M).
+
+    A few rows take a kernel of their own, so their last bits may differ from those in a batch.
+    """
+
+    def __init__(self, network: Network, masks: Tensor) -> None:
+        super().__init__(network, [masks[None]])
+        if (self._members, self._samples, len(self._masks)) != (1, 1, 1):
+            raise ValueError("a plain prediction needs one member, one sample and one stack")
+        self._predict, self._outputs = self._flat.native.predict_plain, self._flat.outputs
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, rows = x.contiguous(), x.shape[0]
+        out, start = empty(rows, self._outputs), address(x, rows * self._inputs)
+        if rows:
+            self._predict(start, rows, self._masks[0], out.data_ptr(), get_num_threads())
+        return out
+
+
 def _count_targets(objective: Objective, outputs: int) -> int:
     """Return the number of a row's targets, and check that the outputs suit the likelihood."""
     name, scale = objective.likelihood, objective.log_scale

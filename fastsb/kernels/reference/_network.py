@@ -111,7 +111,8 @@ class _Member:
         if op.stats is None:
             return F.batch_norm(x, None, None, training=True, eps=op.eps)
         mean, var, count = map(self._own, op.stats)
-        count += not op.fixed
+        if not op.fixed:
+            count += 1
         momentum = 1 / max(int(count), 1) if op.momentum is None else op.momentum
         return F.batch_norm(x, mean, var, training=not op.fixed, momentum=momentum, eps=op.eps)
 

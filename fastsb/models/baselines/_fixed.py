@@ -57,6 +57,9 @@ class FixedStack(ResidualLayers):
         """What a plain call in eval() uses; it broadcasts to (L, M)."""
         return self.weight.new_ones(())
 
+    def _expected_masks(self) -> Tensor:
+        return self.expected_masks().expand(1, self.depth, self.width)
+
     def draw_masks(self, samples: int, rows: int) -> Tensor | None:
         """(S, L, M) or (S, L, B, M), or None where the method draws nothing."""
         return None
@@ -65,7 +68,7 @@ class FixedStack(ResidualLayers):
         samples = 1 if num_samples is None else _checks.integer("num_samples", num_samples)
         masks = None if uses_expectations(self, num_samples) else self.draw_masks(samples, len(h))
         if masks is None:
-            masks = self.expected_masks().expand(1, self.depth, self.width)
+            masks = self._expected_masks()
         h_in, masks = self._mask_input(h, masks) if self.mask_input else (h, masks)
         out = self._run_layers(h_in, masks)
         return out[0] if num_samples is None else out.expand(samples, *h.shape)
