@@ -20,6 +20,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
+from fastsb import backend
 from fastsb._graph import UnsupportedError, substitute, trace
 from fastsb._graph._tracing import Tracer, _is_named_random
 from fastsb.models import METHODS, MLP, LeNet5, LeNet300, create
@@ -118,7 +119,8 @@ def test_a_graph_gives_the_models_outputs_for_any_number_of_rows(name, training)
     state = torch.get_rng_state()
     graph = trace(model, X[:2])
     assert torch.equal(torch.get_rng_state(), state)
-    assert_close(seeded(run, graph, X), seeded(model, X), rtol=0, atol=0)
+    with backend("reference"):  # In eval() an MLP is otherwise one kernel, with its own rounding.
+        assert_close(seeded(run, graph, X), seeded(model, X), rtol=0, atol=0)
     if not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state()):
         assert any(node.is_random for node in graph.nodes)
 

@@ -82,7 +82,10 @@ def test_a_copy_after_forward_and_backward(case, duplicate):
     gradients(net, x)
     pending = loss_of(net, x)
     twin = duplicate(net)
-    assert torch.equal(fastsb.sample(twin, x, 4, seed=0), fastsb.sample(net, x, 4, seed=0))
+    draws = fastsb.sample(net, x, 4, seed=0)
+    # A wrapper may be sampled layer by layer, which rounds otherwise than the network's kernel.
+    torch.testing.assert_close(fastsb.sample(twin, x, 4, seed=0), draws)
+    assert torch.equal(fastsb.sample(getattr(twin, "module", twin), x, 4, seed=0), draws)
     assert torch.equal(twin.eval()(x), net.eval()(x))
     assert torch.equal(fastsb.kl_loss(twin, 5), fastsb.kl_loss(net, 5))
     pending.backward()
