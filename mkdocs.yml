@@ -52,6 +52,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/layers.md
+      - guides/routes.md
       - guides/tables.md
       - guides/shrink.md
       - guides/gpu.md

@@ -40,7 +40,8 @@ class History:
         winner_kl: The KL of the SB-LWTA layers' winners per row, if there are any; not in `loss`.
         route: "fused" if each step was one call of the CPU's kernels, "cuda_graph" if it was
             replayed from a graph, and "general" if it went through the modules and autograd.
-        reason: Why the route was the general one. It is empty for the others.
+        reason: Why the route was the general one, such as "model.head has a forward hook". It is
+            empty for the others.
 
     Two histories are equal if their losses are.
     """
