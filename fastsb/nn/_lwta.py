@@ -296,8 +296,9 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
             return None
         options = options._replace(channels_last=convolves_channels_last(x))
         seed = self._seed()
-        weight = self._gated(self.weight, self.log_std, seed)
+        # An ONNX export records these draws, and repeats them in the order of `forward`.
         bias = self._behind_gates(self.bias, seed)
+        weight = self._gated(self.weight, self.log_std, seed)
         temperature, kl_weight, report = self._scalars
         draws = self._competes and self.training
         seed = draw_seed(x, current_generator()) if draws else x.new_zeros((), dtype=torch.int64)
