@@ -25,6 +25,7 @@ from fastsb.io._onnx_graph import (
     name_batch_axis,
     names_of,
 )
+from fastsb.io._onnx_loop import SAMPLE_SUFFIX, loop_over_draws
 from fastsb.io._onnx_trials import Trials
 from fastsb.io._stored_draws import StoredDraws, check_storable_draws
 from fastsb.nn import (
@@ -111,7 +112,7 @@ def _quietly() -> Iterator[None]:
 
 
 def trace_to_onnx(model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]) -> Any:
-    flat, shapes = FlatModel(model, x, None, None), ({0: torch.export.Dim("batch")},)
+    flat, shapes = FlatModel(model, x), ({0: torch.export.Dim("batch")},)
     return _proto(_trace(flat, {input_name: x}, output_names, shapes))
 
 
@@ -213,15 +214,21 @@ class _Export:
         self.inputs = dict(zip(names_of("input", x), row_tensors(x), strict=True))
         expected = self._call(model, x)  # The model's own error for a wrong shape is the clearest.
         self._expected = self._rows_first(row_tensors(expected))
-        flat, is_lowered = self._flat_model()
+        flat, is_lowered, looped = self._flat_model()
+        self._looped = (
+            None if looped is None else {f"loop.draw_{i}": t for i, t in enumerate(looped)}
+        )
+        draw = {name: values[0] for name, values in (self._looped or {}).items()}
         names = [f"output_{n}" if n in self.inputs else n for n in names_of("output", expected)]
+        names = names if looped is None else [name + SAMPLE_SUFFIX for name in names]
         # A named Dim would raise an error at a branch on the size, where AUTO records a condition.
         shapes = tuple(
             dict.fromkeys(range(not free_batch, tensor.dim()), torch.export.Dim.AUTO)
             for tensor in self.inputs.values()
         )
-        program = _trace(flat, self.inputs, names, shapes)
+        program = _trace(flat, self.inputs | draw, names, (*shapes, *({} for _ in draw)))
         self._proto = _proto(program)
+        del self._proto.graph.input[len(self.inputs) :]  # The loop will define the draws.
         name_batch_axis(self._proto.graph)
         self._open()
         assert program.exported_program is not None
@@ -229,10 +236,10 @@ class _Export:
             row_tensors(x),
             self._run_model,
             self._run_graph,
-            lambda *tensors: torch.export.export(flat, tensors, strict=False),
+            lambda *tensors: torch.export.export(flat, (*tensors, *draw.values()), strict=False),
         )
         sizes, conditions = _compat.traced_sizes(program.exported_program)
-        self.axes = AxisCheck(trials, sizes, conditions, is_lowered=is_lowered)
+        self.axes = AxisCheck(trials, sizes[: len(self.inputs)], conditions, is_lowered=is_lowered)
 
     def _call(self, model: nn.Module, x: Inputs) -> object:
         with torch.no_grad():
@@ -242,17 +249,13 @@ class _Export:
             return sample(model, x, self._num_samples, **options)
 
     @torch.no_grad()
-    def _flat_model(self) -> tuple[FlatModel, bool]:
-        """Return what to trace, and whether that is a chain of plain layers."""
+    def _flat_model(self) -> tuple[FlatModel, bool, list[Tensor] | None]:
+        """Return what to trace, whether that is a chain of plain layers, and any looped draws."""
         chain = None if self._num_samples else _as_chain(self._model, self._x)
         if chain is not None:
-            flat = FlatModel(chain, self._x, None, None)
-        else:
-            draws = StoredDraws(copy := copy_of(self._model))
-            self._call(copy, self._x)
-            draws.freeze()
-            flat = FlatModel(copy, self._x, self._num_samples, draws)
-        return flat, chain is not None
+            return FlatModel(chain, self._x), True, None
+        draws = StoredDraws(copy := copy_of(self._model), self._x, self._num_samples, self._seed)
+        return FlatModel(copy, self._x, draws), False, draws.looped
 
     def _rows_first(self, outputs: list[Tensor]) -> list[Tensor]:
         return [output.movedim(1, 0) for output in outputs] if self._num_samples else outputs
@@ -266,7 +269,10 @@ class _Export:
         return self._rows_first(self._session(*tensors))
 
     def _open(self) -> None:
-        self._data: bytes = self._proto.SerializeToString()
+        proto = self._proto
+        if self._num_samples and self._looped is not None:
+            proto = loop_over_draws(proto, self._looped, self._num_samples)
+        self._data: bytes = proto.SerializeToString()
         self._session = _session(self._data, [*self.inputs])
         _verify(self._run_graph(*self.inputs.values()), self._expected)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb.io._stored_draws import StoredDraws
-from fastsb.nn import Inputs, call, has_rows, map_rows, row_outputs, row_tensors, run_samples
+from fastsb.nn import Inputs, call, has_rows, map_rows, row_outputs, row_tensors
 
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto
@@ -81,19 +81,18 @@ def names_of(stem: str, tree: Any) -> list[str]:
 
 
 class FlatModel(nn.Module):
-    """Takes the tensors of inputs like `example`, and returns those of the outputs."""
+    """Takes the tensors of inputs like `example`, and returns those of the outputs.
 
-    def __init__(
-        self, model: nn.Module, example: Inputs, num_samples: int | None, draws: StoredDraws | None
-    ) -> None:
+    If the `draws` are looped over, one sample's tensors follow those of the inputs.
+    """
+
+    def __init__(self, model: nn.Module, example: Inputs, draws: StoredDraws | None = None) -> None:
         super().__init__()
-        self.model, self._num_samples = model, num_samples
-        self._rewind = draws.rewind if draws else lambda: None
+        self.model, self._run_draws = model, draws and draws.run
         self._inputs = lambda tensors: map_rows(lambda _: next(tensors), example)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        self._rewind()
-        x = self._inputs(iter(tensors))
-        if self._num_samples is None:
+        x = self._inputs(remaining := iter(tensors))
+        if self._run_draws is None:
             return (*row_tensors(row_outputs(call(self.model, x))),)
-        return (*row_tensors(run_samples(self.model, x, self._num_samples)),)
+        return (*self._run_draws(x, [*remaining]),)

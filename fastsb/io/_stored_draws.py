@@ -1,16 +1,29 @@
-"""A model that repeats the draws of one call, so that an exported graph has them as constants."""
+"""A model that repeats recorded draws, so that an exported graph can store them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fastsb import _compat
+from fastsb.compression import disagreement
 from fastsb.models.baselines import FiniteMixture, FixedStack, ScaledLayer
-from fastsb.nn import AdaptiveDepth, GatedLayer, PackedStack, Sticks, find_variational
-
-# The methods whose results decide what a call computes.
-_DECIDING = {Sticks: ["forward"], AdaptiveDepth: ["_plan"], GatedLayer: ["_seed", "_draw"]}
+from fastsb.nn import (
+    AdaptiveDepth,
+    GatedLayer,
+    Inputs,
+    PackedStack,
+    Sticks,
+    UnitGates,
+    call,
+    find_variational,
+    inference,
+    row_outputs,
+    row_tensors,
+    run_samples,
+    takes_num_samples,
+)
 
 
 class _Tape:
@@ -26,6 +39,42 @@ class _Tape:
         self.position += 1
         return self.results[self.position - 1]
 
+    def by_sample(self, samples: int) -> list[list[Any]]:
+        """Return the results of each sample, assuming that all made the same calls in turn."""
+        calls = len(self.results) // samples
+        return [self.results[s * calls : (s + 1) * calls] for s in range(samples)]
+
+
+class _StructureTape(_Tape):
+    """Each result has an item for each of the structures that its call drew."""
+
+    def by_sample(self, samples: int) -> list[list[Any]]:
+        if any(len(result) != samples for result in self.results):
+            return super().by_sample(samples)
+        return [[result[s : s + 1] for result in self.results] for s in range(samples)]
+
+
+class _PlanTape(_StructureTape):
+    """Every sample runs the blocks that any of them does. Its masks silence the other ones."""
+
+    def by_sample(self, samples: int) -> list[list[Any]]:
+        shared = []
+        for plans in zip(*super().by_sample(samples), strict=True):
+            layers = zip(*(keys for plan in plans for keys in plan), strict=True)
+            is_used = [any(key is not None for key in keys) for keys in layers]
+            shared.append([[s if used else None for used in is_used] for s in range(len(plans[0]))])
+        return [shared] * samples
+
+
+# The results of these methods decide what a call computes.
+_DECIDING = (
+    (Sticks, "forward", _StructureTape),
+    (AdaptiveDepth, "_plan", _PlanTape),
+    (GatedLayer, "_seed", _Tape),
+    (GatedLayer, "_draw", _Tape),
+    (UnitGates, "draw", _Tape),
+)
+
 
 def check_storable_draws(model: nn.Module) -> None:
     for module in model.modules():
@@ -36,20 +85,47 @@ def check_storable_draws(model: nn.Module) -> None:
             )
 
 
-class StoredDraws:
-    """Changes `model`, a copy. Call it once, then `freeze`, and then `rewind` before each call."""
+def _tensors_in(results: object) -> list[Tensor]:
+    return [leaf for leaf in _compat.tree_leaves(results) if isinstance(leaf, Tensor)]
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._tapes = model, list[_Tape]()
-        for kind, names in _DECIDING.items():
-            for module in find_variational(model, kind):
-                for name in names:
-                    self._tapes.append(tape := _Tape(getattr(module, name)))
-                    setattr(module, name, tape)
+
+class StoredDraws:
+    """Records the draws of `fastsb.sample` in `model`, which is a copy, and repeats them.
+
+    Without `num_samples` it records a plain call, so that unreached layers can be left out.
+
+    Tracing takes time for every operation. So where the samples would run one after another, a call
+    makes only one, from that sample's draws, and the graph has to loop over them.
+
+    Attributes:
+        looped: The draws, as tensors with the samples first. It is None if a call makes them all.
+    """
 
     @torch.no_grad()
-    def freeze(self) -> None:
-        """Drops the packed layers that no stored draw reaches."""
+    def __init__(self, model: nn.Module, x: Inputs, num_samples: int | None, seed: int) -> None:
+        self._model, self._num_samples, self._tapes = model, num_samples, list[_Tape]()
+        for kind, name, make_tape in _DECIDING:
+            for module in find_variational(model, kind):
+                self._tapes.append(tape := make_tape(getattr(module, name)))
+                setattr(module, name, tape)
+        with inference(model, torch.Generator().manual_seed(seed) if num_samples else None):
+            outputs = self._call(x, num_samples)
+        self._drop_unreached_layers()
+        self._results: list[list[Any]] = [tape.results for tape in self._tapes]
+        self.looped: list[Tensor] | None = None
+        has_packed_draws = all(
+            type(tape) is _StructureTape and all(len(m) == num_samples for m in tape.results)
+            for tape in self._tapes
+        )
+        if num_samples and num_samples > 1 and not (takes_num_samples(model) and has_packed_draws):
+            self._try_loop(x, num_samples, outputs)
+
+    def _call(self, x: Inputs, num_samples: int | None) -> list[Tensor]:
+        if num_samples is None:
+            return row_tensors(row_outputs(call(self._model, x)))
+        return row_tensors(run_samples(self._model, x, num_samples))
+
+    def _drop_unreached_layers(self) -> None:
         stacks = find_variational(self._model, PackedStack)
         for stack in stacks:
             draws = stack.sticks.forward.results
@@ -62,6 +138,31 @@ class StoredDraws:
             for tensor in (*stack.parameters(recurse=False), *stack.buffers(recurse=False)):
                 tensor.data = tensor[: depth - stack.mask_input].clone()
 
-    def rewind(self) -> None:
-        for tape in self._tapes:
-            tape.position = 0
+    def _try_loop(self, x: Inputs, num_samples: int, expected: list[Tensor]) -> None:
+        """Set `looped`, unless the samples interact or differ in the calls that they make."""
+        all_results = self._results
+        try:
+            tapes = [tape.by_sample(num_samples) for tape in self._tapes]
+            samples = [[tape[s] for tape in tapes] for s in range(num_samples)]
+            draws = [*map(_tensors_in, samples)]
+            self._results, self.looped = samples[0], [*map(torch.stack, zip(*draws, strict=True))]
+            outputs = zip(*(self.run(x, draw) for draw in draws), strict=True)
+            pairs = zip(outputs, expected, strict=True)
+            if not any(disagreement(torch.stack(a, 1), b.movedim(0, 1)) for a, b in pairs):
+                return
+        except Exception:  # A model that gets other draws than it expects may fail in any way.
+            pass
+        self._results, self.looped = all_results, None
+
+    def run(self, x: Inputs, draw: Sequence[Tensor]) -> list[Tensor]:
+        """Return the recorded call's outputs, or those (B, ...) of one `draw` from `looped`."""
+        results, remaining = self._results, iter(draw)
+        if self.looped is not None:
+            results = _compat.tree_map(
+                lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, results
+            )
+        for tape, values in zip(self._tapes, results, strict=True):
+            tape.results, tape.position = values, 0
+        if self.looped is None:
+            return self._call(x, self._num_samples)
+        return [outputs[0] for outputs in self._call(x, 1)]

@@ -54,6 +54,7 @@ from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, run_samples, ta
 from fastsb.nn._split_forward import trace_call
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
+from fastsb.nn._unit_gates import UnitGates
 from fastsb.nn._user_models import copy_of, float_copy, unwrapped
 from fastsb.nn._variational import (
     AnnealedModule,
