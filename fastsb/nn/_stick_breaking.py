@@ -2,12 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._graph import keeps_method
 from fastsb.functional import at_least_float32, draw_structure, stick_kl
 from fastsb.kernels.arguments import SticksObjective
 from fastsb.kernels.network import StickMasks
@@ -138,6 +140,19 @@ class Sticks(OldSticks, VariationalModule):
         if not terms.layer_cost:
             return kl
         return kl + weight * size_cost(at_least_float32(logs[0]), at_least_float32(logs[1]), terms)
+
+    def _kl_batch_key(self) -> Hashable | None:
+        terms, log_a = self.objective(), self.log_a
+        if terms.layer_cost or not keeps_method(self, Sticks, "kl"):
+            return None
+        return Sticks, *self.prior, terms.kl_scale, log_a.device, log_a.dtype
+
+    @classmethod
+    def _batched_kl(cls, modules: Sequence[Self], weight: float) -> Tensor:
+        log_a = torch.cat([sticks.log_a for sticks in modules])
+        log_b = torch.cat([sticks.log_b for sticks in modules])
+        weight *= modules[0].objective().kl_scale
+        return stick_kl(log_a, log_b, logs=True, prior=modules[0].prior, weight=weight)
 
     def forward(self, num_samples: int | None) -> Tensor:
         """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""

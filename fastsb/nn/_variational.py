@@ -1,7 +1,8 @@
 """How a module tells `kl_loss` and `fit` the way to train it. They know no particular model."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,14 @@ class VariationalModule(nn.Module):
     _fit_defaults: Mapping[str, Any] = {}
 
     def kl(self, weight: float) -> Tensor:
+        raise NotImplementedError
+
+    def _kl_batch_key(self) -> Hashable | None:
+        """Modules with equal keys get the sum of their terms from one call of `_batched_kl`."""
+        return None
+
+    @classmethod
+    def _batched_kl(cls, modules: Sequence[Self], weight: float) -> Tensor:
         raise NotImplementedError
 
     def lr_multipliers(self) -> dict[Tensor, float]:
@@ -73,7 +82,16 @@ def find_variational(model: nn.Module, kind: type = VariationalModule) -> list[A
 
 
 def total_kl(modules: list[VariationalModule], weight: float) -> Tensor:
-    terms = [module.kl(weight) for module in modules]
+    if len(modules) == 1 or torch.compiler.is_compiling():
+        terms = [module.kl(weight) for module in modules]
+    else:
+        batches = defaultdict(list)
+        for position, module in enumerate(modules):
+            batches[module._kl_batch_key() or position].append(module)
+        terms = [
+            first._batched_kl([first, *others], weight) if others else first.kl(weight)
+            for first, *others in batches.values()
+        ]
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
 

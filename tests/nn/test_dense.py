@@ -109,6 +109,19 @@ def test_kl_loss_by_hand(backend):
     assert fastsb.kl_loss(nn.Linear(2, 2), 10) == 0
 
 
+def test_the_kl_of_several_stacks_is_the_sum_of_their_own(monkeypatch):
+    priors = [(1, 2), (3, 1), (1, 2), (1, 2), (1, 2), (3, 1), (1, 2)]
+    stacks = nn.ModuleList(AdaptiveDepthMLP(4, 2 + k, prior=p) for k, p in enumerate(priors))
+    stacks[2].sticks.set_objective(kl_scale=0.5)
+    stacks[3].sticks.set_objective(layer_cost=2.0)
+    monkeypatch.setattr(stacks[4].sticks, "kl", lambda weight: stacks[4].sticks.log_a.sum())
+    logs = [p for stack in stacks for p in stack.sticks.parameters()]
+    together, apart = fastsb.kl_loss(stacks, 7), sum(fastsb.kl_loss(each, 7) for each in stacks)
+    torch.testing.assert_close(
+        *((kl, torch.autograd.grad(kl, logs, materialize_grads=True)) for kl in (together, apart))
+    )
+
+
 def test_autocast_leaves_sticks_kl_and_statistics_in_float32(backend):
     model = MLP(3, width=8)
     with torch.autocast("cpu", torch.bfloat16):
