@@ -15,6 +15,7 @@ from fastsb.models import SequentialNetwork
 from fastsb.nn import call_block, is_builtin
 
 Affine = nn.Linear | nn.Conv1d | nn.Conv2d
+_FEWEST_MULTIPLICATIONS = 1 << 19  # torch does fewer in the time that choosing a kernel takes.
 
 
 class CompressedModel(SequentialNetwork):
@@ -45,8 +46,9 @@ def _run_in_turn(layers: nn.Sequential, x: Tensor) -> Tensor:
 def _in_one_pass(x: Tensor, layers: list[Any]) -> tuple[Tensor | None, int]:
     """The output of the leading layers, if one kernel computes it, and how many they are."""
     first, second, third, *_ = *layers, None, None
-    if type(first) is nn.Linear and is_builtin(first):
-        if x.shape[-1] != first.weight.shape[1]:
+    if type(first) is nn.Linear:
+        is_large = x.numel() * first.out_features >= _FEWEST_MULTIPLICATIONS
+        if not (is_large and is_builtin(first) and x.shape[-1] == first.weight.shape[1]):
             return None, 1
         out = sparse_linear(x, None, first.weight, first.bias)
         return linear(x, first.weight, first.bias) if out is None else out, 1
