@@ -47,9 +47,9 @@ def test_own_model(race, compiled, name, build):
     assert_learn_alike(race("training", job, contenders), nats=0.3)
 
 
-def sequential(outputs=1, activation=nn.LeakyReLU, **options):
+def sequential(outputs=1, stem_activation=nn.LeakyReLU, **options):
     stack = AdaptiveDepthMLP(WIDTH, DEPTH, **options)
-    return nn.Sequential(nn.Linear(8, WIDTH), activation(), stack, nn.Linear(WIDTH, outputs))
+    return nn.Sequential(nn.Linear(8, WIDTH), stem_activation(), stack, nn.Linear(WIDTH, outputs))
 
 
 class Chain(nn.Module):

@@ -187,8 +187,12 @@ def plot_reliability(rows: int) -> Pair:
     def theirs() -> str:
         confidence, right, count = reliability(probabilities.numpy(), y.numpy())
         figure = Figure(like.get_size_inches(), layout="constrained")
-        axes = figure.add_subplot(xlabel="confidence", ylabel="accuracy", title="Reliability")
-        axes.plot([0, 1], [0, 1], confidence / count.clip(1), right / count.clip(1), "o-")
+        stated, observed = np.stack([confidence, right])[:, count > 0] / count[count > 0]
+        title = f"ECE {np.abs(confidence - right).sum() / rows:.2%}"
+        axes = figure.add_subplot(xlabel="confidence", ylabel="accuracy", title=title)
+        axes.plot([0, 1], [0, 1], ":", stated, observed, ".-")
+        axes.bar(stated, count[count > 0] / rows, 0.03, label="share of the rows")
+        axes.legend(frameon=False)
         figure.savefig("theirs.png", dpi=110)
         return "theirs.png"
 
