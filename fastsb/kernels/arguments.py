@@ -247,19 +247,42 @@ class SticksObjective(NamedTuple):
     free_layers: int = 0
 
 
-class ChainLayer(NamedTuple):
-    """An SB-LWTA layer. `parameters` are its mean, log_std, logits, bias, log_a and log_b."""
+class UnitPrior(NamedTuple):
+    """The settings of a dense layer's gates on its whole inputs and blocks."""
 
-    parameters: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor]
+    temperature: float = 1.0
+    cost: float = 0.0  # The prior charges this for each open input times each open output,
+    pair_cost: float = 0.0  # and half of this for the square of the open outputs.
+
+
+class ChainParameters(NamedTuple):
+    """Those of an SB-LWTA layer. Without gates it has no logits and no sticks."""
+
+    mean: Tensor
+    log_std: Tensor
+    bias: Tensor | None
+    logits: Tensor | None = None
+    log_a: Tensor | None = None
+    log_b: Tensor | None = None
+    unit_logits: Tensor | None = None
+
+
+class ChainLayer(NamedTuple):
+    """A dense or convolutional SB-LWTA layer."""
+
+    parameters: ChainParameters
+    competitors: int
     winner_kl: Tensor  # a scalar that a call overwrites, if the layer's units compete
     relu: bool
     weighted: bool
     alpha: float
     convolution: ConvOptions | None = None  # Its layout is replaced by that of each batch.
+    unit_prior: UnitPrior = UnitPrior()
 
 
 class LayerDraw(NamedTuple):
     weights_seed: int
+    units_seed: int
     winners_seed: int
     sticks_seed: int
     temperature: float

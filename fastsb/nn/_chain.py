@@ -2,16 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 
 from fastsb._graph import UnsupportedError
 from fastsb.functional import has_chain_kernel
-from fastsb.kernels.arguments import ChainBatch, ChainLayer, ConvOptions, LayerDraw
+from fastsb.kernels.arguments import (
+    ChainBatch,
+    ChainLayer,
+    ChainParameters,
+    ConvOptions,
+    LayerDraw,
+    UnitPrior,
+)
 from fastsb.nn._gated import GatedLayer
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
+
+
+def _gates_units(layer: GatedLayer) -> TypeGuard[LWTALinear]:
+    return isinstance(layer, LWTALinear) and layer._gates_units
+
+
+def _describe(layer: GatedLayer, convolution: ConvOptions | None) -> ChainLayer:
+    gates = (layer.gate_logits, layer.log_a, layer.log_b) if layer.gates else ()
+    parameters, prior = (
+        ChainParameters(layer.weight, layer.log_std, layer.bias, *gates),
+        UnitPrior(),
+    )
+    if _gates_units(layer):
+        parameters, prior = parameters._replace(unit_logits=layer.units.logits), layer.units.prior()
+    return ChainLayer(
+        parameters,
+        layer.competitors,
+        winner_kl=layer._scalars[2],
+        relu=layer.relu,
+        weighted=layer.weighted_kl,
+        alpha=layer.alpha,
+        convolution=convolution,
+        unit_prior=prior,
+    )
 
 
 class GatedChain:
@@ -38,7 +69,7 @@ class GatedChain:
             if isinstance(link, LWTAConv2d):
                 pool = pending.pop(0) if pending and isinstance(pending[0], nn.MaxPool2d) else None
                 shape = self._add_convolution(link, cast(nn.MaxPool2d | None, pool), shape)
-            elif isinstance(link, LWTALinear) and not link.unit_gates:
+            elif isinstance(link, LWTALinear):
                 if tuple(shape[1:]) != (link.in_features,):
                     raise UnsupportedError("an LWTALinear is fused only on a matrix of its inputs")
                 self._layers.append(link)
@@ -46,24 +77,24 @@ class GatedChain:
             elif isinstance(link, nn.Flatten):
                 shape = shape[0], math.prod(shape[1:])
             elif isinstance(link, nn.Module):
-                name = (
-                    "a layer with unit gates"
-                    if isinstance(link, LWTALinear)
-                    else type(link).__name__
-                )
-                raise UnsupportedError(f"{name} is not fused with SB-LWTA layers")
-            elif any(isinstance(later, LWTAConv2d) for later in pending):
+                raise UnsupportedError(f"{type(link).__name__} is not fused with SB-LWTA layers")
+            elif link is not torch.preserve_format and any(
+                isinstance(later, LWTAConv2d) for later in pending
+            ):
                 if self._layers:
                     raise UnsupportedError("forward changes the layout between convolutions")
                 self._memory_format = link
         if len(self._layers) == len(self._convolutions):
             raise UnsupportedError("SB-LWTA layers are fused only if the last one is dense")
-        if not all(layer.training and layer.gates for layer in self._layers):
-            raise UnsupportedError("an SB-LWTA layer has no gates, or stays in eval()")
+        if not all(layer.training for layer in self._layers):
+            raise UnsupportedError("an SB-LWTA layer stays in eval()")
         is_placed = all(layer._scalars[2].is_cpu for layer in self._layers)
         if not (is_placed and has_chain_kernel(self.operands())):
             raise UnsupportedError("SB-LWTA layers are fused only with AVX2, and no shared weights")
-        self._seed_count = sum(2 + layer._competes for layer in self._layers)
+        # A layer's `forward` takes seeds for its weights, its unit gates and its winners.
+        self._forward_draws = [(True, _gates_units(m), m._competes) for m in self._layers]
+        self._draws_sticks = [layer.gates for layer in self._layers]
+        self._seed_count = sum(map(sum, self._forward_draws)) + sum(self._draws_sticks)
 
     def _add_convolution(
         self, layer: LWTAConv2d, pool: nn.MaxPool2d | None, shape: Sequence[int]
@@ -75,17 +106,7 @@ class GatedChain:
         return options.output_shape(shape, layer.out_channels)
 
     def operands(self) -> list[ChainLayer]:
-        return [
-            ChainLayer(
-                (m.weight, m.log_std, m.gate_logits, m.bias, m.log_a, m.log_b),
-                winner_kl=m._scalars[2],
-                relu=m.relu,
-                weighted=m.weighted_kl,
-                alpha=m.alpha,
-                convolution=self._convolutions.get(m),
-            )
-            for m in self._layers
-        ]
+        return [_describe(layer, self._convolutions.get(layer)) for layer in self._layers]
 
     def draw(self, steps: int, generator: torch.Generator) -> list[list[int]]:
         """Return each step's seeds, as the layers' `forward` and then `kl` would take them."""
@@ -103,15 +124,19 @@ class GatedChain:
     ) -> ChainBatch:
         """Return the kernel's argument. An option that is None has each layer's own value."""
         ahead = iter(seeds)
+        of_forward = [[next(ahead) if draws else 0 for draws in row] for row in self._forward_draws]
         draws = [
             LayerDraw(
-                next(ahead),
-                next(ahead) if layer._competes else 0,
-                sticks_seed,
+                weights_seed,
+                units_seed,
+                winners_seed,
+                next(ahead) if draws_sticks else 0,
                 layer.temperature if temperature is None else temperature,
                 layer.winner_kl_weight if winner_kl_weight is None else winner_kl_weight,
             )
-            for layer, sticks_seed in zip(self._layers, seeds[-len(self._layers) :], strict=True)
+            for layer, (weights_seed, units_seed, winners_seed), draws_sticks in zip(
+                self._layers, of_forward, self._draws_sticks, strict=True
+            )
         ]
         if self._memory_format is torch.contiguous_format:
             x = x.contiguous()

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastsb.functional as SF
+from fastsb.kernels import reference
+from fastsb.kernels.arguments import UnitPrior
 from fastsb.nn._gated import START_LOGIT
 from fastsb.nn._generators import current_generator
 
@@ -32,7 +33,6 @@ class UnitGates(nn.Module):
     def __init__(self, weight: Tensor, competitors: int, *, hidden: bool) -> None:
         super().__init__()
         self._outputs, self._inputs = weight.shape
-        self._competitors = competitors
         self.logits = nn.Parameter(
             weight.new_empty(self._inputs + hidden * self._outputs // competitors)
         )
@@ -49,10 +49,7 @@ class UnitGates(nn.Module):
 
     def _sides(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """(..., inputs) and (..., outputs)"""
-        inputs, blocks = z[..., : self._inputs], z[..., self._inputs :]
-        if not blocks.shape[-1]:
-            return inputs, z.new_ones(*z.shape[:-1], self._outputs)
-        return inputs, blocks.repeat_interleave(self._competitors, -1)
+        return reference.unit_sides(z, self._inputs, self._outputs)
 
     def expected(self) -> tuple[Tensor, Tensor]:
         return self._sides((self.logits.sigmoid() * _STRETCH).clamp(max=1))
@@ -65,14 +62,12 @@ class UnitGates(nn.Module):
         z = SF.concrete_bernoulli(self.logits, _TEMPERATURE, num_samples=rows.numel(), **options)
         return self._sides(z.view(*rows, -1))
 
+    def prior(self) -> UnitPrior:
+        smallness = max(1 - self._inputs * self._outputs / _LARGE_LAYER_WEIGHTS, 0)
+        is_hidden = len(self.logits) > self._inputs
+        return UnitPrior(_TEMPERATURE, _COST, is_hidden * smallness * _PAIR_COST)
+
     def kl(self) -> Tensor:
         """Up to the prior's normalising constant."""
         logits = SF.at_least_float32(self.logits)
-        p = logits.sigmoid()
-        inputs, outputs = self._sides(p)
-        entropy = (F.softplus(logits) - p * logits).sum()
-        cost = _COST * inputs.sum() * outputs.sum()
-        smallness = 1 - self._inputs * self._outputs / _LARGE_LAYER_WEIGHTS
-        if smallness > 0 and len(p) > self._inputs:
-            cost = cost + smallness * _PAIR_COST * outputs.sum().square() / 2
-        return cost - entropy + len(p) * math.log(2)
+        return reference.unit_gates_kl(logits, self._inputs, self._outputs, self.prior())

@@ -131,6 +131,7 @@ class ChainStep(Step):
     def __init__(self, parts: StepParts, chain: GatedChain, is_current: Callable[[], bool]) -> None:
         self._parts, self._chain, self._is_current = parts, chain, is_current
         self.loss, self._workspace = ChainLoss(chain.operands()), Workspace()
+        self._form = _form(parts.example[0])
 
     def is_current(self) -> bool:
         return self._is_current()
@@ -146,6 +147,8 @@ class ChainStep(Step):
         return self._chain.draw(len(sizes), self._parts.generators.for_layers)
 
     def take(self, block: Block) -> Losses:
+        if _form(block.x) != self._form:
+            return GeneralStep(self._parts, "").take(block)  # The trace knew other rows.
         annealing, totals, winner_kls = self._parts.annealing, list[float](), list[float]()
         seeds = itertools.chain(*cast(Sequence[list[list[int]]], block.draws))
         schedules = block.learning_rates, block.kl_weights, block.progress

@@ -6,6 +6,7 @@ import inspect
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -98,9 +99,10 @@ def test_an_input_norm_without_a_masked_input_and_tied_parameters():
 
 
 @pytest.mark.parametrize("competitors", [1, 2, 3])
-def test_both_routes_teach_a_gated_chain_the_same(competitors):
+@pytest.mark.parametrize("options", [{}, {"unit_gates": True}, {"gates": False}], ids=str)
+def test_both_routes_teach_a_gated_chain_the_same(competitors, options):
     x, y = torch.randn(100, 2, 3), torch.randint(4, (100,))
-    fused = LeNet300(6, 4, competitors=competitors)
+    fused = LeNet300(6, 4, competitors=competitors, **options)
     general = copy.deepcopy(fused)
     general.layers[1].register_forward_hook(lambda *_: None)
     models, likelihood = (fused, general), CategoricalLikelihood()
@@ -127,7 +129,28 @@ class Pooling(nn.Module):
         return self.head(self.second(h).flatten(1))
 
 
+class Functional(nn.Module):
+    """A user's classifier that pools and flattens with functions. One layer has no gates."""
+
+    def __init__(self, flatten):
+        super().__init__()
+        self.flatten, self.first = flatten, LWTAConv2d(2, 9, 3, 3, gates=False)
+        self.hidden, self.head = LWTALinear(81, 10, unit_gates=True), LWTALinear(10, 4, 1)
+
+    def forward(self, x):
+        h = F.max_pool2d(self.first(x), 3, 2, padding=1)
+        return self.head(self.hidden(self.flatten(h)))
+
+
+FLATTENINGS = {
+    "a width": lambda h: h.view(-1, 81),
+    "size(0)": lambda h: h.view(h.size(0), -1),
+    "shape[0]": lambda h: h.reshape((h.shape[0], 81)),
+    "len": lambda h: h.reshape(len(h), -1),
+    "start_dim": lambda h: torch.flatten(h, start_dim=1),
+}
 IMAGE_CHAINS = {
+    **{name: lambda f=f: (Functional(f), (2, 7, 8)) for name, f in FLATTENINGS.items()},
     "LeNet5": lambda: (LeNet5(out_features=4), (1, 28, 28)),
     "contiguous": lambda: (Pooling(torch.contiguous_format), (3, 12, 14)),
     "channels-last": lambda: (Pooling(torch.channels_last), (3, 12, 14)),
@@ -148,8 +171,18 @@ def test_fused_convolutions_learn_as_torchs_do(monkeypatch, name):
     torch.testing.assert_close(fused.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "flatten",
+    [lambda h: h.view(-1, 27), lambda h: h.view(h.size(1), -1), lambda h: h.flatten(2)],
+    ids=["a wrong width", "another axis", "a later axis"],
+)
+def test_a_wrong_flattening_is_not_fused_into_a_right_one(flatten):
+    x, y = torch.randn(32, 2, 7, 8), torch.randint(4, (32,))
+    with pytest.raises(ValueError, match="x must have 81 features"):
+        fit(Functional(flatten), CategoricalLikelihood(), x, y, epochs=1, batch_size=16)
+
+
 CHAIN_CHANGES = {
-    "no gates": lambda m: setattr(m[0], "gates", False),
     "a layer in eval()": lambda m: m[0].eval(),
     "another layer": lambda m: m.insert(1, nn.Tanh()),
     "a layer twice": lambda m: m.insert(1, m[0]),

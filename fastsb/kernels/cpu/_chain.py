@@ -20,7 +20,7 @@ class ChainLoss:
     def __init__(self, layers: list[ChainLayer]) -> None:
         self.gradients: list[Tensor] = []
         self._kept: list[object] = []  # Aliases keep the memory, whatever becomes of the layers.
-        self._layers = [(layer.parameters[0].shape, layer.convolution) for layer in layers]
+        self._layers = [(layer.parameters.mean.shape, layer.convolution) for layer in layers]
         self._reports = [layer.winner_kl for layer in layers]
         if layers[-1].convolution:
             raise ValueError("the last layer of a chain must be dense, got a convolution")
@@ -31,10 +31,18 @@ class ChainLoss:
         grads = [t if t is None else empty(*t.shape) for t in values]
         self._kept += values
         self.gradients += [grad for grad in grads if grad is not None]
-        mean, blocks = layer.parameters[0], len(layer.parameters[2])
-        competitors, inputs = len(mean) // blocks, mean[0].numel()
+        parameters, competitors = layer.parameters, layer.competitors
+        blocks, inputs = len(parameters.mean) // competitors, parameters.mean[0].numel()
         outputs, gates = blocks * competitors, 1 if layer.convolution else inputs
-        sizes = outputs * inputs, outputs * inputs, blocks * gates, outputs, blocks, blocks
+        if len({t is None for t in (parameters.logits, parameters.log_a, parameters.log_b)}) > 1:
+            raise ValueError("a layer needs its gates' logits with both of its sticks, or neither")
+        gates = 0 if parameters.logits is None else gates
+        units = parameters.unit_logits
+        if units is not None and layer.convolution:
+            raise ValueError("only a dense layer can have unit gates, got a convolution with them")
+        gated_blocks = blocks if units is not None and len(units) > inputs else 0
+        weights = outputs * inputs
+        sizes = weights, weights, outputs, blocks * gates, blocks, blocks, inputs + gated_blocks
         return native.ChainLayer(
             values=[*map(address, values, sizes)],
             grads=[*map(address, grads, sizes)],
@@ -46,6 +54,8 @@ class ChainLoss:
             relu=layer.relu,
             weighted=layer.weighted,
             alpha=layer.alpha,
+            gated_blocks=gated_blocks,
+            unit_prior=layer.unit_prior,
         )
 
     def _conv_shapes(self, shape: tuple[int, ...], channels_last: bool) -> list[object]:
@@ -75,9 +85,8 @@ class ChainLoss:
     def __call__(self, batch: ChainBatch) -> tuple[float, float]:
         """The negative log-likelihood and the weighted KL."""
         x, y, rows, threads = batch.x, batch.y.contiguous(), len(batch.x), get_num_threads()
-        channels_last = (
-            self._layers[0][1] is not None and x.dim() == 4 and convolves_channels_last(x)
-        )
+        has_images = self._layers[0][1] is not None and x.dim() == 4
+        channels_last = has_images and convolves_channels_last(x)
         shapes, x = self._conv_shapes(x.shape, channels_last), in_memory_order(x, channels_last)
         for draw in batch.draws:
             checked_temperature(draw.temperature)

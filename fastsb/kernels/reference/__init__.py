@@ -19,4 +19,5 @@ from fastsb.kernels.reference._network import network, network_loss, residual_sc
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import activate, stack, track
 from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
+from fastsb.kernels.reference._unit_gates import unit_gates_kl, unit_sides
 from fastsb.kernels.reference._update import Update
