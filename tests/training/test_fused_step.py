@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.data import DataLoader
 
 import fastsb
 from fastsb.models import MLP, CifarNet, ConvNet, LeNet5, LeNet300
 from fastsb.nn import LWTAConv2d, LWTALinear, Sticks, is_builtin, keeps_method
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, Run, Settings, fit
 from fastsb.training._cuda_graphs import runs_no_user_code
+from tests.training import loaders
 
 
 class OwnLikelihood(GaussianLikelihood):
@@ -180,6 +182,30 @@ def test_a_wrong_flattening_is_not_fused_into_a_right_one(flatten):
     x, y = torch.randn(32, 2, 7, 8), torch.randint(4, (32,))
     with pytest.raises(ValueError, match="x must have 81 features"):
         fit(Functional(flatten), CategoricalLikelihood(), x, y, epochs=1, batch_size=16)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("gates", False), ("weighted_kl", False), ("alpha", 9.0)]
+)
+def test_a_chain_follows_an_option_that_its_loader_changes(option, value):
+    x, y, start = torch.randn(64, 3), torch.randint(2, (64,)), LeNet300(3, 2)
+
+    def train(model):
+        def batches():
+            for pair in zip(x.split(16), y.split(16), strict=True):
+                if model.layers[1].bias.any():  # The first step has been taken.
+                    setattr(model.layers[1], option, value)
+                yield pair
+
+        loader = DataLoader(loaders.Stream(batches), None)
+        return fit(model, CategoricalLikelihood(), loader, epochs=2, optimizer="sgd", seed=0)
+
+    general = copy.deepcopy(start)
+    general.register_forward_hook(nothing)
+    ours, theirs = train(start), train(general)
+    assert (ours.route, theirs.route) == ("fused", "general")
+    assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
+    torch.testing.assert_close(start.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 CHAIN_CHANGES = {
