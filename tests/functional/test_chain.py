@@ -107,7 +107,7 @@ CASES = st.fixed_dictionaries(
 
 @settings(max_examples=25)
 @given(seed=st.integers(0, 2**16), options=CASES)
-def test_loss_and_every_gradient(isa, seed, options):
+def test_loss_and_every_gradient(isa, fenced, seed, options):
     torch.manual_seed(seed)
     assert_matches_reference(*case(**options))
 
@@ -128,7 +128,7 @@ IMAGE_CASES = st.fixed_dictionaries(
 
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**16), options=IMAGE_CASES)
-def test_loss_and_every_gradient_with_convolutions(isa, seed, options):
+def test_loss_and_every_gradient_with_convolutions(isa, fenced, seed, options):
     torch.manual_seed(seed)
     assert_matches_reference(*case(**options))
 
@@ -146,7 +146,7 @@ def test_loss_and_every_gradient_with_convolutions(isa, seed, options):
     ],
     ids=["dense", "convolutional"],
 )
-def test_threads_change_nothing(options):
+def test_threads_change_nothing(fenced, options):
     (loss, tensors), results = case(**options), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)

@@ -60,14 +60,14 @@ CASES = st.fixed_dictionaries(
 
 @settings(max_examples=25)
 @given(seed=st.integers(0, 2**16), options=CASES)
-def test_the_output_and_every_gradient(isa, seed, options):
+def test_the_output_and_every_gradient(isa, fenced, seed, options):
     torch.manual_seed(seed)
     assert_matches_reference(*case(**options), trials=3)
 
 
 @pytest.mark.parametrize("images", [9, 32, 70])
 @pytest.mark.parametrize("competitors", [2, 3])
-def test_threads_change_nothing(images, competitors):
+def test_threads_change_nothing(fenced, images, competitors):
     shape, pool, results = (images, 7, 20, 21), (OVERLAPPING, HALVING), []
     convolve, tensors = case(shape=shape, blocks=7, pool=pool, competitors=competitors)
     for threads in (1, 2, 3):
