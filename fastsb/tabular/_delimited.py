@@ -22,12 +22,17 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 # Commas also occur within names and numbers: "price, €;size, m²" over 1,5;2,5 has semicolons.
 _DELIMITER_ODDS = {"\t": 2.0, ";": 1.5, ",": 1.0, "|": 1.0}
 _SNIFFED_CHARACTERS = 1 << 16
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+
+
+def _splits_evenly(start: str, delimiter: str) -> bool:
+    """Return whether the rows in `start` all have the same number of cells, and more than one."""
+    rows = csv.reader(io.StringIO(start, newline=""), delimiter=delimiter)
+    lengths = [len(cells) for cells in rows if cells][:-1]  # The last row may be cut off.
+    return len(lengths) > 1 and 1 < min(lengths) == max(lengths)
 
 
 def _delimiter(start: str) -> str:
-    from clevercsv.detect_pattern import pattern_score
-    from clevercsv.dialect import SimpleDialect
-
     if named := re.match(r'"?sep=(.)"?\s*[\r\n]', start):
         if named[1] in '"\r\0' or not named[1].isascii():
             raise ValueError(
@@ -37,6 +42,14 @@ def _delimiter(start: str) -> str:
         return named[1]
     if re.fullmatch(r"[^,;\t|\r\n]++(?:\s++-?\d++(?:,\d++)?)+\s*", start):
         return ";"  # one column, with decimal commas
+    first_line = start.partition("\n")[0]
+    candidates = [delimiter for delimiter in _DELIMITER_ODDS if delimiter in first_line]
+    if len(candidates) == 1 and _splits_evenly(start, candidates[0]):
+        return candidates[0]
+    # Importing this package takes longer than reading 30 MB, so it is left for files in doubt.
+    from clevercsv.detect_pattern import pattern_score
+    from clevercsv.dialect import SimpleDialect
+
     return max(
         _DELIMITER_ODDS,
         key=lambda d: _DELIMITER_ODDS[d] * pattern_score(start, SimpleDialect(d, '"', "")),
@@ -87,10 +100,13 @@ def _is_utf8(data: bytes) -> bool:
 
 def _as_utf8(data: bytes) -> bytes:
     """Return the text in UTF-8, without a byte order mark."""
-    import chardet  # Only reading a file needs the CSV libraries; fitting arrays does not.
+    # Valid UTF-8 may also be UTF-16 or no text at all, but then its start has control characters.
+    is_utf8 = _is_utf8(data)
+    if is_utf8 and not _CONTROL_CHARACTER.search(data, endpos=_SNIFFED_CHARACTERS):
+        return data.removeprefix(codecs.BOM_UTF8)
+    import chardet
 
-    # Valid UTF-8 may also be UTF-16 or no text at all, but its start shows that.
-    inspected = _SNIFFED_CHARACTERS if (is_utf8 := _is_utf8(data)) else len(data) + 1
+    inspected = _SNIFFED_CHARACTERS if is_utf8 else len(data) + 1
     encoding = chardet.detect(
         data, include_encodings=_ENCODINGS, max_bytes=inspected, no_match_encoding=None
     )["encoding"]

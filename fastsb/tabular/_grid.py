@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from fastsb._warnings import warn
 from fastsb.tabular import _text
+from fastsb.tabular._distinct import as_bytes
 from fastsb.tabular._header import Header, find_header, name_columns, skip_titles
 from fastsb.tabular._merges import MergedCells
 from fastsb.tabular._table import Cells, Table, cell_text, positional_name
@@ -60,6 +61,13 @@ def check_size(rows: int, columns: int) -> None:
             )
 
 
+def _row_texts(cells: list[Any], *, are_strings: bool) -> list[str]:
+    """Return `cell_text` of each cell. Most rows of a text file have nothing to strip."""
+    if are_strings and (joined := "".join(cells)).isprintable() and " " not in joined:
+        return cells
+    return [*map(cell_text, cells)]
+
+
 def find_layout(
     rows: Iterable[Row], header: bool | None, merges: MergedCells | None
 ) -> Layout | None:
@@ -68,7 +76,8 @@ def find_layout(
     `header` is as in `read_table`. A worksheet has `merges`, and a text file has None.
     """
     first_rows = itertools.islice(rows, INSPECTED_ROWS)
-    if not (texts := [(number, [*map(cell_text, cells)]) for number, cells in first_rows]):
+    texts = [(n, _row_texts(cells, are_strings=merges is None)) for n, cells in first_rows]
+    if not texts:
         return None
     check_size(0, max(len(cells) - cells.count("") for _, cells in texts))
     if header is False:
@@ -91,6 +100,19 @@ def _shown(cells: Cells) -> pa.Array:
     return pc.utf8_trim(pa.array(cells), _text.INVISIBLE)
 
 
+def _may_show(cells: Cells, texts: Sequence[str]) -> np.ndarray:
+    """Flag the cells whose first byte does not rule out that they show one of the `texts`."""
+    if isinstance(cells, np.ndarray):
+        return np.ones(len(cells), bool)
+    is_possible = np.zeros(256, bool)
+    is_possible[[text.encode()[0] for text in (*texts, *_text.INVISIBLE) if text]] = True
+    flags = []
+    for codes, offsets in map(as_bytes, pa.chunked_array(pa.array(cells)).chunks):
+        first_bytes = np.append(codes, np.uint8(0)).take(offsets[:-1])
+        flags.append(is_possible.take(first_bytes) | (offsets[:-1] == offsets[1:]))
+    return np.concatenate(flags)
+
+
 def _rows_that_show(
     columns: Sequence[Cells], patterns: Sequence[Sequence[str]], start: int
 ) -> np.ndarray:
@@ -98,17 +120,12 @@ def _rows_that_show(
 
     Each column rules out rows, so the later columns are read only in the few that are left.
     """
-
-    def agreement(i: int, cells: Cells) -> np.ndarray:
-        texts = _shown(cells)
-        return np.array([_text.flags(pc.equal(texts, pattern[i])) for pattern in patterns])
-
-    agrees = agreement(0, columns[0][start:])
-    rows = np.flatnonzero(agrees.any(0))
-    rows, agrees = rows + start, agrees.take(rows, 1)
-    for i in range(1, len(columns)):
+    rows = start + np.flatnonzero(_may_show(columns[0], [p[0] for p in patterns])[start:])
+    agrees = np.ones((len(patterns), len(rows)), bool)
+    for i, cells in enumerate(columns):
         if len(rows):
-            agrees &= agreement(i, columns[i][rows])
+            texts = _shown(cells[rows])
+            agrees &= [_text.flags(pc.equal(texts, pattern[i])) for pattern in patterns]
             left = np.flatnonzero(agrees.any(0))
             rows, agrees = rows[left], agrees.take(left, 1)
     return rows

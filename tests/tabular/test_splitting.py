@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import sys
 
 import pytest
 
@@ -64,3 +65,15 @@ def test_a_late_fault_names_its_row(read, row, message):
 def test_a_separator_that_is_not_ascii_is_refused(read):
     with pytest.raises(ValueError, match="must be an ASCII character other than a quote, got '§'"):
         read("sep=§\na§b\n1§2\n")
+
+
+def test_a_regular_file_needs_no_slow_import(read, monkeypatch):
+    for module in ("chardet", "clevercsv.detect_pattern"):
+        monkeypatch.setitem(sys.modules, module, None)
+    frame = read("\ufeffGröße;tags\r\n1,5;a|b\r\n2,5;c|d\r\n")
+    assert frame.to_dict("list") == {"Größe": ["1,5", "2,5"], "tags": ["a|b", "c|d"]}
+
+
+def test_blank_rows_and_repeated_headers_may_start_with_any_space(read):
+    frame = read("é,b\n1,2\n\u00a0, \n\té ,b\né,3\n,4\n\u200b,\n\ufeffé,b\n,\n5,6\n")
+    assert [*frame.index] == [2, 5, 6, 10]

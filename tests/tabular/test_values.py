@@ -58,3 +58,8 @@ def test_a_date_and_its_time_add_up(form):
 def test_a_time_that_no_clock_shows_names_its_row(time):
     with pytest.raises(ValueError, match=f"row 2: '2024-01-01 {time}' is not a date"):
         column(["2024-01-01 9:00", "2024-01-01 9:00", f"2024-01-01 {time}"]).days(0)
+
+
+def test_a_lower_case_t_does_not_hide_the_order_of_day_and_month():
+    days, order = column(["13/01/1970t12:00", "02/01/1970t06:00"]).days(0)
+    assert (days.tolist(), order) == ([12.5, 1.25], "dmy")
