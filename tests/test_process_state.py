@@ -227,13 +227,13 @@ def test_limits_that_overlap_restore_the_blas():
 
 @pytest.mark.parametrize(("backend", "torch_threads"), [("cpu", 1), ("reference", 2)])
 def test_an_estimators_threads_go_to_whatever_does_the_work(monkeypatch, backend, torch_threads):
-    seen, draws = set(), Ensemble.stored_draws
+    seen, linked = set(), Ensemble.linked
 
     def counted(*args, **options):
         seen.add((cpu.get_num_threads(), torch.get_num_threads()))
-        return draws(*args, **options)
+        return linked(*args, **options)
 
-    monkeypatch.setattr(Ensemble, "stored_draws", counted)
+    monkeypatch.setattr(Ensemble, "linked", counted)
     torch.set_num_threads(2)
     with fastsb.backend(backend):
         regressor().predict(X)

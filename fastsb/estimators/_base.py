@@ -305,12 +305,12 @@ class SBEstimator(BaseEstimator, Storable):
     def _read(self, X: Any) -> np.ndarray:
         return _as_matrix(*self._locate(X))
 
-    def _run(self, X: Any) -> list[np.ndarray]:
+    def _run(self, X: Any, **options: bool) -> list[np.ndarray]:
         table, columns = self._locate(X)
         values = [read_column(table, i, column) for i, column in columns.items()]
         _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor)
         with on_cpu(self.n_jobs), threads_for_kernels():
-            return self._predictor.run(values, len(table))
+            return self._predictor.run(values, len(table), **options)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the predictor as a model file does, and so names no private class."""

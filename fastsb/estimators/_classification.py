@@ -56,7 +56,8 @@ def _task(fitter: CrossFitter, label_smoothing: float) -> Task:
 def _add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
     """A blank leaves the share of the probabilities that gives the least Brier score."""
     folds = fitter.out_of_fold.first(_ablation.count_rows(fitter))
-    truth, weights, pairs = np.eye(fitter.outputs)[folds.y.astype(int)], folds.weights, folds.pairs
+    truth, weights = np.eye(fitter.outputs)[folds.y.astype(int)], folds.weights
+    networks = predictor.held_out_networks(folds.pairs)
 
     def brier(probabilities: np.ndarray) -> float:
         return float(np.average(np.square(probabilities - truth).sum(1), weights=weights))
@@ -65,10 +66,10 @@ def _add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
         own, wanted = probabilities - predictor.priors, truth - predictor.priors
         return float(weights @ (own * wanted).sum(1) / (weights @ np.square(own).sum(1) + 1e-30))
 
-    usual = predictor(x := fitter.first_rows[: len(weights)], pairs)[0].numpy()
+    usual = predictor(x := fitter.first_rows[: len(weights)], networks)[0].numpy()
 
     def measure(blanked: Tensor) -> _ablation.Finding:
-        found = predictor(blanked, pairs)[0].numpy()
+        found = predictor(blanked, networks, with_entropy=False)[0].numpy()
         kept = np.clip(best_share(found) / max(best_share(usual), _LEAST_KEPT), _LEAST_KEPT, 1)
         return _ablation.Finding(brier(found) - brier(usual), math.log(kept))
 
@@ -93,7 +94,7 @@ def train(fitter: CrossFitter) -> tuple[ClassPredictor, dict[str, float]]:
     draws = [candidate.draws for candidate in found]
     scaling = _fit_temperature(draws, shares, scored, label_smoothing)
     chunks = zip(*(d.split(_FITTED_CELLS // fitter.outputs, 2) for d in draws), strict=True)
-    held_out = np.concatenate([pool_classes(c, shares, scaling)[0].mean(0) for c in chunks])
+    held_out = np.concatenate([pool_classes(c, shares, scaling)[0] for c in chunks])
     predictor = ClassPredictor(fitter.encoder, [c.ensemble for c in found], shares, scaling)
     counts = np.bincount(folds.y.astype(int), folds.weights, fitter.outputs) + 0.5
     predictor.priors = (counts / counts.sum()).tolist()
@@ -107,9 +108,10 @@ def calibrate(predictor: ClassPredictor, rows: Rows) -> dict[str, float]:
 
     def cost(log_inverse_temperature: float) -> float:
         predictor.inflation = math.exp(-log_inverse_temperature)
-        probabilities = predictor.run([*few.x.T], len(few.y))[0]
+        probabilities = predictor.run([*few.x.T], len(few.y), with_entropy=False)[0]
         logs = np.log(probabilities[np.arange(len(few.y)), few.y.astype(int)])
         return float(2 * log_inverse_temperature**2 - few.weights @ logs / few.weights.mean())
 
     predictor.inflation = math.exp(-minimize_scalar(cost, **_SEARCH).x)
-    return _scored(predictor, predictor.run([*rows.x.T], len(rows.y))[0], rows.y, rows.weights)
+    probabilities = predictor.run([*rows.x.T], len(rows.y), with_entropy=False)[0]
+    return _scored(predictor, probabilities, rows.y, rows.weights)

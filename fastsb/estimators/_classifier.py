@@ -127,7 +127,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
     @for_each_target(listed)
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
-        return self._run(X)[0]
+        return self._run(X, with_entropy=False)[0]
 
     @for_each_target(stacked)
     def predict(self, X: Any) -> np.ndarray:

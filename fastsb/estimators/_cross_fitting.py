@@ -142,9 +142,8 @@ class CrossFitter:
         each = zip(
             scored.split(_CHUNK_ROWS), self.out_of_fold.pairs.split(_CHUNK_ROWS), strict=True
         )
-        draws = torch.cat(
-            [of_pairs(ensemble.stored_draws(x, linked=False), pairs) for x, pairs in each], 2
-        )
+        networks = ensemble.stored_networks(linked=False)
+        draws = torch.cat([of_pairs(networks(x), pairs) for x, pairs in each], 2)
         taken = (time.monotonic() - start) / (epochs * batches * plan.width)
         self._seconds_a_step = min(self._seconds_a_step, taken)
         return Candidate(ensemble, draws)

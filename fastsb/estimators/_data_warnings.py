@@ -119,9 +119,9 @@ def _amounts(
 ) -> Iterator[tuple[np.ndarray, str]]:
     low, high = bounds
     reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
-    seen = f"{_shown(low, column)} to {_shown(high, column)}"
-    far = (values < np.float64(low - reach)) | (values > np.float64(high + reach))
-    yield far, f"is far outside its training range, {seen},"
+    if (far := (values < np.float64(low - reach)) | (values > np.float64(high + reach))).any():
+        seen = f"{_shown(low, column)} to {_shown(high, column)}"
+        yield far, f"is far outside its training range, {seen},"
     if column.zoned is not None:
         change = "has a time zone, but had none in training, where times counted as UTC,"
         if column.zoned:
@@ -138,8 +138,8 @@ def warn_of_unfamiliar(
         if column.kind == "category":
             findings = [*_levels(table, i, column, cells)]
         else:
-            blank = pd.isna(cells) & (k not in encoder.layout.with_missing)
-            findings = [(blank, _NEW_BLANK), *_amounts(table, i, column, cells, ranges[k])]
+            findings = [] if k in encoder.layout.with_missing else [(np.isnan(cells), _NEW_BLANK)]
+            findings += _amounts(table, i, column, cells, ranges[k])
         for rows, finding in findings:
             if rows.any():
                 unknown = column.kind == "category" or finding == _NEW_BLANK

@@ -77,14 +77,14 @@ class Encoder(nn.Module):
         return ranges
 
     def _positions(self, z: Tensor) -> Tensor:
-        """By bisection, as ONNX has no searchsorted."""
+        """By bisection, which ONNX can run. Without branches it also beats `searchsorted`."""
         knots, bins = self.knots.flatten(), torch.tensor(self.layout.bins)
         first = torch.arange(len(bins)) * (1 << self._bits)
-        at = first.expand(z.shape)
-        for bit in reversed(range(self._bits)):
-            at = torch.where(knots[at + (1 << bit)] <= z, at + (1 << bit), at)
-        at = torch.minimum(at, first + bins - 1)
-        low, high = knots[at], knots[at + 1]
+        at, values = first.expand(z.shape).flatten(), z.flatten()
+        for step in (1 << bit for bit in reversed(range(self._bits))):
+            at = at.add((knots[step:].index_select(0, at) <= values).long(), alpha=step)
+        at = torch.minimum(at.view(z.shape), first + bins - 1)
+        low, high = (knots[k:].index_select(0, at.flatten()).view(z.shape) for k in (0, 1))
         return (at - first).float() + ((z - low) / (high - low)).float().clamp(0, 1)
 
     def forward(self, x: Tensor) -> Tensor:

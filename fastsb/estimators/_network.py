@@ -1,5 +1,6 @@
 """An estimator's ensemble: `fastsb.models`' residual network, with an axis of members."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 
 from fastsb.estimators._embedding import FeatureEmbedding, Hyperparameters
 from fastsb.estimators._encoding import FeatureLayout
-from fastsb.functional import network_outputs
+from fastsb.functional import network_outputs, prepare_network
 from fastsb.kernels.arguments import StackOptions
 from fastsb.kernels.network import Activate, Embed, Linear, Network, Stack, StickMasks
 from fastsb.models import MemberLinear, MemberStack
 from fastsb.nn import Fusable, Sticks
 
 MEMBERS = 6
+StoredNetworks = Callable[[Tensor], Tensor]  # from encoded rows to (members, S, B, outputs)
 
 
 class EnsembleSize(NamedTuple):
@@ -95,14 +97,21 @@ class Ensemble(Fusable):
         on = x.new_ones(1 + deepest, layers).tril(-1)
         return self._outputs(x, on[..., None].expand(members, -1, -1, width))
 
-    def stored_draws(
-        self, x: Tensor, *, expected_only: bool = False, linked: bool = True
-    ) -> Tensor:
-        """(members, S, B, outputs), for encoded rows, once pruned. The first of the S has the
-        expected masks."""
+    def stored_networks(
+        self, *, expected_only: bool = False, linked: bool = True
+    ) -> StoredNetworks:
+        """Return a pruned ensemble's S networks for each member. The first has the expected masks.
+
+        Preparing them costs as much as predicting a thousand rows, so use them for every chunk.
+        """
         masks = self.stack.masks[:, :1] if expected_only else self.stack.masks
-        outputs = self._outputs(self.input.clipped(x), masks)
-        return self.linked(outputs) if linked else outputs
+        networks = prepare_network(self._as_network(training=False), [masks])
+
+        def draws(x: Tensor) -> Tensor:
+            outputs = networks(self.input.clipped(x))
+            return self.linked(outputs) if linked else outputs
+
+        return draws
 
     def linked(self, outputs: Tensor) -> Tensor:
         if self.link is None:

@@ -24,7 +24,7 @@ _OF_CLASSES = "probabilities", "model_entropy", "noise_entropy"
 
 def _with_interval(predictor: RegressionPredictor, x: Tensor, tails: list[float]) -> list[Tensor]:
     """As `PredictiveDistribution.interval`."""
-    mean, model, noise = predictor(x)
+    mean, model, noise = predictor(x, predictor.networks())
     std, (low, high) = (
         (model.square() + noise.square()).sqrt(),
         x.new_tensor(predictor.target_range[:2]),
@@ -47,7 +47,7 @@ class _Outputs(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         if not self.tails:
-            return tuple(out for predictor in self.predictors for out in predictor(x))
+            return tuple(out for p in self.predictors for out in p(x, p.networks()))
         each = zip(self.predictors, self.tails, strict=True)
         return tuple(
             out for predictor, tails in each for out in _with_interval(predictor, x, tails)

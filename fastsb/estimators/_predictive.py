@@ -191,6 +191,11 @@ class PredictiveDistribution:
             raise ValueError(f"q must be a probability, 0 to 1, got {q[wrong][0]}")
         return self._range.nearest(self._mean + self.std() * self._shape.ppf(q))
 
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Return `ppf` at each of the probabilities `levels`, as (rows, levels)."""
+        errors = np.outer(self.std(), self._shape.ppf(levels))
+        return self._range.nearest(np.add(errors, self._mean[:, None], out=errors))
+
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         """The central interval's lower and upper ends. A count's are rounded inwards, which keeps
         its coverage; `ppf` rounds to the nearest, which would add to it."""

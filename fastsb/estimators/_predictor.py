@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from fastsb._metrics import LEVEL
 from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._encoding import Encoder
 from fastsb.estimators._folds import of_pairs
+from fastsb.estimators._network import StoredNetworks
 from fastsb.estimators._target_range import TargetRange
 
 # Rows come in multiples of this, padded if need be: torch rounds the rest of an array differently,
 # and a row's prediction must not depend on its company.
-_CHUNK_ROWS = 512
+_CHUNK_ROWS = 64
 # Whole chunks go through together until their rows have about this many inputs and outputs.
-_CELLS_AT_ONCE, _MOST_CHUNKS = 1 << 17, 8
+_CELLS_AT_ONCE, _MOST_CHUNKS = 1 << 17, 64
 
 
 def pool_means(draws: Sequence[Tensor], weights: Sequence[float]) -> tuple[Tensor, Tensor]:
@@ -52,8 +54,10 @@ class TemperatureScaling:
     label_smoothing: float
 
     def __call__(self, logits: Tensor) -> Tensor:
-        probabilities = (logits.double() * self.inverse_temperature).softmax(-1)
-        return probabilities * (1 - self.label_smoothing) + self.label_smoothing / logits.shape[-1]
+        # With the classes first in memory, torch vectorises over the rows, however few classes.
+        by_class = logits.movedim(-1, 0).contiguous().double() * self.inverse_temperature
+        probabilities = by_class.softmax(0).mul_(1 - self.label_smoothing)
+        return probabilities.add_(self.label_smoothing / logits.shape[-1]).movedim(0, -1)
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
@@ -61,13 +65,24 @@ def _entropy(probabilities: Tensor) -> Tensor:
 
 
 def pool_classes(
-    draws: Sequence[Tensor], weights: Sequence[float], scaling: TemperatureScaling
-) -> tuple[Tensor, Tensor]:
-    """Each member's probabilities (members, B, classes), and the networks' mean entropy (B,)."""
-    shares, each = torch.tensor(weights, dtype=torch.float64), scaling(torch.stack(list(draws)))
-    shares = shares / shares.sum()
-    members = (each.mean(2) * shares[:, None, None, None]).sum(0)
-    return members, (_entropy(each).mean((1, 2)) * shares[:, None]).sum(0)
+    draws: Sequence[Tensor],
+    weights: Sequence[float],
+    scaling: TemperatureScaling,
+    *,
+    with_entropy: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the networks' mean probabilities (B, classes), and their mean entropy (B,) if asked.
+
+    `draws` has each ensemble's logits (members, S, B, classes).
+    """
+    means, entropies = [], []
+    for logits, weight in zip(draws, weights, strict=True):
+        probabilities = scaling(logits).flatten(0, 1)
+        share = probabilities.new_tensor(weight / sum(weights))
+        means.append(share * probabilities.movedim(-1, 0).mean(1).T)
+        if with_entropy:
+            entropies.append(share * _entropy(probabilities).mean(0))
+    return reduce(torch.add, means), reduce(torch.add, entropies) if with_entropy else None
 
 
 class Predictor(nn.Module):
@@ -89,11 +104,19 @@ class Predictor(nn.Module):
         self.blanks: BlankModel | None = None
         self.inflation, self.importances = 1.0, list[float]()
 
-    def _draws(self, encoded: Tensor, pairs: Tensor | None) -> list[Tensor]:
-        if pairs is None:
-            return [ensemble.stored_draws(encoded) for ensemble in self.ensembles]
-        each = (ensemble.stored_draws(encoded, expected_only=True) for ensemble in self.ensembles)
-        return [of_pairs(draws, pairs) for draws in each]
+    def networks(self, *, expected_only: bool = False) -> list[StoredNetworks]:
+        """Return the networks of each ensemble, for any number of calls of `forward`."""
+        return [
+            ensemble.stored_networks(expected_only=expected_only) for ensemble in self.ensembles
+        ]
+
+    def held_out_networks(self, pairs: Tensor) -> list[StoredNetworks]:
+        """Return networks in which only the members `pairs` (rows, 2) predict each row."""
+
+        def restricted(networks: StoredNetworks) -> StoredNetworks:
+            return lambda encoded: of_pairs(networks(encoded), pairs)
+
+        return [*map(restricted, self.networks(expected_only=True))]
 
     def _with_blanks(self, x: Tensor) -> tuple[Tensor, Any, Any]:
         x, effect, variance = (x, None, None) if self.blanks is None else self.blanks(x)
@@ -104,17 +127,17 @@ class Predictor(nn.Module):
         raise NotImplementedError
 
     @torch.no_grad()
-    def run(self, columns: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
-        """`forward`, for any number of rows in bounded memory."""
+    def run(self, columns: Sequence[np.ndarray], rows: int, **options: bool) -> list[np.ndarray]:
+        """Call `forward` with those options, on any number of rows in bounded memory."""
         cells = _CHUNK_ROWS * (len(columns) + self.ensembles[0].head.bias.numel())
         step = _CHUNK_ROWS * min(max(_CELLS_AT_ONCE // cells, 1), _MOST_CHUNKS)
-        results: list[np.ndarray] = []
+        networks, results = self.networks(), list[np.ndarray]()
         for start in range(0, max(rows, 1), step):
             count = min(step, rows - start)
             chunk = np.zeros((max(count + -count % _CHUNK_ROWS, _CHUNK_ROWS), len(columns)))
             for i, column in enumerate(columns):
                 chunk[:count, i] = column[start : start + count]
-            outputs = self(torch.from_numpy(chunk))
+            outputs = self(torch.from_numpy(chunk), networks, **options)
             results = results or [np.empty((rows, *out.shape[1:])) for out in outputs]
             for result, out in zip(results, outputs, strict=True):
                 result[start : start + count] = out[:count].numpy()
@@ -122,8 +145,7 @@ class Predictor(nn.Module):
 
 
 class RegressionPredictor(Predictor):
-    """Returns the mean, the model's and the noise's standard deviation. With `pairs` (rows, 2),
-    only those members predict each row."""
+    """Returns the mean, the model's and the noise's standard deviation."""
 
     def __init__(self, *parts: Any, scales: nn.Module | None, units: Sequence[float]) -> None:
         super().__init__(*parts)
@@ -138,13 +160,17 @@ class RegressionPredictor(Predictor):
         )
         self.inflation = min(other.inflation, float(np.median(wanted / own)))
 
-    def forward(self, x: Tensor, pairs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def networks(self, *, expected_only: bool = False) -> list[StoredNetworks]:
+        """The networks of the noise's scale come last, if it varies."""
+        of_noise = [] if self.scales is None else [self.scales.stored_networks(expected_only=True)]
+        return [*super().networks(expected_only=expected_only), *of_noise]
+
+    def forward(self, x: Tensor, networks: Sequence[StoredNetworks]) -> tuple[Tensor, ...]:
         encoded, shift, variance = self._with_blanks(x)
-        members, spread = pool_means(self._draws(encoded, pairs), self.weights)
-        mean, g = members.mean(0), torch.zeros_like(spread)
-        if self.scales is not None:
-            draws = self.scales.stored_draws(encoded, expected_only=True)
-            g = pool_scales(draws if pairs is None else of_pairs(draws, pairs))
+        draws = [network(encoded) for network in networks]
+        members, spread = pool_means(draws[: len(self.ensembles)], self.weights)
+        mean = members.mean(0)
+        g = torch.zeros_like(spread) if self.scales is None else pool_scales(draws[-1])
         model, noise = self.calibration.stds(spread, g)
         if self.blanks is not None:
             mean, model = mean + shift, (model.square() + variance).sqrt()
@@ -155,7 +181,8 @@ class RegressionPredictor(Predictor):
 
 
 class ClassPredictor(Predictor):
-    """Returns the probabilities, and their entropy's parts from the model and from the noise.
+    """Returns the probabilities, and unless `with_entropy` is False their entropy's parts from the
+    model and from the noise.
 
     A row with blanks keeps exp(their effect) of its probabilities, and the rest goes to the
     classes' `priors`. `conformal_scores` has evenly spaced quantiles of the probability that
@@ -169,13 +196,19 @@ class ClassPredictor(Predictor):
     def adopt_calibration(self, other: Any, x: np.ndarray) -> None:
         self.inflation, self.conformal_scores = other.inflation, other.conformal_scores
 
-    def forward(self, x: Tensor, pairs: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, networks: Sequence[StoredNetworks], *, with_entropy: bool = True
+    ) -> tuple[Tensor, ...]:
         (encoded, effect, _), own = self._with_blanks(x), self.calibration
         scaling = TemperatureScaling(own.inverse_temperature / self.inflation, own.label_smoothing)
-        members, noise = pool_classes(self._draws(encoded, pairs), self.weights, scaling)
-        probabilities = members.mean(0)
+        draws = [network(encoded) for network in networks]
+        probabilities, noise = pool_classes(draws, self.weights, scaling, with_entropy=with_entropy)
         if self.blanks is not None:
             kept = effect.exp()[:, None]
             probabilities = kept * probabilities + (1 - kept) * x.new_tensor(self.priors)
-            noise = torch.where(effect < 0, noise.minimum(_entropy(probabilities)), noise)
-        return probabilities, (_entropy(probabilities) - noise).clamp(min=0), noise
+        if noise is None:
+            return (probabilities,)
+        entropy = _entropy(probabilities)
+        if self.blanks is not None:
+            noise = torch.where(effect < 0, noise.minimum(entropy), noise)
+        return probabilities, (entropy - noise).clamp(min=0), noise

@@ -66,10 +66,11 @@ def _scores(
 def _add_blanks(predictor: RegressionPredictor, fitter: CrossFitter) -> None:
     """A blank's variance is the least with which the intervals cover as many rows as before."""
     folds = fitter.out_of_fold.first(_ablation.count_rows(fitter))
-    weights, shape, pairs = folds.weights, predictor.calibration.shape, folds.pairs
+    weights, shape = folds.weights, predictor.calibration.shape
+    networks = predictor.held_out_networks(folds.pairs)
 
     def predict(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        mean, model, noise = (out.numpy() for out in predictor(x, pairs))
+        mean, model, noise = (out.numpy() for out in predictor(x, networks))
         return (folds.y - mean) / predictor.scale, np.hypot(model, noise) / predictor.scale
 
     usual, usual_std = predict(x := fitter.first_rows[: len(weights)])

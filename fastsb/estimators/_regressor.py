@@ -128,7 +128,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
         """(rows, quantiles): the values that a new observation stays below so often."""
         levels, predictive = _probabilities(quantiles), self.predict_dist(X)
-        return np.column_stack([predictive.ppf(q) for q in levels])
+        return predictive._quantiles(levels)
 
     @for_each_target(stacked)
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:

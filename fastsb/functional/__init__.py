@@ -20,7 +20,12 @@ from fastsb.functional._gated import (
 from fastsb.functional._gaussian import gaussian_nll
 from fastsb.functional._mask_residual import mask_residual
 from fastsb.functional._mixture import mixture_interval
-from fastsb.functional._network import NetworkLoss, has_network_kernel, network_outputs
+from fastsb.functional._network import (
+    NetworkLoss,
+    has_network_kernel,
+    network_outputs,
+    prepare_network,
+)
 from fastsb.functional._pruned import may_repay_a_kernel, pooled_conv, sparse_linear
 from fastsb.functional._relaxed import concrete_bernoulli, gumbel_softmax
 from fastsb.functional._stack import (

@@ -5,7 +5,7 @@ backend's kernels for the masks, the stack and the KL.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -67,16 +67,30 @@ def has_network_kernel(network: Network) -> bool:
     )
 
 
+def prepare_network(network: Network, masks: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return `network_outputs` as a function of x, which checks the network only once."""
+    kernel = None
+
+    def outputs(x: Tensor) -> Tensor:
+        nonlocal kernel
+        _checks.shape("x", x, "(rows, inputs)", (x.shape[0], network.inputs))
+        if not torch.is_grad_enabled() and on_cpu_kernels(x, *masks):
+            if kernel is None and has_network_kernel(network):
+                kernel = cpu.NetworkPredictor(network, masks)
+            if kernel is not None:
+                return kernel(x)
+        return reference.network(network, x, masks, _PARTS)
+
+    return outputs
+
+
 def network_outputs(network: Network, x: Tensor, masks: Sequence[Tensor]) -> Tensor:
     """Return each member's outputs (G, S, B, outputs) for x (B, inputs).
 
     There are masks (G, S, K, M) for each operation that draws some. Every norm must be fixed to
     its running statistics, and a stack's unit that those never observed adds nothing.
     """
-    _checks.shape("x", x, "(rows, inputs)", (x.shape[0], network.inputs))
-    if not torch.is_grad_enabled() and has_network_kernel(network) and on_cpu_kernels(x, *masks):
-        return cpu.NetworkPredictor(network, masks)(x)
-    return reference.network(network, x, masks, _PARTS)
+    return prepare_network(network, masks)(x)
 
 
 class _KernelLoss(torch.autograd.Function):

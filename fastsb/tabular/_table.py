@@ -164,7 +164,10 @@ class Table:
 
     def stored_as(self, i: int) -> str:
         """ "number", "date", "category" or "text"."""
-        dtype = self.cells(i).dtype
+        return self._storage(i, self.cells(i))
+
+    def _storage(self, i: int, cells: pd.Series) -> str:
+        dtype = cells.dtype
         if dtype.kind == "c":
             raise ValueError(f"Complex data not supported: column {self.names[i]!r} is {dtype}")
         if isinstance(dtype, pd.CategoricalDtype) or dtype.kind == "b":
@@ -248,7 +251,7 @@ class Table:
     def numbers(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
         """With NaN for a blank, and the decimal mark if the cells have one."""
         cells, mark = self.cells(i), ""
-        if self.stored_as(i) == "number" or cells.dtype == bool:
+        if self._storage(i, cells) == "number" or cells.dtype == bool:
             cells = cells.dt.total_seconds() if cells.dtype.kind == "m" else cells
             plain = isinstance(cells.dtype, np.dtype)  # these are not copied
             values = cells.to_numpy() if plain else cells.to_numpy(np.float64, na_value=np.nan)
@@ -270,7 +273,7 @@ class Table:
 
     def zoned(self, i: int) -> np.ndarray:
         """For each cell of a column of dates, whether it has a time zone."""
-        if self.stored_as(i) == "date":
-            return np.full(len(self), self.cells(i).dt.tz is not None)
+        if self._storage(i, cells := self.cells(i)) == "date":
+            return np.full(len(self), cells.dt.tz is not None)
         shapes, codes = digit_shapes(self._strings(i))
         return _text.are_zoned(_text.strip_blanks(shapes)).take(codes)

@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastsb
-from fastsb import SBRegressor
+from fastsb import SBClassifier, SBRegressor
 from tests.estimators.data import QUICK, classifier, everything, houses, plane, regressor
 
 X, Y = plane(129)  # one row more than a batch
@@ -43,6 +43,14 @@ def test_rows_among_many_chunks(make, threads):
     alone = everything(model, x.iloc[3000:3400])
     torch.set_num_threads(threads)
     assert_array_equal(everything(model, x)[3000:3400], alone)
+
+
+@pytest.mark.parametrize("classes", [2, 19])
+def test_a_rows_probabilities_with_few_or_many_classes(classes):
+    model, (x, _) = SBClassifier(**QUICK).fit(X, Y.argsort().argsort() % classes), plane(1500)
+    whole = everything(model, x)
+    for part in (slice(0, 1), slice(1499, 1500), slice(7, 200)):
+        assert_array_equal(everything(model, x[part]), whole[part])
 
 
 @pytest.mark.parametrize("seed", [None, 3])

@@ -115,9 +115,8 @@ def test_a_run_on_the_logarithm_predicts_the_mean_and_not_the_median():
     fitter = CrossFitter(Rows(x, y, np.ones(2000)), columns=columns, outputs=1, options=options)
     own = Hyperparameters(linear=True, log_target=True, lr=0.03, weight_decay=0.1)
     ensemble, _ = _task(fitter, y.mean(), y.std()).train(Plan("", own, steps=200, depth=0))
-    found = y.mean() + y.std() * ensemble.stored_draws(fitter.encoder(torch.eye(3).double()))[
-        :, 0
-    ].mean(0)
+    draws = ensemble.stored_networks()(fitter.encoder(torch.eye(3).double()))
+    found = y.mean() + y.std() * draws[:, 0].mean(0)
     assert_allclose(found[:, 0].detach(), np.exp(np.array([1, 0, 0]) + 0.8**2 / 2), rtol=0.1)
 
 
