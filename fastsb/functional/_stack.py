@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastsb._compat import known_to_hold
 from fastsb.functional._bfloat16 import is_faster_in_bfloat16, stack_in_bfloat16
 from fastsb.functional._common import to_dtype_of
 from fastsb.functional._stack_checks import check_layer, check_options, check_stack, check_units
@@ -28,7 +29,10 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
         working = stats[0].to(dtype, copy=True), stats[1].to(dtype, copy=True), stats[2]
         if options.fixed_stats:
             seen = stats[2] > 0
-            masks = masks * (seen if masks.dim() == 3 else seen[:, None])
+            if masks.dim() == 3:
+                masks = masks * seen
+            elif not (seen.is_cpu and known_to_hold(seen)):  # Masks for each row are large.
+                masks = masks * seen[:, None]
     if not (options.saturated or masks.requires_grad):
         options = options._replace(saturated=True)
     inputs = h, masks, weight, *units

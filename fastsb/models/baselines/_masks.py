@@ -42,7 +42,7 @@ class MCDropout(FixedStack):
             return None
         shape = self.depth, rows, self.width
         logits = self.weight.new_full(shape, math.log1p(-self.p) - math.log(self.p))
-        return draw_gates(logits, samples, hard=True) / (1 - self.p)
+        return draw_gates(logits, samples, hard=True).div_(1 - self.p)
 
 
 class ConcreteDropout(FixedStack, VariationalModule):
