@@ -19,6 +19,7 @@ from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, Select, takes_n
 
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
+_VALUES_PER_CHUNK = 1 << 24  # in the output of one linear layer
 
 
 class SampledRows(NamedTuple):
@@ -58,6 +59,16 @@ def _rows_per_chunk(x: Tensor, samples: int) -> int:
     images = max(4, room * _PIXELS_PER_CHUNK // samples // pixels)
     # The CPU's convolutions are fastest on groups of 16 images.
     return min(rows, images if images < 5 or not x.is_cpu else max(images // 16, 1) * 16)
+
+
+def _default_chunk_size(model: nn.Module, x: Inputs, num_samples: int) -> int:
+    """One call for all the samples gets fewer rows if it has a layer of thousands of outputs."""
+    if not takes_num_samples(model):
+        return rows_per_chunk(x, 8)
+    together = min(num_samples, SAMPLES_PER_CALL)
+    widths = [layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)]
+    room = _VALUES_PER_CHUNK * (16 if row_tensors(x)[0].is_cuda else 1)
+    return min(rows_per_chunk(x, together), max(room // together // max([1, *widths]), 1))
 
 
 def sample(
@@ -131,8 +142,7 @@ def sampling(
         if (fused := fuse_samples(sampler, x, num_samples, select)) is not None:
             yield from map(fused, split_rows(x, chunk_size or fused.rows_per_block))
             return
-        together = min(num_samples, SAMPLES_PER_CALL) if takes_num_samples(model) else 8
-        for chunk in split_rows(x, chunk_size or rows_per_chunk(x, together)):
+        for chunk in split_rows(x, chunk_size or _default_chunk_size(model, x, num_samples)):
             generator.manual_seed(seed)
             yield sampler.in_inference(chunk, num_samples)
 

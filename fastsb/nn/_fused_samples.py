@@ -56,7 +56,8 @@ def _draw_group(lowered: Lowered, samples: int) -> _Group:
     weights = sum(tensor.numel() for tensor in ops.tensors_in(network))
     rows = min(VALUES_PER_PART // max(outputs, 1), _PRODUCTS_PER_BLOCK // weights) // len(firsts)
     predictor = cpu.NetworkPredictor(network, [mask[firsts][None] for mask in masks])
-    return _Group(predictor, index, max(rows // 64, 1) * 64)
+    # Fewer than 16 rows leave lanes idle, which is worth some memory to avoid.
+    return _Group(predictor, index, rows // 64 * 64 or rows // 16 * 16 or min(4 * rows, 16) or 1)
 
 
 class FusedSamples:

@@ -112,3 +112,17 @@ def test_many_samples_are_drawn_a_few_at_a_time():
     assert max(counts) <= 256
     torch.testing.assert_close(draws[:, 0], draws[:, 2])  # all rows meet the same structures
     assert not torch.equal(draws[:256], draws[256:512])
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_thousands_of_outputs_come_in_blocks_of_a_few_rows(is_hooked):
+    net = MLP(3, 10_000, width=16, max_depth=3)
+    net(x := torch.randn(64, 3), num_samples=8)
+    if is_hooked:
+        net.head.register_forward_hook(lambda *_: None)
+    with fastsb.nn.sampling(net, x, 100, seed=0) as sampled:
+        (part,) = next(iter(sampled.blocks))
+    assert part.components.nbytes <= 2**26
+    rows = part.components.shape[1]
+    torch.testing.assert_close(part.expanded()[:, :2], fastsb.sample(net, x[:2], 100, seed=0))
+    assert rows > 8
