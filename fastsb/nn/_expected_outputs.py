@@ -8,7 +8,7 @@ Each call first compares everything else that the description was made from.
 import ctypes
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Number
 from typing import Any, cast
 from unittest.mock import ANY
@@ -53,13 +53,13 @@ def _settings(module: nn.Module) -> dict[str, object]:
 
 
 class _State:
-    """Tells whether a module, its descendants, their classes and their tensors are as they were.
+    """Tells whether a module, its descendants, their classes and some tensors are as they were.
 
     It holds no reference to the module itself, which would keep that alive. Comparing whole lists
     and dicts takes no step in Python for each entry.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, tensors: Iterable[Tensor]) -> None:
         modules = [*module.modules()]
         self._root, self._descendants = (type(module), _settings(module)), modules[1:]
         self._types = [*map(type, self._descendants)]
@@ -71,9 +71,10 @@ class _State:
         self._hooks = [hooks for part in modules for hooks in _compat.hook_registries(part)]
         self._call_methods = _compat.module_call_methods(nn.Module)
         holders = [registry for three in registries for registry in three[:2]]
-        places = [(held, name) for held in holders for name in held if held[name] is not None]
+        watched = set(tensors)
+        places = [(held, name) for held in holders for name in held if held[name] in watched]
         self._holders, self._names = zip(*places, strict=True)
-        self._tensors = [*map(operator.getitem, self._holders, self._names)]
+        self._tensors: list[Tensor] = [held[name] for held, name in places]
         self._addresses = [*map(Tensor.data_ptr, self._tensors)]
         self._have_same_layouts = _compat.layout_check(self._tensors)
 
@@ -99,12 +100,13 @@ class _Bound:
 
     @torch.no_grad()  # Activation checkpointing counts the tensors that each call saves.
     def __init__(self, module: Describable, network: ops.Network) -> None:
-        self.state, self.network, self.inputs = _State(module), network, network.inputs
+        self.network, self.inputs = network, network.inputs
+        self.tensors = [*dict.fromkeys(ops.tensors_in(network))]
+        self.state = _State(module, self.tensors)
         self._masks = module._expected_masks().clone(memory_format=torch.contiguous_format)
         self.predictor = cpu.PlainPredictor(network, self._masks)
         distributions = ops.masks_of(network.operations)
         self.has_backward = all(isinstance(masks, ops.StickMasks) for masks in distributions)
-        self.tensors = [*dict.fromkeys(ops.tensors_in(network))]
         self.learns = any(tensor.requires_grad for tensor in self.tensors)
         buffers = {*module.buffers()}
         self.are_buffers = [tensor in buffers for tensor in self.tensors]
@@ -180,6 +182,9 @@ def _bind(module: Describable) -> _Bound | None:
             return None
     network = module._expected_network()
     if network is None or not (ops.masks_of(network.operations) and has_network_kernel(network)):
+        return None
+    # A plain attribute, which a hypernetwork sets for each call, could change unseen.
+    if not {*ops.tensors_in(network)} <= {*module.parameters(), *module.buffers()}:
         return None
     if key not in _bound_networks:
         weakref.finalize(module, _bound_networks.pop, key, None)

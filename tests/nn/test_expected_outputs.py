@@ -90,6 +90,7 @@ CHANGES = {
     "parametrisation": lambda net: parametrize.register_parametrization(
         net.head, "weight", Doubled()
     ),
+    "sparse buffer": lambda net: net.register_buffer("graph", torch.eye(2).to_sparse()),
     "requires_grad": freeze_and_thaw,
 }
 
@@ -176,3 +177,20 @@ def test_inference_mode_leaves_nothing_behind():
         net(x)
     CHANGES["sticks"](net)
     assert_close(*(differentiated(net, x, call) for call in (MLP.__call__, by_reference)))
+
+
+@torch.no_grad()
+def test_a_weight_that_is_a_plain_attribute():
+    net, x = trained(MLP(5, width=6)), torch.randn(4, 5)
+    del net.head.weight
+    net.head.weight = torch.randn(1, 6)
+    net(x)
+    net.head.weight.data = torch.randn(1, 6)
+    assert_close(net(x), by_reference(net, x))
+
+
+def test_autocast_in_the_first_call():
+    net, x = trained(MLP(5, width=6)), torch.randn(4, 5)
+    with torch.autocast("cpu"):
+        assert [net(x).dtype, net(x).dtype] == [torch.bfloat16] * 2
+    assert_close(net(x), by_reference(net, x))
