@@ -203,8 +203,8 @@ def layout_check(tensors: list[Tensor]) -> Callable[..., bool]:
     and `requires_grad` that these have now. It fails too if autocast or inference mode differs."""
     return torch._C._dynamo.guards.TensorGuards(
         *tensors,
-        dynamic_dims_sizes=[[*tensor.shape] for tensor in tensors],
-        dynamic_dims_strides=[[*tensor.stride()] for tensor in tensors],
+        dynamic_dims_sizes=[[*tensor.shape] for tensor in tensors],  # type: ignore[misc]
+        dynamic_dims_strides=[[*tensor.stride()] for tensor in tensors],  # type: ignore[misc]
     ).check
 
 

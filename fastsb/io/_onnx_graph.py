@@ -88,7 +88,7 @@ class FlatModel(nn.Module):
 
     def __init__(self, model: nn.Module, example: Inputs, draws: StoredDraws | None = None) -> None:
         super().__init__()
-        self.model, self._run_draws = model, draws and draws.run
+        self.model, self._run_draws = model, None if draws is None else draws.run
         self._inputs = lambda tensors: map_rows(lambda _: next(tensors), example)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

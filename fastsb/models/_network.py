@@ -101,8 +101,8 @@ class ResidualNetwork(Describable):
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         is_plain = num_samples is None and not (self.training or is_symbol(x))
-        if is_plain and (expected := expected_outputs(self, x)) is not None:
-            return expected
+        if is_plain and (outputs := expected_outputs(self, x)) is not None:
+            return outputs
         return self._read_out(self.stack(self._stem(x), num_samples))
 
 

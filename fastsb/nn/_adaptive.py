@@ -70,8 +70,8 @@ class PackedStack(ResidualLayers, AdaptiveStack, Describable):
         is_plain = (
             num_samples is None and sample_dim is None and not (self.training or is_symbol(x))
         )
-        if is_plain and (expected := expected_outputs(self, x)) is not None:
-            return expected
+        if is_plain and (outputs := expected_outputs(self, x)) is not None:
+            return outputs
         _checks.alike("x", x, "the layer", self.weight)
         leading, width = x.dim() - self._row_axes, self.sticks.width
         if leading < 0 or x.shape[leading] != width:

@@ -155,7 +155,7 @@ def _join_samples(parts: list[Draws]) -> Draws:
         return parts[0]
     index, offset = list[int](), 0
     for part in parts:
-        index += [offset + component for component in part.index]
+        index += [offset + component for component in part.component_of]
         offset += count_rows(part.components)
     components = (part.components for part in parts)
     return Draws(map_rows(lambda *tensors: torch.cat(tensors), *components), index)
@@ -166,10 +166,10 @@ def collect(sampled: SampledRows, *, merged: bool) -> Draws:
     whole, start = None, 0
     for block in sampled.blocks:
         draws = _join_samples([*block])
-        if whole is not None and merged and list(draws.index) != list(whole.index):
-            whole, merged = Draws(whole.expanded(), range(len(whole.index))), False
+        if whole is not None and merged and list(draws.component_of) != list(whole.component_of):
+            whole, merged = Draws(whole.expanded(), range(len(whole.component_of))), False
         if not merged:
-            draws = Draws(draws.expanded(), range(len(draws.index)))
+            draws = Draws(draws.expanded(), range(len(draws.component_of)))
         stop = start + row_tensors(draws.components)[0].shape[1]
         if whole is None:
             if stop == sampled.rows:
@@ -177,7 +177,7 @@ def collect(sampled: SampledRows, *, merged: bool) -> Draws:
             empty = map_rows(
                 lambda t: t.new_empty(len(t), sampled.rows, *t.shape[2:]), draws.components
             )
-            whole = Draws(empty, draws.index)
+            whole = Draws(empty, draws.component_of)
         pairs = zip(row_tensors(whole.components), row_tensors(draws.components), strict=True)
         for destination, values in pairs:
             destination[:, start:stop] = values

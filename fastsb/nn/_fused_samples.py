@@ -30,7 +30,7 @@ class _Group(NamedTuple):
     """Some samples, with a predictor of their distinct structures."""
 
     predictor: cpu.NetworkPredictor
-    index: list[int]
+    component_of: list[int]
     rows_per_block: int
 
 
@@ -69,7 +69,7 @@ class FusedSamples:
 
     def __call__(self, x: Tensor) -> Iterator[Draws]:
         rows = x.flatten(1) if x.dim() > 1 else x[:, None]
-        return (Draws(group.predictor(rows)[0], group.index) for group in self._groups)
+        return (Draws(group.predictor(rows)[0], group.component_of) for group in self._groups)
 
 
 def _draws_only_structures(network: ops.Network) -> bool:

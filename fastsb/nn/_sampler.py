@@ -40,28 +40,28 @@ class Draws(NamedTuple):
 
     Attributes:
         components: Its tensors are (C, B, ...), in the order of their first samples.
-        index: The component of each sample.
+        component_of: The component of each sample.
     """
 
     components: Inputs
-    index: Sequence[int]
+    component_of: Sequence[int]
 
     @property
     def is_merged(self) -> bool:
-        return count_rows(self.components) < len(self.index)
+        return count_rows(self.components) < len(self.component_of)
 
     def expanded(self) -> Inputs:
         """Return the outputs with tensors (S, B, ...)."""
         if not self.is_merged:
             return self.components
-        return map_rows(lambda tensor: tensor[list(self.index)], self.components)
+        return map_rows(lambda tensor: tensor[list(self.component_of)], self.components)
 
     def log_weights(self) -> Tensor | None:
         """Return the logarithm of each component's share of the samples, or None if all are one."""
         if not self.is_merged:
             return None
-        counts = torch.tensor(self.index, device="cpu").bincount()
-        return (counts.double() / len(self.index)).log()
+        counts = torch.tensor(self.component_of, device="cpu").bincount()
+        return (counts.double() / len(self.component_of)).log()
 
 
 @functools.lru_cache(maxsize=256)
@@ -262,7 +262,7 @@ class Sampler:
         caller = self._caller(x, num_samples)
         while num_samples:
             part = self._distinct_calls(caller, num_samples)
-            num_samples -= len(part.index)
+            num_samples -= len(part.component_of)
             yield part
 
     def _distinct_calls(self, caller: _Caller, num_samples: int) -> Draws:

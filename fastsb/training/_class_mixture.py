@@ -68,8 +68,10 @@ def mix_parts(
         total, samples = None, 0
         for part in block:
             mixed = mix(part.components, part.log_weights() if log_weights is None else log_weights)
-            samples += len(part.index)
-            total = mixed if total is None else _combine(total, mixed, len(part.index) / samples)
+            samples += len(part.component_of)
+            total = (
+                mixed if total is None else _combine(total, mixed, len(part.component_of) / samples)
+            )
         assert total is not None
         if whole is None:
             whole = MixedClasses(*(t.new_empty(sampled.rows, *t.shape[1:]) for t in total))
