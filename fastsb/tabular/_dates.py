@@ -137,7 +137,10 @@ def _parse(
     short = _years.short_years(texts, order)
     is_short, assumed = short != NO_YEAR, False
     days = _text.to_days(texts.filter(~is_short), order)
+    time_of_day = _microseconds(times.values)[times.codes]
     if is_short.any():
+        # A cell whose time is impossible says nothing about the century.
+        days[np.bincount(date_codes, ~np.isnan(time_of_day))[~is_short] == 0] = np.nan
         years = _full_years(table, i, codes, short, _years.years_of(days), training)[is_short]
         assumed = table.years_from is None and bool(np.isnan(days).all())
         full_days, days = days, np.empty(len(texts))
@@ -145,7 +148,7 @@ def _parse(
         days[is_short] = _text.to_days(
             _years.with_full_years(texts.filter(is_short), order, years), order
         )
-    days = days[date_codes] * _MICROSECONDS_PER_DAY + _microseconds(times.values)[times.codes]
+    days = days[date_codes] * _MICROSECONDS_PER_DAY + time_of_day
     wrong = _text.flags(cells.values.is_valid()) & np.isnan(days)
     refuse_non_dates(table, i, wrong.take(cells.codes), remedy)
     return Dates((days / _MICROSECONDS_PER_DAY).take(cells.codes), order, assumed)

@@ -63,3 +63,8 @@ def test_a_time_that_no_clock_shows_names_its_row(time):
 def test_a_lower_case_t_does_not_hide_the_order_of_day_and_month():
     days, order = column(["13/01/1970t12:00", "02/01/1970t06:00"]).days(0)
     assert (days.tolist(), order) == ([12.5, 1.25], "dmy")
+
+
+def test_a_cell_with_an_impossible_time_does_not_leave_the_century_open():
+    with pytest.raises(ValueError, match="row 2: '2024-01-01 10:61' is not a date"):
+        column(["17.01.50 7:01", "19.01.50 8:15", "2024-01-01 10:61"]).days(0)
