@@ -106,8 +106,9 @@ void StackPlan::choose_base(Index parent, Free& free) {
   // In terms of a product: to finish one row of a correction, and to keep one unit of the base.
   constexpr Index kPerRow = 8, kPerUnit = 12;
   Node& node = nodes[parent];
-  // Under layer norm, a change in one unit changes every input of the next product.
-  if (row_masks || layer_norm || node.children.size() < 2 || width <= 2 * kPerRow) return;
+  if (row_masks || node.children.size() < 2 || width <= 2 * kPerRow) return;
+  // A correction under layer norm needs its forward product on the way back, which no tape has.
+  if (layer_norm && pass != Pass::kFused) return;
   const auto for_candidates = [&](auto body) {
     for (Index c = node.children.begin; c < node.children.end; ++c) {
       Node& child = nodes[c];
@@ -252,6 +253,7 @@ ScratchLayout StackPlan::scratch(bool forward, bool backward) const {
   at.forks = take(backward * 2 * forks_ * sheet());
   at.base_gradients = take(backward * 2 * bases_ * sheet());
   at.layer_norm = take(layer_norm * ((1 + backward) * sheet() + stride));
+  at.norm_corrections = take(layer_norm * bases_ * norm_correction_size());
   const Index few_columns = backward && bases_ ? width * width * taps.size() : 0;
   at.products = take(layout == Layout::kInterleaved ? WinogradScratch(width).size(threads)
                                                     : round_up(few_columns, kRowGrain));

@@ -80,7 +80,8 @@ struct Node {
 
 // Offsets in one walk's scratch memory, which starts with the states. A sheet has `width` rows.
 struct ScratchLayout {
-  Index spare, base_products, gradient, d, forks, base_gradients, layer_norm, products, size;
+  Index spare, base_products, gradient, d, forks, base_gradients;
+  Index layer_norm, norm_corrections, products, size;
 };
 
 class StackPlan : public StackShape, public Grid {
@@ -118,6 +119,7 @@ class StackPlan : public StackShape, public Grid {
 
   // Sizes in floats.
   Index sheet() const { return width * stride; }
+  Index norm_correction_size() const { return sheet() + 2 * (stride + round_up(width, kRowGrain)); }
   // From an activation to its derivative; zero if none is kept.
   Index to_derivative() const {
     return is_smooth() && pass != Pass::kForward ? tape_rows_ * stride : 0;

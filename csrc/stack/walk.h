@@ -54,6 +54,9 @@ class Walk : public Passes<Geometry> {
   // The sum of the correcting children's d, and what that adds to the gradient of the base.
   Rows base_d(const Node& node) const { return sheet(at_.base_gradients, 2 * node.bases); }
   Rows base_g(const Node& node) const { return sheet(at_.base_gradients, 2 * node.bases + 1); }
+  NormCorrection norm_correction(const Node& node) const {
+    return {plan, scratch + at_.norm_corrections + node.bases * plan.norm_correction_size()};
+  }
 
   WeightPart weights(Index k, UnitList units) const {
     return {layers[k].values.weight, layers[k].grads.weight, plan.width, units,
@@ -85,6 +88,7 @@ class Walk : public Passes<Geometry> {
     if (node.corrects) {
       const Addend base{nullptr, base_product(*parent), &plan.base_slots[node.activations.begin]};
       products_.multiply(changed_weights(node), differences(node), base, pre);
+      if (plan.layer_norm) normalise_product(node, norm_correction(*parent));
     } else {
       const Addend bias{layers[node.layer].values.bias, {}, nullptr};
       products_.multiply(weights(node.layer, plan.live(node)), inputs(node), bias, pre);
@@ -94,6 +98,64 @@ class Walk : public Passes<Geometry> {
       this->template activate_in_place<Activation::kGelu>(node);
     } else if (plan.activation == Activation::kSilu) {
       this->template activate_in_place<Activation::kSilu>(node);
+    }
+  }
+
+  // Turns the rows W h of a correcting child into its pre-activations.
+  void normalise_product(const Node& node, const NormCorrection& kept) const {
+    layer_norm_.measure(state(node.state), kept);
+    team.barrier();
+    const UnitList live = plan.live(node);
+    const Range own = live.within(mine);
+    for (Index i = own.begin; i < own.end; ++i) {
+      float *row = this->preactivations(node)(i), *centred = kept.centred_product(i);
+      const Vec bias = splat(value_or(layers[node.layer].values.bias, live[i], 0));
+      const Vec weight_sum = splat(kept.weight_sums[live[i]]);
+      for (Index b = 0, end = plan.columns; b < end; b += kLanes) {
+        const Vec v = fma(load(kept.mean + b), -weight_sum, load(row + b));
+        store(centred + b, v), store(row + b, fma(v, load(kept.inverse_std + b), bias));
+      }
+    }
+  }
+
+  // Turns a correcting child's d into the gradient of W h, and gives g what passes through the
+  // norm's statistics.
+  void through_normalised_product(const Node& node, const NormCorrection& kept, Rows d,
+                                  Rows g) const {
+    const UnitList live = plan.live(node);
+    const Range own = live.within(mine);
+    for (Index begin = own.begin; begin < own.end; begin += kLanes) {
+      const Index count = std::min<Index>(kLanes, own.end - begin);
+      const RowSums total = sum_rows(this->geometry, count, [&](Index j) FASTSB_LAMBDA {
+        return [row = d(begin + j), r = kept.inverse_std, mean = kept.mean](Index b, auto, Vec& s,
+                                                                            Vec&) FASTSB_LAMBDA {
+          const Vec scaled = load(row + b) * load(r + b);
+          store(row + b, scaled), s = fma(scaled, load(mean + b), s);
+        };
+      });
+      for (Index j = 0; j < count; ++j) kept.gradient_offsets[live[begin + j]] += total.first[j];
+    }
+    team.barrier();
+    layer_norm_.add_correction_terms(state(node.state), live, d, kept, g);
+  }
+
+  void start_norm_correction(const WeightPart& part, const NormCorrection& kept) const {
+    const Range own = part.units.within(mine);
+    for (Index i = own.begin; i < own.end; ++i) {
+      const float* row = part.values + part.units[i] * plan.width;
+      Vec total{};
+      for (Index j = 0; j < plan.width; j += kLanes) total += load(row + j, plan.width - j);
+      kept.weight_sums[part.units[i]] = sum(total), kept.gradient_offsets[part.units[i]] = 0;
+    }
+  }
+
+  void finish_norm_correction(const WeightPart& part, const NormCorrection& kept) const {
+    team.barrier();  // Other threads may still be adding to these rows of dW.
+    const Range own = part.units.within(mine);
+    for (Index i = own.begin; part.grads && i < own.end; ++i) {
+      float* row = part.grads + part.units[i] * plan.width;
+      const float offset = kept.gradient_offsets[part.units[i]];
+      for (Index j = 0, end = plan.width; j < end; ++j) row[j] -= offset;
     }
   }
 
@@ -125,9 +187,10 @@ class Walk : public Passes<Geometry> {
     const UnitList units = plan.base_units(node);
     if (go_.forward || layers[k].grads.weight) build_state(node, node.base, node.state, -1, true);
     if (go_.forward) {
+      const Addend bias{plan.layer_norm ? nullptr : layers[k].values.bias, {}, nullptr};
       team.barrier();
-      products_.multiply(weights(k, units), state(node.base), {layers[k].values.bias, {}, nullptr},
-                         base_product(node));
+      products_.multiply(weights(k, units), state(node.base), bias, base_product(node));
+      if (plan.layer_norm) start_norm_correction(weights(k, units), norm_correction(node));
     }
     if (go_.backward) this->clear(base_d(node), units.within(mine));
     if (go_.backward && plan.saturated) this->clear(base_g(node), mine);
@@ -150,6 +213,7 @@ class Walk : public Passes<Geometry> {
   // needs its own W^T d only where its masks have gradients: if they are saturated, at the changed
   // units.
   void correct_backward(const Node& node, const Node& parent, Rows d, Rows g) const {
+    if (plan.layer_norm) through_normalised_product(node, norm_correction(parent), d, g);
     const Range own = plan.live(node).within(mine);
     for (Index i = own.begin; i < own.end; ++i) {
       float* total = base_d(parent)(plan.base_slots[node.activations.begin + i]);
@@ -175,6 +239,7 @@ class Walk : public Passes<Geometry> {
 
   void leave_base(const Node& node, Rows g, Rows e) const {
     const WeightPart part = weights(node.layer + 1, plan.base_units(node));
+    if (plan.layer_norm) finish_norm_correction(part, norm_correction(node));
     team.barrier();
     products_.add_weight_gradient(part, base_d(node), state(node.base));
     if (!plan.saturated) return;

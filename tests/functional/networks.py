@@ -324,3 +324,17 @@ class Graph(Case):
                 layer_norm=choice([False, False, True]),
             )
             self.add(self.stack(last, options, make_masks, mask_input=choice([False, True])))
+
+
+class NormalisedSiblings(Graph):
+    """A stack with layer norm whose samples differ in a few units, and so share their products."""
+
+    def __init__(self, seed, **options):
+        super().__init__(seed, ["sticks"], **options)
+
+    def add_random(self, kind):
+        self.samples, norm = 5, self.choice([False, True])
+        activation = self.choice([0, 1, 2])
+        options = StackOptions(norm, False, 1e-4, 0.5, activation=activation, layer_norm=True)
+        last, open_stick = len(self.operations), (3.0, -0.5)
+        self.add(self.stack(last, options, lambda layers: self.sticks(layers, 3, open_stick)))

@@ -11,7 +11,7 @@ import fastsb.functional as SF
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels import network as ops
 from fastsb.training._optimizer import LayerwiseOptimizer
-from tests.functional.networks import SATURATED, UNSATURATED, Ensemble, Graph
+from tests.functional.networks import SATURATED, UNSATURATED, Ensemble, Graph, NormalisedSiblings
 from tests.helpers import assert_matches_reference, evaluate
 from tests.property_based import given, settings, st
 
@@ -188,6 +188,16 @@ def test_random_graphs_predict(isa, seed):
 @pytest.mark.parametrize("seed", seeds(3, 30))
 def test_threads_change_nothing_in_random_graphs(seed):
     assert_threads_change_nothing(random_graph(seed, rows=250, width=130))
+
+
+@pytest.mark.parametrize("seed", seeds(4, 20))
+def test_siblings_share_their_products_under_layer_norm(isa, seed):
+    assert_kernel_matches_reference(NormalisedSiblings(seed, width=37 + 11 * seed))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_threads_change_nothing_under_layer_norm(seed):
+    assert_threads_change_nothing(NormalisedSiblings(seed, rows=250, width=130))
 
 
 def test_threads_change_nothing_in_a_softmax_or_a_transposed_layer():
