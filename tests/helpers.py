@@ -65,7 +65,8 @@ def assert_matches_reference(function, inputs, trials=6):
     for i, (got, expected) in enumerate(zip(ours, exact, strict=True)):
         assert got.shape == expected.shape
         if not got.is_floating_point():
-            assert torch.equal(got, expected), f"result {i}"
+            # A count may turn on whether a mask rounds to one, which depends on the dtype.
+            assert torch.equal(got, expected) or torch.equal(got, yardsticks[0][i]), f"result {i}"
             continue
         allowed = 4 * max(EPS * rms(expected), *(rms(run[i] - expected) for run in yardsticks))
         assert rms(got - expected) <= allowed, f"result {i}"
