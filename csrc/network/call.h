@@ -22,7 +22,7 @@ struct MaskValues {
   std::vector<std::int64_t> depths;
   std::vector<std::uint64_t> seeds;  // Each call of the model has its own, and they lie in turn.
   std::optional<Sticks> sticks;
-  std::vector<float> logits, uniforms;
+  std::vector<float> logits, uniforms, slopes;
 };
 
 struct Path {

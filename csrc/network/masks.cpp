@@ -2,6 +2,7 @@
 // parameters of their distributions.
 #include "entry_points.h"
 #include "network/call.h"
+#include "sampling/noise.h"
 #include "simd/doubles.h"
 #include "simd/math.h"
 
@@ -39,7 +40,9 @@ struct MaskDraw {
     values.start = values.drawn.data();
     if (spec.kind == MaskKind::kSticks) return draw_from_sticks();
     values.grads.assign(spec.learns() * values.drawn.size(), 0);
-    spec.kind == MaskKind::kIbp ? draw_with_unit_rates() : draw_with_layer_rates();
+    spec.kind == MaskKind::kIbp         ? draw_with_unit_rates()
+    : spec.kind == MaskKind::kBernoulli ? draw_with_one_rate()
+                                        : draw_with_layer_rates();
     return true;
   }
 
@@ -66,25 +69,63 @@ struct MaskDraw {
                                              : 1 / (1 + std::exp(-spec.first[layer]));
   }
 
-  // These masks are divided by their layer's keep rate.
+  // Draws one sample's Concrete masks of a layer from element `first` of its noise on, multiplies
+  // them by `scale`, and keeps their slopes z (1 - z), which z itself would give inexactly near
+  // one. `logits` are the units', and repeat for a further vector.
+  void draw_relaxed(std::uint64_t seed, Index sample, Index first, const float* logits, float scale,
+                    Index target) const {
+    constexpr Index kBatch = 512;
+    alignas(64) float x[kBatch], odds[kBatch];
+    const Index size = values.layer_stride, width = spec.width, step = kLanes % width;
+    const float temperature = spec.temperature;
+    for (Index begin = 0, unit = 0; begin < size; begin += kBatch) {
+      const Index count = std::min(kBatch, size - begin);
+      fill_logistic(seed, sample, first + begin, count, x);
+      for (Index i = 0; i < count; i += kLanes) {
+        store(x + i, (load(logits + unit) + load(x + i)) / temperature);
+        unit += unit + step < width ? step : step - width;
+      }
+      fill_odds(x, count, odds);
+      float *z = &values.drawn[target + begin], *slope = &values.slopes[target + begin];
+      for_vectors(count, [&](Index i, Index left) FASTSB_LAMBDA {
+        const Odds gate(load(x + i), load(odds + i));
+        store(z + i, gate.on() * scale, left), store(slope + i, gate.slope(), left);
+      });
+    }
+  }
+
+  // Calls body(call, sample of that call, layer, offset of its masks, room for its logits).
+  template <class Body>
+  void for_layers_of_samples(Body body) const {
+    values.slopes.resize(values.drawn.size());
+    parallel(useful_threads(threads, values.drawn.size(), 8192), [&](Team team) {
+      std::vector<float> logits(spec.width + kLanes);
+      const Range mine = team.share(all_samples * layers, 1);
+      for (Index i = mine.begin; i < mine.end; ++i) {
+        body(i / layers / per_call, i / layers % per_call, i % layers, i * values.layer_stride,
+             logits);
+      }
+    });
+  }
+
+  // These masks and the next are divided by their layer's keep rate.
   void draw_with_layer_rates() const {
-    const bool hard = spec.kind == MaskKind::kBernoulli;
-    const Index size = values.layer_stride;
-    values.logits.resize(values.sample_stride);
-    for (Index k = 0; k < layers; ++k) {
-      const float logit = hard ? std::log1p(-spec.rate) - std::log(spec.rate) : spec.first[k];
-      std::fill_n(&values.logits[k * size], size, logit);
-    }
+    for_layers_of_samples([&](Index c, Index s, Index k, Index at, std::vector<float>& logits) {
+      std::fill(logits.begin(), logits.end(), spec.first[k]);
+      draw_relaxed(values.seeds[c], s, k * values.layer_stride, logits.data(), 1 / keep_rate(k),
+                   at);
+    });
+  }
+
+  void draw_with_one_rate() const {
+    const float logit = std::log1p(-spec.rate) - std::log(spec.rate), scale = 1 / keep_rate(0);
+    values.logits.resize(values.sample_stride, logit);
     for (Index c = 0; c < calls; ++c) {
-      concrete_forward({values.logits.data(), per_call, values.sample_stride, 1, values.seeds[c],
-                        static_cast<float>(spec.temperature)},
-                       hard, drawn(c), threads);
+      concrete_forward(
+          {values.logits.data(), per_call, values.sample_stride, 1, values.seeds[c], 1}, true,
+          drawn(c), threads);
     }
-    for (Index i = 0; i < all_samples * layers; ++i) {
-      for_vectors(size,
-                  [z = &values.drawn[i * size], scale = 1 / keep_rate(i % layers)](
-                      Index j, Index left) { store(z + j, load(z + j, left) * scale, left); });
-    }
+    for (float& mask : values.drawn) mask *= scale;
   }
 
   // A keep rate is pi = (1 - u^(1/b))^(1/a), with t = ln(u) / b. The limits are IBPDropout's.
@@ -101,30 +142,21 @@ struct MaskDraw {
     }
   };
 
+  // All the masks of a call take their noise from its sample zero.
   void draw_with_unit_rates() const {
-    const Index units = layers * spec.width, size = values.layer_stride;
-    const std::vector<float> zeros(units);
-    std::vector<float> logits(units);
-    values.uniforms.resize(all_samples * units);
-    values.logits.resize(per_call * values.sample_stride);
-    for (Index c = 0; c < calls; ++c) {
-      float* uniforms = &values.uniforms[c * per_call * units];
-      concrete_forward({zeros.data(), per_call, units, 1, values.seeds[2 * c], 1}, false, uniforms,
-                       1);
-      for (Index s = 0; s < per_call; ++s) {
-        for (Index u = 0; u < units; u += kWideLanes) {
-          const Wide log_pi = UnitRate(spec, uniforms + s * units, u, units - u).log_pi;
-          store_wide(&logits[u], log_pi - log1mexp(log_pi), units - u);
-        }
-        for (Index row = 0; row < values.sample_stride; row += spec.width) {
-          std::copy_n(&logits[row / size * spec.width], spec.width,
-                      &values.logits[s * values.sample_stride + row]);
-        }
+    const Index n = spec.width;
+    values.uniforms.resize(all_samples * layers * n);
+    for_layers_of_samples([&](Index c, Index s, Index k, Index at, std::vector<float>& logits) {
+      float* own = &values.uniforms[(c * per_call + s) * layers * n];
+      uniforms(values.seeds[2 * c], s, k * n, n, own + k * n);
+      for (Index u = 0; u < n; u += kWideLanes) {
+        const Wide log_pi = UnitRate(spec, own, k * n + u, n - u).log_pi;
+        store_wide(&logits[u], log_pi - log1mexp(log_pi), n - u);
       }
-      concrete_forward({values.logits.data(), 1, per_call * values.sample_stride, 1,
-                        values.seeds[2 * c + 1], static_cast<float>(spec.temperature)},
-                       false, drawn(c), threads);
-    }
+      for (Index u = n; u < n + kLanes; ++u) logits[u] = logits[u - n];
+      const Index first = (s * layers + k) * values.layer_stride;
+      draw_relaxed(values.seeds[2 * c + 1], 0, first, logits.data(), 1, at);
+    });
   }
 
   // Writes the gradients, and returns the weighted KL term.
@@ -195,7 +227,7 @@ struct MaskDraw {
         const Index at = s * values.sample_stride + k * values.layer_stride;
         gradient += sum_over(values.layer_stride, [&](Index i, Index left) FASTSB_LAMBDA {
           const Vec m = load(&values.drawn[at + i], left), g = load(&values.grads[at + i], left);
-          return g * m * ((1.0f - m * keep) * sharpness - (1 - keep));
+          return g * (load(&values.slopes[at + i], left) * (sharpness / keep) - m * (1 - keep));
         });
       }
       if (const Index offset = (k - stack.layer) * stack.weight_size; offset >= 0) {
@@ -240,8 +272,7 @@ struct MaskDraw {
         for_vectors(n, [&](Index u, Index left) {
           Vec total{};
           for (Index i = at + u; i < at + values.layer_stride; i += n) {
-            const Vec z = load(&values.drawn[i], left);
-            total = fma(load(&values.grads[i], left), z * (1.0f - z), total);
+            total = fma(load(&values.grads[i], left), load(&values.slopes[i], left), total);
           }
           store(&grad_logits[k * n + u], total / static_cast<float>(spec.temperature), left);
         });
