@@ -36,7 +36,7 @@ def _filled(row: TextRow) -> list[int]:
 def _first_full_row(rows: Sequence[TextRow]) -> int:
     """Return the first row that spans most of the columns. A title or a note has a cell or two."""
     counts = [len(cells) - cells.count("") for _, cells in rows]
-    width = np.quantile(counts, 0.9, method="higher")
+    width = int(np.quantile(counts, 0.9, method="higher"))
     left = min(cells.index(next(filter(None, cells))) for _, cells in rows)
     for i, places in enumerate(map(_filled, rows)):
         index_unnamed = places == [*range(left + 1, left + width)]

@@ -228,4 +228,4 @@ def count_lines(data: bytes) -> int:
     """Return the number of line breaks in a text whose lines all end in the same way."""
     parts = np.split(np.frombuffer(data, np.uint8), range(_BLOCK_BYTES, len(data), _BLOCK_BYTES))
     breaks = (end for end in (_LINE_FEED, _RETURN) if end in data)
-    return max((sum(np.count_nonzero(p == end) for p in parts) for end in breaks), default=0)
+    return max((sum(int(np.count_nonzero(p == end)) for p in parts) for end in breaks), default=0)

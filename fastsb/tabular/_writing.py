@@ -97,7 +97,8 @@ def _strings(cells: pd.Series) -> pa.Array:
 
 def _float_strings(cells: pd.Series) -> pa.Array:
     """Return the shortest texts that read back as these numbers. A whole one keeps its point."""
-    values = cells.to_numpy(np.float64 if cells.dtype.itemsize > 4 else np.float32, na_value=np.nan)
+    is_double = np.dtype(getattr(cells.dtype, "numpy_dtype", cells.dtype.type)).itemsize > 4
+    values = cells.to_numpy(np.float64 if is_double else np.float32, na_value=np.nan)
     texts = pa.array(values, from_pandas=True).cast(pa.string())
     if (is_whole := (values == np.floor(values)) | (abs(values) >= _LEAST_WITH_EXPONENT)).any():
         codes, wholes = pd.factorize(values[is_whole] + 0)  # Adding 0 turns -0 into 0.
