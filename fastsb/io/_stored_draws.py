@@ -1,5 +1,6 @@
 """A model that repeats recorded draws, so that an exported graph can store them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ class _PlanTape(_StructureTape):
     def by_sample(self, samples: int) -> list[list[Any]]:
         shared = []
         for plans in zip(*super().by_sample(samples), strict=True):
-            layers = zip(*(keys for plan in plans for keys in plan), strict=True)
+            layers = itertools.zip_longest(*(keys for plan in plans for keys in plan))
             is_used = [any(key is not None for key in keys) for keys in layers]
             shared.append([[s if used else None for used in is_used] for s in range(len(plans[0]))])
         return [shared] * samples
