@@ -26,6 +26,8 @@ _MOST_VALUES = 1 << 17
 _FUSED_PASSES, _SEPARATE_PASSES = 60, 170
 # The kernel's products are this much slower than oneDNN's when no lane of either is empty.
 _SLOWER_PRODUCTS = 1.15
+# So many multiply-adds take less time than the Python calls that a fused chain saves on a layer.
+_NEGLIGIBLE_WORK = 1 << 23
 
 
 def _with_empty_lanes(count: int) -> float:
@@ -47,11 +49,13 @@ def suits_convolution_kernel(
     depth = channels * down.size * across.size
     slowness = _with_empty_lanes(images) * (1 if in_chain else _SLOWER_PRODUCTS)
     cost = (depth + _FUSED_PASSES) * slowness
-    return (
-        cost <= depth * _with_empty_lanes(filters) + _SEPARATE_PASSES
-        and depth <= _MOST_WEIGHTS_PER_PIXEL * pixels
-        and channels * height * width + filters * pixels <= _MOST_VALUES
-    )
+    if channels * height * width + filters * pixels > _MOST_VALUES:
+        return False
+    # Adding up the lanes of a weight's gradient costs about as much as a pixel for each lane.
+    if in_chain and cost * images * filters * (pixels + _LANES) <= _NEGLIGIBLE_WORK:
+        return True
+    is_cheaper = cost <= depth * _with_empty_lanes(filters) + _SEPARATE_PASSES
+    return is_cheaper and depth <= _MOST_WEIGHTS_PER_PIXEL * pixels
 
 
 def has_convolution_kernel(x: Tensor, weight: Tensor) -> bool:

@@ -100,7 +100,8 @@ class GatedChain:
         self, layer: LWTAConv2d, pool: nn.MaxPool2d | None, shape: Sequence[int]
     ) -> Sequence[int]:
         if (options := layer._kernel_options(shape, pool, in_chain=True)) is None:
-            raise UnsupportedError(f"{layer} needs torch's convolution for shape {tuple(shape)}")
+            links = f"{layer} with {pool}" if pool else layer
+            raise UnsupportedError(f"{links} has no fast kernel for shape {tuple(shape)}")
         self._layers.append(layer)
         self._convolutions[layer] = options
         return options.output_shape(shape, layer.out_channels)

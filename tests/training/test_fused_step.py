@@ -208,6 +208,12 @@ def test_a_chain_follows_an_option_that_its_loader_changes(option, value):
     torch.testing.assert_close(start.state_dict(), general.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+def test_a_small_convolution_is_fused_even_if_most_lanes_are_empty():
+    model = nn.Sequential(LWTAConv2d(8, 6, 3), nn.Flatten(), LWTALinear(6, 2, 1))
+    x, y = torch.randn(8, 8, 3, 3), torch.randint(2, (8,))
+    assert fit(model, CategoricalLikelihood(), x, y, epochs=1, batch_size=4).route == "fused"
+
+
 CHAIN_CHANGES = {
     "a layer in eval()": lambda m: m[0].eval(),
     "another layer": lambda m: m.insert(1, nn.Tanh()),
