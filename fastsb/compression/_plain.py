@@ -111,6 +111,12 @@ class Winners(nn.Module):
         return f"competitors={self.competitors}{', pooled=True' * self.pooled}"
 
 
+def _take(h: Tensor, dim: int, index: Tensor) -> Tensor:
+    if dim == -1:  # There `gather` is several times as quick as `index_select` in onnxruntime.
+        return h.gather(-1, index.expand(*h.shape[:-1], -1))
+    return h.index_select(dim, index)
+
+
 class Select(nn.Module):
     """Keeps `kept` of the features, on axis `dim`."""
 
@@ -122,9 +128,7 @@ class Select(nn.Module):
         self.register_buffer("index", torch.zeros(kept, dtype=torch.int64))
 
     def forward(self, h: Tensor) -> Tensor:
-        if self.dim == -1:  # the quicker of the two there, in torch and in onnxruntime
-            return h.gather(-1, self.index.expand(*h.shape[:-1], -1))
-        return h.index_select(self.dim, self.index)
+        return _take(h, self.dim, self.index)
 
     def extra_repr(self) -> str:
         return f"kept={self.kept}"
@@ -171,7 +175,7 @@ class Spread(nn.Module):
         self.register_buffer("source", torch.zeros(features, dtype=torch.int64))
 
     def forward(self, h: Tensor) -> Tensor:
-        return F.pad(h, (0, 0) * (-1 - self.dim) + (0, 1)).index_select(self.dim, self.source)
+        return _take(F.pad(h, (0, 0) * (-1 - self.dim) + (0, 1)), self.dim, self.source)
 
 
 class Residual(nn.Module):

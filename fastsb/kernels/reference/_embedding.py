@@ -3,8 +3,10 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fastsb._compat import in_export
 from fastsb.kernels.arguments import Embedding
 from fastsb.kernels.network import Embed
 from fastsb.kernels.reference._philox import uniforms
@@ -20,7 +22,9 @@ def _look_up(spec: Embedding, table: Tensor, x: Tensor, seed: Tensor | None) -> 
         kept = uniforms(seed, 1, shares)[0] >= spec.dropout[..., None]
         shares = shares * kept / spec.divisor[..., None]
     knots = torch.stack([low, low + 1], 3).flatten(2)
-    found = (table[knots] * shares.flatten(2)[..., None]).sum(2)
+    # An export turns indexing into GatherND, which onnxruntime runs far more slowly than Gather.
+    rows = F.embedding(knots, table) if in_export() else table[knots]
+    found = (rows * shares.flatten(2)[..., None]).sum(2)
     return found.unflatten(2, (-1, spec.channels)).permute(2, 0, 1, 3).flatten(2)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsb._compat import in_func_transform, known_to_hold
+from fastsb._compat import in_export, in_func_transform, known_to_hold
 from fastsb.kernels._layout import is_channels_last
 from fastsb.kernels.arguments import ACTIVATIONS, RunningStats, StackInputs, StackOptions
 
@@ -61,6 +61,13 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
     for k in range(depth):
         y = F.layer_norm(h, h.shape[-1:], eps=_EPSILON) if options.layer_norm else h
         y = activate(_product(y, weights[k], None if bias is None else bias[k]), options)
+        z, off = (t[:, k, :, None, None] if images else t[:, k] for t in (masks, dead))
+        if stats is not None and options.fixed_stats and in_export():
+            # These few values become constants, so the rows take three passes in place of seven.
+            scale = torch.rsqrt(stats[1][k] + _EPSILON) * (1 if gain is None else gain[k])
+            offset = (0 if shift is None else shift[k]) - stats[0][k] * scale
+            h = h + (y * torch.where(off, 0, scale * z) + torch.where(off, 0, offset * z))
+            continue
         if stats is not None and options.fixed_stats:
             y = (y - stats[0][k]) * torch.rsqrt(stats[1][k] + _EPSILON)
         elif options.norm and y.numel():
@@ -70,7 +77,6 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
             y = (y - mean) * torch.rsqrt(var + _EPSILON)
         y = y if gain is None else y * gain[k]
         y = y if shift is None else y + shift[k]
-        z, off = (t[:, k, :, None, None] if images else t[:, k] for t in (masks, dead))
         h = h + torch.where(off, 0, y * z)
     h = h if depth else h.clone()
     if not images or options.pooled:
