@@ -171,6 +171,7 @@ def run_exported_estimator(rows: int) -> Pair:
         feed = {name: frame[name].to_numpy(kind) for name, kind in kinds.items()}
         return session.run(["mean"], feed)[0]
 
+    ours()  # onnxruntime allocates its memory in the first two calls.
     return ours, lambda: model.predict(frame)
 
 
