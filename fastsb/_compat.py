@@ -43,6 +43,13 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_make_fx() -> bool:
+    """Return whether `make_fx` is recording, which sees only torch's own operations."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def in_export() -> bool:
     return torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() holds in any compile
 

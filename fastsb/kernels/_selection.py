@@ -98,6 +98,7 @@ def _are_plain(*values: Tensor | None) -> bool:
         _compat.in_forward_ad()
         or _compat.in_func_transform()
         or _compat.in_export()
+        or _compat.in_make_fx()
         or torch.jit.is_tracing()
     )
 

@@ -21,7 +21,7 @@ def _hasher(constant: int, multiplier: int) -> Callable[[Words], Words]:
         nonlocal constant
         values, constant = values ^ np.uint32(constant), constant * multiplier % _WORD
         values = values * np.uint32(constant)
-        return values ^ values >> 16
+        return values ^ values >> np.uint32(16)
 
     return hashed
 

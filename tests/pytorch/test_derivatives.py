@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.func import functional_call, grad, jacfwd, jacrev, stack_module_state, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastsb
 import fastsb.functional as SF
@@ -98,6 +99,14 @@ def test_an_ensemble_under_vmap(kind):
     torch.manual_seed(1)
     expected = grad(loss)(dict(second.named_parameters()), dict(second.named_buffers()))
     torch.testing.assert_close({name: g[1] for name, g in found.items()}, expected)
+
+
+def test_make_fx_records_the_computation_and_not_a_kernels_empty_output():
+    def residual(h):
+        return SF.mask_residual(h.sin(), mask, h, 1, None)
+
+    mask, h = torch.rand(6), torch.randn(5, 6)
+    torch.testing.assert_close(make_fx(residual)(h)(2 * h), residual(2 * h))
 
 
 def test_vmap_can_draw_differently_for_each_item():

@@ -81,7 +81,7 @@ class StackPlan:
         )
         self._sizes = self._kernel.sizes()
 
-    def _arrays(self, inputs: StackInputs) -> tuple[list[Tensor], list[int]]:
+    def _arrays(self, inputs: StackInputs) -> tuple[StackInputs, list[int]]:
         """Return the inputs as contiguous arrays, which the caller keeps alive, and addresses."""
         if self._channels_last:
             inputs = in_memory_order(inputs[0], True), *inputs[1:]
