@@ -30,6 +30,21 @@ void track_batch_norm(const Operation& op, const RunningStats& stats, const floa
   }
 }
 
+// Returns the linear layer whose units reach the output through this block's mask alone, or -1. An
+// activation, and then an addition, may lie between them.
+Index masked_linear(const Network& net, Index mask, const std::vector<Index>& readers) {
+  const Operation& op = net.operations[mask];
+  if (op.kind != Kind::kMask || op.sources.size() < 2 || net.masks[op.masks].per_row()) return -1;
+  const auto is = [&](Index value, Kind kind) {
+    return value > 0 && readers[value] == 1 && net.operations[value - 1].kind == kind;
+  };
+  const auto sources = [&](Index value) -> auto& { return net.operations[value - 1].sources; };
+  Index value = op.sources[0];
+  if (is(value, Kind::kAdd)) value = std::max(sources(value)[0], sources(value)[1]);
+  if (is(value, Kind::kActivate)) value = sources(value)[0];
+  return is(value, Kind::kLinear) && !net.operations[value - 1].transposed ? value - 1 : -1;
+}
+
 }  // namespace
 
 NetworkCall::NetworkCall(const Network& net, Index samples, bool learns)
@@ -40,6 +55,12 @@ NetworkCall::NetworkCall(const Network& net, Index samples, bool learns)
       members(net.members),
       sheets(net.output() + 1) {
   for (Member& member : members) member.reached.resize(net.output());
+  std::vector<Index> readers(net.output() + 1);
+  for (const Operation& op : net.operations) {
+    for (Index source : op.sources) ++readers[source];
+  }
+  for (Index i = 0; i < net.output(); ++i)
+    masked_linears_.push_back(masked_linear(net, i, readers));
   for (size_t i = 0; i < masks.size(); ++i) {
     if (net.masks[i].kind != MaskKind::kOnes) continue;
     masks[i].drawn.assign(net.masks[i].layers * net.masks[i].width, 1);
@@ -72,10 +93,28 @@ void NetworkCall::add_path(Index g, Index first, Range group, int threads) {
   }
   member.paths.push_back({{first, last}, group, moments, 0});
   if (last < net.output()) {
+    list_live_units(g, member.paths.back());
     net.operations[last].kind == Kind::kStack ? add_stack(g, index, threads)
                                               : part_by_masks(g, last, group, threads);
   }
   member.paths[index].end = member.paths.size();
+}
+
+// Past the depth, a block that runs has only a few live units, and its last layer needs no others.
+void NetworkCall::list_live_units(Index g, Path& path) {
+  const Index linear = masked_linears_[path.operations.end];
+  if (linear < path.operations.begin) return;
+  const Operation& mask = net.operations[path.operations.end];
+  Member& member = members[g];
+  std::vector<Index>& units = member.live_units;
+  const Index begin = units.size(), most = begin + mask.width / 2;
+  for (Index u = 0; u < mask.width; ++u) {
+    const auto keeps = [&](Index s) { return is_live(masks_of(mask, g, s)[u], mask.cutoff); };
+    const Index* first = &member.samples[path.samples.begin];
+    if (std::any_of(first, first + path.samples.size(), keeps)) units.push_back(u);
+    if (static_cast<Index>(units.size()) > most) return units.resize(begin);
+  }
+  path.partial_linear = linear, path.live = {begin, static_cast<Index>(units.size())};
 }
 
 // The groups follow each other in the order in which AdaptiveDepth would run them.
@@ -222,7 +261,7 @@ void NetworkCall::plan(int threads) {
 
     member.stale = member.reached;
     std::fill(member.reached.begin(), member.reached.end(), 0);
-    member.paths.clear(), member.stacks.clear(), member.moments.clear();
+    member.paths.clear(), member.stacks.clear(), member.moments.clear(), member.live_units.clear();
     member.samples.resize(samples);
     std::iota(member.samples.begin(), member.samples.end(), 0);
     member.losses.assign(likelihood == Likelihood::kGaussian ? net.outputs() : 1, 0);

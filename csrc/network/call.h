@@ -31,6 +31,9 @@ struct Path {
   Index moments;     // Its batch norms' moments lie in turn from this offset.
   Index end;         // Its descendants follow it, up to this path.
   Index stack = -1;  // It ends in that entry of the member's `stacks`.
+  // That operation, a linear layer, makes only these entries of the member's `live_units`.
+  Index partial_linear = -1;
+  Range live{};
 };
 
 // A stack on the samples of one path.
@@ -49,7 +52,7 @@ struct Member {
   Index batch, columns, stride;
   std::vector<Index> in_order;  // These are the offsets of evenly spaced rows.
   std::vector<Path> paths;
-  std::vector<Index> samples;
+  std::vector<Index> samples, live_units;
   std::vector<StackCall> stacks;
   std::vector<float> moments;
   // These count each operation's layers that have gradients in this call, and that had in the last.
@@ -127,12 +130,14 @@ class NetworkCall {
   };
 
   void add_path(Index member, Index first_operation, Range samples, int threads);
+  void list_live_units(Index member, Path& path);
   void part_by_masks(Index member, Index operation, Range samples, int threads);
   void add_stack(Index member, Index path, int threads);
   void gather_masks(Index member, Range samples, StackCall& stack, StackShape& shape);
   void lay_out(int threads);
   void track(Index member, Index only_sample) const;
 
+  std::vector<Index> masked_linears_;  // Each operation has an entry, as `masked_linear` gives it.
   Index worker_size_ = 0, capacity_ = 0;
   std::unique_ptr<float, Free> scratch_;
 };

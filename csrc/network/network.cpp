@@ -261,7 +261,9 @@ struct MemberWalk : Values {
       return op.kind == Kind::kBatchNorm && !op.fixed ? kMoments * op.width : 0;
     };
     for (Index i = path.operations.begin; i < path.operations.end; moments += moments_of(i++)) {
-      net.operations[i].kind == Kind::kEmbed ? embed_forward() : run_forward(*this, i, moments);
+      net.operations[i].kind == Kind::kEmbed ? embed_forward()
+      : i == path.partial_linear             ? partial_linear_forward(*this, path)
+                                             : run_forward(*this, i, moments);
     }
     if (path.operations.end == net.output()) {
       call.learns ? score(path) : write_outputs(path);
@@ -271,7 +273,9 @@ struct MemberWalk : Values {
     for (Index i = path.operations.end - 1; i >= path.operations.begin; --i) {
       moments -= moments_of(i);
       if (!takes_gradient(i)) continue;
-      net.operations[i].kind == Kind::kEmbed ? embed_backward() : run_backward(*this, i, moments);
+      net.operations[i].kind == Kind::kEmbed ? embed_backward()
+      : i == path.partial_linear             ? partial_linear_backward(*this, path)
+                                             : run_backward(*this, i, moments);
     }
   }
 

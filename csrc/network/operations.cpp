@@ -32,15 +32,18 @@ void add_transposed_product(const Values& v, const float* weight, Index rows, In
       });
 }
 
+// With enough rows, a weight's gradient is quicker from the transpose of the right operand.
+bool repays_transposing(Index rows, Index width) { return rows >= 24 && width >= 16; }
+
 // grad[r, c] += dot(left(r), right(c))
 void add_outer_products(const Values& v, float* grad, Index rows, Index width, ListedRows left,
                         ListedRows right) {
   const Rows out{grad, width};
-  // Threads share the longer side. With enough rows to repay it, the right operand is transposed.
+  // Threads share the longer side.
   const Range some_rows = rows > width ? v.owned(rows) : Range{0, rows};
   const Range some_columns = rows > width ? Range{0, width} : v.owned(width);
   if (some_rows.size() == 0 || some_columns.size() == 0) return;
-  if (rows >= 24 && width >= 16) {
+  if (repays_transposing(rows, width)) {
     blocked_product(some_rows, some_columns, v.member.batch, LeftRows{left}, RightColumns{right},
                     out, Accumulate{});
   } else {
@@ -399,6 +402,58 @@ struct Passes {
   }
 };
 
+// A linear layer of which only the `live` units matter. The others have no gradient.
+struct PartialLinear : Passes {
+  Range listed;
+  const Index* live = v.member.live_units.data() + listed.begin;
+  const Index count = listed.size();
+  // These are the positions in `live` of this thread's units.
+  const Range mine{std::lower_bound(live, live + count, units.begin) - live,
+                   std::lower_bound(live, live + count, units.end) - live};
+
+  auto live_rows(Rows rows) const {
+    return [rows, live = live](Index i) { return rows(live[i]); };
+  }
+
+  void forward() const {
+    const Rows out = v.start_value(value);
+    v.team.barrier();
+    v.write(out, width, [](Index) { return [](Index) { return Vec{}; }; });
+    layer_product(
+        mine, {0, v.columns}, inputs, [&](Index i) { return parameters.weight + live[i] * inputs; },
+        x, live_rows(out), [&](Index i) { return value_or(parameters.bias, live[i], 0); });
+    v.clear_padding(out, width);
+  }
+
+  void backward() const {
+    const auto d = live_rows(v.slot(value).gradient);
+    for (Index i = mine.begin; grads.bias && i < mine.end; ++i) {
+      grads.bias[live[i]] += v.row_total(d(i));
+    }
+    v.team.barrier();
+    if (grads.weight && mine.size() > 0) {
+      const auto out = live_rows({grads.weight, inputs});
+      if (repays_transposing(count, inputs)) {
+        blocked_product(mine, {0, inputs}, v.member.batch, LeftRows{d}, RightColumns{x}, out,
+                        Accumulate{});
+      } else {
+        add_dots(mine, {0, inputs}, {0, v.columns}, OneTap{}, d, x, out);
+      }
+    }
+    if (!v.net.needs_gradient(input)) return;
+    const Rows out = v.gradient(input);
+    if (count == 0) return;
+    product(
+        v.owned(inputs), {0, v.columns}, {0, count}, OneTap{},
+        [&](Index r) { return parameters.weight + r; }, [&](Index i) { return live[i] * inputs; },
+        d,
+        [=](Index r) FASTSB_LAMBDA {
+          return [row = out(r)](Index b, Vec sum)
+                     FASTSB_LAMBDA { store(row + b, load(row + b) + sum); };
+        });
+  }
+};
+
 // A dead mask adds nothing, not even a NaN, and has no gradient. Masks for each row wait in the
 // spare sheet, where their gradients then take their place.
 struct MaskPasses : Passes {
@@ -465,6 +520,14 @@ void run_forward(const Values& values, Index operation, float* moments) {
 
 void run_backward(const Values& values, Index operation, const float* moments) {
   Passes{values, operation + 1}.backward(moments);
+}
+
+void partial_linear_forward(const Values& values, const Path& path) {
+  PartialLinear{{values, path.partial_linear + 1}, path.live}.forward();
+}
+
+void partial_linear_backward(const Values& values, const Path& path) {
+  PartialLinear{{values, path.partial_linear + 1}, path.live}.backward();
 }
 
 void mask_forward(const Values& values, Index operation, Index sample) {

@@ -121,6 +121,9 @@ FASTSB_INLINE auto row_term(const float* row) {
 // These run the operations that do not part the samples. A batch norm's moments are at `moments`.
 void run_forward(const Values& values, Index operation, float* moments);
 void run_backward(const Values& values, Index operation, const float* moments);
+// These run a path's `partial_linear`, whose other units are zero.
+void partial_linear_forward(const Values& values, const Path& path);
+void partial_linear_backward(const Values& values, const Path& path);
 // These apply one sample's masks.
 void mask_forward(const Values& values, Index operation, Index sample);
 void mask_backward(const Values& values, Index operation, Index sample);

@@ -338,3 +338,25 @@ class NormalisedSiblings(Graph):
         options = StackOptions(norm, False, 1e-4, 0.5, activation=activation, layer_norm=True)
         last, open_stick = len(self.operations), (3.0, -0.5)
         self.add(self.stack(last, options, lambda layers: self.sticks(layers, 3, open_stick)))
+
+
+class FaintBlocks(Graph):
+    """Blocks that end in a linear layer, and that mostly keep under half of their units."""
+
+    ENDINGS = "linear", "activation", "residual", "read twice"
+
+    def __init__(self, seed, ending, **options):
+        self.ending = ending
+        super().__init__(seed, ["blocks"], **options)
+
+    def add_random(self, kind):
+        self.samples, last, width, blocks = 5, len(self.operations), self.width(), []
+        for _ in range(LAYERS):
+            block = [self.linear(0, width, 140), self.activation(1), self.linear(2, 140, width)]
+            if self.ending != "linear":
+                block.append(self.activation(3))
+            if self.ending in ("residual", "read twice"):
+                block.append(ops.Add(0 if self.ending == "residual" else 3, 4))
+            blocks.append(block)
+        sticks = self.sticks(LAYERS, 1, (0.0, 1.0))
+        self.add(ops.Blocks(last, blocks, sticks, 1e-4, self.ending == "residual"))

@@ -11,7 +11,14 @@ import fastsb.functional as SF
 from fastsb._checks import InvalidSticksError
 from fastsb.kernels import network as ops
 from fastsb.training._optimizer import LayerwiseOptimizer
-from tests.functional.networks import SATURATED, UNSATURATED, Ensemble, Graph, NormalisedSiblings
+from tests.functional.networks import (
+    SATURATED,
+    UNSATURATED,
+    Ensemble,
+    FaintBlocks,
+    Graph,
+    NormalisedSiblings,
+)
 from tests.helpers import assert_matches_reference, evaluate
 from tests.property_based import given, settings, st
 
@@ -106,6 +113,7 @@ def bound_case(case):
     [
         lambda: Ensemble(members=2, embedded=(2, 1, True), open_sticks=0),
         lambda: Graph(2, ["blocks", "sticks"], rows=50),
+        lambda: FaintBlocks(0, "activation", rows=50, width=6),
     ],
 )
 def test_a_later_batch_finds_nothing_stale(poisoned, make):
@@ -198,6 +206,18 @@ def test_siblings_share_their_products_under_layer_norm(isa, seed):
 @pytest.mark.parametrize("seed", seeds(1, 6))
 def test_threads_change_nothing_under_layer_norm(seed):
     assert_threads_change_nothing(NormalisedSiblings(seed, rows=250, width=130))
+
+
+@pytest.mark.parametrize("width", [5, 130])
+@pytest.mark.parametrize("ending", FaintBlocks.ENDINGS)
+def test_a_blocks_last_layer_makes_only_the_live_units(isa, ending, width):
+    assert_kernel_matches_reference(FaintBlocks(width, ending, width=width))
+    assert_predicts_as_the_reference(FaintBlocks(width, ending, width=width, fixed=True))
+
+
+@pytest.mark.parametrize("seed", seeds(2, 8))
+def test_threads_change_nothing_in_faint_blocks(seed):
+    assert_threads_change_nothing(FaintBlocks(seed, "residual", rows=250, width=130))
 
 
 def test_threads_change_nothing_in_a_softmax_or_a_transposed_layer():
