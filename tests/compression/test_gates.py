@@ -53,3 +53,12 @@ def test_the_stages_go_on_from_whatever_state_is_loaded(gated, load):
         load(gated, state)
         take_steps(gated, 10)
         assert gated.gates.stage == stage
+
+
+def test_a_closing_gate_is_never_so_small_that_its_square_is_subnormal(gated):
+    gated.gates.threshold.zero_()
+    gated.gates.scores.copy_(torch.linspace(-3, 1, 12))
+    gated.gates.draw(500)
+    z = gated.gates.values()
+    assert ((z > 0) & (z < 1e-6)).any()
+    assert z[z > 0].square().min() > torch.finfo(z.dtype).tiny

@@ -21,6 +21,8 @@ _SHARPNESS, _TEMPERATURE, _MOST_PRIOR_LOGIT = 8.0, 0.2, 8.0
 _MEMORY = 0.05  # the weight of one batch in a unit's evidence
 _PRICE = 0.05  # without a share of FLOPs to reach: nats of a row's loss, for all the FLOPs
 _TINY, _ALWAYS = 1e-30, 1e4
+# A smaller gate is drawn as zero. Its products would be subnormal, which a CPU is very slow at.
+_LEAST_GATE = 1e-10
 
 
 @dataclass
@@ -137,11 +139,10 @@ class Gates(ScheduledModule):
         self._drawn = None
         if self._counts().stage < _STAGES:
             options: Any = {"num_samples": rows, "generator": current_generator()}
-            z = F.pad(
-                SF.concrete_bernoulli(self._logits(), _TEMPERATURE, **options), (0, 1), value=1
-            )
-            self._drawn = z.clone().requires_grad_()
-            self._drawn.register_hook(lambda gradient: self._observe(z[:, :-1], gradient[:, :-1]))
+            z = SF.concrete_bernoulli(self._logits(), _TEMPERATURE, **options)
+            z = F.threshold(z, _LEAST_GATE, 0.0, inplace=True)
+            self._drawn = F.pad(z, (0, 1), value=1).requires_grad_()
+            self._drawn.register_hook(lambda gradient: self._observe(z, gradient[:, :-1]))
 
     @torch.no_grad()
     def _observe(self, z: Tensor, gradient: Tensor) -> None:
@@ -150,7 +151,7 @@ class Gates(ScheduledModule):
         Evidence is kept as shares of a batch's total, and only while the gate is open, so that a
         closed unit's last value stays comparable as the loss falls.
         """
-        evidence = len(z) / 2 * (gradient * z).square().sum(0)
+        evidence = len(z) / 2 * (gradient * z).square_().sum(0)
         total, weight = evidence.sum(), z.square().mean(0)
         # A step whose total is zero or not finite changes nothing, as a loss scaler skips it.
         usable = (total > 0) & (total < math.inf)

@@ -53,11 +53,12 @@ def _by_row(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 class _InputGate:
     gates: Gates
     units: Tensor  # of each channel
+    first: int | None = None  # It is the first unit, if they are known to be consecutive.
     _device_units: Tensor | None = None
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the device's copy, so that the pickle of a CPU model opens without a GPU."""
-        return {"gates": self.gates, "units": self.units}
+        return {"gates": self.gates, "units": self.units, "first": self.first}
 
     def _units_on(self, device: torch.device) -> Tensor:
         """Return the units there. A copy to a GPU blocks the host, so the last one is kept."""
@@ -72,7 +73,10 @@ class _InputGate:
 
     def __call__(self, layer: Any, args: Any, kwargs: Any) -> Any:
         z, dim = self.gates.values(), 1 - layer.weight.dim()
-        z = z.index_select(1, self._units_on(z.device))
+        if self.first is None:
+            z = z.index_select(1, self._units_on(z.device))
+        else:
+            z = z.narrow(1, self.first, len(self.units))
         x = _by_row(lambda x: x * _for_rows(z, x, dim), args[0] if args else kwargs["input"])
         return ((x, *args[1:]), kwargs) if args else (args, kwargs | {"input": x})
 
@@ -103,7 +107,7 @@ def _add_hooks(model: nn.Module, gates: Gates) -> None:
             model.get_submodule(path).register_forward_hook(_BlockGate(gates, unit))
         first += group.size
     for path, units in read.items():
-        hook = _InputGate(gates, units)
+        hook = _InputGate(gates, units, int(units[0]) if (units.diff() == 1).all() else None)
         model.get_submodule(path).register_forward_pre_hook(hook, with_kwargs=True)
 
 
