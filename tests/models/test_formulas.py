@@ -1,5 +1,6 @@
 """Each baseline against its definition, written out in plain PyTorch."""
 
+import copy
 import functools
 import math
 
@@ -161,6 +162,19 @@ def test_dun_has_one_head_on_every_depth(shape):
         states.append(states[-1] + branch(network.stack, k, states[-1]))
     expected = network._read_out(torch.cat(states)).view(4, 8, 2)
     assert_close(model.components(x), expected, atol=1e-4, rtol=1e-4)
+
+
+@SHAPES
+@pytest.mark.parametrize("training", [True, False])
+def test_duns_depths_in_one_call_are_those_of_its_layers_in_turn(shape, training):
+    model, x, results = scrambled("dun", shape, 2).train(training), torch.randn(8, *shape), []
+    for backend in ("auto", "reference"):
+        twin = copy.deepcopy(model)
+        with fastsb.backend(backend):
+            outputs = twin.components(x)
+        gradients = torch.autograd.grad(outputs.square().mean(), [*twin.network.parameters()])
+        results.append([outputs, *gradients, *twin.buffers()])
+    assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_duns_loss_and_prediction_are_weighted_by_q():

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
+from fastsb.kernels import cpu, kernels_for
 from fastsb.kernels.network import Masks, Stack
 from fastsb.nn import ResidualLayers, VariationalModule, current_generator, uses_expectations
 
@@ -75,6 +76,10 @@ class FixedStack(ResidualLayers):
 
     def every_depth(self, h: Tensor) -> Tensor:
         """(L + 1, B, ...): `h`, and what each layer makes of it."""
+        if kernels_for(self.weight, h) is cpu and not _checks.autocasting(h):
+            # Each depth is a sample, and these kernels run the layers that samples share only once.
+            prefixes = h.new_ones(self.depth + 1, self.depth).tril(-1)
+            return self._run_layers(h, prefixes[..., None].expand(-1, -1, self.width))
         function = SF.masked_residual_conv2d if self.images else SF.masked_residual_linear
         states, mask = [h], h.new_ones(self.width)
         packed: list[Any] = [self.weight, self.bias, self.gain, self.shift]
