@@ -130,7 +130,7 @@ class _Caller(NamedTuple):
 class _Call(NamedTuple):
     outputs: Inputs
     log: DrawLog
-    drew_elsewhere: bool  # A global generator moved during the call.
+    drew_elsewhere: bool  # A global generator moved during the call, or may have.
 
 
 def _signature(x: Inputs) -> str:
@@ -155,6 +155,7 @@ class Sampler:
         self._is_one_call = takes_num_samples(model)
         self._has_repeated = False
         self._ran_once = False  # A CUDA graph captures what the last step before it did.
+        self._layers_drew = False  # They did so in the last step, so they probably will again.
         self._splits: dict[str, SplitForward | None] = {}
 
     @functools.cached_property
@@ -198,9 +199,9 @@ class Sampler:
     def _cannot_be_watched(self, caller: _Caller) -> bool:
         return caller.is_opaque and self._has_private_generator
 
-    def _watched_call(self, caller: _Caller) -> _Call:
+    def _watched_call(self, caller: _Caller, *, layers_only: bool = False) -> _Call:
         def state() -> object:
-            if not self._watches_generators:
+            if layers_only or not self._watches_generators:
                 return None
             device = row_tensors(caller.x)[0].device
             return global_random_state(device, beyond_torch=caller.is_opaque)
@@ -208,7 +209,7 @@ class Sampler:
         before = state()
         with logging_draws() as log:
             outputs = caller.run()
-        return _Call(outputs, log, state() != before)
+        return _Call(outputs, log, layers_only or state() != before)
 
     def in_training(self, x: Inputs, num_samples: int) -> Inputs:
         """Return outputs with tensors (S, B, ...), or (1, B, ...) if the model draws nothing."""
@@ -219,7 +220,9 @@ class Sampler:
         if caller.is_split:
             self._ran_once = False
         elif not is_captured:
-            outputs.append((first := self._watched_call(caller)).outputs)
+            first = self._watched_call(caller, layers_only=self._layers_drew and caller.is_opaque)
+            outputs.append(first.outputs)
+            self._layers_drew = bool(first.log)
             if first.log or self._cannot_be_watched(caller):
                 self._ran_once = False
             elif not first.drew_elsewhere and self._is_trusted(caller):

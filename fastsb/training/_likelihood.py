@@ -1,7 +1,7 @@
 """The base class of the likelihoods, which score a model's draws against targets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,14 @@ from fastsb.training._predictive import Mixture
 def float32_in_autocast(draws: Tensor) -> Tensor:
     """Autocast's half precision is for the model, and not for targets or probabilities."""
     return at_least_float32(draws) if _checks.autocasting(draws) else draws
+
+
+def _samples(draws: Tensor) -> Sequence[Tensor]:
+    """Split off each sample, in a form that a `log_prob` may change in place.
+
+    One operation splits them all, since each of S indexings would have a gradient of S samples.
+    """
+    return torch.unbind_copy(draws) if draws.requires_grad else draws.unbind()
 
 
 class FusedLikelihood(NamedTuple):
@@ -96,10 +104,11 @@ class Likelihood(nn.Module):
     def _log_probs(self, draws: Any, y: Any) -> Tensor:
         """(S, B)."""
         draws, rows = map_rows(float32_in_autocast, self._select(draws)), count_rows(y)
-        samples = range(count_rows(draws))
+        samples, by_sample = range(count_rows(draws)), {t: _samples(t) for t in row_tensors(draws)}
         # A `log_prob` of the user's may change the targets in place.
         each = [
-            self.log_prob(map_rows(lambda t, s=s: t[s], draws), copy_inputs(y)) for s in samples
+            self.log_prob(map_rows(lambda t, s=s: by_sample[t][s], draws), copy_inputs(y))
+            for s in samples
         ]
         _checks.floating("the result of log_prob", each[0])
         # Outputs (B, 1) against targets (B,) broadcast to every pair of rows.
@@ -111,7 +120,10 @@ class Likelihood(nn.Module):
                 f"{tuple(each[0].shape)}; pass reduction='none' to a loss function, and give the "
                 "outputs the shape of y"
             )
-        return torch.stack(each)[..., None].flatten(2).sum(2)
+        log_probs = torch.stack(each)
+        if log_probs.dim() == 2:
+            return log_probs
+        return log_probs.flatten(2).sum(2)
 
     def _as_fused(self) -> FusedLikelihood | None:
         """Name the kernel that computes this class's `forward`, if there is one."""

@@ -43,6 +43,16 @@ def test_a_likelihood_of_one_method():
     assert not _cuda_graphs.runs_no_user_code(Poisson())
 
 
+def test_log_prob_may_change_the_outputs_in_place():
+    class InPlace(Likelihood):
+        def log_prob(self, outputs, y):
+            return -outputs.sub_(y).square()
+
+    draws, y = torch.randn(3, 7, 2, requires_grad=True), torch.randn(7, 2)
+    (gradient,) = torch.autograd.grad(InPlace()(draws * 1, y), draws)
+    torch.testing.assert_close(gradient, 2 * (draws - y) / 21)
+
+
 def test_it_gets_the_outputs_and_the_targets_whole_and_learns_its_parameters():
     class TwoHeads(nn.Linear):
         def forward(self, x):
