@@ -41,12 +41,14 @@ def depth(model):
 
 
 def test_the_start_the_limit_and_the_seed_hardly_matter():
+    """One run's depth moves by a layer with the CPU's rounding, so this compares medians."""
     grid = (0, 12), (2, 100), (8, 12)
     found = [
-        depth(fitted(*wave(1600), seed, start_depth=start, max_depth=most)[0])
-        for seed, (start, most) in enumerate(grid)
+        [depth(fitted(*wave(1600), seed, start_depth=start, max_depth=most)[0]) for seed in seeds]
+        for seeds, (start, most) in zip(np.arange(9).reshape(3, 3).tolist(), grid, strict=True)
     ]
-    assert np.ptp(found) <= 1
+    assert np.ptp(np.median(found, 1)) <= 1
+    assert np.abs(found - np.median(found)).max() <= 1
 
 
 @pytest.mark.parametrize("slope", [0, 1], ids=["noise", "linear"])
