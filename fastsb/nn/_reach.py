@@ -18,6 +18,8 @@ _MOST_ITEMS = 256  # A longer list holds data, and is judged by its start.
 # Code that uses one of these names can find objects to which nothing refers it.
 _LOOKUP_NAMES = {"globals", "eval", "exec", "modules", "import_module", "_getframe", "currentframe"}
 _MOST_OBJECTS = 5000
+# The constructor has run already. The other entry caches every class that `isinstance` was given.
+_UNREAD_IN_CLASSES = "__init__", "_abc_impl"
 _CONTAINERS = dict, list, set, CellType
 _ASSIGNMENTS = dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_ATTR"]
 
@@ -62,7 +64,8 @@ def _referents(value: object) -> Iterable[object]:
         return held + _named_values(value.__globals__, names) + _named_values(imported, names)
     if isinstance(value, type):
         bases = (base for base in value.__mro__ if not _is_library(base.__module__))
-        return [item for base in bases for name, item in vars(base).items() if name != "__init__"]
+        items = (item for base in bases for item in vars(base).items())
+        return [item for name, item in items if name not in _UNREAD_IN_CLASSES]
     if isinstance(value, weakref.ref):
         return [value()]
     if type(value) in (list, tuple):

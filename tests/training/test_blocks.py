@@ -186,3 +186,10 @@ def test_a_history_names_its_route_and_compares_its_losses():
     # This is the state of a pickle from before there were routes.
     del vars(general)["route"], vars(general)["reason"]
     assert "route=''" in repr(pickle.loads(pickle.dumps(general)))
+
+
+def test_a_class_does_not_lead_to_the_classes_that_were_compared_with_it():
+    model, stream = with_dropout(), loaders.Stream(reusing_memory)
+    holder = type("Holder", (), {"model": model})
+    assert not isinstance(holder(), loaders.Stream)
+    assert not may_reach(stream, model)
