@@ -321,7 +321,7 @@ class Sandbox:
         if isinstance(target, FunctionType) and hasattr(target, "__wrapped__"):
             wrapper = target.__globals__.get("__name__")
             raise UnsupportedError(
-                f"{label} has a decorator from {wrapper}, which cannot be traced"
+                f"forward calls {label}, whose decorator from {wrapper} cannot be traced"
             )
         if isinstance(target, FunctionType) and target.__name__ == "forward":
             raise UnsupportedError(f"{target.__qualname__} cannot be traced")

@@ -34,7 +34,7 @@ def _samples(draws: Tensor) -> Sequence[Tensor]:
 
     One operation splits them all, since each of S indexings would have a gradient of S samples.
     """
-    return torch.unbind_copy(draws) if draws.requires_grad else draws.unbind()
+    return [*map(torch.clone, draws.unbind())] if draws.requires_grad else draws.unbind()
 
 
 class FusedLikelihood(NamedTuple):
