@@ -180,7 +180,7 @@ def to_table(grid: Grid, layout: Layout, merges: MergedCells) -> Table:
     columns = {
         i: cells
         for i, cells in enumerate(body.columns)
-        if i in needed or (cells[pd.notna(cells)] != "").any()
+        if i in needed or np.asarray(cells[pd.notna(cells)] != "").any()
     }
     for i in columns.keys() & range(body.lengths.min(), width):
         columns[i][body.lengths <= i] = None
