@@ -18,4 +18,7 @@ def test_breadth(race, benchmark, monkeypatch, tmp_path, job, size):
     ours, theirs = job.build(job.sizes[size == "large"])
     results = race("breadth", job.title, {"fastsb": ours, job.rival: theirs})
     benchmark.extra_info.update(interface=job.interface, size=size)
+    if size == "small" and job.draws > 1:
+        calls = {"fastsb": ours, job.rival: theirs}
+        results = {name: [call() for _ in range(job.draws)] for name, call in calls.items()}
     assert job.agree(results["fastsb"], results[job.rival]), results

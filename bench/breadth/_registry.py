@@ -19,6 +19,7 @@ class Job(NamedTuple):
     sizes: tuple[Any, Any]
     build: Callable[[Any], Pair]
     agree: Check
+    draws: int  # The check of the small size gets so many results of each contender.
 
 
 JOBS: list[Job] = []
@@ -64,6 +65,7 @@ def job(
     rival: str,
     sizes: tuple[Any, Any],
     agree: Check | None = None,
+    draws: int = 1,
     **options: Any,
 ) -> Callable[[Callable[..., Pair]], Callable[..., Pair]]:
     """Add a row. The function gets one of the two `sizes` and the `options`, and runs in an empty
@@ -71,7 +73,7 @@ def job(
 
     def register(build: Callable[..., Pair]) -> Callable[..., Pair]:
         build_row = functools.partial(build, **options)
-        JOBS.append(Job(interface, title, rival, sizes, build_row, agree or close()))
+        JOBS.append(Job(interface, title, rival, sizes, build_row, agree or close(), draws))
         return build
 
     return register

@@ -59,7 +59,8 @@ LWTA_DENSE, LWTA_IMAGES = ((37, 23), (611, 302)), ((3, 6, 10, 14), (21, 38, 20, 
 
 
 @job("module", "`LWTALinear` and `kl_loss` in training", "PyTorch", LWTA_DENSE, same_moments())
-@job("module", "`LWTAConv2d` and `kl_loss` in training", "PyTorch", LWTA_IMAGES, same_moments())
+# The small layer has three gates, and the mean of its output varies by a tenth between draws.
+@job("module", "`LWTAConv2d` and `kl_loss` in training", "PyTorch", LWTA_IMAGES, same_moments(), 32)
 def competing_layer(size: tuple[int, ...]) -> Pair:
     x, inputs, temperature = leaf(*size), size[1], torch.tensor(0.67)
     layer = fastsb.nn.LWTALinear(inputs, 2 * inputs)
