@@ -31,7 +31,8 @@ _MOST_SECONDS_A_BENCHMARK = 150
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--records", type=Path, help="the folder for each benchmark's result")
+    # The path is made absolute, as some benchmarks change the working directory.
+    parser.addoption("--records", type=lambda path: Path(path).resolve(), help="for the results")
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
 
 
