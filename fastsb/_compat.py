@@ -200,6 +200,12 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
 
 
+def drop_hooks(module: nn.Module) -> None:
+    """Give the module empty registries, and leave those that it had as they are."""
+    for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        vars(module)[name] = type(vars(module)[name])()
+
+
 def hook_registries(module: nn.Module) -> tuple[dict[int, Any], ...]:
     forward = module._forward_hooks, module._forward_pre_hooks
     return *forward, module._backward_hooks, module._backward_pre_hooks

@@ -42,7 +42,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "ConvFrame": "fastsb.models.ConvResidualNetwork",
         "DenseFrame": "fastsb.models.ResidualNetwork",
     },
-    "models._mixtures": dict.fromkeys(("DUN", "DeepEnsemble"), _BASELINES),
+    "models._mixtures": {"DUN": _BASELINES, "DeepEnsemble": "fastsb.nn.Ensemble"},
     "models._mlp": {"MLP": "fastsb.models."},
     "models._scaled": {"Scaled": f"{_BASELINES}ScaledLayer"},
     "models._scales": dict.fromkeys(("Bottleneck", "Horseshoe", "NormalJeffreys"), _BASELINES),

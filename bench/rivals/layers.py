@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fastsb.experiments import _eager
 from fastsb.experiments._products import linear
 from fastsb.models import ResidualNetwork, baselines
-from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP
+from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP, Ensemble
 
 SAMPLES, LR, TEMPERATURE = 5, 0.01, 0.1  # These are the defaults of `fit` and of the stacks.
 ACTIVATIONS = {"leaky_relu": F.leaky_relu_, "relu": F.relu_, "gelu": F.gelu, "silu": F.silu}
@@ -130,7 +130,7 @@ class InputNorm(nn.Module):
 class Members(nn.Module):
     """A deep ensemble, with a member in the place of each sample."""
 
-    def __init__(self, source: baselines.DeepEnsemble) -> None:
+    def __init__(self, source: Ensemble) -> None:
         super().__init__()
         self.members = _replaced(source.members)
 
@@ -171,7 +171,7 @@ _PLAIN_FORMS: dict[type, Callable[[Any], nn.Module]] = {
     AdaptiveDepthMLP: AdaptiveStack,
     AdaptiveDepth: Blocks,
     baselines.FixedStack: BaselineStack,
-    baselines.DeepEnsemble: Members,
+    Ensemble: Members,
     baselines.DUN: Depths,
 }
 

@@ -52,12 +52,11 @@ class Loss {
   }
 
   // The parameters are in the optimiser's order. One that has `users` is updated only in the steps
-  // that reach one of those operations. The `held` arrays are put back after each update.
+  // that reach one of those operations.
   struct Updates {
     const Optimizer* optimizer;
     std::vector<A> params, grads;
     std::vector<std::vector<Index>> users;
-    std::vector<std::pair<A, Index>> held;
   };
 
   // Returns the terms of each step that it took. It stops after a loss that is not finite, which
@@ -71,11 +70,6 @@ class Loss {
     const bool classes = call_.likelihood == Likelihood::kCategorical;
     Batch& batch = call_.batch;
     batch = {x, classes ? A{0} : y, classes ? y : A{0}, weights, numbers, 0};
-    std::vector<std::vector<float>> held;
-    for (size_t i = 0; updates && i < updates->held.size(); ++i) {
-      const float* values = updates->held[i].first;
-      held.emplace_back(values, values + updates->held[i].second);
-    }
     std::vector<Terms> history;
     const std::int64_t* seed = seeds;
     for (size_t step = 0; step < sizes.size(); ++step, seed += seeds_per_step_) {
@@ -90,9 +84,6 @@ class Loss {
       const auto [nll, kl] = history.emplace_back(evaluate(kl_weights.at(step)));
       if (!std::isfinite(nll + kl) || !updates) break;
       update(*updates, learning_rates.at(step), update_threads);
-      for (size_t i = 0; i < held.size(); ++i) {
-        std::copy(held[i].begin(), held[i].end(), static_cast<float*>(updates->held[i].first));
-      }
       if (batch.numbers) {
         batch.numbers += batch.rows;
         continue;
@@ -292,8 +283,8 @@ void bind_network(py::module_& m) {
       .def("predict_plain", &predict_plain, kNoGil);
   py::class_<Loss::Updates>(m, "NetworkUpdates")
       .def(py::init<const Optimizer*, std::vector<A>, std::vector<A>,
-                    std::vector<std::vector<Index>>, std::vector<std::pair<A, Index>>>(),
-           "optimizer"_a, "params"_a, "grads"_a, "users"_a, "held"_a, py::keep_alive<1, 2>());
+                    std::vector<std::vector<Index>>>(),
+           "optimizer"_a, "params"_a, "grads"_a, "users"_a, py::keep_alive<1, 2>());
   py::class_<Loss>(m, "NetworkLoss")
       .def(py::init<const Network&, int, Index, A, A, Index, float, Index>(), "network"_a,
            "likelihood"_a, "samples"_a, "log_scale"_a, "grad_log_scale"_a, "scales"_a,

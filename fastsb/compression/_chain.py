@@ -12,7 +12,7 @@ from fastsb.compression._isolation import Isolation, with_values, without_values
 from fastsb.compression._unknown import MayChangeTensorError
 from fastsb.models import MLP, ConvNet, SequentialNetwork
 from fastsb.models.baselines import FiniteMixture, FixedStack
-from fastsb.nn import unwrapped
+from fastsb.nn import members_of, unwrapped
 
 
 def _row_shapes(layer: nn.Module) -> list[tuple[int, ...]]:
@@ -229,11 +229,16 @@ def left_in_training(model: nn.Module) -> set[nn.Module]:
 
 def _parts(model: nn.Module) -> list[Any] | None:
     forward = vars(model).get("forward", type(model).forward)
-    if isinstance(model, FiniteMixture) or isinstance(getattr(model, "stack", None), FixedStack):
+    networks = members_of(model)
+    if isinstance(model, FiniteMixture) or isinstance(
+        getattr(networks[0], "stack", None), FixedStack
+    ):
         raise TypeError(
             "compress takes adaptive and SB-LWTA networks, got one of the zoo's baselines; "
             "store its state_dict instead"
         )
+    if len(networks) > 1:
+        raise TypeError("compress takes one network, got an Ensemble; compress each of its members")
     if forward is nn.Sequential.forward and isinstance(model, nn.Sequential):
         return list(model)
     if forward is SequentialNetwork.forward and isinstance(model, SequentialNetwork):

@@ -44,7 +44,7 @@ def fine_tuned(
     sparse = (layer.weight for layer in affine_layers(model) if not layer.weight.all())
     hooks = [weight.register_hook((weight != 0).mul) for weight in sparse]
     noisy = nn.Sequential(nn.Dropout(input_dropout), model) if input_dropout else model
-    options |= {"num_samples": 1, "distributed": False}
+    options |= {"num_samples": 1, "distributed": False, "depth_search": False}
     if teacher_logits is None:
         fit(noisy, rows.likelihood(rmse), rows.x, rows.y, **options)
     else:

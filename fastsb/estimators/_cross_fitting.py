@@ -117,7 +117,7 @@ class CrossFitter:
         size = EnsembleSize(self.outputs, width, max_depth=most, layers=most)
         ensemble = Ensemble(self.encoder.layout, own, size, generator=self._generator)
         if plan.depth is not None:
-            ensemble.stack.sticks.open(min(plan.depth, most))
+            ensemble.stack.sticks.settle(min(plan.depth, most))
         x, scored = ensemble.input.clipped(self.x[:rows]), self.x[: len(self.out_of_fold.y)]
         ensemble.input.fit_whitener(x[: len(scored)])
         ensemble.input.start_as_waves(self._generator)
@@ -135,7 +135,6 @@ class CrossFitter:
             progress=options.verbose and plan.name,
             seed=self._new_seed(),
             distributed=False,
-            cuda_graph=False,  # each member's share of a batch varies
         )
         with drawing_from(self._generator, in_eval=True):
             ensemble.cpu().requires_grad_(False).stack.prune()

@@ -141,7 +141,8 @@ class OutOfFoldLikelihood(CrossFitLikelihood):
     def _as_fused(self) -> FusedLikelihood:
         return FusedLikelihood(self.name, self.log_scale, self._unpack, _LEAST_LOG_SCALE)
 
-    def prefix_losses(self, model: Ensemble, x: Tensor, y: Tensor, deepest: int) -> Tensor:
+    def prefix_losses(self, model: nn.Module, x: Tensor, y: Tensor, deepest: int) -> Tensor:
+        assert isinstance(model, Ensemble)
         (targets, weights), outputs = self._unpack(y), model.prefixes(x, deepest)
         outputs = outputs.softmax(3) if self.name == "categorical" else outputs
         held_out = (weights == 0).T[:, None, :, None]

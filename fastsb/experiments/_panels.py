@@ -1,10 +1,9 @@
 """The demo's figure, and the panels of it that the studies' figures share."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
@@ -12,7 +11,9 @@ from numpy.typing import ArrayLike
 from fastsb.datasets import Split, periodic_function
 from fastsb.estimators.plots import BLUE, RED, keep_rates, save_figure
 from fastsb.experiments.studies.fitting import Fitted
-from fastsb.nn import inference, summary
+from fastsb.nn import StackSummary
+
+_DEMO_LIMIT = 2.6  # The data end at 2.
 
 
 def structure(axes: Axes, z: np.ndarray) -> None:
@@ -35,30 +36,27 @@ def band(
     axes.set(xlim=(-2, 2), ylim=(-2.5, 4), xlabel="x", ylabel="y")
 
 
-class PeriodicFit(NamedTuple):
-    data: Split
-    fitted: Fitted
+def save_demo(path: Path, data: Split, fitted: Fitted, stacks: Mapping[int, StackSummary]) -> None:
+    """Draw an ensemble's band on the periodic function, over the keep rates of some other fits.
 
-
-def _band(axes: Axes, data: Split, fitted: Fitted) -> None:
-    x, units = np.linspace(-2, 2, 400), fitted.train_set
+    Args:
+        stacks: They are listed by the number of their training rows.
+    """
+    figure = Figure(figsize=(9, 6.4), layout="constrained")
+    axes = figure.subplot_mosaic(
+        [["band"] * len(stacks), [*map(str, stacks)]], height_ratios=[2, 1]
+    )
+    x, units = np.linspace(-_DEMO_LIMIT, _DEMO_LIMIT, 500), fitted.train_set
     predicted = fitted.predict(x[:, None], 100)
     lower, upper = predicted.interval(0.9)
-    curves = lower, predicted.mean, upper
-    band(axes, data, x, *(units.centre + units.scale * curve.numpy() for curve in curves))
-
-
-def save_demo(path: Path, fits: list[PeriodicFit]) -> None:
-    """For each fit of the periodic function, π over a draw of Z over the predictive band."""
-    figure = Figure(figsize=(5 * len(fits), 6.2), layout="constrained")
-    axes = figure.subplots(3, len(fits), height_ratios=[1, 1, 2.6], squeeze=False)
-    stacks = [summary(fit.fitted.model).stacks[0] for fit in fits]
-    layers = max(stack.depth for stack in stacks) + 2
-    for (bars, grid, below), (data, fitted), stack in zip(axes.T, fits, stacks, strict=True):
-        bars.set_title(f"{len(data.y_train):,} points: depth {stack.depth}")
-        keep_rates(bars, [*stack.keep_rates[:layers]], stack.supported_depth)
-        with inference(fitted.model, torch.Generator().manual_seed(0)):
-            structure(grid, fitted.model.stack.sticks(1)[0, :layers].numpy())
-        _band(below, data, fitted)
-    axes[2, 0].legend(loc="upper center", ncols=2, frameon=False)
+    curves = (units.centre + units.scale * each.numpy() for each in (lower, predicted.mean, upper))
+    band(axes["band"], data, x, *curves)
+    title = "An ensemble's band widens where there are no data"
+    axes["band"].set(xlim=(-_DEMO_LIMIT, _DEMO_LIMIT), ylim=(-4, 5), title=title)
+    axes["band"].legend(loc="upper center", ncols=4, frameon=False)
+    layers = max(stack.depth for stack in stacks.values()) + 2
+    for rows, stack in stacks.items():
+        keep_rates(axes[str(rows)], [*stack.keep_rates[:layers]], stack.supported_depth)
+        title = f"{rows:,} rows of a noisy table: depth {stack.depth}"
+        axes[str(rows)].set(title=title, xlabel="layer")
     save_figure(figure, path)

@@ -23,6 +23,7 @@ from fastsb.functional._mixture import mixture_interval
 from fastsb.functional._network import (
     NetworkLoss,
     has_network_kernel,
+    member_losses,
     network_outputs,
     prepare_network,
 )

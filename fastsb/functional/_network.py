@@ -16,15 +16,16 @@ from fastsb import _checks
 from fastsb.functional._common import on_cpu_kernels
 from fastsb.functional._gated import fused_kumaraswamy
 from fastsb.functional._relaxed import fused_concrete
-from fastsb.functional._stack_op import run_stack
+from fastsb.functional._stack_op import run_member_stacks, run_stack
 from fastsb.functional._sticks import fused_beta_kl, fused_structure
-from fastsb.kernels import cpu, reference
+from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels import network as ops
 from fastsb.kernels.network import Batch, Network, Objective, Operation, Steps
 
 _PARTS = reference.Operations(
     structure=fused_structure,
     stack=run_stack,
+    member_stacks=run_member_stacks,
     beta_kl=fused_beta_kl,
     concrete=fused_concrete,
     kumaraswamy=fused_kumaraswamy,
@@ -93,6 +94,16 @@ def network_outputs(network: Network, x: Tensor, masks: Sequence[Tensor]) -> Ten
     return prepare_network(network, masks)(x)
 
 
+def member_losses(network: Network, objective: Objective, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Compute `reference.member_losses` with the backend's kernels."""
+    return reference.member_losses(network, objective, batch, _PARTS)
+
+
+def runs_on_device(x: Tensor) -> bool:
+    """Return whether the work goes to a GPU, or to the interpreter that stands in for one."""
+    return not x.is_cpu or kernels_for(x) not in (cpu, reference)
+
+
 class _KernelLoss(torch.autograd.Function):
     """The kernel finds the gradients with the value."""
 
@@ -140,23 +151,29 @@ class NetworkLoss:
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.kernel is not None:
             return loss_of_kernel(self.kernel, batch, *self.kernel.parameters)
+        network, samples = self.network, self.objective.samples
+        if (
+            network.members > 1
+            and runs_on_device(batch.x)
+            and reference.can_run_as_one(network, samples)
+        ):
+            losses, kl = member_losses(network, self.objective, batch)
+            return losses.sum() + kl, kl.detach()
         nll, kl = reference.network_loss(self.network, self.objective, batch, _PARTS)
         return nll + kl, kl.detach()
 
-    def train(
-        self, steps: Steps, optimizer: Optimizer, held: Sequence[Tensor] = ()
-    ) -> list[tuple[float, float]]:
+    def train(self, steps: Steps, optimizer: Optimizer) -> list[tuple[float, float]]:
         """Take the steps, and return each one's negative log-likelihood and weighted KL.
 
-        It stops after a loss that is not finite, without that step's update. The `held` parameters
-        are put back after each update. With the CPU's kernels all of it is one call.
+        It stops after a loss that is not finite, without that step's update. With the CPU's kernels
+        all of it is one call.
         """
         if self.kernel is not None and (update := optimizer.cpu_update) is not None:
             try:
-                return self.kernel.train(steps, update, held)
+                return self.kernel.train(steps, update)
             finally:
                 torch.autograd.graph.increment_version(optimizer.parameters)
-        terms, kept = [], [parameter.detach().clone() for parameter in held]
+        terms = []
         batches = ops.split_steps(steps, self.network, self.objective.samples)
         for batch, lr in zip(batches, steps.learning_rates, strict=True):
             loss, kl = self(batch)
@@ -165,6 +182,4 @@ class NetworkLoss:
             terms.append((loss.item() - kl.item(), kl.item()))
             if not math.isfinite(loss.item()):
                 break
-            for parameter, values in zip(held, kept, strict=True):
-                parameter.detach().copy_(values)
         return terms

@@ -9,11 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fastsb import _compat
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.functional._fused import schema
-from fastsb.kernels import cpu, fused_kernels, is_channels_last, kernels_for, new_states, reference
+from fastsb.kernels import (
+    cpu,
+    fused_kernels,
+    is_channels_last,
+    is_small,
+    kernels_for,
+    new_states,
+    reference,
+)
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 HALF_OPTIONS = {torch.float16: 1, torch.bfloat16: 2}  # The values of `StackOptions.half`.
@@ -48,6 +57,46 @@ class _Stack(torch.autograd.Function):
 
 
 _apply_stack = _compat.direct_apply(_Stack)
+
+
+class _MemberStacks(torch.autograd.Function):
+    """Runs the stacks of all an ensemble's members in one call of the Triton kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Any, Any, StackOptions, Any], *inputs: Tensor | None
+    ) -> Tensor:
+        kernels, stats, options, own_rows = ctx.call = call
+        out, tape = kernels.stack(inputs, stats, options, taped=True, own_rows=own_rows)
+        ctx.save_for_backward(tape, *inputs)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (tape, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        kernels, _, options, own_rows = ctx.call
+        return None, *kernels.stack_backward(grad, tape, inputs, needs, options, own_rows)
+
+
+def run_member_stacks(
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, own_rows: Tensor | None
+) -> Tensor:
+    """Compute `reference.member_stacks`, without ever waiting for a GPU."""
+    h, masks, *layers = inputs
+    flat = h.flatten(0, 1), masks.flatten(0, 1), *layers
+    if is_small(flat[0], flat[1], flat[2], options):
+        kernels = kernels_for(*flat, *(stats or ()), operation="stack", stack_options=options)
+        if kernels is not reference and kernels is not cpu:
+            return _MemberStacks.apply((kernels, stats, options, own_rows), *flat).view_as(h)
+    elif own_rows is None:
+        # A large stack fills the device by itself, and its kernels skip the layers that are off.
+        parts = [[None] * len(h) if t is None else t.unbind() for t in (*inputs, *(stats or ()))]
+        members = zip(*parts, strict=True)
+        return torch.stack([run_stack(own[:6], own[6:] or None, options) for own in members])
+    with without_autocast(h):
+        return reference.member_stacks(inputs, stats, options, own_rows)
+
 
 _INPUTS = "Tensor h, Tensor masks, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift"
 _OPTIONS = schema(StackOptions)

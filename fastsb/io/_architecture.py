@@ -87,6 +87,7 @@ _CONTAINERS: dict[type, str] = {
     compression.CompressedModel: "row_shape",
     compression.PlainLayers: "row_axes",
     compression.KeptBlocks: "rates adds_residual",
+    fastsb.nn.Ensemble: "",
 }
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
 # Attributes that are None unless stored.
@@ -179,6 +180,9 @@ def _build(node: dict[str, Any]) -> nn.Module:
         module.add_module(name, child)
     if kind in _EMPTY and _EMPTY[kind] not in children:
         setattr(module, _EMPTY[kind], None)
+    if isinstance(module, fastsb.nn.Ensemble):
+        for member in module.members:
+            fastsb.nn.share_sticks(member, module.members[0])
     return module
 
 

@@ -30,12 +30,15 @@ from fastsb.io._onnx_trials import Trials
 from fastsb.io._stored_draws import StoredDraws, check_storable_draws
 from fastsb.nn import (
     SAMPLES_PER_CALL,
+    Ensemble,
     Inputs,
     call,
     copy_of,
     count_rows,
+    find_variational,
     float_copy,
     map_rows,
+    members_of,
     row_lists,
     row_outputs,
     row_tensors,
@@ -85,6 +88,7 @@ def _example(model: nn.Module, example: Any) -> Inputs:
         return compression.repeat_rows(
             x, _checks.integer("the number of rows in example", count_rows(x))
         )
+    model = members_of(model)[0]
     shape = getattr(model, "row_shape", None)
     with suppress(NotAChainError, IndexError):
         width = getattr(compression.layers_of(model)[0], "in_features", None)
@@ -170,6 +174,8 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
         check_unpatched(model)
     except (TypeError, ValueError):
         return None
+    if any(find_variational(layer, Ensemble) for layer in layers):
+        return None  # Its members have not been lowered.
     try:
         for step in (compression.shrink, compression.for_inference, compression.pad_channels):
             layers = step(layers, x[:1])

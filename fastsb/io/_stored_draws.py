@@ -12,18 +12,24 @@ from fastsb.compression import disagreement
 from fastsb.models.baselines import FiniteMixture, FixedStack, ScaledLayer
 from fastsb.nn import (
     AdaptiveDepth,
+    Ensemble,
     GatedLayer,
     Inputs,
     PackedStack,
     Sticks,
     UnitGates,
     call,
+    copy_inputs,
     find_variational,
     inference,
+    member_seed,
+    members_of,
     row_outputs,
     row_tensors,
     run_samples,
+    samples_by_network,
     takes_num_samples,
+    unwrapped,
 )
 
 
@@ -84,6 +90,11 @@ def check_storable_draws(model: nn.Module) -> None:
                 f"num_samples stores the draws of adaptive stacks and SB-LWTA layers, got a "
                 f"{type(module).__name__}, one of the baselines; leave it out"
             )
+        if isinstance(module, Ensemble) and module is not unwrapped(model):
+            raise TypeError(
+                f"num_samples needs an Ensemble to be the whole model, got one inside a "
+                f"{type(model).__name__}; put the other layers into each member"
+            )
 
 
 def _tensors_in(results: object) -> list[Tensor]:
@@ -109,7 +120,8 @@ class StoredDraws:
             for module in find_variational(model, kind):
                 self._tapes.append(tape := make_tape(getattr(module, name)))
                 setattr(module, name, tape)
-        with inference(model, torch.Generator().manual_seed(seed) if num_samples else None):
+        self._seed, self._generator = seed, torch.Generator()
+        with inference(model, self._generator if num_samples else None):
             outputs = self._call(x, num_samples)
         self._drop_unreached_layers()
         self._results: list[list[Any]] = [tape.results for tape in self._tapes]
@@ -118,20 +130,25 @@ class StoredDraws:
             type(tape) is _StructureTape and all(len(m) == num_samples for m in tape.results)
             for tape in self._tapes
         )
-        if num_samples and num_samples > 1 and not (takes_num_samples(model) and has_packed_draws):
+        is_one_call = (takes_num_samples(model) and has_packed_draws) or len(members_of(model)) > 1
+        if num_samples and num_samples > 1 and not is_one_call:
             self._try_loop(x, num_samples, outputs)
 
     def _call(self, x: Inputs, num_samples: int | None) -> list[Tensor]:
         if num_samples is None:
             return row_tensors(row_outputs(call(self._model, x)))
-        return row_tensors(run_samples(self._model, x, num_samples))
+        parts = []
+        for number, (network, count) in enumerate(samples_by_network(self._model, num_samples)):
+            self._generator.manual_seed(member_seed(self._seed, number))
+            parts.append(row_tensors(run_samples(network, copy_inputs(x), count)))
+        return parts[0] if len(parts) == 1 else [*map(torch.cat, zip(*parts, strict=True))]
 
     def _drop_unreached_layers(self) -> None:
         stacks = find_variational(self._model, PackedStack)
         for stack in stacks:
             draws = stack.sticks.forward.results
-            shared = sum(other.sticks is stack.sticks for other in stacks) > 1
-            if not draws or shared:
+            readers = {(s.cutoff, s.mask_input) for s in stacks if s.sticks is stack.sticks}
+            if not draws or len(readers) > 1:
                 continue
             live = torch.cat(draws).gt(stack.cutoff or 0).any(2).any(0).tolist()
             depth = max([1 + stack.mask_input, *(k + 1 for k, used in enumerate(live) if used)])

@@ -13,7 +13,7 @@ HALVES = ("", "float16", "bfloat16")  # by `StackOptions.half`
 
 def is_small(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> bool:
     """A task of that stack has only some of the units, and layer norm needs them all."""
-    dense = weight.dim() == masks.dim() == 3 and not options.layer_norm
+    dense = weight.dim() in (3, 4) and masks.dim() == 3 and not options.layer_norm
     return dense and h.shape[-2] <= SMALL and h.shape[-1] <= SMALL
 
 

@@ -102,6 +102,7 @@ class ParamState(NamedTuple):
     lr_multiplier: float
     weight_decay: float
     shows_depth: bool  # its gradient tells how many slices of its group a step reached
+    members: int = 1  # Triton's update takes so many networks at once, each with its own slices.
 
 
 class GatedWeights(NamedTuple):

@@ -1,5 +1,6 @@
 """The residual network of every method: an input layer, a stack of residual layers and a head."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from fastsb.nn import (
     AdaptiveDepthConv2d,
     AdaptiveDepthMLP,
     Describable,
+    HasSlowWeights,
     MaskedResidualLinear,
     expected_outputs,
     is_unmodified,
     keeps_method,
 )
+
+_INPUTS_AT_FULL_RATE = 100
 
 
 def _factory_options(stack: Any) -> dict[str, Any]:
@@ -28,8 +32,7 @@ class ResidualNetwork(Describable):
     """head(stack(LeakyReLU(input(x)))), from rows (B, features) to (B, outputs).
 
     The methods differ in `stack`, which keeps the shape (B, M), or gives (S, B, M) for
-    `num_samples`. `input_norm` follows the activation. An ensemble's three parts pass a leading
-    axis of members between them.
+    `num_samples`. `input_norm` follows the activation.
     """
 
     _traced_through = True
@@ -175,7 +178,7 @@ class ConvResidualNetwork(ResidualNetwork):
         return [self.input, *middle, self.stack, *mean, self.dense, self.head]
 
 
-class MLP(ResidualNetwork):
+class MLP(ResidualNetwork, HasSlowWeights):
     """A linear layer with LeakyReLU, an `AdaptiveDepthMLP` and a linear head.
 
     Args:
@@ -206,6 +209,27 @@ class MLP(ResidualNetwork):
         stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
         parts = dense_parts(in_features, out_features, stack, input_norm=stack.mask_input)
         super().__init__(**parts)
+        self._widen_slow_weights()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._widen_slow_weights()
+
+    def _widen_slow_weights(self) -> None:
+        """Give them He's scale, so that an ensemble's members differ on unfamiliar inputs."""
+        for weight in self._slow_weights():
+            weight.detach().mul_(math.sqrt(6))
+
+    def _slow_weights(self) -> dict[Tensor, float]:
+        """Adam moves every weight about as far, so a unit changes in proportion to its inputs.
+
+        With hundreds of them and no norm, the input layer would outgrow the stack.
+        """
+        layer = self.input
+        is_wide = isinstance(layer, nn.Linear) and layer.in_features > _INPUTS_AT_FULL_RATE
+        if self.input_norm is not None or not is_wide:
+            return {}
+        return {layer.weight: _INPUTS_AT_FULL_RATE / layer.in_features}
 
 
 class ConvNet(ConvResidualNetwork):

@@ -10,7 +10,8 @@ from torch import nn
 from fastsb import _checks
 from fastsb.models import baselines
 from fastsb.models._network import MLP, ConvNet, ConvResidualNetwork, ResidualNetwork, dense_parts
-from fastsb.models.baselines import DUN, DeepEnsemble, FixedStack, StackConfig
+from fastsb.models.baselines import DUN, FixedStack, StackConfig
+from fastsb.nn import Ensemble
 
 _STACKS: dict[str, type[FixedStack]] = {
     "mc_dropout": baselines.MCDropout,
@@ -94,5 +95,5 @@ def create(
         return ResidualNetwork(**dense_parts(inputs, out_features, stack, input_norm=True))
 
     if method == "ensemble":
-        return DeepEnsemble(network() for _ in range(members))
+        return Ensemble(network, members)
     return DUN(network()) if method == "dun" else network()

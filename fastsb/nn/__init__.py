@@ -15,18 +15,21 @@ from fastsb.nn._conv import (
     MaskedResidualConv2d,
 )
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
-from fastsb.nn._depth_choice import standard_error
-from fastsb.nn._depth_scheduler import DepthScheduler, SearchPlan, learning_sticks
+from fastsb.nn._depth_choice import choose_depth, standard_error
+from fastsb.nn._depth_scheduler import DepthScheduler
 from fastsb.nn._draws import (
     SampledRows,
     collect,
     inference,
+    member_seed,
     needs_num_samples,
     rows_per_chunk,
     sample,
     sample_outputs,
+    samples_by_network,
     sampling,
 )
+from fastsb.nn._ensemble import Ensemble, members_of, share_sticks
 from fastsb.nn._expected_outputs import Describable, expected_outputs
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
 from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
@@ -47,6 +50,7 @@ from fastsb.nn._inputs import (
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
 from fastsb.nn._modes import evaluating, start_training
 from fastsb.nn._outputs import main_output, row_outputs
+from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch, learning_sticks
 from fastsb.nn._randomness import may_draw_from_torch, runs_user_code
 from fastsb.nn._reach import may_reach
 from fastsb.nn._residual import ResidualLayers
@@ -60,6 +64,7 @@ from fastsb.nn._variational import (
     AnnealedModule,
     Enumerable,
     Fusable,
+    HasSlowWeights,
     ScheduledModule,
     VariationalModule,
     find_variational,
@@ -73,6 +78,7 @@ __all__ = [
     "AdaptiveDepthConv2d",
     "AdaptiveDepthMLP",
     "DepthScheduler",
+    "Ensemble",
     "GatedSummary",
     "LWTAConv2d",
     "LWTALinear",

@@ -17,6 +17,7 @@ from fastsb.nn._stick_breaking import Sticks
 class AdaptiveStack(nn.Module):
     sticks: Sticks
     max_depth: int
+    mask_input = False  # If so, the first stick belongs to the input and not to a layer.
     _first_deepest = 4  # the prefixes that a search for the depth starts with
 
     def _parameters_per_layer(self) -> list[int]:

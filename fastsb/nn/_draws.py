@@ -1,15 +1,19 @@
 """Running any model on several sampled structures."""
 
 import inspect
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._graph import is_unmodified
+from fastsb.nn._ensemble import Ensemble
 from fastsb.nn._fused_samples import fuse_samples
 from fastsb.nn._generators import drawing_from
 from fastsb.nn._inputs import Inputs, check_inputs, count_rows, map_rows, row_tensors, split_rows
@@ -20,6 +24,7 @@ from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, Select, takes_n
 _ROWS_PER_CHUNK = 16_384  # times samples
 _PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
 _VALUES_PER_CHUNK = 1 << 24  # in the output of one linear layer
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # It keeps the seeds of an ensemble's members far apart.
 
 
 class SampledRows(NamedTuple):
@@ -120,6 +125,18 @@ def sample_outputs(
         return collect(rows, merged=False).components
 
 
+def member_seed(seed: int, number: int) -> int:
+    """Return the seed of the draws of an ensemble's member. The first has the seed itself."""
+    return seed ^ number * _SEED_STRIDE % 2**63
+
+
+def samples_by_network(model: nn.Module, num_samples: int) -> list[tuple[nn.Module, int]]:
+    """Return the model, or else each member of an ensemble, with its number of the samples."""
+    if is_unmodified(model, Ensemble):
+        return cast(Ensemble, model).samples_per_member(num_samples)
+    return [(model, num_samples)]
+
+
 @contextmanager
 def sampling(
     model: nn.Module,
@@ -135,16 +152,28 @@ def sampling(
     if chunk_size is not None:
         chunk_size = _checks.integer("chunk_size", chunk_size)
     generator = torch.Generator()
+    networks = samples_by_network(model, num_samples)
+
+    def prepare(number: int) -> tuple[Callable[[Inputs], Iterator[Draws]], int]:
+        """Return the map from a chunk to one network's draws, and the rows that suit a chunk."""
+        network, samples = networks[number]
+        sampler, own_seed = Sampler(network, select), member_seed(seed, number)
+        generator.manual_seed(own_seed)
+        if (fused := fuse_samples(sampler, x, samples, select)) is not None:
+            return fused, max(fused.rows_per_block // len(networks), 1)
+
+        def draws(chunk: Inputs) -> Iterator[Draws]:
+            generator.manual_seed(own_seed)
+            return sampler.in_inference(chunk, samples)
+
+        return draws, _default_chunk_size(network, x, samples)
 
     def blocks() -> Iterator[Iterable[Draws]]:
-        sampler = Sampler(model, select)
-        generator.manual_seed(seed)
-        if (fused := fuse_samples(sampler, x, num_samples, select)) is not None:
-            yield from map(fused, split_rows(x, chunk_size or fused.rows_per_block))
-            return
-        for chunk in split_rows(x, chunk_size or _default_chunk_size(model, x, num_samples)):
-            generator.manual_seed(seed)
-            yield sampler.in_inference(chunk, num_samples)
+        samplers, sizes = zip(*map(prepare, range(len(networks))), strict=True)
+        for chunk in split_rows(x, chunk_size or min(sizes)):
+            yield itertools.chain.from_iterable(
+                map(operator.call, samplers, itertools.repeat(chunk))
+            )
 
     with inference(model, generator):
         yield SampledRows(count_rows(x), blocks())

@@ -4,9 +4,10 @@ Unpickling restores an object's attributes without calling its constructor. Each
 base of the class that it is named after, and supplies the attributes that an older pickle lacks.
 """
 
+import math
 from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 # Release 0.2.0 took the layers of these classes for residual blocks, and no others. The last is the
 # base class of the layers in Hugging Face's transformers.
@@ -21,6 +22,11 @@ class OldSticks:
     """Release 0.1.0 did not cap the keep rates."""
 
     max_keep_rate = 1.0
+
+    @staticmethod
+    def _stores_prefixes(log_a: Tensor) -> bool:
+        """During a search, release 0.2.0 kept its draws of prefixes in the parameters."""
+        return bool(log_a.max() < math.log(1e-3))
 
 
 class OldResidualLayers:

@@ -30,14 +30,42 @@ MIN_KEEP_RATE = 0.05
 _OPEN, _ODDS_AGAINST_CLOSED = (100.0, 1.0), 200
 # a + b of a stick that is all but surely 0 or 1, and the chance of what is meant not to happen.
 _BINARY, _NEVER = 1e-4, 1e-9
+# A settled stick is this many times as likely to keep a unit as to drop it, or the reverse.
+_SETTLED_ODDS = 1e6
+_DROPOUT_CONCENTRATION = 1e3  # This is a + b of the stick that holds a settled keep rate.
+_SAME_RATE = 0.9  # Layers whose keep rates are within this factor count as having one.
+
+
+def _first_stick(keep_rate: float) -> tuple[float, float]:
+    """Return a and b. The later sticks are open, so every open layer has the first one's rate."""
+    if keep_rate * _DROPOUT_CONCENTRATION > _DROPOUT_CONCENTRATION - 1:
+        return _SETTLED_ODDS, 1.0
+    return _DROPOUT_CONCENTRATION * keep_rate, _DROPOUT_CONCENTRATION * (1 - keep_rate)
+
+
+def _as_logs(pairs: Sequence[tuple[float, float]], device: torch.device) -> Tensor:
+    logs = [[*map(math.log, pair)] for pair in pairs]
+    return torch.tensor(logs, dtype=torch.float32, device=device).T.contiguous()
 
 
 @functools.lru_cache(maxsize=64)
-def _prefix_logs(least: int, most: int, max_depth: int, device: torch.device) -> Tensor:
+def _prefix_logs(
+    least: int, most: int, keep_rate: float, max_depth: int, device: torch.device
+) -> Tensor:
     """(2, K). As a + b goes to 0, a stick is 1 with probability a / (a + b), and otherwise 0."""
     stops = [0 if k < least else 1 / max(most - k + 1, 1) for k in range(max_depth)]
-    logs = [[math.log(_BINARY * max(p, _NEVER)) for p in (1 - stop, stop)] for stop in stops]
-    return torch.tensor(logs, dtype=torch.float32, device=device).T.contiguous()
+    pairs = [(_BINARY * max(1 - stop, _NEVER), _BINARY * max(stop, _NEVER)) for stop in stops]
+    if least and keep_rate < 1:
+        pairs[0] = _first_stick(keep_rate)
+    return _as_logs(pairs, device)
+
+
+@functools.lru_cache(maxsize=256)
+def _settled_logs(
+    depth: int, keep_rate: float, prior: tuple[float, float], max_depth: int, device: torch.device
+) -> Tensor:
+    opened = [_first_stick(keep_rate), *[_first_stick(1.0)] * depth][:depth]
+    return _as_logs([*opened, (1.0, _SETTLED_ODDS), *[prior] * max_depth][:max_depth], device)
 
 
 def keep_rates(log_a: Tensor, log_b: Tensor, max_keep_rate: float) -> Tensor:
@@ -49,6 +77,9 @@ class Sticks(OldSticks, VariationalModule):
     """Beta(a_k, b_k) for each of `max_depth` sticks, learned as logarithms: a stack's `sticks`."""
 
     _objective: tuple[float, float, int] = tuple(SticksObjective())  # type: ignore[assignment]
+    # During a search, and while the sticks are held, training draws from these logs (2, K).
+    _training_logs: Tensor | None = None
+    _is_held = False
 
     def __init__(
         self,
@@ -94,16 +125,64 @@ class Sticks(OldSticks, VariationalModule):
         logs = torch.stack([self.log_a, self.log_b]).detach().cpu()
         return (logs - self._start_logs(self.start, self.start_depth)).abs().amax(0)
 
-    def is_trained(self) -> bool:
-        """False at the start, and while they draw prefixes."""
+    def is_trained(self, least_change: float = 0.0) -> bool:
+        """Return False at the start, during a first search, and if no log has changed so much."""
         whole = unsharded(self)
         rounding = 8 * max(torch.finfo(self.log_a.dtype).eps, torch.finfo(torch.float32).eps)
-        binary = whole.log_a.max() < math.log(10 * _BINARY)
-        return not binary and bool(whole.distance_from_start().max() > rounding)
+        if self._training_logs is not None or self._stores_prefixes(whole.log_a):
+            return False
+        return bool(whole.distance_from_start().max() > max(rounding, least_change))
 
-    def draw_prefixes(self, least: int, most: int) -> None:
-        """Makes each draw the first `least` to `most` layers, fully on, with equal chances."""
-        self._write(_prefix_logs(least, most, len(self.log_a), self.log_a.device))
+    def _train_on(self, logs: Tensor) -> None:
+        if self._training_logs is None or self._training_logs.device != logs.device:
+            self._training_logs = logs.clone()
+        else:
+            self._training_logs.copy_(logs)  # A fused or captured step reads the same memory.
+
+    def draw_prefixes(self, least: int, most: int, keep_rate: float = 1.0) -> None:
+        """Make each draw in training the first `least` to `most` layers, with equal chances."""
+        self._train_on(_prefix_logs(least, most, keep_rate, len(self.log_a), self.log_a.device))
+
+    def stop_prefixes(self) -> None:
+        """Make training draw from the present parameters."""
+        if self._is_held:
+            self._train_on(at_least_float32(torch.stack([self.log_a, self.log_b]).detach()))
+        else:
+            vars(self).pop("_training_logs", None)
+
+    def settle(self, depth: int, keep_rate: float = 1.0) -> None:
+        """Give the first `depth` layers that keep rate, and the later ones all but none."""
+        like = self.log_a
+        self._write(_settled_logs(depth, keep_rate, self.prior, len(like), like.device))
+
+    def common_keep_rate(self) -> float | None:
+        """Return the rate of the open layers before any cap, or None if they fade by degrees."""
+        rates = (self.keep_rates() / self.max_keep_rate).tolist()[: self.depth()] or [1.0]
+        return round(rates[0], 3) if rates[-1] >= _SAME_RATE * rates[0] else None
+
+    def hold(self) -> None:
+        """Until `release`, training gives the sticks no gradient, and they add no KL term."""
+        self._is_held = True
+        self.stop_prefixes()
+        self.set_objective(kl_scale=0.0)
+
+    def release(self) -> None:
+        """Go back to the paper's objective, whatever a search has left."""
+        vars(self).pop("_is_held", None)
+        self.stop_prefixes()
+        self.set_objective()
+
+    def _logs(self) -> tuple[Tensor, Tensor]:
+        """Return ln a and ln b of the distribution that a call draws from."""
+        log_a: Tensor = self.log_a
+        log_b: Tensor = self.log_b
+        if not self.training or self._training_logs is None:
+            return log_a, log_b
+        prefix_a, prefix_b = self._training_logs.to(log_a.device)
+        if self._is_held:
+            return prefix_a, prefix_b
+        # DistributedDataParallel expects the outputs to depend on every parameter.
+        return prefix_a + (log_a - log_a.detach()), prefix_b + (log_b - log_b.detach())
 
     def open(self, depth: int) -> None:
         """The first `depth` sticks start open, and the next closed."""
@@ -119,8 +198,8 @@ class Sticks(OldSticks, VariationalModule):
         self._objective = (*SticksObjective(**terms),)
 
     def _as_masks(self) -> StickMasks:
-        settings = self.temperature, self.prior, self.objective(), self.max_keep_rate
-        return StickMasks(self.log_a, self.log_b, *settings)
+        (log_a, log_b), terms = self._logs(), self.objective()
+        return StickMasks(log_a, log_b, self.temperature, self.prior, terms, self.max_keep_rate)
 
     def concentrations(self) -> tuple[Tensor, Tensor]:
         """a and b, in float32 at least."""
@@ -135,6 +214,8 @@ class Sticks(OldSticks, VariationalModule):
         return int((self.keep_rates() >= MIN_KEEP_RATE * self.max_keep_rate).sum())
 
     def kl(self, weight: float) -> Tensor:
+        if self._is_held:
+            return at_least_float32(self.log_a.new_zeros(()))
         terms, logs = self.objective(), (self.log_a, self.log_b)
         kl = stick_kl(*logs, logs=True, prior=self.prior, weight=weight * terms.kl_scale)
         if not terms.layer_cost:
@@ -143,7 +224,7 @@ class Sticks(OldSticks, VariationalModule):
 
     def _kl_batch_key(self) -> Hashable | None:
         terms, log_a = self.objective(), self.log_a
-        if terms.layer_cost or not keeps_method(self, Sticks, "kl"):
+        if terms.layer_cost or self._is_held or not keeps_method(self, Sticks, "kl"):
             return None
         return Sticks, *self.prior, terms.kl_scale, log_a.device, log_a.dtype
 
@@ -158,9 +239,7 @@ class Sticks(OldSticks, VariationalModule):
         """Masks (S, K, M): relaxed in training; in eval() hard, or expected for a plain call."""
         if uses_expectations(self, num_samples):
             return self.keep_rates().to(self.log_a.dtype)[None, :, None].expand(1, -1, self.width)
-        log_a: Tensor
-        log_b: Tensor
-        log_a, log_b, cap = self.log_a, self.log_b, self.max_keep_rate
+        (log_a, log_b), cap = self._logs(), self.max_keep_rate
         if cap < 1:
             log_a, log_b = capped_sticks(at_least_float32(log_a), at_least_float32(log_b), cap)
         draw = functools.partial(
@@ -177,7 +256,7 @@ class Sticks(OldSticks, VariationalModule):
         if not self.training and is_logging_structures():
             logs = log_a.clone(), log_b.clone()  # FSDP2 frees the parameters after the call.
             log_structure(StructureDraw(self, masks, lambda: draw(*logs).masks))
-        return masks[:, 1:].to(self.log_a.dtype) if cap < 1 else masks
+        return (masks[:, 1:] if cap < 1 else masks).to(self.log_a.dtype)
 
     def extra_repr(self) -> str:
         cap = f", max_keep_rate={self.max_keep_rate}" * (self.max_keep_rate < 1)

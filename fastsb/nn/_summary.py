@@ -95,7 +95,8 @@ class Summary:
     """What `fastsb.summary` returns; print it.
 
     Attributes:
-        stacks: A `StackSummary` for each adaptive stack.
+        stacks: A `StackSummary` for each adaptive stack. Stacks that share their sticks, as those
+            of an `Ensemble` do, have one together.
         gated: A `GatedSummary` for each SB-LWTA layer.
         live_parameters: The expected number that one sampled network uses, other layers included.
         parameters: The number stored. A weight of an SB-LWTA layer counts once, without its
@@ -144,13 +145,14 @@ def _supported_depth(sticks: Sticks) -> int:
     return max((k for k, each in enumerate(opened.tolist(), 1) if each), default=0)
 
 
-def _summarise(name: str, stack: AdaptiveStack) -> StackSummary:
+def _summarise(name: str, stack: AdaptiveStack, sharing: list[AdaptiveStack]) -> StackSummary:
+    """`sharing` has all the stacks with these sticks, as the members of an ensemble do."""
     sticks = unsharded(stack.sticks)
     rates = sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in sticks.concentrations())
     depth_posterior = _depth_posterior(a, b)
     trained = stack.sticks.is_trained()
-    sizes = stack._parameters_per_layer()
+    sizes = [*map(sum, zip(*(each._parameters_per_layer() for each in sharing), strict=True))]
     return StackSummary(
         name=name,
         depth=sticks.depth(),
@@ -193,11 +195,11 @@ def summary(model: nn.Module) -> Summary:
         False
     """
     _checks.module("model", model)
-    stacks = tuple(
-        _summarise(name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, AdaptiveStack)
-    )
+    sharing: dict[Sticks, list[tuple[str, AdaptiveStack]]] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, AdaptiveStack):
+            sharing.setdefault(module.sticks, []).append((name, module))
+    stacks = tuple(_summarise(*named[0], [s for _, s in named]) for named in sharing.values())
     stored = sum(p.numel() for p in model.parameters())
     dropped = sum(stack.parameters - stack.live_parameters for stack in stacks)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, GatedLayer)}

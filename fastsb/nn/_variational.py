@@ -70,6 +70,14 @@ class Enumerable(nn.Module):
         raise NotImplementedError
 
 
+class HasSlowWeights(nn.Module):
+    """A model some of whose weights take shorter steps than the others, and decay as fast."""
+
+    def _slow_weights(self) -> dict[Tensor, float]:
+        """Return their multiples of the learning rate."""
+        raise NotImplementedError
+
+
 class Fusable(nn.Module):
     """A model that has no `forward` for training, and so describes itself to `NetworkLoss`."""
 

@@ -52,8 +52,8 @@ class Loop:
             epochs * self._source.steps - run.progress.steps,
             self._pace.steps_in(min(_BLOCK_SECONDS, self._checkpointer.seconds_until_due())),
         ]
-        if run.depth_search and run.searching:
-            limits.append(run.depth_search.steps_to_next_scoring())
+        if run.course and run.course.holds_out:
+            limits.append(run.course.steps_to_next_event())
         return min(limits)
 
     def _next_block(self) -> tuple[Block, Sequence[int]]:
@@ -94,15 +94,15 @@ class Loop:
             self.run.keep_step_current(self._source.example)
         run, start = self.run, time.perf_counter()
         block, weights = self._next_block()
-        losses = run.take(block)
+        losses = run.step(block)
         self._pace.add(len(weights), time.perf_counter() - start)
         self._add_losses(losses, weights)
         run.check_losses(losses)
         run.replicas.broadcast(self._shared_buffers)
-        if run.depth_search and run.searching:
-            run.depth_search.advance(len(weights))
-            if not run.searching:
-                run.choose_step(self._source.example)  # A fused or captured step has its objective.
+        if run.course and run.course.holds_out:
+            run.course.advance(len(weights))
+            if run.course.stand_ins and not run.course.holds_out:
+                run.choose_step(self._source.example)  # The stand-ins have done their work.
         if run.progress.steps == self._source.steps:
             self._end_epoch()
         else:
@@ -128,6 +128,8 @@ def train(
         tqdm(desc=label, total=epochs, initial=shown, unit="epoch", disable=hidden) as bar,
         running_statistics(run.fixed_norms),
     ):
+        if run.course:
+            run.course.start()
         run.choose_step(source.example)
         loop, is_done = Loop(run, source, validation, checkpointer), run.done
         while not is_done:

@@ -17,6 +17,7 @@ from fastsb._container import FileFormat, Header, Tensors, checksum, fingerprint
 from fastsb._files import check_replaceable, write_atomically
 from fastsb.nn import adopting_residuals, row_tensors
 from fastsb.training import _model_identity, _old_data
+from fastsb.training._boundaries import StoredUnits
 from fastsb.training._row_hashes import PassesState
 from fastsb.training._run import EpochProgress, History, Run, shapes_and_dtypes
 from fastsb.training._seeding import restoring_generators
@@ -24,13 +25,14 @@ from fastsb.training._sources import Source, data_identity
 from fastsb.training._validation import Validation
 
 _CURVES = "loss", "validation_loss", "winner_kl"
+_PARTS = "classes", "attributes", "depth_search", "course", "epoch", "units"
 REMEDY = "pass another checkpoint path, or delete the file to start again"
 
 
 _CHECKPOINT = FileFormat(
     name="checkpoint",
     key="fastsb.checkpoint",
-    newest=3,
+    newest=4,
     checksum=checksum,
     refusal="is not a whole fastsb checkpoint",
     remedy=REMEDY,
@@ -51,9 +53,8 @@ def _checked(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
     for name, values in history.items():
         if name not in _CURVES or not isinstance(values, list) or {*map(type, values)} - {float}:
             raise ValueError(f"its history's {name} is not a list of losses")
-    described = {part: dict(header.get(part, {})) for part in ("classes", "attributes")}
     outputs = [[float(value) for value in row] for row in header.get("outputs", [])]
-    described |= {part: dict(header.get(part, {})) for part in ("depth_search", "epoch")}
+    described = {part: dict(header.get(part, {})) for part in _PARTS}
     passes = [dict(digests) for digests in header.get("passes", [])]
     checked = {"run": run, "history": history, **described, "outputs": outputs, "passes": passes}
     return header | checked, tensors
@@ -90,7 +91,9 @@ class Checkpointer:
         source: Source,
         validation: Validation | None,
         interval: float,
+        units: StoredUnits,
     ) -> None:
+        self._units = units
         self._run, self._path, self._source, self._validation = run, path, source, validation
         self._interval, self._saved_at = interval, time.monotonic()
         self._passes = {**source.passes, **(validation.passes if validation else {})}
@@ -207,18 +210,18 @@ class Checkpointer:
             "attributes": steady,
             "outputs": self._outputs() if started and steady == now else [],
             "probe": self._probe,
+            "units": self._units,
             "passes": [self._digests(), *self._digests_by_rank[1:]],
         }
         if run.progress.steps:
             header["epoch"] = self._epoch_state()
-        if run.depth_search:
-            header["depth_search"] = run.depth_search.state_dict()
+        if run.course:
+            header["course"] = run.course.state_dict()
         write(self._path, header, self._tensors())
         self._saved_at = time.monotonic()
 
     def _tensors(self) -> dict[str, Tensor]:
-        search = self._run.depth_search
-        early = search.early_weights() if search else {}
+        early = self._run.course.fallback.weights() if self._run.course else {}
         return self._run.tensors() | {f"early.{name}": value for name, value in early.items()}
 
     def _check_description(self, header: dict[str, Any]) -> None:
@@ -234,8 +237,7 @@ class Checkpointer:
         """Change nothing unless the whole file fits this run."""
         run = self._run
         before = [(value, value.to("cpu", copy=True)) for value in run.tensors().values()]
-        search = run.depth_search
-        fresh = search.state_dict() if search else {}
+        fresh = run.course.state_dict() if run.course else {}
         residuals = {
             _compat.without_compile_wrappers(name.removesuffix(".adds_residual")): value == "True"
             for name, value in header["attributes"].items()
@@ -250,8 +252,8 @@ class Checkpointer:
                 run.reset_best_weights()  # A stack's state_dict depends on its residual.
                 self._load(header, saved)
         except BaseException:
-            if search:
-                search.load_state_dict(fresh)
+            if run.course:
+                run.course.load_state_dict(fresh)
             for value, old in before:
                 value.copy_(old)
             raise
@@ -262,8 +264,8 @@ class Checkpointer:
         own = {name: value for name, value in saved.items() if not name.startswith("early.")}
         check_matches(path, shapes_and_dtypes(own), shapes_and_dtypes(run.tensors()))
         self._check_description(header)
-        if run.depth_search:
-            run.depth_search.load_state_dict(header["depth_search"])
+        if run.course:
+            run.course.load_state_dict(header["course"])
         tensors = self._tensors()
         check_matches(path, shapes_and_dtypes(saved), shapes_and_dtypes(tensors))
         for name, value in tensors.items():

@@ -22,6 +22,8 @@ from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float
 from fastsb.training._probabilities import are_class_probabilities, returns_probabilities
 
 _LOG_TEMPERATURES = math.log(0.05), math.log(20)
+# Without a prior, a few held-out rows that are all right would ask for certainty.
+_PRIOR_PRECISION = 4.0
 _LOG_TEMPERATURE_TOLERANCE = 3e-4  # A loss in float32 cannot tell nearer values apart.
 
 
@@ -95,17 +97,33 @@ class _Tempered(TensorLikelihood):
             >>> x_val, y_val = torch.randn(50, 8), torch.randint(3, (50,))
             >>> likelihood.calibrate(fastsb.sample(net, x_val, 32), y_val)
         """
+        self._check_logits(self._checked(draws))
+        self.temperature = math.exp(self._best_log_temperature(*self._held_out(draws, y), 0.0))
+
+    def _best_log_temperature(self, draws: Tensor, y: Tensor, precision: float) -> float:
+        """The logarithm has a normal prior around 0, with this precision."""
         from scipy.optimize import minimize_scalar
 
-        self._check_logits(self._checked(draws))
-        draws, y = self._held_out(draws, y)
         score = self._mixture_type._scorer(draws, y)
         best = minimize_scalar(
-            lambda log: -float(score(math.exp(log))),
+            lambda log: 0.5 * precision * log**2 - float(score(math.exp(log))),
             bounds=_LOG_TEMPERATURES,
             options={"xatol": _LOG_TEMPERATURE_TOLERANCE},
         )
-        self.temperature = math.exp(best.x)
+        return float(best.x)
+
+    def _log_spread(self) -> Tensor | None:
+        log = math.log(self.temperature)
+        return (
+            torch.tensor(log, dtype=torch.float64, device="cpu") if self._takes_logits() else None
+        )
+
+    def _best_log_spread(self, draws: Tensor, y: Tensor) -> Tensor:
+        log = self._best_log_temperature(at_least_float32(draws), y, _PRIOR_PRECISION)
+        return torch.tensor(log, dtype=torch.float64, device="cpu")
+
+    def _set_log_spread(self, value: Tensor) -> None:
+        self.temperature = math.exp(float(value))
 
 
 class CategoricalLikelihood(_Tempered):
@@ -149,7 +167,7 @@ class CategoricalLikelihood(_Tempered):
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
         """The Brier score. One confident mistake would outweigh all other rows' log losses."""
-        return (at_least_float32(draws[0]).softmax(1) - F.one_hot(y, draws.shape[2])).square()
+        return (at_least_float32(draws).softmax(2).mean(0) - F.one_hot(y, draws.shape[2])).square()
 
     def _as_fused(self) -> FusedLikelihood:
         return FusedLikelihood("categorical")
@@ -187,7 +205,7 @@ class BernoulliLikelihood(_Tempered):
         return -F.binary_cross_entropy_with_logits(outputs, y, reduction="none")
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
-        return (at_least_float32(draws[0]).sigmoid() - y).square()
+        return (at_least_float32(draws).sigmoid().mean(0) - y).square()
 
     def _as_fused(self) -> FusedLikelihood:
         return FusedLikelihood("bernoulli")

@@ -1,5 +1,6 @@
 """Expectations over a model's structures: by sampling, or exactly where it can list them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from fastsb.nn import (
     count_rows,
     inference,
     is_builtin,
+    members_of,
     rows_per_chunk,
     sampling,
     split_rows,
@@ -71,6 +73,8 @@ def predictive(
         yield first
         yield from block
 
+    members = len(members_of(model))  # Each must weigh the same.
+    num_samples = members * math.ceil(_checks.integer("num_samples", num_samples) / members)
     with sampling(model, x, num_samples, seed=seed, select=likelihood._select) as sampled:
         blocks = (block if i else checked(iter(block)) for i, block in enumerate(sampled.blocks))
         finish = likelihood._reduce(sampled._replace(blocks=blocks), None)

@@ -21,15 +21,15 @@ class Feed:
 
     def __init__(self, run: Run, source: Source) -> None:
         self._run, self._source = run, source
-        self._search_steps = run.depth_search.length if run.depth_search else 0
+        self._held_out_steps = run.course.held_out_steps if run.course else 0
         self._epoch, self._steps_read = len(run.history.loss), run.progress.steps
         self._reader: EpochReader | None = None
 
     def _start_epoch(self, is_within_block: bool) -> EpochReader:
         run, epoch = self._run, self._epoch
         run.generators.seed(run.seed, epoch, for_user_code=not is_within_block)
-        searching = max(self._search_steps - epoch * self._source.steps, 0)
-        reader = self._source.read_epoch(Epoch(epoch, run.generators.for_batches, searching))
+        holding_out = max(self._held_out_steps - epoch * self._source.steps, 0)
+        reader = self._source.read_epoch(Epoch(epoch, run.generators.for_batches, holding_out))
         if skipped := self._steps_read:
             run.generators.load_state_dict(run.progress.generator_states)
             while skipped:

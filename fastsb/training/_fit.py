@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,7 @@ from fastsb.nn import (
     AnnealedModule,
     find_variational,
     learning_sticks,
+    members_of,
     warn_of_dead_layers,
 )
 from fastsb.training._batch_norm import (
@@ -23,9 +25,10 @@ from fastsb.training._batch_norm import (
     norms_without_usable_batches,
 )
 from fastsb.training._block_loop import train
+from fastsb.training._boundaries import find_boundaries
 from fastsb.training._checkpoint import Checkpointer, read
+from fastsb.training._course import Course, has_course
 from fastsb.training._data import as_inputs
-from fastsb.training._depth_search import DepthSearch, can_search
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._loaders import open_source
@@ -34,8 +37,9 @@ from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_generators
 from fastsb.training._settings import DEFAULT_STEPS, Settings
-from fastsb.training._sources import ArraySource, PairChecker
+from fastsb.training._sources import ArraySource, PairChecker, Source
 from fastsb.training._threads import LayerSizes
+from fastsb.training._units import Units
 from fastsb.training._validation import Validation
 
 _BATCH_SIZE = 128
@@ -69,6 +73,7 @@ def fit(
     x: Any,
     y: Any = None,
     *,
+    groups: ArrayLike | None = None,
     epochs: int | None = None,
     batch_size: int = _BATCH_SIZE,
     dataset_size: int | None = None,
@@ -98,6 +103,9 @@ def fit(
     Batch norm also keeps to its running statistics on batches of very few rows, and on a loader
     whose batches differ systematically, as those of sorted rows do.
 
+    The data may be in any units. Training sees them standardised, and the model's first and last
+    layers then take the conversion into their weights.
+
     Args:
         model: Any module; see `fastsb.sample` for how it is called. fastsb's likelihoods score its
             output (B, outputs), or of several the one called "logits", or else the first.
@@ -108,12 +116,15 @@ def fit(
             iterated, and its batches are moved to the model's device.
         y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers. None for a
             Dataset or a DataLoader.
+        groups: A label for each row, such as its patient. A group is held out as a whole, so the
+            results describe new groups. Without it, only the copies of a row stay together.
         epochs: By default, as many as make 3,000 steps.
         batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
             A DataLoader has its own.
         dataset_size: The number of training rows, which weighs the KL. An iterable dataset without
             a length is otherwise read once to count them, and an endless one needs it.
-        num_samples: Structures drawn for each step: by default 5, or 1 with gates.
+        num_samples: Structures drawn for each step: by default 5, or 1 with gates and for
+            each member of an `Ensemble`.
             The compression baselines have the defaults of SB-LWTA layers.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
         lr: The initial learning rate: by default 0.01, or 0.002 with gates, or 0.0001 for a
@@ -126,9 +137,10 @@ def fit(
         kl_warmup: The share of the run over which the KL's weight rises linearly from zero.
         temperature: The first and last temperature of SB-LWTA layers, annealed geometrically. None
             leaves each layer its own.
-        depth_search: Make the depth follow the data, as `fastsb.DepthScheduler` does, with a fifth
-            of the rows held out for the first 40% of the steps. False trains on the paper's
-            objective. By default True, but a checkpoint goes on as it was started.
+        depth_search: Let held-out rows choose the depth, the dropout, and the likelihood's noise
+            scale or temperature. Up to a fifth of the rows join only for the last fifth of the
+            steps. False trains on all rows with the paper's objective. By default it is True, but a
+            checkpoint goes on as it was started.
         validation: (x, y), a Dataset or a DataLoader to score after each epoch.
         patience: Stop after this many epochs without a better validation score, and end with the
             weights of the best epoch. Epochs in which a converted model still shrinks do not count.
@@ -147,6 +159,7 @@ def fit(
             the forward pass does the same work each time; its Python code then runs only at first.
 
     Raises:
+        ValueError: If the data are far from standard units, and the model cannot convert them.
         FloatingPointError: If training diverges. The last checkpoint is left as it was.
 
     Examples:
@@ -163,32 +176,44 @@ def fit(
         dataset_size = _checks.integer("dataset_size", dataset_size, 1, 2**63 - 1)
     if validation is None and patience is not None:
         raise ValueError(f"patience={patience} needs held-out rows; pass validation=(x, y)")
-    device, check = next(model.parameters(), torch.empty(0)).device, PairChecker(model, likelihood)
+    device = next(model.parameters(), torch.empty(0)).device
     replicas = Replicas(distributed, device)
     path = None if checkpoint is None or replicas.rank else Path(checkpoint)
-    records = replicas.all_gather(path is not None)[0]
-    source: Any = None if y is None else ArraySource(x, y, check, batch_size, replicas)
-    if validation is not None:
-        validation_check = PairChecker(model, likelihood, "validation ")
-        validation = Validation(validation, validation_check, batch_size, records)
-    source = source or open_source(
-        x,
-        check,
-        batch_size=batch_size,
-        rows=dataset_size,
-        validation=validation,
-        replicas=replicas,
-        records=records,
-    )
+    records, given_validation = replicas.all_gather(path is not None)[0], validation
+
+    def open_data(units: Units | None) -> tuple[Source, Validation | None]:
+        check, scored = PairChecker(model, likelihood, units=units), None
+        arrays = None if y is None else ArraySource(x, y, check, batch_size, replicas, groups)
+        if given_validation is not None:
+            validation_check = PairChecker(model, likelihood, "validation ", units)
+            scored = Validation(given_validation, validation_check, batch_size, records)
+        return arrays or open_source(
+            x,
+            check,
+            batch_size=batch_size,
+            rows=dataset_size,
+            validation=scored,
+            replicas=replicas,
+            records=records,
+            groups=groups,
+        ), scored
+
+    source, validation = open_data(None)
+    saved = read(path) if path and path.exists() else None
+    likelihood = likelihood.to(device)
+    boundaries = find_boundaries(model, likelihood, source, replicas, saved and saved[0]["units"])
+    if boundaries:
+        source, validation = open_data(boundaries.units)
     rows = dataset_size or source.rows
     epochs = math.ceil(DEFAULT_STEPS / source.steps) if epochs is None else epochs
     epochs = _checks.integer("epochs", epochs)
     steps = epochs * source.steps
-    saved = read(path) if path and path.exists() else None
     if depth_search is None:
         depth_search = replicas.all_gather(saved is None or "depth_search" in saved[0]["run"])[0]
     depth_search = _checks.boolean("depth_search", depth_search)
-    defaults = {"num_samples": 5, "lr": 1e-2}
+    if saved and saved[0]["version"] < 4 and not learning_sticks(model):
+        depth_search = False  # No rows were held out from such a model.
+    defaults = {"num_samples": 5 if len(members_of(model)) == 1 else 1, "lr": 1e-2}
     for module in find_variational(model):
         defaults.update(module._fit_defaults)
     settings = Settings(
@@ -204,10 +229,9 @@ def fit(
         kl_weight=kl_weight,
         kl_warmup=kl_warmup,
         temperature=temperature if find_variational(model, AnnealedModule) else None,
-        depth_search=depth_search and can_search(model, steps),
+        depth_search=depth_search and has_course(model, likelihood, steps),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
-    likelihood = likelihood.to(device)
     options: Any = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
     if settings.depth_search or batch_norms(model):
         source.survey(epochs)
@@ -215,26 +239,50 @@ def fit(
     options["typical_rows"] = source.typical_rows
     options["fixed_norms"] = norms_without_usable_batches(model, source)
     options["only_tensors"] = all(isinstance(part, Tensor) for part in source.example)
+    has_started = False
     with ExitStack() as cleanup:
+        if boundaries:
+            cleanup.enter_context(boundaries.standardised(lambda: has_started))
         if settings.depth_search:
-            search = DepthSearch(
-                model, likelihood, source, settings, rows=rows, steps=steps, replicas=replicas
+            # A resumed run goes on as it began, with stand-ins or without.
+            may_copy = (
+                not options["fixed_norms"]
+                and replicas.all_gather(
+                    saved is None or saved[0]["course"].get("has_stand_ins", False)
+                )[0]
             )
-            options["depth_search"] = search
-            cleanup.callback(search.close)
+            course = Course(
+                model,
+                likelihood,
+                source,
+                settings,
+                steps=steps,
+                replicas=replicas,
+                may_copy=may_copy,
+            )
+            options["course"] = course
+            cleanup.callback(course.close)
         else:
             for sticks in learning_sticks(model):
-                sticks.set_objective()
-        run = Run(model, likelihood, settings, rows=rows, **options)
-        checkpointer = Checkpointer(run, path, source, validation, interval)
+                sticks.release()
+        run = Run(model, likelihood, settings, rows=rows, row_maps=source.row_maps, **options)
+        cleanup.callback(run.close)
+        units = boundaries.state_dict() if boundaries else {}
+        checkpointer = Checkpointer(run, path, source, validation, interval, units)
         checkpointer.start(saved, adopt_seed=seed is None)
         del saved
         run.synchronise(checkpointer.data)
         cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
         threads = LayerSizes(model).threads_for(source.example[0], source.typical_rows)
         with restoring_generators(run.modules, device), torch.enable_grad(), threads:
+            has_started = True
             train(run, source, validation, checkpointer, progress)
-        run.finish()
+            run.finish()
+            if run.course:
+                run.course.finish(validation)
+    if boundaries:
+        for losses in (run.history.loss, run.history.validation_loss):
+            losses[:] = [loss + boundaries.loss_shift for loss in losses]
     warn_of_dead_layers(model)
     return run.history
 
@@ -250,8 +298,8 @@ def predict(
     Args:
         model, likelihood: As they were given to `fit`.
         x: A tensor or an array, or a tuple or a mapping of those, as in `fit`.
-        num_samples: The structures. A DUN's depths and an ensemble's members are summed over
-            exactly, whatever it is.
+        num_samples: The structures. For an `Ensemble` it is rounded up to a multiple of the
+            members. A DUN's depths are summed over exactly, whatever it is.
         seed: Fixes them.
 
     Examples:

@@ -24,7 +24,7 @@ _MOST_STEPS = 1 << 16
 _MOST_FACTORS = 1 << 19  # A block's dropout factors then stay in the cache until they are used.
 
 
-class _Draws(NamedTuple):
+class StepDraws(NamedTuple):
     """The random numbers of some steps, as `Steps` holds them."""
 
     seeds: Tensor
@@ -74,6 +74,7 @@ class NetworkStep(Step):
         ]
         factors = parts.typical_rows * self._calls * sum(count for _, count in self._dropouts)
         self.most_steps = max(int(_MOST_FACTORS / factors), 1) if factors else _MOST_STEPS
+        self.draws_only_seeds, self.parameters = not self._dropouts, parts.optimizer.parameters
         self._form = _form(parts.example[0])
         self._last_x: Inputs = None
 
@@ -92,15 +93,22 @@ class NetworkStep(Step):
         calls = [rows for rows in sizes for _ in range(self._calls)]
         return dropout_factors(calls, self._dropouts, torch.default_generator)
 
-    def draw(self, sizes: Sequence[int]) -> _Draws:
-        shape, generator = (len(sizes), self._seed_count), self._parts.generators.for_layers
-        seeds = torch.randint(2**63 - 1, shape, generator=generator, device="cpu")
-        return _Draws(seeds, self._draw_factors(sizes))
+    def draw_seeds(self, steps: int) -> Tensor:
+        generator = self._parts.generators.for_layers
+        return torch.randint(
+            2**63 - 1, (steps, self._seed_count), generator=generator, device="cpu"
+        )
+
+    def draw(self, sizes: Sequence[int]) -> StepDraws:
+        return StepDraws(self.draw_seeds(len(sizes)), self._draw_factors(sizes))
+
+    def knows_form_of(self, x: Inputs) -> bool:
+        return x is self._last_x or _form(x) == self._form
 
     def take(self, block: Block) -> Losses:
-        if block.x is not self._last_x and _form(block.x) != self._form:
+        if not self.knows_form_of(block.x):
             return GeneralStep(self._parts, "").take(block)  # The trace knew other rows.
-        draws = cast(Sequence[_Draws], block.draws)
+        draws = cast(Sequence[StepDraws], block.draws)
         seeds, factors = draws[0]
         if len(draws) > 1:
             seeds = torch.cat([part.seeds for part in draws])
@@ -110,7 +118,7 @@ class NetworkStep(Step):
             self._last_x, self._last_arrays = block.x, self._arrays(block.x, block.y)
         schedules = block.learning_rates, block.kl_weights
         steps = ops.Steps(*self._last_arrays, block.rows, block.sizes, seeds, *schedules, factors)
-        terms = self.loss.train(steps, self._parts.optimizer, self._parts.held)
+        terms = self.loss.train(steps, self._parts.optimizer)
         return Losses([nll + kl for nll, kl in terms], terms[-1][1])
 
     def elbo(self, x: Inputs, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:

@@ -61,8 +61,6 @@ def _check_ownership(parts: StepParts, graph: Graph) -> None:
 
 
 def _check_tensors(parts: StepParts) -> None:
-    if not all(map(has_rows, _compat.tree_leaves(parts.example[0]))):
-        raise UnsupportedError("x holds something other than tensors with rows")
     parameters = [*parts.model.parameters(), *parts.likelihood.parameters()]
     if not all(p.is_cpu and p.dtype is torch.float32 for p in parameters):
         raise UnsupportedError("a fused step needs float32 parameters on a CPU")
@@ -82,12 +80,7 @@ def _network_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -
     for stack in stacks:
         if not all(module.training for module in (stack, *find_variational(stack))):
             raise UnsupportedError(f"a frozen {type(stack).__name__} stays in eval()")
-    step = NetworkStep(parts, network, likelihood, graph.snapshot.is_current)
-    if step.loss.kernel is None:
-        raise UnsupportedError(
-            "two stacks share their sticks, or blocks with batch norm follow a draw of num_samples"
-        )
-    return step
+    return NetworkStep(parts, network, likelihood, graph.snapshot.is_current)
 
 
 def _chain_step(parts: StepParts, graph: Graph, likelihood: FusedLikelihood) -> ChainStep:
@@ -145,17 +138,36 @@ def _check_against_modules(parts: StepParts, fused: Elbo, graph: Graph) -> None:
             raise UnsupportedError(f"a trial's loss was {ours:g} when fused, and else {general:g}")
 
 
-def _traced_step(parts: StepParts) -> NetworkStep | ChainStep:
+def _traced(parts: StepParts) -> tuple[Graph, FusedLikelihood]:
     model = parts.model
     if isinstance(model, Enumerable):
         raise UnsupportedError(f"the loss of a {type(model).__name__} sums over its networks")
-    _check_tensors(parts)
+    if not all(map(has_rows, _compat.tree_leaves(parts.example[0]))):
+        raise UnsupportedError("x holds something other than tensors with rows")
     options = {"num_samples": parts.num_samples} if takes_num_samples(model) else {}
     graph = trace_call(model, parts.example[0], **options)
     likelihood = _described(parts.likelihood, graph)
     _check_ownership(parts, graph)
+    return graph, likelihood
+
+
+def _traced_step(parts: StepParts) -> NetworkStep | ChainStep:
+    _check_tensors(parts)
+    graph, likelihood = _traced(parts)
     is_gated = any(isinstance(node.target, GatedLayer) for node in graph.nodes)
     step = (_chain_step if is_gated else _network_step)(parts, graph, likelihood)
+    if step.loss.kernel is None:
+        raise UnsupportedError(
+            "two stacks share their sticks, or blocks with batch norm follow a draw of num_samples"
+        )
+    _check_against_modules(parts, step.elbo, graph)
+    return step
+
+
+def described_step(parts: StepParts) -> NetworkStep:
+    """Return a step whose description is known to be right, on any backend."""
+    graph, likelihood = _traced(parts)
+    step = _network_step(parts, graph, likelihood)
     _check_against_modules(parts, step.elbo, graph)
     return step
 

@@ -1,12 +1,12 @@
-"""Keeps some of a loader's rows out of the depth search's training, by iterating it alone.
+"""Keeps some of a loader's rows out of the first stages of training, by iterating it alone.
 
 There are three ways, of which `hold_out` takes the first that the loader allows.
 
 1. Every pass holds the same rows, in any order. The held-out ones are recognised by their hashes.
 2. The rows change, as under augmentation, padding or sampling with replacement, but a seed fixes
-   their order. The search repeats one order, and knows the held-out rows by their positions.
-3. No seed fixes the order either. The search trains on the rest of the pass that the held-out rows
-   came from, and repeats as much of it as fits in memory.
+   their order. Those stages repeat one order, and know the held-out rows by their positions.
+3. No seed fixes the order either. They train on the rest of the pass that the held-out rows
+   came from, and repeat as much of it as fits in memory.
 """
 
 import itertools
@@ -31,11 +31,11 @@ from fastsb.nn import (
     take_rows,
 )
 from fastsb.training._read_ahead import Group
+from fastsb.training._repeats import repeats_are_copies
 from fastsb.training._row_hashes import Hashes, Pair, hash_pair, hash_rows, join_hashes
 from fastsb.training._survey import Survey
 
 MEMORY_BYTES = 1 << 28  # This bounds the held-out rows, and also a pass that is kept in memory.
-_FEWEST_DISTINCT_ROWS = 10
 _TABLE_SIZE = 1 << 16
 
 Mask = NDArray[np.bool_]
@@ -48,12 +48,24 @@ Marker = Callable[[Pair, Sequence[int]], Mask]
 class HeldOut(NamedTuple):
     """Attributes:
     pairs: The held-out rows.
-    open_pass: Given a seed and an epoch, it returns the batches of a pass for the search. They
+    open_pass: Given a seed and an epoch, it returns the batches of a pass without them. They
         come with a marker, unless they hold none of those rows.
     """
 
     pairs: list[Pair]
     open_pass: Callable[[int, int], tuple[Iterator[Pair], Marker | None]]
+
+    def training_sample(self, count: int) -> list[Pair]:
+        """Return about so many of the other rows, from the start of a pass."""
+        pairs, marker = self.open_pass(0, 0)
+        sample = []
+        for pair in pairs:
+            rows = np.arange(count_rows(pair))
+            rows = rows[~marker(pair, [len(rows)])] if marker else rows
+            sample += [_select_rows(pair, rows)] if len(rows) else []
+            if (count := count - len(rows)) <= 0:
+                break
+        return sample
 
 
 def count_bytes(pair: Pair) -> int:
@@ -88,12 +100,21 @@ def _candidates(survey: Survey, rows: int) -> Mask:
 
 
 def _by_content(
-    read: Read, second_pass: Iterator[Group], hashes: Hashes, candidates: Mask, count: int
+    read: Read,
+    second_pass: Iterator[Group],
+    hashes: Hashes,
+    candidates: Mask,
+    count: int,
+    are_copies: bool,
 ) -> HeldOut | None:
-    """Each pass leaves out as many copies of a repeated row as were chosen, as arrays do."""
+    """A pass leaves out all the copies of a chosen row, or else as many as were chosen."""
     # The hashes are in a random order once they are sorted, whatever the order of the pass.
     ordered = np.sort(hashes[candidates])
+    if are_copies:
+        share, ordered = len(np.unique(hashes)) / len(hashes), np.unique(ordered)
+        count = min(max(round(share * count), 2), len(ordered))
     chosen = Counter(ordered[np.linspace(0, len(ordered), count, False, dtype=int)].tolist())
+    left_out = dict.fromkeys(chosen, len(hashes)) if are_copies else chosen
 
     # A table of the chosen hashes' last bits rules out most other rows at once.
     may_be_chosen = np.zeros(_TABLE_SIZE, bool)
@@ -109,7 +130,7 @@ def _by_content(
         return mask
 
     def open_pass(seed: int, epoch: int) -> tuple[Iterator[Pair], Marker]:
-        remaining = dict(chosen)
+        remaining = dict(left_out)
         return read(seed, epoch), lambda pair, _: marked(hash_pair(pair), remaining)
 
     known, pairs, seen, remaining = np.sort(hashes), [], [], dict(chosen)
@@ -127,24 +148,18 @@ def _by_content(
 
 
 def _choose_positions(
-    hashes: Hashes, candidates: Mask, count: int, dataset_rows: int
+    hashes: Hashes, candidates: Mask, count: int, are_copies: bool
 ) -> tuple[Mask, frozenset[int]]:
-    """Return the positions to score, and the hashes of the rows whose repeats are left out too.
-
-    A sampler may draw a row several times. But where there are far fewer distinct rows than the
-    dataset has, the data themselves repeat, and training must not lose a whole kind of row.
-    """
-    distinct = len(np.unique(hashes))
-    are_repeats = distinct >= max(min(dataset_rows, len(hashes)) / 10, _FEWEST_DISTINCT_ROWS)
+    """Return the positions to score, and the hashes of the rows whose repeats are left out too."""
     positions = candidates.nonzero()[0]
-    if are_repeats:
+    if are_copies:
         first_draws = positions[np.sort(np.unique(hashes[positions], return_index=True)[1])]
         count = max(round(count * len(first_draws) / len(positions)), 2)
         positions = first_draws
     generator = torch.Generator().manual_seed(0)
     chosen = positions[torch.randperm(len(positions), generator=generator, device="cpu").numpy()]
     scored = np.isin(np.arange(len(hashes)), chosen[:count])
-    return scored, frozenset(hashes[scored].tolist() if are_repeats else ())
+    return scored, frozenset(hashes[scored].tolist() if are_copies else ())
 
 
 def _by_position(
@@ -254,6 +269,7 @@ def hold_out(
     in_order: bool,
     dataset_rows: int,
     validation: Callable[[], Iterator[Pair]] | None,
+    example: Pair,
 ) -> HeldOut:
     """Choose about `count` rows, which are `share` of those in the batches that they come from.
 
@@ -264,14 +280,18 @@ def hold_out(
         in_order: False if the batches may overtake each other, however often they have not.
         dataset_rows: The number of rows that the sampler draws from, as far as it is known.
         validation: It reads the user's validation rows, which serve in place of the third way.
+        example: Some of the rows.
     """
     hashes = join_hashes(survey.input_hashes, survey.target_hashes)
     candidates = _candidates(survey, round(count / share))
+    # A sampler may also draw a row several times.
+    rows = min(dataset_rows, len(hashes))
+    are_copies = repeats_are_copies(len(np.unique(hashes)), rows, example)
     held_out = None
     if is_whole_pass:
-        held_out = _by_content(read, read_groups(1, 1), hashes, candidates, count)
+        held_out = _by_content(read, read_groups(1, 1), hashes, candidates, count, are_copies)
     if held_out is None and in_order:
-        choice = _choose_positions(hashes, candidates, count, dataset_rows)
+        choice = _choose_positions(hashes, candidates, count, are_copies)
         # A stream that shuffles as it goes keeps its order only if the whole pass has one seed.
         held_out = _by_position(
             lambda seed, epoch: read(seed, epoch, 0), survey, *choice

@@ -1,6 +1,7 @@
 """The base class of the likelihoods, which score a model's draws against targets."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,8 @@ class Likelihood(nn.Module):
         >>> x, counts = torch.randn(200, 8), torch.poisson(torch.ones(200))
         >>> history = fastsb.training.fit(fastsb.models.MLP(8), Poisson(), x, counts, epochs=2)
     """
+
+    _initial_log_spread = 0.0
 
     def log_prob(self, outputs: Any, y: Any) -> Tensor:
         """The log-likelihood of each row, (B,), or of each of its parts, (B, ...).
@@ -130,15 +133,53 @@ class Likelihood(nn.Module):
         return None
 
     def _row_errors(self, draws: Any, y: Any) -> Tensor:
-        """For one draw: a proper score of each row, comparable between stages of training."""
+        """Return a proper score of the draws' mixture for each row, or for each of its parts.
+
+        It must be comparable between stages of training. Any but this log loss is a distance.
+        """
         return -self.predictive(draws).log_prob(y)
+
+    def _log_mean_error(self, errors: Tensor) -> float:
+        """Return the logarithm of a number that behaves as a mean squared error does."""
+        return 2 * float(errors.mean())
+
+    def _plausible_outputs(self, targets: Sequence[Inputs]) -> tuple[Tensor, Tensor] | None:
+        """Return bounds on each output that are well outside the targets, if outputs have any."""
+        return None
 
     def _has_scale_per_output(self) -> bool:
         """`_row_errors` are then the squared errors (B, outputs), in the targets' units."""
         return False
 
-    def _fit_to_error(self, mean: float | list[float]) -> None:
-        """Sets any parameter that the mean of held-out `_row_errors` tells better than training."""
+    def _log_spread(self) -> Tensor | None:
+        """Return the logarithm of the noise scale or the temperature, if `fit` may set one.
+
+        All the methods that speak of a spread use float64 tensors on the CPU.
+        """
+        return None
+
+    def _log_unit(self) -> Tensor | None:
+        """Return the tensor to which a change of y's units adds its logarithm, if y has units.
+
+        The model's first outputs must then be in those units too, one for each column of y.
+        """
+        return None
+
+    def _fitted_log_spread(self) -> Tensor | None:
+        """Return `_log_spread` if that is no longer the constructor's."""
+        spread = self._log_spread()
+        is_fitted = spread is not None and (spread - self._initial_log_spread).abs().max() > 1e-2
+        return spread if is_fitted else None
+
+    def _best_log_spread(self, draws: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _set_log_spread(self, value: Tensor) -> None:
+        raise NotImplementedError
+
+    def _log_margin(self, rows: int) -> float:
+        """Return what to add to a spread that is uncertain, as it comes from so many rows."""
+        return 0.0
 
 
 class TensorLikelihood(Likelihood):
@@ -146,6 +187,9 @@ class TensorLikelihood(Likelihood):
 
     def _select(self, output: Any) -> Tensor:
         return main_output(output)
+
+    def _log_mean_error(self, errors: Tensor) -> float:
+        return math.log(max(float(errors.mean()), sys.float_info.min))
 
     def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
         draws = self._select(draws)

@@ -7,7 +7,9 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -18,8 +20,9 @@ from fastsb.training._batch_norm import small_batch_limit
 from fastsb.training._data import count_batches
 from fastsb.training._read_ahead import Group, GroupReader, in_groups
 from fastsb.training._reader import Reader, is_dataset
+from fastsb.training._repeats import Groups, groups_of_copies
 from fastsb.training._replicas import Replicas
-from fastsb.training._row_hashes import Pair, RecordedPasses
+from fastsb.training._row_hashes import Pair, RecordedPasses, hash_pair
 from fastsb.training._seeding import draw_seed
 from fastsb.training._sources import (
     FEWEST_ROWS_TO_SEARCH,
@@ -76,11 +79,12 @@ class DatasetSource(IndexedSource):
         batch_size: int,
         replicas: Replicas,
         records: bool,
+        groups: ArrayLike | None,
     ) -> None:
         self.reader = Reader(dataset, check, batch_size)
         self._dataset, self.example = dataset, next(self.reader.read())
         assert isinstance(dataset, Sized)
-        super().__init__(len(dataset), batch_size, replicas)
+        super().__init__(len(dataset), batch_size, replicas, groups)
         self._most_at_once = _most_at_once(self.reader, self.example)
         self._held_out_batches: list[Tensor] = []
         self.passes = {
@@ -97,28 +101,45 @@ class DatasetSource(IndexedSource):
     def _read_held_out(self) -> Iterator[Pair]:
         return self._read(self._held_out_batches, 0, 0)
 
-    def _read_epoch(self, seed: int, epoch: int, searching: int) -> Iterator[Pair]:
-        rows = self._row_numbers(torch.Generator().manual_seed(seed), searching)
+    def _read_epoch(self, seed: int, epoch: int, holding_out: int) -> Iterator[Pair]:
+        rows = self._row_numbers(torch.Generator().manual_seed(seed), epoch, holding_out)
         return self._read(rows.split(self._sizes), seed + self._replicas.rank, epoch)
 
     def read_epoch(self, epoch: Epoch) -> EpochReader:
         # The order is drawn again from the seed, which is all that a checkpoint needs to repeat it.
         # This draw leaves the generator as that of arrays does.
-        self._row_numbers(epoch.generator, 0)
+        self._row_numbers(epoch.generator, 0, 0)
         seed = epoch.generator.initial_seed()
-        pairs = self.passes["training"].read(seed, epoch.number, epoch.searching)
-        return GroupReader(self._groups(pairs), self.reader.demand, self._most_at_once, 0)
+        pairs = self.passes["training"].read(seed, epoch.number, epoch.holding_out)
+        return GroupReader(self._joined(pairs), self.reader.demand, self._most_at_once, 0)
 
-    def _groups(self, pairs: Iterator[Pair]) -> Iterator[Batches]:
+    def _joined(self, pairs: Iterator[Pair]) -> Iterator[Batches]:
         weights = iter(self._weights)
         while groups := in_groups(pairs, self.reader.demand.batches):
             for (x, y), sizes in groups:
                 yield Batches(x, y, None, sizes, [*itertools.islice(weights, len(sizes))])
 
+    def survey(self, epochs: int) -> None:
+        self._affords_a_pass = epochs >= _EPOCHS_FOR_WHOLE_SURVEY
+
+    def _in_batches(self, rows: Tensor) -> list[Tensor]:
+        return [*rows.tensor_split(count_batches(len(rows), self.batch_size))]
+
+    def _groups_of_copies(self) -> Groups | None:
+        """A run of a few epochs memorises little, and is spared the reading."""
+        if not self._affords_a_pass:
+            return None
+        pairs = self._read(self._in_batches(torch.arange(self.rows, device="cpu")), 0, 0)
+        return groups_of_copies(np.concatenate([*map(hash_pair, pairs)]), self.example)
+
     def hold_out(self, share: float, most: int) -> list[Pair]:
         rows = self._choose_held_out(share, _rows_in_memory(self.example, most))
-        self._held_out_batches = [*rows.tensor_split(count_batches(len(rows), self.batch_size))]
+        self._held_out_batches = self._in_batches(rows)
         return [*self.passes["held-out"].read()]
+
+    def training_sample(self, count: int) -> list[Pair]:
+        rows = self._training_rows[: _rows_in_memory(self.example, count)]
+        return [*self._read(self._in_batches(rows), 0, 0)]
 
 
 class LoaderSource(Source):
@@ -216,8 +237,12 @@ class LoaderSource(Source):
             in_order=self.reader.in_order,
             dataset_rows=len(dataset) if isinstance(dataset, Sized) else self.rows,
             validation=self._validation.read if self._validation else None,
+            example=self.example,
         )
         return self._held_out.pairs
+
+    def training_sample(self, count: int) -> list[Pair]:
+        return self._held_out.training_sample(_rows_in_memory(self.example, count))
 
     def read_epoch(self, epoch: Epoch) -> EpochReader:
         groups = self._epoch_of_all_turns(draw_seed(epoch.generator), epoch)
@@ -227,19 +252,20 @@ class LoaderSource(Source):
 
     def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Batches]:
         """A pass that ends before the epoch does is followed by another."""
-        done, searching, wanted = 0, epoch.searching * self._turns, self.steps * self._turns
+        done, holding_out, wanted = 0, epoch.holding_out * self._turns, self.steps * self._turns
         demand, is_alone = self.reader.demand, self._replicas.size == 1
         for repeat in itertools.count():
-            if done < searching:
+            if done < holding_out:
                 pairs, marker = self._held_out.open_pass(seed + repeat, epoch.number)
             else:
                 pairs, marker = self._read(seed + repeat, epoch.number), None
             while groups := in_groups(
-                pairs, min(demand.batches, searching - done) if done < searching else demand.batches
+                pairs,
+                min(demand.batches, holding_out - done) if done < holding_out else demand.batches,
             ):
                 for pair, sizes in groups:
                     rows = None
-                    if marker and done < searching and (is_held_out := marker(pair, sizes)).any():
+                    if marker and done < holding_out and (is_held_out := marker(pair, sizes)).any():
                         rows, sizes = _held_out.rows_to_train_on(is_held_out, sizes)
                     if sizes:
                         yield Batches(*pair, rows, sizes, sizes if is_alone else [1])
@@ -257,6 +283,7 @@ def open_source(
     validation: Validation | None,
     replicas: Replicas,
     records: bool,
+    groups: ArrayLike | None,
 ) -> Source:
     """`records` says whether a checkpoint needs a digest of the data."""
     arrays = hasattr(data, "__array__") or isinstance(data, Mapping | tuple | str)
@@ -268,5 +295,10 @@ def open_source(
         )
     has_numbered_rows = isinstance(data, Sized) and not isinstance(data, IterableDataset)
     if isinstance(data, Dataset) and has_numbered_rows:
-        return DatasetSource(data, check, batch_size, replicas, records)
+        return DatasetSource(data, check, batch_size, replicas, records, groups)
+    if groups is not None:
+        raise TypeError(
+            f"groups needs rows with numbers, as arrays and a Dataset with a length have; got a "
+            f"{type(data).__name__}. Pass its dataset, with batch_size"
+        )
     return LoaderSource(Reader(data, check, batch_size), rows, validation, replicas, records)

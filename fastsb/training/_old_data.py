@@ -1,5 +1,6 @@
-"""Brings checkpoints of formats 1 and 2 up to date. See docs/how-it-works/formats.md."""
+"""Brings checkpoints of formats 1 to 3 up to date. See docs/how-it-works/formats.md."""
 
+import re
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fastsb._container import Header, Tensors, fingerprint
-from fastsb.nn import AdaptiveDepth, find_variational, row_tensors
+from fastsb.nn import AdaptiveDepth, find_variational, members_of, row_tensors
 from fastsb.training._optimizer import MASTER_SUFFIX
 from fastsb.training._reader import Reader, set_epoch
-from fastsb.training._run import Run
+from fastsb.training._regression import GaussianLikelihood
+from fastsb.training._run import Run, is_temperature
 from fastsb.training._sources import Source, data_identity
 from fastsb.training._validation import Validation
 
@@ -82,6 +84,38 @@ def old_stacks(header: Header, model: nn.Module) -> Iterator[None]:
         undo.pop_all()
 
 
+def _upgrade_search(header: Header, tensors: Tensors, run: Run, source: Source) -> None:
+    """Up to format 3, the held-out rows joined as the search ended, and the sticks then learned."""
+    if not (run.course and (old := header["depth_search"])):
+        return
+    for name in [name for name in tensors if re.match(r"optimizer\..*sticks\.log_[ab]\.", name)]:
+        del tensors[name]
+    found, course = old["found"], run.course.state_dict()
+    fallback = {
+        "step": found["early_step"],
+        "lr_scale": found["lr_scale"] if found["lr_scale"] < 1 else None,
+    }
+    course |= {"steps": old["steps"], "fallback": fallback | {"errors": found["early_losses"]}}
+    is_searching = any(isinstance(stack, dict) for stack in old["stacks"])
+    course["search"] = old if is_searching or old["steps"] else None
+    if not is_searching:
+        course["held_out_steps"] = old["steps"]
+        if found["error"] is not None and isinstance(run.likelihood, GaussianLikelihood):
+            log_scale = 0.5 * np.log(np.maximum(found["error"], 1e-24))
+            course["spread"] = {"held_out": log_scale.tolist()}
+    header["course"] = course
+
+
+def _upgrade_members(header: Header, tensors: Tensors, run: Run) -> None:
+    """Up to format 3, the members of an ensemble shared one likelihood, and drew no samples."""
+    if len(members_of(run.model)) > 1:
+        header["run"]["num_samples"] = run.settings.num_samples
+    for name in run.tensors().keys() - tensors.keys():
+        shared = re.sub(r"^(optimizer\.)?likelihood\d+\.", r"\1likelihood.", name)
+        if shared in tensors:
+            tensors[name] = tensors[shared]
+
+
 def upgrade_checkpoint(
     header: Header,
     tensors: Tensors,
@@ -93,6 +127,12 @@ def upgrade_checkpoint(
     probe: str,
 ) -> None:
     """Complete an old checkpoint in place. `data` and `probe` are this run's own fingerprints."""
+    _upgrade_search(header, tensors, run, source)
+    _upgrade_members(header, tensors, run)
+    for name in [*filter(is_temperature, tensors)]:
+        del tensors[name]
+    if header["version"] == 3:
+        return
     # In several processes only the first is here, and it cannot repeat what all of them read.
     if (source.reader or (validation and validation.reader)) and (
         run.replicas.size > 1

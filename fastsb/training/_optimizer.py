@@ -1,6 +1,7 @@
 """AdamW and SGD that update only the layers that a step reached, and their parameter groups."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
-from fastsb.nn import ResidualLayers, find_variational
+from fastsb.nn import HasSlowWeights, ResidualLayers, find_variational
 
 MASTER_SUFFIX = ".master"  # It follows the parameter's name in a checkpoint.
 _HALF_PRECISION = torch.float16, torch.bfloat16
@@ -20,15 +21,19 @@ def _backend(group: list[ParamState]) -> Any:
     return found.pop() if len(found) == 1 else reference
 
 
-def _treatments(root: nn.Module) -> dict[Tensor, tuple[float, bool]]:
-    """For each parameter that learns: its multiple of the learning rate, and whether it decays."""
+def _treatments(root: nn.Module) -> dict[Tensor, tuple[float, float]]:
+    """Return each learning parameter's multiples of the learning rate and of the weight decay."""
     special = {p: k for m in find_variational(root) for p, k in m.lr_multipliers().items()}
-    found: dict[Tensor, tuple[float, bool]] = {}
+    slow = {
+        p: k for m in find_variational(root, HasSlowWeights) for p, k in m._slow_weights().items()
+    }
+    found: dict[Tensor, tuple[float, float]] = {}
     for module in root.modules():
         packed = isinstance(module, ResidualLayers) and module.packed
         for p in module.parameters(recurse=False):
             if p.requires_grad and p not in found:
-                found[p] = float(special.get(p, 1)), p.dim() - packed >= 2 and p not in special
+                decays, share = p.dim() - packed >= 2 and p not in special, slow.get(p, 1.0)
+                found[p] = special.get(p, 1) * share, decays / share
     return found
 
 
@@ -39,7 +44,8 @@ def parameter_groups(
 
     Only weight matrices and filters decay: not sticks, noise scales or a stack's biases and gains,
     which have two axes, nor SB-LWTA's weights, which have their prior. SB-LWTA's variances, gates
-    and sticks learn ten times faster.
+    and sticks learn ten times faster. The input layer of an `MLP` with over 100 features learns
+    more slowly, in proportion.
 
     Args:
         modules: The model, and its likelihood if that has parameters.
@@ -51,7 +57,7 @@ def parameter_groups(
     for module in modules:
         _checks.module("each of modules", module)
     lr, decay = _checks.positive("lr", lr), _checks.number("weight_decay", weight_decay, 0.0)
-    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    groups: dict[tuple[float, float], list[Tensor]] = {}
     for param, treatment in _treatments(nn.ModuleList(modules)).items():
         groups.setdefault(treatment, []).append(param)
     return [
@@ -71,11 +77,20 @@ class LayerwiseOptimizer:
     has a master copy in float32, which takes the updates and is rounded into the parameter.
     """
 
-    def __init__(self, root: nn.Module, kind: str, weight_decay: float, momentum: float) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        kind: str,
+        weight_decay: float,
+        momentum: float,
+        held: Collection[Tensor] = (),
+    ) -> None:
+        """The `held` parameters are left alone, as frozen ones are."""
         adam, self._weight_decay = kind == "adamw", weight_decay
         self._rule = UpdateRule(adam, beta1=0.9 if adam else momentum, beta2=0.999 * adam, eps=1e-8)
         self._treatments = _treatments(root)
-        names = {p: name for name, p in root.named_parameters() if p.requires_grad}
+        learning = self._treatments.keys() - held
+        names = {p: name for name, p in root.named_parameters() if p in learning}
         self.parameters, self._states = list[Tensor](names), dict[str, ParamState]()
         self._masters: dict[Tensor, Tensor] = {
             p: p.detach().float() for p in names if p.dtype in _HALF_PRECISION
@@ -85,7 +100,7 @@ class LayerwiseOptimizer:
             for p, name in names.items()
             if p in self._masters
         }
-        groups: dict[tuple[Any, torch.device], list[list[ParamState]]] = {}
+        self._groups: list[list[ParamState]] = []  # The states of a group share their depth.
         for module in root.modules():
             own = [p for p in module.parameters(recurse=False) if p in names]
             packed = bool(own) and isinstance(module, ResidualLayers) and module.packed
@@ -93,13 +108,51 @@ class LayerwiseOptimizer:
             sources = {p for p in own if p.dim() == 2} or {*own} if packed else set()
             states = {names.pop(p): self._new_state(p, packed, p in sources) for p in own}
             self._states |= states
-            for group in [[*states.values()]] if packed else ([s] for s in states.values()):
-                groups.setdefault((_backend(group), group[0].param.device), []).append(group)
+            self._groups += [[*states.values()]] if packed else [[s] for s in states.values()]
+        self._build_updates()
+        self._drop_gradients()
+
+    def _build_updates(self) -> None:
+        groups: dict[tuple[Any, torch.device], list[list[ParamState]]] = {}
+        for group in self._groups:
+            groups.setdefault((_backend(group), group[0].param.device), []).append(group)
         self._updates = [kernels.Update(own, self._rule) for (kernels, _), own in groups.items()]
         # Whether a step never waits for the device.
         on_host = any(isinstance(update, reference.Update | cpu.Update) for update in self._updates)
         self.on_device = len(self._updates) == 1 and not on_host
-        self._drop_gradients()
+
+    @property
+    def can_stack(self) -> bool:
+        return self.on_device and not self._masters
+
+    @staticmethod
+    def stacked(
+        optimizers: Sequence["LayerwiseOptimizer"], stack: Callable[[Sequence[Tensor]], Tensor]
+    ) -> "LayerwiseOptimizer":
+        """Return one optimiser that takes the steps of all these, which go on sharing its state.
+
+        Args:
+            optimizers: They `can_stack`, and train networks of one architecture.
+            stack: It moves some tensors into one along a new first axis, and returns that.
+        """
+
+        def joined(states: Sequence[ParamState]) -> ParamState:
+            if states[0].param is states[-1].param:
+                return states[0]
+            return states[0]._replace(
+                param=stack([state.param for state in states]),
+                steps=stack([state.steps for state in states]).flatten(),
+                moments=tuple(map(stack, zip(*(state.moments for state in states), strict=True))),
+                members=len(states),
+            )
+
+        result = copy.copy(optimizers[0])
+        counterparts = zip(*(each._groups for each in optimizers), strict=True)
+        result._groups = [[*map(joined, zip(*groups, strict=True))] for groups in counterparts]
+        result.parameters = [state.param for group in result._groups for state in group]
+        for optimizer in (result, *optimizers):
+            optimizer._build_updates()
+        return result
 
     def _new_state(self, param: Tensor, packed: bool, shows_depth: bool) -> ParamState:
         lr_multiplier, decays = self._treatments[param]
@@ -122,7 +175,7 @@ class LayerwiseOptimizer:
     def step(self, lr: float | Tensor, loss: Tensor) -> None:
         """Applies the gradients unless `loss` is not finite, and uses them up."""
         for param, master in self._masters.items():
-            # Other code, such as the depth search, may have written to the parameter meanwhile.
+            # Other code, such as a return to earlier weights, may have changed the parameter.
             torch.where(master.to(param.dtype) == param, master, param, out=master)
             master.grad = None if param.grad is None else param.grad.float()
         for update in self._updates:

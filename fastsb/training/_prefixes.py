@@ -69,13 +69,12 @@ class FusedPrefixes:
             target.copy_(part)
         return lambda x: predictor(x.flatten(1))[0]
 
-    def of_stack(self, sticks: Sticks, deepest: int) -> Callable[[Tensor], Tensor]:
-        """Return the map from x to the outputs (1 + deepest, rows, outputs), with none to
-        `deepest` of the layers of `sticks` on. The other stacks draw from their own sticks."""
-        sticks.draw_prefixes(deepest, deepest)
-        is_on = sticks.log_a.new_ones(1 + deepest, len(sticks.log_a)).tril(-1)[..., None]
+    def of_stack(self, sticks: Sticks, depths: range) -> Callable[[Tensor], Tensor]:
+        """Return the map from x to the outputs (prefixes, rows, outputs), with each of these
+        numbers of the layers of `sticks` on. Those sticks must be open as far as the deepest."""
+        is_on = sticks.log_a.new_ones(depths.stop, len(sticks.log_a)).tril(-1)[depths.start :]
         masks = [
-            drawn * is_on if owner is sticks else drawn.expand(1 + deepest, -1, -1)
+            drawn * is_on[..., None] if owner is sticks else drawn.expand(len(depths), -1, -1)
             for owner, drawn in zip(self._sticks, self._draw_masks(), strict=True)
         ]
         return self._predictor(masks)

@@ -1,9 +1,10 @@
 """Gaussian likelihoods: with one scale, one for each output, or one that the model predicts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from fastsb.training._gaussian_mixture import GaussianMixture, normal_log_prob
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
 
 _LEAST_VARIANCE, _LEAST_SCALE = 1e-24, 1e-6
+_COVERAGE, _NORMAL_QUANTILE = 0.9, 1.645
+# A default fit goes this far from the likeliest scale to the covering one.
+_SHARE_OF_COVERAGE = 0.8
 _MOST_SCALE_STEPS, _VARIANCE_TOLERANCE = 100, 1e-5
 
 
@@ -29,7 +33,7 @@ def _real_targets(name: str, y: Any, draws: Tensor, outputs: int) -> Tensor:
     return y
 
 
-def _best_log_scale(squares: Tensor, log_shares: Tensor | float, *, per_output: bool) -> Tensor:
+def _best_log_scale(squares: Tensor, log_shares: Tensor, *, per_output: bool) -> Tensor:
     """Return the most likely log scale, given the squared errors (S, B, T) of a mixture.
 
     The component that explains a row is latent, so the variance is a fixed point of EM. Newton's
@@ -50,6 +54,14 @@ def _best_log_scale(squares: Tensor, log_shares: Tensor | float, *, per_output: 
     return 0.5 * variance.log()
 
 
+def _covering_log_scale(errors: Tensor, scales: Tensor, *, per_output: bool) -> Tensor:
+    """Return the log factor on `scales` with which 90% intervals cover 90% of errors (S, B, T)."""
+    needed = (errors.mean(0) / _NORMAL_QUANTILE).square() - errors.var(0, correction=0)
+    factors = (needed / scales.square().mean(0)).cpu().numpy()
+    variance = np.quantile(factors, _COVERAGE, axis=0 if per_output else None, method="weibull")
+    return 0.5 * torch.as_tensor(variance).clamp(min=_LEAST_VARIANCE).log()
+
+
 class _Gaussian(TensorLikelihood):
     """A likelihood whose predictions are a `GaussianMixture`."""
 
@@ -61,6 +73,35 @@ class _Gaussian(TensorLikelihood):
         """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
         return GaussianMixture(*self._components(self._checked(draws, log_weights)), log_weights)
 
+    def _log_margin(self, rows: int) -> float:
+        """The first term widens a 90% interval about as Student's t does. The second is for a
+        handful of rows, which flatter the network that was chosen on them."""
+        return min(0.75 / rows + 20 / rows**2, 0.7)
+
+    @torch.no_grad()
+    def calibrate(self, draws: Tensor, y: Any) -> None:
+        """Set the noise that best explains held-out `y`, given `fastsb.sample` of those rows."""
+        self._set_log_spread(self._likeliest(*self._errors_and_scales(*self._held_out(draws, y))))
+
+    def _errors_and_scales(self, draws: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the errors (S, B, T) in float64, and the scales that the spread multiplies."""
+        raise NotImplementedError
+
+    def _likeliest(self, errors: Tensor, scales: Tensor) -> Tensor:
+        per_output = self._has_scale_per_output()
+        return _best_log_scale((errors / scales) ** 2, -scales.log(), per_output=per_output).cpu()
+
+    def _best_log_spread(self, draws: Tensor, y: Tensor) -> Tensor:
+        """Return a spread between the likeliest and the one whose 90% intervals are right.
+
+        The two agree for Gaussian errors. With heavy tails the first makes intervals too wide, and
+        the second makes the largest errors far too unlikely.
+        """
+        parts = self._errors_and_scales(draws, y)
+        likeliest = self._likeliest(*parts)
+        covering = _covering_log_scale(*parts, per_output=self._has_scale_per_output())
+        return likeliest + _SHARE_OF_COVERAGE * (covering - likeliest).clamp(min=-1)
+
     def _reduce(self, sampled: SampledRows, log_weights: Tensor | None) -> Callable[[], object]:
         if log_weights is not None or not keeps_method(self, _Gaussian, "predictive"):
             return super()._reduce(sampled, log_weights)
@@ -70,10 +111,10 @@ class _Gaussian(TensorLikelihood):
 
 
 class GaussianLikelihood(_Gaussian):
-    """Gaussian noise with a learned scale: standardise the targets.
+    """Gaussian noise with a learned scale.
 
-    A scale learned on the training rows gives poor intervals. A `fit` that searches for the depth
-    ends with the scale of its held-out rows, and `calibrate` refits it on yours.
+    A scale learned on the training rows gives poor intervals. So a default `fit` ends with the
+    scale of its held-out rows, and `calibrate` refits it on yours.
 
     Args:
         scale: Its value at the start.
@@ -88,7 +129,8 @@ class GaussianLikelihood(_Gaussian):
     def __init__(self, scale: float = 1.0, *, outputs: int | None = None) -> None:
         super().__init__()
         shape = () if outputs is None else (_checks.integer("outputs", outputs),)
-        self.log_scale = nn.Parameter(torch.full(shape, math.log(_checks.positive("scale", scale))))
+        self._initial_log_spread = math.log(_checks.positive("scale", scale))
+        self.log_scale = nn.Parameter(torch.full(shape, self._initial_log_spread))
 
     @property
     def outputs(self) -> int | None:
@@ -121,16 +163,32 @@ class GaussianLikelihood(_Gaussian):
         return gaussian_nll(draws, y, log_scale)
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
-        return (at_least_float32(draws[0]) - y).square()
+        return (at_least_float32(draws).mean(0) - y).square()
+
+    def _plausible_outputs(self, targets: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+        least, most = torch.cat([*targets]).aminmax(dim=0)
+        margin = torch.where(most > least, (most - least) / 2, math.inf)
+        return least - margin, most + margin
 
     def _has_scale_per_output(self) -> bool:
         return self.outputs is not None
 
-    @torch.no_grad()
-    def _fit_to_error(self, mean: float | list[float]) -> None:
-        if self.log_scale.requires_grad and keeps_method(self, GaussianLikelihood, "log_prob"):
-            variance = torch.tensor(mean, dtype=torch.float64, device="cpu")
-            self.log_scale.copy_(0.5 * variance.clamp(min=_LEAST_VARIANCE).log())
+    def _log_spread(self) -> Tensor | None:
+        is_ours = self.log_scale.requires_grad and keeps_method(
+            self, GaussianLikelihood, "log_prob"
+        )
+        return self.log_scale.detach().cpu().double() if is_ours else None
+
+    def _log_unit(self) -> Tensor | None:
+        is_ours = all(keeps_method(self, GaussianLikelihood, n) for n in ("log_prob", "forward"))
+        return self.log_scale if is_ours else None
+
+    def _errors_and_scales(self, draws: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        errors = (at_least_float32(draws) - y).double()
+        return errors, errors.new_ones(1, 1, 1)
+
+    def _set_log_spread(self, value: Tensor) -> None:
+        self.log_scale.detach().copy_(value)
 
     def _as_fused(self) -> FusedLikelihood:
         return FusedLikelihood("gaussian", self.log_scale)
@@ -139,20 +197,14 @@ class GaussianLikelihood(_Gaussian):
         draws = float32_in_autocast(draws)
         return draws.squeeze(2), self.log_scale.detach().exp().to(draws)
 
-    @torch.no_grad()
-    def calibrate(self, draws: Tensor, y: Any) -> None:
-        """Sets the scale that best explains held-out `y`, given `fastsb.sample` of those rows."""
-        draws, y = self._held_out(draws, y)
-        squares = (draws - y).double() ** 2
-        self.log_scale.copy_(_best_log_scale(squares, 0.0, per_output=self.outputs is not None))
-
 
 class HeteroscedasticLikelihood(_Gaussian):
     """Gaussian noise whose scale depends on the input.
 
     For T targets the model returns (B, 2 T): the means, and then values whose softplus is the
     scale. Or it returns those two as a pair of tensors (B, T). Scales learned on the training rows
-    are too small, so `calibrate` them.
+    are too small, so a default `fit` multiplies them by the factor that suits its held-out rows.
+    `calibrate` refits that on yours.
 
     Examples:
         >>> likelihood, x = fastsb.training.HeteroscedasticLikelihood(), torch.randn(200, 8)
@@ -194,8 +246,9 @@ class HeteroscedasticLikelihood(_Gaussian):
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
         """The CRPS. One row with too small a scale would outweigh all other rows' log losses."""
-        means, scales = self._means_and_scales(at_least_float32(draws[0]))
-        z = (y - means) / scales
+        means, scales = self._means_and_scales(at_least_float32(draws))
+        scales = (scales.square().mean(0) + means.var(0, correction=0)).sqrt()
+        z = (y - means.mean(0)) / scales
         density = normal_log_prob(z, 0.0).exp()
         return scales * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
@@ -203,10 +256,19 @@ class HeteroscedasticLikelihood(_Gaussian):
         means, scales = self._means_and_scales(draws)
         return means.squeeze(2), (scales * self.log_factor.exp().to(scales)).squeeze(2)
 
-    @torch.no_grad()
-    def calibrate(self, draws: Tensor, y: Any) -> None:
-        """Multiplies the predicted scales by the factor that best explains held-out `y`."""
-        draws, y = self._held_out(draws, y)
+    def _log_mean_error(self, errors: Tensor) -> float:
+        return 2 * super()._log_mean_error(errors)
+
+    def _log_spread(self) -> Tensor | None:
+        is_ours = keeps_method(self, HeteroscedasticLikelihood, "log_prob")
+        return self.log_factor.cpu().double() if is_ours else None
+
+    def _log_unit(self) -> Tensor | None:
+        return None if self._log_spread() is None else self.log_factor
+
+    def _errors_and_scales(self, draws: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         means, scales = self._means_and_scales(draws.double())
-        squares = ((y - means) / scales) ** 2
-        self.log_factor.copy_(_best_log_scale(squares, -scales.log(), per_output=False))
+        return means - y, scales
+
+    def _set_log_spread(self, value: Tensor) -> None:
+        self.log_factor.copy_(value)

@@ -1,24 +1,29 @@
 """The state of a training run: what a step changes, and what a checkpoint keeps."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
+from typing import cast
 
 from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
-from fastsb.nn import Annealing, Inputs, count_rows
+from fastsb._graph import UnsupportedError
+from fastsb.nn import Annealing, Inputs, count_rows, learning_sticks, members_of
 from fastsb.training._batch_norm import small_batch_limit
+from fastsb.training._course import Course
 from fastsb.training._cuda_graphs import CudaGraphStep, runs_no_user_code
-from fastsb.training._depth_search import DepthSearch
 from fastsb.training._fusing import fused_or_general_step
 from fastsb.training._likelihood import Likelihood
+from fastsb.training._members import MembersInThreads, MembersInTurn, split_into_members
 from fastsb.training._optimizer import LayerwiseOptimizer
 from fastsb.training._replicas import Replicas
 from fastsb.training._row_hashes import Pair
 from fastsb.training._seeding import Generators
 from fastsb.training._settings import Settings
+from fastsb.training._stacked_members import StackedMembers, own_storage
 from fastsb.training._steps import (
     Block,
     GeneralStep,
@@ -26,6 +31,7 @@ from fastsb.training._steps import (
     Scalar,
     SmallBatchStep,
     Step,
+    StepByStep,
     StepParts,
 )
 
@@ -74,6 +80,11 @@ def shapes_and_dtypes(tensors: dict[str, Tensor]) -> dict[str, str]:
     return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
 
 
+def is_temperature(name: str) -> bool:
+    """Return whether a checkpoint's tensor is the temperature of a classifier's likelihood."""
+    return re.fullmatch(r"(best\.)?likelihood\d*\.log_temperature", name) is not None
+
+
 class Run:
     def __init__(
         self,
@@ -85,15 +96,17 @@ class Run:
         seed: int,
         replicas: Replicas | None = None,
         cuda_graph: bool | None = None,
-        depth_search: DepthSearch | None = None,
+        course: Course | None = None,
         typical_rows: float | None = None,
         fixed_norms: Sequence[nn.Module] = (),
         only_tensors: bool = True,
+        row_maps: Callable[[int, int], list[Tensor]] = lambda members, seed: [],
     ) -> None:
         """Args:
         typical_rows: The usual size of the batches, if they may differ from the batch size.
         fixed_norms: The batch norms that the caller holds to their running statistics.
         only_tensors: Whether x and y are one tensor each.
+        row_maps: See `Source.row_maps`.
         """
         self._typical_rows = typical_rows or min(settings.batch_size, rows)
         self._small_batch_limit = small_batch_limit(typical_rows or 0)
@@ -116,13 +129,17 @@ class Run:
         # This is the first epoch that ends with the final structure.
         self._settled_epoch = min(math.floor(share * settings.epochs), settings.epochs - 1)
         self.modules = nn.ModuleDict({"model": model, "likelihood": likelihood})
-        self._optimizer = LayerwiseOptimizer(
-            self.modules, settings.optimizer, settings.weight_decay, settings.momentum
-        )
+        self._members = split_into_members(model, likelihood, course.stand_ins if course else [])
+        self._row_maps = row_maps
+        rule = settings.optimizer, settings.weight_decay, settings.momentum
+        held = [p for sticks in learning_sticks(model) if course for p in sticks.parameters()]
+        self._optimizers = [
+            LayerwiseOptimizer(member.root, *rule, held) for member in self._members
+        ]
         self.generators = Generators(self.modules, next(model.parameters()).device, seed)
         self.reset_best_weights()
-        self._wants_cuda_graph, self.depth_search = cuda_graph, depth_search
-        self._has_step = False
+        self._wants_cuda_graph, self.course = cuda_graph, course
+        self._has_step = self._is_stacked = False
         if cuda_graph is not None and not isinstance(cuda_graph, bool):
             raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
         if cuda_graph and not self._can_capture():
@@ -133,32 +150,56 @@ class Run:
             )
 
     def _can_capture(self) -> bool:
-        optimizer = self._optimizer
+        optimizer = self._optimizers[0]
         able = optimizer.on_device and optimizer.parameters[0].is_cuda and self.replicas.size == 1
         return able and self._only_tensors and not self.annealing.scheduled
 
-    def choose_step(self, example: Pair) -> None:
-        """Call it once the modules are in their training modes, and when the objective changes."""
-        parts = StepParts(
-            self.model,
-            self.likelihood,
-            self.settings.num_samples,
-            self._optimizer,
-            self.generators,
-            self.annealing,
-            self.replicas,
-            example,
-            self._typical_rows,
-            self.fixed_norms,
-            held=self.depth_search.held_parameters() if self.depth_search else [],
-        )
-        step, wanted = fused_or_general_step(parts), self._wants_cuda_graph
-        if isinstance(step, GeneralStep) and (
-            wanted or (wanted is None and self._can_capture() and runs_no_user_code(self.modules))
-        ):
+    def _captured(self, parts: StepParts, step: GeneralStep) -> StepByStep:
+        wanted = self._wants_cuda_graph
+        if wanted or (wanted is None and self._can_capture() and runs_no_user_code(self.modules)):
             kl_varies = bool(self.settings.kl_warmup)
-            step = CudaGraphStep(parts, step, required=bool(wanted), kl_varies=kl_varies)
-        self.usual_step, self._small_batch_step = step, SmallBatchStep(parts, "")
+            return CudaGraphStep(parts, step, required=bool(wanted), kl_varies=kl_varies)
+        return step
+
+    def _step_of(self, parts: StepParts) -> Step:
+        step = fused_or_general_step(parts)
+        return self._captured(parts, step) if isinstance(step, GeneralStep) else step
+
+    def _step_of_members(self, each: Sequence[StepParts], maps: list[Tensor], counted: int) -> Step:
+        if self.replicas.size == 1 and all(parts.optimizer.can_stack for parts in each):
+            in_turn = MembersInTurn([GeneralStep(parts, "") for parts in each], maps, counted)
+            with suppress(UnsupportedError):
+                step = StackedMembers(each, maps, counted, self._captured, in_turn)
+                self._is_stacked = True
+                return step
+        steps = [*map(self._step_of, each)]
+        in_threads = MembersInThreads.suits(steps, self._members[: len(each)])
+        return (MembersInThreads if in_threads else MembersInTurn)(steps, maps, counted)
+
+    def close(self) -> None:
+        if self._is_stacked:
+            own_storage(self.modules)
+
+    def choose_step(self, example: Pair) -> None:
+        """Call it once the modules are in their training modes."""
+        shared = self.generators, self.annealing, self.replicas, example, self._typical_rows
+        counted = len(members_of(self.model))
+        members = (
+            self._members if self.course and self.course.holds_out else self._members[:counted]
+        )
+        each = [
+            StepParts(model, likelihood, self.settings.num_samples, own, *shared, self.fixed_norms)
+            for (model, likelihood, *_), own in zip(members, self._optimizers, strict=False)
+        ]
+        small = [SmallBatchStep(parts, "") for parts in each]
+        if len(members) == 1:
+            self.usual_step, self._small_batch_step = self._step_of(each[0]), cast(Step, small[0])
+        else:
+            maps = self._row_maps(len(members), self.seed)
+            for number, member in enumerate(members[counted:], counted):
+                maps[number] = cast(Tensor, member.row_map)[maps[number]]
+            self.usual_step = self._step_of_members(each, maps, counted)
+            self._small_batch_step = MembersInTurn(small, maps, counted)
         self._has_step = True
 
     def keep_step_current(self, example: Pair) -> None:
@@ -182,7 +223,7 @@ class Run:
             f"standardise x and y, or lower lr (now {self.settings.lr:g})"
         )
 
-    def take(self, block: Block) -> Losses:
+    def step(self, block: Block) -> Losses:
         """Take the block's steps. The caller records the losses, and calls `check_losses`."""
         try:
             return self.step_for(block.sizes).take(block)
@@ -194,7 +235,7 @@ class Run:
         if isinstance(loss := losses.totals[-1], float) and not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}, with a KL term of {float(losses.last_kl):g}")
 
-    def step(self, x: Inputs, y: Inputs, lr: float) -> Scalar:
+    def step_on(self, x: Inputs, y: Inputs, lr: float) -> Scalar:
         """Take one step outside `fit`, as a benchmark does, and return its loss.
 
         The schedules stay where `annealing.set` last put them.
@@ -203,28 +244,23 @@ class Run:
             self.choose_step((x, y))
         sizes, progress = [count_rows(x)], [self.annealing.progress]
         draws = [self.step_for(sizes).draw(sizes)]
-        losses = self.take(
+        losses = self.step(
             Block(x, y, None, sizes, [lr], self.kl_weights(progress), progress, draws)
         )
         self.check_losses(losses)
         return losses.totals[0]
 
-    @property
-    def searching(self) -> bool:
-        return self.depth_search is not None and self.depth_search.searching
-
     def learning_rates(self, progress: Sequence[float]) -> list[float]:
         """Return the rates of the next steps, before which these shares of the run are done."""
-        schedule, search = self.settings.learning_rate, self.depth_search
-        return search.learning_rates(schedule, progress) if search else [*map(schedule, progress)]
+        schedule, course = self.settings.learning_rate, self.course
+        return course.learning_rates(schedule, progress) if course else [*map(schedule, progress)]
 
     def kl_weights(self, progress: Sequence[float]) -> list[float]:
         return [self.annealing.kl_weight(done) / self.rows for done in progress]
 
     def as_it_would_end(self) -> AbstractContextManager[None]:
         """To validate the model in, and to copy it if it is the best."""
-        search = self.depth_search
-        return search.as_if_ended() if search and search.searching else nullcontext()
+        return self.course.as_if_ended() if self.course and self.course.searching else nullcontext()
 
     def mean_loss(self) -> float:
         """Return the loss of the present epoch so far, and raise if it has diverged."""
@@ -267,15 +303,17 @@ class Run:
         self.history.route, self.history.reason = self.usual_step.route, self.usual_step.reason
         if self._best:
             self.modules.load_state_dict(self._best)
-        if search := self.depth_search:
-            search.keep_sticks() if self._best else search.fit_likelihood()
         self.annealing.finish()
         self.modules.eval()
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = {"": self.modules.state_dict(), "optimizer.": self._optimizer.tensors()}
-        parts["best."] = self._best
-        return {prefix + name: t for prefix, part in parts.items() for name, t in part.items()}
+        """Return the state that training changes, which a temperature is no part of."""
+        state = self.modules.state_dict() | {f"best.{name}": t for name, t in self._best.items()}
+        for member, optimizer in zip(self._members, self._optimizers, strict=True):
+            state |= {f"optimizer.{name}": t for name, t in optimizer.tensors().items()}
+            if member.likelihood is not self.likelihood:
+                state |= member.root.state_dict()
+        return {name: t for name, t in state.items() if not is_temperature(name)}
 
     def synchronise(self, data: str) -> None:
         """Checks that the processes run one job, and starts all from the state of the first."""
@@ -284,8 +322,6 @@ class Run:
         shared = self.seed, self.history, self.progress
         self.seed, self.history, self.progress = replicas.all_gather(shared)[0]
         replicas.broadcast(tensors.values())
-        if self.depth_search and replicas.size > 1:
-            self.depth_search.load_state_dict(
-                replicas.all_gather(self.depth_search.state_dict())[0]
-            )
-            replicas.broadcast(self.depth_search.early_weights().values())
+        if self.course and replicas.size > 1:
+            self.course.load_state_dict(replicas.all_gather(self.course.state_dict())[0])
+            replicas.broadcast(self.course.fallback.weights().values())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fastsb import _checks
@@ -14,24 +15,28 @@ from fastsb.nn import Inputs, count_rows, row_lists, row_tensors, sample_outputs
 from fastsb.training._data import as_inputs, count_batches
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._model_identity import PROBE_ROWS
+from fastsb.training._repeats import Groups, as_groups, assign_folds, groups_of_copies, split_rows
 from fastsb.training._replicas import Replicas
-from fastsb.training._row_hashes import Pair, RecordedPasses, hash_items
+from fastsb.training._row_hashes import Pair, RecordedPasses, hash_items, hash_pair
 from fastsb.training._seeding import restoring_generators
+from fastsb.training._units import Units
 
 if TYPE_CHECKING:
     from fastsb.training._reader import Reader
 
 FEWEST_ROWS_TO_SEARCH = 10
-_SAMPLE_BATCHES = 31
+_SAMPLE_BATCHES, _MOST_TURNS = 31, 4
 _CPU = torch.device("cpu")
 
 
 class PairChecker:
     """Checks inputs and targets, and moves them to the model. A trial prediction on the first that
-    it sees finds any mismatch before training starts."""
+    it sees finds any mismatch before training starts. With `units` it also standardises them."""
 
-    def __init__(self, model: nn.Module, likelihood: Likelihood, prefix: str = "") -> None:
-        self.model, self._likelihood, self.prefix = model, likelihood, prefix
+    def __init__(
+        self, model: nn.Module, likelihood: Likelihood, prefix: str = "", units: Units | None = None
+    ) -> None:
+        self.model, self._likelihood, self.prefix, self._units = model, likelihood, prefix, units
         self.draws: Any = None
 
     def __call__(self, x: Any, y: Any) -> Pair:
@@ -52,7 +57,7 @@ class PairChecker:
             raise ValueError(
                 f"{prefix}y must have a row for each of the {rows} in x, got {count_rows(y)}"
             )
-        return x, y
+        return (x, y) if self._units is None else self._units.standard_pair(x, y)
 
 
 class Epoch(NamedTuple):
@@ -60,12 +65,12 @@ class Epoch(NamedTuple):
 
     Attributes:
         generator: It has just been seeded, with the same seed in every process.
-        searching: So many first steps must not see the held-out rows.
+        holding_out: So many first steps must not see the held-out rows.
     """
 
     number: int
     generator: torch.Generator
-    searching: int
+    holding_out: int
 
 
 class Batches(NamedTuple):
@@ -129,7 +134,18 @@ class Source(ABC):
 
     @abstractmethod
     def hold_out(self, share: float, most: int) -> list[Pair]:
-        """Choose the rows that the search for the depth scores, whatever the seed."""
+        """Choose the rows that training will not see for a while, whatever the seed."""
+
+    @abstractmethod
+    def training_sample(self, count: int) -> list[Pair]:
+        """Return about so many of the rows that are not held out, and the same ones each time."""
+
+    def row_maps(self, members: int, seed: int) -> list[Tensor]:
+        """Return a map of the row numbers for each member of an ensemble, if the rows have any.
+
+        It gives the member batches of its own, and keeps the held-out rows among themselves.
+        """
+        return []
 
     def can_hold_out(self) -> bool:
         return self.rows >= FEWEST_ROWS_TO_SEARCH
@@ -144,14 +160,19 @@ class Source(ABC):
 
 
 class IndexedSource(Source):
-    """Numbered rows. Others stand in for the held-out ones, so batches keep their shape."""
+    """Numbered rows. Others take the places of the held-out ones, so batches keep their shape."""
 
-    def __init__(self, rows: int, batch_size: int, replicas: Replicas) -> None:
+    def __init__(
+        self, rows: int, batch_size: int, replicas: Replicas, groups: ArrayLike | None
+    ) -> None:
         self.rows, self.batch_size, self._replicas = rows, batch_size, replicas
         each = _checks.integer("the number of rows for each process", rows // replicas.size)
         self.steps = count_batches(each, batch_size)
         self.typical_rows = each / self.steps
-        self._stand_ins: Tensor | None = None
+        self._groups = None if groups is None else as_groups(groups, rows)
+        self._held_out_rows = torch.empty(0, dtype=torch.int64, device=_CPU)
+        self._training_rows = torch.arange(rows, device=_CPU)
+        self._substitutes: list[Tensor] = []  # The epochs take turns with these maps of the rows.
         self._device = _CPU  # The row numbers are kept there.
         # These are the sizes of the batches in all processes together, and then in this one.
         size, longer = divmod(rows, self.steps)
@@ -159,7 +180,7 @@ class IndexedSource(Source):
         self._sizes = [len(range(replicas.rank, total, replicas.size)) for total in self._weights]
         self._starts = [0, *itertools.accumulate(self._sizes)]
 
-    def _row_numbers(self, generator: torch.Generator, searching: int) -> Tensor:
+    def _row_numbers(self, generator: torch.Generator, epoch: int, holding_out: int) -> Tensor:
         """Return this process's rows of an epoch, one batch after another.
 
         The processes share the order, and take turns within each batch.
@@ -170,12 +191,18 @@ class IndexedSource(Source):
             rows = rows.to(self._device)
         if size > 1:
             rows = torch.cat([batch[rank::size] for batch in rows.split(self._weights)])
-        if not searching or self._stand_ins is None:
+        if not holding_out or not self._substitutes:
             return rows
-        replaced = self._stand_ins.index_select(0, rows)
-        if searching < self.steps:
-            replaced[self._starts[searching] :] = rows[self._starts[searching] :]
+        replaced = self._substitutes[epoch % len(self._substitutes)].index_select(0, rows)
+        if holding_out < self.steps:
+            replaced[self._starts[holding_out] :] = rows[self._starts[holding_out] :]
         return replaced
+
+    def _identity_of_groups(self) -> list[Tensor]:
+        return [] if self._groups is None else [torch.from_numpy(self._groups)]
+
+    def identity(self) -> list[Tensor]:
+        return super().identity() + self._identity_of_groups()
 
     def survey(self, epochs: int) -> None:
         """These rows are shuffled here, so there is nothing to find out."""
@@ -186,14 +213,28 @@ class IndexedSource(Source):
             x, y, rows, *_ = reader.read(1)
             yield (x, y) if rows is None else (take_rows(x, rows), take_rows(y, rows))
 
+    @abstractmethod
+    def _groups_of_copies(self) -> Groups | None:
+        """Return the groups of the rows that repeat, if there are any."""
+
     def _choose_held_out(self, share: float, most: int) -> Tensor:
-        """A share of 1 is for rows that are only scored, and go on being trained on."""
+        """Return the rows to score. With a share of 1 they go on being trained on."""
         count = min(round(share * self.rows), most)
-        order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(0), device="cpu")
-        if share < 1:
-            self._stand_ins = torch.arange(self.rows, device=self._device)
-            self._stand_ins[order[:count]] = order[count : 2 * count].to(self._device)
-        return order[:count].to(self._device)
+        if share == 1:
+            return split_rows(self.rows, count, None)[0].to(self._device)
+        are_copies = self._groups is None
+        groups = self._groups_of_copies() if are_copies else self._groups
+        held_out, scored, others = split_rows(self.rows, count, groups, are_copies=are_copies)
+        self._held_out_rows, self._training_rows = held_out, others
+        # Each turn has other substitutes, so that no row counts double for long.
+        turns = min(max(len(others) // len(held_out), 1), _MOST_TURNS)
+        positions = torch.arange(turns * len(held_out), device=_CPU) % len(others)
+        every_row = torch.arange(self.rows, device=_CPU)
+        self._substitutes = [
+            every_row.index_copy(0, held_out, substitutes).to(self._device)
+            for substitutes in others[positions].chunk(turns)
+        ]
+        return scored.to(self._device)
 
 
 class _RowReader(EpochReader):
@@ -215,21 +256,54 @@ class ArraySource(IndexedSource):
     spans_epochs = True
 
     def __init__(
-        self, x: Any, y: Any, check: PairChecker, batch_size: int, replicas: Replicas
+        self,
+        x: Any,
+        y: Any,
+        check: PairChecker,
+        batch_size: int,
+        replicas: Replicas,
+        groups: ArrayLike | None = None,
     ) -> None:
         self.example = self._x, self._y = check(x, y)
-        super().__init__(count_rows(self._x), batch_size, replicas)
+        super().__init__(count_rows(self._x), batch_size, replicas, groups)
         self._device, self._draws = row_tensors(self._x)[0].device, check.draws
 
     def read_epoch(self, epoch: Epoch) -> EpochReader:
-        return _RowReader(self, self._row_numbers(epoch.generator, epoch.searching))
+        return _RowReader(self, self._row_numbers(epoch.generator, epoch.number, epoch.holding_out))
+
+    def _groups_of_copies(self) -> Groups | None:
+        return groups_of_copies(hash_pair(self.example), self.example)
 
     def hold_out(self, share: float, most: int) -> list[Pair]:
         rows = self._choose_held_out(share, most)
         return [(take_rows(self._x, rows), take_rows(self._y, rows))]
 
+    def training_sample(self, count: int) -> list[Pair]:
+        rows = self._training_rows[:count].to(self._device)
+        return [(take_rows(self._x, rows), take_rows(self._y, rows))]
+
+    def folds(self, count: int) -> Iterator[tuple[Pair, Tensor]]:
+        """Yield each fold's rows, and a map of the row numbers that puts others in their place."""
+        groups = self._groups_of_copies() if self._groups is None else self._groups
+        folds, every_row = assign_folds(self.rows, count, groups), self._training_rows
+        for fold in folds.unique():
+            held_out, others = every_row[folds == fold], every_row[folds != fold]
+            positions = torch.linspace(0, len(others) - 1, len(held_out), device=_CPU).long()
+            row_map = every_row.index_copy(0, held_out, others[positions]).to(self._device)
+            rows = held_out.to(self._device)
+            yield (take_rows(self._x, rows), take_rows(self._y, rows)), row_map
+
+    def row_maps(self, members: int, seed: int) -> list[Tensor]:
+        generator, maps = torch.Generator().manual_seed(seed), []
+        for _ in range(members):
+            own = torch.empty(self.rows, dtype=torch.int64, device=_CPU)
+            for rows in (self._training_rows, self._held_out_rows):
+                own[rows] = rows[torch.randperm(len(rows), generator=generator, device=_CPU)]
+            maps.append(own.to(self._device))
+        return maps
+
     def identity(self) -> list[Tensor]:
-        return array_identity(self.example, self._draws)
+        return array_identity(self.example, self._draws) + self._identity_of_groups()
 
     def probe(self) -> Inputs:
         step = max(self.rows // PROBE_ROWS, 1)

@@ -1,7 +1,7 @@
 """What the loop asks of a step object, and the one that goes through the modules and autograd.
 
-The loop chooses one `Step` for a run, and again when the depth search changes the objective. It
-then hands over the run in blocks of consecutive steps. The results never depend on where it cuts.
+The loop chooses one `Step` for a run, and again only if the user's code changes the model. It
+hands over the run in blocks of consecutive steps. The results never depend on where it cuts.
 """
 
 import functools
@@ -37,8 +37,6 @@ class StepParts(NamedTuple):
         typical_rows: The usual size of a batch. No batch of under half as many rows reaches the
             step, unless it has at least 32.
         fixed_norms: The batch norms that the loop holds to their running statistics.
-        held: The parameters that must be put back after each update, as the sticks are during the
-            depth search. The loop writes to them after each block.
     """
 
     model: nn.Module
@@ -51,7 +49,6 @@ class StepParts(NamedTuple):
     example: Pair
     typical_rows: float
     fixed_norms: Sequence[nn.Module]
-    held: Sequence[Tensor]
 
 
 class Block(NamedTuple):
@@ -73,6 +70,22 @@ class Block(NamedTuple):
     kl_weights: Sequence[float]
     progress: Sequence[float]
     draws: Sequence[object]
+
+    def split(self, count: int) -> list["Block"]:
+        """Return up to `count` blocks of nearly equal length, without their draws."""
+        cuts = sorted({len(self.sizes) * part // count for part in range(count + 1)})
+        starts, parts = [0, *itertools.accumulate(self.sizes)], []
+        for first, last in itertools.pairwise(cuts):
+            rows = slice(starts[first], starts[last])
+            x, y, numbers = self.x, self.y, None if self.rows is None else self.rows[rows]
+            if numbers is None:
+                x, y = take_rows(x, rows), take_rows(y, rows)
+            schedules = self.learning_rates, self.kl_weights, self.progress
+            rates, kl_weights, progress = (values[first:last] for values in schedules)
+            parts.append(
+                Block(x, y, numbers, self.sizes[first:last], rates, kl_weights, progress, [])
+            )
+        return parts
 
     def pairs(self) -> Iterator[Pair]:
         """Yield the inputs and the targets of each step."""
@@ -149,8 +162,6 @@ class StepByStep(Step):
 
     def take(self, block: Block) -> Losses:
         annealing = self._parts.annealing
-        held = [parameter.detach() for parameter in self._parts.held if len(block.sizes) > 1]
-        held_values = [*map(torch.clone, held)]
         totals, winner_kls = list[Scalar](), list[Scalar]()
         schedules = block.learning_rates, block.kl_weights, block.progress
         for (x, y), lr, kl_weight, progress in zip(block.pairs(), *schedules, strict=True):
@@ -159,8 +170,6 @@ class StepByStep(Step):
             totals.append(loss)
             if (winner_kl := annealing.winner_kl()) is not None:
                 winner_kls.append(winner_kl)
-            for parameter, value in zip(held, held_values, strict=True):
-                parameter.copy_(value)
             if isinstance(loss, float) and not math.isfinite(loss):
                 break
         return Losses(totals, kl, winner_kls)

@@ -30,10 +30,14 @@ class LayerSizes:
         self._matrix = max((shape.numel() for shape in shapes if len(shape) == 2), default=0)
         self._filters = max((shape.numel() for shape in shapes if len(shape) > 2), default=0)
 
-    def threads_for(self, x: Inputs, rows: float | None = None) -> AbstractContextManager[None]:
-        """Give torch the threads that pay for a pass over `x`, or over so many rows like those."""
+    def multiplications(self, x: Inputs, rows: float | None = None) -> float:
+        """Return those of the largest layer in a pass over `x`, or over so many rows like those."""
         per_row = max(
             max(self._matrix * _sequence_length(part), self._filters * math.prod(part.shape[2:]))
             for part in row_tensors(x)
         )
-        return rationed_torch_threads(per_row * (rows or count_rows(x)) >= _MIN_MULTIPLICATIONS)
+        return per_row * (rows or count_rows(x))
+
+    def threads_for(self, x: Inputs, rows: float | None = None) -> AbstractContextManager[None]:
+        """Give torch the threads that pay for such a pass."""
+        return rationed_torch_threads(self.multiplications(x, rows) >= _MIN_MULTIPLICATIONS)

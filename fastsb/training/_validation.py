@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastsb import _checks
 from fastsb.nn import Inputs, count_rows
 from fastsb.training._expectation import predictive
+from fastsb.training._held_out import first_rows
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._reader import Reader, is_dataset
 from fastsb.training._replicas import Replicas
@@ -42,6 +43,9 @@ class Validation:
 
     def read(self) -> Iterator[Pair]:
         return self.passes["validation"].read() if self.reader else iter([self._pair])
+
+    def first_rows(self, count: int) -> list[Pair]:
+        return first_rows(self.read(), count)[0]
 
     def score(
         self, model: nn.Module, likelihood: Likelihood, seed: int, replicas: Replicas

@@ -19,8 +19,8 @@ def test_demo(capsys, tmp_path):
     assert main(["demo", "-o", str(tmp_path / "figure.png")]) == 0
     shown, warned = capsys.readouterr()
     assert not warned
-    assert len(re.findall(r"depth \d+", shown)) == 3
-    assert float(re.search(r"1,600 points.*RMSE ([\d.]+)", shown)[1]) < 0.13
+    assert len(re.findall(r"depth \d+", shown)) == 4
+    assert float(re.search(r"400 points.*RMSE ([\d.]+)", shown)[1]) < 0.13
     assert float(re.search(r"accuracy ([\d.]+)", shown)[1]) > 0.95
     assert re.search(r"Speed-up: [\d.]+x", shown)
     assert matplotlib.image.imread(tmp_path / "figure.png").std() > 0.05

@@ -195,8 +195,8 @@ def test_the_paper_presets_jobs_build_and_take_a_step(job, tmp_path, monkeypatch
         loss = take(run, block).totals[0]
         raise FirstStep(loss, not all(map(torch.equal, watched, before)))
 
-    take = Run.take
-    monkeypatch.setattr(Run, "take", first_step)
+    take = Run.step
+    monkeypatch.setattr(Run, "step", first_step)
     monkeypatch.setattr(JobState, "checkpoint", lambda *_: None)
     for module in (image_protocol, continual, compression):
         monkeypatch.setattr(module, "load_images", load)

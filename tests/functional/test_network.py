@@ -236,7 +236,7 @@ def assert_threads_change_nothing(case):
 def train(case, *, cuts=(4,), numbered=True, hold=0, change=lambda steps, parameters: None):
     """Take four steps, in calls that end at `cuts`. Return their terms and every tensor."""
     parameters, network, objective, batch, statistics = bound_case(case)
-    optimizer = LayerwiseOptimizer(nn.ParameterList(parameters), "sgd", 0.1, 0.9)
+    optimizer = LayerwiseOptimizer(nn.ParameterList(parameters), "sgd", 0.1, 0.9, parameters[:hold])
     loss, generator = SF.NetworkLoss(network, objective), torch.Generator().manual_seed(0)
     batches = [torch.randperm(len(batch.x), generator=generator)[:size] for size in (16, 13, 16, 9)]
     terms = []
@@ -256,7 +256,7 @@ def train(case, *, cuts=(4,), numbered=True, hold=0, change=lambda steps, parame
             ],
         )
         change(steps, parameters)
-        terms += loss.train(steps, optimizer, parameters[:hold])
+        terms += loss.train(steps, optimizer)
     return torch.tensor(terms), *(tensor.detach() for tensor in parameters), *statistics
 
 

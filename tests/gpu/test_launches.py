@@ -76,9 +76,9 @@ def test_a_step_takes_a_fraction_of_eager_pytorchs_operators(device):
     )
     run = Run(model, likelihood, settings, rows=1000, seed=0, cuda_graph=False)
     if x.is_cuda:
-        run.step(x, y, 1e-5)
+        run.step_on(x, y, 1e-5)
     with launches() as names:
-        run.step(x, y, 1e-5)
+        run.step_on(x, y, 1e-5)
     print(f"\nwhole step: {len(names)} launches ({', '.join(names)}); eager operators: {counts}")
     assert 0 < len(names) <= min(counts.values()) / 4
 

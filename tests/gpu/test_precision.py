@@ -124,5 +124,8 @@ def test_autocast_takes_dense_stacks_to_the_tensor_cores(
     monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: dtype)
     run = new_run(MLP(8, 3), stand_in, samples=5)
     x, y = torch.empty(rows, 8, device=stand_in), torch.empty(rows).long().to(stand_in)
-    steps = {"module": lambda: run.model(x).sum().backward(), "fit": lambda: run.step(x, y, 1e-3)}
+    steps = {
+        "module": lambda: run.model(x).sum().backward(),
+        "fit": lambda: run.step_on(x, y, 1e-3),
+    }
     assert precisions_used(steps[route]) == {expected}

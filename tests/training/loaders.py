@@ -155,7 +155,7 @@ class Noting(nn.Module):
 
 
 def train(data, model=None, **options):
-    """Take six epochs, of which 40% search."""
+    """Take six epochs, of which 80% hold rows out."""
     model, options = model or Noting(), {"epochs": 6, "num_samples": 1, "seed": 0} | options
     options |= {} if isinstance(data, DataLoader) else {"batch_size": 10}
     return model, fit(model, CategoricalLikelihood(), data, **options)

@@ -85,7 +85,7 @@ def test_broken_foreign_and_newer_files(tmp_path):
     for header, message in [
         ({}, "not a whole fastsb checkpoint"),
         ({"fastsb.checkpoint": json.dumps({"version": 1})}, "not a whole fastsb checkpoint"),
-        ({"fastsb.checkpoint": json.dumps({"version": 4})}, "upgrade fastsb"),
+        ({"fastsb.checkpoint": json.dumps({"version": 5})}, "upgrade fastsb"),
     ]:
         save_file({"x": torch.ones(1)}, path, header)
         with pytest.raises(ValueError, match=message):

@@ -238,7 +238,7 @@ def test_a_chain_notices_a_changed_option_but_not_the_annealing():
     model, x = LeNet300(3, 2), torch.randn(16, 3)
     settings = Settings(epochs=1, batch_size=16, num_samples=1, lr=0.01, temperature=(1.0, 0.5))
     run = Run(model, CategoricalLikelihood(), settings, rows=64, seed=0)
-    run.step(x, x.argmax(1) % 2, 0.01)
+    run.step_on(x, x.argmax(1) % 2, 0.01)
     run.annealing.set(0.5)
     assert run.usual_step.is_current()
     model.layers[1].alpha = 5.0

@@ -56,13 +56,13 @@ def trained(*data, **options):
 
 @pytest.fixture
 def seen():
-    """For each step: its targets, whether the search was on, the held-out targets, and the rows."""
+    """For each step: its targets, whether it held rows out, their targets, and the rows."""
     found = []
 
     def noting(run, x, y):
-        held_out = [t for _, t in run.depth_search._held_out] if run.depth_search else [y[:0]]
+        held_out = [t for _, t in run.course._held_out._parts[0]._pairs] if run.course else [y[:0]]
         sets = ({*t.flatten().tolist()} for t in (y, torch.cat(held_out)))
-        found.append((next(sets), run.searching, next(sets), run.rows))
+        found.append((next(sets), run.course and run.course.holds_out, next(sets), run.rows))
 
     with before_each_step(noting):
         yield found
@@ -101,7 +101,7 @@ def test_the_search_never_trains_on_its_held_out_rows(name, seen):
     assert len(seen) == 100
     held_out = seen[0][2]
     assert (len(held_out), seen[0][3]) == (20, 100)
-    assert not any(y & held_out for y, searching, *_ in seen if searching)
+    assert not any(y & held_out for y, holds_out, *_ in seen if holds_out)
     assert set().union(*(y for y, *_ in seen[-10:])) == {*Y.tolist()}
 
 

@@ -38,7 +38,8 @@ def plain():
 def with_stack(outputs=1, **options):
     """Its sticks are nearly binary, so that many samples are equal."""
     stack = fastsb.nn.AdaptiveDepthMLP(6, 3, norm=False, **options)
-    stack.sticks.draw_prefixes(0, 3)
+    stack.sticks.log_a.data = (1e-4 * torch.tensor([3 / 4, 2 / 3, 1 / 2])).log()
+    stack.sticks.log_b.data = (1e-4 * torch.tensor([1 / 4, 1 / 3, 1 / 2])).log()
     nn.init.normal_(stack.weight, std=0.5)
     return nn.Sequential(nn.Linear(3, 6), stack, nn.Linear(6, outputs))
 

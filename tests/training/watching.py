@@ -16,13 +16,13 @@ def in_blocks_of(steps):
 @contextmanager
 def before_each_step(function):
     """Call function(run, x, y) before each step."""
-    take = Run.take
+    take = Run.step
 
     def watched(run, block):
         function(run, *next(block.pairs()))
         return take(run, block)
 
-    with in_blocks_of(1), mock.patch.object(Run, "take", watched):
+    with in_blocks_of(1), mock.patch.object(Run, "step", watched):
         yield
 
 

@@ -56,7 +56,7 @@ def _step(column: str, form: str, settings: Settings) -> Contender:
         run = training.Run(
             copy.deepcopy(model), likelihood, options, rows=_ROWS, seed=0, cuda_graph=cuda_graph
         )
-        return lambda: torch.as_tensor(run.step(x, y, _LR))
+        return lambda: torch.as_tensor(run.step_on(x, y, _LR))
 
     with fastsb.backend("reference"), torch.no_grad():
         losses = [likelihood(model(x, settings.samples), y) for _ in range(REFERENCE_DRAWS)]

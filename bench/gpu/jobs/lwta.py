@@ -63,7 +63,7 @@ def _step(network: type[nn.Module], column: str, form: str, settings: Settings) 
         return run
 
     def step_of(run: Run) -> Callable[[], Tensor]:
-        return lambda: torch.as_tensor(run.step(x, y, _LR))
+        return lambda: torch.as_tensor(run.step_on(x, y, _LR))
 
     with fastsb.backend("reference"):
         reference = new_run(cuda_graph=False)

@@ -13,7 +13,7 @@ import fastsb
 from fastsb._metrics import LEVEL, class_scores
 from fastsb.datasets import Split
 from fastsb.models import create
-from fastsb.models.baselines import DeepEnsemble
+from fastsb.nn import members_of
 from fastsb.training import (
     CategoricalLikelihood,
     GaussianLikelihood,
@@ -134,7 +134,7 @@ def train(
     ensemble's noise variance is the mean of theirs.
     """
     model = train_set.network(config, seed) if model is None else model
-    members = [*model.members] if isinstance(model, DeepEnsemble) else [model]
+    members = members_of(model)
     paper = {"num_samples": 5 if config["method"] == "adaptive" else 1, "depth_search": False}
     options = paper | config["fit"] | options
     likelihoods: list[Any] = []

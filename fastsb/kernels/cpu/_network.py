@@ -119,19 +119,15 @@ class NetworkLoss:
         steps = Steps(x, y, weights, None, [len(x)], seeds, [0.0], [kl_weight], factors)
         return self._run(steps, None)[0]
 
-    def train(
-        self, steps: Steps, update: Update, held: Sequence[Tensor]
-    ) -> list[tuple[float, float]]:
+    def train(self, steps: Steps, update: Update) -> list[tuple[float, float]]:
         """Take the steps, and return the two terms of each one's loss.
 
-        It stops after a loss that is not finite, without that step's update. The `held` parameters
-        are put back after each update.
+        It stops after a loss that is not finite, without that step's update.
         """
         flat = self._flat
         updates = native.NetworkUpdates(
             *update.operands(flat.gradients),
             users=[flat.users.get(param, []) for param in update.parameters],
-            held=[(address(param, param.numel()), param.numel()) for param in held],
         )
         return self._run(steps, updates)
 

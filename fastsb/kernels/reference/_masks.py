@@ -16,7 +16,7 @@ from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.network import BernoulliMasks, ConcreteMasks, IBPMasks, Masks, StickMasks
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._relaxed import concrete
-from fastsb.kernels.reference._stack import stack
+from fastsb.kernels.reference._stack import member_stacks, stack
 from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
 
 _CERTAIN = 1e5  # It is a + b of a stick that all but equals its mean.
@@ -27,6 +27,9 @@ class Operations(NamedTuple):
 
     structure: Callable[[arguments.Structure], tuple[Tensor, Tensor]] = structure
     stack: Callable[[StackInputs, RunningStats | None, StackOptions], Tensor] = stack
+    member_stacks: Callable[
+        [StackInputs, RunningStats | None, StackOptions, Tensor | None], Tensor
+    ] = member_stacks
     beta_kl: Callable[[arguments.BetaKL], tuple[Tensor, ...]] = beta_kl
     concrete: Callable[[arguments.Relaxed], Tensor] = concrete
     kumaraswamy: Callable[[arguments.Kumaraswamy], tuple[Tensor, ...]] = kumaraswamy

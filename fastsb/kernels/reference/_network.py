@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 }
 
 
-class _Member:
+class Member:
     """Runs one member of a network. `masks` and `factors` are taken in the operations' order."""
 
     def __init__(
@@ -86,11 +86,11 @@ class _Member:
                 normalised = torch.stack([self._batch_norm(op, sample) for sample in x])
                 return self._scale(normalised, op.gain, op.shift)
             case ops.LayerNorm():
-                x = x.unflatten(2, (op.groups, -1))
-                x = (F.layer_norm if op.centred else F.rms_norm)(x, x.shape[3:], eps=op.eps)
-                return self._scale(x.flatten(2), op.gain, op.shift)
+                x = x.unflatten(-1, (op.groups, -1))
+                x = (F.layer_norm if op.centred else F.rms_norm)(x, x.shape[-1:], eps=op.eps)
+                return self._scale(x.flatten(-2), op.gain, op.shift)
             case ops.LogSoftmax():
-                return x.log_softmax(2)
+                return x.log_softmax(-1)
             case ops.Dropout():
                 return x * next(self._factors)
             case ops.Add():
@@ -98,8 +98,8 @@ class _Member:
             case ops.Multiply():
                 return x * sources[1]
             case ops.Join():
-                samples = max(map(len, sources))
-                return torch.cat([part.expand(samples, -1, -1) for part in sources], 2)
+                shape = torch.broadcast_shapes(*(part.shape[:-1] for part in sources))
+                return torch.cat([part.expand(*shape, -1) for part in sources], -1)
             case ops.Units():
                 return x[..., op.start : op.stop]
             case ops.Stack():
@@ -169,7 +169,7 @@ def network(net: Network, x: Tensor, masks: Sequence[Tensor], parts: Operations)
     """Return (G, S, B, outputs), under masks (G, S, K, M) for each operation that draws some."""
     samples, outputs = masks[0].shape[1] if masks else 1, []
     for g, h in enumerate(_member_inputs(net, x, None)):
-        member = _Member(net, g, parts, (given[g] for given in masks), iter(()))
+        member = Member(net, g, parts, (given[g] for given in masks), iter(()))
         outputs.append(member.run(net.operations, h[None]).expand(samples, -1, -1))
     return torch.stack(outputs)
 
@@ -179,7 +179,7 @@ def residual_scale_nll(log_scales: Tensor, y: Tensor) -> Tensor:
     return (log_scales + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - log_scales))).sum(-1)
 
 
-def _row_losses(objective: Objective, draws: Tensor, y: Tensor) -> Tensor:
+def row_losses(objective: Objective, draws: Tensor, y: Tensor) -> Tensor:
     """Return the negative log-likelihoods (S, B)."""
     if objective.likelihood == "categorical":
         return F.cross_entropy(draws.mT, y.expand(len(draws), -1), reduction="none")
@@ -196,22 +196,21 @@ def _row_losses(objective: Objective, draws: Tensor, y: Tensor) -> Tensor:
     return (0.5 * squares + log_scale + 0.5 * math.log(2 * math.pi)).sum(2)
 
 
-def _draw_all_masks(
+def draw_all_masks(
     net: Network, x: Tensor, samples: int, seeds: Iterator[Tensor], parts: Operations
-) -> list[Sequence[Tensor]]:
-    """Return each member's masks, for each operation that draws some."""
-    drawn: list[Sequence[Tensor]] = []
+) -> list[Tensor]:
+    """Return the masks (G, S, ...) of each operation that draws some."""
+    drawn: list[Tensor] = []
     widths = ops.value_widths(net.operations, net.inputs, net.members)
     for op, width in zip(net.operations, widths[1:], strict=True):
         if isinstance(op, ops.Stack | ops.Blocks) and op.masks:
             like = x.new_empty(()).expand(ops.count_mask_layers(op), len(x), width)
-            drawn.append(
-                draw_masks(op.masks, like, net.members * samples, seeds, parts).split(samples)
-            )
+            masks = draw_masks(op.masks, like, net.members * samples, seeds, parts)
+            drawn.append(masks.unflatten(0, (net.members, samples)))
     return drawn
 
 
-def _total_kl(net: Network, batch: Batch, parts: Operations) -> Tensor:
+def total_kl(net: Network, batch: Batch, parts: Operations) -> Tensor:
     """Masks that several operations share have one term. No term's value depends on its seed."""
     terms: dict[Tensor | None, Tensor | None] = {}
     for op in net.operations:
@@ -233,12 +232,12 @@ def network_loss(
     calls = objective.samples if net.separate_calls else 1
     seeds, nll = iter(batch.seeds), batch.x.new_zeros(())
     for call in range(calls):
-        masks = _draw_all_masks(net, batch.x, objective.samples // calls, seeds, parts)
+        masks = draw_all_masks(net, batch.x, objective.samples // calls, seeds, parts)
         factors = [f[call % len(f)] if net.separate_calls else f for f in batch.factors]
         for g, h in enumerate(inputs):
             rows = slice(None) if batch.weights is None else batch.weights[:, g] != 0
-            member = _Member(net, g, parts, (drawn[g] for drawn in masks), iter(factors))
+            member = Member(net, g, parts, (drawn[g] for drawn in masks), iter(factors))
             draws = member.run(net.operations, h[rows][None])
-            losses = _row_losses(objective, draws, batch.y[rows]).mean(0)
+            losses = row_losses(objective, draws, batch.y[rows]).mean(0)
             nll = nll + (losses if batch.weights is None else losses * batch.weights[rows, g]).sum()
-    return nll / (calls * len(batch.x)), _total_kl(net, batch, parts)
+    return nll / (calls * len(batch.x)), total_kl(net, batch, parts)

@@ -26,7 +26,9 @@ def track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tens
     count = stats[2][layer].add_(samples > 0)
     rate = (1 / count.clamp(min=1).to(mean.dtype)).clamp(min=_MOMENTUM) * (samples > 0)
     for running, observed in zip(stats[:2], (mean, var), strict=True):
-        pooled = torch.where(live, observed.detach().flatten(1), 0).sum(0) / samples.clamp(min=1)
+        pooled = torch.where(live, observed.detach().reshape(live.shape), 0).sum(0) / samples.clamp(
+            min=1
+        )
         running[layer] = (1 - rate) * running[layer] + rate * pooled
 
 
@@ -82,3 +84,44 @@ def stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions
     if not images or options.pooled:
         return h.mean((2, 3)) if images else h
     return h.movedim(-1, -3) if is_channels_last(given) else h.movedim(-1, -3).contiguous()
+
+
+def member_stacks(
+    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, own_rows: Tensor | None
+) -> Tensor:
+    """Run the dense `stack` of each of G members, whose arguments all have a first axis for them.
+
+    h is (G, S, B, M). `own_rows` (G, B) is zero for a row that is no part of a member's batch.
+    Such a row passes through unchanged, and the batch statistics leave it out.
+    """
+    h, masks, weight, *units = inputs
+    masks = masks if masks.dim() == 5 else masks[:, :, :, None]
+    dead = masks.abs() <= options.cutoff
+    is_own = (h.new_ones(len(h), h.shape[2]) if own_rows is None else own_rows)[
+        :, None, :, None
+    ] != 0
+    rows = is_own.sum(2, keepdim=True).clamp(min=1)
+    for k, own_weight in enumerate(weight.unbind(1)):
+        bias, gain, shift = (None if t is None else t[:, k, None, None] for t in units)
+        y = F.layer_norm(h, h.shape[-1:], eps=_EPSILON) if options.layer_norm else h
+        y = (y.flatten(1, 2) @ own_weight.mT).view_as(h)
+        y = activate(y if bias is None else y + bias, options)
+        if stats is not None and options.fixed_stats:
+            mean, var = (t[:, k, None, None] for t in stats[:2])
+            y = (y - mean) * torch.rsqrt(var + _EPSILON)
+        elif options.norm:
+            mean = (y * is_own).sum(2, keepdim=True) / rows
+            var = ((y - mean).square() * is_own).sum(2, keepdim=True) / rows
+            if stats is not None and h.shape[2] > 1:
+                observed = mean, var * rows / (rows - 1).clamp(min=1), ~dead[:, :, k].all(2, True)
+                by_layer = (
+                    stats[0].transpose(0, 1),
+                    stats[1].transpose(0, 1),
+                    stats[2].transpose(0, 1),
+                )
+                track(by_layer, k, *(t[:, :, 0].transpose(0, 1) for t in observed))
+            y = (y - mean) * torch.rsqrt(var + _EPSILON)
+        y = y if gain is None else y * gain
+        y = y if shift is None else y + shift
+        h = h + torch.where(dead[:, :, k] | ~is_own, 0, y * masks[:, :, k])
+    return h

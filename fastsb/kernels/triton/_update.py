@@ -85,6 +85,7 @@ def _apply(
     layer_counts: "EachIndex",
     depth_source_starts: "EachIndex",
     depth_source_counts: "EachIndex",
+    member_layers: "EachIndex",
     lr_multipliers: "EachRate",
     decays: "EachRate",
     adam: tl.int32,
@@ -107,7 +108,8 @@ def _apply(
     reached = tl.zeros((128,), tl.float32)
     for first in loop(0, count, 128):
         i = first + tl.arange(0, 128)
-        deeper = (i < count) & (i % _pick(layer_counts, slot) >= layer)
+        other, each = i % _pick(layer_counts, slot), _pick(member_layers, slot)
+        deeper = (i < count) & (other >= layer) & (other < (layer // each + 1) * each)
         reached += tl.load(
             notes + (_pick(depth_source_starts, slot) + i).to(tl.int64) * 3, deeper, 0.0
         )
@@ -171,6 +173,7 @@ class _Batch:
             layer_counts=_filled(layers, 0),
             depth_source_starts=_filled(starts, 0),
             depth_source_counts=_filled(counts, 0),
+            member_layers=_filled([max(len(s.steps) // s.members, 1) for s in slots], 1),
             lr_multipliers=_filled([slot.lr_multiplier for slot in slots], 0.0),
             decays=_filled([slot.weight_decay for slot in slots], 0.0),
             rate1=1 - rule.beta1,

@@ -9,7 +9,7 @@ from fastsb.models.baselines._masks import (
     MCDropout,
     StochasticDepth,
 )
-from fastsb.models.baselines._mixtures import DUN, DeepEnsemble, FiniteMixture
+from fastsb.models.baselines._mixtures import DUN, FiniteMixture
 from fastsb.models.baselines._scaled import ScaledLayer
 from fastsb.models.baselines._scales import SCALES, Bottleneck, Horseshoe, NormalJeffreys, Scales
 
@@ -18,7 +18,6 @@ __all__ = [
     "DUN",
     "Bottleneck",
     "ConcreteDropout",
-    "DeepEnsemble",
     "FixedStack",
     "Horseshoe",
     "IBPDropout",

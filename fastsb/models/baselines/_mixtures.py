@@ -1,10 +1,9 @@
 """The baselines that are a finite mixture of networks, which can be summed over exactly."""
 
 import math
-from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import fastsb.functional as SF
 from fastsb.functional import at_least_float32
@@ -51,22 +50,3 @@ class DUN(FiniteMixture, VariationalModule):
         """From the uniform prior."""
         log_q = self.log_weights()
         return weight * (log_q.exp() * (log_q + math.log(len(log_q)))).sum()
-
-
-class DeepEnsemble(FiniteMixture):
-    """Lakshminarayanan et al. (2017): an even mixture of networks that share no parameter."""
-
-    def __init__(self, members: Iterable[ResidualNetwork]) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(members)
-
-    def reset_parameters(self) -> None:
-        for member in self.members:
-            member.reset_parameters()  # type: ignore[operator]
-
-    def components(self, x: Tensor) -> Tensor:
-        return torch.stack([member(x) for member in self.members])
-
-    def log_weights(self) -> Tensor:
-        count = len(self.members)
-        return at_least_float32(next(self.parameters()).new_zeros(count)) - math.log(count)

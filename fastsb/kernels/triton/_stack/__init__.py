@@ -12,20 +12,30 @@ from fastsb.kernels.triton._stack._call import Call
 
 
 def stack(
-    inputs: StackInputs, stats: RunningStats | None, options: StackOptions, *, taped: bool
+    inputs: StackInputs,
+    stats: RunningStats | None,
+    options: StackOptions,
+    *,
+    taped: bool,
+    own_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and if `taped`, what `stack_backward` needs."""
-    call = Call(inputs, stats, options)
+    call = Call(inputs, stats, options, own_rows)
     if call.empty:
         return new_states(call.new, call.out_shape, call.channels_last).copy_(call.h), call.new(0)
     return (_small if call.small else _tiled).forward(call, taped)
 
 
 def stack_backward(
-    grad: Tensor, tape: Tensor, inputs: StackInputs, needs: Sequence[bool], options: StackOptions
+    grad: Tensor,
+    tape: Tensor,
+    inputs: StackInputs,
+    needs: Sequence[bool],
+    options: StackOptions,
+    own_rows: Tensor | None = None,
 ) -> list[Tensor | None]:
     """The gradients of those of the six inputs that `needs` marks."""
-    call = Call(inputs, None, options)
+    call = Call(inputs, None, options, own_rows)
     if call.empty:
         grads = [grad.sum(0) if call.shared else grad.clone()]
         grads += [grad if t is None else torch.zeros_like(t) for t in inputs[1:]]

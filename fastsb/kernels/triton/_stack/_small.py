@@ -21,6 +21,7 @@ from fastsb.kernels.triton._stack._tickets import COUNTERS, announce, draw_ticke
 from fastsb.kernels.triton._stack._units import (
     BATCH_STATS,
     BIAS,
+    OWN_ROWS,
     SHARED,
     activate,
     add_sums_inline,
@@ -76,6 +77,17 @@ def _depth(masks: tl.tensor, layers: tl.tensor, width: tl.tensor, cutoff: tl.ten
     return (tl.max(last) + width - 1) // width
 
 
+@triton.jit
+def _batch_of(
+    own_rows: tl.tensor, member: tl.tensor, rows: tl.tensor, flags: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return which rows (1, ROWS) are in the member's batch, and how many, or else one."""
+    row = tl.arange(0, ROWS)
+    marks = tl.load(own_rows + member * rows + row, (row < rows) & (flags & OWN_ROWS != 0), 1.0)
+    is_own = (row < rows) & (marks != 0)
+    return is_own[None, :], tl.maximum(tl.sum(is_own.to(tl.float32)), 1.0)
+
+
 @variants(_STAGES)
 def _forward(
     h: Floats,
@@ -93,7 +105,9 @@ def _forward(
     sources: Aligned,
     depths: Ints,
     counters: Ints,
+    own_rows: Floats,
     samples: tl.int32,
+    draws: tl.int32,
     layers: tl.int32,
     rows: tl.int32,
     width: tl.int32,
@@ -111,6 +125,8 @@ def _forward(
     counters += sample * COUNTERS
     masks += sample * layers * width
     states += sample * 2 * padded * ROWS
+    first_unit = sample // draws * layers * width
+    is_own, batch = _batch_of(own_rows, sample // draws, rows, flags, ROWS)
     out += sample * rows * width
     h += tl.where(flags & SHARED != 0, 0, sample * rows * width)
     tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
@@ -128,8 +144,8 @@ def _forward(
             tl.store(target + tile, state)
             announce(counters)
         else:
-            at = (stage - 1) * width + unit
-            mask = tl.load(masks + at, inside, 0.0)
+            mask = tl.load(masks + (stage - 1) * width + unit, inside, 0.0)
+            at = first_unit + (stage - 1) * width + unit
             live = inside & is_live(mask, cutoff)
             bias = tl.load(biases + at, live & (flags & BIAS != 0), 0.0)
             gain, shift = gain_and_shift(gains, shifts, at, live, flags)
@@ -140,18 +156,21 @@ def _forward(
             state = tl.load(source + tile, cache_modifier=".cg")
             own = weights + at.to(tl.int64) * width
             pre = _product(own, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
-            y = tl.where(valid, activate(pre, slope, flags), 0.0)
+            valid_own = inside[:, None] & is_own
+            y = tl.where(valid_own, activate(pre, slope, flags), 0.0)
             if flags & BATCH_STATS != 0:
-                mean = tl.div_rn(tl.sum(y, 1), rows.to(tl.float32))
-                centred = tl.where(valid, y - mean[:, None], 0.0)
-                variance = tl.sum(centred * centred, 1) / rows
+                mean = tl.div_rn(tl.sum(y, 1), batch)
+                centred = tl.where(valid_own, y - mean[:, None], 0.0)
+                variance = tl.sum(centred * centred, 1) / batch
                 scale = inverse_deviation(variance)
             y = (y - mean[:, None]) * (scale * gain)[:, None] + shift[:, None]
-            state += tl.where(valid & live[:, None], y * mask[:, None], 0.0)
+            state += tl.where(valid_own & live[:, None], y * mask[:, None], 0.0)
             tl.store(target + tile, state)
             announce(counters)
             own = moments + (place - samples) * 3 * padded + unit
             tl.store(own, mean)
+            if flags & OWN_ROWS != 0:  # `track` removes the bias of a variance of all the rows.
+                variance *= batch / tl.maximum(batch - 1, 1.0) * (rows - 1) / rows
             tl.store(own + padded, variance)
             tl.store(own + 2 * padded, scale)
             if taped != 0:
@@ -177,7 +196,9 @@ def _backward(
     grad_pres: Aligned,
     sums: Aligned,
     counters: Ints,
+    own_rows: Floats,
     samples: tl.int32,
+    draws: tl.int32,
     layers: tl.int32,
     rows: tl.int32,
     width: tl.int32,
@@ -196,6 +217,8 @@ def _backward(
     masks += sample * layers * width
     grad += sample * rows * width
     grad_states += sample * padded * ROWS
+    first_unit = sample // draws * layers * width
+    is_own, batch = _batch_of(own_rows, sample // draws, rows, flags, ROWS)
     tiles, row = padded // UNITS, tl.arange(0, ROWS)[None, :]
     depth = tl.load(depths + sample)
     ticket = draw_ticket(counters)
@@ -204,8 +227,8 @@ def _backward(
         inside, tile = unit < width, unit[:, None] * ROWS + row
         valid = inside[:, None] & (row < rows)
         layer = depth - stage - 1
-        at, place = layer * width + unit, layer * samples + sample
-        mask = tl.load(masks + at, inside & (layer >= 0), 0.0)
+        at, place = first_unit + layer * width + unit, layer * samples + sample
+        mask = tl.load(masks + layer * width + unit, inside & (layer >= 0), 0.0)
         live = inside & (layer >= 0) & is_live(mask, cutoff)
         gain, shift = gain_and_shift(gains, shifts, at, live, flags)
         mean = tl.load(moments + place * 3 * padded + unit, live, 0.0)
@@ -214,7 +237,7 @@ def _backward(
         if stage == 0:
             g = tl.load(grad + row * width + unit[:, None], valid, 0.0)
         else:
-            columns = weights + (layer + 1).to(tl.int64) * width * width + unit
+            columns = weights + (first_unit + (layer + 1) * width) * width + unit
             above = grad_pres + (place + samples) * padded * ROWS
             wait(counters, stage * tiles)
             g = tl.load(grad_states + tile, cache_modifier=".cg")
@@ -222,11 +245,12 @@ def _backward(
         tl.store(grad_states + tile, g)
         if layer >= 0:
             normal = (activate(pre, slope, flags) - mean[:, None]) * scale[:, None]
+            g = tl.where(is_own, g, 0.0)
             total, moment = tl.sum(g, 1), tl.sum(g * normal, 1)
-            share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, rows.to(tl.float32)), 0.0)
+            share = tl.where(flags & BATCH_STATS != 0, tl.div_rn(1.0, batch), 0.0)
             g -= (total * share)[:, None] + normal * (moment * share)[:, None]
             g *= (mask * gain * scale)[:, None] * derivative(pre, slope, flags)
-            g = tl.where(valid & live[:, None], g, 0.0)
+            g = tl.where(is_own & live[:, None], g, 0.0)
             tl.store(grad_pres + place * padded * ROWS + tile, g)
             announce(counters)
             own = sums + place * 4 * padded + unit
@@ -252,6 +276,7 @@ def _collect(
     grad_gains: Floats,
     grad_shifts: Floats,
     samples: tl.int32,
+    draws: tl.int32,
     layers: tl.int32,
     rows: tl.int32,
     room: Padded,
@@ -263,7 +288,8 @@ def _collect(
 ) -> None:
     """Sums over the samples. A program has a tile of the units' gradients, of dW, or of dh."""
     tiles, across, step = padded // 16, tl.cdiv(width, 32), tl.arange(0, 32)
-    program = tl.program_id(0).to(tl.int64) - layers * tiles
+    slabs = samples // draws * layers  # Each member has its layers.
+    program = tl.program_id(0).to(tl.int64) - slabs * tiles
     if program < 0:
         add_sums_inline(
             unit_masks=masks,
@@ -273,6 +299,7 @@ def _collect(
             grad_gains=grad_gains,
             grad_shifts=grad_shifts,
             samples=samples,
+            draws=draws,
             layers=layers,
             width=width,
             padded=padded,
@@ -280,27 +307,29 @@ def _collect(
             cutoff=cutoff,
             CHUNKS=1,
         )
-    elif program < layers * tiles * across:
-        layer = program // (tiles * across)
+    elif program < slabs * tiles * across:
+        slab = program // (tiles * across)
+        layer, begin = slab % layers, slab // layers * draws
         unit = (program // across % tiles * 16 + tl.arange(0, 16))[:, None]
         column = (program % across * 32 + step)[None, :]
         deepest = tl.zeros((32,), tl.int32)
-        for first in loop(0, samples, 32):
-            deepest = tl.maximum(deepest, tl.load(depths + first + step, first + step < samples, 0))
+        for first in loop(0, draws, 32):
+            found = tl.load(depths + begin + first + step, first + step < draws, 0)
+            deepest = tl.maximum(deepest, found)
         blocks = tl.cdiv(rows, 32)
         total = tl.zeros((16, 32), tl.float32)
-        for i in loop(0, tl.where(tl.max(deepest) > layer, samples * blocks, 0)):
-            reached, row = tl.load(depths + i // blocks) > layer, i % blocks * 32 + step
-            start = (layer * samples + i // blocks) * padded * room
+        for i in loop(0, tl.where(tl.max(deepest) > layer, draws * blocks, 0)):
+            reached, row = tl.load(depths + begin + i // blocks) > layer, i % blocks * 32 + step
+            start = (layer * samples + begin + i // blocks) * padded * room
             left = tl.load(grad_pres + start + unit * room + row[None, :], reached, 0.0)
             right = tl.load(
                 sources + start + row[:, None] * padded + column, reached & (column < padded), 0.0
             )
             total = add_product(total, left, right, PRECISION)
-        at = (layer * width + unit) * width + column
+        at = (slab * width + unit) * width + column
         tl.store(grad_weights + at, total, (unit < width) & (column < width))
     else:
-        program -= layers * tiles * across
+        program -= slabs * tiles * across
         unit = (program % tiles * 16 + tl.arange(0, 16))[:, None]
         lines = (program // tiles % (room // 32) * 32 + step)[None, :]
         sample = program // (tiles * (room // 32))
@@ -381,7 +410,7 @@ def backward(call: Call, grad: Tensor, tape: Tensor) -> list[Tensor]:
     unit_grads = call.unit_gradients()
     for_h = (1 if call.shared else call.samples) * room // 32
     _collect[_precision(call)](
-        tiles * (call.layers * (ceil_div(call.width, 32) + 1) + for_h),
+        tiles * (call.members * call.layers * (ceil_div(call.width, 32) + 1) + for_h),
         shared=shared | unit_grads,
         sources=sources,
         grad_h=grad_h,

@@ -3,6 +3,8 @@
 For each layer and sample, `moments` has three rows over the padded units: the mean, the variance
 and the inverse deviation that the forward pass used. `sums` has four for each chunk of rows: the
 gradients of the mask, the bias, the gain and the shift.
+
+An ensemble's parameters have a first axis of members, and each member has a run of `draws` samples.
 """
 
 import triton
@@ -17,6 +19,7 @@ BIAS, GAIN, SHIFT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 BATCH_STATS, FIXED_STATS = tl.constexpr(8), tl.constexpr(16)
 SHARED, PER_ROW = tl.constexpr(32), tl.constexpr(64)
 GELU, SILU, LAYER_NORM = tl.constexpr(128), tl.constexpr(256), tl.constexpr(512)
+OWN_ROWS = tl.constexpr(1024)
 
 MOST_CHUNKS = tl.constexpr(64)
 _EPSILON, _MOMENTUM = tl.constexpr(1e-5), tl.constexpr(0.1)
@@ -82,6 +85,7 @@ def track(
     variances: Floats,
     counts: Longs,
     samples: tl.int32,
+    draws: tl.int32,
     layers: tl.int32,
     width: tl.int32,
     padded: Padded,
@@ -92,17 +96,18 @@ def track(
 ) -> None:
     """Adds one observation to each live unit's running statistics, as the reference does."""
     program = tl.program_id(0).to(tl.int64)
-    layer, unit = program // (padded // UNITS), program % (padded // UNITS) * UNITS
+    slab, unit = program // (padded // UNITS), program % (padded // UNITS) * UNITS
+    member, layer = slab // layers, slab % layers
     unit += tl.arange(0, UNITS)
-    at, inside = layer * width + unit, unit < width
+    at, inside = slab * width + unit, unit < width
     count = tl.load(counts + at, inside, 0) + 1
     mean, variance = tl.load(means + at, inside, 0.0), tl.load(variances + at, inside, 0.0)
     seen = tl.zeros((SAMPLES, UNITS), tl.float32)
     mean_sum, variance_sum = seen, seen
-    for first in loop(0, samples, SAMPLES):
-        sample = (first + tl.arange(0, SAMPLES)).to(tl.int64)[:, None]
-        valid = (sample < samples) & inside[None, :]
-        mask = tl.load(masks + sample * layers * width + at[None, :], valid, 0.0)
+    for first in loop(0, draws, SAMPLES):
+        draw = (first + tl.arange(0, SAMPLES))[:, None]
+        sample, valid = member * draws + draw, (draw < draws) & inside[None, :]
+        mask = tl.load(masks + (sample * layers + layer) * width + unit[None, :], valid, 0.0)
         live = valid & is_live(mask, cutoff)
         own = moments + (layer * samples + sample) * 3 * padded + unit[None, :]
         seen += live.to(tl.float32)
@@ -127,6 +132,7 @@ def add_sums(
     grad_gains: Floats,
     grad_shifts: Floats,
     samples: tl.int32,
+    draws: tl.int32,
     layers: tl.int32,
     width: tl.int32,
     padded: Padded,
@@ -136,16 +142,17 @@ def add_sums(
 ) -> None:
     """Adds up `sums` for one tile of 16 units of one layer. Dead units get zeros."""
     tile = tl.program_id(0).to(tl.int64)
-    layer, unit = tile // (padded // 16), tile % (padded // 16) * 16 + tl.arange(0, 16)
-    at, inside = layer * width + unit, unit < width
+    slab, unit = tile // (padded // 16), tile % (padded // 16) * 16 + tl.arange(0, 16)
+    member, layer = slab // layers, slab % layers
+    at, inside = slab * width + unit, unit < width
     chunk = tl.arange(0, CHUNKS)[None, :, None]
     bias = tl.zeros((8, CHUNKS, 16), tl.float32)
     gain = tl.zeros((8, 16), tl.float32)
     shift = gain
-    for first in loop(0, samples, 8):
-        sample = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
-        valid = (sample < samples) & inside[None, :]
-        place = sample * layers * width + at[None, :]
+    for first in loop(0, draws, 8):
+        draw = (first + tl.arange(0, 8))[:, None]
+        sample, valid = member * draws + draw, (draw < draws) & inside[None, :]
+        place = (sample * layers + layer) * width + unit[None, :]
         live = valid & is_live(tl.load(unit_masks + place, valid, 0.0), cutoff)
         # The first chunk holds the totals, but for the bias.
         own = sums + (layer * samples + sample) * chunks * 4 * padded + unit[None, :]
