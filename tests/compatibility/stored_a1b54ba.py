@@ -157,6 +157,36 @@ def in_bfloat16(checkpoint, stop_at_step=None):
     return fit(model, likelihood, *rows(ROW), checkpoint=checkpoint, **options).loss
 
 
+LATE = {
+    "curve": lambda: (fastsb.models.MLP(1, width=4, max_depth=2), _curve()),
+    "noise": lambda: (fastsb.models.MLP(1, width=4, max_depth=2), (_curve()[0], torch.randn(60))),
+    "ensemble": lambda: (
+        fastsb.models.create("ensemble", 1, width=4, depth=1, members=2),
+        _curve(),
+    ),
+    "plain": lambda: (nn.Linear(1, 1), (50 * _curve()[0], 20 * _curve()[1])),
+}
+
+
+def late_run(name, checkpoint, stop_at_epoch=None):
+    """Fit 20 epochs of three steps. Return the model, the likelihood and the losses."""
+    torch.manual_seed(0)
+    (model, data), likelihood, steps = LATE[name](), GaussianLikelihood(), []
+    if stop_at_epoch:
+        last = 3 * stop_at_epoch * (1 + (name == "ensemble"))  # Each member has a loss.
+        likelihood.register_forward_hook(lambda *_: steps.append(1 / (len(steps) != last)))
+    options = {"epochs": 20, "batch_size": 20, "seed": 2, "checkpoint_seconds": 0}
+    return model, likelihood, fit(model, likelihood, *data, checkpoint=checkpoint, **options).loss
+
+
+def write_late_runs(folder):
+    """Write checkpoints from after any search, and the losses of unbroken runs."""
+    for name in LATE:
+        with suppress(ZeroDivisionError):
+            late_run(name, folder / f"{name}-late.checkpoint", stop_at_epoch=15)
+    np.savez(folder / "late.npz", **{name: late_run(name, None)[2] for name in LATE})
+
+
 def own_loop(state=None, steps=20):
     """Take steps under a DepthScheduler whose search has 16. Return the states to store."""
     torch.manual_seed(0)
@@ -249,6 +279,7 @@ def main(folder):
     folder.mkdir()
     for write in (_write_networks, _write_runs, _write_estimators):
         write(folder, expected)
+    write_late_runs(folder)
     np.savez_compressed(folder / "expected.npz", **expected)
 
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastsb
+from fastsb._graph import _customisation
 from fastsb.kernels import _gpu
 
 STAND_IN = torch.device("meta")
@@ -125,7 +126,7 @@ def stand_in_gpu():
     from fastsb.kernels import triton
     from fastsb.kernels.triton._launch import Kernel
     from fastsb.kernels.triton._stack import _tiled
-    from fastsb.training import _seeding
+    from fastsb.training import _fusing, _seeding
 
     randn, create_generators = torch.randn, _seeding.Generators.__init__
 
@@ -139,6 +140,9 @@ def stand_in_gpu():
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         patch.setattr(torch, "randn", lambda *a, pin_memory=False, **k: randn(*a, **k))
         patch.setattr(_seeding.Generators, "__init__", with_device_generator)
+        # A trace would otherwise decline the functions that are replaced here.
+        patch.setattr(_customisation, "check_surroundings", lambda snapshot: None)
+        patch.setattr(_fusing, "_check_against_modules", lambda *_: None)  # It compares values.
         patch.setattr(_gpu, "kernels", triton)
         patch.setattr(_gpu, "is_verified", lambda *_: True)
         patch.setattr(_tiled, "INTERPRETED", False)  # which avoids bfloat16

@@ -57,6 +57,12 @@ def test_ranks_search_for_one_depth_and_resume(ranks):
         assert found["searched"]["end"]["1.sticks.log_b"].max() > 5  # the closed stick
 
 
+def test_ranks_train_one_ensemble(ranks):
+    torch.testing.assert_close(ranks[0]["ensemble"], ranks[1]["ensemble"], rtol=0, atol=0)
+    predicted, _, y = ranks[0]["ensemble"]
+    assert (predicted - y).std() < 0.4 * y.std()
+
+
 def test_a_scheduler_pools_the_held_out_rows_under_ddp_and_fsdp(ranks):
     assert [found["scheduled"] for found in ranks] == [[2, 2], [2, 2]]
 

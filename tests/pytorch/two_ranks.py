@@ -54,6 +54,16 @@ def with_fit(kind, folder, stop_at=None, untrained=False, **options):
     return {"start": start, "end": net.state_dict(), "loss": history.loss}
 
 
+def with_ensemble(rank):
+    """Return the predictions, the noise and the targets of an ensemble on data in large units."""
+    x = torch.randn(120, 3, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(rank)
+    net = fastsb.nn.Ensemble(lambda: fastsb.models.MLP(3, width=8, max_depth=2), 2)
+    x, y, likelihood = 100 * x + 500, 1e4 * x[:, 0].abs(), GaussianLikelihood()
+    fit(net, likelihood, x, y, epochs=40, batch_size=30, lr=0.03)
+    return net(x)[:, 0].detach(), likelihood.log_scale.detach(), y
+
+
 def with_loaders(rank):
     """For each kind of data: the weights, the validation loss, N, and the last epoch's targets."""
     y, found, steps = torch.arange(60.0) / 60, {}, []
@@ -164,6 +174,7 @@ def main(folder):
     net, x = make("dense")
     found["draws"] = fastsb.sample(DistributedDataParallel(net), x, 3).shape
     found["loaders"] = with_loaders(rank)
+    found["ensemble"] = with_ensemble(rank)
     found["shards"] = with_interrupted_shards(folder)
     found["converted"] = with_converted()
     found["fsdp"] = with_fsdp()
