@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastsb.models import MLP
-from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP, DepthScheduler, may_reach
+from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP, may_reach
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, History, Run, fit
-from fastsb.training._depth_search import DepthSearch
 from fastsb.training._epoch_seeds import seed_pairs
+from fastsb.training._scoring import _NetworkScorer
 from tests.training import loaders
 from tests.training.watching import in_blocks_of, interrupting_epoch
 
@@ -44,8 +44,10 @@ def block_lengths(monkeypatch):
         lengths.append(len(block.sizes))
         return take(run, block)
 
-    lengths, take = [], Run.take
-    monkeypatch.setattr(Run, "take", noting)
+    lengths, take = [], Run.step
+    monkeypatch.setattr(Run, "step", noting)
+    # Stand-ins with torch's dropout share its generator, and so take their steps one at a time.
+    monkeypatch.setattr("fastsb.training._stand_ins._MOST_ROWS", 0)
     monkeypatch.setattr("fastsb.training._block_loop._BLOCK_SECONDS", 1e6)
     return lengths
 
@@ -161,16 +163,16 @@ SEARCHED = {
 
 @pytest.mark.parametrize("name", SEARCHED)
 def test_the_search_scores_all_prefixes_at_once_as_the_modules_do(name, monkeypatch):
-    def compared(search, sticks, deepest):
-        losses = score(search, sticks, deepest)
-        if search._fused[sticks]:
-            expected = DepthScheduler._prefix_losses(search, sticks, deepest)
+    def compared(scorer, sticks, keep_rate, scored):
+        losses = score(scorer, sticks, keep_rate, scored)
+        if scorer._fused[sticks]:
+            expected = torch.stack([scorer._losses_at(sticks, each, keep_rate) for each in scored])
             torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
-            depths.append(deepest)
+            depths.append(scored[-1])
         return losses
 
-    score, depths = DepthSearch._prefix_losses, []
-    monkeypatch.setattr(DepthSearch, "_prefix_losses", compared)
+    score, depths = _NetworkScorer.prefix_losses, []
+    monkeypatch.setattr(_NetworkScorer, "prefix_losses", compared)
     trained(X, Y, make=SEARCHED[name])
     assert sum(depth > 0 for depth in depths) >= 7
 

@@ -72,7 +72,7 @@ def test_shuffled_labels_get_no_layers_and_are_not_memorised():
 
 def test_more_points_get_more_layers():
     """One run's depth moves by a layer with the CPU's rounding, so this takes a median."""
-    x, y = wave(1600)
+    x, y = wave(6400)
     many = [fitted(x, y, seed) for seed in range(3)]
     assert depth(fitted(*wave(16))[0]) + 2 <= np.median([depth(model) for model, _ in many])
     for model, likelihood in many:
@@ -82,10 +82,10 @@ def test_more_points_get_more_layers():
 
 def test_more_winding_gets_more_layers():
     def found(degrees):
-        x, y = spirals(200, degrees)
+        x, y = spirals(400, degrees)
         return sum(depth(fitted(standard(x), torch.tensor(y), seed)[0]) for seed in range(2))
 
-    assert found(180) <= 1 < found(720)
+    assert found(180) <= 1 < found(1080)
 
 
 @pytest.mark.parametrize("kind", [fastsb.SBRegressor, fastsb.SBClassifier])
@@ -256,10 +256,10 @@ def test_wrong_arguments():
 
 
 def run(path=None, *, y=None, stop_at=None, model=None, **options):
-    """100 steps, of which 40 search. A hook notes the rows of each."""
+    """100 steps, of which 35 search and 80 hold rows out. A hook notes the rows of each."""
     torch.manual_seed(0)
     model, likelihood, seen = model or MLP(1, width=8), GaussianLikelihood(), []
-    x = torch.linspace(-2, 2, 60)[:, None]
+    x = torch.linspace(-2, 2, 300)[:, None]
 
     def note(module, inputs):
         if module.training:
@@ -267,20 +267,20 @@ def run(path=None, *, y=None, stop_at=None, model=None, **options):
             if len(seen) == stop_at:
                 raise KeyboardInterrupt
 
-    options |= {"epochs": 50, "batch_size": 30, "seed": 0, "checkpoint_seconds": 0}
+    options |= {"epochs": 50, "batch_size": 150, "seed": 0, "checkpoint_seconds": 0}
     with model.register_forward_pre_hook(note):
         y = (3 * x).sin() if y is None else y
         history = fit(model, likelihood, x, y, checkpoint=path, lr=0.03, **options)
     return history, model.state_dict() | likelihood.state_dict(), seen
 
 
-def test_held_out_rows_join_only_after_the_search():
+def test_held_out_rows_join_only_for_the_last_steps():
     seen = run()[2]
-    assert (len(set().union(*seen[:40])), len(set().union(*seen[40:42]))) == (48, 60)
-    assert len(set().union(*run(depth_search=False)[2][:2])) == 60
+    assert (len(set().union(*seen[:80])), len(set().union(*seen[80:82]))) == (240, 300)
+    assert len(set().union(*run(depth_search=False)[2][:2])) == 300
 
 
-def test_the_step_is_captured_again_after_the_search(monkeypatch):
+def test_one_captured_step_serves_the_whole_run(monkeypatch):
     """A captured step has its objective built in. This stand-in notes the one it began with."""
     model, objectives = MLP(1, width=8), []
 
@@ -295,7 +295,7 @@ def test_the_step_is_captured_again_after_the_search(monkeypatch):
     monkeypatch.setattr(fastsb.training.Run, "choose_step", capture)
     with before_each_step(note):
         run(model=model)
-    assert [captured.kl_scale for captured, _ in objectives] == [0] * 40 + [1] * 60
+    assert [captured.kl_scale for captured, _ in objectives] == [0] * 100
     assert all(captured == now for captured, now in objectives)
 
 
@@ -303,10 +303,10 @@ def test_validation_does_not_change_the_search():
     torch.testing.assert_close(run(validation=wave(30))[1], run()[1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("stop_at", [4, 35, 70])
+@pytest.mark.parametrize("stop_at", [4, 30, 70, 90])
 @pytest.mark.parametrize("noise", [False, True])
 def test_a_run_resumes_within_and_after_the_search(tmp_path, stop_at, noise):
-    y, model = torch.randn(60) if noise else None, MLP(1, width=8)
+    y, model = torch.randn(300) if noise else None, MLP(1, width=8)
     history, weights, _ = run(y=y)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "run", y=y, stop_at=stop_at)
@@ -331,7 +331,7 @@ def test_an_interrupted_fit_leaves_usable_sticks_and_the_papers_kl(stop_at):
     model = MLP(1, width=8)
     with pytest.raises(KeyboardInterrupt):
         run(model=model, stop_at=stop_at)
-    assert fastsb.summary(model).stacks[0].trained == (stop_at > 40)
+    assert fastsb.summary(model).stacks[0].trained == (stop_at > 35)
     twin = MLP(1, width=8)
     twin.load_state_dict(model.state_dict())
     assert fastsb.kl_loss(model, 1) == fastsb.kl_loss(twin, 1) > 0

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import multiprocessing
 import random
 import weakref
@@ -33,12 +34,15 @@ from tests.training.loaders import (
 
 
 def assert_held_out(model, fewest=10):
-    """The rows that the search scored are not in its steps, and are in the later ones."""
-    held_out, search = {*model._scored}, round(0.4 * len(model._steps))
+    """The rows that the search scored are in none of the first steps, and are in the last fifth."""
+    held_out, joining = {*model._scored}, math.ceil(0.8 * len(model._steps))
     assert fewest <= len(held_out) <= 20
-    assert not held_out & {*model.rows_of(slice(search))}
-    assert len({*model.rows_of(slice(search))}) > 2 * len(held_out)
-    assert len(held_out & {*model.rows_of(slice(search + 1, None))}) > 0.8 * len(held_out)
+    assert not held_out & {*model.rows_of(slice(joining))}
+    assert len({*model.rows_of(slice(joining))}) > 2 * len(held_out)
+    last = model.rows_of(slice(joining, None))
+    # The last steps of a short run may be less than a pass.
+    expected = len(held_out) * min(len({*last}) / ROWS, 1)
+    assert len(held_out & {*last}) > 0.8 * expected
 
 
 @pytest.mark.parametrize("name", LOADERS)
