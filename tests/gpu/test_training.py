@@ -68,7 +68,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight_and_stops_the_fit(device):
     model, x = MLP(2, width=4, max_depth=2).to(device), torch.randn(8, 2)
     before = [p.detach().clone() for p in model.parameters()]
     with pytest.raises(FloatingPointError, match="epoch 1: the loss is inf"):
-        fit(model, GaussianLikelihood(), x, x[:, 0] * 1e30, epochs=3, num_samples=1)
+        fit(model, GaussianLikelihood(1e-30), x, x[:, 0], epochs=3, num_samples=1)
     assert all(map(torch.equal, model.parameters(), before))
 
 

@@ -144,7 +144,7 @@ def test_several_labels():
     predicted = predict(model, likelihood, x, num_samples=8)
     assert ((predicted.probs > 0.5) == (x > 0)).float().mean() > 0.97
     draws = fastsb.sample(model, x, 8, seed=0)
-    torch.testing.assert_close(predicted.probs, draws.sigmoid().mean(0))
+    torch.testing.assert_close(predicted.probs, (draws / likelihood.temperature).sigmoid().mean(0))
     with pytest.raises(ValueError, match=r"values from 0 to 1, got 2\.0 in row 0"):
         fit(model, likelihood, x, torch.full_like(x, 2))
 
