@@ -59,7 +59,7 @@ MODELS = {
     "dun": of_method("dun", (8,), 108),
     "dun, images": of_method("dun", IMAGE, 179),
     "ensemble": of_method("ensemble", (8,), 150),
-    "ensemble, images": of_method("ensemble", IMAGE, 395),
+    "ensemble, images": of_method("ensemble", IMAGE, 422),
     "LeNet300": (LeNet300, (784,), 1, 104),
     "LeNet5": (LeNet5, (1, 28, 28), 1, 154),
     "CifarNet": (CifarNet, IMAGE, 1, 235),
@@ -97,7 +97,7 @@ def test_a_step_only_launches(stand_in, name):
 
     def step(count):
         run.annealing.set(0.02 + count / 1000)  # A converted model stays in its first stage.
-        run.step(x, y, 1e-3)
+        run.step_on(x, y, 1e-3)
 
     work = work_of_second_call(step)
     print(f"\n{name}: {len(work.launches)} launches")

@@ -206,7 +206,7 @@ def test_dun_weighs_class_probabilities():
 def test_an_ensemble_mixes_five_members_that_do_not_touch_each_other():
     model, x, y = scrambled("ensemble", outputs=3), torch.randn(8, 3), torch.arange(8) % 3
     assert len({member.input.weight[0, 0].item() for member in model.members}) == 5
-    loss = ExpectedNLL(model, CategoricalLikelihood(), 1)(x, y)
+    loss = ExpectedNLL(model, CategoricalLikelihood(), 5)(x, y)
     for member in model.members:
         parameters = [*member.parameters()]
         alone = torch.autograd.grad(F.cross_entropy(member(x), y), parameters)
