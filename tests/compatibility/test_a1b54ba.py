@@ -76,11 +76,25 @@ def test_a_checkpoint_resumes_within_the_search(name, tmp_path):
     assert fastsb.summary(model).stacks[0].trained
     with np.load(RELEASE / "expected.npz") as expected:
         unbroken = expected[f"{name}_losses"]
-    # A loader's batches may be drawn in another order than the release drew them in.
-    compared = 20 if name in ("arrays", "dataset") else stored.EPOCHS_DONE
-    assert_allclose(losses[:compared], unbroken[:compared], rtol=1e-3)
+    assert_allclose(losses[: stored.EPOCHS_DONE], unbroken[: stored.EPOCHS_DONE], rtol=1e-3)
+    # The rest of the search has another schedule than in the release. A loader's batches may also
+    # be drawn in another order.
+    if name in ("arrays", "dataset"):
+        assert_allclose(losses[:8], unbroken[:8], rtol=0.02)
     assert losses[-1] < losses[0]
     assert stored.search(name, path)[1:] == (losses, 0)
+
+
+@pytest.mark.parametrize("name", stored.LATE)
+def test_a_checkpoint_resumes_after_the_search(name, tmp_path):
+    path = shutil.copy(RELEASE / f"{name}-late.checkpoint", tmp_path)
+    losses = stored.late_run(name, path)[2]
+    with np.load(RELEASE / "late.npz") as expected:
+        assert_allclose(losses[:15], expected[name][:15], rtol=1e-5)
+        # The release added the sticks' KL term, and gave an ensemble's members the same batches.
+        assert losses[-1] < expected[name][-1] + 0.03
+        assert losses[-1] > expected[name][-1] - 0.3
+    assert stored.late_run(name, path)[2] == losses
 
 
 @pytest.mark.parametrize("name", ["dataset", "loader", "stream"])
