@@ -29,6 +29,8 @@ PROBLEMS = [
     *UCI_NAMES,
 ]
 STARTS, MAX_DEPTHS, REPEATS = (0, 2, 8), (12, 100), 2
+# The last cap is all but none. Without any, `fit` would choose the rate itself.
+CAPS, CAP_SEEDS = (0.5, 0.7, 0.9, 0.999), 4
 _NEW_ROWS, _SAMPLES, _SEED = 2000, 50, 100
 
 
@@ -69,6 +71,7 @@ def _fit(settings: dict[str, Any], seed: int, _: JobState) -> dict[str, float]:
         likelihood.calibrate(draws, y)
     return {
         "depth": fastsb.summary(fitted.model).depth,
+        "keep_rate": fastsb.summary(fitted.model).stacks[0].keep_rates[0],
         "training_error": error(data.x_train[:_NEW_ROWS], data.y_train[:_NEW_ROWS]),
         "error": error(data.x_test, data.y_test),
         "as_fitted": as_fitted,
@@ -84,6 +87,13 @@ def fits(problem: str, search: bool) -> list[Job]:
         settings = {"data": problem, "model": model, "fit": options}
         jobs.append(Job("depth", _fit, settings, seed, label=problem, epochs="default"))
     return jobs
+
+
+def capped(problem: str, cap: float) -> list[Job]:
+    """The caps share their seeds, so that their results can be compared in pairs."""
+    settings = {"data": problem, "model": {"max_keep_rate": cap}, "fit": {"depth_search": True}}
+    seeds = range(_SEED, _SEED + CAP_SEEDS)
+    return [Job("depth", _fit, settings, seed, label=problem, epochs="default") for seed in seeds]
 
 
 def sweeps() -> list[Job]:
@@ -135,6 +145,26 @@ def _depth_tables(store: Store) -> str:
     return f"{first}\n\n{table(['Data', *measures], scores)}"
 
 
+def _dropout_table(store: Store) -> str:
+    rows, means = [], []
+    for problem in PROBLEMS:
+        runs = [
+            [store.records[job.name]["result"] for job in capped(problem, cap)]
+            for cap in (1.0, *CAPS)
+        ]
+        scores = np.array([[run["as_fitted"] for run in own] for own in runs])
+        gaps = scores[0] - scores[1 + scores[1:].mean(1).argmax()]
+        margin = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
+        rates = [run["keep_rate"] for run in runs[0] if run["depth"]]
+        means.append(scores.mean(1))
+        cells = (f"{value:.2f}" for value in means[-1])
+        rate = f"{np.mean(rates):.2f}" if rates else "No layer"
+        rows.append([problem.capitalize(), rate, *cells, f"{gaps.mean():.2f} ± {margin:.2f}"])
+    rows.append(["Mean", "", *(f"{value:.3f}" for value in np.mean(means, 0)), ""])
+    caps = (f"Cap {cap}" for cap in CAPS)
+    return table(["Data", "Keep rate", "Default", *caps, "Default less the best cap"], rows)
+
+
 def _sweep_table(store: Store) -> str:
     rows = []
     for name, jobs in itertools.groupby(sweeps(), lambda job: job.settings["data"]):
@@ -155,11 +185,12 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=-1, help="fits at a time (default: all cores)")
     arguments = parser.parse_args()
     jobs = sweeps() + [job for s in (True, False) for p in PROBLEMS for job in fits(p, s)]
+    jobs += [job for p in PROBLEMS for cap in (1.0, *CAPS) for job in capped(p, cap)]
     store = Store(arguments.out)
     reproduce.run(jobs, store, local_pool(joblib.effective_n_jobs(arguments.jobs)), "cpu")
     if failed := store.pending(jobs):
         raise SystemExit(f"{len(failed)} fits failed; see {arguments.out / 'failures'}")
-    print(_depth_tables(store), _sweep_table(store), sep="\n\n")
+    print(_depth_tables(store), _dropout_table(store), _sweep_table(store), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,11 @@ class Section(NamedTuple):
 SECTIONS = {
     "readme": Section("The README's examples", "Each is timed whole, as it stands in the README."),
     "training": Section("Training", "The rivals are given the depth that fastsb infers."),
+    "ensembles": Section(
+        "Ensembles",
+        "The plain networks have the same width and steps. A dense one has two blocks, whatever "
+        "depth fastsb infers.",
+    ),
     "prediction": Section("Prediction", "The `MLP` has had a default fit."),
     "chains": Section(
         "Other chains beside `MLP`",
