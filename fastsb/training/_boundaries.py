@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb.nn import (
+    Fusable,
     Inputs,
     count_rows,
     map_rows,
@@ -300,6 +301,8 @@ def find_boundaries(
     A loader is read further only if its first rows are not standard, as those of sorted data may
     not be.
     """
+    if isinstance(model, Fusable):
+        return None  # An estimator's network reads rows that have been encoded for it.
     stored = replicas.all_gather(stored)[0]
     if stored is not None and not stored:
         return None

@@ -15,7 +15,7 @@ from fastsb.nn import Inputs, count_rows, map_rows, row_tensors, take_rows
 from fastsb.training._row_hashes import Pair
 
 # Training copes with a standard deviation in these ranges, and with a mean below their tops.
-INPUT_RANGE, TARGET_RANGE = (0.05, 4.0), (0.25, 4.0)
+INPUT_RANGE, TARGET_RANGE = (0.05, 4.0), (0.1, 4.0)
 FAR_RANGE = 0.02, 30.0  # Outside this range it fails.
 _MOST_SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, (64, 512)
 _SAMPLED_BATCHES, _FEWEST_ROWS_TO_CLIP = 16, 20

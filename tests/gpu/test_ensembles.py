@@ -85,7 +85,7 @@ def trained(model, device, **options):
     return history.loss, model.cpu().state_dict(), likelihood.cpu().state_dict()
 
 
-@pytest.mark.parametrize("make", [small_mlp, plain_net])
+@pytest.mark.parametrize("make", [pytest.param(small_mlp, marks=pytest.mark.full), plain_net])
 def test_members_learn_as_they_do_on_a_cpu_and_resume(device, make, tmp_path):
     model, kinds = Ensemble(make, 2), set()
     with before_each_step(lambda run, *_: kinds.add(type(run.usual_step))):

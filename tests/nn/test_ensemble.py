@@ -134,8 +134,8 @@ def test_it_is_stored_and_copied_whole(name, tmp_path):
         assert len([*each.parameters()]) == len([*model.parameters()])
 
 
-@pytest.mark.parametrize("samples", [None, 3, 6])
-@pytest.mark.parametrize("name", ["MLP", "plain"])
+@pytest.mark.parametrize("samples", [None, pytest.param(3, marks=pytest.mark.full), 6])
+@pytest.mark.parametrize("name", ["MLP", pytest.param("plain", marks=pytest.mark.full)])
 def test_onnx(name, samples, tmp_path):
     model, path = trained(name)[0], tmp_path / "ensemble.onnx"
     for sticks in fastsb.nn.learning_sticks(model):
