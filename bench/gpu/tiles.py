@@ -133,7 +133,7 @@ def _stack(sweep: Sweep, settings: Settings, channel: Channel) -> Contender:
     if filters:  # A trained `ConvNet` has nearly all units of its first layers on.
         masks = torch.ones(samples, settings.depth, width)
     else:
-        masks = workloads.masks("standard", width)[:samples]
+        masks = workloads.masks(width)[:samples]
     if settings.is_rehearsal:
         masks = masks[:, :1]
     layout = torch.channels_last if filters else torch.contiguous_format
