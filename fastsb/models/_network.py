@@ -216,7 +216,10 @@ class MLP(ResidualNetwork, HasSlowWeights):
         self._widen_slow_weights()
 
     def _widen_slow_weights(self) -> None:
-        """Give them He's scale, so that an ensemble's members differ on unfamiliar inputs."""
+        """Start the slowly learning weights at He's scale.
+
+        The members of an ensemble then differ more on unfamiliar inputs.
+        """
         for weight in self._slow_weights():
             weight.detach().mul_(math.sqrt(6))
 

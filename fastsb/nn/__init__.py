@@ -15,7 +15,7 @@ from fastsb.nn._conv import (
     MaskedResidualConv2d,
 )
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
-from fastsb.nn._depth_choice import choose_depth, standard_error
+from fastsb.nn._depth_choice import standard_error
 from fastsb.nn._depth_scheduler import DepthScheduler
 from fastsb.nn._draws import (
     SampledRows,

@@ -10,7 +10,7 @@ from fastsb import _checks
 from fastsb._graph import is_unmodified
 from fastsb.nn._adaptive import AdaptiveStack
 from fastsb.nn._generators import current_generator, uses_expectations
-from fastsb.nn._inputs import Inputs, map_rows
+from fastsb.nn._inputs import Inputs, copy_inputs, map_rows
 from fastsb.nn._outputs import row_outputs
 from fastsb.nn._sampler import takes_num_samples
 from fastsb.nn._variational import find_variational
@@ -120,5 +120,5 @@ def _call(
     member: nn.Module, inputs: tuple[Inputs, ...], named: dict[str, Inputs], **more: int
 ) -> Inputs:
     """Each member gets a copy of the inputs, as its `forward` may change them in place."""
-    inputs, named = map_rows(torch.clone, (inputs, named))
+    inputs, named = copy_inputs((inputs, named))
     return member(*inputs, **named, **more)

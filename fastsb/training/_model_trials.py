@@ -12,6 +12,7 @@ from fastsb import _compat
 from fastsb.nn import (
     Inputs,
     ResidualLayers,
+    copy_inputs,
     count_rows,
     map_rows,
     members_of,
@@ -68,7 +69,7 @@ class ModelTrials:
         self._batches = [*itertools.starmap(slice, itertools.pairwise(ends))]
 
     def _draws(self, x: Inputs, rows: slice) -> Inputs:
-        x, select = map_rows(torch.clone, take_rows(x, rows)), self._likelihood._select
+        x, select = copy_inputs(take_rows(x, rows)), self._likelihood._select
         samples, size = len(self.members), count_rows(x)
         with restoring_generators(self._model, row_tensors(x)[0].device):
             return sample_outputs(self._model, x, samples, seed=0, chunk_size=size, select=select)

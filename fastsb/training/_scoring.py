@@ -40,7 +40,10 @@ _MOST_DRAWN_VALUES = 1 << 22  # A model with many outputs is scored on fewer sam
 
 
 class CrossFitLikelihood(Likelihood):
-    """Of an ensemble that holds every row out from some member, so that `fit` holds out none."""
+    """This likelihood scores an ensemble in which each row is held out from some of the members.
+
+    Those members give the row's held-out loss, so `fit` does not set any rows aside itself.
+    """
 
     @abstractmethod
     def prefix_losses(self, model: nn.Module, x: Tensor, y: Tensor, deepest: int) -> Tensor:
