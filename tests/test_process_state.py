@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastsb
 from fastsb.estimators import _cross_fitting
-from fastsb.estimators._network import Ensemble
+from fastsb.estimators._network import FittedEnsemble
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.kernels import _crowding, cpu, limit_torch_threads, threads_for_kernels
 from fastsb.models import METHODS, LeNet300, create
@@ -227,13 +227,13 @@ def test_limits_that_overlap_restore_the_blas():
 
 @pytest.mark.parametrize(("backend", "torch_threads"), [("cpu", 1), ("reference", 2)])
 def test_an_estimators_threads_go_to_whatever_does_the_work(monkeypatch, backend, torch_threads):
-    seen, linked = set(), Ensemble.linked
+    seen, linked = set(), FittedEnsemble.linked
 
     def counted(*args, **options):
         seen.add((cpu.get_num_threads(), torch.get_num_threads()))
         return linked(*args, **options)
 
-    monkeypatch.setattr(Ensemble, "linked", counted)
+    monkeypatch.setattr(FittedEnsemble, "linked", counted)
     torch.set_num_threads(2)
     with fastsb.backend(backend):
         regressor().predict(X)

@@ -239,7 +239,7 @@ class SBEstimator(BaseEstimator, Storable):
         self, predictor: Predictor, columns: Sequence[Column], scores: dict[str, float]
     ) -> None:
         with on_cpu(n_jobs=1):  # torch's threads would meet at each of many small operations
-            stacks = [summary(ensemble).stacks[0] for ensemble in predictor.ensembles]
+            stacks = [summary(each.stack).stacks[0] for each in predictor.ensembles]
         self.keep_rates_ = predictor.weights @ np.array([s.keep_rates for s in stacks])
         self.depth_posterior_ = predictor.weights @ np.array([s.depth_posterior for s in stacks])
         self.depth_ = int((self.keep_rates_ >= MIN_KEEP_RATE).sum())

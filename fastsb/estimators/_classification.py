@@ -39,15 +39,15 @@ def _fit_temperature(
 
 
 def _task(fitter: CrossFitter, label_smoothing: float) -> Task:
-    targets, scored = fitter.folds.packed(fitter.folds.y), fitter.out_of_fold
+    folds, scored = fitter.folds, fitter.out_of_fold
     truth = F.one_hot(torch.from_numpy(scored.y).long(), fitter.outputs).double()
 
     def train(plan: Plan) -> Candidate:
         """Each run gets its own temperature, or else an overconfident one would look useless."""
-        ensemble, draws = fitter.train(plan.without_logarithm(), "categorical", targets)
+        plan = plan.without_logarithm()
+        ensemble, draws = fitter.train(plan, "categorical", folds.y, folds.weights)
         factor = _fit_temperature([draws], [1.0], scored, label_smoothing).inverse_temperature
-        for parameter in ensemble.head.parameters():
-            parameter.mul_(factor)
+        ensemble.scale_outputs(factor)
         return Candidate(ensemble, draws * factor)
 
     return Task(train, error=lambda draws: draws.softmax(3).mean(1) - truth)

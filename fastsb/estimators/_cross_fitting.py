@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsb.estimators._embedding import Hyperparameters
+from fastsb.estimators._embedding import Hyperparameters, InputPlan
 from fastsb.estimators._encoding import fit_encoder
-from fastsb.estimators._folds import OutOfFoldLikelihood, Rows, make_folds, of_pairs
-from fastsb.estimators._network import Ensemble, EnsembleSize
+from fastsb.estimators._folds import MemberLikelihood, Rows, make_folds
+from fastsb.estimators._network import FittedEnsemble, NetworkSize, networks_of, new_ensemble
 from fastsb.nn import drawing_from
 from fastsb.tabular import Column
-from fastsb.training import count_batches, fit
+from fastsb.training import CrossFitRows, count_batches, fit, select_members
 
 _CHUNK_ROWS, _SCORED_ROWS, _SCORED_CELLS = 2048, 100_000, 2_000_000
 _FEWEST_STEPS, _SCORED_ROWS_A_SECOND = 40, 1000  # under a time limit
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    ensemble: Ensemble
+    ensemble: FittedEnsemble
     draws: Tensor  # (2, S, scored rows, outputs), by the pair that each row is held out from
 
     @property
@@ -109,24 +109,23 @@ class CrossFitter:
         steps = min(plan.steps, max(steps, _FEWEST_STEPS))
         return steps, min(rows, math.ceil(steps) * self._batch_size)
 
-    def train(self, plan: Plan, likelihood: str, y: Tensor) -> Candidate:
-        """Learns from as many rows as `y` has."""
+    def train(self, plan: Plan, likelihood: str, y: np.ndarray, weights: np.ndarray) -> Candidate:
+        """Learn from as many rows as `y` has."""
         options, own, start = self.options, plan.hyperparameters, time.monotonic()
         (steps, rows), most = self._affordable(plan, len(y)), options.max_depth
         width = options.width or round(self._width * plan.width)
-        size = EnsembleSize(self.outputs, width, max_depth=most, layers=most)
-        ensemble = Ensemble(self.encoder.layout, own, size, generator=self._generator)
+        inputs = InputPlan(self.encoder.layout, own)
+        x, scored = inputs.clipped(self.x[:rows]), self.x[: len(self.out_of_fold.y)]
+        inputs.fit_whitener(x[: len(scored)])
+        ensemble = new_ensemble(inputs, NetworkSize(self.outputs, width, most), self._generator)
         if plan.depth is not None:
-            ensemble.stack.sticks.settle(min(plan.depth, most))
-        x, scored = ensemble.input.clipped(self.x[:rows]), self.x[: len(self.out_of_fold.y)]
-        ensemble.input.fit_whitener(x[: len(scored)])
-        ensemble.input.start_as_waves(self._generator)
+            networks_of(ensemble)[0].stack.sticks.settle(min(plan.depth, most))
+        data = x, torch.from_numpy(y), torch.from_numpy(weights).float(), self.folds.pairs
         batches = count_batches(rows, self._batch_size)
         fit(
             ensemble.to(options.device),
-            OutOfFoldLikelihood(likelihood),
-            x.to(options.device),
-            y[:rows].to(options.device),
+            MemberLikelihood(likelihood),
+            CrossFitRows(*(part[:rows].to(options.device) for part in data)),
             epochs=(epochs := math.ceil(steps / batches)),
             batch_size=self._batch_size,
             num_samples=1,
@@ -137,12 +136,12 @@ class CrossFitter:
             distributed=False,
         )
         with drawing_from(self._generator, in_eval=True):
-            ensemble.cpu().requires_grad_(False).stack.prune()
+            fitted = FittedEnsemble.after_training(ensemble.cpu())
         each = zip(
             scored.split(_CHUNK_ROWS), self.out_of_fold.pairs.split(_CHUNK_ROWS), strict=True
         )
-        networks = ensemble.stored_networks(linked=False)
-        draws = torch.cat([of_pairs(networks(x), pairs) for x, pairs in each], 2)
+        networks = fitted.stored_networks(linked=False)
+        draws = torch.cat([select_members(networks(x), pairs) for x, pairs in each], 2)
         taken = (time.monotonic() - start) / (epochs * batches * plan.width)
         self._seconds_a_step = min(self._seconds_a_step, taken)
-        return Candidate(ensemble, draws)
+        return Candidate(fitted, draws)

@@ -1,16 +1,17 @@
-"""The first layer of every member of an ensemble, computed at once."""
+"""The first layer of an estimator's networks."""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastsb.estimators._encoding import FeatureLayout
 from fastsb.kernels.arguments import Embedding
+from fastsb.kernels.network import Embed
+from fastsb.kernels.reference import embed
 
 _COARSE_BINS, _FEW_FEATURES, _MOST_CHANNELS = 16, 3, 128
 _MOST_WHITENED = 256
@@ -91,47 +92,24 @@ def _embedding(layout: FeatureLayout, own: Hyperparameters) -> tuple[Embedding, 
     return spec, int(sizes.sum())
 
 
-class FeatureEmbedding(nn.Module):
-    """The parameters from encoded rows (B, in_features) to pre-activations (members, B, width).
+class InputPlan:
+    """How the members of an ensemble read the encoded rows.
 
-    One table holds the knots of every piecewise linear embedding and the levels of every category,
-    with some channels for each member. A category is such an embedding that is only ever read at
-    its knots.
+    Attributes:
+        knots: The rows of each member's table.
+        whitener: A matrix for the numeric features, or None. `fit_whitener` gives it its values.
     """
 
-    whitener: Tensor
-
-    def __init__(
-        self,
-        layout: FeatureLayout,
-        hyperparameters: Hyperparameters,
-        *,
-        members: int,
-        width: int,
-        generator: torch.Generator | None,
-    ) -> None:
-        super().__init__()
-        self.layout, self.hyperparameters, self.members = layout, hyperparameters, members
+    def __init__(self, layout: FeatureLayout, hyperparameters: Hyperparameters) -> None:
+        self.layout, self.hyperparameters = layout, hyperparameters
         self.in_features = layout.dense + len(layout.bins) + len(layout.levels)
-        with torch.device("cpu"):  # this follows from the layout, and so is not in a file
-            self._embedding, rows = _embedding(layout, hyperparameters)
-        self.channels, columns = self._embedding.channels, self._embedding.columns
-        zeros = functools.partial(torch.zeros, dtype=torch.float32)
-        self.table = nn.Parameter(zeros(rows, members * self.channels))
-        bound = 1 / math.sqrt(max(layout.dense + len(layout.levels), 1))
-        weight = zeros(members, layout.dense + len(columns) * self.channels, width)
-        self.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
-        # Vectors, so that the optimiser does not decay them.
-        bias = zeros(members * width).uniform_(-bound, bound, generator=generator)
-        self.bias = nn.Parameter(bias)
-        inputs = layout.dense + len(columns)
-        self.log_gain = nn.Parameter(zeros(members * inputs), hyperparameters.relevance)
-        whitened = hyperparameters.whiten and layout.dense <= _MOST_WHITENED
-        self.register_buffer("whitener", zeros(layout.dense, layout.dense) if whitened else None)
+        with torch.device("cpu"):  # This follows from the layout, and so it is not in a file.
+            self.embedding, self.knots = _embedding(layout, hyperparameters)
+        whitens, size = hyperparameters.whiten and layout.dense <= _MOST_WHITENED, layout.dense
+        self.whitener = torch.zeros(size, size, dtype=torch.float32) if whitens else None
 
-    @torch.no_grad()
     def fit_whitener(self, x: Tensor) -> None:
-        """The symmetric inverse root of the covariance, which keeps each input near its axis."""
+        """It is the covariance's symmetric inverse root, which keeps each input near its axis."""
         if self.whitener is not None and self.layout.dense:
             dense = x[:, : self.layout.dense].double()
             values, vectors = torch.linalg.eigh(dense.T @ dense / len(x))
@@ -140,23 +118,60 @@ class FeatureEmbedding(nn.Module):
             gains = torch.where(values > 1e-9, (values + floor).rsqrt(), 1.0)
             self.whitener.copy_(vectors * gains @ vectors.T)
 
-    @torch.no_grad()
-    def start_as_waves(self, generator: torch.Generator) -> None:
-        """A table of zeros would give the weights that read it no gradient at first."""
-        own, spec = self.hyperparameters, self._embedding
-        for k in range(len(spec.columns) - len(self.layout.levels) if own.waves else 0):
-            first, knots = int(spec.first[k, 0]), int(spec.last[k, 0]) + 2
-            speed, phase = self.table.new_empty(2, self.table.shape[1]).normal_(generator=generator)
-            angles = torch.linspace(0, 4, knots, dtype=torch.float32)[:, None] * speed + 3 * phase
-            self.table[first : first + knots] = own.waves / own.piecewise_linear * angles.sin()
-
     def clipped(self, x: Tensor) -> Tensor:
-        """Encoded rows as the networks take them."""
+        """Return encoded rows as the networks take them."""
         if not ((limit := self.hyperparameters.soft_clip) and (count := len(self.layout.bins))):
             return x
         numbers = x[:, :count]
         return torch.cat([numbers / (1 + (numbers / limit).square()).sqrt(), x[:, count:]], 1)
 
-    def as_embedding(self) -> Embedding:
-        fields: Any = self._embedding._replace(whitener=self.whitener)
-        return Embedding(*(f.to(self.table.device) if isinstance(f, Tensor) else f for f in fields))  # type: ignore[arg-type]
+
+class FeatureEmbedding(nn.Module):
+    """Maps clipped rows (B, in_features) to pre-activations (B, width).
+
+    One table holds the knots of every piecewise linear embedding and the levels of every category.
+    A category is such an embedding that is only ever read at its knots.
+
+    Args:
+        generator: It is None if the weights are going to be loaded.
+    """
+
+    whitener: Tensor | None
+
+    def __init__(self, plan: InputPlan, width: int, generator: torch.Generator | None) -> None:
+        super().__init__()
+        self.plan, layout, spec = plan, plan.layout, plan.embedding
+        zeros = functools.partial(torch.zeros, dtype=torch.float32)
+        self.table = nn.Parameter(zeros(plan.knots, spec.channels))
+        bound = 1 / math.sqrt(max(layout.dense + len(layout.levels), 1))
+        weight = zeros(1, layout.dense + len(spec.columns) * spec.channels, width)
+        self.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
+        self.bias = nn.Parameter(zeros(width).uniform_(-bound, bound, generator=generator))
+        gains = zeros(layout.dense + len(spec.columns))
+        self.log_gain = nn.Parameter(gains, plan.hyperparameters.relevance)
+        self.register_buffer("whitener", plan.whitener)
+        if plan.hyperparameters.waves and generator is not None:
+            self._start_as_waves(generator)
+
+    @torch.no_grad()
+    def _start_as_waves(self, generator: torch.Generator) -> None:
+        """A table of zeros would give the weights that read it no gradient at first."""
+        own, spec = self.plan.hyperparameters, self.plan.embedding
+        if not (binned := len(spec.columns) - len(self.plan.layout.levels)):
+            return
+        knots = spec.last[:binned, 0] + 2
+        feature = torch.repeat_interleave(knots)
+        knot = torch.arange(len(feature)) - (knots.cumsum(0) - knots)[feature]
+        drawn = self.table.new_empty(2, binned, spec.channels).normal_(generator=generator)
+        speed, phase = drawn[:, feature]
+        angles = (4 * knot / (knots[feature] - 1)).float()[:, None] * speed + 3 * phase
+        self.table[spec.first[feature, 0] + knot] = own.waves / own.piecewise_linear * angles.sin()
+
+    def as_operation(self) -> Embed:
+        spec, device = self.plan.embedding._replace(whitener=self.whitener), self.table.device
+        spec = Embedding._make(f.to(device) if isinstance(f, Tensor) else f for f in spec)
+        log_gain = self.log_gain if self.plan.hyperparameters.relevance else None
+        return Embed(spec, self.table, log_gain, self.weight, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return embed(self.as_operation(), x, 1, None)[0]

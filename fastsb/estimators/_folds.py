@@ -9,9 +9,9 @@ import torch
 from sklearn.model_selection import GroupKFold
 from torch import Tensor, nn
 
-from fastsb.estimators._network import MEMBERS, Ensemble
+from fastsb.estimators._network import MEMBERS
 from fastsb.kernels.reference import residual_scale_nll
-from fastsb.training import CrossFitLikelihood, FusedLikelihood
+from fastsb.training import FusedLikelihood, Likelihood
 
 # Each row is held out from one pair of members. Two held-out predictions show how much of the error
 # averaging removes, which one alone cannot.
@@ -68,12 +68,6 @@ class Folds:
         """(rows, 2)"""
         return PAIRS[torch.from_numpy(self.held_out_pair)]
 
-    def packed(self, targets: np.ndarray) -> Tensor:
-        """(rows, 1 + members): the target, and the row's weight in each member's loss."""
-        shares = torch.ones(len(PAIRS), MEMBERS).float().scatter_(1, PAIRS, 0) / (MEMBERS - 2)
-        weights = shares[self.held_out_pair] * torch.from_numpy(self.weights).float()[:, None]
-        return torch.cat([torch.from_numpy(targets).float()[:, None], weights], 1)
-
 
 def _blocks(data: Rows) -> np.ndarray | None:
     """The rows that are held out together: a group, or else a stretch of time."""
@@ -114,16 +108,11 @@ def make_folds(data: Rows, generator: np.random.Generator) -> tuple[np.ndarray, 
     return rows, Folds(y[rows], weights / weights.mean(), held_out_pair, groups)
 
 
-def of_pairs(draws: Tensor, pairs: Tensor) -> Tensor:
-    """From (members, S, B, outputs) to (2, S, B, outputs), by each row's pair."""
-    return draws.take_along_dim(pairs.T[:, None, :, None], 0)
-
-
-class OutOfFoldLikelihood(CrossFitLikelihood):
-    """For y from `Folds.packed`: each member learns from the rows that are not held out from it.
+class MemberLikelihood(Likelihood):
+    """The loss of an estimator's members, which only the fused step computes.
 
     `name` is "gaussian", "categorical", or "residual_scale" for an output that is the log scale of
-    a residual. The loss is part of an ensemble's fused step, and is never called by itself.
+    a residual.
     """
 
     def __init__(self, name: str) -> None:
@@ -132,29 +121,15 @@ class OutOfFoldLikelihood(CrossFitLikelihood):
         learned = name == "gaussian"
         self.log_scale = nn.Parameter(torch.zeros((), dtype=torch.float32)) if learned else None
 
-    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
-        return y
-
-    def _unpack(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return y[:, 0].long() if self.name == "categorical" else y[:, :1], y[:, 1:]
+    def _targets(self, name: str, y: Tensor, draws: Tensor) -> Tensor:
+        return y.long() if self.name == "categorical" else y.float()[:, None]
 
     def _as_fused(self) -> FusedLikelihood:
-        return FusedLikelihood(self.name, self.log_scale, self._unpack, _LEAST_LOG_SCALE)
+        return FusedLikelihood(self.name, self.log_scale, _LEAST_LOG_SCALE)
 
-    def prefix_losses(self, model: nn.Module, x: Tensor, y: Tensor, deepest: int) -> Tensor:
-        assert isinstance(model, Ensemble)
-        (targets, weights), outputs = self._unpack(y), model.prefixes(x, deepest)
-        outputs = outputs.softmax(3) if self.name == "categorical" else outputs
-        held_out = (weights == 0).T[:, None, :, None]
-        mean = (outputs * held_out).sum(0) / held_out.sum(0)
+    def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
         if self.name == "residual_scale":
-            return residual_scale_nll(mean, targets) * weights.sum(1)
+            return residual_scale_nll(draws.mean(0), y)
         if self.name == "categorical":
-            targets = nn.functional.one_hot(targets, mean.shape[2])
-        return (mean - targets).square().sum(2) * weights.sum(1)
-
-    def forward(self, draws: Tensor, y: Tensor) -> Tensor:
-        raise TypeError("members learn from rows of their own, so only `fit` can score them")
-
-    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
-        raise TypeError("an ensemble is scored on its own held-out rows; pass no validation")
+            draws, y = draws.softmax(2), nn.functional.one_hot(y, draws.shape[2])
+        return (draws.mean(0) - y).square().sum(1)

@@ -1,49 +1,39 @@
-"""An estimator's ensemble: `fastsb.models`' residual network, with an axis of members."""
+"""The network that an estimator's ensembles are made of, and an ensemble once it has trained."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from fastsb.estimators._embedding import FeatureEmbedding, Hyperparameters
-from fastsb.estimators._encoding import FeatureLayout
-from fastsb.functional import network_outputs, prepare_network
-from fastsb.kernels.arguments import StackOptions
-from fastsb.kernels.network import Activate, Embed, Linear, Network, Stack, StickMasks
-from fastsb.models import MemberLinear, MemberStack
-from fastsb.nn import Fusable, Sticks
+from fastsb.estimators._embedding import FeatureEmbedding, InputPlan
+from fastsb.functional import prepare_network
+from fastsb.kernels.network import Activate, Linear, Network, Stack
+from fastsb.nn import Ensemble, Fusable, PackedStack, Sticks
+from fastsb.training import joined_network
 
 MEMBERS = 6
-StoredNetworks = Callable[[Tensor], Tensor]  # from encoded rows to (members, S, B, outputs)
+_STORED_DRAWS = 3
+StoredNetworks = Callable[[Tensor], Tensor]  # It maps encoded rows to (members, S, B, outputs).
 
 
-class EnsembleSize(NamedTuple):
-    """Training needs `layers == max_depth`, and pruning then drops those that went unused."""
-
+class NetworkSize(NamedTuple):
     outputs: int
     width: int
     max_depth: int
-    layers: int
 
 
-class Ensemble(Fusable):
-    """It maps `input.clipped` rows to (S, B, members, outputs), as in prediction. `fit` trains it.
-
-    With `log_target`, `link` is (a, s, b, top): an output o predicts a exp(s min(o, top)) + b.
-    """
-
-    link: Tensor | None
+class TableNetwork(Fusable):
+    """An embedding, a stack and a linear head. It maps clipped rows to (B, outputs)."""
 
     def __init__(
-        self,
-        layout: FeatureLayout,
-        hyperparameters: Hyperparameters,
-        size: EnsembleSize,
-        *,
-        generator: torch.Generator | None = None,
+        self, plan: InputPlan, size: NetworkSize, generator: torch.Generator | None
     ) -> None:
         super().__init__()
+        self.input = FeatureEmbedding(plan, size.width, generator)
         sticks = Sticks(
             size.width,
             size.max_depth,
@@ -53,62 +43,99 @@ class Ensemble(Fusable):
             start_depth=0,
             dtype=torch.float32,
         )
-        options: Any = {"members": MEMBERS, "generator": generator}
-        self.input = FeatureEmbedding(layout, hyperparameters, width=size.width, **options)
-        self.stack = MemberStack(sticks, layers=size.layers, **options)
-        self.head = MemberLinear(size.width, size.outputs, **options)
-        link = torch.zeros(4, dtype=torch.float32) if hyperparameters.log_target else None
-        self.register_buffer("link", link)
-        if not self.input.in_features:
+        slope = 1.0 if plan.hyperparameters.linear else 0.01
+        self.stack = PackedStack(
+            sticks, mask_input=False, negative_slope=slope, generator=generator
+        )
+        head = torch.empty(1, size.outputs, size.width, dtype=torch.float32)
+        self.head = nn.Parameter(head.normal_(0, 0.3 / math.sqrt(size.width), generator=generator))
+        self.head_bias = nn.Parameter(head.new_zeros(size.outputs))
+        if not plan.in_features:
             # Without inputs only the bias learns: batch norm would magnify a constant's drift.
-            self.head.weight.requires_grad_(False).zero_()
-
-    def _as_network(self, *, training: bool = True) -> Network:
-        first, members, sticks = self.input, [*self.stack.members], self.stack.sticks
-        slope = 1.0 if first.hyperparameters.linear else members[0].negative_slope
-        log_gain = first.log_gain if first.hyperparameters.relevance else None
-        stack = Stack(
-            2,
-            layers=[member._layers() for member in members],
-            stats=[member._running_stats() for member in members],
-            options=StackOptions(True, not training, members[0].cutoff, slope),
-            masks=StickMasks(
-                sticks.log_a, sticks.log_b, sticks.temperature, sticks.prior, sticks.objective()
-            ),
-        )
-        operations = (
-            Embed(first.as_embedding(), first.table, log_gain, first.weight, first.bias),
-            Activate(1, "leaky_relu", slope),
-            stack,
-            Linear(3, self.head.weight, self.head.bias),
-        )
-        return Network(first.in_features, operations, members=len(members))
-
-    def _outputs(self, x: Tensor, masks: Tensor) -> Tensor:
-        """Return (members, S, B, outputs), with the running statistics."""
-        return network_outputs(self._as_network(training=False), x, [masks])
+            self.head.requires_grad_(False).zero_()
 
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
-        return self._outputs(x, self.stack.masks_for(num_samples)).movedim(0, 2)
+        hidden = F.leaky_relu(self.input(x), self.stack.negative_slope)
+        return F.linear(self.stack(hidden, num_samples), self.head[0], self.head_bias)
 
-    def prefixes(self, x: Tensor, deepest: int) -> Tensor:
-        """(members, 1 + deepest, B, outputs), with none to `deepest` of the layers on."""
-        members, _, layers, width = self.stack.masks.shape
-        on = x.new_ones(1 + deepest, layers).tril(-1)
-        return self._outputs(x, on[..., None].expand(members, -1, -1, width))
+    def _as_network(self) -> Network:
+        stack, sticks = self.stack, self.stack.sticks
+        operations = (
+            self.input.as_operation(),
+            Activate(1, "leaky_relu", stack.negative_slope),
+            cast(Stack, stack._as_stack(2, sticks.width, sticks._as_masks())),
+            Linear(3, self.head, self.head_bias),
+        )
+        return Network(self.input.plan.in_features, operations)
+
+
+def new_ensemble(plan: InputPlan, size: NetworkSize, generator: torch.Generator | None) -> Ensemble:
+    return Ensemble(lambda: TableNetwork(plan, size, generator), MEMBERS)
+
+
+def networks_of(ensemble: Ensemble) -> list[TableNetwork]:
+    return cast(list[TableNetwork], [*ensemble.members])
+
+
+class FittedEnsemble(nn.Module):
+    """An ensemble with fixed structures, and without the layers that none of them uses.
+
+    Attributes:
+        masks: (members, S, layers, width). Each member has the expected masks and then hard draws.
+        link: With `log_target` it is (a, s, b, top): an output o predicts a exp(s min(o, top)) + b.
+    """
+
+    masks: Tensor
+    link: Tensor | None
+
+    def __init__(self, ensemble: Ensemble, layers: int) -> None:
+        super().__init__()
+        self.ensemble, first = ensemble.requires_grad_(False).eval(), networks_of(ensemble)[0]
+        self.plan, zeros = first.input.plan, first.head.new_zeros
+        self.size = NetworkSize(*first.head.shape[1:], first.stack.max_depth)  # type: ignore[call-arg]
+        for stack in (network.stack for network in networks_of(ensemble)):
+            for tensor in (*stack.parameters(recurse=False), *stack.buffers(recurse=False)):
+                tensor.data = tensor[:layers].clone()
+        self.register_buffer("masks", zeros(MEMBERS, 1 + _STORED_DRAWS, layers, self.size.width))
+        self.register_buffer("link", zeros(4) if self.plan.hyperparameters.log_target else None)
+
+    @staticmethod
+    def after_training(ensemble: Ensemble) -> "FittedEnsemble":
+        """Draw the structures that the ensemble will predict with."""
+        sticks = networks_of(ensemble)[0].stack.sticks
+        fitted = FittedEnsemble(ensemble, layers := max(1, sticks.depth()))
+        fitted.masks[:, 0] = sticks.keep_rates()[:layers, None]
+        drawn = sticks(MEMBERS * _STORED_DRAWS)[:, :layers]
+        fitted.masks[:, 1:] = drawn.unflatten(0, (MEMBERS, -1))
+        return fitted
+
+    @property
+    def stack(self) -> PackedStack:
+        """Return the first member's stack, whose sticks are those of all."""
+        return networks_of(self.ensemble)[0].stack
+
+    @functools.cached_property
+    def _network(self) -> Network:
+        return joined_network(self.ensemble)
+
+    def scale_outputs(self, factor: float) -> None:
+        for network in networks_of(self.ensemble):
+            network.head.mul_(factor)
+            network.head_bias.mul_(factor)
+        self._network = joined_network(self.ensemble)
 
     def stored_networks(
         self, *, expected_only: bool = False, linked: bool = True
     ) -> StoredNetworks:
-        """Return a pruned ensemble's S networks for each member. The first has the expected masks.
+        """Return the S networks of each member. The first has the expected masks.
 
         Preparing them costs as much as predicting a thousand rows, so use them for every chunk.
         """
-        masks = self.stack.masks[:, :1] if expected_only else self.stack.masks
-        networks = prepare_network(self._as_network(training=False), [masks])
+        masks = self.masks[:, :1] if expected_only else self.masks
+        networks = prepare_network(self._network, [masks])
 
         def draws(x: Tensor) -> Tensor:
-            outputs = networks(self.input.clipped(x))
+            outputs = networks(self.plan.clipped(x))
             return self.linked(outputs) if linked else outputs
 
         return draws

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fastsb._metrics import LEVEL
 from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._encoding import Encoder
-from fastsb.estimators._folds import of_pairs
-from fastsb.estimators._network import StoredNetworks
+from fastsb.estimators._network import MEMBERS, StoredNetworks
 from fastsb.estimators._target_range import TargetRange
+from fastsb.training import select_members
 
 # Rows come in multiples of this, padded if need be: torch rounds the rest of an array differently,
 # and a row's prediction must not depend on its company.
@@ -114,7 +114,7 @@ class Predictor(nn.Module):
         """Return networks in which only the members `pairs` (rows, 2) predict each row."""
 
         def restricted(networks: StoredNetworks) -> StoredNetworks:
-            return lambda encoded: of_pairs(networks(encoded), pairs)
+            return lambda encoded: select_members(networks(encoded), pairs)
 
         return [*map(restricted, self.networks(expected_only=True))]
 
@@ -129,7 +129,7 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def run(self, columns: Sequence[np.ndarray], rows: int, **options: bool) -> list[np.ndarray]:
         """Call `forward` with those options, on any number of rows in bounded memory."""
-        cells = _CHUNK_ROWS * (len(columns) + self.ensembles[0].head.bias.numel())
+        cells = _CHUNK_ROWS * (len(columns) + MEMBERS * self.ensembles[0].size.outputs)
         step = _CHUNK_ROWS * min(max(_CELLS_AT_ONCE // cells, 1), _MOST_CHUNKS)
         networks, results = self.networks(), list[np.ndarray]()
         for start in range(0, max(rows, 1), step):

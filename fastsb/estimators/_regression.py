@@ -34,19 +34,19 @@ def _standardised(y: np.ndarray, centre: float, scale: float) -> np.ndarray:
 def _task(fitter: CrossFitter, centre: float, scale: float) -> Task:
     folds, scored = fitter.folds, fitter.out_of_fold
     z, logs = _standardised(folds.y, centre, scale), None
-    targets, truth = folds.packed(z), torch.from_numpy(z[: len(scored.y)])
+    truth = torch.from_numpy(z[: len(scored.y)])
     if 0 < folds.y.min() < folds.y.max() / _LEAST_RATIO and np.median(folds.y) < centre:
         log_centre, log_scale = target_moments(np.log(folds.y / scale), folds.weights)
-        logs = folds.packed(_standardised(np.log(folds.y / scale), log_centre, log_scale))
+        logs = _standardised(np.log(folds.y / scale), log_centre, log_scale)
         # Weighted by the root of y, a log-normal's mean logarithm is the logarithm of its mean.
         roots = np.sqrt(folds.y / centre)
-        logs[:, 1:] *= torch.from_numpy(roots / roots.mean())[:, None]
+        log_weights = folds.weights * roots / roots.mean()
 
     def train(plan: Plan) -> Candidate:
         if logs is None or not plan.hyperparameters.log_target:
-            return fitter.train(plan.without_logarithm(), "gaussian", targets)
-        ensemble, draws = fitter.train(plan, "gaussian", logs)
-        highest = float(logs[:, 0].max()) + 1
+            return fitter.train(plan.without_logarithm(), "gaussian", z, folds.weights)
+        ensemble, draws = fitter.train(plan, "gaussian", logs, log_weights)
+        highest = float(logs.max()) + 1
         # The exponential of a mean logarithm falls short of the mean.
         growth = (log_scale * draws[:, 0, :, 0].double().clamp(max=highest)).exp().mean(0).numpy()
         gain = (scored.weights @ (scored.y / scale)) / (scored.weights @ growth)
@@ -113,10 +113,10 @@ def train(
     residuals = _standardised(y, centre, scale) - pair.numpy()
 
     sizes = np.abs(residuals.mean(0))
-    sizes = scored.packed(sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75)
+    sizes = sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75
     steps, depth = fitter.short_run(_NOISE_EPOCHS), fitter.noise_depth
     plan = Plan("noise", _presets.NOISE, steps, depth, seconds=_NOISE_SHARE)
-    scales = fitter.train(plan, "residual_scale", sizes)
+    scales = fitter.train(plan, "residual_scale", sizes, weights)
     g, step = pool_scales(scales.draws), grid_step(y) / scale
     of_pair, noise = fit_noise(residuals, spread, g, weights, step, groups=scored.groups)
 

@@ -9,9 +9,10 @@ another, and its shape is given here with G first. Any shape with the same value
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from fastsb.kernels.arguments import Embedding, Layers, RunningStats, StackOptions, SticksObjective
@@ -291,6 +292,30 @@ class Steps(NamedTuple):
     learning_rates: Sequence[float]
     kl_weights: Sequence[float]
     factors: Sequence[Tensor] = ()
+
+
+def join_members(
+    networks: Sequence[Network], join: Callable[[Sequence[Tensor], int], Tensor] | None = None
+) -> Network:
+    """Return the ensemble of some networks that differ only in their parameters and their stacks.
+
+    `join` concatenates tensors along an axis, as `torch.cat` does by default.
+    """
+    join = join or (lambda tensors, axis: torch.cat([*tensors], axis))
+
+    def joined(*each: Operation) -> Operation:
+        if isinstance(first := each[0], Stack):
+            stacks = [op for op in each if isinstance(op, Stack)]
+            layers = [layers for op in stacks for layers in op.layers]
+            return first._replace(layers=layers, stats=[s for op in stacks for s in op.stats])
+        fields = [
+            join(values, int(name == "table")) if isinstance(values[0], Tensor) else values[0]
+            for name, *values in zip(first._fields, *each, strict=True)
+        ]
+        return type(first)._make(fields)
+
+    operations = [*map(joined, *(network.operations for network in networks))]
+    return networks[0]._replace(operations=operations, members=len(networks))
 
 
 def masks_of(operations: Sequence[Operation]) -> list[Masks]:

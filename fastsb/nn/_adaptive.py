@@ -50,7 +50,7 @@ class PackedStack(ResidualLayers, AdaptiveStack, Describable):
 
     def _parameters_per_layer(self) -> list[int]:
         each = sum(p[0].numel() for p in self.parameters(recurse=False))
-        return [0] * self.mask_input + [each] * len(self.weight)
+        return [0] * self.mask_input + [each] * (self.max_depth - self.mask_input)
 
     def _expected_network(self) -> Network | None:
         stack = self._as_stack(0, self.sticks.width, self.sticks._as_masks())

@@ -80,9 +80,8 @@ class Ensemble(nn.Module):
             self.members.append(member)
 
     def reset_parameters(self) -> None:
-        for module in self.members.modules():
-            if callable(reset := getattr(module, "reset_parameters", None)):
-                reset()
+        # A module's own method comes after its children's, as it may initialise them otherwise.
+        self.members.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
 
     def samples_per_member(self, num_samples: int) -> list[tuple[nn.Module, int]]:
         """Share out the samples as evenly as they go, and leave out the members that get none."""

@@ -79,7 +79,7 @@ class HasSlowWeights(nn.Module):
 
 
 class Fusable(nn.Module):
-    """A model that has no `forward` for training, and so describes itself to `NetworkLoss`."""
+    """A model that describes itself to the kernels, as they add noise that its `forward` lacks."""
 
     def _as_network(self) -> Network:
         raise NotImplementedError

@@ -4,6 +4,7 @@ from fastsb import _pickles
 from fastsb.training._calibration import expected_calibration_error, reliability
 from fastsb.training._class_mixture import BernoulliMixture, CategoricalMixture
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
+from fastsb.training._cross_fit import CrossFitRows, joined_network, select_members
 from fastsb.training._data import as_inputs, as_tensor, count_batches
 from fastsb.training._fit import fit, predict
 from fastsb.training._gaussian_mixture import GaussianMixture
@@ -13,7 +14,6 @@ from fastsb.training._predictive import Mixture
 from fastsb.training._probabilities import returns_probabilities
 from fastsb.training._regression import GaussianLikelihood, HeteroscedasticLikelihood
 from fastsb.training._run import History, Run
-from fastsb.training._scoring import CrossFitLikelihood
 from fastsb.training._settings import Settings
 from fastsb.training._stages import fit_in_two_stages
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from fastsb.nn import (
-    Fusable,
     Inputs,
     count_rows,
     map_rows,
@@ -30,6 +29,7 @@ from fastsb.training._boundary_layers import (
     suits,
     weight_of,
 )
+from fastsb.training._cross_fit import CrossFitSource
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._model_trials import NORMS, ModelTrials, restoring
 from fastsb.training._replicas import Replicas
@@ -301,7 +301,7 @@ def find_boundaries(
     A loader is read further only if its first rows are not standard, as those of sorted data may
     not be.
     """
-    if isinstance(model, Fusable):
+    if isinstance(source, CrossFitSource):
         return None  # An estimator's network reads rows that have been encoded for it.
     stored = replicas.all_gather(stored)[0]
     if stored is not None and not stored:

@@ -31,11 +31,12 @@ from fastsb.nn import (
     members_of,
     start_training,
 )
+from fastsb.training._cross_fit import CrossFitScorer, CrossFitSource
 from fastsb.training._fallback import Fallback
 from fastsb.training._keep_rate import DropoutProbe, candidate_keep_rate
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._replicas import Replicas
-from fastsb.training._scoring import CrossFitLikelihood, Scorer
+from fastsb.training._scoring import Scorer
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._silent_units import mirror_silent_units
 from fastsb.training._sources import ArraySource, Source
@@ -108,7 +109,7 @@ class Course:
     ) -> None:
         self._model, self._likelihood, self._source = model, likelihood, source
         self._replicas, self._run_steps = replicas, steps
-        self._cross_fit = isinstance(likelihood, CrossFitLikelihood)
+        self._cross_fit = isinstance(source, CrossFitSource)
         # With patience the epochs are only a limit, which the stages must not follow.
         self._stops_early = settings.patience is not None
         steps = min(steps, DEFAULT_STEPS) if self._stops_early else steps
@@ -134,16 +135,19 @@ class Course:
         affordable = steps * settings.batch_size // _VISITS_PER_HELD_OUT_ROW
         self._most_rows = min(max(affordable, 64), _MOST_HELD_OUT)
         parts = [(network, [held_out]) for network, held_out, _ in self.stand_ins]
-        if self.held_out_steps and not parts:
-            share = 1.0 if self._cross_fit else _HELD_OUT_SHARE
-            parts = [(model, source.hold_out(share, self._most_rows))]
+        if self.held_out_steps and not (parts or self._cross_fit):
+            parts = [(model, source.hold_out(_HELD_OUT_SHARE, self._most_rows))]
         self._held_out = Scorer(parts, likelihood, replicas)
+        self._prefix_scorer: Scorer | CrossFitScorer = self._held_out
+        if isinstance(source, CrossFitSource) and self.held_out_steps:
+            rows = source.scored_rows(self._most_rows)
+            self._prefix_scorer = CrossFitScorer(model, likelihood, rows)
         self.fallback = Fallback(functools.partial(_weights, model, self.stand_ins))
         self._probe, self._spread = DropoutProbe(), SpreadEstimate()
         self._is_finished = False
 
     def _prefix_losses(self, sticks: Sticks, keep_rate: float, depths: range) -> Tensor:
-        return self._held_out.prefix_losses(sticks, keep_rate, depths)
+        return self._prefix_scorer.prefix_losses(sticks, keep_rate, depths)
 
     @functools.cached_property
     def _trained_on(self) -> Scorer:
@@ -294,6 +298,8 @@ class Course:
     def finish(self, validation: Validation | None) -> None:
         """Call it once the model has its last weights."""
         source, self._is_finished = self._source, True
+        if self._cross_fit:
+            return  # The caller has held-out predictions of every row to calibrate on.
         if isinstance(source, ArraySource) and source.rows <= _MOST_ROWS_TO_MIRROR:
             mirror_silent_units(self._model, source.example[0])
         self._calibrate(validation)

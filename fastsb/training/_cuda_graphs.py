@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._warnings import warn
-from fastsb.nn import is_builtin
+from fastsb.nn import Inputs, is_builtin, map_rows, row_tensors
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._steps import GeneralStep, Scalar, StepByStep, StepParts
 
 # From x, y and the learning rate to the loss.
-_StepFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
-_BatchKind = tuple[torch.Size, torch.dtype, torch.Size, torch.dtype]  # of x and of y
+_StepFunction = Callable[[Tensor, Inputs, Tensor], Tensor]
+_BatchKind = tuple[tuple[torch.Size, torch.dtype], ...]  # It describes each tensor of x and y.
 
 _WARM_UPS = 2  # the first compiles and checks the kernels, and the second shows any wait
 _MAX_CAPTURES = 8  # Each holds a batch and a graph, and takes the time of several steps to make.
@@ -54,7 +54,7 @@ def renew_gradient_accumulators(parameters: Sequence[Tensor]) -> None:
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     x: Tensor
-    y: Tensor
+    y: Inputs
     loss: Tensor
 
 
@@ -90,9 +90,10 @@ class CudaGraphRunner:
         self._warm_ups = Counter[_BatchKind]()
         self.captures: dict[_BatchKind, _Capture] = {}
 
-    def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
+    def __call__(self, x: Tensor, y: Inputs, lr: float) -> Tensor:
         self._lr.fill_(lr)
-        kind = x.shape, x.dtype, y.shape, y.dtype
+        tensors = [x, *row_tensors(y)]
+        kind = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
         if kind not in self.captures and self._may_capture and len(self.captures) < _MAX_CAPTURES:
             renew_gradient_accumulators(self._trained)
             self._warm_ups[kind] += 1
@@ -101,11 +102,11 @@ class CudaGraphRunner:
             self._try_to_capture(kind, x, y)
         if (capture := self.captures.get(kind)) is None:
             return self._step(x, y, self._lr)
-        _compat.foreach_copy([capture.x, capture.y], [x, y])
+        _compat.foreach_copy([capture.x, *row_tensors(capture.y)], tensors)
         capture.graph.replay()
         return capture.loss
 
-    def _warm_up(self, x: Tensor, y: Tensor, note_syncs: bool) -> Tensor:
+    def _warm_up(self, x: Tensor, y: Inputs, note_syncs: bool) -> Tensor:
         """A real step on the capture's stream, so that libraries set up their state for it."""
         outer = torch.cuda.current_stream(x.device)
         self._stream.wait_stream(outer)
@@ -114,7 +115,7 @@ class CudaGraphRunner:
         outer.wait_stream(self._stream)
         return loss
 
-    def _step_noting_syncs(self, x: Tensor, y: Tensor) -> Tensor:
+    def _step_noting_syncs(self, x: Tensor, y: Inputs) -> Tensor:
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -126,10 +127,10 @@ class CudaGraphRunner:
         self._may_capture = not any(_SYNC_WARNING in str(warning.message) for warning in caught)
         return loss
 
-    def _try_to_capture(self, kind: _BatchKind, x: Tensor, y: Tensor) -> None:
+    def _try_to_capture(self, kind: _BatchKind, x: Tensor, y: Inputs) -> None:
         """A capture only records the step, so the step is still to be taken if it fails."""
         try:
-            self.captures[kind] = self._capture(x.clone(), y.clone())
+            self.captures[kind] = self._capture(x.clone(), map_rows(Tensor.clone, y))
         except RuntimeError as error:
             if self._required:
                 error.add_note("fastsb could not capture the step; pass cuda_graph=False to fit")
@@ -150,7 +151,7 @@ class CudaGraphRunner:
             graph.register_generator_state(self._generator)
         return graph
 
-    def _capture(self, x: Tensor, y: Tensor) -> _Capture:
+    def _capture(self, x: Tensor, y: Inputs) -> _Capture:
         # Freeing an earlier run's graph during the capture would invalidate it.
         gc.collect()
         graph = self._new_graph()
@@ -202,10 +203,10 @@ class CudaGraphStep(StepByStep):
             self._take_general, parts.optimizer.parameters, generator, required=required
         )
 
-    def _take_general(self, x: Tensor, y: Tensor, lr: Tensor) -> Tensor:
+    def _take_general(self, x: Tensor, y: Inputs, lr: Tensor) -> Tensor:
         return torch.as_tensor(self._general.take_one(x, y, lr, self._kl_weight)[0])
 
-    def take_one(self, x: Tensor, y: Tensor, lr: float, kl_weight: float) -> tuple[Scalar, Scalar]:
+    def take_one(self, x: Tensor, y: Inputs, lr: float, kl_weight: float) -> tuple[Scalar, Scalar]:
         old = self._kl_weight
         self._kl_weight = old.fill_(kl_weight) if isinstance(old, Tensor) else kl_weight
         loss = self._runner(x, y, lr)

@@ -28,10 +28,12 @@ from fastsb.training._block_loop import train
 from fastsb.training._boundaries import find_boundaries
 from fastsb.training._checkpoint import Checkpointer, read
 from fastsb.training._course import Course, has_course
+from fastsb.training._cross_fit import CrossFitRows, CrossFitSource
 from fastsb.training._data import as_inputs
 from fastsb.training._expectation import predictive
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._loaders import open_source
+from fastsb.training._old_data import predates_held_out_rows
 from fastsb.training._reader import is_dataset
 from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
@@ -183,6 +185,8 @@ def fit(
 
     def open_data(units: Units | None) -> tuple[Source, Validation | None]:
         check, scored = PairChecker(model, likelihood, units=units), None
+        if isinstance(x, CrossFitRows):
+            return CrossFitSource(x, check, batch_size, replicas), None
         arrays = None if y is None else ArraySource(x, y, check, batch_size, replicas, groups)
         if given_validation is not None:
             validation_check = PairChecker(model, likelihood, "validation ", units)
@@ -211,8 +215,7 @@ def fit(
     if depth_search is None:
         depth_search = replicas.all_gather(saved is None or "depth_search" in saved[0]["run"])[0]
     depth_search = _checks.boolean("depth_search", depth_search)
-    if saved and saved[0]["version"] < 4 and not learning_sticks(model):
-        depth_search = False  # No rows were held out from such a model.
+    depth_search = depth_search and not (saved and predates_held_out_rows(saved[0], model))
     defaults = {"num_samples": 5 if len(members_of(model)) == 1 else 1, "lr": 1e-2}
     for module in find_variational(model):
         defaults.update(module._fit_defaults)
@@ -238,7 +241,8 @@ def fit(
     settings.depth_search = settings.depth_search and source.can_hold_out()
     options["typical_rows"] = source.typical_rows
     options["fixed_norms"] = norms_without_usable_batches(model, source)
-    options["only_tensors"] = all(isinstance(part, Tensor) for part in source.example)
+    options["cross_fit"] = cross_fit = isinstance(source, CrossFitSource)
+    options["only_tensors"] = cross_fit or all(isinstance(t, Tensor) for t in source.example)
     has_started = False
     with ExitStack() as cleanup:
         if boundaries:

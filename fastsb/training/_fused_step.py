@@ -81,8 +81,8 @@ class NetworkStep(Step):
     def is_current(self) -> bool:
         return self._is_current()
 
-    def _arrays(self, x: Inputs, y: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        y, weights = self._likelihood.unpack(y)
+    def _arrays(self, x: Inputs, y: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        y, weights = y if isinstance(y, tuple) else (y, None)  # A `CrossFitSource` has weights.
         columns = [part.reshape(len(part), part.shape[1:].numel()) for part in row_tensors(x)]
         x = columns[0].contiguous() if len(columns) == 1 else torch.cat(columns, 1)
         return x, y.contiguous(), None if weights is None else weights.contiguous()

@@ -43,8 +43,6 @@ class FusedLikelihood(NamedTuple):
 
     name: str
     log_scale: Tensor | None = None
-    # From a batch's targets to the operation's `y` and `weights`.
-    unpack: Callable[[Tensor], tuple[Tensor, Tensor | None]] = lambda y: (y, None)
     least_log_scale: float = -math.inf
 
 

@@ -14,6 +14,7 @@ from fastsb._graph import UnsupportedError
 from fastsb.nn import Annealing, Inputs, count_rows, learning_sticks, members_of
 from fastsb.training._batch_norm import small_batch_limit
 from fastsb.training._course import Course
+from fastsb.training._cross_fit import JoinedMembers
 from fastsb.training._cuda_graphs import CudaGraphStep, runs_no_user_code
 from fastsb.training._fusing import fused_or_general_step
 from fastsb.training._likelihood import Likelihood
@@ -100,12 +101,14 @@ class Run:
         typical_rows: float | None = None,
         fixed_norms: Sequence[nn.Module] = (),
         only_tensors: bool = True,
+        cross_fit: bool = False,
         row_maps: Callable[[int, int], list[Tensor]] = lambda members, seed: [],
     ) -> None:
         """Args:
         typical_rows: The usual size of the batches, if they may differ from the batch size.
         fixed_norms: The batch norms that the caller holds to their running statistics.
         only_tensors: Whether x and y are one tensor each.
+        cross_fit: Whether the batches are a `CrossFitSource`'s, which the members take as one.
         row_maps: See `Source.row_maps`.
         """
         self._typical_rows = typical_rows or min(settings.batch_size, rows)
@@ -129,7 +132,8 @@ class Run:
         # This is the first epoch that ends with the final structure.
         self._settled_epoch = min(math.floor(share * settings.epochs), settings.epochs - 1)
         self.modules = nn.ModuleDict({"model": model, "likelihood": likelihood})
-        self._members = split_into_members(model, likelihood, course.stand_ins if course else [])
+        trained = JoinedMembers(model) if cross_fit else model
+        self._members = split_into_members(trained, likelihood, course.stand_ins if course else [])
         self._row_maps = row_maps
         rule = settings.optimizer, settings.weight_decay, settings.momentum
         held = [p for sticks in learning_sticks(model) if course for p in sticks.parameters()]
@@ -139,7 +143,7 @@ class Run:
         self.generators = Generators(self.modules, next(model.parameters()).device, seed)
         self.reset_best_weights()
         self._wants_cuda_graph, self.course = cuda_graph, course
-        self._has_step = self._is_stacked = False
+        self._has_step, self._is_stacked = False, cross_fit
         if cuda_graph is not None and not isinstance(cuda_graph, bool):
             raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
         if cuda_graph and not self._can_capture():

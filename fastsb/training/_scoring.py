@@ -2,7 +2,6 @@
 
 import functools
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -37,17 +36,6 @@ from fastsb.training._threads import LayerSizes
 _TRIAL_ROWS = 32
 _SAMPLES = 16
 _MOST_DRAWN_VALUES = 1 << 22  # A model with many outputs is scored on fewer samples.
-
-
-class CrossFitLikelihood(Likelihood):
-    """This likelihood scores an ensemble in which each row is held out from some of the members.
-
-    Those members give the row's held-out loss, so `fit` does not set any rows aside itself.
-    """
-
-    @abstractmethod
-    def prefix_losses(self, model: nn.Module, x: Tensor, y: Tensor, deepest: int) -> Tensor:
-        """Return each row's held-out loss (1 + deepest, rows) with that many layers on."""
 
 
 class Score(NamedTuple):
@@ -119,11 +107,8 @@ class _NetworkScorer:
             yield draws, y
 
     def prefix_losses(self, sticks: Sticks, keep_rate: float, depths: range) -> Tensor:
-        likelihood, first = self._likelihood, self._pairs[0]
-        with self._layer_sizes.threads_for(first[0]):
-            if isinstance(likelihood, CrossFitLikelihood):
-                losses = likelihood.prefix_losses(self._model, *first, depths[-1])[depths[0] :]
-            elif fused := self._fused_prefixes(sticks):
+        with self._layer_sizes.threads_for(self._pairs[0][0]):
+            if fused := self._fused_prefixes(sticks):
                 sticks.settle(depths[-1], keep_rate)
                 losses = self._fused_losses([f.of_stack(sticks, depths) for f in fused], depths)
             else:

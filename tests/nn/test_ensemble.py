@@ -171,3 +171,10 @@ def test_wrong_arguments():
         Ensemble(lambda: nn.Linear(2, next(sizes)))
     with pytest.raises(ValueError, match="members must be at least 1"):
         Ensemble(lambda: nn.Linear(2, 2), 0)
+
+
+def test_a_reset_gives_the_members_the_scale_that_their_constructor_does():
+    net = Ensemble(lambda: MLP(400), 2)
+    built = net.members[1].input.weight.std().item()
+    net.reset_parameters()
+    assert net.members[1].input.weight.std().item() == pytest.approx(built, rel=0.05)

@@ -4,6 +4,7 @@ from fastsb.kernels.reference._chain import chain_loss
 from fastsb.kernels.reference._competition import compete, winners
 from fastsb.kernels.reference._convolution import convolution
 from fastsb.kernels.reference._dropout import dropout_factors
+from fastsb.kernels.reference._embedding import embed
 from fastsb.kernels.reference._gated import gated_kl, gated_weights, layer_kl
 from fastsb.kernels.reference._gaussian import gaussian_nll
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
