@@ -50,7 +50,7 @@ def test_a_group_is_held_out_whole_and_every_member_has_rows(count):
     (x, y), groups = plane(200), np.arange(200) % count
     _, folds = make_folds(Rows(x, y, np.ones(200), groups), np.random.default_rng(0))
     assert pd.Series(folds.held_out_pair).groupby(folds.groups).nunique().max() == 1
-    assert folds.packed(folds.y)[:, 1:].any(0).all()
+    assert (folds.pairs.flatten().bincount() < len(folds.y)).all()
     assert folds.effective_rows == pytest.approx(count, rel=0.01)
 
 

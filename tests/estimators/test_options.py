@@ -97,9 +97,9 @@ def test_a_time_limit_shortens_the_runs(monkeypatch):
     """On a clock by which a step takes 10 ms, and nothing else takes any time."""
     steps, real = [], _cross_fitting.fit
 
-    def fit(model, likelihood, x, y, **options):
-        steps.append(options["epochs"] * -(-len(x) // options["batch_size"]))
-        real(model, likelihood, x, y, **options)
+    def fit(model, likelihood, rows, **options):
+        steps.append(options["epochs"] * -(-len(rows.x) // options["batch_size"]))
+        real(model, likelihood, rows, **options)
 
     clock = types.SimpleNamespace(monotonic=lambda: sum(steps) / 100)
     for module, name, value in [

@@ -12,9 +12,12 @@ from fastsb.functional._stack_op import run_member_stacks
 from fastsb.kernels import reference
 from fastsb.kernels.arguments import StackOptions
 from fastsb.models import MLP, create
-from fastsb.nn import Ensemble
+from fastsb.nn import Ensemble, map_rows
 from fastsb.training import GaussianLikelihood, Run, fit
+from fastsb.training._cross_fit import CrossFitSource
+from fastsb.training._replicas import Replicas
 from fastsb.training._settings import Settings
+from fastsb.training._sources import PairChecker
 from fastsb.training._stacked_members import StackedMembers
 from tests.gpu.test_step_counts import ROWS, new_run, work_of_second_call
 from tests.training.watching import before_each_step, interrupting_epoch
@@ -133,9 +136,10 @@ def test_the_launches_do_not_grow_with_the_members(stand_in, make):
 @pytest.mark.parametrize("rows", [300, 20_000])
 def test_the_step_of_an_estimator_never_waits(stand_in, rows, monkeypatch):
     @torch.enable_grad()
-    def first_steps(model, likelihood, x, y, batch_size, **_):
+    def first_steps(model, likelihood, data, batch_size, **_):
         settings = Settings(epochs=1, batch_size=batch_size, num_samples=1, lr=1e-2)
-        x, y = x[:batch_size].to(stand_in), y[:batch_size].to(stand_in)
+        source = CrossFitSource(data, PairChecker(model, likelihood), batch_size, Replicas())
+        x, y = map_rows(lambda tensor: tensor[:batch_size].to(stand_in), source.example)
         run = Run(
             model.to(stand_in),
             likelihood.to(stand_in),
@@ -143,6 +147,7 @@ def test_the_step_of_an_estimator_never_waits(stand_in, rows, monkeypatch):
             rows=rows,
             seed=0,
             cuda_graph=False,
+            cross_fit=True,
         )
         works.append(work_of_second_call(lambda _: run.step_on(x, y, 1e-3)))
         raise KeyboardInterrupt
