@@ -28,7 +28,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 8 --dist wor
 test: $(VENV)/.dev build
 	$(PYTEST) -m 'not full'
 
-test-full: $(VENV)/.dev build
+test-full: $(VENV)/.dev $(VENV)/vision build
 	$(PYTEST)
 
 # The kernels' tests against a cross-compiled, emulated extension. ARM_CXX chooses the compiler.
@@ -106,6 +106,11 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet 'fastsb[dev]' $(PINS)
 	touch $@
+
+# torchvision gets a folder of its own. Beside a CPU build of torch it fails to import, and
+# transformers would then fail too.
+$(VENV)/vision: | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ torchvision
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet 'fastsb[bench]' $(PINS)

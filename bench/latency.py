@@ -10,8 +10,8 @@ from torch import nn
 
 import fastsb
 from bench.formatting import milliseconds
-from fastsb.compression import count_flops, flop_rows, latencies
-from fastsb.io import open_session
+from fastsb._structure import count_flops, flop_rows
+from fastsb.io import latencies, open_session
 
 _COLUMNS = (f"{engine}, batch {n}" for engine in ("PyTorch", "onnxruntime") for n in (1, 256))
 HEADER = ["Milliseconds", "FLOPs", *_COLUMNS]

@@ -23,16 +23,16 @@ from torch.nn.utils import prune
 import fastsb
 from bench.formatting import table
 from fastsb._files import write_atomically
+from fastsb._structure import affine_layers, lower
 from fastsb.compression import BudgetError, CompressedModel
-from fastsb.compression._lowering import UNPRUNED, lower
-from fastsb.compression._plain import affine_layers
-from fastsb.compression._reporting import describe_layers
-from fastsb.compression._scoring import LATENCY_ROWS, LabelledRows, latencies
+from fastsb.io import describe_layers, latencies
 from fastsb.io._model_file import serialise
-from fastsb.training import CategoricalLikelihood, fit
+from fastsb.nn import UNPRUNED
+from fastsb.training import CategoricalLikelihood, LabelledRows, fit
 
 Pair = tuple[Tensor, Tensor]
 SHAPE, HELD_OUT, PRUNING_ROUNDS = (1, 28, 28), 5000, 3
+LATENCY_ROWS = 1, 256
 
 
 def dense_300(share: float) -> list[nn.Module]:
@@ -149,7 +149,7 @@ def train(arguments: argparse.Namespace) -> None:
         torch.manual_seed(seed)
         model, pruning = METHODS[method](trial)
         try:
-            options = {**pruning, **trial.recipe.tuning, "seed": seed}
+            options = {**pruning, **trial.recipe.tuning, "seed": seed, "round_weights": True}
             small = fastsb.compress(model, held_out, train=rows, **options)
         except BudgetError as error:
             print(error)

@@ -14,8 +14,10 @@ import fastsb
 from bench import latency
 from bench.formatting import table
 from bench.mnist_compression import RECIPES, scaled, split, weights_in
-from fastsb.compression import ChainPruner, LabelledRows, count_weights, describe_layers
-from fastsb.training import CategoricalLikelihood, fit
+from fastsb._structure import count_weights
+from fastsb.compression import Candidates
+from fastsb.io import describe_layers
+from fastsb.training import CategoricalLikelihood, LabelledRows, fit
 
 # The epochs with gates, the share of the weights to keep, and the epochs of fine-tuning.
 PLANS = {"LeNet-300-100": (24, 0.03, 90), "LeNet-5": (12, 0.015, 20)}
@@ -39,7 +41,7 @@ def report(paths: dict[str, list[Path]]) -> None:
     test, rows, timed = scaled(*fastsb.datasets.load_mnist()[2:]), [], []
     for name, own in paths.items():
         models = [*map(fastsb.load, own)]
-        whole = ChainPruner(RECIPES[name].network(competitors=1).eval(), test[0]).unpruned
+        whole = Candidates(RECIPES[name].network(competitors=1).eval(), test[0]).unpruned
         errors = (100 * LabelledRows("test", test, m).score(m).error for m in models)
         kept = (100 * weights_in(m) / count_weights(whole, nonzero=False) for m in models)
         units = ("-".join(str(layer.shape[0]) for layer in describe_layers(m)) for m in models)

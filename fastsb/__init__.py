@@ -17,8 +17,7 @@ if TYPE_CHECKING:
         tabular,
         training,
     )
-    from fastsb._compress import compress
-    from fastsb.compression import convert
+    from fastsb.compression import compress, convert
     from fastsb.estimators import SBClassifier, SBRegressor
     from fastsb.estimators.plots import plot_depth, plot_reliability
     from fastsb.io import export_onnx, load, save
@@ -35,8 +34,7 @@ _HOMES = {
     **dict.fromkeys(("backend", "backend_info"), "kernels"),
     **dict.fromkeys(("export_onnx", "load", "save"), "io"),
     **dict.fromkeys(("DepthScheduler", "kl_loss", "sample", "summary"), "nn"),
-    "compress": "_compress",
-    "convert": "compression",
+    **dict.fromkeys(("compress", "convert"), "compression"),
     "parameter_groups": "training",
     **dict.fromkeys(("plot_depth", "plot_reliability"), "estimators.plots"),
 }

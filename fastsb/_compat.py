@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -29,6 +30,34 @@ onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
     """Each with its path as Python writes it, such as x['mask']."""
     return [(name + keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
+
+
+Operator = torch._ops.OpOverload
+DispatchMode = TorchDispatchMode
+
+
+def operator_argument(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object], name: str
+) -> object:
+    """Return an argument of a call by its name, or None if the operator has no such argument."""
+    for position, argument in enumerate(operator._schema.arguments):
+        if argument.name == name:
+            is_given = position < len(args)
+            return args[position] if is_given else kwargs.get(name, argument.default_value)
+    return None
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def set_packed_attention(attention: nn.MultiheadAttention, is_packed: bool) -> None:
+    """torch's transformer layers bypass the `forward` of an attention that is marked as packed."""
+    attention._qkv_same_embed_dim = is_packed
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
 
 
 def has_amx() -> bool:

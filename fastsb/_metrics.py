@@ -35,6 +35,11 @@ def reliability_bins(confidence: Tensor, correct: Tensor, weights: Tensor) -> Te
     return sums / torch.stack([sums[2], sums[2], weights.sum().expand_as(sums[2])])
 
 
+def calibration_gaps(confidence: Tensor, correct: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+    """Return the sum of accuracy less confidence in each bin."""
+    return torch.bincount(confidence_bins(confidence), (correct - confidence) * weights, _BINS)
+
+
 def class_scores(log_probs: Tensor, y: Tensor, weights: Tensor | None = None) -> ClassScores:
     """For checked log probabilities (rows, classes) and labels (rows,).
 
@@ -44,7 +49,7 @@ def class_scores(log_probs: Tensor, y: Tensor, weights: Tensor | None = None) ->
     best, guess = log_probs.double().max(1)
     confidence, correct = best.exp(), (guess == y).double()
     weights = torch.ones_like(best) if weights is None else weights
-    gaps = torch.bincount(confidence_bins(confidence), (correct - confidence) * weights, _BINS)
+    gaps = calibration_gaps(confidence, correct, weights)
     terms = 1 - correct, log_probs.double().gather(1, y[:, None])[:, 0]
     sums = *((term * weights).sum() for term in terms), gaps.abs().sum()
     return ClassScores(*(float(total / weights.sum()) for total in sums))

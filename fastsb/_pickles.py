@@ -16,10 +16,24 @@ _BASELINES = "fastsb.models.baselines."
 
 # By module of the release, what each name has become. A final dot keeps the name.
 _MOVED: dict[str, dict[str, str]] = {
+    "_compress": {"compress": "fastsb."},
     "_tables": {},
     "_tables._columns": {"Column": "fastsb.tabular."},
     "_tables._reading": {"read_table": "fastsb.tabular."},
-    "compression._compress": {"BudgetError": "fastsb.compression.", "compress": "fastsb."},
+    "compression._conversion": {},
+    "compression._conversion._convert": {"convert": "fastsb."},
+    "compression._conversion._cost": {"FlopModel": "fastsb.compression._cost."},
+    "compression._conversion._gates": {"Gates": "fastsb.compression._gates."},
+    "compression._conversion._groups": {"Group": "fastsb.compression._groups."},
+    "compression._conversion._model": {
+        "_BlockGate": "fastsb.compression._hooks.BlockGate",
+        "_InputGate": "fastsb.compression._hooks.InputGate",
+    },
+    "compression._plain": dict.fromkeys(
+        ("CompressedModel", "Residual", "ResponseNorm", "Scale", "Select", "Spread", "Winners"),
+        "fastsb.compression.",
+    ),
+    "compression._removal": {"Axis": "fastsb.compression._old_data.LayerSide"},
     "compression._report": {
         **dict.fromkeys(("LayerReport", "Report"), "fastsb.compression."),
         "Measures": "fastsb.compression.Measurements",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import fastsb
 from bench.convert import methods
 from bench.convert.tasks import TASKS, accuracy, rows_of, shuffled
-from fastsb.compression import count_flops, flop_rows
+from fastsb._structure import count_flops, flop_rows
 from fastsb.experiments.runner import Job, JobState, Store
 
 OURS, _TRIAL_SEED = "fastsb", 100

@@ -1,7 +1,6 @@
 """Ways to reach a share of the FLOPs. Each trains on the same rows, once, through `fit`."""
 
 import copy
-import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,16 @@ from torch import Tensor, nn
 
 import fastsb
 from bench.convert.tasks import Pair, Task, rows_of
-from fastsb.compression import LabelledRows, count_flops, fine_tuned
+from fastsb._structure import count_flops
+from fastsb.compression import Tuning, fine_tuned
 from fastsb.nn import take_rows
+from fastsb.training import CategoricalLikelihood, LabelledRows
 
 _ROUNDS, _PRUNING_SHARE = 4, 0.6  # of gradual pruning, which ends when fastsb's does
 _GRADIENT_ROWS, _BISECTIONS = 1024, 8
 
 
 def converted(task: Task, model: nn.Module, rows: Pair, share: float, **options: Any) -> nn.Module:
-    """The result has been through `compress`, so its weights alone are rounded."""
     gated = fastsb.convert(model, rows[0], max_flops=share)
     task.train(gated, rows, **options)
     train, validation = task.split()
@@ -30,18 +30,13 @@ def converted(task: Task, model: nn.Module, rows: Pair, share: float, **options:
     )
 
 
-@functools.cache
-def _teacher_logits(task: Task, folder: Path) -> Tensor:
-    model = task.trained(folder)
-    return LabelledRows("train", task.split()[0], model).outputs(model)
-
-
 def tuned_as_ours(task: Task, small: nn.Module, folder: Path, *, lr: float, seed: int) -> nn.Module:
     """A baseline's result, after the fine-tuning that `compress` gives a converted model."""
-    train, validation = (LabelledRows("rows", pair, small.eval()) for pair in task.split())
-    teaches = validation.score(task.trained(folder)).error < validation.score(small).error
-    logits = _teacher_logits(task, folder) if teaches else None
-    tuned = fine_tuned(small, train, teacher_logits=logits, lr=lr, **task.tuning(seed))
+    likelihood, teacher = CategoricalLikelihood(), task.trained(folder)
+    train, validation = (LabelledRows("rows", p, small.eval(), likelihood) for p in task.split())
+    teaches = validation.score(teacher).error < validation.score(small).error
+    tuning = Tuning(train, {"lr": lr, **task.tuning(seed)})
+    tuned = fine_tuned(small, tuning, teacher if teaches else None, distils=teaches)
     return min(small, tuned, key=lambda model: validation.score(model)[:2])
 
 

@@ -23,7 +23,7 @@ _OPTIONS: dict[str, tuple[type, float | None, str]] = {
     "max_kept": (float, None, "keep at most this share of the weights"),
     "max_flops": (float, None, "prune to this share of the FLOPs, and no further"),
     "epochs": (int, 10, "of fine-tuning"),
-    "batch_size": (int, 128, "of fine-tuning"),
+    "batch_size": (int, 128, "of scoring, timing and fine-tuning"),
     "lr": (float, 2e-3, "of fine-tuning"),
     "input_dropout": (float, 0.0, "the share of the inputs that fine-tuning drops"),
     "seed": (int, None, "of fine-tuning"),
@@ -60,6 +60,9 @@ def _compress(arguments: argparse.Namespace) -> None:
     validation = read_pair(arguments.validation)
     train = None if arguments.train is None else read_pair(arguments.train)
     options = {name: getattr(arguments, name) for name in (*_OPTIONS, "sparse_filters")}
+    options["round_weights"] = arguments.round_weights
+    if arguments.likelihood:
+        options["likelihood"] = fastsb.training.LIKELIHOODS[arguments.likelihood]()
     try:
         small = fastsb.compress(model, validation, train=train, **options)
     except fastsb.compression.BudgetError as error:
@@ -107,6 +110,11 @@ def add_commands(commands: Any) -> None:
     compress.add_argument("--train", type=Path, metavar="NPZ", help="x and y to fine-tune on")
     meaning = "also prune single weights of convolutions, for a smaller file"
     compress.add_argument("--sparse-filters", action="store_true", help=meaning)
+    meaning = "it gives the error (default: the one that fit trained the model with)"
+    names = "categorical", "bernoulli", "gaussian", "heteroscedastic"
+    compress.add_argument("--likelihood", choices=names, help=meaning)
+    meaning = "round the weights to few bits (default: those that have a posterior)"
+    compress.add_argument("--round-weights", action=argparse.BooleanOptionalAction, help=meaning)
     for name, (kind, default, meaning) in _OPTIONS.items():
         meaning += "" if default is None else " (default: %(default)s)"
         flag = f"--{name.replace('_', '-')}"

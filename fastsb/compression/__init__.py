@@ -1,13 +1,18 @@
-"""`convert`, pruning and rounding, and the model and the report that `fastsb.compress` returns."""
+"""`convert` and `compress`, and the models and the reports that they return."""
 
 from fastsb import _pickles
-from fastsb.compression._chain import NotAChainError, is_layer, layers_of, left_in_training, traced
-from fastsb.compression._conversion import ConversionReport, GatedModel, convert
-from fastsb.compression._floats import FloatFormat, pack, quantise, unpack
-from fastsb.compression._flops import count_flops, flop_rows
-from fastsb.compression._lowering import UNPRUNED, lower, lower_within
-from fastsb.compression._plain import (
-    CompressedModel,
+from fastsb._structure import PrunedAttention
+from fastsb.compression._candidates import Candidates
+from fastsb.compression._compress import compress
+from fastsb.compression._convert import convert
+from fastsb.compression._gated_model import ConversionReport, GatedModel
+from fastsb.compression._judging import Judge
+from fastsb.compression._pruning import Goal, prune
+from fastsb.compression._reporting import BudgetError
+from fastsb.compression._tuning import Tuning, fine_tuned
+from fastsb.io import LayerReport, Measurements, Report
+from fastsb.models import CompressedModel
+from fastsb.nn import (
     KeptBlocks,
     PlainLayers,
     Residual,
@@ -17,29 +22,7 @@ from fastsb.compression._plain import (
     Spread,
     Standardise,
     Winners,
-    format_of,
-    set_format,
 )
-from fastsb.compression._pruners import ChainPruner, ConvertedPruner, Pruner
-from fastsb.compression._pruning import (
-    PruningOptions,
-    PruningResult,
-    count_weights,
-    prune_and_round,
-)
-from fastsb.compression._removal import removals_of, repeat_removals
-from fastsb.compression._reporting import (
-    BudgetError,
-    LayerReport,
-    Measurements,
-    PortableReport,
-    Report,
-    describe_layers,
-)
-from fastsb.compression._scoring import Forward, LabelledRows, disagreement, latencies, repeat_rows
-from fastsb.compression._shrinking import for_inference, pad_channels, shrink
-from fastsb.compression._tuning import fine_tuned
-from fastsb.compression._watchers import changing_hooks, without_watchers
 
 __all__ = [
     "BudgetError",
@@ -50,6 +33,7 @@ __all__ = [
     "LayerReport",
     "Measurements",
     "PlainLayers",
+    "PrunedAttention",
     "Report",
     "Residual",
     "ResponseNorm",

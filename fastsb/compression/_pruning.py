@@ -1,125 +1,129 @@
-"""From a trained model to a small one: threshold, shrink, fine-tune, round."""
+"""The steps from a model with scores to a small one: choose, remove, repair and round."""
 
 import bisect
-import copy
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
-from fastsb.compression import _floats
-from fastsb.compression._flops import count_flops, flop_rows
-from fastsb.compression._plain import affine_layers, set_format
-from fastsb.compression._pruners import ConvertedPruner, Pruner
-from fastsb.compression._scoring import LabelledRows, Score
-from fastsb.compression._tuning import fine_tuned
-from fastsb.nn import Inputs, take_rows
+from fastsb._structure import count_flops, count_weights, flop_rows
+from fastsb.compression._candidates import Candidates
+from fastsb.compression._judging import Judge
+from fastsb.compression._rounding import layers_to_round, rounded
+from fastsb.compression._tuning import Tuning, fine_tuned
+from fastsb.io import MOST_PRECISION
+from fastsb.nn import Inputs
+from fastsb.training import Score
 
-_FIRST_PRECISION = 3  # of a layer with no posterior variance
-_CHECKED_ROWS = 33
-_ROUNDING_SHARE = 0.25  # of the budget
-_ROUNDING_BUDGET = 0.002  # stands for the budget where there is none
-
-
-def count_weights(model: nn.Module, nonzero: bool = True) -> int:
-    weights = [layer.weight for layer in affine_layers(model)]
-    return sum(int(w.count_nonzero()) if nonzero else w.numel() for w in weights)
+_ROUNDING_SHARE = 0.25  # Rounding may use this much of the budget.
+_USUAL_BUDGET = 0.002  # It stands for the budget where there is none.
 
 
-def _first(candidates: list[float], holds: Callable[[float], bool], start: int = 0) -> int:
-    """Bisection takes it that what holds at one threshold holds at all higher ones."""
-    return bisect.bisect(candidates, False, start, key=holds)
-
-
-@torch.no_grad()
-def _rounded(model: nn.Module, extra: int) -> nn.Module:
-    """A copy with each layer in the format that its variance asks for, and `extra` more bits."""
-    model = copy.deepcopy(model)
-    layers: list[Any] = affine_layers(model)
-    for layer in layers:
-        weight, precision = layer.weight, _FIRST_PRECISION
-        if hasattr(layer, "variance") and weight.any():
-            precision = _floats.precision_for(float(layer.variance[weight != 0].mean()))
-        precision = min(precision + extra, _floats.MOST_PRECISION)
-        form = _floats.choose_format(weight, precision, getattr(layer, "group", 1))
-        weight.copy_(_floats.quantise(weight, form))
-        set_format(layer, form)
-    return model
-
-
-class PruningOptions(NamedTuple):
-    """The checked options of `compress`. `tuning` has those of `fit`."""
+class Goal(NamedTuple):
+    """These are the checked options of `compress` that say what is wanted."""
 
     budget: float | None
-    tuning: dict[str, Any]
     max_kept: float | None = None
-    input_dropout: float = 0.0
     max_flops: float | None = None
+    round_weights: bool | None = None
 
 
-class PruningResult(NamedTuple):
-    model: Any
-    threshold: float
-    limit: float  # the most validation error that the budget allows
-    before: Score  # of the original
+class Pruned(NamedTuple):
+    """Attributes:
+    limit: The most error that the budget allows.
+    before: The original's score.
+    """
+
+    model: nn.Module
+    threshold: float | None
+    limit: float
+    before: Score | None
 
 
-def _small_enough(
-    whole: nn.Module, x: Inputs, options: PruningOptions
-) -> Callable[[nn.Module], bool]:
-    weights, flops = options.max_kept, options.max_flops
-    weights = weights and weights * count_weights(whole, nonzero=False)
-    flops = flops and flops * count_flops(whole, x)
+def _first(thresholds: Sequence[float], holds: Callable[[float], bool], start: int = 0) -> int:
+    """Bisection takes it that what holds at one threshold holds at all higher ones."""
+    if start >= len(thresholds) or holds(thresholds[start]):
+        return start
+    return bisect.bisect(thresholds, False, start + 1, key=holds)
+
+
+def _size_test(whole: nn.Module, x: Inputs, goal: Goal) -> Callable[[nn.Module], bool]:
+    weights = goal.max_kept and goal.max_kept * count_weights(whole, nonzero=False)
+    flops = goal.max_flops and x is not None and goal.max_flops * count_flops(whole, flop_rows(x))
     return lambda model: (
         (not weights or count_weights(model) <= weights)
-        and (not flops or count_flops(model, x) <= flops)
+        and (not flops or count_flops(model, flop_rows(x)) <= flops)
     )
 
 
-def prune_and_round(
-    pruner: Pruner, rows: LabelledRows, training: LabelledRows | None, options: PruningOptions
-) -> PruningResult:
-    """The steps of `compress` without its report."""
-    converted, pruned = isinstance(pruner, ConvertedPruner), pruner.pruned
-    start = (before := rows.score(pruner.model)).error
-    if not math.isfinite(start):
-        raise ValueError("the model's outputs must be finite, and are not; train it again")
-    if converted:
-        start = min(start, (before := rows.score(pruner.original)).error)
-    budget = _ROUNDING_BUDGET if options.budget is None else options.budget
-    allowed = budget if rows.classes else budget * start
-    limit = start + allowed + 1e-6 * start  # sums in another order round otherwise
-    limit = math.inf if options.budget is None else limit
+def _choose(
+    candidates: Candidates, judge: Judge, x: Inputs, goal: Goal, limit: float
+) -> float | None:
+    """Return the least threshold that meets the shares, or else the highest within the budget."""
+    thresholds, chosen = candidates.thresholds(), 0
+    if goal.max_kept or goal.max_flops:
+        is_small = _size_test(candidates.unpruned, x, goal)
+        chosen = min(_first(thresholds, lambda t: is_small(candidates.at(t))), len(thresholds) - 1)
+    elif math.isinf(limit) and judge.error_name is None:
+        return None
+    if math.isfinite(limit) and not goal.max_flops:
+        most_drift = judge.drift(candidates.model) + max(goal.budget or 0, _USUAL_BUDGET)
 
-    pruner.check(take_rows(rows.x, slice(_CHECKED_ROWS)))
-    candidates, chosen = pruner.thresholds(), 0
-    if options.max_kept or options.max_flops:
-        small_enough = _small_enough(pruner.unpruned, flop_rows(rows.x), options)
-        chosen = min(_first(candidates, lambda t: small_enough(pruned(t))), len(candidates) - 1)
-    if options.budget is not None and not options.max_flops:
-        chosen = _first(candidates, lambda t: rows.score(pruned(t)).error > limit, chosen + 1) - 1
-    small = pruned(threshold := candidates[chosen])
-    if training is not None:
-        untuned = rows.score(small)
-        # A model that was converted and then trained for another task has nothing to teach.
-        teaches = converted and rows.classes and before.error < untuned.error
-        tuned = fine_tuned(
-            small,
-            training,
-            rmse=start,
-            teacher_logits=training.outputs(pruner.original) if teaches else None,
-            input_dropout=options.input_dropout,
-            **options.tuning,
-        )
-        small = tuned if rows.score(tuned)[:2] < untuned[:2] else small
-    small = pruner.for_inference(small)
+        def is_too_far(threshold: float) -> bool:
+            model = candidates.at(threshold)
+            return judge.error(model) > limit or judge.drift(model) > most_drift
 
-    exact = rows.score(small).error
-    enough = exact + _ROUNDING_SHARE * max(allowed, 0)
-    enough = min(enough, limit) if exact <= limit else enough
-    for extra in range(_floats.MOST_PRECISION + 1):
-        if rows.score(rounded := _rounded(small, extra)).error <= enough:
+        chosen = _first(thresholds, is_too_far, chosen + 1) - 1
+    return thresholds[chosen]
+
+
+def _repaired(
+    small: nn.Module, candidates: Candidates, judge: Judge, tuning: Tuning, before: Score | None
+) -> nn.Module:
+    """Return the fine-tuned model if it validates better, and else the given one."""
+    untuned, original = judge.score(small), candidates.original
+    # A model that was converted and then trained for another task has nothing to teach.
+    teaches = original is not candidates.model and bool(
+        before and untuned and before[0] < untuned[0]
+    )
+    is_needed = teaches or judge.has_other_outputs
+    tuned = fine_tuned(small, tuning, original if is_needed else None, distils=teaches)
+    score = judge.score(tuned)
+    return small if untuned and score and untuned[:2] <= score[:2] else tuned
+
+
+def _round(small: nn.Module, judge: Judge, goal: Goal, allowed: float, limit: float) -> nn.Module:
+    if not layers_to_round(small, goal.round_weights):
+        return small
+    if (exact := judge.score(small)) is None:
+        return rounded(small, goal.round_weights, None)
+    enough = exact.error + _ROUNDING_SHARE * max(allowed, 0)
+    enough = min(enough, limit) if exact.error <= limit else enough
+    most_drift = judge.drift(small) + _ROUNDING_SHARE * _USUAL_BUDGET
+    for extra in range(MOST_PRECISION + 1):
+        model = rounded(small, goal.round_weights, extra)
+        if judge.error(model) <= enough and judge.drift(model) <= most_drift:
             break
-    return PruningResult(rounded, threshold, limit, before)
+    return model
+
+
+def prune(
+    candidates: Candidates, judge: Judge, x: Inputs, goal: Goal, tuning: Tuning | None = None
+) -> Pruned:
+    """Take the steps of `compress` but its report. The FLOPs are counted on rows of `x`."""
+    before, allowed, limit = judge.score(candidates.model), 0.0, math.inf
+    if before is not None:
+        if not math.isfinite(start := before.error):
+            raise ValueError("the model's outputs must be finite, and are not; train it again")
+        if candidates.original is not candidates.model:
+            before = judge.score(candidates.original) or before
+            start = min(start, before.error)
+        allowed = judge.allowance(_USUAL_BUDGET if goal.budget is None else goal.budget, start)
+        # Sums in another order round otherwise.
+        limit = math.inf if goal.budget is None else start + allowed + 1e-6 * abs(start)
+    small = candidates.at(threshold := _choose(candidates, judge, x, goal, limit))
+    if tuning is not None:
+        small = _repaired(small, candidates, judge, tuning, before)
+    small = _round(candidates.for_inference(small), judge, goal, allowed, limit)
+    return Pruned(small, threshold, limit, before)

@@ -1,134 +1,95 @@
-"""What compression or export did to a model, and how that is printed."""
+"""Measures the result of `compress` as its file loads, and checks it against what was asked."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import copy
+from collections.abc import Sequence
+from typing import cast
 
-from tabulate import tabulate
 from torch import nn
 
-from fastsb.compression._plain import affine_layers, format_of
-
-
-@dataclass(frozen=True)
-class Measurements:
-    """One model, measured.
-
-    Attributes:
-        error: The share of wrong classes, or the RMSE of a regression; None with no rows to score.
-        ece: The expected calibration error of a classifier, over 15 bins.
-        weights: The weights of its linear and convolutional layers; after compression, those that
-            are not zero.
-        bytes: The size of its file.
-        latency: Median milliseconds on the CPU, for each batch size.
-        flops: Of its products, convolutions and attention for one row, with zeros counted; two for
-            each multiply-add. None where they were not counted.
-    """
-
-    error: float | None
-    ece: float | None
-    weights: int
-    bytes: int
-    latency: dict[int, float]
-    flops: int | None = None
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    """A weight tensor: `bits` is 1 for the sign, the exponent's bits, and `precision`."""
-
-    shape: tuple[int, ...]
-    weights: int
-    bits: int
-    precision: int
-
-
-def describe_layers(model: nn.Module) -> tuple[LayerReport, ...]:
-    layers = []
-    for layer in affine_layers(model):
-        form = format_of(layer)
-        bits = (32, 23) if form is None else (form.bits, form.precision)
-        weights = int(layer.weight.count_nonzero())
-        layers.append(LayerReport(tuple(layer.weight.shape), weights, *bits))
-    return tuple(layers)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    return tabulate(
-        rows, tablefmt="plain", disable_numparse=True, stralign="right", colalign=["left"]
-    )
-
-
-@dataclass(frozen=True)
-class Report:
-    """A model before and after; print it.
-
-    Attributes:
-        before: For `compress`, the unpruned predictor in float32, without its posterior.
-        after: Measured on the model that the new file's bytes load as.
-        layers: The linear and convolutional layers that are left.
-        threshold: Gates and units that scored below this were removed.
-    """
-
-    before: Measurements
-    after: Measurements
-    layers: tuple[LayerReport, ...]
-    threshold: float | None = None
-
-    @property
-    def weights_kept(self) -> float:
-        """r_W, a share between 0 and 1."""
-        return self.after.weights / max(self.before.weights, 1)
-
-    @property
-    def flops_kept(self) -> float | None:
-        """Likewise, if they were counted."""
-        old, new = self.before.flops, self.after.flops
-        return None if old is None or new is None else new / max(old, 1)
-
-    def __str__(self) -> str:
-        before, after = self.before, self.after
-        rows = [["", "before", "after", ""]]
-
-        def add(label: str, read: Callable[[Measurements], Any], form: str, note: str = "") -> None:
-            if read(before) is not None and read(after) is not None:
-                rows.append([label, form.format(read(before)), form.format(read(after)), note])
-
-        def gain(old: float, new: float, better: str, worse: str) -> str:
-            return f"{old / new:.1f}x {better}" if old >= new else f"{new / old:.1f}x {worse}"
-
-        classes = before.ece is not None
-        add("error" if classes else "RMSE", lambda m: m.error, "{:.2%}" if classes else "{:.4g}")
-        add("ECE", lambda m: m.ece, "{:.2%}")
-        add("weights", lambda m: m.weights, "{:,}", f"r_W {self.weights_kept:.2%}")
-        add("FLOPs", lambda m: m.flops, "{:,}", f"{self.flops_kept or 0:.2%} kept")
-        add(
-            "bytes", lambda m: m.bytes, "{:,}", gain(before.bytes, after.bytes, "smaller", "larger")
-        )
-        for size, old in before.latency.items():
-            times = old, after.latency[size]
-            cells = [f"{ms:.3f} ms" for ms in times]
-            rows.append([f"latency, batch {size}", *cells, gain(*times, "faster", "slower")])
-        layers = [["layer", "shape", "weights", "bits", "precision"]]
-        for i, layer in enumerate(self.layers, 1):
-            numbers = (f"{n:,}" for n in (layer.weights, layer.bits, layer.precision))
-            layers.append([str(i), " x ".join(map(str, layer.shape)), *numbers])
-        parts = [_table(rows), _table(layers)] if self.layers else [_table(rows)]
-        parts += [] if self.threshold is None else [f"threshold {self.threshold:.4g}"]
-        return "\n\n".join(parts)
-
-
-class PortableReport(Report):
-    """On a model that runs without fastsb. A pickle of that holds the report's text."""
-
-    def __reduce__(self) -> Any:
-        return str, (str(self),)
-
-    def __deepcopy__(self, memo: Any) -> "PortableReport":
-        return self
+from fastsb._structure import count_flops, count_weights, flop_rows
+from fastsb.compression._candidates import Candidates
+from fastsb.compression._gated_model import GatedModel
+from fastsb.compression._judging import Judge
+from fastsb.compression._pruning import Goal, Pruned
+from fastsb.io import (
+    Measurements,
+    PortableReport,
+    Report,
+    describe_layers,
+    deserialise,
+    latencies,
+    serialise_any,
+)
+from fastsb.models import CompressedModel
+from fastsb.nn import Inputs
+from fastsb.training import Score, likelihood_name, note_likelihood
 
 
 class BudgetError(ValueError):
     """No model met the budget. `model` is the nearest one, with its report."""
 
-    model: Any
+    model: Inputs
+
+
+def _measure(
+    model: nn.Module, score: Score | None, size: int, x: Inputs, *, is_pruned: bool
+) -> Measurements:
+    error, _, ece = score or (None, None, None)
+    flops = None if x is None else count_flops(model, flop_rows(x))
+    return Measurements(error, ece, count_weights(model, nonzero=is_pruned), size, {}, flops)
+
+
+def with_report(
+    pruned: Pruned,
+    candidates: Candidates,
+    judge: Judge,
+    x: Inputs,
+    timed: Inputs,
+    sizes: Sequence[int],
+) -> nn.Module:
+    """The FLOPs are counted on rows of `x`. Batches of these `sizes` are made from `timed`."""
+    source, unpruned = candidates.model, candidates.unpruned
+    is_converted, device = isinstance(source, GatedModel), next(source.parameters()).device
+    note_likelihood(pruned.model, likelihood_name(source))
+    data, into = (
+        serialise_any(pruned.model),
+        pruned.model if is_converted else copy.deepcopy(source),
+    )
+    model = deserialise(data, into=None if isinstance(pruned.model, CompressedModel) else into)
+    note_likelihood(model.to(device), likelihood_name(source))
+    before = _measure(unpruned, pruned.before, len(serialise_any(unpruned)), x, is_pruned=False)
+    after = _measure(model, judge.score(model), len(data), x, is_pruned=True)
+    drift = judge.drift(model) if judge.has_other_outputs else None
+    if sizes:
+        references = dict.fromkeys([candidates.original, unpruned])
+        *slow, quick = latencies([m.cpu() for m in (*references, model)], timed, sizes)
+        before.latency.update({size: min(times[size] for times in slow) for size in quick})
+        after.latency.update(quick)
+    gateable = cast(GatedModel, source).report.gateable_flops if is_converted else None
+    model.report = (PortableReport if is_converted else Report)(
+        before, after, describe_layers(model), pruned.threshold, judge.error_name, gateable, drift
+    )
+    return model.to(device)
+
+
+def check_goal(model: nn.Module, goal: Goal, *, limit: float, remedy: str) -> None:
+    report, max_kept, max_flops = cast(Report, model.report), goal.max_kept, goal.max_flops
+    form = ".2%" if report.error_name == "error" else ".4g"
+    if max_kept is not None and report.weights_kept > max_kept:
+        cause = f"the highest threshold keeps {report.weights_kept:.2%} of the weights"
+        message = f"max_kept={max_kept:g} cannot be met: {cause}; raise it"
+    elif max_flops is not None and (report.flops_kept or 0) > max_flops:
+        cause = f"the highest threshold keeps {report.flops_kept:.2%} of the FLOPs"
+        message = f"max_flops={max_flops:g} cannot be met: {cause}; raise it"
+    elif report.after.error is not None and report.after.error > limit:
+        shares = " or max_kept" * bool(max_kept) + " or max_flops" * bool(max_flops)
+        message = (
+            f"the budget cannot be met: with {report.weights_kept:.2%} of the weights the "
+            f"validation error is {report.after.error:{form}}, and the limit is {limit:{form}}; "
+            f"raise budget{shares}, or {remedy}"
+        )
+    else:
+        return
+    error = BudgetError(message)
+    error.model = model
+    raise error

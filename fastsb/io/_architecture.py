@@ -11,25 +11,29 @@ from torch.overrides import TorchFunctionMode
 
 import fastsb.models
 import fastsb.nn
-from fastsb import _compat, compression
+import fastsb.training
+from fastsb import _compat
 from fastsb._container import as_json
-from fastsb.compression import is_layer, traced
+from fastsb._structure import is_layer, traced
 from fastsb.io import _old_data
 from fastsb.nn import unwrapped
-from fastsb.training import (
-    BernoulliLikelihood,
-    CategoricalLikelihood,
-    GaussianLikelihood,
-    HeteroscedasticLikelihood,
-)
 
 UNUSED = "unused."  # before the name of a tensor that the rebuilt model has no place for
 
 _CONV = "in_channels out_channels kernel_size stride padding dilation"
 _BATCH_NORM = "num_features eps momentum affine track_running_stats"
-_UNITS = "bias norm cutoff negative_slope activation layer_norm"
-_STICKS = "max_depth prior temperature start start_depth max_keep_rate"
-_GATED = "competitors bias relu gates alpha temperature threshold weighted_kl"
+
+
+def _declared(name: str) -> dict[type, str]:
+    """Return the classes of fastsb's that say how they are stored, by an attribute of this name."""
+    packages = fastsb.nn, fastsb.models, fastsb.training
+    found = (value for package in packages for value in vars(package).values())
+    return {
+        kind: getattr(kind, name)
+        for kind in found
+        if isinstance(kind, type) and hasattr(kind, name)
+    }
+
 
 # Classes that their constructor rebuilds, and the attributes that it takes as arguments.
 _LAYERS: dict[type, str] = {
@@ -59,39 +63,16 @@ _LAYERS: dict[type, str] = {
     nn.Softmax: "dim",
     nn.LogSoftmax: "dim",
     **dict.fromkeys((nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh, nn.Sigmoid), ""),
-    **dict.fromkeys((BernoulliLikelihood, CategoricalLikelihood), "temperature"),
-    GaussianLikelihood: "outputs",
-    HeteroscedasticLikelihood: "",
-    fastsb.nn.LWTALinear: f"in_features out_features unit_gates {_GATED}",
-    fastsb.nn.LWTAConv2d: f"{_CONV} pooled norm {_GATED}",
-    fastsb.nn.MaskedResidualLinear: f"features {_UNITS}",
-    fastsb.nn.MaskedResidualConv1d: f"channels kernel_size {_UNITS}",
-    fastsb.nn.MaskedResidualConv2d: f"channels kernel_size {_UNITS}",
-    fastsb.nn.AdaptiveDepthMLP: f"features mask_input {_STICKS} {_UNITS}",
-    fastsb.nn.AdaptiveDepthConv1d: f"channels kernel_size mask_input {_STICKS} {_UNITS}",
-    fastsb.nn.AdaptiveDepthConv2d: f"channels kernel_size mask_input {_STICKS} {_UNITS}",
-    fastsb.nn.AdaptiveDepth: f"features feature_dim adds_residual min_keep_rate cutoff {_STICKS}",
-    compression.Winners: "competitors dim pooled",
-    compression.Select: "kept dim",
-    compression.Spread: "features dim",
-    compression.Scale: "features dim",
-    compression.Standardise: "dim",
-    compression.ResponseNorm: "channels size alpha beta k",
+    **_declared("_stored_arguments"),
 }
 # Classes that are no more than their children and these attributes.
 _CONTAINERS: dict[type, str] = {
-    **dict.fromkeys((nn.Sequential, nn.ModuleList, nn.ModuleDict, compression.Residual), ""),
-    **dict.fromkeys((fastsb.models.MLP, fastsb.models.ConvNet), ""),
-    **dict.fromkeys((fastsb.models.LeNet300, fastsb.models.LeNet5), "row_shape"),
-    **dict.fromkeys((fastsb.models.CifarNet, fastsb.models.VGG), "row_shape"),
-    compression.CompressedModel: "row_shape",
-    compression.PlainLayers: "row_axes",
-    compression.KeptBlocks: "rates adds_residual",
-    fastsb.nn.Ensemble: "",
+    **dict.fromkeys((nn.Sequential, nn.ModuleList, nn.ModuleDict), ""),
+    **_declared("_stored_attributes"),
 }
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
 # Attributes that are None unless stored.
-_EMPTY = {fastsb.models.MLP: "input_norm", compression.CompressedModel: "report"}
+_EMPTY: dict[type, str] = {fastsb.models.MLP: "input_norm"}
 
 
 class UnknownLayerError(TypeError):

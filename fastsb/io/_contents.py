@@ -6,12 +6,13 @@ from torch import nn
 
 import fastsb
 from fastsb._container import Header, Tensors
+from fastsb._structure import NotAChainError
 from fastsb._warnings import warn
-from fastsb.compression import NotAChainError
 from fastsb.io import _old_data
 from fastsb.io._architecture import UnknownLayerError
 from fastsb.io._model_file import MODEL_FILE, assemble_with_rest, serialise
 from fastsb.io._state_file import STATE, load_into, read_state, serialise_state
+from fastsb.training import note_likelihood
 
 
 class Storable:
@@ -51,7 +52,11 @@ def _estimator(header: Header, tensors: Tensors) -> Storable:
 
 
 def deserialise(data: bytes, source: object = "the data", *, into: nn.Module | None = None) -> Any:
+    likelihood = None
+
     def build(header: Header, tensors: Tensors) -> Any:
+        nonlocal likelihood
+        likelihood = str(header["likelihood"]) if "likelihood" in header else None
         if _old_data.is_old(header):
             header = _old_data.upgraded(header)
         node = header["model"]
@@ -71,4 +76,6 @@ def deserialise(data: bytes, source: object = "the data", *, into: nn.Module | N
         raise ValueError(found)
     if into is not None and isinstance(found, Storable):
         raise ValueError(f"into is for networks, and {source} holds an estimator; leave it out")
-    return found if into is None else load_into(into, found, source)
+    model = found if into is None else load_into(into, found, source)
+    note_likelihood(model, likelihood)
+    return model

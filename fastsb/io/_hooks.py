@@ -11,7 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fastsb import _compat
-from fastsb.compression import changing_hooks, is_layer, left_in_training
+from fastsb._structure import changing_hooks, is_layer, left_in_training
 from fastsb.nn import unwrapped
 
 _REMOVERS = {

@@ -6,18 +6,12 @@ from torch.nn.parameter import is_lazy
 
 from fastsb import _checks
 from fastsb._container import FileFormat, Header, Tensors, as_json, checksum
-from fastsb.compression import (
-    FloatFormat,
-    format_of,
-    pack,
-    quantise,
-    removals_of,
-    set_format,
-    unpack,
-)
+from fastsb._structure import NotAChainError, removals_of
 from fastsb.io import _architecture, _old_data
+from fastsb.io._floats import FloatFormat, format_of, pack, quantise, set_format, unpack
 from fastsb.io._hooks import check_unpatched
 from fastsb.nn import AdaptiveDepth, unwrapped
+from fastsb.training import likelihood_name
 
 # Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
@@ -93,6 +87,8 @@ def write(model: nn.Module, header: Header, state: Tensors, *, packs: bool = Tru
     if sum(state[name].numel() for name in packed) > _most_packed(tensors):
         return write(model, header, state, packs=False)
     common = {"version": MODEL_FILE.newest, "kind": "network", "packed": packed}
+    if likelihood := likelihood_name(model):
+        common["likelihood"] = likelihood
     return MODEL_FILE.write(common | header, tensors)
 
 
@@ -128,6 +124,20 @@ def serialise(model: nn.Module) -> bytes:
     removals = removals_of(model)
     node = described.node | ({"removals": removals} if removals else {})
     return write(model, {"model": node}, state)
+
+
+def can_rebuild(model: nn.Module) -> bool:
+    """Return whether a file can hold the architecture of all the layers in a chain."""
+    try:
+        _architecture.Description(model)
+    except (_architecture.UnknownLayerError, NotAChainError):
+        return False
+    return True
+
+
+def check_storable(model: nn.Module) -> None:
+    """Raise TypeError or ValueError if no file could hold even the model's state."""
+    dense_state(model)
 
 
 def state_of(model: nn.Module) -> Tensors:

@@ -20,7 +20,7 @@ from fastsb._attributes import (
     is_from,
     own_attributes,
 )
-from fastsb.compression import changing_hooks, is_layer
+from fastsb._structure import changing_hooks, is_layer
 from fastsb.io._attribute_use import AttributeUse
 from fastsb.nn import AdaptiveDepth
 

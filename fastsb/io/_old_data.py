@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from torch.nn.parameter import is_lazy
 import fastsb.nn
 from fastsb import _compat
 from fastsb._container import Header, Tensors, as_bytes, as_json
-from fastsb.compression import is_layer
+from fastsb._structure import Record, axes_of_side, is_layer
 from fastsb.training import BernoulliLikelihood, CategoricalLikelihood, GaussianLikelihood
 
 _VERSIONS, _ESTIMATOR_VERSIONS = range(1, 6), (2, 3, 5)
@@ -23,8 +24,11 @@ _OMITTED_ARGUMENTS: dict[type[nn.Module], dict[str, object]] = {
     fastsb.nn.LWTALinear: {"unit_gates": False},
     GaussianLikelihood: {"outputs": None},
     BernoulliLikelihood: {"temperature": 1.0},
-    CategoricalLikelihood: {"temperature": 1.0},
+    CategoricalLikelihood: {"temperature": 1.0, "class_dim": None},
 }
+# A removal of heads changed the attributes with these names, if they had the old size.
+HEAD_COUNTS = "num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads"
+HEAD_WIDTHS = "all_head_size", "attn_dim", "inner_dim", "dim"
 
 
 def is_old(header: Header) -> bool:
@@ -86,6 +90,21 @@ def stored_residuals(settings: Mapping[str, str]) -> dict[str, bool]:
         for name, _, path, value in parts
         if name == "adds_residual"
     }
+
+
+def upgraded_removal(model: nn.Module, stored: Header) -> Record:
+    """Format 4 has the sides of layers and the counts of heads, in place of tensors and names."""
+    if "channels" not in stored:
+        return cast(Record, stored)
+    record = Record(tensors=[], attributes=[], blocks=stored["blocks"])
+    for path, side, old, new in stored["channels"]:
+        layer, entries = model.get_submodule(path), torch.empty(old, device="meta")
+        for (name, dim), own in axes_of_side(layer, side, entries).items():
+            record["tensors"].append((path, name, dim, len(own), new * len(own) // old))
+    for path, (size, old, new) in stored["heads"].items():
+        record["attributes"] += [(path, name, old, new) for name in HEAD_COUNTS]
+        record["attributes"] += [(path, name, old * size, new * size) for name in HEAD_WIDTHS]
+    return record
 
 
 def omitted_arguments(kind: type) -> dict[str, object]:

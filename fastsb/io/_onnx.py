@@ -3,19 +3,15 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsb import _checks, _compat, compression
+from fastsb import _checks, _compat, _structure
 from fastsb._warnings import warn
-from fastsb.compression import Forward, Measurements, NotAChainError, Report, lower
-from fastsb.io._contents import deserialise
 from fastsb.io._hooks import check_unpatched
 from fastsb.io._onnx_axes import Axis, AxisCheck
 from fastsb.io._onnx_graph import (
@@ -38,7 +34,7 @@ from fastsb.nn import (
     find_variational,
     float_copy,
     map_rows,
-    members_of,
+    repeat_rows,
     row_lists,
     row_outputs,
     row_tensors,
@@ -64,7 +60,7 @@ def open_session(data: bytes) -> Any:
     return onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
-def _session(data: bytes, names: Sequence[str] = ("input",)) -> Forward:
+def session_function(data: bytes, names: Sequence[str] = ("input",)) -> Callable[..., list[Tensor]]:
     """From the tensors with those names to a list of the outputs."""
     session = open_session(data)
     used = {part.name for part in session.get_inputs()}
@@ -76,7 +72,7 @@ def _session(data: bytes, names: Sequence[str] = ("input",)) -> Forward:
     return run
 
 
-def _example(model: nn.Module, example: Any) -> Inputs:
+def example_rows(model: nn.Module, example: Any) -> Inputs:
     """Return the user's example, or random rows if the model knows their shape."""
     if example is not None:
         if lists := row_lists(x := as_inputs("example", example, model)):
@@ -85,20 +81,13 @@ def _example(model: nn.Module, example: Any) -> Inputs:
                 f"item for each of its {len(lists[0])} rows; make that a tensor, or if all rows "
                 "share it, pass another number of rows"
             )
-        return compression.repeat_rows(
-            x, _checks.integer("the number of rows in example", count_rows(x))
-        )
-    model = members_of(model)[0]
-    shape = getattr(model, "row_shape", None)
-    with suppress(NotAChainError, IndexError):
-        width = getattr(compression.layers_of(model)[0], "in_features", None)
-        shape = shape or (None if width is None else (width,))
-    if shape is None:
+        return repeat_rows(x, _checks.integer("the number of rows in example", count_rows(x)))
+    if (rows := _structure.plausible_rows(model, _CHECKED_ROWS)) is None:
         raise ValueError(
             f"the shape of the input cannot be read from a {type(model).__name__}; pass an "
             "example batch"
         )
-    return torch.randn(_CHECKED_ROWS, *shape, generator=torch.Generator().manual_seed(0))
+    return rows
 
 
 @contextmanager
@@ -115,6 +104,23 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextmanager
+def _naming_the_cause(model: nn.Module) -> Iterator[None]:
+    """The exporter's own error fills pages, and has the cause at the end of its chain."""
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise RuntimeError(
+            f"torch cannot export the {type(model).__name__} to ONNX "
+            f"({type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}), so nothing was "
+            "written; its forward must not branch on a tensor's values or call an operation that "
+            "ONNX lacks. fastsb.save stores any model"
+        ) from error
+
+
 def trace_to_onnx(model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]) -> Any:
     flat, shapes = FlatModel(model, x), ({0: torch.export.Dim("batch")},)
     return _proto(_trace(flat, {input_name: x}, output_names, shapes))
@@ -126,7 +132,7 @@ def _trace(
     output_names: Sequence[str],
     dynamic_shapes: tuple[Mapping[int, object], ...],
 ) -> torch.onnx.ONNXProgram:
-    with _quietly():
+    with _quietly(), _naming_the_cause(model.model):
         program = torch.onnx.export(
             model.eval(),
             (*inputs.values(),),
@@ -150,12 +156,11 @@ def _proto(program: torch.onnx.ONNXProgram) -> "ModelProto":
 
 
 def _verify(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    for got, wanted in zip(outputs, expected, strict=True):
-        if gap := compression.disagreement(got, wanted):
-            raise RuntimeError(
-                f"onnxruntime's outputs differ from the model's by {gap:g}, so nothing was "
-                "written; the model must treat each row alone, and not be random in eval()"
-            )
+    if gap := _structure.disagreement(outputs, expected):
+        raise RuntimeError(
+            f"onnxruntime's outputs differ from the model's by {gap:g}, so nothing was "
+            "written; the model must treat each row alone, and not be random in eval()"
+        )
 
 
 def require_onnx() -> None:
@@ -170,14 +175,14 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
     if not isinstance(x, Tensor):
         return None
     try:
-        layers = lower(model, None)
+        layers = _structure.lower(model, None)
         check_unpatched(model)
     except (TypeError, ValueError):
         return None
     if any(find_variational(layer, Ensemble) for layer in layers):
         return None  # Its members have not been lowered.
     try:
-        for step in (compression.shrink, compression.for_inference, compression.pad_channels):
+        for step in (_structure.shrink, _structure.for_inference, _structure.pad_channels):
             layers = step(layers, x[:1])
         return nn.Sequential(*layers)
     except AttributeError:  # a layer, such as an LSTM, returned no tensor
@@ -189,18 +194,18 @@ def _unwatched(model: nn.Module, x: Inputs) -> nn.Module:
 
     Such hooks then see none of the tensors of the tracing and the trials.
     """
-    if (copy := compression.without_watchers(model)) is model:
+    if (copy := _structure.without_watchers(model)) is model:
         return model
     with suppress(TypeError):
-        compression.layers_of(copy)
+        _structure.layers_of(copy)
         return copy
-    for rows in (take_rows(x, slice(1)), compression.repeat_rows(x, 2)):
-        expected = row_tensors(row_outputs(call(model, rows)))
+    for rows in (take_rows(x, slice(1)), repeat_rows(x, 2)):
+        expected = _structure.outputs_of(model, rows)
         try:
-            outputs = row_tensors(row_outputs(call(copy, rows)))
+            outputs = _structure.outputs_of(copy, rows)
         except Exception:  # It misses what a hook stores, and may fail in any way.
             return model
-        if len(outputs) != len(expected) or not all(map(torch.equal, outputs, expected)):
+        if _structure.disagreement(outputs, expected, 0.0, every_row=True):
             return model
     return copy
 
@@ -248,7 +253,8 @@ class _Export:
         self.axes = AxisCheck(trials, sizes[: len(self.inputs)], conditions, is_lowered=is_lowered)
 
     def _call(self, model: nn.Module, x: Inputs) -> object:
-        with torch.no_grad():
+        # torch's fused transformer layers put zeros at padded positions, which its graph does not.
+        with torch.no_grad(), _structure.WithoutFastPaths():
             if self._num_samples is None:
                 return row_outputs(call(model, x))
             options = {"seed": self._seed, "chunk_size": count_rows(x)}
@@ -279,7 +285,7 @@ class _Export:
         if self._num_samples and self._looped is not None:
             proto = loop_over_draws(proto, self._looped, self._num_samples)
         self._data: bytes = proto.SerializeToString()
-        self._session = _session(self._data, [*self.inputs])
+        self._session = session_function(self._data, [*self.inputs])
         _verify(self._run_graph(*self.inputs.values()), self._expected)
 
     def finished(self, fixed: Iterable[Axis]) -> bytes:
@@ -291,7 +297,10 @@ class _Export:
             self._open()
         if self._free_batch:
             rows = (self._run_graph(*row_tensors(row)) for row in split_rows(self._x, 1))
-            _verify([*map(torch.cat, zip(*rows, strict=True))], self._expected)
+            pairs = zip(map(torch.cat, zip(*rows, strict=True)), self._expected, strict=True)
+            for got, expected in pairs:
+                if got.shape == expected.shape:  # Another output may compare every pair of rows.
+                    _verify([got], [expected])
         return self._data
 
 
@@ -301,11 +310,11 @@ def export_network(model: nn.Module, example: Any, num_samples: int | None, seed
         check_storable_draws(model)
     model, notes = float_copy(model).cpu(), []
     with torch.autocast("cpu", enabled=False):
-        x = _example(model, example)
+        x = example_rows(model, example)
         with torch.no_grad():
             model = _unwatched(model, x)
         # With several rows, the exporter does not take their number for a constant.
-        rows = compression.repeat_rows(x, _CHECKED_ROWS)
+        rows = repeat_rows(x, _CHECKED_ROWS)
         export = _Export(model, rows, num_samples, seed, free_batch=True)
         if fault := export.axes.batch_fault():
             notes.append(f"the number of rows is fixed at {count_rows(x)}, because {fault}")
@@ -321,39 +330,3 @@ def export_network(model: nn.Module, example: Any, num_samples: int | None, seed
     if notes:
         warn(f"in the ONNX graph, {'; '.join(notes)}; for another size, export an example of it")
     return data
-
-
-def compare_onnx(
-    model_path: str | os.PathLike[str],
-    onnx_path: str | os.PathLike[str],
-    *,
-    validation: tuple[Any, Any] | None = None,
-    example: Any = None,
-) -> Report:
-    """Measures a network's model file against its ONNX export: size, latency and error.
-
-    Args:
-        model_path: From `fastsb.save`.
-        onnx_path: From `fastsb.export_onnx`.
-        validation: (x, y) to score both on.
-        example: A batch of inputs to time, if there is no `validation`; see `export_onnx`.
-
-    Examples:
-        >>> net, x = fastsb.models.MLP(8, max_depth=2), torch.randn(4, 8)
-        >>> fastsb.save(net, "net.fastsb")
-        >>> fastsb.export_onnx(net, "net.onnx", x)
-        >>> report = fastsb.io.compare_onnx("net.fastsb", "net.onnx", example=x)
-    """
-    files = Path(model_path).read_bytes(), Path(onnx_path).read_bytes()
-    model = deserialise(files[0], model_path)
-    _checks.module("the model in the file", model)
-    runs: list[Forward] = [model, _session(files[1])]
-    rows = None if validation is None else compression.LabelledRows("validation", validation, model)
-    times = compression.latencies(runs, _example(model, example) if rows is None else rows.x)
-    layers = compression.describe_layers(nn.Sequential(*lower(model, None)))
-    weights, found = sum(layer.weights for layer in layers), []
-    for run, data, latency in zip(runs, files, times, strict=True):
-        error, _, ece = (None, None, None) if rows is None else rows.score(run)
-        found.append(Measurements(error, ece, weights=weights, bytes=len(data), latency=latency))
-    whole = tuple(replace(layer, bits=32, precision=23) for layer in layers)
-    return Report(found[0], found[1], whole)

@@ -1,9 +1,12 @@
 """A network of any inputs and outputs as the flat function that an ONNX graph is."""
 
 import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastsb import _compat
 from fastsb.io._stored_draws import StoredDraws
@@ -80,6 +83,22 @@ def names_of(stem: str, tree: Any) -> list[str]:
     return ["_".join(keys if keys and not keys[0].isdigit() else [stem, *keys]) for keys in quoted]
 
 
+class _ContiguousAttention(TorchFunctionMode):
+    """The exporter fails where a reshape relies on the strides of a fused attention's output."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Tensor],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Tensor:
+        result = func(*args, **kwargs or {})
+        if func is nn.functional.scaled_dot_product_attention:
+            return result.clone(memory_format=torch.contiguous_format)
+        return result
+
+
 class FlatModel(nn.Module):
     """Takes the tensors of inputs like `example`, and returns those of the outputs.
 
@@ -93,6 +112,7 @@ class FlatModel(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         x = self._inputs(remaining := iter(tensors))
-        if self._run_draws is None:
-            return (*row_tensors(row_outputs(call(self.model, x))),)
-        return (*self._run_draws(x, [*remaining]),)
+        with _ContiguousAttention():
+            if self._run_draws is None:
+                return (*row_tensors(row_outputs(call(self.model, x))),)
+            return (*self._run_draws(x, [*remaining]),)

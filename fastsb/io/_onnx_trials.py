@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fastsb._structure import row_gap
+
 Shapes = tuple[tuple[int, ...], ...]  # one for each input
 Run = Callable[..., Sequence[Tensor]]
 
@@ -43,15 +45,6 @@ def _with_noise(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return tensor + spread * torch.rand(tensor.shape, generator=generator)
 
 
-def _gap(got: Tensor, expected: Tensor) -> float:
-    """Return the median row's largest difference. Rounding may flip a winner in any one row."""
-    if got.shape != expected.shape:
-        return math.inf
-    gaps = (got.double() - expected.double()).abs().nan_to_num(math.inf)
-    gaps = gaps.masked_fill((got == expected) | expected.isnan(), 0)
-    return float(gaps.reshape(len(gaps), -1).amax(1).median()) if gaps.numel() else 0.0
-
-
 def _tolerance(expected: Tensor) -> float:
     if not expected.numel():
         return 0.0
@@ -80,7 +73,9 @@ class Trials:
         # What rounding does at the traced size is no sign of a wrong graph at another.
         self._rounding = [0.0] * len(model(*example))
         if run := self._run_model(self.shapes):
-            self._rounding = [*map(_gap, self._run_graph(run[0]) or (), run[1])] or self._rounding
+            self._rounding = [
+                *map(row_gap, self._run_graph(run[0]) or (), run[1])
+            ] or self._rounding
 
     def is_affordable(self, shapes: Shapes) -> bool:
         values, given = (sum(map(math.prod, group)) for group in (shapes, self.shapes))
@@ -137,7 +132,7 @@ class Trials:
         if (outputs := self._run_graph(inputs)) is None:
             return Outcome.GRAPH_FAILS
         agrees = len(outputs) == len(expected) and all(
-            _gap(got, wanted) <= max(_tolerance(wanted), 10 * rounding)
+            row_gap(got, wanted) <= max(_tolerance(wanted), 10 * rounding)
             for got, wanted, rounding in zip(outputs, expected, self._rounding, strict=True)
         )
         return Outcome.AGREES if agrees else Outcome.DIFFERS

@@ -9,17 +9,20 @@ from torch.nn.parameter import is_lazy
 from fastsb import _compat
 from fastsb._attributes import Plain
 from fastsb._container import Header, Tensors
-from fastsb.compression import (
-    FloatFormat,
+from fastsb._structure import removals_of, repeat_removals
+from fastsb.io import _architecture, _model_file, _module_records, _old_data
+from fastsb.io._floats import FloatFormat, format_of, set_format
+from fastsb.nn import (
+    AdaptiveDepth,
     KeptBlocks,
     PlainLayers,
-    format_of,
-    removals_of,
-    repeat_removals,
-    set_format,
+    ScheduledModule,
+    adopt_stored_layouts,
+    adopting_residuals,
+    copy_of,
+    find_variational,
+    unwrapped,
 )
-from fastsb.io import _architecture, _model_file, _module_records, _old_data
-from fastsb.nn import AdaptiveDepth, adopting_residuals, copy_of, find_variational, unwrapped
 
 STATE = "state_dict"  # the `type` of such a file's model
 _plain = _compat.without_compile_wrappers
@@ -36,10 +39,22 @@ def _replacements(model: nn.Module) -> dict[str, Any]:
     return found
 
 
+def _tied_names(state: Tensors) -> dict[str, str]:
+    """Return the first name of each tensor that has several, by its later ones."""
+    firsts, tied = dict[tuple[object, ...], str](), {}
+    for name, value in state.items():
+        key = value.data_ptr(), value.shape, value.stride(), value.dtype
+        if value.numel() and (first := firsts.setdefault(key, name)) != name:
+            tied[name] = first
+    return tied
+
+
 def serialise_state(model: nn.Module, reason: str) -> bytes:
     """`reason` says why the file has no architecture."""
     model = unwrapped(model)
     state = {_plain(name): value for name, value in _model_file.dense_state(model).items()}
+    tied = _tied_names(state)
+    state = {name: value for name, value in state.items() if name not in tied}
     rounded = {m.weight.data_ptr() for m in model.modules() if format_of(m)}  # type: ignore[operator]
     node = {
         "type": STATE,
@@ -48,6 +63,7 @@ def serialise_state(model: nn.Module, reason: str) -> bytes:
         "modules": _module_records.describe(model),
         "replaced": _replacements(model),
         "removals": removals_of(model),
+        "tied": tied,
         "shapes": {name: [*t.shape] for name, t in state.items() if t.data_ptr() in rounded},
     }
     return _model_file.write(model, {"model": node}, state)
@@ -94,6 +110,7 @@ def read_state(header: Header, tensors: Tensors) -> StoredState:
         for path, part in node["replaced"].items()
     }
     state = _model_file.unpacked(header, tensors, shapes)
+    state |= {name: state[first] for name, first in node.get("tied", {}).items()}
     if _old_data.is_old(header):
         return StoredState(state, {}, dict(node["settings"]), formats, replaced, True, **common)
     modules = _module_records.checked(node["modules"])
@@ -197,7 +214,8 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 def load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Module:
     """Changes nothing unless the whole file fits."""
-    if stored.removals:  # those cannot be undone, so a copy goes first
+    # Neither a removal nor a change of the gates can be undone, so a copy goes first.
+    if stored.removals or find_variational(model, ScheduledModule):
         _load_into(copy_of(model), stored, source)
     return _load_into(model, stored, source)
 
@@ -206,7 +224,8 @@ def _load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Modu
     holder, undo = nn.ModuleDict({"model": unwrapped(model)}), list[tuple[str, nn.Module]]()
     like = next(model.parameters(), torch.empty(0))
     try:
-        repeat_removals(holder["model"], stored.removals)
+        repeat_removals(holder["model"], stored.removals, _old_data.upgraded_removal)
+        adopt_stored_layouts(holder["model"], stored.tensors)
         with adopting_residuals(holder["model"], _stored_residuals(holder["model"], stored)):
             _replace(holder, stored, undo)
             adjusted = _compare_modules(holder["model"], stored) if stored.own_names else []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _compat
-from fastsb.compression import disagreement
+from fastsb._structure import disagreement
 from fastsb.models.baselines import FiniteMixture, FixedStack, ScaledLayer
 from fastsb.nn import (
     AdaptiveDepth,
@@ -165,8 +165,8 @@ class StoredDraws:
             draws = [*map(_tensors_in, samples)]
             self._results, self.looped = samples[0], [*map(torch.stack, zip(*draws, strict=True))]
             outputs = zip(*(self.run(x, draw) for draw in draws), strict=True)
-            pairs = zip(outputs, expected, strict=True)
-            if not any(disagreement(torch.stack(a, 1), b.movedim(0, 1)) for a, b in pairs):
+            stacked = [torch.stack(each, 1) for each in outputs]
+            if not disagreement(stacked, [each.movedim(0, 1) for each in expected]):
                 return
         except Exception:  # A model that gets other draws than it expects may fail in any way.
             pass

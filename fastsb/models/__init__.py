@@ -2,6 +2,7 @@
 
 from fastsb import _pickles
 from fastsb.models import baselines
+from fastsb.models._compressed import CompressedModel
 from fastsb.models._lwta import VGG, CifarNet, LeNet5, LeNet300, SequentialNetwork
 from fastsb.models._network import MLP, ConvNet, ConvResidualNetwork, ResidualNetwork
 from fastsb.models._zoo import DROPOUTS, METHODS, create

@@ -133,6 +133,8 @@ class LeNet300(SequentialNetwork):
         torch.Size([8, 10])
     """
 
+    _stored_attributes = "row_shape"
+
     def __init__(
         self,
         in_features: int = 784,
@@ -158,6 +160,8 @@ class LeNet5(SequentialNetwork):
         >>> fastsb.models.LeNet5(method="vibnet")(torch.randn(8, 1, 28, 28)).shape
         torch.Size([8, 10])
     """
+
+    _stored_attributes = "row_shape"
 
     def __init__(
         self,
@@ -185,6 +189,8 @@ class CifarNet(SequentialNetwork):
         >>> fastsb.models.CifarNet()(torch.randn(2, 3, 32, 32)).shape
         torch.Size([2, 10])
     """
+
+    _stored_attributes = "row_shape"
 
     def __init__(
         self,
@@ -217,6 +223,8 @@ class VGG(SequentialNetwork):
         >>> fastsb.models.VGG(width=8)(torch.randn(2, 3, 32, 32)).shape
         torch.Size([2, 10])
     """
+
+    _stored_attributes = "row_shape"
 
     def __init__(
         self,

@@ -194,6 +194,8 @@ class MLP(ResidualNetwork, HasSlowWeights):
         torch.Size([5, 10, 3])
     """
 
+    _stored_attributes = ""
+
     def __init__(
         self,
         in_features: int,
@@ -252,6 +254,8 @@ class ConvNet(ConvResidualNetwork):
         >>> fastsb.models.ConvNet(width=16)(torch.randn(8, 1, 28, 28)).shape
         torch.Size([8, 10])
     """
+
+    _stored_attributes = ""
 
     def __init__(
         self,

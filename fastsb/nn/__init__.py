@@ -42,6 +42,7 @@ from fastsb.nn._inputs import (
     count_rows,
     has_rows,
     map_rows,
+    repeat_rows,
     row_lists,
     row_tensors,
     split_rows,
@@ -50,7 +51,20 @@ from fastsb.nn._inputs import (
 from fastsb.nn._lwta import LWTAConv2d, LWTALinear
 from fastsb.nn._modes import evaluating, start_training
 from fastsb.nn._outputs import main_output, row_outputs
+from fastsb.nn._plain import (
+    KeptBlocks,
+    PlainLayers,
+    Residual,
+    ResponseNorm,
+    Scale,
+    Select,
+    Spread,
+    Standardise,
+    Winners,
+    run_in_turn,
+)
 from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch, learning_sticks
+from fastsb.nn._prunable import UNPRUNED, Prunable, scaled_layers, set_affine, with_tensors
 from fastsb.nn._randomness import may_draw_from_torch, runs_user_code
 from fastsb.nn._reach import may_reach
 from fastsb.nn._residual import ResidualLayers
@@ -67,6 +81,7 @@ from fastsb.nn._variational import (
     HasSlowWeights,
     ScheduledModule,
     VariationalModule,
+    adopt_stored_layouts,
     find_variational,
     kl_loss,
     total_kl,

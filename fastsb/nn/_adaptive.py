@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
@@ -12,6 +13,8 @@ from fastsb.kernels.network import Network
 from fastsb.nn._expected_outputs import Describable, expected_outputs
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._stick_breaking import Sticks
+
+STICK_ARGUMENTS = "max_depth prior temperature start start_depth max_keep_rate"
 
 
 class AdaptiveStack(nn.Module):
@@ -51,6 +54,10 @@ class PackedStack(ResidualLayers, AdaptiveStack, Describable):
     def _parameters_per_layer(self) -> list[int]:
         each = sum(p[0].numel() for p in self.parameters(recurse=False))
         return [0] * self.mask_input + [each] * (self.max_depth - self.mask_input)
+
+    def _keep_rates(self) -> Tensor:
+        rates = self.sticks.keep_rates().to(self.weight.dtype)
+        return rates if self.cutoff is None else torch.where(rates <= self.cutoff, 0, rates)
 
     def _expected_network(self) -> Network | None:
         stack = self._as_stack(0, self.sticks.width, self.sticks._as_masks())

@@ -1,5 +1,6 @@
 """A stack of the user's own blocks that infers its depth."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,9 +21,11 @@ from fastsb._warnings import warn
 from fastsb.functional import mask_residual
 from fastsb.kernels.network import Blocks
 from fastsb.nn import _block_calls
-from fastsb.nn._adaptive import AdaptiveStack, sample_axis
+from fastsb.nn._adaptive import STICK_ARGUMENTS, AdaptiveStack, sample_axis
 from fastsb.nn._generators import uses_expectations
 from fastsb.nn._old_data import OldAdaptiveDepth
+from fastsb.nn._plain import KeptBlocks, Residual
+from fastsb.nn._prunable import Prunable, is_kept, scale_layer
 from fastsb.nn._residual_choice import ResidualSurvey
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 
@@ -34,7 +37,7 @@ _RESIDUAL_ENTRY = "blocks_add_residual"  # of a state_dict
 _Plan = list[list[bytes | int | None]]
 
 
-class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
+class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
     """h <- block_k(h) * z_k + h over up to `max_depth` blocks, inferring the depth and the dropout.
 
     A block runs only for the samples that keep some of its features, and once for all those that
@@ -67,6 +70,8 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
         >>> encoder(torch.randn(8, 10, 32), num_samples=4, src_key_padding_mask=padding).shape
         torch.Size([4, 8, 10, 32])
     """
+
+    _stored_arguments = f"features feature_dim adds_residual min_keep_rate cutoff {STICK_ARGUMENTS}"
 
     _version = 3  # of a state_dict
 
@@ -307,6 +312,26 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack):
         outputs = {s: h for h, own in states for s in own}
         untouched = outputs[0] is inputs[0]
         return [outputs[s].clone() if untouched and not s else outputs[s] for s in samples]
+
+    def _unit_scores(self) -> Tensor:
+        """A block scores its keep rate."""
+        rates = self.sticks.keep_rates()
+        rates = torch.where(rates < self.min_keep_rate * self.sticks.max_keep_rate, 0, rates)
+        return rates if self.cutoff is None else torch.where(rates <= self.cutoff, 0, rates)
+
+    def _plain_module(self, threshold: float | None) -> KeptBlocks:
+        """It has this stack's own blocks. Keep rates only fall, so the first ones are left."""
+        rates = self._unit_scores()
+        kept = rates[is_kept(rates, threshold)].tolist()
+        return KeptBlocks([*self.blocks][: len(kept)], kept, bool(self.adds_residual))
+
+    def _plain_layers(self, threshold: float | None) -> Iterator[nn.Module]:
+        kept = copy.deepcopy(self._plain_module(threshold))
+        if self.adds_residual:
+            yield kept
+            return
+        for block, rate in zip(kept.blocks, self._unit_scores(), strict=False):
+            yield Residual([block, scale_layer(rate.expand(self.features), None, self.feature_dim)])
 
     def extra_repr(self) -> str:
         residual = ", adds_residual=True" if self.adds_residual else ""

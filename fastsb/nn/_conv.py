@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.nn._adaptive import PackedStack
-from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._adaptive import STICK_ARGUMENTS, PackedStack
+from fastsb.nn._residual import UNIT_ARGUMENTS, ResidualLayers
 from fastsb.nn._stick_breaking import Sticks
 
 
@@ -19,6 +19,7 @@ def _odd_size(size: int | tuple[int, int]) -> int:
 
 
 class _MaskedResidualConv(ResidualLayers):
+    _stored_arguments = f"channels kernel_size {UNIT_ARGUMENTS}"
     """Its filters slide along `_dims` axes."""
 
     _dims: int
@@ -60,6 +61,7 @@ class _MaskedResidualConv(ResidualLayers):
 
 
 class _AdaptiveDepthConv(PackedStack):
+    _stored_arguments = f"channels kernel_size mask_input {STICK_ARGUMENTS} {UNIT_ARGUMENTS}"
     """Its filters slide along `_dims` axes."""
 
     _dims: int

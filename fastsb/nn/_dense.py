@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fastsb import _checks
 from fastsb.kernels.network import Stack
-from fastsb.nn._adaptive import PackedStack
-from fastsb.nn._residual import ResidualLayers
+from fastsb.nn._adaptive import STICK_ARGUMENTS, PackedStack
+from fastsb.nn._residual import UNIT_ARGUMENTS, ResidualLayers
 from fastsb.nn._stick_breaking import Sticks
 
 
@@ -27,6 +27,8 @@ class MaskedResidualLinear(ResidualLayers):
         >>> fastsb.nn.MaskedResidualLinear(16)(torch.randn(8, 16), masks).shape
         torch.Size([5, 8, 16])
     """
+
+    _stored_arguments = f"features {UNIT_ARGUMENTS}"
 
     def __init__(
         self,
@@ -91,6 +93,8 @@ class AdaptiveDepthMLP(PackedStack):
         >>> stack(h, sample_dim=0).shape  # a structure for each sample of h
         torch.Size([5, 10, 32])
     """
+
+    _stored_arguments = f"features mask_input {STICK_ARGUMENTS} {UNIT_ARGUMENTS}"
 
     def __init__(
         self,

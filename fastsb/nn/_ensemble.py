@@ -64,6 +64,8 @@ class Ensemble(nn.Module):
         torch.Size([5, 10, 3])
     """
 
+    _stored_attributes = ""
+
     def __init__(self, make: Callable[[], nn.Module], members: int = 5) -> None:
         super().__init__()
         if isinstance(make, nn.Module) or not callable(make):

@@ -1,7 +1,7 @@
 """What the SB-LWTA layers share: the posterior over weights and gates, and the competition."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -12,14 +12,17 @@ import fastsb.functional as SF
 from fastsb import _checks, _compat
 from fastsb.functional import draw_gated, draw_seed, gated_weights_kl, layer_kl
 from fastsb.nn._generators import current_generator, uses_expectations
+from fastsb.nn._plain import Winners
+from fastsb.nn._prunable import Prunable, scaled_layers
 from fastsb.nn._variational import AnnealedModule
 
 START_LOG_STD, START_LOGIT = -5.0, 3.0
 # Times the weights' rate: logits and logarithms have several units to travel, and weights a tenth.
 POSTERIOR_LR = 10.0
+GATED_ARGUMENTS = "competitors bias relu gates alpha temperature threshold weighted_kl"
 
 
-class GatedLayer(AnnealedModule):
+class GatedLayer(AnnealedModule, Prunable):
     """`shape` is the weight's: K blocks of `competitors` rows. `axis` is that of the units."""
 
     bias: Tensor | None
@@ -181,6 +184,18 @@ class GatedLayer(AnnealedModule):
         logits = self.gate_logits
         probabilities = logits.sigmoid() if self._gates else torch.ones_like(logits)
         return probabilities.repeat_interleave(self.competitors, 0)
+
+    def _unit_scores(self) -> Tensor:
+        """A gate scores its probability. A threshold of zero closes none."""
+        scores = self.keep_probabilities().flatten() if self.gates else self.weight.new_empty(0)
+        return torch.cat([scores.new_zeros(1), scores])
+
+    def _plain_layers(self, threshold: float | None) -> Iterator[nn.Module]:
+        p, variance = self.keep_probabilities(), (2 * self.log_std).exp()
+        p = torch.where(p < (self.threshold if threshold is None else threshold), 0, p)
+        yield from scaled_layers(self, p, self._expected_bias(), variance, self.competitors)
+        if self.competitors > 1:
+            yield Winners(self.competitors, self._axis, self.pooled)
 
     def _expected_bias(self) -> Tensor | None:
         """Of a dense layer."""

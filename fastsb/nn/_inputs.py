@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat
@@ -124,3 +125,9 @@ def call(model: Callable[..., Any], x: Inputs, **more: Any) -> Any:
     if isinstance(x, dict):
         return model(**x, **more)
     return model(*x, **more) if isinstance(x, tuple) else model(x, **more)
+
+
+def repeat_rows(x: Inputs, rows: int) -> Inputs:
+    """Return so many rows on the CPU, starting over where `x` has fewer."""
+    repeated = take_rows(x, torch.arange(rows) % count_rows(x))
+    return map_rows(lambda tensor: tensor.cpu().contiguous(), repeated)

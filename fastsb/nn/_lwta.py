@@ -20,7 +20,7 @@ from fastsb.functional import (
 from fastsb.kernels import convolves_channels_last
 from fastsb.kernels.arguments import Convolution, ConvOptions, Sweep
 from fastsb.nn._batch_normalised import BatchNormalised
-from fastsb.nn._gated import GatedLayer
+from fastsb.nn._gated import GATED_ARGUMENTS, GatedLayer
 from fastsb.nn._generators import current_generator
 from fastsb.nn._unit_gates import UnitGates
 
@@ -75,6 +75,8 @@ class LWTALinear(GatedLayer):
         >>> out.shape, int(out[0].count_nonzero())  # one winner in each of 32 blocks
         (torch.Size([8, 64]), 32)
     """
+
+    _stored_arguments = f"in_features out_features unit_gates {GATED_ARGUMENTS}"
 
     def __init__(
         self,
@@ -180,6 +182,11 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
         >>> fastsb.nn.LWTAConv2d(3, 16, 5)(torch.randn(8, 3, 32, 32)).shape
         torch.Size([8, 16, 28, 28])
     """
+
+    _stored_arguments = (
+        "in_channels out_channels kernel_size stride padding dilation pooled norm "
+        + GATED_ARGUMENTS
+    )
 
     def __init__(
         self,

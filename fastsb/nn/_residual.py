@@ -1,7 +1,7 @@
 """The parameters and running statistics of masked residual layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -13,10 +13,15 @@ from fastsb.kernels.arguments import Layers
 from fastsb.kernels.network import Masks, Stack
 from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._old_data import OldResidualLayers
+from fastsb.nn._plain import Residual, Spread, Standardise
+from fastsb.nn._prunable import Prunable, affine_layer, is_kept, scale_layer, with_tensors
 
 # New layers start close to the identity. At full strength they are noise, and the sticks close on
 # them before they have learned anything.
 _INITIAL_GAIN = 0.1
+_EPSILON = 1e-5  # This is that of the batch norm.
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
+UNIT_ARGUMENTS = "bias norm cutoff negative_slope activation layer_norm"
 _FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a filter slides along
     False: (SF.masked_residual_linear, SF.masked_residual_conv1d, SF.masked_residual_conv2d),
     True: (
@@ -27,7 +32,7 @@ _FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a f
 }
 
 
-class ResidualLayers(OldResidualLayers, BatchNormalised):
+class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
     """A stack of `layers`, whose tensors have that axis first; or for None, one layer.
 
     They are convolutions if there is a `kernel` shape, and otherwise dense.
@@ -141,6 +146,55 @@ class ResidualLayers(OldResidualLayers, BatchNormalised):
     def _run_layers(self, h: Tensor, masks: Tensor) -> Tensor:
         function, stats = _FUNCTIONS[self.packed][self._filter_dims], self._running_stats()
         return function(h, masks, *self._layers(), running_stats=stats, **self._options())
+
+    def _by_layer(self, name: str) -> Tensor:
+        """Return one of the tensors with a first axis of layers."""
+        return getattr(self, name) if self.packed else getattr(self, name)[None]
+
+    def _keep_rates(self) -> Tensor:
+        """Return the expected mask of each layer, after that of the input if there is one."""
+        return self.weight.new_ones(len(self._by_layer("weight")))
+
+    def _unit_scores(self) -> Tensor:
+        """Each unit (L, M) scores its layer's keep rate, times the relative size of its output."""
+        if self.norm:
+            size = torch.hypot(self._by_layer("gain"), self._by_layer("shift"))
+            size = size * (self._by_layer("running_count") > 0)
+        else:
+            size = self._by_layer("weight").flatten(2).norm(dim=2)
+            size = size if self.bias is None else torch.hypot(size, self._by_layer("bias"))
+        rates = self._keep_rates()[-len(size) :, None]
+        return rates * size / size.amax(1, keepdim=True).clamp(min=1e-30)
+
+    def _plain_layers(self, threshold: float | None) -> Iterator[nn.Module]:
+        weights, rates = self._by_layer("weight"), self._keep_rates()
+        dim, width = 2 - weights.dim(), weights.shape[1]
+        if len(rates) > len(weights):
+            yield scale_layer(rates[0].expand(width), None, dim)
+        for k, scores in enumerate(self._unit_scores()):
+            if not (kept := is_kept(scores, threshold)).any():
+                continue
+            rate = rates[k - len(weights)]
+            gain, shift = rate.expand(width), torch.zeros_like(scores)
+            if self.norm:
+                names = "gain", "shift", "running_mean", "running_var"
+                own_gain, own_shift, mean, variance = (self._by_layer(name)[k] for name in names)
+                gain = rate * own_gain * (variance + _EPSILON).rsqrt() * (scores > 0)
+                shift = rate * own_shift * (scores > 0) - mean * gain
+            bias = None if self.bias is None else self._by_layer("bias")[k][kept]
+            kind = _ACTIVATIONS.get(self.activation)
+            branch: list[nn.Module] = [Standardise(dim)] * self.layer_norm
+            branch.append(affine_layer(weights[k][kept], bias, padding=weights.shape[-1] // 2))
+            branch.append(kind() if kind else nn.LeakyReLU(self.negative_slope))
+            branch.append(scale_layer(gain[kept], shift[kept], dim))
+            if not kept.all():
+                source = torch.where(kept, kept.cumsum(0) - 1, kept.sum())
+                branch.append(with_tensors(Spread(width, dim), source=source))
+            yield Residual(branch)
+
+    def _plain_module(self, threshold: float | None) -> nn.Module:
+        """A layer that is called with a mask of the user's stays as it is."""
+        return super()._plain_module(threshold) if hasattr(self, "sticks") else self
 
     def extra_repr(self) -> str:
         more = f", activation={self.activation!r}" * (self.activation != "leaky_relu")

@@ -89,6 +89,13 @@ def find_variational(model: nn.Module, kind: type = VariationalModule) -> list[A
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
+def adopt_stored_layouts(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> None:
+    """Let the modules whose shapes follow from a stored state take those, before it loads."""
+    for path, module in model.named_modules():
+        if adopt := getattr(type(module), "_adopt_layout", None):
+            adopt(module, state, prefix + f"{path}." * bool(path))
+
+
 def total_kl(modules: list[VariationalModule], weight: float) -> Tensor:
     if len(modules) == 1 or torch.compiler.is_compiling():
         terms = [module.kl(weight) for module in modules]

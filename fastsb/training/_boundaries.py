@@ -64,9 +64,15 @@ def _float_columns(values: Inputs) -> dict[int, Columns]:
     return {i: Columns(t.reshape(len(t), -1)) for i, t in parts if t.is_floating_point()}
 
 
+def _target_columns(y: Tensor) -> Columns:
+    return Columns(y.flatten(0, -2))
+
+
 def _are_standard(sample: Pair, likelihood: Likelihood) -> bool:
     """Return whether the rows plainly need no conversion."""
-    if likelihood._log_unit() is not None and not Columns(sample[1]).are_within(TARGET_RANGE):
+    if likelihood._log_unit() is not None and not _target_columns(sample[1]).are_within(
+        TARGET_RANGE
+    ):
         return False
     return all(columns.are_within(INPUT_RANGE) for columns in _float_columns(sample[0]).values())
 
@@ -188,13 +194,14 @@ class Boundaries:
                 )
 
     def _plan_targets(self) -> None:
-        columns, likelihood = Columns(self._y), self._likelihood
+        columns, likelihood = _target_columns(self._y), self._likelihood
         if not self._is_wanted("y", columns, TARGET_RANGE):
             return
         x, targets = self.units.standard_inputs(self._x), self._y.shape[1]
         draws = self._trials.draws(x)
         dense = [m for m in self._trials.calls(x) if has_weights(m) and weight_of(m).dim() == 2]
         heads = [m for m in reversed(dense) if len(weight_of(m)) in (targets, draws.shape[2])]
+        heads = heads if self._y.dim() == 2 else []  # Tokens and pixels take no conversion.
         by_member = ([m for m in heads if m in parts] for parts in self._trials.members)
         for layers in zip(*by_member, strict=False):
             has_bias = all(getattr(layer, "bias", None) is not None for layer in layers)

@@ -11,6 +11,7 @@ from torch.distributions import Bernoulli, Categorical
 
 from fastsb.functional import at_least_float32
 from fastsb.nn import SampledRows
+from fastsb.training._positions import IGNORED
 from fastsb.training._predictive import log_shares, rows_per_block, targets_like
 
 _MANY_CLASSES = 32  # torch's softmax is slow along a last axis that is shorter than this.
@@ -89,14 +90,16 @@ class CategoricalMixture(Categorical):
 
     @staticmethod
     def _mix(logits: Tensor, log_weights: Tensor | None) -> MixedClasses:
-        if logits.shape[2] >= _MANY_CLASSES:
-            return _mix_logits(logits, log_weights, lambda block: block.log_softmax(2), -1)
+        if logits.dim() > 3 or logits.shape[2] >= _MANY_CLASSES:
+            return _mix_logits(logits, log_weights, lambda block: block.log_softmax(-1), -1)
         return _mix_logits(logits, log_weights, lambda block: block.mT.log_softmax(1), -2)
 
     @staticmethod
     def _scorer(logits: Tensor, y: Tensor) -> Callable[[float], Tensor]:
         """Return the log-likelihood of `y` under an even mixture of logits (S, B, classes), up to
         a constant, as a function of the temperature."""
+        if bool((y == IGNORED).any()):
+            logits, y = logits[:, y != IGNORED], y[y != IGNORED]
         rows = rows_per_block(len(logits) * logits.shape[2], logits)
         axis = 2 if logits.shape[2] >= _MANY_CLASSES else 1
         blocks = logits.split(rows, 1)
@@ -116,6 +119,11 @@ class CategoricalMixture(Categorical):
         result._information = mixed.information
         return result
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log probability of each label. That of -100 is 0, as it does not count."""
+        is_ignored = value == IGNORED
+        return super().log_prob(value.masked_fill(is_ignored, 0)).masked_fill(is_ignored, 0)
+
     def mutual_information(self) -> Tensor:
         """(B,): the part of the entropy that comes from the structures' disagreement."""
         return self._information
@@ -131,7 +139,7 @@ class BernoulliMixture(Bernoulli):
         def log_probs(block: Tensor) -> Tensor:
             return F.logsigmoid(torch.stack([-block, block], 1))
 
-        logits = logits.squeeze(2)
+        logits = logits.squeeze(2) if logits.dim() == 3 else logits
         return _mix_logits(logits, log_weights, log_probs, -logits.dim())
 
     @staticmethod
@@ -142,7 +150,7 @@ class BernoulliMixture(Bernoulli):
 
         def score(scaled: Tensor, y: Tensor) -> Tensor:
             on, off = F.logsigmoid(scaled).logsumexp(0), F.logsigmoid(-scaled).logsumexp(0)
-            return (y * on + (1 - y) * off).sum()
+            return torch.where(y == IGNORED, 0, y * on + (1 - y) * off).sum()
 
         return lambda temperature: torch.stack(
             [score(block / temperature, y) for block, y in blocks]
@@ -155,7 +163,8 @@ class BernoulliMixture(Bernoulli):
         return result
 
     def log_prob(self, value: Any) -> Tensor:
-        return super().log_prob(targets_like(value, self.logits))
+        y = targets_like(value, self.logits)
+        return super().log_prob(y.clamp(min=0)).masked_fill(y == IGNORED, 0)
 
     def mutual_information(self) -> Tensor:
         """For each label, the part of the entropy that comes from the structures' disagreement."""

@@ -46,6 +46,7 @@ from fastsb.training._validation import Validation
 
 _LEAST_STEPS = 50  # With fewer, held-out rows would have nothing to judge.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
+_MOST_HELD_OUT_VALUES, _FEWEST_HELD_OUT = 1 << 25, 4  # A row may have logits for each token.
 _VISITS_PER_HELD_OUT_ROW = 64  # It keeps the scoring a small part of a short run.
 # These are shares of the run's steps.
 _SEARCH_SHARE, _CROSS_FIT_SEARCH_SHARE, _PROBE_SHARE = 0.35, 0.25, 0.1
@@ -133,7 +134,8 @@ class Course:
             self.held_out_steps = math.ceil((1 - finish) * steps)
 
         affordable = steps * settings.batch_size // _VISITS_PER_HELD_OUT_ROW
-        self._most_rows = min(max(affordable, 64), _MOST_HELD_OUT)
+        fitting = _MOST_HELD_OUT_VALUES // max(source.outputs_per_row, 1)
+        self._most_rows = min(max(affordable, 64), _MOST_HELD_OUT, max(fitting, _FEWEST_HELD_OUT))
         parts = [(network, [held_out]) for network, held_out, _ in self.stand_ins]
         if self.held_out_steps and not (parts or self._cross_fit):
             parts = [(model, source.hold_out(_HELD_OUT_SHARE, self._most_rows))]

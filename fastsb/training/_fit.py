@@ -15,6 +15,7 @@ from fastsb import _checks
 from fastsb.kernels import rationing_torch_threads
 from fastsb.nn import (
     AnnealedModule,
+    adopt_stored_layouts,
     find_variational,
     learning_sticks,
     members_of,
@@ -41,6 +42,7 @@ from fastsb.training._seeding import restoring_generators
 from fastsb.training._settings import DEFAULT_STEPS, Settings
 from fastsb.training._sources import ArraySource, PairChecker, Source
 from fastsb.training._threads import LayerSizes
+from fastsb.training._trained_with import note_likelihood
 from fastsb.training._units import Units
 from fastsb.training._validation import Validation
 
@@ -110,14 +112,15 @@ def fit(
 
     Args:
         model: Any module; see `fastsb.sample` for how it is called. fastsb's likelihoods score its
-            output (B, outputs), or of several the one called "logits", or else the first.
+            output (B, outputs) or that for each token or pixel. Of several outputs they score the
+            one called "logits", or else the first.
         likelihood: `GaussianLikelihood()`, `CategoricalLikelihood()` or any other `Likelihood`.
         x: Inputs: a tensor or an array with rows on the first axis, or a tuple (positional) or a
             mapping (keywords) of those, where a list may also have an item for each row. Or a
             Dataset or a DataLoader of pairs (inputs, target), iterable or not. A DataLoader is only
             iterated, and its batches are moved to the model's device.
-        y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers. None for a
-            Dataset or a DataLoader.
+        y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers, with further
+            axes for tokens or pixels. None for a Dataset or a DataLoader.
         groups: A label for each row, such as its patient. A group is held out as a whole, so the
             results describe new groups. Without it, only the copies of a row stay together.
         epochs: By default, as many as make 3,000 steps.
@@ -204,6 +207,8 @@ def fit(
 
     source, validation = open_data(None)
     saved = read(path) if path and path.exists() else None
+    if saved:
+        adopt_stored_layouts(model, saved[1], "model.")
     likelihood = likelihood.to(device)
     boundaries = find_boundaries(model, likelihood, source, replicas, saved and saved[0]["units"])
     if boundaries:
@@ -287,6 +292,7 @@ def fit(
     if boundaries:
         for losses in (run.history.loss, run.history.validation_loss):
             losses[:] = [loss + boundaries.loss_shift for loss in losses]
+    note_likelihood(model, likelihood)
     warn_of_dead_layers(model)
     return run.history
 

@@ -22,6 +22,7 @@ from fastsb.nn import (
     row_tensors,
 )
 from fastsb.training._data import as_tensor, as_tree, check_finite
+from fastsb.training._positions import as_rows
 from fastsb.training._predictive import Mixture
 
 
@@ -59,6 +60,7 @@ class Likelihood(nn.Module):
     """
 
     _initial_log_spread = 0.0
+    _error_name = "loss"  # A report calls the mean of `_prediction_errors` so.
 
     def log_prob(self, outputs: Any, y: Any) -> Tensor:
         """The log-likelihood of each row, (B,), or of each of its parts, (B, ...).
@@ -98,6 +100,13 @@ class Likelihood(nn.Module):
         nested = nested or (isinstance(y, tuple) and hasattr(first, "__len__"))
         like = next((t for t in row_tensors(draws) if t.is_floating_point()), torch.empty(0))
         return as_tree(name, y if nested else as_tensor(name, y), float32_in_autocast(like))
+
+    def _adapt(self, draws: Inputs, y: Inputs) -> None:
+        """Take note of the layout of the outputs, given some `draws` and unchecked targets."""
+
+    def _prediction_errors(self, draws: Inputs, y: Inputs) -> tuple[Tensor, Tensor | None]:
+        """Return an error for each prediction of one sample, and for classes its confidence."""
+        return -self._log_probs(draws, y)[0], None
 
     def _check_model(self, model: nn.Module, x: Inputs, draws: Inputs) -> None:
         """Refuse a model whose outputs mean something else, given its `draws` on rows of `x`."""
@@ -169,6 +178,11 @@ class Likelihood(nn.Module):
         is_fitted = spread is not None and (spread - self._initial_log_spread).abs().max() > 1e-2
         return spread if is_fitted else None
 
+    def _joined(self, draws: Sequence[Tensor], y: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Join batches for `_best_log_spread`. Their numbers of tokens or pixels may differ."""
+        draws, y = zip(*map(as_rows, draws, y), strict=True)
+        return torch.cat(draws, 1), torch.cat(y)
+
     def _best_log_spread(self, draws: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -181,7 +195,7 @@ class Likelihood(nn.Module):
 
 
 class TensorLikelihood(Likelihood):
-    """One that scores a tensor (B, outputs): the model's "logits", or else its first."""
+    """One that scores a tensor (B, ..., outputs): the model's "logits", or else its first."""
 
     def _select(self, output: Any) -> Tensor:
         return main_output(output)
@@ -192,7 +206,7 @@ class TensorLikelihood(Likelihood):
     def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
         draws = self._select(draws)
         _checks.floating("draws", draws)
-        if draws.dim() != 3:
+        if draws.dim() < 3:
             raise ValueError(
                 f"draws must have shape (samples, rows, outputs), got {tuple(draws.shape)}; the "
                 "model must return (rows, outputs) for each sample, or else subclass Likelihood"

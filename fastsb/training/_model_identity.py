@@ -4,7 +4,6 @@ Classes and attributes show a prior, a dropout rate or an activation module. The
 rows show what only the code of a `forward` holds.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 
 from fastsb import _compat
 from fastsb._attributes import Plain, as_plain, is_from, own_attributes
+from fastsb._structure import disagreement
 from fastsb.functional import without_autocast
 from fastsb.nn import (
     AnnealedModule,
@@ -85,5 +85,4 @@ def same_outputs(saved: list[list[float]], found: list[list[float]]) -> bool:
     if [*map(len, saved)] != [*map(len, found)]:
         return False
     old, new = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (saved, found))
-    gap = float((old - new).abs().amax(1).median())
-    return math.isfinite(gap) and gap <= _TOLERANCE * float(old.abs().max())
+    return not disagreement([new], [old], _TOLERANCE)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _compat
+from fastsb._structure import disagreement
 from fastsb.nn import (
     Inputs,
     ResidualLayers,
@@ -49,8 +50,7 @@ def _agree(standard: Inputs, given: Inputs, targets: Scaling | None, tolerance: 
     if targets is not None:
         in_units = given[..., : len(targets.scale)]
         in_units.copy_(targets.standardise(in_units))
-    pairs = zip(row_tensors(standard), row_tensors(given), strict=True)
-    return all((a - b).abs().max() <= tolerance * a.abs().max() for a, b in pairs)
+    return not disagreement(row_tensors(given), row_tensors(standard), tolerance, every_row=True)
 
 
 class ModelTrials:

@@ -15,6 +15,7 @@ from fastsb.nn import SampledRows, collect, keeps_method, row_outputs, row_tenso
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._gaussian_mixture import GaussianMixture, normal_log_prob
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
+from fastsb.training._positions import as_rows, row_means, shaped_like_outputs
 
 _LEAST_VARIANCE, _LEAST_SCALE = 1e-24, 1e-6
 _COVERAGE, _NORMAL_QUANTILE = 0.9, 1.645
@@ -27,10 +28,13 @@ def _as_columns(y: Tensor) -> Tensor:
     return y[:, None] if y.dim() == 1 else y
 
 
-def _real_targets(name: str, y: Any, draws: Tensor, outputs: int) -> Tensor:
-    y = _as_columns(check_finite(name, as_tensor(name, y).to(float32_in_autocast(draws))))
-    _checks.shape(name, y, "(rows, the model's outputs)", (len(y), outputs))
-    return y
+def _real_targets(name: str, y: Any, means: Tensor) -> Tensor:
+    y = check_finite(name, as_tensor(name, y).to(float32_in_autocast(means)))
+    return shaped_like_outputs(name, y, means.shape[2:])
+
+
+def _without_lone_output(values: Tensor) -> Tensor:
+    return values.squeeze(2) if values.dim() == 3 else values
 
 
 def _best_log_scale(squares: Tensor, log_shares: Tensor, *, per_output: bool) -> Tensor:
@@ -64,6 +68,13 @@ def _covering_log_scale(errors: Tensor, scales: Tensor, *, per_output: bool) -> 
 
 class _Gaussian(TensorLikelihood):
     """A likelihood whose predictions are a `GaussianMixture`."""
+
+    _error_name = "RMSE"
+
+    def _prediction_errors(self, draws: Tensor, y: Tensor) -> tuple[Tensor, None]:
+        means = self._components(self._checked(draws))[0][0]
+        _checks.shape("y", y, "the outputs' shape", (*means.shape, *[1] * (means.dim() == 1)))
+        return (means.view(y.shape) - y).double().square(), None
 
     def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Return the means and the scale of checked draws, as `GaussianMixture` takes them."""
@@ -116,15 +127,21 @@ class GaussianLikelihood(_Gaussian):
     A scale learned on the training rows gives poor intervals. So a default `fit` ends with the
     scale of its held-out rows, and `calibrate` refits it on yours.
 
+    The model's outputs are (B, outputs), or have further axes for tokens or pixels. The targets
+    have the same shape.
+
     Args:
         scale: Its value at the start.
-        outputs: The number of the model's outputs, to give each a scale of its own.
+        outputs: The number of the model's outputs, on their last axis, to give each a scale of
+            its own.
 
     Examples:
         >>> likelihood, x = fastsb.training.GaussianLikelihood(outputs=2), torch.randn(200, 8)
         >>> net = fastsb.models.MLP(8, 2)
         >>> history = fastsb.training.fit(net, likelihood, x, x[:, :2], epochs=2)
     """
+
+    _stored_arguments = "outputs"
 
     def __init__(self, scale: float = 1.0, *, outputs: int | None = None) -> None:
         super().__init__()
@@ -138,15 +155,15 @@ class GaussianLikelihood(_Gaussian):
 
     def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
         draws = super()._checked(draws, log_weights)
-        if self.outputs not in (None, draws.shape[2]):
+        if self.outputs not in (None, draws.shape[-1]):
             raise ValueError(
                 f"the model must have the likelihood's {self.outputs} outputs, got "
-                f"{draws.shape[2]}; pass outputs={draws.shape[2]}"
+                f"{draws.shape[-1]}; pass outputs={draws.shape[-1]}"
             )
         return draws
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
-        return _real_targets(name, y, draws, self._checked(draws).shape[2])
+        return _real_targets(name, y, self._checked(draws))
 
     def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
         return normal_log_prob((_as_columns(y) - outputs) / self.log_scale.exp(), self.log_scale)
@@ -158,14 +175,17 @@ class GaussianLikelihood(_Gaussian):
         _checks.shape("y", y, "(rows, outputs)", tuple(draws.shape[1:]))
         _checks.same_device("y", y, "draws", draws)
         _checks.same_device("the likelihood", log_scale, "draws", draws)
-        if log_scale.dim() or not keeps_method(self, GaussianLikelihood, "log_prob"):
+        if log_scale.dim() or y.dim() > 2 or not keeps_method(self, GaussianLikelihood, "log_prob"):
             return super().forward(draws, y)
         return gaussian_nll(draws, y, log_scale)
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
-        return (at_least_float32(draws).mean(0) - y).square()
+        errors = (at_least_float32(draws).mean(0) - y).square()
+        return errors if y.dim() == 2 else errors.flatten(1, -2).mean(1)
 
     def _plausible_outputs(self, targets: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+        if targets[0].dim() > 2:
+            return None
         least, most = torch.cat([*targets]).aminmax(dim=0)
         margin = torch.where(most > least, (most - least) / 2, math.inf)
         return least - margin, most + margin
@@ -184,7 +204,7 @@ class GaussianLikelihood(_Gaussian):
         return self.log_scale if is_ours else None
 
     def _errors_and_scales(self, draws: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        errors = (at_least_float32(draws) - y).double()
+        errors = (at_least_float32(draws) - y).double().flatten(1, -2)
         return errors, errors.new_ones(1, 1, 1)
 
     def _set_log_spread(self, value: Tensor) -> None:
@@ -195,7 +215,7 @@ class GaussianLikelihood(_Gaussian):
 
     def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         draws = float32_in_autocast(draws)
-        return draws.squeeze(2), self.log_scale.detach().exp().to(draws)
+        return _without_lone_output(draws), self.log_scale.detach().exp().to(draws)
 
 
 class HeteroscedasticLikelihood(_Gaussian):
@@ -212,6 +232,7 @@ class HeteroscedasticLikelihood(_Gaussian):
     """
 
     log_factor: Tensor
+    _stored_arguments = ""
 
     def __init__(self) -> None:
         super().__init__()
@@ -237,7 +258,7 @@ class HeteroscedasticLikelihood(_Gaussian):
 
     def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
         means, _ = self._means_and_scales(self._checked(draws))
-        return _real_targets(name, y, draws, means.shape[2])
+        return _real_targets(name, y, means)
 
     def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
         means, scales = self._means_and_scales(outputs)
@@ -250,11 +271,13 @@ class HeteroscedasticLikelihood(_Gaussian):
         scales = (scales.square().mean(0) + means.var(0, correction=0)).sqrt()
         z = (y - means.mean(0)) / scales
         density = normal_log_prob(z, 0.0).exp()
-        return scales * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+        errors = scales * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+        return errors if y.dim() == 2 else row_means(errors)
 
     def _components(self, draws: Tensor) -> tuple[Tensor, Tensor]:
         means, scales = self._means_and_scales(draws)
-        return means.squeeze(2), (scales * self.log_factor.exp().to(scales)).squeeze(2)
+        scales = scales * self.log_factor.exp().to(scales)
+        return _without_lone_output(means), _without_lone_output(scales)
 
     def _log_mean_error(self, errors: Tensor) -> float:
         return 2 * super()._log_mean_error(errors)
@@ -267,6 +290,7 @@ class HeteroscedasticLikelihood(_Gaussian):
         return None if self._log_spread() is None else self.log_factor
 
     def _errors_and_scales(self, draws: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        draws, y = as_rows(draws, y)
         means, scales = self._means_and_scales(draws.double())
         return means - y, scales
 

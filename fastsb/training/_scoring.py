@@ -62,7 +62,7 @@ class _RowErrors:
         self._bounds = likelihood._plausible_outputs(targets) if targets else None
         # Outputs with scales of their own count alike, whatever their sizes.
         if targets and likelihood._has_scale_per_output():
-            variances = torch.cat([*targets]).var(0)
+            variances = torch.cat([y.flatten(0, -2) for y in targets]).var(0)
             self._variances = torch.where(variances > 0, variances, 1)
 
     def clipped(self, draws: Inputs) -> Inputs:
@@ -193,8 +193,9 @@ class Scorer:
             torch.cat([*map(self._errors, draws, y)]).cpu().double() for y in (targets, others)
         )
         if with_spread and likelihood._log_spread() is not None:
-            joined = self._errors.clipped(torch.cat(draws, 1))
+            joined, all_targets = likelihood._joined(draws, targets)
+            joined = self._errors.clipped(joined)
             joined = joined[:1] if bool((joined == joined[:1]).all()) else joined
-            spread = likelihood._best_log_spread(joined, torch.cat(targets))
+            spread = likelihood._best_log_spread(joined, all_targets)
         log_error, log_chance_error = map(likelihood._log_mean_error, (errors, by_chance))
         return self._replicas.all_gather(Score(errors, log_error, log_chance_error, spread))[0]

@@ -1,6 +1,7 @@
 """Where `fit` gets its batches. This has the common parts and arrays; `_loaders` has the rest."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,6 +52,7 @@ class PairChecker:
             with restoring_generators(model, first.device):
                 few, select = take_rows(x, slice(2)), self._likelihood._select
                 self.draws = sample_outputs(model, few, 1, seed=0, select=select)
+            self._likelihood._adapt(self.draws, y)
             self._likelihood._check_model(model, x, self.draws)
         y = self._likelihood._targets(f"{prefix}y", y, self.draws)
         if count_rows(y) != rows:
@@ -118,7 +120,14 @@ class Source(ABC):
     spans_epochs = False
     example: Pair
     reader: "Reader | None" = None
+    _draws: Inputs
     passes: Mapping[str, RecordedPasses] = {}
+
+    @property
+    def outputs_per_row(self) -> int:
+        """Return the number of values that the likelihood scores in each of the first rows."""
+        draws = self.reader.check.draws if self.reader else self._draws
+        return sum(math.prod(part.shape[2:]) for part in row_tensors(draws))
 
     @abstractmethod
     def read_epoch(self, epoch: Epoch) -> EpochReader:

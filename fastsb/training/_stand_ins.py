@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._graph import UnsupportedError
+from fastsb._structure import disagreement
 from fastsb.nn import (
     Ensemble,
     Sticks,
@@ -69,8 +70,7 @@ def _is_cheap_to_copy(model: nn.Module, source: ArraySource) -> bool:
         return True
     with restoring_generators(network, row_tensors(x)[0].device):
         outputs = [row_tensors(sample_outputs(each, x, 1, seed=0)) for each in (network, plain)]
-    pairs = zip(*outputs, strict=False)
-    return all(a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-5) for a, b in pairs)
+    return not disagreement(outputs[1], outputs[0], 1e-4, every_row=True)
 
 
 def make_stand_ins(model: nn.Module, source: Source) -> list[StandIn]:

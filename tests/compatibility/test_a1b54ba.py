@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastsb
 from fastsb.training import CategoricalLikelihood, fit
 from tests.compatibility import stored_a1b54ba as stored
+from tests.compatibility import stored_gates
 from tests.compatibility.stored import IMAGE, answers, outputs, rows
 from tests.compatibility.test_releases import check
+from tests.compression.coupled import StockTransformer, Transformer
 
 RELEASE = Path(__file__).parent / "a1b54ba"
 pytestmark = pytest.mark.filterwarnings("ignore:these weights were trained with the blocks'")
@@ -52,6 +54,23 @@ def test_a_converted_model_is_compressed_as_it_was():
         check(RELEASE, "gated", stored.plain_outputs(gated))
         small = fastsb.compress(gated, rows(IMAGE), budget=None)
         check(RELEASE, "small", stored.plain_outputs(small))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_converted_transformers_in_which_the_release_found_other_groups(tmp_path):
+    found, x = torch.load(RELEASE / "transformers.pt", weights_only=False), stored_gates.X
+    loaded = fastsb.convert(StockTransformer(), x, max_flops=0.6).eval()
+    assert len(loaded.gates.scores) > len(found["state"]["gates.scores"])
+    loaded.load_state_dict(found["state"])
+    path = shutil.copy(RELEASE / "stock.checkpoint", tmp_path)
+    resumed = stored_gates.trained(StockTransformer(), checkpoint=path)
+    stock, own, small = found["outputs"]
+    for gated, expected in ((loaded, stock), (resumed, stock), (found["pickle"], own)):
+        for model in (gated, fastsb.compress(gated)):
+            torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-5)
+    model = fastsb.load(RELEASE / "fewer_heads.fastsb", into=Transformer())
+    assert any(layer.attention.num_heads < 4 for layer in model.layers)
+    torch.testing.assert_close(model(x), small, rtol=1e-4, atol=1e-5)
 
 
 def test_a_compressed_converted_model():

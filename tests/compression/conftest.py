@@ -1,6 +1,6 @@
 import pytest
 
-from fastsb.compression import _scoring
+from fastsb.io import _measuring
 from tests.compression.nets import KINDS, make
 
 
@@ -11,4 +11,4 @@ def case(request):
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    monkeypatch.setattr(_scoring, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(_measuring, "_MOST_ROUNDS", 1)

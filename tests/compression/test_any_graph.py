@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fastsb
+from fastsb._structure import lower
 from fastsb.io._model_file import MODEL_FILE
 from fastsb.io._onnx import open_session
 from fastsb.models import MLP, create
@@ -170,7 +171,7 @@ def test_an_encoder_compresses_to_fewer_blocks(tmp_path):
 def test_the_other_blocks_compress(tmp_path):
     x = torch.randn(50, 3)
     model = used(signals(), x)
-    lowered = nn.Sequential(*fastsb.compression.lower(model, None))
+    lowered = nn.Sequential(*lower(model, None))
     torch.testing.assert_close(lowered(x), model(x))
     small = fastsb.compress(model, (x, model(x).argmax(1)), budget=0.0)
     assert torch.equal(small(x).argmax(1), model(x).argmax(1))

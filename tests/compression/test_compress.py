@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import fastsb
-from fastsb.compression import BudgetError
-from fastsb.compression._floats import precision_for
-from fastsb.compression._plain import Residual, affine_layers
+from fastsb._structure import affine_layers
+from fastsb.compression import BudgetError, Residual
+from fastsb.io import precision_for
 from fastsb.training import GaussianLikelihood, fit
 from tests.compression.nets import Branching, compressed, rows, trained
 

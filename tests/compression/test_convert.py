@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastsb
-from fastsb.compression import BudgetError, count_flops
+from fastsb._structure import count_flops
+from fastsb.compression import BudgetError
 from fastsb.io._onnx import open_session
 from fastsb.training import CategoricalLikelihood, fit
 from tests.compression.coupled import NETWORKS, Block, Transformer, conv, pooled
@@ -68,10 +69,10 @@ def test_it_computes_the_same_and_removal_computes_what_closed_gates_did(kind):
     gates = gated.gates
     gates.evidence.uniform_(), gates.seen.fill_(1), gates.total.fill_(1)
     gates.scores.copy_(gates._scores())
-    thresholds = gates.thresholds()
+    thresholds = gates.scores.unique().tolist()
     for threshold in thresholds[1 :: max(len(thresholds) // 4, 1)] + thresholds[-1:]:
         gates.threshold.fill_(threshold)
-        small = gated._pruned(None)
+        small = gated._plain_module(None)
         torch.testing.assert_close(small(X[:9]), gated(X[:9]), rtol=1e-4, atol=1e-4)
         share = count_flops(small, X[:3]) / count_flops(model, X[:3])
         assert share == pytest.approx(gated.flops_kept)

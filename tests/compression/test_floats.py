@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastsb.compression._floats import (
+from fastsb.io._floats import (
     FloatFormat,
     choose_format,
     pack,

@@ -4,13 +4,18 @@ import pytest
 import torch
 from torch import nn
 
-from fastsb.compression import ChainPruner, CompressedModel, count_flops
-from fastsb.compression._chain import NotAChainError
-from fastsb.compression._lowering import UNPRUNED, lower
-from fastsb.compression._plain import Residual, Select, affine_layers
-from fastsb.compression._shrinking import for_inference, pad_channels, shrink
+from fastsb._structure import (
+    NotAChainError,
+    affine_layers,
+    count_flops,
+    for_inference,
+    lower,
+    pad_channels,
+    shrink,
+)
+from fastsb.compression import Candidates, CompressedModel, Residual, Select
 from fastsb.models import MLP
-from fastsb.nn import LWTAConv2d, LWTALinear
+from fastsb.nn import UNPRUNED, LWTAConv2d, LWTALinear
 from fastsb.nn._variational import find_variational
 from tests.compression.nets import Branching, make
 
@@ -103,5 +108,5 @@ def test_sparse_filters_lose_the_weights_that_their_noise_could_explain():
     layer.log_std.fill_(-2.0)
     layer.weight.copy_(torch.tensor([[0.6, 0.05, 0.05], [0.05, 0.05, -0.6]]).view(2, 1, 1, 3))
     for sparse, kept in ((False, [True] * 3), (True, [True, False, True])):
-        small = ChainPruner(layer, x, sparse_filters=sparse).pruned(0.5)
+        small = Candidates(layer, x, sparse_filters=sparse).at(0.5)
         assert (affine_layers(small)[0].weight.view(2, 3) != 0).tolist() == [kept] * 2

@@ -9,9 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-import fastsb
 from bench.gpu import contenders, jobs, parity, report, tiles, timing
-from bench.gpu.jobs import converted
 from bench.gpu.settings import REHEARSAL, Settings
 from fastsb.experiments import _eager
 from tests.helpers import ROOT, python
@@ -50,8 +48,7 @@ fastsb.SBRegressor(steps=2).fit(x, y).predict(x)
 fastsb.SBClassifier(steps=2).fit(x, (y > 0).flatten()).predict(x)
 fastsb.save, fastsb.load, fastsb.compress
 model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 2))
-with pytest.raises(ModuleNotFoundError, match="pip install torch-pruning, or pass width=False"):
-    fastsb.convert(model, torch.randn(3, 2))
+assert fastsb.convert(model, torch.randn(3, 2)).report.gated
 """
     python("-c", program, PYTHONPATH=BARE_MACHINE)
 
@@ -69,16 +66,6 @@ def test_fastsb_and_eager_pytorch_come_first_in_every_job():
     names = [task.name.split(" / ")[:2] for task in jobs.tasks(Settings())]
     order = [(job.name, column) for column in ("fastsb", "eager") for job in jobs.JOBS]
     assert list(dict.fromkeys(map(tuple, names)))[: len(order)] == order
-
-
-def test_the_listed_channels_are_those_that_convert_finds():
-    def summary(groups):
-        channels = [group for group in groups if group.kind == "channels"]
-        return [(g.name, g.size, {a: u.tolist() for a, u in g.axes.items()}) for g in channels]
-
-    model = converted.ResNet(channels=4, blocks=2)
-    gated = fastsb.convert(model, torch.randn(2, 1, 4, 4))
-    assert summary(converted.channel_groups(model)) == summary(gated.gates.groups)
 
 
 @pytest.mark.parametrize(

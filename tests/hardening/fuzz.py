@@ -29,10 +29,9 @@ from scipy.io import savemat
 
 import fastsb
 from fastsb.cli._deployment import read_pair
-from fastsb.compression import _floats
 from fastsb.datasets import _formats
 from fastsb.experiments.runner import _store
-from fastsb.io import _model_file
+from fastsb.io import _floats, _model_file
 from fastsb.tabular._reading import read_table
 from fastsb.training import _checkpoint
 from tests.compression.nets import compressed, make

@@ -7,9 +7,7 @@ import torch
 from torch import nn
 
 import fastsb
-from fastsb.compression import _floats
-from fastsb.compression._plain import set_format
-from fastsb.io import _model_file
+from fastsb.io import _floats, _model_file, set_format
 from fastsb.tabular._reading import read_table
 from tests.helpers import python
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastsb
-from fastsb.compression import changing_hooks
+from fastsb._structure import changing_hooks
 from fastsb.io import deserialise, serialise_any
 
 SEEN, TOTALS, CALLS = [], collections.defaultdict(list), 0

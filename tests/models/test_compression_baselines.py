@@ -9,7 +9,7 @@ from torch.distributions import Gamma, InverseGamma, LogNormal, Normal, kl_diver
 from torch.testing import assert_close
 
 import fastsb
-from fastsb.compression._lowering import lower
+from fastsb._structure import lower
 from fastsb.models import VGG, CifarNet, LeNet5, LeNet300
 from fastsb.models.baselines._scaled import ScaledLayer
 from fastsb.models.baselines._scales import SCALES

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fastsb
 import fastsb.functional as SF
 from fastsb import _compat
-from fastsb.compression._flops import counting_flops
+from fastsb._structure._flops import counting_flops
 from fastsb.functional import _torch_layers
 from fastsb.nn import LWTAConv2d, LWTALinear, set_gates
 from tests.helpers import assert_matches_reference, evaluate

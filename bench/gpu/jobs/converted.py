@@ -2,7 +2,6 @@
 
 import copy
 import math
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +12,6 @@ from bench.gpu.contenders import MODES, train, training_step
 from bench.gpu.jobs._common import FASTSB, Job
 from bench.gpu.settings import Settings
 from bench.gpu.timing import Contender, check_at_most
-from fastsb.compression._conversion import _convert
-from fastsb.compression._conversion._groups import Group
-from fastsb.compression._removal import Axis
 from fastsb.training import CategoricalLikelihood, fit
 
 _CLASSES, _MAX_FLOPS, _LR = 10, 0.5, 2e-3
@@ -45,20 +41,6 @@ class ResNet(nn.Module):
         return self.head(self.blocks(self.stem(x)).mean((2, 3)))
 
 
-def channel_groups(model: ResNet) -> list[Group]:
-    """Return the coupled channels that `convert` finds with Torch-Pruning, which may be absent."""
-    size, blocks = model.stem.out_channels, [f"blocks.{k}" for k in range(len(model.blocks))]
-    coupled = {"stem": [Axis("stem", "out"), Axis("head", "in")]}
-    for block in blocks:
-        first, norm, second = (f"{block}.{name}" for name in ("first", "norm", "second"))
-        coupled["stem"] += [Axis(first, "in"), Axis(second, "out")]
-        coupled[first] = [Axis(first, "out"), Axis(norm, "out"), Axis(second, "in")]
-    return [
-        Group(name, "channels", size, {axis: torch.arange(size) for axis in axes})
-        for name, axes in coupled.items()
-    ]
-
-
 def _fit(column: str, form: str, settings: Settings) -> Contender:
     # Each class is a texture of 2 x 2 pixels, under noise.
     y = torch.randint(_CLASSES, (settings.fit_batches * settings.batch,))
@@ -68,8 +50,7 @@ def _fit(column: str, form: str, settings: Settings) -> Contender:
     model = ResNet(settings.channels, settings.depth)
     model = model.to(settings.device, memory_format=torch.channels_last)
     if column == FASTSB:
-        with mock.patch.object(_convert, "find_channels", return_value=(channel_groups(model), {})):
-            model = fastsb.convert(model, x[:8], max_flops=_MAX_FLOPS)
+        model = fastsb.convert(model, x[:8], max_flops=_MAX_FLOPS)
 
     def fit_with_gates(epochs: int) -> float:
         gated, options = copy.deepcopy(model), {"batch_size": settings.batch, "progress": False}

@@ -12,20 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import models
-from fastsb.compression import (
-    ChainPruner,
-    LabelledRows,
-    PruningOptions,
-    count_weights,
-    describe_layers,
-    prune_and_round,
-)
+from fastsb._structure import count_weights
+from fastsb.compression import Candidates, Goal, Judge, Tuning, prune
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import PUBLISHED_SCALE
 from fastsb.experiments.studies._data import COLOUR_DIGITS, DIGITS, ImageSet, load_images
 from fastsb.experiments.studies.fitting import LONGER, hold_out
+from fastsb.io import describe_layers
 from fastsb.models.baselines import Scales
-from fastsb.training import CategoricalLikelihood, fit, fit_in_two_stages
+from fastsb.training import CategoricalLikelihood, LabelledRows, fit, fit_in_two_stages
 
 METHODS: dict[str, dict[str, Any]] = {
     "sb_lwta_2": {"competitors": 2},
@@ -120,9 +115,9 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
         tuning = settings["tuning"] | {"seed": seed, "progress": False}
         tuning["checkpoint"] = workspace.checkpoint(["fine-tuning", kl_weight])
         dropout = tuning.pop("input_dropout")
-        plan = PruningOptions(settings["budget"], tuning, input_dropout=dropout)
-        pruner = ChainPruner(model, held.x)
-        result = prune_and_round(pruner, held, training if tuning["epochs"] else None, plan)
+        candidates = Candidates(model, rows := held.data[0])
+        repair = Tuning(training, tuning, dropout) if tuning["epochs"] else None
+        result = prune(candidates, Judge(model, rows, held), rows, Goal(settings["budget"]), repair)
         layers = describe_layers(result.model)
         weights = sum(layer.weights for layer in layers)
         return {
@@ -130,7 +125,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
             "validation": {"error": held.score(result.model).error},
             "unpruned_error": test.score(model).error,
             "error": test.score(result.model).error,
-            "kept": weights / count_weights(pruner.unpruned, nonzero=False),
+            "kept": weights / count_weights(candidates.unpruned, nonzero=False),
             "mean_bits": sum(layer.weights * layer.bits for layer in layers) / max(weights, 1),
             "layers": [vars(layer) for layer in layers],
         }

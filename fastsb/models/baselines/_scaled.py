@@ -1,5 +1,6 @@
 """The layer of the compression baselines, which prune whole units and filters."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from fastsb.nn import (
     START_LOG_STD,
     BatchNormalised,
     GatedLayer,
+    Prunable,
     VariationalModule,
+    scaled_layers,
     uses_expectations,
 )
 
 _LEAST_VARIANCE = 1e-12  # keeps the square root's gradient finite where the inputs are all zero
 
 
-class ScaledLayer(VariationalModule, BatchNormalised):
+class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
     """A dense or convolutional layer whose weights have `shape`, with ReLU if `relu`.
 
     Each row of a batch draws a scale for each input of a dense layer, or for each output map of a
@@ -118,6 +121,14 @@ class ScaledLayer(VariationalModule, BatchNormalised):
             h = F.batch_norm(h, *stats, self.gain, self.bias, self._takes_batch_statistics)
         h = h if dense else h * z[..., None, None]
         return h.relu() if self.relu else h
+
+    def _unit_scores(self) -> Tensor:
+        return F.pad(self.scales.scores(), (1, 0))  # A threshold of zero drops no unit.
+
+    def _plain_layers(self, threshold: float | None) -> Iterator[nn.Module]:
+        return scaled_layers(
+            self, self.expected_scales(threshold), self.bias, self.weight_variance(), 1
+        )
 
     def extra_repr(self) -> str:
         shape = " x ".join(map(str, self.weight.shape))

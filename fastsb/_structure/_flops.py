@@ -1,0 +1,47 @@
+"""Counts the FLOPs of products, convolutions and attention: two for each multiply-add."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fastsb import _compat
+from fastsb.nn import Inputs, call, count_rows, take_rows
+
+
+class WithoutFastPaths(TorchFunctionMode):
+    """Under any mode, torch's transformer layers run as operations that the counter knows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+@contextmanager
+def counting_flops() -> Iterator[Callable[[], int]]:
+    """Yields a function that returns the count so far."""
+    # It imports Triton, which fixes at that moment whether it interprets.
+    from torch.utils.flop_counter import FlopCounterMode
+
+    counter = FlopCounterMode(display=False, custom_mapping={_compat.cpu_attention: _attention})
+    with torch.no_grad(), WithoutFastPaths(), counter:
+        yield counter.get_total_flops
+
+
+def flop_rows(x: Inputs) -> Inputs:
+    """As many as a model needs to show that its first axis is the rows'."""
+    return take_rows(x, slice(3))
+
+
+def count_flops(model: nn.Module, x: Inputs) -> int:
+    """For each row of x. A weight of zero counts too."""
+    with counting_flops() as total:
+        call(model, x)
+    return round(total() / count_rows(x))

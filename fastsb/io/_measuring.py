@@ -1,0 +1,95 @@
+"""Times models, and measures a model file against its ONNX export."""
+
+import os
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fastsb import _checks
+from fastsb._structure import lower
+from fastsb.io._contents import deserialise
+from fastsb.io._onnx import example_rows, session_function
+from fastsb.io._report import Measurements, Report, describe_layers
+from fastsb.nn import Inputs, call, repeat_rows
+from fastsb.training import Forward, LabelledRows, UnknownTaskError, first_batch
+
+_MOST_ROUNDS, _SECONDS = 15, 0.1  # The time is for each batch size.
+_BATCH_SIZE = 256
+
+
+@torch.no_grad()
+def latencies(
+    models: Sequence[Forward],
+    x: Inputs,
+    sizes: Iterable[int] = (1, _BATCH_SIZE),
+    seconds: float = _SECONDS,
+) -> list[dict[int, float]]:
+    """Return each model's median milliseconds for each batch size.
+
+    The models take turns, so that all see the same drift of the machine. Each quick call follows
+    one that is not timed, and a slow model is called only once.
+    """
+    results: list[dict[int, float]] = [{} for _ in models]
+    for rows in dict.fromkeys(sizes):
+        batch, times = repeat_rows(x, rows), [list[float]() for _ in models]
+        end = time.perf_counter() + seconds
+        while not times[0] or (len(times[0]) < _MOST_ROUNDS and time.perf_counter() < end):
+            for model, own in zip(models, times, strict=True):
+                taken = _seconds_of_call(model, batch)
+                own.append(taken if taken > seconds else _seconds_of_call(model, batch))
+        for result, own in zip(results, times, strict=True):
+            result[rows] = 1e3 * statistics.median(own)
+    return results
+
+
+def _seconds_of_call(model: Forward, x: Inputs) -> float:
+    start = time.perf_counter()
+    call(model, x)
+    return time.perf_counter() - start
+
+
+def compare_onnx(
+    model_path: str | os.PathLike[str],
+    onnx_path: str | os.PathLike[str],
+    *,
+    validation: tuple[Inputs, Inputs] | None = None,
+    example: Inputs = None,
+) -> Report:
+    """Measures a network's model file against its ONNX export: size, latency and error.
+
+    Args:
+        model_path: From `fastsb.save`.
+        onnx_path: From `fastsb.export_onnx`.
+        validation: (x, y) to score both on, as `fastsb.compress` would.
+        example: A batch of inputs to time, if there is no `validation`; see `export_onnx`.
+
+    Examples:
+        >>> net, x = fastsb.models.MLP(8, max_depth=2), torch.randn(4, 8)
+        >>> fastsb.save(net, "net.fastsb")
+        >>> fastsb.export_onnx(net, "net.onnx", x)
+        >>> report = fastsb.io.compare_onnx("net.fastsb", "net.onnx", example=x)
+    """
+    files = Path(model_path).read_bytes(), Path(onnx_path).read_bytes()
+    model = deserialise(files[0], model_path)
+    _checks.module("the model in the file", model)
+    runs: list[Forward] = [model, session_function(files[1])]
+    rows = None
+    if validation is not None:
+        example = first_batch("validation", validation, model, _BATCH_SIZE)[0]
+        with suppress(UnknownTaskError):  # The report then has no errors.
+            rows = LabelledRows("validation", validation, model)
+    times = latencies(runs, example_rows(model, example))
+    layers = describe_layers(nn.Sequential(*lower(model, None)))
+    weights, found = sum(layer.weights for layer in layers), []
+    for run, data, latency in zip(runs, files, times, strict=True):
+        error, _, ece = (None, None, None) if rows is None else rows.score(run)
+        found.append(Measurements(error, ece, weights=weights, bytes=len(data), latency=latency))
+    whole = tuple(replace(layer, bits=32, precision=23) for layer in layers)
+    name = None if rows is None else rows.likelihood._error_name
+    return Report(found[0], found[1], whole, error_name=name)
