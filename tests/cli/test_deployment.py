@@ -39,7 +39,7 @@ def test_compress_then_export(capsys):
     assert main(f"{COMPRESS} --train train.npz --epochs 1 --budget 0.02 --seed 0".split()) == 0
     shown = capsys.readouterr().out
     assert re.search(rf"bytes +[\d,]+ +{Path('small').stat().st_size:,} ", shown)
-    assert re.search(r"error .*ECE .*r_W .*latency, batch 256 .*bits", shown, re.DOTALL)
+    assert re.search(r"error .*ECE .*r_W .*latency, batch 128 .*bits", shown, re.DOTALL)
     assert (
         main(["export", "small", "-o", "small.onnx", "--validation", "held-out.npz", "--json"]) == 0
     )

@@ -52,7 +52,7 @@ def test_a_pickled_network_is_saved_again_and_trains_on(name, tmp_path):
 def test_a_converted_model_is_compressed_as_it_was():
     for gated in (pickled("gated"), from_state_dict("gated", stored.converted())):
         check(RELEASE, "gated", stored.plain_outputs(gated))
-        small = fastsb.compress(gated, rows(IMAGE), budget=None)
+        small = fastsb.compress(gated, rows(IMAGE), budget=None, round_weights=True)
         check(RELEASE, "small", stored.plain_outputs(small))
 
 

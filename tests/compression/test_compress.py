@@ -31,7 +31,7 @@ def test_the_report_is_of_the_reloaded_file(tmp_path):
     assert report.weights_kept < 0.2
     assert report.layers[0].shape[0] < 64
     assert report.layers[0].shape[1] < 20
-    assert set(report.after.latency) == {1, 256}
+    assert set(report.after.latency) == {1, 128}
     for word in ("error", "ECE", "r_W", "bits", "bytes", "latency"):
         assert word in str(report)
 
@@ -110,7 +110,7 @@ X, Y = VALIDATION
         ({"train": (X / 0, Y)}, ValueError, "train x must be finite"),
         ({"max_kept": 8}, ValueError, "max_kept must be a share"),
         ({"model": nn.Linear(5, 3)}, ValueError, "does not fit the model"),
-        ({"model": nn.Linear(20, 1)}, TypeError, "one output for each class"),
+        ({"model": nn.Linear(20, 1)}, ValueError, "task must be known.*likelihood="),
     ],
 )
 def test_errors(arguments, kind, message):

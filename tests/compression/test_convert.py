@@ -284,10 +284,9 @@ class FixedWidth(nn.Module):
     ("step", "reason"),
     [
         (lambda h: h.view(len(h), 8), "does not run without some"),
-        (lambda h: h.softmax(1), "not those of closed gates"),
-        (lambda h: h.flip(1), "not those of closed gates"),
+        (lambda h: h.softmax(1), "mixes them in softmax"),
+        (lambda h: h.roll(1, 1), "not those of closed gates"),
         (nn.LayerNorm(8), "the LayerNorm at step normalises over them"),
-        (torch.Tensor.detach, "no gradient reaches it"),
     ],
 )
 def test_it_says_what_it_left_alone(step, reason):

@@ -234,7 +234,7 @@ def test_compress_shows_a_hook_only_real_rows_and_keeps_one_that_is_needed():
     y = net(x).argmax(1)
     net[0].register_forward_hook(WATCHERS["list"])
     assert torch.equal(fastsb.compress(net, (x, y), budget=0)(x).argmax(1), y)
-    assert x[:2].abs().max().item() == max(SEEN)
+    assert x.abs().max().item() == max(SEEN)
     net = ReadsItsHook().eval()
     y = net(x).argmax(1)
     with warnings.catch_warnings(action="error"):
