@@ -1,5 +1,6 @@
 """Long and interrupted runs: python -m tests.hardening.endurance KILLS STEPS"""
 
+import copy
 import itertools
 import os
 import random
@@ -67,8 +68,10 @@ def growth(model, shape, steps):
         if next(taken) in (steps // 5, steps):
             sizes.append(psutil.Process().memory_info().rss)
 
-    model.register_forward_pre_hook(note)
     y, epochs = x.flatten(1)[:, 0] > 0, -(-steps // 100)
+    # The first calibration imports SciPy's optimisers, which is no growth.
+    fit(copy.deepcopy(model), CategoricalLikelihood(), x, y, epochs=1, batch_size=8, progress=False)
+    model.register_forward_pre_hook(note)
     fit(model, CategoricalLikelihood(), x, y, epochs=epochs, batch_size=8, progress=False)
     return sizes[1] - sizes[0]
 
