@@ -60,9 +60,8 @@ def test_readme_shrinking(race, threads):
     def ours():
         big = copy.deepcopy(start)
         fit(big, GaussianLikelihood(), *train, epochs=30, progress=False)
-        gated = fastsb.convert(big, x[:8], max_flops=0.25)
-        fit(gated, GaussianLikelihood(), *train, epochs=30, progress=False)
-        return fastsb.compress(gated, held_out, budget=None).report.after.error
+        small = fastsb.compress(big, calibration=train[0], max_flops=0.25)
+        return rmse(small(held_out[0]), held_out[1])
 
     def trained(model, lr):
         objective = layers.Objective(model)

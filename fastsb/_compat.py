@@ -56,6 +56,11 @@ def set_packed_attention(attention: nn.MultiheadAttention, is_packed: bool) -> N
     attention._qkv_same_embed_dim = is_packed
 
 
+def padding_of(convolution: nn.Conv2d) -> list[int]:
+    """Return its padding as `F.pad` takes it, also where that is given as "same"."""
+    return convolution._reversed_padding_repeated_twice
+
+
 def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

@@ -17,7 +17,7 @@ from fastsb._structure._comparison import disagreement, outputs_of, row_gap
 from fastsb._structure._coupling import Coupling, Units, couple
 from fastsb._structure._flops import WithoutFastPaths, count_flops, flop_rows
 from fastsb._structure._lowering import lower, lower_within, thresholds
-from fastsb._structure._recording import Recording, record
+from fastsb._structure._recording import Operation, Recording, Value, record
 from fastsb._structure._removal import (
     Axis,
     Record,
@@ -27,6 +27,7 @@ from fastsb._structure._removal import (
     repeat_removals,
     size_attributes,
 )
+from fastsb._structure._replay import Replay
 from fastsb._structure._shrinking import for_inference, pad_channels, shrink
 from fastsb._structure._watchers import changing_hooks, without_watchers
 from fastsb._structure._weights import affine_layers, count_weights, weights_of

@@ -12,9 +12,7 @@ from torch import Tensor, fx, nn
 from fastsb._structure._comparison import disagreement
 from fastsb._structure._isolation import Isolation, with_values, without_values
 from fastsb._structure._unknown import MayChangeTensorError
-from fastsb.models import MLP, ConvNet, SequentialNetwork
-from fastsb.models.baselines import FiniteMixture, FixedStack
-from fastsb.nn import members_of, unwrapped
+from fastsb.nn import LayerChain, members_of, unwrapped
 
 
 def _row_shapes(layer: nn.Module) -> list[tuple[int, ...]]:
@@ -231,9 +229,8 @@ def left_in_training(model: nn.Module) -> set[nn.Module]:
 def _parts(model: nn.Module) -> list[Any] | None:
     forward = vars(model).get("forward", type(model).forward)
     networks = members_of(model)
-    if isinstance(model, FiniteMixture) or isinstance(
-        getattr(networks[0], "stack", None), FixedStack
-    ):
+    parts = model, networks[0], getattr(networks[0], "stack", None)
+    if not all(getattr(part, "_has_plain_form", True) for part in parts):
         raise TypeError(
             "compress takes adaptive and SB-LWTA networks, got one of the zoo's baselines; "
             "store its state_dict instead"
@@ -242,9 +239,7 @@ def _parts(model: nn.Module) -> list[Any] | None:
         raise TypeError("compress takes one network, got an Ensemble; compress each of its members")
     if forward is nn.Sequential.forward and isinstance(model, nn.Sequential):
         return list(model)
-    if forward is SequentialNetwork.forward and isinstance(model, SequentialNetwork):
-        return list(model.layers)
-    if forward in (MLP.forward, ConvNet.forward) and isinstance(model, MLP | ConvNet):
+    if isinstance(model, LayerChain) and getattr(forward, "__module__", "").startswith("fastsb."):
         return model._as_layers()
     return None if is_layer(model) else traced(model)
 

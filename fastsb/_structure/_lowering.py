@@ -7,8 +7,7 @@ from torch import nn
 
 from fastsb import _compat
 from fastsb._structure._chain import is_layer, layers_of
-from fastsb.models import MLP, ConvNet, SequentialNetwork
-from fastsb.nn import PlainLayers, Prunable, copy_of, find_variational, unwrapped
+from fastsb.nn import LayerChain, PlainLayers, Prunable, copy_of, find_variational, unwrapped
 
 
 @torch.no_grad()
@@ -23,6 +22,10 @@ def lower(model: nn.Module, threshold: float | None) -> list[nn.Module]:
     return [layer.eval() for layer in layers]
 
 
+def _has_plain_form(network: LayerChain) -> bool:
+    return all(getattr(part, "_has_plain_form", True) for part in network.children())
+
+
 @torch.no_grad()
 def lower_within(model: nn.Module, threshold: float | None) -> nn.Module:
     """Return a copy of a model of any graph, with plain modules in place of fastsb's."""
@@ -32,7 +35,7 @@ def lower_within(model: nn.Module, threshold: float | None) -> nn.Module:
         if module in done:
             return done[module]
         new, inner = module, unwrapped(module)
-        if is_layer(inner) and isinstance(inner, MLP | ConvNet | SequentialNetwork):
+        if is_layer(inner) and isinstance(inner, LayerChain) and _has_plain_form(inner):
             new = PlainLayers(lower(inner, threshold), 0)
         elif is_layer(inner) and isinstance(inner, Prunable):
             new = inner._plain_module(threshold)

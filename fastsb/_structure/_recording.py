@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastsb import _compat
-from fastsb._structure._flops import counting_flops
+from fastsb._structure._flops import WithoutFastPaths, counting_flops
 from fastsb.nn import Inputs, call, row_outputs, row_tensors
 
 
@@ -82,11 +82,15 @@ class Call:
 
 @dataclass
 class Recording:
-    """`calls` are listed by path, in the order of each module's first."""
+    """Attributes:
+    calls: They are listed by path, in the order of each module's first.
+    constants: The tensors that no operation made and no module owns, such as the inputs.
+    """
 
     operations: list[Operation] = field(default_factory=list)
     calls: dict[str, list[Call]] = field(default_factory=dict)
     outputs: list[Value] = field(default_factory=list)
+    constants: dict[Value, Tensor] = field(default_factory=dict)
 
     def live_operations(self) -> Iterator[Operation]:
         """Yield those that the outputs may depend on, in their order."""
@@ -121,11 +125,13 @@ class _Recorder(_compat.DispatchMode):
         self._values, self._counted = WeakIdKeyDictionary(), 0
         for path, module in reversed([*model.named_modules()]):
             for name, tensor in _compat.own_tensors(module):
-                self.value_of(tensor).owner = path, name
+                self._values[tensor] = _describe(tensor, None)
+                self._values[tensor].owner = path, name
 
     def value_of(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
             self._values[tensor] = _describe(tensor, None)
+            self.recording.constants[self._values[tensor]] = tensor
         return self._values[tensor]
 
     def __torch_dispatch__(
@@ -178,19 +184,38 @@ class _Recorder(_compat.DispatchMode):
         own.output = self._first_value(output)
 
 
-def record(model: nn.Module, example: Inputs) -> Recording:
-    """Raise ValueError, with the module that failed, if the model does not take the example."""
+class _Finished(BaseException):
+    """It is no Exception, so that a `try` in the user's code cannot hide it."""
+
+
+def _finish(*_: object) -> None:
+    raise _Finished
+
+
+def record(model: nn.Module, example: Inputs, *, until: str | None = None) -> Recording:
+    """Raise ValueError, with the module that failed, if the model does not take the example.
+
+    With `until`, the run ends as the module at that path starts, and no FLOPs are counted.
+    """
     with ExitStack() as context:
-        recorder = _Recorder(model, context.enter_context(counting_flops()))
+        context.enter_context(torch.no_grad())
+        context.enter_context(WithoutFastPaths())
+        recorder = _Recorder(
+            model, context.enter_context(counting_flops()) if until is None else int
+        )
         for path, module in model.named_modules():
             entering = functools.partial(recorder.enter, path)
             context.enter_context(module.register_forward_pre_hook(entering, with_kwargs=True))
             context.enter_context(module.register_forward_hook(recorder.leave))
+        if until is not None:
+            context.enter_context(model.get_submodule(until).register_forward_pre_hook(_finish))
         for tensor in row_tensors(example):
             recorder.value_of(tensor).is_float_input = tensor.is_floating_point()
         try:
             with recorder:
                 output = call(model, example)
+        except _Finished:
+            return recorder.recording
         except Exception as error:  # The user's code can fail in any way.
             path = recorder.running[-1][0] if recorder.running else ""
             raise ValueError(

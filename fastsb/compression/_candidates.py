@@ -51,12 +51,19 @@ class Candidates:
     Args:
         model: A float32 model in eval(), with any `Prunable` modules.
         x: Some of its inputs, if there are any.
+
+    Attributes:
+        gateable_flops: The share that the groups can save, if the model is a user's own.
     """
+
+    gateable_flops: float | None = None
 
     def __init__(self, model: nn.Module, x: Inputs, *, sparse_filters: bool = False) -> None:
         self._row = x[:1] if _is_chain(model, x) else None
         self.model = model if self._row is None else _structure.without_watchers(model)
         self._sparse_filters = sparse_filters
+        if isinstance(model, GatedModel):
+            self.gateable_flops = 1 - float(model.gates.flops(model.gates.least_kept()))
 
     def _chain(self, layers: list[nn.Module]) -> CompressedModel:
         return CompressedModel(cast(Tensor, self._row).shape[1:], layers).eval()
@@ -71,6 +78,14 @@ class Candidates:
         for weight, scores in _filter_scores(small) if self._sparse_filters and threshold else ():
             weight *= scores >= cast(float, threshold)
         return small
+
+    def shapes_at(self, threshold: float | None) -> nn.Module:
+        """Return a model of the same size as `at` does, whose weights may not be repaired."""
+        return self.at(threshold)
+
+    def distance(self, small: nn.Module) -> float | None:
+        """Return how far a result is from the original, if there are rows without labels."""
+        return None
 
     @functools.cached_property
     def unpruned(self) -> nn.Module:

@@ -18,7 +18,11 @@ from fastsb.training import as_inputs, likelihood_name, note_likelihood
 LR, _LR_WITH_ATTENTION = 2e-3, 1e-4
 
 
-def with_gates(
+def default_lr(structure: Structure) -> float:
+    return _LR_WITH_ATTENTION if structure.has_attention else LR
+
+
+def _with_gates(
     model: nn.Module,
     original: nn.Module,
     example: Inputs,
@@ -29,7 +33,7 @@ def with_gates(
     gates = Gates(structure.groups, structure.flops, max_flops).to(next(model.parameters()).device)
     gates._fit_defaults = {
         "num_samples": 1,
-        "lr": _LR_WITH_ATTENTION if structure.has_attention else LR,
+        "lr": default_lr(structure),
     }
     sizes = collections.Counter[str]()
     for group in structure.groups:
@@ -91,4 +95,4 @@ def convert(
         example = flop_rows(as_inputs("example", example, original))
         structure = find_structure(original, example, width=width, depth=depth, skipped=skipped)
         structure.check_share(max_flops)
-        return with_gates(copy_of(model), original, example, structure, max_flops)
+        return _with_gates(copy_of(model), original, example, structure, max_flops)

@@ -27,6 +27,7 @@ class Structure(NamedTuple):
     left: dict[str, str]
     flops: FlopModel
     has_attention: bool
+    recording: Recording
 
     @property
     def least_flops(self) -> float:
@@ -145,4 +146,6 @@ def find_structure(
             "each other, attention heads, or residual blocks that are modules; write its layers "
             f"as such, or skip less{reasons}"
         )
-    return Structure(groups, left, FlopModel(recording, groups, coupled), coupling.has_attention)
+    return Structure(
+        groups, left, FlopModel(recording, groups, coupled), coupling.has_attention, recording
+    )

@@ -165,6 +165,9 @@ class Gates(ScheduledModule):
     def kept(self, threshold: float | None = None) -> Tensor:
         return self.scores >= (self.threshold if threshold is None else threshold)
 
+    def least_kept(self) -> Tensor:
+        return torch.cat([group.least_kept() for group in self.groups])
+
     def by_group(self, values: Tensor) -> Sequence[Tensor]:
         return values.cpu().split(self._sizes)
 

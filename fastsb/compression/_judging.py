@@ -22,6 +22,7 @@ class Judge:
     x: A batch of inputs, if there is one.
     rows: They give the error, unless there is a metric.
     metric: It maps a model to its error.
+    watches_others: Whether the outputs that neither of them scores are to be measured.
     """
 
     def __init__(
@@ -30,12 +31,19 @@ class Judge:
         x: Inputs,
         rows: LabelledRows | None,
         metric: Callable[[nn.Module], float] | None = None,
+        *,
+        watches_others: bool = True,
     ) -> None:
         self._original, self._x, self._rows, self._metric = original, x, rows, metric
         self.error_name = "metric" if metric else rows.likelihood._error_name if rows else None
+        self.original_score = self.score(original)
+        if self.original_score is not None and not math.isfinite(self.original_score.error):
+            raise ValueError("the model's outputs must be finite, and are not; train it again")
         with torch.no_grad():
-            self.has_other_outputs = x is not None and bool(
-                other_outputs(call(original, take_rows(x, slice(2))))
+            self.has_other_outputs = (
+                watches_others
+                and x is not None
+                and bool(other_outputs(call(original, take_rows(x, slice(2)))))
             )
 
     def score(self, model: nn.Module) -> Score | None:

@@ -64,7 +64,9 @@ def _choose(
     thresholds, chosen = candidates.thresholds(), 0
     if goal.max_kept or goal.max_flops:
         is_small = _size_test(candidates.unpruned, x, goal)
-        chosen = min(_first(thresholds, lambda t: is_small(candidates.at(t))), len(thresholds) - 1)
+        chosen = min(
+            _first(thresholds, lambda t: is_small(candidates.shapes_at(t))), len(thresholds) - 1
+        )
     elif math.isinf(limit) and judge.error_name is None:
         return None
     if math.isfinite(limit) and not goal.max_flops:
@@ -84,7 +86,7 @@ def _repaired(
     """Return the fine-tuned model if it validates better, and else the given one."""
     untuned, original = judge.score(small), candidates.original
     # A model that was converted and then trained for another task has nothing to teach.
-    teaches = original is not candidates.model and bool(
+    teaches = candidates.gateable_flops is not None and bool(
         before and untuned and before[0] < untuned[0]
     )
     is_needed = teaches or judge.has_other_outputs
@@ -109,20 +111,30 @@ def _round(small: nn.Module, judge: Judge, goal: Goal, allowed: float, limit: fl
 
 
 def prune(
-    candidates: Candidates, judge: Judge, x: Inputs, goal: Goal, tuning: Tuning | None = None
+    candidates: Candidates,
+    judge: Judge,
+    x: Inputs,
+    goal: Goal,
+    tuning: Tuning | None = None,
+    improve: Callable[[nn.Module, float | None], nn.Module] | None = None,
 ) -> Pruned:
-    """Take the steps of `compress` but its report. The FLOPs are counted on rows of `x`."""
-    before, allowed, limit = judge.score(candidates.model), 0.0, math.inf
+    """Take the steps of `compress` but its report. The FLOPs are counted on rows of `x`.
+
+    `improve` gets the pruned model and its threshold, and returns the one to go on with.
+    """
+    before, allowed, limit = judge.original_score, 0.0, math.inf
     if before is not None:
-        if not math.isfinite(start := before.error):
-            raise ValueError("the model's outputs must be finite, and are not; train it again")
+        start = before.error
         if candidates.original is not candidates.model:
-            before = judge.score(candidates.original) or before
-            start = min(start, before.error)
+            if not math.isfinite(of_gated := judge.error(candidates.model)):
+                raise ValueError("the model's outputs must be finite, and are not; train it again")
+            start = min(start, of_gated)
         allowed = judge.allowance(_USUAL_BUDGET if goal.budget is None else goal.budget, start)
         # Sums in another order round otherwise.
         limit = math.inf if goal.budget is None else start + allowed + 1e-6 * abs(start)
     small = candidates.at(threshold := _choose(candidates, judge, x, goal, limit))
+    if improve is not None:
+        small = improve(small, threshold)
     if tuning is not None:
         small = _repaired(small, candidates, judge, tuning, before)
     small = _round(candidates.for_inference(small), judge, goal, allowed, limit)

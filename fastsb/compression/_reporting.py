@@ -1,14 +1,12 @@
 """Measures the result of `compress` as its file loads, and checks it against what was asked."""
 
 import copy
-from collections.abc import Sequence
 from typing import cast
 
 from torch import nn
 
 from fastsb._structure import count_flops, count_weights, flop_rows
 from fastsb.compression._candidates import Candidates
-from fastsb.compression._gated_model import GatedModel
 from fastsb.compression._judging import Judge
 from fastsb.compression._pruning import Goal, Pruned
 from fastsb.io import (
@@ -21,8 +19,10 @@ from fastsb.io import (
     serialise_any,
 )
 from fastsb.models import CompressedModel
-from fastsb.nn import Inputs
+from fastsb.nn import Inputs, count_rows
 from fastsb.training import Score, likelihood_name, note_likelihood
+
+_MOST_TIMED_FLOPS = 5e10  # One core takes about half a second for these.
 
 
 class BudgetError(ValueError):
@@ -39,17 +39,24 @@ def _measure(
     return Measurements(error, ece, count_weights(model, nonzero=is_pruned), size, {}, flops)
 
 
+def quick_batch(model: nn.Module, x: Inputs) -> int:
+    """Return the rows of x, halved until a pass over them takes little work."""
+    rows, per_row = count_rows(x), count_flops(model, flop_rows(x))
+    while rows > 1 and rows * per_row > _MOST_TIMED_FLOPS:
+        rows //= 2
+    return rows
+
+
 def with_report(
     pruned: Pruned,
     candidates: Candidates,
     judge: Judge,
     x: Inputs,
     timed: Inputs,
-    sizes: Sequence[int],
 ) -> nn.Module:
-    """The FLOPs are counted on rows of `x`. Batches of these `sizes` are made from `timed`."""
+    """The FLOPs are counted on rows of `x`. The batch `timed` and one row are timed, if given."""
     source, unpruned = candidates.model, candidates.unpruned
-    is_converted, device = isinstance(source, GatedModel), next(source.parameters()).device
+    is_converted, device = candidates.gateable_flops is not None, next(source.parameters()).device
     note_likelihood(pruned.model, likelihood_name(source))
     data, into = (
         serialise_any(pruned.model),
@@ -60,14 +67,22 @@ def with_report(
     before = _measure(unpruned, pruned.before, len(serialise_any(unpruned)), x, is_pruned=False)
     after = _measure(model, judge.score(model), len(data), x, is_pruned=True)
     drift = judge.drift(model) if judge.has_other_outputs else None
-    if sizes:
+    if timed is not None:
+        sizes = 1, count_rows(timed)
         references = dict.fromkeys([candidates.original, unpruned])
         *slow, quick = latencies([m.cpu() for m in (*references, model)], timed, sizes)
         before.latency.update({size: min(times[size] for times in slow) for size in quick})
         after.latency.update(quick)
-    gateable = cast(GatedModel, source).report.gateable_flops if is_converted else None
+    gateable, distance = candidates.gateable_flops, candidates.distance(model)
     model.report = (PortableReport if is_converted else Report)(
-        before, after, describe_layers(model), pruned.threshold, judge.error_name, gateable, drift
+        before,
+        after,
+        describe_layers(model),
+        pruned.threshold,
+        judge.error_name,
+        gateable,
+        drift,
+        distance,
     )
     return model.to(device)
 

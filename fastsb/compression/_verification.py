@@ -86,18 +86,21 @@ class Verifier:
         self, groups: Sequence[Group], ranges: Sequence[tuple[float, float]] = _SHARES_KEPT
     ) -> str | None:
         generator = torch.Generator().manual_seed(0)
-        for shares in ranges:
-            kept = [_kept(group, shares, generator) for group in groups]
-            try:
-                with WithoutFastPaths():
-                    small = without_units(light_copy(self._model), groups, kept)
-                    got = outputs_of(small, self._example)
-                    add_gates(gated := light_copy(self._model), groups, FixedGates(torch.cat(kept)))
-                    expected = outputs_of(gated, self._example)
-            except Exception as error:  # The user's code meets sizes that it does not expect.
-                return f"the model does not run without some of them ({error!r})"
-            if disagreement(got, expected, _TOLERANCE, every_row=True):
-                return "without some of them, the outputs are not those of closed gates"
+        trials = ([_kept(group, shares, generator) for group in groups] for shares in ranges)
+        return next(filter(None, (self._fault_of(groups, kept) for kept in trials)), None)
+
+    def _fault_of(self, groups: Sequence[Group], kept: list[Tensor]) -> str | None:
+        try:
+            with WithoutFastPaths():
+                got = outputs_of(
+                    without_units(light_copy(self._model), groups, kept), self._example
+                )
+                add_gates(gated := light_copy(self._model), groups, FixedGates(torch.cat(kept)))
+                expected = outputs_of(gated, self._example)
+        except Exception as error:  # The user's code meets sizes that it does not expect.
+            return f"the model does not run without some of them ({error!r})"
+        if disagreement(got, expected, _TOLERANCE, every_row=True):
+            return "without some of them, the outputs are not those of closed gates"
         return None
 
     def _attribute_choices(self, group: Group) -> Iterator[set[tuple[str, str]]]:
@@ -150,6 +153,12 @@ class Verifier:
         else:
             for part in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
                 self._accept(part, may_search=False)
+
+    def allows_any_order(self, run: Group) -> bool:
+        """Return whether other blocks of an accepted run can go than its last ones."""
+        positions = torch.arange(run.size, device="cpu")
+        trials = (positions < run.fewest) | (positions == run.size - 1), positions != run.fewest
+        return not any(self._fault_of([run], [kept]) for kept in trials)
 
     def accept(self, groups: Sequence[Group]) -> None:
         for group in groups:

@@ -21,6 +21,7 @@ from fastsb.io._onnx_graph import (
     name_batch_axis,
     names_of,
 )
+from fastsb.io._onnx_int8 import QuantisationReport, compare, quantised
 from fastsb.io._onnx_loop import SAMPLE_SUFFIX, loop_over_draws
 from fastsb.io._onnx_trials import Trials
 from fastsb.io._stored_draws import StoredDraws, check_storable_draws
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _OPSET, _CHECKED_ROWS = 18, 9
+_INT8_BATCH, _MOST_INT8_DISTANCE = 32, 0.1
 
 
 def open_session(data: bytes) -> Any:
@@ -304,7 +306,23 @@ class _Export:
         return self._data
 
 
-def export_network(model: nn.Module, example: Any, num_samples: int | None, seed: int) -> bytes:
+def _in_int8(
+    data: bytes, names: Sequence[str], batches: Sequence[Inputs]
+) -> tuple[bytes, QuantisationReport]:
+    """Of several batches, the last is kept from the calibration and measures its effect."""
+    tensors = [row_tensors(batch) for batch in batches]
+    feeds = [{n: t.numpy() for n, t in zip(names, own, strict=True)} for own in tensors]
+    small = quantised(data, feeds[:-1] or feeds)
+    got, expected = (session_function(each, names)(*tensors[-1]) for each in (small, data))
+    report = compare(got, expected, len(data), len(small))
+    if not report.distance < _MOST_INT8_DISTANCE:
+        warn(f"{report} Check its accuracy, or export it without int8")
+    return small, report
+
+
+def export_network(
+    model: nn.Module, example: Inputs, num_samples: int | None, seed: int, *, int8: bool = False
+) -> tuple[bytes, QuantisationReport | None]:
     if num_samples is not None:
         num_samples = _checks.integer("num_samples", num_samples, 1, SAMPLES_PER_CALL)
         check_storable_draws(model)
@@ -329,4 +347,8 @@ def export_network(model: nn.Module, example: Any, num_samples: int | None, seed
             )
     if notes:
         warn(f"in the ONNX graph, {'; '.join(notes)}; for another size, export an example of it")
-    return data
+    if not int8:
+        return data, None
+    size = count_rows(x) if fault else min(max(count_rows(x) // 4, 1), _INT8_BATCH)
+    batches = [part for part in split_rows(x, size) if count_rows(part) == size]
+    return _in_int8(data, [*export.inputs], batches)

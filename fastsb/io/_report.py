@@ -27,8 +27,6 @@ class Measurements:
             each multiply-add. None where they were not counted.
     """
 
-    __module__ = "fastsb.compression"
-
     error: float | None
     ece: float | None
     weights: int
@@ -40,8 +38,6 @@ class Measurements:
 @dataclass(frozen=True)
 class LayerReport:
     """A weight tensor: `bits` is 1 for the sign, the exponent's bits, and `precision`."""
-
-    __module__ = "fastsb.compression"
 
     shape: tuple[int, ...]
     weights: int
@@ -77,9 +73,10 @@ class Report:
         gateable_flops: The share of the original's FLOPs that had gates, if it was converted.
         drift: For a model with several outputs, the largest change of any but the scored one, as
             its mean square over that output's variance.
+        distance: After `calibration`, how far the outputs are from the original's on rows that the
+            refit did not see. It is their mean squared change over their variance, or for a
+            language model the KL divergence for each token.
     """
-
-    __module__ = "fastsb.compression"
 
     before: Measurements
     after: Measurements
@@ -88,6 +85,7 @@ class Report:
     error_name: str | None = None
     gateable_flops: float | None = None
     drift: float | None = None
+    distance: float | None = None
 
     @property
     def weights_kept(self) -> float:
@@ -129,10 +127,16 @@ class Report:
             numbers = (f"{n:,}" for n in (layer.weights, layer.bits, layer.precision))
             layers.append([str(i), " x ".join(map(str, layer.shape)), *numbers])
         parts = [_table(rows), _table(layers)] if self.layers else [_table(rows)]
+        if self.distance is not None:
+            parts.append(f"distance from the original, on held-out rows: {self.distance:.3g}")
         if self.drift is not None:
             parts.append(f"the other outputs moved by {self.drift:.2%} of their variance")
         parts += [] if self.threshold is None else [f"threshold {self.threshold:.4g}"]
         return "\n\n".join(parts)
+
+
+# Pickles name these classes by their public home.
+Measurements.__module__ = LayerReport.__module__ = Report.__module__ = "fastsb.compression"
 
 
 class PortableReport(Report):

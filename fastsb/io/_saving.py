@@ -12,6 +12,7 @@ from fastsb._files import write_atomically
 from fastsb.io._contents import Storable, deserialise, serialise_any
 from fastsb.io._model_file import write_estimator
 from fastsb.io._onnx import export_network, require_onnx
+from fastsb.io._onnx_int8 import QuantisationReport
 
 
 def _storable(model: Any) -> Storable:
@@ -84,7 +85,8 @@ def export_onnx(
     *,
     num_samples: int | None = None,
     seed: int = 0,
-) -> None:
+    int8: bool = False,
+) -> QuantisationReport | None:
     """Writes what `model` computes in eval() as standard ONNX operators.
 
     The graph is compared with the model in onnxruntime before the file is written, at the example's
@@ -98,6 +100,9 @@ def export_onnx(
             keys. Its outputs are named likewise.
         num_samples: Store so many sampled networks. The outputs are then those of
             `fastsb.sample(model, x, num_samples, seed=seed)`, (num_samples, B, ...).
+        int8: Quantise a network's graph with onnxruntime, and return a report of how far that
+            moves the outputs. It needs an `example` of real rows. A convolutional network takes
+            its ranges from them, so give that a hundred or more.
 
     Examples:
         >>> net = fastsb.models.MLP(8, max_depth=2)
@@ -110,9 +115,17 @@ def export_onnx(
                 f"num_samples is for networks, got {num_samples} with an estimator, whose graph "
                 "has its uncertainty already; leave it out"
             )
+    if _checks.boolean("int8", int8) and (
+        example is None or num_samples or not isinstance(model, nn.Module)
+    ):
+        raise ValueError(
+            "int8=True needs a network, an example of real rows and no num_samples; pass a batch "
+            "of typical inputs as example"
+        )
     require_onnx()
     if isinstance(model, nn.Module):
-        return write_atomically(
-            path, export_network(model, example, num_samples, _checks.seed(seed))
-        )
+        data, report = export_network(model, example, num_samples, _checks.seed(seed), int8=int8)
+        write_atomically(path, data)
+        return report
     write_atomically(path, model._to_onnx())
+    return None

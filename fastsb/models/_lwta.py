@@ -10,6 +10,7 @@ from fastsb._graph import is_symbol
 from fastsb.functional import response_norm
 from fastsb.models.baselines import SCALES, ScaledLayer
 from fastsb.nn import (
+    LayerChain,
     LWTAConv2d,
     LWTALinear,
     is_builtin,
@@ -59,7 +60,7 @@ class _LayerFactory:
         return [*layers, self.dense(inputs, _checks.integer("out_features", classes), last=True)]
 
 
-class SequentialNetwork(nn.Module):
+class SequentialNetwork(LayerChain):
     """`layers`, run in turn on rows of shape `row_shape`."""
 
     _traced_through = True
@@ -71,6 +72,9 @@ class SequentialNetwork(nn.Module):
     def reset_parameters(self) -> None:
         for layer in self.layers:
             getattr(layer, "reset_parameters", lambda: None)()
+
+    def _as_layers(self) -> list[nn.Module]:
+        return list(self.layers)
 
     def _checked(self, x: Tensor) -> Tensor:
         _checks.floating("x", x)

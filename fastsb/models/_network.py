@@ -15,6 +15,7 @@ from fastsb.nn import (
     AdaptiveDepthMLP,
     Describable,
     HasSlowWeights,
+    LayerChain,
     MaskedResidualLinear,
     expected_outputs,
     is_unmodified,
@@ -28,7 +29,7 @@ def _factory_options(stack: Any) -> dict[str, Any]:
     return {"device": stack.weight.device, "dtype": stack.weight.dtype}
 
 
-class ResidualNetwork(Describable):
+class ResidualNetwork(Describable, LayerChain):
     """head(stack(LeakyReLU(input(x)))), from rows (B, features) to (B, outputs).
 
     The methods differ in `stack`, which keeps the shape (B, M), or gives (S, B, M) for
@@ -70,7 +71,6 @@ class ResidualNetwork(Describable):
         return self.head(h)
 
     def _as_layers(self) -> list[nn.Module]:
-        """What `forward` does, as modules that run one after another."""
         norm = [] if self.input_norm is None else [self.input_norm]
         return [self.input, nn.LeakyReLU(self.stack.negative_slope), *norm, self.stack, self.head]
 

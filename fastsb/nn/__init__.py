@@ -64,7 +64,14 @@ from fastsb.nn._plain import (
     run_in_turn,
 )
 from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch, learning_sticks
-from fastsb.nn._prunable import UNPRUNED, Prunable, scaled_layers, set_affine, with_tensors
+from fastsb.nn._prunable import (
+    UNPRUNED,
+    LayerChain,
+    Prunable,
+    scaled_layers,
+    set_affine,
+    with_tensors,
+)
 from fastsb.nn._randomness import may_draw_from_torch, runs_user_code
 from fastsb.nn._reach import may_reach
 from fastsb.nn._residual import ResidualLayers

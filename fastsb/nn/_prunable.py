@@ -39,6 +39,14 @@ class Prunable(nn.Module):
         return PlainLayers([*self._plain_layers(threshold)], getattr(self, "_row_axes", 0))
 
 
+class LayerChain(nn.Module):
+    """A network whose own `forward` runs a list of layers one after another."""
+
+    def _as_layers(self) -> list[nn.Module]:
+        """Return those layers. Any that have parameters are the network's own, and not copies."""
+        raise NotImplementedError
+
+
 def is_kept(scores: Tensor, threshold: float | None) -> Tensor:
     return (scores >= (threshold or 0)) & ((scores > 0) | (threshold == UNPRUNED))
 

@@ -30,6 +30,8 @@ class FixedStack(ResidualLayers):
     With `mask_input` the first of them is the layer before the stack, which takes only a mask here.
     """
 
+    _has_plain_form = False
+
     def __init__(self, config: StackConfig) -> None:
         self.depth, self.width, self.images = config.depth, config.width, config.images
         self.mask_input = config.mask_input

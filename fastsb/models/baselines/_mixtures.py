@@ -15,6 +15,8 @@ from fastsb.nn import Enumerable, VariationalModule, current_generator, uses_exp
 class FiniteMixture(Enumerable):
     """Calling the model draws among its components."""
 
+    _has_plain_form = False
+
     def forward(self, x: Tensor, num_samples: int | None = None) -> Tensor:
         outputs, weights = self.components(x), self.log_weights()
         if uses_expectations(self, num_samples):
