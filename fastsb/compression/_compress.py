@@ -39,17 +39,17 @@ _BUDGET, _EPOCHS, _BATCH_SIZE, _RANDOM_ROWS = 0.002, 10, 128, 9
 
 
 def _check_model(model: nn.Module, *, is_calibrated: bool) -> None:
-    if is_calibrated:
-        check_convertible(model)
-    elif not isinstance(model, GatedModel):
-        check_unpatched(model, layers_only=True)
-    check_storable(model)
     for path, part in model.named_modules():
         if isinstance(part, GatedModel) and path:
             raise TypeError(
                 f"model must be what fastsb.convert returned, got a {type(model).__name__} that "
                 f"holds it at {path}; convert the whole model, and skip the other parts"
             )
+    if is_calibrated:
+        check_convertible(model)
+    elif not isinstance(model, GatedModel):
+        check_unpatched(model, layers_only=True)
+    check_storable(model)
     if isinstance(model, GatedModel) and not model.gates.steps:
         raise ValueError(
             "a converted model must be trained before it is compressed, and its gates have seen "

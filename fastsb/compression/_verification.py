@@ -52,11 +52,16 @@ def _candidates(model: nn.Module, group: Group) -> dict[tuple[str, str], int]:
     return found
 
 
-def _kept(group: Group, shares: tuple[float, float], generator: torch.Generator) -> Tensor:
-    order = torch.randperm(group.size, generator=generator, device="cpu")
+def _kept(
+    group: Group, trial: int, shares: tuple[float, float], generator: torch.Generator
+) -> Tensor:
+    """Draw the units of a trial. The first always loses the last unit, and the second the first,
+    because a shift along the channels goes wrong only at an end."""
+    ranks = torch.rand(group.size, generator=generator, device="cpu")
+    ranks[trial % 2 - 1] = 1
     share = float(torch.empty((), device="cpu").uniform_(*shares, generator=generator))
     count = max(min(int(share * group.size), group.size - 1), group.step * group.fewest)
-    return (order.sort()[0] if group.blocks else order) < count
+    return (ranks.sort()[0] if group.blocks else ranks).argsort().argsort() < count
 
 
 class Verifier:
@@ -86,7 +91,10 @@ class Verifier:
         self, groups: Sequence[Group], ranges: Sequence[tuple[float, float]] = _SHARES_KEPT
     ) -> str | None:
         generator = torch.Generator().manual_seed(0)
-        trials = ([_kept(group, shares, generator) for group in groups] for shares in ranges)
+        trials = (
+            [_kept(group, trial, shares, generator) for group in groups]
+            for trial, shares in enumerate(ranges)
+        )
         return next(filter(None, (self._fault_of(groups, kept) for kept in trials)), None)
 
     def _fault_of(self, groups: Sequence[Group], kept: list[Tensor]) -> str | None:

@@ -286,6 +286,7 @@ class FixedWidth(nn.Module):
         (lambda h: h.view(len(h), 8), "does not run without some"),
         (lambda h: h.softmax(1), "mixes them in softmax"),
         (lambda h: h.roll(1, 1), "not those of closed gates"),
+        (lambda h: h.roll(-1, 1), "not those of closed gates"),
         (nn.LayerNorm(8), "the LayerNorm at step normalises over them"),
     ],
 )
