@@ -236,7 +236,9 @@ def test_compress_scores_and_tunes_a_final_softmax_as_it_would_the_logits():
 
 def test_compress_keeps_a_list_with_its_rows_and_export_refuses_one(tmp_path):
     x = torch.arange(300.0)[:, None], [*range(300)], [3, 5]
-    small = fastsb.compress(Labelled(), (x, x[0] / 300), budget=None)
+    small = fastsb.compress(
+        Labelled(), (x, x[0] / 300), likelihood=GaussianLikelihood(), budget=None
+    )
     assert small.report.after.error == pytest.approx(small.report.before.error, rel=0.01)
     with pytest.raises(TypeError, match="got a list with an item for each of its 300 rows"):
         fastsb.export_onnx(small, tmp_path / "net.onnx", x)
