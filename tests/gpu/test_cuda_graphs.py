@@ -213,6 +213,7 @@ def summing_runner(cuda, parameters=()):
     return CudaGraphRunner(step, parameters, generator, required=False)
 
 
+@pytest.mark.full
 def test_each_shape_and_dtype_of_x_and_y_has_a_graph_of_its_own(cuda):
     runner, x = summing_runner(cuda), torch.full((4, 3), 0.5)
     batches = [(x.long(), x.long()), (x, x.long()), (x, x), (x, x[:, :1]), (x[:2], x)]
@@ -221,6 +222,7 @@ def test_each_shape_and_dtype_of_x_and_y_has_a_graph_of_its_own(cuda):
     assert (cuda.attempts, cuda.replays) == (5, 10)
 
 
+@pytest.mark.full
 def test_the_graphs_are_few_however_many_shapes_there_are(cuda):
     runner = summing_runner(cuda)
     for length in [*range(1, 40)] * 4:

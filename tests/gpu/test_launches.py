@@ -123,6 +123,7 @@ def test_the_tiled_stacks_launches_do_not_grow_with_max_depth(device, images):
 
 @pytest.mark.parametrize("images", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize("per_row", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.full
 def test_deep_layers_in_one_launch(device, monkeypatch, images, per_row):
     from fastsb.kernels.triton._stack import _tiled
 

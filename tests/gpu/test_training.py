@@ -15,6 +15,7 @@ from tests.training.test_optimizer import follow_torch
 
 
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
+@pytest.mark.full
 def test_the_optimiser_follows_torch(device, kind):
     follow_torch(kind, device)
 

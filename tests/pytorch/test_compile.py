@@ -37,6 +37,7 @@ def test_one_graph_serves_every_depth(case):
         torch.testing.assert_close(compiled.eval()(x), net.eval()(x))
 
 
+@pytest.mark.full
 def test_a_whole_loss_with_a_free_batch(case, backend):
     net, x = case
     counter = CompileCounterWithBackend("aot_eager")

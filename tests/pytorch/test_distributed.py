@@ -5,6 +5,8 @@ from fastsb.training import GaussianLikelihood, fit
 from tests.helpers import python
 from tests.pytorch.nets import KINDS, make
 
+pytestmark = pytest.mark.full
+
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 

@@ -56,6 +56,7 @@ def test_batches_of_one_or_two_rows_are_learned(name, batch_size):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.full
 def test_a_small_last_batch_does_no_harm(name):
     def median_error(rows):
         errors = (error(name, slice(rows), seed=s, batch_size=64, shuffle=True) for s in range(3))

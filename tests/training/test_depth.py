@@ -40,6 +40,7 @@ def depth(model):
     return fastsb.summary(model).depth
 
 
+@pytest.mark.full
 def test_the_start_the_limit_and_the_seed_hardly_matter():
     """One run's depth moves by a layer with the CPU's rounding, so this compares medians."""
     grid = (0, 12), (2, 100), (8, 12)
