@@ -1,4 +1,4 @@
-"""The estimators against other packages on 24 public tables: `python -m bench.tables`.
+"""The estimators against other packages on 35 public tables: `python -m bench.tables`.
 
 Each fit has one thread. Finished fits are kept in the output folder, so a stopped study resumes;
 empty the folder after a change to the estimator. Tune with --development, which leaves the test
@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/tables"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
-    parser.add_argument("--development", action="store_true", help="only those 16 tables")
+    parser.add_argument("--development", action="store_true", help="leave out the test tables")
     parser.add_argument("--splits", type=int, default=1, help="random splits of each table")
     parser.add_argument("--jobs", type=int, default=-1, help="fits at a time (default: all cores)")
     arguments = parser.parse_args()
