@@ -45,7 +45,7 @@ def measured_error(before: nn.Module, after: nn.Module, x: Tensor, y: Tensor) ->
     for model in (before, after):
         error = float((model(x).flatten() - y.flatten()).square().mean().sqrt())
         torch.save(model.state_dict(), io.BytesIO())
-        for rows in (1, 256):
+        for rows in (1, 128):
             timeit.repeat(functools.partial(model, x[:rows]), number=1, repeat=30)
     return error
 

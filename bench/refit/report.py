@@ -72,6 +72,7 @@ def _plot(
         ylabel="Accuracy on SST-2, %",
     )
     axes.set_xticks([2, 5, 10, 20], ["2", "5", "10", "20"])
+    axes.minorticks_off()
     axes.margins(0.08)
     axes.legend(frameon=False, loc="lower left", fontsize="small")
     figure.savefig(image := io.BytesIO(), format="png", dpi=100)

@@ -23,6 +23,7 @@ RUNS = {
     "DistilBERT": [
         (START, 1.0, 0, 0),
         *((OURS, share, 500, 0) for share in (0.5, 0.25)),
+        (DISTILLED, 0.175, 3000, 2),
         (DISTILLED, 0.11, 6920, 2),
         *((DROPPED, kept / 6, 500, 0) for kept in (4, 3)),
         *((TORCH_PRUNING, share, 500, 0) for share in (0.75, 0.5)),

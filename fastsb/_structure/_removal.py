@@ -109,16 +109,20 @@ def _settings(model: nn.Module, path: str) -> Iterator[dict[str, object]]:
 
 def _forget_block(settings: dict[str, object], path: str, index: int, count: int) -> None:
     """Lower the count of the blocks, and shorten the lists that have an entry for each."""
-    in_path, counts = {*re.split(r"[._]", path)}, dict[str, int]()
+    in_path, counts, is_shared = {*re.split(r"[._]", path)}, dict[str, int](), False
     for name, value in settings.items():
         words = {*name.split("_")}
         if words & _BLOCK_WORDS and isinstance(value, list) and len(value) == count:
             settings[name] = value[:index] + value[index + 1 :]
-        is_count = type(value) is int and value == count and words & _BLOCK_WORDS
-        if is_count and (others := words - _BLOCK_WORDS - _FILLERS) <= in_path:
+        if type(value) is not int or not words & _BLOCK_WORDS:
+            continue
+        if value == count and (others := words - _BLOCK_WORDS - _FILLERS) <= in_path:
             counts[name] = len(others)
-    # `decoder_layers` is meant for a decoder, even if `num_layers` has the same value.
-    settings |= {name: count - 1 for name in counts if counts[name] == max(counts.values())}
+        is_shared |= value >= count and "decoder" in words - in_path
+    # `decoder_layers` is meant for a decoder, even if `num_layers` has the same value. The latter
+    # may also size the decoder's cache, and so it never falls below the former.
+    if counts and (max(counts.values()) or not is_shared):
+        settings |= {name: count - 1 for name in counts if counts[name] == max(counts.values())}
 
 
 def _renumber(blocks: Sequence[nn.Module], removed: int) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastsb
-from fastsb._structure import WithoutFastPaths, outputs_of
+from fastsb._structure import Removal, WithoutFastPaths, outputs_of
 from fastsb.io import open_session
 from fastsb.nn import count_rows
 from fastsb.training import fit
@@ -67,3 +67,11 @@ def test_the_small_model_exports(name, tmp_path):
     assert len(got[0]) == count_rows(x)
     with WithoutFastPaths():
         assert_same([*map(torch.from_numpy, got)], outputs_of(gated, x))
+
+
+def test_a_decoder_still_generates_when_only_the_encoder_loses_a_block():
+    family = FAMILIES["T5"]
+    small = Removal({}, {}, ["encoder.block.1"]).apply(family.build().eval())
+    prompt, options = family.inputs(1)["input_ids"], {"max_new_tokens": 3, "do_sample": False}
+    expected = small.generate(prompt, **options, use_cache=False)
+    assert torch.equal(small.generate(prompt, **options), expected)
