@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 LEVEL = 0.9  # of the interval that "coverage" refers to
-_BINS, _CRPS_LEVELS = 15, 256
+_BINS, _CRPS_LEVELS, _CELLS = 15, 256, 1 << 16
 
 
 class ClassScores(NamedTuple):
@@ -80,17 +80,23 @@ def coverage(
     return float(np.average(inside, weights=weights))
 
 
+def row_crps(predictive: Any, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
+    """The CRPS is twice the pinball loss, integrated over the levels by the midpoint rule."""
+    pinball = np.zeros(len(y))
+    for q in np.array_split(
+        (np.arange(levels) + 0.5) / levels, min(1 + levels * len(y) // _CELLS, levels)
+    ):
+        gaps = y[:, None] - predictive._quantiles(q)
+        pinball += np.maximum(q * gaps, (q - 1) * gaps).sum(1)
+    return 2 * pinball / levels
+
+
 def score_regression(
     predictive: Any, y: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, float]:
-    """The CRPS is twice the pinball loss, integrated over the levels by the midpoint rule."""
-    pinball = np.zeros(len(y))
-    for q in (np.arange(_CRPS_LEVELS) + 0.5) / _CRPS_LEVELS:
-        gap = y - predictive.ppf(q)
-        pinball += np.maximum(q * gap, (q - 1) * gap)
     return {
         "rmse": float(np.hypot(*moments(predictive.mean() - y, weights))),
         "log_likelihood": float(np.average(predictive.logpdf(y), weights=weights)),
-        "crps": float(2 * np.average(pinball, weights=weights) / _CRPS_LEVELS),
+        "crps": float(np.average(row_crps(predictive, y), weights=weights)),
         "coverage": coverage(predictive, y, LEVEL, weights),
     }

@@ -117,7 +117,11 @@ def _fit(arguments: argparse.Namespace) -> None:
         classes = len({*(y[target.name] if several else y)})
         task = X.task if X.task == "regression" else f"classification, {classes} classes"
         print(f"Target: {_printable(target.name)} ({task}; --task overrides), {len(y):,} rows")
-    kinds = [(_printable(column.name), str(column)) for column in X.columns.values()]
+    subjects = arguments.group and X.find(arguments.group, "groups")
+    kinds = [
+        (_printable(column.name), "groups" if i == subjects else str(column))
+        for i, column in X.columns.items()
+    ]
     print("Columns:", _listing(kinds), sep="\n", flush=True)
     start = time.perf_counter()
     estimator.fit(X, y, weights, groups=arguments.group, order=arguments.time)
@@ -137,15 +141,21 @@ def _predict(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--level must be between 0 and 1, such as 0.9, got {arguments.level:g}")
     estimator, table = _load(arguments.model), _read(arguments.table, arguments)
     classifies = hasattr(estimator, "classes_")
-    if arguments.quantiles if classifies else arguments.sets:
+    if arguments.quantiles if classifies else arguments.sets or arguments.per_class:
         flag, kind = ("--quantiles", "classifier") if classifies else ("--sets", "regression")
         raise ValueError(f"{flag} is not for a {kind}, as {arguments.model} is; leave it out")
     options = {"confidence_level": arguments.level, "quantiles": arguments.quantiles}
     if classifies:
-        options = {"set_level": arguments.level if arguments.sets else None}
+        has_sets = arguments.sets or arguments.per_class
+        options = {
+            "set_level": arguments.level if has_sets else None,
+            "per_class": arguments.per_class,
+        }
     targets = [single.target_ for single in _by_target(estimator)]
     table = fastsb.tabular.match_columns(table, estimator.columns_, targets)
     added, columns = estimator.predict_frame(table, **options), [*estimator.columns_, *targets]
+    if arguments.explain:
+        added = added.join(estimator.explain(table).add_prefix("effect_"))
     fastsb.tabular.write_table(table, added, arguments.output or sys.stdout, columns=columns)
     if arguments.output:
         print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
@@ -262,6 +272,8 @@ def add_commands(commands: Any) -> None:
     )
     add("--quantiles", type=float, nargs="+", metavar="P", help="to add, such as 0.1 0.5 0.9")
     add("--sets", action="store_true", help="add whether each class is in the conformal set")
+    add("--per-class", action="store_true", help="add sets whose level holds for each class")
+    add("--explain", action="store_true", help="add each column's contribution, as effect_COLUMN")
 
     add = command("evaluate", "score a model on a table that has the target", _evaluate)
     baselines = "the training table, to compare with a linear model and boosted trees"

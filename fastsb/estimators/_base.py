@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -16,19 +17,28 @@ from fastsb._container import Header, Tensors
 from fastsb._warnings import warn
 from fastsb.estimators import _data_warnings, _old_data
 from fastsb.estimators._cross_fitting import CrossFitter, FitOptions
-from fastsb.estimators._dependence import read_groups, read_order
-from fastsb.estimators._fitting import checked_options, fit_rows
+from fastsb.estimators._dependence import (
+    choose_trends,
+    read_groups,
+    read_order,
+    split_in_time,
+    without_groups,
+)
+from fastsb.estimators._explanation import Explainer, part_names, reference_rows
 from fastsb.estimators._folds import FEW_ROWS, Rows, effective_rows
+from fastsb.estimators._options import checked_options
+from fastsb.estimators._plain_rows import PlainRows
 from fastsb.estimators._predictor import Predictor
 from fastsb.estimators._storage import restore_predictor, store_predictor
 from fastsb.estimators._stored_estimator import restore_estimator, store_estimator
 from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
-from fastsb.estimators._validation import as_frame, as_targets, check_weights, labelled
+from fastsb.estimators._validation import are_records, as_frame, as_targets, check_weights, labelled
 from fastsb.io import Storable
 from fastsb.kernels import threads_for_kernels
 from fastsb.nn import MIN_KEEP_RATE, summary
 from fastsb.tabular import (
+    AS_ASKED,
     Column,
     Features,
     Table,
@@ -37,6 +47,10 @@ from fastsb.tabular import (
     match_columns,
     read_column,
 )
+
+Scores = dict[str, float]
+_EXPLAINED_AT_ONCE = 1024
+_EARLY_SHARE = 0.45  # With an order, the fit to the earlier rows gets this share of the time.
 
 
 class Target(NamedTuple):
@@ -49,7 +63,7 @@ class Target(NamedTuple):
 
 
 def _as_matrix(table: Table, columns: dict[int, Column]) -> np.ndarray:
-    x = np.empty((len(table), len(columns)))
+    x = np.empty((len(table), len(columns)), order="F")
     for k, (i, column) in enumerate(columns.items()):
         x[:, k] = read_column(table, i, column)
     return x
@@ -72,7 +86,6 @@ class SBEstimator(BaseEstimator, Storable):
     _predictor: Predictor
     _rows: float  # the number of equally weighted rows that the calibration is worth
     _stored_type: ClassVar[str]
-    _calibrate: ClassVar[Any]
     # Under metadata routing, the groups that a splitter gets reach the estimator too.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "order": True}
 
@@ -90,8 +103,12 @@ class SBEstimator(BaseEstimator, Storable):
     def _weighted(self, classes: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights
 
-    def _train(self, fitter: CrossFitter, target: Target) -> tuple[Predictor, dict[str, float]]:
-        """The predictor and its held-out scores."""
+    def _learn(self, fitter: CrossFitter, target: Target) -> tuple[Predictor, Scores]:
+        """Return a predictor of the fitter's rows, and its held-out scores."""
+        raise NotImplementedError
+
+    def _calibrate(self, predictor: Any, rows: Rows) -> Scores:
+        """Refit the predictor's uncertainty to rows that it has not seen, and score it on them."""
         raise NotImplementedError
 
     def _unfitted(self) -> Self:
@@ -120,7 +137,8 @@ class SBEstimator(BaseEstimator, Storable):
             y: (rows,), or (rows, targets).
             sample_weight: A row with a whole weight k counts exactly as k copies of it.
             groups: The subject of each row, or the name of that column of X. Subjects are held out
-                whole, so the scores and the intervals are those of new subjects.
+                whole, so the scores and the intervals are those of new subjects. A column that is
+                named here is no input.
             order: Likewise, each row's time, as a number or a date. The scores and the calibration
                 then come from the last quarter of the rows, which takes a second fit.
         """
@@ -131,11 +149,22 @@ class SBEstimator(BaseEstimator, Storable):
         check_consistent_length(table.frame, targets[0][1])
         named = table is X or self._has_feature_names(table.frame)
         kept = (weights := check_weights(sample_weight, len(table))) > 0
-        groups, order = read_groups(groups, table, kept), read_order(order, table, kept)
+        subjects, groups = groups, read_groups(groups, table, kept)
+        order, inputs = read_order(order, table, kept), without_groups(subjects, table)
         table, y, weights = table.filter(kept), targets[0][1][kept], weights[kept]
-        if not isinstance(table, Features):
-            columns = infer_columns(table, dict.fromkeys(range(len(table.names))), y, weights)
-            table = Features(table, columns, *(Column(name, "ignored") for name, _ in targets))
+        if isinstance(table, Features):
+            columns, described = table.columns, table.targets
+        else:
+            columns = dict.fromkeys(range(len(table.names)), Column("", "ignored"))
+            columns |= infer_columns(table, dict.fromkeys(inputs), y, weights)
+            described = (*(Column(name, "ignored") for name, _ in targets),)
+        for i in columns.keys() - inputs:
+            columns = columns | {
+                i: replace(
+                    columns[i], name=table.names[i], kind="ignored", levels=(), note=AS_ASKED
+                )
+            }
+        table = Features(table, columns, *described)
         if len(targets) != len(table.targets):
             raise ValueError(
                 f"y must have the {len(table.targets)} targets of split_target, got {len(targets)}"
@@ -185,15 +214,32 @@ class SBEstimator(BaseEstimator, Storable):
             [*table.columns.values()],
         )
         rows = rows._replace(y=target.y, weights=target.weights)
+        rows = rows if target.weights.all() else rows.take(target.weights > 0)
+        used, outputs = (
+            [c for c in columns if c.used],
+            1 if target.classes is None else len(target.classes),
+        )
         with on_cpu(self.n_jobs), threads_for_kernels():
-            predictor, scores, self._rows = fit_rows(
-                rows if target.weights.all() else rows.take(target.weights > 0),
-                used := [column for column in columns if column.used],
-                options,
-                outputs=1 if target.classes is None else len(target.classes),
-                train=lambda fitter: self._train(fitter, target),
-                calibrate=self._calibrate,
-            )
+            if rows.order is not None:  # A fit to the earlier rows is calibrated on the later ones.
+                early, late = split_in_time(rows, used)
+                share = options.with_share_of_time(_EARLY_SHARE)
+                first, _ = self._learn(
+                    CrossFitter(early, columns=used, outputs=outputs, options=share), target
+                )
+                choose_trends(first, late, used)
+                later_scores = self._calibrate(first, late)
+            fitter = CrossFitter(rows, columns=used, outputs=outputs, options=options)
+            predictor, scores = self._learn(fitter, target)
+            predictor.reference = reference_rows(fitter.first_rows.numpy())
+            self._rows = fitter.out_of_fold.effective_rows
+            if rows.order is not None:
+                predictor.encoder.hold_dates(first.encoder.layout.held_dates)
+                predictor.adopt_calibration(first, late.x)
+                if (
+                    rows.groups is not None
+                ):  # The later rows may be of known groups, which are easier.
+                    predictor.inflation = max(predictor.inflation, 1.0)
+                scores, self._rows = later_scores, effective_rows(late.weights, late.groups)
         if target.classes is not None:
             self.classes_ = target.classes
         self.target_ = table.target
@@ -228,10 +274,12 @@ class SBEstimator(BaseEstimator, Storable):
             raise ValueError(f"calibrate needs at least {FEW_ROWS} rows, got {count:.0f}; add some")
         rows, predictor = (
             Rows(_as_matrix(*self._locate(table)), y, weights),
-            copy.copy(self._predictor),
+            self._predictor.shallow_copy(),
         )
         with on_cpu(self.n_jobs), threads_for_kernels():
             self.held_out_ = self._calibrate(predictor, rows)
+        if predictor.reference is None:
+            predictor.reference = reference_rows(np.random.default_rng(0).permutation(rows.x))
         self._predictor, self._rows = predictor, count
         return self
 
@@ -294,6 +342,8 @@ class SBEstimator(BaseEstimator, Storable):
                 )
             return X, found
         table = Table(as_frame(X))
+        if are_records(X):  # Their keys have no order.
+            return self._locate(table)
         names = {*table.frame.columns}
         present = [c for c in self.columns_ if c.used or c.name in names]
         named = hasattr(self, "feature_names_in_")
@@ -305,12 +355,56 @@ class SBEstimator(BaseEstimator, Storable):
     def _read(self, X: Any) -> np.ndarray:
         return _as_matrix(*self._locate(X))
 
-    def _run(self, X: Any, **options: bool) -> list[np.ndarray]:
+    def _inputs(self, X: Any) -> np.ndarray:
+        """Return the rows as the predictor takes them, and warn of any that are unfamiliar."""
+        check_is_fitted(self)
+        if (x := self._plain_rows.read(X)) is not None:
+            return x
         table, columns = self._locate(X)
-        values = [read_column(table, i, column) for i, column in columns.items()]
-        _data_warnings.warn_of_unfamiliar(table, columns, values, self._predictor)
+        x = _as_matrix(table, columns)
+        _data_warnings.warn_of_unfamiliar(table, columns, [*x.T], self._predictor)
+        return x
+
+    def _run(self, X: Any, *, point_only: bool = False) -> list[np.ndarray]:
+        x, predictor = self._inputs(X), self._predictor
+        with on_cpu(self.n_jobs, uses_blas=False), threads_for_kernels():
+            return predictor.run(x, predictor.point if point_only else None)
+
+    def _explained(
+        self, X: Any, value: Callable[[np.ndarray], np.ndarray], output: int | None = 0
+    ) -> pd.DataFrame:
+        """Explain one `output` of `value(prediction)`, or with None each row's largest."""
+        x, predictor = self._inputs(X), self._predictor
+        if predictor.reference is None:
+            raise ValueError(
+                "explain needs typical rows, and this estimator was stored without them; call "
+                "calibrate(X, y) with rows that it has not seen, or fit it again"
+            )
+        used = [i for i, column in enumerate(self.columns_) if column.used]
+        parts = part_names(predictor, [self.columns_[i] for i in used])
+        values = np.empty((len(x), len(parts) + 1))
         with on_cpu(self.n_jobs), threads_for_kernels():
-            return self._predictor.run(values, len(table), **options)
+            explainer = predictor.kept("explainer", lambda: Explainer(predictor, value))
+            for rows in np.array_split(np.arange(len(x)), 1 + len(x) // _EXPLAINED_AT_ONCE):
+                found = explainer(x[rows])
+                outputs = (
+                    (found.sum(1) + explainer.baseline).argmax(1) if output is None else output
+                )
+                values[rows, :-1] = found[np.arange(len(rows)), :, outputs]
+                values[rows, -1] = explainer.baseline[outputs]
+        named = [(used[column], name, values[:, k]) for k, (column, name) in enumerate(parts)]
+        named += [(i, c.name, np.zeros(len(x))) for i, c in enumerate(self.columns_) if not c.used]
+        _, names, columns = zip(*sorted(named, key=lambda part: part[0]), strict=True)
+        baseline = next(
+            n for n in ("baseline" + "_" * k for k in range(len(names) + 1)) if n not in names
+        )
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame(np.column_stack([*columns, values[:, -1]]), index, [*names, baseline])
+
+    @property
+    def _plain_rows(self) -> PlainRows:
+        predictor, is_named = self._predictor, hasattr(self, "feature_names_in_")
+        return predictor.kept("reader", lambda: PlainRows(predictor, self.columns_, is_named))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the predictor as a model file does, and so names no private class."""

@@ -15,7 +15,9 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from fastsb.estimators._calibration import fit_noise, grid_step, target_moments
-from fastsb.estimators._predictive import PredictiveDistribution, SkewedStudentT
+from fastsb.estimators._encoding import numeric_features
+from fastsb.estimators._predictive import PredictiveDistribution
+from fastsb.estimators._shapes import SkewedStudentT
 from fastsb.estimators._target_range import TargetRange
 
 _FOLDS, _FEWEST_TO_STOP_EARLY = 5, 50
@@ -34,6 +36,12 @@ def constant_probabilities(
     y: np.ndarray, weights: np.ndarray, rows: int, classes: int
 ) -> np.ndarray:
     return np.tile(np.bincount(y, weights, classes) / weights.sum(), (rows, 1))
+
+
+def with_calendar(x: np.ndarray, cycles: Sequence[tuple[int, float]]) -> np.ndarray:
+    """Add what fastsb's networks get of each date's cycles, and for the trees the phase itself."""
+    waves = numeric_features(torch.from_numpy(x), [], cycles).numpy()
+    return np.column_stack([x, waves, *(x[:, column] % period for column, period in cycles)])
 
 
 def linear(categories: Sequence[int], y: np.ndarray, classify: bool) -> Pipeline:

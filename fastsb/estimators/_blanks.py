@@ -16,6 +16,11 @@ _FEW_BLANKS, _RANK, _ITERATIONS = 10, 16, 20
 _MOST_REGRESSED, _LEAST_EXPLAINED, _RIDGE, _FARTHEST, _TINY = 256, 0.8, 1e-4, 30.0, 1e-30
 
 
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Return zero for 0 / 0. ONNX's optimiser would drop a tiny number added to the denominator."""
+    return torch.where(denominator > 0, numerator / denominator, 0)
+
+
 class BlankModel(nn.Module):
     """For rows of `columns` numbers and codes. Only the `watched` columns' blanks count.
 
@@ -102,10 +107,10 @@ class BlankModel(nn.Module):
         guess, size = torch.zeros_like(x), residual.square().sum(1, keepdim=True)
         for _ in range(min(_ITERATIONS, len(self.precision))):
             product = (step @ self.precision) * blank
-            rate = size / ((step * product).sum(1, keepdim=True) + _TINY)
+            rate = _ratio(size, (step * product).sum(1, keepdim=True))
             guess, residual = guess + rate * step, residual - rate * product
             before, size = size, residual.square().sum(1, keepdim=True)
-            step = residual + size / (before + _TINY) * step
+            step = residual + _ratio(size, before) * step
         return torch.where(blank * self.is_redundant > 0, self.centre + self.scale * guess, x)
 
     def set_covariance(self, changes: Tensor, variances: Tensor) -> None:
@@ -125,10 +130,16 @@ class BlankModel(nn.Module):
         shared = ((missing * self.is_redundant) @ self.correlation.square()).clamp(min=1)
         return blank * torch.where(self.is_redundant > 0, (missing @ parts).clamp(0, 1) / shared, 1)
 
+    def are_in(self, x: Tensor) -> bool:
+        """Return whether any of the rows has a blank that counts."""
+        values, is_category = x.numpy(), self.is_category.numpy() > 0
+        is_blank = np.isnan(values).any(0) | (is_category & ~values.all(0))
+        return bool(self.watched.numpy()[is_blank].any())
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The rows for the encoder, and each one's effect and variance."""
         lost = blank = (x.isnan() | ((x == 0) & (self.is_category > 0))).double() * self.watched
-        if self.redundant and (torch.compiler.is_exporting() or blank.any()):
+        if self.redundant:
             x, lost = self.filled_in(x), self._lost(blank, x.isnan().double())
         effect = (lost * self.effects[0] + blank * self.effects[1]).sum(1)
         variance = (lost.square() * self.variances[0] + blank * self.variances[1]).sum(1)

@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.optimize import minimize
 from torch import Tensor
 
 from fastsb._metrics import LEVEL, moments
 from fastsb.estimators._folds import FEW_ROWS, effective_rows
 from fastsb.estimators._network import MEMBERS
-from fastsb.estimators._predictive import SkewedStudentT
+from fastsb.estimators._shapes import Shape, SkewedStudentT, central_interval
 
 _TINY, _FITTED_ROWS = 1e-7, 20_000
+_LEAST_REACH = 0.01  # A very skewed shape may have its mean outside its interval.
 _SIGNIFICANT = 2.0  # the log-likelihood that a varying noise must gain
 
 
@@ -60,16 +61,14 @@ def grid_step(y: np.ndarray) -> float:
     return float(np.median(np.diff(values))) if 1 < len(values) <= len(y) / 2 else 0.0
 
 
-def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: Any) -> Any:
-    order = np.argsort(values)
-    reached = np.cumsum(weights[order])
-    return values[order][np.minimum(np.searchsorted(reached, level * reached[-1]), len(order) - 1)]
+def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: ArrayLike) -> np.ndarray:
+    return np.quantile(values, np.minimum(level, 1), weights=weights, method="inverted_cdf")
 
 
-def reach(residuals: np.ndarray, shape: SkewedStudentT) -> np.ndarray:
+def reach(residuals: np.ndarray, shape: Shape) -> np.ndarray:
     """The standard deviation with which the central interval would just hold each residual."""
-    lower, upper = shape.interval(LEVEL)
-    return np.maximum(residuals / lower, residuals / upper)
+    lower, upper = central_interval(shape, LEVEL)
+    return np.maximum(residuals / min(lower, -_LEAST_REACH), residuals / max(upper, _LEAST_REACH))
 
 
 def conformal_level(weights: np.ndarray, groups: np.ndarray | None = None) -> float:

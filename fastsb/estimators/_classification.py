@@ -1,10 +1,9 @@
-"""From a table's folds to a calibrated predictor of classes. The folds' y holds class numbers."""
+"""The steps of a classifier's fit. The folds' y holds the numbers of the classes."""
 
 import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
@@ -12,9 +11,9 @@ from fastsb._metrics import score_classes
 from fastsb.estimators import _ablation
 from fastsb.estimators._calibration import weighted_quantile
 from fastsb.estimators._cross_fitting import Candidate, CrossFitter, Plan
-from fastsb.estimators._folds import TO_ALL_MEMBERS, Folds, Rows
+from fastsb.estimators._folds import TO_ALL_MEMBERS, Folds, Rows, effective_rows
 from fastsb.estimators._predictor import ClassPredictor, TemperatureScaling, pool_classes
-from fastsb.estimators._search import Task, search
+from fastsb.estimators._search import Mix, Runs
 
 _FITTED_CELLS, _SCORE_LEVELS, _LEAST_KEPT = 200_000, 1000, 1e-3
 _SEARCH = {"bounds": (-3, 2), "method": "bounded", "options": {"xatol": 0.01}}
@@ -38,26 +37,32 @@ def _fit_temperature(
     return TemperatureScaling(math.exp(minimize_scalar(cost, **_SEARCH).x), label_smoothing)
 
 
-def _task(fitter: CrossFitter, label_smoothing: float) -> Task:
-    folds, scored = fitter.folds, fitter.out_of_fold
-    truth = F.one_hot(torch.from_numpy(scored.y).long(), fitter.outputs).double()
+class ClassRuns(Runs):
+    def __init__(self, fitter: CrossFitter) -> None:
+        indicators = np.eye(fitter.outputs)[fitter.out_of_fold.y.astype(int)]
+        super().__init__(fitter, indicators, fitter.out_of_fold.weights)
+        self.label_smoothing = 1 / (len(fitter.folds.y) + 2)
 
-    def train(plan: Plan) -> Candidate:
+    def train(self, plan: Plan) -> Candidate:
         """Each run gets its own temperature, or else an overconfident one would look useless."""
-        plan = plan.without_logarithm()
-        ensemble, draws = fitter.train(plan, "categorical", folds.y, folds.weights)
-        factor = _fit_temperature([draws], [1.0], scored, label_smoothing).inverse_temperature
-        ensemble.scale_outputs(factor)
-        return Candidate(ensemble, draws * factor)
+        fitter, plan, folds = self.fitter, plan.without_logarithm(), self.fitter.folds
+        ensemble, draws, _ = fitter.train(
+            plan, "categorical", folds.y, folds.weights, self.gates(plan)
+        )
+        scaling = _fit_temperature([draws], [1.0], fitter.out_of_fold, self.label_smoothing)
+        identity = torch.eye(fitter.outputs, dtype=torch.float32)
+        ensemble.map_outputs(scaling.inverse_temperature * identity, 0 * identity[0])
+        return Candidate(ensemble, draws * scaling.inverse_temperature, plan)
 
-    return Task(train, error=lambda draws: draws.softmax(3).mean(1) - truth)
+    def error(self, draws: Tensor) -> Tensor:
+        return draws.softmax(3).mean(1) - torch.from_numpy(self.targets)
 
 
-def _add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
+def add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
     """A blank leaves the share of the probabilities that gives the least Brier score."""
     folds = fitter.out_of_fold.first(_ablation.count_rows(fitter))
     truth, weights = np.eye(fitter.outputs)[folds.y.astype(int)], folds.weights
-    networks = predictor.held_out_networks(folds.pairs)
+    route = fitter.held_out_route(len(weights))
 
     def brier(probabilities: np.ndarray) -> float:
         return float(np.average(np.square(probabilities - truth).sum(1), weights=weights))
@@ -66,40 +71,44 @@ def _add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
         own, wanted = probabilities - predictor.priors, truth - predictor.priors
         return float(weights @ (own * wanted).sum(1) / (weights @ np.square(own).sum(1) + 1e-30))
 
-    usual = predictor(x := fitter.first_rows[: len(weights)], networks)[0].numpy()
+    usual = predictor.point(x := fitter.first_rows[: len(weights)], route)[0].numpy()
 
     def measure(blanked: Tensor) -> _ablation.Finding:
-        found = predictor(blanked, networks, with_entropy=False)[0].numpy()
+        found = predictor.point(blanked, route)[0].numpy()
         kept = np.clip(best_share(found) / max(best_share(usual), _LEAST_KEPT), _LEAST_KEPT, 1)
         return _ablation.Finding(brier(found) - brier(usual), math.log(kept))
 
     predictor.blanks, predictor.importances = _ablation.ablate(fitter, x, measure)
 
 
-def _scored(
+def held_out_scores(
     predictor: ClassPredictor, probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
     """Also keeps what `predict_set` needs of these rows."""
     own = probabilities[np.arange(len(y)), y := y.astype(np.int64)]
     levels = np.arange(_SCORE_LEVELS) / _SCORE_LEVELS
     predictor.conformal_scores = weighted_quantile(own, weights, levels).tolist()
+    predictor.class_scores = []
+    for rows in (y == label for label in range(probabilities.shape[1])):
+        count = (
+            min(round(effective_rows(weights[rows])), _SCORE_LEVELS) if weights[rows].any() else 0
+        )
+        levels = (np.arange(count) + 0.5) / max(count, 1)
+        scores = weighted_quantile(own[rows], weights[rows], levels) if count else own[:0]
+        predictor.class_scores.append(scores.tolist())
     return score_classes(probabilities, y, weights)
 
 
-def train(fitter: CrossFitter) -> tuple[ClassPredictor, dict[str, float]]:
-    """The predictor and its held-out scores."""
-    folds, scored = fitter.folds, fitter.out_of_fold
-    label_smoothing = 1 / (len(folds.y) + 2)
-    found, shares = search(fitter, _task(fitter, label_smoothing))
-    draws = [candidate.draws for candidate in found]
-    scaling = _fit_temperature(draws, shares, scored, label_smoothing)
+def new_predictor(runs: ClassRuns, mix: Mix) -> tuple[ClassPredictor, np.ndarray]:
+    """Return the predictor with its temperature, and the held-out rows' probabilities."""
+    fitter, draws, folds = runs.fitter, mix.draws, runs.fitter.folds
+    scaling = _fit_temperature(draws, mix.shares, fitter.out_of_fold, runs.label_smoothing)
     chunks = zip(*(d.split(_FITTED_CELLS // fitter.outputs, 2) for d in draws), strict=True)
-    held_out = np.concatenate([pool_classes(c, shares, scaling)[0] for c in chunks])
-    predictor = ClassPredictor(fitter.encoder, [c.ensemble for c in found], shares, scaling)
+    held_out = np.concatenate([pool_classes(c, mix.shares, scaling)[0] for c in chunks])
+    predictor = ClassPredictor(fitter.encoder, mix.ensembles, mix.shares, scaling)
     counts = np.bincount(folds.y.astype(int), folds.weights, fitter.outputs) + 0.5
     predictor.priors = (counts / counts.sum()).tolist()
-    _add_blanks(predictor, fitter)
-    return predictor, _scored(predictor, held_out, scored.y, scored.weights)
+    return predictor, held_out
 
 
 def calibrate(predictor: ClassPredictor, rows: Rows) -> dict[str, float]:
@@ -108,10 +117,10 @@ def calibrate(predictor: ClassPredictor, rows: Rows) -> dict[str, float]:
 
     def cost(log_inverse_temperature: float) -> float:
         predictor.inflation = math.exp(-log_inverse_temperature)
-        probabilities = predictor.run([*few.x.T], len(few.y), with_entropy=False)[0]
+        probabilities = predictor.run(few.x, predictor.point)[0]
         logs = np.log(probabilities[np.arange(len(few.y)), few.y.astype(int)])
         return float(2 * log_inverse_temperature**2 - few.weights @ logs / few.weights.mean())
 
     predictor.inflation = math.exp(-minimize_scalar(cost, **_SEARCH).x)
-    probabilities = predictor.run([*rows.x.T], len(rows.y), with_entropy=False)[0]
-    return _scored(predictor, probabilities, rows.y, rows.weights)
+    probabilities = predictor.run(rows.x, predictor.point)[0]
+    return held_out_scores(predictor, probabilities, rows.y, rows.weights)

@@ -5,15 +5,19 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import check_is_fitted
 
 from fastsb import _checks
 from fastsb._container import Header, Tensors
 from fastsb.estimators import _classification
-from fastsb.estimators._base import SBEstimator, Target
+from fastsb.estimators._base import SBEstimator, Scores, Target
 from fastsb.estimators._cross_fitting import CrossFitter
+from fastsb.estimators._folds import Rows
 from fastsb.estimators._predictor import ClassPredictor
+from fastsb.estimators._search import learn_rare_levels, search
 from fastsb.estimators._several_targets import for_each_target, listed, stacked
 from fastsb.tabular import Features, as_text
 
@@ -55,7 +59,6 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     _predictor: ClassPredictor
     _stored_type = "SBClassifier"
-    _calibrate = staticmethod(_classification.calibrate)
 
     def __init__(
         self,
@@ -101,10 +104,17 @@ class SBClassifier(ClassifierMixin, SBEstimator):
             )
         return weights
 
-    def _train(
-        self, fitter: CrossFitter, target: Target
-    ) -> tuple[ClassPredictor, dict[str, float]]:
-        return _classification.train(fitter)
+    def _learn(self, fitter: CrossFitter, target: Target) -> tuple[ClassPredictor, Scores]:
+        runs, scored = _classification.ClassRuns(fitter), fitter.out_of_fold
+        learn_rare_levels(runs)
+        predictor, held_out = _classification.new_predictor(runs, search(runs))
+        _classification.add_blanks(predictor, fitter)
+        return predictor, _classification.held_out_scores(
+            predictor, held_out, scored.y, scored.weights
+        )
+
+    def _calibrate(self, predictor: ClassPredictor, rows: Rows) -> Scores:
+        return _classification.calibrate(predictor, rows)
 
     def _to_stored(self) -> tuple[Header, Tensors]:
         fields, tensors = super()._to_stored()
@@ -127,7 +137,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
     @for_each_target(listed)
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
-        return self._run(X, with_entropy=False)[0]
+        return self._run(X, point_only=True)[0]
 
     @for_each_target(stacked)
     def predict(self, X: Any) -> np.ndarray:
@@ -135,31 +145,68 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
-    def _set_threshold(self, level: float) -> float:
-        """The least probability of a class in a set."""
-        if not (scores := self._predictor.conformal_scores):
+    def _set_threshold(self, level: float, *, per_class: bool = False) -> float | list[float]:
+        """Return the least probability of a class in a set, or that of each class."""
+        scores, of_classes = self._predictor.conformal_scores, self._predictor.class_scores
+        if not (of_classes if per_class else scores):
             raise ValueError(
                 "sets need scores of held-out rows, and this estimator was stored without them; "
                 "call calibrate(X, y) with rows that it has not seen, or fit it again"
             )
+        if per_class:  # A class with too few rows to tell is in every set.
+            ranks = (math.floor((1 - level) * (len(own) + 1) + 1e-9) for own in of_classes)
+            return [
+                own[rank - 1] if rank else 0.0 for own, rank in zip(of_classes, ranks, strict=True)
+            ]
         missed = 1 - level * (1 + 1 / self._rows)
         return scores[math.floor(missed * len(scores))] if missed > 0 else 0.0
 
-    def _sets(self, probabilities: np.ndarray, confidence_level: float) -> np.ndarray:
-        threshold = self._set_threshold(self._level(confidence_level, "a set"))
+    def _sets(
+        self, probabilities: np.ndarray, confidence_level: float, per_class: bool
+    ) -> np.ndarray:
+        level, per_class = (
+            self._level(confidence_level, "a set"),
+            _checks.boolean("per_class", per_class),
+        )
+        threshold = self._set_threshold(level, per_class=per_class)
         return probabilities >= np.minimum(probabilities.max(1, keepdims=True), threshold)
 
     @for_each_target(listed)
-    def predict_set(self, X: Any, confidence_level: float = 0.9) -> np.ndarray:
-        """(rows, classes) booleans: conformal sets, which hold the true class at least that often.
-        Each has the most probable class.
+    def predict_set(
+        self, X: Any, confidence_level: float = 0.9, *, per_class: bool = False
+    ) -> np.ndarray:
+        """Return conformal sets, as booleans (rows, classes). Each has the most probable class.
+
+        Args:
+            confidence_level: The sets hold the true class at least this often.
+            per_class: Make that hold among the rows of each class, a rare one too. It takes larger
+                sets.
 
         Examples:
             >>> X, y = fastsb.datasets.spirals(200)
             >>> model = fastsb.SBClassifier(steps=50).fit(X, y)
             >>> possible = model.classes_[model.predict_set(X)[0]]  # for the first row
         """
-        return self._sets(self.predict_proba(X), confidence_level)
+        return self._sets(self.predict_proba(X), confidence_level, per_class)
+
+    @for_each_target(stacked)
+    def explain(self, X: Any, label: object = None) -> pd.DataFrame:
+        """Return each column's contribution to the log-odds of a class, as `SBRegressor.explain`.
+
+        Args:
+            label: The class. By default it is the second of two, or else each row's prediction.
+
+        Examples:
+            >>> X, y = fastsb.datasets.spirals(200)
+            >>> fastsb.SBClassifier(steps=50).fit(X, y).explain(X[:5]).shape
+            (5, 3)
+        """
+        check_is_fitted(self)
+        labels = self.classes_.tolist()
+        if label is not None and label not in labels:
+            raise ValueError(f"label must be one of the classes {labels}, got {label!r}")
+        default = 1 if len(labels) == 2 else None
+        return self._explained(X, special.logit, default if label is None else labels.index(label))
 
     @for_each_target(stacked)
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -169,13 +216,15 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         return model, noise
 
     @for_each_target(stacked)
-    def predict_frame(self, X: Any, *, set_level: float | None = None) -> pd.DataFrame:
+    def predict_frame(
+        self, X: Any, *, set_level: float | None = None, per_class: bool = False
+    ) -> pd.DataFrame:
         """A row for each of X: the "prediction", and "probability_CLASS" for each class. With a
         `set_level`, "in_set_CLASS" has what `predict_set` gives."""
         probabilities = self.predict_proba(X)
         columns = {"probability": probabilities}
         if set_level is not None:
-            columns["in_set"] = self._sets(probabilities, set_level)
+            columns["in_set"] = self._sets(probabilities, set_level, per_class)
         frames = [
             pd.DataFrame(values, columns=[f"{kind}_{as_text(label)}" for label in self.classes_])
             for kind, values in columns.items()

@@ -13,8 +13,9 @@ from torch import Tensor
 from fastsb.estimators._embedding import Hyperparameters, InputPlan
 from fastsb.estimators._encoding import fit_encoder
 from fastsb.estimators._folds import MemberLikelihood, Rows, make_folds
+from fastsb.estimators._level_statistics import FOLDS, FittedStatistics, fit_level_statistics
 from fastsb.estimators._network import FittedEnsemble, NetworkSize, networks_of, new_ensemble
-from fastsb.nn import drawing_from
+from fastsb.estimators._predictor import Route
 from fastsb.tabular import Column
 from fastsb.training import CrossFitRows, count_batches, fit, select_members
 
@@ -59,6 +60,7 @@ class Plan(NamedTuple):
 class Candidate(NamedTuple):
     ensemble: FittedEnsemble
     draws: Tensor  # (2, S, scored rows, outputs), by the pair that each row is held out from
+    plan: Plan
 
     @property
     def depth(self) -> int:
@@ -71,12 +73,11 @@ class CrossFitter:
     def __init__(
         self, data: Rows, *, columns: Sequence[Column], outputs: int, options: FitOptions
     ) -> None:
-        self.outputs, self.options = outputs, options
+        self.outputs, self.options, self._columns = outputs, options, columns
         self._generator = torch.Generator().manual_seed(options.seed)
         rows, self.folds = make_folds(data, np.random.default_rng(self._new_seed()))
-        x = data.x[rows]
-        self.encoder = fit_encoder(x, columns)
-        self.x = torch.cat([self.encoder(part) for part in torch.from_numpy(x).split(_CHUNK_ROWS)])
+        self._rows = x = data.x[rows]
+        self._encode(None)
         affordable = max(_SCORED_ROWS_A_SECOND * options.seconds_left, 2 * _CHUNK_ROWS)
         self.out_of_fold = self.folds.first(
             int(min(_SCORED_ROWS, _SCORED_CELLS / outputs, affordable))
@@ -92,6 +93,45 @@ class CrossFitter:
         # On all but a small table, the search for the depth comes on top of the default steps.
         self.steps *= 4 / 3 if size and not options.steps else 1
         self._seconds_a_step = math.inf
+
+    def _encode(self, statistics: FittedStatistics | None) -> None:
+        self.encoder, parts = fit_encoder(self._rows, self._columns, statistics), []
+        self._statistics = None if statistics is None else torch.from_numpy(statistics.out_of_fold)
+        for start in range(0, len(self._rows), _CHUNK_ROWS):
+            x = torch.from_numpy(self._rows[start : start + _CHUNK_ROWS])
+            parts.append(self._encode_held_out(x, start))
+        self.x = torch.cat(parts)
+
+    def _encode_held_out(self, x: Tensor, start: int = 0) -> Tensor:
+        """The rows are the fitter's from `start` on, and their own targets must not reach them."""
+        if self._statistics is None or self.encoder.statistics is None:
+            return self.encoder(x)
+        statistics, known = self.encoder.statistics(x), self._statistics[start : start + len(x)]
+        # A level that has been blanked has no statistics.
+        statistics[: len(known)] = known * (statistics[: len(known)] != 0)
+        return self.encoder(x, statistics)
+
+    def held_out_route(self, rows: int) -> Route:
+        """On this route, the first rows are predicted by networks that know nothing of them."""
+        return Route(self._encode_held_out, self.folds.first(rows).pairs)
+
+    def rare_levels(self) -> dict[int, np.ndarray]:
+        """Return for each category whether each scored row's level lacks an embedding."""
+        layout, rows = self.encoder.layout, len(self.out_of_fold.y)
+        codes = self.x[:rows, self.x.shape[1] - len(layout.categories) :].numpy()
+        return {
+            column: (codes[:, k] == 0) & (self._rows[:rows, column] > 0)
+            for k, column in enumerate(layout.categories)
+        }
+
+    def add_level_statistics(self, residuals: np.ndarray) -> None:
+        """Encode the rows again, with what their rare levels say of these held-out residuals."""
+        scored, x = self.out_of_fold, self._rows[: len(residuals)]
+        folds = scored.held_out_pair % FOLDS
+        if statistics := fit_level_statistics(
+            x, self.rare_levels(), residuals, scored.weights, folds
+        ):
+            self._encode(statistics)
 
     def _new_seed(self) -> int:
         return int(torch.randint(2**63 - 1, (), generator=self._generator))
@@ -109,15 +149,28 @@ class CrossFitter:
         steps = min(plan.steps, max(steps, _FEWEST_STEPS))
         return steps, min(rows, math.ceil(steps) * self._batch_size)
 
-    def train(self, plan: Plan, likelihood: str, y: np.ndarray, weights: np.ndarray) -> Candidate:
-        """Learn from as many rows as `y` has."""
+    def train(
+        self,
+        plan: Plan,
+        likelihood: str,
+        y: np.ndarray,
+        weights: np.ndarray,
+        gates: np.ndarray | None = None,
+        outputs: int | None = None,
+    ) -> Candidate:
+        """Learn from as many rows as `y` has. `gates` (members, features) scale the inputs."""
         options, own, start = self.options, plan.hyperparameters, time.monotonic()
         (steps, rows), most = self._affordable(plan, len(y)), options.max_depth
         width = options.width or round(self._width * plan.width)
         inputs = InputPlan(self.encoder.layout, own)
         x, scored = inputs.clipped(self.x[:rows]), self.x[: len(self.out_of_fold.y)]
         inputs.fit_whitener(x[: len(scored)])
-        ensemble = new_ensemble(inputs, NetworkSize(self.outputs, width, most), self._generator)
+        size = NetworkSize(outputs or self.outputs, width, most)
+        ensemble = new_ensemble(inputs, size, self._generator)
+        for network, own_gates in zip(
+            networks_of(ensemble), () if gates is None else gates, strict=False
+        ):
+            network.input.set_gates(torch.from_numpy(own_gates).float())
         if plan.depth is not None:
             networks_of(ensemble)[0].stack.sticks.settle(min(plan.depth, most))
         data = x, torch.from_numpy(y), torch.from_numpy(weights).float(), self.folds.pairs
@@ -135,13 +188,17 @@ class CrossFitter:
             seed=self._new_seed(),
             distributed=False,
         )
-        with drawing_from(self._generator, in_eval=True):
-            fitted = FittedEnsemble.after_training(ensemble.cpu())
+        fitted = FittedEnsemble.after_training(ensemble.cpu())
         each = zip(
             scored.split(_CHUNK_ROWS), self.out_of_fold.pairs.split(_CHUNK_ROWS), strict=True
         )
-        networks = fitted.stored_networks(linked=False)
-        draws = torch.cat([select_members(networks(x), pairs) for x, pairs in each], 2)
+        draws = torch.cat(
+            [
+                select_members(fitted.outputs(inputs.clipped(x), linked=False), pairs)
+                for x, pairs in each
+            ],
+            2,
+        )
         taken = (time.monotonic() - start) / (epochs * batches * plan.width)
         self._seconds_a_step = min(self._seconds_a_step, taken)
-        return Candidate(fitted, draws)
+        return Candidate(fitted, draws, plan)

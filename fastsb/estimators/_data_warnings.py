@@ -21,7 +21,6 @@ from fastsb.tabular import (
 
 _MOST_NAMED = 5
 _FAR = 0.5  # of the training range, beyond either end
-_WILD = 5.0  # times the range of the middle 90% of the targets, beyond either end
 _NEW_BLANK = "is blank, as it never was in training,"
 _DISTRUST = "their predictions may be far off, and too confident"
 _WIDENED = "their predictions are less accurate, and their uncertainty is raised to suit"
@@ -63,33 +62,14 @@ def warn_of_repeating_ids(table: Table, x: np.ndarray, columns: Sequence[Column]
             )
 
 
-def warn_of_wild_targets(table: Features, y: np.ndarray, left_out: np.ndarray) -> None:
-    """Those that are left out; or else values far from the others that also hold most of the
-    variance, and so steer the fit."""
-    name = table.target.name or "y"
-    if left_out.any():
-        row, rest = first_true(left_out), y[~left_out]
-        remedy = "--range" if table.in_file else "target_range="
-        return warn(
-            f"the target {name!r} is wild in {left_out.sum():,} of {len(y):,} rows: row "
-            f"{table.frame.index[row]} has {y[row]:g}, and all others lie between "
-            f"{rest.min():g} and {rest.max():g}. They are left out; if they are right, declare a "
-            f"range with {remedy}"
-        )
-    low, high = np.quantile(y, 0.05, method="higher"), np.quantile(y, 0.95, method="lower")
-    with np.errstate(over="ignore", invalid="ignore"):
-        reach, distance = _WILD * (high - low), np.abs(y - np.median(y))
-        wild = (y < low - reach) | (y > high + reach)
-        if not (low < high and wild.any()):
-            return
-        squares = np.square(distance / distance.max())
-    if squares[wild].sum() > squares[~wild].sum():
-        worst = distance.argmax()
+def warn_of_remote_targets(table: Features, y: np.ndarray, is_remote: np.ndarray) -> None:
+    if is_remote.any():
+        row, rest = first_true(is_remote), y[~is_remote]
         warn(
-            f"the target {name!r} is wild in {wild.sum():,} of {len(y):,} rows: row "
-            f"{table.frame.index[worst]} has {y[worst]:g}, and 90% lie between {low:g} and "
-            f"{high:g}. That can spoil every prediction; correct or drop such rows, or fit the "
-            "target's logarithm"
+            f"the target {table.target.name or 'y'!r} is far from all its other values in "
+            f"{is_remote.sum():,} of {len(y):,} rows: row {table.frame.index[row]} has {y[row]:g}, "
+            f"and the others lie between {rest.min():g} and {rest.max():g}. They count in the "
+            "mean; correct them if they are mistakes"
         )
 
 
@@ -114,12 +94,17 @@ def _shown(value: float, column: Column) -> str:
     return f"{value:.6g}"
 
 
+def familiar_bounds(low: float, high: float) -> tuple[float, float]:
+    """Return the values beyond which a column with that training range is far outside it."""
+    reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
+    return low - reach, high + reach
+
+
 def _amounts(
     table: Table, i: int, column: Column, values: np.ndarray, bounds: tuple[float, float]
 ) -> Iterator[tuple[np.ndarray, str]]:
-    low, high = bounds
-    reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
-    if (far := (values < np.float64(low - reach)) | (values > np.float64(high + reach))).any():
+    (low, high), (least, most) = bounds, familiar_bounds(*bounds)
+    if (far := (values < np.float64(least)) | (values > np.float64(most))).any():
         seen = f"{_shown(low, column)} to {_shown(high, column)}"
         yield far, f"is far outside its training range, {seen},"
     if column.zoned is not None:

@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.model_selection import TimeSeriesSplit
 
 from fastsb.estimators._folds import Rows
+from fastsb.estimators._predictor import Predictor
 from fastsb.tabular import Column, Table, distinct_texts, first_true, kind_of
 
 _PERIODS = 4  # the last calibrates
@@ -38,6 +39,20 @@ def read_groups(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | Non
     return np.argsort(np.argsort(labels))[codes]  # whatever the order of the rows
 
 
+def without_groups(groups: object, table: Table) -> list[int]:
+    """Return the positions of the columns that are not the groups, whose new values say nothing."""
+    positions = [*range(len(table.names))]
+    if isinstance(groups, str):
+        positions.remove(table.find(groups, "groups"))
+    elif isinstance(groups, pd.Series):
+        positions = [
+            i
+            for i in positions
+            if not (table.names[i] == groups.name and table.frame.iloc[:, i].equals(groups))
+        ]
+    return positions
+
+
 def read_order(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | None:
     if values is None:
         return None
@@ -47,6 +62,20 @@ def read_order(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | None
     if (row := first_true(np.isnan(times))) >= 0:
         raise table.cell_error(i, row, "is no time", "give every row one, or drop the row")
     return times
+
+
+def choose_trends(predictor: Predictor, later: Rows, columns: Sequence[Column]) -> None:
+    """Stop the dates' trends at the end of training, if that predicts the later rows better."""
+    dates = [i for i, column in enumerate(columns) if column.kind == "date"]
+
+    def error(held: list[int]) -> float:
+        predictor.encoder.hold_dates(held)
+        found = predictor.run(later.x, predictor.point)[0]
+        truth = later.y if found.ndim == 1 else np.eye(found.shape[1])[later.y.astype(int)]
+        return float(later.weights @ np.abs(found - truth).reshape(len(found), -1).sum(1))
+
+    if dates:
+        predictor.encoder.hold_dates(min([], dates, key=error))
 
 
 def split_in_time(rows: Rows, columns: Sequence[Column]) -> tuple[Rows, Rows]:

@@ -15,6 +15,7 @@ from fastsb.kernels.reference import embed
 
 _COARSE_BINS, _FEW_FEATURES, _MOST_CHANNELS = 16, 3, 128
 _MOST_WHITENED = 256
+_CLOSED = -15.0  # This is the log gain of a closed gate. A lower one would make subnormal products.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Hyperparameters:
         relevance: Learn a gain for each input.
         linear: Leave out the activation, so that the inputs' effects add up.
         log_target: Learn the logarithm of the target, so that they multiply.
+        selection: "prefix" or "lasso" puts the gates of `_column_gates` on the numeric features.
     """
 
     piecewise_linear: float = 0.0
@@ -51,6 +53,7 @@ class Hyperparameters:
     relevance: bool = False
     linear: bool = False
     log_target: bool = False
+    selection: str | None = None
     lr: float
     weight_decay: float
 
@@ -166,6 +169,16 @@ class FeatureEmbedding(nn.Module):
         speed, phase = drawn[:, feature]
         angles = (4 * knot / (knots[feature] - 1)).float()[:, None] * speed + 3 * phase
         self.table[spec.first[feature, 0] + knot] = own.waves / own.piecewise_linear * angles.sin()
+
+    @torch.no_grad()
+    def set_gates(self, gates: Tensor) -> None:
+        """Fix the gain of each numeric feature, and of its piecewise linear embedding."""
+        dense, binned = self.plan.layout.dense, self.plan.embedding.columns - self.plan.layout.dense
+        binned = binned[binned < len(self.plan.layout.bins)]
+        logs = gates.log().clamp(min=_CLOSED)
+        self.log_gain[: dense + len(binned)] = torch.cat([logs, logs[binned]])
+        self.log_gain.requires_grad_(False)
+        self.weight[0, :dense] *= math.sqrt(dense / max(float(gates.square().sum()), 1))
 
     def as_operation(self) -> Embed:
         spec, device = self.plan.embedding._replace(whitener=self.whitener), self.table.device

@@ -81,7 +81,8 @@ def _baseline_predictions(
             f"the baselines need {_FEWEST_TRAINING_ROWS} training rows, got {len(y)}; omit --train"
         )
     used = [column for column in estimator.columns_ if column.used]
-    x, rows = (estimator._read(each) for each in (table, test))
+    cycles = estimator._predictor.encoder.layout.cycles
+    x, rows = (_baselines.with_calendar(estimator._read(each), cycles) for each in (table, test))
     categories = [i for i, column in enumerate(used) if column.kind == "category"]
     classes = len(getattr(estimator, "classes_", ()))
     for name in ("linear", "boosted_trees"):
@@ -111,7 +112,7 @@ def evaluate(
         train: The training rows, on which a linear model and boosted trees are fitted for
             comparison: a table with the same columns, or a tuple (X, y) or (X, y, sample_weight).
         plot: A .png, .pdf or .svg file to draw the predictions, the residuals, the calibration, the
-            columns' importance and the depth in.
+            columns' importance, the depth and the effects of the main columns in.
 
     Examples:
         >>> X, y = fastsb.datasets.periodic(300)
@@ -169,6 +170,12 @@ def evaluate(
         scores = {name: score_regression(p, targets, weights) for name, p in predicted.items()}
     if plot is not None:
         save_evaluation(
-            Path(plot), estimator, predicted, y=targets, weights=weights, confusion=confusion
+            Path(plot),
+            estimator,
+            predicted,
+            table=table,
+            y=targets,
+            weights=weights,
+            confusion=confusion,
         )
     return Evaluation("classification" if confusion else "regression", rows, scores, confusion)

@@ -1,18 +1,22 @@
 """The figure that `evaluate` draws."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from fastsb._metrics import LEVEL, coverage, reliability_bins
+from fastsb.estimators._explanation import part_names
 from fastsb.estimators.plots import BLUE, RED, _depth_panels, _depths_of, save_figure
-from fastsb.tabular import as_text
+from fastsb.tabular import Table, as_text
 
 _MOST_POINTS, _MOST_BARS, _MOST_LABELS, _LONGEST_NAME = 3000, 12, 12, 24
+_EXPLAINED_ROWS, _MOST_EFFECTS, _MOST_LEVELS = 300, 4, 8
 
 
 def _reliability(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
@@ -79,18 +83,69 @@ def _importance(axes: Axes, estimator: Any) -> None:
     axes.set_yticks(range(len(ranked)), names, parse_math=False)
 
 
+def _effects(figure: SubFigure, estimator: Any, table: Table) -> None:
+    """Plot the contribution of each of the main columns against its value."""
+    step = -(-len(table) // _EXPLAINED_ROWS)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The scoring has warned.
+        effects = estimator.explain(table := table.filter(np.arange(len(table)) % step == 0))
+    x, used = estimator._read(table), [column for column in estimator.columns_ if column.used]
+    cycles = estimator._predictor.encoder.layout.cycles
+    values = [*x.T, *(x[:, k] % period for k, period in cycles)]
+    parts = part_names(estimator._predictor, used)
+    sizes = [-effects.loc[:, effects.columns == name].std().max() for _, name in parts]
+    label = "log-odds" if hasattr(estimator, "classes_") else "contribution"
+    for axes, k in zip(
+        figure.subplots(1, _MOST_EFFECTS, sharey=True),
+        [*np.argsort(sizes), *[None] * _MOST_EFFECTS],
+        strict=False,
+    ):
+        if k is None:
+            axes.set_axis_off()
+            continue
+        (position, name), own = parts[k], values[k]
+        column, effect = used[position], effects.loc[:, effects.columns == name].to_numpy()[:, 0]
+        if column.levels:
+            codes, counts = np.unique(own.astype(int), return_counts=True)
+            shown = codes[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]]
+            names = [
+                ("(rare)", *column.levels)[code][: _LONGEST_NAME // 2] or "(blank)"
+                for code in shown
+            ]
+            axes.set_xticks(range(len(shown)), names, parse_math=False, rotation=30)
+            rows, own = np.nonzero(own[:, None] == shown)
+            effect = effect[rows]
+        elif k < len(used) and column.kind == "date":
+            own = pd.to_datetime(own, unit="D", errors="coerce").to_numpy()
+            axes.tick_params("x", labelrotation=30)
+        elif k >= len(used) and cycles[k - len(used)][1] == 7:
+            own = (own + 3) % 7  # 1 January 1970 was a Thursday.
+            axes.set_xticks(range(7), ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])
+        axes.scatter(own, effect, s=8, color=BLUE, alpha=0.5, linewidths=0)
+        axes.axhline(0, linestyle=":", color="grey", linewidth=1)
+        axes.set_title(f"Effect of {name[:_LONGEST_NAME]}", parse_math=False)
+    figure.axes[0].set_ylabel(label)
+
+
 def save_evaluation(
     path: Path,
     estimator: Any,
     predicted: dict[str, Any],
     *,
+    table: Table,
     y: np.ndarray,
     weights: np.ndarray,
     confusion: list[list[float]] | None,
 ) -> None:
     """`predicted` has each model's distribution, or its class probabilities."""
-    figure = Figure(figsize=(14, 8.4), layout="constrained")
-    (*errors, calibration), (importance, *depths) = figure.subplots(2, 3)
+    explains = estimator._predictor.reference is not None and any(
+        c.used for c in estimator.columns_
+    )
+    figure = Figure(figsize=(14, 11.8 if explains else 8.4), layout="constrained")
+    checks: Figure | SubFigure = figure
+    if explains:
+        checks, effects = figure.subfigures(2, height_ratios=[8.4, 3.4], squeeze=False)[:, 0]
+        _effects(effects, estimator, table)
+    (*errors, calibration), (importance, *depths) = checks.subplots(2, 3)
     if confusion is None:
         _of_numbers(errors, predicted["fastsb"], y)
     else:

@@ -20,6 +20,7 @@ PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cp
 TO_ALL_MEMBERS = 1 - 2 / MEMBERS
 # Each three of these hold every member out once, so a few groups still leave each some rows.
 _IN_TURNS = np.array([0, 9, 14, 1, 7, 13, 2, 8, 10, 3, 6, 11, 4, 5, 12])
+_HEAVY_SHARE, _DOMINANT_SHARE, _MOST_DOMINANT, _FEWEST_PIECES = 0.01, 0.04, 5, 1500
 FEW_ROWS = 20  # to calibrate on
 _LEAST_LOG_SCALE = -10.0  # a constant target would drive a learned scale to zero
 
@@ -77,6 +78,24 @@ def _blocks(data: Rows) -> np.ndarray | None:
     return ranks * len(PAIRS) // len(ranks) if ranks.any() else None
 
 
+def _count_pieces(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return how many rows each distinct one becomes, so that no fold hangs on a single row.
+
+    A heavy row is divided among the folds if it will recur in new data: if its inputs also occur
+    with another target, or if it is one of the few rows that make up much of the table.
+    """
+    shares, pieces = weights / weights.sum(), np.ones(len(weights), np.int64)
+    is_heavy = (shares >= _HEAVY_SHARE) & (weights >= 2 * len(PAIRS)) & (weights % 1 == 0)
+    is_dominant = (shares >= _DOMINANT_SHARE) & (weights >= 2 * len(PAIRS) * np.median(weights))
+    for row in np.flatnonzero(is_heavy | is_dominant):
+        has_ties = ((x == x[row]) | (np.isnan(x) & np.isnan(x[row]))).all(1).sum() > 1
+        if has_ties or (is_dominant[row] and is_dominant.sum() <= _MOST_DOMINANT):
+            wanted = shares[row] * max(len(weights), _FEWEST_PIECES)
+            copies = weights[row] if is_heavy[row] else weights[row] / np.median(weights)
+            pieces[row] = len(PAIRS) * max(min(wanted, copies) // len(PAIRS), 1)
+    return pieces
+
+
 def make_folds(data: Rows, generator: np.random.Generator) -> tuple[np.ndarray, Folds]:
     """The indices of the distinct rows, shuffled, and their folds.
 
@@ -91,13 +110,16 @@ def make_folds(data: Rows, generator: np.random.Generator) -> tuple[np.ndarray, 
         values = column[order]
         same &= (values[1:] == values[:-1]) | (np.isnan(values[1:]) & np.isnan(values[:-1]))
     starts = np.flatnonzero(np.r_[True, ~same])
-    shuffle = generator.permutation(len(starts))
-    rows, weights = order[starts][shuffle], np.add.reduceat(weights[order], starts)[shuffle]
+    rows, weights = order[starts], np.add.reduceat(weights[order], starts)
+    pieces = _count_pieces(data.x[rows], weights)
+    shuffle = generator.permutation(pieces.sum())
+    rows, weights = rows.repeat(pieces)[shuffle], (weights / pieces).repeat(pieces)[shuffle]
 
     held_out_pair = np.empty(len(rows), np.int64)
     if blocks is None or not np.ptp(blocks):  # dealt out in the order of the target
         dealt = np.resize(generator.permutation(len(PAIRS)), len(rows))
-        held_out_pair[np.argsort(y[rows], kind="stable")] = dealt
+        is_piece = (pieces > 1).repeat(pieces)[shuffle]
+        held_out_pair[np.lexsort((is_piece * (1 + shuffle), y[rows]))] = dealt
     else:
         splitter = GroupKFold(min(len(PAIRS), len(np.unique(blocks))))
         for pair, (_, held) in zip(

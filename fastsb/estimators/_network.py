@@ -16,8 +16,6 @@ from fastsb.nn import Ensemble, Fusable, PackedStack, Sticks
 from fastsb.training import joined_network
 
 MEMBERS = 6
-_STORED_DRAWS = 3
-StoredNetworks = Callable[[Tensor], Tensor]  # It maps encoded rows to (members, S, B, outputs).
 
 
 class NetworkSize(NamedTuple):
@@ -81,14 +79,15 @@ class FittedEnsemble(nn.Module):
     """An ensemble with fixed structures, and without the layers that none of them uses.
 
     Attributes:
-        masks: (members, S, layers, width). Each member has the expected masks and then hard draws.
+        masks: (members, S, layers, width). The first of the S are the expected masks. Estimators of
+            earlier releases also have three hard draws.
         link: With `log_target` it is (a, s, b, top): an output o predicts a exp(s min(o, top)) + b.
     """
 
     masks: Tensor
     link: Tensor | None
 
-    def __init__(self, ensemble: Ensemble, layers: int) -> None:
+    def __init__(self, ensemble: Ensemble, layers: int, structures: int = 1) -> None:
         super().__init__()
         self.ensemble, first = ensemble.requires_grad_(False).eval(), networks_of(ensemble)[0]
         self.plan, zeros = first.input.plan, first.head.new_zeros
@@ -96,17 +95,15 @@ class FittedEnsemble(nn.Module):
         for stack in (network.stack for network in networks_of(ensemble)):
             for tensor in (*stack.parameters(recurse=False), *stack.buffers(recurse=False)):
                 tensor.data = tensor[:layers].clone()
-        self.register_buffer("masks", zeros(MEMBERS, 1 + _STORED_DRAWS, layers, self.size.width))
+        self.register_buffer("masks", zeros(MEMBERS, structures, layers, self.size.width))
         self.register_buffer("link", zeros(4) if self.plan.hyperparameters.log_target else None)
 
     @staticmethod
     def after_training(ensemble: Ensemble) -> "FittedEnsemble":
-        """Draw the structures that the ensemble will predict with."""
+        """Fix the masks that the ensemble will predict with."""
         sticks = networks_of(ensemble)[0].stack.sticks
         fitted = FittedEnsemble(ensemble, layers := max(1, sticks.depth()))
         fitted.masks[:, 0] = sticks.keep_rates()[:layers, None]
-        drawn = sticks(MEMBERS * _STORED_DRAWS)[:, :layers]
-        fitted.masks[:, 1:] = drawn.unflatten(0, (MEMBERS, -1))
         return fitted
 
     @property
@@ -115,30 +112,21 @@ class FittedEnsemble(nn.Module):
         return networks_of(self.ensemble)[0].stack
 
     @functools.cached_property
-    def _network(self) -> Network:
-        return joined_network(self.ensemble)
+    def _networks(self) -> Callable[[Tensor], Tensor]:
+        """Preparing them costs as much as predicting a thousand rows, and so they are kept."""
+        return prepare_network(joined_network(self.ensemble), [self.masks])
 
-    def scale_outputs(self, factor: float) -> None:
+    def map_outputs(self, matrix: Tensor, bias: Tensor) -> None:
+        """Follow each member's last layer with this one."""
         for network in networks_of(self.ensemble):
-            network.head.mul_(factor)
-            network.head_bias.mul_(factor)
-        self._network = joined_network(self.ensemble)
+            network.head.copy_(matrix.float() @ network.head)
+            network.head_bias.copy_(matrix.float() @ network.head_bias + bias.float())
+        vars(self).pop("_networks", None)
 
-    def stored_networks(
-        self, *, expected_only: bool = False, linked: bool = True
-    ) -> StoredNetworks:
-        """Return the S networks of each member. The first has the expected masks.
-
-        Preparing them costs as much as predicting a thousand rows, so use them for every chunk.
-        """
-        masks = self.masks[:, :1] if expected_only else self.masks
-        networks = prepare_network(self._network, [masks])
-
-        def draws(x: Tensor) -> Tensor:
-            outputs = networks(self.plan.clipped(x))
-            return self.linked(outputs) if linked else outputs
-
-        return draws
+    def outputs(self, clipped: Tensor, *, linked: bool = True) -> Tensor:
+        """Map rows that the plan has clipped to (members, S, B, outputs)."""
+        outputs = self._networks(clipped)
+        return self.linked(outputs) if linked and self.plan.hyperparameters.log_target else outputs
 
     def linked(self, outputs: Tensor) -> Tensor:
         if self.link is None:

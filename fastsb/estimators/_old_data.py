@@ -8,6 +8,8 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from fastsb._container import Header
 
 # The attributes of a pickled object.
@@ -26,24 +28,29 @@ _LATER_HYPERPARAMETERS = {
     "soft_clip": 0.0,
     "linear": False,
     "log_target": False,
+    "selection": None,
 }
+_LATER_LAYOUT = {"statistics": (), "recoded": (), "held_dates": ()}
 
 
 def migrate_predictor(fields: Header) -> Header:
-    """Return a predictor's stored fields, with those that formats 2 and 3 lack.
+    """Return a predictor's stored fields, with those that earlier formats lack.
 
-    Such a predictor has no model of blanks, and so it stays without the field "redundant".
+    One of format 2 or 3 has no model of blanks, and so it stays without the field "redundant".
     """
 
     def migrate_ensemble(ensemble: Header) -> Header:
-        return ensemble | {"recipe": _LATER_HYPERPARAMETERS | ensemble["recipe"]}
+        return (
+            {"structures": 4} | ensemble | {"recipe": _LATER_HYPERPARAMETERS | ensemble["recipe"]}
+        )
 
     fields = {"inflation": 1.0, "importances": [], **fields}
     fields["ensembles"] = [*map(migrate_ensemble, fields["ensembles"])]
+    fields["layout"] = _LATER_LAYOUT | fields["layout"]
     if "units" not in fields:
-        return {"priors": [], "conformal_scores": []} | fields
+        return {"priors": [], "conformal_scores": [], "class_scores": []} | fields
     fields["scales"] = fields["scales"] and migrate_ensemble(fields["scales"])
-    return {"range": [None, None, False]} | fields
+    return {"range": [None, None, False], "target_model": None} | fields
 
 
 def migrate_estimator(state: State, stored_type: str) -> State:
@@ -75,7 +82,11 @@ def migrate_estimator(state: State, stored_type: str) -> State:
 
 def migrate_distribution(state: State) -> State:
     """Return a pickled `PredictiveDistribution`'s attributes as they are pickled today."""
-    state = {"_ends": (-math.inf, math.inf, False), "_range_is_guessed": False} | state
-    if isinstance(shape := state.pop("_shape", None), SimpleNamespace):
-        state.update(_df=shape.df, _skew=shape.skew)
-    return state
+    if "_parts" in state:
+        return state
+    state = {"_range_is_guessed": False} | state
+    ends, shape = state.pop("_ends", (-math.inf, math.inf, False)), state.get("_shape")
+    shape = (shape.df, shape.skew) if shape else (state.pop("_df"), state.pop("_skew"))
+    std = np.hypot(state["model_std"], state["noise_std"])
+    parts = {"location": state["_mean"], "scale": std, "low": ends[0], "high": ends[1]}
+    return state | {"_shape": shape, "_range": ends, "_parts": parts}

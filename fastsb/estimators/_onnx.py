@@ -8,57 +8,142 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from scipy import special
 from torch import Tensor, nn
 
 from fastsb._metrics import LEVEL
-from fastsb.estimators._predictor import Predictor, RegressionPredictor
+from fastsb.estimators._predictor import Predictor, RegressionOutputs, RegressionPredictor
+from fastsb.estimators._shapes import Shape
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import open_session, trace_to_onnx
 from fastsb.tabular import Column
 
 _PERCENTILES = np.arange(1, 100) / 100
 _ROWS, _CHECKED_ROWS, _TOLERANCE = "fastsb_rows", 32, 1e-3
+_TABLE_LEVELS = 2048
 _OF_MEANS = "mean", "std", "model_std", "noise_std", "lower", "upper"
 _OF_CLASSES = "probabilities", "model_entropy", "noise_entropy"
 
 
-def _with_interval(predictor: RegressionPredictor, x: Tensor, tails: list[float]) -> list[Tensor]:
-    """As `PredictiveDistribution.interval`."""
-    mean, model, noise = predictor(x, predictor.networks())
-    std, (low, high) = (
-        (model.square() + noise.square()).sqrt(),
-        x.new_tensor(predictor.target_range[:2]),
-    )
-    lower, upper = ((mean + tail * std).maximum(low).minimum(high) for tail in tails)
-    if predictor.target_range.whole:
-        nearest = (mean + 0.5).floor()
-        lower, upper = (-(-lower).floor()).minimum(nearest), upper.floor().maximum(nearest)
-    return [mean, std, model, noise, lower, upper]
+class _QuantileTable(nn.Module):
+    """A shape's quantile function, which is read between its values at many levels."""
+
+    levels: Tensor
+    values: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        levels = special.expit(
+            np.linspace(-16, 16, _TABLE_LEVELS - len(own := getattr(shape, "levels", ())))
+        )
+        levels = np.sort(np.r_[levels, own])
+        self.register_buffer("levels", torch.from_numpy(levels))
+        self.register_buffer("values", torch.from_numpy(shape.ppf(levels)))
+
+    def forward(self, q: Tensor) -> Tensor:
+        at = torch.zeros_like(q).long()
+        for step in (1 << bit for bit in reversed(range(_TABLE_LEVELS.bit_length() - 1))):
+            at = at + step * (self.levels[at + step] <= q).long()
+        at = at.clamp(max=_TABLE_LEVELS - 2)
+        share = ((q - self.levels[at]) / (self.levels[at + 1] - self.levels[at])).clamp(0, 1)
+        return self.values[at] + share * (self.values[at + 1] - self.values[at])
+
+
+def _has_one_shape(predictor: RegressionPredictor) -> bool:
+    """Return whether every row's distribution is the same but for its mean and its width."""
+    bins = predictor.target_model.bins
+    return predictor.target_model.remote is None and not (bins and bins.in_use)
+
+
+class _RegressionGraph(nn.Module):
+    """Computes the quantiles of `PredictiveDistribution` with operations that ONNX has."""
+
+    def __init__(self, predictor: RegressionPredictor) -> None:
+        super().__init__()
+        self.predictor, self.has_one_shape = predictor, _has_one_shape(predictor)
+        self.names = _OF_MEANS + ("percentiles",) * (not self.has_one_shape)
+        self.levels = [
+            (1 - LEVEL) / 2,
+            (1 + LEVEL) / 2,
+            LEVEL,
+            *_PERCENTILES.tolist() * (not self.has_one_shape),
+        ]
+        self.errors, bins = (
+            predictor.shape.ppf(np.array(self.levels)).tolist(),
+            predictor.target_model.bins,
+        )
+        self.shape = (
+            None if predictor.target_model.remote is None else _QuantileTable(predictor.shape)
+        )
+        self.marginal = _QuantileTable(bins.marginal) if bins and bins.in_use else None
+        self.bin_levels = bins.levels.tolist() if bins else []
+
+    def _of_bins(self, probabilities: Tensor, q: Tensor) -> Tensor:
+        reached, levels = probabilities.cumsum(1), q.new_tensor(self.bin_levels)
+        bins = (reached[:, None, :-1] < q[..., None]).long().sum(2)
+        within = 1 - (reached.gather(1, bins) - q) / probabilities.gather(1, bins).clamp(min=1e-30)
+        assert self.marginal is not None
+        return self.marginal(levels[bins] + within.clamp(0, 1) * (levels[bins + 1] - levels[bins]))
+
+    def _quantiles(self, own: RegressionOutputs) -> Tensor:
+        remote, share = self.predictor.target_model.remote, own.remote_share[:, None]
+        level = q = own.mean.new_tensor(self.levels) + 0 * share
+        if remote is not None:
+            below = share * remote.share_below
+            level = ((q - below) / (1 - share).clamp(min=1e-16)).clamp(0, 1)
+        errors = q.new_tensor(self.errors) if self.shape is None else self.shape(level)
+        values = own.location[:, None] + own.scale[:, None] * errors
+        if self.marginal is not None:
+            values = torch.where(
+                own.is_binned[:, None] > 0, self._of_bins(own.probabilities, level), values
+            )
+        values = values.maximum(own.low[:, None]).minimum(own.high[:, None])
+        if remote is None:
+            return values
+        for side, (beyond, total) in enumerate(((q, below), (1 - q, share - below))):
+            centre, median = q.new_tensor(
+                [remote.centre, (2 * side - 1) * float(remote.medians[side])]
+            )
+            odds = ((total - beyond) / beyond).clamp(min=0) ** float(remote.spreads[side])
+            values = torch.where(beyond < total, centre + median * odds, values)
+        low, high = q.new_tensor(self.predictor.target_range[:2])
+        return values.maximum(low).minimum(high)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        quantiles = self._quantiles(own := self.predictor(x))
+        lower, upper, percentiles = quantiles[:, 0], quantiles[:, 1], quantiles[:, 3:]
+        if self.predictor.target_range.whole:
+            upper = torch.where((own.is_binned > 0) & (lower <= own.low), quantiles[:, 2], upper)
+            middle = (own.location.maximum(lower).minimum(upper) + 0.5).floor()
+            lower, upper = (-(-lower).floor()).minimum(middle), upper.floor().maximum(middle)
+            percentiles = (percentiles + 0.5).floor()
+        unit = x.new_tensor(self.predictor.scale)
+        std = unit * ((own.model_std / unit).square() + (own.noise_std / unit).square()).sqrt()
+        outputs = [own.mean, std, own.model_std, own.noise_std, lower, upper, percentiles]
+        return outputs[: len(self.names)]
 
 
 class _Outputs(nn.Module):
-    """Of one predictor for each target."""
+    """It joins those of one predictor for each target."""
 
     def __init__(self, predictors: list[Predictor]) -> None:
         super().__init__()
-        self.predictors: Any = nn.ModuleList(predictors)
-        regressions = (p for p in predictors if isinstance(p, RegressionPredictor))
-        self.tails = [p.calibration.shape.interval(LEVEL).tolist() for p in regressions]
+        parts = [
+            _RegressionGraph(p) if isinstance(p, RegressionPredictor) else p for p in predictors
+        ]
+        self.parts = nn.ModuleList(parts)
+        self.names = [p.names if isinstance(p, _RegressionGraph) else _OF_CLASSES for p in parts]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        if not self.tails:
-            return tuple(out for p in self.predictors for out in p(x, p.networks()))
-        each = zip(self.predictors, self.tails, strict=True)
-        return tuple(
-            out for predictor, tails in each for out in _with_interval(predictor, x, tails)
-        )
+        return tuple(out for part in self.parts for out in part(x))
 
 
 def _metadata(estimator: Any) -> dict[str, Any]:
     """What turns the outputs into labels, sets and quantiles."""
     predictor, found = estimator._predictor, {}
     if isinstance(predictor, RegressionPredictor):
-        found["percentiles"] = predictor.calibration.shape.ppf(_PERCENTILES).tolist()
+        if _has_one_shape(predictor):
+            found["percentiles"] = predictor.shape.ppf(_PERCENTILES).tolist()
         found["target_range"] = [
             None if np.isinf(each) else each for each in predictor.target_range
         ]
@@ -66,6 +151,10 @@ def _metadata(estimator: Any) -> dict[str, Any]:
         found["classes"] = estimator.classes_.tolist()
         if predictor.conformal_scores:
             found["set_thresholds"] = [*map(estimator._set_threshold, _PERCENTILES)]
+        if predictor.class_scores:
+            found["class_thresholds"] = [
+                estimator._set_threshold(p, per_class=True) for p in _PERCENTILES
+            ]
     if hasattr(estimator, "feature_importances_"):
         found["feature_importances"] = estimator.feature_importances_.tolist()
     return found
@@ -77,7 +166,11 @@ def _check_outputs(
     tolerance = _TOLERANCE * max(getattr(predictor, "scale", 1.0), float(expected[1].max()))
     whole = isinstance(predictor, RegressionPredictor) and predictor.target_range.whole
     for name, got, want in zip(names, found, expected, strict=True):
-        rounded = whole and name in ("lower", "upper")  # the last bit may tip those over
+        rounded = whole and name in (
+            "lower",
+            "upper",
+            "percentiles",
+        )  # the last bit may tip those over
         if not np.allclose(got, want, rtol=1e-12, atol=tolerance + rounded):
             raise RuntimeError(
                 f"onnxruntime's {name} differs from the estimator's by "
@@ -153,8 +246,9 @@ def export_estimator(estimator: Any) -> bytes:
     each = getattr(estimator, "estimators_", [estimator])
     prefixes = [f"{own.target_.name}_" * (len(each) > 1) for own in each]
     model, x = _Outputs([own._predictor for own in each]).eval(), _example(each[0]._predictor, used)
-    kinds = _OF_MEANS if model.tails else _OF_CLASSES
-    names = [prefix + kind for prefix in prefixes for kind in kinds]
+    names = [
+        prefix + kind for prefix, kinds in zip(prefixes, model.names, strict=True) for kind in kinds
+    ]
     with on_cpu():
         expected = model(torch.from_numpy(x))
         outputs = [f"{_ROWS}_{name}" for name in names]
@@ -178,7 +272,8 @@ def export_estimator(estimator: Any) -> bytes:
     onnx.checker.check_model(proto)
     data = proto.SerializeToString()
     found = open_session(data).run(None, feed)
-    for k, own in enumerate(each):
-        its = slice(k * len(kinds), (k + 1) * len(kinds))
+    start = 0
+    for own, kinds in zip(each, model.names, strict=True):
+        its = slice(start, start := start + len(kinds))
         _check_outputs(kinds, found[its], expected[its], own._predictor)
     return data

@@ -49,6 +49,45 @@ PRESETS = {
         ),
         depth=2,
     ),
+    "selected": Preset(
+        Hyperparameters(
+            linear=True,
+            selection="prefix",
+            relevance=True,
+            channels=2,
+            level_strength=0.3,
+            lr=0.03,
+            weight_decay=0.1,
+        ),
+        depth=0,
+        width=0.25,
+    ),
+    "lasso": Preset(
+        Hyperparameters(
+            linear=True,
+            selection="lasso",
+            relevance=True,
+            channels=2,
+            level_strength=0.15,
+            jitter=0.2,
+            lr=0.03,
+            weight_decay=2.0,
+        ),
+        depth=0,
+        width=0.25,
+    ),
+    "selected curves": Preset(
+        Hyperparameters(
+            selection="prefix",
+            relevance=True,
+            level_strength=0.3,
+            jitter=0.1,
+            soft_clip=3.0,
+            log_target=True,
+            lr=0.03,
+            weight_decay=0.7,
+        ),
+    ),
     "cautious": Preset(
         Hyperparameters(
             piecewise_linear=0.1,
@@ -149,6 +188,7 @@ PRESETS = {
         epochs=12,
     ),
 }
+FOR_RESIDUALS, FOR_RARE_EVENTS = "shrunk", ("linear", "thresholds")
 NOISE = Hyperparameters(
     piecewise_linear=0.02, knot_dropout=0.3, jitter=0.1, relevance=True, lr=0.01, weight_decay=0.5
 )

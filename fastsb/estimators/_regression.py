@@ -1,12 +1,18 @@
-"""From a table's folds to a calibrated predictor of numbers."""
+"""The steps of a regressor's fit. `SBRegressor._learn` takes them in order."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastsb._metrics import coverage, score_regression
+from fastsb._metrics import LEVEL, coverage, row_crps, score_regression
 from fastsb.estimators import _ablation, _presets
+from fastsb.estimators._bins import NEVER
 from fastsb.estimators._calibration import (
+    NoiseModel,
     conformal_level,
     fit_noise,
     grid_step,
@@ -15,63 +21,190 @@ from fastsb.estimators._calibration import (
     weighted_quantile,
 )
 from fastsb.estimators._cross_fitting import Candidate, CrossFitter, Plan
-from fastsb.estimators._folds import Rows
+from fastsb.estimators._folds import Rows, effective_rows
 from fastsb.estimators._predictive import PredictiveDistribution
-from fastsb.estimators._predictor import RegressionPredictor, pool_means, pool_scales
-from fastsb.estimators._search import Task, search
-from fastsb.estimators._target_range import TargetRange
+from fastsb.estimators._predictor import (
+    RegressionOutputs,
+    RegressionPredictor,
+    pool_members,
+    pool_scales,
+    pool_variances,
+)
+from fastsb.estimators._search import Mix, Runs
+from fastsb.estimators._target_model import TargetModel
+from fastsb.estimators._target_range import TargetRange, atoms_of, observed_ends, remote_rows
 
-_NOISE_EPOCHS, _NOISE_SHARE = 12, 0.2  # the share is of the time that is left
-_LEAST_RATIO = 3.0  # of the largest target to the least, for its logarithm to differ from it
+_NOISE_EPOCHS, _NOISE_SHARE = 12, 0.2  # The share is of the time that is left.
+_LEAST_RATIO = (
+    3.0  # Below this ratio of the largest target to the least, a logarithm changes little.
+)
 _LEAST_INFLATION, _CORRECTIONS = 0.1, (0.7, 16.0)
+_REMOTE_WEIGHT, JUDGED_LEVELS = 1e-9, 40
+_MARGIN = 0.05  # This is a share of the range of the held-out predictions.
 
 
 def _standardised(y: np.ndarray, centre: float, scale: float) -> np.ndarray:
-    """As the networks see it, so that the target's unit stays out of the calibration's bits."""
+    """It is rounded as the networks see it, so that the target's unit changes no later bit."""
     return ((y - centre) / scale).astype(np.float32).astype(np.float64)
 
 
-def _task(fitter: CrossFitter, centre: float, scale: float) -> Task:
-    folds, scored = fitter.folds, fitter.out_of_fold
-    z, logs = _standardised(folds.y, centre, scale), None
-    truth = torch.from_numpy(z[: len(scored.y)])
-    if 0 < folds.y.min() < folds.y.max() / _LEAST_RATIO and np.median(folds.y) < centre:
-        log_centre, log_scale = target_moments(np.log(folds.y / scale), folds.weights)
-        logs = _standardised(np.log(folds.y / scale), log_centre, log_scale)
-        # Weighted by the root of y, a log-normal's mean logarithm is the logarithm of its mean.
-        roots = np.sqrt(folds.y / centre)
-        log_weights = folds.weights * roots / roots.mean()
+class RegressionRuns(Runs):
+    """Trains networks on the body of the targets, which is all but the remote ones.
 
-    def train(plan: Plan) -> Candidate:
-        if logs is None or not plan.hyperparameters.log_target:
-            return fitter.train(plan.without_logarithm(), "gaussian", z, folds.weights)
-        ensemble, draws = fitter.train(plan, "gaussian", logs, log_weights)
-        highest = float(logs.max()) + 1
+    Attributes:
+        is_remote: Which of the fitter's rows have a remote target.
+        body: The fitter's folds, in which those rows have a usual target and next to no weight.
+        scored: Likewise for the rows that are scored.
+    """
+
+    def __init__(self, fitter: CrossFitter) -> None:
+        folds, self.is_remote = fitter.folds, remote_rows(fitter.folds.y)
+        y = np.where(self.is_remote, np.quantile(folds.y, 0.5, method="lower"), folds.y)
+        self.body = replace(
+            folds, y=y, weights=np.where(self.is_remote, _REMOTE_WEIGHT, 1) * folds.weights
+        )
+        self.scored = self.body.first(len(fitter.out_of_fold.y))
+        self.centre, self.scale = map(float, target_moments(y, self.body.weights))
+        super().__init__(
+            fitter, _standardised(y, self.centre, self.scale)[:, None], self.body.weights
+        )
+
+    def train(self, plan: Plan) -> Candidate:
+        y, weights, centre, scale = self.body.y, self.body.weights, self.centre, self.scale
+        is_skewed = 0 < y.min() < y.max() / _LEAST_RATIO and np.median(y) < centre
+        if not (is_skewed and plan.hyperparameters.log_target):
+            plan = plan.without_logarithm()
+            return self.fitter.train(
+                plan, "gaussian", self.targets[:, 0], weights, self.gates(plan)
+            )
+        log_centre, log_scale = target_moments(np.log(y / scale), weights)
+        logs, roots = _standardised(np.log(y / scale), log_centre, log_scale), np.sqrt(y / centre)
+        # Weighted by the root of y, a log-normal's mean logarithm is the logarithm of its mean.
+        weights = weights * roots / roots.mean()
+        ensemble, draws, _ = self.fitter.train(plan, "gaussian", logs, weights, self.gates(plan))
+        highest, scored = float(logs.max()) + 1, self.scored
         # The exponential of a mean logarithm falls short of the mean.
         growth = (log_scale * draws[:, 0, :, 0].double().clamp(max=highest)).exp().mean(0).numpy()
         gain = (scored.weights @ (scored.y / scale)) / (scored.weights @ growth)
         ensemble.link = draws.new_tensor([gain, log_scale, -centre / scale, highest])
-        return Candidate(ensemble, ensemble.linked(draws))
+        return Candidate(ensemble, ensemble.linked(draws), plan)
 
-    return Task(train, error=lambda draws: draws[:, 0] - truth[:, None])
+    def error(self, draws: Tensor) -> Tensor:
+        return draws[:, 0] - torch.from_numpy(self.targets[: draws.shape[2]])
 
 
-def _scores(
+class HeldOut(NamedTuple):
+    """What the pair of members that has not seen each scored row says of it, in standard units.
+
+    Attributes:
+        members: (2, rows) predictions of the body's mean.
+        variance: That between the networks.
+    """
+
+    members: Tensor
+    variance: Tensor
+    probabilities: Tensor | None = None
+    remote_share: Tensor | None = None
+    log_scale: Tensor | None = None
+
+    def outputs(
+        self, predictor: RegressionPredictor, rows: slice = slice(None)
+    ) -> RegressionOutputs:
+        zeros = torch.zeros_like(variance := self.variance[rows])
+        log_scale = zeros if self.log_scale is None else self.log_scale[rows]
+        share = zeros if self.remote_share is None else self.remote_share[rows]
+        probabilities = None if self.probabilities is None else self.probabilities[rows]
+        stds = predictor.calibration.stds(variance, log_scale)
+        body = predictor.body(self.members[:, rows].mean(0), probabilities)
+        return predictor.outputs(body, *stds, share)
+
+    def distribution(
+        self, predictor: RegressionPredictor, rows: slice = slice(None)
+    ) -> PredictiveDistribution:
+        return predictor.distribution([out.numpy() for out in self.outputs(predictor, rows)])
+
+
+def new_predictor(
+    runs: RegressionRuns, mix: Mix, possible: TargetRange, *, learns_ends: bool
+) -> tuple[RegressionPredictor, HeldOut]:
+    """Return a predictor of the body's mean, whose noise is yet to be fitted."""
+    members = pool_members(mix.draws, mix.shares)
+    held_out = HeldOut(members, pool_variances(mix.draws, mix.shares, mean := members.mean(0)))
+    unit = NoiseModel(1.0, 1.0, 0.0, 0.0, 0.0, 0.0, df=200.0, skew=1.0)
+    predictor = RegressionPredictor(
+        runs.fitter.encoder, mix.ensembles, mix.shares, unit, units=(runs.centre, runs.scale)
+    )
+    y, weights = runs.body.y[~runs.is_remote], runs.body.weights[~runs.is_remote]
+    least, most = float(mean.min()), float(mean.max())
+    predictor.target_range, predictor.target_model = (
+        possible,
+        TargetModel(
+            ends=observed_ends(y, weights) if learns_ends else (-math.inf, math.inf),
+            familiar=(least, most, _MARGIN * max(most - least, 1.0)),
+            atoms=(*atoms_of(y, weights).tolist(),),
+        ),
+    )
+    return predictor, held_out
+
+
+def correct_total(predictor: RegressionPredictor, runs: RegressionRuns, held_out: HeldOut) -> None:
+    """Scale the predictions of an amount that reaches down towards zero, to add up to its total."""
+    scored, zero = runs.scored, -runs.centre / runs.scale
+    if not 0 <= scored.y.min() < runs.centre / 4:
+        return
+    mean = predictor.body(held_out.members.mean(0), held_out.probabilities).mean.numpy()
+    actual, predicted = (scored.weights @ (z - zero) for z in (runs.targets[: len(mean), 0], mean))
+    gain = float(np.clip(actual / max(predicted, 1e-30), 0.5, 2))
+    predictor.target_model = replace(predictor.target_model, gain=gain, offset=zero * (1 - gain))
+
+
+def add_noise(
+    predictor: RegressionPredictor, runs: RegressionRuns, held_out: HeldOut
+) -> tuple[HeldOut, float]:
+    """Fit the size of a pair's errors and their skewed t.
+
+    The number that is also returned is the factor by which all the members' errors are smaller.
+    """
+    fitter, scored = runs.fitter, runs.scored
+    mean = predictor.body(held_out.members.mean(0), held_out.probabilities).mean
+    members = (held_out.members - held_out.members.mean(0) + mean).numpy()
+    residuals, is_body = runs.targets[: len(mean), 0] - members, ~runs.is_remote[: len(mean)]
+    sizes = np.abs(residuals.mean(0))
+    sizes = sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75
+    steps, depth = fitter.short_run(_NOISE_EPOCHS), fitter.noise_depth
+    plan = Plan("noise", _presets.NOISE, steps, depth, seconds=_NOISE_SHARE)
+    scales = fitter.train(plan, "residual_scale", sizes, scored.weights)
+    log_scale, step = pool_scales(scales.draws), grid_step(scored.y) / runs.scale
+    groups = None if scored.groups is None else scored.groups[is_body]
+    own = residuals[:, is_body], held_out.variance[is_body], log_scale[is_body]
+    of_pair, of_all = fit_noise(*own, scored.weights[is_body], step, groups=groups)
+    predictor.calibration, predictor.scales = of_pair, scales.ensemble if of_pair.slope else None
+    return held_out._replace(log_scale=log_scale), of_all.noise_scale / of_pair.noise_scale
+
+
+def lead(scores: np.ndarray, others: np.ndarray, weights: np.ndarray) -> float:
+    """Return by how many standard errors these scores are the lower."""
+    gains = weights * (others - scores) / (others.max() or 1)
+    return float(gains.sum() / (np.linalg.norm(gains - gains.mean()) + 1e-30))
+
+
+def held_out_scores(
     predictive: PredictiveDistribution, y: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
     shape = {f"coverage_{p}": coverage(predictive, y, p / 100, weights) for p in (50, 99)}
     return score_regression(predictive._allowing(y), y, weights) | shape
 
 
-def _add_blanks(predictor: RegressionPredictor, fitter: CrossFitter) -> None:
+def add_blanks(predictor: RegressionPredictor, runs: RegressionRuns) -> None:
     """A blank's variance is the least with which the intervals cover as many rows as before."""
-    folds = fitter.out_of_fold.first(_ablation.count_rows(fitter))
-    weights, shape = folds.weights, predictor.calibration.shape
-    networks = predictor.held_out_networks(folds.pairs)
+    fitter = runs.fitter
+    folds = runs.scored.first(_ablation.count_rows(fitter))
+    weights, shape, route = folds.weights, predictor.shape, fitter.held_out_route(len(folds.y))
 
     def predict(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        mean, model, noise = (out.numpy() for out in predictor(x, networks))
-        return (folds.y - mean) / predictor.scale, np.hypot(model, noise) / predictor.scale
+        outputs = predictor(x, route)
+        errors = folds.y - outputs.location.numpy()
+        return errors / predictor.scale, outputs.scale.numpy() / predictor.scale
 
     usual, usual_std = predict(x := fitter.first_rows[: len(weights)])
     level = np.average(reach(usual, shape) <= usual_std, weights=weights)
@@ -81,18 +214,21 @@ def _add_blanks(predictor: RegressionPredictor, fitter: CrossFitter) -> None:
         shift = np.average(errors - usual, weights=weights)
         lacking = weighted_quantile(reach(errors - shift, shape) ** 2 - std**2, weights, level)
         rise = np.average((errors - shift) ** 2 - usual**2, weights=weights)
-        return _ablation.Finding(rise, shift, max(lacking, 0), torch.from_numpy(errors - usual))
+        return _ablation.Finding(
+            rise, shift, max(float(lacking), 0), torch.from_numpy(errors - usual)
+        )
 
-    predictor.blanks, predictor.importances = _ablation.ablate(fitter, x, measure)
+    blanks, predictor.importances = _ablation.ablate(fitter, x, measure)
+    predictor.blanks = blanks
 
     def correction(count: int) -> float:
-        """Of the summed variances, which only approximate what several blanks do together."""
+        """The summed variances only approximate what several blanks do together."""
         errors, std = predict(blanked := blanks.with_random_blanks(x, count))
         added = blanks(blanked)[2].numpy() + 1e-12
         factors = 1 + (reach(errors, shape) ** 2 - std**2) / added
         return float(np.clip(weighted_quantile(factors, weights, level), *_CORRECTIONS))
 
-    if (most := int((blanks := predictor.blanks).watched.sum())) > 1:
+    if (most := int(blanks.watched.sum())) > 1:
         counts = np.unique(np.geomspace(2, most, 5).round().astype(int)).tolist()
         factors = np.interp(
             range(len(blanks.by_count)), [1, *counts], [1, *map(correction, counts)]
@@ -100,55 +236,22 @@ def _add_blanks(predictor: RegressionPredictor, fitter: CrossFitter) -> None:
         blanks.by_count = torch.from_numpy(factors)
 
 
-def train(
-    fitter: CrossFitter, possible: TargetRange
-) -> tuple[RegressionPredictor, dict[str, float]]:
-    """The predictor and its held-out scores."""
-    scored = fitter.out_of_fold
-    y, weights = scored.y, scored.weights
-    centre, scale = map(float, target_moments(fitter.folds.y, fitter.folds.weights))
-    found, shares = search(fitter, _task(fitter, centre, scale))
-    pair, spread = pool_means([candidate.draws for candidate in found], shares)
-    pair = pair.clamp(*((end - centre) / scale for end in possible[:2]))
-    residuals = _standardised(y, centre, scale) - pair.numpy()
-
-    sizes = np.abs(residuals.mean(0))
-    sizes = sizes / max(np.median(sizes), 0.01 * sizes.mean(), 1e-30) * 0.75
-    steps, depth = fitter.short_run(_NOISE_EPOCHS), fitter.noise_depth
-    plan = Plan("noise", _presets.NOISE, steps, depth, seconds=_NOISE_SHARE)
-    scales = fitter.train(plan, "residual_scale", sizes, weights)
-    g, step = pool_scales(scales.draws), grid_step(y) / scale
-    of_pair, noise = fit_noise(residuals, spread, g, weights, step, groups=scored.groups)
-
-    parts = fitter.encoder, [candidate.ensemble for candidate in found], shares, of_pair
-    varying = scales.ensemble if noise.slope else None
-    predictor = RegressionPredictor(*parts, scales=varying, units=(centre, scale))
-    predictor.target_range = possible
-    _add_blanks(predictor, fitter)
-    predictor.calibration = noise
-
-    model_std, noise_std = (scale * std.numpy() for std in of_pair.stds(spread, g))
-    mean = centre + scale * pair.mean(0).numpy()
-    held_out = PredictiveDistribution(mean, model_std, noise_std, of_pair.shape, possible)
-    return predictor, _scores(held_out, y, weights)
-
-
-def distribution(
-    predictor: RegressionPredictor, outputs: list[np.ndarray]
-) -> PredictiveDistribution:
-    mean, model, noise = outputs
-    return PredictiveDistribution(
-        mean, model, noise, predictor.calibration.shape, predictor.target_range
-    )
-
-
 def calibrate(predictor: RegressionPredictor, rows: Rows) -> dict[str, float]:
-    """Scales the intervals to rows that no member has seen, and returns the scores on those."""
-    mean, model, noise = predictor.run([*rows.x.T], len(rows.y))
-    needed = reach(rows.y - mean, predictor.calibration.shape) / np.hypot(model, noise)
-    level = conformal_level(rows.weights, rows.groups)
-    factor = max(float(weighted_quantile(needed, rows.weights, level)), _LEAST_INFLATION)
-    predictor.inflation *= factor
-    return _scores(
-        distribution(predictor, [mean, factor * model, factor * noise]), rows.y, rows.weights
-    )
+    """Scale the intervals to rows that no member has seen, and return the scores on those.
+
+    Bins cannot be scaled. They stay if they still cover those rows and have the better score.
+    """
+    y, weights = rows.y, rows.weights
+    location, scale = predictor.run(rows.x)[3:5]
+    level = conformal_level(weights, rows.groups)
+    factor = weighted_quantile(reach(y - location, predictor.shape) / scale, weights, level)
+    predictor.inflation *= max(float(factor), _LEAST_INFLATION)
+    if (bins := predictor.target_model.bins) is not None and bins.in_use:
+        binned = predictor.distribution(predictor.run(rows.x))
+        predictor.use_bins(NEVER)
+        scaled = row_crps(predictor.distribution(predictor.run(rows.x)), y, JUDGED_LEVELS)
+        error = math.sqrt(LEVEL * (1 - LEVEL) / effective_rows(weights))
+        covers = coverage(binned, y, LEVEL, weights) > LEVEL - 2 * error
+        if covers and lead(row_crps(binned, y, JUDGED_LEVELS), scaled, weights) > -2:
+            predictor.use_bins(bins.least_mass)
+    return held_out_scores(predictor.distribution(predictor.run(rows.x)), y, weights)

@@ -1,5 +1,6 @@
 """The regressor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,17 @@ import pandas as pd
 from sklearn.base import RegressorMixin
 
 from fastsb import _checks
-from fastsb.estimators import _data_warnings, _regression
-from fastsb.estimators._base import SBEstimator, Target
+from fastsb.estimators import _data_warnings, _distribution_fitting, _regression
+from fastsb.estimators._base import SBEstimator, Scores, Target
 from fastsb.estimators._cross_fitting import CrossFitter
+from fastsb.estimators._folds import Rows
 from fastsb.estimators._predictive import PredictiveDistribution
-from fastsb.estimators._predictor import RegressionPredictor
+from fastsb.estimators._predictor import RegressionPredictor, joined
+from fastsb.estimators._search import learn_rare_levels, search
 from fastsb.estimators._several_targets import for_each_target, listed, stacked
-from fastsb.estimators._target_range import TargetRange, target_range, wild_rows
+from fastsb.estimators._target_range import TargetRange, remote_rows, target_range
+from fastsb.estimators._torch_settings import on_cpu
+from fastsb.kernels import threads_for_kernels
 from fastsb.tabular import Features, Table
 
 
@@ -31,7 +36,8 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
     Args:
         target_range: The values that predictions, intervals and samples may take: "real",
-            "positive", "count", (low, high), or "auto" to recognise them.
+            "positive", "count" or (low, high). With "auto", counts and amounts that are often zero
+            are never negative, and any other end holds only until a row's inputs call for more.
         max_depth: The most layers that a network may use. `fit` warns if it uses them all.
         width: The units in a layer; by default up to 64 or 96, by the number of rows.
         steps: The length of the longest training run, which the others follow. By default it grows
@@ -63,7 +69,6 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
     _predictor: RegressionPredictor
     _stored_type = "SBRegressor"
-    _calibrate = staticmethod(_regression.calibrate)
 
     def __init__(
         self,
@@ -93,47 +98,92 @@ class SBRegressor(RegressorMixin, SBEstimator):
         values, _ = Table(pd.DataFrame({"y": y})).numbers(0, remedy=", or use SBClassifier")
         if np.isnan(values).any():
             raise ValueError(f"y must be numbers, got {y[np.isnan(values)][0]!r}; drop such rows")
-        y, wild = values.astype(np.float64), np.zeros(len(y), bool)
-        if self._guesses_range():
-            wild = wild_rows(y)
-        _data_warnings.warn_of_wild_targets(table, y, wild)
-        return Target(y, weights * ~wild, target_range=target_range(self.target_range, y[~wild]))
+        y = values.astype(np.float64)
+        _data_warnings.warn_of_remote_targets(table, y, remote_rows(y))
+        return Target(y, weights, target_range=target_range(self.target_range, y))
 
-    def _train(
-        self, fitter: CrossFitter, target: Target
-    ) -> tuple[RegressionPredictor, dict[str, float]]:
-        return _regression.train(fitter, target.target_range or TargetRange())
+    def _learn(self, fitter: CrossFitter, target: Target) -> tuple[RegressionPredictor, Scores]:
+        # The mean comes from a mix of short and long runs. Remote targets wait until later.
+        runs = _regression.RegressionRuns(fitter)
+        learn_rare_levels(runs)
+        mix = search(runs)
+        predictor, held_out = _regression.new_predictor(
+            runs, mix, target.target_range or TargetRange(), learns_ends=self._guesses_range()
+        )
+        # The distribution around it is fitted to rows that the networks have not seen.
+        held_out = _distribution_fitting.add_bins(predictor, runs, mix, held_out)
+        _regression.correct_total(predictor, runs, held_out)
+        held_out, narrowing = _regression.add_noise(predictor, runs, held_out)
+        _distribution_fitting.choose_form(predictor, runs, held_out)
+        held_out = _distribution_fitting.add_remote_values(predictor, runs, held_out)
+        scored = fitter.out_of_fold
+        scores = _regression.held_out_scores(
+            held_out.distribution(predictor), scored.y, scored.weights
+        )
+        _regression.add_blanks(predictor, runs)
+        # So far a pair of members has predicted each row. From now on all of them do.
+        predictor.calibration = predictor.calibration.scaled(narrowing)
+        return predictor, scores
+
+    def _calibrate(self, predictor: RegressionPredictor, rows: Rows) -> Scores:
+        return _regression.calibrate(predictor, rows)
+
+    def _summarised(
+        self, X: Any, summarise: Callable[[PredictiveDistribution], list[np.ndarray]]
+    ) -> list[np.ndarray]:
+        """Return a summary of each row's distribution, without holding all of those at once."""
+        x, predictor = self._inputs(X), self._predictor
+        with on_cpu(self.n_jobs, uses_blas=False), threads_for_kernels():
+            return joined(
+                map(summarise, map(predictor.distribution, predictor.chunks(x, predictor))), len(x)
+            )
 
     @for_each_target(listed)
     def predict_dist(self, X: Any) -> PredictiveDistribution:
-        """Each row's distribution, with `logpdf`, `cdf`, `ppf`, `interval` and `sample`."""
+        """Return each row's distribution, with `logpdf`, `cdf`, `ppf`, `interval` and `sample`."""
         outputs = self._run(X)
-        predictive = _regression.distribution(self._predictor, outputs)
+        predictive = self._predictor.distribution(outputs)
         predictive._range_is_guessed = self._guesses_range()
         return predictive
 
     @for_each_target(stacked)
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean; or the mean and the standard deviation of a new observation."""
-        return_std, predictive = _checks.boolean("return_std", return_std), self.predict_dist(X)
-        return (predictive.mean(), predictive.std()) if return_std else predictive.mean()
+        """Return the mean (rows,), and with `return_std` a new observation's standard deviation."""
+        if _checks.boolean("return_std", return_std):
+            return (*self._summarised(X, lambda own: [own.mean(), own.std()]),)
+        return self._run(X, point_only=True)[0]
 
     @for_each_target(stacked)
     def predict_interval(self, X: Any, confidence_level: float = 0.9) -> np.ndarray:
-        """(rows, 2): the bounds that hold a new observation with that probability."""
+        """Return the bounds (rows, 2) that hold a new observation with that probability."""
         level = self._level(confidence_level, "an interval")
-        return np.column_stack(self.predict_dist(X).interval(level))
+        return self._summarised(X, lambda own: [np.column_stack(own.interval(level))])[0]
 
     @for_each_target(stacked)
     def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
-        """(rows, quantiles): the values that a new observation stays below so often."""
-        levels, predictive = _probabilities(quantiles), self.predict_dist(X)
-        return predictive._quantiles(levels)
+        """Return the values (rows, quantiles) that a new observation stays below so often."""
+        levels = _probabilities(quantiles)
+        return self._summarised(X, lambda own: [own._quantiles(levels)])[0]
+
+    @for_each_target(stacked)
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Return each column's contribution to each row's prediction, in the target's units.
+
+        They are estimates of Shapley values. With the last column, "baseline", which is the mean
+        prediction for typical rows, they add up exactly to `predict`. A date has a column for its
+        trend, and one for each of the season, the weekday and the time of day that the model uses.
+
+        Examples:
+            >>> X, y = fastsb.datasets.periodic(200)
+            >>> fastsb.SBRegressor(steps=50).fit(X, y).explain(X[:5]).columns.tolist()
+            ['0', 'baseline']
+        """
+        return self._explained(X, lambda mean: mean[:, None])
 
     @for_each_target(stacked)
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The standard deviations due to the model and to the noise. They add in squares."""
-        _, model, noise = self._run(X)
+        model, noise = self._summarised(X, lambda own: [own.model_std, own.noise_std])
         return model, noise
 
     @for_each_target(stacked)
@@ -144,12 +194,8 @@ class SBRegressor(RegressorMixin, SBEstimator):
         "quantile_Q" for each of `quantiles`."""
         level = self._level(confidence_level, "an interval")
         levels = () if quantiles is None else _probabilities(quantiles).tolist()
-        predictive = self.predict_dist(X)
-        lower, upper = predictive.interval(level)
-        columns = {
-            "prediction": predictive.mean(),
-            "std": predictive.std(),
-            "lower": lower,
-            "upper": upper,
-        }
-        return pd.DataFrame(columns | {f"quantile_{q}": predictive.ppf(q) for q in levels})
+        names = ["prediction", "std", "lower", "upper", *(f"quantile_{q}" for q in levels)]
+        columns = self._summarised(
+            X, lambda own: [own.mean(), own.std(), *own.interval(level), *map(own.ppf, levels)]
+        )
+        return pd.DataFrame(dict(zip(names, columns, strict=True)))

@@ -11,6 +11,7 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb._container import Header, Tensors
+from fastsb.estimators._bins import Bins
 from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._calibration import NoiseModel
 from fastsb.estimators._embedding import Hyperparameters, InputPlan
@@ -18,6 +19,8 @@ from fastsb.estimators._encoding import Encoder, FeatureLayout
 from fastsb.estimators._network import FittedEnsemble, NetworkSize, new_ensemble
 from fastsb.estimators._old_data import migrate_predictor
 from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
+from fastsb.estimators._shapes import Histogram, RemoteValues
+from fastsb.estimators._target_model import TargetModel
 from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import check_shapes, without_weights
@@ -33,7 +36,8 @@ _FIELD_NAMES = {
 }
 
 
-_ATTRIBUTES = "inflation", "importances", "priors", "conformal_scores"
+_ATTRIBUTES = "inflation", "importances", "priors", "conformal_scores", "class_scores"
+_FURTHER_ENSEMBLES = "scales", "bin_logits", "remote_logits"
 
 
 def _stored_name(name: str) -> str:
@@ -92,10 +96,64 @@ def _from_fields(kind: Any, fields: Header) -> Any:
     return kind(**{name: fields[key] for name, key in stored.items()})
 
 
+def _as_lists(values: Histogram | RemoteValues | None) -> list[object] | None:
+    return values and [np.asarray(value).tolist() for value in values]
+
+
+def _target_fields(learned: TargetModel) -> Header:
+    """JSON has no infinity, so an end or a limit that is not there is null."""
+    bins = learned.bins and {
+        "marginal": _as_lists(learned.bins.marginal),
+        "levels": learned.bins.levels.tolist(),
+        **{
+            name: getattr(learned.bins, name)
+            for name in ("blend", "signal", "point_masses", "least_mass")
+        },
+    }
+    return vars(learned) | {
+        "ends": [None if math.isinf(end) else end for end in learned.ends],
+        "familiar": [None if math.isinf(limit) else limit for limit in learned.familiar],
+        "histogram": _as_lists(learned.histogram),
+        "remote": _as_lists(learned.remote),
+        "bins": bins,
+    }
+
+
+def _target_model(fields: Header, units: list[float]) -> TargetModel:
+    bins, remote, default = fields["bins"], fields["remote"], TargetModel()
+    restored: Header = {
+        name: (
+            *(
+                d if v is None else v
+                for v, d in zip(fields[name], getattr(default, name), strict=True)
+            ),
+        )
+        for name in ("ends", "familiar")
+    }
+    restored["atoms"] = (*fields["atoms"],)
+    restored["histogram"] = fields["histogram"] and Histogram(*map(np.array, fields["histogram"]))
+    restored["remote"] = remote and RemoteValues(remote[0], remote[1], *map(np.array, remote[2:]))
+    if bins:
+        arrays = {
+            "marginal": Histogram(*map(np.array, bins["marginal"])),
+            "levels": np.array(bins["levels"]),
+        }
+        restored["bins"] = Bins(**bins | arrays, units=(units[0], units[1]))
+    return TargetModel(**fields | restored)
+
+
 def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
     def describe(ensemble: FittedEnsemble) -> Header:
-        recipe, layers = _fields(ensemble.plan.hyperparameters), ensemble.masks.shape[2]
-        return {"recipe": recipe, **ensemble.size._asdict(), "layers": layers}
+        recipe, (_, structures, layers, _) = (
+            _fields(ensemble.plan.hyperparameters),
+            ensemble.masks.shape,
+        )
+        return {
+            "recipe": recipe,
+            **ensemble.size._asdict(),
+            "layers": layers,
+            "structures": structures,
+        }
 
     fields = {
         "layout": _fields(predictor.encoder.layout),
@@ -104,11 +162,15 @@ def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
         "calibration": _fields(predictor.calibration),
     }
     fields |= {name: getattr(predictor, name) for name in _ATTRIBUTES if hasattr(predictor, name)}
+    if predictor.reference is not None:
+        fields["reference_rows"] = len(predictor.reference)
     if predictor.blanks is not None:
         fields["redundant"] = predictor.blanks.redundant
     if isinstance(predictor, RegressionPredictor):
         fields["range"] = [None if math.isinf(each) else each for each in predictor.target_range]
-        fields["scales"] = predictor.scales and describe(predictor.scales)
+        further = {name: getattr(predictor, name) for name in _FURTHER_ENSEMBLES}
+        fields |= {name: own and describe(own) for name, own in further.items()}
+        fields["target_model"] = _target_fields(predictor.target_model)
         fields["units"] = [predictor.centre, predictor.scale]
     return fields, _stored_tensors(predictor)
 
@@ -119,14 +181,18 @@ def _build(fields: Header) -> Any:
     def build(part: Header) -> FittedEnsemble:
         plan = InputPlan(layout, _from_fields(Hyperparameters, part["recipe"]))
         layers = _checks.integer("layers", part["layers"], 1, part["max_depth"])
-        return FittedEnsemble(new_ensemble(plan, _from_fields(NetworkSize, part), None), layers)
+        ensemble = new_ensemble(plan, _from_fields(NetworkSize, part), None)
+        return FittedEnsemble(ensemble, layers, _checks.integer("structures", part["structures"]))
 
     parts = Encoder(layout), [*map(build, fields["ensembles"])], fields["weights"]
     if "units" not in fields:
         return ClassPredictor(*parts, _from_fields(TemperatureScaling, fields["calibration"]))
-    noise, scales = _from_fields(NoiseModel, fields["calibration"]), fields["scales"]
-    scales = scales and build(scales)
-    predictor = RegressionPredictor(*parts, noise, scales=scales, units=fields["units"])
+    noise = _from_fields(NoiseModel, fields["calibration"])
+    predictor = RegressionPredictor(*parts, noise, units=fields["units"])
+    for name in (name for name in _FURTHER_ENSEMBLES if fields.get(name)):
+        setattr(predictor, name, build(fields[name]))
+    if fields["target_model"]:
+        predictor.target_model = _target_model(fields["target_model"], fields["units"])
     each = zip(TargetRange._fields, fields["range"], strict=True)
     predictor.target_range = TargetRange(**{name: end for name, end in each if end is not None})
     return predictor
@@ -138,10 +204,12 @@ def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
     with on_cpu():
         with without_weights():
             predictor = _build(fields)
+            if rows := fields.get("reference_rows"):
+                predictor.reference = torch.zeros(rows, columns, dtype=torch.float64)
             if "redundant" in fields:
                 predictor.blanks = BlankModel(columns, fields["redundant"])
         vars(predictor).update({name: fields[name] for name in _ATTRIBUTES if name in fields})
         _load_tensors(predictor, tensors)
         # The parts must fit together.
-        predictor.requires_grad_(False).eval().run([np.zeros(0)] * columns, 0)
+        predictor.requires_grad_(False).eval().run(np.zeros((0, columns)))
     return predictor

@@ -1,7 +1,7 @@
-"""The values that a regression's target can take, and the few that cannot be meant."""
+"""The values that a regression's target can take, those that recur, and those that lie far out."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from fastsb import _checks
 
 _KINDS = "auto", "real", "positive", "count"
 _LEAST_TIES, _TIED_SHARE, _LEAST_ROWS = 10, 0.02, 20
-_WILD_GAP, _WILD_SHARE = 4.0, 0.01
+_REMOTE_GAP, _REMOTE_SHARE = 4.0, 0.01
 
 
 class TargetRange(NamedTuple):
@@ -19,7 +19,7 @@ class TargetRange(NamedTuple):
     high: float = math.inf
     whole: bool = False
 
-    def nearest(self, values: Any) -> np.ndarray:
+    def nearest(self, values: np.ndarray) -> np.ndarray:
         values = np.clip(values, self.low, self.high)
         return np.floor(values + 0.5) if self.whole else values
 
@@ -32,27 +32,41 @@ class TargetRange(NamedTuple):
         )
 
 
-def _piles_up(counts: np.ndarray) -> bool:
-    """Whether the first of the distinct values is so common that larger steps must have ended
-    there. The last value of a count's tail is rare beside its neighbour."""
-    return bool(counts[0] >= max(_LEAST_TIES, _TIED_SHARE * counts.sum(), counts[1] / 2))
+DeclaredRange = str | tuple[float | None, float | None]
+
+
+def atoms_of(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the values that are common enough to have a probability of their own."""
+    values, index, counts = np.unique(y, return_inverse=True, return_counts=True)
+    shares = np.bincount(index, weights) / weights.sum()
+    return values[(shares >= _TIED_SHARE) & (np.maximum(counts, shares * len(y)) >= _LEAST_TIES)]
+
+
+def observed_ends(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """Return the ends that the targets have kept to: a value at which they pile up, or zero."""
+    values, index = np.unique(y, return_inverse=True)
+    if len(y) < _LEAST_ROWS or len(values) < 2:
+        return -math.inf, math.inf
+    masses, atoms = np.bincount(index, weights), atoms_of(y, weights)
+    low = values[0] / 10 if values[0] >= 0 else -math.inf
+    if values[0] > 0 and not (values % 1).any():
+        low = math.ceil(low)
+    # The last value of a count's tail is rare beside its neighbour, which a real end is not.
+    low = values[0] if values[0] in atoms and masses[0] >= masses[1] / 2 else low
+    high = values[-1] if values[-1] in atoms and masses[-1] >= masses[-2] / 2 else math.inf
+    return float(low), float(high)
 
 
 def _recognised(y: np.ndarray) -> TargetRange:
-    values, counts = np.unique(y, return_counts=True)
-    if len(y) < _LEAST_ROWS or len(values) < 2:
+    """Counts, and amounts that are often zero, cannot be negative."""
+    if len(y) < _LEAST_ROWS or y.min() < 0 or y.min() == y.max():
         return TargetRange()
-    least, most = float(values[0]), float(values[-1])
-    low, high, whole = -math.inf, math.inf, least >= 0 and not (values % 1).any()
-    if least >= 0:  # a target that was never zero stays above it
-        low = 0.0 if whole else least / 10
-        high = next((end for end in (1.0, 100.0) if 0.9 * end <= most <= end), high)
-    low = least if _piles_up(counts) else low
-    return TargetRange(low, most if _piles_up(counts[::-1]) else high, whole)
+    whole = not (y % 1).any()
+    return TargetRange(0.0, whole=whole) if whole or (y == 0).sum() > 1 else TargetRange()
 
 
-def target_range(declared: Any, y: np.ndarray) -> TargetRange:
-    """From an estimator's parameter and its targets."""
+def target_range(declared: DeclaredRange, y: np.ndarray) -> TargetRange:
+    """Return the range for an estimator's parameter, and check the targets against it."""
     if isinstance(declared, str):
         if _checks.choice("target_range", declared, _KINDS) == "auto":
             return _recognised(y)
@@ -78,12 +92,14 @@ def target_range(declared: Any, y: np.ndarray) -> TargetRange:
     return found
 
 
-def wild_rows(y: np.ndarray) -> np.ndarray:
-    """A few targets that are several times as far from the median as any other. A long tail has
-    no such gap."""
+def remote_rows(y: np.ndarray) -> np.ndarray:
+    """Flag the few targets that are several times as far from the median as any other.
+
+    They may be real or mistyped. A long tail has no such gap.
+    """
     with np.errstate(over="ignore"):
         distance = np.abs(y - np.median(y))
-    few = math.ceil(_WILD_SHARE * len(y)) if len(y) >= _LEAST_ROWS else 0
+    few = math.ceil(_REMOTE_SHARE * len(y)) if len(y) >= _LEAST_ROWS else 0
     largest = -np.sort(-distance)[: few + 1]
-    gaps = np.flatnonzero((largest[:-1] / _WILD_GAP > largest[1:]) & (largest[1:] > 0))
+    gaps = np.flatnonzero((largest[:-1] / _REMOTE_GAP > largest[1:]) & (largest[1:] > 0))
     return distance > (largest[gaps[-1] + 1] if len(gaps) else math.inf)

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -39,19 +39,21 @@ def _limit_threads(threads: int) -> Iterator[None]:
 
 
 @contextmanager
-def on_cpu(n_jobs: int | None = None) -> Iterator[None]:
-    """Without autocast or gradients. It never adds threads, as a forked child would hang."""
+def on_cpu(n_jobs: int | None = None, *, uses_blas: bool = True) -> Iterator[None]:
+    """Turn off autocast and gradients. It never adds threads, as a forked child would hang."""
     if n_jobs is not None and not (n_jobs := _checks.integer("n_jobs", n_jobs, -(2**31))):
         raise ValueError("n_jobs must be a number of threads, or -1 for all of torch's, got 0")
     threads = None if n_jobs == -1 else n_jobs
     if threads is not None and threads < 0:
         threads = max(torch.get_num_threads() + 1 + threads, 1)
-    with (
-        torch.autocast("cpu", enabled=False),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        nullcontext() if threads is None else _limit_threads(threads),
-        # This one slows every operation.
-        nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
-    ):
+    with ExitStack() as settings:  # Each setting that is left out saves a single row some time.
+        if torch.is_autocast_enabled("cpu"):
+            settings.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.is_inference_mode_enabled():
+            settings.enter_context(torch.inference_mode(False))
+        settings.enter_context(torch.no_grad())
+        if threads is not None and (uses_blas or threads < torch.get_num_threads()):
+            settings.enter_context(_limit_threads(threads))
+        if torch.get_default_device().type != "cpu":
+            settings.enter_context(torch.device("cpu"))
         yield

@@ -1,5 +1,6 @@
 """What users pass to an estimator as X, as y and as weights, checked."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import narwhals as nw
@@ -11,7 +12,16 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from fastsb.tabular import Labelled, Table, match_columns, read_target
 
 
+def are_records(x: object) -> bool:
+    """Return whether x is a dict by the columns' names, or a list of those."""
+    first = x[0] if isinstance(x, list | tuple) and x else x
+    return isinstance(first, Mapping) and not sparse.issparse(first)
+
+
 def as_frame(x: Any) -> pd.DataFrame:
+    if are_records(x):
+        is_one_row = isinstance(x, Mapping) and not any(map(pd.api.types.is_list_like, x.values()))
+        x = pd.DataFrame([x] if is_one_row else x)
     if sparse.issparse(x):
         raise TypeError("X must be dense, got a sparse matrix; call .toarray() on it")
     if not isinstance(x, pd.DataFrame):  # narwhals would refuse repeated names

@@ -1,0 +1,48 @@
+"""Checks an estimator's parameters."""
+
+import math
+import numbers
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_random_state
+
+from fastsb import _checks
+from fastsb.estimators._cross_fitting import FitOptions
+
+
+def _seed(state: Any) -> int:
+    if state is None or isinstance(state, np.random.Generator):
+        return int(np.random.default_rng(state).integers(2**31))
+    return int(check_random_state(state).randint(2**31 - 1))
+
+
+def _device(wanted: Any) -> str:
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {wanted!r}") from error
+    gpus = 0 if device.type == "cpu" else torch.cuda.device_count()
+    if device.type != "cpu" and not (device.type == "cuda" and (device.index or 0) < gpus):
+        raise ValueError(
+            f"device must be 'cpu' or one of the {gpus} CUDA devices that torch sees, got "
+            f"{wanted!r}; leave it out"
+        )
+    return str(device)
+
+
+def checked_options(own: Any) -> FitOptions:
+    """Of an estimator. The time limit starts now."""
+    verbose = bool(own.verbose) if isinstance(own.verbose, numbers.Integral) else own.verbose
+    limit = math.inf if own.time_limit is None else _checks.positive("time_limit", own.time_limit)
+    return FitOptions(
+        width=None if own.width is None else _checks.integer("width", own.width, 1, 4096),
+        max_depth=_checks.integer("max_depth", own.max_depth, 1, 1000),
+        steps=None if own.steps is None else _checks.integer("steps", own.steps),
+        verbose=_checks.boolean("verbose", verbose),
+        seed=_seed(own.random_state),
+        deadline=time.monotonic() + limit,
+        device=_device(own.device),
+    )
