@@ -227,13 +227,13 @@ def test_limits_that_overlap_restore_the_blas():
 
 @pytest.mark.parametrize(("backend", "torch_threads"), [("cpu", 1), ("reference", 2)])
 def test_an_estimators_threads_go_to_whatever_does_the_work(monkeypatch, backend, torch_threads):
-    seen, linked = set(), FittedEnsemble.linked
+    seen, outputs = set(), FittedEnsemble.outputs
 
     def counted(*args, **options):
         seen.add((cpu.get_num_threads(), torch.get_num_threads()))
-        return linked(*args, **options)
+        return outputs(*args, **options)
 
-    monkeypatch.setattr(FittedEnsemble, "linked", counted)
+    monkeypatch.setattr(FittedEnsemble, "outputs", counted)
     torch.set_num_threads(2)
     with fastsb.backend(backend):
         regressor().predict(X)

@@ -45,9 +45,7 @@ def test_fit_reports_and_equals_the_python_estimator(run):
     assert re.search(
         r"id +ignored.*\n +area +number\n +city +category \(3 levels\)\n +sold +date", shown
     )
-    assert re.search(
-        r"Held out: RMSE .* coverage 0\.\d+\nPredicts: numbers from .*\nDepth: \d", shown
-    )
+    assert re.search(r"Held out: RMSE .* coverage 0\.\d+\nPredicts: numbers .*\nDepth: \d", shown)
     assert re.search(r"Importance:\n +area +\d+%", shown)
     assert "at length" in progress
     x, y = houses(400)

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 from fastsb.estimators import PredictiveDistribution
-from fastsb.estimators._predictive import SkewedStudentT
+from fastsb.estimators._shapes import SkewedStudentT
 
 MEAN, MODEL, NOISE = np.array([1.0, -20]), np.array([0.3, 3]), np.array([0.4, 4])
 

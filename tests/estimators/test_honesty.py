@@ -141,11 +141,14 @@ def test_fit_warns_of_times_with_and_without_a_zone():
         regressor(pd.DataFrame({"t": times}), np.arange(40.0))
 
 
-def test_fit_warns_of_a_wild_target_but_not_of_a_long_tail():
+def test_fit_warns_of_a_remote_target_but_not_of_a_long_tail():
     x = np.random.default_rng(0).normal(size=(200, 1))
     y = pd.Series(np.exp(x[:, 0]), name="price")
     regressor(x, y)
-    with pytest.warns(UserWarning, match="'price' is wild in 1 of 200 rows: row 7 has -9999"):
+    with pytest.warns(
+        UserWarning,
+        match="'price' is far from all its other values in 1 of 200 rows: row 7 has -9999",
+    ):
         regressor(x, y.mask(y.index == 7, -9999))
 
 

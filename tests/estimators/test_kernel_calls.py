@@ -1,10 +1,13 @@
 """The estimators leave their work to the kernels, in few calls."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 from fastsb import SBClassifier, SBRegressor
 from fastsb.estimators import _cross_fitting
+from fastsb.estimators._network import FittedEnsemble
 from fastsb.kernels import cpu
 from tests.estimators.data import QUICK, band, houses, regressor
 
@@ -39,5 +42,7 @@ def test_a_prediction_prepares_each_ensemble_once(monkeypatch):
         return prepare(network, masks)
 
     monkeypatch.setattr(cpu, "NetworkPredictor", counted)
-    model.predict(houses(10_000)[0])
-    assert len(prepared) == len(model._predictor.networks())
+    model = pickle.loads(pickle.dumps(model))
+    for _ in range(2):
+        model.predict_interval(houses(10_000)[0])
+    assert len(prepared) == sum(isinstance(m, FittedEnsemble) for m in model._predictor.modules())

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastsb
 from fastsb import SBClassifier, SBRegressor
-from fastsb.estimators import _cross_fitting, _fitting, evaluate
+from fastsb.estimators import _cross_fitting, _options, evaluate
 from tests.estimators.data import QUICK, band, classifier, houses, plane, regressor
 
 X, Y = plane(150)
@@ -103,7 +103,7 @@ def test_a_time_limit_shortens_the_runs(monkeypatch):
 
     clock = types.SimpleNamespace(monotonic=lambda: sum(steps) / 100)
     for module, name, value in [
-        *itertools.product([_cross_fitting, _fitting], ["time"], [clock]),
+        *itertools.product([_cross_fitting, _options], ["time"], [clock]),
         (_cross_fitting, "fit", fit),
     ]:
         monkeypatch.setattr(module, name, value)

@@ -10,8 +10,8 @@ from fastsb.estimators import evaluate
 from fastsb.estimators._cross_fitting import CrossFitter, FitOptions, Plan
 from fastsb.estimators._embedding import Hyperparameters
 from fastsb.estimators._folds import Rows
-from fastsb.estimators._regression import _task
-from fastsb.estimators._target_range import target_range, wild_rows
+from fastsb.estimators._regression import RegressionRuns
+from fastsb.estimators._target_range import remote_rows, target_range
 from fastsb.tabular import Column
 from tests.estimators.data import QUICK, covered, plane
 
@@ -23,12 +23,12 @@ NORMAL = np.random.default_rng(0).normal(size=500)
     ("declared", "y", "expected"),
     [
         ("auto", NORMAL, (-inf, inf, False)),
-        ("auto", np.exp(NORMAL), (np.exp(NORMAL.min()) / 10, inf, False)),
+        ("auto", np.exp(NORMAL), (-inf, inf, False)),
         ("auto", NORMAL.clip(0), (0, inf, False)),
-        ("auto", NORMAL.clip(-1, 1), (-1, 1, False)),
+        ("auto", NORMAL.clip(-1, 1), (-inf, inf, False)),
         ("auto", np.random.default_rng(0).poisson(0.5, 500) * 1.0, (0, inf, True)),
-        ("auto", np.arange(500) % 5 + 1.0, (1, 5, True)),
-        ("auto", np.linspace(0, 0.97, 500), (0, 1, False)),
+        ("auto", np.arange(500) % 5 + 1.0, (0, inf, True)),
+        ("auto", np.linspace(0, 0.97, 500), (-inf, inf, False)),
         ("auto", np.arange(10.0), (-inf, inf, False)),
         ("real", np.arange(500.0), (-inf, inf, False)),
         ("count", np.arange(10.0), (0, inf, True)),
@@ -78,19 +78,27 @@ def test_all_that_is_predicted_of_a_count_is_possible(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bounded", [lambda y: y - y.min() + 1, lambda y: y.clip(-1, 1)], ids=["positive", "piled up"]
+    ("bounded", "low"),
+    [(lambda y: np.exp(y / 2), 0), (lambda y: y.clip(-1, 1), -1)],
+    ids=["positive", "piled up"],
 )
-def test_a_guessed_end_leaves_the_log_likelihood_finite(bounded):
+def test_a_learned_end_holds_for_familiar_rows_and_leaves_the_log_likelihood_finite(bounded, low):
     x, y = plane(200)
-    guessed = SBRegressor(**QUICK).fit(x, bounded(y))
-    declared = SBRegressor(**QUICK, target_range=guessed.target_range_[:2]).fit(x, bounded(y))
-    (low, _, _), predictive = guessed.target_range_, guessed.predict_dist(x)
-    shape, errors = predictive._shape, (low - 0.5 - predictive.mean()) / predictive.std()
-    logs = predictive.logpdf(low - 0.5)
-    assert np.isfinite(logs).all()
-    assert_allclose(logs, shape.logpdf(errors) - np.log(predictive.std()))
-    assert predictive.ppf(1e-9).min() == low
+    predictive = SBRegressor(**QUICK).fit(x, bounded(y)).predict_dist(x)
+    declared = SBRegressor(**QUICK, target_range=(low, None)).fit(x, bounded(y))
+    assert predictive.ppf(1e-9).min() >= low
+    assert np.isfinite(predictive.logpdf(low - 0.5)).all()
     assert np.isneginf(declared.predict_dist(x).logpdf(low - 0.5)).all()
+
+
+@pytest.mark.parametrize(("start", "slope"), [(30, 6.6), (54, -5)], ids=["near 100", "near 0"])
+def test_no_undeclared_end_stops_what_the_inputs_call_for(start, slope):
+    generator = np.random.default_rng(0)
+    x, new = generator.uniform(0, 10, (600, 1)), generator.uniform(11.5, 13, (600, 1))
+    y, truth = (start + slope * own[:, 0] + generator.normal(size=600) for own in (x, new))
+    model = SBRegressor(**QUICK | {"steps": 300}).fit(x, y)
+    assert not 0 <= np.median(model.predict(new)) <= 100
+    assert covered(model, new, truth).mean() > 0.7
 
 
 def test_a_value_that_a_guessed_count_rules_out_is_named():
@@ -114,23 +122,24 @@ def test_a_run_on_the_logarithm_predicts_the_mean_and_not_the_median():
     columns = [Column(name, "number") for name in "abc"]
     fitter = CrossFitter(Rows(x, y, np.ones(2000)), columns=columns, outputs=1, options=options)
     own = Hyperparameters(linear=True, log_target=True, lr=0.03, weight_decay=0.1)
-    ensemble, _ = _task(fitter, y.mean(), y.std()).train(Plan("", own, steps=200, depth=0))
-    draws = ensemble.stored_networks()(fitter.encoder(torch.eye(3).double()))
+    ensemble = RegressionRuns(fitter).train(Plan("", own, steps=200, depth=0)).ensemble
+    draws = ensemble.outputs(fitter.encoder(torch.eye(3).double()))
     found = y.mean() + y.std() * draws[:, 0].mean(0)
     assert_allclose(found[:, 0].detach(), np.exp(np.array([1, 0, 0]) + 0.8**2 / 2), rtol=0.1)
 
 
-def test_one_wild_target_changes_nothing_for_the_others():
-    x, y = plane(200)
-    with pytest.warns(UserWarning, match="wild in 1 of 200 rows: row 199 has 9999.*left out"):
-        model = SBRegressor(**QUICK).fit(x, np.r_[y[:-1], 9999])
-    assert_array_equal(model.predict(x), SBRegressor(**QUICK).fit(x[:-1], y[:-1]).predict(x))
-    with pytest.warns(UserWarning, match="can spoil every prediction"):
-        kept = SBRegressor(**QUICK, target_range="real").fit(x, np.r_[y[:-1], 9999])
-    assert kept.held_out_["rmse"] > 500
+def test_one_mistyped_target_counts_in_the_mean_and_spoils_no_interval():
+    (x, y), (new, truth), options = plane(200), plane(1000, seed=1), QUICK | {"steps": 150}
+    with pytest.warns(UserWarning, match="far from all .* 1 of 200 rows: row 199 has 9999"):
+        model = SBRegressor(**options).fit(x, np.r_[y[:-1], 9999])
+    clean = SBRegressor(**options).fit(x, y).predict_quantiles(new)
+    assert np.abs(model.predict_quantiles(new) - clean).mean() < 0.1
+    assert 0.85 < covered(model, new, truth).mean() < 0.95
+    assert model.predict(x).sum() == pytest.approx(9999 + y[:-1].sum(), rel=0.02)
+    assert model.held_out_["rmse"] > 500
 
 
-def test_long_tails_and_rare_events_are_not_wild():
-    assert not wild_rows(np.exp(1.5 * NORMAL)).any()
-    assert not wild_rows(np.r_[np.zeros(498), 7, 9]).any()
-    assert wild_rows(np.r_[NORMAL, -999, -999, 50]).nonzero()[0].tolist() == [500, 501, 502]
+def test_long_tails_and_rare_events_are_not_remote():
+    assert not remote_rows(np.exp(1.5 * NORMAL)).any()
+    assert not remote_rows(np.r_[np.zeros(498), 7, 9]).any()
+    assert remote_rows(np.r_[NORMAL, -999, -999, 50]).nonzero()[0].tolist() == [500, 501, 502]
