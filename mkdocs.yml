@@ -59,6 +59,7 @@ nav:
       - guides/platforms.md
       - guides/deploy.md
       - guides/reproduce.md
+      - guides/research.md
   - Reference:
       - reference/fastsb.md
       - reference/nn.md

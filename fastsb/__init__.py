@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fastsb.estimators.plots import plot_depth, plot_reliability
     from fastsb.io import export_onnx, load, save
     from fastsb.kernels import backend, backend_info
-    from fastsb.nn import DepthScheduler, kl_loss, sample, summary
+    from fastsb.nn import DepthScheduler, Shared, kl_loss, sample, summary
     from fastsb.training import parameter_groups
 
 __version__ = "0.2.0"
@@ -33,7 +33,7 @@ _HOMES = {
     **dict.fromkeys(("SBClassifier", "SBRegressor"), "estimators"),
     **dict.fromkeys(("backend", "backend_info"), "kernels"),
     **dict.fromkeys(("export_onnx", "load", "save"), "io"),
-    **dict.fromkeys(("DepthScheduler", "kl_loss", "sample", "summary"), "nn"),
+    **dict.fromkeys(("DepthScheduler", "Shared", "kl_loss", "sample", "summary"), "nn"),
     **dict.fromkeys(("compress", "convert"), "compression"),
     "parameter_groups": "training",
     **dict.fromkeys(("plot_depth", "plot_reliability"), "estimators.plots"),

@@ -11,6 +11,9 @@ namespace {
 
 constexpr double kCertain = 1e5;  // It is a + b of the stick that caps the keep rate.
 
+float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
+float sigmoid_of(float x) { return 1 / (1 + std::exp(-x)); }
+
 struct MaskDraw {
   const NetworkCall& call;
   const Masks& spec;
@@ -47,7 +50,12 @@ struct MaskDraw {
   }
 
   bool draw_from_sticks() const {
-    Sticks& sticks = values.sticks.emplace(spec.first, spec.second, spec.layers, true);
+    const bool logs = spec.softplus_floor == 0;
+    Sticks& sticks = values.sticks.emplace(spec.first, spec.second, spec.layers, logs);
+    for (Index k = 0; !logs && k < spec.layers; ++k) {
+      sticks.a[k] = softplus(sticks.a[k]) + spec.softplus_floor;
+      sticks.b[k] = softplus(sticks.b[k]) + spec.softplus_floor;
+    }
     if (!sticks.valid()) return false;
     if (spec.hidden_layers()) {
       const auto rounded = [](double v) { return std::exp(static_cast<float>(std::log(v))); };
@@ -184,14 +192,25 @@ struct MaskDraw {
                          &values.grads[c * per_call * values.sample_stride], a.data(), b.data(), 1);
       add(0);
     }
-    float kl = 0;
+    double kl = 0;
     if (const double weight = kl_weight * spec.kl_scale; weight != 0) {
-      beta_kl({&sticks.a[hidden], &sticks.b[hidden], spec.layers, spec.alpha, spec.beta, weight},
-              &kl, &a[hidden], &b[hidden]);
+      const Index priors = spec.prior_alpha.size(), each = spec.layers / priors;
+      for (Index p = 0, k = hidden; p < priors; ++p, k += each) {
+        float term;
+        beta_kl({&sticks.a[k], &sticks.b[k], each, spec.prior_alpha[p], spec.prior_beta[p], weight},
+                &term, &a[k], &b[k]);
+        kl += term;
+      }
       add(hidden);
     }
-    sticks.chain(grad_a.data(), grad_b.data());
-    return kl + charge_for_size(kl_weight * spec.layer_cost, &grad_a[hidden], &grad_b[hidden]);
+    // From here on the gradients are those for ln a and ln b.
+    for (Index k = 0; k < layers; ++k) grad_a[k] *= sticks.a[k], grad_b[k] *= sticks.b[k];
+    kl += charge_for_size(kl_weight * spec.layer_cost, &grad_a[hidden], &grad_b[hidden]);
+    for (Index k = hidden; !sticks.logs && k < layers; ++k) {
+      grad_a[k] *= sigmoid_of(spec.first[k - hidden]) / sticks.a[k];
+      grad_b[k] *= sigmoid_of(spec.second[k - hidden]) / sticks.b[k];
+    }
+    return kl;
   }
 
   // The charge is cost E[pi_j] for each layer j that is not free. Its gradient in ln a_k, for
@@ -239,9 +258,9 @@ struct MaskDraw {
           return w * w;
         });
       }
-      const double softplus = std::max(logit, 0.0) + std::log1p(std::exp(-std::abs(logit)));
+      const double log_total = std::max(logit, 0.0) + std::log1p(std::exp(-std::abs(logit)));
       const double penalty = decay / 2 * squares / keep;
-      kl += penalty - spec.width * (softplus - keep * logit);
+      kl += penalty - spec.width * (log_total - keep * logit);
       grad_logits[k] = gradient + kl_weight * (1 - keep) * (spec.width * logit * keep - penalty);
     }
     return kl_weight * kl;

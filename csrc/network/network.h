@@ -74,8 +74,12 @@ struct Masks {
   const float *first = nullptr, *second = nullptr;
   float *grad_first = nullptr, *grad_second = nullptr;
   double temperature = 1;
-  double rate = 1;             // It is the sticks' greatest keep rate, or a Bernoulli's p.
-  double alpha = 1, beta = 1;  // They are the prior's; a Concrete dropout's length scale is alpha.
+  double rate = 1;   // It is the sticks' greatest keep rate, or a Bernoulli's p.
+  double alpha = 1;  // It is IBP dropout's concentration, or Concrete dropout's length scale.
+  // The sticks' prior has one pair of values for all the sticks, or one for each.
+  std::vector<double> prior_alpha, prior_beta;
+  // If it is positive, a = softplus(first) + softplus_floor, and b follows from `second` likewise.
+  double softplus_floor = 0;
   double kl_scale = 1, layer_cost = 0;
   Index free_layers = 0;
   Index stack = 0;  // It is the operation whose weights a Concrete dropout's KL term reads.

@@ -3,7 +3,13 @@
 from fastsb import _pickles
 from fastsb.functional._chain import ChainLoss, has_chain_kernel
 from fastsb.functional._common import at_least_float32, draw_seed, on_cpu_kernels, without_autocast
-from fastsb.functional._competition import Competition, compete, compete_and_penalise, winners
+from fastsb.functional._competition import (
+    Competition,
+    compete,
+    compete_and_penalise,
+    drawn_winners,
+    winners,
+)
 from fastsb.functional._convolution import (
     convolution,
     has_convolution_kernel,

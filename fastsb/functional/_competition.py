@@ -112,6 +112,23 @@ def compete_and_penalise(
     return Competition(to_dtype_of(wide * back(y) if pooled else back(y), h), kl)
 
 
+def _is_largest(scores: Tensor) -> Tensor:
+    """Return which unit of each block has the largest score. The competitors are on axis 1."""
+    units = torch.arange(scores.shape[1], device=scores.device)
+    return scores.argmax(1, keepdim=True) == units[:, None]
+
+
+def drawn_winners(
+    h: Tensor, competitors: int, dim: int, pooled: bool, generator: torch.Generator
+) -> Tensor:
+    """Keep one unit of each block, drawn from the block's softmax by the Gumbel-max trick."""
+    axis, wide = _axis(h, competitors, dim), at_least_float32(h.detach())
+    scores, back = _by_block(_totals(wide, axis) if pooled else wide, competitors, axis)
+    uniform = torch.rand(scores.shape, generator=generator, device=generator.device)
+    gumbel = -torch.log(-uniform.to(scores.device).log())
+    return torch.where(back(_is_largest(scores + gumbel)), h, 0)
+
+
 def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False) -> Tensor:
     """Keeps the largest unit of each block, or the first of equals, and zeroes the others.
 
@@ -125,8 +142,7 @@ def winners(h: Tensor, competitors: int, *, dim: int = -1, pooled: bool = False)
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     if pooled:
         scores, back = _by_block(_totals(at_least_float32(h.detach()), axis), competitors, axis)
-        won = scores.argmax(1, keepdim=True) == torch.arange(competitors, device=h.device)[:, None]
-        return torch.where(back(won), h, 0)
+        return torch.where(back(_is_largest(scores)), h, 0)
     scores, back = _by_block(h, competitors, axis)
     function = _winners if h.dtype is torch.float32 else reference.winners
     return back(function(arguments.Winners(scores)))

@@ -71,6 +71,7 @@ _CONTAINERS: dict[type, str] = {
     **_declared("_stored_attributes"),
 }
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
+_STICKS = {kind.__name__: kind for kind in (fastsb.nn.Sticks, fastsb.nn.SoftplusSticks)}
 # Attributes that are None unless stored.
 _EMPTY: dict[type, str] = {fastsb.models.MLP: "input_norm"}
 
@@ -120,6 +121,12 @@ class Description:
         node: dict[str, Any] = {"type": kind.__name__}
         if arguments := arguments_of(module):
             node["args"] = arguments
+        if isinstance(module, fastsb.nn.AdaptiveStack):
+            if (sticks := type(module.sticks)) not in _STICKS.values():
+                raise UnknownLayerError(
+                    f"a file cannot rebuild the {sticks.__name__} at {prefix}sticks"
+                )
+            node |= {} if sticks is fastsb.nn.Sticks else {"sticks": sticks.__name__}
         children = _compat.children(module)
         if kind is fastsb.nn.AdaptiveDepth:
             self._add_state(children.pop("sticks"), f"{prefix}sticks.")
@@ -148,6 +155,7 @@ def _build(node: dict[str, Any]) -> nn.Module:
     given = _old_data.omitted_arguments(kind) | node.get("args", {})
     names = {**_LAYERS, **_CONTAINERS}[kind].split()
     arguments: Any = {n: tuple(given[n]) if isinstance(given[n], list) else given[n] for n in names}
+    arguments |= {"sticks": _STICKS[node["sticks"]]} if "sticks" in node else {}
     children = {name: _build(child) for name, child in node.get("children", {}).items()}
     if kind is fastsb.nn.AdaptiveDepth:
         blocks = iter(children["blocks"].children())

@@ -33,7 +33,7 @@ _INCIDENTAL = re.compile(
 # These are such attributes in torch's and fastsb's layers, or are replaced by stored tensors.
 _INCIDENTAL_IN_LAYERS = {
     *("momentum", "sparse", "scale_grad_by_freq", "enable_nested_tensor", "use_nested_tensor"),
-    *("prior", "temperature", "start", "start_depth"),
+    *("prior", "temperature", "start", "start_depth", "initialisation"),
 }
 _MAX_CHARACTERS = 200  # A longer value, such as a vocabulary, is stored as its hash.
 

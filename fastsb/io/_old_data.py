@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+import fastsb.models
 import fastsb.nn
 from fastsb import _compat
 from fastsb._container import Header, Tensors, as_bytes, as_json
@@ -22,6 +23,7 @@ _OMITTED_ARGUMENTS: dict[type[nn.Module], dict[str, object]] = {
     fastsb.nn.ResidualLayers: {"activation": "leaky_relu", "layer_norm": False},
     fastsb.nn.AdaptiveDepth: {"adds_residual": False, "min_keep_rate": 0.0},
     fastsb.nn.LWTALinear: {"unit_gates": False},
+    fastsb.models.ConvNet: {"pooling": "max"},
     GaussianLikelihood: {"outputs": None},
     BernoulliLikelihood: {"temperature": 1.0},
     CategoricalLikelihood: {"temperature": 1.0, "class_dim": None},

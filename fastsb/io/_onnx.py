@@ -259,8 +259,7 @@ class _Export:
         with torch.no_grad(), _structure.WithoutFastPaths():
             if self._num_samples is None:
                 return row_outputs(call(model, x))
-            options = {"seed": self._seed, "chunk_size": count_rows(x)}
-            return sample(model, x, self._num_samples, **options)
+            return sample(model, x, self._num_samples, seed=self._seed, chunk_size=count_rows(x))
 
     @torch.no_grad()
     def _flat_model(self) -> tuple[FlatModel, bool, list[Tensor] | None]:

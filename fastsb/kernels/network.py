@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb.kernels.arguments import Embedding, Layers, RunningStats, StackOptions, SticksObjective
@@ -151,15 +152,31 @@ class Units(NamedTuple):
     stop: int
 
 
-class StickMasks(NamedTuple):
-    """The masks of `fastsb.nn`'s sticks, which all the members share. A draw takes one seed."""
+# The sticks' Beta prior is (α, β), with one number each or one for each stick.
+Prior: TypeAlias = tuple[float, float] | tuple[tuple[float, ...], tuple[float, ...]]
 
-    log_a: Tensor
-    log_b: Tensor
+
+class StickMasks(NamedTuple):
+    """The masks of `fastsb.nn`'s sticks, which all the members share. A draw takes one seed.
+
+    Attributes:
+        raw_a, raw_b: The learned parameters. They are ln a and ln b, unless `softplus_floor` is
+            positive. Then a = softplus(raw_a) + softplus_floor, and likewise for b.
+    """
+
+    raw_a: Tensor
+    raw_b: Tensor
     temperature: float
-    prior: tuple[float, float]
+    prior: Prior
     objective: SticksObjective = SticksObjective()
     max_keep_rate: float = 1.0
+    softplus_floor: float = 0.0
+
+    def logs(self) -> tuple[Tensor, Tensor]:
+        """Return ln a and ln b."""
+        if not (floor := self.softplus_floor):
+            return self.raw_a, self.raw_b
+        return (F.softplus(self.raw_a) + floor).log(), (F.softplus(self.raw_b) + floor).log()
 
 
 class BernoulliMasks(NamedTuple):

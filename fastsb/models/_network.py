@@ -55,6 +55,13 @@ class ResidualNetwork(Describable, LayerChain):
     def reset_parameters(self) -> None:
         for module in self.children():
             module.reset_parameters()  # type: ignore[operator]
+        self._initialise_like_stack()
+
+    def _initialise_like_stack(self) -> None:
+        """If the user chose He's initialisation for the stack, give it to the other layers too."""
+        if self.stack.initialisation == "he":
+            for layer in (self.input, self.head):
+                nn.init.kaiming_normal_(layer.weight, self.stack.negative_slope)
 
     def _stem(self, x: Tensor) -> Tensor:
         layer = self.input
@@ -127,16 +134,25 @@ class ConvResidualNetwork(ResidualNetwork):
 
     _traced_through = False
 
-    def __init__(self, in_channels: int, out_features: int, stack: Any) -> None:
+    pooling = "max"
+
+    def __init__(
+        self, in_channels: int, out_features: int, stack: Any, *, input_norm: bool = False
+    ) -> None:
         nn.Module.__init__(self)  # checkpoints and optimisers have the parameters in this order
         in_channels = _checks.integer("in_channels", in_channels)
         out_features = _checks.integer("out_features", out_features)
         width, options = stack.weight.shape[1], _factory_options(stack)
         self.input = nn.Conv2d(in_channels, width, 5, padding=2, **options)
+        if input_norm:
+            self.input_norm = nn.BatchNorm2d(width, **options)
         self.stack = stack
         self.dense = MaskedResidualLinear(
             width, norm=stack.norm, negative_slope=stack.negative_slope, **options
         )
+        if stack.initialisation != self.dense.initialisation:
+            self.dense.initialisation = stack.initialisation
+            self.dense.reset_parameters()
         self.head = nn.Linear(width, out_features, **options)
 
     def _stem(self, x: Tensor) -> Tensor:
@@ -147,12 +163,21 @@ class ConvResidualNetwork(ResidualNetwork):
                 f"x must have shape (images, {layer.in_channels}, H, W) with H and W at least 2, "
                 f"got {tuple(x.shape)}; the channels come before the pixels, even if there is one"
             )
-        # torch pools channels-last images several times faster. Pooling commutes with a LeakyReLU
-        # that is increasing, and leaves it a quarter of the values.
+        # torch pools channels-last images several times faster.
         h = layer(x.to(memory_format=torch.channels_last))
-        if slope >= 0:
+        if self._pools_first():
             return F.leaky_relu(F.max_pool2d(h, 2), slope)
-        return F.max_pool2d(F.leaky_relu(h, slope), 2)
+        h = F.leaky_relu(h, slope)
+        for norm in self._input_norms():
+            h = norm(h)
+        return F.max_pool2d(h, 2) if self.pooling == "max" else F.avg_pool2d(h, 2)
+
+    def _input_norms(self) -> list[nn.Module]:
+        return [norm for name, norm in self.named_children() if name == "input_norm"]
+
+    def _pools_first(self) -> bool:
+        """Max pooling commutes with an increasing activation, which then has fewer values."""
+        return self.pooling == "max" and self.stack.negative_slope >= 0 and not self._input_norms()
 
     def _read_out(self, h: Tensor) -> Tensor:
         return self._classify(h.mean((-2, -1)))
@@ -172,8 +197,9 @@ class ConvResidualNetwork(ResidualNetwork):
         return self._classify(h[0] if num_samples is None else h)
 
     def _as_layers(self) -> list[nn.Module]:
-        slope = self.stack.negative_slope
-        middle = [nn.MaxPool2d(2), nn.LeakyReLU(slope)][:: 1 if slope >= 0 else -1]
+        pool = nn.MaxPool2d(2) if self.pooling == "max" else nn.AvgPool2d(2)
+        middle = [nn.LeakyReLU(self.stack.negative_slope), *self._input_norms(), pool]
+        middle = middle[::-1] if self._pools_first() else middle
         mean = nn.AdaptiveAvgPool2d(1), nn.Flatten()
         return [self.input, *middle, self.stack, *mean, self.dense, self.head]
 
@@ -211,6 +237,7 @@ class MLP(ResidualNetwork, HasSlowWeights):
         stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
         parts = dense_parts(in_features, out_features, stack, input_norm=stack.mask_input)
         super().__init__(**parts)
+        self._initialise_like_stack()
         self._widen_slow_weights()
 
     def reset_parameters(self) -> None:
@@ -222,7 +249,7 @@ class MLP(ResidualNetwork, HasSlowWeights):
 
         The members of an ensemble then differ more on unfamiliar inputs.
         """
-        for weight in self._slow_weights():
+        for weight in self._slow_weights() if self.stack.initialisation == "near_identity" else ():
             weight.detach().mul_(math.sqrt(6))
 
     def _slow_weights(self) -> dict[Tensor, float]:
@@ -248,6 +275,9 @@ class ConvNet(ConvResidualNetwork):
         out_features: The classes.
         width: The stack's channels.
         max_depth: Its truncation K.
+        input_norm: Batch-normalise the input layer, between its activation and its pooling.
+        pooling: "max" or "average". The authors' code has "average", with `input_norm=True` and
+            `mask_input=True`.
         **stack_options: For the stack.
 
     Examples:
@@ -255,7 +285,7 @@ class ConvNet(ConvResidualNetwork):
         torch.Size([8, 10])
     """
 
-    _stored_attributes = ""
+    _stored_attributes = "pooling"
 
     def __init__(
         self,
@@ -264,10 +294,15 @@ class ConvNet(ConvResidualNetwork):
         *,
         width: int = 64,
         max_depth: int = 10,
+        input_norm: bool = False,
+        pooling: str = "max",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         **stack_options: Any,
     ) -> None:
         width = _checks.integer("width", width)
         stack = AdaptiveDepthConv2d(width, max_depth, device=device, dtype=dtype, **stack_options)
-        super().__init__(in_channels, out_features, stack)
+        input_norm = _checks.boolean("input_norm", input_norm)
+        super().__init__(in_channels, out_features, stack, input_norm=input_norm)
+        self.pooling = _checks.choice("pooling", pooling, ("max", "average"))
+        self._initialise_like_stack()

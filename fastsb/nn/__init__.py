@@ -32,19 +32,29 @@ from fastsb.nn._draws import (
 from fastsb.nn._ensemble import Ensemble, members_of, share_sticks
 from fastsb.nn._expected_outputs import Describable, expected_outputs
 from fastsb.nn._gated import POSTERIOR_LR, START_LOG_STD, GatedLayer, set_gates
-from fastsb.nn._generators import current_generator, drawing_from, uses_expectations
+from fastsb.nn._generators import (
+    current_generator,
+    drawing_from,
+    drawing_winners,
+    uses_expectations,
+)
 from fastsb.nn._inputs import (
     Inputs,
+    OutputRows,
+    Shared,
+    as_marked_arguments,
     call,
     check_inputs,
     check_rows,
     copy_inputs,
     count_rows,
     has_rows,
+    has_shared,
     map_rows,
     repeat_rows,
     row_lists,
     row_tensors,
+    shared_tensors,
     split_rows,
     take_rows,
 )
@@ -63,7 +73,7 @@ from fastsb.nn._plain import (
     Winners,
     run_in_turn,
 )
-from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch, learning_sticks
+from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch, searchable_sticks
 from fastsb.nn._prunable import (
     UNPRUNED,
     LayerChain,
@@ -77,7 +87,7 @@ from fastsb.nn._reach import may_reach
 from fastsb.nn._residual import ResidualLayers
 from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, run_samples, takes_num_samples
 from fastsb.nn._split_forward import trace_call
-from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
+from fastsb.nn._stick_breaking import MIN_KEEP_RATE, SoftplusSticks, Sticks
 from fastsb.nn._summary import GatedSummary, StackSummary, Summary, summary, warn_of_dead_layers
 from fastsb.nn._unit_gates import UnitGates
 from fastsb.nn._user_models import copy_of, float_copy, unwrapped
@@ -107,6 +117,7 @@ __all__ = [
     "MaskedResidualConv1d",
     "MaskedResidualConv2d",
     "MaskedResidualLinear",
+    "SoftplusSticks",
     "StackSummary",
     "Sticks",
     "Summary",

@@ -27,7 +27,7 @@ from fastsb.nn._old_data import OldAdaptiveDepth
 from fastsb.nn._plain import KeptBlocks, Residual
 from fastsb.nn._prunable import Prunable, is_kept, scale_layer
 from fastsb.nn._residual_choice import ResidualSurvey
-from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
+from fastsb.nn._stick_breaking import MIN_KEEP_RATE, PriorLike, Sticks, SticksLike, make_sticks
 
 _MAX_DEPTH, _START, _START_DEPTH = 16, (8.0, 1.0), 2
 _WIDE_OPEN = (1e5, 1.0)
@@ -61,7 +61,8 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
             that they were used with.
         min_keep_rate: A plain call in eval() skips the blocks whose keep rate is below this: by
             default, those past the depth that `fastsb.summary` reports.
-        prior, temperature, start, start_depth, max_keep_rate, cutoff: As in `AdaptiveDepthMLP`.
+        prior, temperature, start, start_depth, max_keep_rate, sticks, cutoff: As in
+            `AdaptiveDepthMLP`.
 
     Examples:
         >>> layers = [torch.nn.TransformerEncoderLayer(32, 4, batch_first=True) for _ in range(3)]
@@ -84,11 +85,12 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         feature_dim: int = -1,
         adds_residual: bool | None = None,
         min_keep_rate: float = MIN_KEEP_RATE,
-        prior: tuple[float, float] = (1.1, 2.0),
+        prior: PriorLike = (1.1, 2.0),
         temperature: float = 0.1,
         start: tuple[float, float] = _START,
         start_depth: int = _START_DEPTH,
         max_keep_rate: float = 1.0,
+        sticks: SticksLike = Sticks,
         cutoff: float | None = 1e-4,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -116,7 +118,8 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
             self.adds_residual = self._residual_of_copies(blocks)
         else:
             self.adds_residual = _checks.boolean("adds_residual", adds_residual)
-        self.sticks = Sticks(
+        self.sticks = make_sticks(
+            sticks,
             self.features,
             self.max_depth,
             prior=prior,
@@ -162,7 +165,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
     ) -> None:
         has_entry = state_dict.pop(prefix + _RESIDUAL_ENTRY, None) is not None
         # A state without the sticks, such as that of pretrained blocks, is not a whole stack's.
-        is_whole = f"{prefix}sticks.log_a" in state_dict
+        is_whole = any(name.startswith(f"{prefix}sticks.") for name in state_dict)
         if is_whole and (has_entry or "adds_residual" in metadata):
             stored = has_entry or metadata["adds_residual"]
             self._adopt_residual(stored)

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb.nn._adaptive import STICK_ARGUMENTS, PackedStack
 from fastsb.nn._residual import UNIT_ARGUMENTS, ResidualLayers
-from fastsb.nn._stick_breaking import Sticks
+from fastsb.nn._stick_breaking import PriorLike, Sticks, SticksLike, make_sticks
 
 
 def _odd_size(size: int | tuple[int, int]) -> int:
@@ -72,11 +72,13 @@ class _AdaptiveDepthConv(PackedStack):
         max_depth: int = 10,
         *,
         kernel_size: int = 3,
-        prior: tuple[float, float] = (1.1, 2.0),
+        prior: PriorLike = (1.1, 2.0),
         temperature: float = 0.5,
         start: tuple[float, float] = (8.0, 1.0),
         start_depth: int = 2,
         max_keep_rate: float = 1.0,
+        sticks: SticksLike = Sticks,
+        initialisation: str = "near_identity",
         mask_input: bool = False,
         bias: bool = True,
         norm: bool = True,
@@ -88,7 +90,8 @@ class _AdaptiveDepthConv(PackedStack):
         dtype: torch.dtype | None = None,
     ) -> None:
         channels, size = _checks.integer("channels", channels), _odd_size(kernel_size)
-        sticks = Sticks(
+        sticks = make_sticks(
+            sticks,
             channels,
             max_depth,
             prior=prior,
@@ -102,6 +105,7 @@ class _AdaptiveDepthConv(PackedStack):
         super().__init__(
             sticks,
             mask_input=mask_input,
+            initialisation=initialisation,
             kernel=(size,) * self._dims,
             bias=bias,
             norm=norm,

@@ -7,7 +7,7 @@ from fastsb import _checks
 from fastsb.kernels.network import Stack
 from fastsb.nn._adaptive import STICK_ARGUMENTS, PackedStack
 from fastsb.nn._residual import UNIT_ARGUMENTS, ResidualLayers
-from fastsb.nn._stick_breaking import Sticks
+from fastsb.nn._stick_breaking import PriorLike, Sticks, SticksLike, make_sticks
 
 
 class MaskedResidualLinear(ResidualLayers):
@@ -73,12 +73,17 @@ class AdaptiveDepthMLP(PackedStack):
     Args:
         features: The width M of the input, every layer and the output.
         max_depth: The truncation K.
-        prior: (α, β) of each stick's Beta prior. A larger α / β favours deeper networks.
+        prior: (α, β) of the sticks' Beta prior. A larger α / β favours deeper networks. Each may
+            be a number, or a sequence or a tensor (K,) with a value for each stick.
         temperature: Of the Concrete masks in training.
         start: (a, b) at which the first `start_depth` sticks start; the rest start at the prior.
         start_depth: See `start`. Neither matters to `fit` or a `DepthScheduler`, which search.
         max_keep_rate: Multiplies every keep rate, so that sampled networks differ even where the
             sticks are sure of a layer. 0.5 with `mask_input=True` gives an ensemble's uncertainty.
+        sticks: `Sticks`, `SoftplusSticks` or a subclass of your own. It is built with the arguments
+            above. An instance is used as it is, with its own prior and temperature.
+        initialisation: "near_identity" has He's weights and a batch-norm gain of 0.1, so that new
+            layers change little. "he" and "torch" have a gain of 1, with He's or torch's weights.
         mask_input: The authors' form: the first stick masks the input, which counts as a layer, so
             there are `max_depth - 1` residual layers.
         bias, norm, cutoff, negative_slope, activation, layer_norm: As in
@@ -101,11 +106,13 @@ class AdaptiveDepthMLP(PackedStack):
         features: int,
         max_depth: int = 16,
         *,
-        prior: tuple[float, float] = (1.1, 2.0),
+        prior: PriorLike = (1.1, 2.0),
         temperature: float = 0.1,
         start: tuple[float, float] = (8.0, 1.0),
         start_depth: int = 2,
         max_keep_rate: float = 1.0,
+        sticks: SticksLike = Sticks,
+        initialisation: str = "near_identity",
         mask_input: bool = False,
         bias: bool = True,
         norm: bool = True,
@@ -117,7 +124,8 @@ class AdaptiveDepthMLP(PackedStack):
         dtype: torch.dtype | None = None,
     ) -> None:
         features = _checks.integer("features", features)
-        sticks = Sticks(
+        sticks = make_sticks(
+            sticks,
             features,
             max_depth,
             prior=prior,
@@ -131,6 +139,7 @@ class AdaptiveDepthMLP(PackedStack):
         super().__init__(
             sticks,
             mask_input=mask_input,
+            initialisation=initialisation,
             bias=bias,
             norm=norm,
             cutoff=cutoff,

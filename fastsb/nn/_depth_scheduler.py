@@ -94,8 +94,9 @@ class DepthScheduler:
         )
         if not (self._search.stacks or self._annealing.layers or self._annealing.scheduled):
             raise ValueError(
-                f"model must hold gates, or an adaptive stack whose sticks are not frozen, got "
-                f"{type(model).__name__} with none; it needs no DepthScheduler"
+                "model must hold gates, or an adaptive stack whose sticks are not frozen, of your "
+                f"own class or with a prior each, got {type(model).__name__} with none; it needs "
+                "no DepthScheduler"
             )
         self._total_steps, self._validation_loss = total_steps, validation_loss
         self._set_gates(0)
@@ -155,7 +156,7 @@ class DepthScheduler:
             else:
                 # The BIC's charge for a parameter, which Theorem 1 of K C et al. makes for a unit.
                 cost = sticks.width * 0.5 * math.log(self._rows / (2 * math.pi))
-                cost = max(cost, _LEAST_COST * sticks.prior[0])
+                cost = max(cost, _LEAST_COST * sticks._priors_by_stick()[0][0])
                 sticks.set_objective(layer_cost=cost, free_layers=state)
 
     def _row_losses(self) -> Tensor:

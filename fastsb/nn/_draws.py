@@ -15,8 +15,16 @@ from fastsb import _checks
 from fastsb._graph import is_unmodified
 from fastsb.nn._ensemble import Ensemble
 from fastsb.nn._fused_samples import fuse_samples
-from fastsb.nn._generators import drawing_from
-from fastsb.nn._inputs import Inputs, check_inputs, count_rows, map_rows, row_tensors, split_rows
+from fastsb.nn._generators import drawing_from, drawing_winners
+from fastsb.nn._inputs import (
+    Inputs,
+    OutputRows,
+    check_inputs,
+    count_rows,
+    map_rows,
+    row_tensors,
+    split_rows,
+)
 from fastsb.nn._modes import evaluating
 from fastsb.nn._outputs import row_outputs
 from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, Select, takes_num_samples
@@ -54,6 +62,8 @@ def inference(model: nn.Module, generator: torch.Generator | None) -> Iterator[N
 
 def rows_per_chunk(inputs: Inputs, samples: int) -> int:
     """For a call of the model that computes so many samples together."""
+    if isinstance(inputs, OutputRows):
+        return max(count_rows(inputs), 1)
     return min(_rows_per_chunk(x, samples) for x in row_tensors(inputs))
 
 
@@ -68,7 +78,7 @@ def _rows_per_chunk(x: Tensor, samples: int) -> int:
 
 def _default_chunk_size(model: nn.Module, x: Inputs, num_samples: int) -> int:
     """One call for all the samples gets fewer rows if it has a layer of thousands of outputs."""
-    if not takes_num_samples(model):
+    if isinstance(x, OutputRows) or not takes_num_samples(model):
         return rows_per_chunk(x, 8)
     together = min(num_samples, SAMPLES_PER_CALL)
     widths = [layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)]
@@ -83,6 +93,7 @@ def sample(
     *,
     seed: int | None = None,
     chunk_size: int | None = None,
+    draw_winners: bool = False,
 ) -> Any:
     """The outputs (num_samples, B, ...) of `model` under hard structures drawn from its posterior.
 
@@ -96,11 +107,14 @@ def sample(
             mapping or a Hugging Face output, so does `sample`, with None for whatever has no rows.
         x: A tensor, a tuple of positional arguments or a mapping of keyword arguments. Each tensor
             has the rows on its first axis, and a list of that length has an item for each row.
-            Anything else is passed on as it is. The model gets copies, which it may overwrite.
+            Anything else is passed on as it is, as is a `fastsb.Shared` or sparse tensor. The model
+            gets copies, which it may overwrite.
         num_samples: The number of structures.
         seed: Fixes the structures, and leaves torch's generator alone.
         chunk_size: The rows of one call, which bound the memory. Every chunk has the same
             structures. If the rows interact, pass their number.
+        draw_winners: SB-LWTA layers draw each block's winner for each row, from the softmax of its
+            units. By default the largest unit wins, as in the paper.
 
     Examples:
         >>> fastsb.sample(fastsb.models.MLP(8, 3), torch.randn(100, 8), 32, seed=0).shape
@@ -108,7 +122,9 @@ def sample(
     """
     _checks.module("model", model)
     x = check_inputs("x", x, model)
-    return sample_outputs(model, x, num_samples, seed=seed, chunk_size=chunk_size)
+    seed = _checks.seed(seed)
+    with drawing_winners(draw_winners, seed):
+        return sample_outputs(model, x, num_samples, seed=seed, chunk_size=chunk_size)
 
 
 def sample_outputs(

@@ -166,7 +166,7 @@ def _masks_of_sticks(operations: Sequence[ops.Operation]) -> list[Tensor]:
     """Return the masks (1, 1, K, M) of the stack, as a function of its sticks."""
     stack = next(op for op in operations if isinstance(op, ops.Stack))
     sticks, width = cast(ops.StickMasks, stack.masks), stack.layers[0].weight.shape[-1]
-    rates = keep_rates(sticks.log_a, sticks.log_b, sticks.max_keep_rate)
+    rates = keep_rates(*sticks.logs(), sticks.max_keep_rate)
     return [rates[:, None].expand(1, 1, -1, width)]
 
 

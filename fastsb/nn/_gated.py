@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import fastsb.functional as SF
 from fastsb import _checks, _compat
 from fastsb.functional import draw_gated, draw_seed, gated_weights_kl, layer_kl
-from fastsb.nn._generators import current_generator, uses_expectations
+from fastsb.nn._generators import current_generator, uses_expectations, winner_generator
 from fastsb.nn._plain import Winners
 from fastsb.nn._prunable import Prunable, scaled_layers
 from fastsb.nn._variational import AnnealedModule
@@ -229,6 +229,8 @@ class GatedLayer(AnnealedModule, Prunable):
     def _activate(self, h: Tensor) -> Tensor:
         if self.competitors == 1:
             return h.relu() if self.relu else h
+        if not self.training and (generator := winner_generator()) is not None:
+            return SF.drawn_winners(h, self.competitors, self._axis, self.pooled, generator)
         if not self.training:
             return SF.winners(h, self.competitors, dim=self._axis, pooled=self.pooled)
         temperature, weight, report = self._scalars

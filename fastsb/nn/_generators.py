@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastsb import _compat
+from fastsb import _checks, _compat
 
 
 class StructureDraw(NamedTuple):
@@ -31,6 +31,7 @@ class _Scope(threading.local):
     in_eval = False
     torch_is_seeded = False
     log: DrawLog | None = None
+    for_winners: torch.Generator | None = None
 
 
 _scope = _Scope()
@@ -50,6 +51,26 @@ def drawing_from(
         yield
     finally:
         _scope.generator, _scope.in_eval, _scope.torch_is_seeded = outer
+
+
+@contextmanager
+def drawing_winners(draw_winners: bool, seed: int) -> Iterator[None]:
+    """Make SB-LWTA layers in eval() draw their winners within the block, if `draw_winners` is set.
+
+    The winners have a generator of their own. That of the structures starts again for each chunk of
+    rows, which would give the rows of all the chunks the same noise.
+    """
+    outer, draws = _scope.for_winners, _checks.boolean("draw_winners", draw_winners)
+    _scope.for_winners = torch.Generator().manual_seed(seed ^ 0x5BD1E995) if draws else None
+    try:
+        yield
+    finally:
+        _scope.for_winners = outer
+
+
+def winner_generator() -> torch.Generator | None:
+    """Return None unless the winners in eval() are to be drawn."""
+    return None if torch.compiler.is_compiling() else _scope.for_winners
 
 
 @contextmanager

@@ -1,21 +1,103 @@
 """A model's inputs: a tensor, a tuple of positional arguments, or a mapping of keyword arguments.
 
 Every tensor in them that has an axis has its rows on the first. A list or a tuple that is as long
-as those tensors, and holds none itself, has a value for each row. Anything else is a constant.
+as those tensors, and holds none itself, has a value for each row. Anything else is a constant,
+as is a tensor that is marked as `Shared`.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat
+from fastsb.nn._modes import evaluating
 from fastsb.nn._user_models import unwrapped
 
 Inputs = Any  # also stands for targets, which have their rows in the same way
+
+
+class Shared:
+    """Marks an input that has no rows, such as a graph, so that every call gets the whole of it.
+
+    `fit`, `predict` and `sample` take it among a model's arguments. A sparse tensor needs no mark.
+    The other inputs are cut into batches as usual, unless the rows depend on each other. That is
+    so if all the inputs are shared, or if a shared matrix has a row and a column for each row, as
+    an adjacency does. The model then always runs on all of its inputs, and rows are taken from its
+    outputs. `fit` leaves out those whose class is -100.
+
+    Args:
+        value: A tensor or an array of any shape. A tuple or a mapping of them marks each.
+
+    Examples:
+        >>> class Diffusion(torch.nn.Linear):
+        ...     def forward(self, x, adjacency):
+        ...         return adjacency @ super().forward(x)
+        >>> inputs = torch.randn(50, 8), fastsb.Shared(torch.eye(50))
+        >>> fastsb.sample(Diffusion(8, 3), inputs, 4).shape
+        torch.Size([4, 50, 3])
+    """
+
+    def __init__(self, value: Inputs) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"Shared({type(self.value).__name__})"
+
+
+class OutputRows(NamedTuple):
+    """Stands for some rows of the output of a model that must run on all of its inputs."""
+
+    numbers: Tensor
+    inputs: Shared
+
+
+def _is_sparse(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout is not torch.strided and not leaf.is_nested
+
+
+def has_shared(x: Inputs) -> bool:
+    if isinstance(x, Tensor):
+        return _is_sparse(x)
+    return any(isinstance(leaf, Shared) or _is_sparse(leaf) for leaf in _compat.tree_leaves(x))
+
+
+def _without_marks(x: Inputs) -> Inputs:
+    def unmarked(leaf: object) -> object:
+        return _without_marks(leaf.value) if isinstance(leaf, Shared) else leaf
+
+    return _compat.tree_map(unmarked, x)
+
+
+def shared_tensors(x: Inputs) -> list[Tensor]:
+    marked = [leaf for leaf in _compat.tree_leaves(x) if isinstance(leaf, Shared)]
+    return [t for t in _compat.tree_leaves(_without_marks(marked)) if isinstance(t, Tensor)]
+
+
+def as_marked_arguments(x: Inputs) -> Inputs:
+    """Return a tuple or a dict in which each sparse or shared argument has its own mark."""
+    if isinstance(x, Shared) and isinstance(x.value, Mapping):
+        return {name: Shared(part) for name, part in x.value.items()}
+    if isinstance(x, Shared) and isinstance(x.value, tuple):
+        return tuple(map(Shared, x.value))
+    x = dict(x) if isinstance(x, Mapping) else tuple(x) if isinstance(x, tuple | list) else (x,)
+    return _compat.tree_map(lambda leaf: Shared(leaf) if _is_sparse(leaf) else leaf, x)
+
+
+def _with_dependent_rows(x: Inputs, model: nn.Module) -> Inputs:
+    """Return `OutputRows` if the inputs cannot be cut into rows, and otherwise `x` itself."""
+    if row_tensors(x):
+        rows = count_rows(x)
+        if not any(tensor.shape[-2:] == (rows, rows) for tensor in shared_tensors(x)):
+            return x
+    with evaluating(model), torch.no_grad():
+        outputs = row_tensors(call(model, x))
+    if not outputs:
+        raise TypeError("the model's output must hold a tensor with rows; return the predictions")
+    return OutputRows(torch.arange(len(outputs[0]), device=outputs[0].device), Shared(x))
 
 
 def has_rows(leaf: Any) -> bool:
@@ -87,19 +169,24 @@ def check_rows(name: str, x: Inputs) -> None:
         if len(leaf) != len(found[0][1]):
             raise ValueError(
                 f"{path} must have the {len(found[0][1])} rows of {found[0][0]} on its first axis, "
-                f"got shape {tuple(leaf.shape)}; expand a tensor that all rows share"
+                f"got shape {tuple(leaf.shape)}; wrap an input that has no rows in fastsb.Shared"
             )
 
 
 def check_inputs(name: str, x: Any, model: nn.Module) -> Inputs:
     """`x` as a tensor, a plain tuple or a dict that `model` can be called with."""
+    if isinstance(x, OutputRows):
+        return x
+    if is_shared := has_shared(x):
+        x = as_marked_arguments(x)
     if not isinstance(x, tuple | list | Mapping):
         _checks.tensor(name, x)
         if x.dim() == 0:
             raise ValueError(f"{name} must have its rows on the first axis, got a scalar")
         return x
     x = dict(x) if isinstance(x, Mapping) else tuple(x)
-    check_rows(name, x)
+    if row_tensors(x) or not is_shared:
+        check_rows(name, x)
     signature = inspect.signature(unwrapped(model).forward)
     try:
         bound = signature.bind_partial(**x) if isinstance(x, dict) else signature.bind_partial(*x)
@@ -110,6 +197,8 @@ def check_inputs(name: str, x: Any, model: nn.Module) -> Inputs:
             f"{name} must be arguments of forward({', '.join(signature.parameters)}), got a "
             f"{type(x).__name__} that is not ({error}); pass ({name},) to hand it over whole"
         ) from None
+    if is_shared:
+        return _with_dependent_rows(x, model)
     return x[0] if isinstance(x, tuple) and len(x) == 1 and has_rows(x[0]) else x
 
 
@@ -121,7 +210,11 @@ def copy_inputs(x: Inputs) -> Inputs:
 
 def call(model: Callable[..., Any], x: Inputs, **more: Any) -> Any:
     """Call the model on a copy of the inputs, as its `forward` may change them in place."""
-    x = copy_inputs(x)
+    if isinstance(x, OutputRows):
+        axis, numbers = int(more.get("num_samples") is not None), x.numbers
+        outputs = call(model, x.inputs.value, **more)
+        return map_rows(lambda t: t.index_select(axis, numbers) if t.dim() > axis else t, outputs)
+    x = copy_inputs(x if isinstance(x, Tensor) else _without_marks(x))
     if isinstance(x, dict):
         return model(**x, **more)
     return model(*x, **more) if isinstance(x, tuple) else model(x, **more)

@@ -21,7 +21,7 @@ from fastsb.kernels import convolves_channels_last
 from fastsb.kernels.arguments import Convolution, ConvOptions, Sweep
 from fastsb.nn._batch_normalised import BatchNormalised
 from fastsb.nn._gated import GATED_ARGUMENTS, GatedLayer
-from fastsb.nn._generators import current_generator
+from fastsb.nn._generators import current_generator, winner_generator
 from fastsb.nn._unit_gates import UnitGates
 
 
@@ -297,6 +297,8 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
     def _on_kernel(self, x: Tensor, pool: nn.MaxPool2d | None) -> Tensor | None:
         """Return pool(self(x)) from the CPU's kernel, or None if that does not suit this call."""
         if not (isinstance(x, Tensor) and has_convolution_kernel(x, self.weight)):
+            return None
+        if winner_generator() is not None:
             return None
         options = self._kernel_options(x.shape, pool)
         if options is None or not keeps_method(self, GatedLayer, "_activate"):

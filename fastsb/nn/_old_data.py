@@ -30,9 +30,9 @@ class OldSticks:
 
 
 class OldResidualLayers:
-    """Release 0.1.0 had one activation, and no layer norm."""
+    """Release 0.1.0 had one activation and no layer norm, and 0.2.0 had one initialisation."""
 
-    activation, layer_norm = "leaky_relu", False
+    activation, layer_norm, initialisation = "leaky_relu", False, "near_identity"
 
 
 class OldStackSummary:

@@ -108,10 +108,9 @@ def _first_state(stack: AdaptiveStack, rule: SearchRule) -> StackSearch | int:
     return StackSearch(deepest, depth, depth, depth, keep_rate)
 
 
-def learning_sticks(model: nn.Module) -> list[Sticks]:
-    """Return the sticks that are not frozen."""
-    found = find_variational(model, Sticks)
-    return [sticks for sticks in found if sticks.log_a.requires_grad and sticks.log_b.requires_grad]
+def searchable_sticks(model: nn.Module) -> list[Sticks]:
+    """Return the sticks whose depth a search may choose. The others are frozen or the user's."""
+    return [sticks for sticks in find_variational(model, Sticks) if sticks._is_searchable]
 
 
 def _later_norms(sticks: Sticks, networks: Sequence[nn.Module]) -> list[nn.Module]:
@@ -145,7 +144,7 @@ class PrefixSearch:
     """While it goes on, a draw in training is a random prefix, and eval() uses the best so far.
 
     Args:
-        model: It holds the stacks. Those whose sticks are frozen are left out.
+        model: It holds the stacks. Only those with `searchable_sticks` take part.
         prefix_losses: It is called in eval() and without gradients.
         length: The number of steps that the search takes.
         rule: How it chooses.
@@ -164,7 +163,7 @@ class PrefixSearch:
         rule: SearchRule,
         stand_ins: Sequence[nn.Module] = (),
     ) -> None:
-        learning, stacks = learning_sticks(model), find_variational(model, AdaptiveStack)
+        learning, stacks = searchable_sticks(model), find_variational(model, AdaptiveStack)
         self.stacks = [*{s.sticks: s for s in stacks if s.sticks in learning}.values()]
         self._scored = nn.ModuleList(stand_ins or [model])
         self._prefix_losses, self._rule = prefix_losses, rule

@@ -19,6 +19,7 @@ from fastsb.nn._prunable import Prunable, affine_layer, is_kept, scale_layer, wi
 # New layers start close to the identity. At full strength they are noise, and the sticks close on
 # them before they have learned anything.
 _INITIAL_GAIN = 0.1
+_INITIALISATIONS = "near_identity", "he", "torch"
 _EPSILON = 1e-5  # This is that of the batch norm.
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 UNIT_ARGUMENTS = "bias norm cutoff negative_slope activation layer_norm"
@@ -56,6 +57,7 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
         negative_slope: float = 0.01,
         activation: str = "leaky_relu",
         layer_norm: bool = False,
+        initialisation: str = "near_identity",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         generator: torch.Generator | None = None,
@@ -70,6 +72,7 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
         self.negative_slope = _checks.number("negative_slope", negative_slope)
         self.activation = SF.check_activation(activation)
         self.layer_norm = _checks.boolean("layer_norm", layer_norm)
+        self.initialisation = _checks.choice("initialisation", initialisation, _INITIALISATIONS)
 
         def empty(*shape: int, dtype: torch.dtype | None = dtype) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
@@ -89,13 +92,19 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
 
     @torch.no_grad()
     def _initialise(self, generator: torch.Generator | None) -> None:
-        """He initialisation. Without batch norm there is no gain, and the weights start small."""
-        std = math.sqrt(2 / (1 + self.negative_slope**2) / self._fan_in)
-        self.weight.normal_(0, std if self.norm else std * _INITIAL_GAIN, generator=generator)
-        starts = {"gain": _INITIAL_GAIN, "running_var": 1}
+        """Without batch norm there is no gain, so the weights themselves start small."""
+        gain = _INITIAL_GAIN if self.initialisation == "near_identity" else 1.0
+        starts = {"gain": gain, "running_var": 1}
         for name in ("bias", "gain", "shift", "running_mean", "running_var", "running_count"):
             if (value := getattr(self, name)) is not None:
                 value.fill_(starts.get(name, 0))
+        if self.initialisation != "torch":
+            std = math.sqrt(2 / (1 + self.negative_slope**2) / self._fan_in)
+            self.weight.normal_(0, std if self.norm else std * gain, generator=generator)
+            return
+        for value in (self.weight, self.bias):
+            if value is not None:
+                value.uniform_(-(self._fan_in**-0.5), self._fan_in**-0.5, generator=generator)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # model.to(memory_format=torch.channels_last) is not for packed filters.

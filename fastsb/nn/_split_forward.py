@@ -7,8 +7,17 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from fastsb import _compat
-from fastsb._graph import ALLOCATING, Graph, Node, library_class, nodes_in, substitute, trace
-from fastsb.nn._inputs import Inputs, copy_inputs
+from fastsb._graph import (
+    ALLOCATING,
+    Graph,
+    Node,
+    UnsupportedError,
+    library_class,
+    nodes_in,
+    substitute,
+    trace,
+)
+from fastsb.nn._inputs import Inputs, copy_inputs, has_shared
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _ALLOCATING_LAYERS = *_BATCH_NORMS, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding
@@ -17,6 +26,8 @@ Results = dict[Node, object]
 
 def trace_call(model: nn.Module, x: Inputs, **more: object) -> Graph:
     """Return the graph of `call(model, x, **more)`, or raise UnsupportedError."""
+    if has_shared(x):
+        raise UnsupportedError("x holds an input without rows")
     if isinstance(x, dict):
         return trace(model, **x, **more)
     return trace(model, *x, **more) if isinstance(x, tuple) else trace(model, x, **more)

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._graph import keeps_method
 from fastsb._warnings import warn
-from fastsb.kernels import arguments, reference
+from fastsb.kernels import reference
 from fastsb.nn._adaptive import AdaptiveStack
 from fastsb.nn._gated import GatedLayer
+from fastsb.nn._modes import evaluating
 from fastsb.nn._old_data import OldStackSummary
 from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._user_models import unsharded
 
 _DRAWS, _LEAST_KL, _LEAST_MOVE = 2000, 1.0, 0.25
+_OWN_DRAWS = 256  # Each has a mask for every unit, so there are fewer.
 
 
 @dataclass(frozen=True)
@@ -136,12 +139,25 @@ def _depth_posterior(a: Tensor, b: Tensor) -> tuple[float, ...]:
     return tuple((count - deeper) / _DRAWS for count, deeper in pairwise([*reaching, 0]))
 
 
+@torch.no_grad()
+def _depths_of_draws(sticks: Sticks) -> tuple[float, ...]:
+    """Estimate the depth's posterior for sticks of the user's own, which need not be Beta."""
+    with evaluating(sticks):
+        masks = sticks.draw(_OWN_DRAWS, torch.Generator().manual_seed(0))
+    is_open = masks.float().mean(2) >= MIN_KEEP_RATE * sticks.max_keep_rate
+    depths = (is_open.cpu() * torch.arange(1, masks.shape[1] + 1, device="cpu")).amax(1)
+    return tuple((depths.bincount(minlength=masks.shape[1] + 1) / _OWN_DRAWS).tolist())
+
+
 def _supported_depth(sticks: Sticks) -> int:
     """Up to the last stick within the depth that the data have opened."""
-    (a, b), (alpha, beta) = sticks.concentrations(), sticks.prior
-    (kl,) = reference.beta_kl(arguments.BetaKL(a.cpu(), b.cpu(), False, alpha, beta, weight=None))
+    if not keeps_method(sticks, Sticks, "draw"):
+        return sticks.depth()
+    (a, b), (alpha, beta) = sticks.concentrations(), torch.tensor(sticks.prior, device="cpu")
+    a, b = a.cpu(), b.cpu()
+    kl = reference.kl_by_stick(a.log(), b.log(), sticks.prior)
     moved = sticks.distance_from_start() >= _LEAST_MOVE
-    opened = (moved & (kl >= _LEAST_KL) & (a / b > alpha / beta).cpu())[: sticks.depth()]
+    opened = (moved & (kl >= _LEAST_KL) & (a / b > alpha / beta))[: sticks.depth()]
     return max((k for k, each in enumerate(opened.tolist(), 1) if each), default=0)
 
 
@@ -150,7 +166,8 @@ def _summarise(name: str, stack: AdaptiveStack, sharing: list[AdaptiveStack]) ->
     sticks = unsharded(stack.sticks)
     rates = sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in sticks.concentrations())
-    depth_posterior = _depth_posterior(a, b)
+    is_beta = keeps_method(sticks, Sticks, "draw")
+    depth_posterior = _depth_posterior(a, b) if is_beta else _depths_of_draws(sticks)
     trained = stack.sticks.is_trained()
     sizes = [*map(sum, zip(*(each._parameters_per_layer() for each in sharing), strict=True))]
     return StackSummary(

@@ -27,8 +27,8 @@ from fastsb.nn import (
     SearchRule,
     StackSearch,
     Sticks,
-    learning_sticks,
     members_of,
+    searchable_sticks,
     start_training,
 )
 from fastsb.training._cross_fit import CrossFitScorer, CrossFitSource
@@ -75,7 +75,7 @@ def has_course(model: nn.Module, likelihood: Likelihood, steps: int) -> bool:
     Gates close by a schedule of their own, so a gated network is not ready before its last step.
     """
     can_calibrate = likelihood._log_spread() is not None and not _has_gates(model)
-    return steps >= _LEAST_STEPS and (bool(learning_sticks(model)) or can_calibrate)
+    return steps >= _LEAST_STEPS and (bool(searchable_sticks(model)) or can_calibrate)
 
 
 def _weights(model: nn.Module, stand_ins: Sequence[StandIn]) -> dict[str, Tensor]:

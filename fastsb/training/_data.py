@@ -10,7 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _compat
-from fastsb.nn import Inputs, check_inputs, check_rows, row_tensors, unwrapped
+from fastsb.nn import (
+    Inputs,
+    Shared,
+    as_marked_arguments,
+    check_inputs,
+    check_rows,
+    has_shared,
+    row_tensors,
+    shared_tensors,
+    unwrapped,
+)
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -68,9 +78,13 @@ def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
     """Arrays become tensors on the device of `like`, and floating-point ones take its dtype."""
 
     def convert(value: Any, where: str) -> Any:
+        if isinstance(value, Shared):
+            return Shared(convert(value.value, where))
         if isinstance(value, Mapping):
             return {key: convert(part, f"{where}[{key!r}]") for key, part in value.items()}
-        if isinstance(value, tuple | list) and row_tensors(_compat.tree_map(as_array, value)):
+        if isinstance(value, tuple | list) and (
+            row_tensors(_compat.tree_map(as_array, value)) or has_shared(value)
+        ):
             parts = [convert(part, f"{where}[{i}]") for i, part in enumerate(value)]
             return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
         if not isinstance(value := as_array(value, where), Tensor):
@@ -84,22 +98,33 @@ def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
         return value if plain else as_tensor(where, value)
 
     tree = convert(values, name)
-    check_rows(name, tree)
+    if not has_shared(tree):
+        check_rows(name, tree)
     return tree
 
 
-def as_inputs(name: str, values: Any, model: nn.Module) -> Inputs:
+def as_inputs(name: str, values: Any, model: nn.Module, *, may_share: bool = False) -> Inputs:
     """On the model's device in its dtype. Integers stay integers in a tuple or a mapping, and for
     a model with embeddings."""
     like = next(model.parameters(), None)
     if like is None:
         raise ValueError(f"model must have parameters, got {type(model).__name__} with none")
-    if _are_arguments(values, model):
-        x = check_inputs(name, as_tree(name, values, like), model)
-        for path, leaf in _compat.named_leaves(name, x):
-            if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                check_finite(path, leaf.clamp(min=0))  # an attention mask may hold -inf
-        return x
+    # A list of numbers is one array, and may be too long to look through.
+    is_shared = not isinstance(values, list) and has_shared(values)
+    if is_shared and not may_share:
+        raise TypeError(
+            f"{name} must hold only dense tensors with rows, got a sparse or Shared one. Only fit, "
+            "predict and sample take those, and not from a loader; keep it in the model as a buffer"
+        )
+    if is_shared or _are_arguments(values, model):
+        x = as_tree(name, as_marked_arguments(values) if is_shared else values, like)
+        x_checked = check_inputs(name, x, model)
+        shared = [(f"a shared input of {name}", part) for part in shared_tensors(x)]
+        for path, leaf in (*_compat.named_leaves(name, x), *shared):
+            is_dense = isinstance(leaf, Tensor) and leaf.layout is torch.strided
+            if is_dense and leaf.is_floating_point():
+                check_finite(path, leaf.clamp(min=0))  # An attention mask may hold -inf.
+        return x_checked
     x = as_tensor(name, values)
     if x.is_floating_point():
         return check_finite(name, x.to(like.device, like.dtype))

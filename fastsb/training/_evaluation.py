@@ -85,8 +85,8 @@ def _certain_likelihood(name: str, outputs: Tensor, y: Tensor) -> Likelihood:
 class _InputChecker(PairChecker):
     """Leaves the targets as they are, since their meaning is not yet known."""
 
-    def __call__(self, x: Inputs, y: Inputs) -> Pair:
-        return as_inputs(f"{self.prefix}x", x, self.model), y
+    def __call__(self, x: Inputs, y: Inputs, *, may_share: bool = False) -> Pair:
+        return as_inputs(f"{self.prefix}x", x, self.model, may_share=may_share), y
 
 
 def first_batch(name: str, data: Inputs, model: nn.Module, rows: int) -> Pair:

@@ -15,9 +15,10 @@ from fastsb import _checks
 from fastsb.kernels import rationing_torch_threads
 from fastsb.nn import (
     AnnealedModule,
+    Sticks,
     adopt_stored_layouts,
+    drawing_winners,
     find_variational,
-    learning_sticks,
     members_of,
     warn_of_dead_layers,
 )
@@ -40,13 +41,11 @@ from fastsb.training._replicas import Replicas
 from fastsb.training._run import History, Run
 from fastsb.training._seeding import restoring_generators
 from fastsb.training._settings import DEFAULT_STEPS, Settings
-from fastsb.training._sources import ArraySource, PairChecker, Source
+from fastsb.training._sources import DEFAULT_BATCH_SIZE, ArraySource, PairChecker, Source
 from fastsb.training._threads import LayerSizes
 from fastsb.training._trained_with import note_likelihood
 from fastsb.training._units import Units
 from fastsb.training._validation import Validation
-
-_BATCH_SIZE = 128
 
 
 def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
@@ -64,7 +63,7 @@ def _check_data(x: Any, y: Any, batch_size: int) -> None:
             f"y must be left out when x is a {type(x).__name__}, which yields the targets; got a "
             f"{type(y).__name__}. Pass held-out rows as validation="
         )
-    if isinstance(x, DataLoader) and batch_size not in (_BATCH_SIZE, x.batch_size):
+    if isinstance(x, DataLoader) and batch_size not in (DEFAULT_BATCH_SIZE, x.batch_size):
         raise ValueError(
             f"batch_size must be the DataLoader's, {x.batch_size}, got {batch_size}; leave it out"
         )
@@ -79,12 +78,13 @@ def fit(
     *,
     groups: ArrayLike | None = None,
     epochs: int | None = None,
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int = DEFAULT_BATCH_SIZE,
     dataset_size: int | None = None,
     num_samples: int | None = None,
     optimizer: str = "adamw",
     lr: float | None = None,
     weight_decay: float = 0.05,
+    decay_all: bool = False,
     momentum: float = 0.9,
     schedule: str = "cosine",
     kl_weight: float = 1.0,
@@ -118,14 +118,15 @@ def fit(
         x: Inputs: a tensor or an array with rows on the first axis, or a tuple (positional) or a
             mapping (keywords) of those, where a list may also have an item for each row. Or a
             Dataset or a DataLoader of pairs (inputs, target), iterable or not. A DataLoader is only
-            iterated, and its batches are moved to the model's device.
+            iterated, and its batches are moved to the model's device. `fastsb.Shared` marks an
+            input without rows, such as a graph.
         y: Targets: (rows,) or (rows, outputs) numbers, or (rows,) class numbers, with further
             axes for tokens or pixels. None for a Dataset or a DataLoader.
         groups: A label for each row, such as its patient. A group is held out as a whole, so the
             results describe new groups. Without it, only the copies of a row stay together.
         epochs: By default, as many as make 3,000 steps.
         batch_size: Each epoch is cut into batches of nearly equal size, at most about this.
-            A DataLoader has its own.
+            A DataLoader has its own. If the rows depend on each other, the default is all of them.
         dataset_size: The number of training rows, which weighs the KL. An iterable dataset without
             a length is otherwise read once to count them, and an endless one needs it.
         num_samples: Structures drawn for each step: by default 5, or 1 with gates and for
@@ -136,6 +137,8 @@ def fit(
             converted model with attention. Variances, gates and sticks learn ten times faster.
         weight_decay: On weight matrices: decoupled for AdamW, an L2 term for SGD. SB-LWTA
             layers have their prior instead.
+        decay_all: Decay every parameter, including the biases, the gains and the sticks, as a
+            torch optimiser does when it is given `model.parameters()`.
         momentum: Of SGD.
         schedule: "cosine" decay to zero, or "constant".
         kl_weight: Multiplies every KL term. SB-LWTA layers prune more as it grows.
@@ -231,6 +234,7 @@ def fit(
         lr=defaults["lr"] if lr is None else lr,
         optimizer=optimizer,
         weight_decay=weight_decay,
+        decay_all=decay_all,
         momentum=momentum,
         schedule=schedule,
         patience=patience,
@@ -252,6 +256,9 @@ def fit(
     with ExitStack() as cleanup:
         if boundaries:
             cleanup.enter_context(boundaries.standardised(lambda: has_started))
+        for sticks in find_variational(model, Sticks):
+            if not (settings.depth_search and sticks._is_searchable):
+                sticks.release()  # A `DepthScheduler` may have left its own objective there.
         if settings.depth_search:
             # A resumed run goes on as it began, with stand-ins or without.
             may_copy = (
@@ -271,9 +278,6 @@ def fit(
             )
             options["course"] = course
             cleanup.callback(course.close)
-        else:
-            for sticks in learning_sticks(model):
-                sticks.release()
         run = Run(model, likelihood, settings, rows=rows, row_maps=source.row_maps, **options)
         cleanup.callback(run.close)
         units = boundaries.state_dict() if boundaries else {}
@@ -298,7 +302,13 @@ def fit(
 
 
 def predict(
-    model: nn.Module, likelihood: Likelihood, x: Any, *, num_samples: int = 100, seed: int = 0
+    model: nn.Module,
+    likelihood: Likelihood,
+    x: Any,
+    *,
+    num_samples: int = 100,
+    seed: int = 0,
+    draw_winners: bool = False,
 ) -> Any:
     """The predictive distribution for each row of `x`, mixed over sampled structures.
 
@@ -311,6 +321,7 @@ def predict(
         num_samples: The structures. For an `Ensemble` it is rounded up to a multiple of the
             members. A DUN's depths are summed over exactly, whatever it is.
         seed: Fixes them.
+        draw_winners: As in `fastsb.sample`.
 
     Examples:
         >>> net, likelihood = fastsb.models.MLP(8), fastsb.training.GaussianLikelihood()
@@ -319,4 +330,6 @@ def predict(
         torch.Size([10])
     """
     _check_pair(model, likelihood)
-    return predictive(model, likelihood, as_inputs("x", x, model), num_samples, seed)
+    x, seed = as_inputs("x", x, model, may_share=True), _checks.seed(seed)
+    with drawing_winners(draw_winners, seed):
+        return predictive(model, likelihood, x, num_samples, seed)

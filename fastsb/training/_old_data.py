@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fastsb._container import Header, Tensors, fingerprint
-from fastsb.nn import AdaptiveDepth, find_variational, learning_sticks, members_of, row_tensors
+from fastsb.nn import AdaptiveDepth, find_variational, members_of, row_tensors, searchable_sticks
 from fastsb.training._optimizer import MASTER_SUFFIX
 from fastsb.training._reader import Reader, set_epoch
 from fastsb.training._regression import GaussianLikelihood
@@ -86,7 +86,7 @@ def old_stacks(header: Header, model: nn.Module) -> Iterator[None]:
 
 def predates_held_out_rows(header: Header, model: nn.Module) -> bool:
     """Up to format 3, no rows were held out from a model without learning sticks."""
-    return header["version"] < 4 and not learning_sticks(model)
+    return header["version"] < 4 and not searchable_sticks(model)
 
 
 def _upgrade_search(header: Header, tensors: Tensors, run: Run, source: Source) -> None:

@@ -21,7 +21,7 @@ def _backend(group: list[ParamState]) -> Any:
     return found.pop() if len(found) == 1 else reference
 
 
-def _treatments(root: nn.Module) -> dict[Tensor, tuple[float, float]]:
+def _treatments(root: nn.Module, decay_all: bool = False) -> dict[Tensor, tuple[float, float]]:
     """Return each learning parameter's multiples of the learning rate and of the weight decay."""
     special = {p: k for m in find_variational(root) for p, k in m.lr_multipliers().items()}
     slow = {
@@ -32,7 +32,8 @@ def _treatments(root: nn.Module) -> dict[Tensor, tuple[float, float]]:
         packed = isinstance(module, ResidualLayers) and module.packed
         for p in module.parameters(recurse=False):
             if p.requires_grad and p not in found:
-                decays, share = p.dim() - packed >= 2 and p not in special, slow.get(p, 1.0)
+                decays = decay_all or (p.dim() - packed >= 2 and p not in special)
+                share = slow.get(p, 1.0)
                 found[p] = special.get(p, 1) * share, decays / share
     return found
 
@@ -71,7 +72,7 @@ class LayerwiseOptimizer:
     keep their weights, moments and counts. Reading that depth from the gradients makes it the
     maximum over whatever was added into them: samples, accumulation steps or processes.
 
-    Weight decay applies to matrices and filters, not to biases, gains, sticks or noise scales.
+    Unless `decay_all` is set, weight decay applies only to matrices and filters.
 
     An update is often smaller than the gap between two half-precision numbers. So such a parameter
     has a master copy in float32, which takes the updates and is rounded into the parameter.
@@ -84,11 +85,13 @@ class LayerwiseOptimizer:
         weight_decay: float,
         momentum: float,
         held: Collection[Tensor] = (),
+        *,
+        decay_all: bool = False,
     ) -> None:
         """The `held` parameters are left alone, as frozen ones are."""
         adam, self._weight_decay = kind == "adamw", weight_decay
         self._rule = UpdateRule(adam, beta1=0.9 if adam else momentum, beta2=0.999 * adam, eps=1e-8)
-        self._treatments = _treatments(root)
+        self._treatments = _treatments(root, decay_all)
         learning = self._treatments.keys() - held
         names = {p: name for name, p in root.named_parameters() if p in learning}
         self.parameters, self._states = list[Tensor](names), dict[str, ParamState]()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastsb._checks import InvalidSticksError
 from fastsb._graph import UnsupportedError
-from fastsb.nn import Annealing, Inputs, count_rows, learning_sticks, members_of
+from fastsb.nn import Annealing, Inputs, count_rows, members_of, searchable_sticks
 from fastsb.training._batch_norm import small_batch_limit
 from fastsb.training._course import Course
 from fastsb.training._cross_fit import JoinedMembers
@@ -136,9 +136,10 @@ class Run:
         self._members = split_into_members(trained, likelihood, course.stand_ins if course else [])
         self._row_maps = row_maps
         rule = settings.optimizer, settings.weight_decay, settings.momentum
-        held = [p for sticks in learning_sticks(model) if course for p in sticks.parameters()]
+        held = [p for sticks in searchable_sticks(model) if course for p in sticks.parameters()]
         self._optimizers = [
-            LayerwiseOptimizer(member.root, *rule, held) for member in self._members
+            LayerwiseOptimizer(member.root, *rule, held, decay_all=settings.decay_all)
+            for member in self._members
         ]
         self.generators = Generators(self.modules, next(model.parameters()).device, seed)
         self.reset_best_weights()

@@ -8,7 +8,7 @@ from fastsb import _checks
 
 DEFAULT_STEPS = 3000
 _SCHEDULES = ("cosine", "constant")
-_OPTIONAL = ("kl_weight", "kl_warmup", "temperature", "depth_search")
+_OPTIONAL = ("kl_weight", "kl_warmup", "temperature", "depth_search", "decay_all")
 
 
 @dataclass(kw_only=True)
@@ -28,6 +28,7 @@ class Settings:
     kl_warmup: float = 0.0
     temperature: tuple[float, float] | None = None
     depth_search: bool = False
+    decay_all: bool = False
 
     def __post_init__(self) -> None:
         self.epochs = _checks.integer("epochs", self.epochs)
@@ -35,6 +36,7 @@ class Settings:
         self.optimizer = _checks.choice("optimizer", self.optimizer, ("adamw", "sgd"))
         self.lr = _checks.positive("lr", self.lr)
         self.weight_decay = _checks.number("weight_decay", self.weight_decay, 0.0)
+        self.decay_all = _checks.boolean("decay_all", self.decay_all)
         self.momentum = _checks.number("momentum", self.momentum, 0.0, 1.0)
         self.schedule = _checks.choice("schedule", self.schedule, _SCHEDULES)
         if self.patience is not None:

@@ -4,6 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,10 +13,20 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._container import fingerprint
-from fastsb.nn import Inputs, count_rows, row_lists, row_tensors, sample_outputs, take_rows
-from fastsb.training._data import as_inputs, count_batches
+from fastsb.nn import (
+    Inputs,
+    OutputRows,
+    count_rows,
+    row_lists,
+    row_tensors,
+    sample_outputs,
+    shared_tensors,
+    take_rows,
+)
+from fastsb.training._data import as_inputs, as_tensor, count_batches
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._model_identity import PROBE_ROWS
+from fastsb.training._positions import IGNORED
 from fastsb.training._repeats import Groups, as_groups, assign_folds, groups_of_copies, split_rows
 from fastsb.training._replicas import Replicas
 from fastsb.training._row_hashes import Pair, RecordedPasses, hash_items, hash_pair
@@ -25,9 +36,36 @@ from fastsb.training._units import Units
 if TYPE_CHECKING:
     from fastsb.training._reader import Reader
 
-FEWEST_ROWS_TO_SEARCH = 10
+DEFAULT_BATCH_SIZE, FEWEST_ROWS_TO_SEARCH = 128, 10
 _SAMPLE_BATCHES, _MOST_TURNS = 31, 4
 _CPU = torch.device("cpu")
+
+
+@contextmanager
+def _explaining_dependent_rows(x: Inputs) -> Iterator[None]:
+    """Name the remedy if a model fails on a few rows of inputs that look like a graph's."""
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        rows = count_rows(x)
+        is_square = any(part.shape == (rows, rows) for part in row_tensors(x)[1:])
+        if isinstance(x, OutputRows) or not (is_square or shared_tensors(x)):
+            raise
+        raise ValueError(
+            f"the model must run on any rows of x, and failed on two ({error}). If the rows depend "
+            "on each other, as the nodes of a graph do, pass fastsb.Shared(x)"
+        ) from error
+
+
+def _labelled_rows(name: str, x: OutputRows, y: Inputs) -> Pair:
+    """Leave out the rows whose class is ignored. The likelihood checks any other targets."""
+    classes = None if isinstance(y, tuple | Mapping) else as_tensor(name, y)
+    if classes is None or classes.is_floating_point() or classes.shape != x.numbers.shape:
+        return x, y
+    rows = (classes != IGNORED).nonzero()[:, 0]
+    if not len(rows):
+        raise ValueError(f"{name} must hold some class other than {IGNORED}, got none")
+    return take_rows(x, rows), classes[rows]
 
 
 class PairChecker:
@@ -40,18 +78,22 @@ class PairChecker:
         self.model, self._likelihood, self.prefix, self._units = model, likelihood, prefix, units
         self.draws: Any = None
 
-    def __call__(self, x: Any, y: Any) -> Pair:
+    def __call__(self, x: Any, y: Any, *, may_share: bool = False) -> Pair:
         model, prefix = self.model, self.prefix
-        x = as_inputs(f"{prefix}x", x, model)
+        x = as_inputs(f"{prefix}x", x, model, may_share=may_share)
         rows, first = count_rows(x), row_tensors(x)[0]
         if rows == 0:
             raise ValueError(
                 f"{prefix}x must have at least one row, got shape {tuple(first.shape)}"
             )
+        if isinstance(x, OutputRows):
+            x, y = _labelled_rows(f"{prefix}y", x, y)
+            rows = count_rows(x)
         if self.draws is None:
             with restoring_generators(model, first.device):
                 few, select = take_rows(x, slice(2)), self._likelihood._select
-                self.draws = sample_outputs(model, few, 1, seed=0, select=select)
+                with _explaining_dependent_rows(x):
+                    self.draws = sample_outputs(model, few, 1, seed=0, select=select)
             self._likelihood._adapt(self.draws, y)
             self._likelihood._check_model(model, x, self.draws)
         y = self._likelihood._targets(f"{prefix}y", y, self.draws)
@@ -273,7 +315,11 @@ class ArraySource(IndexedSource):
         replicas: Replicas,
         groups: ArrayLike | None = None,
     ) -> None:
-        self.example = self._x, self._y = check(x, y)
+        self.example = self._x, self._y = check(x, y, may_share=True)
+        if isinstance(self._x, OutputRows):
+            # A step runs the model on everything, so a smaller batch would save no time.
+            batch_size = count_rows(self._x) if batch_size == DEFAULT_BATCH_SIZE else batch_size
+            groups = None if groups is None else as_groups(groups, len(y))[self._x.numbers.cpu()]
         super().__init__(count_rows(self._x), batch_size, replicas, groups)
         self._device, self._draws = row_tensors(self._x)[0].device, check.draws
 
@@ -319,12 +365,20 @@ class ArraySource(IndexedSource):
         return take_rows(self._x, slice(0, step * PROBE_ROWS, step))
 
 
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout is torch.strided:
+        return [tensor]
+    coordinates = tensor.to_sparse_coo().coalesce()
+    return [coordinates.indices(), coordinates.values()]
+
+
 def array_identity(pair: Pair, draws: Any) -> list[Tensor]:
     """Targets count in the dtype of the model's outputs, as they have in every checkpoint."""
     dtype = row_tensors(draws)[0].dtype
     targets = (y.to(dtype) if y.is_floating_point() else y for y in row_tensors(pair[1]))
     lists = (torch.from_numpy(hash_items(items)) for part in pair for items in row_lists(part))
-    return [*row_tensors(pair[0]), *targets, *lists]
+    shared = (part for tensor in shared_tensors(pair[0]) for part in _dense_parts(tensor))
+    return [*row_tensors(pair[0]), *targets, *lists, *shared]
 
 
 def data_identity(tensors: list[Tensor], source: Source, dataset_size: int) -> str:

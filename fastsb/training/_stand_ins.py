@@ -13,10 +13,10 @@ from fastsb.nn import (
     Ensemble,
     Sticks,
     copy_of,
-    learning_sticks,
     members_of,
     row_tensors,
     sample_outputs,
+    searchable_sticks,
     takes_num_samples,
     trace_call,
 )
@@ -79,7 +79,7 @@ def make_stand_ins(model: nn.Module, source: Source) -> list[StandIn]:
         return []
     if not _is_cheap_to_copy(model, source):
         return []
-    members, sticks, stand_ins = members_of(model), learning_sticks(model), []
+    members, sticks, stand_ins = members_of(model), searchable_sticks(model), []
     originals = (members[i % len(members)] for i in range(_FOLDS * _MEMBERS))
     copies = (_copy_without_hooks(original, sticks) for original in originals)
     for held_out, row_map in source.folds(_FOLDS):

@@ -38,7 +38,7 @@ class Validation:
             )
         else:
             _checks.xy_pair("validation", data)
-            self._pair = check(*data)
+            self._pair = check(*data, may_share=True)
             self.identity = array_identity(self._pair, check.draws)
 
     def read(self) -> Iterator[Pair]:

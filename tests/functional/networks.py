@@ -286,7 +286,14 @@ class Graph(Case):
 
         def sticks(layers):
             stick, cap = choice([(SATURATED, 1.0), (UNSATURATED, 1.0), (SATURATED, 0.6)])
-            return self.sticks(layers, choice([0, 2]), stick, choice([(), (0.5, 90.0, 1)]), cap)
+            masks = self.sticks(layers, choice([0, 2]), stick, choice([(), (0.5, 90.0, 1)]), cap)
+            by_stick = (
+                tuple(1.0 + k for k in range(layers)),
+                tuple(2.0 / (1 + k) for k in range(layers)),
+            )
+            # These do not use `choice`, whose stream decides the rest of the network.
+            prior, floor = by_stick if last % 2 else masks.prior, 0.01 * (width % 3 == 0)
+            return masks._replace(prior=prior, softplus_floor=floor)
 
         def rates(*shape, mean):
             return self.learn(mean + 0.3 * torch.randn(shape))

@@ -138,7 +138,7 @@ def test_it_is_stored_and_copied_whole(name, tmp_path):
 @pytest.mark.parametrize("name", ["MLP", pytest.param("plain", marks=pytest.mark.full)])
 def test_onnx(name, samples, tmp_path):
     model, path = trained(name)[0], tmp_path / "ensemble.onnx"
-    for sticks in fastsb.nn.learning_sticks(model):
+    for sticks in fastsb.nn.searchable_sticks(model):
         sticks.settle(2, 0.7)
     fastsb.export_onnx(model, path, num_samples=samples)
     (outputs,) = open_session(path.read_bytes()).run(None, {"input": X[:7].numpy()})

@@ -160,6 +160,6 @@ class NetworkLoss:
             get_num_threads(),
         )
         if len(terms) < count and all(math.isfinite(nll + kl) for nll, kl in terms[-1:]):
-            pairs = [(m.log_a.detach().exp(), m.log_b.detach().exp()) for m in self._sticks]
+            pairs = [[log.detach().exp() for log in masks.logs()] for masks in self._sticks]
             raise InvalidSticksError(*map(torch.cat, zip(*pairs, strict=True)))
         return terms

@@ -344,15 +344,18 @@ class FlatNetwork:
         match masks := op.masks:
             case ops.StickMasks():
                 _require(0 < masks.max_keep_rate <= 1, "a keep rate that is a probability")
+                alphas, betas = (v if isinstance(v, tuple) else (v,) for v in masks.prior)
+                _require(len(alphas) == len(betas) in (1, layers), "a prior for each stick")
                 return self._append_masks(
                     "sticks",
                     layers,
                     width,
-                    [(masks.log_a, layers), (masks.log_b, layers)],
+                    [(masks.raw_a, layers), (masks.raw_b, layers)],
                     temperature=masks.temperature,
                     rate=masks.max_keep_rate,
-                    alpha=masks.prior[0],
-                    beta=masks.prior[1],
+                    prior_alpha=alphas,
+                    prior_beta=betas,
+                    softplus_floor=masks.softplus_floor,
                     **masks.objective._asdict(),
                 )
             case ops.BernoulliMasks():
@@ -374,7 +377,7 @@ class FlatNetwork:
         layers: int,
         width: int,
         arrays: Sequence[_Array] = (_ABSENT, _ABSENT),
-        **fields: float,
+        **fields: float | tuple[float, ...],
     ) -> int:
         addresses = [self.address(*array) for array in arrays]
         addresses += [self.gradient_address(tensor) for tensor, _ in arrays]

@@ -20,6 +20,6 @@ from fastsb.kernels.reference._mixture import mixture_interval
 from fastsb.kernels.reference._network import network, network_loss, residual_scale_nll
 from fastsb.kernels.reference._relaxed import concrete, gumbel
 from fastsb.kernels.reference._stack import activate, member_stacks, stack, track
-from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
+from fastsb.kernels.reference._sticks import beta_kl, kl_by_stick, size_cost, structure
 from fastsb.kernels.reference._unit_gates import unit_gates_kl, unit_sides
 from fastsb.kernels.reference._update import Update

@@ -17,7 +17,7 @@ from fastsb.kernels.network import BernoulliMasks, ConcreteMasks, IBPMasks, Mask
 from fastsb.kernels.reference._kumaraswamy import kumaraswamy
 from fastsb.kernels.reference._relaxed import concrete
 from fastsb.kernels.reference._stack import member_stacks, stack
-from fastsb.kernels.reference._sticks import beta_kl, size_cost, structure
+from fastsb.kernels.reference._sticks import beta_kl, kl_by_stick, size_cost, structure
 
 _CERTAIN = 1e5  # It is a + b of a stick that all but equals its mean.
 
@@ -74,7 +74,7 @@ def draw_masks(
 
     match masks:
         case StickMasks():
-            capped, logs = masks.max_keep_rate < 1, (masks.log_a, masks.log_b)
+            capped, logs = masks.max_keep_rate < 1, masks.logs()
             log_a, log_b = capped_sticks(*logs, masks.max_keep_rate) if capped else logs
             options = like.shape[2], samples, masks.temperature, False
             drawn, _ = parts.structure(
@@ -99,9 +99,13 @@ def masks_kl(
 ) -> Tensor | None:
     """Return the weighted KL term, if there is one. `weight` is that of the masked stack."""
     if isinstance(masks, StickMasks):
-        logs, terms = (masks.log_a, masks.log_b), masks.objective
-        kl = parts.beta_kl(arguments.BetaKL(*logs, True, *masks.prior, kl_weight * terms.kl_scale))
-        return kl[0] + kl_weight * size_cost(*logs, terms) if terms.layer_cost else kl[0]
+        logs, terms, (alpha, beta) = masks.logs(), masks.objective, masks.prior
+        scale = kl_weight * terms.kl_scale
+        if isinstance(alpha, tuple) or isinstance(beta, tuple):
+            kl = scale * kl_by_stick(*logs, masks.prior).sum()
+        else:
+            kl = parts.beta_kl(arguments.BetaKL(*logs, True, alpha, beta, scale))[0]
+        return kl + kl_weight * size_cost(*logs, terms) if terms.layer_cost else kl
     if isinstance(masks, ConcreteMasks) and weight is not None:
         return kl_weight * concrete_dropout_kl(masks.keep_logit, weight, masks.length_scale)
     if isinstance(masks, IBPMasks):

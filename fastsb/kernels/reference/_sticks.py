@@ -9,6 +9,7 @@ from torch import Tensor
 from fastsb._checks import InvalidSticksError
 from fastsb._compat import known_to_hold
 from fastsb.kernels import arguments
+from fastsb.kernels.network import Prior
 from fastsb.kernels.reference._beta import beta_logits
 from fastsb.kernels.reference._philox import uniforms
 from fastsb.kernels.reference._relaxed import binary
@@ -55,10 +56,26 @@ def size_cost(log_a: Tensor, log_b: Tensor, terms: arguments.SticksObjective) ->
     return terms.layer_cost * keep_rates[terms.free_layers :].sum()
 
 
+def _beta_kl(
+    a: Tensor, b: Tensor, alpha: Tensor | float, beta: Tensor | float, log_norm: Tensor | float
+) -> Tensor:
+    """`log_norm` is the logarithm of the prior's Beta function."""
+    posterior, both = a.lgamma() + b.lgamma() - (a + b).lgamma(), (a + b).digamma()
+    slopes = a.digamma() - both, b.digamma() - both
+    return log_norm - posterior + (a - alpha) * slopes[0] + (b - beta) * slopes[1]
+
+
 def beta_kl(args: arguments.BetaKL) -> tuple[Tensor]:
     a, b, logs, alpha, beta, weight = args
     x, y = _checked(a.exp(), b.exp()) if logs else _checked(a, b)
-    prior = math.lgamma(alpha) + math.lgamma(beta) - math.lgamma(alpha + beta)
-    posterior, both = x.lgamma() + y.lgamma() - (x + y).lgamma(), (x + y).digamma()
-    kl = prior - posterior + (x - alpha) * (x.digamma() - both) + (y - beta) * (y.digamma() - both)
+    log_norm = math.lgamma(alpha) + math.lgamma(beta) - math.lgamma(alpha + beta)
+    kl = _beta_kl(x, y, alpha, beta, log_norm)
     return ((kl if weight is None else weight * kl.sum()).to(a.dtype),)
+
+
+def kl_by_stick(log_a: Tensor, log_b: Tensor, prior: Prior) -> Tensor:
+    """Return each stick's KL divergence (K,), also from a prior that differs between the sticks."""
+    a, b = _checked(log_a.exp(), log_b.exp())
+    alpha, beta = a.new_tensor(prior)
+    log_norm = alpha.lgamma() + beta.lgamma() - (alpha + beta).lgamma()
+    return _beta_kl(a, b, alpha, beta, log_norm).to(log_a.dtype)
