@@ -19,16 +19,23 @@ from fastsb.experiments.findings import (
     Results,
     Table,
     grouped,
+    in_every_setting,
     not_run,
 )
 from fastsb.experiments.runner import Job, Record, Store
 from fastsb.experiments.studies import STUDIES
+from fastsb.experiments.studies.synthetic_protocol import AUTHORS_CODE
 
 
 class Claim(NamedTuple):
     source: str
     statement: str
     outcome: Outcome
+
+    @property
+    def is_implied(self) -> bool:
+        """Return True if the supplement does not state the claim."""
+        return "implied" in self.source
 
 
 class Reading(NamedTuple):
@@ -60,17 +67,21 @@ def _ready(results: Results, by_group: bool, sufficient: str | None = None) -> R
     }
 
 
-def _results(jobs: list[Job], store: Store) -> Results:
+def _results(jobs: list[Job], preset: str, store: Store) -> Results:
     results: Results = {job.label: {} for job in jobs}
     for job in jobs:
         if record := store.records.get(job.name):
-            results[job.label][job.seed] = record["result"] | {"job_seconds": record["seconds"]}
+            results[job.label][job.seed] = record["result"] | {
+                "job_seconds": record["seconds"],
+                "preset": preset,
+            }
     return results
 
 
 def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
     results, defaults = (
-        _results([job for job in jobs if job.defaults is own], store) for own in (False, True)
+        _results([job for job in jobs if job.defaults is own], preset, store)
+        for own in (False, True)
     )
     counts = sorted({len(runs) for runs in results.values()})
     seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
@@ -94,6 +105,16 @@ def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Rea
     return Reading(progress, claims, findings.tables, findings.plots)
 
 
+def _agreeing_with(main: Reading, script: Reading) -> Reading:
+    """Leave open each claim on which the supplement's settings and the script's disagree."""
+    setting, claims = "whether the supplement or the authors' script is followed", []
+    for claim, other in zip(main.claims, script.claims, strict=True):
+        is_decided = claim.outcome.holds is not None and other.outcome.ran
+        joined = in_every_setting([claim.outcome, other.outcome], setting)
+        claims.append(claim._replace(outcome=joined) if is_decided else claim)
+    return main._replace(claims=claims)
+
+
 def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
     module = import_module(f"fastsb.experiments.findings.{name}")
     readings = {
@@ -106,6 +127,8 @@ def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
         if job.name in store.failures
     ]
     main, departures = readings.pop(""), module.departures(preset)
+    if AUTHORS_CODE in readings:
+        main = _agreeing_with(main, readings[AUTHORS_CODE])
     return Section(
         name, module, main, follow_ups=readings, departures=departures, failures=failures
     )
@@ -128,8 +151,10 @@ def provenance(records: list[Record]) -> list[str]:
     ]
 
 
-def count_verdicts(sections: list[Section]) -> Counter[str]:
-    return Counter(claim.outcome.verdict for part in sections for claim in part.main.claims)
+def count_verdicts(sections: list[Section], *, implied: bool = False) -> Counter[str]:
+    """Count the claims that the papers make, or else those that we take to be implied."""
+    claims = (claim for part in sections for claim in part.main.claims)
+    return Counter(claim.outcome.verdict for claim in claims if claim.is_implied == implied)
 
 
 def write_report(preset: str, plans: dict[str, list[Job]], store: Store) -> Path:

@@ -13,4 +13,4 @@ results go to `add_defaults(tables, results, defaults)`, which gives each table 
 
 from fastsb.experiments.findings._comparisons import grouped
 from fastsb.experiments.findings._content import Findings, Outcome, Plot, Results, Table, not_run
-from fastsb.experiments.findings._statistics import RULES
+from fastsb.experiments.findings._statistics import RULES, in_every_setting

@@ -66,7 +66,7 @@ def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
     if len(ours) < 2:
         return ONE_SEED
     cases: list[bool | None] = []
-    lines, places = [], []
+    lines, behind = [], list[str]()
     for key, name in scores.items():
         each = {rival: no_worse(ours, runs, key) for rival, runs in rivals.items()}
         means = sorted(abs(column(runs, key).mean()) for runs in rivals.values())
@@ -80,8 +80,8 @@ def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
             + "."
         )
         cases += each.values()
-        places.append(f"{place} in {name}")
-    number = f"place {', '.join(places)} (of {len(rivals) + 1})"
+        behind += ahead
+    number = f"clearly behind {', '.join(dict.fromkeys(behind)) or 'none'}"
     return Outcome(all_hold(cases)[0], " ".join(lines), number)
 
 

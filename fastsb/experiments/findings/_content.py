@@ -13,6 +13,10 @@ def first(runs: Runs) -> dict[str, Any]:
     return next(iter(runs.values()))
 
 
+def preset_of(runs: Runs) -> str:
+    return first(runs).get("preset", "paper")
+
+
 class Table(NamedTuple):
     caption: str
     header: list[str]
@@ -41,6 +45,15 @@ class Outcome(NamedTuple):
         if self.holds is None:
             return "inconclusive" if self.ran else "not run"
         return "reproduced" if self.holds else "not reproduced"
+
+    def turning_on(self, setting: str) -> "Outcome":
+        """Return the outcome as inconclusive, with the setting that decides it."""
+        evidence = f"{self.evidence} The verdict turns on {setting}."
+        return Outcome(None, evidence, f"{self.number}; turns on {setting}")
+
+    def unless_caused_by(self, setting: str | None) -> "Outcome":
+        """A claim is not refuted by a run in which this setting departs from the authors'."""
+        return self.turning_on(setting) if setting and self.holds is False else self
 
 
 def not_run(reason: str) -> Outcome:

@@ -1,7 +1,7 @@
 """What the findings of the image studies share: their departures, and their table of scores."""
 
 from fastsb.experiments.findings._comparisons import TITLES, Group
-from fastsb.experiments.findings._content import DEFAULTS, Results, Runs, Table
+from fastsb.experiments.findings._content import DEFAULTS, Outcome, Results, Runs, Table, preset_of
 from fastsb.experiments.findings._statistics import cell, percent
 from fastsb.experiments.studies import PUBLISHED_SCALE
 
@@ -12,6 +12,8 @@ def departures(preset: str) -> list[str]:
     always = [
         "AdamW, K = 10 and the prior (1.1, 10) are those of the authors' code. The supplement "
         "gives no number of epochs, no K and no prior for images.",
+        "The sticks, their start, the initialisation and the input layer are fastsb's. The mnist "
+        "study has the authors'.",
         "Every method that samples predicts with 10 samples. ECE has 15 bins.",
     ]
     if preset in PUBLISHED_SCALE:
@@ -23,6 +25,13 @@ def departures(preset: str) -> list[str]:
         "has 0.5 for images. Four sticks start open.",
         *always,
     ]
+
+
+def fair_to_the_authors(outcomes: list[Outcome], results: Results) -> list[Outcome]:
+    """Return the outcomes without the refutations that come from runs below the published size."""
+    is_full_size = preset_of(next(filter(None, results.values()))) in PUBLISHED_SCALE
+    setting = None if is_full_size else "our narrower networks, shorter training and open start"
+    return [outcome.unless_caused_by(setting) for outcome in outcomes]
 
 
 def scores(runs: Runs) -> list[str]:

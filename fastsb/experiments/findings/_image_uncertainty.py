@@ -6,12 +6,20 @@ from matplotlib.figure import Figure
 from fastsb.experiments.findings._comparisons import TITLES, Group, derived, matches
 from fastsb.experiments.findings._content import Outcome, Runs, Table, first
 from fastsb.experiments.findings._published import AUROC, NAMES
-from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, exceeds, means, spread
+from fastsb.experiments.findings._statistics import (
+    NO_RESULTS,
+    all_hold,
+    cell,
+    clearly_above,
+    column,
+    exceeds,
+    reaches,
+    spread,
+)
 from fastsb.experiments.studies.inspection import REJECTED
 
 CLAIMS = [
-    ("E.6", "On MNIST against Fashion-MNIST the method reaches the AUROC of Table 6."),
-    ("E.6", "There it matches or beats the single networks of Table 6."),
+    ("E.6", "On MNIST its AUROC matches or beats those of the single networks of Table 6."),
     ("E.6", "On CIFAR-10 against SVHN it reaches the AUROC of Table 6."),
     ("E.6", "There the ensemble rejects best, and the method beats DUN at high rejection rates."),
 ]
@@ -22,11 +30,11 @@ def measured(groups: dict[str, Group]) -> dict[str, Group]:
     return {name: group for name, group in groups.items() if "auroc" in first(group["adaptive"])}
 
 
-def _reaches(name: str, runs: Runs) -> Outcome:
+def reaches_table_6(name: str, runs: Runs) -> Outcome:
     mean, deviation = AUROC[name, "adaptive"]
-    holds = bool(column(runs, "auroc").mean() >= mean - deviation) if len(runs) > 1 else None
+    holds = reaches(column(runs, "auroc"), mean, deviation)
     evidence = f"{cell(runs, 'auroc', 3)}, against {mean} ± {deviation} published."
-    return Outcome(holds, evidence, f"{means([runs], 'auroc', 3)} against {mean} ± {deviation}")
+    return Outcome(holds, evidence, f"{cell(runs, 'auroc', 3)} against {mean} ± {deviation}")
 
 
 def _rejects(group: Group) -> Outcome:
@@ -35,8 +43,10 @@ def _rejects(group: Group) -> Outcome:
     group = derived(group, "high", lambda run: np.array(run["rejection"])[high].mean())
     best = max(group, key=lambda method: column(group[method], "area").mean())
     ours, theirs = group["adaptive"], group["dun"]
+    is_beaten = clearly_above(group[best], group["ensemble"], "area")
+    leads = True if best == "ensemble" else False if is_beaten else None
     return Outcome(
-        best == "ensemble" and exceeds(ours, theirs, "high") if len(ours) > 1 else None,
+        all_hold([leads, exceeds(ours, theirs, "high")])[0],
         f"{NAMES[best]} has the highest curve. With half or more rejected, the method's accuracy "
         f"is {cell(ours, 'high', 3)} and DUN's {cell(theirs, 'high', 3)}.",
         f"best: {NAMES[best]}",
@@ -45,14 +55,14 @@ def _rejects(group: Group) -> Outcome:
 
 def outcomes(groups: dict[str, Group]) -> list[Outcome]:
     """Of the groups that are measured and trained enough."""
-    digits, colour = [NO_RESULTS] * 2, [NO_RESULTS] * 2
+    digits, colour = [NO_RESULTS], [NO_RESULTS] * 2
     if group := groups.get("mnist"):
         group = derived(group, "missed", lambda run: 1 - run["auroc"])
         rivals = {NAMES[method]: group[method] for method in _SINGLE}
         ours = group["adaptive"]
-        digits = [_reaches("mnist", ours), matches(ours, rivals, {"missed": "1 - AUROC"})]
+        digits = [matches(ours, rivals, {"missed": "1 - AUROC"})]
     if group := groups.get("cifar10"):
-        colour = [_reaches("cifar10", group["adaptive"]), _rejects(group)]
+        colour = [reaches_table_6("cifar10", group["adaptive"]), _rejects(group)]
     return digits + colour
 
 

@@ -18,8 +18,11 @@ RULES = (
     "behind. Either fails on a clear gap of over 10%, and is otherwise inconclusive. So is a "
     "comparison that is undertrained: one baseline is run again for twice the epochs, and this "
     "cuts its validation error by over half a point, or its r_W by over a third. A better "
-    "log-likelihood is refuted if its interval ends below 0.05 nats. Verdicts rest on the papers' "
-    "methods alone, and never on the rows with fastsb's defaults."
+    "log-likelihood is refuted if its interval ends below 0.05 nats. A published figure counts "
+    "with its own spread. No claim is refuted by a run that is shorter or smaller than the "
+    "authors', and a verdict that turns on a setting which the supplement leaves open is "
+    "inconclusive. Verdicts rest on the papers' methods alone, and never on the rows with "
+    "fastsb's defaults."
 )
 
 
@@ -61,9 +64,44 @@ def margin(differences: np.ndarray) -> float:
     return float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
 
 
-def clearly_above(a: Runs, b: Runs, key: str) -> bool:
-    differences = paired(a, b, key)
+def at_most(values: np.ndarray, limit: float) -> bool | None:
+    """Return whether their mean is within the limit, or None if its interval holds the limit."""
+    mean, noise = values.mean(), margin(values)
+    return True if mean + noise <= limit else False if mean - noise > limit else None
+
+
+def clearly_positive(differences: np.ndarray) -> bool:
     return len(differences) > 1 and bool(differences.mean() > margin(differences))
+
+
+def clearly_above(a: Runs, b: Runs, key: str) -> bool:
+    return clearly_positive(paired(a, b, key))
+
+
+def as_likely(ours: Runs, theirs: Runs) -> bool | None:
+    """Return whether our log-likelihood is at most a negligible amount behind."""
+    return at_most(paired(theirs, ours, "log_likelihood"), _NEGLIGIBLE_NATS)
+
+
+def reaches(values: np.ndarray, published: float, deviation: float) -> bool | None:
+    """Return whether a score that is better higher reaches a published mean and deviation.
+
+    It does if its mean is within that deviation. It does not only if the gap is beyond the noise of
+    both sides, where the published deviation counts in full, as its number of runs is unknown.
+    """
+    if len(values) < 2:
+        return None
+    gap = published - values.mean()
+    if gap <= deviation:
+        return True
+    return False if gap > math.hypot(margin(values), 2 * deviation) else None
+
+
+def in_every_setting(outcomes: Iterable[Outcome], setting: str) -> Outcome:
+    """Join one claim's outcomes under several values of an open setting. The first leads."""
+    leading, *others = outcomes
+    verdicts = {outcome.holds for outcome in (leading, *others)}
+    return leading.turning_on(setting) if False in verdicts and len(verdicts) > 1 else leading
 
 
 def more_likely(a: Runs, b: Runs) -> bool | None:

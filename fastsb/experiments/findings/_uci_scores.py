@@ -46,10 +46,14 @@ def shared_splits(results: Results) -> Sets:
     return sets
 
 
+def _with_fitted_scores(runs: Runs) -> Runs:
+    return {split: run | run[FITTED] for split, run in runs.items()}
+
+
 def with_fitted_noise(sets: Sets) -> Sets:
     """Of the sets whose runs all have such scores."""
     return {
-        name: {method: part(runs, FITTED) for method, runs in methods.items()}
+        name: {method: _with_fitted_scores(runs) for method, runs in methods.items()}
         for name, methods in sets.items()
         if all(FITTED in run for runs in methods.values() for run in runs.values())
     }

@@ -14,12 +14,21 @@ from fastsb.experiments.findings._content import (
     Outcome,
     Plot,
     Results,
+    Runs,
     Table,
     first,
     not_run,
 )
 from fastsb.experiments.findings._published import VGG
-from fastsb.experiments.findings._statistics import NO_RESULTS, cell, column, percent
+from fastsb.experiments.findings._statistics import (
+    NO_RESULTS,
+    all_hold,
+    at_most,
+    cell,
+    column,
+    no_worse,
+    percent,
+)
 from fastsb.experiments.studies import PUBLISHED_SCALE
 from fastsb.experiments.studies.compression import SCALES
 
@@ -29,19 +38,18 @@ ABOUT = (
     "The experiments of Panousis, Chatzis and Theodoridis (2019). Every method trains for the same "
     "epochs on the first 90% of the training images. The rest choose its pruning threshold, at a "
     "cost of at most 0.2 points of error, and it is then fine-tuned and rounded. Only VGG's "
-    "figures are in that supplement, so the claims for the other networks are implied. SB-LWTA "
+    "figures are in that supplement, and the tradeoff study compares whole curves. SB-LWTA "
     "drops single connections and the baselines whole units, so at the same r_W a baseline's "
     "network is the smaller dense one. These networks infer no depth, and so have no row with "
     "fastsb's defaults."
 )
-_NETWORKS = {"LeNet300": "LeNet-300-100", "LeNet5": "LeNet-5", "CifarNet": "the CIFAR ConvNet"}
-_NETWORKS["VGG"] = "VGG"
-_NAMES = {"sb_lwta_2": "SB-LWTA-2", "sb_lwta_4": "SB-LWTA-4", "sb_relu": "SB-ReLU"}
-_BASELINES = {"vibnet": "VIBNet", "bc_gnj": "BC-GNJ", "bc_ghs": "BC-GHS"}
-_NAMES |= _BASELINES
-_MATCHES = "On {} SB-LWTA-2 matches or beats the three baselines in error, r_W and bits."
+NETWORKS = {"LeNet300": "LeNet-300-100", "LeNet5": "LeNet-5", "CifarNet": "the CIFAR ConvNet"}
+NETWORKS["VGG"] = "VGG"
+NAMES = {"sb_lwta_2": "SB-LWTA-2", "sb_lwta_4": "SB-LWTA-4", "sb_relu": "SB-ReLU"}
+BASELINES = {"vibnet": "VIBNet", "bc_gnj": "BC-GNJ", "bc_ghs": "BC-GHS"}
+NAMES |= BASELINES
 CLAIMS = [
-    *(("C" if name == "VGG" else "implied", _MATCHES.format(name)) for name in _NETWORKS.values()),
+    ("C", "On VGG SB-LWTA-2 matches or beats the three baselines in error, r_W and bits."),
     ("C", "On VGG it reaches the error and r_W of Table 1."),
     ("implied", "Competition does as well as ReLU units under the same prior, in error and r_W."),
     ("B", "Three exponent bits hold the weights of every SB-LWTA layer."),
@@ -67,7 +75,7 @@ def departures(preset: str) -> list[str]:
     if preset in PUBLISHED_SCALE:
         return always
     scales = SCALES[preset].items()
-    epochs = ", ".join(f"{_NETWORKS[n]} {s.epochs[0]} and {s.epochs[1]}" for n, s in scales)
+    epochs = ", ".join(f"{NETWORKS[n]} {s.epochs[0]} and {s.epochs[1]}" for n, s in scales)
     return [
         f"Training is short. Epochs, and those of fine-tuning: {epochs}.",
         "CIFAR-10 has no augmentation.",
@@ -78,11 +86,22 @@ def departures(preset: str) -> list[str]:
 
 def _reaches(group: Group) -> Outcome:
     ours, (error, kept, _) = group["sb_lwta_2"], VGG["sb_lwta_2"]
-    means = (100 * column(ours, key).mean() for key in _SCORES)
-    close = all(mean <= 1.1 * theirs for mean, theirs in zip(means, (error, kept), strict=True))
+    limits = {"error": error, "kept": kept}
+    close, _ = all_hold([at_most(100 * column(ours, key), 1.1 * limits[key]) for key in limits])
     found = f"Error {percent(ours, 'error')}% and r_W {percent(ours, 'kept')}%"
     evidence = f"{found}, against {error}% and {kept}%."
-    return Outcome(close if len(ours) > 1 else None, evidence, found.removeprefix("Error "))
+    return Outcome(close, evidence, found.removeprefix("Error "))
+
+
+def _matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
+    """A model that is behind in one of error and size, and ahead in the other, is not worse."""
+
+    def is_beaten_by(theirs: Runs) -> bool:
+        is_behind = any(no_worse(ours, theirs, key) is False for key in scores)
+        return is_behind and all(no_worse(theirs, ours, key) for key in _SCORES)
+
+    is_beaten = any(map(is_beaten_by, rivals.values()))
+    return matches(ours, rivals, scores).unless_caused_by(None if is_beaten else "the KL's weight")
 
 
 def _exponents(groups: dict[str, Group]) -> Outcome:
@@ -108,12 +127,12 @@ def _table(name: str, group: Group, note: str) -> Table:
         weights = sorted({run["kl_weight"] for run in runs.values()})
         units = [layers[0]["shape"][1], *(layer["shape"][0] for layer in layers)]
         rows.append(
-            [_NAMES[method], str(len(runs)), ", ".join(f"{weight:g}" for weight in weights)]
+            [NAMES[method], str(len(runs)), ", ".join(f"{weight:g}" for weight in weights)]
             + [percent(runs, key) for key in ("unpruned_error", "error", "kept")]
             + [cell(runs, "mean_bits", 1), "-".join(map(str, units))]
             + ["/".join(str(layer[key]) for layer in layers) for key in ("bits", "precision")]
         )
-    title = _NETWORKS[name].removeprefix("the ")
+    title = NETWORKS[name].removeprefix("the ")
     caption = f"{title}, on the test images. The last three columns are of one seed. {note}"
     header = ["Method", "Seeds", "KL weight", "Error unpruned, %", "Error, %", "r_W, %"]
     header += ["Bits a weight", "Inputs and units", "Bits by layer", "Of which precision"]
@@ -121,7 +140,7 @@ def _table(name: str, group: Group, note: str) -> Table:
 
 
 def _published() -> Table:
-    rows = [[_NAMES[method], *map(str, figures)] for method, figures in VGG.items()]
+    rows = [[NAMES[method], *map(str, figures)] for method, figures in VGG.items()]
     header = ["Method", "Error, %", "r_W, %", "Bit precision"]
     return Table("Table 1 as published, for VGG on CIFAR-10.", header, rows)
 
@@ -132,8 +151,8 @@ def _figure(groups: dict[str, Group]) -> Figure:
         axes = figure.add_subplot(1, len(groups), i + 1)
         for method, runs in group.items():
             points = (100 * column(runs, key) for key in ("kept", "error"))
-            axes.plot(*points, "s" if method in _BASELINES else "o", label=_NAMES[method])
-        title = _NETWORKS[name].removeprefix("the ")
+            axes.plot(*points, "s" if method in BASELINES else "o", label=NAMES[method])
+        title = NETWORKS[name].removeprefix("the ")
         axes.set(title=title, xlabel="weights kept, %", ylabel="test error, %", xlim=(0, None))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
     return figure
@@ -145,16 +164,16 @@ def read(results: Results) -> Findings:
     def against_baselines(name: str) -> Outcome:
         if name not in trained:
             return unranked(name, notes)
-        if not _BASELINES.keys() <= trained[name].keys():
+        if not BASELINES.keys() <= trained[name].keys():
             return not_run("The baselines have not finished.")
-        rivals = {title: trained[name][method] for method, title in _BASELINES.items()}
-        return matches(trained[name]["sb_lwta_2"], rivals, _SCORES | {"mean_bits": "bits"})
+        rivals = {title: trained[name][method] for method, title in BASELINES.items()}
+        return _matches(trained[name]["sb_lwta_2"], rivals, _SCORES | {"mean_bits": "bits"})
 
     outcomes = [
-        *map(against_baselines, _NETWORKS),
+        against_baselines("VGG"),
         _reaches(trained["VGG"]) if "VGG" in trained else NO_RESULTS,
         together(
-            (_NETWORKS[name], matches(group["sb_lwta_2"], {"SB-ReLU": group["sb_relu"]}, _SCORES))
+            (NETWORKS[name], _matches(group["sb_lwta_2"], {"SB-ReLU": group["sb_relu"]}, _SCORES))
             for name, group in trained.items()
             if "sb_relu" in group
         ),

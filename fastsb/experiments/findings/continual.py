@@ -23,7 +23,7 @@ from fastsb.experiments.findings._statistics import (
     spread,
 )
 from fastsb.experiments.studies import WITH_DEFAULTS
-from fastsb.experiments.studies.continual import AUTHORS_STICKS, KINDS, PLAIN, TASKS
+from fastsb.experiments.studies.continual import KINDS, PLAIN, TASKS, WITH_AUTHORS_STICKS
 from fastsb.models import DROPOUTS
 
 GROUPED = True
@@ -54,7 +54,7 @@ def departures(preset: str) -> list[str]:
         "64; its source has 16",
         "Two sticks start open, and all are learned as logarithms",
     )
-    if preset in AUTHORS_STICKS:
+    if preset in WITH_AUTHORS_STICKS:
         batch = "16, as in its source"
         sticks = "Its sticks start at the prior and, like the authors', learn through a softplus"
     return [

@@ -69,4 +69,8 @@ def read(results: Results) -> Findings:
     outcomes = [together((n, rule(g)) for n, g in groups.items()) for rule in (_sooner, _ends_well)]
     table = _image_common.variants(groups, "Times are of one core, with an epoch at batch 256.")
     plot = Plot("The validation loss: the mean and the range over seeds.", _figure(groups))
-    return Findings(outcomes, {"image-samples": table}, {"image-samples": plot})
+    return Findings(
+        _image_common.fair_to_the_authors(outcomes, results),
+        {"image-samples": table},
+        {"image-samples": plot},
+    )

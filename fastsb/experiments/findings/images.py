@@ -115,7 +115,7 @@ def read(results: Results) -> Findings:
     if maps := _image_maps.figure(groups):
         caption = "What the last layer adds for the first test image: up to 12 of the maps in use."
         plots["maps"] = Plot(caption, maps)
-    return Findings(outcomes, tables, plots)
+    return Findings(_image_common.fair_to_the_authors(outcomes, results), tables, plots)
 
 
 def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:

@@ -9,8 +9,6 @@ from fastsb.experiments.findings._content import DEFAULTS, Findings, Outcome, Pl
 from fastsb.experiments.findings._statistics import (
     all_hold,
     cell,
-    column,
-    means,
     more_likely,
     paired,
     part,
@@ -21,27 +19,22 @@ TITLE = "The periodic function"
 ABOUT = (
     "One function, seen through 16, 400 and 1,600 noisy points. Each seed has data of its own. "
     "MC dropout gets the depth that the adaptive network inferred. Depths count the input layer. "
-    "They reach down to a keep rate of 0.05, and so include about two layers that only follow the "
-    "prior. SGD at a constant rate ends on a noisy step, which accounts for the wide spreads. "
+    "SGD at a constant rate ends on a noisy step, which accounts for the wide spreads. "
     + _growth.OWN_DEPTH
 )
 CLAIMS = [
-    ("C.1", "More data give more layers and more live units."),
-    ("C.1", "The three sizes give about 1, 3 and 4 layers (here: to within one layer)."),
     ("C.1", "At each size the method predicts better than dropout of the same depth."),
     ("A", "The ELBO that training raises is a lower bound on Theorem 1's BIC score."),
 ]
-_PUBLISHED_DEPTHS = (1, 3, 4)
 _COLUMNS = ("depth", 1), ("live_units", 0), ("rmse", 3), ("log_likelihood", 2), ("coverage", 2)
 
 
 def departures(preset: str) -> list[str]:
     return [
         *_growth.DEPARTURES,
-        _growth.LEARNED_NOISE,
         "Dropout's rate is chosen from the published four on 500 fresh points. Its input layer is "
         "not masked, and it has at least one residual layer.",
-        "The sizes and the published depths come from the authors' code and figure.",
+        "The sizes come from the authors' code.",
     ]
 
 
@@ -66,8 +59,6 @@ def read(results: Results) -> Findings:
         {label: part(runs, name) for label, runs in results.items()}
         for name in ("adaptive", "dropout")
     )
-    depths = [column(runs, "depth").mean() for runs in ours.values()]
-    near = all(abs(d - p) <= 1 for d, p in zip(depths, _PUBLISHED_DEPTHS, strict=True))
     wins = [more_likely(ours[label], dropout[label]) for label in ours]
     # A rare fit that misses badly moves the mean by several nats, so the median stands beside it.
     gains = [paired(ours[label], dropout[label], "log_likelihood") for label in ours]
@@ -79,13 +70,6 @@ def read(results: Results) -> Findings:
     )
     bounded = [run["elbo"] <= run["bic"] for runs in ours.values() for run in runs.values()]
     outcomes = [
-        _growth.grows(ours),
-        Outcome(
-            near,
-            f"Depths {', '.join(cell(runs, 'depth', 1) for runs in ours.values())}. Of these "
-            f"layers, {', '.join(map(_growth.mostly_on, ours.values()))} keep half their units.",
-            f"{means(ours.values(), 'depth')} layers",
-        ),
         Outcome(
             all_hold(wins)[0],
             f"Clearly better at {wins.count(True)} of {len(ours)} sizes, and too noisy to tell at "
@@ -107,7 +91,7 @@ def read(results: Results) -> Findings:
     ]
     header = ["Data", "Method", "Depth", "Units in Z", "Test RMSE", "Test log-likelihood"]
     table = Table(
-        "The noise has scale 0.1. The BIC and the ELBO are in nats, on the standardised training "
+        "The noise has scale 0.1. The BIC and the ELBO are in nats, on the training "
         "rows; all of dropout's units count in Z, and it has no KL.",
         [*header, "90% coverage", "BIC", "ELBO"],
         rows,

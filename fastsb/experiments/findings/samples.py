@@ -29,7 +29,6 @@ _COLUMNS = ("depth", 1), ("rmse", 3), ("log_likelihood", 2), ("job_seconds", 1)
 def departures(preset: str) -> list[str]:
     return [
         *_growth.DEPARTURES,
-        _growth.LEARNED_NOISE,
         "The supplement gives neither the data size nor the values of S for its Figure 16. These "
         "are the values of its image experiment.",
     ]

@@ -13,7 +13,15 @@ from fastsb.experiments.findings._content import (
     Runs,
     Table,
 )
-from fastsb.experiments.findings._statistics import cell, clearly_above, paired, part, spread
+from fastsb.experiments.findings._statistics import (
+    all_hold,
+    as_likely,
+    cell,
+    clearly_above,
+    paired,
+    part,
+    spread,
+)
 
 TITLE = "One adaptive run against a sweep"
 ABOUT = (
@@ -84,7 +92,7 @@ def read(results: Results) -> Findings:
     ratios = [winners[n][s]["seconds"] / run["seconds"] for n in ours for s, run in ours[n].items()]
     outcomes = [
         Outcome(
-            not behind,
+            all_hold([as_likely(ours[name], winners[name]) for name in ours])[0],
             f"Clearly behind on {len(behind)} of {len(ours)} sets. Its test log-likelihood less "
             f"the winner's: {', '.join(gaps)}.",
             f"{', '.join(f'{each.mean():+.2f}' for each in gains.values())} nats",

@@ -58,4 +58,8 @@ def read(results: Results) -> Findings:
     table = _image_common.variants(groups, "Times are of one core, with an epoch at batch 256.")
     plot = Plot("A dot for each seed, and a bar to their mean.", _figure(group))
     outcomes = [_unmoved(group, _SCORES), _unmoved(group, _COSTS)]
-    return Findings(outcomes, {"truncation": table}, {"truncation": plot})
+    return Findings(
+        _image_common.fair_to_the_authors(outcomes, results),
+        {"truncation": table},
+        {"truncation": plot},
+    )

@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
+from scipy import stats
 
-from fastsb.experiments.findings import _growth, _uci_scores
+from fastsb.experiments.findings import _uci_scores
 from fastsb.experiments.findings._content import (
     DEFAULTS,
     Findings,
@@ -14,10 +15,19 @@ from fastsb.experiments.findings._content import (
     Runs,
     Table,
     not_run,
+    preset_of,
 )
 from fastsb.experiments.findings._published import NAMES
-from fastsb.experiments.findings._statistics import cell, clearly_above, column, spread
+from fastsb.experiments.findings._statistics import (
+    cell,
+    clearly_above,
+    clearly_positive,
+    column,
+    in_every_setting,
+    spread,
+)
 from fastsb.experiments.findings._uci_scores import LIKELIHOOD, Sets, as_published, published, ranks
+from fastsb.experiments.studies.uci import has_published_epochs
 from fastsb.models import METHODS
 
 TITLE = "UCI regression"
@@ -38,7 +48,8 @@ CLAIMS = [
     ("E.9", "The method has the best mean rank in test RMSE (Table 8)."),
     ("E.9", "IBP dropout, stochastic depth and BAL rank last in log-likelihood (Table 7)."),
 ]
-_ROUNDING = 0.005  # of the published figures
+_ROUNDING = 0.005  # The published figures have two decimals.
+_NOISE_SCALE = "how the noise scale is set"
 
 
 def departures(preset: str) -> list[str]:
@@ -50,7 +61,8 @@ def departures(preset: str) -> list[str]:
         "adaptive method trains with 5 and is truncated at 40 layers; the baselines train with 1.",
         "The baselines' input layer is not masked. IBP dropout starts at Kumaraswamy(8, 1), and "
         "BAL's gates have temperature 0.1; the supplement gives neither.",
-        _growth.SHARED_START,
+        "The first two sticks start at Beta(8, 1) and the rest at the prior, and batch norm's gain "
+        "starts at 0.1. The supplement states neither.",
     ]
     if preset == "paper":
         return always
@@ -83,7 +95,14 @@ def _place(sets: Sets, key: str) -> int:
     return 1 + int((mean < mean[0]).sum())
 
 
+def _single_networks_differ(sets: Sets, key: str) -> float:
+    """Return the p-value of Friedman's test over the sets, for all methods but the ensemble."""
+    single = np.delete(ranks(sets, key), METHODS.index("ensemble"), axis=1)
+    return float(stats.friedmanchisquare(*single.T).pvalue) if np.ptp(single) else 1.0
+
+
 def _leads(sets: Sets, key: str) -> Outcome:
+    """The ranks are paired by set, against the baseline with the best mean rank."""
     each = ranks(sets, key)
     mean = each.mean(0)
     rival = 1 + int(mean[1:].argmin())
@@ -91,30 +110,27 @@ def _leads(sets: Sets, key: str) -> Outcome:
     above = sum(clearly_above(ours, theirs, key) for ours, theirs in pairs)
     below = sum(clearly_above(theirs, ours, key) for ours, theirs in pairs)
     wins, losses = (below, above) if key == "rmse" else (above, below)
+    lead, p_value = each[:, rival] - each[:, 0], _single_networks_differ(sets, key)
+    holds = True if clearly_positive(lead) else False if clearly_positive(-lead) else None
     return Outcome(
-        True if mean[0] < mean[rival] else False if losses > wins else None,
+        holds,
         f"Its rank over the sets is {spread(each[:, 0], 2)}, in place {_place(sets, key)} "
         f"of {len(METHODS)} (published: {as_published(key, 'rank', 'adaptive')}). The best "
         f"baseline, {NAMES[METHODS[rival]]}, has {spread(each[:, rival], 2)}; against it the "
-        f"method is clearly better on {wins} sets and clearly worse on {losses}.",
-        f"place {_place(sets, key)} of {len(METHODS)}",
+        f"method is clearly better on {wins} sets and clearly worse on {losses}. "
+        f"Friedman's test of the single networks gives p = {p_value:.2f}.",
+        f"mean rank {mean[0]:.1f}, against {mean[rival]:.1f} for {NAMES[METHODS[rival]]}; "
+        f"Friedman p = {p_value:.2f} among the single networks",
     )
 
 
 def _leads_in_likelihood(sets: Sets) -> Outcome:
-    """The verdict is on the paper's score, with the learned noise scale."""
-    outcome = _leads(sets, LIKELIHOOD)
-    if not (fitted := _uci_scores.with_fitted_noise(sets)):
-        return outcome
-    place = _place(fitted, LIKELIHOOD)
-    return outcome._replace(
-        evidence=f"{outcome.evidence} With fitted noise scales it is in place {place}.",
-        number=f"{outcome.number}; {place} with fitted noise",
-    )
+    scored = filter(None, (sets, _uci_scores.with_fitted_noise(sets)))
+    return in_every_setting([_leads(each, LIKELIHOOD) for each in scored], _NOISE_SCALE)
 
 
 def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
-    short = []
+    short, is_refuted = [], False
     for name, runs in ours.items():
         if (theirs := published(key, name, "adaptive")) is None:
             return not_run(f"The paper has no figure for {name}.")
@@ -122,34 +138,37 @@ def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
         error = math.sqrt((values.var(ddof=1) + theirs[1] ** 2) / len(values))
         if (values.mean() - theirs[0]) * (1 if key == "rmse" else -1) > 2 * error + _ROUNDING:
             short.append(f"{name.capitalize()} ({values.mean():.2f} against {theirs[0]:.2f})")
+            is_refuted |= has_published_epochs(preset_of(runs), name)
     return Outcome(
         not short,
         f"Better, or within two standard errors, on {len(ours) - len(short)} of {len(ours)} sets."
         + f" Short on {', '.join(short)}." * bool(short),
         f"on {len(ours) - len(short)} of {len(ours)} sets",
-    )
+    ).unless_caused_by(None if is_refuted else "our shorter training")
 
 
 def _reaches_likelihood(ours: dict[str, Runs]) -> Outcome:
-    """The verdict is on the paper's score, as for the ranks."""
+    """The supplement does not say whether the noise scale is learned or fitted afterwards."""
     outcome = _reaches(ours, LIKELIHOOD)
     fitted = _uci_scores.with_fitted_noise({"adaptive": ours}).get("adaptive")
-    if outcome.holds is None or not fitted:
+    if not (outcome.ran and fitted):
         return outcome
     other = _reaches(fitted, LIKELIHOOD)
-    return outcome._replace(
+    both = outcome._replace(
         evidence=f"{outcome.evidence} With fitted noise scales: {other.evidence}",
-        number=f"{outcome.number}; {other.number} with fitted noise",
+        number=f"{outcome.number}, or {other.number.partition(';')[0]} with fitted noise",
     )
+    return in_every_setting([both, other], _NOISE_SCALE)
 
 
 def _trails(sets: Sets) -> Outcome:
-    mean = ranks(sets, LIKELIHOOD).mean(0)
+    """The order of the single networks means something only if they differ at all."""
+    mean, p_value = ranks(sets, LIKELIHOOD).mean(0), _single_networks_differ(sets, LIKELIHOOD)
     last = {METHODS[i]: mean[i] for i in np.argsort(mean, kind="stable")[-3:]}
     return Outcome(
-        last.keys() == {"ibp_dropout", "stochastic_depth", "bal"},
+        last.keys() == {"ibp_dropout", "stochastic_depth", "bal"} if p_value < 0.05 else None,
         f"The last three are {', '.join(f'{NAMES[m]} ({rank:.2f})' for m, rank in last.items())}.",
-        f"last: {', '.join(NAMES[method] for method in last)}",
+        f"Friedman p = {p_value:.2f} among the single networks",
     )
 
 

@@ -87,4 +87,8 @@ def read(results: Results) -> Findings:
     about = "Depth counts the layers with a keep rate of 0.05 or more."
     table = _image_common.variants(groups, about)
     caption = "The keep rates in one run. A layer is dropped from the plot while it is below 0.05."
-    return Findings(outcomes, {"width": table}, {"width": Plot(caption, _figure(groups))})
+    return Findings(
+        _image_common.fair_to_the_authors(outcomes, results),
+        {"width": table},
+        {"width": Plot(caption, _figure(groups))},
+    )

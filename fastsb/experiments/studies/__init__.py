@@ -10,5 +10,7 @@ STUDIES = {  # by name, so that listing them imports nothing
         name: f"synthetic:{name}_jobs" for name in ("periodic", "sensitivity", "spirals", "samples")
     },
     **{name: f"{name}:jobs" for name in ("uci", "sweep", "images", "continual", "compression")},
+    "mnist": "images:mnist_jobs",
+    "tradeoff": "compression:tradeoff_jobs",
     **{name: f"images:{name}_jobs" for name in ("width", "truncation", "image_samples")},
 }

@@ -28,6 +28,8 @@ METHODS: dict[str, dict[str, Any]] = {
     "sb_relu": {"competitors": 1},
     **{name: {"method": name} for name in ("vibnet", "bc_gnj", "bc_ghs")},
 }
+UNIT_GATES = "unit_gates"  # This is fastsb's addition to SB-LWTA-2, and no part of the paper.
+_MODELS = METHODS | {UNIT_GATES: {"competitors": 2, "unit_gates": True}}
 # Table 1's own row, then the rows that it is set against, and last what it does not have.
 _MOST_DECISIVE_FIRST = "sb_lwta_2", "vibnet", "bc_gnj", "bc_ghs", "sb_relu", "sb_lwta_4"
 BUDGET = 0.002  # of validation error, that pruning may cost and that a smaller model may give up
@@ -63,7 +65,15 @@ SCALES = {
         "VGG": _Plan("cifar10", seeds=5, epochs=(300, 10), batch=125, factors=_GRID),
     },
 }
-_KL_WEIGHTS = dict.fromkeys(METHODS, 0.2) | {"vibnet": 20.0, "bc_gnj": 0.1, "bc_ghs": 0.1}
+_CURVE = 0.3, 1.0, 3.0  # Each factor on the KL's weight gives one point of a curve.
+_ON_CURVES = "sb_lwta_2", UNIT_GATES, "vibnet", "bc_gnj", "bc_ghs"
+_CURVE_SCALES = {
+    "quick": {"LeNet300": SCALES["quick"]["LeNet300"]},
+    "cpu": {"LeNet300": _CPU["LeNet300"]._replace(factors=_CURVE)},
+    "long": {"LeNet300": _CPU["LeNet300"]._replace(factors=_CURVE, seeds=3)},
+    "paper": {name: SCALES["paper"][name] for name in ("LeNet300", "LeNet5")},
+}
+_KL_WEIGHTS = dict.fromkeys(_MODELS, 0.2) | {"vibnet": 20.0, "bc_gnj": 0.1, "bc_ghs": 0.1}
 
 
 class _Jitter(nn.Module):
@@ -140,14 +150,14 @@ def _job(preset: str, network: str, scale: _Plan, method: str, seed: int) -> Job
     epochs, tuning_epochs = scale.epochs
     fit = {"epochs": epochs, "batch_size": scale.batch, "lr": 2e-3, "kl_warmup": 0.3}
     options: dict[str, Any] = fit | {"num_samples": 1}
-    if network == "VGG" and "competitors" in METHODS[method]:
+    if network == "VGG" and "competitors" in _MODELS[method]:
         options["epochs"] = [epochs - epochs // 2, max(epochs // 2, 1)]
     tuning = {"epochs": tuning_epochs, "batch_size": 250, "lr": 3e-3}
     colour = scale.data in ("cifar10", COLOUR_DIGITS)
     settings = {
         "data": scale.data,
         "network": network,
-        "model": METHODS[method],
+        "model": _MODELS[method],
         "fit": options,
         "jitter": colour and preset in PUBLISHED_SCALE,
         "kl_weights": [factor * _KL_WEIGHTS[method] for factor in scale.factors],
@@ -172,3 +182,17 @@ def jobs(preset: str) -> list[Job]:
             longer = _job(preset, network, twice, "bc_gnj", seed=0)
             listed.append(replace(longer, label=f"{network}, {LONGER}"))
     return listed
+
+
+def tradeoff_jobs(preset: str) -> list[Job]:
+    """Return a job for each point on each method's curve of the error against the weights kept."""
+    return [
+        replace(
+            _job(preset, network, scale._replace(factors=(factor,)), method, seed),
+            label=f"{network}, {method} x {factor:g}",
+        )
+        for network, scale in _CURVE_SCALES[preset].items()
+        for seed in range(scale.seeds)
+        for method in _ON_CURVES
+        for factor in scale.factors
+    ]

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.utils.parametrize import register_parametrization
 
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
@@ -32,22 +30,7 @@ _PLANS = {  # images, seeds, epochs of a task, batch size, width, dropout rates
     "paper": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
 }
 _SIDE_SEEDS = {"long": 3}  # of the follow-up and of fastsb's defaults, which decide no verdict
-AUTHORS_STICKS = ("long", "paper")  # the presets that learn them as the authors' code does
-
-
-class _LogSoftplus(nn.Module):
-    """A step on r, with a = softplus(r), moves ln a about 1 / a² as far as a step on ln a does."""
-
-    def forward(self, r: Tensor) -> Tensor:
-        return F.softplus(r).log()
-
-    def right_inverse(self, log_a: Tensor) -> Tensor:
-        return log_a.exp().expm1().log()
-
-
-def learn_through_softplus(sticks: nn.Module) -> None:
-    for name in ("log_a", "log_b"):
-        register_parametrization(sticks, name, _LogSoftplus())
+WITH_AUTHORS_STICKS = ("long", "paper")  # the presets that learn them as the authors' code does
 
 
 def as_task(images: np.ndarray, kind: str, task: int, seed: int) -> np.ndarray:
@@ -86,14 +69,14 @@ def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> d
 
     def run(candidate: dict[str, Any]) -> dict[str, Any]:
         config = with_overrides(settings["recipe"], model=candidate)
+        if settings.get("softplus"):
+            config = with_overrides(config, model={"sticks": "softplus"})
         model: Any = None
         accuracy, sizes = [], []
         for task, rows in enumerate(taught):
             train_set = ImageSet(rows, y, workspace.device, standardise=False)
             if not task:
                 model = train_set.network(config, TASKS * seed)
-                if settings.get("softplus"):
-                    learn_through_softplus(model.stack.sticks)
             lr = config["fit"]["lr"] * settings["decay"] ** task
             fitted = train(train_set, config, TASKS * seed + task, model, lr=lr)
             seen = (fitted.scores(test, data.y_test, _SAMPLES) for test in tests[: task + 1])
@@ -157,7 +140,7 @@ def jobs(preset: str) -> list[Job]:
     ]
     side = [job for job in listed if job.seed < _SIDE_SEEDS.get(preset, math.inf)]
     ours = [job for job in side if job.settings["recipe"]["method"] == "adaptive"]
-    if preset in AUTHORS_STICKS:
+    if preset in WITH_AUTHORS_STICKS:
         change = "the sticks learned as logarithms, two of them open at the start"
         listed = [*map(_as_the_authors, listed), *(replace(j, follow_up=change) for j in side)]
     return listed + [_with_defaults(job) for job in ours if preset in WITH_DEFAULTS]

@@ -13,7 +13,7 @@ import fastsb
 from fastsb._metrics import LEVEL, class_scores
 from fastsb.datasets import Split
 from fastsb.models import create
-from fastsb.nn import members_of
+from fastsb.nn import SoftplusSticks, members_of
 from fastsb.training import (
     CategoricalLikelihood,
     GaussianLikelihood,
@@ -24,12 +24,18 @@ from fastsb.training import (
 )
 
 # {"method": a name in the zoo, "model": arguments of `create`, "fit": arguments of `fit`}
+# With "squared_error": True, a regression has the authors' loss, on data in their own units.
 RunConfig = dict[str, Any]
 
 # The label of a table's one run at twice the epochs, which shows whether the rest are undertrained.
 LONGER = "twice as long"
 _SHOWN_LAYERS = 12
 _POINTS = 30
+_STRUCTURES = 100  # A sampled depth is the mean of so many.
+# With this scale, the Gaussian's negative log-likelihood is the squared error plus a constant.
+_SQUARED_ERROR_SCALE = math.sqrt(0.5)
+# These arguments of a stack give the sticks of the authors' code, which all start at the prior.
+AUTHORS_STICKS = {"sticks": "softplus", "start_depth": 0}
 
 
 def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
@@ -51,10 +57,13 @@ def hold_out(data: Split, share: float = 0.1) -> Split:
 class TrainingSet:
     """Training rows, and the scales that they give. Integer targets are classes."""
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, device: str) -> None:
+    def __init__(self, x: np.ndarray, y: np.ndarray, device: str, standardise: bool = True) -> None:
         self.device, self.classes = device, int(y.max()) + 1 if y.dtype.kind in "iu" else 0
         self._x_centre, self._x_scale = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
         self.centre, self.scale = float(y.mean()), float(y.std())
+        if not standardise:
+            self._x_centre, self._x_scale = np.zeros(x.shape[1:]), np.ones(x.shape[1:])
+            self.centre, self.scale = 0.0, 1.0
         self.x, self.y = self.inputs(x), self.targets(y)
 
     def inputs(self, x: np.ndarray) -> Tensor:
@@ -69,7 +78,17 @@ class TrainingSet:
     def network(self, config: RunConfig, seed: int) -> nn.Module:
         torch.manual_seed(seed)
         shape, outputs = self.x.shape[1:], self.classes or 1
-        return create(config["method"], shape, outputs, **config["model"]).to(self.device)
+        options = config["model"]
+        if options.get("sticks") == "softplus":  # A job's settings are JSON, and hold no class.
+            options = options | {"sticks": SoftplusSticks}
+        return create(config["method"], shape, outputs, **options).to(self.device)
+
+    def likelihood(self, config: RunConfig) -> CategoricalLikelihood | GaussianLikelihood:
+        if self.classes:
+            return CategoricalLikelihood()
+        if config.get("squared_error"):
+            return GaussianLikelihood(_SQUARED_ERROR_SCALE).requires_grad_(False)
+        return GaussianLikelihood()
 
 
 class Fitted(NamedTuple):
@@ -119,6 +138,12 @@ class Fitted(NamedTuple):
             "live_units": sticks.width * sum(rates),
         }
 
+    def sampled_depth(self) -> float:
+        """Return the mean depth of sampled structures. The authors report that of a single one."""
+        masks = self.model.stack.sticks.draw(_STRUCTURES, torch.Generator().manual_seed(0))
+        layers = torch.arange(1, masks.shape[1] + 1, device=masks.device)
+        return float((masks.any(2) * layers).amax(1).float().mean())
+
 
 def train(
     train_set: TrainingSet,
@@ -139,7 +164,7 @@ def train(
     options = paper | config["fit"] | options
     likelihoods: list[Any] = []
     for i, member in enumerate(members):
-        likelihoods.append(CategoricalLikelihood() if train_set.classes else GaussianLikelihood())
+        likelihoods.append(train_set.likelihood(config))
         history = fit(
             member,
             likelihoods[i],

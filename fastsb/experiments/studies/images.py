@@ -2,12 +2,13 @@
 
 from fastsb.experiments.runner import Job
 from fastsb.experiments.studies import PUBLISHED_SCALE
-from fastsb.experiments.studies._data import DIGITS
-from fastsb.experiments.studies.fitting import LONGER, with_overrides
+from fastsb.experiments.studies._data import DIGITS, TURNED_DIGITS
+from fastsb.experiments.studies.fitting import AUTHORS_STICKS, LONGER, with_overrides
 from fastsb.experiments.studies.image_protocol import (
     NARROW,
     SETS,
     WIDTHS,
+    classify,
     job,
     published,
     varied,
@@ -21,7 +22,13 @@ _SAMPLE_PLANS = {
     "cpu": (["mnist"], (1, 5, 10)),
     "paper": (["svhn", "cifar10"], (1, 5, 10, 15, 20)),
 }
-
+AUTHORS_EPOCHS = 50
+_MNIST_PLANS = {  # Each has the images, the width, the epochs and the seeds.
+    "quick": (DIGITS, 4, 2, 2),
+    "cpu": ("mnist", 64, 16, 2),
+    "long": ("mnist", 64, 16, 3),
+    "paper": ("mnist", 64, AUTHORS_EPOCHS, 5),
+}
 
 _WIDTHS["long"], _LEVELS["long"] = _WIDTHS["cpu"], _LEVELS["cpu"]
 _SAMPLE_PLANS["long"] = _SAMPLE_PLANS["cpu"]
@@ -40,6 +47,23 @@ def jobs(preset: str) -> list[Job]:
             listed.append(job(preset, name, LONGER, longer, 0, test=False))
         listed += with_defaults(preset, [name], WIDTHS[preset])
     return listed
+
+
+def mnist_jobs(preset: str) -> list[Job]:
+    """Return the method on MNIST, as in the authors' code wherever the supplement is silent."""
+    name, width, epochs, seeds = _MNIST_PLANS[preset]
+    model = AUTHORS_STICKS | {"width": width, "depth": 10, "prior": [1.1, 10.0], "temperature": 0.5}
+    model |= {"initialisation": "torch", "mask_input": True, "input_norm": True}
+    fit: dict[str, object] = {"lr": 3e-3, "weight_decay": 1e-6, "decay_all": True, "batch_size": 64}
+    # The patience never ends a run early, but makes it end with its best epoch on validation.
+    fit |= {"epochs": epochs, "patience": epochs, "num_samples": 5, "schedule": "constant"}
+    settings: dict[str, object] = {"data": name}
+    settings |= {"recipe": {"method": "adaptive", "model": model, "fit": fit}}
+    foreign = TURNED_DIGITS if name == DIGITS else "fashion_mnist"
+    settings |= {"candidates": [{}], "keep": ["test"], "foreign": foreign}
+    return [
+        Job("images", classify, settings, seed, label=name, epochs=epochs) for seed in range(seeds)
+    ]
 
 
 def width_jobs(preset: str) -> list[Job]:

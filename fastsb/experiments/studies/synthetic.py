@@ -4,14 +4,12 @@ import functools
 from itertools import product
 from typing import Any
 
-from fastsb.datasets import periodic
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import synthetic_protocol as protocol
-from fastsb.experiments.studies.fitting import RunConfig, TrainingSet, train, with_overrides
+from fastsb.experiments.studies.fitting import RunConfig, train, with_overrides
 from fastsb.experiments.studies.synthetic_protocol import SAMPLES, SIZES, WIDTH, adaptive_job, seeds
 
 _RATES = [0.2, 0.4, 0.6, 0.8]
-_VALIDATION_ROWS, _VALIDATION_SEEDS = 500, 1_000_000
 DEFAULT, SAME_DATA = "default", "same data"
 PRIORS: dict[str, dict[str, Any]] = {
     f"prior {prior}": {"prior": [*prior]} for prior in ((1, 10), (2, 2), (4, 2))
@@ -41,18 +39,19 @@ def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) ->
     """Dropout's rate is chosen on fresh rows, which the adaptive network does not get."""
     ours = workspace.once("adaptive", lambda: protocol.fit_adaptive(settings, seed, workspace))
     data = protocol.generate(settings["data"])
-    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
-    held_out = periodic(_VALIDATION_ROWS, seed=_VALIDATION_SEEDS + seed)
-    layers = max(ours["depth"], 2)  # with the input layer
+    train_set = protocol.training_set(data, settings["recipe"], workspace.device)
+    held_out = protocol.fresh_rows(seed)
+    layers = max(round(ours["depth"]), 2)  # They include the input layer.
 
     def dropout(p: float) -> dict[str, Any]:
         model = {"width": WIDTH, "depth": layers - 1, "p": p}
         config = settings["recipe"] | {"method": "mc_dropout", "model": model}
         fitted = train(train_set, config, seed)
         result: dict[str, Any] = {"p": p, "depth": layers, "live_units": layers * WIDTH}
+        result |= protocol.evidence(fitted, layers * WIDTH)
+        fitted = protocol.with_noise(fitted, config, seed)
         result["held_out"] = fitted.scores(*held_out, SAMPLES)["log_likelihood"]
         result |= fitted.scores(data.x_test, data.y_test, SAMPLES)
-        result |= protocol.evidence(fitted, layers * WIDTH)
         return result | ({"band": protocol.band(fitted)} if settings["keep"] else {})
 
     tried = [workspace.once(p, functools.partial(dropout, p)) for p in settings["rates"]]
@@ -71,7 +70,7 @@ def _periodic_job(config: RunConfig, rows: int, seed: int) -> Job:
 def periodic_jobs(preset: str) -> list[Job]:
     """Supplement C.1: the periodic function at three sizes, against dropout of the same depth."""
     cases = [(n, seed) for n in SIZES for seed in seeds(preset, cpu=5, long=_DROPOUT_SEEDS[n])]
-    listed = protocol.with_follow_up(preset, _periodic_job, cases)
+    listed = protocol.with_follow_ups(preset, _periodic_job, cases)
     return listed + protocol.with_defaults(preset, _BY_SIZE)
 
 
@@ -94,7 +93,7 @@ def sensitivity_jobs(preset: str) -> list[Job]:
             long=_RMSE_SEEDS if variant in (DEFAULT, *PRIORS) else 10,
         )
     ]
-    listed = protocol.with_follow_up(preset, _sensitivity_job, cases)
+    listed = protocol.with_follow_ups(preset, _sensitivity_job, cases)
     return listed + protocol.with_defaults(preset, _BY_SIZE)
 
 
@@ -109,7 +108,7 @@ def spirals_jobs(preset: str) -> list[Job]:
         keep = [] if seed else ["picture"]
         return adaptive_job(f"{degrees} degrees", spiral(degrees, seed), config, seed, *keep)
 
-    listed = protocol.with_follow_up(preset, job, product(DEGREES, seeds(preset, cpu=5, long=30)))
+    listed = protocol.with_follow_ups(preset, job, product(DEGREES, seeds(preset, cpu=5, long=30)))
     return listed + protocol.with_defaults(preset, {f"{d} degrees": spiral(d, 0) for d in DEGREES})
 
 
@@ -121,5 +120,5 @@ def samples_jobs(preset: str) -> list[Job]:
         return adaptive_job(f"S = {count}", {"rows": 400, "seed": seed}, config, seed, "trace")
 
     cases = product(_COUNTS, seeds(preset, cpu=6, long=_EQUIVALENCE_SEEDS))
-    listed = protocol.with_follow_up(preset, job, cases)
+    listed = protocol.with_follow_ups(preset, job, cases)
     return listed + protocol.with_defaults(preset, {"400 points": {"rows": 400}})

@@ -13,12 +13,14 @@ from fastsb.datasets import Split, periodic, spirals
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies.fitting import (
+    AUTHORS_STICKS,
     Fitted,
     RunConfig,
     TrainingSet,
     default_training,
     train,
     train_traced,
+    with_overrides,
 )
 
 SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
@@ -27,26 +29,54 @@ _FEW_SEEDS = 10  # the most of a follow-up, or of fastsb's defaults
 _TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _DRAWN_LAYERS = 1800, 48, 4, 12
 
 
-def _published(preset: str) -> RunConfig:
-    """The authors' form of the network, in which the input layer is the first masked layer."""
+_FRESH_ROWS, _FRESH_SEEDS = 500, 1_000_000
+_MOST_AUTHORS_SEEDS = 10
+AUTHORS_CODE = "the authors' script in place of the supplement"
+_OUR_START = "fastsb's sticks, start and loss"
+
+
+def _with_our_start(preset: str) -> RunConfig:
+    """Return the supplement's network and optimiser, with fastsb's defaults where it is silent."""
     fit = {"optimizer": "sgd", "lr": 3e-3, "momentum": 0.9, "weight_decay": 1e-5}
     fit |= {"schedule": "constant", "batch_size": 200, "epochs": 2 if preset == "quick" else 3000}
     model = {"width": WIDTH, "depth": 100, "mask_input": True}
     return {"method": "adaptive", "model": model, "fit": fit}
 
 
-def with_follow_up(preset: str, job: Callable[..., Job], cases: Iterable[Any]) -> list[Job]:
-    """job(config, *case) for each case, as published and again under fastsb's default optimiser.
+def as_published(preset: str) -> RunConfig:
+    """Return the supplement's settings where it states any, and else those of the authors' code."""
+    model = AUTHORS_STICKS | {"initialisation": "he"}
+    config = with_overrides(_with_our_start(preset), model=model, fit={"decay_all": True})
+    return config | {"squared_error": True}
 
-    SGD at a constant rate ends on a noisy step and moves the sticks slowly, either of which could
-    hide an effect.
+
+def _as_follow_up(name: str, jobs: Iterable[Job]) -> list[Job]:
+    """Return the jobs of the first few seeds, labelled as a follow-up."""
+    return [replace(job, follow_up=name) for job in jobs if job.seed < _FEW_SEEDS]
+
+
+def with_follow_ups(
+    preset: str, job: Callable[..., Job], cases: Iterable[tuple[object, ...]]
+) -> list[Job]:
+    """Return job(config, *case) for each case as published, and again with three changes.
+
+    The first has the optimiser and the initialisation of the authors' script, which differ from the
+    supplement's. The others show what fastsb's own choices do to the results.
     """
-    published, cases = _published(preset), [*cases]
-    fit = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
-    name = "AdamW with cosine decay"
-    again = [] if preset == "quick" else [job(published | {"fit": fit}, *case) for case in cases]
-    again = [replace(each, follow_up=name) for each in again if each.seed < _FEW_SEEDS]
-    return [job(published, *case) for case in cases] + again
+    published, ours, cases = as_published(preset), _with_our_start(preset), [*cases]
+
+    def jobs(config: RunConfig) -> list[Job]:
+        return [job(config, *case) for case in cases]
+
+    listed = [each for each in jobs(published) if each.seed < _MOST_AUTHORS_SEEDS]
+    listed += [replace(each, follow_up=_OUR_START) for each in jobs(ours)]
+    if preset == "quick":
+        return listed
+    shorter = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
+    adamw = shorter | {"optimizer": "adamw", "weight_decay": 0.01}
+    script = with_overrides(published, model={"initialisation": "torch"}, fit=adamw)
+    listed += _as_follow_up(AUTHORS_CODE, jobs(script))
+    return listed + _as_follow_up(f"{_OUR_START}, and its optimiser", jobs(ours | {"fit": shorter}))
 
 
 def with_defaults(preset: str, data: dict[str, dict[str, int]]) -> list[Job]:
@@ -73,15 +103,36 @@ def generate(data: dict[str, Any]) -> Split:
     return Split(x[:rows], y[:rows], x[rows:], y[rows:])
 
 
+def training_set(data: Split, config: RunConfig, device: str) -> TrainingSet:
+    """The authors leave the periodic function in its own units, and standardise the spirals."""
+    is_raw = bool(config.get("squared_error")) and data.y_train.dtype.kind == "f"
+    return TrainingSet(data.x_train, data.y_train, device, standardise=not is_raw)
+
+
+def fresh_rows(seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return points of the periodic function that are neither training nor test rows."""
+    return periodic(_FRESH_ROWS, seed=_FRESH_SEEDS + seed)
+
+
+def with_noise(fitted: Fitted, config: RunConfig, seed: int) -> Fitted:
+    """Squared error learns no noise scale, so fresh rows give one to the predictions."""
+    if fitted.train_set.classes or not config.get("squared_error"):
+        return fitted
+    return fitted.with_noise_scale(fitted.noise_scale(*fresh_rows(seed), SAMPLES))
+
+
 def evidence(fitted: Fitted, units: float) -> dict[str, float]:
     """Theorem 1's BIC = ln p(D | W, Z) - |Z| / 2 ln(N / 2π), and the ELBO, both in nats.
 
-    Each is an expectation over hard structures, for standardised targets. |Z| is `units`.
+    Each is an expectation over hard structures, in the units of training. |Z| is `units`. Under
+    squared error the likelihood's term is the authors', which leaves out the Gaussian's constant.
     """
     x, y = fitted.train_set.x, fitted.train_set.y
     with torch.no_grad():
         fit = -len(x) * float(fitted.likelihood(fastsb.sample(fitted.model, x, SAMPLES, seed=0), y))
         kl = float(fastsb.kl_loss(fitted.model, 1))
+    if any(not scale.requires_grad for scale in fitted.likelihood.parameters()):
+        fit += len(x) * math.log(math.pi) / 2
     penalty = units / 2 * math.log(len(x) / (2 * math.pi))
     return {"training_log_likelihood": fit, "bic": fit - penalty, "elbo": fit - kl}
 
@@ -113,16 +164,20 @@ def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
 
 def fit_adaptive(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
     data, config = generate(settings["data"]), settings["recipe"]
-    train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
+    train_set = training_set(data, config, workspace.device)
     if "trace" in settings["keep"]:
         fitted, trace = train_traced(train_set, config, seed)
         result = {"trace": [[share, *_rounded(ab[:, :_TRACED_STICKS], 3)] for share, ab in trace]}
     else:
         fitted, result = train(train_set, config, seed), {}
     structure = fitted.structure()
+    if "sticks" in config["model"]:
+        structure["depth"] = fitted.sampled_depth()
+    structure |= evidence(fitted, structure["live_units"])
+    fitted = with_noise(fitted, config, seed)
     scores = fitted.scores(data.x_test, data.y_test, SAMPLES)
     shown = picture(fitted, data) if "picture" in settings["keep"] else {}
-    return result | structure | scores | evidence(fitted, structure["live_units"]) | shown
+    return result | structure | scores | shown
 
 
 def adaptive_job(label: str, data: dict[str, Any], config: RunConfig, seed: int, *keep: str) -> Job:

@@ -63,6 +63,14 @@ _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
 _PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
 
+def has_published_epochs(preset: str, name: str) -> bool:
+    """Return whether the last fit on this set may be as long as the supplement's."""
+    if preset != "long":
+        return preset == "paper"
+    _, most, stretch = _LONG_EPOCHS[name]
+    return most * stretch >= 0.99 * _PAPER_EPOCHS[name]
+
+
 def _config(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> dict[str, Any]:
     of_fit = {name: value for name, value in values.items() if name in _SGD}
     of_model = {name: value for name, value in values.items() if name not in _SGD}
