@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fastsb.experiments import reproduce
+from fastsb.experiments.findings import mnist
 from fastsb.experiments.findings._comparisons import doubling, matches
 from fastsb.experiments.findings._published import AUROC, COSTS, VGG
 from fastsb.experiments.report import _ready
@@ -65,7 +66,7 @@ def image_result(name, setting, wobble, error=0.1, seconds=(20, 1)):
 
 
 def test_the_published_image_figures_reproduce_their_claims():
-    assert verdicts("images", image_result) == [True] * 15
+    assert verdicts("images", image_result) == [True] * 14
 
     def worse(name, setting, wobble):
         result = image_result(name, setting, wobble, 0.2 if setting == "adaptive" else 0.1)
@@ -77,7 +78,7 @@ def test_the_published_image_figures_reproduce_their_claims():
             "rejection": result.get("rejection", [0.5] * 20),
         }
 
-    assert verdicts("images", worse) == [False] * 15
+    assert verdicts("images", worse) == [False] * 14
 
 
 def test_an_undertrained_or_missing_set_is_not_ranked():
@@ -131,5 +132,48 @@ def test_compression(worse):
         made = {"error": error / 100, "kept": kept / 100, "mean_bits": 9, "layers": layers}
         return made | {"unpruned_error": 0.1, "kl_weight": 1, "validation": {"error": 0.1}}
 
-    assert verdicts("compression", result) == [not worse] * 7
-    assert verdicts("compression", result, "cpu")[3:5] == [None, None]
+    assert verdicts("compression", result) == [not worse] * 4
+    assert verdicts("compression", result, "cpu")[:2] == [None, None]
+
+
+def test_a_narrow_short_run_refutes_no_claim_about_images():
+    def result(name, setting, wobble):
+        error = 0.2 if setting == "adaptive" else 0.1
+        return image_result(name, setting, wobble, error) | {"preset": "cpu"}
+
+    assert False not in verdicts("images", result, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("aurocs", "epochs", "holds"),
+    [
+        ([0.95, 0.96, 0.94], 4, True),
+        ([0.86, 0.99, 0.92], 50, None),
+        ([0.91, 0.92, 0.915], 50, None),  # The published spread alone covers this gap.
+        ([0.7, 0.71, 0.72], 50, False),
+        ([0.7, 0.71, 0.72], 16, None),
+    ],
+)
+def test_the_auroc_is_judged_with_the_noise_on_both_sides(aurocs, epochs, holds):
+    run = image_result("mnist", "adaptive", 1) | {
+        "validation_losses": [1] * epochs,
+        "live_units": 1,
+    }
+    results = {"mnist": {seed: run | {"auroc": auroc} for seed, auroc in enumerate(aurocs)}}
+    assert mnist.read(results).outcomes[0].holds is holds
+
+
+@pytest.mark.parametrize(
+    ("size", "excess", "holds"), [(2, 1, True), (2, 1.3, False), (99, 1, None)]
+)
+def test_compression_is_compared_along_curves(size, excess, holds):
+    """Further along the same curve, a model keeps more weights and is no worse."""
+
+    def result(_, setting, wobble):
+        method, factor = setting.split(" x ")
+        is_ours = method == "sb_lwta_2"
+        kept = 0.002 * (size if is_ours else 1) / float(factor)
+        error = (0.02 - 0.003 * np.log(kept)) * wobble * (excess if is_ours else 1)
+        return {"kept": kept, "error": error, "kl_weight": 1}
+
+    assert verdicts("tradeoff", result) == [holds]

@@ -12,6 +12,7 @@ from fastsb.experiments.findings._statistics import (
     change_in,
     clearly_above,
     exceeds,
+    in_every_setting,
     more_likely,
     no_worse,
 )
@@ -81,7 +82,9 @@ def test_some_baselines_refute_a_claim_about_all_but_do_not_confirm_it(methods, 
 
 def test_growth_needs_more_layers_and_more_units():
     small = runs(depth=[1, 1, 1], live_units=[10, 11, 12])
-    assert _growth.grows({"a": small, "b": runs(depth=[2, 3, 2], live_units=[30, 32, 31])}).holds
+    assert _growth.grows({"a": small, "b": runs(depth=[3, 4, 3], live_units=[30, 32, 31])}).holds
+    noisy = runs(depth=[1, 3, 1], live_units=[30, 32, 31])
+    assert _growth.grows({"a": small, "b": noisy}).holds is None
     assert not _growth.grows({"a": small, "b": runs(depth=[1] * 3, live_units=[30, 32, 31])}).holds
 
 
@@ -147,3 +150,23 @@ def test_the_committed_results_are_the_cpu_and_long_presets_and_the_docs_show_th
     for claim in (claim for part in sections for claim in part.main.claims):
         assert claim.statement in page
         assert bool(claim.outcome.number) is claim.outcome.ran
+
+
+def test_methods_that_do_not_differ_have_no_order():
+    results, noise = as_published(), np.random.default_rng(0)
+    for label, splits in results.items():
+        score = noise.normal() + 10 * label.endswith("ensemble")
+        for run in splits.values():
+            run[_uci_scores.LIKELIHOOD] = score
+    _, _, leads, _, trails = uci.read(results).outcomes
+    assert (leads.holds, trails.holds) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("each", "joined"),
+    [([True, None], True), ([False, False], False), ([False, True], None), ([False, None], None)],
+)
+def test_a_verdict_that_turns_on_a_setting_is_open_and_names_it(each, joined):
+    outcome = in_every_setting([Outcome(holds, "", "1") for holds in each], "the prior")
+    assert outcome.holds is joined
+    assert ("turns on the prior" in outcome.number) is (joined is None)

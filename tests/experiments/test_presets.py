@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-from torch.testing import assert_close
 
 from fastsb.cli import main
 from fastsb.experiments import report, reproduce
@@ -15,14 +13,15 @@ from fastsb.experiments.runner import JobState, Store
 from fastsb.experiments.studies import STUDIES, compression, continual, uci
 from fastsb.experiments.studies._data import DIGITS, OFFLINE, load_table
 from fastsb.experiments.studies.fitting import TrainingSet, train, with_overrides
-from fastsb.models import MLP
 from tests.experiments import tasks
 from tests.training.watching import before_each_epoch
 
 
 @pytest.mark.parametrize(("preset", "digest"), [("quick", "a90d6eaad201"), ("cpu", "0b8158628cd0")])
-def test_the_presets_of_the_release_have_the_same_jobs(preset, digest):
-    names = {job.name for jobs in reproduce.plan(["all"], preset).values() for job in jobs}
+def test_the_presets_keep_the_jobs_of_the_first_release(preset, digest):
+    plans = reproduce.plan([name for name in STUDIES if name not in ("mnist", "tradeoff")], preset)
+    jobs = (job for jobs in plans.values() for job in jobs)
+    names = {job.name for job in jobs if "squared_error" not in job.settings.get("recipe", {})}
     assert hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()[:12] == digest
 
 
@@ -42,7 +41,7 @@ def test_table_1_is_judged_before_the_baselines_have_run(tmp_path):
     result |= {"unpruned_error": 0.08, "kl_weight": 1}
     store.records = {job.name: {"result": result, "seconds": 1.0} for job in jobs[:2]}
     claims = report.section("compression", "gpu", jobs, store).main.claims
-    assert [claim.outcome.verdict for claim in claims[3:6]] == ["not run", "reproduced", "not run"]
+    assert [claim.outcome.verdict for claim in claims[:3]] == ["not run", "reproduced", "not run"]
 
 
 def test_a_cut_fine_tuning_goes_on_from_its_checkpoint(tmp_path):
@@ -70,15 +69,6 @@ def test_a_time_limit_stops_a_study_without_failing_it(tmp_path, monkeypatch, ca
     assert main(["reproduce", "uci", "--time-limit", "0.2", "--out", str(tmp_path)]) == 0
     assert f"time limit, with {len(jobs)} jobs to do" in capsys.readouterr().out
     assert not Store(tmp_path).failures
-
-
-def test_the_softplus_keeps_the_start_and_takes_its_own_gradient():
-    sticks = MLP(1, width=2, max_depth=3, prior=(1.1, 2), start_depth=0).stack.sticks
-    continual.learn_through_softplus(sticks)
-    a, b = sticks.concentrations()
-    assert_close((a, b), (torch.full((3,), 1.1), torch.full((3,), 2.0)))
-    (gradient,) = torch.autograd.grad(a.sum(), raw := sticks.parametrizations.log_a.original)
-    assert_close(gradient, raw.sigmoid())
 
 
 def test_a_dropout_rate_that_diverges_is_passed_over(tmp_path, monkeypatch):
@@ -126,6 +116,9 @@ def test_the_noise_scale_is_not_fitted_on_test_rows(tmp_path, monkeypatch):
     assert job.task(job.settings, 0, JobState(tmp_path, "cpu"))["fitted_noise"]["coverage"] == 0
 
 
+WITHOUT_DEFAULTS = "compression", "tradeoff", "mnist"
+
+
 def shrunk(job):
     """A job of the long preset, at the size of the quick one's."""
     settings = dict(job.settings)
@@ -140,7 +133,7 @@ def shrunk(job):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("study", [name for name in STUDIES if name != "compression"])
+@pytest.mark.parametrize("study", [name for name in STUDIES if name not in WITHOUT_DEFAULTS])
 def test_every_table_shows_the_defaults_and_no_verdict_rests_on_them(study, tmp_path, here):
     jobs = reproduce.plan([study], "long")[study]
     left_out = "fashion_mnist", "cifar10", *(name for name in uci.UCI_NAMES if name != "concrete")
@@ -162,11 +155,18 @@ def test_the_small_sets_may_have_the_papers_epochs(name):
     assert long["budgets"][-1] * long["stretch"] == pytest.approx(paper["budgets"][-1], abs=2)
 
 
-def test_table_7_is_judged_on_the_learned_noise_with_the_fitted_beside_it():
-    learned, fitted = ({"gaussian_log_likelihood": value} for value in (-2.0, -0.4))
-    runs = dict.fromkeys(range(20), learned | {"fitted_noise": fitted})
-    outcome = uci_findings._reaches_likelihood({"energy": runs})
-    assert outcome.verdict == "not reproduced"
-    assert outcome.number == "on 0 of 1 sets; on 1 of 1 sets with fitted noise"
-    early = uci_findings._reaches_likelihood({"energy": dict.fromkeys(range(20), learned)})
-    assert early.number == "on 0 of 1 sets"
+@pytest.mark.parametrize(
+    ("name", "preset", "fitted", "verdict", "cause"),
+    [
+        ("energy", "long", -2.0, "not reproduced", "with fitted noise"),
+        ("energy", "long", -0.4, "inconclusive", "turns on how the noise scale is set"),
+        ("energy", "cpu", -2.0, "inconclusive", "turns on our shorter training"),
+        ("naval", "long", -2.0, "inconclusive", "turns on our shorter training"),
+    ],
+)
+def test_only_the_papers_own_settings_refute_table_7(name, preset, fitted, verdict, cause):
+    run = {"gaussian_log_likelihood": -2.0, "fitted_noise": {"gaussian_log_likelihood": fitted}}
+    runs = dict.fromkeys(range(20), run | {"preset": preset})
+    outcome = uci_findings._reaches_likelihood({name: runs})
+    assert outcome.verdict == verdict
+    assert cause in outcome.number

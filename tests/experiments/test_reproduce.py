@@ -57,7 +57,7 @@ def test_failures_are_counted_and_shown_as_text(tmp_path, here, monkeypatch, cap
 
     monkeypatch.setattr(runner, "local_pool", lambda *_, **__: pool)
     assert main(["reproduce", "spirals", "--out", str(tmp_path)]) == 1
-    assert "1 of 6 jobs failed, most often with ValueError" in capsys.readouterr().err
+    assert "1 of 12 jobs failed, most often with ValueError" in capsys.readouterr().err
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert "<script" not in page
@@ -76,7 +76,7 @@ def test_a_dry_run_lists_epochs_and_trials_and_writes_nothing(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["mnist"], "study must be one of 'periodic'.*got 'mnist'"),
+        (["svhn"], "study must be one of 'periodic'.*got 'svhn'"),
         (["uci", "--device", "gpu"], "--device must be cpu, cuda or cuda:N, got 'gpu'"),
         (["uci", "--device", "cuda:99"], "needs that GPU.*--device cpu"),
         (["uci", "--ray", ""], "address must not be empty"),
