@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-# Each is imported at its first use, so that `fastsb --help` need not wait for torch.
+# Each name is imported at its first use, so that `fastsb --help` need not wait for torch.
 _PACKAGES = "compression datasets estimators functional io models nn tabular training"
 _HOMES = {
     **dict.fromkeys(("SBClassifier", "SBRegressor"), "estimators"),

@@ -37,7 +37,7 @@ def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -
 
 
 def boolean(name: str, value: Any) -> bool:
-    """True or False, also as NumPy, torch and C spell them. None is off, as it is in torch."""
+    """Return the value as a bool. NumPy's and torch's booleans, 0, 1 and None are accepted too."""
     if type(value) is bool:
         return value
     plain = value
@@ -49,12 +49,12 @@ def boolean(name: str, value: Any) -> bool:
 
 
 def progress(value: Any) -> Any:
-    """Whether to show a progress bar, or its label. None leaves it to the terminal."""
+    """Return whether to show a progress bar, or its label. None means only on a terminal."""
     return value if value is None or isinstance(value, str) else boolean("progress", value)
 
 
 def seed(value: Any) -> int:
-    """A seed given by the user, or for None one drawn from torch's generator."""
+    """Return the user's seed, or draw one from torch's generator if it is None."""
     if value is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
     return integer("seed", value, 0, 2**63 - 1)
@@ -74,13 +74,13 @@ def number(name: str, value: Any, minimum: float = -math.inf, below: float = mat
 
 def positive(name: str, value: Any) -> float:
     value = number(name, value)
-    if not 1e-30 <= value <= 1e30:  # the kernels take it, and its inverse, as float32
+    if not 1e-30 <= value <= 1e30:  # The kernels take both the value and its inverse as float32.
         raise ValueError(f"{name} must be positive (1e-30 to 1e30), got {value}")
     return value
 
 
 def share(name: str, value: Any) -> float | None:
-    """None passes."""
+    """Return a number above 0 and at most 1, or None if the value is None."""
     if value is not None and not 0 < (value := number(name, value)) <= 1:
         raise ValueError(f"{name} must be a share above 0 and at most 1, got {value}")
     return value
@@ -115,7 +115,7 @@ def floating_dtype(dtype: Any) -> None:
 
 
 def installed(package: str, extra: str, purpose: str) -> Any:
-    """Imports a package that one of fastsb's extras brings."""
+    """Import a package that one of fastsb's extras brings."""
     try:
         return import_module(package)
     except ImportError as error:
@@ -156,7 +156,10 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 
 
 def alike(name: str, value: Any, other_name: str, other: Tensor) -> None:
-    """A floating tensor on `other`'s device with its dtype; under autocast dtypes may differ."""
+    """Check that the value is a floating-point tensor with the device and the dtype of `other`.
+
+    Under autocast the dtypes may differ.
+    """
     if isinstance(value, Tensor) and value.is_cpu and other.is_cpu:  # This is the common case.
         dtype, dense = value.dtype, value.layout is torch.strided and not value.is_nested
         if dtype is other.dtype and dense and dtype in _FLOATS:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map as tree_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-NormBase = nn.modules.batchnorm._NormBase  # of the batch and instance norms
+NormBase = nn.modules.batchnorm._NormBase  # This is the base class of batch and instance norms.
 DropoutBase = nn.modules.dropout._DropoutNd
 foreach_copy, foreach_mul = torch._foreach_copy_, torch._foreach_mul
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -28,7 +28,7 @@ onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
 def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
-    """Each with its path as Python writes it, such as x['mask']."""
+    """Return each leaf with its path as Python writes it, such as x['mask']."""
     return [(name + keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
 
 
@@ -85,11 +85,12 @@ def in_make_fx() -> bool:
 
 
 def in_export() -> bool:
-    return torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() holds in any compile
+    # In torch 2.11, is_exporting() is true whenever anything is being compiled.
+    return torch.compiler._is_exporting_flag
 
 
 def may_be_recomputed() -> bool:
-    """Whether this could be either pass of `torch.utils.checkpoint`, reentrant or not."""
+    """Return whether this could be either pass of `torch.utils.checkpoint`, reentrant or not."""
     return (
         not torch.is_grad_enabled()
         or torch._C._current_graph_task_id() != -1
@@ -98,13 +99,17 @@ def may_be_recomputed() -> bool:
 
 
 def assume_constant_result(function: Function) -> Function:
-    """torch.compiler's, without the second that it takes to import the compiler."""
+    """Mark a function as `torch.compiler.assume_constant_result` does, without importing the
+    compiler, which takes a second.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
-    """An autograd Function's `apply`, less the Python that only torch.func needs."""
+    """Return an autograd Function's `apply`, without the Python wrapper that only torch.func
+    needs.
+    """
     return super(torch.autograd.Function, function).apply
 
 
@@ -118,17 +123,20 @@ def stop_allocating_from(pool: tuple[int, int]) -> None:
 
 
 def version(tensor: Tensor) -> int:
-    """Counts the changes made in place."""
+    """Return the number of times that the tensor has been changed in place."""
     return tensor._version
 
 
 def children(module: nn.Module) -> dict[str, nn.Module]:
-    """Unlike `named_children`, with each place of a module that is held twice."""
+    """Return the children by name.
+
+    Unlike `named_children`, it lists a shared module under each name.
+    """
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
 def with_parameters(module: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    """A stand-in for the module and its children, with each parameter converted."""
+    """Return a shallow copy of the module and its children, with each parameter converted."""
     result = object.__new__(type(module))
     vars(result).update(
         vars(module),
@@ -139,17 +147,20 @@ def with_parameters(module: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
-    """Whether it is what `torch.compile` returns. Its only child is the original."""
+    """Return whether the module came from `torch.compile`. Its only child is then the original."""
     return "_orig_mod" in module._modules
 
 
 def without_compile_wrappers(name: str) -> str:
-    """The name that a tensor or a module has if no part of the model is compiled."""
+    """Return the name that a tensor or a module has if no part of the model is compiled."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def eager_attributes(module: nn.Module) -> dict[str, Any]:
-    """The instance attributes to replace for a compiled module to run eagerly; none if it does."""
+    """Return the instance attributes that make a compiled module run eagerly.
+
+    An eager module needs none.
+    """
     found: dict[str, Any] = {"_compiled_call_impl": None} if module._compiled_call_impl else {}
     return found | ({"forward": module._orig_mod} if is_compile_wrapper(module) else {})
 
@@ -167,7 +178,7 @@ def forward_hooks(module: nn.Module) -> Iterator[ForwardHook]:
 
 
 def remove_forward_hooks(module: nn.Module, kinds: tuple[type, ...]) -> None:
-    """A handle could not do that in a copy of the module."""
+    """Remove the hooks of these classes. Their handles would not work on a copy of the module."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in hooks.items() if isinstance(hook, kinds)]:
             del hooks[key]
@@ -219,7 +230,7 @@ def traced_sizes(program: torch.export.ExportedProgram) -> tuple[list[list[Any]]
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Forward or backward: its own, or the global ones that run for every module."""
+    """Return whether the module has a forward or backward hook, or a global hook is registered."""
     return bool(
         has_global_hooks()
         or module._forward_hooks
@@ -269,7 +280,9 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def readable_values(tensor: Tensor) -> Tensor | None:
-    """The plain tensor, with further axes under vmap; None where its values cannot be read."""
+    """Return the plain tensor, which has further axes under vmap, or None if its values cannot be
+    read.
+    """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -279,7 +292,10 @@ def readable_values(tensor: Tensor) -> Tensor | None:
 
 
 def known_to_hold(condition: Tensor) -> bool:
-    """To skip work or to check values, where tracing and transforms allow a look at them."""
+    """Return True if the condition holds everywhere.
+
+    Under tracing, where it cannot be read, return False.
+    """
     values = readable_values(condition)
     return values is not None and bool(values.all())
 
@@ -357,7 +373,8 @@ def operation_names(namespace: object) -> frozenset[str]:
     return frozenset(name for name in names if not name.startswith("_"))
 
 
-# A CPU generator's state starts so. It has `left` - 1 unused words, the first of which is `next`.
+# The state of a CPU generator starts with these fields. It has `left` - 1 unused words, the first
+# of which is `next`.
 _TWISTER = np.dtype(
     [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", 624)]
 )

@@ -52,7 +52,10 @@ def checksum(header: Header | str, tensors: Tensors) -> str:
 
 
 class FileFormat(NamedTuple):
-    """`key` names the header in the metadata. Versions before `checked_from` have no checksum."""
+    """A kind of file.
+
+    `key` names its header in the metadata, and versions before `checked_from` have no checksum.
+    """
 
     name: str
     key: str
@@ -63,10 +66,15 @@ class FileFormat(NamedTuple):
     checked_from: int = 1
 
     def write(self, header: Header, tensors: Tensors) -> bytes:
-        """`header` has the version. The tensors are contiguous, on the CPU, and share no memory."""
+        """Return the file's bytes.
+
+        The header must hold the version, and the tensors must be contiguous, on the CPU and in
+        separate memory.
+        """
         from safetensors.torch import save
 
-        header = json.loads(as_json(header))  # as `read` will see it
+        # The checksum must cover the header as `read` will see it.
+        header = json.loads(as_json(header))
         header.pop("checksum", None)
         header["checksum"] = self.checksum(header, tensors)
         return save(tensors, {self.key: as_json(header)})
@@ -74,14 +82,17 @@ class FileFormat(NamedTuple):
     def read(
         self, data: bytes, source: object, build: Callable[[Header, Tensors], Contents]
     ) -> Contents:
-        """What `build` makes of a whole file. Any failure is a ValueError that names `source`."""
+        """Parse a whole file and return what `build` makes of it.
+
+        Any failure is a ValueError that names `source`.
+        """
         header, tensors = self._parse(data, source)
         try:
             checked = header["version"] not in range(1, self.checked_from) or "checksum" in header
             if checked and header.pop("checksum") != self.checksum(header, tensors):
                 raise ValueError("it is damaged: its checksum does not match its contents")
             return build(header, tensors)
-        except Exception as error:  # given a file's arguments, constructors fail in many ways
+        except Exception as error:  # Constructors fail in many ways on a damaged file's arguments.
             raise self._refused(source, error) from error
 
     def _refused(self, source: object, cause: object) -> ValueError:

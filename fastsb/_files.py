@@ -12,7 +12,10 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def _unnamed(folder: Path) -> BinaryIO | None:
-    """A file that vanishes with its process unless it is given a name, where the system has any."""
+    """Open a nameless file, which vanishes if the process dies.
+
+    Return None if the system has no such files.
+    """
     with suppress(OSError):
         if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
             return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
@@ -20,7 +23,10 @@ def _unnamed(folder: Path) -> BinaryIO | None:
 
 
 def check_replaceable(path: str | os.PathLike[str]) -> None:
-    """A rename would destroy a pipe or a device, and reading one could wait for ever."""
+    """Refuse a path that is not a regular file.
+
+    A rename would destroy a pipe or a device, and reading one could wait for ever.
+    """
     if (target := Path(path)).exists() and not target.is_file():
         kind = "a folder" if target.is_dir() else "a pipe, a socket or a device"
         error = IsADirectoryError if target.is_dir() else ValueError
@@ -28,22 +34,23 @@ def check_replaceable(path: str | os.PathLike[str]) -> None:
 
 
 def _inherit_access(descriptor: int, target: Path) -> None:
-    """The new file has the owner, group and mode of the one that it replaces."""
+    """Give the new file the owner, the group and the mode of the one that it replaces."""
     if os.name != "posix" or not target.exists():
         return
     old = target.stat()
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with suppress(OSError):  # only root may give a file away
+        with suppress(OSError):  # Only root may give a file to another owner.
             os.fchown(descriptor, owner, group)
     mode = stat.S_IMODE(old.st_mode)
     if os.fstat(descriptor).st_gid != old.st_gid:
-        mode &= ~stat.S_IRWXG | mode << 3  # another group gets no more than everybody had
-    with suppress(PermissionError):  # FAT and some network mounts have no modes
+        # A different group gets no more rights than everybody had.
+        mode &= ~stat.S_IRWXG | mode << 3
+    with suppress(PermissionError):  # FAT and some network mounts have no modes.
         os.fchmod(descriptor, mode)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes | Iterable[bytes]) -> None:
-    """After a crash at any moment, `path` holds either its old contents or all of `data`."""
+    """Write the file so that after a crash it holds either its old contents or all of `data`."""
     check_replaceable(path)
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -55,13 +62,15 @@ def write_atomically(path: str | os.PathLike[str], data: bytes | Iterable[bytes]
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(descriptor)
-            if unnamed:  # only given a dir_fd, which goes unused, does Python follow the link
+            # Python follows the link only if it is given a dir_fd, which is otherwise unused.
+            if unnamed:
                 os.link(_OPEN_FILES / str(descriptor), draft, src_dir_fd=descriptor)
         draft.replace(target)
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error  # not the draft
+        # The message must name the user's path, and not the temporary file.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LEVEL = 0.9  # of the interval that "coverage" refers to
+LEVEL = 0.9  # The score "coverage" refers to intervals of this level.
 _BINS, _CRPS_LEVELS, _CELLS = 15, 256, 1 << 16
 
 
@@ -17,7 +17,7 @@ class ClassScores(NamedTuple):
 
 
 def moments(values: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
-    """The mean and the standard deviation, also of values whose squares would leave float64."""
+    """Return the mean and the standard deviation, even if the squares would overflow float64."""
     size = float(np.abs(values).max()) or 1.0
     centre = np.average(values / size, weights=weights)
     return size * centre, size * np.sqrt(np.average((values / size - centre) ** 2, weights=weights))
@@ -28,7 +28,9 @@ def confidence_bins(confidence: Tensor) -> Tensor:
 
 
 def reliability_bins(confidence: Tensor, correct: Tensor, weights: Tensor) -> Tensor:
-    """(3, bins that have rows): their mean confidence, accuracy and share of the rows."""
+    """Return (3, bins): the mean confidence, the accuracy and the share of the rows in each bin
+    that has any.
+    """
     bins = confidence_bins(confidence)
     sums = torch.stack([torch.bincount(bins, v * weights) for v in (confidence, correct, 1)])
     sums = sums[:, sums[2] > 0]
@@ -41,7 +43,7 @@ def calibration_gaps(confidence: Tensor, correct: Tensor, weights: Tensor | floa
 
 
 def class_scores(log_probs: Tensor, y: Tensor, weights: Tensor | None = None) -> ClassScores:
-    """For checked log probabilities (rows, classes) and labels (rows,).
+    """Score checked log probabilities (rows, classes) and labels (rows,).
 
     The expected calibration error is the gap between accuracy and confidence within each of 15
     equal bins of confidence, averaged over the rows.
@@ -58,7 +60,7 @@ def class_scores(log_probs: Tensor, y: Tensor, weights: Tensor | None = None) ->
 def score_classes(
     probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, float]:
-    """The Brier score sums over the classes, so it runs from 0 to 2."""
+    """Score class probabilities. The Brier score sums over the classes, so it runs from 0 to 2."""
     log_probs = torch.tensor(probabilities).clamp(min=1e-15).log()
     shares = None if weights is None else torch.tensor(weights)
     scores = class_scores(log_probs, torch.tensor(y), shares)
@@ -74,14 +76,16 @@ def score_classes(
 def coverage(
     predictive: Any, y: np.ndarray, level: float, weights: np.ndarray | None = None
 ) -> float:
-    """The share of `y` within the central intervals of a distribution like SciPy's."""
+    """Return the share of `y` within the central intervals of a distribution like SciPy's."""
     lower, upper = predictive.interval(level)
     inside = (lower <= y) & (y <= upper)
     return float(np.average(inside, weights=weights))
 
 
 def row_crps(predictive: Any, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
-    """The CRPS is twice the pinball loss, integrated over the levels by the midpoint rule."""
+    """Return each row's CRPS, which is twice the pinball loss integrated over the levels by the
+    midpoint rule.
+    """
     pinball = np.zeros(len(y))
     for q in np.array_split(
         (np.arange(levels) + 0.5) / levels, min(1 + levels * len(y) // _CELLS, levels)

@@ -14,7 +14,8 @@ from typing import Any
 _MODULE, _RECORD = "torch.nn.Module", "types.SimpleNamespace"
 _BASELINES = "fastsb.models.baselines."
 
-# By module of the release, what each name has become. A final dot keeps the name.
+# This maps each module of the release to the new homes of its names. A final dot means that the
+# name is unchanged.
 _MOVED: dict[str, dict[str, str]] = {
     "_compress": {"compress": "fastsb."},
     "_tables": {},
@@ -72,7 +73,10 @@ _MOVED: dict[str, dict[str, str]] = {
 
 
 class _ReleasedPaths:
-    """Imports the modules of `_MOVED`. Python asks it only about those that it cannot find."""
+    """An import finder for the modules of `_MOVED`.
+
+    Python asks it only about modules that it cannot find.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, inner = name.partition(".")
@@ -93,7 +97,9 @@ def find_released_paths() -> None:
 
 
 def use_public_paths(package: str) -> None:
-    """Pickles then name the classes in the package's `__all__` by it, wherever their files move."""
+    """Make pickles name the classes in the package's `__all__` by the package, so that their files
+    can move.
+    """
     module = sys.modules[package]
     for value in (getattr(module, name) for name in module.__all__):
         if isinstance(value, type):

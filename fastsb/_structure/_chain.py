@@ -27,7 +27,10 @@ def _row_shapes(layer: nn.Module) -> list[tuple[int, ...]]:
 
 
 def _plausible_inputs(model: nn.Module) -> Iterator[Tensor]:
-    """Random batches that the first layer with a known width takes. The model may take none."""
+    """Yield random batches that suit the first layer with a known width.
+
+    The model may still refuse them all.
+    """
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     generator = torch.Generator().manual_seed(0)
     if not like.is_meta:
@@ -45,16 +48,19 @@ class NotAChainError(TypeError):
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether the module is torch's or fastsb's own, and not a mere list of others."""
+    """Return whether the module is one of torch's or fastsb's layers, and not just a container."""
     known = type(module).__module__.startswith(("torch.nn.", "fastsb."))
     return known and not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
 
 
 class _Size(NamedTuple):
-    """`tensor.size(dim)` in a traced `forward`. Its value is not known, only where it came from."""
+    """The result of `tensor.size(dim)` in a traced `forward`.
+
+    Only its origin is known, and not its value.
+    """
 
     tensor: fx.Node
-    dim: Any  # None for the whole shape
+    dim: Any  # None stands for the whole shape.
 
 
 def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
@@ -70,14 +76,18 @@ def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
 
 
 def _reshape(shape: Any, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
-    """A reshape to two axes. `layers[i]` turned `steps[i]` into `steps[i + 1]`."""
+    """Return the module for a reshape to two axes.
+
+    `layers[i]` turned `steps[i]` into `steps[i + 1]`.
+    """
     rows, columns = shape if len(shape) == 2 else (None, None)
     is_pooled = layers and getattr(layers[-1], "output_size", None) in (1, (1, 1))
     if isinstance(rows, _Size) and rows.dim == 0:
         if all(map(_keeps_rows, layers[steps.index(rows.tensor) :])):
             return nn.Flatten()
     elif rows == -1 and isinstance(columns, int):
-        # Not nn.Flatten(): a row of the input may hold more or fewer values than `columns`.
+        # nn.Flatten() would be wrong, as a row of the input may hold more or fewer values than
+        # `columns`.
         return nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (-1, columns)))
     elif rows == -1 and columns == _Size(steps[-1], -1):
         return nn.Flatten(0, -2)
@@ -111,7 +121,7 @@ def _max_pool(
     return nn.MaxPool2d(kernel_size, stride, padding, dilation, return_indices, ceil_mode)
 
 
-# Functions and tensor methods, by name, and what makes the module that does the same.
+# This maps the names of functions and tensor methods to makers of the equivalent modules.
 _MODULES: dict[str, Callable[..., nn.Module]] = {
     "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
     "avg_pool2d": nn.AvgPool2d,
@@ -165,7 +175,10 @@ def _as_module(
 
 
 def _check_same(model: nn.Module, layers: list[nn.Module]) -> None:
-    """Tracing misses what Python decides, such as `isinstance(x, Tensor)`, and autocast."""
+    """Check that the layers compute what the model does.
+
+    Tracing misses autocast, and branches such as `isinstance(x, Tensor)`.
+    """
     inputs = [*_plausible_inputs(nn.Sequential(*layers))]
     if not inputs:
         return
@@ -176,7 +189,7 @@ def _check_same(model: nn.Module, layers: list[nn.Module]) -> None:
         try:
             expected = model(x.clone())
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
-            continue  # not this model's shape
+            continue  # The model does not take this shape.
         got = chain.eval()(x)
         if got.dtype != expected.dtype or disagreement([got], [expected], 1e-4, every_row=True):
             raise ValueError("the layers that it appears to run give other outputs than it does")
@@ -245,7 +258,7 @@ def _parts(model: nn.Module) -> list[Any] | None:
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The model's own modules, not copies. Raises NotAChainError."""
+    """Return the model's own modules in the order in which they run, or raise NotAChainError."""
     model = unwrapped(model)
     parts = _parts(model)
     if parts is None:

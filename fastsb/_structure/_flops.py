@@ -14,7 +14,11 @@ from fastsb.nn import Inputs, call, count_rows, take_rows
 
 
 class WithoutFastPaths(TorchFunctionMode):
-    """Under any mode, torch's transformer layers run as operations that the counter knows."""
+    """A mode that does nothing.
+
+    Under any mode, torch's transformer layers avoid their fused path, which the counter does not
+    know.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
@@ -26,8 +30,9 @@ def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
 
 @contextmanager
 def counting_flops() -> Iterator[Callable[[], int]]:
-    """Yields a function that returns the count so far."""
-    # It imports Triton, which fixes at that moment whether it interprets.
+    """Yield a function that returns the count so far."""
+    # This import is late because it loads Triton, which decides at that moment whether to use its
+    # interpreter.
     from torch.utils.flop_counter import FlopCounterMode
 
     counter = FlopCounterMode(display=False, custom_mapping={_compat.cpu_attention: _attention})
@@ -36,12 +41,14 @@ def counting_flops() -> Iterator[Callable[[], int]]:
 
 
 def flop_rows(x: Inputs) -> Inputs:
-    """As many as a model needs to show that its first axis is the rows'."""
+    """Return just enough rows to show that the first axis of the model's tensors is that of the
+    rows.
+    """
     return take_rows(x, slice(3))
 
 
 def count_flops(model: nn.Module, x: Inputs) -> int:
-    """For each row of x. A weight of zero counts too."""
+    """Return the FLOPs for one row of x. Weights that are zero count too."""
     with counting_flops() as total:
         call(model, x)
     return round(total() / count_rows(x))

@@ -174,7 +174,8 @@ class Isolation:
             is_shared = isinstance(owner, nn.Module) and _is_from_library(function)
             return MethodType(function if is_shared else self.copy(function), owner)
         if kind is type(len) and not isinstance(value.__self__, ModuleType | type | None):
-            return getattr(self.copy(value.__self__), value.__name__)  # such as a list's append
+            # This is a bound method, such as a list's append.
+            return getattr(self.copy(value.__self__), value.__name__)
         if kind is functools.partial:
             return kind(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         if kind is property:

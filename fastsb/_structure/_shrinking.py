@@ -1,7 +1,8 @@
-"""Takes dead blocks, filters and inputs out of the tensors of plain layers. Outputs do not change.
+"""Removes dead blocks, filters and inputs from the tensors of plain layers, without changing the
+outputs.
 
-A block is dead if the next layer reads none of it. One with no weights gives a constant, which
-moves into the next layer's bias, and is then dead too.
+A block is dead if the next layer reads none of it. A block without weights gives a constant, which
+moves into the next layer's bias, and the block is then dead too.
 """
 
 from itertools import pairwise
@@ -15,17 +16,18 @@ from torch.nn.utils import fusion
 from fastsb._structure._removal import axes_of_side, keep_entries
 from fastsb.nn import ResponseNorm, Select, Winners, set_affine, with_tensors
 
-_VECTOR = 16  # floats
+_VECTOR = 16  # The widest vector holds this many floats.
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Dropout2d)
-# What may stand between two layers: each keeps the channels apart, or mixes them in a known way.
+# These modules may stand between two layers. Each keeps the channels apart, or mixes them in a
+# known way.
 _BETWEEN = (*_ELEMENTWISE, *_POOLS, *_NORMS, Winners, ResponseNorm, nn.Flatten)
 
 
 def _inputs(layers: list[nn.Module], row: Tensor) -> list[Tensor]:
-    """What each layer receives, and then the output."""
+    """Return the input of each layer, followed by the output of the last."""
     values = [row]
     for layer in layers:
         values.append(layer(values[-1].clone()))
@@ -48,7 +50,9 @@ def _keep(layer: nn.Module, side: str, kept: Tensor) -> None:
 
 
 def _absorb(second: Any, constant: Tensor, arriving: Tensor) -> None:
-    """Moves the constant channels of `arriving` (channels, pixels) into the bias, where exact."""
+    """Move the constant channels of `arriving` (channels, pixels) into the bias, where that is
+    exact.
+    """
     weight = second.weight.reshape(len(second.weight), len(constant), -1)
     if isinstance(second, nn.Conv2d):
         padded = second.padding not in ((0, 0), "valid") and second.padding_mode == "zeros"
@@ -62,7 +66,7 @@ def _absorb(second: Any, constant: Tensor, arriving: Tensor) -> None:
 
 
 def _prune_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
-    """Drops the dead blocks between layers[0] and layers[-1], and says whether there were any."""
+    """Drop the dead blocks between layers[0] and layers[-1], and return whether there were any."""
     first, *between, second = layers
     channels, block = len(first.weight), 1
     mixed = torch.zeros(channels, dtype=torch.bool, device=first.weight.device)
@@ -71,12 +75,13 @@ def _prune_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
         if isinstance(layer, Winners):
             block *= layer.competitors
             empty = empty.view(-1, block).all(1).repeat_interleave(block)
-        elif isinstance(layer, ResponseNorm):  # only a channel of zeros leaves the others alone
+        # Only a channel of zeros has no effect on its neighbours.
+        elif isinstance(layer, ResponseNorm):
             mixed |= ~empty | h.reshape(channels, -1).any(1)
     _absorb(second, empty & ~mixed, inputs[-1].reshape(channels, -1))
     read = second.weight.reshape(len(second.weight), channels, -1).any(2).any(0) | mixed
     live = read.view(-1, block).any(1)
-    live[0] |= ~live.any()  # torch and ONNX refuse some empty tensors
+    live[0] |= ~live.any()  # One channel stays, since torch and ONNX refuse some empty tensors.
     kept = live.repeat_interleave(block)
     if kept.all():
         return False
@@ -87,7 +92,9 @@ def _prune_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
 
 
 def _is_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
-    """Whether the first layer's units stay on axis 1, in order, all the way to the last layer."""
+    """Return whether the first layer's units stay on axis 1, in order, all the way to the last
+    layer.
+    """
     first, *between, second = layers
     if inputs[0].dim() != first.weight.dim() or inputs[-1].dim() != second.weight.dim():
         return False
@@ -109,7 +116,7 @@ def _by_position(layer: Any, h: Tensor) -> nn.Module:
 
 
 def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:
-    """A traced `view(-1, n)` becomes nn.Flatten() where each row has n values."""
+    """Replace a traced `view(-1, n)` by nn.Flatten() where each row has n values."""
     if not any(type(layer) is nn.Unflatten for layer in layers):
         return layers
     layers, inputs = list(layers), _inputs(layers, row)
@@ -124,7 +131,10 @@ def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:
 
 @torch.no_grad()
 def shrink(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
-    """Uses up `layers`, which are in eval(). `row` is a batch of one input, of any values."""
+    """Return the layers without their dead parts.
+
+    They must be in eval(), and are changed in place. `row` is a batch of one input.
+    """
     layers = _with_flatten(layers, row)
     inputs = _inputs(layers, row)
     layers = [_by_position(layer, h) for layer, h in zip(layers, inputs, strict=False)]
@@ -152,7 +162,7 @@ def shrink(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
 
 @torch.no_grad()
 def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
-    """Drops dropout, and folds each batch norm into an affine layer right before it."""
+    """Drop dropout, and fold each batch norm into an affine layer right before it."""
     result: list[Any] = []
     for layer, h in zip(layers, _inputs(layers, row), strict=False):
         before = result[-1] if result else None
@@ -179,7 +189,7 @@ def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
 
 @torch.no_grad()
 def pad_channels(layers: list[Any], row: Tensor) -> list[nn.Module]:
-    """Gives pooled convolutions zero filters, up to a multiple of the widest vector.
+    """Give pooled convolutions zero filters, up to a multiple of the widest vector.
 
     onnxruntime computes whole vectors of channels anyway. With any other number it reorders the
     maps before it pools them, and may take a slower path for the next convolution.
@@ -196,7 +206,8 @@ def pad_channels(layers: list[Any], row: Tensor) -> list[nn.Module]:
         extra = -(channels := len(first.weight)) % _VECTOR
         bias = None if first.bias is None else F.pad(first.bias, (0, extra))
         set_affine(first, F.pad(first.weight, (0, 0) * 3 + (0, extra)), bias)
-        if not selects:  # or else the indices pass over the new maps, which come last
+        # A selection needs no change, since its indices skip the new maps, which come last.
+        if not selects:
             more = extra * second.weight.shape[1] // channels
             padding = (0, 0) * (second.weight.dim() - 2) + (0, more)
             set_affine(second, F.pad(second.weight, padding), second.bias)

@@ -17,7 +17,7 @@ from fastsb._structure._isolation import Isolation, is_numpy_function
 from fastsb._structure._unknown import MayChangeTensorError, Unknown, is_probably_none
 from fastsb.nn import copy_of
 
-_MAX_CONDITIONS = 5000  # over all the ways through one hook
+_MAX_CONDITIONS = 5000  # This limit covers all the paths through one hook together.
 # Python requires these to return a plain value, on which a condition would go unnoticed.
 _CONVERSIONS = float, int, len, isinstance
 

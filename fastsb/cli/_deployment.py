@@ -13,7 +13,8 @@ from fastsb.cli._outputs import check_output
 from fastsb.cli._tables import is_estimator
 
 _REMEDY = "write it with numpy.savez(path, x=inputs, y=targets)"
-# Each one's type, default and help. A test holds the defaults to those of `fastsb.compress`.
+# This gives each option's type, default and help. A test checks the defaults against those of
+# `fastsb.compress`.
 _OPTIONS: dict[str, tuple[type, float | None, str]] = {
     "budget": (
         float,
@@ -31,14 +32,15 @@ _OPTIONS: dict[str, tuple[type, float | None, str]] = {
 
 
 def read_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The arrays x and y of an .npz file. Nothing is unpickled."""
+    """Read the arrays x and y of an .npz file, without unpickling anything."""
     with path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 if {"x", "y"} <= set(archive.files):
                     return np.asarray(archive["x"]), np.asarray(archive["y"])
                 found = ", ".join(archive.files) or "none"
-        except Exception as error:  # zip, zlib and NumPy's header parser each have their own
+        # The zip reader, zlib and NumPy's header parser each raise their own errors.
+        except Exception as error:
             raise ValueError(
                 f"{path} must be an .npz file of numbers ({error}); {_REMEDY}"
             ) from error

@@ -70,7 +70,10 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _complete_stdout() -> Iterator[None]:
-    """A failed write raises, here and not at exit. Under `python -u`, stdout drops a short one."""
+    """Make a failed write raise an error within the block, and not at exit.
+
+    Under `python -u`, stdout would drop the rest of a partial write.
+    """
     if not isinstance(stdout := sys.stdout, io.TextIOWrapper) or stdout is not sys.__stdout__:
         yield
         return
@@ -84,14 +87,16 @@ def _complete_stdout() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
-        sys.stdout.reconfigure(encoding="utf-8")  # a table's own text is printed in any locale
+        sys.stdout.reconfigure(encoding="utf-8")  # A table's text must be printable in any locale.
     try:
         with warnings.catch_warnings(), _complete_stdout():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             warnings.filterwarnings("default", category=UserWarning)
-            warnings.filterwarnings("ignore", category=DeprecationWarning)  # other packages' own
+            # These come from other packages, and mean nothing to the user.
+            warnings.filterwarnings("ignore", category=DeprecationWarning)
             arguments.run(arguments)
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
+    # The reader has gone, as after `| head`. Python would complain again when it flushes at exit.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MemoryError:

@@ -38,7 +38,7 @@ def _reproduce(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         return
     if not arguments.report_only:
-        for job in jobs:  # it is to be tried again
+        for job in jobs:  # A job that failed earlier is tried again.
             store.failures.pop(job.name, None)
         options = "device", "workers", "dask", "ray", "time_limit"
         where = {name: getattr(arguments, name) for name in options}

@@ -51,7 +51,7 @@ def _read(path: Path, arguments: argparse.Namespace) -> "fastsb.tabular.Table":
 
 
 def is_estimator(model: Any) -> bool:
-    """Of what `fastsb.load` returns. A network need not wait for scikit-learn to be imported."""
+    """Tell an estimator from a network without importing scikit-learn, which is slow to load."""
     return hasattr(model, "predict_frame")
 
 
@@ -162,7 +162,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _evaluated(estimator: Any, name: str | None) -> Any:
-    """Of several targets, the one with that name."""
+    """Return the estimator of the target with that name."""
     each = {own.target_.name: own for own in _by_target(estimator)}
     if name not in each and f"column_{name}" in each:  # A table without a header numbers them.
         name = f"column_{name}"

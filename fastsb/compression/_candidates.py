@@ -96,7 +96,7 @@ class Candidates:
 
     @property
     def original(self) -> nn.Module:
-        """The model as its user had it."""
+        """Return the model as its user had it."""
         return self.unpruned if isinstance(self.model, GatedModel) else self.model
 
     @torch.no_grad()

@@ -37,7 +37,10 @@ class FlopModel:
                 self._block[[i for op, i in rows.items() if op.number in within]] = unit
 
     def __call__(self, gates: Tensor) -> Tensor:
-        """`gates` (units,) are between 0 and 1."""
+        """Return the share of the FLOPs that the gates (units,) keep.
+
+        Each gate is between 0 and 1.
+        """
         gates = gates.double()
         sums = torch.cat([gates.new_zeros(1), (1 - gates).cumsum(0)])
         closed = sums[[0, *itertools.accumulate(self._sizes)]].diff()

@@ -94,7 +94,7 @@ class GatedModel(Prunable):
 
     @property
     def flops_kept(self) -> float:
-        """The share of the example's FLOPs that the open gates use."""
+        """Return the share of the example's FLOPs that the open gates use."""
         return self.gates.flops_kept()
 
     @torch.no_grad()
@@ -121,7 +121,10 @@ class GatedModel(Prunable):
         return anchored(self.model(*args, **kwargs), original, self.gates.loss_scale)
 
     def _unit_scores(self) -> Tensor:
-        """It has been trained without its closed units, so those never come back."""
+        """Return the scores of the open units.
+
+        The model was trained without its closed units, so those never come back.
+        """
         scores = self.gates.scores
         return torch.cat([scores[self.gates.kept()], scores.new_full((1,), ALWAYS)])
 

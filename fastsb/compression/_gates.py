@@ -19,8 +19,9 @@ from fastsb.nn import POSTERIOR_LR, ScheduledModule, current_generator
 
 _STAGES, _DEFAULT_STEPS = 40, 500
 _SHARPNESS, _TEMPERATURE, _MOST_PRIOR_LOGIT = 8.0, 0.2, 8.0
-_MEMORY = 0.05  # the weight of one batch in a unit's evidence
-_PRICE = 0.05  # without a share of FLOPs to reach: nats of a row's loss, for all the FLOPs
+_MEMORY = 0.05  # One batch has this weight in a unit's evidence.
+# Without a share of FLOPs to reach, all the FLOPs together cost this many nats of a row's loss.
+_PRICE = 0.05
 _TINY = 1e-30
 _BLOCK_GAP = 1e-3  # Each block of a run scores so much below the one before, or more.
 # A smaller gate is drawn as zero. Its products would be subnormal, which a CPU is very slow at.
@@ -104,7 +105,9 @@ class Gates(ScheduledModule):
         self._sizes, self._sticks = [g.size for g in self.groups], [g.sticks for g in self.groups]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Half precision could not hold the evidence."""
+        """Follow a change of device but not of dtype, since half precision could not hold the
+        evidence.
+        """
         return super()._apply(
             lambda t: new if (new := fn(t)).dtype == t.dtype else t.to(new.device), recurse
         )
@@ -133,11 +136,14 @@ class Gates(ScheduledModule):
         return dict.fromkeys((self.log_a, self.log_b), POSTERIOR_LR)
 
     def _logits(self) -> Tensor:
-        """A unit at the threshold is open."""
+        """Return the gates' logits. A unit whose score equals the threshold is open."""
         return _SHARPNESS * (self.scores - self.threshold)
 
     def kl(self, weight: float) -> Tensor:
-        """Of the sticks, and of the gates given the sticks. Its gradient is the sticks'."""
+        """Return the KL of the sticks, plus that of the gates given the sticks.
+
+        Only the sticks get a gradient.
+        """
         sticks = zip(self.log_a.split(self._sticks), self.log_b.split(self._sticks), strict=True)
         draws = [
             SF.kumaraswamy_sticks(log_a, log_b, len(log_a), generator=current_generator())
@@ -172,13 +178,18 @@ class Gates(ScheduledModule):
         return values.cpu().split(self._sizes)
 
     def values(self) -> Tensor:
-        """The gates of this pass, and a last one that is always 1: (rows or 1, units + 1)."""
+        """Return the gates of this pass, and a last one that is always 1: (rows or 1, units
+        + 1).
+        """
         if self.training and self._drawn is not None:
             return self._drawn
         return F.pad(self.kept().float(), (0, 1), value=1.0)[None]
 
     def draw(self, rows: int) -> None:
-        """Before a training pass. The draw outlasts it, as checkpointing repeats parts of it."""
+        """Draw the gates for a training pass.
+
+        They are kept afterwards, as activation checkpointing repeats parts of the pass.
+        """
         if not self._scheduled:
             self._advance(None)
         self._drawn, self._passes = None, self._passes + torch.is_grad_enabled()
@@ -216,7 +227,7 @@ class Gates(ScheduledModule):
         self._advance(progress)
 
     def _prior_logits(self) -> list[Tensor]:
-        """Of E[π], from the mean of a Kumaraswamy stick: b B(1 + 1 / a, b)."""
+        """Return the logits of E[π]. The mean of a Kumaraswamy stick is b B(1 + 1 / a, b)."""
         c, b = 1 + (-self.log_a.cpu().double()).exp(), self.log_b.cpu().double().exp()
         means = (c.lgamma() + (b + 1).lgamma() - (c + b).lgamma()).exp()
         bound = _MOST_PRIOR_LOGIT
@@ -277,7 +288,8 @@ class Gates(ScheduledModule):
             return
         self.stage.fill_(stage)
         self.scores.copy_(self._scores())
-        done = 1 - (1 - stage / _STAGES) ** 2  # quickly at first, while there is most to spare
+        # The size falls quickly at first, while there is most to spare.
+        done = 1 - (1 - stage / _STAGES) ** 2
         if self.max_flops is None:
             self.threshold.fill_(math.log(_PRICE * done**2))
         else:

@@ -47,7 +47,7 @@ class Group:
 
     @property
     def step(self) -> int:
-        """So many units, neighbours by rank, share a stick and open or close together."""
+        """Return how many units, neighbours by rank, share a stick and open or close together."""
         return _MULTIPLE if self.kind == "channels" and self.size >= _WIDE else 1
 
     @property
@@ -71,7 +71,10 @@ def is_within(path: str, outer: str) -> bool:
 
 
 def removal(model: nn.Module, groups: Sequence[Group], kept: Iterable[Tensor]) -> Removal:
-    """`kept` says of each group which units stay."""
+    """Return what to remove from the model.
+
+    `kept` has a mask of the units that stay for each group.
+    """
     result = Removal({}, {}, [])
     for group, stays in zip(groups, kept, strict=True):
         if not (removed := int((~stays).sum())):

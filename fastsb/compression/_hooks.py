@@ -29,7 +29,9 @@ def _for_rows(z: Tensor, x: Tensor, dim: int) -> Tensor:
 
 
 def _by_row(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """In eval(), nn.TransformerEncoder packs padded rows in nested tensors."""
+    """Apply the function, row by row if the tensors are nested, as nn.TransformerEncoder makes them
+    in eval().
+    """
     if not tensors[0].is_nested:
         return function(*tensors)
     return torch.nested.as_nested_tensor([*map(function, *(t.unbind() for t in tensors))])

@@ -42,7 +42,10 @@ class Pruned(NamedTuple):
 
 
 def _first(thresholds: Sequence[float], holds: Callable[[float], bool], start: int = 0) -> int:
-    """Bisection takes it that what holds at one threshold holds at all higher ones."""
+    """Return the index of the first threshold at which `holds` is true.
+
+    The bisection assumes that it stays true at higher ones.
+    """
     if start >= len(thresholds) or holds(thresholds[start]):
         return start
     return bisect.bisect(thresholds, False, start + 1, key=holds)

@@ -146,7 +146,10 @@ class Verifier:
         return False
 
     def _accept(self, groups: Sequence[Group], *, may_search: bool = True) -> None:
-        """Most models pass with all their groups at once. Otherwise they are halved."""
+        """Accept the groups that pass.
+
+        Most models pass with all their groups at once, and otherwise the list is bisected.
+        """
         if not groups or not (fault := self._fault([*self.accepted, *groups])):
             self.accepted += groups
             return

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def user_file(*candidates: str) -> Path | None:
-    """The first of these paths that exists within FASTSB_DATA."""
+    """Return the first of these paths that exists within FASTSB_DATA."""
     if not (folder := os.environ.get("FASTSB_DATA")):
         return None
     paths = (Path(folder).expanduser() / name for name in candidates)
@@ -19,7 +19,10 @@ def cache_folder() -> Path:
 
 
 def download(url: str, name: str, checksum: str) -> bytes:
-    """The file's contents, from the cache if it holds them. `checksum` is "algorithm:hex"."""
+    """Return the file's contents, from the cache if they are there.
+
+    `checksum` has the form "algorithm:hex".
+    """
     import pooch
 
     path = cache_folder() / name

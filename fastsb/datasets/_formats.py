@@ -10,17 +10,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-MOST_BYTES = 1 << 29  # twice the largest set; a gzip file may unpack to any size
+# This is twice the largest set. Without a limit, a gzip file could unpack to any size.
+MOST_BYTES = 1 << 29
 _GZIP = b"\x1f\x8b"
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 class FormatError(ValueError):
-    """Its message completes "FILE must be ..."."""
+    """A file has the wrong format. The message completes the sentence "FILE must be ..."."""
 
 
 def decompressed(data: bytes) -> bytes:
-    """Goes by the contents, since browsers unpack a download without renaming it."""
+    """Unpack gzip data, and return other data unchanged.
+
+    The contents decide, since browsers unpack a download without renaming it.
+    """
     if data.startswith(_GZIP):
         try:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_BYTES + 1)
@@ -38,7 +42,11 @@ def _classes(labels: np.ndarray, first: int = 0) -> np.ndarray:
 
 
 def _idx(data: bytes, item: tuple[int, ...]) -> np.ndarray:
-    """Two zeros, 8 for unsigned bytes, the number of axes, their big-endian lengths, the values."""
+    """Parse an IDX file.
+
+    It holds two zeros, an 8 for unsigned bytes, the number of axes, their big-endian lengths and
+    the values.
+    """
     magic, start = bytes([0, 0, 8, len(item) + 1]), 8 + 4 * len(item)
     if len(data) < start or not data.startswith(magic):
         raise FormatError(f"an idx file that starts with {magic.hex()}, got {data[:4].hex()!r}")
@@ -59,7 +67,9 @@ def idx_labels(data: bytes) -> np.ndarray:
 
 
 def cifar_batch(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Each record is a label and then the red, green and blue planes."""
+    """Parse a CIFAR batch, in which each record is a label followed by the red, green and blue
+    planes.
+    """
     if not data or len(data) % _CIFAR_RECORD:
         raise FormatError(f"whole records of {_CIFAR_RECORD} bytes, got {len(data):,} bytes")
     records = np.frombuffer(data, np.uint8).reshape(-1, _CIFAR_RECORD)
@@ -67,7 +77,7 @@ def cifar_batch(data: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def untar(data: bytes, names: Sequence[str]) -> list[bytes]:
-    """The members with these base names. Nothing is written to disk."""
+    """Return the archive's members with these base names, without writing to disk."""
     try:
         with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
             members = {m.name.rpartition("/")[2]: m for m in archive if m.isfile() and not m.sparse}
@@ -80,14 +90,16 @@ def untar(data: bytes, names: Sequence[str]) -> list[bytes]:
 
 
 def svhn(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """A MATLAB file with X (32, 32, 3, N) and y (N, 1), in which the digit 0 is labelled 10."""
+    """Parse a MATLAB file with X (32, 32, 3, N) and y (N, 1), in which the digit 0 is
+    labelled 10.
+    """
     from joblib import Parallel, delayed
     from scipy.io import loadmat
 
-    try:  # in another process, as a wrong type code in the file crashes SciPy's reader
+    try:  # It runs in another process, since a wrong type code in the file crashes SciPy's reader.
         (arrays,) = Parallel(2)([delayed(loadmat)(io.BytesIO(data), variable_names=["X", "y"])])
         x, y = arrays["X"], arrays["y"].ravel()
-    except Exception as error:  # zlib and each part of the reader have errors of their own
+    except Exception as error:  # zlib and each part of the reader raise their own errors.
         raise FormatError(f"a MATLAB file with the arrays X and y ({error!r})") from error
     if x.dtype != np.uint8 or x.shape != (32, 32, 3, len(y)):
         raise FormatError(

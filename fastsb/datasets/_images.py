@@ -35,8 +35,9 @@ _REMEDY = "replace the file, or remove it to download the original"
 def _load(
     parse: Callable[[bytes], Any], folder: str, file: str, *, also_in: str | None = None
 ) -> Any:
-    """Parses the user's copy, gzipped or not, or else the download. Only a download has a checksum
-    to meet: the same contents compress to different bytes."""
+    """Parse the user's copy, gzipped or not, or else the download. Only a download has a checksum
+    to meet: the same contents compress to different bytes.
+    """
     name, plain = f"{folder}/{file}", file.removesuffix(".gz")
     names = file, plain, f"{plain}.gz"
     places = [f"{place}/{n}" for place in (folder, also_in or folder) for n in names]

@@ -15,7 +15,7 @@ from fastsb.datasets._split import Split
 class _Source(NamedTuple):
     folder: str
     rows: int
-    features: int  # the target is the column after them
+    features: int  # The target is the column after this many features.
     splits: int = 20
 
 

@@ -14,7 +14,9 @@ _CELLS, _CELLS_A_SECOND, _FEWEST_ROWS = 20_000, 10_000, 200
 
 
 class Finding(NamedTuple):
-    """Of one blanked column: the rise of the loss, and its entries in the `BlankModel`."""
+    """The effect of blanking one column: the rise of the loss, and the column's entries in the
+    `BlankModel`.
+    """
 
     rise: float
     effect: float
@@ -48,7 +50,9 @@ def _findings(
 def ablate(
     fitter: CrossFitter, x: Tensor, measure: Callable[[Tensor], Finding]
 ) -> tuple[BlankModel, list[float]]:
-    """The model of blanks, and each column's share of the rises of the loss on the rows `x`."""
+    """Return the model of blanks, and each column's share of the rises of the loss on the
+    rows `x`.
+    """
     categories = fitter.encoder.layout.categories
     blanks = BlankModel.for_rows(fitter.first_rows, categories, _count_blanks(fitter))
     rises, changes = np.zeros(x.shape[1]), []

@@ -54,7 +54,7 @@ _EARLY_SHARE = 0.45  # With an order, the fit to the earlier rows gets this shar
 
 
 class Target(NamedTuple):
-    """`y` is float64. Rows of weight zero are left out."""
+    """One checked target. `y` is float64, and rows of weight zero are left out."""
 
     y: np.ndarray
     weights: np.ndarray
@@ -84,7 +84,7 @@ class SBEstimator(BaseEstimator, Storable):
     n_jobs: int | None
     random_state: Any
     _predictor: Predictor
-    _rows: float  # the number of equally weighted rows that the calibration is worth
+    _rows: float  # The calibration is worth this many equally weighted rows.
     _stored_type: ClassVar[str]
     # Under metadata routing, the groups that a splitter gets reach the estimator too.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "order": True}
@@ -120,7 +120,7 @@ class SBEstimator(BaseEstimator, Storable):
         return unfitted
 
     def _take_fit(self, other: "SBEstimator") -> None:
-        """In place of any earlier one, which may have had other attributes."""
+        """Adopt the fitted state of `other`, and drop that of any earlier fit."""
         for name in [n for n in vars(self) if _is_learned(n)]:
             delattr(self, name)
         self.__dict__.update(vars(other))
@@ -185,7 +185,7 @@ class SBEstimator(BaseEstimator, Storable):
         return self
 
     def _holding(self, estimators: list[Any]) -> Self:
-        """An estimator of several targets."""
+        """Return a copy that holds one fitted estimator for each target."""
         own, first = self._unfitted(), vars(estimators[0])
         shared = "columns_", "n_features_in_", "feature_names_in_"
         own.__dict__.update(
@@ -197,7 +197,9 @@ class SBEstimator(BaseEstimator, Storable):
         return own
 
     def _has_feature_names(self, frame: pd.DataFrame) -> bool:
-        """By scikit-learn's rules, which also refuse names of mixed types."""
+        """Return whether the frame has feature names by scikit-learn's rules, which refuse names of
+        mixed types.
+        """
         validate_data(unfitted := self._unfitted(), frame, skip_check_array=True)
         return hasattr(unfitted, "feature_names_in_")
 
@@ -286,7 +288,8 @@ class SBEstimator(BaseEstimator, Storable):
     def _adopt(
         self, predictor: Predictor, columns: Sequence[Column], scores: dict[str, float]
     ) -> None:
-        with on_cpu(n_jobs=1):  # torch's threads would meet at each of many small operations
+        # More of torch's threads would only synchronise at each of many small operations.
+        with on_cpu(n_jobs=1):
             stacks = [summary(each.stack).stacks[0] for each in predictor.ensembles]
         self.keep_rates_ = predictor.weights @ np.array([s.keep_rates for s in stacks])
         self.depth_posterior_ = predictor.weights @ np.array([s.depth_posterior for s in stacks])
@@ -407,7 +410,7 @@ class SBEstimator(BaseEstimator, Storable):
         return predictor.kept("reader", lambda: PlainRows(predictor, self.columns_, is_named))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the predictor as a model file does, and so names no private class."""
+        """Store the predictor as a model file does, so that a pickle names no private class."""
         state = dict(super().__getstate__())
         if "_predictor" in state:
             state["_predictor"] = store_predictor(self._predictor)
@@ -429,7 +432,8 @@ class SBEstimator(BaseEstimator, Storable):
         return restore_estimator(cls, fields, tensors)
 
     def _to_onnx(self) -> bytes:
-        from fastsb.estimators._onnx import export_estimator  # it needs the onnx extra
+        # This import is late because it needs the onnx extra.
+        from fastsb.estimators._onnx import export_estimator
 
         check_is_fitted(self)
         return export_estimator(self)

@@ -27,7 +27,9 @@ _NEARLY_NORMAL = SkewedStudentT(df=200.0, skew=1.0)
 def constant_distribution(
     y: np.ndarray, weights: np.ndarray, rows: int, possible: TargetRange
 ) -> PredictiveDistribution:
-    """The mean and the standard deviation of y, for each of so many rows."""
+    """Return a distribution that has the mean and the standard deviation of y for each of `rows`
+    rows.
+    """
     mean, std = (np.full(rows, value) for value in target_moments(y, weights))
     return PredictiveDistribution(mean, 0 * std, std, _NEARLY_NORMAL, possible)
 
@@ -57,7 +59,10 @@ def linear(categories: Sequence[int], y: np.ndarray, classify: bool) -> Pipeline
 def boosted_trees(
     categories: Sequence[int], y: np.ndarray, classify: bool, seed: int = 0
 ) -> Pipeline:
-    """They stop early, where a tenth of the rows can stand for every class."""
+    """Return gradient-boosted trees.
+
+    They stop early if a tenth of the rows is enough to hold every class.
+    """
     codes = OrdinalEncoder(
         handle_unknown="use_encoded_value", unknown_value=np.nan, max_categories=255
     )
@@ -89,7 +94,7 @@ def fit_conformal(
     *,
     possible: TargetRange | None = None,
 ) -> Callable[[np.ndarray], PredictiveDistribution]:
-    """The mean of ten fits, on five folds twice over, calibrated as the estimator is.
+    """Return the mean of ten fits, on five folds twice over, calibrated as the estimator is.
 
     Each row has two out-of-fold residuals. They show how much of the error averaging removes, and
     how far the fits' disagreement foretells it. The density is the estimator's own skewed t.
@@ -118,6 +123,8 @@ def fit_conformal(
 def fit_probabilities(
     model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: int
 ) -> Callable[[np.ndarray], Any]:
-    """The result has a column for each of `classes`, whether or not `y` has it."""
+    """Fit a classifier, and return a function that predicts a column for every class, including
+    those that `y` lacks.
+    """
     model = _fitted(model, x, y, weights)
     return lambda rows: model.predict_proba(rows) @ np.eye(classes)[model.classes_]

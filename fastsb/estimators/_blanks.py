@@ -22,12 +22,12 @@ def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
 
 
 class BlankModel(nn.Module):
-    """For rows of `columns` numbers and codes. Only the `watched` columns' blanks count.
+    """Models the error that blank inputs add to a prediction. Only the `watched` columns count.
 
-    Each adds to its row's effect and variance. `effects` and `variances` have a row for the loss of
-    all that a column says, and one for a redundant column that was filled in. The first kind's
-    errors are correlated, by `factors` factors.T, and `variances` has the rest. The sum is
-    corrected by the entry of `by_count` for the row's number of blanks.
+    Each blank adds to its row's effect and variance. `effects` and `variances` have one row for a
+    column whose information is lost, and one for a redundant column that was filled in. The errors
+    of the first kind have the covariance `factors @ factors.T`, and `variances` holds the
+    remainder. The sum is then corrected by the entry of `by_count` for the row's number of blanks.
     """
 
     watched: Tensor
@@ -55,7 +55,10 @@ class BlankModel(nn.Module):
 
     @classmethod
     def for_rows(cls, x: Tensor, categories: Sequence[int], blanks: np.ndarray) -> Self:
-        """`x` has some of the training rows, and `blanks` the number in each column of them all."""
+        """Return a model without effects.
+
+        `x` holds some training rows, and `blanks` counts each column's blanks in all of them.
+        """
         is_category = torch.zeros(columns := x.shape[1], dtype=torch.float64)
         is_category[[*categories]] = 1
         centre, watched = x.nanmean(0).nan_to_num(), torch.from_numpy(blanks < _FEW_BLANKS).double()
@@ -78,7 +81,10 @@ class BlankModel(nn.Module):
         return z.clamp(-_FARTHEST, _FARTHEST)
 
     def without(self, x: Tensor, column: int) -> Tensor:
-        """A copy that says nothing of that column. A flag that training learned is not raised."""
+        """Return a copy of x that holds no information from that column.
+
+        It does not set a missing-value flag that training learned.
+        """
         if column in self.redundant:
             along = self._standardised(x)[:, column, None] * self.correlation[column]
             return torch.where(self.is_redundant > 0, x - self.scale * along, x)
@@ -86,7 +92,7 @@ class BlankModel(nn.Module):
         return x.index_fill(1, torch.tensor(column), 0.0 if self.is_category[column] else number)
 
     def with_random_blanks(self, x: Tensor, count: int) -> Tensor:
-        """Each row loses so many of its watched values."""
+        """Return a copy of x in which each row has lost `count` of its watched values."""
         draws = torch.rand(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(count))
         chosen = (draws + self.watched).topk(count).indices
         return x.scatter(
@@ -94,14 +100,15 @@ class BlankModel(nn.Module):
         )
 
     def repeats(self, column: int) -> float:
-        """How many columns say what it does."""
+        """Return how many columns carry the same information as this one."""
         if column not in self.redundant:
             return 1.0
         return float(self.correlation[column].square() @ self.is_redundant)
 
     def filled_in(self, x: Tensor) -> Tensor:
-        """A redundant column's blanks get their Gaussian conditional mean. Conjugate gradients
-        solve P_bb z_b = -P_bo z_o, for the blanks b and the others o, as ONNX has no solver."""
+        """Give the blanks of redundant columns their Gaussian conditional mean. Conjugate gradients
+        solve P_bb z_b = -P_bo z_o, for the blanks b and the others o, as ONNX has no solver.
+        """
         blank = x.isnan().double()
         step = residual = -(self._standardised(x) @ self.precision) * blank
         guess, size = torch.zeros_like(x), residual.square().sum(1, keepdim=True)
@@ -114,7 +121,9 @@ class BlankModel(nn.Module):
         return torch.where(blank * self.is_redundant > 0, self.centre + self.scale * guess, x)
 
     def set_covariance(self, changes: Tensor, variances: Tensor) -> None:
-        """From the changes of the prediction (columns, rows) `without` each column."""
+        """Set the errors' covariance from the changes of the prediction (columns, rows) when each
+        column is blanked.
+        """
         changes = (changes - changes.mean(1, keepdim=True)) * self.watched[:, None]
         changes *= (variances.sqrt() / changes.norm(dim=1).clamp(min=_TINY))[:, None]
         axes, sizes, _ = torch.linalg.svd(changes, full_matrices=False)
@@ -122,8 +131,11 @@ class BlankModel(nn.Module):
         self.variances[0] = (variances - self.factors.square().sum(1)).clamp(min=0)
 
     def _lost(self, blank: Tensor, missing: Tensor) -> Tensor:
-        """The share of each column's effect that is lost. For a redundant one, that is the share of
-        its regression that rests on other blanks, divided among the blanks that repeat it."""
+        """Return the share of each column's effect that is lost.
+
+        For a redundant one, that is the share of its regression that rests on other blanks, divided
+        among the blanks that repeat it.
+        """
         own = torch.eye(len(self.precision), dtype=torch.float64)
         diagonal = (self.precision * own).sum(0)
         parts = -self.precision * (1 - own) * self.correlation / (diagonal - 1).clamp(min=1)
@@ -137,7 +149,9 @@ class BlankModel(nn.Module):
         return bool(self.watched.numpy()[is_blank].any())
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows for the encoder, and each one's effect and variance."""
+        """Return the rows for the encoder, and the effect and the variance that each row's blanks
+        add.
+        """
         lost = blank = (x.isnan() | ((x == 0) & (self.is_category > 0))).double() * self.watched
         if self.redundant:
             x, lost = self.filled_in(x), self._lost(blank, x.isnan().double())

@@ -16,7 +16,7 @@ from fastsb.estimators._shapes import Shape, SkewedStudentT, central_interval
 
 _TINY, _FITTED_ROWS = 1e-7, 20_000
 _LEAST_REACH = 0.01  # A very skewed shape may have its mean outside its interval.
-_SIGNIFICANT = 2.0  # the log-likelihood that a varying noise must gain
+_SIGNIFICANT = 2.0  # A noise that varies between rows must gain this much log-likelihood.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class NoiseModel:
         return SkewedStudentT(self.df, self.skew)
 
     def stds(self, spread: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the model and of the noise. `spread` is the variance between the networks."""
+        """Return the standard deviations of the model and of the noise.
+
+        `spread` is the variance between the networks.
+        """
         model = self.model_scale * spread.sqrt()
         noise = self.noise_scale * (self.slope * g.clamp(self.lowest, self.highest)).exp()
         return model, torch.maximum(noise, (self.floor**2 - model**2).clamp(min=0).sqrt())
@@ -56,7 +59,9 @@ class NoiseModel:
 
 
 def grid_step(y: np.ndarray) -> float:
-    """The usual gap between the target's values if they repeat, as counts and grades do; else 0."""
+    """Return the usual gap between the target's values if they repeat, as counts and grades do, and
+    otherwise 0.
+    """
     values = np.unique(y)
     return float(np.median(np.diff(values))) if 1 < len(values) <= len(y) / 2 else 0.0
 
@@ -66,13 +71,18 @@ def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: ArrayLike)
 
 
 def reach(residuals: np.ndarray, shape: Shape) -> np.ndarray:
-    """The standard deviation with which the central interval would just hold each residual."""
+    """Return the standard deviation with which the central interval would just hold each
+    residual.
+    """
     lower, upper = central_interval(shape, LEVEL)
     return np.maximum(residuals / min(lower, -_LEAST_REACH), residuals / max(upper, _LEAST_REACH))
 
 
 def conformal_level(weights: np.ndarray, groups: np.ndarray | None = None) -> float:
-    """The share of these rows that an interval must hold. A few groups would ask for all."""
+    """Return the share of these rows that an interval must hold.
+
+    It is limited, since a few groups would call for all of them.
+    """
     rows = effective_rows(weights)
     return LEVEL * (1 + 1 / min(rows, max(effective_rows(weights, groups), FEW_ROWS)))
 
@@ -80,7 +90,10 @@ def conformal_level(weights: np.ndarray, groups: np.ndarray | None = None) -> fl
 def _maximum_likelihood(
     residuals: np.ndarray, spread: Tensor, g: Tensor, weights: np.ndarray, step: float
 ) -> NoiseModel:
-    """Maximum likelihood under weak priors, with a slope only if the rows call for one."""
+    """Fit the noise by maximum likelihood under weak priors.
+
+    It varies between rows only if that fits clearly better.
+    """
     size = max(math.sqrt(np.average(residuals**2, weights=weights)), _TINY)
     lowest, highest = np.quantile(g.numpy(), [0.005, 0.995]).tolist()
 
@@ -122,11 +135,14 @@ def fit_noise(
     members: int = MEMBERS,
     groups: np.ndarray | None = None,
 ) -> tuple[NoiseModel, NoiseModel]:
-    """The noise of a pair's mean, and that of all the members'. `residuals` is (2, rows)."""
+    """Return the noise model for the mean of a pair of members, and that for all the members.
+
+    `residuals` is (2, rows).
+    """
     mean, few = residuals.mean(0), slice(_FITTED_ROWS)
     noise = _maximum_likelihood(mean[few], spread[few], g[few], weights[few], step)
     needed, level = reach(mean, noise.shape), conformal_level(weights, groups)
-    for _ in range(4):  # more than once only because of the floor
+    for _ in range(4):  # Only the floor makes more than one iteration necessary.
         factor = weighted_quantile(needed / noise.std(spread, g), weights, level)
         noise = noise.scaled(max(float(factor), 0.3))
     # The variance of the error is a + b / members. Absolute values measure it with less scatter.

@@ -22,7 +22,9 @@ _SEARCH = {"bounds": (-3, 2), "method": "bounded", "options": {"xatol": 0.01}}
 def _fit_temperature(
     draws: list[Tensor], shares: list[float], folds: Folds, label_smoothing: float
 ) -> TemperatureScaling:
-    """Maximises the log-likelihood of all the members, as one member's and a pair's foretell it."""
+    """Return the temperature that is best for all the members, extrapolated from the
+    log-likelihoods of one member and of a pair.
+    """
     few = slice(_FITTED_CELLS // draws[0].shape[-1])
     y, weights = torch.from_numpy(folds.y[few]).long(), torch.from_numpy(folds.weights[few])
 
@@ -31,7 +33,8 @@ def _fit_temperature(
         each = (scaling(d[:, 0, few])[:, torch.arange(len(y)), y] for d in draws)
         truth = torch.stack([share * p for share, p in zip(shares, each, strict=True)]).sum(0)
         one, two = truth.log().mean(0) @ weights, truth.mean(0).log() @ weights
-        # Half of the way only: the gain of the logarithm falls faster than that of a variance.
+        # The extrapolation goes only half of the way, since a log-likelihood levels off sooner than
+        # a variance does.
         return 2 * log_inverse_temperature**2 - float(two + TO_ALL_MEMBERS / 2 * (two - one))
 
     return TemperatureScaling(math.exp(minimize_scalar(cost, **_SEARCH).x), label_smoothing)
@@ -44,7 +47,10 @@ class ClassRuns(Runs):
         self.label_smoothing = 1 / (len(fitter.folds.y) + 2)
 
     def train(self, plan: Plan) -> Candidate:
-        """Each run gets its own temperature, or else an overconfident one would look useless."""
+        """Train one run and fit its temperature.
+
+        Without that, an overconfident run would look useless.
+        """
         fitter, plan, folds = self.fitter, plan.without_logarithm(), self.fitter.folds
         ensemble, draws, _ = fitter.train(
             plan, "categorical", folds.y, folds.weights, self.gates(plan)
@@ -59,7 +65,10 @@ class ClassRuns(Runs):
 
 
 def add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
-    """A blank leaves the share of the probabilities that gives the least Brier score."""
+    """Measure the effect of blanks.
+
+    Each moves the probabilities towards the class shares, by the amount with the best Brier score.
+    """
     folds = fitter.out_of_fold.first(_ablation.count_rows(fitter))
     truth, weights = np.eye(fitter.outputs)[folds.y.astype(int)], folds.weights
     route = fitter.held_out_route(len(weights))
@@ -84,7 +93,7 @@ def add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
 def held_out_scores(
     predictor: ClassPredictor, probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
-    """Also keeps what `predict_set` needs of these rows."""
+    """Return the scores of the held-out rows, and store the quantiles that `predict_set` needs."""
     own = probabilities[np.arange(len(y)), y := y.astype(np.int64)]
     levels = np.arange(_SCORE_LEVELS) / _SCORE_LEVELS
     predictor.conformal_scores = weighted_quantile(own, weights, levels).tolist()
@@ -112,7 +121,7 @@ def new_predictor(runs: ClassRuns, mix: Mix) -> tuple[ClassPredictor, np.ndarray
 
 
 def calibrate(predictor: ClassPredictor, rows: Rows) -> dict[str, float]:
-    """Fits the temperature to rows that no member has seen, and returns the scores on those."""
+    """Fit the temperature to rows that no member has seen, and return the scores on those."""
     few = rows.take(slice(None, None, math.ceil(len(rows.y) * 20 / _FITTED_CELLS)))
 
     def cost(log_inverse_temperature: float) -> float:

@@ -25,7 +25,7 @@ _MOST_CLASSES = 200
 
 
 def _class_weights(wanted: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """`totals` has the summed weights of each class's rows."""
+    """Return the weight of each class. `totals` holds the summed weights of each class's rows."""
     if isinstance(wanted, str):
         _checks.choice("class_weight", wanted, ("balanced",))
         return totals.mean() / totals
@@ -118,7 +118,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     def _to_stored(self) -> tuple[Header, Tensors]:
         fields, tensors = super()._to_stored()
-        if isinstance(self.class_weight, dict):  # JSON's keys could only be text
+        if isinstance(self.class_weight, dict):  # The keys of a JSON object could only be text.
             fields["parameters"]["class_weight"] = [*self.class_weight.items()]
         if "estimators" not in fields:
             dtype = "U" if self.classes_.dtype.kind == "U" else self.classes_.dtype.name
@@ -136,12 +136,12 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     @for_each_target(listed)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(rows, classes), in the order of `classes_`."""
+        """Return the probabilities (rows, classes), in the order of `classes_`."""
         return self._run(X, point_only=True)[0]
 
     @for_each_target(stacked)
     def predict(self, X: Any) -> np.ndarray:
-        """(rows,): the most probable label."""
+        """Return the most probable label of each row, with shape (rows,)."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -210,8 +210,11 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     @for_each_target(stacked)
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The entropy of the probabilities, in nats, as two parts that add up to it: from the
-        networks' disagreement, and from the noise that each network expects."""
+        """Return the entropy of the probabilities, in nats, as two parts (rows,) that add up to it.
+
+        The first comes from the networks' disagreement, and the second from the noise that each
+        network expects.
+        """
         _, model, noise = self._run(X)
         return model, noise
 
@@ -219,8 +222,9 @@ class SBClassifier(ClassifierMixin, SBEstimator):
     def predict_frame(
         self, X: Any, *, set_level: float | None = None, per_class: bool = False
     ) -> pd.DataFrame:
-        """A row for each of X: the "prediction", and "probability_CLASS" for each class. With a
-        `set_level`, "in_set_CLASS" has what `predict_set` gives."""
+        """Return a DataFrame with a row for each of X: the "prediction", and "probability_CLASS"
+        for each class. With a `set_level`, "in_set_CLASS" has what `predict_set` gives.
+        """
         probabilities = self.predict_proba(X)
         columns = {"probability": probabilities}
         if set_level is not None:

@@ -20,7 +20,7 @@ from fastsb.tabular import Column
 from fastsb.training import CrossFitRows, count_batches, fit, select_members
 
 _CHUNK_ROWS, _SCORED_ROWS, _SCORED_CELLS = 2048, 100_000, 2_000_000
-_FEWEST_STEPS, _SCORED_ROWS_A_SECOND = 40, 1000  # under a time limit
+_FEWEST_STEPS, _SCORED_ROWS_A_SECOND = 40, 1000  # These apply under a time limit.
 
 
 class FitOptions(NamedTuple):
@@ -43,8 +43,11 @@ class FitOptions(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Of one run. Without a `depth` it searches for one. `width` is a share of the table's, and
-    `seconds` a share of the time that is left."""
+    """The settings of one run.
+
+    Without a `depth` it searches for one. `width` multiplies the table's default width, and
+    `seconds` is a share of the time that is left.
+    """
 
     name: str
     hyperparameters: Hyperparameters
@@ -59,7 +62,9 @@ class Plan(NamedTuple):
 
 class Candidate(NamedTuple):
     ensemble: FittedEnsemble
-    draws: Tensor  # (2, S, scored rows, outputs), by the pair that each row is held out from
+    # The shape is (2, S, scored rows, outputs), where the first axis is the pair of members that
+    # did not see the row.
+    draws: Tensor
     plan: Plan
 
     @property
@@ -68,7 +73,10 @@ class Candidate(NamedTuple):
 
 
 class CrossFitter:
-    """The distinct rows, encoded, with their folds. Only the first, `out_of_fold`, are scored."""
+    """Trains runs on the table's distinct rows, which it holds encoded and with their folds.
+
+    Only the first of them, `out_of_fold`, are scored.
+    """
 
     def __init__(
         self, data: Rows, *, columns: Sequence[Column], outputs: int, options: FitOptions
@@ -82,8 +90,10 @@ class CrossFitter:
         self.out_of_fold = self.folds.first(
             int(min(_SCORED_ROWS, _SCORED_CELLS / outputs, affordable))
         )
-        self.first_rows = torch.from_numpy(x[:_CHUNK_ROWS].copy())  # before they are encoded
-        # The work grows about as the root of the rows. Many inputs make a step dear, so get fewer.
+        # These rows are not yet encoded.
+        self.first_rows = torch.from_numpy(x[:_CHUNK_ROWS].copy())
+        # The work grows about as the square root of the rows. Tables with many inputs have costly
+        # steps, and get fewer of them.
         size = int(len(x) >= 3000) + int(len(x) >= 20_000)
         steps = min(200 + 5 * len(x), round(1400 * max(len(x) / 1000, 1) ** 0.25))
         self.steps: float = options.steps or round(steps / max(1, (len(columns) / 16) ** 0.25))
@@ -137,12 +147,14 @@ class CrossFitter:
         return int(torch.randint(2**63 - 1, (), generator=self._generator))
 
     def short_run(self, epochs: int) -> float:
-        """The steps of a run that is to stop before it memorises."""
+        """Return the number of steps for a run that should stop before it overfits."""
         batches = count_batches(len(self.x), self._batch_size)
         return min(max(epochs * batches, 60), self.trial_steps)
 
     def _affordable(self, plan: Plan, rows: int) -> tuple[float, int]:
-        """The steps, and the rows that they have time to see."""
+        """Return the steps that fit into the time limit, and the number of rows that they
+        can see.
+        """
         if math.isinf(self.options.deadline):
             return plan.steps, rows
         steps = plan.seconds * self.options.seconds_left / (self._seconds_a_step * plan.width)

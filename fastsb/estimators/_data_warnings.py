@@ -20,7 +20,7 @@ from fastsb.tabular import (
 )
 
 _MOST_NAMED = 5
-_FAR = 0.5  # of the training range, beyond either end
+_FAR = 0.5  # A value is far if it lies this share of the training range beyond either end.
 _NEW_BLANK = "is blank, as it never was in training,"
 _DISTRUST = "their predictions may be far off, and too confident"
 _WIDENED = "their predictions are less accurate, and their uncertainty is raised to suit"
@@ -38,8 +38,11 @@ def warn_of_ignored(columns: Sequence[Column]) -> None:
 
 
 def _is_repeating_id(x: np.ndarray, k: int, name: str) -> bool:
-    """By its name; or because its values recur about equally often, and two other columns never
-    change within one of them, as a subject's sex and year of birth do not."""
+    """Return whether a column identifies subjects that have several rows.
+
+    Its name may show that. So may values that recur about equally often, if two other columns never
+    change within one value, as sex and year of birth do not.
+    """
     _, first, codes, counts = np.unique(x[:, k], True, True, True)
     if _ID_NAME.fullmatch(name):
         return True
@@ -117,7 +120,10 @@ def _amounts(
 def warn_of_unfamiliar(
     table: Table, columns: dict[int, Column], values: Sequence[np.ndarray], predictor: Predictor
 ) -> None:
-    """`columns` are the used ones, by their position in `table`, and `values` are their cells."""
+    """Warn of values that training did not see.
+
+    `columns` maps positions in `table` to the used columns, and `values` holds their cells.
+    """
     ranges = (encoder := predictor.encoder).ranges()
     for k, ((i, column), cells) in enumerate(zip(columns.items(), values, strict=True)):
         if column.kind == "category":

@@ -11,11 +11,14 @@ from fastsb.estimators._folds import Rows
 from fastsb.estimators._predictor import Predictor
 from fastsb.tabular import Column, Table, distinct_texts, first_true, kind_of
 
-_PERIODS = 4  # the last calibrates
+_PERIODS = 4  # The last period is used for calibration.
 
 
 def _column(role: str, values: Any, table: Table, kept: np.ndarray) -> tuple[Table, int]:
-    """Of the `kept` rows. `values` names a column of the table, or has one for each row."""
+    """Return a table of the `kept` rows, and the position of the column in it.
+
+    `values` names a column, or has a value for each row.
+    """
     if isinstance(values, str):
         return table.filter(kept), table.find(values, role)
     if np.shape(values) != (len(table),):
@@ -36,7 +39,8 @@ def read_groups(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | Non
         raise table.cell_error(i, row, "is no group", "give every row one, or drop the row")
     if len(labels) < 2:
         raise ValueError(f"there must be at least 2 groups, got only {labels[0]!r}; leave them out")
-    return np.argsort(np.argsort(labels))[codes]  # whatever the order of the rows
+    # The numbers must not depend on the order of the rows.
+    return np.argsort(np.argsort(labels))[codes]
 
 
 def without_groups(groups: object, table: Table) -> list[int]:
@@ -79,8 +83,11 @@ def choose_trends(predictor: Predictor, later: Rows, columns: Sequence[Column]) 
 
 
 def split_in_time(rows: Rows, columns: Sequence[Column]) -> tuple[Rows, Rows]:
-    """The earlier rows, and the last quarter. Rows of one time stay together, and a level that
-    only the later ones have is new, as it would have been."""
+    """Return the earlier rows, and the last quarter.
+
+    Rows of one time stay together, and a level that only the later ones have is new, as it would
+    have been.
+    """
     assert rows.order is not None
     times = np.sort(rows.order)
     periods = TimeSeriesSplit(_PERIODS - 1).split(times) if len(times) >= _PERIODS else [([], [0])]

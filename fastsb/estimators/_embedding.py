@@ -59,11 +59,13 @@ class Hyperparameters:
 
 
 def _embedding(layout: FeatureLayout, own: Hyperparameters) -> tuple[Embedding, int]:
-    """Where each feature is read, and the number of rows that the table needs."""
+    """Return where each feature is read from the table of embeddings, and the number of rows that
+    the table needs.
+    """
     binned = [i for i, bins in enumerate(layout.bins) if own.piecewise_linear and bins > 1]
     columns = [*binned, *range(len(layout.bins), len(layout.bins) + len(layout.levels))]
     fine = [layout.bins[i] for i in binned]
-    # A few features hold all the detail there is, and fine bins add few parameters to them.
+    # With few features, each carries much detail, and fine bins add few parameters.
     fine_from = (1.5 if len(layout.bins) <= _FEW_FEATURES else 4) * _COARSE_BINS
     default = [max(fine), _COARSE_BINS] if max(fine, default=0) >= fine_from else [_COARSE_BINS]
     grids = own.grids if binned and own.grids else default
@@ -76,7 +78,7 @@ def _embedding(layout: FeatureLayout, own: Hyperparameters) -> tuple[Embedding, 
     rates = torch.tensor([of_knots, of_levels]).float().repeat_interleave(kinds, 0)
     strengths, dropouts, divisors = rates.T[:, :, None].repeat(1, 1, len(grids))
     sizes = bins + 1
-    if own.grids:  # the grids of a category share their rows, and only the last reads them
+    if own.grids:  # The grids of a category share their rows, and only the last grid reads them.
         sizes[len(binned) :, :-1] = strengths[len(binned) :, :-1] = 0
         strengths[len(binned) :, -1] = own.level_strength
     spec = Embedding(
@@ -158,7 +160,10 @@ class FeatureEmbedding(nn.Module):
 
     @torch.no_grad()
     def _start_as_waves(self, generator: torch.Generator) -> None:
-        """A table of zeros would give the weights that read it no gradient at first."""
+        """Initialise the table with waves.
+
+        A table of zeros would at first give no gradient to the weights that read it.
+        """
         own, spec = self.plan.hyperparameters, self.plan.embedding
         if not (binned := len(spec.columns) - len(self.plan.layout.levels)):
             return

@@ -18,7 +18,7 @@ CYCLES = {1.0: "time of day", 7.0: "weekday", 365.2425: "season"}  # The periods
 _LEAST_TURNS = 0.9  # A date gets the features of a cycle if it spans so much of one.
 # In a category with more levels than these, only those with so many rows are embedded.
 _FEW_LEVELS, _ROWS_TO_EMBED = 32, 100
-_LINEAR_WITHIN = 4.0  # standard deviations; values grow logarithmically beyond
+_LINEAR_WITHIN = 4.0  # Beyond this many standard deviations, values grow logarithmically.
 _FEW_VALUES = 2048
 _ROWS_PER_KNOT, _FEWEST_KNOTS, _MOST_KNOTS, _FITTED_ROWS = 32, 16, 256, 100_000
 
@@ -89,18 +89,19 @@ class Encoder(nn.Module):
         self._bits = max(layout.bins, default=1).bit_length()
         self.register_buffer("centre", torch.zeros(count, dtype=torch.float64))
         self.register_buffer("scale", torch.ones(count, dtype=torch.float64))
-        # Standardised, and continued upwards to a power of two for the bisection.
+        # The knots are standardised. Their number is padded to a power of two for the bisection.
         self.register_buffer("knots", torch.zeros(count, 1 << self._bits, dtype=torch.float64))
         codes = torch.zeros(sum(layout.recoded), dtype=torch.int64) if layout.recoded else None
         self.register_buffer("codes", codes)
         self.statistics = LevelStatistics(layout.statistics) if layout.statistics else None
 
     def ranges(self) -> dict[int, tuple[float, float]]:
-        """The least and the greatest training value of each of the `numbers` columns."""
+        """Return the least and the greatest training value of each of the `numbers` columns."""
         knots, centres, scales = self.knots.numpy(), self.centre.tolist(), self.scale.tolist()
         ranges = {}
         for k, column in enumerate(self.layout.numbers):
-            scale = scales[k] if math.isfinite(scales[k]) else 0.0  # a constant among blanks
+            # The scale is infinite for a column that is constant apart from blanks.
+            scale = scales[k] if math.isfinite(scales[k]) else 0.0
             low, high = float(knots[k, 0]), float(knots[k, self.layout.bins[k]])
             ranges[column] = centres[k] + scale * low, centres[k] + scale * high
         return ranges
@@ -166,7 +167,7 @@ class Encoder(nn.Module):
 
 
 def _describe(values: np.ndarray, bins: int) -> tuple[float, float, np.ndarray]:
-    """A centre and a scale that outliers barely move, and the standardised knots."""
+    """Return a centre and a scale that are robust to outliers, and the standardised knots."""
     values = values[~np.isnan(values)]
     if not len(values) or values.min() == values.max():
         return float(values[0]) if len(values) else 0.0, math.inf, np.arange(2.0)

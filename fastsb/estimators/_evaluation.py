@@ -45,7 +45,9 @@ class Evaluation:
 def _ranking_scores(
     probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
-    """Of the second of two classes; or the mean over the classes, each against the rest."""
+    """Return the AUC and the average precision of the second of two classes, or their means over
+    one class against the rest.
+    """
     if len(present := np.unique(y)) < 2:
         return {}
     classes = [1] if probabilities.shape[1] == 3 and 1 in present else present
@@ -120,7 +122,8 @@ def evaluate(
         >>> sorted(fastsb.estimators.evaluate(model, X[200:], y[200:]).scores)
         ['constant', 'fastsb']
     """
-    from fastsb.estimators._evaluation_figure import save_evaluation  # matplotlib is slow to load
+    # This import is late because matplotlib is slow to load.
+    from fastsb.estimators._evaluation_figure import save_evaluation
     from fastsb.estimators.plots import check_figure
 
     if not isinstance(estimator, SBEstimator):
@@ -138,7 +141,8 @@ def evaluate(
     table, targets, weights = labelled(estimator, X, y, sample_weight)
     predicted: dict[str, Any] = {}
     known = table, targets, weights
-    if hasattr(estimator, "classes_"):  # a last column is for the classes it lacks
+    # An extra last column stands for the classes that the model lacks.
+    if hasattr(estimator, "classes_"):
         predicted["fastsb"] = np.pad(estimator.predict_proba(table), ((0, 0), (0, 1)))
     else:
         predicted["fastsb"] = estimator.predict_dist(table)

@@ -20,7 +20,7 @@ _EXPLAINED_ROWS, _MOST_EFFECTS, _MOST_LEVELS = 300, 4, 8
 
 
 def _reliability(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
-    """The mean confidence and the accuracy, within each of the ECE's bins that has rows."""
+    """Return the mean confidence and the accuracy, within each of the ECE's bins that has rows."""
     confidence, correct = probabilities.max(1), probabilities.argmax(1) == y
     columns = (torch.tensor(v, dtype=torch.float64) for v in (confidence, correct, weights))
     return [*reliability_bins(*columns)[:2].numpy()]
@@ -136,7 +136,10 @@ def save_evaluation(
     weights: np.ndarray,
     confusion: list[list[float]] | None,
 ) -> None:
-    """`predicted` has each model's distribution, or its class probabilities."""
+    """Draw and save the figure.
+
+    `predicted` holds each model's distribution, or its class probabilities.
+    """
     explains = estimator._predictor.reference is not None and any(
         c.used for c in estimator.columns_
     )

@@ -16,17 +16,21 @@ from fastsb.training import FusedLikelihood, Likelihood
 # Each row is held out from one pair of members. Two held-out predictions show how much of the error
 # averaging removes, which one alone cannot.
 PAIRS = torch.tensor(list(itertools.combinations(range(MEMBERS), 2)), device="cpu")
-# A variance that is linear in 1 / members goes on by this much of its change from one to two.
+# With v(m) = a + b/m for m members, v(M) = v(2) + (1 - 2/M)(v(2) - v(1)).
 TO_ALL_MEMBERS = 1 - 2 / MEMBERS
-# Each three of these hold every member out once, so a few groups still leave each some rows.
+# Each run of three pairs holds every member out once, so even a few groups give each member some
+# held-out rows.
 _IN_TURNS = np.array([0, 9, 14, 1, 7, 13, 2, 8, 10, 3, 6, 11, 4, 5, 12])
 _HEAVY_SHARE, _DOMINANT_SHARE, _MOST_DOMINANT, _FEWEST_PIECES = 0.01, 0.04, 5, 1500
-FEW_ROWS = 20  # to calibrate on
-_LEAST_LOG_SCALE = -10.0  # a constant target would drive a learned scale to zero
+FEW_ROWS = 20  # Fewer rows than this are too few to calibrate on.
+_LEAST_LOG_SCALE = -10.0  # A constant target would drive a learned scale to zero.
 
 
 class Rows(NamedTuple):
-    """`x` has numbers and category codes, and `groups` whole numbers. The weights are positive."""
+    """A table's checked rows.
+
+    `x` holds numbers and category codes, `groups` holds integers, and the weights are positive.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -40,15 +44,21 @@ class Rows(NamedTuple):
 
 
 def effective_rows(weights: np.ndarray, groups: np.ndarray | None = None) -> float:
-    """The number of equally weighted rows that they are worth, where a group is one row."""
+    """Return the number of equally weighted rows that these are worth.
+
+    A group counts as one row.
+    """
     weights = weights if groups is None else np.bincount(groups, weights)
     return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
 @dataclass(frozen=True)
 class Folds:
-    """For each distinct row: its target, its weight (1 on average), and the index in `PAIRS` of
-    the members that it is held out from. Only they are ever scored on it."""
+    """The target, the weight and the fold of each distinct row.
+
+    The weights average 1. A fold is the index in `PAIRS` of the two members that do not train on
+    the row, and only they are scored on it.
+    """
 
     y: np.ndarray
     weights: np.ndarray
@@ -66,12 +76,14 @@ class Folds:
 
     @property
     def pairs(self) -> Tensor:
-        """(rows, 2)"""
+        """Return the two members that each row is held out from, with shape (rows, 2)."""
         return PAIRS[torch.from_numpy(self.held_out_pair)]
 
 
 def _blocks(data: Rows) -> np.ndarray | None:
-    """The rows that are held out together: a group, or else a stretch of time."""
+    """Return a label for the rows that must be held out together: their group, or else their
+    stretch of time.
+    """
     if data.groups is not None or data.order is None:
         return data.groups
     ranks = np.searchsorted(np.sort(data.order), data.order)
@@ -97,7 +109,7 @@ def _count_pieces(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def make_folds(data: Rows, generator: np.random.Generator) -> tuple[np.ndarray, Folds]:
-    """The indices of the distinct rows, shuffled, and their folds.
+    """Return the indices of the distinct rows, shuffled, and their folds.
 
     Copies of a row become one row with their summed weight, so that upsampled rows cannot leak into
     the held-out scores. The result does not depend on the order of the rows.
@@ -116,7 +128,8 @@ def make_folds(data: Rows, generator: np.random.Generator) -> tuple[np.ndarray, 
     rows, weights = rows.repeat(pieces)[shuffle], (weights / pieces).repeat(pieces)[shuffle]
 
     held_out_pair = np.empty(len(rows), np.int64)
-    if blocks is None or not np.ptp(blocks):  # dealt out in the order of the target
+    # The rows are dealt to the folds in the order of the target.
+    if blocks is None or not np.ptp(blocks):
         dealt = np.resize(generator.permutation(len(PAIRS)), len(rows))
         is_piece = (pieces > 1).repeat(pieces)[shuffle]
         held_out_pair[np.lexsort((is_piece * (1 + shuffle), y[rows]))] = dealt

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastsb._container import Header
 
-# The attributes of a pickled object.
+# This is the `__dict__` of a pickled object.
 State = dict[str, Any]
 
 _LATER_PARAMETERS: dict[str, State] = {

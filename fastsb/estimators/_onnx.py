@@ -139,7 +139,9 @@ class _Outputs(nn.Module):
 
 
 def _metadata(estimator: Any) -> dict[str, Any]:
-    """What turns the outputs into labels, sets and quantiles."""
+    """Return the metadata that a reader needs to turn the outputs into labels, sets and
+    quantiles.
+    """
     predictor, found = estimator._predictor, {}
     if isinstance(predictor, RegressionPredictor):
         if _has_one_shape(predictor):
@@ -170,7 +172,7 @@ def _check_outputs(
             "lower",
             "upper",
             "percentiles",
-        )  # the last bit may tip those over
+        )  # Rounding in the last bit may flip those values.
         if not np.allclose(got, want, rtol=1e-12, atol=tolerance + rounded):
             raise RuntimeError(
                 f"onnxruntime's {name} differs from the estimator's by "
@@ -179,7 +181,7 @@ def _check_outputs(
 
 
 def _example(predictor: Predictor, columns: Sequence[Column]) -> np.ndarray:
-    """Rows around the training data's centre, with every kind of blank and unknown level."""
+    """Return rows around the training data's centre, with every kind of blank and unknown level."""
     encoder, generator = predictor.encoder, np.random.default_rng(0)
     codes = [generator.integers(len(c.levels) + 1, size=_CHECKED_ROWS) for c in columns]
     x = np.column_stack(codes).astype(np.float64)
@@ -196,7 +198,7 @@ def _constant(name: str, values: list[int]) -> Any:
 
 
 def _from_matrix(columns: Sequence[Column], x: np.ndarray) -> tuple[list, list, dict]:
-    """The nodes and the inputs that come before the traced graph, and `x` as their feed."""
+    """Return the nodes and the inputs that come before the traced graph, and `x` as their feed."""
     used = [i for i, column in enumerate(columns) if column.used]
     whole = np.zeros((len(x), len(columns)))
     whole[:, used] = x
@@ -208,7 +210,7 @@ def _from_matrix(columns: Sequence[Column], x: np.ndarray) -> tuple[list, list, 
 def _from_columns(
     columns: Sequence[Column], x: np.ndarray, taken: set[str]
 ) -> tuple[list, list, dict]:
-    """Likewise, with an input for each column."""
+    """Do as `_from_matrix` does, with one input for each column."""
     nodes, inputs, feed = [_constant(f"{_ROWS}_axis", [1])], [], dict[str, np.ndarray]()
     for i, column in enumerate(columns):
         name, step = column.name or "unnamed", f"{_ROWS}_{i}"
@@ -231,7 +233,11 @@ def _from_columns(
 
 
 def _rename(graph: Any, outputs: Sequence[str]) -> None:
-    """The exporter names its values "view", "mean" and so on, and so may a column or an output."""
+    """Prefix the graph's inner names.
+
+    The exporter calls its values "view", "mean" and so on, which a column or an output may be
+    called too.
+    """
     outer = {old.name: new for old, new in zip(graph.output, outputs, strict=True)}
     outer |= {"": "", _ROWS: _ROWS}
     for part in (*graph.initializer, *graph.value_info, *graph.output):

@@ -34,7 +34,7 @@ def _device(wanted: Any) -> str:
 
 
 def checked_options(own: Any) -> FitOptions:
-    """Of an estimator. The time limit starts now."""
+    """Return the estimator's checked parameters. The time limit starts with this call."""
     verbose = bool(own.verbose) if isinstance(own.verbose, numbers.Integral) else own.verbose
     limit = math.inf if own.time_limit is None else _checks.positive("time_limit", own.time_limit)
     return FitOptions(

@@ -22,8 +22,8 @@ from fastsb.estimators._target_model import TargetModel, constants
 from fastsb.estimators._target_range import TargetRange
 from fastsb.training import select_members
 
-# Rows come in multiples of this, padded if need be: torch rounds the rest of an array differently,
-# and a row's prediction must not depend on its company.
+# Rows are padded to a multiple of this. torch rounds the remainder of an array differently, and a
+# row's prediction must not depend on the other rows.
 _CHUNK_ROWS = 16
 # Whole chunks go through together until their rows have about this many inputs and outputs.
 _CELLS_AT_ONCE, _MOST_CHUNKS = 1 << 17, 256
@@ -263,7 +263,9 @@ class RegressionPredictor(Predictor):
         return self.target_model.histogram or self.calibration.shape
 
     def adopt_calibration(self, other: Self, x: np.ndarray) -> None:
-        """Where those rows are noisier, this one has already learned part of the correction."""
+        """Take over the correction that `other` needed on the rows x, less the part that this
+        predictor has since learned from them.
+        """
         own, wanted = (
             each.run(x)[4] * np.ptp(central_interval(each.shape, LEVEL)) for each in (self, other)
         )

@@ -7,7 +7,10 @@ from fastsb.estimators._embedding import Hyperparameters
 
 
 class Preset(NamedTuple):
-    """`width` is a share of the table's. A preset with `epochs` stops after at most so many."""
+    """The settings of one run.
+
+    `width` multiplies the table's default width, and `epochs`, if given, limits the run's length.
+    """
 
     hyperparameters: Hyperparameters
     depth: int = 1
@@ -15,7 +18,7 @@ class Preset(NamedTuple):
     epochs: int | None = None
 
 
-# In the order in which a time limit lets them run.
+# Under a time limit, the presets run in this order.
 PRESETS = {
     "linear": Preset(
         Hyperparameters(

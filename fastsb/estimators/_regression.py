@@ -196,7 +196,10 @@ def held_out_scores(
 
 
 def add_blanks(predictor: RegressionPredictor, runs: RegressionRuns) -> None:
-    """A blank's variance is the least with which the intervals cover as many rows as before."""
+    """Measure the effect of blanks.
+
+    Each adds the least variance with which the intervals cover as many rows as before.
+    """
     fitter = runs.fitter
     folds = runs.scored.first(_ablation.count_rows(fitter))
     weights, shape, route = folds.weights, predictor.shape, fitter.held_out_route(len(folds.y))

@@ -182,7 +182,10 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
     @for_each_target(stacked)
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The standard deviations due to the model and to the noise. They add in squares."""
+        """Return the standard deviations (rows,) due to the model and to the noise.
+
+        Their squares add up to the variance.
+        """
         model, noise = self._summarised(X, lambda own: [own.model_std, own.noise_std])
         return model, noise
 
@@ -190,8 +193,9 @@ class SBRegressor(RegressorMixin, SBEstimator):
     def predict_frame(
         self, X: Any, confidence_level: float = 0.9, *, quantiles: Any = None
     ) -> pd.DataFrame:
-        """A row for each of X: the "prediction", its "std", the "lower" and "upper" bounds, and
-        "quantile_Q" for each of `quantiles`."""
+        """Return a DataFrame with a row for each of X: the "prediction", its "std", the "lower" and
+        "upper" bounds, and "quantile_Q" for each of `quantiles`.
+        """
         level = self._level(confidence_level, "an interval")
         levels = () if quantiles is None else _probabilities(quantiles).tolist()
         names = ["prediction", "std", "lower", "upper", *(f"quantile_{q}" for q in levels)]

@@ -16,10 +16,11 @@ from fastsb.estimators._presets import FOR_RESIDUALS, PRESETS
 from fastsb.nn import standard_error
 
 _SMALLEST_WEIGHT, _PRIOR_ROWS = 0.08, 20
-_MUCH, _CLEAR = 0.25, 1.5  # of the mix; standard errors
+# A second long run needs this share of the mix, and this many standard errors of gain.
+_MUCH, _CLEAR = 0.25, 1.5
 _MOST_DIRECTIONS, _LEAST_RARE_SHARE = 3, 0.02
 _FEWEST_TO_SELECT, _ROWS_PER_FEATURE = 20, 50  # With more rows than that, noise does little harm.
-_TRIALS_SHARE, _LONG_SHARE = 0.4, 0.45  # of the time that is left
+_TRIALS_SHARE, _LONG_SHARE = 0.4, 0.45  # These are shares of the time that is left.
 
 
 class Runs:
@@ -108,7 +109,10 @@ def _error_products(errors: list[Tensor], weights: np.ndarray) -> np.ndarray:
 
 
 def _mix(products: np.ndarray) -> np.ndarray:
-    """The weights on the simplex that minimise w'Gw, without those too small to earn their cost."""
+    """Return the weights on the simplex that minimise w'Gw.
+
+    Those too small to be worth their cost become zero.
+    """
     values, vectors = np.linalg.eigh(products)
     values = np.maximum(values, 1e-6 * np.abs(values).max() + 1e-30)
     root = (vectors * np.sqrt(values / values.max())).T
@@ -140,7 +144,7 @@ def _is_clearly_better(errors: Tensor, others: Tensor, weights: np.ndarray) -> b
 
 
 def search(runs: Runs) -> Mix:
-    """Tries each preset briefly, trains the best at length, and mixes all of those runs.
+    """Try each preset briefly, train the best at length, and mix all of those runs.
 
     The long run finds the depth. A deeper trial that is of use is trained again at that depth, and
     stays only if it has much of the mix and is clearly the better.
@@ -173,7 +177,7 @@ def search(runs: Runs) -> Mix:
             if shares[i] < _MUCH or not _is_clearly_better(*errors, weights):
                 found[i] = again
     kept = [*(found[i] for i in used), found[-1]]
-    # Where the long run went too far, six more members of middling length are what helps.
+    # If the long run has overfitted, six more members of medium length help most.
     if (
         (top := shares.argmax()) in used
         and not PRESETS[plans[top].name].epochs

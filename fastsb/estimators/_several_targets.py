@@ -11,13 +11,14 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def stacked(results: list[Any], names: list[str]) -> Any:
-    """With the targets on axis 1."""
+    """Join the results of the targets' estimators along axis 1."""
     if isinstance(results[0], tuple):
         return tuple(stacked([*each], names) for each in zip(*results, strict=True))
     if isinstance(results[0], pd.DataFrame):
         frames = (frame.add_prefix(f"{name}_") for frame, name in zip(results, names, strict=True))
         return pd.concat(frames, axis=1)
-    mixed = len({result.dtype.kind for result in results}) > 1  # numbers must not become text
+    # Numbers must not be converted to text.
+    mixed = len({result.dtype.kind for result in results}) > 1
     return np.stack([result.astype(object) if mixed else result for result in results], 1)
 
 

@@ -199,7 +199,10 @@ def _build(fields: Header) -> Any:
 
 
 def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
-    """`columns` is the number that it reads."""
+    """Rebuild a predictor from its stored fields.
+
+    `columns` is the number of columns that it reads.
+    """
     fields = migrate_predictor(fields)
     with on_cpu():
         with without_weights():
@@ -210,6 +213,6 @@ def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
                 predictor.blanks = BlankModel(columns, fields["redundant"])
         vars(predictor).update({name: fields[name] for name in _ATTRIBUTES if name in fields})
         _load_tensors(predictor, tensors)
-        # The parts must fit together.
+        # This trial call fails if the stored parts do not fit together.
         predictor.requires_grad_(False).eval().run(np.zeros((0, columns)))
     return predictor

@@ -18,7 +18,8 @@ def store_estimator(estimator: Any) -> tuple[Header, Tensors]:
     }
     if not isinstance(estimator.random_state, numbers.Integral):
         parameters["random_state"] = None
-    if isinstance(ends := parameters.get("target_range"), tuple | list):  # JSON has no infinity
+    # JSON cannot hold an infinity.
+    if isinstance(ends := parameters.get("target_range"), tuple | list):
         parameters["target_range"] = [None if e in (-math.inf, math.inf) else e for e in ends]
     fields: Header = {"type": estimator._stored_type, "parameters": parameters}
     if hasattr(estimator, "estimators_"):

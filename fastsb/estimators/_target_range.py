@@ -13,7 +13,10 @@ _REMOTE_GAP, _REMOTE_SHARE = 4.0, 0.01
 
 
 class TargetRange(NamedTuple):
-    """Both ends are possible values. If `whole`, only whole numbers are."""
+    """The values that a target can take.
+
+    Both ends are included, and `whole` allows only whole numbers.
+    """
 
     low: float = -math.inf
     high: float = math.inf

@@ -24,7 +24,8 @@ def as_frame(x: Any) -> pd.DataFrame:
         x = pd.DataFrame([x] if is_one_row else x)
     if sparse.issparse(x):
         raise TypeError("X must be dense, got a sparse matrix; call .toarray() on it")
-    if not isinstance(x, pd.DataFrame):  # narwhals would refuse repeated names
+    # A pandas frame is used directly, since narwhals would refuse repeated names.
+    if not isinstance(x, pd.DataFrame):
         x = nw.from_native(x, eager_only=True, pass_through=True, allow_series=True)
         x = x.to_pandas() if isinstance(x, nw.DataFrame | nw.Series) else x
     if isinstance(x, pd.DataFrame):
@@ -34,12 +35,12 @@ def as_frame(x: Any) -> pd.DataFrame:
     if isinstance(x, np.ma.MaskedArray):
         x = np.ma.filled(x.astype(np.float64 if x.dtype.kind in "biuf" else object), np.nan)
     elif isinstance(x, list | tuple) and np.asarray(x).dtype.kind == "U":
-        x = np.array(x, object)  # NumPy would turn the numbers among the text into text
+        x = np.array(x, object)  # NumPy would otherwise turn the numbers among the text into text.
     return pd.DataFrame(check_array(x, dtype=None, ensure_all_finite=False), copy=False)
 
 
 def as_targets(y: Any) -> list[tuple[str, np.ndarray]]:
-    """Each target's name and values. A single one may have no name."""
+    """Return each target's name and values. A single target may have no name."""
     if sparse.issparse(y):
         raise ValueError("y must be dense, got a sparse matrix; call .toarray() on it")
     if len(shape := y.shape if hasattr(y, "shape") else np.asarray(y).shape) == 2 and shape[1] > 1:
@@ -69,10 +70,13 @@ def check_weights(weights: Any, rows: int) -> np.ndarray:
 
 
 def labelled(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Labelled:
-    """Values that were passed beside X become columns of its table, under names that it lacks."""
+    """Return one table that also holds the targets and the weights, under column names that X does
+    not use.
+    """
     table = X if isinstance(X, Table) else Table(as_frame(X))
     if not (table is X or isinstance(y, str | None) or isinstance(sample_weight, str)):
-        table, used = estimator._locate(X)  # by scikit-learn's rules, as `predict` would
+        # This matches the columns by scikit-learn's rules, as `predict` does.
+        table, used = estimator._locate(X)
         frame = table.frame.iloc[:, [*used]]
         table = Table(frame.set_axis([column.name for column in used.values()], axis=1))
     names = {"y": y, "sample_weight": sample_weight}

@@ -27,7 +27,7 @@ def render(figure: Figure, kind: str = "png") -> bytes:
 
 
 def keep_rates(axes: Axes, rates: np.ndarray | list[float], supported: int | None = None) -> None:
-    """The layers past the first `supported` are grey."""
+    """Draw the keep rates as bars. The layers after the first `supported` are grey."""
     number = np.arange(1, len(rates) + 1)
     colours = [BLUE if supported is None or k <= supported else "0.7" for k in number]
     axes.bar(number, rates, color=colours)
@@ -56,7 +56,7 @@ def _depth_panels(
 
 
 def _depths_of(model: Any) -> list[tuple[Any, ...]]:
-    """The arguments of `_depth_panels`, for each stack."""
+    """Return the arguments of `_depth_panels`, for each stack."""
     if isinstance(model, SBEstimator):
         check_is_fitted(model)
         each = getattr(model, "estimators_", [model])

@@ -15,12 +15,12 @@ from torch.distributions import Beta, kl_divergence
 from fastsb.experiments._products import linear
 from fastsb.models import MLP, ConvNet
 
-Layer = Sequence[Tensor]  # weight, bias, gain, shift
+Layer = Sequence[Tensor]  # A layer is its weight, bias, gain and shift.
 Stack = Callable[[Tensor, Tensor, Sequence[Layer]], Tensor]
 
 
 def unpack(*packed: Any) -> list[Layer]:
-    """A trainable copy of each layer of packed weights, biases, gains and shifts."""
+    """Return a trainable copy of each layer of packed weights, biases, gains and shifts."""
     return [
         [nn.Parameter(t.detach().clone()) for t in layer] for layer in zip(*packed, strict=True)
     ]
@@ -31,7 +31,7 @@ def _normalise(y: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
 
 
 class Kind(NamedTuple):
-    """Of a dense block."""
+    """The activation and the norms of a dense block."""
 
     activation: Callable[[Tensor], Tensor] = F.leaky_relu_
     layer_norm: bool = False
@@ -49,7 +49,8 @@ _PAPERS = Kind()
 
 
 def block(h: Tensor, z: Tensor, layer: Layer, kind: Kind = _PAPERS) -> Tensor:
-    """h is (B, M) or (B, S, M), so that each sample's units are channels of one batch norm.
+    """Run one block. h is (B, M) or (B, S, M), so that each sample's units are channels of one
+    batch norm.
 
     The mask is folded into the gain and the shift, which saves a pass over the activations.
     """
@@ -62,7 +63,7 @@ def block(h: Tensor, z: Tensor, layer: Layer, kind: Kind = _PAPERS) -> Tensor:
 def loop(
     h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int], kind: Kind = _PAPERS
 ) -> Tensor:
-    """One sample at a time, each to its own depth, as the method's authors do."""
+    """Run one sample at a time, each to its own depth, as the method's authors do."""
     outputs = []
     for sample, depth in zip(masks, depths, strict=True):
         out = h
@@ -73,7 +74,7 @@ def loop(
 
 
 def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer], kind: Kind = _PAPERS) -> Tensor:
-    """All samples at once through `layers`, sharing the first. Returns (B, S, M)."""
+    """Run all the samples at once, sharing the first layer's work, and return (B, S, M)."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
     y = kind.scale(kind.features(h, weight, bias), gain, shift)
     h = torch.addcmul(h[:, None], y[:, None], z[0])
@@ -87,8 +88,11 @@ def _padding(weight: Tensor) -> tuple[int, int]:
 
 
 def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
-    """h is (B, S M, H, W). Channels-last samples are the groups of a convolution, and contiguous
-    ones are further images, so that neither layout needs a copy."""
+    """Run one block on h of shape (B, S M, H, W).
+
+    Channels-last samples are the groups of a convolution, and contiguous ones are further images,
+    so that neither layout needs a copy.
+    """
     (weight, bias, gain, shift), samples = layer, len(z)
     if h.is_contiguous():
         y = F.conv2d(
@@ -104,7 +108,7 @@ def _conv_block(h: Tensor, z: Tensor, layer: Layer) -> Tensor:
 def conv_loop(
     h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int]
 ) -> list[Tensor]:
-    """`loop` on images. Returns each sample's (B, M, H, W)."""
+    """Do as `loop` does on images, and return each sample's (B, M, H, W)."""
     outputs = [h] * len(masks)
     for s, depth in enumerate(depths):
         for z, layer in zip(masks[s, :depth, None], layers, strict=False):
@@ -113,7 +117,7 @@ def conv_loop(
 
 
 def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """`batched` on images. Returns (B, S M, H, W) in the layout of h."""
+    """Do as `batched` does on images, and return (B, S M, H, W) in the layout of h."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
     y = _normalise(F.leaky_relu_(F.conv2d(h, weight, bias, padding=_padding(weight))), gain, shift)
     if h.is_contiguous():
@@ -127,14 +131,16 @@ def conv_batched(h: Tensor, masks: Tensor, layers: Sequence[Layer]) -> Tensor:
 
 
 def draw_masks(nu: Tensor, width: int, temperature: float) -> Tensor:
-    """Concrete masks (S, K, M) from sticks (S, K)."""
+    """Draw Concrete masks (S, K, M) from sticks (S, K)."""
     logits = torch.logit(nu.cumprod(1), eps=1e-12)[..., None]
     noise = torch.logit(torch.rand(*nu.shape, width, device=nu.device), eps=1e-7)
     return torch.sigmoid((logits + noise) / temperature)
 
 
 def decay_groups(parameters: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """`fit`'s default weight decay, on matrices and filters alone."""
+    """Return parameter groups with `fit`'s default weight decay, which applies only to matrices and
+    filters.
+    """
     matrices = [p for p in parameters if p.dim() > 1]
     others = [p for p in parameters if p.dim() <= 1]
     return [{"params": matrices, "weight_decay": 0.05}, {"params": others, "weight_decay": 0.0}]
@@ -168,7 +174,10 @@ class EagerTrainer:
         self.optimizer = torch.optim.AdamW(decay_groups(parameters), lr=lr, fused=True)
 
     def _draw(self, masks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The masks, unless they are given; their depths; and the KL term."""
+        """Return the masks, their depths and the KL term.
+
+        The masks are drawn unless they are given.
+        """
         log_a, log_b = self.others[4:6]
         posterior = Beta(log_a.exp(), log_b.exp(), validate_args=False)
         if masks is None:
@@ -184,7 +193,10 @@ class EagerTrainer:
         return self._nll(x, y, masks, each if self.stack is None else [max(*each, 1)]) + kl
 
     def _nll(self, x: Tensor, y: Tensor, masks: Tensor, depths: list[int]) -> Tensor:
-        """`depths` has each sample's for the loop, and otherwise only the greatest."""
+        """Return the negative log-likelihood.
+
+        `depths` holds each sample's depth for the loop, and otherwise only the greatest.
+        """
         w_in, b_in, w_out, b_out, _, _, log_scale = self.others
         h = F.leaky_relu_(linear(x, w_in, b_in))
         if self.stack is None:
@@ -239,9 +251,10 @@ def predict_images(
     layout: torch.memory_format,
     add_branch: Callable[..., Tensor] = _add_branch,
 ) -> Tensor:
-    """Class probabilities under hard masks (S, K, M). The samples share the first layer's
+    """Return class probabilities under hard masks (S, K, M). The samples share the first layer's
     convolution and skip their empty layers, and the batch norms are folded. `add_branch` may be a
-    compiled form of the default."""
+    compiled form of the default.
+    """
 
     def folded(units: torch.nn.Module) -> tuple[Tensor, Tensor]:
         own = units.state_dict()

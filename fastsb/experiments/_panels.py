@@ -17,7 +17,7 @@ _DEMO_LIMIT = 2.6  # The data end at 2.
 
 
 def structure(axes: Axes, z: np.ndarray) -> None:
-    """`z` is (layers, units)."""
+    """Draw the masks `z` (layers, units) as a grid."""
     number, extent = np.arange(1, len(z) + 1), (0.5, len(z) + 0.5, 0, z.shape[1])
     axes.imshow(z.T, "Greys", vmin=0, vmax=1.3, aspect="auto", extent=extent, interpolation="none")
     axes.vlines(number + 0.5, 0, z.shape[1], color="white", linewidth=4)
@@ -27,7 +27,7 @@ def structure(axes: Axes, z: np.ndarray) -> None:
 def band(
     axes: Axes, data: Split, x: np.ndarray, lower: ArrayLike, mean: ArrayLike, upper: ArrayLike
 ) -> None:
-    """Over the periodic function and its training rows."""
+    """Draw the predictive band over the periodic function and its training rows."""
     axes.fill_between(x, lower, upper, color=BLUE, alpha=0.25, linewidth=0, label="90% interval")
     size = 2.5 if len(data.y_train) > 30 else 7
     axes.plot(data.x_train[:, 0], data.y_train, ".", color="0.45", markersize=size, label="data")

@@ -68,7 +68,7 @@ def _fit_network(
 
 
 def _fit_classifier(name: str, data: Split, seed: int) -> Result:
-    """As `fastsb fit` and `fastsb evaluate` do."""
+    """Fit and score a classifier, as `fastsb fit` and `fastsb evaluate` do."""
     start = time.perf_counter()
     constant = [str(i) for i in np.flatnonzero(np.ptp(np.asarray(data.x_train), axis=0) == 0)]
     table = Table(pd.DataFrame(data.x_train).assign(y=data.y_train))
@@ -80,7 +80,7 @@ def _fit_classifier(name: str, data: Split, seed: int) -> Result:
 
 
 def fit_all(figure: Path, seed: int) -> Iterator[Result]:
-    """Yields each fit as it ends, and saves the figure of the regressions."""
+    """Yield each fit as it ends, and save the figure of the regressions."""
     check_figure(figure)
     seed, stacks = _checks.seed(seed), {}
     name, curve = f"periodic, {_PERIODIC_ROWS} points", _periodic_with_gap(seed)
@@ -92,7 +92,7 @@ def fit_all(figure: Path, seed: int) -> Iterator[Result]:
         stacks[rows] = summary(fitted.model).stacks[0]
         yield result
     save_demo(figure, curve, ensemble, stacks)
-    # Alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them.
+    # These are alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them.
     x, y = load_digits(return_X_y=True)
     train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) * 4 // 5])
     data = Split(x[train], y[train], x[test], y[test])
@@ -100,7 +100,9 @@ def fit_all(figure: Path, seed: int) -> Iterator[Result]:
 
 
 def time_steps() -> tuple[float, float]:
-    """Median seconds for a training step of a new default model: fastsb's, and eager PyTorch's."""
+    """Return the median seconds of a new default model's training step, in fastsb and in eager
+    PyTorch.
+    """
     model, x, y, lr = MLP(8, width=WIDTH), torch.randn(ROWS, 8), torch.randn(ROWS, 1), 1e-5
     eager = EagerTrainer(model, 1000, SAMPLES, lr)
     settings = Settings(epochs=1, batch_size=ROWS, num_samples=SAMPLES, lr=lr, weight_decay=0.01)

@@ -46,10 +46,13 @@ class Reading(NamedTuple):
 
 
 class Section(NamedTuple):
-    """The verdicts that count are those of `main`. A follow-up, by what it changes, asks why."""
+    """One study's part of the report.
+
+    `main` has the verdicts, and each follow-up repeats the study with one change.
+    """
 
     name: str
-    study: ModuleType  # of `findings`
+    study: ModuleType  # It is a module of `findings`.
     main: Reading
     follow_ups: dict[str, Reading]
     departures: list[str]
@@ -139,7 +142,7 @@ def _embed(plot: Plot) -> str:
 
 
 def provenance(records: list[Record]) -> list[str]:
-    """A line for each machine and set of versions."""
+    """Return a line for each machine and set of versions."""
     seconds: dict[str, list[float]] = {}
     for record in records:
         fields = record["hardware"] | record["versions"]

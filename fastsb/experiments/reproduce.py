@@ -28,7 +28,10 @@ def plan(names: Sequence[str], preset: str) -> dict[str, list[Job]]:
 
 
 def _check_device(device: str, here: bool) -> None:
-    """A cluster's GPUs cannot be seen from `here`."""
+    """Check the device's name, and also that it exists if the jobs run `here`.
+
+    A cluster's GPUs cannot be seen from this process.
+    """
     try:
         parsed = torch.device(device)
     except RuntimeError:
@@ -50,8 +53,11 @@ def choose_pool(
     ray: str | None = None,
     time_limit: float | None = None,
 ) -> Pool:
-    """A cluster, by its address; or else local processes, by default one for each core."""
-    if "" in (dask, ray):  # each library would start a cluster of its own
+    """Return the cluster at the given address, or else local processes, by default one for each
+    core.
+    """
+    # Given an empty address, Dask and Ray would each start a cluster of their own.
+    if "" in (dask, ray):
         raise ValueError("a cluster's address must not be empty; leave the flag out to run here")
     _check_device(device, here=(here := dask is None and ray is None))
     if time_limit is not None and not here:
@@ -67,9 +73,10 @@ def choose_pool(
 
 
 def run(jobs: list[Job], store: Store, pool: Pool, device: str) -> None:
-    """Ends with the summary written, even after an interruption."""
+    """Run the jobs that have no result. The summary is written even after an interruption."""
     pending, total = store.pending(jobs), len({job.name for job in jobs})
-    store.write_summary()  # a folder that cannot be written fails now, not after the first job
+    # A folder that cannot be written fails here, and not after the first job.
+    store.write_summary()
     with tqdm(total=total, initial=total - len(pending), unit="job", disable=None) as bar:
         try:
             store.run(pending, pool, device, lambda _: bar.update())
@@ -78,7 +85,7 @@ def run(jobs: list[Job], store: Store, pool: Pool, device: str) -> None:
 
 
 def report(preset: str, store: Store, names: Sequence[str]) -> Path:
-    """Covers the studies `names`, and any other that has results in the store."""
+    """Write the report of the studies `names`, and of any other that has results in the store."""
     from fastsb.experiments.report import write_report
 
     plans = {

@@ -16,7 +16,7 @@ from fastsb.kernels import cpu, is_channels_last, kernels_for, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 _HAS_AMX = _compat.has_amx()
-_FROM = 1 << 24  # multiplications in a layer, below which torch's calls cost more than they save
+_FROM = 1 << 24  # With fewer multiplications in a layer, torch's calls cost more than they save.
 
 
 def is_faster_in_bfloat16(inputs: StackInputs) -> bool:
@@ -29,7 +29,7 @@ def is_faster_in_bfloat16(inputs: StackInputs) -> bool:
         and masks.dim() == 3
         and masks.numel() > 0
         and values * weight.shape[2:].numel() >= _FROM
-        and values > weight.shape[1]  # batch norm needs two
+        and values > weight.shape[1]  # Batch norm needs at least two values for each unit.
         and kernels_for(weight, h, masks) is cpu
     )
 
@@ -51,7 +51,7 @@ class _Walk:
         self.moments = masks.new_zeros(2, *masks.shape, dtype=torch.float32)
 
     def _activate(self, h: Tensor, k: int, samples: list[int], z: Any) -> Tensor:
-        """The layer's output times z, which is folded into the gain and the shift."""
+        """Return the layer's output times z, which is folded into the gain and the shift."""
         (weight, bias, gain, shift), options = (each[k] for each in self._layers), self._options
         if options.layer_norm:
             h = F.layer_norm(h.movedim(1, -1), h.shape[1:2]).movedim(-1, 1)
@@ -74,7 +74,7 @@ class _Walk:
         return (values[:, None, None] if self._images else values).bfloat16()
 
     def advance(self, h: Tensor, k: int, samples: list[int]) -> list[tuple[Tensor, list[int]]]:
-        """The states after layer k, each with its samples."""
+        """Return the states after layer k, each with its samples."""
         if k and not any(self._used[s][k] for s in samples):
             return [(h, samples)]
         groups = defaultdict(list)
@@ -92,7 +92,9 @@ class _Walk:
 def stack_in_bfloat16(
     inputs: StackInputs, stats: RunningStats | None, options: StackOptions
 ) -> Tensor:
-    """As `run_stack`. The states are bfloat16, as a PyTorch model's are under autocast."""
+    """Run the stack as `run_stack` does, with bfloat16 states, as a PyTorch model has under
+    autocast.
+    """
     walk, given, images = _Walk(inputs, stats, options), inputs[0], inputs[2].dim() == 5
     layout = torch.channels_last if images else torch.contiguous_format
     samples = [*range(len(inputs[1]))]

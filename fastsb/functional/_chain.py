@@ -14,14 +14,16 @@ def _parameters(layers: list[ChainLayer]) -> list[Tensor]:
 
 
 def has_chain_kernel(layers: list[ChainLayer]) -> bool:
-    """Whether a call made now would reach the CPU's kernel, whose products need wide vectors."""
+    """Return whether a call made now would reach the CPU's kernel, which needs wide vector
+    instructions.
+    """
     tensors = _parameters(layers)
     plain = len({*tensors}) == len(tensors) and all(t.is_contiguous() for t in tensors)
     return plain and on_cpu_kernels(*tensors) and cpu.native.active_isa() != "baseline"
 
 
 class ChainLoss:
-    """As `NetworkLoss`, for layers that `has_chain_kernel`."""
+    """The counterpart of `NetworkLoss` for SB-LWTA layers that pass `has_chain_kernel`."""
 
     def __init__(self, layers: list[ChainLayer]) -> None:
         self.parameters, self.kernel = _parameters(layers), cpu.ChainLoss(layers)

@@ -12,19 +12,22 @@ from fastsb.kernels import cpu, kernels_for
 
 
 def at_least_float32(value: Any) -> Any:
-    """Half-precision tensors are computed in float32."""
+    """Convert a half-precision tensor to float32, and return anything else unchanged."""
     return value if value is None or value.dtype.itemsize >= 4 else value.float()
 
 
 def to_dtype_of(result: Tensor, like: Tensor) -> Tensor:
-    """Back to the caller's dtype; under autocast results stay float32."""
+    """Convert a result back to the caller's dtype. Under autocast it stays float32."""
     if result.dtype is like.dtype or _checks.autocasting(like):
         return result
     return result.to(like.dtype)
 
 
 def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
-    """The Philox key of one call, on `like`'s device. It is all that the call draws from torch."""
+    """Draw the Philox key of one call, on `like`'s device.
+
+    The call takes no other random number from torch.
+    """
     if generator is None:
         return torch.randint(2**63 - 1, (), device=like.device)
     if not isinstance(generator, torch.Generator):
@@ -33,7 +36,8 @@ def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
             "use torch.Generator().manual_seed(seed)"
         )
     seed = torch.randint(2**63 - 1, (), generator=generator, device=generator.device)
-    if seed.is_cpu and not like.is_cpu:  # a fill is queued, where a copy would wait for the GPU
+    # A fill is only queued, whereas a copy would wait for the GPU.
+    if seed.is_cpu and not like.is_cpu:
         return torch.full((), int(seed), device=like.device)
     return seed.to(like.device)
 
@@ -47,7 +51,9 @@ def carries_gradient(hard: bool, straight_through: bool) -> bool:
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    """The reference computes in the dtype that it is given, as the kernels do."""
+    """Turn autocast off, so that the reference computes in the dtype that it is given, as the
+    kernels do.
+    """
     if _checks.autocasting(like):
         return torch.autocast(like.device.type, enabled=False)
     return nullcontext()
@@ -59,7 +65,9 @@ def reference_gradients(
     needs: Sequence[bool],
     grads: Sequence[Tensor],
 ) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, for a backward pass with create_graph=True."""
+    """Return gradients that can be differentiated again, for a backward pass with
+    create_graph=True.
+    """
     # Aliases keep one input's gradient from also flowing through another that depends on it.
     inputs = [t if t is None else t.view_as(t) for t in inputs]
     wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
@@ -73,7 +81,9 @@ def reference_gradients(
 
 
 def match_fake_layout(grad: Tensor, like: Tensor, arguments: Sequence[Any]) -> Tensor:
-    """`grad` as a custom op promises it: laid out as empty_like(like), and not an argument."""
+    """Return `grad` as a custom op must: with the layout of empty_like(like), and as a tensor that
+    is none of the arguments.
+    """
     if grad.stride() == torch.empty_like(like, device="meta").stride() and not any(
         grad is argument for argument in arguments
     ):
@@ -82,7 +92,9 @@ def match_fake_layout(grad: Tensor, like: Tensor, arguments: Sequence[Any]) -> T
 
 
 def on_cpu_kernels(*tensors: Tensor) -> bool:
-    """Whether an eager call on these tensors would reach the C++ kernels as they are."""
+    """Return whether an eager call would hand these tensors to the C++ kernels without
+    conversion.
+    """
     return (
         not torch.compiler.is_compiling()
         and all(t.is_cpu and t.dtype is torch.float32 for t in tensors)

@@ -23,7 +23,10 @@ _winners = Fused("winners", arguments.Winners, gradients=1, fake=lambda args: _f
 
 
 class Competition(NamedTuple):
-    """`output` has the input's shape; `kl` is summed over all blocks."""
+    """The result of `compete`.
+
+    `output` has the input's shape, and `kl` is summed over all the blocks.
+    """
 
     output: Tensor
     kl: Tensor
@@ -44,7 +47,9 @@ def _axis(h: Tensor, competitors: int, dim: int) -> int:
 
 
 def _by_block(h: Tensor, competitors: int, axis: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`h` as (outer, U, inner) in the order of its memory, and the way back."""
+    """Return a view of `h` as (outer, U, inner) in the order of its memory, and the function that
+    undoes it.
+    """
     last = axis == h.dim() - 3 and not torch.compiler.is_exporting() and is_channels_last(h)
     moved, at = (h.movedim(axis, -1), h.dim() - 1) if last else (h, axis)
     shape = moved.shape
@@ -102,8 +107,10 @@ def compete_and_penalise(
     kl_weight: Tensor,
     rows: int = 1,
 ) -> Competition:
-    """`compete`, with the KL over `rows`. A backward pass through the output adds the gradient of
-    the scalar `kl_weight` times that KL."""
+    """Do as `compete` does, with the KL divided by `rows`.
+
+    A backward pass through the output adds the gradient of the scalar `kl_weight` times that KL.
+    """
     axis, pooled = _axis(h, competitors, dim), _checks.boolean("pooled", pooled)
     wide = at_least_float32(h)
     scores, back = _by_block(_totals(wide, axis) if pooled else wide, competitors, axis)

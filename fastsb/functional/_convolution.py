@@ -19,7 +19,8 @@ from fastsb.kernels.arguments import Convolution, ConvOptions
 _LANES = 16
 # Each group of images keeps its own gradient of the weights, which only enough pixels repay.
 _MOST_WEIGHTS_PER_PIXEL = 32
-# With more values than this in an image and its feature maps, a group leaves the cache.
+# With more values than this in an image and its feature maps, a group of images no longer fits in
+# the cache.
 _MOST_VALUES = 1 << 17
 # All that is done to a value of a feature map besides convolving takes about as long as this many
 # multiply-adds: in the kernel, and in separate passes.

@@ -14,7 +14,7 @@ _TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", float |
 
 
 def schema(fields: Any) -> str:
-    """A NamedTuple's fields as the arguments of a custom op."""
+    """Return a NamedTuple's fields as the arguments of a custom op."""
     return ", ".join(f"{_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
 
 
@@ -25,7 +25,10 @@ def _times(grad: Tensor, gradients: Any, *, on_host: bool) -> Any:
 
 
 class _Eager(torch.autograd.Function):
-    """Saves the inputs. A sampler's backward can regenerate its noise from the seed among them."""
+    """The autograd Function of a fused operation.
+
+    It saves only the inputs, as a sampler's backward pass can regenerate its noise from the seed.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: tuple["Fused", Any, Any], *inputs: Tensor) -> Any:

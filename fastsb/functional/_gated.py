@@ -31,14 +31,20 @@ _layer_kl = Fused("layer_kl", arguments.LayerKL, gradients=5)
 
 
 class StickDraw(NamedTuple):
-    """`log_probs` (2, K) holds ln π and ln(1 - π); `kl` is the sum over the sticks."""
+    """One draw of the sticks.
+
+    `log_probs` (2, K) holds ln π and ln(1 - π), and `kl` is summed over the sticks.
+    """
 
     log_probs: Tensor
     kl: Tensor
 
 
 def as_temperature(value: Any, like: Tensor) -> Tensor:
-    """A tensor's value is not read here, so annealing it needs no sync and no recompilation."""
+    """Return the temperature as a scalar tensor.
+
+    A tensor's value is not read, so annealing it causes no synchronisation and no recompilation.
+    """
     if not isinstance(value, Tensor):
         return like.new_full((), _checks.positive("temperature", value))
     _checks.floating("temperature", value)
@@ -83,7 +89,10 @@ def draw_gated(
     hard: bool,
     seed: Tensor,
 ) -> Tensor:
-    """`gated_weights` for a given key. One key gives the same gates, whatever the weights."""
+    """Do as `gated_weights` does with a given Philox key.
+
+    One key gives the same gates for any weights.
+    """
     wide, log_std, logits = _posterior(mean, log_std, gate_logits)
     logits, temperature = logits.detach() if hard else logits, as_temperature(temperature, wide)
     args = arguments.GatedWeights(wide, log_std, logits, temperature, seed, hard)
@@ -187,8 +196,9 @@ def kumaraswamy_sticks(
 def layer_kl(
     posterior: Sequence[Tensor], generator: torch.Generator | None, **options: Any
 ) -> Tensor:
-    """`kumaraswamy_sticks` and `gated_weights_kl` as one operation, for a layer's mean, log_std,
-    gate_logits, log_a and log_b."""
+    """Compute `kumaraswamy_sticks` and `gated_weights_kl` as one operation, from a layer's mean,
+    log_std, gate_logits, log_a and log_b.
+    """
     mean, log_std, logits = _posterior(*posterior[:3])
     log_a, log_b = (_converted_like("the sticks", t, "mean", posterior[0]) for t in posterior[3:])
     for each in (log_a, log_b):

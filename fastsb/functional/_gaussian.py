@@ -10,7 +10,9 @@ _nll = Fused("gaussian_nll", arguments.GaussianNLL, gradients=2)
 
 
 def gaussian_nll(draws: Tensor, y: Tensor, log_scale: Tensor) -> Tensor:
-    """For checked draws (S, B, T), y (B, T) and a scalar log_scale, on one device."""
+    """Return the negative log-likelihood of checked draws (S, B, T) and y (B, T), under a scalar
+    log_scale.
+    """
     draws = at_least_float32(draws)
     if not (y.dtype is log_scale.dtype is draws.dtype):
         y, log_scale = y.to(draws.dtype), log_scale.to(draws.dtype)

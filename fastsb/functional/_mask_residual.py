@@ -16,7 +16,7 @@ _mask_residual = Fused(
 
 
 def mask_residual(y: Tensor, mask: Tensor, h: Tensor, axis: int, cutoff: float | None) -> Tensor:
-    """h + mask y, for checked y and h of one shape and a mask (M,) along `axis` ≥ 0."""
+    """Return h + mask * y, for checked y and h of one shape and a mask (M,) along `axis` ≥ 0."""
     if axis == h.dim() - 3 and is_channels_last(h):
         y, h = y.movedim(axis, -1), h.movedim(axis, -1)
         return mask_residual(y, mask, h, h.dim() - 1, cutoff).movedim(-1, axis)

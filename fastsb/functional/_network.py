@@ -105,7 +105,7 @@ def runs_on_device(x: Tensor) -> bool:
 
 
 class _KernelLoss(torch.autograd.Function):
-    """The kernel finds the gradients with the value."""
+    """The fused loss. Its kernel computes the gradients together with the value."""
 
     @staticmethod
     def forward(ctx: Any, kernel: Any, batch: Any, *parameters: Tensor) -> Any:

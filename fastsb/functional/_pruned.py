@@ -8,8 +8,9 @@ from torch import Tensor
 from fastsb.functional._common import on_cpu_kernels
 from fastsb.kernels import cpu
 
-_MOST_FAN_IN = 1024  # beyond it the filters leave the cache, and oneDNN is faster
-_LEAST_ROWS = 48  # fewer do not repay listing the weights
+# With more inputs the filters no longer fit in the cache, and oneDNN is faster.
+_MOST_FAN_IN = 1024
+_LEAST_ROWS = 48  # Fewer rows do not repay the listing of the weights.
 
 
 def may_repay_a_kernel(x: Tensor) -> bool:
@@ -29,8 +30,9 @@ def _predicting(*given: Tensor | None) -> bool:
 def pooled_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], pairs: bool
 ) -> Tensor | None:
-    """max_pool2d(f(conv2d(x, weight, bias, padding=padding)), 2), where f is `winners` of pairs of
-    filters or else a ReLU."""
+    """Return max_pool2d(f(conv2d(x, weight, bias, padding=padding)), 2), where f is `winners` of
+    pairs of filters or else a ReLU.
+    """
     filters, channels, *kernel = weight.shape
     fits = (
         _predicting(x, weight, bias)
@@ -49,7 +51,7 @@ def pooled_conv(
 def sparse_linear(
     x: Tensor, index: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> Tensor | None:
-    """linear(x[:, index], weight, bias), if most of the weights are zero."""
+    """Return linear(x[:, index], weight, bias), if most of the weights are zero."""
     if torch.compiler.is_compiling() or x.dim() != 2 or x.shape[0] < _LEAST_ROWS:
         return None
     inputs = x.shape[1] if index is None else index.numel()

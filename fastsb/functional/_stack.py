@@ -15,9 +15,12 @@ from fastsb.kernels.arguments import RunningStats, StackOptions
 
 
 def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions) -> Tensor:
-    """Brings checked arguments to one dtype, and applies the rule for units never observed."""
+    """Bring checked arguments to one dtype and run the stack.
+
+    In eval(), a unit that training never saw live adds nothing.
+    """
     h, masks, weight, *units = inputs
-    if weight.dim() == 4:  # a signal is an image of one line
+    if weight.dim() == 4:  # A signal is treated as an image of one line.
         lines = h.unsqueeze(-2), masks, weight.unsqueeze(-2), *units
         return _stack(lines, stats, options).squeeze(-2)
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
@@ -25,7 +28,8 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
         options = options._replace(half=HALF_OPTIONS[weight.dtype])
     working: Any = stats
     if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
-        # Copies: a later training step may update the statistics before this call's backward pass.
+        # These are copies, since a later training step may update the statistics before this call's
+        # backward pass.
         working = stats[0].to(dtype, copy=True), stats[1].to(dtype, copy=True), stats[2]
         if options.fixed_stats:
             seen = stats[2] > 0
@@ -48,7 +52,10 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
 
 
 def _checked_stack(inputs: Sequence[Any], stats: Any, options: StackOptions, dims: int) -> Tensor:
-    """`dims` is the number of axes that a filter slides along."""
+    """Check the arguments and run the stack.
+
+    `dims` is the number of axes that a filter slides along.
+    """
     h, masks, weight, *units = inputs
     check_units(weight, units, stats, "(L, M)", check_stack(h, masks, weight, dims))
     return _stack(inputs, stats, options)
@@ -198,9 +205,12 @@ def masked_residual_conv_stack(
 def sampled_stack(
     inputs: Sequence[Any], running_stats: RunningStats | None, *, pooled: bool, **settings: Any
 ) -> Tensor:
-    """Any stack, under masks that a sampler drew. One that has rounded to 1 has no slope to
-    speak of, so samples that agree in such masks share their work. With `pooled` the result is the
-    mean over the pixels, (S, B, M). `settings` are the rest of `check_options`."""
+    """Run a stack of any kind under masks that a sampler drew.
+
+    A mask that has rounded to 1 has a negligible slope, so samples that agree in such masks share
+    their work. With `pooled` the result is the mean over the pixels, (S, B, M). `settings` are the
+    remaining arguments of `check_options`.
+    """
     options = check_options(running_stats, saturated=True, pooled=pooled, **settings)
     return _checked_stack(inputs, running_stats, options, dims=inputs[2].dim() - 3)
 

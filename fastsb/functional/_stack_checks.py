@@ -9,7 +9,8 @@ from torch import Tensor
 from fastsb import _checks
 from fastsb.kernels.arguments import ACTIVATIONS, StackOptions
 
-# By the number of axes that a filter slides along: its shape, and that of a batch.
+# These describe the shapes of a weight and of a batch, indexed by the number of axes that a filter
+# slides along.
 _WEIGHT_AXES = "M, M)", "M, M, k) with k odd", "M, M, k, k) with k odd"
 _BATCH_AXES = "B, M", "B, M, T", "B, M, H, W"
 
@@ -53,7 +54,9 @@ def check_options(
 def check_units(
     weight: Tensor, values: Sequence[Any], stats: Any, axes: str, shape: tuple[int, ...]
 ) -> None:
-    """Bias, gain, shift and the running statistics: one value for each unit."""
+    """Check that the bias, the gain, the shift and the running statistics have one value for each
+    unit.
+    """
     for name, value in zip(("bias", "gain", "shift"), values, strict=True):
         if value is not None:
             _checks.alike(name, value, "weight", weight)
@@ -80,7 +83,7 @@ def check_units(
 
 
 def _check_weight(weight: Tensor, *, packed: bool, dims: int) -> int:
-    """Returns the width."""
+    """Check the weight, and return the width."""
     _checks.floating("weight", weight)
     shape = weight.shape[1:] if packed else weight.shape
     square = len(shape) == 2 + dims and shape[0] == shape[1]
@@ -92,7 +95,7 @@ def _check_weight(weight: Tensor, *, packed: bool, dims: int) -> int:
 
 
 def _check_input(h: Tensor, weight: Tensor, width: int, dims: int) -> torch.Size:
-    """Returns (B,) or (S, B)."""
+    """Check the input, and return its leading shape, (B,) or (S, B)."""
     _checks.alike("h", h, "weight", weight)
     axis = h.dim() - 1 - dims
     if axis not in (1, 2) or h.shape[axis] != width:
@@ -104,7 +107,7 @@ def _check_input(h: Tensor, weight: Tensor, width: int, dims: int) -> torch.Size
 
 
 def check_stack(h: Tensor, masks: Tensor, weight: Tensor, dims: int) -> tuple[int, int]:
-    """Returns the layers and the width."""
+    """Check a stack's arguments, and return the number of layers and the width."""
     width = _check_weight(weight, packed=True, dims=dims)
     layers, (*per_sample, batch) = weight.shape[0], _check_input(h, weight, width, dims)
     _checks.alike("masks", masks, "weight", weight)
@@ -122,7 +125,7 @@ def check_stack(h: Tensor, masks: Tensor, weight: Tensor, dims: int) -> tuple[in
 
 
 def check_layer(h: Tensor, mask: Tensor, weight: Tensor, dims: int) -> Tensor:
-    """Returns the mask as those of a stack of one layer."""
+    """Check one layer's arguments, and return its mask in the shape for a stack of one layer."""
     width = _check_weight(weight, packed=False, dims=dims)
     *per_sample, batch = _check_input(h, weight, width, dims)
     _checks.alike("mask", mask, "weight", weight)

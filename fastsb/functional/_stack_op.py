@@ -25,11 +25,14 @@ from fastsb.kernels import (
 )
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
-HALF_OPTIONS = {torch.float16: 1, torch.bfloat16: 2}  # The values of `StackOptions.half`.
+HALF_OPTIONS = {torch.float16: 1, torch.bfloat16: 2}  # These are the values of `StackOptions.half`.
 
 
 class _Stack(torch.autograd.Function):
-    """Saves the inputs and a tape: the pre-activations of the live units."""
+    """The stack's autograd Function.
+
+    It saves the inputs, and a tape with the pre-activations of the live units.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, Any, StackOptions], *inputs: Tensor | None) -> Tensor:
@@ -109,7 +112,10 @@ _OPTIONS = schema(StackOptions)
     " -> Tensor[]",
 )
 def _op(*args: Any) -> list[Tensor]:
-    """The output, the tape and any new statistics: an op with a gradient may mutate nothing."""
+    """Return the output, the tape and any new statistics.
+
+    A custom op that has a gradient may not change its arguments.
+    """
     inputs, stats, taped, options = args[:6], args[6:9], args[9], StackOptions(*args[10:])
     kernels, tracked = fused_kernels(inputs[0]), stats[0] is not None and not options.fixed_stats
     updated = tuple(t.clone() for t in stats) if tracked else ()
@@ -163,7 +169,7 @@ _op.register_autograd(_differentiate, setup_context=_setup_context)
 
 
 def run_stack(inputs: StackInputs, stats: RunningStats | None, options: StackOptions) -> Tensor:
-    """Runs checked tensors of one dtype, float32 or float64."""
+    """Run the stack on checked tensors that are all float32 or all float64."""
     if inputs[0].is_cuda and torch.is_autocast_enabled("cuda"):
         options = options._replace(half=HALF_OPTIONS.get(torch.get_autocast_dtype("cuda"), 0))
     kernels = kernels_for(*inputs, *(stats or ()), operation="stack", stack_options=options)

@@ -38,7 +38,9 @@ def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def draw_structure(
     a: Tensor, b: Tensor, *, differentiable: bool, generator: torch.Generator | None, **options: Any
 ) -> Structure:
-    """`sample_structure`, also for the layers. `options` are the rest of `arguments.Structure`."""
+    """Do as `sample_structure` does, with the further fields of `arguments.Structure` as
+    `options`.
+    """
     x, y = _check_sticks(a, b)
     if a.dim() != 1 or a.numel() == 0:
         raise ValueError(f"a must have shape (K,) with K at least 1, got {tuple(a.shape)}")
@@ -52,7 +54,10 @@ def draw_structure(
 
 
 def stick_kl(a: Tensor, b: Tensor, *, logs: bool, prior: Any, weight: float | None) -> Tensor:
-    """`beta_kl` in float32 at least, with the options that the layers need."""
+    """Return `beta_kl` in float32 at least.
+
+    With `logs` the arguments are logarithms, and with a `weight` the result is the weighted sum.
+    """
     x, y = _check_sticks(a, b)
     alpha, beta = _checks.positive("alpha", prior[0]), _checks.positive("beta", prior[1])
     return fused_beta_kl(arguments.BetaKL(x, y, logs=logs, alpha=alpha, beta=beta, weight=weight))[

@@ -14,7 +14,7 @@ from fastsb.kernels import cpu
 # any, but only the operator that torch's compiler calls reaches it without a change of layout.
 # Elsewhere fastsb's own product is as fast, and does not collapse on a busy machine.
 _ONEDNN = _compat.onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
-_FROM = 1 << 22  # multiplications that repay its set-up
+_FROM = 1 << 22  # From this many multiplications on, oneDNN repays its set-up.
 
 
 class _Linear(torch.autograd.Function):
@@ -41,7 +41,7 @@ def _serves(*tensors: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for checked tensors."""
+    """Return `F.linear` of checked tensors, from the fastest product at hand."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
     if _serves(*tensors) and x.dim() == 2 and x.numel() * len(weight) >= _FROM and len(x) >= 16:
         return _Linear.apply(x, weight, bias)
@@ -49,8 +49,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def response_norm(h: Tensor, positions: Tensor, layer: Any) -> Tensor:
-    """The `nn.LocalResponseNorm` `layer` as a 1 x 1 convolution, where torch pads and pools in
-    three dimensions. `h` is (B, C, H, W), with its channels at `positions` (C,)."""
+    """Apply an `nn.LocalResponseNorm` as a 1 x 1 convolution, which is faster than torch's pooling
+    in three dimensions. `h` is (B, C, H, W), with its channels at `positions` (C,).
+    """
     apart = positions - positions[:, None]
     near = (apart >= -(layer.size // 2)) & (apart <= (layer.size - 1) // 2)
     energy = F.conv2d(h * h, near.to(h.dtype)[:, :, None, None])

@@ -18,7 +18,7 @@ from fastsb._structure import is_layer, traced
 from fastsb.io import _old_data
 from fastsb.nn import unwrapped
 
-UNUSED = "unused."  # before the name of a tensor that the rebuilt model has no place for
+UNUSED = "unused."  # This prefix marks a tensor that the rebuilt model has no place for.
 
 _CONV = "in_channels out_channels kernel_size stride padding dilation"
 _BATCH_NORM = "num_features eps momentum affine track_running_stats"
@@ -35,7 +35,7 @@ def _declared(name: str) -> dict[type, str]:
     }
 
 
-# Classes that their constructor rebuilds, and the attributes that it takes as arguments.
+# These classes are rebuilt by their constructors, which take the listed attributes as arguments.
 _LAYERS: dict[type, str] = {
     nn.Linear: "in_features out_features bias",
     nn.Conv1d: f"{_CONV} groups bias padding_mode",
@@ -65,19 +65,19 @@ _LAYERS: dict[type, str] = {
     **dict.fromkeys((nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh, nn.Sigmoid), ""),
     **_declared("_stored_arguments"),
 }
-# Classes that are no more than their children and these attributes.
+# These classes consist only of their children and the listed attributes.
 _CONTAINERS: dict[type, str] = {
     **dict.fromkeys((nn.Sequential, nn.ModuleList, nn.ModuleDict), ""),
     **_declared("_stored_attributes"),
 }
 _CLASSES = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
 _STICKS = {kind.__name__: kind for kind in (fastsb.nn.Sticks, fastsb.nn.SoftplusSticks)}
-# Attributes that are None unless stored.
+# These attributes are None unless the file holds them.
 _EMPTY: dict[type, str] = {fastsb.models.MLP: "input_norm"}
 
 
 class UnknownLayerError(TypeError):
-    """One of torch's or fastsb's that no file can rebuild."""
+    """The model holds a layer of torch's or fastsb's that a file cannot rebuild."""
 
 
 def _argument(module: Any, name: str) -> Any:
@@ -139,7 +139,10 @@ class Description:
         return node
 
     def stored_name(self, model: nn.Module, name: str) -> str:
-        """Of an entry of the model's own state_dict, which `forward` need not use in eval()."""
+        """Return the file's name for an entry of the model's state_dict.
+
+        An entry that `forward` does not use gets the prefix `UNUSED`.
+        """
         path, _, last = name.rpartition(".")
         try:
             stored = self.prefixes[model.get_submodule(path)] + last
@@ -176,7 +179,10 @@ def _build(node: dict[str, Any]) -> nn.Module:
 
 
 class _SkipInitialisation(TorchFunctionMode):
-    """On the meta device there is nothing to fill, and `normal_` would import torch's compiler."""
+    """Skips random initialisation.
+
+    On the meta device there is nothing to fill, and `normal_` would import torch's compiler.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -187,7 +193,7 @@ class _SkipInitialisation(TorchFunctionMode):
 
 @contextmanager
 def without_weights() -> Iterator[None]:
-    """Builds on the meta device, so that no size in a file is allocated before it is checked."""
+    """Build on the meta device, so that no size in a file is allocated before it is checked."""
     with torch.device("meta"), _SkipInitialisation():
         yield
 

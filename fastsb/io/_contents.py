@@ -16,7 +16,10 @@ from fastsb.training import note_likelihood
 
 
 class Storable:
-    """What is no network says how it is stored. Its "type" names a public class of `fastsb`."""
+    """A mixin that lets objects other than modules be saved and loaded.
+
+    The stored "type" names a public class of `fastsb`.
+    """
 
     def _to_stored(self) -> tuple[Header, Tensors]:
         raise NotImplementedError
@@ -30,12 +33,15 @@ class Storable:
 
 
 def serialise_any(model: nn.Module) -> bytes:
-    """With its architecture if a file can rebuild that, and else as its state alone."""
+    """Return the model's file, with its architecture if that can be rebuilt, and otherwise with its
+    state alone.
+    """
     try:
         return serialise(model)
     except (NotAChainError, UnknownLayerError) as error:
         return serialise_state(model, getattr(error, "cause", str(error)))
-    except (TypeError, ValueError) as error:  # of layers that look as if a file could hold them
+    # These come from layers that only seemed to be storable.
+    except (TypeError, ValueError) as error:
         data = serialise_state(model, str(error).partition(";")[0])
         warn(
             f"this file will load only with into=, a model that is set up in the same way: {error}"

@@ -13,9 +13,10 @@ _EXPONENT, _MOST_EXPONENT = 3, 8
 
 
 class FloatFormat(NamedTuple):
-    """A sign, `exponent` bits and `precision` bits of fraction: IEEE 754 with no infinity or NaN.
+    """A floating-point format like IEEE 754's, without infinities and NaN.
 
-    The largest binade starts at 2^`top`. Each `group` of rows shares one row of the index.
+    It has a sign, `exponent` bits and `precision` bits of fraction. The largest binade starts at
+    2^`top`. Each `group` of rows shares one row of the index.
     """
 
     exponent: int
@@ -29,17 +30,19 @@ class FloatFormat(NamedTuple):
 
     @property
     def bottom(self) -> int:
-        """Values under 2^bottom are subnormal."""
+        """Return the exponent below which values are subnormal."""
         return self.top - (2**self.exponent - 2)
 
 
 def precision_for(variance: float) -> int:
-    """The least t whose unit round-off, 2^-(t + 1), is below the mean posterior variance."""
+    """Return the least t whose unit round-off, 2^-(t + 1), is below the mean posterior variance."""
     return next((t for t in range(MOST_PRECISION) if 2.0 ** -(t + 1) < variance), MOST_PRECISION)
 
 
 def choose_format(weight: Tensor, precision: int, group: int) -> FloatFormat:
-    """Three exponent bits, or as many more as keep three quarters of the weights normal."""
+    """Return a format with three exponent bits, or with as many more as keep three quarters of the
+    weights normal.
+    """
     sizes = np.abs(_array(weight[weight != 0]))
     if not sizes.size:
         return FloatFormat(_EXPONENT, precision, 0, group)
@@ -53,7 +56,7 @@ def _array(values: Tensor) -> np.ndarray:
 
 
 def _encode(values: np.ndarray, form: FloatFormat) -> np.ndarray:
-    """Rounds to the nearest code. A fraction that rounds up carries into the exponent."""
+    """Round to the nearest code. A fraction that rounds up carries into the exponent."""
     sizes = np.abs(values)
     binade = np.frexp(np.maximum(sizes, 2.0**form.bottom))[1].astype(np.int64) - 1
     steps = np.rint(np.ldexp(sizes, form.precision - binade)).astype(np.int64)
@@ -75,7 +78,7 @@ def quantise(weight: Tensor, form: FloatFormat) -> Tensor:
 
 
 def pack(weight: Tensor, form: FloatFormat) -> tuple[Tensor, Tensor]:
-    """The deflated bitmap of the positions that hold a weight, and those weights' codes."""
+    """Return the deflated bitmap of the positions that hold a weight, and those weights' codes."""
     values = _array(weight).reshape(len(weight) // form.group, form.group, -1)
     present = (values != 0).any(1, keepdims=True)
     codes = _encode(values[np.broadcast_to(present, values.shape)], form)
@@ -85,7 +88,7 @@ def pack(weight: Tensor, form: FloatFormat) -> tuple[Tensor, Tensor]:
 
 
 def unpack(index: Tensor, packed: Tensor, shape: torch.Size, form: FloatFormat) -> Tensor:
-    """Raises ValueError unless the parts fit each other and `shape`."""
+    """Undo `pack`. It raises ValueError unless the parts fit each other and `shape`."""
     sound = 1 <= form.exponent <= _MOST_EXPONENT and 0 <= form.precision <= MOST_PRECISION
     if not (sound and -150 < form.top < 128 and form.group > 0 and shape[0] % form.group == 0):
         raise ValueError(f"no weights of shape {tuple(shape)} have the format {form}")

@@ -13,7 +13,8 @@ from fastsb.io._hooks import check_unpatched
 from fastsb.nn import AdaptiveDepth, unwrapped
 from fastsb.training import likelihood_name
 
-# Pruned weights take next to no room, so a few bytes could ask for any amount of memory.
+# Pruned weights take almost no room, so without this limit a few bytes could ask for any amount of
+# memory.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 1 << 27, 1000
 
 
@@ -73,7 +74,10 @@ def write_estimator(fields: Header, tensors: Tensors) -> bytes:
 
 
 def write(model: nn.Module, header: Header, state: Tensors, *, packs: bool = True) -> bytes:
-    """`state` is the model's. Weights that `compress` rounded are packed."""
+    """Return the file that holds the model's `state`.
+
+    Weights that `compress` rounded are packed.
+    """
     forms = {m.weight.data_ptr(): form for m in model.modules() if (form := format_of(m))}  # type: ignore[operator]
     packed, tensors = {}, {}
     for name, value in state.items():
@@ -93,7 +97,7 @@ def write(model: nn.Module, header: Header, state: Tensors, *, packs: bool = Tru
 
 
 def unpacked(header: Header, tensors: Tensors, shapes: dict[str, torch.Size]) -> Tensors:
-    """Undoes `write`, given the shapes of the packed weights."""
+    """Undo `write`, given the shapes of the packed weights."""
     count = sum(shapes[name].numel() for name in header["packed"])
     if count > (most := _most_packed(tensors)):
         raise ValueError(f"a file of its size holds at most {most:,} weights, got {count:,}")
@@ -105,7 +109,9 @@ def unpacked(header: Header, tensors: Tensors, shapes: dict[str, torch.Size]) ->
 
 
 def serialise(model: nn.Module) -> bytes:
-    """With its architecture. Raises TypeError or ValueError if no file can rebuild that."""
+    """Return the model's file with its architecture, or raise TypeError or ValueError if that
+    cannot be rebuilt.
+    """
     model = unwrapped(model)
     described = _architecture.Description(model)
     check_unpatched(model)
@@ -162,7 +168,7 @@ def dense_state(model: nn.Module) -> Tensors:
 
 
 def assemble_with_rest(header: Header, tensors: Tensors) -> tuple[nn.Module, Tensors]:
-    """The model, and the tensors that it has no place for."""
+    """Return the model, and the tensors that it has no place for."""
     model = _architecture.build(header["model"])
     expected = state_of(model)
     state = unpacked(header, tensors, {name: value.shape for name, value in expected.items()})

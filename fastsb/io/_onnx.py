@@ -63,7 +63,9 @@ def open_session(data: bytes) -> Any:
 
 
 def session_function(data: bytes, names: Sequence[str] = ("input",)) -> Callable[..., list[Tensor]]:
-    """From the tensors with those names to a list of the outputs."""
+    """Return a function that runs the graph on tensors with these names, and returns a list of its
+    outputs.
+    """
     session = open_session(data)
     used = {part.name for part in session.get_inputs()}
 
@@ -94,13 +96,16 @@ def example_rows(model: nn.Module, example: Any) -> Inputs:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns about its own internals, and about packages that it does not need."""
+    """Silence the exporter's warnings about its own internals, and about packages that it does not
+    need.
+    """
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            warnings.filterwarnings("ignore", "# The axis name")  # of inputs that share the batch
+            # This one concerns inputs that share the batch axis.
+            warnings.filterwarnings("ignore", "# The axis name")
             yield
     finally:
         logger.setLevel(level)
@@ -153,7 +158,8 @@ def _proto(program: torch.onnx.ONNXProgram) -> "ModelProto":
     proto = program.model_proto
     graph = proto.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
-        part.ClearField("metadata_props")  # stack traces, with the paths of this machine
+        # These are stack traces, which would reveal the user's file paths.
+        part.ClearField("metadata_props")
     return proto
 
 
@@ -167,13 +173,16 @@ def _verify(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
 
 def require_onnx() -> None:
     """Call this before onnxruntime is imported, which is when it reads the variable."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it reports to its makers otherwise
+    # onnxruntime would otherwise send usage reports to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for package in ("onnxruntime", "onnxscript"):
         _checks.installed(package, "onnx", "ONNX export")
 
 
 def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
-    """Plain and smaller layers, if they do the same. The exporter follows hooks and branches."""
+    """Return the model as a chain of plain, pruned layers, or None if that would compute something
+    else. The exporter then traces the model itself.
+    """
     if not isinstance(x, Tensor):
         return None
     try:
@@ -187,7 +196,7 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
         for step in (_structure.shrink, _structure.for_inference, _structure.pad_channels):
             layers = step(layers, x[:1])
         return nn.Sequential(*layers)
-    except AttributeError:  # a layer, such as an LSTM, returned no tensor
+    except AttributeError:  # A layer, such as an LSTM, returned something other than a tensor.
         return None
 
 

@@ -14,7 +14,8 @@ from fastsb.io._onnx_trials import Outcome, Shapes, Trials
 if TYPE_CHECKING:
     from sympy import Expr, Symbol  # type: ignore[import-untyped]
 
-Axis = tuple[int, int]  # the number of an input, and of one of its axes
+# An axis is the number of an input, and the number of one of its dimensions.
+Axis = tuple[int, int]
 Sizes = dict["Symbol", int]
 
 _TRIAL_ROWS = 3

@@ -77,7 +77,9 @@ def enforce_shared_axes(graph: "GraphProto", same_as: dict[str, str]) -> bool:
 
 
 def names_of(stem: str, tree: Any) -> list[str]:
-    """For its tensors that have rows: x['a'][0] is "a_0", x[1] is "input_1", and x is "input"."""
+    """Return a name for each tensor that has rows. x['a'][0] is "a_0", x[1] is "input_1", and x
+    itself is "input".
+    """
     paths = (path for path, leaf in _compat.named_leaves("", tree) if has_rows(leaf))
     quoted = ([*filter(None, re.split(r"\['|'\]|\[|\]|^\.", path))] for path in paths)
     return ["_".join(keys if keys and not keys[0].isdigit() else [stem, *keys]) for keys in quoted]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastsb._structure import row_gap
 
-Shapes = tuple[tuple[int, ...], ...]  # one for each input
+Shapes = tuple[tuple[int, ...], ...]  # There is one shape for each input.
 Run = Callable[..., Sequence[Tensor]]
 
 # An error in the graph may be small beside an output's offset, so the tolerance also depends on how

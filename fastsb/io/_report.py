@@ -37,7 +37,10 @@ class Measurements:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """A weight tensor: `bits` is 1 for the sign, the exponent's bits, and `precision`."""
+    """The size of one weight tensor.
+
+    `bits` adds up the sign, the exponent's bits and `precision`.
+    """
 
     shape: tuple[int, ...]
     weights: int
@@ -89,12 +92,12 @@ class Report:
 
     @property
     def weights_kept(self) -> float:
-        """r_W, a share between 0 and 1."""
+        """Return r_W, the share of the weights that is kept."""
         return self.after.weights / max(self.before.weights, 1)
 
     @property
     def flops_kept(self) -> float | None:
-        """Likewise, if they were counted."""
+        """Return the share of the FLOPs that is kept, or None if they were not counted."""
         old, new = self.before.flops, self.after.flops
         return None if old is None or new is None else new / max(old, 1)
 
@@ -140,7 +143,10 @@ Measurements.__module__ = LayerReport.__module__ = Report.__module__ = "fastsb.c
 
 
 class PortableReport(Report):
-    """On a model that runs without fastsb. A pickle of that holds the report's text."""
+    """The report of a model that runs without fastsb.
+
+    A pickle of that model holds only the report's text.
+    """
 
     def __reduce__(self) -> Any:
         return str, (str(self),)

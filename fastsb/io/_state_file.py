@@ -24,12 +24,12 @@ from fastsb.nn import (
     unwrapped,
 )
 
-STATE = "state_dict"  # the `type` of such a file's model
+STATE = "state_dict"  # This is the `type` of the model in such a file.
 _plain = _compat.without_compile_wrappers
 
 
 def _replacements(model: nn.Module) -> dict[str, Any]:
-    """What `compress` put in place of fastsb's layers, outer ones first."""
+    """Return the modules that `compress` put in place of fastsb's layers, outer ones first."""
     found = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if type(module) is PlainLayers:
@@ -50,7 +50,7 @@ def _tied_names(state: Tensors) -> dict[str, str]:
 
 
 def serialise_state(model: nn.Module, reason: str) -> bytes:
-    """`reason` says why the file has no architecture."""
+    """Return a file with the model's state alone. `reason` says why it has no architecture."""
     model = unwrapped(model)
     state = {_plain(name): value for name, value in _model_file.dense_state(model).items()}
     tied = _tied_names(state)
@@ -118,7 +118,7 @@ def read_state(header: Header, tensors: Tensors) -> StoredState:
 
 
 def _replace(holder: nn.Module, stored: StoredState, undo: list[tuple[str, nn.Module]]) -> None:
-    """The model is the holder's "model"."""
+    """Put the stored replacements into the model, which is the child "model" of `holder`."""
     for path, part in stored.replaced.items():
         where = f"model.{path}".removesuffix(".")
         try:
@@ -183,7 +183,7 @@ def _matching_state(model: nn.Module, stored: StoredState, names: dict[str, str]
     state, owners = _model_file.state_of(model), dict[tuple[Any, ...], str]()
     dtypes = {value.dtype for value in stored.tensors.values()}
     for name in sorted(stored.tensors.keys() - names.values()):
-        # Among the rebuilt model's names, a layer that runs twice has two.
+        # A layer that runs twice has two names in the rebuilt model.
         if stored.own_names or name.startswith(_architecture.UNUSED):
             raise ValueError(f"it has no {name.removeprefix(_architecture.UNUSED)}")
     for name, stored_name in names.items():
@@ -203,7 +203,7 @@ def _matching_state(model: nn.Module, stored: StoredState, names: dict[str, str]
         first = owners.setdefault((own.data_ptr(), own.shape, own.stride()), name)
         if own.data_ptr() and not _same(value, stored.tensors[names[first]]):
             raise ValueError(f"it ties {name} to {first}, and the file does not")
-    state.clear()  # and keeps its metadata
+    state.clear()  # Clearing the dict keeps its metadata.
     state.update({name: stored.tensors[stored_name] for name, stored_name in names.items()})
     return state
 
@@ -213,7 +213,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def load_into(model: nn.Module, stored: StoredState, source: object) -> nn.Module:
-    """Changes nothing unless the whole file fits."""
+    """Load the stored state into the model, which is left unchanged unless the whole file fits."""
     # Neither a removal nor a change of the gates can be undone, so a copy goes first.
     if stored.removals or find_variational(model, ScheduledModule):
         _load_into(copy_of(model), stored, source)

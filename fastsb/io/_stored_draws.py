@@ -34,7 +34,10 @@ from fastsb.nn import (
 
 
 class _Tape:
-    """Stands for a method: it records the results, and once `position` is set returns those."""
+    """Replaces a method.
+
+    It records the method's results, and replays them once `position` is set.
+    """
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method, self.results, self.position = method, list[Any](), -1

@@ -12,7 +12,7 @@ from fastsb._warnings import warn
 from fastsb.kernels import _self_test
 from fastsb.kernels._stack_variants import uses_tf32
 
-_CHECKED_ON = ("cuda",)  # the interpreter is slow, and CI has checked it
+_CHECKED_ON = ("cuda",)  # The interpreter is slow, and the tests have already checked it.
 
 kernels: Any = None
 _failures: dict[tuple[str, torch.device, bool], str] = {}
@@ -20,7 +20,7 @@ _failures: dict[tuple[str, torch.device, bool], str] = {}
 
 @functools.cache
 def unavailable(device: torch.device) -> str:
-    """Why the backend cannot run on this device; empty if it can."""
+    """Return why the backend cannot run on this device, or an empty string if it can."""
     global kernels
     if device.type == "cuda":
         if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
@@ -52,14 +52,17 @@ def _check(operation: str, device: torch.device) -> str:
             found = pool.submit(_self_test.mismatch, kernels, operation, device).result()
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # a compiler or a driver may raise anything
+        except Exception as error:  # A compiler or a driver may raise anything.
             found = f"{type(error).__name__}: {error}"
     return found and f"the Triton kernel of {operation} failed its check on {device} ({found})"
 
 
 @_compat.assume_constant_result
 def is_verified(operation: str, device: torch.device, required: bool) -> bool:
-    """Whether to run Triton's kernel. If not, warns once, or raises if it was asked for by name."""
+    """Return whether Triton's kernel passes its check.
+
+    If it fails, warn once, or raise if the user asked for Triton by name.
+    """
     # A change of torch's precision selects other kernels, which have their own check.
     key = operation, device, operation.endswith("stack") and uses_tf32("conv" in operation)
     failure = _failures.get(key)
@@ -67,7 +70,7 @@ def is_verified(operation: str, device: torch.device, required: bool) -> bool:
         failure = unavailable(device)
         if not failure and device.type in _CHECKED_ON:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return True  # no result can be read now
+                return True  # No result can be read at this moment, so the check must wait.
             failure = _check(operation, device)
         if failure and not required and failure not in _failures.values():
             warn(f"fastsb is running its slow PyTorch reference: {failure}", RuntimeWarning)

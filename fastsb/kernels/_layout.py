@@ -6,7 +6,10 @@ from torch import Tensor
 
 
 def is_channels_last(images: Tensor) -> bool:
-    """As torch's memory format, with any leading axes. Where the layouts coincide, False."""
+    """Return whether the images have torch's channels-last format, under any leading axes.
+
+    It is False where both layouts coincide.
+    """
     return not images.is_contiguous() and images.movedim(-3, -1).is_contiguous()
 
 
@@ -24,17 +27,22 @@ def convolves_channels_last(x: Tensor) -> bool:
 
 
 def in_memory_order(values: Tensor, channels_last: bool) -> Tensor:
-    """A contiguous array, copied if need be: (..., H, W, M) if `channels_last`, else as it is."""
+    """Return a contiguous array, copied if need be.
+
+    With `channels_last` its shape is (..., H, W, M).
+    """
     return (values.movedim(-3, -1) if channels_last else values).contiguous()
 
 
 def in_axis_order(array: Tensor, channels_last: bool) -> Tensor:
-    """Undoes `in_memory_order` on a kernel's result. Detached, as autograd forbids in-place changes
-    to a view that a Function returns."""
+    """Undo `in_memory_order` on a kernel's result.
+
+    It is detached, as autograd forbids in-place changes to a view that a Function returns.
+    """
     return array.movedim(-1, -3).detach() if channels_last else array
 
 
 def new_states(empty: Callable[..., Tensor], shape: tuple[int, ...], channels_last: bool) -> Tensor:
-    """A kernel's result, from empty(*sizes), in the layout of its input."""
+    """Allocate a kernel's result with empty(*sizes), in the layout of its input."""
     sizes = (*shape[:-3], *shape[-2:], shape[-3]) if channels_last else shape
     return in_axis_order(empty(*sizes), channels_last)

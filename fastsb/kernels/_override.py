@@ -7,7 +7,10 @@ from typing import Any
 
 
 class Override(threading.local):
-    """`value` is the calling thread's own, and None outside any block."""
+    """A setting that a `with` block overrides for the calling thread.
+
+    `value` is None outside any block.
+    """
 
     value: Any = None
 

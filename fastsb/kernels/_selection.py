@@ -52,7 +52,7 @@ def _warn_once() -> None:
 def kernels_for(
     first: Tensor, *others: Tensor | None, operation: str = "update", stack_options: Any = None
 ) -> Any:
-    """The backend for these tensors, which share a device. The dtype of the first counts."""
+    """Return the backend for these tensors, which share a device. The first one's dtype decides."""
     name = _requested()
     if name == "reference" or first.dtype is not torch.float32:
         return reference
@@ -78,7 +78,9 @@ def _triton_for(operation: str, stack_options: Any, required: bool, *tensors: An
 
 
 def fused_kernels(first: Tensor) -> Any:
-    """The backend behind a custom op. `kernels_for` chose it when the graph was traced."""
+    """Return the backend behind a custom op, which `kernels_for` chose when the graph was
+    traced.
+    """
     if first.is_cuda and not _gpu.unavailable(first.device):
         return _gpu.kernels
     if cpu.unavailable or not first.is_cpu:
@@ -89,8 +91,11 @@ def fused_kernels(first: Tensor) -> Any:
 
 
 def _are_plain(*values: Tensor | None) -> bool:
-    """Subclasses, torch.func wrappers and tangents have no plain memory to hand over, and an
-    exported graph should run without fastsb."""
+    """Return whether the kernels can take these values.
+
+    Subclasses, torch.func wrappers and tangents have no plain memory, and an exported graph must
+    run without fastsb.
+    """
     for value in values:
         if value is not None and type(value) not in _PLAIN_TYPES:
             return False

@@ -12,13 +12,14 @@ from fastsb import _compat
 from fastsb.kernels import arguments, reference
 from fastsb.kernels._stack_variants import HALVES
 
-# Wide enough for TF32 and for a draw that rounds the other way; a broken kernel is far outside.
+# This allows for TF32 and for a draw that rounds the other way. A broken kernel is far outside it.
 _TOLERANCE = 2e-2
 _MANY_SAMPLES = 19  # With this many, the small stack takes its wider tasks.
-_DEEP = 8  # layers, of which the tiled stack runs the last two in one launch
+_DEEP = 8  # With this many layers, the tiled stack runs the last two in one launch.
 
 
-# The shapes of h. Up to 128 and up to 256 rows have a kernel each; beyond, sums come in parts.
+# These are the shapes of h. There is a kernel for up to 128 rows and one for up to 256, and with
+# more the sums come in parts.
 _STATES: dict[str, list[tuple[int, ...]]] = {
     "small_stack": [(50, 37), (200, 37)],
     "tiled_stack": [(300, 37)],
@@ -36,14 +37,20 @@ OPERATIONS = (
 
 
 def _examples(operation: str) -> list[Any]:
-    """Its arguments; for a stack, the six inputs and then the options."""
+    """Return the operation's example arguments.
+
+    For a stack they are the six inputs and then the options.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
     def stack(h: tuple[int, ...], *, activation: int = 0, samples: int = 3) -> tuple[Any, ...]:
-        """Those of GELU and SiLU are short, with fixed statistics and filters of one line."""
+        """Return a stack's arguments.
+
+        Those for GELU and SiLU are short, with fixed statistics and filters of one line.
+        """
         fixed_stats, precision = activation > 0, HALVES.index(half)
         kernel = (1 if fixed_stats else 3, 3) * (len(h) == 4)
         layers = 3 if kind == "small_stack" else 2 if fixed_stats else _DEEP
@@ -87,7 +94,7 @@ def _examples(operation: str) -> list[Any]:
 
 
 def _placed(values: Any, device: torch.device) -> list[Any]:
-    """Copies of the tensors, with float32 for float64."""
+    """Return copies of the tensors on the device, in float32 in place of float64."""
     return [
         v.detach().to(device, torch.float32 if v.is_floating_point() else None, copy=True)
         if isinstance(v, Tensor)
@@ -97,7 +104,9 @@ def _placed(values: Any, device: torch.device) -> list[Any]:
 
 
 def _differentiate(function: Any, args: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """The reference's results, the gradients that are given to them, and those of its inputs."""
+    """Return the reference's results, the gradients that are given to them, and those of its
+    inputs.
+    """
     leaves = [t.requires_grad_() for t in args if isinstance(t, Tensor) and t.is_floating_point()]
     results = _compat.tree_leaves(function(args))
     outputs = [t for t in results if t.requires_grad]
@@ -124,13 +133,14 @@ def _compare(kernels: Any, name: str, device: torch.device, args: Any) -> tuple[
     ours = type(args)(*_placed(args, device))
     results, upstream, grads = _differentiate(getattr(reference, name), args)
     got = _compat.tree_leaves(getattr(kernels, name)(ours))
-    if backward := getattr(kernels, f"{name}_backward", None):  # a loss has returned its gradients
+    # A loss has no backward function, since it returns its gradients itself.
+    if backward := getattr(kernels, f"{name}_backward", None):
         got[len(results) :] = backward(ours, *_placed(upstream, device), *got[len(upstream) :])
     return got, [*results, *grads]
 
 
 def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
-    """One step of AdamW on three layers, of which the gradient reaches two."""
+    """Compare one step of AdamW on three layers, of which the gradient reaches two."""
     start = torch.arange(3 * 1500, dtype=torch.float32).view(3, -1)
     grad = start.sin() * torch.tensor([[1], [1], [0]])
     rule = arguments.UpdateRule(adam=True, beta1=0.9, beta2=0.999, eps=1e-8)
@@ -154,7 +164,9 @@ def _compare_interval(kernels: Any, device: torch.device) -> tuple[list, list]:
 
 
 def mismatch(kernels: Any, operation: str, device: torch.device) -> str:
-    """How the operation's results or gradients differ from the reference's; empty if they agree."""
+    """Return how the operation's results or gradients differ from the reference's, or an empty
+    string if they agree.
+    """
     if operation == "update":
         pairs = [_compare_update(kernels, device)]
     elif operation == "mixture_interval":

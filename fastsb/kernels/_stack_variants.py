@@ -7,18 +7,21 @@ from torch import Tensor
 
 from fastsb.kernels.arguments import StackOptions
 
-SMALL = 256  # the most rows and units of the one-launch stack
-HALVES = ("", "float16", "bfloat16")  # by `StackOptions.half`
+SMALL = 256  # The stack that runs in one launch takes at most this many rows and units.
+HALVES = ("", "float16", "bfloat16")  # It is indexed by `StackOptions.half`.
 
 
 def is_small(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> bool:
-    """A task of that stack has only some of the units, and layer norm needs them all."""
+    """Return whether the call suits the stack that runs in one launch.
+
+    Layer norm does not, as each task there sees only some of the units.
+    """
     dense = weight.dim() in (3, 4) and masks.dim() == 3 and not options.layer_norm
     return dense and h.shape[-2] <= SMALL and h.shape[-1] <= SMALL
 
 
 def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> str:
-    """The name under which the call's kernels are checked."""
+    """Return the name under which the call's kernels are checked."""
     if is_small(h, masks, weight, options):
         kind = "small_stack"
     else:
@@ -28,6 +31,9 @@ def stack_kind(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) 
 
 
 def uses_tf32(images: bool) -> bool:
-    """torch has one setting for matrix products and another for convolutions."""
+    """Return whether torch is set to use TF32.
+
+    It has one setting for matrix products and another for convolutions.
+    """
     owner: Any = torch.backends.cudnn if images else torch.backends.cuda
     return (owner.conv if images else owner.matmul).fp32_precision == "tf32"

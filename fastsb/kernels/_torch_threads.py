@@ -46,8 +46,11 @@ def limit_torch_threads(threads: int) -> Iterator[None]:
 
 @contextmanager
 def threads_for_kernels() -> Iterator[None]:
-    """Gives the threads to the kernels, which shrink their teams beside other work, and leaves
-    torch one: its team would lose a time slice at each of many small operations."""
+    """Give the threads to fastsb's kernels, and leave torch one.
+
+    The kernels shrink their teams under thread contention, whereas torch's team would lose a time
+    slice at each of many small operations.
+    """
     if kernels_for(torch.empty(0, dtype=torch.float32, device="cpu")) is not cpu:
         yield
         return

@@ -6,28 +6,33 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-StackInputs = Sequence[Any]  # h, masks, weight, and bias, gain and shift, which may be None
-RunningStats = tuple[Tensor, Tensor, Tensor]  # mean, variance, count
-ACTIVATIONS = "leaky_relu", "gelu", "silu"  # ReLU is the first, with a slope of zero
+# These are h, the masks and the weight, and then the bias, the gain and the shift, which may be
+# None.
+StackInputs = Sequence[Any]
+RunningStats = tuple[Tensor, Tensor, Tensor]  # These are the mean, the variance and the count.
+ACTIVATIONS = "leaky_relu", "gelu", "silu"  # ReLU is the first with a slope of zero.
 
 
 class StackOptions(NamedTuple):
     norm: bool
-    fixed_stats: bool  # normalise by the running statistics, and leave them as they are
-    cutoff: float  # negative keeps every mask
+    fixed_stats: bool  # If it is set, the running statistics normalise and are not updated.
+    cutoff: float  # A negative cutoff keeps every mask.
     slope: float
-    half: int = 0  # large products on a GPU may round to float16 (1) or bfloat16 (2)
-    saturated: bool = False  # a mask of exactly 1 may get no gradient, so equal samples can merge
-    pooled: bool = False  # return each image's mean over the pixels; only the CPU kernels do
-    activation: int = 0  # in ACTIVATIONS
-    layer_norm: bool = False  # of each layer's input, over the units
+    half: int = 0  # Large products on a GPU may round to float16 (1) or bfloat16 (2).
+    # A mask of exactly 1 may get no gradient, so that equal samples can merge.
+    saturated: bool = False
+    # If it is set, the result is each image's mean over the pixels. Only the CPU kernels offer
+    # that.
+    pooled: bool = False
+    activation: int = 0  # It is an index into ACTIVATIONS.
+    layer_norm: bool = False  # It normalises each layer's input over the units.
 
 
 class MaskResidual(NamedTuple):
     y: Tensor
     mask: Tensor
     h: Tensor
-    axis: int  # of the units, counted from the front
+    axis: int  # It is the axis of the units, counted from the front.
     cutoff: float
 
 
@@ -43,7 +48,7 @@ class Structure(NamedTuple):
     a: Tensor
     b: Tensor
     seed: Tensor
-    logs: bool  # the sticks are given as ln a and ln b
+    logs: bool  # If it is set, the sticks are given as ln a and ln b.
     width: int
     samples: int
     temperature: float
@@ -56,7 +61,7 @@ class BetaKL(NamedTuple):
     logs: bool
     alpha: float
     beta: float
-    weight: float | None  # of the sum over the sticks; None gives each stick's own
+    weight: float | None  # It multiplies the sum over the sticks. None gives each stick's own KL.
 
 
 class GaussianNLL(NamedTuple):
@@ -87,8 +92,8 @@ class MixtureInterval(NamedTuple):
 
 
 class UpdateRule(NamedTuple):
-    adam: bool  # AdamW, or else SGD
-    beta1: float  # SGD's momentum
+    adam: bool  # The rule is AdamW if it is set, and otherwise SGD.
+    beta1: float  # For SGD it is the momentum.
     beta2: float
     eps: float
 
@@ -97,11 +102,12 @@ class ParamState(NamedTuple):
     """A parameter as an `Update` sees it. Its slices are a stack's layers, or else the whole."""
 
     param: Tensor
-    steps: Tensor  # int64, a count for each slice
+    steps: Tensor  # It holds an int64 count for each slice.
     moments: tuple[Tensor, ...]
     lr_multiplier: float
     weight_decay: float
-    shows_depth: bool  # its gradient tells how many slices of its group a step reached
+    # If it is set, the gradient shows how many slices of the group a step reached.
+    shows_depth: bool
     members: int = 1  # Triton's update takes so many networks at once, each with its own slices.
 
 
@@ -119,8 +125,8 @@ class GatedKL(NamedTuple):
     log_std: Tensor
     logits: Tensor
     prior: Tensor  # (2, K): ln π and ln(1 - π)
-    weighted: bool  # each weight's KL counts by the probability of its gate
-    weight: float  # of the whole sum
+    weighted: bool  # If it is set, each weight's KL is multiplied by the probability of its gate.
+    weight: float  # It multiplies the whole sum.
 
 
 class Kumaraswamy(NamedTuple):
@@ -153,8 +159,8 @@ class Compete(NamedTuple):
     temperature: Tensor
     kl_weight: Tensor
     seed: Tensor
-    scaled: bool  # return ξ h, not ξ
-    rows: int  # divides the KL
+    scaled: bool  # If it is set, the result is ξ h and not ξ.
+    rows: int  # The KL is divided by it.
 
 
 class Winners(NamedTuple):
@@ -215,7 +221,7 @@ class Convolution(NamedTuple):
 
 
 class Layers(NamedTuple):
-    """Of one layer or a stack. A layer has batch norm if it has a gain."""
+    """The parameters of one layer or of a stack. A layer has batch norm if it has a gain."""
 
     weight: Tensor
     bias: Tensor | None = None
@@ -224,24 +230,30 @@ class Layers(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    """The features are x's first `dense` columns, and `channels` for each of C `columns`. Those are
-    read between the table's rows `first + [0, last + 1]`, on one or two grids that are added up."""
+    """Describes how the columns of a table are embedded.
+
+    The features are the first `dense` columns of x, and `channels` values for each of the C
+    `columns`. Those values are interpolated between the table's rows `first` to `first + last + 1`,
+    on one or two grids that are added up.
+    """
 
     dense: int
     channels: int
     whitener: Tensor | None  # (dense, dense)
-    jitter: float  # the noise on the dense features in training
+    jitter: float  # It scales the noise on the dense features in training.
     columns: Tensor  # (C,)
-    first: Tensor  # (C, grids), as are the rest
+    first: Tensor  # Its shape is (C, grids), as is that of the fields below.
     last: Tensor
-    stretch: Tensor  # from a column's values to a grid's knots
+    stretch: Tensor  # It converts a column's values to positions among a grid's knots.
     strength: Tensor
-    dropout: Tensor  # of a knot in training
-    divisor: Tensor  # of the knots that it leaves
+    dropout: Tensor  # It is the chance that training drops a knot.
+    divisor: Tensor  # The knots that are not dropped are divided by it.
 
 
 class SticksObjective(NamedTuple):
-    """kl_scale KL + layer_cost Σ E[π_k], with the sum past the first `free_layers`."""
+    """The sticks' term is kl_scale * KL + layer_cost * Σ E[π_k], summed past the first
+    `free_layers`.
+    """
 
     kl_scale: float = 1.0
     layer_cost: float = 0.0
@@ -273,7 +285,7 @@ class ChainLayer(NamedTuple):
 
     parameters: ChainParameters
     competitors: int
-    winner_kl: Tensor  # a scalar that a call overwrites, if the layer's units compete
+    winner_kl: Tensor  # Each call overwrites this scalar, if the layer's units compete.
     relu: bool
     weighted: bool
     alpha: float

@@ -67,7 +67,7 @@ class Embed(NamedTuple):
 
 
 class Activate(NamedTuple):
-    """One of `FUNCTIONS`, applied to each element. Some have the constants a and b."""
+    """Applies one of `FUNCTIONS` to each element. Some have the constants a and b."""
 
     source: int
     function: str
@@ -126,7 +126,7 @@ class Dropout(NamedTuple):
 
 
 class Add(NamedTuple):
-    """left + factor * right, for values of one width."""
+    """Computes left + factor * right, for values of one width."""
 
     left: int
     right: int

@@ -61,7 +61,7 @@ class _LayerFactory:
 
 
 class SequentialNetwork(LayerChain):
-    """`layers`, run in turn on rows of shape `row_shape`."""
+    """Runs `layers` in turn on rows of shape `row_shape`."""
 
     _traced_through = True
 

@@ -30,7 +30,7 @@ def _factory_options(stack: Any) -> dict[str, Any]:
 
 
 class ResidualNetwork(Describable, LayerChain):
-    """head(stack(LeakyReLU(input(x)))), from rows (B, features) to (B, outputs).
+    """Computes head(stack(LeakyReLU(input(x)))), from rows (B, features) to (B, outputs).
 
     The methods differ in `stack`, which keeps the shape (B, M), or gives (S, B, M) for
     `num_samples`. `input_norm` follows the activation.
@@ -119,7 +119,7 @@ class ResidualNetwork(Describable, LayerChain):
 def dense_parts(
     in_features: int, out_features: int, stack: Any, *, input_norm: bool
 ) -> dict[str, Any]:
-    """The arguments of a `ResidualNetwork` with linear layers around `stack`."""
+    """Return the arguments of a `ResidualNetwork` with linear layers around `stack`."""
     width, options = stack.weight.shape[1], _factory_options(stack)
     return {
         "input": nn.Linear(_checks.integer("in_features", in_features), width, **options),
@@ -130,7 +130,10 @@ def dense_parts(
 
 
 class ConvResidualNetwork(ResidualNetwork):
-    """For images: the input layer is pooled, and the pixels' mean goes through a `dense` layer."""
+    """The network for images.
+
+    Its input layer is pooled, and the mean over the pixels goes through a `dense` layer.
+    """
 
     _traced_through = False
 
@@ -139,7 +142,7 @@ class ConvResidualNetwork(ResidualNetwork):
     def __init__(
         self, in_channels: int, out_features: int, stack: Any, *, input_norm: bool = False
     ) -> None:
-        nn.Module.__init__(self)  # checkpoints and optimisers have the parameters in this order
+        nn.Module.__init__(self)  # Checkpoints and optimisers rely on the parameters' order below.
         in_channels = _checks.integer("in_channels", in_channels)
         out_features = _checks.integer("out_features", out_features)
         width, options = stack.weight.shape[1], _factory_options(stack)

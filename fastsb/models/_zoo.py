@@ -27,7 +27,7 @@ DROPOUTS = ("mc_dropout", "concrete_dropout", "ibp_dropout")
 
 
 def _check_shape(input_shape: Any) -> tuple[int, bool]:
-    """The features or channels, and whether the rows are images."""
+    """Return the number of features or channels, and whether the rows are images."""
     shape = input_shape if isinstance(input_shape, tuple | list) else (input_shape,)
     if len(shape) not in (1, 3):
         raise ValueError(

@@ -21,15 +21,18 @@ class AdaptiveStack(nn.Module):
     sticks: Sticks
     max_depth: int
     mask_input = False  # If so, the first stick belongs to the input and not to a layer.
-    _first_deepest = 4  # the prefixes that a search for the depth starts with
+    _first_deepest = 4  # A search for the depth starts with prefixes of up to this many layers.
 
     def _parameters_per_layer(self) -> list[int]:
-        """The number of parameters that each stick switches."""
+        """Return the number of parameters that each stick switches."""
         raise NotImplementedError
 
 
 def sample_axis(x: Tensor, num_samples: int | None, sample_dim: int, taken: range) -> int:
-    """`sample_dim` counted from the front. `taken` are the axes of the features."""
+    """Check `sample_dim`, and return it counted from the front.
+
+    `taken` are the axes of the features.
+    """
     axis = _checks.integer("sample_dim", sample_dim, -x.dim(), x.dim() - 1) % x.dim()
     if axis in taken or (num_samples is not None and num_samples != x.shape[axis]):
         raise ValueError(
@@ -69,7 +72,7 @@ class PackedStack(ResidualLayers, AdaptiveStack, Describable):
     def forward(
         self, x: Tensor, num_samples: int | None = None, *, sample_dim: int | None = None
     ) -> Tensor:
-        """Maps (..., M), (..., M, T) or (..., M, H, W) to the same shape. Leading axes are rows.
+        """Map (..., M), (..., M, T) or (..., M, H, W) to the same shape. Leading axes are rows.
 
         A plain call draws one structure in training and uses the expected masks in eval().
         `num_samples` draws that many and adds a first axis for them. `sample_dim` names an axis of
@@ -103,7 +106,10 @@ class PackedStack(ResidualLayers, AdaptiveStack, Describable):
         return self._run(h, x.shape[0]).view(x.shape).movedim(0, axis)
 
     def _run(self, h: Tensor, num_samples: int | None, *, pooled: bool = False) -> Tensor:
-        """With `pooled`, images come out as their means over the pixels."""
+        """Draw the masks and run the layers.
+
+        With `pooled`, the result is each image's mean over the pixels.
+        """
         masks = self.sticks(num_samples)
         if self.mask_input:
             h, masks = self._mask_input(h, masks)

@@ -37,7 +37,10 @@ def make_blocks(make_block: Any, features: int, count: int) -> nn.ModuleList:
 
 
 def call_block(block: nn.Module, h: Tensor, arguments: dict[str, Any]) -> Tensor:
-    """Of a tuple, such as a state with its attention weights, the first item counts."""
+    """Call a block and check its output.
+
+    If that is a tuple, such as a state with attention weights, its first item is used.
+    """
     y = block(h, **arguments)
     y = y[0] if isinstance(y, tuple) and y else y
     _checks.floating("a block's output", y)

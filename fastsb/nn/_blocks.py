@@ -31,7 +31,7 @@ from fastsb.nn._stick_breaking import MIN_KEEP_RATE, PriorLike, Sticks, SticksLi
 
 _MAX_DEPTH, _START, _START_DEPTH = 16, (8.0, 1.0), 2
 _WIDE_OPEN = (1e5, 1.0)
-_RESIDUAL_ENTRY = "blocks_add_residual"  # of a state_dict
+_RESIDUAL_ENTRY = "blocks_add_residual"  # This is a key of the state_dict.
 # A plan has a key for each sample and layer, up to the last layer that any sample runs. The key is
 # None if the layer is skipped. Samples with equal keys have equal masks.
 _Plan = list[list[bytes | int | None]]
@@ -74,7 +74,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
 
     _stored_arguments = f"features feature_dim adds_residual min_keep_rate cutoff {STICK_ARGUMENTS}"
 
-    _version = 3  # of a state_dict
+    _version = 3  # This is the version of the state_dict.
 
     def __init__(
         self,
@@ -179,7 +179,8 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def reset_parameters(self) -> None:
-        for module in reversed(list(self.modules())[1:]):  # a parent has the last word
+        # Parents come last, so that they can override their children's initialisation.
+        for module in reversed(list(self.modules())[1:]):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
@@ -188,7 +189,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         return self.blocks
 
     def _as_operation(self, source: int, width: int) -> Blocks | None:
-        """The caller adds the blocks."""
+        """Describe the stack to the network's kernel. The caller fills in the blocks."""
         if self.feature_dim not in (-1, 1) or width != self.features or self.adds_residual is None:
             return None
         cutoff = -1.0 if self.cutoff is None else self.cutoff
@@ -208,7 +209,10 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         sample_dim: int | None = None,
         **block_arguments: Any,
     ) -> Tensor:
-        """As `AdaptiveDepthMLP.forward`. Further keyword arguments go to every block."""
+        """Run the blocks as `AdaptiveDepthMLP.forward` runs its layers.
+
+        Further keyword arguments go to every block.
+        """
         _checks.floating("x", x)
         _checks.same_device("x", x, "the layer", self.sticks.log_a)
         if sample_dim is None:
@@ -243,7 +247,9 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         return masks
 
     def _plan(self, masks: Tensor) -> _Plan:
-        """Where the masks cannot be read, as under torch.compile, each sample runs every block.
+        """Decide which samples run which blocks.
+
+        Where the masks cannot be read, as under torch.compile, each sample runs every block.
 
         Only masks of zeros and ones are merged, as they have no gradient to tell apart.
         """
@@ -275,7 +281,10 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         return _block_calls.call_block(self.blocks[k], h, arguments)
 
     def _run(self, inputs: list[Tensor], masks: Tensor, axis: int, arguments: Any) -> list[Tensor]:
-        """One output for each sample, from an input for each or one for all."""
+        """Return an output for each sample.
+
+        `inputs` holds an input for each sample, or one that they share.
+        """
         if self.adds_residual is not None:
             return self._run_blocks(inputs, masks, axis, arguments, survey=None)
         survey, run = ResidualSurvey(), self._run_blocks

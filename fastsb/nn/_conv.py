@@ -19,9 +19,9 @@ def _odd_size(size: int | tuple[int, int]) -> int:
 
 
 class _MaskedResidualConv(ResidualLayers):
-    _stored_arguments = f"channels kernel_size {UNIT_ARGUMENTS}"
-    """Its filters slide along `_dims` axes."""
+    """The base class of the layers whose filters slide along `_dims` axes."""
 
+    _stored_arguments = f"channels kernel_size {UNIT_ARGUMENTS}"
     _dims: int
 
     def __init__(
@@ -61,9 +61,9 @@ class _MaskedResidualConv(ResidualLayers):
 
 
 class _AdaptiveDepthConv(PackedStack):
-    _stored_arguments = f"channels kernel_size mask_input {STICK_ARGUMENTS} {UNIT_ARGUMENTS}"
-    """Its filters slide along `_dims` axes."""
+    """The base class of the layers whose filters slide along `_dims` axes."""
 
+    _stored_arguments = f"channels kernel_size mask_input {STICK_ARGUMENTS} {UNIT_ARGUMENTS}"
     _dims: int
 
     def __init__(

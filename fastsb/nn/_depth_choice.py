@@ -12,7 +12,7 @@ _LEAST_SPREAD = 0.25
 
 
 def standard_error(losses: Tensor) -> Tensor:
-    """Of the mean over the last axis."""
+    """Return the standard error of the mean over the last axis."""
     return losses.std(-1) / math.sqrt(losses.shape[-1])
 
 

@@ -14,8 +14,10 @@ from fastsb.nn._annealing import Annealing
 from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch
 from fastsb.nn._stick_breaking import Sticks
 
-_SEARCH_SHARE = 0.4  # of the steps
-_LEAST_COST = 50  # times the prior's α: it keeps a stick closed, however few the units or rows
+_SEARCH_SHARE = 0.4  # The search takes this share of the steps.
+# A layer costs at least this multiple of the prior's α, which keeps a stick closed however few the
+# units or rows are.
+_LEAST_COST = 50
 # A loop may end long before its first regular scoring. So the prefixes are also scored after this
 # many steps, and whenever that number has doubled.
 _FIRST_EARLY_SCORING = 32
@@ -123,11 +125,14 @@ class DepthScheduler:
             search.score(forget=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """Numbers in lists and dicts, to keep beside the optimiser's state."""
+        """Return the scheduler's state as numbers in lists and dicts.
+
+        Store it beside the optimiser's.
+        """
         return self._search.state_dict() | {"all_steps": self._all_steps}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from there. The model's own state may be loaded before or after."""
+        """Resume from a stored state. The model's own state may be loaded before or after."""
         try:
             all_steps = _checks.integer("all_steps", state_dict["all_steps"], 0)
             self._search.load_state_dict(state_dict)
@@ -154,7 +159,8 @@ class DepthScheduler:
             if isinstance(state, StackSearch):
                 sticks.set_objective(kl_scale=0.0)
             else:
-                # The BIC's charge for a parameter, which Theorem 1 of K C et al. makes for a unit.
+                # This is the BIC's penalty for a parameter, which Theorem 1 of K C et al. charges
+                # for each unit.
                 cost = sticks.width * 0.5 * math.log(self._rows / (2 * math.pi))
                 cost = max(cost, _LEAST_COST * sticks._priors_by_stick()[0][0])
                 sticks.set_objective(layer_cost=cost, free_layers=state)

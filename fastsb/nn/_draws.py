@@ -29,9 +29,10 @@ from fastsb.nn._modes import evaluating
 from fastsb.nn._outputs import row_outputs
 from fastsb.nn._sampler import SAMPLES_PER_CALL, Draws, Sampler, Select, takes_num_samples
 
-_ROWS_PER_CHUNK = 16_384  # times samples
-_PIXELS_PER_CHUNK = 1 << 19  # or steps of a sequence, likewise
-_VALUES_PER_CHUNK = 1 << 24  # in the output of one linear layer
+_ROWS_PER_CHUNK = 16_384  # This limits the rows times the samples.
+# This limits the pixels, or the steps of a sequence, times the samples.
+_PIXELS_PER_CHUNK = 1 << 19
+_VALUES_PER_CHUNK = 1 << 24  # This limits the output of one linear layer.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # It keeps the seeds of an ensemble's members far apart.
 
 
@@ -48,27 +49,31 @@ class SampledRows(NamedTuple):
 
 
 def needs_num_samples(model: nn.Module) -> bool:
-    """Whether `model(x)` alone would fail."""
+    """Return whether the model's `forward` requires `num_samples`."""
     parameter = inspect.signature(model.forward).parameters.get("num_samples")
     return parameter is not None and parameter.default is parameter.empty
 
 
 @contextmanager
 def inference(model: nn.Module, generator: torch.Generator | None) -> Iterator[None]:
-    """Eager, in eval() and without gradients. Layers draw from `generator`, if there is one."""
+    """Run the model eagerly, in eval() and without gradients.
+
+    Its layers draw from `generator`, if there is one.
+    """
     with evaluating(model), torch.no_grad(), drawing_from(generator, in_eval=generator is not None):
         yield
 
 
 def rows_per_chunk(inputs: Inputs, samples: int) -> int:
-    """For a call of the model that computes so many samples together."""
+    """Return the number of rows for one call of a model that computes so many samples together."""
     if isinstance(inputs, OutputRows):
         return max(count_rows(inputs), 1)
     return min(_rows_per_chunk(x, samples) for x in row_tensors(inputs))
 
 
 def _rows_per_chunk(x: Tensor, samples: int) -> int:
-    steps = x.shape[2:] if x.is_floating_point() else x.shape[1:]  # tokens have no feature axis yet
+    # Tokens have no feature axis yet.
+    steps = x.shape[2:] if x.is_floating_point() else x.shape[1:]
     pixels, room = max(math.prod(steps), 1), 16 if x.is_cuda else 1
     rows = max(1, room * _ROWS_PER_CHUNK // samples // 64) * 64
     images = max(4, room * _PIXELS_PER_CHUNK // samples // pixels)
@@ -136,7 +141,9 @@ def sample_outputs(
     chunk_size: int | None = None,
     select: Select = row_outputs,
 ) -> Inputs:
-    """`sample` of checked inputs, keeping only what `select` takes from the outputs."""
+    """Do as `sample` does with checked inputs, and keep only what `select` takes from the
+    outputs.
+    """
     with sampling(model, x, num_samples, seed=seed, chunk_size=chunk_size, select=select) as rows:
         return collect(rows, merged=False).components
 

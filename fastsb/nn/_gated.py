@@ -17,13 +17,18 @@ from fastsb.nn._prunable import Prunable, scaled_layers
 from fastsb.nn._variational import AnnealedModule
 
 START_LOG_STD, START_LOGIT = -5.0, 3.0
-# Times the weights' rate: logits and logarithms have several units to travel, and weights a tenth.
+# This multiplies the learning rate of logits and logarithms, which must move by several units where
+# weights move by a tenth.
 POSTERIOR_LR = 10.0
 GATED_ARGUMENTS = "competitors bias relu gates alpha temperature threshold weighted_kl"
 
 
 class GatedLayer(AnnealedModule, Prunable):
-    """`shape` is the weight's: K blocks of `competitors` rows. `axis` is that of the units."""
+    """The base class of the SB-LWTA layers.
+
+    The weight's `shape` has K blocks of `competitors` rows, and `axis` is the outputs' axis of
+    units.
+    """
 
     bias: Tensor | None
     _fit_defaults: Mapping[str, Any] = MappingProxyType({"num_samples": 1, "lr": 2e-3})
@@ -74,7 +79,9 @@ class GatedLayer(AnnealedModule, Prunable):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Gates start open, under sticks whose product falls to about 1 / e at the last block."""
+        """Start the gates open, under sticks whose product falls to about 1 / e at the last
+        block.
+        """
         self.weight.normal_(0, self.weight[0].numel() ** -0.5)
         self.log_std.fill_(START_LOG_STD)
         self.gate_logits.fill_(START_LOGIT)
@@ -84,13 +91,21 @@ class GatedLayer(AnnealedModule, Prunable):
             self.bias.zero_()
 
     def _place_scalars(self) -> None:
-        """Tensors can change under a compiled or captured graph. They are not buffers, which DDP
-        would overwrite between a forward and its backward pass, and .half() would round."""
+        """Keep the temperature and the winners' KL in tensors, which can change under a compiled or
+        captured graph.
+
+        They are not buffers, which DDP would overwrite between a forward and its backward pass, and
+        which .half() would round.
+        """
         like: Any = {"device": self.weight.device, "dtype": torch.float32}
         self._scalars = [torch.full((), value, **like) for value in (*self._numbers, 0.0)]
 
     def _set_scalar(self, i: int, value: float) -> None:
-        """A CUDA graph reads the same memory. On a CPU, a pending backward pass keeps its value."""
+        """Change one of the scalars.
+
+        On a GPU it is overwritten, since a CUDA graph reads the same memory. On a CPU it is
+        replaced, so that a pending backward pass keeps its value.
+        """
         if value != self._numbers[i]:
             old, self._numbers[i] = self._scalars[i], value
             with torch.inference_mode(False):
@@ -104,7 +119,10 @@ class GatedLayer(AnnealedModule, Prunable):
 
     @property
     def temperature(self) -> float:
-        """Of the gates and the competition in training. Setting it does not recompile."""
+        """Return the temperature of the gates and the competition in training.
+
+        Setting it causes no recompilation.
+        """
         return self._numbers[0]
 
     @temperature.setter
@@ -122,7 +140,10 @@ class GatedLayer(AnnealedModule, Prunable):
 
     @property
     def winner_kl(self) -> Tensor:
-        """The winners' KL for each row of the last training batch, as a number to log."""
+        """Return the winners' KL per row of the last training batch.
+
+        It has no gradient, and is meant for logging.
+        """
         return self._scalars[2].clone()
 
     @property
@@ -159,7 +180,10 @@ class GatedLayer(AnnealedModule, Prunable):
         return {self.weight: 1.0, **dict.fromkeys(quick, POSTERIOR_LR)}
 
     def _scale_kl(self, scale: float | None) -> None:
-        """A tensor, for the reasons of `_set_scalar`."""
+        """Set the factor on the KL term.
+
+        It is kept in a tensor, for the reasons that `_set_scalar` gives.
+        """
         old = self._kl_scale
         if scale is None or old is None or old.is_cpu:
             self._kl_scale = None if scale is None else self._scalars[0].new_full((), scale)
@@ -180,13 +204,17 @@ class GatedLayer(AnnealedModule, Prunable):
         return self.weight, self.log_std, self.gate_logits, self.log_a, self.log_b
 
     def keep_probabilities(self) -> Tensor:
-        """Each gate's probability, repeated for each output: (outputs, inputs) or (outputs,)."""
+        """Return each gate's probability, repeated for each output, with shape (outputs, inputs) or
+        (outputs,).
+        """
         logits = self.gate_logits
         probabilities = logits.sigmoid() if self._gates else torch.ones_like(logits)
         return probabilities.repeat_interleave(self.competitors, 0)
 
     def _unit_scores(self) -> Tensor:
-        """A gate scores its probability. A threshold of zero closes none."""
+        """Return the gates' probabilities as their scores, after a zero that stands for closing
+        none.
+        """
         scores = self.keep_probabilities().flatten() if self.gates else self.weight.new_empty(0)
         return torch.cat([scores.new_zeros(1), scores])
 
@@ -198,11 +226,11 @@ class GatedLayer(AnnealedModule, Prunable):
             yield Winners(self.competitors, self._axis, self.pooled)
 
     def _expected_bias(self) -> Tensor | None:
-        """Of a dense layer."""
+        """Return the bias of a dense layer's prediction."""
         return self.bias
 
     def _expected(self, values: Tensor) -> Tensor:
-        """`values`, whose first axis is the outputs, times the gates of a prediction."""
+        """Multiply `values`, whose first axis is the outputs, by the gates of a prediction."""
         if not self._gates:
             return values
         p = self.keep_probabilities()
@@ -210,8 +238,11 @@ class GatedLayer(AnnealedModule, Prunable):
         return values * p.reshape(*p.shape, *[1] * (values.dim() - p.dim()))
 
     def _seed(self) -> Tensor | None:
-        """The key of this call's weights and gates; None asks for their expected values."""
-        if self._scalars[0].device != self.weight.device:  # after load_state_dict(assign=True)
+        """Draw the Philox key of this call's weights and gates, or return None if their expected
+        values are wanted.
+        """
+        # That happens after load_state_dict(assign=True).
+        if self._scalars[0].device != self.weight.device:
             self._place_scalars()
         exact = uses_expectations(self, None)
         return None if exact else draw_seed(self.weight, current_generator())

@@ -41,9 +41,12 @@ _scope = _Scope()
 def drawing_from(
     generator: torch.Generator | None, *, in_eval: bool = False, torch_is_seeded: bool = False
 ) -> Iterator[None]:
-    """Args:
-    in_eval: Layers in eval() draw too, where they would use expectations.
-    torch_is_seeded: The caller has seeded torch's generator, for a model with code of its own.
+    """Make the layers draw from `generator` within the block.
+
+    Args:
+        generator: None stands for torch's own.
+        in_eval: Layers in eval() draw too, where they would use expectations.
+        torch_is_seeded: The caller has seeded torch's generator, for a model with code of its own.
     """
     outer = _scope.generator, _scope.in_eval, _scope.torch_is_seeded
     _scope.generator, _scope.in_eval, _scope.torch_is_seeded = generator, in_eval, torch_is_seeded
@@ -97,8 +100,11 @@ def log_structure(draw: StructureDraw) -> None:
 
 
 def current_generator() -> torch.Generator | None:
-    """None stands for torch's. A compiled graph can use no other, and activation checkpointing
-    rewinds no other, so that its second pass would draw another network."""
+    """Return the generator that a layer should draw from, where None stands for torch's own.
+
+    A compiled graph can use only torch's. Activation checkpointing rewinds only torch's, and with
+    any other its second pass would draw a different network.
+    """
     if not torch.compiler.is_compiling() and _scope.log is not None:
         _scope.log.append(None)
     if _scope.in_eval:
@@ -109,5 +115,7 @@ def current_generator() -> torch.Generator | None:
 
 
 def uses_expectations(module: nn.Module, num_samples: int | None) -> bool:
-    """A plain call in eval(), outside `sample`, takes expectations in place of draws."""
+    """Return whether a call takes expectations in place of draws, as a plain one in eval() does
+    outside `sample`.
+    """
     return num_samples is None and not module.training and not _scope.in_eval

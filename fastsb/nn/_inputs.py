@@ -17,7 +17,8 @@ from fastsb import _checks, _compat
 from fastsb.nn._modes import evaluating
 from fastsb.nn._user_models import unwrapped
 
-Inputs = Any  # also stands for targets, which have their rows in the same way
+# This is any pytree of tensors. It also stands for targets, which have their rows in the same way.
+Inputs = Any
 
 
 class Shared:
@@ -113,7 +114,10 @@ def count_rows(x: Inputs) -> int:
 
 
 def map_rows(function: Callable[..., Any], x: Inputs, *others: Inputs) -> Inputs:
-    """`others` have the same structure, and their tensors are further arguments."""
+    """Apply the function to each tensor with rows.
+
+    `others` have the structure of x, and supply further arguments.
+    """
     if isinstance(x, Tensor):
         return function(x, *others)
     return _compat.tree_map(lambda t, *rest: function(t, *rest) if has_rows(t) else t, x, *others)
@@ -153,7 +157,7 @@ def take_rows(x: Inputs, rows: Tensor | slice) -> Inputs:
 
 
 def split_rows(x: Inputs, size: int) -> list[Inputs]:
-    """No rows make one empty part."""
+    """Cut the inputs into parts of `size` rows. Inputs without any rows give one empty part."""
     return [take_rows(x, slice(i, i + size)) for i in range(0, max(count_rows(x), 1), size)]
 
 
@@ -174,7 +178,7 @@ def check_rows(name: str, x: Inputs) -> None:
 
 
 def check_inputs(name: str, x: Any, model: nn.Module) -> Inputs:
-    """`x` as a tensor, a plain tuple or a dict that `model` can be called with."""
+    """Return `x` as a tensor, a plain tuple or a dict that `model` can be called with."""
     if isinstance(x, OutputRows):
         return x
     if is_shared := has_shared(x):

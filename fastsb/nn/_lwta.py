@@ -138,7 +138,9 @@ class LWTALinear(GatedLayer):
         return kl + weight * self.units.kl() if self._gates_units else kl
 
     def keep_probabilities(self) -> Tensor:
-        """For each weight, the probability that all its gates are open: (outputs, inputs)."""
+        """Return the probability that all of a weight's gates are open, with shape (outputs,
+        inputs).
+        """
         if not self._gates_units:
             return super().keep_probabilities()
         inputs, outputs = self.units.expected()
@@ -257,7 +259,9 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
             self.running_var.fill_(1)
 
     def _behind_gates(self, values: Tensor | None, seed: Tensor | None) -> Tensor | None:
-        """One number for each map, times its gate: a weight with no variance."""
+        """Multiply a value for each feature map by that map's gate, as if it were a weight without
+        variance.
+        """
         if values is None or not self.gates:
             return values
         column = values[:, None]

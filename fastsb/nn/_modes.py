@@ -13,7 +13,10 @@ from fastsb.nn._stick_breaking import Sticks
 
 
 class _Holders:
-    """Counts the calls that hold one module. The last to leave puts it back as the first met it."""
+    """Counts the calls that hold one module in eval().
+
+    The last to leave restores the state that the first one found.
+    """
 
     def __init__(self) -> None:
         self._lock, self._count = threading.Lock(), 0
@@ -34,19 +37,23 @@ class _Holders:
                 self._count -= 1
                 if not self._count:
                     vars(module).update(self._before)
-                    self._before = {}  # they refer to the module, and would keep it alive
-                    if not _compat.is_compile_wrapper(module):  # whose mode is its child's
+                    self._before = {}  # They refer to the module, and would keep it alive.
+                    # A compile wrapper's mode is that of its child.
+                    if not _compat.is_compile_wrapper(module):
                         module.training = self._training
 
 
-# Not an attribute of the module, which must still be copied and pickled as its owner expects.
+# This is not an attribute of the module, which its owner must still be able to copy and pickle.
 _holders: WeakKeyDictionary[nn.Module, _Holders] = WeakKeyDictionary()
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """A compiled graph could not draw from a given generator. A model that is in eval() and not
-    compiled is left untouched."""
+    """Hold the model in eval(), and run its compiled parts eagerly, since a compiled graph cannot
+    draw from a given generator.
+
+    A model that is already in eval() and not compiled is left untouched.
+    """
     held = [
         m for m in model.modules() if m.training or _compat.eager_attributes(m) or m in _holders
     ]
@@ -59,7 +66,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _kept_in_eval(module: nn.Module, parent_training: bool) -> Iterator[nn.Module]:
-    """The parts in eval() that are frozen, or are a norm layer singled out of a training parent.
+    """Yield the parts that stay in eval(): frozen ones, and norm layers that alone were put there.
 
     Being in eval() is not enough: `fit` and most loaders of pretrained models leave all of it so.
     Frozen sticks are a fixed distribution, which is still to be sampled as in training.

@@ -10,7 +10,9 @@ from fastsb.nn._inputs import has_rows, row_tensors
 
 
 def row_outputs(output: Any) -> Any:
-    """With None for what belongs to no row, such as a mean loss or a cache."""
+    """Return the output with None in place of whatever has no rows, such as a mean loss or a
+    cache.
+    """
     if isinstance(output, Tensor):
         _checks.tensor("the model's output", output)
         return output
@@ -24,7 +26,7 @@ def row_outputs(output: Any) -> Any:
 
 
 def main_output(output: Any) -> Tensor:
-    """The tensor called "logits", or else the first."""
+    """Return the tensor called "logits", or else the first."""
     output = row_outputs(output)
     named = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
     return named if isinstance(named, Tensor) else row_tensors(output)[0]

@@ -30,7 +30,9 @@ def run_in_turn(layers: nn.Sequential, x: Tensor) -> Tensor:
 
 
 def _in_one_pass(x: Tensor, layers: list[Any]) -> tuple[Tensor | None, int]:
-    """The output of the leading layers, if one kernel computes it, and how many they are."""
+    """Return the output of the first few layers, if one kernel computes it, and the number of those
+    layers.
+    """
     first, second, third, *_ = *layers, None, None
     if type(first) is nn.Linear:
         is_large = x.numel() * first.out_features >= _FEWEST_MULTIPLICATIONS
@@ -127,7 +129,7 @@ class ResponseNorm(nn.Module):
 
 
 class Scale(nn.Module):
-    """h * gain + shift along axis `dim`."""
+    """Computes h * gain + shift along axis `dim`."""
 
     __module__ = "fastsb.compression"
     _stored_arguments = "features dim"
@@ -163,7 +165,7 @@ class Spread(nn.Module):
 
 
 class Residual(nn.Module):
-    """h + branch(h)."""
+    """Computes h + branch(h)."""
 
     __module__ = "fastsb.compression"
     _stored_attributes = ""

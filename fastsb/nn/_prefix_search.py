@@ -74,7 +74,10 @@ class StackSearch:
         self.losses, self.depth = losses, choose_depth(losses, strictness, self.trained_depth)
 
     def move(self, scorings: int, rule: SearchRule, max_depth: int) -> None:
-        """The range grows only while its deepest wins, so the cost does not follow `max_depth`."""
+        """Move the range of depths.
+
+        It grows only while its deepest prefix wins, so the cost does not depend on `max_depth`.
+        """
         if scorings <= _LAST_TO_DEEPEN and self.depth == self.deepest:
             self.deepest = min(self.deepest * 3 // 2, max_depth)
         if scorings >= rule.drops_from:

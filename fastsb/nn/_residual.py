@@ -23,7 +23,9 @@ _INITIALISATIONS = "near_identity", "he", "torch"
 _EPSILON = 1e-5  # This is that of the batch norm.
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 UNIT_ARGUMENTS = "bias norm cutoff negative_slope activation layer_norm"
-_FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a filter slides along
+# The key tells a stack from one layer, and the index is the number of axes that a filter slides
+# along.
+_FUNCTIONS: dict[bool, Any] = {
     False: (SF.masked_residual_linear, SF.masked_residual_conv1d, SF.masked_residual_conv2d),
     True: (
         SF.masked_residual_stack,
@@ -34,7 +36,7 @@ _FUNCTIONS: dict[bool, Any] = {  # of one layer or a stack, by the axes that a f
 
 
 class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
-    """A stack of `layers`, whose tensors have that axis first; or for None, one layer.
+    """A stack of `layers` layers, whose tensors have that axis first, or one layer if it is None.
 
     They are convolutions if there is a `kernel` shape, and otherwise dense.
     """
@@ -107,7 +109,8 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
                 value.uniform_(-(self._fan_in**-0.5), self._fan_in**-0.5, generator=generator)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # model.to(memory_format=torch.channels_last) is not for packed filters.
+        # A stack's packed filters must stay contiguous under
+        # model.to(memory_format=torch.channels_last).
         def converted(t: Tensor) -> Tensor:
             return fn(t.flatten(2)).view(t.shape) if self.packed and t.dim() > 3 else fn(t)
 
@@ -118,7 +121,9 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
         return self.weight.dim() - 2 - self.packed
 
     def _mask_input(self, h: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-        """For a stack: `h` under the first layer's masks, and the masks that are left."""
+        """Multiply a stack's input by the first layer of masks, and return it with the remaining
+        masks.
+        """
         first = masks[:, :1] if masks.dim() == 3 else masks[:, 0]
         first = first if self.cutoff is None else torch.where(first <= self.cutoff, 0, first)
         return h * first.view(*first.shape, *[1] * self._filter_dims), masks[:, 1:]

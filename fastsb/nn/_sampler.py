@@ -272,8 +272,8 @@ class Sampler:
         """Return as many of the samples as fit in one part."""
         outputs: list[Inputs] = []
         index: list[int] = []
-        components: dict[tuple[object, ...], int] = {}  # by their structures
-        draws: list[StructureDraw] = []  # of the last call
+        components: dict[tuple[object, ...], int] = {}  # The keys are the components' structures.
+        draws: list[StructureDraw] = []  # These are the draws of the last call.
         generator, can_merge, room = current_generator(), True, 1
         assert generator is not None
         while len(index) < num_samples:

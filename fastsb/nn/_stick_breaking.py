@@ -31,7 +31,8 @@ from fastsb.nn._variational import VariationalModule
 # A layer counts towards the reported depth from this expected keep rate on.
 MIN_KEEP_RATE = 0.05
 _OPEN, _ODDS_AGAINST_CLOSED = (100.0, 1.0), 200
-# a + b of a stick that is all but surely 0 or 1, and the chance of what is meant not to happen.
+# The first is a + b of a stick that is almost surely 0 or 1. The second is the probability that
+# stands for never.
 _BINARY, _NEVER = 1e-4, 1e-9
 # A settled stick is this many times as likely to keep a unit as to drop it, or the reverse.
 _SETTLED_ODDS = 1e6
@@ -86,7 +87,10 @@ def _as_logs(pairs: Sequence[tuple[float, float]], device: torch.device) -> Tens
 def _prefix_logs(
     least: int, most: int, keep_rate: float, max_depth: int, device: torch.device
 ) -> Tensor:
-    """(2, K). As a + b goes to 0, a stick is 1 with probability a / (a + b), and otherwise 0."""
+    """Return ln a and ln b (2, K) of sticks that draw random prefixes.
+
+    As a + b goes to 0, a stick is 1 with probability a / (a + b), and otherwise 0.
+    """
     stops = [0 if k < least else 1 / max(most - k + 1, 1) for k in range(max_depth)]
     pairs = [(_BINARY * max(1 - stop, _NEVER), _BINARY * max(stop, _NEVER)) for stop in stops]
     if least and keep_rate < 1:
@@ -191,7 +195,7 @@ class Sticks(OldSticks, VariationalModule):
         return self.log_a.requires_grad and self.log_b.requires_grad
 
     def reset_parameters(self) -> None:
-        """Only the first sticks start open: were all open, the cost would grow with max_depth."""
+        """Open only the first sticks. If all started open, the cost would grow with max_depth."""
         self._write(self._start_logs(self.start, self.start_depth))
 
     def _start_logs(self, start: tuple[float, float], depth: int) -> Tensor:
@@ -203,7 +207,9 @@ class Sticks(OldSticks, VariationalModule):
         overwrite(self.log_b, logs[1])
 
     def distance_from_start(self) -> Tensor:
-        """(K,): the larger change of ln a and ln b."""
+        """Return each stick's distance from its start (K,), as the larger change of ln a and
+        ln b.
+        """
         logs = torch.stack([self.log_a, self.log_b]).detach().cpu()
         return (logs - self._start_logs(self.start, self.start_depth)).abs().amax(0)
 
@@ -266,7 +272,7 @@ class Sticks(OldSticks, VariationalModule):
         return prefix_a + (log_a - log_a.detach()), prefix_b + (log_b - log_b.detach())
 
     def open(self, depth: int) -> None:
-        """The first `depth` sticks start open, and the next closed."""
+        """Open the first `depth` sticks, and close the next."""
         logs = self._start_logs(_OPEN, depth)
         logs[1, depth : depth + 1] = math.log(self._priors_by_stick()[0][0] * _ODDS_AGAINST_CLOSED)
         self._write(logs)
@@ -275,7 +281,10 @@ class Sticks(OldSticks, VariationalModule):
         return SticksObjective(*self._objective)
 
     def set_objective(self, **terms: float) -> None:
-        """What `kl` returns; with no `terms`, the paper's. A pickle is to hold a plain tuple."""
+        """Set the terms of `kl`, which without `terms` are the paper's.
+
+        They are kept as a plain tuple, so that a pickle names no private class.
+        """
         self._objective = (*SticksObjective(**terms),)  # type: ignore[arg-type]
 
     def _as_masks(self) -> StickMasks:

@@ -113,12 +113,12 @@ class Summary:
 
     @property
     def depth(self) -> int:
-        """The depths of the stacks, added up."""
+        """Return the sum of the stacks' depths."""
         return sum(stack.depth for stack in self.stacks)
 
     @property
     def supported_depth(self) -> int:
-        """Likewise, of the layers that the data support."""
+        """Return the sum of the depths that the data support."""
         return sum(stack.supported_depth for stack in self.stacks)
 
     def __str__(self) -> str:
@@ -150,7 +150,9 @@ def _depths_of_draws(sticks: Sticks) -> tuple[float, ...]:
 
 
 def _supported_depth(sticks: Sticks) -> int:
-    """Up to the last stick within the depth that the data have opened."""
+    """Return the number of layers up to the last one, within the depth, whose stick the data have
+    opened.
+    """
     if not keeps_method(sticks, Sticks, "draw"):
         return sticks.depth()
     (a, b), (alpha, beta) = sticks.concentrations(), torch.tensor(sticks.prior, device="cpu")

@@ -13,7 +13,8 @@ from fastsb.nn._gated import START_LOGIT
 from fastsb.nn._generators import current_generator
 
 _TEMPERATURE = 0.5
-_COST = 0.3  # nats for each multiply-add of the dense layer that is left
+# The prior charges this many nats for each multiply-add of the dense layer that is left.
+_COST = 0.3
 # A unit of a small layer has too few multiply-adds for their cost to close it, so there each pair
 # of open hidden units costs this many nats too. The charge fades out as the layer grows.
 _PAIR_COST, _LARGE_LAYER_WEIGHTS = 1.0, 30_000
@@ -42,20 +43,26 @@ class UnitGates(nn.Module):
         self.logits.fill_(START_LOGIT)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """The state of a layer without them leaves them open."""
+        """Load the gates, or leave them open if the state is of a layer that had none."""
         if (weight := state_dict.get(f"{prefix}logits")) is None:
             weight = torch.full(self.logits.shape, START_LOGIT, dtype=self.logits.dtype)
         super()._load_from_state_dict({f"{prefix}logits": weight} | state_dict, prefix, *args)
 
     def _sides(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """(..., inputs) and (..., outputs)"""
+        """Split the gates into those of the inputs (..., inputs) and those of the outputs (...,
+        outputs).
+        """
         return reference.unit_sides(z, self._inputs, self._outputs)
 
     def expected(self) -> tuple[Tensor, Tensor]:
         return self._sides((self.logits.sigmoid() * _STRETCH).clamp(max=1))
 
     def draw(self, rows: torch.Size) -> tuple[Tensor, Tensor]:
-        """In training, for each row. A sampled network in eval() has one draw for all its rows."""
+        """Draw the gates.
+
+        In training each row has its own, and in eval() all the rows of a sampled network share one
+        draw.
+        """
         options: Any = {"generator": current_generator()}
         if not self.training or not rows.numel():
             return self._sides(SF.concrete_bernoulli(self.logits, 1.0, hard=True, **options))
@@ -68,6 +75,6 @@ class UnitGates(nn.Module):
         return UnitPrior(_TEMPERATURE, _COST, is_hidden * smallness * _PAIR_COST)
 
     def kl(self) -> Tensor:
-        """Up to the prior's normalising constant."""
+        """Return the KL divergence, up to the prior's normalising constant."""
         logits = SF.at_least_float32(self.logits)
         return reference.unit_gates_kl(logits, self._inputs, self._outputs, self.prior())

@@ -16,14 +16,14 @@ Module = TypeVar("Module", bound=nn.Module)
 def unwrapped(
     model: nn.Module, wrappers: Any = (DistributedDataParallel, nn.DataParallel)
 ) -> nn.Module:
-    """The model inside any of `wrappers` and torch.compile's."""
+    """Return the model inside any of `wrappers` and torch.compile's."""
     while isinstance(model, wrappers) or _compat.is_compile_wrapper(model):
         model = next(model.children())
     return model
 
 
 def copy_of(model: Module, shared: Iterable[Any] = ()) -> Module:
-    """A deep copy, but for the `shared` objects."""
+    """Return a deep copy that still refers to the `shared` objects."""
     # deepcopy refuses a tensor that autograd computed, such as a pruned weight or a kept output.
     computed = {
         id(value): value.detach().clone()
@@ -35,12 +35,12 @@ def copy_of(model: Module, shared: Iterable[Any] = ()) -> Module:
 
 
 def float_copy(model: nn.Module) -> nn.Module:
-    """The model without its wrappers, copied, in float32 and eval()."""
+    """Return the model without its wrappers, copied, in float32 and eval()."""
     return copy_of(unwrapped(model)).float().eval()
 
 
 def unsharded(module: Module) -> Module:
-    """`module`, or a stand-in with whole tensors where FSDP2 has sharded its parameters.
+    """Return `module`, or a stand-in with whole tensors where FSDP2 has sharded its parameters.
 
     That is an all-gather, so every process must call it. Gradients flow back to the shards.
     """
@@ -53,7 +53,7 @@ def unsharded(module: Module) -> Module:
 
 @torch.no_grad()
 def overwrite(parameter: Tensor, values: Tensor) -> None:
-    """Copies whole `values` into a parameter, of which FSDP2 may have left only a shard here."""
+    """Copy whole `values` into a parameter, of which FSDP2 may have left only a shard here."""
     if hasattr(parameter, "full_tensor"):
         from torch.distributed.tensor import distribute_tensor
 

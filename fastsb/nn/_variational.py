@@ -29,32 +29,39 @@ class VariationalModule(nn.Module):
         raise NotImplementedError
 
     def lr_multipliers(self) -> dict[Tensor, float]:
-        """Parameters that `fit` does not decay, each with its multiple of the learning rate."""
+        """Return the parameters that `fit` does not decay, each with its multiple of the learning
+        rate.
+        """
         return {}
 
 
 class AnnealedModule(VariationalModule):
-    """One with a `temperature` that `fit` lowers. If it `_competes`, its forward pass also has a KL
-    term, `winner_kl`, whose gradient it adds with the weight `winner_kl_weight`."""
+    """A module with a `temperature` that `fit` lowers.
+
+    If it `_competes`, its forward pass also has a KL term, `winner_kl`, whose gradient it adds with
+    the weight `winner_kl_weight`.
+    """
 
     _competes = False
 
     def _scale_kl(self, scale: float | None) -> None:
-        """A scheduler's factor on `kl`. None removes it."""
+        """Set a scheduler's factor on `kl`. None removes it."""
 
     def _identity(self) -> dict[str, Any]:
-        """The settings, besides plain attributes, that a resumed run must share."""
+        """Return the settings, besides plain attributes, that a resumed run must share."""
         return {}
 
 
 class ScheduledModule(VariationalModule):
-    """One whose structure changes until a share of the run, `settles_at`, is done. Its buffers hold
-    that structure, so all processes must share them."""
+    """A module whose structure changes until a share of the run, `settles_at`, is done.
+
+    Its buffers hold that structure, so all processes must share them.
+    """
 
     settles_at = 0.6
 
     def set_progress(self, progress: float) -> None:
-        """`progress` is the share of the steps that are done."""
+        """Update the structure. `progress` is the share of the steps that are done."""
         raise NotImplementedError
 
 
@@ -62,11 +69,11 @@ class Enumerable(nn.Module):
     """A model with so few structures that `fit` and `predict` sum over them, and draw none."""
 
     def components(self, x: Tensor) -> Tensor:
-        """The outputs of each structure: (C, B, outputs)."""
+        """Return the outputs of each structure: (C, B, outputs)."""
         raise NotImplementedError
 
     def log_weights(self) -> Tensor:
-        """(C,), normalised."""
+        """Return the logarithms (C,) of the structures' probabilities."""
         raise NotImplementedError
 
 

@@ -15,10 +15,11 @@ from fastsb.tabular._dates import read_dates
 from fastsb.tabular._table import Table
 from fastsb.tabular._years import YearSpan
 
-AS_ASKED = "as asked"  # the note of a column that the user chose to ignore
+AS_ASKED = "as asked"  # This is the note on a column that the user chose to ignore.
 _MOST_LEVELS, _LEAST_COVERED, _INSPECTED = 20_000, 0.1, 20_000
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|index|row ?(names?)?|unnamed: ?\d+|)|.*[a-z]I[Dd]")
-_CODE = r"^\(?(0\d+|\d{16,})[-)]?$"  # a leading zero, or more digits than a number keeps
+# A code has a leading zero, or more digits than a float can keep.
+_CODE = r"^\(?(0\d+|\d{16,})[-)]?$"
 _FEW_LABELS = 20
 _FRACTION = re.compile(r"\d+[.,](0*[1-9]\d*)")
 
@@ -67,7 +68,9 @@ class Column:
 
 
 def _mostly(fitting: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the values that do not fit look like slips, and not like categories."""
+    """Return whether the values that do not fit are so few that they look like typing errors, and
+    not like categories.
+    """
     return fitting.sum() >= 5 * (~fitting).sum() or counts[fitting].sum() >= 0.98 * counts.sum()
 
 
@@ -85,7 +88,7 @@ def _marked_labels(distinct: pa.Array, counts: np.ndarray) -> np.ndarray:
 
 
 def kind_of(table: Table, i: int) -> str:
-    """ "number", "date" or "category"."""
+    """Return "number", "date" or "category"."""
     if (stored := table.stored_as(i)) != "text":
         return stored
     tally = pc.value_counts(_text.without_unknowns(table.texts(i)).drop_null()[:_INSPECTED])
@@ -99,13 +102,16 @@ def kind_of(table: Table, i: int) -> str:
 
 
 def distinct_texts(table: Table, i: int, verbatim: bool) -> tuple[list[str], np.ndarray]:
-    """The column's values, with "" for a blank, and each cell's index among them."""
+    """Return the column's values, with "" for a blank, and each cell's index among them."""
     values, codes = table._distinct_texts(i, verbatim=verbatim)
     return values.fill_null("").to_pylist(), codes
 
 
 def _category(table: Table, i: int, copies: np.ndarray, verbatim: bool) -> Column:
-    """A level must occur twice: nothing can be learned from one row and checked on another."""
+    """Describe a categorical column.
+
+    A level must occur twice, as nothing can be learned from one row and also checked on another.
+    """
     name, (values, codes) = table.names[i], distinct_texts(table, i, verbatim)
     if len(values) == 1:
         return Column(name, "ignored", note="constant" if values[0] else "empty")
@@ -130,7 +136,10 @@ def _zoned(table: Table, i: int, filled: np.ndarray) -> bool | None:
 
 
 def infer_column(table: Table, i: int, copies: np.ndarray, kind: str | None = None) -> Column:
-    """`copies` has how many times each row counts. A `kind` is what the user has declared."""
+    """Infer how to read one column.
+
+    `copies` holds how many times each row counts, and `kind` is what the user has declared.
+    """
     name, declared = table.names[i], kind or table.stored_as(i)
     if (kind := kind or kind_of(table, i)) == "category":
         return _category(table, i, copies, verbatim=declared == "category")
@@ -151,14 +160,14 @@ def infer_column(table: Table, i: int, copies: np.ndarray, kind: str | None = No
 
 
 def _hashes(values: np.ndarray, salt: int) -> np.ndarray:
-    """Their sum over the columns is a hash of the row."""
+    """Hash a column's values. The sum over the columns is a hash of the row."""
     return pd.util.hash_array(pd.factorize(values)[0].astype(np.uint64) + np.uint64(salt << 32))
 
 
 def infer_columns(
     table: Table, kinds: dict[int, str | None], y: np.ndarray, weights: np.ndarray
 ) -> dict[int, Column]:
-    """The columns at the positions in `kinds`, which has what the user declared, or None.
+    """Infer the columns at the positions in `kinds`, which holds each one's declared kind or None.
 
     Copies of a row, and its whole weight, do not make a level of a value that only it has: an
     identifier stays one when the table is upsampled.
@@ -191,16 +200,18 @@ def infer_columns(
 
 
 def _differ_in_zeros(value: str, level: str) -> bool:
-    """As sections 1.1 and 1.10 do."""
+    """Return whether two labels differ only in trailing zeros, as the section numbers 1.1 and 1.10
+    do.
+    """
     first, second = _FRACTION.fullmatch(value), _FRACTION.fullmatch(level)
     return bool(first and second and first[1] != second[1])
 
 
 def level_codes(table: Table, i: int, levels: tuple[str, ...], verbatim: bool) -> np.ndarray:
-    """Each cell's place in `levels`, from 1, or 0.
+    """Return each cell's position in `levels`, counted from 1, or 0 if it has none.
 
-    A cell is matched exactly if it can be, else as a blank, else with the one level that differs
-    from it only in case, spacing or idle zeros.
+    A cell is matched exactly if possible, then as a blank, and then with the one level that differs
+    from it only in case, spacing or insignificant zeros.
     """
     values, codes = distinct_texts(table, i, verbatim)
     exact = {level: code for code, level in enumerate(levels, 1)}

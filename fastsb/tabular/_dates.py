@@ -31,7 +31,7 @@ class Dates(NamedTuple):
 
     @property
     def years(self) -> tuple[int, int]:
-        """The first and the last year. There must be a date."""
+        """Return the first and the last year. The column must hold at least one date."""
         first, last = _years.years_of(np.array([np.nanmin(self.days), np.nanmax(self.days)]))
         return int(first), int(last)
 

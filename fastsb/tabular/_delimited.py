@@ -41,7 +41,7 @@ def _delimiter(start: str) -> str:
             )
         return named[1]
     if re.fullmatch(r"[^,;\t|\r\n]++(?:\s++-?\d++(?:,\d++)?)+\s*", start):
-        return ";"  # one column, with decimal commas
+        return ";"  # The file has one column, with decimal commas.
     first_line = start.partition("\n")[0]
     candidates = [delimiter for delimiter in _DELIMITER_ODDS if delimiter in first_line]
     if len(candidates) == 1 and _splits_evenly(start, candidates[0]):
@@ -57,7 +57,7 @@ def _delimiter(start: str) -> str:
 
 
 def _looks_like_rows(row: list[str], delimiter: str) -> bool:
-    """Whether a row that spans several lines would be as many rows without its quotes.
+    """Return whether a row that spans several lines would be as many rows without its quotes.
 
     Each line then has the row's number of cells, and most columns agree on starting with a digit.
     """
@@ -152,7 +152,7 @@ def _read_grid(text: bytes, delimiter: str, width: int) -> tuple[Grid, dict[int,
 def read_delimited(data: bytes, header: bool | None) -> Table:
     lines = count_lines(data) - 1
     check_size(lines, 1)
-    text = _as_utf8(data.removesuffix(b"\x1a"))  # Ctrl-Z
+    text = _as_utf8(data.removesuffix(b"\x1a"))  # Some DOS programs end a file with Ctrl-Z.
     file = io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
     delimiter = _delimiter(file.read(_SNIFFED_CHARACTERS))
     file.seek(0)

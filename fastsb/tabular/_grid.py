@@ -21,7 +21,7 @@ from fastsb.tabular._table import Cells, Table, cell_text, positional_name
 _MOST = {"rows": 5_000_000, "columns": 2000, "cells": 100_000_000}
 INSPECTED_ROWS = 200
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
-Row = tuple[int, list[Any]]  # its number in the file, and its cells
+Row = tuple[int, list[Any]]  # A row is its number in the file, and its cells.
 
 
 class Layout(NamedTuple):
@@ -155,7 +155,7 @@ def _body(grid: Grid, layout: Layout, headers: Sequence[list[str]]) -> Grid:
 
 
 def _without_total(frame: pd.DataFrame) -> pd.DataFrame:
-    """Unless the word is also an ordinary value of its column."""
+    """Drop a last row of totals, unless its label is also an ordinary value of its column."""
     last = (frame.iat[-1, i] for i in range(frame.shape[1]))
     filled = ((i, cell) for i, cell in enumerate(last) if not pd.isna(cell) and cell_text(cell))
     i, cell = next(filled, (0, ""))

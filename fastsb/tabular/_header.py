@@ -12,7 +12,7 @@ from fastsb.tabular._first_row import looks_like_data
 from fastsb.tabular._merges import MergedCells
 from fastsb.tabular._table import shorten
 
-TextRow = tuple[int, list[str]]  # its number in the file, and its cells
+TextRow = tuple[int, list[str]]  # A row is its number in the file, and its cells.
 
 
 class Header(NamedTuple):

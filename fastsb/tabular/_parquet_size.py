@@ -30,7 +30,9 @@ def _text_bytes(values: Any) -> int:
 
 
 def expanded_bytes(data: bytes) -> Iterator[int]:
-    """Lower bounds, the cheapest first, so that the caller can stop before much is unpacked."""
+    """Yield lower bounds on the unpacked size, the cheapest first, so that the caller can stop
+    early.
+    """
     from pyarrow import parquet
 
     file = parquet.ParquetFile(pa.BufferReader(data))

@@ -72,7 +72,7 @@ def read_table(
     }
     if not isinstance(
         header, bool | np.bool_ | None
-    ):  # pandas' header=0 means the opposite of False
+    ):  # In pandas, header=0 means the opposite of False.
         raise TypeError(f"header must be True, False or None, got {header!r}")
     header = None if header is None else bool(header)
     if years_from is not None:

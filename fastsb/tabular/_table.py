@@ -19,11 +19,12 @@ from fastsb.tabular._numerals import Numerals
 from fastsb.tabular._text import Evidence
 
 _EVIDENCE_ROWS = 5000
-Cells = ExtensionArray | np.ndarray  # a text file's Arrow strings, or a worksheet's objects
+# Cells are a text file's Arrow strings, or a worksheet's objects.
+Cells = ExtensionArray | np.ndarray
 
 
 def as_text(value: Any) -> str:
-    """One spelling for a value, whichever type of cell it came in."""
+    """Return one spelling for a value, whichever type of cell it came in."""
     if isinstance(value, str | bool | np.bool_ | numbers.Integral):
         return str(value)
     if isinstance(value, numbers.Real | decimal.Decimal):
@@ -50,7 +51,7 @@ def positional_name(position: int) -> str:
 
 
 def as_arrow(cells: pd.Series) -> pa.Array:
-    """One Arrow array, however many chunks pandas holds."""
+    """Return the cells as one Arrow array, however many chunks pandas holds."""
     array = pa.array(cells)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
@@ -101,19 +102,24 @@ class Table:
 
     @property
     def has_points(self) -> bool:
-        """Whether nothing suggests that a point separates thousands."""
+        """Return whether the decimal mark is a point, because nothing suggests that a point
+        separates thousands.
+        """
         marks = {self.given.get("decimal"), *self._elsewhere("decimal", _text.decimal_evidence)}
         return not self.semicolons and "," not in marks
 
     def filter(self, rows: np.ndarray) -> Self:
-        """A table of the rows where `rows` is True."""
+        """Return a table of the rows where `rows` is True."""
         table = copy.copy(self)
         table.frame = self.frame if rows.all() else self.frame[rows]
         table._shown = dict(self._shown)
         return table
 
     def extended(self, added: pd.DataFrame) -> "Table":
-        """With further columns. A name that the table already has gets a number: prediction_2."""
+        """Return the table with further columns.
+
+        A name that it already has gets a number, as in prediction_2.
+        """
         taken, names = {*self._loose_names}, []
         for name in map(str, added.columns):
             free = (name if k == 1 else f"{name}_{k}" for k in range(1, len(taken) + 2))
@@ -143,7 +149,9 @@ class Table:
         )
 
     def find(self, name: str, role: str) -> int:
-        """The column with that name; failing that, the one that differs only in case or spacing."""
+        """Return the position of the column with that name, or else of the one that differs only in
+        case or spacing.
+        """
         found = self._positions_of(name)
         if len(found) > 1:
             raise ValueError(
@@ -163,7 +171,7 @@ class Table:
         return cells.infer_objects() if cells.dtype == object else cells
 
     def stored_as(self, i: int) -> str:
-        """ "number", "date", "category" or "text"."""
+        """Return how the column is stored: as "number", "date", "category" or "text"."""
         return self._storage(i, self.cells(i))
 
     def _storage(self, i: int, cells: pd.Series) -> str:
@@ -184,7 +192,10 @@ class Table:
             ) from error
 
     def texts(self, i: int, rows: int | None = None, *, verbatim: bool = False) -> pa.Array:
-        """An Arrow array of tidy strings. If `verbatim`, only an empty cell is blank."""
+        """Return the cells as an Arrow array of stripped strings.
+
+        If `verbatim`, only an empty cell is blank.
+        """
         return _text.strip_blanks(self._strings(i, rows), verbatim)
 
     def _distinct_texts(self, i: int, *, verbatim: bool = False) -> Distinct:
@@ -199,7 +210,9 @@ class Table:
         return ValueError(f"{place}: {cell} {problem}; {remedy}")
 
     def _elsewhere(self, topic: str, evidence: Callable[[Any], Evidence]) -> set[str]:
-        """The conventions that the columns show which hold nothing but numbers, or dates."""
+        """Return the conventions that are evident in the columns of nothing but numbers, or nothing
+        but dates.
+        """
         if topic not in self._shown:
             self._shown[topic] = set()
             for i in (i for i in range(len(self.names)) if self.stored_as(i) == "text"):
@@ -216,7 +229,10 @@ class Table:
         return self._shown[topic]
 
     def _convention(self, i: int, cells: Distinct, topic: str, known: str) -> str:
-        """By the column's cells, else the user's word, the other columns, and what is `known`."""
+        """Return a column's convention.
+
+        Its own cells decide first, then the user's choice, the other columns and what is `known`.
+        """
         evidence = _text.decimal_evidence if topic == "decimal" else _text.order_evidence
         found = evidence(texts := cells.values)
         if len(found.shown) > 1:
@@ -249,11 +265,13 @@ class Table:
         raise self.cell_error(i, row, problem, remedy if self.in_file else "convert it")
 
     def numbers(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
-        """With NaN for a blank, and the decimal mark if the cells have one."""
+        """Return the column's numbers, with NaN for a blank, and the decimal mark if the cells have
+        one.
+        """
         cells, mark = self.cells(i), ""
         if self._storage(i, cells) == "number" or cells.dtype == bool:
             cells = cells.dt.total_seconds() if cells.dtype.kind == "m" else cells
-            plain = isinstance(cells.dtype, np.dtype)  # these are not copied
+            plain = isinstance(cells.dtype, np.dtype)  # NumPy's own arrays need no copy.
             values = cells.to_numpy() if plain else cells.to_numpy(np.float64, na_value=np.nan)
         else:
             numerals = Numerals(self._strings(i))
@@ -268,11 +286,13 @@ class Table:
         return values, mark
 
     def days(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:
-        """Since 1970, with NaN for a blank, and the order of day and month if they have one."""
+        """Return the days since 1970, with NaN for a blank, and the order of day and month if the
+        cells have one.
+        """
         return _dates.read_dates(self, i, known, remedy=remedy)[:2]
 
     def zoned(self, i: int) -> np.ndarray:
-        """For each cell of a column of dates, whether it has a time zone."""
+        """Return whether each cell of a column of dates has a time zone."""
         if self._storage(i, cells := self.cells(i)) == "date":
             return np.full(len(self), cells.dt.tz is not None)
         shapes, codes = digit_shapes(self._strings(i))

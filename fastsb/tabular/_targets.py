@@ -32,11 +32,12 @@ class Features(Table):
 
     @property
     def task(self) -> str:
-        """Either "regression" or "classification"."""
+        """Return either "regression" or "classification"."""
         return "classification" if self.target.kind == "category" else "regression"
 
 
-Labelled = tuple[Table, np.ndarray, np.ndarray]  # the rows, their targets and their weights
+# These are the rows, their targets and their weights.
+Labelled = tuple[Table, np.ndarray, np.ndarray]
 
 
 def _filled(texts: Any) -> np.ndarray:
@@ -53,7 +54,9 @@ def _spelt_like_blanks(table: Table, i: int, rows: np.ndarray) -> str:
 
 
 def _labelled_rows(table: Table, i: int, declared: bool) -> np.ndarray:
-    """The rows that have a class. "NA" or "-" is one if declared, or if there is no other."""
+    """Return which rows have a class. "NA" or "-" counts as one if the task was declared, or if the
+    column has only one other value.
+    """
     texts = table.texts(i)
     if not declared and len(texts.drop_null().unique()) != 1:
         return _filled(texts)
@@ -70,7 +73,7 @@ def _labelled_rows(table: Table, i: int, declared: bool) -> np.ndarray:
 def _scored_rows(
     table: Table, target: int, filled: np.ndarray, weight: int | None, may_be_labels: bool = False
 ) -> tuple[Table, np.ndarray]:
-    """The rows that have a target and a positive weight, and those weights."""
+    """Return the rows that have a target and a positive weight, and those weights."""
     name = table.names[target]
     if not filled.any():
         raise ValueError(f"the target {name!r} must have values, and is blank in every row")
@@ -91,7 +94,9 @@ def _scored_rows(
 
 
 def _number_classes(values: np.ndarray) -> bool:
-    """Any two values, or a few whole numbers that count up from 0 or 1, each in several rows."""
+    """Return whether numbers look like classes: any two values, or a few integers that count up
+    from 0 or 1, each in several rows.
+    """
     distinct = np.unique(values)
     counting = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
     few = len(distinct) <= min(_MOST_CLASS_NUMBERS, len(values) / 2)
@@ -99,11 +104,14 @@ def _number_classes(values: np.ndarray) -> bool:
 
 
 def _labels(table: Table, i: int, kind: str, task: str | None, categorical: bool) -> np.ndarray:
-    """Whole numbers become integers. Other labels that the user declared keep their spelling."""
+    """Return the class labels.
+
+    Whole numbers become integers, and other labels that the user declared keep their spelling.
+    """
     labels = np.array(table.texts(i, verbatim=True).to_pylist(), object)
     try:
         values = table.numbers(i)[0] if kind == "number" else None
-    except ValueError:  # numbers among other labels
+    except ValueError:  # The column mixes numbers with other labels.
         values = None
     if values is None or np.isnan(values).any():
         return labels
@@ -200,7 +208,7 @@ def split_target(
             "the table must have a column to learn from besides the target, and every other is "
             "constant, empty, an identifier or ignored"
         )
-    for name in used:  # predictions will look for it by name
+    for name in used:  # Predictions will look for each column by its name.
         table.find(name, "the column")
     several = {column.name: own for column, own in zip(found, values, strict=True)}
 
@@ -222,7 +230,7 @@ def read_target(
     name: str | None,
     weight: str | None,
 ) -> Labelled:
-    """The rows that can be scored for a fitted model, whose target was read as `target`.
+    """Return the rows that can be scored for a fitted model, whose target was read as `target`.
 
     A class is its index in `classes`, and one more than the last if the model does not have it.
     """

@@ -23,7 +23,7 @@ def _number(mark: str, group: str) -> str:
 
 
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
-MINUS_SIGNS = "−–"  # besides the hyphen
+MINUS_SIGNS = "−–"  # These count as minus signs besides the hyphen.
 _CURRENCY = "[$€£¥]"
 # Accountants put a negative amount in parentheses, or its minus sign last. The unit may stand
 # inside or outside of either.
@@ -40,8 +40,11 @@ _DATE = (
 
 
 class Evidence(NamedTuple):
-    """For each of two conventions, the first cell that only it can read; and the first cell that
-    they read differently. A cell is its index, and -1 is none."""
+    """The cells that bear on a choice between two conventions.
+
+    For each convention it holds the first cell that only that one can read, and then the first cell
+    that they read differently. A cell is given by its index, and -1 means none.
+    """
 
     only: dict[str, int]
     doubtful: int
@@ -69,7 +72,10 @@ def _without(texts: Any, words: list[str]) -> Any:
 
 
 def strip_blanks(texts: Any, verbatim: bool = False) -> Any:
-    """Without surrounding spaces, and with null for a blank. If `verbatim`, "NA" is no blank."""
+    """Return the texts without surrounding spaces, and with null for a blank.
+
+    If `verbatim`, "NA" is not a blank.
+    """
     return _without(pc.utf8_trim_whitespace(texts), [""] if verbatim else _BLANKS)
 
 
@@ -78,12 +84,15 @@ def is_blank(text: str) -> bool:
 
 
 def without_unknowns(texts: Any) -> Any:
-    """Tidy cells that are to be numbers or dates: "none" is a category, but it is no amount."""
+    """Turn words such as "none" into nulls, in cells that are to be numbers or dates.
+
+    In a category they would be levels.
+    """
     return _without(texts, _BLANKS_AMONG_NUMBERS)
 
 
 def normalise(text: str) -> str:
-    """What is left of a name or a level without its case, spacing and idle zeros."""
+    """Return a name or a level without its case, spacing and insignificant zeros."""
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     whole, mark, fraction = text.replace(",", ".").partition(".")
     if whole.isascii() and whole.isdigit() and (fraction.isdigit() or not mark):
@@ -133,7 +142,10 @@ def are_zoned(texts: Any) -> np.ndarray:
 
 
 def order_evidence(texts: Any) -> Evidence:
-    """Dates that are written with points always have the day first."""
+    """Return the evidence on the order of day and month.
+
+    Dates that are written with points always have the day first.
+    """
     parts = pc.extract_regex(texts, rf"^{_YEAR_LAST}(?:[T ]|$)").flatten()
     a, b = (parts[i].cast(pa.int8()).fill_null(0).to_numpy() for i in (0, 2))
     dotted = flags(pc.equal(parts[1], ".")) & (b <= 12)
@@ -142,14 +154,14 @@ def order_evidence(texts: Any) -> Evidence:
 
 
 def days(moments: Any) -> np.ndarray:
-    """Since 1970, from pandas datetimes. One with a time zone counts in UTC."""
+    """Convert pandas datetimes to days since 1970. One with a time zone counts in UTC."""
     moments = pd.DatetimeIndex(moments)
     stamps = (moments if moments.tz is None else moments.tz_convert(None)).to_numpy("M8[us]")
     return (stamps - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
 def to_days(texts: Any, order: str) -> np.ndarray:
-    """NaN for a null, and for a day that no calendar has."""
+    """Convert texts to days since 1970, with NaN for a null and for a day that does not exist."""
     codes = pc.dictionary_encode(texts)
     distinct, values = codes.dictionary, np.full(len(codes.dictionary) + 1, np.nan)
     year_first = matches(distinct, r"^\d{4}")

@@ -31,13 +31,16 @@ _MERGE_ELEMENT = re.compile(rb"""<(?:\w+:)?mergeCell\s[^<>]*?\bref\s*=\s*["']([^
 
 
 def _shown(cell: Any) -> Any:
-    """A cell's value. A number that is formatted as 007 is that text."""
+    """Return a cell's value. A number that is formatted as 007 becomes that text."""
     padded = type(cell.value) is int and re.fullmatch("00+", cell.number_format)
     return str(cell.value).zfill(len(padded[0])) if padded else cell.value
 
 
 def _within_text_limit(rows: Iterable[list[object]], merges: MergedCells) -> Iterator[list[object]]:
-    """A workbook stores repeated text once, so its size does not bound that of its cells."""
+    """Yield the rows, and refuse them once their text passes the limit.
+
+    A workbook stores repeated text once, so its own size is no bound.
+    """
     characters, width = 0, 0
     for number, cells in enumerate(rows, 1):
         width = max(width, len(cells))
@@ -113,15 +116,17 @@ def read_workbook(data: bytes, name: str | None, header: bool | None) -> Table:
         unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
         check_bytes(unpacked, _MOST_UNPACKED_BYTES, "a workbook, unpacked,")
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it skips
+            # These are about styles that it skips.
+            warnings.filterwarnings("ignore", module="openpyxl")
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             with closing(book):
                 sheet = _choose_sheet(book, name)
-                sheet.reset_dimensions()  # some programs record wrong ones
+                sheet.reset_dimensions()  # Some programs record wrong dimensions.
                 merges = MergedCells(_merged_ranges(sheet))
                 rows = merges.fill_down([*map(_shown, row)] for row in sheet.iter_rows())
                 return _read_rows(_within_text_limit(rows, merges), header, merges)
     except ValueError:
         raise
-    except Exception as error:  # zip, XML and openpyxl each have errors of their own
+    # The zip reader, the XML parser and openpyxl each raise their own errors.
+    except Exception as error:
         raise ValueError(f"it is not a whole xlsx workbook ({error}); save it again") from error

@@ -22,7 +22,7 @@ from fastsb.tabular._positions import match_columns
 from fastsb.tabular._table import Table, as_arrow, as_strings, as_text
 
 _CHUNK_ROWS, _XLSX_ROWS = 50_000, 1_048_575
-_LEAST_WITH_EXPONENT = 1e10  # when Arrow writes it
+_LEAST_WITH_EXPONENT = 1e10  # Arrow writes numbers from this size on with an exponent.
 _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d\d?)?)?$"
 _OTHER_FORMATS = (
     "arrow avro bz2 db dta feather gz h5 hdf5 htm html ipc json jsonl md ndjson npy npz ods orc "
@@ -61,7 +61,10 @@ def _as_dates(table: Table, i: int, order: str) -> Any:
 
 
 def _typed_cells(table: Table, columns: Sequence[Column], suffix: str) -> Iterator[pd.Series]:
-    """For a format with types: categories keep their spelling, and a workbook gets real dates."""
+    """Yield the columns for a format with types.
+
+    Categories keep their spelling, and a workbook gets real dates.
+    """
     known = {_text.normalise(column.name): column for column in columns}
     for i, name in enumerate(table.names):
         column = known.get(_text.normalise(name), Column(name, "ignored"))
@@ -70,7 +73,8 @@ def _typed_cells(table: Table, columns: Sequence[Column], suffix: str) -> Iterat
             if _text.matches(table.texts(i), r"[^-\d]").any():
                 cells = pd.Series(cells.to_numpy(object), cells.index)
         elif table.stored_as(i) == "text" and suffix == ".xlsx" and kind_of(table, i) == "date":
-            with suppress(ValueError):  # unused, and not all dates or not in a clear order
+            # The column is unused, and is not all dates or has no clear order.
+            with suppress(ValueError):
                 cells = _as_dates(table, i, column.note if column.kind == "date" else "")
         yield cells
 
@@ -148,7 +152,10 @@ def csv_chunks(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
 
 
 def _typed(cells: pd.Series, numbers: bool, may_mix: bool) -> pd.Series:
-    """Text that is plainly numbers as numbers; mixed types as text, unless they may mix."""
+    """Convert text that is plainly numbers to numbers.
+
+    Mixed types become text, unless the format may mix them.
+    """
     if isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "U":
         shapes = digit_shapes(texts := _strings(cells)).values
         if numbers and _text.matches(shapes, _PLAIN_NUMBER).all():

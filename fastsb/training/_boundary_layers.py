@@ -19,7 +19,9 @@ def weight_of(layer: nn.Module) -> Tensor:
 
 
 def has_weights(module: nn.Module) -> bool:
-    """fastsb's gated layers count too. Their weights have a posterior."""
+    """Return whether the module is an affine layer. fastsb's gated layers count too, although their
+    weights have a posterior.
+    """
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     return isinstance(module, (*AFFINE, VariationalModule)) and weight is not None
 

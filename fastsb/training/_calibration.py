@@ -12,14 +12,14 @@ from fastsb.training._classification import BernoulliLikelihood, CategoricalLike
 from fastsb.training._data import as_tensor
 from fastsb.training._gaussian_mixture import GaussianMixture
 
-_LEVELS = 19  # of the intervals: 5%, 10%, ..., 95%
+_LEVELS = 19  # The intervals' levels are 5%, 10%, ..., 95%.
 
 
 class Reliability(NamedTuple):
     """The points of a reliability diagram, each with its share of the error."""
 
-    stated: Tensor  # confidences, or the levels of intervals
-    observed: Tensor  # accuracies, or coverages
+    stated: Tensor  # These are confidences, or the levels of intervals.
+    observed: Tensor  # These are accuracies, or coverages.
     weights: Tensor
 
     def error(self) -> float:

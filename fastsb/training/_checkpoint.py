@@ -41,13 +41,13 @@ _CHECKPOINT = FileFormat(
 
 
 def write(path: Path, header: Header, tensors: Tensors) -> None:
-    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+    # These are copies, since safetensors refuses tensors that share memory, as tied weights do.
     copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
     write_atomically(path, _CHECKPOINT.write({"version": _CHECKPOINT.newest, **header}, copies))
 
 
 def _checked(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
-    """Format 1 says nothing of the model but its tensors."""
+    """Check a checkpoint's header. In format 1 it describes the model only by its tensors."""
     run, history = dict(header["run"]), dict(header["history"])
     _checks.integer("its seed", run["seed"], 0, 2**63 - 1)
     for name, values in history.items():
@@ -229,7 +229,7 @@ class Checkpointer:
             found = _model_identity.classes(self._run.modules)
             check_matches(self._path, header["classes"], found)
         saved, now = header["attributes"], self._at_start
-        shared = saved.keys() & now.keys()  # another version of torch has other attributes
+        shared = saved.keys() & now.keys()  # Another version of torch has other attributes.
         check_matches(self._path, *({k: d[k] for k in shared} for d in (saved, now)))
 
     @torch.no_grad()

@@ -120,12 +120,14 @@ class CategoricalMixture(Categorical):
         return result
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """The log probability of each label. That of -100 is 0, as it does not count."""
+        """Return the log probability of each label. That of -100 is 0, as it does not count."""
         is_ignored = value == IGNORED
         return super().log_prob(value.masked_fill(is_ignored, 0)).masked_fill(is_ignored, 0)
 
     def mutual_information(self) -> Tensor:
-        """(B,): the part of the entropy that comes from the structures' disagreement."""
+        """Return the part of each row's entropy (B,) that comes from the structures'
+        disagreement.
+        """
         return self._information
 
 
@@ -144,7 +146,7 @@ class BernoulliMixture(Bernoulli):
 
     @staticmethod
     def _scorer(logits: Tensor, y: Tensor) -> Callable[[float], Tensor]:
-        """As `CategoricalMixture._scorer`, for targets (B, labels) from 0 to 1."""
+        """Do as `CategoricalMixture._scorer` does, for targets (B, labels) from 0 to 1."""
         rows = rows_per_block(len(logits) * logits.shape[2], logits)
         blocks = [*zip(logits.split(rows, 1), y.split(rows), strict=True)]
 
@@ -167,5 +169,5 @@ class BernoulliMixture(Bernoulli):
         return super().log_prob(y.clamp(min=0)).masked_fill(y == IGNORED, 0)
 
     def mutual_information(self) -> Tensor:
-        """For each label, the part of the entropy that comes from the structures' disagreement."""
+        """Return the part of each label's entropy that comes from the structures' disagreement."""
         return self._information

@@ -30,7 +30,10 @@ _LOG_TEMPERATURE_TOLERANCE = 3e-4  # A loss in float32 cannot tell nearer values
 
 
 class _Tempered(TensorLikelihood):
-    """The buffer `log_temperature` is None at a temperature of 1, and so no part of the state."""
+    """A likelihood with a temperature.
+
+    At 1, the buffer `log_temperature` is None, and so is left out of the state_dict.
+    """
 
     _optional_state = ("log_temperature",)
     _error_name = "error"
@@ -42,7 +45,7 @@ class _Tempered(TensorLikelihood):
 
     @property
     def temperature(self) -> float:
-        """Divides the logits in `predictive`, and not in training."""
+        """Return the temperature, which divides the logits in `predictive` but not in training."""
         log = getattr(self, "log_temperature", None)
         return 1.0 if log is None else math.exp(float(log))
 
@@ -79,7 +82,10 @@ class _Tempered(TensorLikelihood):
             self._refuse_probabilities()
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
-        """Averages the samples' probabilities, never their logits."""
+        """Return the mixture of the samples.
+
+        It averages their probabilities, and never their logits.
+        """
         return self._mixture_type._of_mixed(self._mix(draws, log_weights))
 
     def _mix(self, draws: Tensor, log_weights: Tensor | None) -> MixedClasses:
@@ -215,7 +221,10 @@ class CategoricalLikelihood(_Tempered):
         return total / (len(logits) * len(y))
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
-        """The Brier score. One confident mistake would outweigh all other rows' log losses."""
+        """Return each row's Brier score.
+
+        With the log loss, one confident mistake would outweigh all the other rows.
+        """
         probabilities = at_least_float32(self._logits(draws)).softmax(-1).mean(0)
         if y.dim() == 1:
             return (probabilities - F.one_hot(y, probabilities.shape[-1])).square()

@@ -16,18 +16,22 @@ from fastsb.nn import Inputs, is_builtin, map_rows, row_tensors
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._steps import GeneralStep, Scalar, StepByStep, StepParts
 
-# From x, y and the learning rate to the loss.
+# It maps x, y and the learning rate to the loss.
 _StepFunction = Callable[[Tensor, Inputs, Tensor], Tensor]
 _BatchKind = tuple[tuple[torch.Size, torch.dtype], ...]  # It describes each tensor of x and y.
 
-_WARM_UPS = 2  # the first compiles and checks the kernels, and the second shows any wait
+# The first step compiles and checks the kernels, and the second reveals any synchronisation.
+_WARM_UPS = 2
 _MAX_CAPTURES = 8  # Each holds a batch and a graph, and takes the time of several steps to make.
 _ERROR_MODE = "thread_local"  # A loader's thread may pin memory during a capture.
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
 def runs_no_user_code(root: nn.Module) -> bool:
-    """A replay skips Python, so a forward pass or hook that we do not know might go stale."""
+    """Return whether the model is safe to capture.
+
+    A replay skips Python, so a user's `forward` or hook would not run again.
+    """
     hooked = any(map(_compat.has_gradient_hooks, root.parameters()))
     own_loss = any(
         isinstance(module, Likelihood) and not type(module).__module__.startswith("fastsb.")
@@ -107,7 +111,9 @@ class CudaGraphRunner:
         return capture.loss
 
     def _warm_up(self, x: Tensor, y: Inputs, note_syncs: bool) -> Tensor:
-        """A real step on the capture's stream, so that libraries set up their state for it."""
+        """Take a real step on the capture's stream, so that libraries set up their state for that
+        stream.
+        """
         outer = torch.cuda.current_stream(x.device)
         self._stream.wait_stream(outer)
         with torch.cuda.stream(self._stream):

@@ -24,7 +24,7 @@ from fastsb.nn import (
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
-    """A tensor of finite numbers with rows on its first axis."""
+    """Return the values as a tensor of real numbers with rows on its first axis."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
@@ -54,7 +54,10 @@ def _is_array(value: Any) -> bool:
 
 
 def _are_arguments(values: Any, model: nn.Module) -> bool:
-    """A tuple can also be the rows of one array, as a list is."""
+    """Return whether the values are several arguments of `forward`.
+
+    A tuple can also be the rows of one array, as a list is.
+    """
     if isinstance(values, Mapping):
         return True
     if not isinstance(values, tuple) or not all(
@@ -75,7 +78,10 @@ def _are_arguments(values: Any, model: nn.Module) -> bool:
 
 
 def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
-    """Arrays become tensors on the device of `like`, and floating-point ones take its dtype."""
+    """Convert arrays to tensors on the device of `like`.
+
+    Floating-point ones also take its dtype.
+    """
 
     def convert(value: Any, where: str) -> Any:
         if isinstance(value, Shared):
@@ -104,8 +110,10 @@ def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
 
 
 def as_inputs(name: str, values: Any, model: nn.Module, *, may_share: bool = False) -> Inputs:
-    """On the model's device in its dtype. Integers stay integers in a tuple or a mapping, and for
-    a model with embeddings."""
+    """Return checked inputs on the model's device and in its dtype.
+
+    Integers stay integers in a tuple or a mapping, and for a model with embeddings.
+    """
     like = next(model.parameters(), None)
     if like is None:
         raise ValueError(f"model must have parameters, got {type(model).__name__} with none")
@@ -133,5 +141,8 @@ def as_inputs(name: str, values: Any, model: nn.Module, *, may_share: bool = Fal
 
 
 def count_batches(rows: int, batch_size: int) -> int:
-    """Batches are of nearly equal size, and never a lone row that batch norm could not use."""
+    """Return the number of batches.
+
+    They have nearly equal sizes, and none is a single row, which batch norm could not use.
+    """
     return rows if batch_size == 1 else max(1, min(-(-rows // batch_size), rows // 2))

@@ -285,7 +285,8 @@ def fit(
         checkpointer.start(saved, adopt_seed=seed is None)
         del saved
         run.synchronise(checkpointer.data)
-        cleanup.callback(torch.clear_autocast_cache)  # an enclosing block keeps its old weights
+        # An enclosing autocast block would keep its copies of the old weights.
+        cleanup.callback(torch.clear_autocast_cache)
         threads = LayerSizes(model).threads_for(source.example[0], source.typical_rows)
         with restoring_generators(run.modules, device), torch.enable_grad(), threads:
             has_started = True

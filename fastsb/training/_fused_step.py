@@ -107,7 +107,8 @@ class NetworkStep(Step):
 
     def take(self, block: Block) -> Losses:
         if not self.knows_form_of(block.x):
-            return GeneralStep(self._parts, "").take(block)  # The trace knew other rows.
+            # The trace was made for inputs of another form.
+            return GeneralStep(self._parts, "").take(block)
         draws = cast(Sequence[StepDraws], block.draws)
         seeds, factors = draws[0]
         if len(draws) > 1:
@@ -156,7 +157,8 @@ class ChainStep(Step):
 
     def take(self, block: Block) -> Losses:
         if _form(block.x) != self._form:
-            return GeneralStep(self._parts, "").take(block)  # The trace knew other rows.
+            # The trace was made for inputs of another form.
+            return GeneralStep(self._parts, "").take(block)
         annealing, totals, winner_kls = self._parts.annealing, list[float](), list[float]()
         seeds = itertools.chain(*cast(Sequence[list[list[int]]], block.draws))
         schedules = block.learning_rates, block.kl_weights, block.progress

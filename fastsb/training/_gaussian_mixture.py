@@ -164,13 +164,13 @@ class GaussianMixture:
 
     @functools.cached_property
     def means(self) -> Tensor:
-        """The mean of each sample."""
+        """Return the mean of each sample."""
         assert self._distinct is not None
         return self._distinct[0].expanded()
 
     @functools.cached_property
     def scale(self) -> Tensor:
-        """The standard deviation of the noise."""
+        """Return the standard deviation of the noise."""
         assert self._distinct is not None
         return self._distinct[0]._replace(components=self._distinct[1]).expanded()
 
@@ -206,7 +206,7 @@ class GaussianMixture:
 
     @property
     def mean(self) -> Tensor:
-        """The prediction: the structures' average."""
+        """Return the prediction, which is the average over the structures."""
         means, _, log_weights = self._components()
         if log_weights is None:
             return means.mean(0)
@@ -214,15 +214,15 @@ class GaussianMixture:
 
     @property
     def stddev(self) -> Tensor:
-        """The spread of the structures and the noise together."""
+        """Return the standard deviation due to the structures and the noise together."""
         return self._evaluate(_stddev)
 
     def log_prob(self, y: Any) -> Tensor:
-        """The logarithm of the mixture's density at y."""
+        """Return the logarithm of the mixture's density at y."""
         return self._evaluate(_log_prob, y)
 
     def cdf(self, y: Any) -> Tensor:
-        """The probability that the target is at most y."""
+        """Return the probability that the target is at most y."""
         return self._evaluate(_cdf, y)
 
     def mutual_information(self) -> Tensor:
@@ -231,11 +231,11 @@ class GaussianMixture:
         return _mutual_information(mixtures).view(like.shape).to(like.dtype)
 
     def entropy(self) -> Tensor:
-        """The differential entropy."""
+        """Return the differential entropy."""
         return self._evaluate(_mean_entropy) + self.mutual_information()
 
     def interval(self, confidence_level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the central interval."""
+        """Return the lower and upper ends of the central interval."""
         level = _checks.number("confidence_level", confidence_level, 0.0, 1.0)
         (means, scales, log_weights), like = self._columns()
         ends = mixture_interval(means, scales, log_weights[:, 0].exp(), (1 - level) / 2)

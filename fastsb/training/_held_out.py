@@ -39,9 +39,10 @@ MEMORY_BYTES = 1 << 28  # This bounds the held-out rows, and also a pass that is
 _TABLE_SIZE = 1 << 16
 
 Mask = NDArray[np.bool_]
-# From the arguments of `Reader.read` to the batches of one pass.
+# It maps the arguments of `Reader.read` to the batches of one pass.
 Read = Callable[..., Iterator[Pair]]
-# From a pass's next batches, joined, and their sizes to a mask of the held-out rows among them.
+# It takes a pass's next batches, joined, and their sizes. It returns a mask of the held-out rows
+# among them.
 Marker = Callable[[Pair, Sequence[int]], Mask]
 
 

@@ -27,7 +27,7 @@ from fastsb.training._predictive import Mixture
 
 
 def float32_in_autocast(draws: Tensor) -> Tensor:
-    """Autocast's half precision is for the model, and not for targets or probabilities."""
+    """Undo autocast's half precision, which suits the model but not targets or probabilities."""
     return at_least_float32(draws) if _checks.autocasting(draws) else draws
 
 
@@ -63,7 +63,7 @@ class Likelihood(nn.Module):
     _error_name = "loss"  # A report calls the mean of `_prediction_errors` so.
 
     def log_prob(self, outputs: Any, y: Any) -> Tensor:
-        """The log-likelihood of each row, (B,), or of each of its parts, (B, ...).
+        """Return the log-likelihood of each row, (B,), or of each of its parts, (B, ...).
 
         Args:
             outputs: What one sampled network returns for B rows: a tensor, a tuple or a mapping.
@@ -72,11 +72,16 @@ class Likelihood(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define log_prob(outputs, y)")
 
     def forward(self, draws: Any, y: Any) -> Tensor:
-        """The negative log-likelihood of draws (S, B, ...), averaged over samples and rows."""
+        """Return the negative log-likelihood of draws (S, B, ...), averaged over samples and
+        rows.
+        """
         return -self._log_probs(draws, y).mean()
 
     def predictive(self, draws: Any, log_weights: Tensor | None = None) -> Any:
-        """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
+        """Return the mixture over the samples.
+
+        They weigh equally unless they have normalised `log_weights` (S,).
+        """
         return Mixture(self._select(draws), self, log_weights)
 
     def _reduce(self, sampled: SampledRows, log_weights: Tensor | None) -> Callable[[], object]:
@@ -90,11 +95,13 @@ class Likelihood(nn.Module):
         return lambda: self.predictive(draws, *weights)
 
     def _select(self, output: Any) -> Any:
-        """The part of a model's output, or of its draws, that this scores."""
+        """Return the part of a model's output, or of its draws, that this scores."""
         return row_outputs(output)
 
     def _targets(self, name: str, y: Any, draws: Any) -> Any:
-        """`y` in the form that `forward` takes, checked against the outputs in some `draws`."""
+        """Return `y` in the form that `forward` takes, checked against the outputs in some
+        `draws`.
+        """
         first = y[0] if isinstance(y, tuple | list) and y else None
         nested = isinstance(y, Mapping) or isinstance(first, Tensor | Mapping)
         nested = nested or (isinstance(y, tuple) and hasattr(first, "__len__"))
@@ -112,7 +119,7 @@ class Likelihood(nn.Module):
         """Refuse a model whose outputs mean something else, given its `draws` on rows of `x`."""
 
     def _log_probs(self, draws: Any, y: Any) -> Tensor:
-        """(S, B)."""
+        """Return the log-likelihoods, with shape (S, B)."""
         draws, rows = map_rows(float32_in_autocast, self._select(draws)), count_rows(y)
         samples, by_sample = range(count_rows(draws)), {t: _samples(t) for t in row_tensors(draws)}
         # A `log_prob` of the user's may change the targets in place.
@@ -155,7 +162,10 @@ class Likelihood(nn.Module):
         return None
 
     def _has_scale_per_output(self) -> bool:
-        """`_row_errors` are then the squared errors (B, outputs), in the targets' units."""
+        """Return whether each output has its own scale.
+
+        `_row_errors` are then the squared errors (B, outputs), in the targets' units.
+        """
         return False
 
     def _log_spread(self) -> Tensor | None:
@@ -195,7 +205,9 @@ class Likelihood(nn.Module):
 
 
 class TensorLikelihood(Likelihood):
-    """One that scores a tensor (B, ..., outputs): the model's "logits", or else its first."""
+    """A likelihood that scores a tensor (B, ..., outputs): the model's "logits", or else its
+    first.
+    """
 
     def _select(self, output: Any) -> Tensor:
         return main_output(output)
@@ -217,7 +229,7 @@ class TensorLikelihood(Likelihood):
         return draws
 
     def _held_out(self, draws: Tensor, y: Any) -> tuple[Tensor, Tensor]:
-        """The checked arguments of `calibrate`."""
+        """Return the checked arguments of `calibrate`."""
         draws = check_finite("draws", at_least_float32(self._checked(draws)))
         y = self._targets("y", y, draws)
         _checks.shape("y", y, "(rows, ...)", (draws.shape[1], *y.shape[1:]))

@@ -26,11 +26,15 @@ from fastsb.nn import (
 )
 
 PROBE_ROWS, _PROBE_OUTPUTS = 9, 16
-_TOLERANCE = 0.02  # of the largest output: above the rounding of another device, or of TF32
+# This share of the largest output is above the rounding of another device, or of TF32.
+_TOLERANCE = 0.02
 
 
 def classes(root: nn.Module) -> dict[str, str]:
-    """Of torch's layers. Any other class may be renamed and remain the same model."""
+    """Return the class names of torch's layers.
+
+    Any other class may be renamed and remain the same model.
+    """
     layers = {name: m for name, m in root.named_modules() if is_from(m, "torch.nn.modules.")}
     return {name: type(m).__name__ for name, m in layers.items() if not _compat.children(m)}
 
@@ -41,14 +45,17 @@ def _is_plain(value: Any, kinds: Any) -> bool:
 
 
 def _spelling(value: Plain) -> str:
-    """The same for 1 and 1.0, and for a list and a tuple."""
+    """Return a value as text that is the same for 1 and 1.0, and for a list and a tuple."""
     if isinstance(value, list):
         return f"({', '.join(map(_spelling, value))})"
     return repr(value).removesuffix(".0") if isinstance(value, float) else repr(value)
 
 
 def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[str, str]:
-    """The plain settings of every module. Text in a user's own is often a path or a run's name."""
+    """Return the plain settings of every module.
+
+    Text in a user's own module is left out, as it is often a path or a run's name.
+    """
     found = {}
     for prefix, module in root.named_modules():
         known = is_from(module, "torch.nn.modules.", "fastsb.")
@@ -65,7 +72,9 @@ def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[s
 
 
 def outputs(model: nn.Module, rows: Inputs) -> list[list[float]]:
-    """Of a plain call in eval(); nothing if the model has no such call that repeats."""
+    """Return the outputs of a plain call in eval(), or nothing if the model has no such call that
+    is repeatable.
+    """
     model = unwrapped(model)
     if needs_num_samples(model):
         return []
@@ -79,7 +88,9 @@ def outputs(model: nn.Module, rows: Inputs) -> list[list[float]]:
 
 
 def same_outputs(saved: list[list[float]], found: list[list[float]]) -> bool:
-    """By the median row, as rounding can change the winner of a block in a few."""
+    """Compare two models' outputs by the median row, since rounding can change the winner of a
+    block in a few rows.
+    """
     if not saved or not found:
         return True
     if [*map(len, saved)] != [*map(len, found)]:

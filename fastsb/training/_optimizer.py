@@ -120,7 +120,7 @@ class LayerwiseOptimizer:
         for group in self._groups:
             groups.setdefault((_backend(group), group[0].param.device), []).append(group)
         self._updates = [kernels.Update(own, self._rule) for (kernels, _), own in groups.items()]
-        # Whether a step never waits for the device.
+        # A step on the device never has to wait for it.
         on_host = any(isinstance(update, reference.Update | cpu.Update) for update in self._updates)
         self.on_device = len(self._updates) == 1 and not on_host
 
@@ -176,7 +176,7 @@ class LayerwiseOptimizer:
 
     @torch.no_grad()
     def step(self, lr: float | Tensor, loss: Tensor) -> None:
-        """Applies the gradients unless `loss` is not finite, and uses them up."""
+        """Apply the gradients unless `loss` is not finite, and then clear them."""
         for param, master in self._masters.items():
             # Other code, such as a return to earlier weights, may have changed the parameter.
             torch.where(master.to(param.dtype) == param, master, param, out=master)
@@ -195,7 +195,9 @@ class LayerwiseOptimizer:
         return self._updates[0] if alone and isinstance(self._updates[0], cpu.Update) else None
 
     def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None] | None:
-        """step(lr) for gradients that stay in the same memory, if the CPU's kernel serves."""
+        """Return step(lr) for gradients that stay in the same memory, or None if the CPU's kernel
+        cannot take the step.
+        """
         if self._masters or len(self._updates) != 1 or not isinstance(self._updates[0], cpu.Update):
             return None
         update = self._updates[0].bind(gradients)
@@ -207,7 +209,10 @@ class LayerwiseOptimizer:
         return step
 
     def tensors(self) -> dict[str, Tensor]:
-        """The state itself, by name: read it to save, and copy into it to resume."""
+        """Return the state's own tensors by name.
+
+        Read them to save it, and copy into them to resume.
+        """
         each = {name: (state.steps, *state.moments) for name, state in self._states.items()}
         state = {f"{name}.{i}": t for name, values in each.items() for i, t in enumerate(values)}
         return state | self._master_names

@@ -46,7 +46,7 @@ class Mixture:
 
     @torch.no_grad()
     def log_prob(self, y: Any) -> Tensor:
-        """(B,): the logarithm of each row's likelihood, averaged over the draws."""
+        """Return the logarithm (B,) of each row's likelihood, averaged over the draws."""
         y = self._likelihood._targets("y", y, self.draws)
         log_probs = self._likelihood._log_probs(self.draws, y)
         return (log_probs + log_shares(self._log_weights, log_probs)).logsumexp(0)

@@ -81,7 +81,10 @@ class _Gaussian(TensorLikelihood):
         raise NotImplementedError
 
     def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> GaussianMixture:
-        """The mixture over the samples, even unless they have normalised `log_weights` (S,)."""
+        """Return the mixture over the samples.
+
+        They weigh equally unless they have normalised `log_weights` (S,).
+        """
         return GaussianMixture(*self._components(self._checked(draws, log_weights)), log_weights)
 
     def _log_margin(self, rows: int) -> float:
@@ -266,7 +269,9 @@ class HeteroscedasticLikelihood(_Gaussian):
         return normal_log_prob((y - means) / scales, scales.log())
 
     def _row_errors(self, draws: Tensor, y: Tensor) -> Tensor:
-        """The CRPS. One row with too small a scale would outweigh all other rows' log losses."""
+        """Return each row's CRPS. With the log loss, one row with too small a scale would outweigh
+        all the others.
+        """
         means, scales = self._means_and_scales(at_least_float32(draws))
         scales = (scales.square().mean(0) + means.var(0, correction=0)).sqrt()
         z = (y - means.mean(0)) / scales

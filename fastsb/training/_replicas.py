@@ -18,7 +18,7 @@ def _leave() -> None:
 
 
 class Replicas:
-    """Alone, every method leaves things as they are."""
+    """The processes that share a run. With only one process, every method does nothing."""
 
     def __init__(self, wanted: bool | None = False, device: torch.device | None = None) -> None:
         self.rank, self.size = 0, 1
@@ -49,7 +49,10 @@ class Replicas:
         return values
 
     def check_same(self, settings: dict[str, Any]) -> None:
-        """Ranks that disagree would wait for each other for ever."""
+        """Raise an error unless all the processes have the same settings.
+
+        Otherwise they would wait for each other for ever.
+        """
         first, *others = self.all_gather(settings)
         for rank, other in enumerate(others, 1):
             for name in sorted(first.keys() | other.keys()):
@@ -71,7 +74,9 @@ class Replicas:
     def average(
         self, loss: Tensor, rows: int, parameters: list[Tensor], model: nn.Module
     ) -> Tensor:
-        """Replaces the gradients by their mean over all processes' rows, and returns the loss's."""
+        """Replace the gradients by their mean over all the processes' rows, and return the mean
+        loss.
+        """
         if self.size == 1:
             return loss
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]

@@ -264,7 +264,10 @@ class Run:
         return [self.annealing.kl_weight(done) / self.rows for done in progress]
 
     def as_it_would_end(self) -> AbstractContextManager[None]:
-        """To validate the model in, and to copy it if it is the best."""
+        """Give the model, within the block, the depth that it would have if the run ended now.
+
+        It is validated and copied in that state.
+        """
         return self.course.as_if_ended() if self.course and self.course.searching else nullcontext()
 
     def mean_loss(self) -> float:
@@ -275,7 +278,7 @@ class Run:
         return loss
 
     def record(self, validation_loss: float | None) -> None:
-        """Ends an epoch."""
+        """Record the losses at the end of an epoch."""
         loss = self.mean_loss()
         if validation_loss is not None:
             if math.isnan(validation_loss):
@@ -299,7 +302,9 @@ class Run:
         return len(self.history.loss) >= self.settings.epochs
 
     def check_weights(self) -> None:
-        """A step with a finite loss can still leave weights that are not."""
+        """Raise an error if a weight is not finite, which can happen even after a step with a
+        finite loss.
+        """
         for name, value in self.modules.named_parameters():
             if not bool(value.isfinite().all()):
                 raise self._diverged(f"{name} is no longer finite")
@@ -321,7 +326,7 @@ class Run:
         return {name: t for name, t in state.items() if not is_temperature(name)}
 
     def synchronise(self, data: str) -> None:
-        """Checks that the processes run one job, and starts all from the state of the first."""
+        """Check that the processes run one job, and start all from the state of the first."""
         tensors, replicas = self.tensors(), self.replicas
         replicas.check_same({**asdict(self.settings), "data": data, **shapes_and_dtypes(tensors)})
         shared = self.seed, self.history, self.progress

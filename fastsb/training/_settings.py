@@ -47,12 +47,14 @@ class Settings:
             self.temperature = _checks.positive_pair("temperature", self.temperature)
 
     def stored(self) -> dict[str, Any]:
-        """As a checkpoint holds them: an optional one that is not in use is left out."""
+        """Return the settings as a checkpoint holds them, without the optional ones that are not in
+        use.
+        """
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
         return {k: v for k, v in values.items() if k not in _OPTIONAL or v != getattr(Settings, k)}
 
     def learning_rate(self, progress: float) -> float:
-        """`progress` is the share of the steps that are done."""
+        """Return the learning rate once the share `progress` of the steps is done."""
         if self.schedule == "constant":
             return self.lr
         return self.lr * (1 + math.cos(math.pi * progress)) / 2

@@ -373,7 +373,10 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def array_identity(pair: Pair, draws: Any) -> list[Tensor]:
-    """Targets count in the dtype of the model's outputs, as they have in every checkpoint."""
+    """Return the tensors by which a checkpoint knows the data.
+
+    Targets are in the dtype of the model's outputs, as in every earlier checkpoint.
+    """
     dtype = row_tensors(draws)[0].dtype
     targets = (y.to(dtype) if y.is_floating_point() else y for y in row_tensors(pair[1]))
     lists = (torch.from_numpy(hash_items(items)) for part in pair for items in row_lists(part))

@@ -13,11 +13,14 @@ from fastsb.training._fit import fit
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._run import History
 
-_LONGEST_NAME = 255  # bytes
+_LONGEST_NAME = 255  # File systems limit a name to this many bytes.
 
 
 def _ungated(checkpoint: Path) -> Path:
-    """A name too long for the suffix gives way to its hash."""
+    """Return the path of the first stage's checkpoint.
+
+    A name that is too long for the suffix is replaced by its hash.
+    """
     name = os.fsencode(checkpoint.name)
     if len(name) + len(".ungated") <= _LONGEST_NAME:
         return Path(f"{checkpoint}.ungated")
@@ -59,7 +62,7 @@ def fit_in_two_stages(
 
     def stage(*, gates: bool, **own: Any) -> History:
         set_gates(model, gates)
-        for module, training in modes.items():  # the first stage leaves all in eval()
+        for module, training in modes.items():  # The first stage has left everything in eval().
             module.training = training
         return fit(model, likelihood, x, y, **own, **options)
 

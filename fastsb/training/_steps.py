@@ -25,7 +25,7 @@ from fastsb.training._row_hashes import Pair
 from fastsb.training._seeding import Generators
 
 Scalar = float | Tensor  # A GPU keeps its values as tensors, so that nothing waits for it.
-# From x, y and the KL's weight to the differentiable loss and its KL term.
+# It maps x, y and the KL's weight to the differentiable loss and its KL term.
 Elbo = Callable[[Inputs, Inputs, Scalar], tuple[Tensor, Tensor]]
 
 
@@ -237,6 +237,9 @@ class SmallBatchStep(GeneralStep):
             return super().take_one(x, y, lr, kl_weight)
 
     def _weighted(self, loss: Tensor, x: Inputs) -> Tensor:
-        """Its rows weigh no more than any others. `Replicas.average` sees to that by itself."""
+        """Scale the loss so that these rows weigh no more than others.
+
+        With several processes, `Replicas.average` does that itself.
+        """
         parts = self._parts
         return loss if parts.replicas.size > 1 else loss * (count_rows(x) / parts.typical_rows)

@@ -7,8 +7,8 @@ from fastsb.experiments.findings._content import Outcome, Results, Runs
 from fastsb.experiments.findings._statistics import NO_RESULTS, ONE_SEED, all_hold, column, no_worse
 from fastsb.experiments.studies.fitting import LONGER
 
-Group = dict[str, Runs]  # by setting
-Groups = dict[str, Group]  # by data set or network
+Group = dict[str, Runs]  # The keys are settings.
+Groups = dict[str, Group]  # The keys are data sets or networks.
 
 TITLES = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "svhn": "SVHN", "cifar10": "CIFAR-10"}
 _ERROR_GAIN, _SIZE_GAIN = 0.005, 1 / 3
@@ -23,7 +23,7 @@ def grouped(results: Results) -> dict[str, Group]:
 
 
 def derived(group: Group, key: str, value: Callable[[dict], float]) -> Group:
-    """A copy in which each run also has `key`."""
+    """Return a copy in which each run also has `key`."""
     return {
         setting: {seed: run | {key: value(run)} for seed, run in runs.items()}
         for setting, runs in group.items()
@@ -31,7 +31,10 @@ def derived(group: Group, key: str, value: Callable[[dict], float]) -> Group:
 
 
 def doubling(group: Group, probe: str) -> tuple[bool, str]:
-    """Whether the group is undertrained, by what twice the epochs do for the method `probe`."""
+    """Return whether the group is undertrained, and a note.
+
+    It is judged by what twice the epochs do for the method `probe`.
+    """
     if LONGER not in group:
         return False, ""
     seed, longer = next(iter(group[LONGER].items()), (0, None))
@@ -47,7 +50,9 @@ def doubling(group: Group, probe: str) -> tuple[bool, str]:
 
 
 def check_training(results: Results, probe: str) -> tuple[Groups, Groups, dict[str, str]]:
-    """The groups without their longer runs, those that are trained enough, and a note on each."""
+    """Return the groups without their longer runs, those that are trained enough, and a note on
+    each.
+    """
     groups, trained, notes = grouped(results), Groups(), {}
     for name, group in groups.items():
         undertrained, notes[name] = doubling(group, probe)
@@ -57,12 +62,15 @@ def check_training(results: Results, probe: str) -> tuple[Groups, Groups, dict[s
 
 
 def unranked(name: str, notes: dict[str, str]) -> Outcome:
-    """Of a group that `check_training` did not find trained enough, or did not find."""
+    """Return the outcome for a group that is undertrained or has no results."""
     return Outcome(None, notes[name], "undertrained") if name in notes else NO_RESULTS
 
 
 def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
-    """Whether `ours` is no worse than any rival in any of `scores`, which names each key."""
+    """Judge whether `ours` is no worse than any rival in any score.
+
+    `scores` maps each key to its name.
+    """
     if len(ours) < 2:
         return ONE_SEED
     cases: list[bool | None] = []
@@ -86,7 +94,7 @@ def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
 
 
 def together(outcomes: Iterable[tuple[str, Outcome]]) -> Outcome:
-    """One verdict from those of several named groups."""
+    """Join the verdicts of several named groups into one."""
     if not (outcomes := [*outcomes]):
         return NO_RESULTS
     evidence = " ".join(f"{TITLES.get(name, name)}: {each.evidence}" for name, each in outcomes)

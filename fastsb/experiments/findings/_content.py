@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-DEFAULTS = "fastsb's defaults"  # the name of their rows
-Runs = dict[int, dict[str, Any]]  # the results of jobs that differ in their seed alone, by seed
-Results = dict[str, Runs]  # by the jobs' label, in the study's order
+DEFAULTS = "fastsb's defaults"  # This labels the rows of fastsb's default training.
+# This maps each seed to its result, for jobs that differ only in their seed.
+Runs = dict[int, dict[str, Any]]
+Results = dict[str, Runs]  # The keys are the jobs' labels, in the study's order.
 
 
 def first(runs: Runs) -> dict[str, Any]:
@@ -23,7 +24,7 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
     def add(self, *cells: str) -> None:
-        """A row, which may leave its last cells out."""
+        """Append a row. Cells that are left out at its end stay empty."""
         self.rows.append([*cells, *[""] * (len(self.header) - len(cells))])
 
 
@@ -33,7 +34,10 @@ class Plot(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`holds` is None if the results cannot say. `number` is the evidence in a few words."""
+    """The verdict on one claim.
+
+    `holds` is None if the results cannot decide, and `number` gives the evidence in a few words.
+    """
 
     holds: bool | None
     evidence: str

@@ -41,7 +41,10 @@ def grows(series: Results) -> Outcome:
 
 
 def draw_structures(bars: list[Axes], grids: list[Axes], shown: dict[str, Any]) -> None:
-    """`shown` has, for each label, the result of seed 0, or None if that job did not finish."""
+    """Draw the keep rates and a sampled structure.
+
+    `shown` maps each label to the result of seed 0, or to None if that job did not finish.
+    """
     layers = 2 + max((round(run["depth"]) for run in shown.values() if run), default=0)
     for top, below, (label, run) in zip(bars, grids, shown.items(), strict=True):
         top.set_title(f"{label}: depth {run['depth']:.2g}" if run else f"{label}: not finished")

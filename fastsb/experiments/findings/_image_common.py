@@ -45,14 +45,14 @@ def _variant(name: str, setting: str, runs: Runs) -> list[str]:
 
 
 def variants(groups: dict[str, Group], caption: str) -> Table:
-    """Of the adaptive method."""
+    """Return a table of the adaptive method's results under each setting."""
     rows = [_variant(name, *each) for name, group in groups.items() for each in group.items()]
     header = ["Set", "Setting", "Seeds", *SCORES, "Depth", "Live maps", "Epoch, s", "Prediction, s"]
     return Table(caption, header, rows)
 
 
 def add_defaults(tables: dict[str, Table], results: Results, defaults: Results) -> None:
-    """To a study's one table of `variants`."""
+    """Add the rows of fastsb's defaults to a study's table of `variants`."""
     (table,) = tables.values()
     for name, runs in defaults.items():
         table.add(*_variant(name, DEFAULTS, runs))

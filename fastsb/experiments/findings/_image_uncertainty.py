@@ -54,7 +54,7 @@ def _rejects(group: Group) -> Outcome:
 
 
 def outcomes(groups: dict[str, Group]) -> list[Outcome]:
-    """Of the groups that are measured and trained enough."""
+    """Judge the claims, given the groups that have an AUROC and are not undertrained."""
     digits, colour = [NO_RESULTS], [NO_RESULTS] * 2
     if group := groups.get("mnist"):
         group = derived(group, "missed", lambda run: 1 - run["auroc"])

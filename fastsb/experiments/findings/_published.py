@@ -13,7 +13,7 @@ NAMES = {
     "ensemble": "Ensemble",
 }
 
-# Tables 7 and 8. A row has a "mean/deviation" for each of METHODS, in their order.
+# These are Tables 7 and 8. A row has a "mean/deviation" for each of METHODS, in their order.
 _LOG_LIKELIHOOD = """
 boston   -2.36/0.22 -2.88/1.03 -2.82/0.01 -3.21/0.06 -2.62/0.43 -3.26/0.07 -2.60/0.35 -2.41/0.25
 concrete -2.95/0.06 -3.05/0.31 -3.84/0.01 -3.78/0.01 -3.78/0.23 -3.38/0.04 -3.01/0.21 -3.06/0.18
@@ -48,11 +48,11 @@ def _parse(text: str) -> dict[tuple[str, str], tuple[float, ...]]:
     }
 
 
-# By score, then by (set, method). The set "rank" is the mean rank.
+# The keys are the score, and then (set, method). The set "rank" holds the mean rank.
 PUBLISHED = {"log_likelihood": _parse(_LOG_LIKELIHOOD), "rmse": _parse(_RMSE)}
 
-# Table 5, by (set, method): the seconds for an epoch, and to predict the test images.
-_COSTS = {  # MNIST's pair, then CIFAR-10's
+# Table 5 gives the seconds for an epoch, and those to predict the test images.
+_COSTS = {  # Each method has a pair for MNIST and one for CIFAR-10.
     "adaptive": ((18.314, 1.016), (27.232, 1.016)),
     "mc_dropout": ((10.128, 0.469), (16.717, 1.133)),
     "concrete_dropout": ((14.325, 0.938), (15.423, 1.25)),
@@ -61,7 +61,7 @@ _COSTS = {  # MNIST's pair, then CIFAR-10's
     "dun": ((14.978, 0.820), (12.142, 0.938)),
     "ensemble": ((50.642, 5.01), (83.583, 8.281)),
 }
-# Table 6, likewise: the AUROC's mean and deviation.
+# Table 6 gives the AUROC's mean and deviation, in the same layout.
 _AUROC = {
     "adaptive": ((0.968, 0.028), (0.869, 0.014)),
     "mc_dropout": ((0.956, 0.015), (0.899, 0.004)),
@@ -74,8 +74,8 @@ _SETS = [*enumerate(("mnist", "cifar10"))]
 COSTS = {(name, m): pairs[i] for m, pairs in _COSTS.items() for i, name in _SETS}
 AUROC = {(name, m): pairs[i] for m, pairs in _AUROC.items() for i, name in _SETS}
 
-# Table 1 of Panousis et al.: error and r_W in %, and bits of precision. BC-GNJ's row has 16 entries
-# for the 15 layers there too.
+# Table 1 of Panousis et al. gives the error and r_W in %, and bits of precision. BC-GNJ's row has
+# 16 entries for the 15 layers there too.
 VGG = {
     "sb_lwta_2": (8.5, 5.18, "10/10/7/10/7/5/6/5/7/7/6/6/9/14/10"),
     "vibnet": (8.8, 5.3, "23 in every layer"),

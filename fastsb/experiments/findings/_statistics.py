@@ -35,7 +35,9 @@ def part(runs: Runs, key: str) -> Runs:
 
 
 def spread(values: Iterable[float], places: int | None = None) -> str:
-    """By default with three significant digits of the mean."""
+    """Format a mean and its standard deviation, by default to three significant digits of
+    the mean.
+    """
     values = np.array([*values], dtype=float)
     mean = values.mean()
     if places is None:
@@ -53,12 +55,12 @@ def percent(runs: Runs, key: str, places: int = 2) -> str:
 
 
 def paired(a: Runs, b: Runs, key: str) -> np.ndarray:
-    """a - b on the seeds that both have."""
+    """Return the differences a - b for the seeds that both have."""
     return np.array([a[seed][key] - b[seed][key] for seed in a if seed in b], dtype=float)
 
 
 def margin(differences: np.ndarray) -> float:
-    """Half the width of the 95% interval of their mean."""
+    """Return half the width of the 95% interval of their mean."""
     if len(differences) < 2:
         return math.inf
     return float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
@@ -105,7 +107,9 @@ def in_every_setting(outcomes: Iterable[Outcome], setting: str) -> Outcome:
 
 
 def more_likely(a: Runs, b: Runs) -> bool | None:
-    """Whether `a` has the higher log-likelihood. None if noise could hide a gain that matters."""
+    """Return whether `a` has the higher log-likelihood, or None if noise could hide a gain that
+    matters.
+    """
     if clearly_above(a, b, "log_likelihood"):
         return True
     gains = paired(a, b, "log_likelihood")
@@ -121,7 +125,7 @@ def largest(changes: Iterable[float]) -> str:
 
 
 def _relative(runs: Runs, default: Runs, key: str) -> tuple[float, float]:
-    """The change in a mean score and its margin, as shares of the default's."""
+    """Return the change in a mean score and its margin, as shares of the default's."""
     differences, base = paired(runs, default, key), column(default, key).mean() or math.ulp(1)
     if len(differences) < 2:
         return math.nan, math.nan
@@ -135,27 +139,37 @@ def _negligible(change: float, noise: float) -> bool | None:
 
 
 def change_in(runs: Runs, default: Runs, key: str) -> tuple[float, bool | None]:
-    """The change in a mean score as a share of the default's, and whether that is no difference:
-    None if the noise could hide a large change, or explain one."""
+    """Return the relative change in a mean score, and whether it is negligible.
+
+    The second is None if noise could hide a large change, or explain one.
+    """
     change, noise = _relative(runs, default, key)
     return change, _negligible(abs(change), noise)
 
 
 def no_worse(ours: Runs, theirs: Runs, key: str) -> bool | None:
-    """For a score that is better nearer to zero. None if the noise could hide a large shortfall,
-    or explain one."""
+    """Return whether our score is no worse, where nearer to zero is better.
+
+    It is None if noise could hide a large shortfall, or explain one.
+    """
     return _negligible(*_relative(ours, theirs, key))
 
 
 def exceeds(a: Runs, b: Runs, key: str) -> bool | None:
-    """For a positive quantity. None unless `a` is clearly above, or surely not 10% above."""
+    """Return whether a positive quantity is clearly higher in `a`.
+
+    It is False only if `a` is surely not 10% higher, and otherwise None.
+    """
     if clearly_above(a, b, key):
         return True
     return False if no_worse(a, b, key) else None
 
 
 def all_hold(parts: list[bool | None]) -> tuple[bool | None, str]:
-    """One failure decides; otherwise one that cannot be told leaves the whole open."""
+    """Join several verdicts, and count them.
+
+    One failure decides, and otherwise one open case leaves the whole open.
+    """
     same, differ, noisy = (parts.count(value) for value in (True, False, None))
     counts = f"Cases within 10%: {same}; that differ: {differ}; too noisy to tell: {noisy}."
     return False if differ else None if noisy else True, counts

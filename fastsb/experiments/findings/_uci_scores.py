@@ -12,11 +12,13 @@ from fastsb.models import METHODS
 
 # The paper follows DUN, which scores the Gaussian with the mixture's mean and variance.
 LIKELIHOOD = "gaussian_log_likelihood"
-Sets = dict[str, dict[str, Runs]]  # by set, then method
+Sets = dict[str, dict[str, Runs]]  # The keys are the set, and then the method.
 
 
-FITTED = "fitted_noise"  # scores with the noise scale of validation rows; early results lack them
-# By table: its score, whether that has the fitted noise scale, and the caption.
+# This key holds the scores under a noise scale fitted on validation rows. Results of the first
+# release lack it.
+FITTED = "fitted_noise"
+# Each table has a score, a flag for the fitted noise scale, and a caption.
 _TABLES = {
     "uci-log-likelihood": (
         LIKELIHOOD,
@@ -37,7 +39,7 @@ _TABLES = {
 
 
 def shared_splits(results: Results) -> Sets:
-    """Each set that has splits on which every method finished, with those splits alone."""
+    """Return each set's results on the splits that every method has finished."""
     sets = {}
     for name in dict.fromkeys(label.split(",")[0] for label in results):
         runs = {method: results.get(f"{name}, {method}", {}) for method in METHODS}
@@ -51,7 +53,7 @@ def _with_fitted_scores(runs: Runs) -> Runs:
 
 
 def with_fitted_noise(sets: Sets) -> Sets:
-    """Of the sets whose runs all have such scores."""
+    """Return the scores under the fitted noise scale, for the sets whose runs all have them."""
     return {
         name: {method: _with_fitted_scores(runs) for method, runs in methods.items()}
         for name, methods in sets.items()
@@ -69,7 +71,7 @@ def as_published(key: str, name: str, method: str) -> str:
 
 
 def ranks(sets: Sets, key: str) -> np.ndarray:
-    """(sets, methods), by the mean score; 1 is the best."""
+    """Return the ranks (sets, methods) of the mean scores, where 1 is the best."""
     means = np.array([[column(runs, key).mean() for runs in s.values()] for s in sets.values()])
     return stats.rankdata(means if key == "rmse" else -means, axis=1)
 
@@ -102,7 +104,7 @@ def comparisons(sets: Sets) -> dict[str, Table]:
 
 
 def add_defaults(tables: dict[str, Table], sets: Sets, defaults: Results) -> None:
-    """As a last column, on the splits that the other methods share."""
+    """Add fastsb's defaults as a last column, on the splits that the other methods share."""
     by_row = {
         f"{name.capitalize()} ({len(splits)})": {split: runs[split] for split in splits}
         for name, runs in defaults.items()

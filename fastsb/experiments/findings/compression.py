@@ -32,7 +32,8 @@ from fastsb.experiments.findings._statistics import (
 from fastsb.experiments.studies import PUBLISHED_SCALE
 from fastsb.experiments.studies.compression import SCALES
 
-GROUPED, SUFFICIENT = True, "sb_lwta_2"  # Table 1's own row need not wait for the baselines
+# SB-LWTA's row of Table 1 can be judged before the baselines have run.
+GROUPED, SUFFICIENT = True, "sb_lwta_2"
 TITLE = "Compression"
 ABOUT = (
     "The experiments of Panousis, Chatzis and Theodoridis (2019). Every method trains for the same "

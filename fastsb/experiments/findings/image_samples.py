@@ -54,7 +54,7 @@ def _figure(groups: dict[str, Group]) -> Figure:
         axes = figure.add_subplot(1, len(groups), i + 1)
         for setting, runs in group.items():
             curves = [run["validation_losses"] for run in runs.values()]
-            losses = np.array([*zip(*curves, strict=False)])  # runs may stop early
+            losses = np.array([*zip(*curves, strict=False)])  # Runs may stop early.
             epochs = 1 + np.arange(len(losses))
             axes.plot(epochs, losses.mean(1), ".-", label=setting)
             axes.fill_between(epochs, losses.min(1), losses.max(1), alpha=0.15, lw=0)

@@ -44,7 +44,7 @@ def departures(preset: str) -> list[str]:
 
 
 def _winners(runs: Runs) -> Runs:
-    """Each at the cost of its whole grid."""
+    """Return each split's best grid cell, with the seconds of its whole grid."""
     return {
         split: max(run["grid"], key=lambda entry: entry["held_out"])
         | {"seconds": sum(entry["seconds"] for entry in run["grid"])}
@@ -53,7 +53,9 @@ def _winners(runs: Runs) -> Runs:
 
 
 def _medians(runs: Runs) -> Runs:
-    """What a guess at the depth and rate would typically get."""
+    """Return the grid's median scores, which a guess at the depth and the rate would
+    typically get.
+    """
     keys = "log_likelihood", "rmse", "depth", "seconds"
     return {
         split: {key: np.median([entry[key] for entry in run["grid"]]) for key in keys}

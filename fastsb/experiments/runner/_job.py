@@ -28,7 +28,8 @@ _DIGITS = 6
 
 def versions() -> dict[str, str]:
     found = {"fastsb": fastsb.__version__, "python": platform.python_version()}
-    found["torch"] = str(torch.__version__)  # its metadata may leave out the build, as "+cu130"
+    # The package's metadata may leave out the build, such as "+cu130".
+    found["torch"] = str(torch.__version__)
     for name in ("numpy", "optuna"):
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
@@ -36,7 +37,10 @@ def versions() -> dict[str, str]:
 
 
 def _processor() -> str:
-    """A virtual machine may hide the product's name, which its family and model still give away."""
+    """Return the processor's name, family and model.
+
+    A virtual machine may hide the name, but not the other two.
+    """
     with suppress(OSError, KeyError):
         text = Path("/proc/cpuinfo").read_text()
         fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", text, re.MULTILINE))
@@ -61,24 +65,28 @@ def _digest(value: Any) -> str:
 
 
 def _as_stored(value: Any) -> Any:
-    """What reading `value` back will give, so that a resumed job sees what a fresh one does."""
+    """Return `value` as it will be read back, so that a resumed job sees the same numbers as a
+    fresh one.
+    """
     text = json.dumps(value, allow_nan=False)
     return json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))
 
 
 class JobState:
-    """Where a job runs, and the steps of it that are done."""
+    """A job's device and working folder, which keeps the steps that are done."""
 
     def __init__(self, folder: Path, device: str) -> None:
         self.folder, self.device = folder, device
         self._saved_seconds = 0.0
 
     def clock(self) -> float:
-        """Wall time, which also advances by what each reused step once took."""
+        """Return the wall time, plus the time that the reused steps took when they ran."""
         return time.perf_counter() + self._saved_seconds
 
     def checkpoint(self, key: Any) -> Path | None:
-        """Where a long fit may keep its state; None on a worker that cannot write the folder."""
+        """Return the path for a long fit's checkpoint, or None if this worker cannot write the
+        folder.
+        """
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             if os.access(self.folder, os.W_OK):
@@ -86,7 +94,9 @@ class JobState:
         return None
 
     def once(self, key: Any, step: Callable[[], Any]) -> Any:
-        """The JSON value of `step()`, from an earlier attempt at this job if there was one."""
+        """Return the JSON value of `step()`, reusing that of an earlier attempt at this job if
+        there is one.
+        """
         path = self.folder / f"{_digest(key)}.json"
         with suppress(OSError, ValueError, TypeError):
             value, seconds = json.loads(path.read_bytes())
@@ -94,18 +104,19 @@ class JobState:
             return value
         start = self.clock()
         value = _as_stored(step())
-        with suppress(OSError):  # a cluster's worker may not see the study's folder
+        with suppress(OSError):  # A cluster's worker may not see the study's folder.
             write_atomically(path, json.dumps([value, self.clock() - start]).encode())
         return value
 
 
 @dataclass(frozen=True)
 class Job:
-    """`task(settings, seed, workspace)` returns a dict for JSON.
+    """One unit of a study's work. `task(settings, seed, workspace)` returns a dict for JSON.
 
-    `kind`, `settings` and `seed` identify the result, so the settings hold all that decides it.
-    The rest is for people. A job of a `follow_up` repeats its study with one thing changed. One
-    with `defaults` has fastsb's own training in place of the paper's, and decides no verdict.
+    `kind`, `settings` and `seed` identify the result, so the settings must hold everything that
+    decides it. The other fields only label it. A job of a `follow_up` repeats its study with one
+    change. A job with `defaults` uses fastsb's own training in place of the paper's, and decides no
+    verdict.
     """
 
     kind: str
@@ -130,9 +141,9 @@ def failure(error: BaseException) -> dict[str, Any]:
 
 
 def execute(job: Job, work: Path, device: str) -> dict[str, Any]:
-    """The result with its provenance, or the error. A job has one thread: cores take jobs.
+    """Run a job on one thread, and return its result and provenance, or its error.
 
-    It seeds torch's generator, so a process must run one at a time.
+    It seeds torch's generator, so a process must run only one job at a time.
     """
     workspace = JobState(work / job.name, device)
 

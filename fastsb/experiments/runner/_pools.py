@@ -19,7 +19,8 @@ from fastsb._files import write_atomically
 from fastsb.experiments.runner._job import Job, execute, failure
 
 Outcomes = Generator[tuple[Job, dict[str, Any]], None, None]
-Pool = Callable[[list[Job], Path, str], Outcomes]  # of the jobs, their work folder and the device
+# The arguments are the jobs, their work folder and the device.
+Pool = Callable[[list[Job], Path, str], Outcomes]
 
 
 @contextmanager
@@ -59,18 +60,22 @@ def _outcome(fetch: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str,
 
 
 def _end_with_the_study() -> None:
-    """A worker that is in a job would not notice that the study was killed."""
+    """Make this worker exit when its parent does. In the middle of a job it would not notice."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
-    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which that exit would leak
+    # tqdm's own lock is a semaphore, which a sudden exit would leak.
+    tqdm.set_lock(threading.RLock())
     threading.Thread(target=watch, daemon=True).start()
 
 
 def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
-    """After `time_limit` seconds it stops the jobs that are running, and yields no more."""
+    """Return a pool of local processes.
+
+    After `time_limit` seconds it stops the running jobs, and yields no more.
+    """
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
         context: Any = multiprocessing.get_context("spawn")
@@ -90,7 +95,7 @@ def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
 
 
 def _add_executor(dask_worker: Any) -> None:
-    """With one thread, however many the worker has."""
+    """Give the worker an executor with one thread, however many it has for other tasks."""
     dask_worker.executors.setdefault("fastsb", ThreadPoolExecutor(1))
 
 

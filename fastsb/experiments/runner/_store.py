@@ -45,7 +45,11 @@ def _line(record: Record) -> bytes:
 
 
 class Store:
-    """`records` and `failures` are by job name. The summary alone is enough to resume or report."""
+    """A study's results on disk.
+
+    `records` and `failures` are keyed by the job's name. The summary alone is enough to resume or
+    to report.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.summary = folder.resolve(), folder / "summary.jsonl"
@@ -59,7 +63,7 @@ class Store:
         }
 
     def pending(self, jobs: Iterable[Job]) -> list[Job]:
-        """Studies may share a job, which then runs once."""
+        """Return the jobs without a result. A job that several studies share is listed once."""
         return [*{job.name: job for job in jobs if job.name not in self.records}.values()]
 
     def _keep(self, job: Job, outcome: dict[str, Any]) -> None:
@@ -80,7 +84,7 @@ class Store:
     def run(
         self, jobs: Iterable[Job], pool: Pool, device: str, on_end: Callable[[Job], object]
     ) -> None:
-        """Runs the jobs that have no result, and keeps each outcome as soon as it arrives."""
+        """Run the jobs that have no result, and keep each outcome as soon as it arrives."""
         if pending := self.pending(jobs):
             with closing(pool(pending, self.folder / "work", device)) as outcomes:
                 for job, outcome in outcomes:

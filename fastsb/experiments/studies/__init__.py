@@ -2,10 +2,12 @@
 
 # Stored results are found by their jobs' settings, so a preset may gain jobs and never lose one.
 PRESETS = ("quick", "cpu", "long", "gpu", "paper")
-GPU_STUDIES = ("compression", "images")  # all that the gpu preset has, the more decisive first
+# The gpu preset has only these, with the more decisive one first.
+GPU_STUDIES = ("compression", "images")
 PUBLISHED_SCALE = ("gpu", "paper")
-WITH_DEFAULTS = ("long", "gpu", "paper")  # whose tables also have fastsb's default training
-STUDIES = {  # by name, so that listing them imports nothing
+# The tables of these presets also show fastsb's default training.
+WITH_DEFAULTS = ("long", "gpu", "paper")
+STUDIES = {  # The functions are given by name, so that listing the studies imports nothing.
     **{
         name: f"synthetic:{name}_jobs" for name in ("periodic", "sensitivity", "spirals", "samples")
     },

@@ -9,10 +9,12 @@ from fastsb import datasets
 from fastsb.datasets import Split, load_uci
 from fastsb.experiments.studies.fitting import TrainingSet
 
-# scikit-learn's digits, enlarged to the shapes of MNIST and of CIFAR-10, and upside down.
+# These are scikit-learn's digits, enlarged to the shapes of MNIST and of CIFAR-10, and turned
+# upside down.
 DIGITS, COLOUR_DIGITS, TURNED_DIGITS = "digits", "colour_digits", "turned_digits"
 _TRAINING_DIGITS, _TEST_DIGITS = 22, 10
-# Efron, Hastie, Johnstone and Tibshirani's diabetes data come with scikit-learn: no download.
+# Efron, Hastie, Johnstone and Tibshirani's diabetes data come with scikit-learn, and need no
+# download.
 OFFLINE = "diabetes"
 
 
@@ -27,14 +29,17 @@ def _digits(name: str) -> Split:
 
 
 def load_images(name: str) -> Split:
-    """uint8 images (N, C, H, W)."""
+    """Return a split whose images are uint8 (N, C, H, W)."""
     if name in (DIGITS, COLOUR_DIGITS, TURNED_DIGITS):
         return _digits(name)
     return getattr(datasets, f"load_{name}")()
 
 
 class ImageSet(TrainingSet):
-    """Pixels from 0 to 255, with each channel standardised, or else brought into [0, 1]."""
+    """Training images with pixels from 0 to 255.
+
+    Each channel is standardised, or else scaled to [0, 1].
+    """
 
     def __init__(self, x: np.ndarray, y: np.ndarray, device: str, standardise: bool) -> None:
         self.device, self.classes, self.centre, self.scale = device, int(y.max()) + 1, 0.0, 1.0

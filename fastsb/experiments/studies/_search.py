@@ -6,9 +6,11 @@ from typing import Any
 
 from fastsb import _checks
 
-# name -> {"low", "high", "log", "default"}, integers if the default is one; or "choices" for them
+# Each name maps to "low", "high", "log" and "default", or to "choices" and "default". The values
+# are integers if the default is one.
 Space = dict[str, dict[str, Any]]
-# From values and a budget of epochs to the validation loss (None if it diverged) and best epoch.
+# An objective takes the values and a budget of epochs. It returns the validation loss, which is
+# None after a divergence, and the best epoch.
 Objective = Callable[[dict[str, Any], int], tuple[float | None, int]]
 
 _ETA = 3
@@ -19,7 +21,7 @@ def between(low: float, high: float, default: float, log: bool = True) -> dict[s
 
 
 def budgets(least: int, most: int) -> list[int]:
-    """Up to `most`, each a third of the next."""
+    """Return the budgets of epochs up to `most`, each a third of the next."""
     count = 1 + int(math.log(most / least, _ETA) + 1e-9)
     return [most // _ETA**i for i in reversed(range(count))]
 
@@ -34,7 +36,7 @@ def _suggest(trial: Any, name: str, span: dict[str, Any]) -> Any:
 def search(
     objective: Objective, space: Space, rungs: list[int], trials: int, pruner: str, seed: int
 ) -> dict[str, Any]:
-    """The best values and epoch at any budget. The first trial has the defaults.
+    """Return the best values and epoch at any budget. The first trial has the defaults.
 
     As in BOHB, a trial that survives a budget trains afresh at the next. The search is a function
     of its seed and its scores, so an objective that remembers its scores makes it resumable.
@@ -43,7 +45,7 @@ def search(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     if pruner == "hyperband":
         judge = optuna.pruners.HyperbandPruner(rungs[0], rungs[-1], _ETA)
-    else:  # Hyperband's thriftiest bracket
+    else:  # This is Hyperband's cheapest bracket.
         judge = optuna.pruners.SuccessiveHalvingPruner(rungs[0], _ETA)
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, trials // 2))
     study = optuna.create_study(sampler=sampler, pruner=judge, study_name=f"seed {seed}")

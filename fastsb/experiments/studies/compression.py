@@ -30,21 +30,24 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 UNIT_GATES = "unit_gates"  # This is fastsb's addition to SB-LWTA-2, and no part of the paper.
 _MODELS = METHODS | {UNIT_GATES: {"competitors": 2, "unit_gates": True}}
-# Table 1's own row, then the rows that it is set against, and last what it does not have.
+# SB-LWTA's row of Table 1 comes first, then its baselines, and last the methods that the table
+# lacks.
 _MOST_DECISIVE_FIRST = "sb_lwta_2", "vibnet", "bc_gnj", "bc_ghs", "sb_relu", "sb_lwta_4"
-BUDGET = 0.002  # of validation error, that pruning may cost and that a smaller model may give up
-_MARGIN = 4  # pixels, of a random crop
+# Pruning may add this much validation error, and so may the choice of a smaller model.
+BUDGET = 0.002
+_MARGIN = 4  # A random crop moves by up to this many pixels.
 
 
 class _Plan(NamedTuple):
     data: str
     seeds: int
-    epochs: tuple[int, int]  # of training, and of fine-tuning
+    epochs: tuple[int, int]  # These are the epochs of training and of fine-tuning.
     batch: int
-    factors: tuple[float, ...] = (1.0,)  # each multiplies the method's weight on its KL
+    factors: tuple[float, ...] = (1.0,)  # Each factor multiplies the method's weight on its KL.
 
 
-_GRID = 0.5, 1.0, 2.0, 5.0, 10.0  # reaches a weight of 1, the plain bound, for SB-LWTA and BC
+# The grid reaches a weight of 1, the plain bound, for SB-LWTA and BC.
+_GRID = 0.5, 1.0, 2.0, 5.0, 10.0
 _CPU = {
     "LeNet300": _Plan("mnist", seeds=2, epochs=(30, 10), batch=250, factors=(1.0, 2.0)),
     "LeNet5": _Plan("mnist", seeds=2, epochs=(12, 3), batch=125),
@@ -77,7 +80,7 @@ _KL_WEIGHTS = dict.fromkeys(_MODELS, 0.2) | {"vibnet": 20.0, "bc_gnj": 0.1, "bc_
 
 
 class _Jitter(nn.Module):
-    """The flips and crops of Zagoruyko and Komodakis (2016), in training."""
+    """Applies the flips and crops of Zagoruyko and Komodakis (2016) in training."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
@@ -105,14 +108,16 @@ def _train(
     loop: Any = fit_in_two_stages if isinstance(options["epochs"], list) else fit
     loop(trained, CategoricalLikelihood(), train_set.x, train_set.y, **options)
     for module in model.modules():
-        if isinstance(module, Scales):  # a fixed rule can cost more than the budget
+        # The baselines' fixed thresholds can cost more than the budget.
+        if isinstance(module, Scales):
             module.threshold = 0.0
     return model
 
 
 def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
-    """Of the "kl_weights", the one that keeps the fewest weights counts, among those within the
-    budget of the least validation error."""
+    """Train and compress under each of the "kl_weights". Return the smallest model among those
+    within the budget of the least validation error.
+    """
     data = load_images(settings["data"])
     x, y, x_held, y_held = hold_out(data)
     train_set = ImageSet(x, y, workspace.device, standardise=x.shape[1] > 1)
@@ -177,7 +182,8 @@ def jobs(preset: str) -> list[Job]:
         if preset == "gpu":
             runs.sort(key=lambda run: _MOST_DECISIVE_FIRST.index(run[0]))
         listed += [_job(preset, network, scale, *run) for run in runs]
-        if preset not in PUBLISHED_SCALE and scale.seeds > 1:  # one seed is never ranked
+        # Results of one seed are never ranked.
+        if preset not in PUBLISHED_SCALE and scale.seeds > 1:
             twice = scale._replace(epochs=(2 * scale.epochs[0], scale.epochs[1]))
             longer = _job(preset, network, twice, "bc_gnj", seed=0)
             listed.append(replace(longer, label=f"{network}, {LONGER}"))

@@ -23,18 +23,24 @@ from fastsb.models import DROPOUTS
 
 TASKS, KINDS, PLAIN = 5, ("permuted", "rotated"), "no_dropout"
 _SAMPLES, _DECAY = 10, 0.25
-_PLANS = {  # images, seeds, epochs of a task, batch size, width, dropout rates
+# Each plan has the images, the seeds, a task's epochs, the batch size, the width and the dropout
+# rates.
+_PLANS = {
     "quick": (DIGITS, 2, 1, 64, 8, [0.2, 0.3]),
     "cpu": ("mnist", 2, 5, 64, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
     "long": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
     "paper": ("mnist", 10, 5, 16, 100, [0.2, 0.3, 0.4, 0.5, 0.6]),
 }
-_SIDE_SEEDS = {"long": 3}  # of the follow-up and of fastsb's defaults, which decide no verdict
-WITH_AUTHORS_STICKS = ("long", "paper")  # the presets that learn them as the authors' code does
+# The follow-up and fastsb's defaults decide no verdict, so they get fewer seeds.
+_SIDE_SEEDS = {"long": 3}
+WITH_AUTHORS_STICKS = ("long", "paper")  # These presets learn the sticks as the authors' code does.
 
 
 def as_task(images: np.ndarray, kind: str, task: int, seed: int) -> np.ndarray:
-    """Rows of pixels. Task 0 is the images themselves, and the last rotation is by 180°."""
+    """Return the task's images as rows of pixels.
+
+    Task 0 leaves them unchanged, and the last rotation is by 180°.
+    """
     if task and kind == "rotated":
         angle = math.pi * task / (TASKS - 1)
         cos, sin = math.cos(angle), math.sin(angle)
@@ -49,14 +55,17 @@ def as_task(images: np.ndarray, kind: str, task: int, seed: int) -> np.ndarray:
 
 
 def summarise(accuracy: list[list[float]]) -> dict[str, float]:
-    """`accuracy[t][i]` is that on task i after task t, for i ≤ t."""
+    """Return the average accuracy and the forgetting.
+
+    `accuracy[t][i]` is the accuracy on task i after task t, for i ≤ t.
+    """
     final = accuracy[-1]
     drops = [max(row[i] for row in accuracy[i:]) - final[i] for i in range(len(final) - 1)]
     return {"average_accuracy": float(np.mean(final)), "forgetting": float(np.mean(drops))}
 
 
 def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
-    """Of the "candidates", the one with the best average accuracy on held-out images counts.
+    """Return the result of the candidate with the best average accuracy on held-out images.
 
     At the published learning rate and a batch of 16, MC dropout's highest rates can diverge.
     """
@@ -115,7 +124,7 @@ def _job(preset: str, kind: str, method: str, seed: int) -> Job:
 
 
 def _as_the_authors(job: Job) -> Job:
-    """The sticks start at the prior, and are learned through a softplus."""
+    """Return the job with sticks that start at the prior, and are learned through a softplus."""
     if job.settings["recipe"]["method"] != "adaptive":
         return job
     config = with_overrides(job.settings["recipe"], model={"start_depth": 0})

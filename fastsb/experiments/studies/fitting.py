@@ -27,7 +27,8 @@ from fastsb.training import (
 # With "squared_error": True, a regression has the authors' loss, on data in their own units.
 RunConfig = dict[str, Any]
 
-# The label of a table's one run at twice the epochs, which shows whether the rest are undertrained.
+# This labels a table's one run at twice the epochs, which shows whether the others are
+# undertrained.
 LONGER = "twice as long"
 _SHOWN_LAYERS = 12
 _POINTS = 30
@@ -39,23 +40,27 @@ AUTHORS_STICKS = {"sticks": "softplus", "start_depth": 0}
 
 
 def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
-    """A copy with some arguments of its "model" or "fit" replaced."""
+    """Return a copy with some arguments of its "model" or "fit" replaced."""
     return config | {name: config[name] | values for name, values in parts.items()}
 
 
 def default_training(model: dict[str, Any], **fit: Any) -> RunConfig:
-    """What a user of fastsb gets, as far as the arguments leave it: the depth follows the data."""
+    """Return fastsb's default training, in which the depth follows the data, with these
+    arguments.
+    """
     return {"method": "adaptive", "model": model, "fit": fit | {"depth_search": True}}
 
 
 def hold_out(data: Split, share: float = 0.1) -> Split:
-    """The training rows alone, with the last `share` of them in the place of the test rows."""
+    """Return the training rows alone, with the last `share` of them in the place of the test
+    rows.
+    """
     cut = len(data.y_train) - max(round(share * len(data.y_train)), 2)
     return Split(data.x_train[:cut], data.y_train[:cut], data.x_train[cut:], data.y_train[cut:])
 
 
 class TrainingSet:
-    """Training rows, and the scales that they give. Integer targets are classes."""
+    """The training rows and their means and scales. Integer targets are classes."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, device: str, standardise: bool = True) -> None:
         self.device, self.classes = device, int(y.max()) + 1 if y.dtype.kind in "iu" else 0
@@ -98,12 +103,15 @@ class Fitted(NamedTuple):
     history: History
 
     def predict(self, x: np.ndarray, samples: int) -> Any:
-        """In standard units."""
+        """Return the predictive distribution, in the units of training."""
         return predict(self.model, self.likelihood, self.train_set.inputs(x), num_samples=samples)
 
     def scores(self, x: np.ndarray, y: np.ndarray, samples: int) -> dict[str, float]:
-        """In the target's own units. A regression's log-likelihood is given twice: of the mixture,
-        and of the Gaussian with its mean and variance."""
+        """Return the scores, in the target's own units.
+
+        A regression's log-likelihood is given twice: of the mixture, and of the Gaussian with its
+        mean and variance.
+        """
         predicted, scale = self.predict(x, samples), self.train_set.scale
         y_ = self.train_set.targets(y)
         if self.train_set.classes:
@@ -118,7 +126,7 @@ class Fitted(NamedTuple):
         }
 
     def noise_scale(self, x: np.ndarray, y: np.ndarray, samples: int) -> float:
-        """The one that best explains these rows, in the target's own units."""
+        """Return the noise scale that best explains these rows, in the target's own units."""
         likelihood, rows = copy.deepcopy(self.likelihood), self.train_set
         draws = fastsb.sample(self.model, rows.inputs(x), samples, seed=0)
         likelihood.calibrate(draws, rows.targets(y))
@@ -129,7 +137,9 @@ class Fitted(NamedTuple):
         return self._replace(likelihood=likelihood.to(self.train_set.device))
 
     def structure(self) -> dict[str, Any]:
-        """Of the adaptive method: its depth, first keep rates, and units in an average draw."""
+        """Return the adaptive network's depth, its first keep rates, and the number of units in an
+        average draw.
+        """
         sticks = self.model.stack.sticks
         rates = sticks.keep_rates().tolist()
         return {
@@ -153,7 +163,7 @@ def train(
     checkpoint: Path | None = None,
     **options: Any,
 ) -> Fitted:
-    """Trains `model`, by default a new one. The adaptive method alone takes several samples a step.
+    """Train `model`, by default a new one. The adaptive method alone takes several samples a step.
 
     Each member of an ensemble is a run by itself, with its own batches and noise scale; the
     ensemble's noise variance is the mean of theirs.
@@ -186,9 +196,9 @@ def train(
 def train_traced(
     train_set: TrainingSet, config: RunConfig, seed: int, **options: Any
 ) -> tuple[Fitted, list[tuple[float, Tensor]]]:
-    """`train`, with the share of the run and the sticks' a and b, (2, K), at even steps.
+    """Train as `train` does, and also return the sticks' a and b (2, K) at even shares of the run.
 
-    The notes are buffers of the model, so that a checkpoint holds them too.
+    The recorded values are buffers of the model, so that a checkpoint holds them too.
     """
     model: Any = train_set.network(config, seed)
     sticks, fit = model.stack.sticks, config["fit"]

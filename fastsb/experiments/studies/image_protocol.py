@@ -27,7 +27,10 @@ SAMPLES, _TRACED_LAYERS = 10, 10
 
 
 class _Budget(NamedTuple):
-    """`foreign` is the set that stands for images out of distribution."""
+    """The size of the study on one set.
+
+    `foreign` names the set that serves as out-of-distribution images.
+    """
 
     epochs: int
     seeds: int
@@ -56,10 +59,10 @@ SETS = {
     },
 }
 WIDTHS = {"quick": 4, "cpu": 32, "long": 32, "gpu": 256, "paper": 256}
-NARROW = WIDTHS | {"cpu": 16, "long": 16}  # of the studies of K and S
-# A baseline's, and the sticks that start open.
+NARROW = WIDTHS | {"cpu": 16, "long": 16}  # The studies of K and S use these widths.
+# This is the number of a baseline's layers, and of the sticks that start open.
 _LAYERS = {"quick": 2, "cpu": 4, "long": 4, "gpu": 5, "paper": 5}
-# The paper preset's grid. At the others no method is tuned.
+# Only the paper preset tunes the baselines, on this grid.
 _GRID: dict[str, dict[str, list[Any]]] = {
     "mc_dropout": {"p": [0.05, 0.1, 0.2]},
     "concrete_dropout": {"length_scale": [1e-4, 1e-2, 1.0]},
@@ -83,7 +86,7 @@ def published(preset: str, name: str, method: str = "adaptive") -> RunConfig:
 def _fit(
     train_set: ImageSet, data: Split, config: RunConfig, seed: int, workspace: JobState
 ) -> tuple[Fitted, dict[str, Any]]:
-    """The test rows of `data` are the validation images."""
+    """Train one network. The test rows of `data` serve as the validation images."""
     options: dict[str, Any] = {"checkpoint": workspace.checkpoint(config)}
     if config["fit"].get("depth_search"):
         return (fitted := train(train_set, config, seed, **options)), fitted.structure()
@@ -101,12 +104,12 @@ def _fit(
 
 
 def classify(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
-    """Trains each of the "candidates", and measures the one that validates best."""
+    """Train each of the "candidates", and measure the one that validates best."""
     data, keep = load_images(settings["data"]), settings["keep"]
     rows = hold_out(data)
     train_set = ImageSet(rows.x_train, rows.y_train, workspace.device, standardise=True)
 
-    @functools.lru_cache(1)  # an earlier one comes back from its checkpoint
+    @functools.lru_cache(1)  # An earlier candidate is restored from its checkpoint.
     def trained(i: int) -> tuple[RunConfig, Fitted, dict[str, Any]]:
         config = with_overrides(settings["recipe"], model=settings["candidates"][i])
         return config, *_fit(train_set, rows, config, seed, workspace)
@@ -150,7 +153,11 @@ def _candidates(preset: str, method: str) -> list[dict[str, Any]]:
 
 
 def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: bool = True) -> Job:
-    """A job with the published settings is the image study's own, and is shared with the others."""
+    """Return one job.
+
+    With the published settings it is identical to the image study's, so the studies share its
+    result.
+    """
     method = config["method"]
     whole, keep = config == published(preset, name, method), ["test"] * test
     keep += ["maps"] * (whole and seed == 0 and method in ("adaptive", *DROPOUTS))
@@ -164,7 +171,7 @@ def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: 
 
 
 def with_defaults(preset: str, names: list[str], width: int) -> list[Job]:
-    """fastsb's default training, for as many epochs."""
+    """Return the jobs of fastsb's default training, with the same epochs."""
     listed = []
     for name in names if preset in WITH_DEFAULTS else ():
         scale = SETS[preset][name]
@@ -177,7 +184,7 @@ def with_defaults(preset: str, names: list[str], width: int) -> list[Job]:
 
 
 def varied(preset: str, names: list[str], changes: dict[str, RunConfig]) -> list[Job]:
-    """The adaptive method under each labelled change to the "model" and "fit" of its settings."""
+    """Return the adaptive method's jobs under each labelled change to its "model" and "fit"."""
     return [
         job(preset, name, label, with_overrides(published(preset, name), **change), seed)
         for name in names

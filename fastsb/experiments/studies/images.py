@@ -35,13 +35,17 @@ _SAMPLE_PLANS["long"] = _SAMPLE_PLANS["cpu"]
 
 
 def jobs(preset: str) -> list[Job]:
-    """Supplement C.3, E.5, E.6 and E.8. Set by set, so that an early stop leaves whole tables."""
+    """Return the jobs of supplement C.3, E.5, E.6 and E.8.
+
+    They go set by set, so that an early stop leaves whole tables.
+    """
     listed = []
     for name, scale in SETS[preset].items():
         for seed in range(scale.seeds):
             for method in scale.methods:
                 listed.append(job(preset, name, method, published(preset, name, method), seed))
-        if preset not in PUBLISHED_SCALE:  # which stop early instead
+        # The larger presets stop early, and need no check for undertraining.
+        if preset not in PUBLISHED_SCALE:
             usual = published(preset, name, "mc_dropout")
             longer = with_overrides(usual, fit={"epochs": 2 * scale.epochs})
             listed.append(job(preset, name, LONGER, longer, 0, test=False))
@@ -67,14 +71,18 @@ def mnist_jobs(preset: str) -> list[Job]:
 
 
 def width_jobs(preset: str) -> list[Job]:
-    """Supplement E.3: the adaptive method at several widths M, with its keep rates in training."""
+    """Return the jobs of supplement E.3: the adaptive method at several widths M, with its keep
+    rates in training.
+    """
     changes = {f"M = {width}": {"model": {"width": width}} for width in _WIDTHS[preset]}
     names = [*SETS[preset]][: None if preset == "paper" else 1]
     return varied(preset, names, changes) + with_defaults(preset, names, WIDTHS[preset])
 
 
 def truncation_jobs(preset: str) -> list[Job]:
-    """Supplement E.4: the adaptive method on MNIST at several truncation levels K."""
+    """Return the jobs of supplement E.4: the adaptive method on MNIST at several truncation levels
+    K.
+    """
     changes = {
         f"K = {k}": {"model": {"depth": k, "width": NARROW[preset]}} for k in _LEVELS[preset]
     }
@@ -83,7 +91,9 @@ def truncation_jobs(preset: str) -> list[Job]:
 
 
 def image_samples_jobs(preset: str) -> list[Job]:
-    """Supplement E.7: the validation loss on images, for each number S of structures in a step."""
+    """Return the jobs of supplement E.7: the validation loss on images, for each number S of
+    structures in a step.
+    """
     (names, counts), model = _SAMPLE_PLANS[preset], {"width": NARROW[preset]}
     changes = {f"S = {count}": {"model": model, "fit": {"num_samples": count}} for count in counts}
     return varied(preset, names, changes) + with_defaults(preset, names, NARROW[preset])

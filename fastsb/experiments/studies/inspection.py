@@ -18,13 +18,15 @@ from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, t
 
 BATCH, _STEPS = 256, 8
 _LAYOUTS = torch.channels_last, torch.contiguous_format
-REJECTED = np.arange(20) / 20  # the shares of the images at which a rejection curve is read
+REJECTED = np.arange(20) / 20  # A rejection curve is read at these shares of the images.
 _SHOWN_MAPS = 12
 
 
 def timed(device: str, work: Callable[[], Any]) -> tuple[Any, float]:
-    """The result and its seconds. On a CPU they are the process's own, which other jobs' use of
-    the cores does not add to."""
+    """Return the result and its seconds.
+
+    On a CPU they are process time, to which other jobs do not add.
+    """
 
     def clock() -> float:
         if device == "cpu":
@@ -43,7 +45,9 @@ def _first(train_set: TrainingSet, steps: int) -> TrainingSet:
 
 
 def epoch_seconds(fitted: Fitted, config: RunConfig) -> float:
-    """From a few steps of a copy of the model, after one that warms up."""
+    """Estimate the seconds of an epoch from a few steps of a copy of the model, after one step of
+    warm-up.
+    """
     train_set, model = fitted.train_set, copy.deepcopy(fitted.model)
     options: dict[str, Any] = {"epochs": 1, "batch_size": BATCH, "patience": None}
     train(_first(train_set, 1), config, 0, model, **options)
@@ -55,14 +59,16 @@ def epoch_seconds(fitted: Fitted, config: RunConfig) -> float:
 def eager_seconds(
     fitted: Fitted, config: RunConfig, test_rows: int, samples: int
 ) -> dict[str, float]:
-    """Of the adaptive network in plain PyTorch, in whichever form is quickest on one batch."""
+    """Return the seconds of the adaptive network in plain PyTorch, in the form that is quickest on
+    one batch.
+    """
     train_set, model, fit = fitted.train_set, fitted.model, config["fit"]
     part = _first(train_set, _STEPS)
     batches = [*zip(part.x.split(BATCH), part.y.split(BATCH), strict=True)]
 
     def per_row(forms: list[Any]) -> float:
         def run(form: Callable[..., Any], count: int) -> float:
-            torch.manual_seed(0)  # every form meets the same structures
+            torch.manual_seed(0)  # Every form gets the same structures.
             return timed(train_set.device, lambda: [form(*batch) for batch in batches[:count]])[1]
 
         best = min(forms, key=lambda form: min(run(form, 1), run(form, 1)))
@@ -86,8 +92,10 @@ def eager_seconds(
 def uncertainty(
     in_distribution: Categorical, y: Tensor, out_of_distribution: Categorical
 ) -> dict[str, Any]:
-    """How well the predictive entropy tells foreign images from familiar ones, and the accuracy on
-    both together once the most uncertain are rejected. Every answer to a foreign image is wrong."""
+    """Return how well the predictive entropy tells foreign images from familiar ones, and the
+    accuracy on both together once the most uncertain are rejected. Every answer to a foreign image
+    is wrong.
+    """
     from sklearn.metrics import roc_auc_score
 
     # In float32 the entropies of confident predictions would tie.
@@ -104,7 +112,7 @@ def uncertainty(
 
 
 def _expected_masks(stack: Any) -> Tensor:
-    """(layers in use, M)."""
+    """Return the expected masks, with shape (layers in use, M)."""
     if not hasattr(stack, "sticks"):
         return stack.expected_masks().expand(stack.depth, stack.width)
     return stack.sticks(None)[0, : max(stack.sticks.depth(), 1)]
@@ -112,8 +120,11 @@ def _expected_masks(stack: Any) -> Tensor:
 
 @torch.no_grad()
 def maps_in_use(model: Any) -> dict[str, float]:
-    """The feature maps that one pass computes, in the last layer and in all. The adaptive method
-    skips the maps that a draw drops. Dropout is counted at its mean, as in the supplement."""
+    """Return the feature maps that one pass computes, in the last layer and in all.
+
+    The adaptive method skips the maps that a draw drops. Dropout is counted at its mean, as in the
+    supplement.
+    """
     masks = _expected_masks(model.stack)
     used = (masks if hasattr(model.stack, "sticks") else masks > 0).sum(1)
     return {"last_maps": float(used[-1]), "all_maps": float(used.sum())}
@@ -121,7 +132,8 @@ def maps_in_use(model: Any) -> dict[str, float]:
 
 @torch.no_grad()
 def last_maps(model: Any, image: Tensor) -> dict[str, Any]:
-    """What the last layer in use adds for one image (1, C, H, W), each map spread over 0 to 255.
+    """Return what the last layer in use adds for one image (1, C, H, W), each map spread over 0 to
+    255.
 
     These are the maps that vary most, and no more of them than a pass computes.
     """

@@ -1,7 +1,8 @@
 """One adaptive run against a grid of MC dropout networks over depth and dropout rate.
 
 All have the default optimiser of `fit`, the same steps and the same rows. The held-out rows set
-each network's noise scale and choose among the grid. One job holds them, so one core times them.
+each network's noise scale and choose among the grid. One job runs them all, so that one core times
+them.
 """
 
 import functools
@@ -54,7 +55,7 @@ def compare(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[st
         result |= fitted.scores(data.x_test, data.y_test, _SAMPLES)
         return result | (fitted.structure() if method == "adaptive" else {})
 
-    run("adaptive", 1)  # a process's first fit pays for imports
+    run("adaptive", 1)  # A process's first fit pays for the imports, so this one is not timed.
     cells = [{"depth": d, "p": p} for d in settings["depths"] for p in settings["rates"]]
     return {
         "adaptive": workspace.once("adaptive", lambda: run("adaptive", epochs)),

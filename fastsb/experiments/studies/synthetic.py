@@ -25,7 +25,7 @@ VARIANTS[UNMASKED] = {"mask_input": False, "start_depth": 1}
 DEGREES = (180, 360, 720)
 _COUNTS = (1, 5, 10, 15, 20)
 _BY_SIZE = {f"{rows} points": {"rows": rows} for rows in SIZES}
-# Under SGD the RMSEs of two settings differ by about 40% from seed to seed. So many seeds bring
+# Under SGD the RMSEs of two settings differ by about 40% from seed to seed. This many seeds bring
 # the 95% interval of their mean down to the 10% that counts as a difference.
 _RMSE_SEEDS = 60
 # To show that there is no difference, the interval has to fit within that 10% from any small mean.
@@ -36,7 +36,10 @@ _DROPOUT_SEEDS = dict(zip(SIZES, (200, 60, 20), strict=True))
 
 
 def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
-    """Dropout's rate is chosen on fresh rows, which the adaptive network does not get."""
+    """Fit the adaptive network and MC dropout of the same depth.
+
+    Dropout's rate is chosen on fresh rows, which the adaptive network does not train on.
+    """
     ours = workspace.once("adaptive", lambda: protocol.fit_adaptive(settings, seed, workspace))
     data = protocol.generate(settings["data"])
     train_set = protocol.training_set(data, settings["recipe"], workspace.device)
@@ -68,21 +71,28 @@ def _periodic_job(config: RunConfig, rows: int, seed: int) -> Job:
 
 
 def periodic_jobs(preset: str) -> list[Job]:
-    """Supplement C.1: the periodic function at three sizes, against dropout of the same depth."""
+    """Return the jobs of supplement C.1: the periodic function at three sizes, against dropout of
+    the same depth.
+    """
     cases = [(n, seed) for n in SIZES for seed in seeds(preset, cpu=5, long=_DROPOUT_SEEDS[n])]
     listed = protocol.with_follow_ups(preset, _periodic_job, cases)
     return listed + protocol.with_defaults(preset, _BY_SIZE)
 
 
 def _sensitivity_job(config: RunConfig, variant: str, rows: int, seed: int) -> Job:
-    """Variants of one seed share their data. SAME_DATA is the default on the data of seed 0."""
+    """Return one variant's job.
+
+    The variants of a seed share their data, except SAME_DATA, which always has the data of seed 0.
+    """
     data = {"rows": rows, "seed": 0 if variant == SAME_DATA else seed}
     config = with_overrides(config, model=VARIANTS.get(variant, {}))
     return adaptive_job(f"{rows} points, {variant}", data, config, seed)
 
 
 def sensitivity_jobs(preset: str) -> list[Job]:
-    """Supplement E.1, the prior; and what it does not vary: the sticks' start and the seed."""
+    """Return the jobs of supplement E.1, which varies the prior, and further ones that vary the
+    sticks' start and the seed.
+    """
     cases = [
         (variant, rows, seed)
         for variant in (*VARIANTS, SAME_DATA)
@@ -102,7 +112,7 @@ def spiral(degrees: int, seed: int) -> dict[str, int]:
 
 
 def spirals_jobs(preset: str) -> list[Job]:
-    """Supplement E.2: two spiral arms, wound ever more tightly."""
+    """Return the jobs of supplement E.2: two spiral arms, wound ever more tightly."""
 
     def job(config: RunConfig, degrees: int, seed: int) -> Job:
         keep = [] if seed else ["picture"]
@@ -113,7 +123,9 @@ def spirals_jobs(preset: str) -> list[Job]:
 
 
 def samples_jobs(preset: str) -> list[Job]:
-    """Supplement E.7: how a and b move in training, for each number S of structures in a step."""
+    """Return the jobs of supplement E.7: how a and b move in training, for each number S of
+    structures in a step.
+    """
 
     def job(config: RunConfig, count: int, seed: int) -> Job:
         config = with_overrides(config, fit={"num_samples": count})

@@ -24,8 +24,8 @@ from fastsb.experiments.studies.fitting import (
 )
 
 SIZES, SAMPLES, WIDTH = (16, 400, 1600), 100, 20
-GRID = np.linspace(-2, 2, 161)  # of the predictive band
-_FEW_SEEDS = 10  # the most of a follow-up, or of fastsb's defaults
+GRID = np.linspace(-2, 2, 161)  # The predictive band is evaluated at these points.
+_FEW_SEEDS = 10  # A follow-up, and fastsb's defaults, get at most this many seeds.
 _TEST_ROWS, _MAP_SIDE, _TRACED_STICKS, _DRAWN_LAYERS = 1800, 48, 4, 12
 
 
@@ -80,7 +80,9 @@ def with_follow_ups(
 
 
 def with_defaults(preset: str, data: dict[str, dict[str, int]]) -> list[Job]:
-    """fastsb's default training at the same width, on each labelled kind of data."""
+    """Return the jobs of fastsb's default training at the same width, on each labelled kind of
+    data.
+    """
     config = default_training({"width": WIDTH})
     return [
         replace(adaptive_job(label, own | {"seed": seed}, config, seed), defaults=True)
@@ -94,7 +96,7 @@ def seeds(preset: str, *, cpu: int, long: int) -> range:
 
 
 def generate(data: dict[str, Any]) -> Split:
-    """`data` has "rows" and "seed", and "degrees" for spirals."""
+    """Generate a split. `data` holds "rows" and "seed", and for spirals also "degrees"."""
     rows, seed = data["rows"], data["seed"]
     if "degrees" in data:
         x, y = spirals(rows + _TEST_ROWS, data["degrees"], seed=seed)
@@ -142,7 +144,7 @@ def _rounded(values: torch.Tensor, digits: int) -> Any:
 
 
 def band(fitted: Fitted) -> list[list[float]]:
-    """The lower end of the 90% interval, the mean and the upper end, along GRID."""
+    """Return the lower end of the 90% interval, the mean and the upper end, along GRID."""
     predicted, train_set = fitted.predict(GRID[:, None], SAMPLES), fitted.train_set
     lower, upper = predicted.interval()
     standard = torch.stack([lower, predicted.mean, upper])
@@ -150,7 +152,7 @@ def band(fitted: Fitted) -> list[list[float]]:
 
 
 def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
-    """A draw of Z, and the band or the map of class probabilities."""
+    """Return a draw of Z, and the band or the map of class probabilities."""
     torch.manual_seed(0)
     z = fitted.model.stack.sticks(1)[0, :_DRAWN_LAYERS].int().tolist()
     shown: dict[str, Any] = {"z": ["".join(map(str, layer)) for layer in z]}

@@ -37,7 +37,8 @@ _SGD = {
 # A few trials cannot find SGD's narrow range of stable rates, and would rank the methods by luck.
 _ADAMW = {"lr": between(1e-3, 0.1, 1e-2), "weight_decay": between(1e-3, 1.0, 0.05)}
 
-# The least and the most epochs of a trial, and how many times longer the last fit may be.
+# Each set has the least and the most epochs of a trial, and the factor by which the last fit may be
+# longer.
 _CPU_EPOCHS = {
     "boston": (30, 270, 1),
     "concrete": (18, 162, 1),
@@ -58,7 +59,8 @@ _LONG_EPOCHS = dict.fromkeys(("boston", "concrete", "energy", "yacht"), (74, 666
     "wine": (37, 333, 3),
 }
 _TRIALS = {"quick": 2, "cpu": 8, "long": 16, "paper": 100}
-_SHARED_SPLITS = {"quick": 2, "cpu": 5, "long": 3, "paper": 20}  # on which the baselines run
+# The baselines run on this many splits.
+_SHARED_SPLITS = {"quick": 2, "cpu": 5, "long": 3, "paper": 20}
 _PAPER_EPOCHS = dict.fromkeys(UCI_NAMES, 500) | {"wine": 1000}
 _PAPER_EPOCHS |= dict.fromkeys(("boston", "concrete", "energy", "yacht"), 2000)
 
@@ -85,7 +87,8 @@ def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: JobState)
 
     def objective(values: dict[str, Any], budget: int) -> tuple[float | None, int]:
         config = _config(settings, values, budget)
-        if config["method"] == "ensemble":  # a trial is one network, as for every other method
+        # A trial trains one network, as it does for every other method.
+        if config["method"] == "ensemble":
             config = with_overrides(config, model={"members": 1})
         try:
             fitted = train(train_set, config, seed, **stopping)
@@ -107,7 +110,7 @@ def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: JobState)
 
 
 def _validate(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dict[str, float]:
-    """On the validation rows, of a network that is trained without them."""
+    """Return the validation scores of a network that is trained without the validation rows."""
 
     def scores() -> dict[str, float]:
         x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
@@ -119,8 +122,11 @@ def _validate(config: RunConfig, data: Split, seed: int, workspace: JobState) ->
 
 
 def _test(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dict[str, Any]:
-    """The scores under "fitted_noise" have the noise scale that a second network, trained alike
-    but without the validation rows, needs on those."""
+    """Return the test scores.
+
+    Those under "fitted_noise" use the noise scale that a second network, trained without the
+    validation rows, needs on them.
+    """
     scale = _validate(config, data, seed, workspace)["noise_scale"]
     fitted = train(TrainingSet(data.x_train, data.y_train, workspace.device), config, seed)
     result: dict[str, Any] = fitted.scores(data.x_test, data.y_test, SAMPLES)
@@ -146,7 +152,8 @@ def tune_and_test(settings: dict[str, Any], seed: int, workspace: JobState) -> d
         return _validate(config, data, seed, workspace)["log_likelihood"]
 
     epochs = best["epochs"]
-    if epochs == settings["budgets"][-1]:  # it was still improving, but a longer fit may overfit
+    # The loss was still falling, but a longer fit may overfit.
+    if epochs == settings["budgets"][-1]:
         longer = epochs * settings["stretch"]
         epochs = max(epochs, longer, key=likelihood) if "validate_stretch" in settings else longer
     result = _test(_config(settings, best["values"], epochs), data, seed, workspace)
@@ -198,7 +205,9 @@ def _with_defaults(job: Job) -> Job:
 
 
 def jobs(preset: str) -> list[Job]:
-    """Split by split, so that a study stopped early still compares every method."""
+    """Return the jobs split by split, so that a study that is stopped early still compares every
+    method.
+    """
     splits = {OFFLINE: 2} if preset == "quick" else {n: count_splits(n) for n in UCI_NAMES}
     main = [
         _job(preset, method, name, split)
@@ -209,7 +218,8 @@ def jobs(preset: str) -> list[Job]:
     ]
     ours = [job for job in main if job.settings["recipe"]["method"] == "adaptive"]
     main += [_with_defaults(job) for job in ours if preset in WITH_DEFAULTS]
-    if preset == "long":  # its fitted noise scale and its epochs answer what the follow-ups ask
+    # This preset needs no follow-ups, since it fits the noise scale and trains for longer.
+    if preset == "long":
         return main
     # Batch norm on the input layer adds noise in training, which the learned scale takes in.
     change = "an input layer neither masked nor normalised"

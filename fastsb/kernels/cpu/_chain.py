@@ -83,7 +83,7 @@ class ChainLoss:
         return sum(report.item() for report in self._reports)
 
     def __call__(self, batch: ChainBatch) -> tuple[float, float]:
-        """The negative log-likelihood and the weighted KL."""
+        """Return the negative log-likelihood and the weighted KL."""
         x, y, rows, threads = batch.x, batch.y.contiguous(), len(batch.x), get_num_threads()
         has_images = self._layers[0][1] is not None and x.dim() == 4
         channels_last = has_images and convolves_channels_last(x)

@@ -27,7 +27,7 @@ def _on_kernel(
 
 @functools.cache
 def _draws_as_torch_does() -> bool:
-    """Builds of torch differ in this, since some draw with MKL."""
+    """Build of torch differ in this, since some draw with MKL."""
     results = []
     for draw in (_on_kernel, reference.dropout_factors):
         generator = torch.Generator().manual_seed(0)

@@ -32,7 +32,9 @@ def _on_weights(kernel: Any, args: Any, *rest: Any) -> None:
 
 
 def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor, Tensor]:
-    """The weights, and σ ε for the backward pass: drawing it again would take as long as this."""
+    """Return the weights, and also σ ε, which the backward pass would take as long to draw
+    again.
+    """
     results = empty(*args.mean.shape), empty(*args.mean.shape)
     _on_weights(native.gated_weights_forward, args, *_noise(args), args.hard, *pointers(results))
     return results
@@ -113,7 +115,7 @@ def kumaraswamy_backward(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` of matrices that are not empty. A transposed one is read where it lies."""
+    """Return `F.linear` of matrices that are not empty. A transposed one is read without a copy."""
     (rows, inputs), outputs, bias = x.shape, len(weight), dense(bias)
     transposed = [not t.is_contiguous() and t.T.is_contiguous() for t in (x, weight)]
     x, weight = (t.T if turn else dense(t) for t, turn in zip((x, weight), transposed, strict=True))
@@ -144,7 +146,7 @@ def pooled_conv(x: Tensor, weight: Tensor, bias: Tensor | None, pairs: bool) -> 
 def sparse_linear(
     x: Tensor, index: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> Tensor | None:
-    """None if the weights are too dense, or an index is out of range."""
+    """Return the product, or None if the weights are too dense or an index is out of range."""
     x, index, weight, bias = x.contiguous(), dense(index), weight.contiguous(), dense(bias)
     (rows, features), (outputs, inputs) = x.shape, weight.shape
     arrays = address(x, x.numel()), address(weight, outputs * inputs), address(bias, outputs)

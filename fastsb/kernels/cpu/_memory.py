@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fastsb.kernels.cpu._extension import native
 
-_HUGE_FROM = 1 << 20  # floats
+_HUGE_FROM = 1 << 20  # Buffers of this many floats ask for huge pages.
 _KEPT_SCRATCH = 1 << 24
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32) -> int:
-    """Where the `size` values of a caller's tensor start, or 0 for None.
+    """Return the address at which the `size` values of a caller's tensor start, or 0 for None.
 
     The arguments of a call are checked earlier, with better messages. This last check also catches
     a tensor whose data was swapped between the forward and the backward pass.
@@ -33,7 +33,7 @@ def address(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32
 
 
 def pointers(fresh: tuple[Tensor, ...]) -> list[int]:
-    """Of tensors from `empty`, which need no check."""
+    """Return the addresses of tensors from `empty`, which need no check."""
     return [tensor.data_ptr() for tensor in fresh]
 
 
@@ -42,7 +42,9 @@ def dense(tensor: Tensor | None) -> Any:
 
 
 def empty(*shape: int) -> Tensor:
-    """Uninitialised float32, whatever torch's default dtype and device are."""
+    """Return an uninitialised float32 tensor on the CPU, whatever torch's default dtype and device
+    are.
+    """
     tensor = _FLOAT.new_empty(shape)
     if tensor.numel() >= _HUGE_FROM:
         native.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
@@ -58,13 +60,16 @@ _thread = _ThreadMemory()
 
 
 def scratch(size: int) -> Tensor:
-    """Working memory for one call, kept to save faulting it in again: by the thread up to 64 MiB,
-    and beyond that by a training run."""
+    """Return working memory for one call.
+
+    It is kept to avoid page faults: by the thread up to 64 MiB, and beyond that by a training run.
+    """
     owner: Any = _thread if size <= _KEPT_SCRATCH else _thread.workspace
     if owner is None:
         return empty(size)
     if size > owner.scratch.numel():
-        owner.scratch = _FLOAT  # so that the two do not exist at once
+        # The old buffer is released first, so that the two never exist at once.
+        owner.scratch = _FLOAT
         owner.scratch = empty(size)
     return owner.scratch
 
@@ -88,7 +93,10 @@ class Workspace:
 
 
 def recycle_gradient(weight: Tensor, grad: Tensor, layers: int) -> None:
-    """`grad` has been applied, and is zero past its first `layers` slices."""
+    """Clear a gradient that has been applied, and keep it for the next step.
+
+    Only its first `layers` slices are not zero.
+    """
     if workspace := _thread.workspace:
         grad[:layers].zero_()
         workspace.zeroed_gradients[weight] = grad

@@ -13,7 +13,8 @@ from fastsb.kernels.cpu._memory import address, empty
 from fastsb.kernels.network import Network, Operation
 
 _NO_STATS = 0, 0, 0
-# An array of a layer: the tensor that holds it for every member, and one member's number of values.
+# A layer's array is the tensor that holds it for all the members, and the number of values of one
+# member.
 _Array = tuple[Tensor | None, int]
 _ABSENT: _Array = None, 0
 

@@ -15,7 +15,7 @@ from fastsb.kernels.cpu._threads import get_num_threads
 def _relaxed(
     kernel: Any, args: arguments.Relaxed, classes: int, grad: Tensor | None = None
 ) -> Tensor:
-    """The draws; or given their gradient, that of the logits."""
+    """Return the draws or, given their gradient, the gradient of the logits."""
     logits, size, grad = args.logits.contiguous(), args.logits.numel(), dense(grad)
     out = empty(args.samples, *logits.shape) if grad is None else empty(*logits.shape)
     own = args.hard if grad is None else address(grad, args.samples * size)

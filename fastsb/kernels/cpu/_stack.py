@@ -22,7 +22,7 @@ def stats_addresses(stats: RunningStats | None, units: int) -> tuple[int, int, i
 
 
 class _Layout(NamedTuple):
-    """What follows from the shapes of a call."""
+    """The sizes and flags that follow from the shapes of a call."""
 
     dimensions: tuple[int, ...]  # These are the `Dimensions` of csrc/stack/bindings.cpp.
     flags: tuple[bool, bool, bool]  # They say: filters of one line, a shared input, row masks.

@@ -14,5 +14,7 @@ def get_num_threads() -> int:
 
 
 def using_threads(threads: int) -> AbstractContextManager[None]:
-    """In place of torch's number, for the calling thread alone."""
+    """Give the kernels this many threads in place of torch's number, in the calling thread
+    alone.
+    """
     return _threads.using(threads)

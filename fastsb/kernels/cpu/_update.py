@@ -13,7 +13,7 @@ from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def _describe(state: ParamState, group: int) -> tuple[object, ...]:
-    """As Optimizer::State in csrc/bindings.cpp."""
+    """Return the fields of Optimizer::State in csrc/bindings.cpp."""
     size, slices = state.param.numel(), state.steps.numel()
     return (
         address(state.moments[0], size),
@@ -29,7 +29,7 @@ def _describe(state: ParamState, group: int) -> tuple[object, ...]:
 
 class Update:
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
-        self._groups = groups  # the kernel has only their addresses
+        self._groups = groups  # The kernel has only their addresses, so this keeps them alive.
         states = [(state, i) for i, group in enumerate(groups) for state in group]
         self.parameters = [state.param for state, _ in states]
         self._sizes = [param.numel() for param in self.parameters]
@@ -61,7 +61,10 @@ class Update:
         return self._kernel, self._addresses(self.parameters), self._addresses(grads)
 
     def bind(self, gradients: dict[Tensor, Tensor]) -> Callable[[float], None]:
-        """step(lr), for gradients that are always in the same memory. It is checked only here."""
+        """Return step(lr) for gradients that always lie in the same memory.
+
+        They are checked only here.
+        """
         held = [p.detach() for p in self.parameters], [gradients.get(p) for p in self.parameters]
         arrays = [self._addresses(tensors) for tensors in held]
 

@@ -10,12 +10,15 @@ from torch import Tensor
 from fastsb._compat import known_to_hold
 from fastsb.kernels.reference._philox import words
 
-_ATTEMPTS = 12  # each is accepted 95 times in 100 or more, so all fail once in 1e15 draws
-_STEP = 1e-100  # f(x + ih) = f(x) + ih f'(x): a derivative with no subtraction
+_ATTEMPTS = 12  # Each is accepted at least 95% of the time, so all fail once in 1e15 draws.
+# The complex step f(x + ih) = f(x) + ih f'(x) gives a derivative without a subtraction.
+_STEP = 1e-100
 
 
 def _log_gamma_draws(shape: Tensor, seed: Tensor, samples: int, stream: int) -> Tensor:
-    """Marsaglia and Tsang's Gamma(shape + 1) times u^(1 / shape), with a stream per attempt."""
+    """Return the logarithms of Gamma draws, as Marsaglia and Tsang's Gamma(shape + 1) times u^(1 /
+    shape). Each attempt has its own stream.
+    """
     layer = torch.arange(len(shape), device=shape.device)
     sample = torch.arange(samples, device=shape.device)[:, None]
     streams = stream + 2 * torch.arange(_ATTEMPTS, device=shape.device)[:, None, None]
@@ -33,7 +36,7 @@ def _draw(a: Tensor, b: Tensor, seed: Tensor, samples: int) -> Tensor:
 
 
 def _cdf_fraction(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """C in F(x) = x^a (1 - x)^b C / (a B(a, b)), from DLMF 8.17.22 by Lentz's method."""
+    """Return c in F(x) = x^a (1 - x)^b C / (a B(a, b)), from DLMF 8.17.22 by Lentz's method."""
     upper = torch.ones_like(a)
     fraction = lower = 1 / (1 - (a + b) * x / (a + 1))
     for m in range(1, 10_000):
@@ -50,7 +53,9 @@ def _cdf_fraction(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
 
 
 def _slopes(a: Tensor, b: Tensor, logit: Tensor) -> tuple[Tensor, Tensor]:
-    """The implicit gradient of logit(ν) at a fixed quantile: -(∂F/∂a, ∂F/∂b) / (∂F/∂logit)."""
+    """Return the implicit gradient of logit(ν) at a fixed quantile: -(∂F/∂a, ∂F/∂b) /
+    (∂F/∂logit).
+    """
     # Where the fraction converges slowly, use 1 - ν ~ Beta(b, a), whose logit is the negative.
     mirrored = logit.sigmoid() > (a + 1) / (a + b + 2)
     a, b = torch.where(mirrored, b, a), torch.where(mirrored, a, b)
@@ -89,7 +94,7 @@ class _Logits(torch.autograd.Function):
 
 
 def beta_logits(a: Tensor, b: Tensor, seed: Tensor, samples: int) -> Tensor:
-    """(samples, K) draws of logit(ν), ν ~ Beta(a, b)."""
+    """Return (samples, K) draws of logit(ν), where ν ~ Beta(a, b)."""
     if not (torch.compiler.is_compiling() or a.is_meta):
         return _Logits.apply(a, b, seed, samples)
     # Compiled graphs take no Function with a jvp, and need first derivatives only.

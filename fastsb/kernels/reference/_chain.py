@@ -69,7 +69,9 @@ def _kl(layer: arguments.ChainLayer, draw: arguments.LayerDraw, weight: float) -
 def chain_loss(
     layers: list[arguments.ChainLayer], batch: arguments.ChainBatch
 ) -> tuple[Tensor, Tensor]:
-    """The cross-entropy, whose gradient includes that of the winners' KL, and the weighted KL."""
+    """Return the cross-entropy, whose gradient includes that of the winners' KL, and the weighted
+    KL.
+    """
     h, channels_last = batch.x, batch.x.dim() == 4 and convolves_channels_last(batch.x)
     kl = winners = h.new_zeros(())
     for layer, draw in zip(layers, batch.draws, strict=True):

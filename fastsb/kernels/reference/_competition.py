@@ -17,7 +17,9 @@ from fastsb.kernels.reference._philox import uniforms
 
 
 class _AuxiliaryLoss(torch.autograd.Function):
-    """`y`, such that a backward pass through it also descends `weight * term`, both scalars."""
+    """Returns `y`, and makes a backward pass through it add the gradient of the scalar `weight *
+    term`.
+    """
 
     generate_vmap_rule = True
 
@@ -35,7 +37,8 @@ class _AuxiliaryLoss(torch.autograd.Function):
 
 
 def compete(args: arguments.Compete) -> tuple[Tensor, Tensor]:
-    """ξ h, or ξ, for ξ ~ Gumbel-softmax(h); and Σ KL(softmax h ‖ uniform) over the blocks, per row.
+    """Return ξ h, or ξ, for ξ ~ Gumbel-softmax(h); and Σ KL(softmax h ‖ uniform) over the blocks,
+    per row.
 
     A backward pass through the first result adds the gradient of `kl_weight` times the second.
     """
@@ -52,6 +55,8 @@ def compete(args: arguments.Compete) -> tuple[Tensor, Tensor]:
 
 
 def winners(args: arguments.Winners) -> Tensor:
-    """The largest value of each block, the first if several are equal, and zeros for the rest."""
+    """Return the largest value of each block, the first if several are equal, and zeros for the
+    rest.
+    """
     competitors = torch.arange(args.h.shape[1], device=args.h.device)[:, None]
     return torch.where(args.h.argmax(1, keepdim=True) == competitors, args.h, 0)

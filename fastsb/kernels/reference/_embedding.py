@@ -13,7 +13,10 @@ from fastsb.kernels.reference._philox import uniforms
 
 
 def _look_up(spec: Embedding, table: Tensor, x: Tensor, seed: Tensor | None) -> Tensor:
-    """(G, B, C channels). Dropout is sample 0 of the Philox stream."""
+    """Return the embeddings (G, B, C * channels).
+
+    Their dropout uses sample 0 of the Philox stream.
+    """
     position = x.index_select(1, spec.columns)[:, :, None] * spec.stretch
     low = torch.minimum(position.long(), spec.last)
     beyond, low = position - low, low + spec.first

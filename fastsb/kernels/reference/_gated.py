@@ -19,13 +19,13 @@ from fastsb.kernels.reference._relaxed import binary
 
 
 def _by_block(values: Tensor, logits: Tensor) -> Tensor:
-    """(K, U, J)"""
+    """Return the values with shape (K, U, J)."""
     blocks = logits.shape[0]
     return values.reshape(blocks, values.shape[0] // blocks, math.prod(values.shape[1:]))
 
 
 def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor]:
-    """z (μ + σ ε). A hard gate has the gradient of the relaxed one."""
+    """Return z (μ + σ ε). A hard gate has the gradient of the relaxed one."""
     noise = math.sqrt(2) * torch.erfinv(2 * uniforms(args.seed, 2, args.mean)[1] - 1)
     weights, logits = args.mean + args.log_std.exp() * noise, args.logits
     if logits.shape[1] == 0:
@@ -35,7 +35,7 @@ def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor]:
 
 
 def gated_kl(args: arguments.GatedKL) -> tuple[Tensor]:
-    """Σ KL(N(μ, σ²) ‖ N(0, 1)) + Σ KL(Bernoulli(p) ‖ Bernoulli(π_k))."""
+    """Return Σ KL(N(μ, σ²) ‖ N(0, 1)) + Σ KL(Bernoulli(p) ‖ Bernoulli(π_k))."""
     weights = 0.5 * (args.mean.square() + (2 * args.log_std).exp() - 1) - args.log_std
     on, off = F.logsigmoid(args.logits), F.logsigmoid(-args.logits)
     gates = on.exp() * (on - args.prior[0, :, None]) + off.exp() * (off - args.prior[1, :, None])
@@ -45,6 +45,6 @@ def gated_kl(args: arguments.GatedKL) -> tuple[Tensor]:
 
 
 def layer_kl(args: arguments.LayerKL) -> tuple[Tensor]:
-    """A layer's whole KL, under one draw of its sticks."""
+    """Return a layer's whole KL, under one draw of its sticks."""
     prior, sticks = kumaraswamy(args.sticks())
     return (args.weight * sticks + gated_kl(args.given(prior))[0],)

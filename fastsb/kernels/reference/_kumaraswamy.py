@@ -13,18 +13,18 @@ from fastsb.kernels import arguments
 from fastsb.kernels.reference._philox import uniforms
 
 _EULER = 0.5772156649015329
-_TINY = -36.0  # below it, e^x vanishes beside 1
+_TINY = -36.0  # Below this, e^x is negligible beside 1.
 
 
 def _log1mexp(x: Tensor) -> Tensor:
-    """ln(1 - e^x) for x < 0. The clamps keep the gradient of the other branch finite."""
+    """Return ln(1 - e^x) for x < 0. The clamps keep the gradient of the other branch finite."""
     edge = -math.log(2)
     near, far = torch.log(-torch.expm1(x.clamp(min=edge))), torch.log1p(-x.clamp(max=edge).exp())
     return torch.where(x > edge, near, far)
 
 
 def kumaraswamy(args: arguments.Kumaraswamy) -> tuple[Tensor, Tensor]:
-    """(2, K) with ln π and ln(1 - π); and Σ KL(Kumaraswamy(a, b) ‖ Beta(α, 1))."""
+    """Return ln π and ln(1 - π) with shape (2, K), and Σ KL(Kumaraswamy(a, b) ‖ Beta(α, 1))."""
     log_a, log_b, dtype = args.log_a.double(), args.log_b.double(), args.log_a.dtype
     t = uniforms(args.seed, 1, log_a)[0].log() * (-log_b).exp()
     sticks = torch.where(t < _TINY, t, torch.log(-_log1mexp(t.clamp(min=_TINY)))) - log_a

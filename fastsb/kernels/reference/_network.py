@@ -16,7 +16,7 @@ from fastsb.kernels.network import Batch, Network, Objective, Operation
 from fastsb.kernels.reference._embedding import embed
 from fastsb.kernels.reference._masks import Operations, draw_masks, masks_kl
 
-_LEAST_SCALE = 1e-6  # of the heteroscedastic likelihood
+_LEAST_SCALE = 1e-6  # It is the floor of the heteroscedastic likelihood's scale.
 _FUNCTIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "affine": lambda x, a, b: a * x + b,
     "leaky_relu": lambda x, a, _: F.leaky_relu(x, a),
@@ -175,7 +175,9 @@ def network(net: Network, x: Tensor, masks: Sequence[Tensor], parts: Operations)
 
 
 def residual_scale_nll(log_scales: Tensor, y: Tensor) -> Tensor:
-    """Of a Student t with 4 degrees of freedom, summed over the last axis, less its constant."""
+    """Return the negative log-likelihood of a Student t with 4 degrees of freedom, summed over the
+    last axis and without its constant.
+    """
     return (log_scales + 2.5 * F.softplus(2 * ((y.abs() / 2 + 1e-4).log() - log_scales))).sum(-1)
 
 

@@ -11,12 +11,14 @@ _WORD = 0xFFFFFFFF
 
 
 def words(seed: Tensor, index: Tensor, sample: Tensor, stream: Tensor | int) -> Tensor:
-    """The four 32-bit words of each counter, on a new last axis."""
+    """Return the four 32-bit words of each counter, on a new last axis."""
     key0, key1 = seed & _WORD, (seed >> 32) & _WORD
-    zero = seed ^ seed  # or torch.compile takes the products below for 32-bit index arithmetic
+    # Without this, torch.compile takes the products below for 32-bit index arithmetic.
+    zero = seed ^ seed
     x0, x1, x2, x3 = (index & _WORD) + zero, index >> 32, sample + zero, stream
     for _ in range(10):
-        p0, p1 = x0 * 0xD2511F53, x2 * 0xCD9E8D57  # these wrap, which keeps all 64 bits
+        # These products wrap around, which keeps all 64 bits.
+        p0, p1 = x0 * 0xD2511F53, x2 * 0xCD9E8D57
         x0, x1 = ((p1 >> 32) ^ x1 ^ key0) & _WORD, p1 & _WORD
         x2, x3 = ((p0 >> 32) ^ x3 ^ key1) & _WORD, p0 & _WORD
         key0, key1 = key0 + 0x9E3779B9, key1 + 0xBB67AE85
@@ -24,7 +26,9 @@ def words(seed: Tensor, index: Tensor, sample: Tensor, stream: Tensor | int) -> 
 
 
 def uniforms(seed: Tensor, samples: int, like: Tensor) -> Tensor:
-    """(samples, *like.shape) uniforms strictly inside (0, 1), the same in float32 and float64."""
+    """Return uniforms (samples, *like.shape) strictly inside (0, 1), which are the same in float32
+    and float64.
+    """
     index = torch.arange((like.numel() + 3) // 4, device=like.device)
     sample = torch.arange(samples, device=like.device)[:, None]
     bits = words(seed, index, sample, 0).flatten(1)[:, : like.numel()] >> 9

@@ -17,7 +17,8 @@ def _straight_through(hard: Tensor, soft: Tensor) -> Tensor:
 def binary(logits: Tensor, u: Tensor, temperature: float | Tensor, hard: bool) -> Tensor:
     noisy = logits + torch.log(u / (1 - u))
     x = noisy / temperature
-    soft = torch.where(x > 0, 1 - torch.sigmoid(-x), torch.sigmoid(x))  # keeps the slope near 1
+    # This form keeps the gradient accurate where the value is near 1.
+    soft = torch.where(x > 0, 1 - torch.sigmoid(-x), torch.sigmoid(x))
     return _straight_through(noisy > 0, soft) if hard else soft
 
 

@@ -18,7 +18,7 @@ _EPSILON, _MOMENTUM = 1e-5, 0.1
 
 
 def track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tensor) -> None:
-    """Adds one observation for each live unit: the average over the samples in which it was live.
+    """Add one observation for each live unit: the average over the samples in which it was live.
 
     Observations are averaged evenly until the momentum outweighs 1 / count.
     """
@@ -33,7 +33,7 @@ def track(stats: RunningStats, layer: int, mean: Tensor, var: Tensor, live: Tens
 
 
 def _product(h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.dim() == 2 or not h.numel():  # conv2d refuses images without pixels or channels
+    if weight.dim() == 2 or not h.numel():  # conv2d refuses images without pixels or channels.
         return F.linear(h, weight if weight.dim() == 2 else weight[..., 0, 0], bias)
     padding = weight.shape[-2] // 2, weight.shape[-1] // 2
     y = F.conv2d(h.flatten(0, 1).movedim(-1, 1), weight, bias, padding=padding)

@@ -24,7 +24,9 @@ def _checked(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _log_cumulative_sums(logs: Tensor) -> Tensor:
-    """logcumsumexp(1) by doubling: torch's has a NaN second derivative where a gradient is zero."""
+    """Return logcumsumexp(1), computed by doubling. torch's own has a NaN second derivative where a
+    gradient is zero.
+    """
     step = 1
     while step < logs.shape[1]:
         pairs = torch.stack([logs[:, step:], logs[:, :-step]])
@@ -33,7 +35,9 @@ def _log_cumulative_sums(logs: Tensor) -> Tensor:
 
 
 def log_keep_rates(a: Tensor, b: Tensor, seed: Tensor, samples: int) -> tuple[Tensor, Tensor]:
-    """(samples, K) draws of ln π and ln(1 - π), where 1 - π_k = Σ_{j<=k} π_{j-1} (1 - ν_j)."""
+    """Return (samples, K) draws of ln π and ln(1 - π), where 1 - π_k = Σ_{j<=k} π_{j-1} (1 -
+    ν_j).
+    """
     logit = beta_logits(*_checked(a, b), seed, samples)
     log_pi = F.logsigmoid(logit).cumsum(1)
     return log_pi, _log_cumulative_sums(F.pad(log_pi, (1, -1)) + F.logsigmoid(-logit))
@@ -51,7 +55,10 @@ def structure(args: arguments.Structure) -> tuple[Tensor, Tensor]:
 
 
 def size_cost(log_a: Tensor, log_b: Tensor, terms: arguments.SticksObjective) -> Tensor:
-    """E[π] goes through logarithms, as cumprod's gradient would wait for a GPU."""
+    """Return the charge for the expected depth.
+
+    E[π] goes through logarithms, as cumprod's gradient would wait for a GPU.
+    """
     keep_rates = F.logsigmoid(log_a - log_b).cumsum(0).exp()
     return terms.layer_cost * keep_rates[terms.free_layers :].sum()
 

@@ -9,10 +9,10 @@ from fastsb.kernels.arguments import ParamState, UpdateRule
 
 
 class Update:
-    """Every backend has an `Update` with this constructor and call.
+    """Applies one optimiser step. Every backend has an `Update` with this constructor and call.
 
-    A group is updated as far as the last slice in which a parameter that `shows_depth` has a
-    gradient, or wholly if it has none such. Nothing changes if the loss is not finite.
+    A group is updated up to the last slice in which a parameter that `shows_depth` has a gradient.
+    A group without such a parameter is updated wholly. Nothing changes if the loss is not finite.
     """
 
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
@@ -20,13 +20,13 @@ class Update:
         self._groups = [(group, [s.param for s in group if s.shows_depth]) for group in groups]
 
     def reached(self, grad: Tensor) -> int:
-        """The number of leading slices that hold every non-zero gradient."""
+        """Return the number of leading slices that hold every non-zero gradient."""
         touched = grad.flatten(1).ne(0).any(1).nonzero()
         return int(touched[-1]) + 1 if len(touched) else 0
 
     @torch.no_grad()
     def apply(self, state: ParamState, grad: Tensor, layers: int, lr: float) -> None:
-        """Updates the first `layers` slices."""
+        """Update the first `layers` slices."""
         adam, beta1, beta2, eps = self.rule
         whole = len(state.steps) == 1
         p, g, m, v = (

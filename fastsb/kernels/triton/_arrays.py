@@ -8,7 +8,9 @@ REMEDY = "do not convert, resize or free a tensor between the forward and the ba
 
 
 def sized(tensor: Tensor, size: int) -> Tensor:
-    """A caller's tensor, contiguous and known to hold the values that a kernel will address."""
+    """Return the caller's tensor as a contiguous one, after checking that it has the `size` values
+    that a kernel will address.
+    """
     if tensor.numel() != size:
         raise RuntimeError(
             f"a kernel expected {size} values, got shape {tuple(tensor.shape)}; {REMEDY}"
@@ -17,7 +19,10 @@ def sized(tensor: Tensor, size: int) -> Tensor:
 
 
 def by_name(args: Any, **sizes: int) -> dict[str, Any]:
-    """An operation's arguments, for `shared`. A tensor has the size given for it, or one value."""
+    """Return an operation's arguments by name, for `shared`.
+
+    A tensor must have the size given for it, or else one value.
+    """
     return {
         name: sized(value, sizes.get(name, 1)) if isinstance(value, Tensor) else value
         for name, value in args._asdict().items()
@@ -29,7 +34,9 @@ def ceil_div(count: int, block: int) -> int:
 
 
 def parts_of_sum(like: Tensor, programs: int) -> Tensor:
-    """Room for each program's share of a scalar. No sum depends on the order of the programs."""
+    """Allocate a value for each program's part of a sum, so that the total does not depend on the
+    order of the programs.
+    """
     return like.new_empty((programs,) if programs != 1 else ())
 
 

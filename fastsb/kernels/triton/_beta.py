@@ -11,7 +11,11 @@ _ATTEMPTS, _MOST_TERMS = tl.constexpr(12), tl.constexpr(10_000)
 
 @triton.jit
 def load_sticks(pointers: tl.tensor, inside: tl.tensor, logs: tl.tensor) -> tl.tensor:
-    """a or b in float64. Raising would need a sync, so one not positive and finite becomes NaN."""
+    """Load a or b in float64.
+
+    A value that is not positive and finite becomes NaN, since raising an error would need a
+    synchronisation.
+    """
     value = tl.load(pointers, inside, 1.0).to(tl.float64)
     value = tl.where(logs != 0, tl.exp(value), value)
     return tl.where((value > 1e-45) & (value < 3.4e38), value, float("nan"))
@@ -26,7 +30,9 @@ def _uniform(word: tl.tensor) -> tl.tensor:
 def draw_logits(
     a: tl.tensor, b: tl.tensor, seed: tl.tensor, sample: tl.tensor, layer: tl.tensor
 ) -> tl.tensor:
-    """logit ν for a vector of layers: the difference of two log-Gamma draws, made side by side."""
+    """Draw logit ν for a vector of layers, as the difference of two log-Gamma draws that are made
+    side by side.
+    """
     side = tl.arange(0, 2)[None, :]
     shape = tl.where(side == 0, a[:, None], b[:, None])
     d = shape + 2 / 3
@@ -50,7 +56,7 @@ def draw_logits(
 def _advance(
     now: tl.tuple, term: tl.tuple, before: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """now + term before, each being a value with its derivatives in a and b."""
+    """Return now + term * before, where each is a value with its derivatives in a and b."""
     return (
         now[0] + term[0] * before[0],
         now[1] + term[0] * before[1] + term[1] * before[0],
@@ -67,8 +73,11 @@ def _scaled(x: tl.tuple, r: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]
 def _cdf_fraction(
     a: tl.tensor, b: tl.tensor, x: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The fraction of DLMF 8.17.22 and its derivatives. The recurrence of its convergents p / q
-    has one division on its critical path, where Lentz's method has four."""
+    """Return the fraction of DLMF 8.17.22 and its derivatives.
+
+    The recurrence of its convergents p / q has one division on its critical path, where Lentz's
+    method has four.
+    """
     zero = tl.zeros(x.shape, tl.float64)
     r = 1 / (a + 1)
     p = (zero + 1, zero, zero)
@@ -102,7 +111,7 @@ def _cdf_fraction(
 def slopes(
     a: tl.tensor, b: tl.tensor, logit: tl.tensor, wanted: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The gradient of logit ν in a and b at a fixed quantile."""
+    """Return the gradient of logit ν in a and b at a fixed quantile."""
     on, off = log_sigmoids(logit)
     # Where the fraction converges slowly, use 1 - ν ~ Beta(b, a), whose logit is the negative.
     mirrored = tl.exp(on) * (a + b + 2) > a + 1

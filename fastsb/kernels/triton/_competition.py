@@ -20,7 +20,7 @@ _BLOCK = tl.constexpr(512)
 def _locate(
     blocks: tl.tensor, competitors: tl.tensor, inner: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's blocks, where their first competitors are, and which of them exist."""
+    """Return this program's blocks, where their first competitors are, and which of them exist."""
     block = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     i, outer = split(block, inner)
     return block, outer * competitors * inner + i, block < blocks
@@ -41,7 +41,7 @@ def _noisy(
 def _posterior(
     h: tl.tensor, valid: tl.tensor, competitors: tl.tensor, inner: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For q = softmax h: max h, ln Σ e^(h - max), and Σ q ln q."""
+    """Return max h, ln Σ e^(h - max) and Σ q ln q, for q = softmax h."""
     top = tl.load(h, valid, 0.0)
     for u in loop(1, competitors):
         top = tl.maximum(top, tl.load(h + u * inner.to(tl.int64), valid, 0.0))
@@ -64,7 +64,8 @@ def _compete(
     seed: Longs,
     scaled: tl.int32,
     grad: Floats,
-    kl: Floats,  # the parts of its sum, written; or for BACKWARD its gradient, read
+    # The kernel writes the parts of the KL's sum here, or for BACKWARD reads its gradient.
+    kl: Floats,
     out: Floats,
     BACKWARD: tl.constexpr,
 ) -> None:
@@ -104,7 +105,7 @@ def _compete(
 def _keep_winners(
     h: Floats, blocks: tl.int64, competitors: tl.int32, inner: tl.int64, kept: Floats, out: Floats
 ) -> None:
-    """As in argmax, the first NaN wins."""
+    """Keep the largest unit of each block. As in argmax, the first NaN wins."""
     _, first, valid = _locate(blocks, competitors, inner)
     top, winner = tl.load(h + first, valid, 0.0), tl.zeros((_BLOCK,), tl.int32)
     for u in loop(1, competitors):
@@ -117,7 +118,7 @@ def _keep_winners(
 
 
 def _grid(args: Any) -> tuple[int, dict[str, Any]]:
-    """The programs, and what all the kernels take."""
+    """Return the number of programs, and the arguments that all the kernels take."""
     outer, competitors, inner = args.h.shape
     sizes = {"blocks": outer * inner, "competitors": competitors, "inner": inner}
     return ceil_div(outer * inner, _BLOCK.value), by_name(args, h=args.h.numel()) | sizes

@@ -25,7 +25,9 @@ _BLOCKS, _INPUTS = tl.constexpr(4), tl.constexpr(128)
 def _tile(
     logits: tl.tensor, blocks: tl.tensor, rows: tl.tensor, inputs: tl.tensor, gates: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The block and input of each cell, its first weight and its gate, and the gate's logit."""
+    """Return the block and input of each cell, its first weight and its gate, and the gate's
+    logit.
+    """
     across, down = split(tl.program_id(0).to(tl.int64), tl.cdiv(tl.maximum(inputs, 1), _INPUTS))
     block = (down * _BLOCKS + tl.arange(0, _BLOCKS))[:, None]
     j = (across * _INPUTS + tl.arange(0, _INPUTS))[None, :]
@@ -38,7 +40,7 @@ def _tile(
 def _store_by_block(
     parts: tl.tensor, values: tl.tensor, block: tl.tensor, blocks: tl.tensor, inputs: tl.tensor
 ) -> None:
-    """This tile's share of a sum for each block, into `parts` (tiles across, K)."""
+    """Store this tile's share of a sum for each block, into `parts` (tiles across, K)."""
     across = tl.program_id(0).to(tl.int64) % tl.cdiv(tl.maximum(inputs, 1), _INPUTS)
     tl.store(parts + across * blocks + block, tl.sum(values, 1, keep_dims=True), block < blocks)
 
@@ -55,7 +57,7 @@ def _weights(
     temperature: Floats,
     seed: Longs,
     hard: tl.int32,
-    weights: Floats,  # written; or for BACKWARD their gradient, read
+    weights: Floats,  # The kernel writes these, or for BACKWARD reads their gradient here.
     grad_mean: Floats,
     grad_log_std: Floats,
     grad_logits: Floats,
@@ -110,7 +112,8 @@ def _kl(
         excess = exp(2 * log_spread) - 1
         tl.store(grad_mean + at, weight * share * centre, valid)
         tl.store(grad_log_std + at, weight * share * excess, valid)
-        total += 0.5 * (centre * centre + excess) - log_spread  # zero where there is no weight
+        # This is zero where there is no weight.
+        total += 0.5 * (centre * centre + excess) - log_spread
         at += inputs
     prior_on = tl.load(prior + block, block < blocks, 0.0)
     prior_off = tl.load(prior + blocks + block, block < blocks, 0.0)
@@ -142,7 +145,7 @@ class _Weights:
         self._logits = (self.across, blocks, 1) if gates == 1 else (blocks, gates)
 
     def differentiate(self, launch: Kernel, **named: Tensor) -> tuple[Tensor, ...]:
-        """The gradients of the mean, the log_std and the logits."""
+        """Return the gradients of the mean, the log_std and the logits."""
         shapes = {"grad_mean": self._mean.shape, "grad_log_std": self._mean.shape}
         grads = {name: self._mean.new_empty(shape) for name, shape in shapes.items()}
         logits = self._mean.new_empty(self._logits)
@@ -151,7 +154,7 @@ class _Weights:
 
 
 def gated_weights(args: arguments.GatedWeights) -> tuple[Tensor, Tensor]:
-    """It keeps nothing: the backward pass draws the noise again."""
+    """Draw the weights. Nothing is saved, as the backward pass draws the noise again."""
     call, out = _Weights(args), args.mean.new_empty(args.mean.shape)
     unused = dict.fromkeys(("grad_mean", "grad_log_std", "grad_logits"), out)
     _weights["forward"](call.programs, shared=call.shared | unused, weights=out)

@@ -31,7 +31,7 @@ def _log1mexp(x: tl.tensor) -> tl.tensor:
 def _draw(
     log_as: tl.tensor, log_bs: tl.tensor, seed: tl.tensor, k: tl.tensor, inside: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """ln a, ln b, t = ln v / b, and ln(-ln u)."""
+    """Return ln a, ln b, t = ln v / b, and ln(-ln u)."""
     log_a = tl.load(log_as + k, inside, 0.0).to(tl.float64)
     log_b = tl.load(log_bs + k, inside, 0.0).to(tl.float64)
     t = tl.log(uniform(seed, k.to(tl.int64), 0).to(tl.float64)) * tl.exp(-log_b)
@@ -81,7 +81,10 @@ def _backward(
     grad_log_a: Floats,
     grad_log_b: Floats,
 ) -> None:
-    """The product s_k has the slope e^(stick_j - s_k) in each stick j <= k."""
+    """Compute the sticks' gradients.
+
+    The product s_k has the slope e^(stick_j - s_k) in each stick j <= k.
+    """
     first = tl.program_id(0) * _BLOCK
     j = first + tl.arange(0, _BLOCK)
     log_a, log_b, t, sticks = _draw(log_a, log_b, tl.load(seed), j, j < size)
@@ -104,7 +107,10 @@ def _backward(
 
 
 def _draw_products(args: arguments.Kumaraswamy) -> tuple[int, dict[str, Any]]:
-    """The programs, and the kernels' arguments with the forward pass's results among them."""
+    """Run the forward pass.
+
+    Return the number of programs, and the kernels' arguments with its results among them.
+    """
     like, size = args.log_a, args.log_a.numel()
     programs, shared = ceil_div(size, _BLOCK.value), by_name(args, log_a=size, log_b=size)
     shared |= {"size": size, "out": like.new_empty(2, size), "parts": parts_of_sum(like, programs)}

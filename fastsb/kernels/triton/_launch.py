@@ -28,8 +28,10 @@ def _interpreted_range(*bounds: Any) -> range:
 
 
 def _mend_interpreter() -> None:
-    """It gives a comparison the dtype of its operands, so a scalar one spreads to a block of
-    numbers, which Triton 3.9 refuses as a mask."""
+    """Make the interpreter's comparisons return booleans.
+
+    It gives them the dtype of their operands, which Triton 3.9 refuses as a mask.
+    """
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
     splat = interpreter_builder.create_splat
@@ -50,7 +52,7 @@ def _name(function: Any) -> str:
 
 
 def _jit(function: Any) -> Any:
-    return triton.jit(function, repr=lambda _: _name(function))  # the name that profiles show
+    return triton.jit(function, repr=lambda _: _name(function))  # Profiles show this name.
 
 
 class Kernel:
@@ -91,14 +93,18 @@ class Kernel:
         KERNELS.append(self)
 
     def compile(self, target: Any = None) -> Any:
-        """For the current device, or for a `GPUTarget` that need not be present."""
+        """Compile the kernel for the current device, or for a `GPUTarget` that need not be
+        present.
+        """
         aligned = [i for i, a in enumerate(self._arguments) if getattr(a, "unit", 1) == 16]
         hints = {(i,): [["tt.divisibility", 16]] for i in aligned}
         source = ASTSource(self.function, self._signature, self.constants, hints)
         return triton.compile(source, target=target, options=self._options)
 
     def _lower(self, values: Any, arguments: list[Any], device: torch.device) -> list[Any]:
-        """Tensors as their addresses, once they are known to be what the kernel was built for."""
+        """Check that the tensors are what the kernel was built for, and return the arguments with
+        their addresses in their place.
+        """
         lowered = []
         for value, argument in zip(values, arguments, strict=True):
             if type(argument) is list:
@@ -127,7 +133,7 @@ class Kernel:
     def bind(
         self, *given: Any, shared: dict[str, Any] | None = None, **named: Any
     ) -> Callable[..., None]:
-        """launch(programs, *others), for leading arguments that are checked only once."""
+        """Check the leading arguments once, and return launch(programs, *others)."""
         known = shared | named if shared else named
         names = [*itertools.takewhile(known.__contains__, self._names[len(given) :])]
         if unused := named.keys() - names:
@@ -163,16 +169,20 @@ class Kernel:
             self._binaries[device.index][programs, 1, 1](*arguments, *self._trailing, stream=stream)
 
 
-PASSES = {"forward": {"BACKWARD": False}, "backward": {"BACKWARD": True}}  # for `variants`
+# These are settings for `variants`.
+PASSES = {"forward": {"BACKWARD": False}, "backward": {"BACKWARD": True}}
 
 
 def kernel(**settings: Any) -> Callable[[Any], Kernel]:
-    """Decorates a function that has one variant."""
+    """Return a decorator for a function that has one variant."""
     return lambda function: Kernel(_jit(function), **settings)
 
 
 def variants(settings: dict[Any, dict[str, Any]]) -> Callable[[Any], dict[Any, Kernel]]:
-    """Decorates a function that has several: the result is indexed as `settings` is."""
+    """Return a decorator for a function that has several variants.
+
+    Its result has the keys of `settings`.
+    """
 
     def decorate(function: Any) -> dict[Any, Kernel]:
         build = functools.partial(Kernel, _jit(function))

@@ -13,19 +13,25 @@ _SERIES_FROM = tl.constexpr(8)
 
 @triton.jit
 def split(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """One axis of a flat index, and what is left for the others."""
+    """Split a flat index into its position on one axis, and the index over the other axes."""
     return index % size, index // size
 
 
 @triton.jit
 def is_live(mask: tl.tensor, cutoff: tl.tensor) -> tl.tensor:
-    """A NaN is live, so that it shows."""
+    """Return whether a mask is above the cutoff.
+
+    A NaN counts as live, so that it reaches the output.
+    """
     return ~(tl.abs(mask) <= cutoff)
 
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """To the last place. On a GPU, float32 `tl.exp` loses one more for each doubling of x."""
+    """Return e^x to the last bit.
+
+    On a GPU, float32 `tl.exp` loses one more bit for each doubling of x.
+    """
     return tl.exp(x) if _INTERPRETED else libdevice.exp(x)
 
 
@@ -59,7 +65,7 @@ def add_product(
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """The quotient undoes the rounding of 1 + x."""
+    """Return ln(1 + x). The quotient undoes the rounding of 1 + x."""
     u = 1 + x
     return tl.where(u == 1, x, tl.log(u) * (x / (u - 1)))
 
@@ -72,7 +78,7 @@ def expm1(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoids(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """σ(x) and σ(-x), each with full relative precision."""
+    """Return σ(x) and σ(-x), each with full relative precision."""
     e = exp(-tl.abs(x))
     small = e / (1 + e)
     return tl.where(x > 0, 1 - small, small), tl.where(x > 0, small, 1 - small)
@@ -80,14 +86,14 @@ def sigmoids(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def log_sigmoids(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """ln σ(x) and ln σ(-x)."""
+    """Return ln σ(x) and ln σ(-x)."""
     tail = log1p(exp(-tl.abs(x)))
     return tl.where(x > 0, 0.0, x) - tail, tl.where(x > 0, -x, 0.0) - tail
 
 
 @triton.jit
 def log_cumsum_exp(x: tl.tensor, before: tl.tensor) -> tl.tensor:
-    """ln(e^before + Σ_{j <= k} e^x_j) for each k of a short vector."""
+    """Return ln(e^before + Σ_{j <= k} e^x_j) for each k of a short vector."""
     k = tl.arange(0, x.shape[0])
     terms = tl.where(k[None, :] <= k[:, None], x[None, :], -float("inf"))
     top = tl.maximum(tl.max(terms, 1), before)
@@ -96,7 +102,7 @@ def log_cumsum_exp(x: tl.tensor, before: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log_gamma(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """ln Γ(x) and its derivative ψ(x), in float64."""
+    """Return ln Γ(x) and its derivative ψ(x), in float64."""
     small = x < _SERIES_FROM
     product, slope = x, tl.full(x.shape, 1, tl.float64)
     for i in tl.static_range(1, _SERIES_FROM):
@@ -114,7 +120,8 @@ def log_gamma(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def trigamma(x: tl.tensor) -> tl.tensor:
     small = x < _SERIES_FROM
-    top, bottom = tl.full(x.shape, 1, tl.float64), x * x  # Σ 1 / (x + i)² as one fraction
+    # These hold Σ 1 / (x + i)² as one fraction.
+    top, bottom = tl.full(x.shape, 1, tl.float64), x * x
     for i in tl.static_range(1, _SERIES_FROM):
         top, bottom = top * (x + i) * (x + i) + bottom, bottom * (x + i) * (x + i)
     r = 1 / tl.where(small, x + _SERIES_FROM, x)

@@ -21,7 +21,7 @@ _TAILS = tl.constexpr((
 def words(
     seed: tl.tensor, index: tl.tensor, sample: tl.tensor, stream: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The four words of a counter with a 64-bit `index`."""
+    """Return the four words of a counter with a 64-bit `index`."""
     low, high = index.to(tl.uint32), (index >> 32).to(tl.uint32)
     return tl.philox(seed, low, high, tl.cast(sample, tl.uint32), tl.cast(stream, tl.uint32))
 
@@ -33,7 +33,10 @@ def centred(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def uniform(seed: tl.tensor, position: tl.tensor, sample: tl.tensor) -> tl.tensor:
-    """The uniform at each 64-bit position of stream 0. Four neighbours repeat one counter."""
+    """Return the uniform at each 64-bit position of stream 0.
+
+    Four neighbours repeat one counter.
+    """
     w0, w1, w2, w3 = words(seed, position >> 2, sample, 0)
     odd = position & 1 != 0
     return centred(tl.where(position & 2 != 0, tl.where(odd, w3, w2), tl.where(odd, w1, w0)))
@@ -41,7 +44,7 @@ def uniform(seed: tl.tensor, position: tl.tensor, sample: tl.tensor) -> tl.tenso
 
 @triton.jit
 def four_uniforms(seed: tl.tensor, index: tl.tensor, sample: tl.tensor) -> tl.tensor:
-    """(n, 4): those at the positions from 4 index on, for a vector of indices."""
+    """Return the uniforms (n, 4) at the positions from 4 * index on, for a vector of indices."""
     w0, w1, w2, w3 = words(seed, index, sample, 0)
     return centred(tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (index.shape[0], 4)))
 
@@ -60,7 +63,8 @@ def gumbel(u: tl.tensor) -> tl.tensor:
 def concrete(
     logit: tl.tensor, u: tl.tensor, temperature: tl.tensor, hard: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A Concrete draw, or the Bernoulli draw that it relaxes, and the former's slope in the logit.
+    """Return a Concrete draw, or the Bernoulli draw that it relaxes, and the former's slope in the
+    logit.
 
     A NaN logit stays NaN.
     """
@@ -72,7 +76,9 @@ def concrete(
 
 @triton.jit
 def normal(u: tl.tensor) -> tl.tensor:
-    """The standard normal quantile, √2 erfinv(2u - 1), by the polynomials of Giles (2010)."""
+    """Return the standard normal quantile, √2 erfinv(2u - 1), by the polynomials of Giles
+    (2010).
+    """
     w = -tl.log(4 * u * (1 - u))
     quantile = tl.where(w < 5, _horner(w - 2.5, _CENTRE), _horner(tl.sqrt(w) - 3, _TAILS))
     return quantile * ((2 * u - 1) * 1.41421356)

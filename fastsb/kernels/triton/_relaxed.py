@@ -72,8 +72,11 @@ def _noisy(
 def _raise_top(
     top: tl.tensor, x: tl.tensor, temperature: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of a softmax in pieces: the new maximum, the factor of the sums so far, and the
-    terms of this piece. The maximum starts finite, so that a piece of -inf gives zeros."""
+    """Take one step of an online softmax.
+
+    Return the new maximum, the factor on the sums so far, and this piece's terms. The maximum
+    starts finite, so that a piece of -inf gives zeros.
+    """
     new = tl.maximum(top, tl.max(x, 1))
     return new, exp((top - new) / temperature), exp((x - new[:, None]) / temperature)
 

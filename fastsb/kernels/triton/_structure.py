@@ -20,14 +20,14 @@ from fastsb.kernels.triton._types import Doubles, Floats, Longs
 
 _LAYERS, _QUADS = tl.constexpr(16), tl.constexpr(16)
 _DEPTH_THRESHOLD = tl.constexpr(0.01)
-_LOGISTIC_BOUND = 16.7  # uniforms lie in [2^-24, 1 - 2^-24]
+_LOGISTIC_BOUND = 16.7  # The uniforms lie in [2^-24, 1 - 2^-24].
 
 
 @triton.jit
 def _keep_rates(
     logit: tl.tensor, on_before: tl.tensor, off_before: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """ln π, ln(1 - π) and ln(1 - ν), given the first two for the layer before these."""
+    """Return ln π, ln(1 - π) and ln(1 - ν), given the first two for the layer before these."""
     stick_on, stick_off = log_sigmoids(logit)
     k = tl.arange(0, _LAYERS)
     earlier = on_before + tl.sum(tl.where(k[None, :] < k[:, None], stick_on[None, :], 0.0), 1)
@@ -38,8 +38,11 @@ def _keep_rates(
 def _quads(
     seed: tl.tensor, sample: tl.tensor, layer: tl.tensor, width: tl.tensor, start: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
-    """Counters that cover each layer from its quad `start` on: the position and the unit of each
-    one's first word, and the words. A layer need not begin with a counter."""
+    """Draw the counters that cover each layer from its quad `start` on.
+
+    Return the position and the unit of each counter's first word, and the words. A layer need not
+    begin at a counter's start.
+    """
     begin = layer.to(tl.int64)[:, None] * width
     index = begin // 4 + start + tl.arange(0, _QUADS)[None, :]
     return index * 4, (index * 4 - begin).to(tl.int32), words(seed, index, sample, 0)
@@ -86,7 +89,7 @@ def _forward(
         on_before, off_before = _last(on), _last(off)
         first += _LAYERS
     tl.store(depths + sample, depth)
-    tl.debug_barrier()  # other threads wrote the masks that are cleared now
+    tl.debug_barrier()  # Other threads wrote the masks that are cleared next.
     size = layers.to(tl.int64) * width
     for begin in loop(depth.to(tl.int64) * width, size, 2048):
         place = begin + tl.arange(0, 2048)

@@ -6,12 +6,13 @@ import torch
 import triton.language as tl
 
 Floats: Any = tl.pointer_type(tl.float32)
-Aligned: Any = tl.pointer_type(tl.float32)  # to 16 bytes, which allows wide loads
-Operands: Any = tl.pointer_type(tl.float32)  # aligned, in the dtype that the variant multiplies
+Aligned: Any = tl.pointer_type(tl.float32)  # It is aligned to 16 bytes, which allows wide loads.
+# It is aligned, and has the dtype that the variant multiplies.
+Operands: Any = tl.pointer_type(tl.float32)
 Doubles: Any = tl.pointer_type(tl.float64)
 Ints: Any = tl.pointer_type(tl.int32)
 Longs: Any = tl.pointer_type(tl.int64)
-Padded: Any = tl.dtype("int32")  # a multiple of 16
+Padded: Any = tl.dtype("int32")  # Its value is a multiple of 16.
 
 _NAMES = {
     torch.float16: "fp16",
@@ -27,8 +28,8 @@ _DTYPES = {name.replace("i", "int"): dtype for dtype, name in _NAMES.items()}
 class Argument(NamedTuple):
     name: str
     type: str
-    dtype: torch.dtype | None  # of a pointer's tensor
-    unit: int  # that the address or the value is a multiple of
+    dtype: torch.dtype | None  # For a pointer, it is the dtype of its tensor.
+    unit: int  # The address or the value is a multiple of this.
 
 
 def describe_argument(name: str, kind: Any, operands: torch.dtype) -> Argument:

@@ -19,7 +19,8 @@ from fastsb.kernels.triton._math import split
 from fastsb.kernels.triton._types import Floats, Longs
 
 _SLOTS, _BLOCK = tl.constexpr(16), tl.constexpr(1024)
-# One for each slot. Annotations quote these names, which Triton would otherwise try to compile.
+# These have one type for each slot. Annotations quote these names, which Triton would otherwise try
+# to compile.
 EachFloats: Any = (Floats,) * _SLOTS.value
 EachLongs: Any = (Longs,) * _SLOTS.value
 EachIndex: Any = (tl.int32,) * _SLOTS.value
@@ -29,7 +30,7 @@ EachRate: Any = (tl.float32,) * _SLOTS.value
 
 @triton.jit
 def _owner(starts: tl.tuple) -> tl.tensor:
-    """The slot whose programs include this one."""
+    """Return the slot whose programs include this one."""
     slot = tl.zeros((), tl.int32)
     for i in tl.static_range(1, _SLOTS):
         slot += (starts[i] <= tl.program_id(0)).to(tl.int32)
@@ -56,7 +57,9 @@ def _prepare(
     present: tl.int32,
     grads: "EachFloats",
 ) -> None:
-    """Three notes on a slice: whether it has a non-zero gradient, and Adam's two corrections."""
+    """Record three things about a slice: whether it has a non-zero gradient, and Adam's two bias
+    corrections.
+    """
     slot = _owner(first_slices)
     layer, size = tl.program_id(0) - _pick(first_slices, slot), _pick(sizes, slot)
     step = (tl.load(_pick(steps, slot) + layer) + 1).to(tl.float64)
@@ -148,7 +151,7 @@ class _Batch:
         *first_blocks, self._blocks = accumulate(blocks, initial=0)
         starts: list[int] = []
         counts: list[int] = []
-        for group in groups:  # those that show its depth come first
+        for group in groups:  # The parameters that show a group's depth come first.
             starts += [first_slices[len(starts)]] * len(group)
             counts += [sum(len(slot.steps) for slot in group if slot.shows_depth)] * len(group)
 
@@ -191,7 +194,9 @@ class _Batch:
 
 
 class Update:
-    """As the reference, for contiguous float32 parameters on one device. It never waits for it."""
+    """Does what the reference's `Update` does, for contiguous float32 parameters on one device,
+    without synchronising.
+    """
 
     def __init__(self, groups: list[list[ParamState]], rule: UpdateRule) -> None:
         batches: list[list[list[ParamState]]] = []

@@ -11,7 +11,7 @@ from fastsb.kernels import cpu, kernels_for
 from fastsb.kernels.network import Masks, Stack
 from fastsb.nn import ResidualLayers, VariationalModule, current_generator, uses_expectations
 
-TEMPERATURE = 0.1  # of every baseline's relaxed masks
+TEMPERATURE = 0.1  # Every baseline's relaxed masks have this temperature.
 
 
 class StackConfig(NamedTuple):
@@ -25,7 +25,7 @@ class StackConfig(NamedTuple):
 
 
 class FixedStack(ResidualLayers):
-    """`depth` of the main method's residual layers, with every unit on.
+    """A stack of `depth` residual layers like the main method's, with every unit on.
 
     With `mask_input` the first of them is the layer before the stack, which takes only a mask here.
     """
@@ -57,14 +57,14 @@ class FixedStack(ResidualLayers):
         return None if self._may_draw and masks is None else self._as_stack(source, width, masks)
 
     def expected_masks(self) -> Tensor:
-        """What a plain call in eval() uses; it broadcasts to (L, M)."""
+        """Return the masks of a plain call in eval(), which broadcast to (L, M)."""
         return self.weight.new_ones(())
 
     def _expected_masks(self) -> Tensor:
         return self.expected_masks().expand(1, self.depth, self.width)
 
     def draw_masks(self, samples: int, rows: int) -> Tensor | None:
-        """(S, L, M) or (S, L, B, M), or None where the method draws nothing."""
+        """Return masks (S, L, M) or (S, L, B, M), or None if the method draws nothing."""
         return None
 
     def forward(self, h: Tensor, num_samples: int | None = None) -> Tensor:
@@ -77,7 +77,7 @@ class FixedStack(ResidualLayers):
         return out[0] if num_samples is None else out.expand(samples, *h.shape)
 
     def every_depth(self, h: Tensor) -> Tensor:
-        """(L + 1, B, ...): `h`, and what each layer makes of it."""
+        """Return the states (L + 1, B, ...): `h`, and then the output of each layer."""
         if kernels_for(self.weight, h) is cpu and not _checks.autocasting(h):
             # Each depth is a sample, and these kernels run the layers that samples share only once.
             prefixes = h.new_ones(self.depth + 1, self.depth).tril(-1)
@@ -101,7 +101,7 @@ class MaskPosterior(VariationalModule):
     """Free parameters of a distribution over masks. They are not decayed, and every step updates
     all of them, which is why they do not sit beside a stack's packed weights."""
 
-    # Each holder names the ones that it has.
+    # Each method creates only the parameters that it needs.
     logit: Tensor
     keep_logit: Tensor
     log_a: Tensor
@@ -123,7 +123,7 @@ class MaskPosterior(VariationalModule):
         return dict.fromkeys(self.parameters(), 1.0)
 
     def kl(self, weight: float) -> Tensor:
-        """Nothing, where the penalty belongs to the module that holds this one."""
+        """Return zero. The module that holds this one computes the penalty."""
         return next(self.parameters()).new_zeros(())
 
 

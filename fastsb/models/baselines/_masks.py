@@ -83,7 +83,7 @@ class IBPDropout(FixedStack, VariationalModule):
         return IBPMasks(self.rates.log_a, self.rates.log_b, TEMPERATURE, self.concentration)
 
     def expected_masks(self) -> Tensor:
-        """E[π] = Γ(1 + 1/a) Γ(1 + b) / Γ(1 + 1/a + b)."""
+        """Return E[π] = Γ(1 + 1/a) Γ(1 + b) / Γ(1 + 1/a + b)."""
         inverse, b = (-self.rates.log_a.double()).exp(), self.rates.log_b.double().exp()
         mean = ((1 + inverse).lgamma() + (1 + b).lgamma() - (1 + inverse + b).lgamma()).exp()
         return torch.where(mean < _PRUNED_BELOW, 0, mean).to(self.weight.dtype)

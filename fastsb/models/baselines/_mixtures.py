@@ -13,7 +13,7 @@ from fastsb.nn import Enumerable, VariationalModule, current_generator, uses_exp
 
 
 class FiniteMixture(Enumerable):
-    """Calling the model draws among its components."""
+    """A mixture of a few networks. A call of the model draws one of them."""
 
     _has_plain_form = False
 
@@ -49,6 +49,6 @@ class DUN(FiniteMixture, VariationalModule):
         return at_least_float32(self.depths.logit).log_softmax(0)
 
     def kl(self, weight: float) -> Tensor:
-        """From the uniform prior."""
+        """Return the weighted KL of q(depth) from the uniform prior."""
         log_q = self.log_weights()
         return weight * (log_q.exp() * (log_q + math.log(len(log_q)))).sum()

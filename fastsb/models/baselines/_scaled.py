@@ -21,7 +21,8 @@ from fastsb.nn import (
     uses_expectations,
 )
 
-_LEAST_VARIANCE = 1e-12  # keeps the square root's gradient finite where the inputs are all zero
+# This keeps the square root's gradient finite where the inputs are all zero.
+_LEAST_VARIANCE = 1e-12
 
 
 class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
@@ -78,7 +79,7 @@ class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
         return {} if self.log_std is None else {self.weight: 1.0, self.log_std: POSTERIOR_LR}
 
     def kl(self, weight: float) -> Tensor:
-        """Of the weights. The scales are a module with a term of its own."""
+        """Return the weights' KL. The scales are a module that adds its own term."""
         if self.log_std is None:
             return self.weight.new_zeros(())
         return weight * SF.gated_weights_kl(self.weight, self.log_std)
@@ -89,8 +90,9 @@ class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
         return torch.where(scales.scores() < least, 0, scales.moments()[0])
 
     def weight_variance(self) -> Tensor | None:
-        """Of z w, which is z's variance times E[w²], plus w's times E[z]². Under a batch norm the
-        scale ends in the norm's gain, so it is divided out here."""
+        """Return the variance of z w, which is Var z E[w²] + Var w E[z]². Under a batch norm the
+        scale ends in the norm's gain, so it is divided out here.
+        """
         if self.log_std is None:
             return None
         mean, variance = self.scales.moments()

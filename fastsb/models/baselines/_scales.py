@@ -11,11 +11,15 @@ from fastsb.functional import at_least_float32
 from fastsb.nn import POSTERIOR_LR, START_LOG_STD, VariationalModule, current_generator
 
 _K1, _K2, _K3 = 0.63576, 1.87320, 1.48695
-_LOG_THETA = 2 * math.log(1e-5)  # of τ0², the scale of the horseshoe's global Gamma prior
+# This is ln τ0², where τ0² is the scale of the horseshoe's global Gamma prior.
+_LOG_THETA = 2 * math.log(1e-5)
 
 
 def noise(like: Tensor, *shape: int) -> Tensor:
-    """Standard normal. The generator of `fastsb.sample` is a CPU's, whatever the model's device."""
+    """Draw standard normal noise on `like`'s device.
+
+    The generator of `fastsb.sample` is always a CPU's.
+    """
     generator = current_generator()
     if generator is None or generator.device.type == like.device.type:
         return like.new_empty(shape).normal_(generator=generator)
@@ -24,7 +28,10 @@ def noise(like: Tensor, *shape: int) -> Tensor:
 
 
 class Scales(VariationalModule):
-    """q(z) for `groups` scales. In eval() a group whose score is below `threshold` is removed."""
+    """The posterior q(z) over `groups` scales.
+
+    In eval(), a group whose score is below `threshold` is removed.
+    """
 
     threshold: float
 
@@ -32,15 +39,17 @@ class Scales(VariationalModule):
         return dict.fromkeys(self.parameters(), POSTERIOR_LR)
 
     def draw(self, rows: int) -> Tensor:
-        """(rows, groups)."""
+        """Draw scales with shape (rows, groups)."""
         raise NotImplementedError
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        """The mean and the variance."""
+        """Return the mean and the variance."""
         raise NotImplementedError
 
     def scores(self) -> Tensor:
-        """From 0 to 1, rising with the statistic by which the method keeps a group."""
+        """Return a score from 0 to 1 for each group, which rises with the statistic by which the
+        method keeps it.
+        """
         raise NotImplementedError
 
 
@@ -74,20 +83,23 @@ class _GaussianScales(Scales):
 class Bottleneck(_GaussianScales):
     """VIBNet (Dai et al. 2018). Its γ is the KL's weight: kl_weight / N in `fit`."""
 
-    threshold = 0.5  # σ² = μ²
+    threshold = 0.5  # At this score, σ² = μ².
 
     def kl(self, weight: float) -> Tensor:
-        """Σ ½ ln(1 + μ² / σ²)."""
+        """Return Σ ½ ln(1 + μ² / σ²)."""
         return weight / 2 * F.softplus(-self._log_alpha()).sum()
 
 
 class NormalJeffreys(_GaussianScales):
     """BC-GNJ (Louizos et al. 2017): the prior is log-uniform."""
 
-    threshold = 1 / (1 + math.exp(3))  # ln α = 3
+    threshold = 1 / (1 + math.exp(3))  # At this score, ln α = 3.
 
     def kl(self, weight: float) -> Tensor:
-        """Molchanov et al.'s fit, with the improper prior's constant set so that α = ∞ gives 0."""
+        """Return Molchanov et al.'s approximation.
+
+        The improper prior's constant is set so that α = ∞ gives 0.
+        """
         log_alpha = self._log_alpha()
         fitted = _K1 * torch.sigmoid(-_K2 - _K3 * log_alpha)
         return weight * (fitted + F.softplus(-log_alpha) / 2).sum()
@@ -110,13 +122,13 @@ class Horseshoe(Scales):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """s_a starts at its prior's scale, and s_b at the inverse of that, so that z is 1."""
+        """Start s_a at its prior's scale and s_b at the inverse of that, so that z is 1."""
         self.log_median.zero_()
         self.log_median[0, 0], self.log_median[1, 0] = _LOG_THETA, -_LOG_THETA
         self.log_std.fill_(START_LOG_STD)
 
     def _halves(self) -> tuple[Tensor, Tensor]:
-        """The mean and variance of ½ ln(s_a s_b), and of each ½ ln(α_i β_i)."""
+        """Return the mean and variance of ½ ln(s_a s_b), and of each ½ ln(α_i β_i)."""
         return self.log_median.sum(0) / 2, (2 * self.log_std).exp().sum(0) / 4
 
     def _log_moments(self) -> tuple[Tensor, Tensor]:
@@ -138,8 +150,10 @@ class Horseshoe(Scales):
         return (log_mode - log_mode.max()).exp()
 
     def kl(self, weight: float) -> Tensor:
-        """From Gamma(½, θ): e^(m + v/2) - ½ (m + ln v + 1 + ln 2), with m less ln θ. An inverse
-        Gamma variable is the reciprocal of a Gamma one, which turns m into -m."""
+        """Return the KL from Gamma(½, θ), which is e^(m + v/2) - ½ (m + ln v + 1 + ln 2) after ln θ
+        is subtracted from m. An inverse Gamma variable is the reciprocal of a Gamma one, which
+        turns m into -m.
+        """
         gamma, inverse = at_least_float32(self.log_median)
         m = torch.stack([torch.cat([gamma[:1] - _LOG_THETA, gamma[1:]]), -inverse])
         log_v = 2 * at_least_float32(self.log_std)

@@ -19,7 +19,7 @@ def stack(
     taped: bool,
     own_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and if `taped`, what `stack_backward` needs."""
+    """Return the output, and if `taped`, what `stack_backward` needs."""
     call = Call(inputs, stats, options, own_rows)
     if call.empty:
         return new_states(call.new, call.out_shape, call.channels_last).copy_(call.h), call.new(0)
@@ -34,7 +34,7 @@ def stack_backward(
     options: StackOptions,
     own_rows: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """The gradients of those of the six inputs that `needs` marks."""
+    """Return the gradients of those of the six inputs that `needs` marks."""
     call = Call(inputs, None, options, own_rows)
     if call.empty:
         grads = [grad.sum(0) if call.shared else grad.clone()]

@@ -38,7 +38,7 @@ _PASSES = {key: own | {"REDUCE": False} for key, own in _DTYPES.items()}
 def _locate(
     program: tl.tensor, rows: tl.tensor, span: tl.tensor, padded: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A program's first column, chunk and sample."""
+    """Return a program's first column, chunk and sample."""
     across, rest = split(program, tl.cdiv(padded, COLUMNS))
     chunk, sample = split(rest, tl.cdiv(rows, span))
     return across * COLUMNS, chunk, sample.to(tl.int64)
@@ -54,7 +54,9 @@ def _mask_tile(
     width: tl.tensor,
     flags: tl.tensor,
 ) -> tl.tensor:
-    """The units' own `mask`, or those of each image from the pointers `masks`."""
+    """Return a tile of masks: the units' own `mask`, or those of each image from the pointers
+    `masks`.
+    """
     tile = tl.broadcast_to(mask[:, None], valid.shape)
     if flags & PER_ROW != 0:
         tile = tl.load(masks[:, None] + (row // area).to(tl.int64) * width, valid, 0.0)
@@ -70,7 +72,7 @@ def _merge(
     padded: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Mean and variance from those of tiles of `tall` rows, around the mean of the first."""
+    """Merge the means and variances of tiles of `tall` rows, relative to the first tile's mean."""
     origin = tl.load(partial, live, 0.0)
     offsets = tl.zeros((COLUMNS, ROWS), tl.float32)
     squares = offsets
@@ -116,8 +118,12 @@ def update(
     following: Operands,
     ROWS: tl.constexpr,
 ) -> None:
-    """The new states go to `following`, the next product's operand, or after a sample's last layer
-    to `out`. Beside half-precision or layer-normed operands, `out` carries the states all along."""
+    """Apply the activation, the norm, the mask and the residual.
+
+    The new states go to `following`, which is the next product's operand, or after a sample's last
+    layer to `out`. If the operands are in half precision or layer-normed, `out` holds the states
+    throughout.
+    """
     begin, chunk, sample = _locate(tl.program_id(0) + offset, rows, span, padded)
     depth = depth_of(counts + sample, samples, layers)
     if layer < depth:
@@ -188,9 +194,12 @@ def backward(
     ROWS: tl.constexpr,
     REDUCE: tl.constexpr,
 ) -> None:
-    """Two passes. With REDUCE: Σ g and Σ g x̂ over each chunk, where x̂ is the standardised
-    activation. Masks of single images weigh these sums, and get a gradient for each pixel.
-    Then: the gradient of the pre-activations, with zeros up to the next multiple of 16 slots."""
+    """Compute the gradients, in two passes.
+
+    The pass with REDUCE sums g and g x̂ over each chunk, where x̂ is the standardised activation.
+    Masks of single images weigh these sums, and get a gradient for each pixel. The second pass
+    writes the gradient of the pre-activations, with zeros up to the next multiple of 16 slots.
+    """
     begin, chunk, sample = _locate(tl.program_id(0) + offset, rows, span, padded)
     place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
     count, chunks = tl.load(counts + place), tl.cdiv(rows, span)

@@ -50,7 +50,7 @@ class Call:
         self.masks = sized(
             masks, self.samples * size // self.members * (self.batch if per_row else 1)
         )
-        # An absent array is never read, and any address stands for it.
+        # An absent array is never read, so any address can stand for it.
         arrays = *units, *(stats[:2] if stats else (None, None))
         names = "biases", "gains", "shifts", "means", "variances"
         checked = (self.masks if t is None else sized(t, size) for t in arrays)
@@ -60,7 +60,7 @@ class Call:
         more = self.shared, per_row, *smooth, options.layer_norm, own_rows is not None
         flags = sum(1 << i for i, bit in enumerate((*bits, *more)) if bit)
         self.counts = sized(stats[2], size) if stats and batch_stats and self.rows > 1 else None
-        self.arguments = dict(  # by the names that the kernels give them
+        self.arguments = dict(  # The keys are the kernels' own names for their arguments.
             zip(names, checked, strict=True),
             masks=self.masks,
             weights=self.weight,
@@ -77,14 +77,14 @@ class Call:
         )
 
     def unit_masks(self) -> Tensor:
-        """(S, L, M), live where the unit is live in any row."""
+        """Return masks (S, L, M) that are live where the unit is live in any row."""
         return self.masks.abs().amax(2) if self.per_row else self.masks
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.masks.new_empty(shape, dtype=dtype)
 
     def unit_gradients(self) -> dict[str, Tensor]:
-        """Room for the gradients of the units' masks, the bias, the gain and the shift."""
+        """Allocate the gradients of the units' masks, the bias, the gain and the shift."""
         shape = *self.weight.shape[: self.weight.dim() == 4], self.layers, self.width
         others = {name: self.new(*shape) for name in ("grad_biases", "grad_gains", "grad_shifts")}
         return {"grad_masks": self.new(self.samples, *shape[-2:]), **others}

@@ -34,7 +34,7 @@ _differentiate = _activation.backward["reduce"].function
 
 @triton.jit
 def _deepest(counts: tl.tensor, samples: tl.tensor, layers: tl.tensor) -> tl.tensor:
-    """The layers up to the last in which any sample has a live unit."""
+    """Return the number of layers up to the last in which any sample has a live unit."""
     last = tl.zeros((128,), tl.int32)
     for begin in loop(0, layers * samples, 128):
         at = begin + tl.arange(0, 128)
@@ -82,9 +82,11 @@ def forward(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A layer is any layer norm, its product, and then its update. Without a tape all use the same
-    arrays."""
-    # Where each kind of task ends within a layer.
+    """Run the deep layers: for each, any layer norm, then its product and its update.
+
+    Without a tape they all use the same arrays.
+    """
+    # These are the numbers at which each kind of task ends within a layer.
     normalised = tl.where(flags & LAYER_NORM != 0, samples * tl.cdiv(rows, ROWS), 0)
     products = normalised + samples * tl.cdiv(rows, TILE) * tl.cdiv(padded, TILE)
     each = products + samples * tl.cdiv(padded, COLUMNS) * tl.cdiv(rows, span)
@@ -219,11 +221,14 @@ def backward(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A layer has four stages: the sums over the rows, the pre-activations' gradient, the two
+    """Differentiate the deep layers.
+
+    A layer has four stages: the sums over the rows, the pre-activations' gradient, the two
     products, and the sum of dW's parts with any layer norm's gradient. Without a layer norm,
-    `grad_normed` is `grad_states`. It leaves dW unwritten past the last live layer."""
+    `grad_normed` is `grad_states`. It leaves dW unwritten past the last live layer.
+    """
     spans, across = tl.cdiv(rows, weight_span), tl.cdiv(padded, TILE)
-    # Where each kind of task ends within a layer.
+    # These are the numbers at which each kind of task ends within a layer.
     reduced = samples * tl.cdiv(padded, COLUMNS) * tl.cdiv(rows, span)
     differentiated = 2 * reduced
     weighted = differentiated + samples * spans * across * tl.cdiv(taps * padded, TILE)

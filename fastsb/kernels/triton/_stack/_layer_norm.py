@@ -72,7 +72,7 @@ def backward(
     grad_states: Aligned,
     ROWS: tl.constexpr,
 ) -> None:
-    """Adds dh to `grad_states`, and clears dn for the next layer's product to add to."""
+    """Add dh to `grad_states`, and clear dn for the next layer's product to add to."""
     block, sample = split(tl.program_id(0) + offset, tl.cdiv(rows, ROWS))
     place = layer.to(tl.int64) * samples + sample
     if tl.load(counts + place) > 0:
@@ -94,6 +94,7 @@ def backward(
             d = tl.load(grad_normed + at, valid, 0.0) - mean
             d -= tilt * tl.load(normed + at, valid, 0.0).to(tl.float32)
             total = tl.load(grad_states + at, valid, 0.0) + d * scale
-            tl.debug_barrier()  # another thread may hold the same value, and has read it by now
+            # Another thread may hold the same value, and must have read it first.
+            tl.debug_barrier()
             tl.store(grad_states + at, total, valid)
             tl.store(grad_normed + at, 0.0, valid)

@@ -52,7 +52,10 @@ def plan(
 
 @triton.jit
 def depth_of(counts: tl.tensor, samples: tl.tensor, layers: tl.tensor) -> tl.tensor:
-    """Of the sample that `counts` points at. The first layer always runs, to fill the output."""
+    """Return the depth of the sample that `counts` points at.
+
+    The first layer always runs, to fill the output.
+    """
     depth = tl.full((32,), 1, tl.int32)
     for first in loop(0, layers, 32):
         layer = first + tl.arange(0, 32)

@@ -25,7 +25,9 @@ OPERANDS = {
 
 
 def _tiles(**shapes: tuple[int, int, int, int, int]) -> dict[str, dict[str, object]]:
-    """The product of a TALL x DEEP and a DEEP x WIDE tile, by so many warps in so many stages."""
+    """Return the settings of each variant, which multiplies a TALL x DEEP tile by a DEEP x WIDE one
+    with so many warps and stages.
+    """
     keys = "TALL", "WIDE", "DEEP", "warps", "stages"
     return {
         name: dict(zip(keys, shapes.get(name, shapes["half"]), strict=True))
@@ -65,7 +67,9 @@ def product(
     DEEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The pre-activations, and the activations' mean and squared deviations in each tile."""
+    """Compute the pre-activations, and the activations' mean and squared deviations in each
+    tile.
+    """
     blocks = tl.cdiv(rows, TALL)
     across, rest = split(tl.program_id(0) + offset, tl.cdiv(padded, WIDE))
     block, sample = split(rest, blocks)
@@ -135,7 +139,7 @@ def input_gradient(
     DEEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Adds what flows through the layer to the gradient of the states."""
+    """Add what flows through the layer to the gradient of the states."""
     across, rest = split(tl.program_id(0) + offset, tl.cdiv(padded, WIDE))
     block, sample = split(rest, tl.cdiv(rows, TALL))
     place = layer.to(tl.int64) * samples + sample
@@ -189,7 +193,7 @@ def weight_gradient(
     DEEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """dW of one sample over `span` rows, as parts (S, spans, slot, tap, padded).
+    """Compute dW of one sample over `span` rows, as parts (S, spans, slot, tap, padded).
 
     The tall axis runs over the pairs of a tap and a slot, so a sparse layer has few tiles.
     """
@@ -219,7 +223,7 @@ def weight_gradient(
             total = add_product(total, left, right, PRECISION)
             grad_pre_tile += DEEP * padded
             state_tile += DEEP * padded
-            x += DEEP % pixels  # the next rows' places, without a division
+            x += DEEP % pixels  # This advances to the next rows without a division.
             y += DEEP // pixels % lines + (x >= pixels).to(tl.int32)
             y, x = tl.where(y >= lines, y - lines, y), tl.where(x >= pixels, x - pixels, x)
         own = ((part.to(tl.int64) * padded + slot) * taps + tap)[:, None] * padded
@@ -242,7 +246,9 @@ def add_parts(
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A unit's dW, in torch's layout: the sum of its parts in the samples where it was live."""
+    """Write a unit's dW in torch's layout, as the sum of its parts in the samples where it was
+    live.
+    """
     block, unit = split(tl.program_id(0) + offset, tl.cdiv(taps * padded, BLOCK))
     at = block * BLOCK + tl.arange(0, BLOCK)
     slots = lists + (layer.to(tl.int64) * samples * 2 + 1) * padded + unit

@@ -42,7 +42,7 @@ _STAGES = {
 # while the additional tasks find idle multiprocessors, of which an A100 has 108. Tensor cores
 # multiply 16 units at once, so a narrower task would save them nothing.
 _STAGES["ieee 128 narrow"] = _STAGES["ieee 128"] | {"UNITS": 8}
-_MAX_NARROW_TASKS = 108  # in one stage, over all the samples
+_MAX_NARROW_TASKS = 108  # The limit is for one stage, over all the samples.
 
 
 @triton.jit
@@ -120,7 +120,10 @@ def _forward(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """Stage 0 transposes the input and stage k + 1 applies layer k. Two states take turns."""
+    """Run the stack.
+
+    Stage 0 transposes the input, and stage k + 1 applies layer k. Two buffers of states alternate.
+    """
     sample = (tl.program_id(0) % samples).to(tl.int64)
     counters += sample * COUNTERS
     masks += sample * layers * width
@@ -286,7 +289,7 @@ def _collect(
     cutoff: tl.float32,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Sums over the samples. A program has a tile of the units' gradients, of dW, or of dh."""
+    """Sum over the samples. A program has a tile of the units' gradients, of dW, or of dh."""
     tiles, across, step = padded // 16, tl.cdiv(width, 32), tl.arange(0, 32)
     slabs = samples // draws * layers  # Each member has its layers.
     program = tl.program_id(0).to(tl.int64) - slabs * tiles
@@ -347,7 +350,9 @@ def _room(call: Call) -> int:
 
 
 def _tape_sizes(call: Call, taped: bool) -> list[int]:
-    """Of the moments, the pre-activations, the layers' inputs (row-major) and the depths."""
+    """Return the sizes of the moments, the pre-activations, the layers' inputs (row-major) and the
+    depths.
+    """
     units = call.layers * call.samples * call.padded
     return [3 * units, *[units * _room(call) * taped] * 2, call.samples]
 

@@ -8,7 +8,9 @@ order of programs, and any number at once, gets to the end.
 import triton
 import triton.language as tl
 
-COUNTERS = tl.constexpr(64)  # for each queue: the tickets drawn and, a cache line on, tasks done
+# Each queue counts the tickets that are drawn and, a cache line further on, the tasks that are
+# done.
+COUNTERS = tl.constexpr(64)
 
 
 @triton.jit
@@ -25,5 +27,5 @@ def wait(counters: tl.tensor, tasks: tl.tensor) -> None:
 
 @triton.jit
 def announce(counters: tl.tensor) -> None:
-    tl.debug_barrier()  # one thread releases the stores of all
+    tl.debug_barrier()  # One thread releases the stores of all, so they must be complete.
     tl.atomic_add(counters + COUNTERS // 2, 1, sem="release")

@@ -19,11 +19,11 @@ from fastsb.kernels.triton._stack import _activation, _deep, _layer_norm, _plan,
 from fastsb.kernels.triton._stack._call import Call
 from fastsb.kernels.triton._stack._tickets import COUNTERS
 
-_PROGRAMS = 1024  # sums over rows are split until a launch has about this many
-_OWN_LAUNCHES = 6  # layers
+_PROGRAMS = 1024  # Sums over rows are split until a launch has about this many programs.
+_OWN_LAUNCHES = 6  # This many first layers have launches of their own.
 _DEEP_PROGRAMS = 512
-_GRAIN = 64  # rows, a multiple of every tile that walks along them
-_LARGE_TAPE = 2**28  # floats
+_GRAIN = 64  # This number of rows is a multiple of every tile that moves along them.
+_LARGE_TAPE = 2**28  # A tape of this many floats is worth a synchronisation to shorten.
 
 
 class _Tiling:
@@ -32,7 +32,7 @@ class _Tiling:
     def __init__(self, call: Call) -> None:
         self.call, self.taps = call, call.taps
         self.variant = ("tf32" if call.tf32 else "ieee", "fp16", "bf16")[call.options.half]
-        if INTERPRETED and self.variant == "bf16":  # whose arithmetic the interpreter gets wrong
+        if INTERPRETED and self.variant == "bf16":  # The interpreter computes wrongly in bfloat16.
             self.variant = "ieee"
         self.dtype = _products.OPERANDS[self.variant]
         self.states = call.samples, call.rows, call.padded
@@ -42,11 +42,11 @@ class _Tiling:
         self.programs = across * self.chunks
 
     def rows_each(self, parts: int, least: int) -> int:
-        """The span that cuts the rows into at most `parts`, of at least `least` grains."""
+        """Return the span that cuts the rows into at most `parts`, of at least `least` grains."""
         return _GRAIN * max(least, ceil_div(self.call.rows, _GRAIN * max(parts, 1)))
 
     def sources(self, layer: int) -> int:
-        """The number of different inputs that a layer has."""
+        """Return the number of different inputs that a layer has."""
         return 1 if layer == 0 and self.call.shared else self.call.samples
 
     def tiles(self, kernel: Kernel, tall: int) -> int:
@@ -54,8 +54,9 @@ class _Tiling:
         return across * ceil_div(tall, kernel.constants["TALL"])
 
     def tape_sizes(self, depth: int) -> list[int]:
-        """In floats: counts, lists, moments, any layer norm's scales, pre-activations, and the
-        later layers' operands."""
+        """Return the sizes, in floats, of the counts, the lists, the moments, any layer norm's
+        scales, the pre-activations and the later layers' operands.
+        """
         call, size = self.call, math.prod(self.states)
         places = call.layers * call.samples
         plan = 4 * ceil_div(places, 4), 2 * places * call.padded, 3 * places * call.padded
@@ -65,7 +66,9 @@ class _Tiling:
     def unpack(
         self, tape: Tensor, depth: int, unit_masks: Tensor
     ) -> tuple[dict[str, Any], Tensor, Tensor]:
-        """The arguments that the kernels share, the pre-activations, and the later operands."""
+        """Return the arguments that the kernels share, the pre-activations, and the later
+        operands.
+        """
         call, sizes = self.call, self.tape_sizes(depth)
         parts = sized(tape, sum(sizes)).split_with_sizes(sizes)
         counts, lists, moments, scales, pres, states = parts
@@ -73,7 +76,8 @@ class _Tiling:
             "counts": counts.view(torch.int32),
             "lists": lists.view(torch.int32),
             "moments": moments,
-            "scales": scales if call.options.layer_norm else moments,  # then never read
+            # Without a layer norm it is never read.
+            "scales": scales if call.options.layer_norm else moments,
             "unit_masks": unit_masks,
             "taps": self.taps,
             "lines": call.lines,
@@ -93,7 +97,7 @@ class _Tiling:
         )
 
     def bind_layer_norm(self, kernels: dict[Any, Kernel], shared: dict[str, Any]) -> Any:
-        """launch(layer, *arrays), for one of `_layer_norm`'s two passes."""
+        """Return launch(layer, *arrays), for one of `_layer_norm`'s two passes."""
         kernel = kernels[self.dtype]
         launch, blocks = (
             kernel.bind(shared=shared),
@@ -119,7 +123,7 @@ class _Tiling:
         return call.new(*weights.shape, dtype=self.dtype).copy_(weights)
 
     def to_rows(self, values: Tensor, copies: int, fresh: bool) -> Tensor:
-        """States or their gradient, from the caller's layout to (copies, rows, padded)."""
+        """Convert states or their gradient, from the caller's layout to (copies, rows, padded)."""
         call = self.call
         values = values.movedim(-3, -1) if call.images else values
         whole = call.padded == call.width
@@ -130,7 +134,7 @@ class _Tiling:
         return sized(rows, copies * call.rows * call.padded)
 
     def from_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
-        """Undoes `to_rows`, into the layout of h."""
+        """Undo `to_rows`, into the layout of h."""
         call = self.call
         image = (call.lines, call.pixels) if call.images else ()
         values = rows.view(*shape[: -1 - len(image)], *image, call.padded)[..., : call.width]
@@ -142,7 +146,9 @@ class _Tiling:
 
 
 def _layers_to_run(tiling: _Tiling, unit_masks: Tensor, taped: bool) -> int:
-    """All of them, unless their tape is so large that it is worth waiting to learn the depth."""
+    """Return the number of all the layers, unless their tape is so large that it is worth waiting
+    to learn the depth.
+    """
     call = tiling.call
     if not taped or sum(tiling.tape_sizes(call.layers)) < _LARGE_TAPE:
         return call.layers
@@ -155,7 +161,8 @@ def _layers_to_run(tiling: _Tiling, unit_masks: Tensor, taped: bool) -> int:
 def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     tiling, unit_masks = _Tiling(call), call.unit_masks()
     depth, layer_norm = _layers_to_run(tiling, unit_masks, taped), call.options.layer_norm
-    apart = layer_norm or tiling.dtype is not torch.float32  # the operands, from the states
+    # The operands then need arrays apart from the states.
+    apart = layer_norm or tiling.dtype is not torch.float32
     kept = depth if taped else 1
     tape, out = call.new(sum(tiling.tape_sizes(kept))), call.new(*tiling.states)
     shared, pres, later = tiling.unpack(tape, kept, unit_masks)
@@ -169,7 +176,7 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     update = _activation.update[tiling.dtype].bind(shared=shared)
     states = tiling.to_rows(call.h, tiling.sources(0), fresh=False)
     first = tiling.first_operand(states, shared)
-    if taped:  # nothing follows the last layer
+    if taped:  # Nothing follows the last layer.
         operands, own = [first, *later.unbind(), first], pres.unbind()
     else:
         reused = torch.empty_like(out, dtype=tiling.dtype) if apart else out
@@ -213,7 +220,8 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     shared["partial"] = call.new(call.samples, tiling.chunks, 2, call.padded)
     shared["sums"] = call.new(depth, call.samples, tiling.chunks, 4, call.padded)
 
-    reduce = _activation.backward["reduce"].bind(shared=shared, grad_pres=grad_states)  # unused
+    # This pass does not use `grad_pres`.
+    reduce = _activation.backward["reduce"].bind(shared=shared, grad_pres=grad_states)
     differentiate = _activation.backward[tiling.dtype].bind(shared=shared, grad_pres=grad_pres)
     kernel = _products.input_gradient[tiling.variant]
     input_tiles = tiling.tiles(kernel, call.rows)

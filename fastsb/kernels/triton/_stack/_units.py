@@ -14,7 +14,7 @@ from fastsb.kernels.triton._launch import kernel, loop
 from fastsb.kernels.triton._math import exp, is_live, sigmoids
 from fastsb.kernels.triton._types import Aligned, Floats, Longs, Padded
 
-# Bits of the argument `flags`.
+# These are the bits of the argument `flags`.
 BIAS, GAIN, SHIFT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 BATCH_STATS, FIXED_STATS = tl.constexpr(8), tl.constexpr(16)
 SHARED, PER_ROW = tl.constexpr(32), tl.constexpr(64)
@@ -70,7 +70,9 @@ def gain_and_shift(
 def fixed_moments(
     means: tl.tensor, variances: tl.tensor, at: tl.tensor, live: tl.tensor, flags: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """From the running statistics if they are in use; otherwise those of no normalisation."""
+    """Return the moments from the running statistics if those are in use, and otherwise ones that
+    change nothing.
+    """
     fixed = live & (flags & FIXED_STATS != 0)
     variance = tl.load(variances + at, fixed, 1.0)
     scale = tl.where(fixed, inverse_deviation(variance), 1.0)
@@ -94,7 +96,7 @@ def track(
     SAMPLES: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """Adds one observation to each live unit's running statistics, as the reference does."""
+    """Add one observation to each live unit's running statistics, as the reference does."""
     program = tl.program_id(0).to(tl.int64)
     slab, unit = program // (padded // UNITS), program % (padded // UNITS) * UNITS
     member, layer = slab // layers, slab % layers
@@ -116,7 +118,7 @@ def track(
     times = tl.sum(seen, 0)
     rate = tl.maximum(tl.div_rn(1.0, count.to(tl.float32)), _MOMENTUM)
     observed = tl.div_rn(tl.sum(mean_sum, 0), times)
-    tl.debug_barrier()  # several threads may hold one unit, and all have read it by now
+    tl.debug_barrier()  # Several threads may hold one unit, and all must have read it first.
     tl.store(means + at, (1 - rate) * mean + rate * observed, times > 0)
     observed = tl.div_rn(tl.sum(variance_sum, 0) * unbias, times)
     tl.store(variances + at, (1 - rate) * variance + rate * observed, times > 0)
@@ -140,7 +142,7 @@ def add_sums(
     cutoff: tl.float32,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """Adds up `sums` for one tile of 16 units of one layer. Dead units get zeros."""
+    """Add up `sums` for one tile of 16 units of one layer. Dead units get zeros."""
     tile = tl.program_id(0).to(tl.int64)
     slab, unit = tile // (padded // 16), tile % (padded // 16) * 16 + tl.arange(0, 16)
     member, layer = slab // layers, slab % layers
@@ -154,7 +156,7 @@ def add_sums(
         sample, valid = member * draws + draw, (draw < draws) & inside[None, :]
         place = (sample * layers + layer) * width + unit[None, :]
         live = valid & is_live(tl.load(unit_masks + place, valid, 0.0), cutoff)
-        # The first chunk holds the totals, but for the bias.
+        # The first chunk holds the totals, except that of the bias.
         own = sums + (layer * samples + sample) * chunks * 4 * padded + unit[None, :]
         tl.store(grad_masks + place, tl.load(own, live, 0.0), valid)
         parts = own[:, None, :] + (chunk * 4 + 1) * padded
@@ -166,4 +168,4 @@ def add_sums(
     tl.store(grad_shifts + at, tl.sum(shift, 0), inside)
 
 
-add_sums_inline = add_sums.function  # for a kernel whose first programs do this work
+add_sums_inline = add_sums.function  # A kernel whose first programs do this work calls it inline.
