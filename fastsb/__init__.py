@@ -1,7 +1,7 @@
 """Neural networks that infer their own size, on fused kernels."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fastsb import _pickles
 
@@ -43,7 +43,7 @@ __all__ = [*_HOMES, *_PACKAGES.split()]
 _pickles.find_released_paths()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")

@@ -4,11 +4,13 @@ import math
 import numbers
 from collections.abc import Collection
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fastsb._types import Option
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -25,7 +27,7 @@ class InvalidSticksError(ValueError):
         )
 
 
-def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+def integer(name: str, value: Option, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
             raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -36,7 +38,7 @@ def integer(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -
     return value
 
 
-def boolean(name: str, value: Any) -> bool:
+def boolean(name: str, value: Option) -> bool:
     """Return the value as a bool. NumPy's and torch's booleans, 0, 1 and None are accepted too."""
     if type(value) is bool:
         return value
@@ -48,19 +50,19 @@ def boolean(name: str, value: Any) -> bool:
     return bool(plain)
 
 
-def progress(value: Any) -> Any:
+def progress(value: Option) -> bool | str | None:
     """Return whether to show a progress bar, or its label. None means only on a terminal."""
     return value if value is None or isinstance(value, str) else boolean("progress", value)
 
 
-def seed(value: Any) -> int:
+def seed(value: Option) -> int:
     """Return the user's seed, or draw one from torch's generator if it is None."""
     if value is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
     return integer("seed", value, 0, 2**63 - 1)
 
 
-def number(name: str, value: Any, minimum: float = -math.inf, below: float = math.inf) -> float:
+def number(name: str, value: Option, minimum: float = -math.inf, below: float = math.inf) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, got {value!r}")
@@ -72,49 +74,49 @@ def number(name: str, value: Any, minimum: float = -math.inf, below: float = mat
     return value
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: Option) -> float:
     value = number(name, value)
     if not 1e-30 <= value <= 1e30:  # The kernels take both the value and its inverse as float32.
         raise ValueError(f"{name} must be positive (1e-30 to 1e30), got {value}")
     return value
 
 
-def share(name: str, value: Any) -> float | None:
+def share(name: str, value: Option) -> float | None:
     """Return a number above 0 and at most 1, or None if the value is None."""
     if value is not None and not 0 < (value := number(name, value)) <= 1:
         raise ValueError(f"{name} must be a share above 0 and at most 1, got {value}")
     return value
 
 
-def share_of_run(name: str, value: Any) -> float:
+def share_of_run(name: str, value: Option) -> float:
     if (value := number(name, value, 0.0)) > 1:
         raise ValueError(f"{name} must be a share of the run, 0 to 1, got {value}")
     return value
 
 
-def positive_pair(name: str, value: Any) -> tuple[float, float]:
+def positive_pair(name: str, value: Option) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of positive numbers, got {value!r}")
     return positive(f"{name}[0]", value[0]), positive(f"{name}[1]", value[1])
 
 
-def xy_pair(name: str, value: Any) -> None:
+def xy_pair(name: str, value: Option) -> None:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair (x, y), got {type(value).__name__}")
 
 
-def choice(name: str, value: Any, options: Collection[str]) -> str:
+def choice(name: str, value: Option, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
     return value
 
 
-def floating_dtype(dtype: Any) -> None:
+def floating_dtype(dtype: object) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
 
 
-def installed(package: str, extra: str, purpose: str) -> Any:
+def installed(package: str, extra: str, purpose: str) -> ModuleType:
     """Import a package that one of fastsb's extras brings."""
     try:
         return import_module(package)
@@ -124,12 +126,12 @@ def installed(package: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
-def module(name: str, value: Any) -> None:
+def module(name: str, value: Option) -> None:
     if not isinstance(value, torch.nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")
 
 
-def tensor(name: str, value: Any) -> None:
+def tensor(name: str, value: Option) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{name} must be a torch.Tensor, got {type(value).__name__}; use torch.as_tensor"
@@ -139,7 +141,7 @@ def tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {kind}; make it dense first")
 
 
-def floating(name: str, value: Any) -> None:
+def floating(name: str, value: Option) -> None:
     tensor(name, value)
     if value.dtype not in _FLOATS:
         raise TypeError(
@@ -155,7 +157,7 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
         )
 
 
-def alike(name: str, value: Any, other_name: str, other: Tensor) -> None:
+def alike(name: str, value: Option, other_name: str, other: Tensor) -> None:
     """Check that the value is a floating-point tensor with the device and the dtype of `other`.
 
     Under autocast the dtypes may differ.

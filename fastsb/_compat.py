@@ -5,7 +5,7 @@ import ctypes
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +18,9 @@ from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from fastsb._types import AnyModule, JsonObject, Options, Pytree, Untyped
+
+Function = TypeVar("Function", bound=Callable[..., Pytree])
 
 NormBase = nn.modules.batchnorm._NormBase  # This is the base class of batch and instance norms.
 DropoutBase = nn.modules.dropout._DropoutNd
@@ -27,7 +29,7 @@ cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
-def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
+def named_leaves(name: str, tree: Pytree) -> list[tuple[str, Pytree]]:
     """Return each leaf with its path as Python writes it, such as x['mask']."""
     return [(name + keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
 
@@ -106,7 +108,7 @@ def assume_constant_result(function: Function) -> Function:
     return function
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
+def direct_apply(function: Untyped) -> Callable[..., Pytree]:
     """Return an autograd Function's `apply`, without the Python wrapper that only torch.func
     needs.
     """
@@ -135,7 +137,7 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def with_parameters(module: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+def with_parameters(module: AnyModule, convert: Callable[[Tensor], Tensor]) -> AnyModule:
     """Return a shallow copy of the module and its children, with each parameter converted."""
     result = object.__new__(type(module))
     vars(result).update(
@@ -156,17 +158,17 @@ def without_compile_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def eager_attributes(module: nn.Module) -> dict[str, Any]:
+def eager_attributes(module: nn.Module) -> dict[str, object]:
     """Return the instance attributes that make a compiled module run eagerly.
 
     An eager module needs none.
     """
-    found: dict[str, Any] = {"_compiled_call_impl": None} if module._compiled_call_impl else {}
+    found: dict[str, object] = {"_compiled_call_impl": None} if module._compiled_call_impl else {}
     return found | ({"forward": module._orig_mod} if is_compile_wrapper(module) else {})
 
 
 class ForwardHook(NamedTuple):
-    function: Callable[..., Any]
+    function: Callable[..., Untyped]
     is_pre_hook: bool
     with_kwargs: bool
 
@@ -185,7 +187,7 @@ def remove_forward_hooks(module: nn.Module, kinds: tuple[type, ...]) -> None:
             module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
-def keep_forward_hooks(module: nn.Module, kept: list[Callable[..., Any]]) -> None:
+def keep_forward_hooks(module: nn.Module, kept: list[Callable[..., Pytree]]) -> None:
     """Remove the module's other forward hooks."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook not in kept]:
@@ -194,7 +196,7 @@ def keep_forward_hooks(module: nn.Module, kept: list[Callable[..., Any]]) -> Non
             module._forward_hooks_with_kwargs.pop(key, None)
 
 
-def hookless_state(module: nn.Module) -> dict[str, Any]:
+def hookless_state(module: nn.Module) -> dict[str, object]:
     """Return the instance attributes of an eager copy of the module that has no forward hooks."""
     return (
         vars(module) | eager_attributes(module) | {"_forward_pre_hooks": {}, "_forward_hooks": {}}
@@ -206,7 +208,9 @@ def bypass_hooks(module: nn.Module) -> None:
     vars(module)["_call_impl"] = lambda *args, **kwargs: module.forward(*args, **kwargs)
 
 
-def traced_sizes(program: torch.export.ExportedProgram) -> tuple[list[list[Any]], list[Any]]:
+def traced_sizes(
+    program: torch.export.ExportedProgram,
+) -> tuple[list[list[Untyped]], list[Untyped]]:
     """Return its inputs' shapes, and what it assumes of them, as SymPy expressions."""
     import sympy  # type: ignore[import-untyped]
 
@@ -240,7 +244,7 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
+def registries(module: nn.Module) -> tuple[dict[str, AnyModule], ...]:
     """Return the dicts of the module's parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
 
@@ -251,7 +255,7 @@ def drop_hooks(module: nn.Module) -> None:
         vars(module)[name] = type(vars(module)[name])()
 
 
-def hook_registries(module: nn.Module) -> tuple[dict[int, Any], ...]:
+def hook_registries(module: nn.Module) -> tuple[dict[int, Callable[..., object]], ...]:
     forward = module._forward_hooks, module._forward_pre_hooks
     return *forward, module._backward_hooks, module._backward_pre_hooks
 
@@ -310,7 +314,7 @@ def mkl_thread_setter() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
 
 
-def state_metadata(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+def state_metadata(state: Options, prefix: str) -> JsonObject:
     """Return the metadata that a state_dict holds for a module, which gets it back as it loads."""
     return getattr(state, "_metadata", {}).get(prefix.removesuffix("."), {})
 

@@ -6,14 +6,16 @@ It lies below `fastsb.io` because `fit` writes checkpoints. See docs/how-it-work
 import hashlib
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Header = dict[str, Any]
+from fastsb._types import JsonObject
+
+Header = JsonObject
 Tensors = dict[str, Tensor]
 Contents = TypeVar("Contents")
 
@@ -23,7 +25,7 @@ _OWNERS = {
 }
 
 
-def as_json(value: Any) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), default=lambda number: number.item())
 
 

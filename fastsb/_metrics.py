@@ -1,10 +1,12 @@
 """Scores of predictions. Each is a mean over the rows, with weights if there are any."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fastsb._types import Untyped
 
 LEVEL = 0.9  # The score "coverage" refers to intervals of this level.
 _BINS, _CRPS_LEVELS, _CELLS = 15, 256, 1 << 16
@@ -74,7 +76,7 @@ def score_classes(
 
 
 def coverage(
-    predictive: Any, y: np.ndarray, level: float, weights: np.ndarray | None = None
+    predictive: Untyped, y: np.ndarray, level: float, weights: np.ndarray | None = None
 ) -> float:
     """Return the share of `y` within the central intervals of a distribution like SciPy's."""
     lower, upper = predictive.interval(level)
@@ -82,7 +84,7 @@ def coverage(
     return float(np.average(inside, weights=weights))
 
 
-def row_crps(predictive: Any, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
+def row_crps(predictive: Untyped, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
     """Return each row's CRPS, which is twice the pinball loss integrated over the levels by the
     midpoint rule.
     """
@@ -96,7 +98,7 @@ def row_crps(predictive: Any, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.n
 
 
 def score_regression(
-    predictive: Any, y: np.ndarray, weights: np.ndarray | None = None
+    predictive: Untyped, y: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, float]:
     return {
         "rmse": float(np.hypot(*moments(predictive.mean() - y, weights))),

@@ -8,7 +8,6 @@ import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 # An estimator's parts come back as bare attributes, which `estimators/_old_data.py` reads.
 _MODULE, _RECORD = "torch.nn.Module", "types.SimpleNamespace"
@@ -78,7 +77,7 @@ class _ReleasedPaths:
     Python asks it only about modules that it cannot find.
     """
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, inner = name.partition(".")
         if package != "fastsb" or inner not in _MOVED:
             return None

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from fastsb._structure._comparison import disagreement
 from fastsb._structure._isolation import Isolation, with_values, without_values
 from fastsb._structure._unknown import MayChangeTensorError
+from fastsb._types import Option
 from fastsb.nn import LayerChain, members_of, unwrapped
 
 
@@ -60,11 +61,11 @@ class _Size(NamedTuple):
     """
 
     tensor: fx.Node
-    dim: Any  # None stands for the whole shape.
+    dim: Option  # None stands for the whole shape.
 
 
 def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
-    source: Any = node.args[0] if node.args else None
+    source: Option = node.args[0] if node.args else None
     if node.op == "call_method" and node.target == "size":
         return _Size(source, node.args[1] if node.args[1:] else node.kwargs.get("dim"))
     if node.target is getattr and node.args[1] == "shape":
@@ -75,7 +76,7 @@ def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
     return None
 
 
-def _reshape(shape: Any, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
+def _reshape(shape: Option, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
     """Return the module for a reshape to two axes.
 
     `layers[i]` turned `steps[i]` into `steps[i + 1]`.
@@ -111,10 +112,10 @@ def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn
 
 
 def _max_pool(
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: Option,
+    stride: Option = None,
+    padding: Option = 0,
+    dilation: Option = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> nn.Module:
@@ -162,7 +163,7 @@ def _as_module(
     if node.op == "call_module" or not ours or name not in (*_MODULES, "view", "reshape"):
         raise ValueError(f"it calls {name}")
     if name not in _MODULES:
-        shape: Any = node.args[1] if len(node.args) == 2 else node.args[1:]
+        shape: Option = node.args[1] if len(node.args) == 2 else node.args[1:]
         return _reshape([sizes.get(length, length) for length in shape], steps, layers)
     if len(node.all_input_nodes) > 1:
         hint = "; adaptive_avg_pool2d needs none" if "pool" in name else ""
@@ -239,7 +240,7 @@ def left_in_training(model: nn.Module) -> set[nn.Module]:
     return {module for module in model.modules() if isolation.copy(module).training}
 
 
-def _parts(model: nn.Module) -> list[Any] | None:
+def _parts(model: nn.Module) -> list[nn.Module] | None:
     forward = vars(model).get("forward", type(model).forward)
     networks = members_of(model)
     parts = model, networks[0], getattr(networks[0], "stack", None)

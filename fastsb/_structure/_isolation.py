@@ -15,7 +15,7 @@ import numbers
 import sys
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._structure._unknown import Unknown
+from fastsb._types import Untyped
 
 Value = TypeVar("Value")
 
@@ -54,7 +55,7 @@ def _origin(value: object) -> tuple[str, str]:
     if is_numpy_function(value):
         return "numpy", value.__name__  # type: ignore[attr-defined]
     has_name = isinstance(value, type | FunctionType | type(len))
-    named: Any = value if has_name else type(value)
+    named: Untyped = value if has_name else type(value)
     return str(named.__module__), named.__name__
 
 
@@ -107,7 +108,7 @@ class Isolation:
     def __init__(self, copy_tensor: Callable[[Tensor], object]) -> None:
         self._copy_tensor = copy_tensor
         # Each original is kept beside its copy, so that no other object can take its id.
-        self._copies: dict[int, tuple[object, Any]] = {}
+        self._copies: dict[int, tuple[object, Untyped]] = {}
         self._globals: dict[int, _Namespace] = {}
 
     def choose(self) -> bool:
@@ -123,7 +124,7 @@ class Isolation:
         self._copies[id(original)] = original, copy
         return copy
 
-    def _new_copy(self, value: Any) -> object:
+    def _new_copy(self, value: Untyped) -> object:
         kind = type(value)
         if issubclass(kind, _IMMUTABLE):
             return value
@@ -155,7 +156,7 @@ class Isolation:
     def _unknown_for(self, value: object) -> Unknown:
         return Unknown(self.choose, origin=".".join(_origin(value)))
 
-    def _copy_container(self, value: Any) -> object:
+    def _copy_container(self, value: Untyped) -> object:
         copy = self._remember(value, value.copy())
         copy.clear()
         if isinstance(copy, collections.defaultdict):
@@ -166,7 +167,7 @@ class Isolation:
             (copy.update if isinstance(copy, set) else copy.extend)(map(self.copy, [*value]))
         return copy
 
-    def _copy_wrapper(self, value: Any) -> object:
+    def _copy_wrapper(self, value: Untyped) -> object:
         """Return a copy of an object that only binds a function, or None for any other object."""
         kind = type(value)
         if kind is MethodType:

@@ -6,7 +6,6 @@ moves into the next layer's bias, and the block is then dead too.
 """
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fusion
 
 from fastsb._structure._removal import axes_of_side, keep_entries
+from fastsb._types import AnyModule
 from fastsb.nn import ResponseNorm, Select, Winners, set_affine, with_tensors
 
 _VECTOR = 16  # The widest vector holds this many floats.
@@ -34,7 +34,7 @@ def _inputs(layers: list[nn.Module], row: Tensor) -> list[Tensor]:
     return values
 
 
-def _is_affine(layer: Any) -> bool:
+def _is_affine(layer: AnyModule) -> bool:
     return type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
 
 
@@ -49,7 +49,7 @@ def _keep(layer: nn.Module, side: str, kept: Tensor) -> None:
         keep_entries(layer, axes)
 
 
-def _absorb(second: Any, constant: Tensor, arriving: Tensor) -> None:
+def _absorb(second: AnyModule, constant: Tensor, arriving: Tensor) -> None:
     """Move the constant channels of `arriving` (channels, pixels) into the bias, where that is
     exact.
     """
@@ -65,7 +65,7 @@ def _absorb(second: Any, constant: Tensor, arriving: Tensor) -> None:
     set_affine(second, (weight * ~constant[:, None]).reshape(second.weight.shape), bias)
 
 
-def _prune_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
+def _prune_pair(layers: list[AnyModule], inputs: list[Tensor]) -> bool:
     """Drop the dead blocks between layers[0] and layers[-1], and return whether there were any."""
     first, *between, second = layers
     channels, block = len(first.weight), 1
@@ -91,7 +91,7 @@ def _prune_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
     return True
 
 
-def _is_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
+def _is_pair(layers: list[AnyModule], inputs: list[Tensor]) -> bool:
     """Return whether the first layer's units stay on axis 1, in order, all the way to the last
     layer.
     """
@@ -108,14 +108,14 @@ def _is_pair(layers: list[Any], inputs: list[Tensor]) -> bool:
     return True
 
 
-def _by_position(layer: Any, h: Tensor) -> nn.Module:
+def _by_position(layer: AnyModule, h: Tensor) -> nn.Module:
     if type(layer) is not nn.LocalResponseNorm or h.dim() != 4:
         return layer
     norm = ResponseNorm(h.shape[1], layer.size, layer.alpha, layer.beta, layer.k)
     return with_tensors(norm, positions=torch.arange(h.shape[1], device=h.device)).eval()
 
 
-def _with_flatten(layers: list[Any], row: Tensor) -> list[nn.Module]:
+def _with_flatten(layers: list[AnyModule], row: Tensor) -> list[nn.Module]:
     """Replace a traced `view(-1, n)` by nn.Flatten() where each row has n values."""
     if not any(type(layer) is nn.Unflatten for layer in layers):
         return layers
@@ -163,7 +163,7 @@ def shrink(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
 @torch.no_grad()
 def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
     """Drop dropout, and fold each batch norm into an affine layer right before it."""
-    result: list[Any] = []
+    result: list[AnyModule] = []
     for layer, h in zip(layers, _inputs(layers, row), strict=False):
         before = result[-1] if result else None
         if isinstance(layer, nn.Dropout | nn.Dropout2d):
@@ -174,7 +174,7 @@ def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
         ):
             result.append(layer)
             continue
-        norm: Any = layer
+        norm: AnyModule = layer
         ones = torch.ones_like(norm.running_var)
         gain, shift = (norm.weight, norm.bias) if norm.affine else (ones, 0 * ones)
         moments = norm.running_mean, norm.running_var, norm.eps
@@ -188,7 +188,7 @@ def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def pad_channels(layers: list[Any], row: Tensor) -> list[nn.Module]:
+def pad_channels(layers: list[AnyModule], row: Tensor) -> list[nn.Module]:
     """Give pooled convolutions zero filters, up to a multiple of the widest vector.
 
     onnxruntime computes whole vectors of channels anyway. With any other number it reorders the

@@ -7,7 +7,6 @@ conditions. It only watches if it never returns a new value or writes to a tenso
 import dis
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,6 +14,7 @@ from fastsb import _compat
 from fastsb._structure._chain import is_layer
 from fastsb._structure._isolation import Isolation, is_numpy_function
 from fastsb._structure._unknown import MayChangeTensorError, Unknown, is_probably_none
+from fastsb._types import Untyped
 from fastsb.nn import copy_of
 
 _MAX_CONDITIONS = 5000  # This limit covers all the paths through one hook together.
@@ -31,7 +31,7 @@ class _Count(int):
 
     unknown: Unknown
 
-    def _unknown(self, _: object) -> Any:
+    def _unknown(self, _: object) -> Untyped:
         return self.unknown
 
     __add__ = __sub__ = __mod__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
@@ -62,7 +62,7 @@ class _HookReader(Isolation):
         is_live = isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers
         return Unknown(self.choose, "torch", is_live)
 
-    def _new_copy(self, value: Any) -> object:
+    def _new_copy(self, value: Untyped) -> object:
         unknown = Unknown(self.choose, "torch")
         if type(value) is int:
             count = _Count(value)

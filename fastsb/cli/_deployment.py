@@ -4,11 +4,11 @@ import argparse
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import fastsb
+from fastsb._types import Untyped
 from fastsb.cli._outputs import check_output
 from fastsb.cli._tables import is_estimator
 
@@ -74,7 +74,7 @@ def _compress(arguments: argparse.Namespace) -> None:
     _show(small.report, arguments.json)
 
 
-def _export_estimator(model: Any, arguments: argparse.Namespace) -> None:
+def _export_estimator(model: Untyped, arguments: argparse.Namespace) -> None:
     if arguments.validation or arguments.shape:
         raise ValueError("an estimator knows its inputs; leave out --validation and --shape")
     fastsb.export_onnx(model, arguments.output)
@@ -95,8 +95,8 @@ def _export(arguments: argparse.Namespace) -> None:
     _show(fastsb.io.compare_onnx(*paths, validation=pair, example=example), arguments.json)
 
 
-def add_commands(commands: Any) -> None:
-    def command(name: str, summary: str, output: str, needs_rows: bool) -> Any:
+def add_commands(commands: Untyped) -> None:
+    def command(name: str, summary: str, output: str, needs_rows: bool) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=summary)
         parser.add_argument("model", type=Path, metavar="MODEL", help="a file from fastsb.save")
         parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=output)

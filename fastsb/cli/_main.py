@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import fastsb
+from fastsb._types import Options
 from fastsb.cli import _deployment, _reproduce, _tables
 
 
@@ -58,7 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help=summary).set_defaults(run=_info)
     summary = "fit small data sets offline, time a step, save a figure"
     demo = commands.add_parser("demo", help=summary)
-    figure: Any = {"metavar": "FIGURE", "help": "a .png, .pdf or .svg file (default: %(default)s)"}
+    figure: Options = {
+        "metavar": "FIGURE",
+        "help": "a .png, .pdf or .svg file (default: %(default)s)",
+    }
     demo.add_argument("-o", "--output", type=Path, default=Path("fastsb-demo.png"), **figure)
     demo.add_argument("--seed", type=int, default=0, help="of the data and the fits (default: 0)")
     demo.set_defaults(run=_demo)
@@ -78,7 +82,7 @@ def _complete_stdout() -> Iterator[None]:
         yield
         return
     stdout.flush()
-    options: Any = {"encoding": stdout.encoding, "errors": stdout.errors, "closefd": False}
+    options: Options = {"encoding": stdout.encoding, "errors": stdout.errors, "closefd": False}
     by_line = stdout.line_buffering or stdout.write_through
     with open(stdout.fileno(), "w", 1 if by_line else -1, **options) as own, redirect_stdout(own):
         yield

@@ -3,15 +3,19 @@
 import argparse
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
+from fastsb._types import Untyped
 from fastsb.cli._outputs import check_output
 from fastsb.experiments.studies import PRESETS, STUDIES
 
+if TYPE_CHECKING:
+    from fastsb.experiments.runner import Job, Store
 
-def _list(plans: dict[str, list[Any]], store: Any) -> None:
+
+def _list(plans: dict[str, list["Job"]], store: "Store") -> None:
     rows = []
     for study, jobs in plans.items():
         for job in jobs:
@@ -56,7 +60,7 @@ def _reproduce(arguments: argparse.Namespace) -> None:
         print(f"Stopped at the time limit, with {len(left)} jobs to do; the same command goes on")
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Untyped) -> None:
     parser = commands.add_parser("reproduce", help="rerun the papers' experiments, and report")
     parser.set_defaults(run=_reproduce)
     add = parser.add_argument

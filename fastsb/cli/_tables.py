@@ -5,13 +5,20 @@ import json
 import sys
 import textwrap
 import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
 import fastsb
+from fastsb._types import Option, Options, Untyped
 from fastsb.cli._outputs import check_output
+
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
+
+    Estimator = SBClassifier | SBRegressor
 
 SCORES = {
     "rmse": ("RMSE", ".4g"),
@@ -50,12 +57,12 @@ def _read(path: Path, arguments: argparse.Namespace) -> "fastsb.tabular.Table":
     )
 
 
-def is_estimator(model: Any) -> bool:
+def is_estimator(model: object) -> bool:
     """Tell an estimator from a network without importing scikit-learn, which is slow to load."""
     return hasattr(model, "predict_frame")
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path) -> "Estimator":
     if not is_estimator(model := fastsb.load(path)):
         raise ValueError(
             f"MODEL must be an estimator, as `fastsb fit` writes, but {path} holds a "
@@ -64,15 +71,15 @@ def _load(path: Path) -> Any:
     return model
 
 
-def _by_target(estimator: Any) -> list[Any]:
+def _by_target(estimator: "Estimator") -> list["Estimator"]:
     return getattr(estimator, "estimators_", [estimator])
 
 
-def _listing(rows: Any) -> str:
+def _listing(rows: Iterable[Sequence[object]]) -> str:
     return textwrap.indent(tabulate(rows, tablefmt="plain", disable_numparse=True), "  ")
 
 
-def _range(text: str) -> Any:
+def _range(text: str) -> Option:
     low, colon, high = text.partition(":")
     try:
         return tuple(float(end) if end else None for end in (low, high)) if colon else text
@@ -80,7 +87,7 @@ def _range(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"must be LOW:HIGH, such as 0:100, got {text!r}") from None
 
 
-def _new_estimator(task: str, arguments: argparse.Namespace) -> Any:
+def _new_estimator(task: str, arguments: argparse.Namespace) -> "Estimator":
     options = {
         name: getattr(arguments, name) for name in ("max_depth", "steps", "time_limit", "device")
     }
@@ -93,7 +100,7 @@ def _new_estimator(task: str, arguments: argparse.Namespace) -> Any:
     return fastsb.SBClassifier(class_weight=arguments.class_weight, **options)
 
 
-def _print_fit(estimator: Any, arguments: argparse.Namespace) -> None:
+def _print_fit(estimator: "Estimator", arguments: argparse.Namespace) -> None:
     rows = " (later rows)" if arguments.time else " (new groups)" if arguments.group else ""
     print(f"Held out{rows}: {in_a_line(estimator.held_out_)}")
     if not hasattr(estimator, "classes_"):
@@ -161,7 +168,7 @@ def _predict(arguments: argparse.Namespace) -> None:
         print(f"Wrote {len(table):,} rows to {arguments.output}", file=sys.stderr)
 
 
-def _evaluated(estimator: Any, name: str | None) -> Any:
+def _evaluated(estimator: "Estimator", name: str | None) -> "Estimator":
     """Return the estimator of the target with that name."""
     each = {own.target_.name: own for own in _by_target(estimator)}
     if name not in each and f"column_{name}" in each:  # A table without a header numbers them.
@@ -170,7 +177,7 @@ def _evaluated(estimator: Any, name: str | None) -> Any:
         raise ValueError(
             f"--target must choose one of the model's targets, {[*each]}; got {name!r}"
         )
-    return each[name] if len(each) > 1 else estimator
+    return each[str(name)] if len(each) > 1 else estimator
 
 
 def _print_table(rows: list[list[str]], headers: list[str]) -> None:
@@ -215,19 +222,21 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         )
 
 
-def add_commands(commands: Any) -> None:
-    def command(name: str, summary: str, run: Any) -> Any:
+def add_commands(commands: Untyped) -> None:
+    def command(
+        name: str, summary: str, run: Callable[[argparse.Namespace], object]
+    ) -> Callable[..., argparse.Action]:
         parser = commands.add_parser(name, help=summary, description=summary)
         if run is not _fit:
             parser.add_argument("model", type=Path, metavar="MODEL", help="a file from fastsb fit")
         parser.add_argument("table", type=Path, metavar="TABLE", help="CSV, xlsx or Parquet")
         if run is not _predict:
-            target: Any = {"required": True, "action": "append"} if run is _fit else {}
+            target: Options = {"required": True, "action": "append"} if run is _fit else {}
             summary = "the column to predict" + "; repeat the flag for several" * (run is _fit)
             parser.add_argument("--target", **target, metavar="COLUMN", help=summary)
             parser.add_argument("--weight", metavar="COLUMN", help="how much each row counts")
         reading = parser.add_argument_group("where the table leaves it open").add_argument
-        header: dict[str, Any] = {"dest": "header", "action": "store_const"}
+        header: Options = {"dest": "header", "action": "store_const"}
         numbered = "the first row is data; the columns are column_1, column_2, ..., or 1, 2, ..."
         reading("--no-header", **header, const=False, help=numbered)
         reading(

@@ -138,7 +138,7 @@ def _or_refitted(
     gated: GatedModel,
     train: LabelledRows,
     judge: Judge,
-    progress: bool | None,
+    progress: bool | str | None,
     small: nn.Module,
     threshold: float | None,
 ) -> nn.Module:
@@ -177,7 +177,7 @@ def compress(
     lr: float = LR,
     input_dropout: float = 0.0,
     seed: int | None = None,
-    progress: bool | None = None,
+    progress: bool | str | None = None,
 ) -> Inputs:
     """A smaller float32 copy of `model`. Print its `.report`.
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _compat
+from fastsb._types import Options
 from fastsb.compression._choice import ALWAYS, choose
 from fastsb.compression._cost import FlopModel
 from fastsb.compression._groups import Group
@@ -112,7 +113,7 @@ class Gates(ScheduledModule):
             lambda t: new if (new := fn(t)).dtype == t.dtype else t.to(new.device), recurse
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_drawn": None, "_scheduled": False, "_host_counts": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -194,7 +195,7 @@ class Gates(ScheduledModule):
             self._advance(None)
         self._drawn, self._passes = None, self._passes + torch.is_grad_enabled()
         if self._counts().stage < _STAGES:
-            options: Any = {"num_samples": rows, "generator": current_generator()}
+            options: Options = {"num_samples": rows, "generator": current_generator()}
             z = SF.concrete_bernoulli(self._logits(), _TEMPERATURE, **options)
             z = F.threshold(z, _LEAST_GATE, 0.0, inplace=True)
             self._drawn = F.pad(z, (0, 1), value=1).requires_grad_()

@@ -1,13 +1,15 @@
 """MNIST, Fashion-MNIST, CIFAR-10 and SVHN: where their files are, and their checksums."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from fastsb.datasets import _formats
 from fastsb.datasets._download import download, user_file
 from fastsb.datasets._split import Split
+
+Parsed = TypeVar("Parsed")
 
 _URLS = {
     "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist",
@@ -33,8 +35,8 @@ _REMEDY = "replace the file, or remove it to download the original"
 
 
 def _load(
-    parse: Callable[[bytes], Any], folder: str, file: str, *, also_in: str | None = None
-) -> Any:
+    parse: Callable[[bytes], Parsed], folder: str, file: str, *, also_in: str | None = None
+) -> Parsed:
     """Parse the user's copy, gzipped or not, or else the download. Only a download has a checksum
     to meet: the same contents compress to different bytes.
     """

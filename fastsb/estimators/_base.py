@@ -4,18 +4,21 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastsb import _checks
 from fastsb._container import Header, Tensors
+from fastsb._types import AnyModule, Options, Untyped
 from fastsb._warnings import warn
 from fastsb.estimators import _data_warnings, _old_data
+from fastsb.estimators._argument_types import RandomState, TableLike, TargetLike
 from fastsb.estimators._cross_fitting import CrossFitter, FitOptions
 from fastsb.estimators._dependence import (
     choose_trends,
@@ -77,19 +80,19 @@ class SBEstimator(BaseEstimator, Storable):
     columns_: tuple[Column, ...]
     target_: Column
     held_out_: dict[str, float]
-    estimators_: list[Any]
+    estimators_: list[Self]
     feature_importances_: np.ndarray
-    classes_: Any
+    classes_: Untyped  # It is an array, or with several targets a list of arrays.
     max_depth: int
     n_jobs: int | None
-    random_state: Any
+    random_state: RandomState
     _predictor: Predictor
     _rows: float  # The calibration is worth this many equally weighted rows.
     _stored_type: ClassVar[str]
     # Under metadata routing, the groups that a splitter gets reach the estimator too.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "order": True}
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Untyped:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.multi_output = True
         return tags
@@ -100,14 +103,14 @@ class SBEstimator(BaseEstimator, Storable):
     def _encode_target(self, table: Features, y: np.ndarray, weights: np.ndarray) -> Target:
         raise NotImplementedError
 
-    def _weighted(self, classes: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _weighted(self, classes: Untyped, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights
 
     def _learn(self, fitter: CrossFitter, target: Target) -> tuple[Predictor, Scores]:
         """Return a predictor of the fitter's rows, and its held-out scores."""
         raise NotImplementedError
 
-    def _calibrate(self, predictor: Any, rows: Rows) -> Scores:
+    def _calibrate(self, predictor: AnyModule, rows: Rows) -> Scores:
         """Refit the predictor's uncertainty to rows that it has not seen, and score it on them."""
         raise NotImplementedError
 
@@ -126,7 +129,13 @@ class SBEstimator(BaseEstimator, Storable):
         self.__dict__.update(vars(other))
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, order: Any = None
+        self,
+        X: TableLike,
+        y: TargetLike,
+        sample_weight: ArrayLike | str | None = None,
+        *,
+        groups: ArrayLike | str | None = None,
+        order: ArrayLike | str | None = None,
     ) -> Self:
         """Learns from an array or a DataFrame of numbers, categories, dates and blanks.
 
@@ -184,7 +193,7 @@ class SBEstimator(BaseEstimator, Storable):
         self._take_fit(each[0] if len(each) == 1 else self._holding(each))
         return self
 
-    def _holding(self, estimators: list[Any]) -> Self:
+    def _holding(self, estimators: list[Self]) -> Self:
         """Return a copy that holds one fitted estimator for each target."""
         own, first = self._unfitted(), vars(estimators[0])
         shared = "columns_", "n_features_in_", "feature_names_in_"
@@ -248,7 +257,9 @@ class SBEstimator(BaseEstimator, Storable):
         self._adopt(predictor, columns, scores)
         self._warn(bool(used), grouped=rows.groups is not None)
 
-    def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def calibrate(
+        self, X: TableLike, y: TargetLike, sample_weight: ArrayLike | str | None = None
+    ) -> Self:
         """Refits the uncertainty, and `held_out_`, to rows that `fit` has not seen: the latest
         month, say, or another hospital. It scales the intervals, or the temperature and the sets.
 
@@ -326,7 +337,7 @@ class SBEstimator(BaseEstimator, Storable):
             cause = "every column is constant, empty or an identifier"
             warn(f"{cause}, so all rows get the same prediction")
 
-    def _locate(self, X: Any) -> tuple[Table, dict[int, Column]]:
+    def _locate(self, X: TableLike) -> tuple[Table, dict[int, Column]]:
         """The used columns, by their position in the table.
 
         A `Table` is matched by name, or by position if it has no header. Anything else follows
@@ -355,10 +366,10 @@ class SBEstimator(BaseEstimator, Storable):
             present = [*self.columns_]
         return table, {i: column for i, column in enumerate(present) if column.used}
 
-    def _read(self, X: Any) -> np.ndarray:
+    def _read(self, X: TableLike) -> np.ndarray:
         return _as_matrix(*self._locate(X))
 
-    def _inputs(self, X: Any) -> np.ndarray:
+    def _inputs(self, X: TableLike) -> np.ndarray:
         """Return the rows as the predictor takes them, and warn of any that are unfamiliar."""
         check_is_fitted(self)
         if (x := self._plain_rows.read(X)) is not None:
@@ -368,13 +379,13 @@ class SBEstimator(BaseEstimator, Storable):
         _data_warnings.warn_of_unfamiliar(table, columns, [*x.T], self._predictor)
         return x
 
-    def _run(self, X: Any, *, point_only: bool = False) -> list[np.ndarray]:
+    def _run(self, X: TableLike, *, point_only: bool = False) -> list[np.ndarray]:
         x, predictor = self._inputs(X), self._predictor
         with on_cpu(self.n_jobs, uses_blas=False), threads_for_kernels():
             return predictor.run(x, predictor.point if point_only else None)
 
     def _explained(
-        self, X: Any, value: Callable[[np.ndarray], np.ndarray], output: int | None = 0
+        self, X: TableLike, value: Callable[[np.ndarray], np.ndarray], output: int | None = 0
     ) -> pd.DataFrame:
         """Explain one `output` of `value(prediction)`, or with None each row's largest."""
         x, predictor = self._inputs(X), self._predictor
@@ -409,14 +420,14 @@ class SBEstimator(BaseEstimator, Storable):
         predictor, is_named = self._predictor, hasattr(self, "feature_names_in_")
         return predictor.kept("reader", lambda: PlainRows(predictor, self.columns_, is_named))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Options:
         """Store the predictor as a model file does, so that a pickle names no private class."""
         state = dict(super().__getstate__())
         if "_predictor" in state:
             state["_predictor"] = store_predictor(self._predictor)
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Options) -> None:
         state = _old_data.migrate_estimator(state, self._stored_type)
         if "_predictor" in state:
             used = sum(column.used for column in state["columns_"])

@@ -1,10 +1,11 @@
 """The classifier."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import type_of_target
@@ -13,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastsb import _checks
 from fastsb._container import Header, Tensors
 from fastsb.estimators import _classification
+from fastsb.estimators._argument_types import ClassWeight, RandomState, TableLike
 from fastsb.estimators._base import SBEstimator, Scores, Target
 from fastsb.estimators._cross_fitting import CrossFitter
 from fastsb.estimators._folds import Rows
@@ -24,7 +26,9 @@ from fastsb.tabular import Features, as_text
 _MOST_CLASSES = 200
 
 
-def _class_weights(wanted: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+def _class_weights(
+    wanted: ClassWeight | None, classes: np.ndarray, totals: np.ndarray
+) -> np.ndarray:
     """Return the weight of each class. `totals` holds the summed weights of each class's rows."""
     if isinstance(wanted, str):
         _checks.choice("class_weight", wanted, ("balanced",))
@@ -63,15 +67,15 @@ class SBClassifier(ClassifierMixin, SBEstimator):
     def __init__(
         self,
         *,
-        class_weight: Any = None,
+        class_weight: ClassWeight | None = None,
         max_depth: int = 16,
         width: int | None = None,
         steps: int | None = None,
         time_limit: float | None = None,
-        device: Any = "cpu",
+        device: torch.device | str = "cpu",
         n_jobs: int | None = None,
         verbose: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.class_weight, self.max_depth, self.width = class_weight, max_depth, width
         self.steps, self.time_limit, self.device = steps, time_limit, device
@@ -95,7 +99,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         classes = np.asarray(classes, y.dtype)
         return Target(codes.astype(np.float64), self._weighted(classes, codes, weights), classes)
 
-    def _weighted(self, classes: Any, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _weighted(self, classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         totals = np.maximum(np.bincount(y, weights, len(classes)), 1e-300)
         weights = weights * _class_weights(self.class_weight, classes, totals)[y]
         if not weights.any():
@@ -135,12 +139,12 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         return estimator
 
     @for_each_target(listed)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: TableLike) -> np.ndarray:
         """Return the probabilities (rows, classes), in the order of `classes_`."""
         return self._run(X, point_only=True)[0]
 
     @for_each_target(stacked)
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         """Return the most probable label of each row, with shape (rows,)."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
@@ -173,7 +177,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     @for_each_target(listed)
     def predict_set(
-        self, X: Any, confidence_level: float = 0.9, *, per_class: bool = False
+        self, X: TableLike, confidence_level: float = 0.9, *, per_class: bool = False
     ) -> np.ndarray:
         """Return conformal sets, as booleans (rows, classes). Each has the most probable class.
 
@@ -190,7 +194,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         return self._sets(self.predict_proba(X), confidence_level, per_class)
 
     @for_each_target(stacked)
-    def explain(self, X: Any, label: object = None) -> pd.DataFrame:
+    def explain(self, X: TableLike, label: object = None) -> pd.DataFrame:
         """Return each column's contribution to the log-odds of a class, as `SBRegressor.explain`.
 
         Args:
@@ -209,7 +213,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
         return self._explained(X, special.logit, default if label is None else labels.index(label))
 
     @for_each_target(stacked)
-    def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+    def predict_uncertainty(self, X: TableLike) -> tuple[np.ndarray, np.ndarray]:
         """Return the entropy of the probabilities, in nats, as two parts (rows,) that add up to it.
 
         The first comes from the networks' disagreement, and the second from the noise that each
@@ -220,7 +224,7 @@ class SBClassifier(ClassifierMixin, SBEstimator):
 
     @for_each_target(stacked)
     def predict_frame(
-        self, X: Any, *, set_level: float | None = None, per_class: bool = False
+        self, X: TableLike, *, set_level: float | None = None, per_class: bool = False
     ) -> pd.DataFrame:
         """Return a DataFrame with a row for each of X: the "prediction", and "probability_CLASS"
         for each class. With a `set_level`, "in_set_CLASS" has what `predict_set` gives.

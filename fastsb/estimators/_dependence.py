@@ -1,10 +1,10 @@
 """Rows that are not independent: their groups, and their order in time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.model_selection import TimeSeriesSplit
 
 from fastsb.estimators._folds import Rows
@@ -14,7 +14,9 @@ from fastsb.tabular import Column, Table, distinct_texts, first_true, kind_of
 _PERIODS = 4  # The last period is used for calibration.
 
 
-def _column(role: str, values: Any, table: Table, kept: np.ndarray) -> tuple[Table, int]:
+def _column(
+    role: str, values: ArrayLike | str, table: Table, kept: np.ndarray
+) -> tuple[Table, int]:
     """Return a table of the `kept` rows, and the position of the column in it.
 
     `values` names a column, or has a value for each row.
@@ -29,7 +31,9 @@ def _column(role: str, values: Any, table: Table, kept: np.ndarray) -> tuple[Tab
     return Table(cells.to_frame(role)).filter(kept), 0
 
 
-def read_groups(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | None:
+def read_groups(
+    values: ArrayLike | str | None, table: Table, kept: np.ndarray
+) -> np.ndarray | None:
     if values is None:
         return None
     table, i = _column("groups", values, table, kept)
@@ -57,7 +61,7 @@ def without_groups(groups: object, table: Table) -> list[int]:
     return positions
 
 
-def read_order(values: Any, table: Table, kept: np.ndarray) -> np.ndarray | None:
+def read_order(values: ArrayLike | str | None, table: Table, kept: np.ndarray) -> np.ndarray | None:
     if values is None:
         return None
     table, i = _column("order", values, table, kept)

@@ -4,19 +4,28 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.utils.validation import check_is_fitted
 
 from fastsb._metrics import score_classes, score_regression
+from fastsb._types import Option, Options, Untyped
 from fastsb._warnings import warn
 from fastsb.estimators import _baselines
+from fastsb.estimators._argument_types import TableLike, TargetLike
 from fastsb.estimators._base import SBEstimator
+from fastsb.estimators._predictor import RegressionPredictor
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.estimators._validation import labelled
 from fastsb.tabular import Labelled, Table
+
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
+
+    Estimator = SBClassifier | SBRegressor
 
 _FEWEST_TRAINING_ROWS = 10
 
@@ -65,8 +74,8 @@ def _confusion(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) ->
     return matrix if matrix[-1].any() else matrix[:-1]
 
 
-def _warn_of_impossible(estimator: Any, y: np.ndarray) -> None:
-    possible = estimator._predictor.target_range
+def _warn_of_impossible(estimator: "Estimator", y: np.ndarray) -> None:
+    possible = cast(RegressionPredictor, estimator._predictor).target_range
     if (wrong := possible.nearest(y) != y).any():
         warn(
             f"the model predicts {possible}, and {wrong.sum():,} targets are not, such as "
@@ -75,8 +84,8 @@ def _warn_of_impossible(estimator: Any, y: np.ndarray) -> None:
 
 
 def _baseline_predictions(
-    estimator: Any, train: Labelled, test: Table
-) -> Iterator[tuple[str, Any]]:
+    estimator: "Estimator", train: Labelled, test: Table
+) -> Iterator[tuple[str, Untyped]]:
     table, y, weights = train
     if len(y) < _FEWEST_TRAINING_ROWS:
         raise ValueError(
@@ -92,17 +101,17 @@ def _baseline_predictions(
         if classes:
             yield name, _baselines.fit_probabilities(model, x, y, weights, classes + 1)(rows)
         else:
-            possible = estimator._predictor.target_range
+            possible = cast(RegressionPredictor, estimator._predictor).target_range
             yield name, _baselines.fit_conformal(model, x, y, weights, possible=possible)(rows)
 
 
 def evaluate(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
+    estimator: "Estimator",
+    X: TableLike,
+    y: TargetLike | None = None,
     *,
-    sample_weight: Any = None,
-    train: Any = None,
+    sample_weight: ArrayLike | str | None = None,
+    train: Option = None,
     plot: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Scores a fitted `SBRegressor` or `SBClassifier`. Rows without a target are left out.
@@ -139,7 +148,7 @@ def evaluate(
     if plot is not None:
         check_figure(Path(plot))
     table, targets, weights = labelled(estimator, X, y, sample_weight)
-    predicted: dict[str, Any] = {}
+    predicted: Options = {}
     known = table, targets, weights
     # An extra last column stands for the classes that the model lacks.
     if hasattr(estimator, "classes_"):
@@ -152,7 +161,7 @@ def evaluate(
             (*train, None, None) if isinstance(train, tuple) else (train, *names)
         )
         try:
-            known = labelled(estimator, rows, train_y, train_weight)
+            known = labelled(estimator, cast(TableLike, rows), train_y, train_weight)
             with on_cpu(estimator.n_jobs):
                 predicted.update(_baseline_predictions(estimator, known, table))
         except ValueError as error:

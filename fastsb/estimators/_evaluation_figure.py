@@ -1,8 +1,9 @@
 """The figure that `evaluate` draws."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from fastsb._metrics import LEVEL, coverage, reliability_bins
+from fastsb._types import Options
 from fastsb.estimators._explanation import part_names
+from fastsb.estimators._predictive import PredictiveDistribution
 from fastsb.estimators.plots import BLUE, RED, _depth_panels, _depths_of, save_figure
 from fastsb.tabular import Table, as_text
+
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
+
+    Estimator = SBClassifier | SBRegressor
 
 _MOST_POINTS, _MOST_BARS, _MOST_LABELS, _LONGEST_NAME = 3000, 12, 12, 24
 _EXPLAINED_ROWS, _MOST_EFFECTS, _MOST_LEVELS = 300, 4, 8
@@ -26,7 +34,7 @@ def _reliability(probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray) 
     return [*reliability_bins(*columns)[:2].numpy()]
 
 
-def _calibration(axes: Axes, predicted: dict[str, Any], y: np.ndarray, weights: np.ndarray) -> None:
+def _calibration(axes: Axes, predicted: Options, y: np.ndarray, weights: np.ndarray) -> None:
     classifies = isinstance(predicted["fastsb"], np.ndarray)
     levels = np.r_[np.arange(1, 20) / 20, 0.99]
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
@@ -41,12 +49,12 @@ def _calibration(axes: Axes, predicted: dict[str, Any], y: np.ndarray, weights: 
     axes.legend(frameon=False)
 
 
-def _of_numbers(axes: Any, predictive: Any, y: np.ndarray) -> None:
+def _of_numbers(axes: Sequence[Axes], predictive: PredictiveDistribution, y: np.ndarray) -> None:
     shown = slice(None, None, -(-len(y) // _MOST_POINTS))
     mean, lower, upper, y = (v[shown] for v in (predictive.mean(), *predictive.interval(LEVEL), y))
     inside = (lower <= y) & (y <= upper)
     for rows, colour, label in ((inside, BLUE, "within"), (~inside, RED, "outside")):
-        style: Any = {"s": 8, "color": colour, "alpha": 0.5, "linewidths": 0}
+        style: Options = {"s": 8, "color": colour, "alpha": 0.5, "linewidths": 0}
         axes[0].scatter(mean[rows], y[rows], label=f"{label} the 90% interval", **style)
         axes[1].scatter(mean[rows], (y - mean)[rows], **style)
     axes[0].axline((mean[0], mean[0]), slope=1, linestyle=":", color="grey", linewidth=1)
@@ -57,7 +65,7 @@ def _of_numbers(axes: Any, predictive: Any, y: np.ndarray) -> None:
 
 
 def _of_classes(
-    axes: Any, classes: np.ndarray, confusion: np.ndarray, residuals: np.ndarray
+    axes: Sequence[Axes], classes: np.ndarray, confusion: np.ndarray, residuals: np.ndarray
 ) -> None:
     shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1e-300)
     axes[0].imshow(shares, cmap="Blues", vmin=0, vmax=1.4, aspect="auto")
@@ -68,11 +76,11 @@ def _of_classes(
         axes[0].set_yticks(range(len(confusion)), labels[: len(confusion)], parse_math=False)
         for (row, column), count in np.ndenumerate(confusion):
             axes[0].text(column, row, f"{count:,.0f}", ha="center", va="center", size="small")
-    axes[1].hist(residuals, np.linspace(0, 1, 21), color=BLUE)
+    axes[1].hist(residuals, np.linspace(0, 1, 21).tolist(), color=BLUE)
     axes[1].set(title="Residuals", xlabel="1 - the actual class's probability", ylabel="rows")
 
 
-def _importance(axes: Axes, estimator: Any) -> None:
+def _importance(axes: Axes, estimator: "Estimator") -> None:
     axes.set(title="Importance", xlabel="share of the held-out loss that blanking adds")
     if (shares := getattr(estimator, "feature_importances_", None)) is None:
         axes.text(0.5, 0.5, "not stored with this model", ha="center")
@@ -83,7 +91,7 @@ def _importance(axes: Axes, estimator: Any) -> None:
     axes.set_yticks(range(len(ranked)), names, parse_math=False)
 
 
-def _effects(figure: SubFigure, estimator: Any, table: Table) -> None:
+def _effects(figure: SubFigure, estimator: "Estimator", table: Table) -> None:
     """Plot the contribution of each of the main columns against its value."""
     step = -(-len(table) // _EXPLAINED_ROWS)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The scoring has warned.
@@ -128,8 +136,8 @@ def _effects(figure: SubFigure, estimator: Any, table: Table) -> None:
 
 def save_evaluation(
     path: Path,
-    estimator: Any,
-    predicted: dict[str, Any],
+    estimator: "Estimator",
+    predicted: Options,
     *,
     table: Table,
     y: np.ndarray,

@@ -2,13 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.model_selection import GroupKFold
 from torch import Tensor, nn
 
+from fastsb._types import Option
 from fastsb.estimators._network import MEMBERS
 from fastsb.kernels.reference import residual_scale_nll
 from fastsb.training import FusedLikelihood, Likelihood
@@ -38,8 +39,8 @@ class Rows(NamedTuple):
     groups: np.ndarray | None = None
     order: np.ndarray | None = None
 
-    def take(self, rows: Any) -> "Rows":
-        taken: Any = (None if part is None else part[rows] for part in self)
+    def take(self, rows: np.ndarray | slice) -> "Rows":
+        taken: Option = (None if part is None else part[rows] for part in self)
         return Rows(*taken)
 
 

@@ -6,14 +6,14 @@ later. Each is given the value with which the estimator predicts as it did.
 
 import math
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from fastsb._container import Header
+from fastsb._types import Options
 
 # This is the `__dict__` of a pickled object.
-State = dict[str, Any]
+State = Options
 
 _LATER_PARAMETERS: dict[str, State] = {
     "SBRegressor": {"time_limit": None, "device": "cpu", "target_range": "auto"},

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -12,11 +12,17 @@ from scipy import special
 from torch import Tensor, nn
 
 from fastsb._metrics import LEVEL
+from fastsb._types import JsonObject
 from fastsb.estimators._predictor import Predictor, RegressionOutputs, RegressionPredictor
 from fastsb.estimators._shapes import Shape
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import open_session, trace_to_onnx
 from fastsb.tabular import Column
+
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
+
+    Estimator = SBClassifier | SBRegressor
 
 _PERCENTILES = np.arange(1, 100) / 100
 _ROWS, _CHECKED_ROWS, _TOLERANCE = "fastsb_rows", 32, 1e-3
@@ -138,7 +144,7 @@ class _Outputs(nn.Module):
         return tuple(out for part in self.parts for out in part(x))
 
 
-def _metadata(estimator: Any) -> dict[str, Any]:
+def _metadata(estimator: "Estimator") -> JsonObject:
     """Return the metadata that a reader needs to turn the outputs into labels, sets and
     quantiles.
     """
@@ -163,7 +169,7 @@ def _metadata(estimator: Any) -> dict[str, Any]:
 
 
 def _check_outputs(
-    names: Sequence[str], found: list[np.ndarray], expected: Sequence[Tensor], predictor: Any
+    names: Sequence[str], found: list[np.ndarray], expected: Sequence[Tensor], predictor: Predictor
 ) -> None:
     tolerance = _TOLERANCE * max(getattr(predictor, "scale", 1.0), float(expected[1].max()))
     whole = isinstance(predictor, RegressionPredictor) and predictor.target_range.whole
@@ -193,7 +199,7 @@ def _example(predictor: Predictor, columns: Sequence[Column]) -> np.ndarray:
     return x
 
 
-def _constant(name: str, values: list[int]) -> Any:
+def _constant(name: str, values: list[int]) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(values)))
 
 
@@ -220,7 +226,7 @@ def _from_columns(
         if column.levels:
             levels, source, kind = column.levels, f"{step}_value", TensorProto.STRING
             codes = {"keys_strings": levels, "values_int64s": range(1, len(levels) + 1)}
-            options: dict[str, Any] = {**codes, "default_int64": 0, "domain": "ai.onnx.ml"}
+            options: JsonObject = {**codes, "default_int64": 0, "domain": "ai.onnx.ml"}
             nodes.append(helper.make_node("LabelEncoder", [name], [f"{step}_code"], **options))
             nodes.append(
                 helper.make_node("Cast", [f"{step}_code"], [source], to=TensorProto.DOUBLE)
@@ -232,7 +238,7 @@ def _from_columns(
     return [*nodes, helper.make_node("Concat", parts, [_ROWS], axis=1)], inputs, feed
 
 
-def _rename(graph: Any, outputs: Sequence[str]) -> None:
+def _rename(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     """Prefix the graph's inner names.
 
     The exporter calls its values "view", "mean" and so on, which a column or an output may be
@@ -246,7 +252,7 @@ def _rename(graph: Any, outputs: Sequence[str]) -> None:
         names[:] = [outer.get(name, f"{_ROWS}/{name}") for name in names]
 
 
-def export_estimator(estimator: Any) -> bytes:
+def export_estimator(estimator: "Estimator") -> bytes:
     if not (used := [column for column in estimator.columns_ if column.used]):
         raise ValueError("the estimator must use a column to be exported, and ignores them all")
     each = getattr(estimator, "estimators_", [estimator])

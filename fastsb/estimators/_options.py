@@ -3,23 +3,29 @@
 import math
 import numbers
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from sklearn.utils import check_random_state
 
 from fastsb import _checks
+from fastsb.estimators._argument_types import RandomState
 from fastsb.estimators._cross_fitting import FitOptions
 
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
 
-def _seed(state: Any) -> int:
+    Estimator = SBClassifier | SBRegressor
+
+
+def _seed(state: RandomState) -> int:
     if state is None or isinstance(state, np.random.Generator):
         return int(np.random.default_rng(state).integers(2**31))
     return int(check_random_state(state).randint(2**31 - 1))
 
 
-def _device(wanted: Any) -> str:
+def _device(wanted: torch.device | str) -> str:
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError) as error:
@@ -33,7 +39,7 @@ def _device(wanted: Any) -> str:
     return str(device)
 
 
-def checked_options(own: Any) -> FitOptions:
+def checked_options(own: "Estimator") -> FitOptions:
     """Return the estimator's checked parameters. The time limit starts with this call."""
     verbose = bool(own.verbose) if isinstance(own.verbose, numbers.Integral) else own.verbose
     limit = math.inf if own.time_limit is None else _checks.positive("time_limit", own.time_limit)

@@ -1,14 +1,17 @@
 """The regressor."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
 from fastsb import _checks
+from fastsb._types import Predictive
 from fastsb.estimators import _data_warnings, _distribution_fitting, _regression
+from fastsb.estimators._argument_types import RandomState, RangeLike, TableLike
 from fastsb.estimators._base import SBEstimator, Scores, Target
 from fastsb.estimators._cross_fitting import CrossFitter
 from fastsb.estimators._folds import Rows
@@ -22,12 +25,14 @@ from fastsb.kernels import threads_for_kernels
 from fastsb.tabular import Features, Table
 
 
-def _probabilities(quantiles: Any) -> np.ndarray:
+def _probabilities(quantiles: ArrayLike) -> np.ndarray:
     levels = np.array(
         [_checks.number("each of quantiles", q) for q in np.ravel(quantiles).tolist()]
     )
     if not len(levels) or not ((levels > 0) & (levels < 1)).all():
-        raise ValueError(f"quantiles must be between 0 and 1, such as [0.1, 0.5], got {quantiles}")
+        raise ValueError(
+            f"quantiles must be between 0 and 1, such as [0.1, 0.5], got {quantiles!s}"
+        )
     return levels
 
 
@@ -73,15 +78,15 @@ class SBRegressor(RegressorMixin, SBEstimator):
     def __init__(
         self,
         *,
-        target_range: Any = "auto",
+        target_range: RangeLike = "auto",
         max_depth: int = 16,
         width: int | None = None,
         steps: int | None = None,
         time_limit: float | None = None,
-        device: Any = "cpu",
+        device: torch.device | str = "cpu",
         n_jobs: int | None = None,
         verbose: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ) -> None:
         self.target_range, self.max_depth, self.width = target_range, max_depth, width
         self.steps, self.time_limit, self.device = steps, time_limit, device
@@ -129,7 +134,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
         return _regression.calibrate(predictor, rows)
 
     def _summarised(
-        self, X: Any, summarise: Callable[[PredictiveDistribution], list[np.ndarray]]
+        self, X: TableLike, summarise: Callable[[PredictiveDistribution], list[np.ndarray]]
     ) -> list[np.ndarray]:
         """Return a summary of each row's distribution, without holding all of those at once."""
         x, predictor = self._inputs(X), self._predictor
@@ -139,7 +144,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
             )
 
     @for_each_target(listed)
-    def predict_dist(self, X: Any) -> PredictiveDistribution:
+    def predict_dist(self, X: TableLike) -> PredictiveDistribution:
         """Return each row's distribution, with `logpdf`, `cdf`, `ppf`, `interval` and `sample`."""
         outputs = self._run(X)
         predictive = self._predictor.distribution(outputs)
@@ -147,26 +152,28 @@ class SBRegressor(RegressorMixin, SBEstimator):
         return predictive
 
     @for_each_target(stacked)
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def predict(self, X: TableLike, return_std: bool = False) -> Predictive:
         """Return the mean (rows,), and with `return_std` a new observation's standard deviation."""
         if _checks.boolean("return_std", return_std):
             return (*self._summarised(X, lambda own: [own.mean(), own.std()]),)
         return self._run(X, point_only=True)[0]
 
     @for_each_target(stacked)
-    def predict_interval(self, X: Any, confidence_level: float = 0.9) -> np.ndarray:
+    def predict_interval(self, X: TableLike, confidence_level: float = 0.9) -> np.ndarray:
         """Return the bounds (rows, 2) that hold a new observation with that probability."""
         level = self._level(confidence_level, "an interval")
         return self._summarised(X, lambda own: [np.column_stack(own.interval(level))])[0]
 
     @for_each_target(stacked)
-    def predict_quantiles(self, X: Any, quantiles: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
+    def predict_quantiles(
+        self, X: TableLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
+    ) -> np.ndarray:
         """Return the values (rows, quantiles) that a new observation stays below so often."""
         levels = _probabilities(quantiles)
         return self._summarised(X, lambda own: [own._quantiles(levels)])[0]
 
     @for_each_target(stacked)
-    def explain(self, X: Any) -> pd.DataFrame:
+    def explain(self, X: TableLike) -> pd.DataFrame:
         """Return each column's contribution to each row's prediction, in the target's units.
 
         They are estimates of Shapley values. With the last column, "baseline", which is the mean
@@ -181,7 +188,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
         return self._explained(X, lambda mean: mean[:, None])
 
     @for_each_target(stacked)
-    def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+    def predict_uncertainty(self, X: TableLike) -> tuple[np.ndarray, np.ndarray]:
         """Return the standard deviations (rows,) due to the model and to the noise.
 
         Their squares add up to the variance.
@@ -191,7 +198,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
     @for_each_target(stacked)
     def predict_frame(
-        self, X: Any, confidence_level: float = 0.9, *, quantiles: Any = None
+        self, X: TableLike, confidence_level: float = 0.9, *, quantiles: ArrayLike | None = None
     ) -> pd.DataFrame:
         """Return a DataFrame with a row for each of X: the "prediction", its "std", the "lower" and
         "upper" bounds, and "quantile_Q" for each of `quantiles`.

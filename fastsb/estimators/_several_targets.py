@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import pandas as pd
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+from fastsb._types import Option
+
+Method = TypeVar("Method", bound=Callable[..., Option])
 
 
-def stacked(results: list[Any], names: list[str]) -> Any:
+def stacked(results: list[Option], names: list[str]) -> Option:
     """Join the results of the targets' estimators along axis 1."""
     if isinstance(results[0], tuple):
         return tuple(stacked([*each], names) for each in zip(*results, strict=True))
@@ -22,14 +24,16 @@ def stacked(results: list[Any], names: list[str]) -> Any:
     return np.stack([result.astype(object) if mixed else result for result in results], 1)
 
 
-def listed(results: list[Any], names: list[str]) -> list[Any]:
+def listed(results: list[Option], names: list[str]) -> list[Option]:
     return results
 
 
-def for_each_target(join: Callable[[list[Any], list[str]], Any]) -> Callable[[Method], Method]:
+def for_each_target(
+    join: Callable[[list[Option], list[str]], Option],
+) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(self: Option, *args: Option, **kwargs: Option) -> Option:
             if not (each := getattr(self, "estimators_", None)):
                 return method(self, *args, **kwargs)
             names = [estimator.target_.name for estimator in each]

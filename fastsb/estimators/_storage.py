@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb._container import Header, Tensors
+from fastsb._types import AnyModule, Option, Untyped
 from fastsb.estimators._bins import Bins
 from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._calibration import NoiseModel
@@ -87,11 +87,11 @@ def _load_tensors(predictor: nn.Module, tensors: Tensors) -> None:
     predictor.load_state_dict(state, assign=True)
 
 
-def _fields(value: Any) -> Header:
+def _fields(value: Option) -> Header:
     return {_FIELD_NAMES.get(name, name): field for name, field in asdict(value).items()}
 
 
-def _from_fields(kind: Any, fields: Header) -> Any:
+def _from_fields(kind: Untyped, fields: Header) -> Option:
     stored = {name: _FIELD_NAMES.get(name, name) for name in kind.__annotations__}
     return kind(**{name: fields[key] for name, key in stored.items()})
 
@@ -142,7 +142,7 @@ def _target_model(fields: Header, units: list[float]) -> TargetModel:
     return TargetModel(**fields | restored)
 
 
-def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
+def store_predictor(predictor: AnyModule) -> tuple[Header, Tensors]:
     def describe(ensemble: FittedEnsemble) -> Header:
         recipe, (_, structures, layers, _) = (
             _fields(ensemble.plan.hyperparameters),
@@ -175,7 +175,7 @@ def store_predictor(predictor: Any) -> tuple[Header, Tensors]:
     return fields, _stored_tensors(predictor)
 
 
-def _build(fields: Header) -> Any:
+def _build(fields: Header) -> AnyModule:
     layout = _from_fields(FeatureLayout, fields["layout"])
 
     def build(part: Header) -> FittedEnsemble:
@@ -198,7 +198,7 @@ def _build(fields: Header) -> Any:
     return predictor
 
 
-def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
+def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> AnyModule:
     """Rebuild a predictor from its stored fields.
 
     `columns` is the number of columns that it reads.
@@ -211,7 +211,8 @@ def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Any:
                 predictor.reference = torch.zeros(rows, columns, dtype=torch.float64)
             if "redundant" in fields:
                 predictor.blanks = BlankModel(columns, fields["redundant"])
-        vars(predictor).update({name: fields[name] for name in _ATTRIBUTES if name in fields})
+        for name in fields.keys() & _ATTRIBUTES:
+            setattr(predictor, name, fields[name])
         _load_tensors(predictor, tensors)
         # This trial call fails if the stored parts do not fit together.
         predictor.requires_grad_(False).eval().run(np.zeros((0, columns)))

@@ -3,15 +3,21 @@
 import math
 import numbers
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 import fastsb
 from fastsb._container import Header, Tensors
+from fastsb._types import Untyped
 from fastsb.estimators._storage import restore_predictor, store_predictor
 from fastsb.tabular import Column
 
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
 
-def store_estimator(estimator: Any) -> tuple[Header, Tensors]:
+    Estimator = SBClassifier | SBRegressor
+
+
+def store_estimator(estimator: "Estimator") -> tuple[Header, Tensors]:
     names = getattr(fastsb, estimator._stored_type)().get_params()
     parameters = {name: getattr(estimator, name) for name in names} | {
         "device": str(estimator.device)
@@ -46,7 +52,7 @@ def _restore_column(fields: Header) -> Column:
     return Column(**restored)
 
 
-def restore_estimator(kind: Any, fields: Header, tensors: Tensors) -> Any:
+def restore_estimator(kind: Untyped, fields: Header, tensors: Tensors) -> Untyped:
     parameters = dict(fields["parameters"])
     if isinstance(parameters.get("target_range"), list):
         parameters["target_range"] = (*parameters["target_range"],)

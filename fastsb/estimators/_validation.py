@@ -1,15 +1,20 @@
 """What users pass to an estimator as X, as y and as weights, checked."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 
+from fastsb.estimators._argument_types import Record, TableLike, TargetLike
 from fastsb.tabular import Labelled, Table, match_columns, read_target
+
+if TYPE_CHECKING:
+    from fastsb.estimators._base import SBEstimator
 
 
 def are_records(x: object) -> bool:
@@ -18,10 +23,10 @@ def are_records(x: object) -> bool:
     return isinstance(first, Mapping) and not sparse.issparse(first)
 
 
-def as_frame(x: Any) -> pd.DataFrame:
+def as_frame(x: TableLike) -> pd.DataFrame:
     if are_records(x):
         is_one_row = isinstance(x, Mapping) and not any(map(pd.api.types.is_list_like, x.values()))
-        x = pd.DataFrame([x] if is_one_row else x)
+        x = pd.DataFrame(cast(Sequence[Record], [x] if is_one_row else x))
     if sparse.issparse(x):
         raise TypeError("X must be dense, got a sparse matrix; call .toarray() on it")
     # A pandas frame is used directly, since narwhals would refuse repeated names.
@@ -39,7 +44,7 @@ def as_frame(x: Any) -> pd.DataFrame:
     return pd.DataFrame(check_array(x, dtype=None, ensure_all_finite=False), copy=False)
 
 
-def as_targets(y: Any) -> list[tuple[str, np.ndarray]]:
+def as_targets(y: TargetLike) -> list[tuple[str, np.ndarray]]:
     """Return each target's name and values. A single target may have no name."""
     if sparse.issparse(y):
         raise ValueError("y must be dense, got a sparse matrix; call .toarray() on it")
@@ -50,11 +55,11 @@ def as_targets(y: Any) -> list[tuple[str, np.ndarray]]:
             raise ValueError(f"the targets must have distinct names, got {names}; rename them")
         return [(name, frame.iloc[:, k].to_numpy()) for k, name in enumerate(names)]
     name = y.columns[0] if isinstance(y, pd.DataFrame) and y.size else getattr(y, "name", None)
-    y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
-    return [(name if isinstance(name, str) else "", y)]
+    values = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
+    return [(name if isinstance(name, str) else "", values)]
 
 
-def check_weights(weights: Any, rows: int) -> np.ndarray:
+def check_weights(weights: ArrayLike | None, rows: int) -> np.ndarray:
     weights = np.asarray(1.0 if weights is None else weights, np.float64)
     weights = np.full(rows, weights) if not weights.ndim else weights
     if weights.shape != (rows,):
@@ -69,7 +74,12 @@ def check_weights(weights: Any, rows: int) -> np.ndarray:
     return weights
 
 
-def labelled(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Labelled:
+def labelled(
+    estimator: "SBEstimator",
+    X: TableLike,
+    y: TargetLike | None,
+    sample_weight: ArrayLike | str | None,
+) -> Labelled:
     """Return one table that also holds the targets and the weights, under column names that X does
     not use.
     """
@@ -91,5 +101,5 @@ def labelled(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Labelled:
             table = table.extended(pd.DataFrame({role: column_or_1d(np.asarray(values))}))
             names[role] = table.names[-1]
     classes = getattr(estimator, "classes_", None)
-    name, weight = names.values()
+    name, weight = (cast(str | None, each) for each in names.values())
     return read_target(table, estimator.target_, classes, name=name, weight=weight)

@@ -2,17 +2,20 @@
 
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._files import write_atomically
+from fastsb._types import Option, Untyped
 from fastsb.estimators._base import SBEstimator
 from fastsb.nn import MIN_KEEP_RATE, summary
 from fastsb.training import GaussianMixture, reliability
@@ -44,7 +47,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def _depth_panels(
-    axes: Any, title: str, rates: Any, posterior: Any, supported: int | None = None
+    axes: Sequence[Axes], title: str, rates: Option, posterior: Option, supported: int | None = None
 ) -> None:
     depth = int((np.asarray(rates) >= MIN_KEEP_RATE).sum())
     keep_rates(axes[0], rates[: depth + 4], supported)
@@ -55,7 +58,7 @@ def _depth_panels(
     axes[1].xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _depths_of(model: Any) -> list[tuple[Any, ...]]:
+def _depths_of(model: nn.Module | SBEstimator) -> list[tuple[Option, ...]]:
     """Return the arguments of `_depth_panels`, for each stack."""
     if isinstance(model, SBEstimator):
         check_is_fitted(model)
@@ -73,7 +76,9 @@ def _depths_of(model: Any) -> list[tuple[Any, ...]]:
     return found
 
 
-def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure:
+def plot_depth(
+    model: nn.Module | SBEstimator, path: str | os.PathLike[str] | None = None
+) -> Figure:
     """A matplotlib figure of the keep rates and the depth posterior, with a row for each stack.
 
     Layers that the data do not support are grey; see `fastsb.summary`.
@@ -100,7 +105,9 @@ def plot_depth(model: Any, path: str | os.PathLike[str] | None = None) -> Figure
     return figure
 
 
-def plot_reliability(predicted: Any, y: Any, path: str | os.PathLike[str] | None = None) -> Figure:
+def plot_reliability(
+    predicted: Untyped, y: ArrayLike | Tensor, path: str | os.PathLike[str] | None = None
+) -> Figure:
     """A matplotlib figure of accuracy against confidence, or of intervals' coverage against their
     level, with the expected calibration error.
 

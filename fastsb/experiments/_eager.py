@@ -5,13 +5,14 @@ that a step does not reach cost neither a gradient nor an update.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Beta, kl_divergence
 
+from fastsb._types import Option, Options, Pytree
 from fastsb.experiments._products import linear
 from fastsb.models import MLP, ConvNet
 
@@ -19,7 +20,7 @@ Layer = Sequence[Tensor]  # A layer is its weight, bias, gain and shift.
 Stack = Callable[[Tensor, Tensor, Sequence[Layer]], Tensor]
 
 
-def unpack(*packed: Any) -> list[Layer]:
+def unpack(*packed: Pytree) -> list[Layer]:
     """Return a trainable copy of each layer of packed weights, biases, gains and shifts."""
     return [
         [nn.Parameter(t.detach().clone()) for t in layer] for layer in zip(*packed, strict=True)
@@ -137,7 +138,7 @@ def draw_masks(nu: Tensor, width: int, temperature: float) -> Tensor:
     return torch.sigmoid((logits + noise) / temperature)
 
 
-def decay_groups(parameters: Sequence[Tensor]) -> list[dict[str, Any]]:
+def decay_groups(parameters: Sequence[Tensor]) -> list[Options]:
     """Return parameter groups with `fit`'s default weight decay, which applies only to matrices and
     filters.
     """
@@ -220,7 +221,7 @@ def _enter(x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_
 class EagerImageTrainer(EagerTrainer):
     """A copy of a `ConvNet` classifier. `stack` is `conv_batched`, or None for `conv_loop`."""
 
-    def __init__(self, model: ConvNet, *, layout: torch.memory_format, **options: Any) -> None:
+    def __init__(self, model: ConvNet, *, layout: torch.memory_format, **options: Option) -> None:
         super().__init__(model, **options)
         self.layout = layout
         (self.dense,) = unpack(*(p[None] for p in model.dense.parameters()))

@@ -6,13 +6,13 @@ oneDNN has a higher cost for each call, so the choice is measured once for each 
 
 import functools
 import timeit
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb import _compat
+from fastsb._types import AutogradContext
 
 _FEWEST_MULTIPLICATIONS = 1 << 19  # A smaller product takes less time than oneDNN's set-up.
 _SECONDS_OF_A_PYTHON_FUNCTION = 1e-5  # A custom autograd Function must save more than this.
@@ -64,14 +64,18 @@ def _onednn_is_faster(rows: int, inputs: int, outputs: int) -> tuple[bool, ...]:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, onednn: tuple[bool, ...]
+        ctx: AutogradContext,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        onednn: tuple[bool, ...],
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.onednn = onednn
         return _product(x, weight, bias, onednn[0])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return (
             _product(grad, weight.T, None, ctx.onednn[1]) if needs[0] else None,

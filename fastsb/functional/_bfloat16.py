@@ -5,13 +5,13 @@ depth, and samples whose masks have agreed so far share their state.
 """
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb import _checks, _compat
+from fastsb._types import Pytree
 from fastsb.kernels import cpu, is_channels_last, kernels_for, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
@@ -45,12 +45,12 @@ class _Walk:
         self.depth = max((k + 1 for k in range(len(weight)) if self.live[:, k].any()), default=1)
         self._masks = torch.where(self.live, masks, 0).float()
         self._mergeable = ((~self.live | (masks == 1)).all(2) & options.saturated).tolist()
-        self._layers: list[Any] = [
+        self._layers: list[Pytree] = [
             [None] * self.depth if t is None else t[: self.depth].unbind() for t in (weight, *units)
         ]
         self.moments = masks.new_zeros(2, *masks.shape, dtype=torch.float32)
 
-    def _activate(self, h: Tensor, k: int, samples: list[int], z: Any) -> Tensor:
+    def _activate(self, h: Tensor, k: int, samples: list[int], z: Pytree) -> Tensor:
         """Return the layer's output times z, which is folded into the gain and the shift."""
         (weight, bias, gain, shift), options = (each[k] for each in self._layers), self._options
         if options.layer_norm:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb._types import Pytree
 from fastsb.kernels import cpu, kernels_for
 
 
-def at_least_float32(value: Any) -> Any:
+def at_least_float32(value: Pytree) -> Pytree:
     """Convert a half-precision tensor to float32, and return anything else unchanged."""
     return value if value is None or value.dtype.itemsize >= 4 else value.float()
 
@@ -50,7 +50,7 @@ def carries_gradient(hard: bool, straight_through: bool) -> bool:
     return straight_through or not hard
 
 
-def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
     """Turn autocast off, so that the reference computes in the dtype that it is given, as the
     kernels do.
     """
@@ -60,8 +60,8 @@ def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
 
 
 def reference_gradients(
-    function: Callable[..., Any],
-    inputs: Sequence[Any],
+    function: Callable[..., Pytree],
+    inputs: Sequence[Pytree],
     needs: Sequence[bool],
     grads: Sequence[Tensor],
 ) -> list[Tensor | None]:
@@ -80,7 +80,7 @@ def reference_gradients(
     return [next(found) if need else None for need in needs]
 
 
-def match_fake_layout(grad: Tensor, like: Tensor, arguments: Sequence[Any]) -> Tensor:
+def match_fake_layout(grad: Tensor, like: Tensor, arguments: Sequence[object]) -> Tensor:
     """Return `grad` as a custom op must: with the layout of empty_like(like), and as a tensor that
     is none of the arguments.
     """

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb._types import Options
 from fastsb.functional._common import at_least_float32, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
 from fastsb.functional._gated import as_temperature
@@ -92,7 +93,7 @@ def compete(
         >>> output, kl = fastsb.functional.compete(torch.randn(8, 6), 2, temperature=0.5)
     """
     _checks.floating("h", h)
-    options: Any = {"dim": dim, "pooled": pooled, "generator": generator}
+    options: Options = {"dim": dim, "pooled": pooled, "generator": generator}
     return compete_and_penalise(h, competitors, temperature, kl_weight=h.new_zeros(()), **options)
 
 

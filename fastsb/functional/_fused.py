@@ -1,24 +1,24 @@
 """One route from checked tensors to a backend, under autograd and under torch.compile."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb import _compat
+from fastsb._types import AutogradContext, KernelArguments, Pytree
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.kernels import cpu, fused_kernels, kernels_for, reference
 
 _TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", float | None: "float?"}
 
 
-def schema(fields: Any) -> str:
+def schema(fields: KernelArguments) -> str:
     """Return a NamedTuple's fields as the arguments of a custom op."""
     return ", ".join(f"{_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
 
 
-def _times(grad: Tensor, gradients: Any, *, on_host: bool) -> Any:
+def _times(grad: Tensor, gradients: Pytree, *, on_host: bool) -> Pytree:
     if grad.dim():
         return [each * grad for each in gradients]
     return gradients if on_host and grad.item() == 1 else _compat.foreach_mul(gradients, grad)
@@ -31,17 +31,21 @@ class _Eager(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: tuple["Fused", Any, Any], *inputs: Tensor) -> Any:
+    def forward(
+        ctx: AutogradContext,
+        call: tuple["Fused", KernelArguments, KernelArguments],
+        *inputs: Tensor,
+    ) -> Pytree:
         ctx.op, ctx.kernels, args = call
         result = getattr(ctx.kernels, ctx.op.name)(args)
         ctx.op.save(ctx, args, result)
         return result
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         op, saved = ctx.op, ctx.saved_tensors
         inputs, kept, grads = saved[: op.tensors], saved[op.tensors :], grads[: op.outputs]
-        found: Any = ()
+        found: Pytree = ()
         if grads[0] is None:
             pass
         elif torch.is_grad_enabled():
@@ -73,10 +77,10 @@ class Fused:
     def __init__(
         self,
         name: str,
-        arguments: Any,
+        arguments: KernelArguments,
         *,
         gradients: int,
-        fake: Callable[[Any], Any] | None = None,
+        fake: Callable[[KernelArguments], KernelArguments] | None = None,
         outputs: int = 1,
         kept: int = 0,
     ) -> None:
@@ -88,7 +92,7 @@ class Fused:
         self._apply = _compat.direct_apply(type(name.title().replace("_", ""), (_Eager,), {}))
         self._op = self._register(fake or self._fake_loss)
 
-    def __call__(self, args: Any) -> Any:
+    def __call__(self, args: KernelArguments) -> Pytree:
         inputs = args[: self.tensors]
         kernels = kernels_for(*inputs, operation=self.name)
         if kernels is reference:
@@ -100,22 +104,24 @@ class Fused:
             return self._apply((self, kernels, args), *inputs)
         return getattr(kernels, self.name)(args)
 
-    def save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def save(self, ctx: AutogradContext, inputs: tuple[Pytree, ...], output: Pytree) -> None:
         kept, ctx.options = output[self.outputs :] if self.kept else (), inputs[self.tensors :]
         ctx.save_for_backward(*inputs[: self.tensors], *kept)
         if kept:
             ctx.mark_non_differentiable(*kept)
             ctx.set_materialize_grads(self.outputs > 1)
 
-    def _fake_loss(self, args: Any) -> tuple[Tensor, ...]:
+    def _fake_loss(self, args: KernelArguments) -> tuple[Tensor, ...]:
         value = args[0].new_empty(args[0].shape if getattr(args, "weight", 1) is None else ())
         return value, *(t.new_empty(t.shape) for t in args[: self.gradients])
 
-    def _register(self, fake: Callable[[Any], Any]) -> Any:
+    def _register(self, fake: Callable[[KernelArguments], KernelArguments]) -> Pytree:
         count, results = len(self.arguments._fields), self.outputs + self.kept
 
-        def define(name: str, signature: str, body: Any, fake: Any) -> Any:
-            def packed(function: Any) -> Any:
+        def define(
+            name: str, signature: str, body: Callable[..., Pytree], fake: Callable[..., Pytree]
+        ) -> torch.library.CustomOpDef:
+            def packed(function: Callable[..., Pytree]) -> Callable[..., Pytree]:
                 return lambda *flat: function(self.arguments(*flat[:count]), *flat[count:])
 
             signature = f"({schema(self.arguments)}{signature}"
@@ -123,17 +129,17 @@ class Fused:
             op.register_fake(packed(fake))
             return op
 
-        def forward(args: Any) -> Any:
+        def forward(args: KernelArguments) -> Pytree:
             return getattr(fused_kernels(args[0]), self.name)(args)
 
-        def backward(args: Any, *rest: Tensor) -> list[Tensor]:
+        def backward(args: KernelArguments, *rest: Tensor) -> list[Tensor]:
             found = getattr(fused_kernels(args[0]), f"{self.name}_backward")(args, *rest)
             return [match_fake_layout(g, t, rest) for g, t in zip(found, args, strict=False)]
 
-        def fake_backward(args: Any, *_: Tensor) -> list[Tensor]:
+        def fake_backward(args: KernelArguments, *_: Tensor) -> list[Tensor]:
             return [torch.empty_like(t) for t in args[: self.gradients]]
 
-        def differentiate(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        def differentiate(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
             inputs, kept = ctx.saved_tensors[: self.tensors], ctx.saved_tensors[self.tensors :]
             if grads[0] is None or self.is_loss:
                 found = [each * grads[0] for each in kept if grads[0] is not None]

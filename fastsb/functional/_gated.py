@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb._types import Option
 from fastsb.functional._common import at_least_float32, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
 from fastsb.kernels import arguments
@@ -40,7 +41,7 @@ class StickDraw(NamedTuple):
     kl: Tensor
 
 
-def as_temperature(value: Any, like: Tensor) -> Tensor:
+def as_temperature(value: float | Tensor, like: Tensor) -> Tensor:
     """Return the temperature as a scalar tensor.
 
     A tensor's value is not read, so annealing it causes no synchronisation and no recompilation.
@@ -194,7 +195,7 @@ def kumaraswamy_sticks(
 
 
 def layer_kl(
-    posterior: Sequence[Tensor], generator: torch.Generator | None, **options: Any
+    posterior: Sequence[Tensor], generator: torch.Generator | None, **options: Option
 ) -> Tensor:
     """Compute `kumaraswamy_sticks` and `gated_weights_kl` as one operation, from a layer's mean,
     log_std, gate_logits, log_a and log_b.

@@ -6,13 +6,14 @@ backend's kernels for the masks, the stack and the KL.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastsb import _checks
+from fastsb._types import AutogradContext, KernelArguments, Untyped
 from fastsb.functional._common import on_cpu_kernels
 from fastsb.functional._gated import fused_kumaraswamy
 from fastsb.functional._relaxed import fused_concrete
@@ -108,7 +109,9 @@ class _KernelLoss(torch.autograd.Function):
     """The fused loss. Its kernel computes the gradients together with the value."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: Any, batch: Any, *parameters: Tensor) -> Any:
+    def forward(
+        ctx: AutogradContext, kernel: Untyped, batch: KernelArguments, *parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
         nll, kl = kernel(batch)
         ctx.save_for_backward(*(grad.clone() for grad in kernel.gradients))
         loss, kl_alone = (batch.x.new_tensor(value) for value in (nll + kl, kl))
@@ -117,7 +120,7 @@ class _KernelLoss(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(each * grad for each in ctx.saved_tensors)
 
 

@@ -1,12 +1,12 @@
 """The masked residual layer and the stack of them, dense and convolutional."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb._compat import known_to_hold
+from fastsb._types import Option, Pytree
 from fastsb.functional._bfloat16 import is_faster_in_bfloat16, stack_in_bfloat16
 from fastsb.functional._common import to_dtype_of
 from fastsb.functional._stack_checks import check_layer, check_options, check_stack, check_units
@@ -14,7 +14,7 @@ from fastsb.functional._stack_op import HALF_OPTIONS, run_stack
 from fastsb.kernels.arguments import RunningStats, StackOptions
 
 
-def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOptions) -> Tensor:
+def _stack(inputs: Sequence[Pytree], stats: RunningStats | None, options: StackOptions) -> Tensor:
     """Bring checked arguments to one dtype and run the stack.
 
     In eval(), a unit that training never saw live adds nothing.
@@ -26,7 +26,7 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
     if weight.dtype is not dtype:
         options = options._replace(half=HALF_OPTIONS[weight.dtype])
-    working: Any = stats
+    working: Pytree = stats
     if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
         # These are copies, since a later training step may update the statistics before this call's
         # backward pass.
@@ -51,7 +51,9 @@ def _stack(inputs: Sequence[Any], stats: RunningStats | None, options: StackOpti
     return to_dtype_of(out, weight)
 
 
-def _checked_stack(inputs: Sequence[Any], stats: Any, options: StackOptions, dims: int) -> Tensor:
+def _checked_stack(
+    inputs: Sequence[Pytree], stats: RunningStats | None, options: StackOptions, dims: int
+) -> Tensor:
     """Check the arguments and run the stack.
 
     `dims` is the number of axes that a filter slides along.
@@ -203,7 +205,11 @@ def masked_residual_conv_stack(
 
 
 def sampled_stack(
-    inputs: Sequence[Any], running_stats: RunningStats | None, *, pooled: bool, **settings: Any
+    inputs: Sequence[Pytree],
+    running_stats: RunningStats | None,
+    *,
+    pooled: bool,
+    **settings: Option,
 ) -> Tensor:
     """Run a stack of any kind under masks that a sampler drew.
 
@@ -215,12 +221,16 @@ def sampled_stack(
     return _checked_stack(inputs, running_stats, options, dims=inputs[2].dim() - 3)
 
 
-def _layer(inputs: Sequence[Any], stats: Any, options: StackOptions, dims: int) -> Tensor:
+def _layer(
+    inputs: Sequence[Pytree], stats: RunningStats | None, options: StackOptions, dims: int
+) -> Tensor:
     h, mask, weight, *units = inputs
     masks = check_layer(h, mask, weight, dims)
     check_units(weight, units, stats, "(M,)", (len(weight),))
     packed = [t if t is None else t[None] for t in (weight, *units)]
-    out = _stack((h, masks, *packed), stats and tuple(t[None] for t in stats), options)
+    out = _stack(
+        (h, masks, *packed), stats and (stats[0][None], stats[1][None], stats[2][None]), options
+    )
     return out if h.dim() == out.dim() or mask.dim() == 3 else out.squeeze(0)
 
 

@@ -1,13 +1,12 @@
 """Argument checks of the masked residual operations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb.kernels.arguments import ACTIVATIONS, StackOptions
+from fastsb.kernels.arguments import ACTIVATIONS, RunningStats, StackOptions
 
 # These describe the shapes of a weight and of a batch, indexed by the number of axes that a filter
 # slides along.
@@ -20,7 +19,7 @@ def check_activation(name: str) -> str:
 
 
 def check_options(
-    stats: Any,
+    stats: RunningStats | None,
     *,
     norm: bool,
     training: bool,
@@ -52,7 +51,11 @@ def check_options(
 
 
 def check_units(
-    weight: Tensor, values: Sequence[Any], stats: Any, axes: str, shape: tuple[int, ...]
+    weight: Tensor,
+    values: Sequence[Tensor | None],
+    stats: RunningStats | None,
+    axes: str,
+    shape: tuple[int, ...],
 ) -> None:
     """Check that the bias, the gain, the shift and the running statistics have one value for each
     unit.

@@ -5,13 +5,13 @@ that it keeps only if a gradient is wanted.
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastsb import _compat
+from fastsb._types import AutogradContext, KernelArguments
 from fastsb.functional._common import match_fake_layout, reference_gradients, without_autocast
 from fastsb.functional._fused import schema
 from fastsb.kernels import (
@@ -35,7 +35,11 @@ class _Stack(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, Any, StackOptions], *inputs: Tensor | None) -> Tensor:
+    def forward(
+        ctx: AutogradContext,
+        call: tuple[KernelArguments, KernelArguments, StackOptions],
+        *inputs: Tensor | None,
+    ) -> Tensor:
         kernels, stats, options = call
         if kernels is cpu:
             plan = cpu.StackPlan(inputs, options, True)
@@ -47,7 +51,7 @@ class _Stack(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (tape, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         kernels, plan, stats, options = ctx.call
         if not torch.is_grad_enabled():
@@ -67,7 +71,9 @@ class _MemberStacks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Any, Any, StackOptions, Any], *inputs: Tensor | None
+        ctx: AutogradContext,
+        call: tuple[KernelArguments, KernelArguments, StackOptions, KernelArguments],
+        *inputs: Tensor | None,
     ) -> Tensor:
         kernels, stats, options, own_rows = ctx.call = call
         out, tape = kernels.stack(inputs, stats, options, taped=True, own_rows=own_rows)
@@ -76,7 +82,7 @@ class _MemberStacks(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (tape, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         kernels, _, options, own_rows = ctx.call
         return None, *kernels.stack_backward(grad, tape, inputs, needs, options, own_rows)
@@ -111,7 +117,7 @@ _OPTIONS = schema(StackOptions)
     schema=f"({_INPUTS}, Tensor? mean, Tensor? var, Tensor? count, bool taped, {_OPTIONS})"
     " -> Tensor[]",
 )
-def _op(*args: Any) -> list[Tensor]:
+def _op(*args: KernelArguments) -> list[Tensor]:
     """Return the output, the tape and any new statistics.
 
     A custom op that has a gradient may not change its arguments.
@@ -125,7 +131,7 @@ def _op(*args: Any) -> list[Tensor]:
 
 
 @_op.register_fake
-def _(*args: Any) -> list[Tensor]:
+def _(*args: KernelArguments) -> list[Tensor]:
     (h, masks, weight), stats, taped = args[:3], args[6:9], args[9]
     last = weight.dim() == 5 and is_channels_last(h)
     out = new_states(h.new_empty, (masks.shape[0], *h.shape[1 - weight.dim() :]), last)
@@ -139,7 +145,7 @@ def _(*args: Any) -> list[Tensor]:
     mutates_args=(),
     schema=f"(Tensor grad, Tensor tape, {_INPUTS}, bool[] needs, {_OPTIONS}) -> Tensor[]",
 )
-def _backward_op(grad: Tensor, tape: Tensor, *args: Any) -> list[Tensor]:
+def _backward_op(grad: Tensor, tape: Tensor, *args: KernelArguments) -> list[Tensor]:
     inputs, needs, options = args[:6], args[6], StackOptions(*args[7:])
     found = fused_kernels(grad).stack_backward(grad, tape, inputs, needs, options)
     return [
@@ -148,18 +154,20 @@ def _backward_op(grad: Tensor, tape: Tensor, *args: Any) -> list[Tensor]:
 
 
 @_backward_op.register_fake
-def _(grad: Tensor, tape: Tensor, *args: Any) -> list[Tensor]:
+def _(grad: Tensor, tape: Tensor, *args: KernelArguments) -> list[Tensor]:
     return [torch.empty_like(t) for t, need in zip(args[:6], args[6], strict=True) if need]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _setup_context(
+    ctx: AutogradContext, inputs: tuple[KernelArguments, ...], output: list[Tensor]
+) -> None:
     ctx.save_for_backward(output[1], *inputs[:6])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.options = inputs[10:]
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: AutogradContext, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     needs = list(ctx.needs_input_grad[:6])
     found = iter(_backward_op(grads[0], *ctx.saved_tensors, needs, *ctx.options))
     return *(next(found) if need else None for need in needs), *[None] * (4 + len(ctx.options))

@@ -1,14 +1,16 @@
 """Structure sampling and the KL divergence of the sticks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb._types import Option
 from fastsb.functional._common import at_least_float32, carries_gradient, draw_seed, to_dtype_of
 from fastsb.functional._fused import Fused
 from fastsb.kernels import arguments
+from fastsb.kernels.network import Prior
 
 
 class Structure(NamedTuple):
@@ -36,7 +38,12 @@ def _check_sticks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def draw_structure(
-    a: Tensor, b: Tensor, *, differentiable: bool, generator: torch.Generator | None, **options: Any
+    a: Tensor,
+    b: Tensor,
+    *,
+    differentiable: bool,
+    generator: torch.Generator | None,
+    **options: Option,
 ) -> Structure:
     """Do as `sample_structure` does, with the further fields of `arguments.Structure` as
     `options`.
@@ -53,7 +60,7 @@ def draw_structure(
     return Structure(to_dtype_of(masks, a), depths)
 
 
-def stick_kl(a: Tensor, b: Tensor, *, logs: bool, prior: Any, weight: float | None) -> Tensor:
+def stick_kl(a: Tensor, b: Tensor, *, logs: bool, prior: Prior, weight: float | None) -> Tensor:
     """Return `beta_kl` in float32 at least.
 
     With `logs` the arguments are logarithms, and with a `weight` the result is the weighted sum.

@@ -1,12 +1,11 @@
 """Layers of torch's own, in forms that are faster on a CPU."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb import _compat
+from fastsb._types import AnyModule, AutogradContext
 from fastsb.functional._common import on_cpu_kernels
 from fastsb.kernels import cpu
 
@@ -19,7 +18,7 @@ _FROM = 1 << 22  # From this many multiplications on, oneDNN repays its set-up.
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         if _ONEDNN is None or not torch.backends.mkldnn.enabled:
             return cpu.linear(x, weight, bias)
@@ -27,7 +26,7 @@ class _Linear(torch.autograd.Function):
         return _ONEDNN.default(x, weight, bias, "none", [], "")
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return (
             linear(grad, weight.T) if needs[0] else None,
@@ -48,7 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def response_norm(h: Tensor, positions: Tensor, layer: Any) -> Tensor:
+def response_norm(h: Tensor, positions: Tensor, layer: AnyModule) -> Tensor:
     """Apply an `nn.LocalResponseNorm` as a 1 x 1 convolution, which is faster than torch's pooling
     in three dimensions. `h` is (B, C, H, W), with its channels at `positions` (C,).
     """

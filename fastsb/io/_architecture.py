@@ -1,9 +1,8 @@
 """A tree of modules as JSON, and back. Only the classes named here are ever built from a file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ import fastsb.training
 from fastsb import _compat
 from fastsb._container import as_json
 from fastsb._structure import is_layer, traced
+from fastsb._types import AnyModule, Json, JsonObject, Option, Options
 from fastsb.io import _old_data
 from fastsb.nn import unwrapped
 
@@ -80,12 +80,12 @@ class UnknownLayerError(TypeError):
     """The model holds a layer of torch's or fastsb's that a file cannot rebuild."""
 
 
-def _argument(module: Any, name: str) -> Any:
+def _argument(module: AnyModule, name: str) -> Json:
     value = getattr(module if hasattr(module, name) else module.sticks, name)
     return value is not None if name == "bias" else value
 
 
-def arguments_of(module: nn.Module) -> dict[str, Any]:
+def arguments_of(module: nn.Module) -> JsonObject:
     kind = type(module)
     return {n: _argument(module, n) for n in {**_LAYERS, **_CONTAINERS}.get(kind, "").split()}
 
@@ -109,7 +109,7 @@ class Description:
         for name, part in module.named_modules():
             self.prefixes.setdefault(part, prefix + f"{name}." * bool(name))
 
-    def _describe(self, module: nn.Module, prefix: str) -> dict[str, Any]:
+    def _describe(self, module: nn.Module, prefix: str) -> JsonObject:
         module = unwrapped(module)
         kind = type(module)
         if kind not in _LAYERS and kind not in _CONTAINERS:
@@ -118,7 +118,7 @@ class Description:
                     f"a file cannot rebuild the {kind.__name__} at {prefix[:-1] or 'the top'}"
                 )
             return self._describe(nn.Sequential(*traced(module)), prefix)
-        node: dict[str, Any] = {"type": kind.__name__}
+        node: JsonObject = {"type": kind.__name__}
         if arguments := arguments_of(module):
             node["args"] = arguments
         if isinstance(module, fastsb.nn.AdaptiveStack):
@@ -151,13 +151,15 @@ class Description:
         return stored if stored in self.tensors else UNUSED + _compat.without_compile_wrappers(name)
 
 
-def _build(node: dict[str, Any]) -> nn.Module:
+def _build(node: JsonObject) -> nn.Module:
     if node["type"] not in _CLASSES:
         raise ValueError(f"it holds a {node['type']}, which this fastsb does not know")
     kind = _CLASSES[node["type"]]
     given = _old_data.omitted_arguments(kind) | node.get("args", {})
     names = {**_LAYERS, **_CONTAINERS}[kind].split()
-    arguments: Any = {n: tuple(given[n]) if isinstance(given[n], list) else given[n] for n in names}
+    arguments: Options = {
+        n: tuple(given[n]) if isinstance(given[n], list) else given[n] for n in names
+    }
     arguments |= {"sticks": _STICKS[node["sticks"]]} if "sticks" in node else {}
     children = {name: _build(child) for name, child in node.get("children", {}).items()}
     if kind is fastsb.nn.AdaptiveDepth:
@@ -184,7 +186,9 @@ class _SkipInitialisation(TorchFunctionMode):
     On the meta device there is nothing to fill, and `normal_` would import torch's compiler.
     """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Option = (), kwargs: Option = None
+    ) -> object:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in ("normal_", "uniform_"):
             return args[0] if args else kwargs["tensor"]
@@ -198,6 +202,6 @@ def without_weights() -> Iterator[None]:
         yield
 
 
-def build(node: dict[str, Any]) -> nn.Module:
+def build(node: JsonObject) -> nn.Module:
     with without_weights():
         return _build(node)

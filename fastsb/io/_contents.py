@@ -1,12 +1,13 @@
 """What a model file holds: an estimator, a network with its architecture, or a state alone."""
 
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 
 import fastsb
 from fastsb._container import Header, Tensors
 from fastsb._structure import NotAChainError
+from fastsb._types import AnyModule
 from fastsb._warnings import warn
 from fastsb.io import _old_data
 from fastsb.io._architecture import UnknownLayerError
@@ -57,10 +58,12 @@ def _estimator(header: Header, tensors: Tensors) -> Storable:
     return kind._from_stored(header["model"], tensors)
 
 
-def deserialise(data: bytes, source: object = "the data", *, into: nn.Module | None = None) -> Any:
+def deserialise(
+    data: bytes, source: object = "the data", *, into: nn.Module | None = None
+) -> AnyModule:
     likelihood = None
 
-    def build(header: Header, tensors: Tensors) -> Any:
+    def build(header: Header, tensors: Tensors) -> AnyModule:
         nonlocal likelihood
         likelihood = str(header["likelihood"]) if "likelihood" in header else None
         if _old_data.is_old(header):

@@ -5,12 +5,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat, _structure
+from fastsb._types import Pytree, Untyped
 from fastsb._warnings import warn
 from fastsb.io._hooks import check_unpatched
 from fastsb.io._onnx_axes import Axis, AxisCheck
@@ -52,7 +53,7 @@ _OPSET, _CHECKED_ROWS = 18, 9
 _INT8_BATCH, _MOST_INT8_DISTANCE = 32, 0.1
 
 
-def open_session(data: bytes) -> Any:
+def open_session(data: bytes) -> Untyped:
     require_onnx()
     import onnxruntime
 
@@ -76,7 +77,7 @@ def session_function(data: bytes, names: Sequence[str] = ("input",)) -> Callable
     return run
 
 
-def example_rows(model: nn.Module, example: Any) -> Inputs:
+def example_rows(model: nn.Module, example: Pytree) -> Inputs:
     """Return the user's example, or random rows if the model knows their shape."""
     if example is not None:
         if lists := row_lists(x := as_inputs("example", example, model)):
@@ -128,7 +129,9 @@ def _naming_the_cause(model: nn.Module) -> Iterator[None]:
         ) from error
 
 
-def trace_to_onnx(model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]) -> Any:
+def trace_to_onnx(
+    model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]
+) -> Untyped:
     flat, shapes = FlatModel(model, x), ({0: torch.export.Dim("batch")},)
     return _proto(_trace(flat, {input_name: x}, output_names, shapes))
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastsb import _compat
+from fastsb._types import Pytree
 from fastsb.io._stored_draws import StoredDraws
 from fastsb.nn import Inputs, call, has_rows, map_rows, row_outputs, row_tensors
 
@@ -76,7 +77,7 @@ def enforce_shared_axes(graph: "GraphProto", same_as: dict[str, str]) -> bool:
     return bool(checks)
 
 
-def names_of(stem: str, tree: Any) -> list[str]:
+def names_of(stem: str, tree: Pytree) -> list[str]:
     """Return a name for each tensor that has rows. x['a'][0] is "a_0", x[1] is "input_1", and x
     itself is "input".
     """

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tabulate import tabulate
 from torch import nn
@@ -105,7 +104,9 @@ class Report:
         before, after = self.before, self.after
         rows = [["", "before", "after", ""]]
 
-        def add(label: str, read: Callable[[Measurements], Any], form: str, note: str = "") -> None:
+        def add(
+            label: str, read: Callable[[Measurements], object], form: str, note: str = ""
+        ) -> None:
             if read(before) is not None and read(after) is not None:
                 rows.append([label, form.format(read(before)), form.format(read(after)), note])
 
@@ -148,8 +149,8 @@ class PortableReport(Report):
     A pickle of that model holds only the report's text.
     """
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
 
-    def __deepcopy__(self, memo: Any) -> "PortableReport":
+    def __deepcopy__(self, memo: object) -> "PortableReport":
         return self

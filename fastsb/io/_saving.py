@@ -2,20 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from fastsb import _checks
 from fastsb._files import write_atomically
+from fastsb._types import AnyModule, Pytree
 from fastsb.io._contents import Storable, deserialise, serialise_any
 from fastsb.io._model_file import write_estimator
 from fastsb.io._onnx import export_network, require_onnx
 from fastsb.io._onnx_int8 import QuantisationReport
 
 
-def _storable(model: Any) -> Storable:
+def _storable(model: object) -> Storable:
     if not isinstance(model, Storable):
         hint = "; pass its best_estimator_" if hasattr(model, "best_estimator_") else ""
         raise TypeError(
@@ -49,7 +49,7 @@ def load(
     *,
     device: torch.device | str = "cpu",
     into: nn.Module | None = None,
-) -> Any:
+) -> AnyModule:
     """The network, in eval(), or the estimator that `save` wrote. Nothing in the file is run.
 
     Args:
@@ -81,7 +81,7 @@ def load(
 def export_onnx(
     model: nn.Module | Storable,
     path: str | os.PathLike[str],
-    example: Any = None,
+    example: Pytree = None,
     *,
     num_samples: int | None = None,
     seed: int = 0,

@@ -1,6 +1,6 @@
 """Any module as its state alone, and loading a file into a model that the user has built."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from fastsb import _compat
 from fastsb._attributes import Plain
 from fastsb._container import Header, Tensors
 from fastsb._structure import removals_of, repeat_removals
+from fastsb._types import Json, JsonObject
 from fastsb.io import _architecture, _model_file, _module_records, _old_data
 from fastsb.io._floats import FloatFormat, format_of, set_format
 from fastsb.nn import (
@@ -28,7 +29,7 @@ STATE = "state_dict"  # This is the `type` of the model in such a file.
 _plain = _compat.without_compile_wrappers
 
 
-def _replacements(model: nn.Module) -> dict[str, Any]:
+def _replacements(model: nn.Module) -> JsonObject:
     """Return the modules that `compress` put in place of fastsb's layers, outer ones first."""
     found = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -89,14 +90,14 @@ class StoredState(NamedTuple):
     formats: dict[str, FloatFormat]
     replaced: dict[str, nn.Module | list[float]]
     own_names: bool
-    removals: dict[str, list[Any]]
+    removals: dict[str, list[Json]]
     has_sure_dtypes: bool
 
 
 def read_state(header: Header, tensors: Tensors) -> StoredState:
     node, formats = header["model"], {n: FloatFormat(*f) for n, f in header["packed"].items()}
     removals = {path: [*records] for path, records in node.get("removals", {}).items()}
-    common: dict[str, Any] = {"removals": removals, "has_sure_dtypes": not _old_data.is_old(header)}
+    common: JsonObject = {"removals": removals, "has_sure_dtypes": not _old_data.is_old(header)}
     if node["type"] != STATE:
         model, rest = _model_file.assemble_with_rest(header, tensors)
         state = _model_file.state_of(model) | rest
@@ -179,8 +180,10 @@ def _stored_names(model: nn.Module, stored: StoredState) -> dict[str, str]:
     return names
 
 
-def _matching_state(model: nn.Module, stored: StoredState, names: dict[str, str]) -> Any:
-    state, owners = _model_file.state_of(model), dict[tuple[Any, ...], str]()
+def _matching_state(
+    model: nn.Module, stored: StoredState, names: dict[str, str]
+) -> dict[str, Tensor]:
+    state, owners = _model_file.state_of(model), dict[tuple[Json, ...], str]()
     dtypes = {value.dtype for value in stored.tensors.values()}
     for name in sorted(stored.tensors.keys() - names.values()):
         # A layer that runs twice has two names in the rebuilt model.

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._structure import disagreement
+from fastsb._types import Pytree
 from fastsb.models.baselines import FiniteMixture, FixedStack, ScaledLayer
 from fastsb.nn import (
     AdaptiveDepth,
@@ -39,17 +39,17 @@ class _Tape:
     It records the method's results, and replays them once `position` is set.
     """
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self._method, self.results, self.position = method, list[Any](), -1
+    def __init__(self, method: Callable[..., Pytree]) -> None:
+        self._method, self.results, self.position = method, list[Pytree](), -1
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: Pytree, **keywords: Pytree) -> Pytree:
         if self.position < 0:
             self.results.append(self._method(*arguments, **keywords))
             return self.results[-1]
         self.position += 1
         return self.results[self.position - 1]
 
-    def by_sample(self, samples: int) -> list[list[Any]]:
+    def by_sample(self, samples: int) -> list[list[Pytree]]:
         """Return the results of each sample, assuming that all made the same calls in turn."""
         calls = len(self.results) // samples
         return [self.results[s * calls : (s + 1) * calls] for s in range(samples)]
@@ -58,7 +58,7 @@ class _Tape:
 class _StructureTape(_Tape):
     """Each result has an item for each of the structures that its call drew."""
 
-    def by_sample(self, samples: int) -> list[list[Any]]:
+    def by_sample(self, samples: int) -> list[list[Pytree]]:
         if any(len(result) != samples for result in self.results):
             return super().by_sample(samples)
         return [[result[s : s + 1] for result in self.results] for s in range(samples)]
@@ -67,7 +67,7 @@ class _StructureTape(_Tape):
 class _PlanTape(_StructureTape):
     """Every sample runs the blocks that any of them does. Its masks silence the other ones."""
 
-    def by_sample(self, samples: int) -> list[list[Any]]:
+    def by_sample(self, samples: int) -> list[list[Pytree]]:
         shared = []
         for plans in zip(*super().by_sample(samples), strict=True):
             layers = itertools.zip_longest(*(keys for plan in plans for keys in plan))
@@ -127,7 +127,7 @@ class StoredDraws:
         with inference(model, self._generator if num_samples else None):
             outputs = self._call(x, num_samples)
         self._drop_unreached_layers()
-        self._results: list[list[Any]] = [tape.results for tape in self._tapes]
+        self._results: list[list[Pytree]] = [tape.results for tape in self._tapes]
         self.looped: list[Tensor] | None = None
         has_packed_draws = all(
             type(tape) is _StructureTape and all(len(m) == num_samples for m in tape.results)

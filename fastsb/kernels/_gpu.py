@@ -3,18 +3,18 @@
 import functools
 import importlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 
 from fastsb import _compat
+from fastsb._types import Untyped
 from fastsb._warnings import warn
 from fastsb.kernels import _self_test
 from fastsb.kernels._stack_variants import uses_tf32
 
 _CHECKED_ON = ("cuda",)  # The interpreter is slow, and the tests have already checked it.
 
-kernels: Any = None
+kernels: Untyped = None  # `unavailable` imports the Triton backend at its first use.
 _failures: dict[tuple[str, torch.device, bool], str] = {}
 
 

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+
+from fastsb._types import Option
 
 
 class Override(threading.local):
@@ -12,10 +13,10 @@ class Override(threading.local):
     `value` is None outside any block.
     """
 
-    value: Any = None
+    value: Option = None
 
     @contextmanager
-    def using(self, value: Any) -> Iterator[None]:
+    def using(self, value: Option) -> Iterator[None]:
         outer, self.value = self.value, value
         try:
             yield

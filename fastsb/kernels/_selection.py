@@ -3,16 +3,18 @@
 import functools
 import os
 from contextlib import AbstractContextManager
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks, _compat
+from fastsb._types import Pytree
 from fastsb._warnings import warn
 from fastsb.kernels import _gpu, cpu, reference
 from fastsb.kernels._override import Override
 from fastsb.kernels._stack_variants import stack_kind
+from fastsb.kernels.arguments import StackOptions
 
 _NAMES = ("auto", "cpu", "triton", "reference")
 _CPU = torch.device("cpu")
@@ -50,8 +52,11 @@ def _warn_once() -> None:
 
 
 def kernels_for(
-    first: Tensor, *others: Tensor | None, operation: str = "update", stack_options: Any = None
-) -> Any:
+    first: Tensor,
+    *others: Tensor | None,
+    operation: str = "update",
+    stack_options: StackOptions | None = None,
+) -> ModuleType:
     """Return the backend for these tensors, which share a device. The first one's dtype decides."""
     name = _requested()
     if name == "reference" or first.dtype is not torch.float32:
@@ -67,17 +72,19 @@ def kernels_for(
     return cpu if _are_plain(first, *others) else reference
 
 
-def _triton_for(operation: str, stack_options: Any, required: bool, *tensors: Any) -> Any:
+def _triton_for(
+    operation: str, stack_options: StackOptions | None, required: bool, *tensors: Pytree
+) -> ModuleType:
     first = tensors[0]
     interpreted = first.is_cpu and not torch.compiler.is_compiling()
     if not ((first.is_cuda or interpreted) and _are_plain(*tensors)):
         return reference
-    if operation == "stack":
+    if operation == "stack" and stack_options is not None:
         operation = stack_kind(tensors[0], tensors[1], tensors[2], stack_options)
     return _gpu.kernels if _gpu.is_verified(operation, first.device, required) else reference
 
 
-def fused_kernels(first: Tensor) -> Any:
+def fused_kernels(first: Tensor) -> ModuleType:
     """Return the backend behind a custom op, which `kernels_for` chose when the graph was
     traced.
     """

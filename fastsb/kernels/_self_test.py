@@ -3,12 +3,14 @@
 Together they launch every kernel that the operation can, at the precision in force.
 """
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fastsb import _compat
+from fastsb._types import KernelArguments, Options, Pytree
 from fastsb.kernels import arguments, reference
 from fastsb.kernels._stack_variants import HALVES
 
@@ -36,7 +38,7 @@ OPERATIONS = (
 )
 
 
-def _examples(operation: str) -> list[Any]:
+def _examples(operation: str) -> list[KernelArguments]:
     """Return the operation's example arguments.
 
     For a stack they are the six inputs and then the options.
@@ -46,7 +48,9 @@ def _examples(operation: str) -> list[Any]:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    def stack(h: tuple[int, ...], *, activation: int = 0, samples: int = 3) -> tuple[Any, ...]:
+    def stack(
+        h: tuple[int, ...], *, activation: int = 0, samples: int = 3
+    ) -> tuple[KernelArguments, ...]:
         """Return a stack's arguments.
 
         Those for GELU and SiLU are short, with fixed statistics and filters of one line.
@@ -68,7 +72,7 @@ def _examples(operation: str) -> list[Any]:
             stacks.append(stack(shapes[0], samples=_MANY_SAMPLES))
         return stacks
     seed, temperature = torch.tensor(2**62 + 12345), torch.tensor(0.7, dtype=torch.float64)
-    draws: Any = {"seed": seed, "samples": 3, "temperature": 0.7, "hard": False}
+    draws: Options = {"seed": seed, "samples": 3, "temperature": 0.7, "hard": False}
     if operation in ("concrete", "gumbel"):
         return [arguments.Relaxed(logits, **draws) for logits in (normal(7, 9), normal(3, 70))]
     gated, sticks, h = (
@@ -93,7 +97,7 @@ def _examples(operation: str) -> list[Any]:
     return [examples[operation]]
 
 
-def _placed(values: Any, device: torch.device) -> list[Any]:
+def _placed(values: KernelArguments, device: torch.device) -> list[KernelArguments]:
     """Return copies of the tensors on the device, in float32 in place of float64."""
     return [
         v.detach().to(device, torch.float32 if v.is_floating_point() else None, copy=True)
@@ -103,7 +107,9 @@ def _placed(values: Any, device: torch.device) -> list[Any]:
     ]
 
 
-def _differentiate(function: Any, args: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+def _differentiate(
+    function: Callable[..., Pytree], args: KernelArguments
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
     """Return the reference's results, the gradients that are given to them, and those of its
     inputs.
     """
@@ -114,7 +120,9 @@ def _differentiate(function: Any, args: Any) -> tuple[list[Tensor], list[Tensor]
     return results, upstream, [*torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)]
 
 
-def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list, list]:
+def _compare_stack(
+    kernels: ModuleType, device: torch.device, args: KernelArguments
+) -> tuple[list, list]:
     zeros, (*ours, options) = torch.zeros(args[3].shape, dtype=torch.float64), _placed(args, device)
     stats = zeros, zeros + 1, zeros.long() + 1
     our_stats = tuple(_placed(stats, device))
@@ -129,7 +137,9 @@ def _compare_stack(kernels: Any, device: torch.device, args: Any) -> tuple[list,
     return [out, *found, *our_stats], [*results, *grads, *stats]
 
 
-def _compare(kernels: Any, name: str, device: torch.device, args: Any) -> tuple[list, list]:
+def _compare(
+    kernels: ModuleType, name: str, device: torch.device, args: KernelArguments
+) -> tuple[list, list]:
     ours = type(args)(*_placed(args, device))
     results, upstream, grads = _differentiate(getattr(reference, name), args)
     got = _compat.tree_leaves(getattr(kernels, name)(ours))
@@ -139,7 +149,7 @@ def _compare(kernels: Any, name: str, device: torch.device, args: Any) -> tuple[
     return got, [*results, *grads]
 
 
-def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
+def _compare_update(kernels: ModuleType, device: torch.device) -> tuple[list, list]:
     """Compare one step of AdamW on three layers, of which the gradient reaches two."""
     start = torch.arange(3 * 1500, dtype=torch.float32).view(3, -1)
     grad = start.sin() * torch.tensor([[1], [1], [0]])
@@ -155,7 +165,7 @@ def _compare_update(kernels: Any, device: torch.device) -> tuple[list, list]:
     return got, expected
 
 
-def _compare_interval(kernels: Any, device: torch.device) -> tuple[list, list]:
+def _compare_interval(kernels: ModuleType, device: torch.device) -> tuple[list, list]:
     """The ends are roots, whose gradients need no kernel."""
     means = torch.arange(4 * 150, dtype=torch.float64).view(4, -1).cos()
     args = arguments.MixtureInterval(3 * means, means.exp(), means[:, 0].softmax(0), tail=0.05)
@@ -163,7 +173,7 @@ def _compare_interval(kernels: Any, device: torch.device) -> tuple[list, list]:
     return [ends], [reference.mixture_interval(args)]
 
 
-def mismatch(kernels: Any, operation: str, device: torch.device) -> str:
+def mismatch(kernels: ModuleType, operation: str, device: torch.device) -> str:
     """Return how the operation's results or gradients differ from the reference's, or an empty
     string if they agree.
     """

@@ -1,10 +1,9 @@
 """Which of the Triton stack's kernels a call takes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from fastsb._types import Untyped
 from fastsb.kernels.arguments import StackOptions
 
 SMALL = 256  # The stack that runs in one launch takes at most this many rows and units.
@@ -35,5 +34,5 @@ def uses_tf32(images: bool) -> bool:
 
     It has one setting for matrix products and another for convolutions.
     """
-    owner: Any = torch.backends.cudnn if images else torch.backends.cuda
+    owner: Untyped = torch.backends.cudnn if images else torch.backends.cuda
     return (owner.conv if images else owner.matmul).fp32_precision == "tf32"

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from fastsb._types import Pytree
+
 # These are h, the masks and the weight, and then the bias, the gain and the shift, which may be
 # None.
-StackInputs = Sequence[Any]
+StackInputs = Sequence[Pytree]
 RunningStats = tuple[Tensor, Tensor, Tensor]  # These are the mean, the variance and the count.
 ACTIVATIONS = "leaky_relu", "gelu", "silu"  # ReLU is the first with a slope of zero.
 

@@ -1,12 +1,11 @@
 """The four networks of Panousis, Chatzis and Theodoridis (2019), for SB-LWTA and its baselines."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._graph import is_symbol
+from fastsb._types import Option, Options
 from fastsb.functional import response_norm
 from fastsb.models.baselines import SCALES, ScaledLayer
 from fastsb.nn import (
@@ -22,7 +21,7 @@ _VGG_STAGES = ((64, 64), (128, 128), (256,) * 3, (512,) * 3, (512,) * 3)
 class _LayerFactory:
     """Makes a network's layers from its options. Widths are rounded up to whole blocks."""
 
-    def __init__(self, method: str, competitors: int, options: dict[str, Any]) -> None:
+    def __init__(self, method: str, competitors: int, options: Options) -> None:
         self._method, self._size, self._hidden = method, 1, options
         unknown = options.keys() - {"norm", "device", "dtype"}
         if _checks.choice("method", method, ("sb_lwta", *SCALES)) == "sb_lwta":
@@ -38,7 +37,7 @@ class _LayerFactory:
     def width(self, units: int) -> int:
         return -(-units // self._size) * self._size
 
-    def conv(self, inputs: int, outputs: int, kernel: int, **own: Any) -> nn.Module:
+    def conv(self, inputs: int, outputs: int, kernel: int, **own: Option) -> nn.Module:
         if self._method == "sb_lwta":
             options = {k: v for k, v in self._hidden.items() if k != "unit_gates"}
             return LWTAConv2d(inputs, self.width(outputs), kernel, **(own | options))
@@ -47,7 +46,7 @@ class _LayerFactory:
 
     def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
         if self._method == "sb_lwta":
-            own: dict[str, Any] = {"competitors": 1, "relu": False} if last else {}
+            own: Options = {"competitors": 1, "relu": False} if last else {}
             return LWTALinear(inputs, outputs, **(self._dense | own))
         shape = outputs, _checks.integer("in_features", inputs)
         return ScaledLayer(self._method, shape, relu=not last, **self._dense)
@@ -146,7 +145,7 @@ class LeNet300(SequentialNetwork):
         *,
         competitors: int = 2,
         method: str = "sb_lwta",
-        **options: Any,
+        **options: Option,
     ) -> None:
         factory = _LayerFactory(method, competitors, options)
         super().__init__((in_features,), factory.classifier(in_features, (300, 100), out_features))
@@ -174,7 +173,7 @@ class LeNet5(SequentialNetwork):
         *,
         competitors: int = 2,
         method: str = "sb_lwta",
-        **options: Any,
+        **options: Option,
     ) -> None:
         factory = _LayerFactory(method, competitors, options)
         layers = [factory.conv(in_channels, 20, 5), nn.MaxPool2d(2)]
@@ -203,7 +202,7 @@ class CifarNet(SequentialNetwork):
         *,
         competitors: int = 2,
         method: str = "sb_lwta",
-        **options: Any,
+        **options: Option,
     ) -> None:
         factory = _LayerFactory(method, competitors, options)
         layers: list[nn.Module] = []
@@ -238,7 +237,7 @@ class VGG(SequentialNetwork):
         competitors: int = 2,
         method: str = "sb_lwta",
         width: int = 64,
-        **options: Any,
+        **options: Option,
     ) -> None:
         factory = _LayerFactory(method, competitors, options)
         width, inputs = _checks.integer("width", width), in_channels

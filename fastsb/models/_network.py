@@ -1,7 +1,6 @@
 """The residual network of every method: an input layer, a stack of residual layers and a head."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._graph import is_symbol
+from fastsb._types import AnyModule, Option, Options
 from fastsb.kernels import network as ops
 from fastsb.nn import (
     AdaptiveDepthConv2d,
@@ -25,7 +25,7 @@ from fastsb.nn import (
 _INPUTS_AT_FULL_RATE = 100
 
 
-def _factory_options(stack: Any) -> dict[str, Any]:
+def _factory_options(stack: AnyModule) -> Options:
     return {"device": stack.weight.device, "dtype": stack.weight.dtype}
 
 
@@ -47,10 +47,10 @@ class ResidualNetwork(Describable, LayerChain):
         input_norm: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.input: Any = input
+        self.input: AnyModule = input
         self.input_norm = input_norm
-        self.stack: Any = stack
-        self.head: Any = head
+        self.stack: AnyModule = stack
+        self.head: AnyModule = head
 
     def reset_parameters(self) -> None:
         for module in self.children():
@@ -117,8 +117,8 @@ class ResidualNetwork(Describable, LayerChain):
 
 
 def dense_parts(
-    in_features: int, out_features: int, stack: Any, *, input_norm: bool
-) -> dict[str, Any]:
+    in_features: int, out_features: int, stack: AnyModule, *, input_norm: bool
+) -> Options:
     """Return the arguments of a `ResidualNetwork` with linear layers around `stack`."""
     width, options = stack.weight.shape[1], _factory_options(stack)
     return {
@@ -140,7 +140,7 @@ class ConvResidualNetwork(ResidualNetwork):
     pooling = "max"
 
     def __init__(
-        self, in_channels: int, out_features: int, stack: Any, *, input_norm: bool = False
+        self, in_channels: int, out_features: int, stack: AnyModule, *, input_norm: bool = False
     ) -> None:
         nn.Module.__init__(self)  # Checkpoints and optimisers rely on the parameters' order below.
         in_channels = _checks.integer("in_channels", in_channels)
@@ -234,7 +234,7 @@ class MLP(ResidualNetwork, HasSlowWeights):
         max_depth: int = 16,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **stack_options: Any,
+        **stack_options: Option,
     ) -> None:
         width = _checks.integer("width", width)
         stack = AdaptiveDepthMLP(width, max_depth, device=device, dtype=dtype, **stack_options)
@@ -301,7 +301,7 @@ class ConvNet(ConvResidualNetwork):
         pooling: str = "max",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **stack_options: Any,
+        **stack_options: Option,
     ) -> None:
         width = _checks.integer("width", width)
         stack = AdaptiveDepthConv2d(width, max_depth, device=device, dtype=dtype, **stack_options)

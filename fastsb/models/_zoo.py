@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
 from fastsb import _checks
+from fastsb._types import Option, Options
 from fastsb.models import baselines
 from fastsb.models._network import MLP, ConvNet, ConvResidualNetwork, ResidualNetwork, dense_parts
 from fastsb.models.baselines import DUN, FixedStack, StackConfig
@@ -26,7 +26,7 @@ METHODS = ("adaptive", *_STACKS)
 DROPOUTS = ("mc_dropout", "concrete_dropout", "ibp_dropout")
 
 
-def _check_shape(input_shape: Any) -> tuple[int, bool]:
+def _check_shape(input_shape: Option) -> tuple[int, bool]:
     """Return the number of features or channels, and whether the rows are images."""
     shape = input_shape if isinstance(input_shape, tuple | list) else (input_shape,)
     if len(shape) not in (1, 3):
@@ -46,7 +46,7 @@ def create(
     depth: int | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
-    **options: Any,
+    **options: Option,
 ) -> nn.Module:
     """A network of one of `METHODS`, for `fastsb.training.fit` and `predict`.
 
@@ -73,9 +73,9 @@ def create(
     _checks.choice("method", method, METHODS)
     inputs, images = _check_shape(input_shape)
     width = (64 if images else 100) if width is None else _checks.integer("width", width)
-    factory: Any = {"width": width, "device": device, "dtype": dtype}
+    factory: Options = {"width": width, "device": device, "dtype": dtype}
     if method == "adaptive":
-        sizes: Any = {} if depth is None else {"max_depth": _checks.integer("depth", depth)}
+        sizes: Options = {} if depth is None else {"max_depth": _checks.integer("depth", depth)}
         return (ConvNet if images else MLP)(inputs, out_features, **factory, **sizes, **options)
     known = [*inspect.signature(_STACKS[method]).parameters][1:]
     known += ["members"] * (method == "ensemble") + ["mask_input"] * (method in DROPOUTS) + ["norm"]

@@ -1,13 +1,13 @@
 """What the stacks that infer their depth share: sticks, and the handling of the sample axis."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb._graph import is_symbol
+from fastsb._types import Option
 from fastsb.functional import sampled_stack
 from fastsb.kernels.network import Network
 from fastsb.nn._expected_outputs import Describable, expected_outputs
@@ -46,7 +46,7 @@ def sample_axis(x: Tensor, num_samples: int | None, sample_dim: int, taken: rang
 class PackedStack(ResidualLayers, AdaptiveStack, Describable):
     """Adaptive masked residual layers. A row of the batch is (M,), (M, T) or (M, H, W)."""
 
-    def __init__(self, sticks: Sticks, *, mask_input: bool, **options: Any) -> None:
+    def __init__(self, sticks: Sticks, *, mask_input: bool, **options: Option) -> None:
         mask_input, like = _checks.boolean("mask_input", mask_input), sticks.log_a
         max_depth = _checks.integer("max_depth", len(like), 1 + mask_input)
         options |= {"device": like.device, "dtype": like.dtype}

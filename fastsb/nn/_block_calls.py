@@ -2,25 +2,25 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import Option, Options
 
 
-def are_given(blocks: Any) -> bool:
+def are_given(blocks: object) -> bool:
     return isinstance(blocks, list | tuple | nn.ModuleList | nn.Sequential)
 
 
-def _checked(name: str, blocks: Iterable[Any]) -> nn.ModuleList:
+def _checked(name: str, blocks: Iterable[nn.Module]) -> nn.ModuleList:
     blocks = list(blocks)
     for block in blocks:
         _checks.module(name, block)
     return nn.ModuleList(blocks)
 
 
-def make_blocks(make_block: Any, features: int, count: int) -> nn.ModuleList:
+def make_blocks(make_block: Option, features: int, count: int) -> nn.ModuleList:
     if are_given(make_block):
         return _checked("each block", make_block)
     if isinstance(make_block, nn.Module) or not callable(make_block):
@@ -36,7 +36,7 @@ def make_blocks(make_block: Any, features: int, count: int) -> nn.ModuleList:
     return _checked("the result of make_block", (make_block(*arguments) for _ in range(count)))
 
 
-def call_block(block: nn.Module, h: Tensor, arguments: dict[str, Any]) -> Tensor:
+def call_block(block: nn.Module, h: Tensor, arguments: Options) -> Tensor:
     """Call a block and check its output.
 
     If that is a tuple, such as a state with attention weights, its first item is used.

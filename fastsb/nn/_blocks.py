@@ -4,8 +4,8 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from fastsb._compat import (
     state_metadata,
     without_compile_wrappers,
 )
+from fastsb._types import Option, Options
 from fastsb._warnings import warn
 from fastsb.functional import mask_residual
 from fastsb.kernels.network import Blocks
@@ -161,7 +162,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
             destination[prefix + _RESIDUAL_ENTRY] = torch.tensor(True, device=device)
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *others: Any
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: Options, *others: Option
     ) -> None:
         has_entry = state_dict.pop(prefix + _RESIDUAL_ENTRY, None) is not None
         # A state without the sticks, such as that of pretrained blocks, is not a whole stack's.
@@ -207,7 +208,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         num_samples: int | None = None,
         *,
         sample_dim: int | None = None,
-        **block_arguments: Any,
+        **block_arguments: Option,
     ) -> Tensor:
         """Run the blocks as `AdaptiveDepthMLP.forward` runs its layers.
 
@@ -256,11 +257,11 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         values = None if self.cutoff is None else readable_values(masks)
         if values is None or values.dim() != 3 or in_func_transform():
             return [[s] * masks.shape[1] for s in range(masks.shape[0])]
-        z: Any = masks.detach().float().cpu().numpy()
-        off, on = abs(z) <= self.cutoff, z == 1
-        dead = off.all(2)
-        depth = 1 + int(max((~dead).any(0).nonzero()[0], default=0))
-        dead, binary = dead.tolist(), (off | on)[:, :depth].all(2).tolist()
+        z = masks.detach().float().cpu().numpy()
+        off, on = np.asarray(abs(z) <= (self.cutoff or 0.0)), np.asarray(z == 1)
+        is_dead = np.asarray(off.all(2))
+        depth = 1 + int(max(np.flatnonzero((~is_dead).any(0)), default=0))
+        dead, binary = is_dead.tolist(), np.asarray((off | on)[:, :depth].all(2)).tolist()
         return [
             [
                 None if dead[s][k] else on[s, k].tobytes() if binary[s][k] else s
@@ -270,7 +271,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         ]
 
     def _branch(
-        self, k: int, h: Tensor, arguments: dict[str, Any], survey: ResidualSurvey | None
+        self, k: int, h: Tensor, arguments: Options, survey: ResidualSurvey | None
     ) -> Tensor:
         """Return what block k adds to `h`."""
         if survey is not None:
@@ -280,7 +281,9 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
             return _block_calls.call_block(self.blocks[k], h.clone(), arguments) - h
         return _block_calls.call_block(self.blocks[k], h, arguments)
 
-    def _run(self, inputs: list[Tensor], masks: Tensor, axis: int, arguments: Any) -> list[Tensor]:
+    def _run(
+        self, inputs: list[Tensor], masks: Tensor, axis: int, arguments: Option
+    ) -> list[Tensor]:
         """Return an output for each sample.
 
         `inputs` holds an input for each sample, or one that they share.
@@ -299,7 +302,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         inputs: list[Tensor],
         masks: Tensor,
         axis: int,
-        arguments: dict[str, Any],
+        arguments: Options,
         survey: ResidualSurvey | None,
     ) -> list[Tensor]:
         plan, samples = self._plan(masks), [*range(masks.shape[0])]

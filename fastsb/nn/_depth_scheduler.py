@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import Json, JsonObject
 from fastsb.functional import at_least_float32
 from fastsb.nn._annealing import Annealing
 from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch
@@ -124,14 +124,14 @@ class DepthScheduler:
         elif is_doubled and 4 * search.steps < search.length:
             search.score(forget=True)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> JsonObject:
         """Return the scheduler's state as numbers in lists and dicts.
 
         Store it beside the optimiser's.
         """
         return self._search.state_dict() | {"all_steps": self._all_steps}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Json]) -> None:
         """Resume from a stored state. The model's own state may be loaded before or after."""
         try:
             all_steps = _checks.integer("all_steps", state_dict["all_steps"], 0)

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -93,13 +93,13 @@ def _default_chunk_size(model: nn.Module, x: Inputs, num_samples: int) -> int:
 
 def sample(
     model: nn.Module,
-    x: Any,
+    x: Inputs,
     num_samples: int = 32,
     *,
     seed: int | None = None,
     chunk_size: int | None = None,
     draw_winners: bool = False,
-) -> Any:
+) -> Inputs:
     """The outputs (num_samples, B, ...) of `model` under hard structures drawn from its posterior.
 
     The model runs in eval() without gradients, and its mode is restored. A compiled one runs

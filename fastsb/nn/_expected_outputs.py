@@ -10,7 +10,7 @@ import operator
 import weakref
 from collections.abc import Iterable, Sequence
 from numbers import Number
-from typing import Any, cast
+from typing import cast
 from unittest.mock import ANY
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from fastsb import _compat
 from fastsb._graph import is_builtin
+from fastsb._types import AutogradContext
 from fastsb.functional import has_network_kernel, network_outputs
 from fastsb.kernels import cpu, kernels_for
 from fastsb.kernels import network as ops
@@ -137,7 +138,7 @@ class _ExpectedOutputs(torch.autograd.Function):
     """Few calls in eval() are ever differentiated, so backward runs the network again."""
 
     @staticmethod
-    def forward(ctx: Any, bound: _Bound, x: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, bound: _Bound, x: Tensor, *tensors: Tensor) -> Tensor:
         ctx.bound = bound
         # A later training step may update the statistics before this call's backward pass.
         pairs = zip(tensors, bound.are_buffers, strict=True)
@@ -145,7 +146,7 @@ class _ExpectedOutputs(torch.autograd.Function):
         return bound.predictor(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs, is_differentiated = ctx.needs_input_grad[1:], torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             # Aliases keep the tensors' own hooks from seeing these inner gradients.

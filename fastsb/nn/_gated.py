@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks, _compat
+from fastsb._types import Option, Options
 from fastsb.functional import draw_gated, draw_seed, gated_weights_kl, layer_kl
 from fastsb.nn._generators import current_generator, uses_expectations, winner_generator
 from fastsb.nn._plain import Winners
@@ -31,7 +32,7 @@ class GatedLayer(AnnealedModule, Prunable):
     """
 
     bias: Tensor | None
-    _fit_defaults: Mapping[str, Any] = MappingProxyType({"num_samples": 1, "lr": 2e-3})
+    _fit_defaults: Mapping[str, Option] = MappingProxyType({"num_samples": 1, "lr": 2e-3})
     _kl_scale: Tensor | None = None
 
     def __init__(
@@ -97,7 +98,7 @@ class GatedLayer(AnnealedModule, Prunable):
         They are not buffers, which DDP would overwrite between a forward and its backward pass, and
         which .half() would round.
         """
-        like: Any = {"device": self.weight.device, "dtype": torch.float32}
+        like: Options = {"device": self.weight.device, "dtype": torch.float32}
         self._scalars = [torch.full((), value, **like) for value in (*self._numbers, 0.0)]
 
     def _set_scalar(self, i: int, value: float) -> None:
@@ -164,7 +165,7 @@ class GatedLayer(AnnealedModule, Prunable):
     def _competes(self) -> bool:  # type: ignore[override]
         return self.competitors > 1
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Options:
         return {"gates": self._gates}
 
     def get_extra_state(self) -> Tensor:

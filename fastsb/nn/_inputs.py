@@ -8,17 +8,18 @@ as is a tensor that is marked as `Shared`.
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat
+from fastsb._types import Option, Pytree
 from fastsb.nn._modes import evaluating
 from fastsb.nn._user_models import unwrapped
 
 # This is any pytree of tensors. It also stands for targets, which have their rows in the same way.
-Inputs = Any
+Inputs = Pytree
 
 
 class Shared:
@@ -101,7 +102,7 @@ def _with_dependent_rows(x: Inputs, model: nn.Module) -> Inputs:
     return OutputRows(torch.arange(len(outputs[0]), device=outputs[0].device), Shared(x))
 
 
-def has_rows(leaf: Any) -> bool:
+def has_rows(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.dim() > 0
 
 
@@ -113,7 +114,7 @@ def count_rows(x: Inputs) -> int:
     return row_tensors(x)[0].shape[0]
 
 
-def map_rows(function: Callable[..., Any], x: Inputs, *others: Inputs) -> Inputs:
+def map_rows(function: Callable[..., Inputs], x: Inputs, *others: Inputs) -> Inputs:
     """Apply the function to each tensor with rows.
 
     `others` have the structure of x, and supply further arguments.
@@ -177,7 +178,7 @@ def check_rows(name: str, x: Inputs) -> None:
             )
 
 
-def check_inputs(name: str, x: Any, model: nn.Module) -> Inputs:
+def check_inputs(name: str, x: Inputs, model: nn.Module) -> Inputs:
     """Return `x` as a tensor, a plain tuple or a dict that `model` can be called with."""
     if isinstance(x, OutputRows):
         return x
@@ -212,7 +213,7 @@ def copy_inputs(x: Inputs) -> Inputs:
     return _compat.tree_map(lambda part: part.clone() if isinstance(part, Tensor) else part, x)
 
 
-def call(model: Callable[..., Any], x: Inputs, **more: Any) -> Any:
+def call(model: Callable[..., Inputs], x: Inputs, **more: Option) -> Inputs:
     """Call the model on a copy of the inputs, as its `forward` may change them in place."""
     if isinstance(x, OutputRows):
         axis, numbers = int(more.get("num_samples") is not None), x.numbers

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks, _compat
 from fastsb._graph import keeps_method
+from fastsb._types import Option, Options
 from fastsb.functional import (
     convolution,
     draw_seed,
@@ -25,7 +25,7 @@ from fastsb.nn._generators import current_generator, winner_generator
 from fastsb.nn._unit_gates import UnitGates
 
 
-def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
+def _pair(name: str, value: Option, minimum: int = 1) -> tuple[int, int]:
     both = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
     return _checks.integer(name, both[0], minimum), _checks.integer(name, both[1], minimum)
 
@@ -329,7 +329,11 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
             )
         if (out := self._on_kernel(x, None)) is not None:
             return out
-        geometry: Any = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        geometry: Options = {
+            "stride": self.stride,
+            "padding": self.padding,
+            "dilation": self.dilation,
+        }
         seed = self._seed()
         bias = self._behind_gates(self.bias, seed)
         if not self.norm:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -26,7 +25,7 @@ class _Holders:
         with self._lock:
             if not self._count:
                 eager = _compat.eager_attributes(module)
-                self._before: dict[str, Any] = {name: vars(module)[name] for name in eager}
+                self._before: dict[str, object] = {name: vars(module)[name] for name in eager}
                 self._training = module.training
                 vars(module).update(eager)
             self._count += 1

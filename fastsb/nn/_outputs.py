@@ -1,15 +1,15 @@
 """A model's outputs: a tensor, or a tuple, a mapping or any other pytree that holds some."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
 from fastsb import _checks, _compat
+from fastsb._types import Pytree
 from fastsb.nn._inputs import has_rows, row_tensors
 
 
-def row_outputs(output: Any) -> Any:
+def row_outputs(output: Pytree) -> Pytree:
     """Return the output with None in place of whatever has no rows, such as a mean loss or a
     cache.
     """
@@ -25,7 +25,7 @@ def row_outputs(output: Any) -> Any:
     return _compat.tree_map(lambda leaf: leaf if has_rows(leaf) else None, plain)
 
 
-def main_output(output: Any) -> Tensor:
+def main_output(output: Pytree) -> Tensor:
     """Return the tensor called "logits", or else the first."""
     output = row_outputs(output)
     named = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)

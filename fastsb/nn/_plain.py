@@ -4,7 +4,6 @@ Their public home is `fastsb.compression`.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb._graph import is_builtin
+from fastsb._types import AnyModule, Option
 from fastsb.functional import linear, may_repay_a_kernel, pooled_conv, response_norm, sparse_linear
 from fastsb.nn._block_calls import call_block
 
@@ -29,7 +29,7 @@ def run_in_turn(layers: nn.Sequential, x: Tensor) -> Tensor:
     return x
 
 
-def _in_one_pass(x: Tensor, layers: list[Any]) -> tuple[Tensor | None, int]:
+def _in_one_pass(x: Tensor, layers: list[AnyModule]) -> tuple[Tensor | None, int]:
     """Return the output of the first few layers, if one kernel computes it, and the number of those
     layers.
     """
@@ -46,7 +46,9 @@ def _in_one_pass(x: Tensor, layers: list[Any]) -> tuple[Tensor | None, int]:
     return _convolve_and_pool(x, first, second, third), 3
 
 
-def _convolve_and_pool(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tensor | None:
+def _convolve_and_pool(
+    x: Tensor, conv: AnyModule, activation: AnyModule, pool: AnyModule
+) -> Tensor | None:
     if type(conv) is not nn.Conv2d or type(pool) is not nn.MaxPool2d:
         return None
     pairs = isinstance(activation, Winners) and activation.competitors == 2
@@ -58,7 +60,7 @@ def _convolve_and_pool(x: Tensor, conv: Any, activation: Any, pool: Any) -> Tens
         and (pool.padding, pool.dilation, pool.ceil_mode) == (0, 1, False)
         and all(map(is_builtin, (conv, activation, pool)))
     )
-    padding: Any = conv.padding
+    padding: Option = conv.padding
     return pooled_conv(x, conv.weight, conv.bias, padding, pairs) if fits else None
 
 
@@ -242,7 +244,7 @@ class KeptBlocks(nn.Module):
         num_samples: int | None = None,
         *,
         sample_dim: int | None = None,
-        **block_arguments: Any,
+        **block_arguments: Option,
     ) -> Tensor:
         if sample_dim is not None:
             return torch.stack(

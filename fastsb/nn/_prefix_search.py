@@ -6,12 +6,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat
+from fastsb._types import Json
 from fastsb.nn._adaptive import AdaptiveStack
 from fastsb.nn._depth_choice import choose_depth
 from fastsb.nn._draws import inference
@@ -87,7 +88,7 @@ class StackSearch:
         return {**vars(self), "losses": [] if self.losses is None else self.losses.tolist()}
 
     @staticmethod
-    def restored(stored: Mapping[str, Any], max_depth: int) -> "StackSearch":
+    def restored(stored: Mapping[str, Json], max_depth: int) -> "StackSearch":
         deepest = _checks.integer("deepest", stored["deepest"], 1, max_depth)
         depth, shallowest = (
             _checks.integer(name, stored[name], 0, deepest) for name in ("depth", "shallowest")
@@ -247,7 +248,7 @@ class PrefixSearch:
         depths = [unsharded(stack.sticks).depth() for stack in self.stacks]
         return {"steps": 0, "search_steps": self.length, "stacks": depths}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Json]) -> None:
         """A state of another model raises KeyError, TypeError or ValueError, and is not taken."""
         steps = _checks.integer("steps", state_dict["steps"], 0)
         length = _checks.integer("search_steps", state_dict["search_steps"], max(steps, 1))

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
+from fastsb._types import Options, Pytree
 from fastsb.kernels.arguments import Layers
 from fastsb.kernels.network import Masks, Stack
 from fastsb.nn._batch_normalised import BatchNormalised
@@ -25,7 +26,7 @@ _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 UNIT_ARGUMENTS = "bias norm cutoff negative_slope activation layer_norm"
 # The key tells a stack from one layer, and the index is the number of axes that a filter slides
 # along.
-_FUNCTIONS: dict[bool, Any] = {
+_FUNCTIONS: dict[bool, tuple[Callable[..., Tensor], ...]] = {
     False: (SF.masked_residual_linear, SF.masked_residual_conv1d, SF.masked_residual_conv2d),
     True: (
         SF.masked_residual_stack,
@@ -131,7 +132,7 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
     def _layers(self) -> Layers:
         return Layers(self.weight, self.bias, self.gain, self.shift)
 
-    def _running_stats(self) -> Any:
+    def _running_stats(self) -> Pytree:
         return (self.running_mean, self.running_var, self.running_count) if self.norm else None
 
     def _accept_initial_statistics(self) -> None:
@@ -139,7 +140,7 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
         if self.norm:
             self.get_buffer("running_count").clamp_(min=1)
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> Options:
         return {
             "norm": self.norm,
             "training": self._takes_batch_statistics,

@@ -1,12 +1,12 @@
 """Gates on the whole inputs and blocks of a dense SB-LWTA layer."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fastsb.functional as SF
+from fastsb._types import Option, Options
 from fastsb.kernels import reference
 from fastsb.kernels.arguments import UnitPrior
 from fastsb.nn._gated import START_LOGIT
@@ -42,7 +42,7 @@ class UnitGates(nn.Module):
     def reset_parameters(self) -> None:
         self.logits.fill_(START_LOGIT)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Option, prefix: str, *args: Option) -> None:
         """Load the gates, or leave them open if the state is of a layer that had none."""
         if (weight := state_dict.get(f"{prefix}logits")) is None:
             weight = torch.full(self.logits.shape, START_LOGIT, dtype=self.logits.dtype)
@@ -63,7 +63,7 @@ class UnitGates(nn.Module):
         In training each row has its own, and in eval() all the rows of a sampled network share one
         draw.
         """
-        options: Any = {"generator": current_generator()}
+        options: Options = {"generator": current_generator()}
         if not self.training or not rows.numel():
             return self._sides(SF.concrete_bernoulli(self.logits, 1.0, hard=True, **options))
         z = SF.concrete_bernoulli(self.logits, _TEMPERATURE, num_samples=rows.numel(), **options)

@@ -2,19 +2,20 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _compat
+from fastsb._types import Untyped
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 def unwrapped(
-    model: nn.Module, wrappers: Any = (DistributedDataParallel, nn.DataParallel)
+    model: nn.Module, wrappers: type | tuple[type, ...] = (DistributedDataParallel, nn.DataParallel)
 ) -> nn.Module:
     """Return the model inside any of `wrappers` and torch.compile's."""
     while isinstance(model, wrappers) or _compat.is_compile_wrapper(model):
@@ -22,7 +23,7 @@ def unwrapped(
     return model
 
 
-def copy_of(model: Module, shared: Iterable[Any] = ()) -> Module:
+def copy_of(model: Module, shared: Iterable[object] = ()) -> Module:
     """Return a deep copy that still refers to the `shared` objects."""
     # deepcopy refuses a tensor that autograd computed, such as a pruned weight or a kept output.
     computed = {
@@ -57,7 +58,7 @@ def overwrite(parameter: Tensor, values: Tensor) -> None:
     if hasattr(parameter, "full_tensor"):
         from torch.distributed.tensor import distribute_tensor
 
-        sharded: Any = parameter
+        sharded: Untyped = parameter
         layout = sharded.device_mesh, sharded.placements
         values = distribute_tensor(values.to(parameter.dtype), *layout, src_data_rank=None)
     parameter.copy_(values)

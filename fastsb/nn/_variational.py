@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import AnyModule, Option, Options
 from fastsb.kernels.network import Network
 from fastsb.nn._user_models import unsharded
 
@@ -15,7 +16,7 @@ from fastsb.nn._user_models import unsharded
 class VariationalModule(nn.Module):
     """A module with a term in `kl_loss`. `_fit_defaults` replace the defaults of `fit`."""
 
-    _fit_defaults: Mapping[str, Any] = {}
+    _fit_defaults: Mapping[str, Option] = {}
 
     def kl(self, weight: float) -> Tensor:
         raise NotImplementedError
@@ -47,7 +48,7 @@ class AnnealedModule(VariationalModule):
     def _scale_kl(self, scale: float | None) -> None:
         """Set a scheduler's factor on `kl`. None removes it."""
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Options:
         """Return the settings, besides plain attributes, that a resumed run must share."""
         return {}
 
@@ -92,7 +93,7 @@ class Fusable(nn.Module):
         raise NotImplementedError
 
 
-def find_variational(model: nn.Module, kind: type = VariationalModule) -> list[Any]:
+def find_variational(model: nn.Module, kind: type = VariationalModule) -> list[AnyModule]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 

@@ -4,13 +4,14 @@ import itertools
 import re
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastsb._types import Untyped
 from fastsb._warnings import warn
 from fastsb.tabular import _text
 from fastsb.tabular._distinct import as_bytes
@@ -21,7 +22,7 @@ from fastsb.tabular._table import Cells, Table, cell_text, positional_name
 _MOST = {"rows": 5_000_000, "columns": 2000, "cells": 100_000_000}
 INSPECTED_ROWS = 200
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
-Row = tuple[int, list[Any]]  # A row is its number in the file, and its cells.
+Row = tuple[int, list[Untyped]]  # A row is its number in the file, and its cells.
 
 
 class Layout(NamedTuple):
@@ -61,7 +62,7 @@ def check_size(rows: int, columns: int) -> None:
             )
 
 
-def _row_texts(cells: list[Any], *, are_strings: bool) -> list[str]:
+def _row_texts(cells: list[Untyped], *, are_strings: bool) -> list[str]:
     """Return `cell_text` of each cell. Most rows of a text file have nothing to strip."""
     if are_strings and (joined := "".join(cells)).isprintable() and " " not in joined:
         return cells

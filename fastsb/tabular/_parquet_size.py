@@ -1,7 +1,6 @@
 """How much memory a Parquet file's values take. Its metadata counts a repeated value once."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,7 +8,7 @@ import pyarrow.compute as pc
 _BATCH_ROWS, _DELTA_BATCH_ROWS = 16_384, 1024
 
 
-def _text_bytes(values: Any) -> int:
+def _text_bytes(values: pa.Array) -> int:
     kind = values.type
     if isinstance(kind, pa.BaseExtensionType):
         return _text_bytes(values.storage)

@@ -6,13 +6,14 @@ import decimal
 import difflib
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.api.extensions import ExtensionArray
 
+from fastsb._types import Untyped
 from fastsb.tabular import _dates, _old_data, _text, _years
 from fastsb.tabular._distinct import Distinct, digit_shapes, distinct
 from fastsb.tabular._numerals import Numerals
@@ -23,7 +24,7 @@ _EVIDENCE_ROWS = 5000
 Cells = ExtensionArray | np.ndarray
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Untyped) -> str:
     """Return one spelling for a value, whichever type of cell it came in."""
     if isinstance(value, str | bool | np.bool_ | numbers.Integral):
         return str(value)
@@ -209,7 +210,7 @@ class Table:
         place = f"column {self.names[i]!r}, row {self.frame.index[row]}"
         return ValueError(f"{place}: {cell} {problem}; {remedy}")
 
-    def _elsewhere(self, topic: str, evidence: Callable[[Any], Evidence]) -> set[str]:
+    def _elsewhere(self, topic: str, evidence: Callable[[pa.Array], Evidence]) -> set[str]:
         """Return the conventions that are evident in the columns of nothing but numbers, or nothing
         but dates.
         """

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fastsb import _checks
+from fastsb._types import Untyped
 from fastsb._warnings import warn
 from fastsb.tabular._columns import AS_ASKED, Column, infer_columns, kind_of, level_codes
 from fastsb.tabular._table import Table, as_text, shorten
@@ -40,7 +41,7 @@ class Features(Table):
 Labelled = tuple[Table, np.ndarray, np.ndarray]
 
 
-def _filled(texts: Any) -> np.ndarray:
+def _filled(texts: pa.Array) -> np.ndarray:
     return texts.is_valid().to_numpy(zero_copy_only=False)
 
 
@@ -146,7 +147,7 @@ def split_target(
     categorical: Sequence[str] = (),
     ignore: Sequence[str] = (),
     weight: str | None = None,
-) -> tuple[Features, Any, np.ndarray]:
+) -> tuple[Features, Untyped, np.ndarray]:
     """X, y (rows,) and sample_weight (rows,) for `fit`. Rows without a target are left out.
 
     Args:

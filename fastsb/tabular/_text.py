@@ -1,12 +1,14 @@
 """Numbers, dates and blanks as people spell them. Everything works on Arrow string arrays."""
 
 import unicodedata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from fastsb._types import Untyped
 
 INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff\u200b"
 _BLANKS = [
@@ -58,20 +60,20 @@ def first_true(chosen: np.ndarray) -> int:
     return int(chosen.argmax()) if chosen.any() else -1
 
 
-def flags(values: Any) -> np.ndarray:
+def flags(values: pa.Array) -> np.ndarray:
     values = values.fill_null(False) if values.null_count else values
     return values.to_numpy(zero_copy_only=False)
 
 
-def matches(texts: Any, pattern: str) -> np.ndarray:
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     return flags(pc.match_substring_regex(texts, pattern))
 
 
-def _without(texts: Any, words: list[str]) -> Any:
+def _without(texts: pa.Array, words: list[str]) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(words)), None, texts)
 
 
-def strip_blanks(texts: Any, verbatim: bool = False) -> Any:
+def strip_blanks(texts: pa.Array, verbatim: bool = False) -> pa.Array:
     """Return the texts without surrounding spaces, and with null for a blank.
 
     If `verbatim`, "NA" is not a blank.
@@ -83,7 +85,7 @@ def is_blank(text: str) -> bool:
     return text.lower() in _BLANKS
 
 
-def without_unknowns(texts: Any) -> Any:
+def without_unknowns(texts: pa.Array) -> pa.Array:
     """Turn words such as "none" into nulls, in cells that are to be numbers or dates.
 
     In a category they would be levels.
@@ -100,7 +102,7 @@ def normalise(text: str) -> str:
     return text
 
 
-def plain_numerals(texts: Any) -> Any:
+def plain_numerals(texts: pa.Array) -> pa.Array:
     """Return the cells without currency signs, and with plain spaces, apostrophes and signs.
 
     The accounting spellings (40.25) and 40.25- become -40.25, and "$ -" becomes 0.
@@ -122,26 +124,26 @@ def plain_numerals(texts: Any) -> Any:
     return texts
 
 
-def are_numbers(texts: Any, marks: str = ".,") -> np.ndarray:
+def are_numbers(texts: pa.Array, marks: str = ".,") -> np.ndarray:
     """Flag the cells that are numbers with one of the decimal `marks`."""
     return matches(texts, "|".join(_NUMBER[mark] for mark in marks))
 
 
-def decimal_evidence(texts: Any) -> Evidence:
+def decimal_evidence(texts: pa.Array) -> Evidence:
     point, comma = (matches(texts, pattern) for pattern in _NUMBER.values())
     only = {".": first_true(point & ~comma), ",": first_true(comma & ~point)}
     return Evidence(only, first_true(point & comma & matches(texts, "[.,]")))
 
 
-def are_dates(texts: Any) -> np.ndarray:
+def are_dates(texts: pa.Array) -> np.ndarray:
     return matches(texts, _DATE)
 
 
-def are_zoned(texts: Any) -> np.ndarray:
+def are_zoned(texts: pa.Array) -> np.ndarray:
     return matches(texts, r"(?i):\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$")
 
 
-def order_evidence(texts: Any) -> Evidence:
+def order_evidence(texts: pa.Array) -> Evidence:
     """Return the evidence on the order of day and month.
 
     Dates that are written with points always have the day first.
@@ -153,14 +155,14 @@ def order_evidence(texts: Any) -> Evidence:
     return Evidence(only, first_true(a != b))
 
 
-def days(moments: Any) -> np.ndarray:
+def days(moments: Untyped) -> np.ndarray:
     """Convert pandas datetimes to days since 1970. One with a time zone counts in UTC."""
     moments = pd.DatetimeIndex(moments)
     stamps = (moments if moments.tz is None else moments.tz_convert(None)).to_numpy("M8[us]")
     return (stamps - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
-def to_days(texts: Any, order: str) -> np.ndarray:
+def to_days(texts: pa.Array, order: str) -> np.ndarray:
     """Convert texts to days since 1970, with NaN for a null and for a day that does not exist."""
     codes = pc.dictionary_encode(texts)
     distinct, values = codes.dictionary, np.full(len(codes.dictionary) + 1, np.nan)

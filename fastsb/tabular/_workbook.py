@@ -7,11 +7,11 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fastsb._types import Untyped
 from fastsb._warnings import warn
 from fastsb.tabular._grid import (
     INSPECTED_ROWS,
@@ -30,7 +30,7 @@ _LAST_ROW, _LAST_COLUMN = 1_048_576, 16_384
 _MERGE_ELEMENT = re.compile(rb"""<(?:\w+:)?mergeCell\s[^<>]*?\bref\s*=\s*["']([^"'<>]*)""")
 
 
-def _shown(cell: Any) -> Any:
+def _shown(cell: Untyped) -> Untyped:
     """Return a cell's value. A number that is formatted as 007 becomes that text."""
     padded = type(cell.value) is int and re.fullmatch("00+", cell.number_format)
     return str(cell.value).zfill(len(padded[0])) if padded else cell.value
@@ -52,7 +52,7 @@ def _within_text_limit(rows: Iterable[list[object]], merges: MergedCells) -> Ite
         yield cells
 
 
-def _merged_ranges(sheet: Any) -> Iterator[MergedRange]:
+def _merged_ranges(sheet: Untyped) -> Iterator[MergedRange]:
     """Yield the ranges that the sheet's XML lists after its cells.
 
     openpyxl's streaming reader drops them, and its other reader makes an object for each cell of
@@ -69,13 +69,13 @@ def _merged_ranges(sheet: Any) -> Iterator[MergedRange]:
         yield MergedRange(top, bottom, left - 1, right - 1)
 
 
-def _choose_sheet(book: Any, name: str | None) -> Any:
+def _choose_sheet(book: Untyped, name: str | None) -> Untyped:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name is not None:
         if name not in sheets:
             raise ValueError(f"--sheet must be one of {', '.join(map(repr, sheets))}; got {name!r}")
         return sheets[name]
-    by_width: dict[int, list[Any]] = {1: [], 2: []}
+    by_width: dict[int, list[Untyped]] = {1: [], 2: []}
     for sheet in (sheet for sheet in sheets.values() if sheet.sheet_state == "visible"):
         sheet.reset_dimensions()
         rows = itertools.islice(sheet.iter_rows(values_only=True), 100)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsb._files import write_atomically
+from fastsb._types import Untyped
 from fastsb.tabular import _text
 from fastsb.tabular._columns import Column, kind_of
 from fastsb.tabular._dates import has_short_years
@@ -46,7 +47,7 @@ def check_format(path: str | os.PathLike[str]) -> None:
         )
 
 
-def _as_dates(table: Table, i: int, order: str) -> Any:
+def _as_dates(table: Table, i: int, order: str) -> Untyped:
     """Unchanged if a spreadsheet's dates would lose or invent a zone, a day or a century."""
     texts = table.texts(i)
     if table.years_from is None and has_short_years(table, i):
@@ -177,7 +178,7 @@ def _xlsx(names: list[str], columns: list[pd.Series]) -> bytes:
     book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
     sheet = book.create_sheet("predictions")
 
-    def cell(value: Any) -> Any:
+    def cell(value: Untyped) -> Untyped:
         if pd.isna(value):
             return None
         too_long = isinstance(value, int) and abs(value) >= 10**15

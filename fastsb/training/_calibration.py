@@ -1,13 +1,15 @@
 """How well any model's predictions are calibrated."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical
 
 from fastsb import _checks
 from fastsb._metrics import reliability_bins
+from fastsb._types import Untyped
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
 from fastsb.training._data import as_tensor
 from fastsb.training._gaussian_mixture import GaussianMixture
@@ -26,7 +28,7 @@ class Reliability(NamedTuple):
         return float((self.observed - self.stated).abs() @ self.weights)
 
 
-def _probabilities(predicted: Any) -> Tensor:
+def _probabilities(predicted: Untyped) -> Tensor:
     p = as_tensor("predicted", predicted).cpu().double()
     if p.dim() != 2 or not bool(((p >= 0).all(1) & ((p.sum(1) - 1).abs() < 0.02)).all()):
         raise ValueError(
@@ -38,7 +40,7 @@ def _probabilities(predicted: Any) -> Tensor:
 
 
 @torch.no_grad()
-def reliability(predicted: Any, y: Any) -> Reliability:
+def reliability(predicted: Untyped, y: ArrayLike | Tensor) -> Reliability:
     if isinstance(predicted, GaussianMixture):
         _checks.integer("the number of rows", predicted.mean.numel())
         levels = torch.arange(1, _LEVELS + 1, dtype=torch.float64, device="cpu") / (_LEVELS + 1)
@@ -60,7 +62,7 @@ def reliability(predicted: Any, y: Any) -> Reliability:
     return Reliability(*reliability_bins(p.flatten(), y.flatten(), p.new_ones(p.numel())))
 
 
-def expected_calibration_error(predicted: Any, y: Any) -> float:
+def expected_calibration_error(predicted: Untyped, y: ArrayLike | Tensor) -> float:
     """The mean gap between what predictions state and what happens, from 0 to 1.
 
     For classes that is between the top probability and the accuracy, and for separate labels

@@ -7,7 +7,6 @@ import itertools
 import math
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch import Tensor
 from fastsb import _checks, _compat
 from fastsb._container import FileFormat, Header, Tensors, checksum, fingerprint
 from fastsb._files import check_replaceable, write_atomically
+from fastsb._types import JsonObject
 from fastsb.nn import adopting_residuals, row_tensors
 from fastsb.training import _model_identity, _old_data
 from fastsb.training._boundaries import StoredUnits
@@ -65,7 +65,7 @@ def read(path: Path) -> tuple[Header, Tensors]:
     return _CHECKPOINT.read(path.read_bytes(), path, _checked)
 
 
-def check_matches(path: Path | None, saved: dict[str, Any], expected: dict[str, Any]) -> None:
+def check_matches(path: Path | None, saved: JsonObject, expected: JsonObject) -> None:
     for name in sorted(saved.keys() | expected.keys()):
         if saved.get(name) != expected.get(name):
             raise ValueError(
@@ -176,7 +176,7 @@ class Checkpointer:
         with restoring_generators(self._run.model, row_tensors(self._rows)[0].device):
             return _model_identity.outputs(self._run.model, self._rows)
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> JsonObject:
         run = self._run
         own = {"seed": run.seed, "processes": run.replicas.size, "data": self.data}
         return run.settings.stored() | own
@@ -224,7 +224,7 @@ class Checkpointer:
         early = self._run.course.fallback.weights() if self._run.course else {}
         return self._run.tensors() | {f"early.{name}": value for name, value in early.items()}
 
-    def _check_description(self, header: dict[str, Any]) -> None:
+    def _check_description(self, header: JsonObject) -> None:
         if header["classes"] or header["attributes"]:
             found = _model_identity.classes(self._run.modules)
             check_matches(self._path, header["classes"], found)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical
 
 from fastsb.functional import at_least_float32
-from fastsb.nn import SampledRows
+from fastsb.nn import Inputs, SampledRows
 from fastsb.training._positions import IGNORED
 from fastsb.training._predictive import log_shares, rows_per_block, targets_like
 
@@ -164,7 +164,7 @@ class BernoulliMixture(Bernoulli):
         result._information = mixed.information
         return result
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Inputs) -> Tensor:
         y = targets_like(value, self.logits)
         return super().log_prob(y.clamp(min=0)).masked_fill(y == IGNORED, 0)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import Option, Predictive
 from fastsb.functional import at_least_float32
 from fastsb.nn import Inputs, SampledRows, keeps_method
 from fastsb.training._class_mixture import (
@@ -54,7 +55,9 @@ class _Tempered(TensorLikelihood):
         log = math.log(_checks.positive("temperature", value))
         self.register_buffer("log_temperature", torch.tensor(log, device="cpu") if log else None)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *others: Option
+    ) -> None:
         log = state_dict.get(f"{prefix}log_temperature")
         self.register_buffer("log_temperature", None if log is None else log.new_zeros(()))
         super()._load_from_state_dict(state_dict, prefix, *others)
@@ -81,7 +84,7 @@ class _Tempered(TensorLikelihood):
         if self._takes_logits() and are_class_probabilities(draws[0]):
             self._refuse_probabilities()
 
-    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Any:
+    def predictive(self, draws: Tensor, log_weights: Tensor | None = None) -> Predictive:
         """Return the mixture of the samples.
 
         It averages their probabilities, and never their logits.
@@ -101,7 +104,7 @@ class _Tempered(TensorLikelihood):
         return lambda: self._mixture_type._of_mixed(mixed)
 
     @torch.no_grad()
-    def calibrate(self, draws: Tensor, y: Any) -> None:
+    def calibrate(self, draws: Tensor, y: Inputs) -> None:
         """Temperature scaling: sets the `temperature`, from 0.05 to 20, that best explains
         held-out `y`, given `fastsb.sample` of those rows.
 
@@ -184,7 +187,7 @@ class CategoricalLikelihood(_Tempered):
                 if len(shape) > 1 and others == positions:
                     self.class_dim = class_dim
 
-    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+    def _targets(self, name: str, y: Inputs, draws: Tensor) -> Tensor:
         logits = self._logits(self._checked(draws))
         y, classes = as_tensor(name, y).to(draws.device), logits.shape[-1]
         y = y.squeeze(1) if y.dim() == logits.dim() - 1 and y.shape[1] == 1 else y
@@ -260,7 +263,7 @@ class BernoulliLikelihood(_Tempered):
     _mixture_type = BernoulliMixture
     _stored_arguments = "temperature"
 
-    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+    def _targets(self, name: str, y: Inputs, draws: Tensor) -> Tensor:
         y = as_tensor(name, y).to(float32_in_autocast(draws := self._checked(draws)))
         y = shaped_like_outputs(name, y, draws.shape[2:])
         wrong = ~((y >= 0) & (y <= 1))

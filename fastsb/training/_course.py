@@ -14,11 +14,11 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from fastsb._types import Json
 from fastsb.nn import (
     AdaptiveStack,
     AnnealedModule,
@@ -335,7 +335,7 @@ class Course:
             "spread": asdict(self._spread),
         }
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Json]) -> None:
         """The sticks are left as they are until `start`."""
         self.steps, self.held_out_steps = state_dict["steps"], state_dict["held_out_steps"]
         self._has_search = state_dict["search"] is not None

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from fastsb.nn import (
 )
 
 
-def as_tensor(name: str, values: Any) -> Tensor:
+def as_tensor(name: str, values: Inputs) -> Tensor:
     """Return the values as a tensor of real numbers with rows on its first axis."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
@@ -49,11 +48,11 @@ def check_finite(name: str, values: Tensor) -> Tensor:
     return values
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: Inputs) -> bool:
     return isinstance(value, Tensor) or (hasattr(value, "__array__") and np.ndim(value) > 0)
 
 
-def _are_arguments(values: Any, model: nn.Module) -> bool:
+def _are_arguments(values: Inputs, model: nn.Module) -> bool:
     """Return whether the values are several arguments of `forward`.
 
     A tuple can also be the rows of one array, as a list is.
@@ -77,13 +76,13 @@ def _are_arguments(values: Any, model: nn.Module) -> bool:
     return "num_samples" not in bound.arguments
 
 
-def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
+def as_tree(name: str, values: Inputs, like: Tensor) -> Inputs:
     """Convert arrays to tensors on the device of `like`.
 
     Floating-point ones also take its dtype.
     """
 
-    def convert(value: Any, where: str) -> Any:
+    def convert(value: Inputs, where: str) -> Inputs:
         if isinstance(value, Shared):
             return Shared(convert(value.value, where))
         if isinstance(value, Mapping):
@@ -97,7 +96,7 @@ def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
             return value
         return value.detach().to(like.device, like.dtype if value.is_floating_point() else None)
 
-    def as_array(value: Any, where: str = name) -> Any:
+    def as_array(value: Inputs, where: str = name) -> Inputs:
         if isinstance(value, Mapping):
             return _compat.tree_map(as_array, dict(value))
         plain = isinstance(value, Tensor) or not _is_array(value)
@@ -109,7 +108,7 @@ def as_tree(name: str, values: Any, like: Tensor) -> Inputs:
     return tree
 
 
-def as_inputs(name: str, values: Any, model: nn.Module, *, may_share: bool = False) -> Inputs:
+def as_inputs(name: str, values: Inputs, model: nn.Module, *, may_share: bool = False) -> Inputs:
     """Return checked inputs on the model's device and in its dtype.
 
     Integers stay integers in a tuple or a mapping, and for a model with embeddings.

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import Predictive
 from fastsb.nn import (
     Draws,
     Enumerable,
@@ -59,7 +59,7 @@ def _enumerating(model: Enumerable, x: Inputs, count: int, seed: int) -> Iterato
 
 def predictive(
     model: nn.Module, likelihood: Likelihood, x: Inputs, num_samples: int, seed: int
-) -> Any:
+) -> Predictive:
     if isinstance(mixture := unwrapped(model), Enumerable):
         _checks.integer("num_samples", num_samples)
         log_weights = mixture.log_weights().detach()

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch import Tensor
 
+from fastsb._types import Json
 from fastsb.nn import standard_error
 from fastsb.training._scoring import Score
 
@@ -83,6 +83,6 @@ class Fallback:
     def state_dict(self) -> dict[str, object]:
         return {"step": self.step, "errors": self._errors, "lr_scale": self.lr_scale}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Json]) -> None:
         self.step, self._errors = state_dict["step"], state_dict["errors"]
         self.lr_scale = state_dict["lr_scale"]

@@ -4,7 +4,6 @@ import math
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
@@ -12,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fastsb import _checks
+from fastsb._types import Options, Predictive
 from fastsb.kernels import rationing_torch_threads
 from fastsb.nn import (
     AnnealedModule,
+    Inputs,
     Sticks,
     adopt_stored_layouts,
     drawing_winners,
@@ -57,7 +58,7 @@ def _check_pair(model: nn.Module, likelihood: Likelihood) -> None:
         )
 
 
-def _check_data(x: Any, y: Any, batch_size: int) -> None:
+def _check_data(x: Inputs, y: Inputs, batch_size: int) -> None:
     if y is not None and is_dataset(x):
         raise TypeError(
             f"y must be left out when x is a {type(x).__name__}, which yields the targets; got a "
@@ -73,8 +74,8 @@ def _check_data(x: Any, y: Any, batch_size: int) -> None:
 def fit(
     model: nn.Module,
     likelihood: Likelihood,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: Inputs = None,
     *,
     groups: ArrayLike | None = None,
     epochs: int | None = None,
@@ -91,7 +92,7 @@ def fit(
     kl_warmup: float = 0.0,
     temperature: tuple[float, float] | None = (1.0, 0.5),
     depth_search: bool | None = None,
-    validation: Any = None,
+    validation: Inputs = None,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 30.0,
@@ -244,7 +245,7 @@ def fit(
         depth_search=depth_search and has_course(model, likelihood, steps),
     )
     interval = _checks.number("checkpoint_seconds", checkpoint_seconds, 0.0)
-    options: Any = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
+    options: Options = {"seed": _checks.seed(seed), "replicas": replicas, "cuda_graph": cuda_graph}
     if settings.depth_search or batch_norms(model):
         source.survey(epochs)
     settings.depth_search = settings.depth_search and source.can_hold_out()
@@ -305,12 +306,12 @@ def fit(
 def predict(
     model: nn.Module,
     likelihood: Likelihood,
-    x: Any,
+    x: Inputs,
     *,
     num_samples: int = 100,
     seed: int = 0,
     draw_winners: bool = False,
-) -> Any:
+) -> Predictive:
     """The predictive distribution for each row of `x`, mixed over sampled structures.
 
     It is a `GaussianMixture`, a `CategoricalMixture` or a `BernoulliMixture`, each with `log_prob`,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32, mixture_interval
-from fastsb.nn import Draws
+from fastsb.nn import Draws, Inputs
 from fastsb.training._predictive import log_shares, rows_per_block, targets_like
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -199,7 +199,7 @@ class GaussianMixture:
             scales = scales.expand(count, *means.shape[1:]).reshape(count, flat.shape[1])
         return _Columns(flat, scales, log_shares(log_weights, flat)), means[0]
 
-    def _evaluate(self, function: Callable[..., Tensor], *targets: Any) -> Tensor:
+    def _evaluate(self, function: Callable[..., Tensor], *targets: Inputs) -> Tensor:
         mixtures, like = self._columns()
         values = mixtures.in_blocks(function, *(targets_like(y, like).flatten() for y in targets))
         return values.view(like.shape).to(like.dtype)
@@ -217,11 +217,11 @@ class GaussianMixture:
         """Return the standard deviation due to the structures and the noise together."""
         return self._evaluate(_stddev)
 
-    def log_prob(self, y: Any) -> Tensor:
+    def log_prob(self, y: Inputs) -> Tensor:
         """Return the logarithm of the mixture's density at y."""
         return self._evaluate(_log_prob, y)
 
-    def cdf(self, y: Any) -> Tensor:
+    def cdf(self, y: Inputs) -> Tensor:
         """Return the probability that the target is at most y."""
         return self._evaluate(_cdf, y)
 

@@ -3,12 +3,13 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import Predictive
 from fastsb.functional import at_least_float32
 from fastsb.nn import (
     Inputs,
@@ -62,7 +63,7 @@ class Likelihood(nn.Module):
     _initial_log_spread = 0.0
     _error_name = "loss"  # A report calls the mean of `_prediction_errors` so.
 
-    def log_prob(self, outputs: Any, y: Any) -> Tensor:
+    def log_prob(self, outputs: Inputs, y: Inputs) -> Tensor:
         """Return the log-likelihood of each row, (B,), or of each of its parts, (B, ...).
 
         Args:
@@ -71,13 +72,13 @@ class Likelihood(nn.Module):
         """
         raise NotImplementedError(f"{type(self).__name__} must define log_prob(outputs, y)")
 
-    def forward(self, draws: Any, y: Any) -> Tensor:
+    def forward(self, draws: Inputs, y: Inputs) -> Tensor:
         """Return the negative log-likelihood of draws (S, B, ...), averaged over samples and
         rows.
         """
         return -self._log_probs(draws, y).mean()
 
-    def predictive(self, draws: Any, log_weights: Tensor | None = None) -> Any:
+    def predictive(self, draws: Inputs, log_weights: Tensor | None = None) -> Predictive:
         """Return the mixture over the samples.
 
         They weigh equally unless they have normalised `log_weights` (S,).
@@ -94,11 +95,11 @@ class Likelihood(nn.Module):
         weights = () if log_weights is None else (log_weights,)
         return lambda: self.predictive(draws, *weights)
 
-    def _select(self, output: Any) -> Any:
+    def _select(self, output: Inputs) -> Inputs:
         """Return the part of a model's output, or of its draws, that this scores."""
         return row_outputs(output)
 
-    def _targets(self, name: str, y: Any, draws: Any) -> Any:
+    def _targets(self, name: str, y: Inputs, draws: Inputs) -> Inputs:
         """Return `y` in the form that `forward` takes, checked against the outputs in some
         `draws`.
         """
@@ -118,7 +119,7 @@ class Likelihood(nn.Module):
     def _check_model(self, model: nn.Module, x: Inputs, draws: Inputs) -> None:
         """Refuse a model whose outputs mean something else, given its `draws` on rows of `x`."""
 
-    def _log_probs(self, draws: Any, y: Any) -> Tensor:
+    def _log_probs(self, draws: Inputs, y: Inputs) -> Tensor:
         """Return the log-likelihoods, with shape (S, B)."""
         draws, rows = map_rows(float32_in_autocast, self._select(draws)), count_rows(y)
         samples, by_sample = range(count_rows(draws)), {t: _samples(t) for t in row_tensors(draws)}
@@ -146,7 +147,7 @@ class Likelihood(nn.Module):
         """Name the kernel that computes this class's `forward`, if there is one."""
         return None
 
-    def _row_errors(self, draws: Any, y: Any) -> Tensor:
+    def _row_errors(self, draws: Inputs, y: Inputs) -> Tensor:
         """Return a proper score of the draws' mixture for each row, or for each of its parts.
 
         It must be comparable between stages of training. Any but this log loss is a distance.
@@ -209,13 +210,13 @@ class TensorLikelihood(Likelihood):
     first.
     """
 
-    def _select(self, output: Any) -> Tensor:
+    def _select(self, output: Inputs) -> Tensor:
         return main_output(output)
 
     def _log_mean_error(self, errors: Tensor) -> float:
         return math.log(max(float(errors.mean()), sys.float_info.min))
 
-    def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
+    def _checked(self, draws: Inputs, log_weights: Tensor | None = None) -> Tensor:
         draws = self._select(draws)
         _checks.floating("draws", draws)
         if draws.dim() < 3:
@@ -228,7 +229,7 @@ class TensorLikelihood(Likelihood):
             _checks.shape("log_weights", log_weights, "(samples,)", (len(draws),))
         return draws
 
-    def _held_out(self, draws: Tensor, y: Any) -> tuple[Tensor, Tensor]:
+    def _held_out(self, draws: Tensor, y: Inputs) -> tuple[Tensor, Tensor]:
         """Return the checked arguments of `calibrate`."""
         draws = check_finite("draws", at_least_float32(self._checked(draws)))
         y = self._targets("y", y, draws)

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
+from fastsb._types import Options
 from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import HasSlowWeights, ResidualLayers, find_variational
@@ -16,7 +17,7 @@ MASTER_SUFFIX = ".master"  # It follows the parameter's name in a checkpoint.
 _HALF_PRECISION = torch.float16, torch.bfloat16
 
 
-def _backend(group: list[ParamState]) -> Any:
+def _backend(group: list[ParamState]) -> ModuleType:
     found = {kernels_for(s.param) if s.param.is_contiguous() else reference for s in group}
     return found.pop() if len(found) == 1 else reference
 
@@ -38,9 +39,7 @@ def _treatments(root: nn.Module, decay_all: bool = False) -> dict[Tensor, tuple[
     return found
 
 
-def parameter_groups(
-    *modules: nn.Module, lr: float, weight_decay: float = 0.05
-) -> list[dict[str, Any]]:
+def parameter_groups(*modules: nn.Module, lr: float, weight_decay: float = 0.05) -> list[Options]:
     """Parameter groups for any `torch.optim` optimiser, which treat the parameters as `fit` does.
 
     Only weight matrices and filters decay: not sticks, noise scales or a stack's biases and gains,
@@ -116,7 +115,7 @@ class LayerwiseOptimizer:
         self._drop_gradients()
 
     def _build_updates(self) -> None:
-        groups: dict[tuple[Any, torch.device], list[list[ParamState]]] = {}
+        groups: dict[tuple[ModuleType, torch.device], list[list[ParamState]]] = {}
         for group in self._groups:
             groups.setdefault((_backend(group), group[0].param.device), []).append(group)
         self._updates = [kernels.Update(own, self._rule) for (kernels, _), own in groups.items()]

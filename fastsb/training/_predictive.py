@@ -5,12 +5,13 @@ entropy of its components. It is in nats, and high where the structures disagree
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
+from fastsb._types import AnyModule
+from fastsb.nn import Inputs
 
 # Rows are reduced in blocks of about this many values, so that temporaries stay in the cache.
 _VALUES_PER_BLOCK = 1 << 17
@@ -27,7 +28,7 @@ def log_shares(log_weights: Tensor | None, like: Tensor) -> Tensor:
     return log_weights.to(like).view(-1, *[1] * (like.dim() - 1))
 
 
-def targets_like(y: Any, mean: Tensor) -> Tensor:
+def targets_like(y: Inputs, mean: Tensor) -> Tensor:
     y = torch.as_tensor(y, dtype=mean.dtype, device=mean.device)
     y = y.squeeze(-1) if y.shape == (*mean.shape, 1) else y
     _checks.shape("y", y, "mean.shape", tuple(mean.shape))
@@ -41,11 +42,13 @@ class Mixture:
         draws: The model's outputs, as from `fastsb.sample`.
     """
 
-    def __init__(self, draws: Any, likelihood: Any, log_weights: Tensor | None = None) -> None:
+    def __init__(
+        self, draws: Inputs, likelihood: AnyModule, log_weights: Tensor | None = None
+    ) -> None:
         self.draws, self._likelihood, self._log_weights = draws, likelihood, log_weights
 
     @torch.no_grad()
-    def log_prob(self, y: Any) -> Tensor:
+    def log_prob(self, y: Inputs) -> Tensor:
         """Return the logarithm (B,) of each row's likelihood, averaged over the draws."""
         y = self._likelihood._targets("y", y, self.draws)
         log_probs = self._likelihood._log_probs(self.draws, y)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks
 from fastsb.functional import at_least_float32, gaussian_nll
-from fastsb.nn import SampledRows, collect, keeps_method, row_outputs, row_tensors
+from fastsb.nn import Inputs, SampledRows, collect, keeps_method, row_outputs, row_tensors
 from fastsb.training._data import as_tensor, check_finite
 from fastsb.training._gaussian_mixture import GaussianMixture, normal_log_prob
 from fastsb.training._likelihood import FusedLikelihood, TensorLikelihood, float32_in_autocast
@@ -28,7 +27,7 @@ def _as_columns(y: Tensor) -> Tensor:
     return y[:, None] if y.dim() == 1 else y
 
 
-def _real_targets(name: str, y: Any, means: Tensor) -> Tensor:
+def _real_targets(name: str, y: Inputs, means: Tensor) -> Tensor:
     y = check_finite(name, as_tensor(name, y).to(float32_in_autocast(means)))
     return shaped_like_outputs(name, y, means.shape[2:])
 
@@ -93,7 +92,7 @@ class _Gaussian(TensorLikelihood):
         return min(0.75 / rows + 20 / rows**2, 0.7)
 
     @torch.no_grad()
-    def calibrate(self, draws: Tensor, y: Any) -> None:
+    def calibrate(self, draws: Tensor, y: Inputs) -> None:
         """Set the noise that best explains held-out `y`, given `fastsb.sample` of those rows."""
         self._set_log_spread(self._likeliest(*self._errors_and_scales(*self._held_out(draws, y))))
 
@@ -156,7 +155,7 @@ class GaussianLikelihood(_Gaussian):
     def outputs(self) -> int | None:
         return len(self.log_scale) if self.log_scale.dim() else None
 
-    def _checked(self, draws: Any, log_weights: Tensor | None = None) -> Tensor:
+    def _checked(self, draws: Inputs, log_weights: Tensor | None = None) -> Tensor:
         draws = super()._checked(draws, log_weights)
         if self.outputs not in (None, draws.shape[-1]):
             raise ValueError(
@@ -165,7 +164,7 @@ class GaussianLikelihood(_Gaussian):
             )
         return draws
 
-    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+    def _targets(self, name: str, y: Inputs, draws: Tensor) -> Tensor:
         return _real_targets(name, y, self._checked(draws))
 
     def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -241,7 +240,7 @@ class HeteroscedasticLikelihood(_Gaussian):
         super().__init__()
         self.register_buffer("log_factor", torch.zeros(()))
 
-    def _select(self, output: Any) -> Tensor:
+    def _select(self, output: Inputs) -> Tensor:
         parts = row_tensors(row_outputs(output))
         if len(parts) == 2 and parts[0].shape == parts[1].shape:
             return torch.cat(parts, -1)
@@ -259,7 +258,7 @@ class HeteroscedasticLikelihood(_Gaussian):
         means, raw = float32_in_autocast(outputs).chunk(2, -1)
         return means, F.softplus(raw) + _LEAST_SCALE
 
-    def _targets(self, name: str, y: Any, draws: Tensor) -> Tensor:
+    def _targets(self, name: str, y: Inputs, draws: Tensor) -> Tensor:
         means, _ = self._means_and_scales(self._checked(draws))
         return _real_targets(name, y, means)
 

@@ -3,12 +3,12 @@
 import atexit
 import os
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fastsb._types import Json, JsonObject
 from fastsb.nn import AdaptiveDepth
 
 
@@ -42,13 +42,13 @@ class Replicas:
                 "torchrun, or call torch.distributed.init_process_group first"
             )
 
-    def all_gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Json) -> list[Json]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def check_same(self, settings: dict[str, Any]) -> None:
+    def check_same(self, settings: JsonObject) -> None:
         """Raise an error unless all the processes have the same settings.
 
         Otherwise they would wait for each other for ever.

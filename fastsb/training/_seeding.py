@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from numpy.random import mtrand
 from torch import nn
 
 from fastsb import _compat
+from fastsb._types import Json
 from fastsb.nn import drawing_from, may_draw_from_torch, runs_user_code
 from fastsb.training._epoch_seeds import seed_pairs
 
@@ -119,7 +119,7 @@ class Generators:
             states["python"] = random.getstate()
         return states
 
-    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+    def load_state_dict(self, states: Mapping[str, Json]) -> None:
         """A generator that has no state there, as after a change of device, keeps its seed."""
         for name, generator in self._of_steps.items():
             if name in states:

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from fastsb import _checks
+from fastsb._types import JsonObject
 
 DEFAULT_STEPS = 3000
 _SCHEDULES = ("cosine", "constant")
@@ -46,7 +46,7 @@ class Settings:
         if self.temperature is not None:
             self.temperature = _checks.positive_pair("temperature", self.temperature)
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> JsonObject:
         """Return the settings as a checkpoint holds them, without the optional ones that are not in
         use.
         """

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
@@ -76,9 +76,9 @@ class PairChecker:
         self, model: nn.Module, likelihood: Likelihood, prefix: str = "", units: Units | None = None
     ) -> None:
         self.model, self._likelihood, self.prefix, self._units = model, likelihood, prefix, units
-        self.draws: Any = None
+        self.draws: Inputs = None
 
-    def __call__(self, x: Any, y: Any, *, may_share: bool = False) -> Pair:
+    def __call__(self, x: Inputs, y: Inputs, *, may_share: bool = False) -> Pair:
         model, prefix = self.model, self.prefix
         x = as_inputs(f"{prefix}x", x, model, may_share=may_share)
         rows, first = count_rows(x), row_tensors(x)[0]
@@ -308,8 +308,8 @@ class ArraySource(IndexedSource):
 
     def __init__(
         self,
-        x: Any,
-        y: Any,
+        x: Inputs,
+        y: Inputs,
         check: PairChecker,
         batch_size: int,
         replicas: Replicas,
@@ -372,7 +372,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
     return [coordinates.indices(), coordinates.values()]
 
 
-def array_identity(pair: Pair, draws: Any) -> list[Tensor]:
+def array_identity(pair: Pair, draws: Inputs) -> list[Tensor]:
     """Return the tensors by which a checkpoint knows the data.
 
     Targets are in the dtype of the model's outputs, as in every earlier checkpoint.

@@ -3,12 +3,12 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from fastsb import _checks
-from fastsb.nn import set_gates
+from fastsb._types import Option
+from fastsb.nn import Inputs, set_gates
 from fastsb.training._fit import fit
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._run import History
@@ -30,13 +30,13 @@ def _ungated(checkpoint: Path) -> Path:
 def fit_in_two_stages(
     model: nn.Module,
     likelihood: Likelihood,
-    x: Any,
-    y: Any = None,
+    x: Inputs,
+    y: Inputs = None,
     *,
     epochs: tuple[int, int],
     temperature: tuple[float, float] = (1.0, 0.5),
     checkpoint: str | os.PathLike[str] | None = None,
-    **options: Any,
+    **options: Option,
 ) -> tuple[History, History]:
     """Trains with the gates off, then fine-tunes with them on, as Panousis et al. train VGG.
 
@@ -60,7 +60,7 @@ def fit_in_two_stages(
     path = None if checkpoint is None else _ungated(Path(checkpoint))
     modes = {module: module.training for module in model.modules()}
 
-    def stage(*, gates: bool, **own: Any) -> History:
+    def stage(*, gates: bool, **own: Option) -> History:
         set_gates(model, gates)
         for module, training in modes.items():  # The first stage has left everything in eval().
             module.training = training

@@ -1,16 +1,18 @@
 """What a study hands to the report."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from fastsb._types import JsonObject
+
 DEFAULTS = "fastsb's defaults"  # This labels the rows of fastsb's default training.
 # This maps each seed to its result, for jobs that differ only in their seed.
-Runs = dict[int, dict[str, Any]]
+Runs = dict[int, JsonObject]
 Results = dict[str, Runs]  # The keys are the jobs' labels, in the study's order.
 
 
-def first(runs: Runs) -> dict[str, Any]:
+def first(runs: Runs) -> JsonObject:
     return next(iter(runs.values()))
 
 

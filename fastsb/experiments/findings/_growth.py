@@ -1,11 +1,11 @@
 """What the periodic and the spiral findings share: a network that grows along a series of tasks."""
 
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from fastsb._types import JsonObject
 from fastsb.estimators.plots import keep_rates
 from fastsb.experiments import _panels
 from fastsb.experiments.findings._content import Outcome, Results
@@ -40,7 +40,7 @@ def grows(series: Results) -> Outcome:
     return Outcome(all_hold(steps)[0], f"{'; '.join(sizes)}.", number)
 
 
-def draw_structures(bars: list[Axes], grids: list[Axes], shown: dict[str, Any]) -> None:
+def draw_structures(bars: list[Axes], grids: list[Axes], shown: JsonObject) -> None:
     """Draw the keep rates and a sampled structure.
 
     `shown` maps each label to the result of seed 0, or to None if that job did not finish.

@@ -14,13 +14,13 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
 
 import fastsb
 from fastsb._files import write_atomically
+from fastsb._types import Json, JsonObject
 from fastsb.kernels import backend_info
 
 _DIGITS = 6
@@ -48,7 +48,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def hardware(device: str) -> dict[str, Any]:
+def hardware(device: str) -> JsonObject:
     kernels, on_gpu = backend_info(), torch.device(device).type == "cuda"
     return {
         "processor": _processor(),
@@ -60,11 +60,11 @@ def hardware(device: str) -> dict[str, Any]:
     }
 
 
-def _digest(value: Any) -> str:
+def _digest(value: Json) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _as_stored(value: Any) -> Any:
+def _as_stored(value: Json) -> Json:
     """Return `value` as it will be read back, so that a resumed job sees the same numbers as a
     fresh one.
     """
@@ -83,7 +83,7 @@ class JobState:
         """Return the wall time, plus the time that the reused steps took when they ran."""
         return time.perf_counter() + self._saved_seconds
 
-    def checkpoint(self, key: Any) -> Path | None:
+    def checkpoint(self, key: Json) -> Path | None:
         """Return the path for a long fit's checkpoint, or None if this worker cannot write the
         folder.
         """
@@ -93,7 +93,7 @@ class JobState:
                 return self.folder / f"{_digest(key)}.checkpoint"
         return None
 
-    def once(self, key: Any, step: Callable[[], Any]) -> Any:
+    def once(self, key: Json, step: Callable[[], Json]) -> Json:
         """Return the JSON value of `step()`, reusing that of an earlier attempt at this job if
         there is one.
         """
@@ -120,8 +120,8 @@ class Job:
     """
 
     kind: str
-    task: Callable[[dict[str, Any], int, JobState], dict[str, Any]]
-    settings: dict[str, Any]
+    task: Callable[[JsonObject, int, JobState], JsonObject]
+    settings: JsonObject
     seed: int
     _: KW_ONLY
     label: str
@@ -135,19 +135,19 @@ class Job:
         return f"{self.kind}-{_digest([self.settings, self.seed])}"
 
 
-def failure(error: BaseException) -> dict[str, Any]:
+def failure(error: BaseException) -> JsonObject:
     message = f"{type(error).__name__}: {error}"
     return {"error": message, "traceback": "".join(traceback.format_exception(error))}
 
 
-def execute(job: Job, work: Path, device: str) -> dict[str, Any]:
+def execute(job: Job, work: Path, device: str) -> JsonObject:
     """Run a job on one thread, and return its result and provenance, or its error.
 
     It seeds torch's generator, so a process must run only one job at a time.
     """
     workspace = JobState(work / job.name, device)
 
-    def run() -> dict[str, Any]:
+    def run() -> JsonObject:
         start, result = workspace.clock(), job.task(job.settings, job.seed, workspace)
         return {
             "result": result,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 from unittest import mock
 
 import pebble
@@ -16,15 +16,16 @@ from tqdm import tqdm
 
 from fastsb import _checks
 from fastsb._files import write_atomically
+from fastsb._types import Json, JsonObject, Untyped
 from fastsb.experiments.runner._job import Job, execute, failure
 
-Outcomes = Generator[tuple[Job, dict[str, Any]], None, None]
+Outcomes = Generator[tuple[Job, JsonObject], None, None]
 # The arguments are the jobs, their work folder and the device.
 Pool = Callable[[list[Job], Path, str], Outcomes]
 
 
 @contextmanager
-def start_ray(ray: Any) -> Iterator[Any]:
+def start_ray(ray: ModuleType) -> Iterator[Json]:
     """A Ray on this machine's loopback address, which asks nothing of any other host.
 
     By default a head node listens on the network and reports its usage. Even with reports off, it
@@ -52,7 +53,7 @@ def start_ray(ray: Any) -> Iterator[Any]:
             yield context
 
 
-def _outcome(fetch: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+def _outcome(fetch: Callable[..., JsonObject], *arguments: object) -> JsonObject:
     try:
         return fetch(*arguments)
     except Exception as error:
@@ -78,12 +79,12 @@ def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
     """
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
-        context: Any = multiprocessing.get_context("spawn")
+        context: Untyped = multiprocessing.get_context("spawn")
         pool = pebble.ProcessPool(
             min(workers, len(jobs)), initializer=_end_with_the_study, context=context
         )
         try:
-            running: Any = {pool.schedule(execute, [job, work, device]): job for job in jobs}
+            running: Untyped = {pool.schedule(execute, [job, work, device]): job for job in jobs}
             with suppress(TimeoutError):
                 for future in as_completed(running, time_limit):
                     yield running[future], _outcome(future.result)
@@ -94,7 +95,7 @@ def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
     return run
 
 
-def _add_executor(dask_worker: Any) -> None:
+def _add_executor(dask_worker: Untyped) -> None:
     """Give the worker an executor with one thread, however many it has for other tasks."""
     dask_worker.executors.setdefault("fastsb", ThreadPoolExecutor(1))
 

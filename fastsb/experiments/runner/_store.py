@@ -8,13 +8,13 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from fastsb._files import write_atomically
+from fastsb._types import JsonObject
 from fastsb.experiments.runner._job import Job
 from fastsb.experiments.runner._pools import Pool
 
-Record = dict[str, Any]
+Record = JsonObject
 
 _FORMAT = 1
 _FIELDS = {"name": str, "settings": dict, "seed": int, "versions": dict, "hardware": dict}
@@ -66,7 +66,7 @@ class Store:
         """Return the jobs without a result. A job that several studies share is listed once."""
         return [*{job.name: job for job in jobs if job.name not in self.records}.values()]
 
-    def _keep(self, job: Job, outcome: dict[str, Any]) -> None:
+    def _keep(self, job: Job, outcome: JsonObject) -> None:
         log = self.folder / "failures" / f"{job.name}.txt"
         if "error" in outcome:
             self.failures[job.name] = message = " ".join(outcome["error"].split())

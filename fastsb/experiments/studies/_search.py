@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from fastsb import _checks
+from fastsb._types import Json, JsonObject, Untyped
 
 # Each name maps to "low", "high", "log" and "default", or to "choices" and "default". The values
 # are integers if the default is one.
-Space = dict[str, dict[str, Any]]
+Space = dict[str, JsonObject]
 # An objective takes the values and a budget of epochs. It returns the validation loss, which is
 # None after a divergence, and the best epoch.
-Objective = Callable[[dict[str, Any], int], tuple[float | None, int]]
+Objective = Callable[[JsonObject, int], tuple[float | None, int]]
 
 _ETA = 3
 
 
-def between(low: float, high: float, default: float, log: bool = True) -> dict[str, Any]:
+def between(low: float, high: float, default: float, log: bool = True) -> JsonObject:
     return {"low": low, "high": high, "default": default, "log": log}
 
 
@@ -26,7 +26,7 @@ def budgets(least: int, most: int) -> list[int]:
     return [most // _ETA**i for i in reversed(range(count))]
 
 
-def _suggest(trial: Any, name: str, span: dict[str, Any]) -> Any:
+def _suggest(trial: Untyped, name: str, span: JsonObject) -> Json:
     if "choices" in span:
         return trial.suggest_categorical(name, span["choices"])
     suggest = trial.suggest_int if isinstance(span["default"], int) else trial.suggest_float
@@ -35,7 +35,7 @@ def _suggest(trial: Any, name: str, span: dict[str, Any]) -> Any:
 
 def search(
     objective: Objective, space: Space, rungs: list[int], trials: int, pruner: str, seed: int
-) -> dict[str, Any]:
+) -> JsonObject:
     """Return the best values and epoch at any budget. The first trial has the defaults.
 
     As in BOHB, a trial that survives a budget trains afresh at the next. The search is a function
@@ -52,7 +52,7 @@ def search(
     study.enqueue_trial({name: span["default"] for name, span in space.items()})
     scored, spent = [], 0
 
-    def attempt(trial: Any) -> float:
+    def attempt(trial: Untyped) -> float:
         nonlocal spent
         values = {name: _suggest(trial, name, span) for name, span in space.items()}
         for budget in rungs:

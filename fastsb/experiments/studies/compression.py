@@ -4,8 +4,9 @@ Every method has the same epochs, and ends in the steps of `fastsb.compress` wit
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from fastsb import models
 from fastsb._structure import count_weights
+from fastsb._types import JsonObject, Options
 from fastsb.compression import Candidates, Goal, Judge, Tuning, prune
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import PUBLISHED_SCALE
@@ -22,7 +24,7 @@ from fastsb.io import describe_layers
 from fastsb.models.baselines import Scales
 from fastsb.training import CategoricalLikelihood, LabelledRows, fit, fit_in_two_stages
 
-METHODS: dict[str, dict[str, Any]] = {
+METHODS: dict[str, JsonObject] = {
     "sb_lwta_2": {"competitors": 2},
     "sb_lwta_4": {"competitors": 4},
     "sb_relu": {"competitors": 1},
@@ -94,7 +96,7 @@ class _Jitter(nn.Module):
 
 
 def _train(
-    settings: dict[str, Any], train_set: ImageSet, kl_weight: float, seed: int, workspace: JobState
+    settings: JsonObject, train_set: ImageSet, kl_weight: float, seed: int, workspace: JobState
 ) -> nn.Module:
     torch.manual_seed(seed)
     model = getattr(models, settings["network"])(**settings["model"]).to(workspace.device)
@@ -105,7 +107,7 @@ def _train(
         "progress": False,
         "distributed": False,
     }
-    loop: Any = fit_in_two_stages if isinstance(options["epochs"], list) else fit
+    loop: Callable[..., object] = fit_in_two_stages if isinstance(options["epochs"], list) else fit
     loop(trained, CategoricalLikelihood(), train_set.x, train_set.y, **options)
     for module in model.modules():
         # The baselines' fixed thresholds can cost more than the budget.
@@ -114,7 +116,7 @@ def _train(
     return model
 
 
-def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def train_and_compress(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     """Train and compress under each of the "kl_weights". Return the smallest model among those
     within the budget of the least validation error.
     """
@@ -122,7 +124,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
     x, y, x_held, y_held = hold_out(data)
     train_set = ImageSet(x, y, workspace.device, standardise=x.shape[1] > 1)
 
-    def run(kl_weight: float) -> dict[str, Any]:
+    def run(kl_weight: float) -> JsonObject:
         model = _train(settings, train_set, kl_weight, seed, workspace)
         training = LabelledRows("train", (train_set.x, train_set.y), model)
         held = LabelledRows("validation", (train_set.inputs(x_held), y_held), model)
@@ -154,7 +156,7 @@ def train_and_compress(settings: dict[str, Any], seed: int, workspace: JobState)
 def _job(preset: str, network: str, scale: _Plan, method: str, seed: int) -> Job:
     epochs, tuning_epochs = scale.epochs
     fit = {"epochs": epochs, "batch_size": scale.batch, "lr": 2e-3, "kl_warmup": 0.3}
-    options: dict[str, Any] = fit | {"num_samples": 1}
+    options: JsonObject = fit | {"num_samples": 1}
     if network == "VGG" and "competitors" in _MODELS[method]:
         options["epochs"] = [epochs - epochs // 2, max(epochs // 2, 1)]
     tuning = {"epochs": tuning_epochs, "batch_size": 250, "lr": 3e-3}
@@ -169,7 +171,7 @@ def _job(preset: str, network: str, scale: _Plan, method: str, seed: int) -> Job
         "budget": BUDGET,
         "tuning": tuning | {"input_dropout": 0.0 if colour else 0.1},
     }
-    listing: Any = {"label": f"{network}, {method}", "epochs": f"{epochs} + {tuning_epochs}"}
+    listing: Options = {"label": f"{network}, {method}", "epochs": f"{epochs} + {tuning_epochs}"}
     return Job(
         "compression", train_and_compress, settings, seed, trials=len(scale.factors), **listing
     )

@@ -3,12 +3,12 @@
 import functools
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from fastsb._types import AnyModule, JsonObject, Options
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies._data import DIGITS, ImageSet, load_images
@@ -64,7 +64,7 @@ def summarise(accuracy: list[list[float]]) -> dict[str, float]:
     return {"average_accuracy": float(np.mean(final)), "forgetting": float(np.mean(drops))}
 
 
-def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def learn_in_turn(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     """Return the result of the candidate with the best average accuracy on held-out images.
 
     At the published learning rate and a batch of 16, MC dropout's highest rates can diverge.
@@ -76,11 +76,11 @@ def learn_in_turn(settings: dict[str, Any], seed: int, workspace: JobState) -> d
         for images in (x, x_held, data.x_test)
     )
 
-    def run(candidate: dict[str, Any]) -> dict[str, Any]:
+    def run(candidate: JsonObject) -> JsonObject:
         config = with_overrides(settings["recipe"], model=candidate)
         if settings.get("softplus"):
             config = with_overrides(config, model={"sticks": "softplus"})
-        model: Any = None
+        model: AnyModule = None
         accuracy, sizes = [], []
         for task, rows in enumerate(taught):
             train_set = ImageSet(rows, y, workspace.device, standardise=False)
@@ -110,7 +110,7 @@ def _job(preset: str, kind: str, method: str, seed: int) -> Job:
     name, _, epochs, batch_size, width, rates = _PLANS[preset]
     fit = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.8, "weight_decay": 0.0}
     fit |= {"schedule": "constant", "epochs": epochs, "batch_size": batch_size}
-    model: dict[str, Any] = {"width": width, "depth": 2, "norm": False, "mask_input": True}
+    model: JsonObject = {"width": width, "depth": 2, "norm": False, "mask_input": True}
     config: RunConfig = {"method": method, "model": model, "fit": fit}
     if method == "adaptive":
         model |= {"depth": 20, "prior": [1.1, 1.0]}
@@ -119,7 +119,7 @@ def _job(preset: str, kind: str, method: str, seed: int) -> Job:
     candidates = [{"p": p} for p in rates] if method == "mc_dropout" else [{}]
     settings = {"data": name, "kind": kind, "recipe": config, "decay": _DECAY}
     settings["candidates"] = candidates
-    listing: Any = {"label": f"{kind}, {method}", "epochs": f"{TASKS} x {epochs}"}
+    listing: Options = {"label": f"{kind}, {method}", "epochs": f"{TASKS} x {epochs}"}
     return Job("continual", learn_in_turn, settings, seed, trials=len(candidates), **listing)
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import fastsb
 from fastsb._metrics import LEVEL, class_scores
+from fastsb._types import AnyModule, JsonObject, Option, Untyped
 from fastsb.datasets import Split
 from fastsb.models import create
 from fastsb.nn import SoftplusSticks, members_of
@@ -25,7 +26,7 @@ from fastsb.training import (
 
 # {"method": a name in the zoo, "model": arguments of `create`, "fit": arguments of `fit`}
 # With "squared_error": True, a regression has the authors' loss, on data in their own units.
-RunConfig = dict[str, Any]
+RunConfig = JsonObject
 
 # This labels a table's one run at twice the epochs, which shows whether the others are
 # undertrained.
@@ -39,12 +40,12 @@ _SQUARED_ERROR_SCALE = math.sqrt(0.5)
 AUTHORS_STICKS = {"sticks": "softplus", "start_depth": 0}
 
 
-def with_overrides(config: RunConfig, **parts: dict[str, Any]) -> RunConfig:
+def with_overrides(config: RunConfig, **parts: JsonObject) -> RunConfig:
     """Return a copy with some arguments of its "model" or "fit" replaced."""
     return config | {name: config[name] | values for name, values in parts.items()}
 
 
-def default_training(model: dict[str, Any], **fit: Any) -> RunConfig:
+def default_training(model: JsonObject, **fit: Option) -> RunConfig:
     """Return fastsb's default training, in which the depth follows the data, with these
     arguments.
     """
@@ -98,11 +99,11 @@ class TrainingSet:
 
 class Fitted(NamedTuple):
     train_set: TrainingSet
-    model: Any
-    likelihood: Any
+    model: AnyModule
+    likelihood: AnyModule
     history: History
 
-    def predict(self, x: np.ndarray, samples: int) -> Any:
+    def predict(self, x: np.ndarray, samples: int) -> Untyped:
         """Return the predictive distribution, in the units of training."""
         return predict(self.model, self.likelihood, self.train_set.inputs(x), num_samples=samples)
 
@@ -136,7 +137,7 @@ class Fitted(NamedTuple):
         likelihood = GaussianLikelihood(scale / self.train_set.scale)
         return self._replace(likelihood=likelihood.to(self.train_set.device))
 
-    def structure(self) -> dict[str, Any]:
+    def structure(self) -> JsonObject:
         """Return the adaptive network's depth, its first keep rates, and the number of units in an
         average draw.
         """
@@ -161,7 +162,7 @@ def train(
     seed: int,
     model: nn.Module | None = None,
     checkpoint: Path | None = None,
-    **options: Any,
+    **options: Option,
 ) -> Fitted:
     """Train `model`, by default a new one. The adaptive method alone takes several samples a step.
 
@@ -172,7 +173,7 @@ def train(
     members = members_of(model)
     paper = {"num_samples": 5 if config["method"] == "adaptive" else 1, "depth_search": False}
     options = paper | config["fit"] | options
-    likelihoods: list[Any] = []
+    likelihoods: list[AnyModule] = []
     for i, member in enumerate(members):
         likelihoods.append(train_set.likelihood(config))
         history = fit(
@@ -194,13 +195,13 @@ def train(
 
 
 def train_traced(
-    train_set: TrainingSet, config: RunConfig, seed: int, **options: Any
+    train_set: TrainingSet, config: RunConfig, seed: int, **options: Option
 ) -> tuple[Fitted, list[tuple[float, Tensor]]]:
     """Train as `train` does, and also return the sticks' a and b (2, K) at even shares of the run.
 
     The recorded values are buffers of the model, so that a checkpoint holds them too.
     """
-    model: Any = train_set.network(config, seed)
+    model: AnyModule = train_set.network(config, seed)
     sticks, fit = model.stack.sticks, config["fit"]
     steps = fit["epochs"] * count_batches(len(train_set.x), fit["batch_size"])
     taken, noted_at = train_set.y.new_zeros(2 + _POINTS).long().split([1, 1 + _POINTS])
@@ -209,7 +210,7 @@ def train_traced(
     for name, buffer in buffers.items():
         model.register_buffer(name, buffer)
 
-    def note(*_: Any) -> None:
+    def note(*_: object) -> None:
         if model.training:
             step, count = int(taken.add_(1)), int(noted_at.count_nonzero())
             if step * _POINTS >= count * steps:

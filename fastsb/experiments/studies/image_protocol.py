@@ -3,11 +3,12 @@
 import functools
 import itertools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fastsb._metrics import class_scores
+from fastsb._types import Json, JsonObject
 from fastsb.datasets import Split
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import PUBLISHED_SCALE, WITH_DEFAULTS, inspection
@@ -63,7 +64,7 @@ NARROW = WIDTHS | {"cpu": 16, "long": 16}  # The studies of K and S use these wi
 # This is the number of a baseline's layers, and of the sticks that start open.
 _LAYERS = {"quick": 2, "cpu": 4, "long": 4, "gpu": 5, "paper": 5}
 # Only the paper preset tunes the baselines, on this grid.
-_GRID: dict[str, dict[str, list[Any]]] = {
+_GRID: dict[str, dict[str, list[Json]]] = {
     "mc_dropout": {"p": [0.05, 0.1, 0.2]},
     "concrete_dropout": {"length_scale": [1e-4, 1e-2, 1.0]},
     "ibp_dropout": {"concentration": [0.54, 1.1, 5.0]},
@@ -72,11 +73,11 @@ _GRID: dict[str, dict[str, list[Any]]] = {
 
 
 def published(preset: str, name: str, method: str = "adaptive") -> RunConfig:
-    fit: dict[str, Any] = {"lr": 3e-3, "weight_decay": 1e-6, "batch_size": 64}
+    fit: JsonObject = {"lr": 3e-3, "weight_decay": 1e-6, "batch_size": 64}
     fit |= {"epochs": SETS[preset][name].epochs, "num_samples": 5 if method == "adaptive" else 1}
     whole = preset in PUBLISHED_SCALE
     fit |= {"schedule": "constant", "patience": 20} if whole else {"schedule": "cosine"}
-    model: dict[str, Any] = {"width": WIDTHS[preset], "depth": _LAYERS[preset]}
+    model: JsonObject = {"width": WIDTHS[preset], "depth": _LAYERS[preset]}
     if method == "adaptive":
         model |= {"depth": 10, "start_depth": _LAYERS[preset], "prior": [1.1, 10.0]}
         model["temperature"] = 0.5 if whole else 0.1
@@ -85,9 +86,9 @@ def published(preset: str, name: str, method: str = "adaptive") -> RunConfig:
 
 def _fit(
     train_set: ImageSet, data: Split, config: RunConfig, seed: int, workspace: JobState
-) -> tuple[Fitted, dict[str, Any]]:
+) -> tuple[Fitted, JsonObject]:
     """Train one network. The test rows of `data` serve as the validation images."""
-    options: dict[str, Any] = {"checkpoint": workspace.checkpoint(config)}
+    options: JsonObject = {"checkpoint": workspace.checkpoint(config)}
     if config["fit"].get("depth_search"):
         return (fitted := train(train_set, config, seed, **options)), fitted.structure()
     if config["method"] == "adaptive" or "patience" in config["fit"]:
@@ -103,14 +104,14 @@ def _fit(
     }
 
 
-def classify(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def classify(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     """Train each of the "candidates", and measure the one that validates best."""
     data, keep = load_images(settings["data"]), settings["keep"]
     rows = hold_out(data)
     train_set = ImageSet(rows.x_train, rows.y_train, workspace.device, standardise=True)
 
     @functools.lru_cache(1)  # An earlier candidate is restored from its checkpoint.
-    def trained(i: int) -> tuple[RunConfig, Fitted, dict[str, Any]]:
+    def trained(i: int) -> tuple[RunConfig, Fitted, JsonObject]:
         config = with_overrides(settings["recipe"], model=settings["candidates"][i])
         return config, *_fit(train_set, rows, config, seed, workspace)
 
@@ -120,7 +121,7 @@ def classify(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[s
     count = len(settings["candidates"])
     tried = [workspace.once(i, functools.partial(validate, i)) for i in range(count)]
     best = max(range(count), key=lambda i: tried[i]["log_likelihood"])
-    result: dict[str, Any] = {"chosen": settings["candidates"][best], "validation": tried[best]}
+    result: JsonObject = {"chosen": settings["candidates"][best], "validation": tried[best]}
     if "test" not in keep:
         return result
     config, fitted, structure = trained(best)
@@ -145,7 +146,7 @@ def classify(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[s
     return result
 
 
-def _candidates(preset: str, method: str) -> list[dict[str, Any]]:
+def _candidates(preset: str, method: str) -> list[JsonObject]:
     if preset != "paper" or method == "adaptive":
         return [{}]
     grid = {"depth": [5, 10, 15, 20]} | _GRID.get(method, {})
@@ -164,7 +165,7 @@ def job(preset: str, name: str, label: str, config: RunConfig, seed: int, test: 
     keep += ["eager"] * (whole and method == "adaptive")
     candidates = _candidates(preset, method) if test else [{}]
     foreign = SETS[preset][name].foreign if whole else None
-    settings: dict[str, Any] = {"data": name, "recipe": config, "candidates": candidates}
+    settings: JsonObject = {"data": name, "recipe": config, "candidates": candidates}
     settings |= {"keep": keep, "foreign": foreign}
     label, epochs, trials = f"{name}, {label}", config["fit"]["epochs"], len(candidates)
     return Job("images", classify, settings, seed, label=label, epochs=epochs, trials=trials)

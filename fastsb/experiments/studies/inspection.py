@@ -5,16 +5,19 @@ import copy
 import functools
 import itertools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from fastsb._types import AnyModule, JsonObject
 from fastsb.experiments._eager import EagerImageTrainer, conv_batched, predict_images
 from fastsb.experiments.studies.fitting import Fitted, RunConfig, TrainingSet, train
+
+Result = TypeVar("Result")
 
 BATCH, _STEPS = 256, 8
 _LAYOUTS = torch.channels_last, torch.contiguous_format
@@ -22,7 +25,7 @@ REJECTED = np.arange(20) / 20  # A rejection curve is read at these shares of th
 _SHOWN_MAPS = 12
 
 
-def timed(device: str, work: Callable[[], Any]) -> tuple[Any, float]:
+def timed(device: str, work: Callable[[], Result]) -> tuple[Result, float]:
     """Return the result and its seconds.
 
     On a CPU they are process time, to which other jobs do not add.
@@ -49,7 +52,7 @@ def epoch_seconds(fitted: Fitted, config: RunConfig) -> float:
     warm-up.
     """
     train_set, model = fitted.train_set, copy.deepcopy(fitted.model)
-    options: dict[str, Any] = {"epochs": 1, "batch_size": BATCH, "patience": None}
+    options: JsonObject = {"epochs": 1, "batch_size": BATCH, "patience": None}
     train(_first(train_set, 1), config, 0, model, **options)
     part = _first(train_set, _STEPS)
     _, seconds = timed(train_set.device, lambda: train(part, config, 0, model, **options))
@@ -66,8 +69,8 @@ def eager_seconds(
     part = _first(train_set, _STEPS)
     batches = [*zip(part.x.split(BATCH), part.y.split(BATCH), strict=True)]
 
-    def per_row(forms: list[Any]) -> float:
-        def run(form: Callable[..., Any], count: int) -> float:
+    def per_row(forms: Sequence[Callable[..., object]]) -> float:
+        def run(form: Callable[..., object], count: int) -> float:
             torch.manual_seed(0)  # Every form gets the same structures.
             return timed(train_set.device, lambda: [form(*batch) for batch in batches[:count]])[1]
 
@@ -91,7 +94,7 @@ def eager_seconds(
 
 def uncertainty(
     in_distribution: Categorical, y: Tensor, out_of_distribution: Categorical
-) -> dict[str, Any]:
+) -> JsonObject:
     """Return how well the predictive entropy tells foreign images from familiar ones, and the
     accuracy on both together once the most uncertain are rejected. Every answer to a foreign image
     is wrong.
@@ -111,7 +114,7 @@ def uncertainty(
     }
 
 
-def _expected_masks(stack: Any) -> Tensor:
+def _expected_masks(stack: AnyModule) -> Tensor:
     """Return the expected masks, with shape (layers in use, M)."""
     if not hasattr(stack, "sticks"):
         return stack.expected_masks().expand(stack.depth, stack.width)
@@ -119,7 +122,7 @@ def _expected_masks(stack: Any) -> Tensor:
 
 
 @torch.no_grad()
-def maps_in_use(model: Any) -> dict[str, float]:
+def maps_in_use(model: AnyModule) -> dict[str, float]:
     """Return the feature maps that one pass computes, in the last layer and in all.
 
     The adaptive method skips the maps that a draw drops. Dropout is counted at its mean, as in the
@@ -131,7 +134,7 @@ def maps_in_use(model: Any) -> dict[str, float]:
 
 
 @torch.no_grad()
-def last_maps(model: Any, image: Tensor) -> dict[str, Any]:
+def last_maps(model: AnyModule, image: Tensor) -> JsonObject:
     """Return what the last layer in use adds for one image (1, C, H, W), each map spread over 0 to
     255.
 

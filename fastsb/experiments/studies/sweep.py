@@ -8,9 +8,9 @@ them.
 import functools
 import math
 from dataclasses import replace
-from typing import Any
 
 import fastsb
+from fastsb._types import Json, JsonObject, Options
 from fastsb.datasets import UCI_NAMES
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
@@ -26,7 +26,7 @@ _TABLES = {"quick": [OFFLINE], "cpu": ["concrete", "energy", "kin8nm"]}
 _TABLES["paper"] = [name for name in UCI_NAMES if name != "protein"]
 _TABLES["long"] = _TABLES["cpu"]
 _SPLITS = {"quick": 2, "cpu": 5, "long": 10, "paper": 20}
-_GRIDS: dict[str, dict[str, Any]] = {
+_GRIDS: dict[str, JsonObject] = {
     "quick": {"steps": 6, "depths": [1, 2], "rates": [0.0, 0.1]},
     "cpu": {"steps": 1500, "depths": [1, 2, 4, 8], "rates": [0.0, 0.02, 0.1, 0.3]},
     "paper": {
@@ -37,13 +37,13 @@ _GRIDS: dict[str, dict[str, Any]] = {
 }
 
 
-def compare(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def compare(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     data = load_table(settings["data"], settings["split"])
     x, y, x_held, y_held = hold_out(data, VALIDATION_SHARE)
     train_set = TrainingSet(x, y, workspace.device)
     epochs = math.ceil(settings["steps"] / count_batches(len(y), _BATCH))
 
-    def run(method: str, epochs: int, **model: Any) -> dict[str, Any]:
+    def run(method: str, epochs: int, **model: Json) -> JsonObject:
         options = {"epochs": epochs, "batch_size": _BATCH} | settings.get("fit", {})
         config = {"method": method, "model": model, "fit": options}
         start = workspace.clock()
@@ -67,7 +67,7 @@ def compare(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[st
 
 def jobs(preset: str) -> list[Job]:
     grid = _GRIDS["cpu" if preset == "long" else preset]
-    listing: Any = {
+    listing: Options = {
         "epochs": f"{grid['steps']} steps",
         "trials": 1 + len(grid["depths"]) * len(grid["rates"]),
     }

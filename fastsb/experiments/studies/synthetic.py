@@ -2,8 +2,8 @@
 
 import functools
 from itertools import product
-from typing import Any
 
+from fastsb._types import JsonObject
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import synthetic_protocol as protocol
 from fastsb.experiments.studies.fitting import RunConfig, train, with_overrides
@@ -11,16 +11,16 @@ from fastsb.experiments.studies.synthetic_protocol import SAMPLES, SIZES, WIDTH,
 
 _RATES = [0.2, 0.4, 0.6, 0.8]
 DEFAULT, SAME_DATA = "default", "same data"
-PRIORS: dict[str, dict[str, Any]] = {
+PRIORS: dict[str, JsonObject] = {
     f"prior {prior}": {"prior": [*prior]} for prior in ((1, 10), (2, 2), (4, 2))
 }
-STARTS: dict[str, dict[str, Any]] = {
+STARTS: dict[str, JsonObject] = {
     "no stick open": {"start_depth": 0},
     "6 sticks open": {"start_depth": 6},
 }
 # With no stick on the input layer, one open stick gives the same residual layers as the default.
 UNMASKED = "input not masked"
-VARIANTS: dict[str, dict[str, Any]] = {DEFAULT: {}, **PRIORS, **STARTS}
+VARIANTS: dict[str, JsonObject] = {DEFAULT: {}, **PRIORS, **STARTS}
 VARIANTS[UNMASKED] = {"mask_input": False, "start_depth": 1}
 DEGREES = (180, 360, 720)
 _COUNTS = (1, 5, 10, 15, 20)
@@ -35,7 +35,7 @@ _EQUIVALENCE_SEEDS = 150
 _DROPOUT_SEEDS = dict(zip(SIZES, (200, 60, 20), strict=True))
 
 
-def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def against_dropout(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     """Fit the adaptive network and MC dropout of the same depth.
 
     Dropout's rate is chosen on fresh rows, which the adaptive network does not train on.
@@ -46,11 +46,11 @@ def against_dropout(settings: dict[str, Any], seed: int, workspace: JobState) ->
     held_out = protocol.fresh_rows(seed)
     layers = max(round(ours["depth"]), 2)  # They include the input layer.
 
-    def dropout(p: float) -> dict[str, Any]:
+    def dropout(p: float) -> JsonObject:
         model = {"width": WIDTH, "depth": layers - 1, "p": p}
         config = settings["recipe"] | {"method": "mc_dropout", "model": model}
         fitted = train(train_set, config, seed)
-        result: dict[str, Any] = {"p": p, "depth": layers, "live_units": layers * WIDTH}
+        result: JsonObject = {"p": p, "depth": layers, "live_units": layers * WIDTH}
         result |= protocol.evidence(fitted, layers * WIDTH)
         fitted = protocol.with_noise(fitted, config, seed)
         result["held_out"] = fitted.scores(*held_out, SAMPLES)["log_likelihood"]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 import fastsb
+from fastsb._types import Json, JsonObject
 from fastsb.datasets import Split, periodic, spirals
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
@@ -95,7 +95,7 @@ def seeds(preset: str, *, cpu: int, long: int) -> range:
     return range({"quick": 2, "cpu": cpu, "long": long, "paper": 10}[preset])
 
 
-def generate(data: dict[str, Any]) -> Split:
+def generate(data: JsonObject) -> Split:
     """Generate a split. `data` holds "rows" and "seed", and for spirals also "degrees"."""
     rows, seed = data["rows"], data["seed"]
     if "degrees" in data:
@@ -139,7 +139,7 @@ def evidence(fitted: Fitted, units: float) -> dict[str, float]:
     return {"training_log_likelihood": fit, "bic": fit - penalty, "elbo": fit - kl}
 
 
-def _rounded(values: torch.Tensor, digits: int) -> Any:
+def _rounded(values: torch.Tensor, digits: int) -> Json:
     return values.detach().double().round(decimals=digits).tolist()
 
 
@@ -151,11 +151,11 @@ def band(fitted: Fitted) -> list[list[float]]:
     return _rounded(train_set.centre + train_set.scale * standard, 2)
 
 
-def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
+def picture(fitted: Fitted, data: Split) -> JsonObject:
     """Return a draw of Z, and the band or the map of class probabilities."""
     torch.manual_seed(0)
     z = fitted.model.stack.sticks(1)[0, :_DRAWN_LAYERS].int().tolist()
-    shown: dict[str, Any] = {"z": ["".join(map(str, layer)) for layer in z]}
+    shown: JsonObject = {"z": ["".join(map(str, layer)) for layer in z]}
     if not fitted.train_set.classes:
         return shown | {"band": band(fitted)}
     reach = 1.1 * float(np.abs(data.x_train).max())
@@ -164,7 +164,7 @@ def picture(fitted: Fitted, data: Split) -> dict[str, Any]:
     return shown | {"reach": reach, "map": _rounded(probabilities[:, 1].view(_MAP_SIDE, -1), 2)}
 
 
-def fit_adaptive(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def fit_adaptive(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     data, config = generate(settings["data"]), settings["recipe"]
     train_set = training_set(data, config, workspace.device)
     if "trace" in settings["keep"]:
@@ -182,7 +182,7 @@ def fit_adaptive(settings: dict[str, Any], seed: int, workspace: JobState) -> di
     return result | structure | scores | shown
 
 
-def adaptive_job(label: str, data: dict[str, Any], config: RunConfig, seed: int, *keep: str) -> Job:
+def adaptive_job(label: str, data: JsonObject, config: RunConfig, seed: int, *keep: str) -> Job:
     settings = {"data": data, "recipe": config, "keep": [*keep]}
     epochs = config["fit"].get("epochs", "default")
     return Job("synthetic", fit_adaptive, settings, seed, label=label, epochs=epochs)

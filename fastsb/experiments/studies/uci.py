@@ -3,8 +3,8 @@ training rows, since one split's training rows are another's test rows."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
+from fastsb._types import Json, JsonObject
 from fastsb.datasets import UCI_NAMES, Split, count_splits
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
@@ -73,19 +73,19 @@ def has_published_epochs(preset: str, name: str) -> bool:
     return most * stretch >= 0.99 * _PAPER_EPOCHS[name]
 
 
-def _config(settings: dict[str, Any], values: dict[str, Any], epochs: int) -> dict[str, Any]:
+def _config(settings: JsonObject, values: JsonObject, epochs: int) -> JsonObject:
     of_fit = {name: value for name, value in values.items() if name in _SGD}
     of_model = {name: value for name, value in values.items() if name not in _SGD}
     return with_overrides(settings["recipe"], model=of_model, fit=of_fit | {"epochs": epochs})
 
 
-def _tune(settings: dict[str, Any], data: Split, seed: int, workspace: JobState) -> dict[str, Any]:
+def _tune(settings: JsonObject, data: Split, seed: int, workspace: JobState) -> JsonObject:
     train_set = TrainingSet(data.x_train, data.y_train, workspace.device)
     patience = settings["patience"]
     rows = train_set.inputs(data.x_test), train_set.targets(data.y_test)
     stopping = {"validation": rows, "patience": patience} if patience else {}
 
-    def objective(values: dict[str, Any], budget: int) -> tuple[float | None, int]:
+    def objective(values: JsonObject, budget: int) -> tuple[float | None, int]:
         config = _config(settings, values, budget)
         # A trial trains one network, as it does for every other method.
         if config["method"] == "ensemble":
@@ -121,7 +121,7 @@ def _validate(config: RunConfig, data: Split, seed: int, workspace: JobState) ->
     return workspace.once(["validation", config], scores)
 
 
-def _test(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dict[str, Any]:
+def _test(config: RunConfig, data: Split, seed: int, workspace: JobState) -> JsonObject:
     """Return the test scores.
 
     Those under "fitted_noise" use the noise scale that a second network, trained without the
@@ -129,20 +129,20 @@ def _test(config: RunConfig, data: Split, seed: int, workspace: JobState) -> dic
     """
     scale = _validate(config, data, seed, workspace)["noise_scale"]
     fitted = train(TrainingSet(data.x_train, data.y_train, workspace.device), config, seed)
-    result: dict[str, Any] = fitted.scores(data.x_test, data.y_test, SAMPLES)
+    result: JsonObject = fitted.scores(data.x_test, data.y_test, SAMPLES)
     result["fitted_noise"] = fitted.with_noise_scale(scale).scores(
         data.x_test, data.y_test, SAMPLES
     )
     return result | (fitted.structure() if config["method"] == "adaptive" else {})
 
 
-def fit_untuned(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def fit_untuned(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     return _test(
         settings["recipe"], load_table(settings["data"], settings["split"]), seed, workspace
     )
 
 
-def tune_and_test(settings: dict[str, Any], seed: int, workspace: JobState) -> dict[str, Any]:
+def tune_and_test(settings: JsonObject, seed: int, workspace: JobState) -> JsonObject:
     data = load_table(settings["data"], settings["split"])
     rows = hold_out(data, VALIDATION_SHARE)
     best = workspace.once("search", lambda: _tune(settings, rows, seed, workspace))
@@ -171,7 +171,7 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
         )
         fit, pruner = {"optimizer": "adamw", "schedule": "cosine"}, "halving"
         common, depth = _ADAMW, between(1, 20, 5)
-    model: dict[str, Any] = {"width": 8 if preset == "quick" else 100}
+    model: JsonObject = {"width": 8 if preset == "quick" else 100}
     if method == "adaptive":
         model |= {"mask_input": True, "depth": 40}
     own = {} if method == "adaptive" else {"depth": depth} | _OWN.get(method, {})
@@ -193,7 +193,7 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
     )
 
 
-def _again(job: Job, change: str, **model: Any) -> Job:
+def _again(job: Job, change: str, **model: Json) -> Job:
     config = with_overrides(job.settings["recipe"], model=model)
     return replace(job, settings=job.settings | {"recipe": config}, follow_up=change)
 

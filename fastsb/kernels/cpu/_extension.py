@@ -3,13 +3,13 @@
 import importlib
 import os
 import sys
-from typing import Any
 
 from fastsb import _checks
+from fastsb._types import Untyped
 from fastsb.kernels.cpu._compiler_advice import compiler_advice
 from fastsb.kernels.cpu._openmp import openmp_address
 
-native: Any = None
+native: Untyped = None
 unavailable = ""
 
 try:

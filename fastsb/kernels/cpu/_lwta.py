@@ -1,11 +1,12 @@
 """Launchers of the SB-LWTA kernels."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fastsb._types import KernelArguments
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
@@ -18,11 +19,11 @@ def checked_temperature(temperature: float) -> float:
     return temperature
 
 
-def _noise(args: Any) -> tuple[int, float]:
+def _noise(args: KernelArguments) -> tuple[int, float]:
     return int(args.seed), checked_temperature(args.temperature.item())
 
 
-def _on_weights(kernel: Any, args: Any, *rest: Any) -> None:
+def _on_weights(kernel: Callable[..., object], args: KernelArguments, *rest: object) -> None:
     mean, log_std, logits = dense(args.mean), dense(args.log_std), dense(args.logits)
     (blocks, gates), inputs = logits.shape, math.prod(mean.shape[1:])
     rows = mean.shape[0] // blocks
@@ -65,7 +66,7 @@ def layer_kl(args: arguments.LayerKL) -> tuple[Tensor, ...]:
     return kl, *grads, *kumaraswamy_backward(sticks, grad_prior, args.weight)
 
 
-def _on_blocks(kernel: Any, h: Tensor, *rest: Any) -> None:
+def _on_blocks(kernel: Callable[..., object], h: Tensor, *rest: object) -> None:
     h, (outer, competitors, inner) = h.contiguous(), h.shape
     kernel(address(h, h.numel()), outer, competitors, inner, *rest, get_num_threads())
 
@@ -93,7 +94,7 @@ def winners_backward(args: arguments.Winners, grad: Tensor) -> tuple[Tensor]:
     return (out,)
 
 
-def _on_sticks(kernel: Any, args: arguments.Kumaraswamy, *rest: Any) -> None:
+def _on_sticks(kernel: Callable[..., object], args: arguments.Kumaraswamy, *rest: object) -> None:
     log_a, log_b, size = args.log_a.contiguous(), args.log_b.contiguous(), args.log_a.numel()
     arrays = address(log_a, size), address(log_b, size)
     kernel(*arrays, size, int(args.seed), args.alpha, *rest, get_num_threads())

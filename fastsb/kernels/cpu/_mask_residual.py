@@ -1,7 +1,7 @@
 """Launchers of the mask and residual around a user's block."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -11,7 +11,9 @@ from fastsb.kernels.cpu._memory import address, dense, empty
 from fastsb.kernels.cpu._threads import get_num_threads
 
 
-def _launch(kernel: Any, args: arguments.MaskResidual, other: Tensor, *outputs: Tensor) -> None:
+def _launch(
+    kernel: Callable[..., object], args: arguments.MaskResidual, other: Tensor, *outputs: Tensor
+) -> None:
     y, mask, other, axis = dense(args.y), dense(args.mask), dense(other), args.axis
     sizes = math.prod(y.shape[:axis]), y.shape[axis], math.prod(y.shape[axis + 1 :])
     inputs = address(y, y.numel()), address(mask, sizes[1]), address(other, y.numel())

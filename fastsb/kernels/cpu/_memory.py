@@ -1,11 +1,11 @@
 """The memory that the kernels see."""
 
 import threading
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastsb._types import Pytree, Untyped
 from fastsb.kernels.cpu._extension import native
 
 _HUGE_FROM = 1 << 20  # Buffers of this many floats ask for huge pages.
@@ -37,7 +37,7 @@ def pointers(fresh: tuple[Tensor, ...]) -> list[int]:
     return [tensor.data_ptr() for tensor in fresh]
 
 
-def dense(tensor: Tensor | None) -> Any:
+def dense(tensor: Tensor | None) -> Pytree:
     return None if tensor is None else tensor.contiguous()
 
 
@@ -64,7 +64,7 @@ def scratch(size: int) -> Tensor:
 
     It is kept to avoid page faults: by the thread up to 64 MiB, and beyond that by a training run.
     """
-    owner: Any = _thread if size <= _KEPT_SCRATCH else _thread.workspace
+    owner: Untyped = _thread if size <= _KEPT_SCRATCH else _thread.workspace
     if owner is None:
         return empty(size)
     if size > owner.scratch.numel():

@@ -1,11 +1,12 @@
 """Launchers of the samplers, the Beta KL and the Gaussian likelihood."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
+from fastsb._types import KernelArguments
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
@@ -13,7 +14,7 @@ from fastsb.kernels.cpu._threads import get_num_threads
 
 
 def _relaxed(
-    kernel: Any, args: arguments.Relaxed, classes: int, grad: Tensor | None = None
+    kernel: Callable[..., object], args: arguments.Relaxed, classes: int, grad: Tensor | None = None
 ) -> Tensor:
     """Return the draws or, given their gradient, the gradient of the logits."""
     logits, size, grad = args.logits.contiguous(), args.logits.numel(), dense(grad)
@@ -40,13 +41,13 @@ def gumbel_backward(args: arguments.Relaxed, grad: Tensor) -> tuple[Tensor]:
     return (_relaxed(native.gumbel_backward, args, args.logits.shape[-1], grad),)
 
 
-def _on_sticks(kernel: Any, args: Any, *rest: Any) -> None:
+def _on_sticks(kernel: Callable[..., object], args: KernelArguments, *rest: object) -> None:
     a, b, size = args.a.contiguous(), args.b.contiguous(), args.a.numel()
     if not kernel(address(a, size), address(b, size), size, args.logs, *rest):
         raise InvalidSticksError(a.exp(), b.exp()) if args.logs else InvalidSticksError(a, b)
 
 
-def _on_structures(kernel: Any, args: arguments.Structure, *rest: Any) -> None:
+def _on_structures(kernel: Callable[..., object], args: arguments.Structure, *rest: object) -> None:
     settings = args.samples, args.width, int(args.seed), args.temperature
     _on_sticks(kernel, args, *settings, *rest, get_num_threads())
 

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastsb._types import Pytree
 from fastsb.kernels._layout import in_axis_order, in_memory_order, is_channels_last, new_states
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 from fastsb.kernels.cpu._extension import native
@@ -112,7 +113,7 @@ class StackPlan:
         layout, (tape_size, _, scratch_size) = self._layout, self._sizes
         arrays, addresses = self._arrays(inputs)
         zeroed = take_zeroed_gradient(inputs[2]) if needs[2] else None
-        grads: list[Any] = [None, None, zeroed, None, None, None]
+        grads: list[Pytree] = [None, None, zeroed, None, None, None]
         targets = [0, 0, address(zeroed, layout.input_sizes[2]), 0, 0, 0]
         for i, size in enumerate(layout.input_sizes):
             if needs[i] and grads[i] is None:

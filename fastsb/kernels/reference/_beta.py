@@ -1,13 +1,13 @@
 """Reparameterised Beta draws in float64, with implicit gradients (Figurnov et al. 2018)."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb._compat import known_to_hold
+from fastsb._types import AutogradContext, Pytree
 from fastsb.kernels.reference._philox import words
 
 _ATTEMPTS = 12  # Each is accepted at least 95% of the time, so all fail once in 1e15 draws.
@@ -78,17 +78,17 @@ class _Logits(torch.autograd.Function):
     forward = staticmethod(_draw)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: AutogradContext, inputs: tuple[Pytree, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:2], output)
         ctx.save_for_forward(*inputs[:2], output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         da, db = _slopes(*ctx.saved_tensors)
         return (grad * da).sum(0), (grad * db).sum(0), None, None
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+    def jvp(ctx: AutogradContext, *tangents: Tensor) -> Tensor:
         da, db = _slopes(*ctx.saved_tensors)
         return da * tangents[0] + db * tangents[1]
 

@@ -6,12 +6,12 @@ logistic.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastsb._compat import known_to_hold
+from fastsb._types import AutogradContext
 from fastsb.kernels import arguments
 from fastsb.kernels.reference._philox import uniforms
 
@@ -28,11 +28,11 @@ class _AuxiliaryLoss(torch.autograd.Function):
         return y.clone() if torch.compiler.is_compiling() else y.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def setup_context(ctx: AutogradContext, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[2])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         return grad, ctx.saved_tensors[0], None
 
 

@@ -4,13 +4,13 @@ A program has 32 sticks. It redraws those before its own, so that no program wai
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastsb._types import Options
 from fastsb.kernels import arguments
 from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum, sized
 from fastsb.kernels.triton._launch import kernel, loop
@@ -106,7 +106,7 @@ def _backward(
     tl.store(grad_log_b + j, g_kl * kl_slope + g * slope, j < size)
 
 
-def _draw_products(args: arguments.Kumaraswamy) -> tuple[int, dict[str, Any]]:
+def _draw_products(args: arguments.Kumaraswamy) -> tuple[int, Options]:
     """Run the forward pass.
 
     Return the number of programs, and the kernels' arguments with its results among them.

@@ -8,7 +8,6 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from fastsb._types import Options, Untyped
 from fastsb.kernels.triton._arrays import REMEDY
 from fastsb.kernels.triton._types import describe_argument
 
@@ -23,7 +23,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 KERNELS: list["Kernel"] = []
 
 
-def _interpreted_range(*bounds: Any) -> range:
+def _interpreted_range(*bounds: Untyped) -> range:
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
 
@@ -44,14 +44,14 @@ if INTERPRETED:
     _mend_interpreter()
 
 # Triton 3.6's interpreter cannot take range() of a run-time value under NumPy 2.4.
-loop: Any = _interpreted_range if INTERPRETED else tl.range
+loop: Untyped = _interpreted_range if INTERPRETED else tl.range
 
 
-def _name(function: Any) -> str:
+def _name(function: Untyped) -> str:
     return f"fastsb_{function.__module__.rpartition('._')[2]}_{function.__name__.strip('_')}"
 
 
-def _jit(function: Any) -> Any:
+def _jit(function: Untyped) -> Untyped:
     return triton.jit(function, repr=lambda _: _name(function))  # Profiles show this name.
 
 
@@ -64,19 +64,19 @@ class Kernel:
 
     def __init__(
         self,
-        function: Any,
+        function: Untyped,
         variant: str = "",
         warps: int = 4,
         stages: int = 1,
         operands: torch.dtype = torch.float32,
-        **constants: Any,
+        **constants: Untyped,
     ) -> None:
         self.name = f"{_name(function.fn)} {variant}".strip()
         self.function, self.constants = function, constants
         self._options = {"num_warps": warps, "num_stages": stages}
         self._options |= {"sanitize_overflow": False, "enable_fp_fusion": True}
-        self._arguments: list[Any] = []
-        self._signature: dict[str, Any] = {}
+        self._arguments: list[Untyped] = []
+        self._signature: Options = {}
         for name, parameter in inspect.signature(function.fn, eval_str=True).parameters.items():
             kind = parameter.annotation
             if kind is tl.constexpr:
@@ -89,10 +89,10 @@ class Kernel:
                 self._signature[name] = self._arguments[-1].type
         self._trailing = [constants[name] for name in list(self._signature)[len(self._arguments) :]]
         self._names = list(self._signature)[: len(self._arguments)]
-        self._binaries: dict[int, Any] = {}
+        self._binaries: dict[int, Untyped] = {}
         KERNELS.append(self)
 
-    def compile(self, target: Any = None) -> Any:
+    def compile(self, target: Untyped = None) -> Untyped:
         """Compile the kernel for the current device, or for a `GPUTarget` that need not be
         present.
         """
@@ -101,7 +101,9 @@ class Kernel:
         source = ASTSource(self.function, self._signature, self.constants, hints)
         return triton.compile(source, target=target, options=self._options)
 
-    def _lower(self, values: Any, arguments: list[Any], device: torch.device) -> list[Any]:
+    def _lower(
+        self, values: Untyped, arguments: list[Untyped], device: torch.device
+    ) -> list[Untyped]:
         """Check that the tensors are what the kernel was built for, and return the arguments with
         their addresses in their place.
         """
@@ -131,7 +133,7 @@ class Kernel:
         return lowered
 
     def bind(
-        self, *given: Any, shared: dict[str, Any] | None = None, **named: Any
+        self, *given: Untyped, shared: Options | None = None, **named: Untyped
     ) -> Callable[..., None]:
         """Check the leading arguments once, and return launch(programs, *others)."""
         known = shared | named if shared else named
@@ -142,7 +144,7 @@ class Kernel:
         device = leading[0].device
         lowered = self._lower(leading, self._arguments[: len(leading)], device)
 
-        def launch(programs: int, *others: Any) -> None:
+        def launch(programs: int, *others: Untyped) -> None:
             rest = self._lower(others, self._arguments[len(leading) :], device)
             if programs >= 2**31:
                 raise ValueError(f"a launch has below 2**31 tiles, got {programs}; split the call")
@@ -151,10 +153,10 @@ class Kernel:
 
         return launch
 
-    def __call__(self, programs: int, *given: Any, **named: Any) -> None:
+    def __call__(self, programs: int, *given: Untyped, **named: Untyped) -> None:
         self.bind(*given, **named)(programs)
 
-    def _run(self, programs: int, device: torch.device, arguments: Any) -> None:
+    def _run(self, programs: int, device: torch.device, arguments: Untyped) -> None:
         if INTERPRETED:
             with np.errstate(all="ignore"):
                 numbers = [int(v) if isinstance(v, bool) else v for v in arguments]
@@ -173,18 +175,18 @@ class Kernel:
 PASSES = {"forward": {"BACKWARD": False}, "backward": {"BACKWARD": True}}
 
 
-def kernel(**settings: Any) -> Callable[[Any], Kernel]:
+def kernel(**settings: Untyped) -> Callable[[Untyped], Kernel]:
     """Return a decorator for a function that has one variant."""
     return lambda function: Kernel(_jit(function), **settings)
 
 
-def variants(settings: dict[Any, dict[str, Any]]) -> Callable[[Any], dict[Any, Kernel]]:
+def variants(settings: dict[Untyped, Options]) -> Callable[[Untyped], dict[Untyped, Kernel]]:
     """Return a decorator for a function that has several variants.
 
     Its result has the keys of `settings`.
     """
 
-    def decorate(function: Any) -> dict[Any, Kernel]:
+    def decorate(function: Untyped) -> dict[Untyped, Kernel]:
         build = functools.partial(Kernel, _jit(function))
         return {key: build(str(key), **own) for key, own in settings.items()}
 

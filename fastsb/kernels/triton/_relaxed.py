@@ -1,11 +1,10 @@
 """Concrete and Gumbel-softmax draws. Backward regenerates the noise."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastsb._types import Untyped
 from fastsb.kernels import arguments
 from fastsb.kernels.triton import _noise
 from fastsb.kernels.triton._arrays import by_name, ceil_div, sized
@@ -163,7 +162,7 @@ def concrete_backward(args: arguments.Relaxed, grad: Tensor) -> tuple[Tensor]:
     return (out,)
 
 
-def _over_rows(kernels: Any, args: arguments.Relaxed, copies: int, **named: Tensor) -> None:
+def _over_rows(kernels: Untyped, args: arguments.Relaxed, copies: int, **named: Tensor) -> None:
     size, classes = args.logits.numel(), args.logits.shape[-1]
     launch, rows = kernels["few" if classes <= 16 else "many"], size // classes
     programs = ceil_div(copies * rows, launch.constants["ROWS"])

@@ -1,18 +1,22 @@
 """The types in a kernel's signature. Pointers are to contiguous tensors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-Floats: Any = tl.pointer_type(tl.float32)
-Aligned: Any = tl.pointer_type(tl.float32)  # It is aligned to 16 bytes, which allows wide loads.
+from fastsb._types import Untyped
+
+Floats: Untyped = tl.pointer_type(tl.float32)
+Aligned: Untyped = tl.pointer_type(
+    tl.float32
+)  # It is aligned to 16 bytes, which allows wide loads.
 # It is aligned, and has the dtype that the variant multiplies.
-Operands: Any = tl.pointer_type(tl.float32)
-Doubles: Any = tl.pointer_type(tl.float64)
-Ints: Any = tl.pointer_type(tl.int32)
-Longs: Any = tl.pointer_type(tl.int64)
-Padded: Any = tl.dtype("int32")  # Its value is a multiple of 16.
+Operands: Untyped = tl.pointer_type(tl.float32)
+Doubles: Untyped = tl.pointer_type(tl.float64)
+Ints: Untyped = tl.pointer_type(tl.int32)
+Longs: Untyped = tl.pointer_type(tl.int64)
+Padded: Untyped = tl.dtype("int32")  # Its value is a multiple of 16.
 
 _NAMES = {
     torch.float16: "fp16",
@@ -32,7 +36,7 @@ class Argument(NamedTuple):
     unit: int  # The address or the value is a multiple of this.
 
 
-def describe_argument(name: str, kind: Any, operands: torch.dtype) -> Argument:
+def describe_argument(name: str, kind: Untyped, operands: torch.dtype) -> Argument:
     unit = 16 if kind is Aligned or kind is Operands or kind is Padded else 1
     if not kind.is_ptr():
         return Argument(name, kind.name.replace("int", "i"), None, unit)

@@ -6,12 +6,12 @@ layers of a packed parameter, or else the whole. Slices and blocks are numbered 
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastsb._types import Untyped
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._launch import kernel, loop
@@ -21,11 +21,11 @@ from fastsb.kernels.triton._types import Floats, Longs
 _SLOTS, _BLOCK = tl.constexpr(16), tl.constexpr(1024)
 # These have one type for each slot. Annotations quote these names, which Triton would otherwise try
 # to compile.
-EachFloats: Any = (Floats,) * _SLOTS.value
-EachLongs: Any = (Longs,) * _SLOTS.value
-EachIndex: Any = (tl.int32,) * _SLOTS.value
-EachSize: Any = (tl.int64,) * _SLOTS.value
-EachRate: Any = (tl.float32,) * _SLOTS.value
+EachFloats: Untyped = (Floats,) * _SLOTS.value
+EachLongs: Untyped = (Longs,) * _SLOTS.value
+EachIndex: Untyped = (tl.int32,) * _SLOTS.value
+EachSize: Untyped = (tl.int64,) * _SLOTS.value
+EachRate: Untyped = (tl.float32,) * _SLOTS.value
 
 
 @triton.jit
@@ -136,7 +136,7 @@ def _apply(
             tl.atomic_add(_pick(steps, slot) + layer, 1, sem="relaxed")
 
 
-def _filled(values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
+def _filled(values: Sequence[Untyped], filler: Untyped) -> tuple[Untyped, ...]:
     return (*values, *[filler] * (_SLOTS.value - len(values)))
 
 

@@ -1,12 +1,13 @@
 """The stack of fixed depth on which the baselines differ only in their masks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
+from fastsb._types import Options, Pytree
 from fastsb.kernels import cpu, kernels_for
 from fastsb.kernels.network import Masks, Stack
 from fastsb.nn import ResidualLayers, VariationalModule, current_generator, uses_expectations
@@ -84,11 +85,11 @@ class FixedStack(ResidualLayers):
             return self._run_layers(h, prefixes[..., None].expand(-1, -1, self.width))
         function = SF.masked_residual_conv2d if self.images else SF.masked_residual_linear
         states, mask = [h], h.new_ones(self.width)
-        packed: list[Any] = [self.weight, self.bias, self.gain, self.shift]
+        packed: list[Pytree] = [self.weight, self.bias, self.gain, self.shift]
         packed += self.running_mean, self.running_var, self.running_count
         each = ([None] * self.depth if values is None else values for values in packed)
         for layer in zip(*each, strict=True):
-            options: Any = {"norm": self.norm, "training": self._takes_batch_statistics}
+            options: Options = {"norm": self.norm, "training": self._takes_batch_statistics}
             options["running_stats"] = layer[4:] if self.norm else None
             states.append(function(states[-1], mask, *layer[:4], **options))
         return torch.stack(states)

@@ -1,7 +1,6 @@
 """The layer of the compression baselines, which prune whole units and filters."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks
+from fastsb._types import Option
 from fastsb.models.baselines._scales import SCALES, Scales, noise
 from fastsb.nn import (
     POSTERIOR_LR,
@@ -48,7 +48,7 @@ class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
         *,
         padding: int = 0,
         norm: bool = False,
-        **factory_options: Any,
+        **factory_options: Option,
     ) -> None:
         super().__init__()
         _checks.floating_dtype(factory_options.get("dtype"))
@@ -63,7 +63,7 @@ class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
         self.register_parameter("gain", parameter(shape[0]) if norm else None)
         for name in ("running_mean", "running_var"):
             self.register_buffer(name, torch.empty(shape[0], **factory_options) if norm else None)
-        self.scales: Any = SCALES[method](shape[1 if len(shape) == 2 else 0], **factory_options)
+        self.scales: Scales = SCALES[method](shape[1 if len(shape) == 2 else 0], **factory_options)
         self.reset_parameters()
 
     @torch.no_grad()

@@ -1,12 +1,12 @@
 """The random scales by which the compression baselines prune: one for each unit or filter."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastsb._types import Option
 from fastsb.functional import at_least_float32
 from fastsb.nn import POSTERIOR_LR, START_LOG_STD, VariationalModule, current_generator
 
@@ -38,6 +38,9 @@ class Scales(VariationalModule):
     def lr_multipliers(self) -> dict[Tensor, float]:
         return dict.fromkeys(self.parameters(), POSTERIOR_LR)
 
+    def reset_parameters(self) -> None:
+        raise NotImplementedError
+
     def draw(self, rows: int) -> Tensor:
         """Draw scales with shape (rows, groups)."""
         raise NotImplementedError
@@ -56,7 +59,7 @@ class Scales(VariationalModule):
 class _GaussianScales(Scales):
     """z ~ N(μ, σ²). With α = σ² / μ², the score is 1 / (1 + α)."""
 
-    def __init__(self, groups: int, **factory_options: Any) -> None:
+    def __init__(self, groups: int, **factory_options: Option) -> None:
         super().__init__()
         self.mean = nn.Parameter(torch.empty(groups, **factory_options))
         self.log_std = nn.Parameter(torch.empty(groups, **factory_options))
@@ -115,7 +118,7 @@ class Horseshoe(Scales):
 
     threshold = 1e-3
 
-    def __init__(self, groups: int, **factory_options: Any) -> None:
+    def __init__(self, groups: int, **factory_options: Option) -> None:
         super().__init__()
         self.log_median = nn.Parameter(torch.empty(2, 1 + groups, **factory_options))
         self.log_std = nn.Parameter(torch.empty(2, 1 + groups, **factory_options))

@@ -6,12 +6,12 @@ which few draws reach, share one launch.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastsb._types import Options, Untyped
 from fastsb.kernels._layout import in_axis_order
 from fastsb.kernels.triton._arrays import ceil_div, sized
 from fastsb.kernels.triton._launch import INTERPRETED, Kernel
@@ -65,7 +65,7 @@ class _Tiling:
 
     def unpack(
         self, tape: Tensor, depth: int, unit_masks: Tensor
-    ) -> tuple[dict[str, Any], Tensor, Tensor]:
+    ) -> tuple[Options, Tensor, Tensor]:
         """Return the arguments that the kernels share, the pre-activations, and the later
         operands.
         """
@@ -89,14 +89,14 @@ class _Tiling:
         }
         return shared, pres.view(depth, -1), states.view(self.dtype).view(depth - 1, *self.states)
 
-    def launch_deep(self, kernels: dict[str, Kernel], shared: dict[str, Any], **own: Any) -> None:
+    def launch_deep(self, kernels: dict[str, Kernel], shared: Options, **own: Untyped) -> None:
         counters = self.call.new(COUNTERS.value, dtype=torch.int32).zero_()
         programs = min(_DEEP_PROGRAMS, 2 * self.programs)
         kernels[self.variant](
             programs, shared=shared, counters=counters, first=_OWN_LAUNCHES, **own
         )
 
-    def bind_layer_norm(self, kernels: dict[Any, Kernel], shared: dict[str, Any]) -> Any:
+    def bind_layer_norm(self, kernels: dict[Untyped, Kernel], shared: Options) -> Untyped:
         """Return launch(layer, *arrays), for one of `_layer_norm`'s two passes."""
         kernel = kernels[self.dtype]
         launch, blocks = (
@@ -105,7 +105,7 @@ class _Tiling:
         )
         return lambda layer, *arrays: launch(self.sources(layer) * blocks, layer, *arrays)
 
-    def first_operand(self, states: Tensor, shared: dict[str, Any]) -> Tensor:
+    def first_operand(self, states: Tensor, shared: Options) -> Tensor:
         if not self.call.options.layer_norm:
             return states.to(self.dtype)
         normed = torch.empty_like(states, dtype=self.dtype)
