@@ -75,7 +75,7 @@ def add_commands(commands: Untyped) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--workers", type=int, metavar="N", help="local processes (default: the cores; 1 on a GPU)")
     add("--dask", metavar="ADDRESS", help="a Dask scheduler, as tcp://HOST:8786")
-    add("--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379, auto or local")
+    add("--ray", metavar="ADDRESS", help="a Ray cluster, as HOST:6379 or auto")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--dry-run", action="store_true", help="list the jobs, and run none")
     add("--report-only", action="store_true", help="write the report from the results so far")

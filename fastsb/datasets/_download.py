@@ -12,12 +12,6 @@ def user_file(*candidates: str) -> Path | None:
     return next((path for path in paths if path.exists()), None)
 
 
-def cache_folder() -> Path:
-    if folder := os.environ.get("FASTSB_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastsb"
-
-
 def download(url: str, name: str, checksum: str) -> bytes:
     """Return the file's contents, from the cache if they are there.
 
@@ -25,7 +19,7 @@ def download(url: str, name: str, checksum: str) -> bytes:
     """
     import pooch
 
-    path = cache_folder() / name
+    path = Path(os.environ.get("FASTSB_CACHE") or pooch.os_cache("fastsb")).expanduser() / name
     try:
         return Path(pooch.retrieve(url, checksum, fname=path.name, path=path.parent)).read_bytes()
     except (OSError, ValueError) as error:

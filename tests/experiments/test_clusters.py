@@ -1,18 +1,13 @@
 """Clusters on this machine's loopback address, reached as a user's would be."""
 
-import os
 import subprocess
 import sys
-from contextlib import nullcontext
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from fastsb.cli import main
 from fastsb.experiments.runner import Store, dask_pool, ray_pool
 from tests.experiments.tasks import expected, make, run
-from tests.helpers import python
 
 RAY_HEAD = """
 import sys, ray
@@ -31,7 +26,7 @@ def check(tmp_path, pool):
 
 def check_command(tmp_path, *flag):
     assert main(["reproduce", "spirals", "--out", str(tmp_path / "study"), *flag]) == 0
-    assert len(Store(tmp_path / "study").records) == 6
+    assert len(Store(tmp_path / "study").records) == 12
 
 
 @pytest.mark.full
@@ -59,43 +54,10 @@ def test_ray(tmp_path, monkeypatch):
         check_command(tmp_path, "--ray", address)
 
 
-def guarded(ray, init):
-    """Refuses to start a Ray that would make a request."""
-
-    def checked(address, **options):
-        assert (Path.home() / "ray_bootstrap_config.yaml").read_text() == "provider: {type: local}"
-        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
-        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
-        assert options["include_dashboard"] is False
-        return init(address, **options)
-
-    return checked
-
-
-def test_a_local_ray_has_the_same_guards_and_its_jobs_the_users_cache(tmp_path, monkeypatch):
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    seen, before = [], dict(os.environ)
-    private = SimpleNamespace(ray_constants=SimpleNamespace(ENABLE_RAY_CLUSTER=True))
-    ray = SimpleNamespace(_private=private, remote=lambda **_: id)
-    ray.init = guarded(ray, lambda _, **options: nullcontext(seen.append(dict(os.environ))))
-    monkeypatch.setitem(sys.modules, "ray", ray)
-    assert not [*ray_pool("local")([], tmp_path, "cpu")]
-    assert seen[0]["XDG_CACHE_HOME"] == str(tmp_path / ".cache")
-    assert dict(os.environ) == before
-
-
-@pytest.mark.full
-def test_a_local_ray_runs_a_study(tmp_path):
-    """In a process of its own, as Ray keeps the first token that a process reads."""
-    pytest.importorskip("ray")
-    script = (
-        "import pathlib, ray; from tests.experiments.test_clusters import check_command, guarded; "
-        "ray.init = guarded(ray, ray.init); check_command(pathlib.Path.home(), '--ray', 'local')"
-    )
-    python("-c", script, HOME=str(tmp_path), XDG_CACHE_HOME="")
-    assert len(Store(tmp_path / "study").records) == 6
+def test_no_ray_is_started_for_the_user(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert main(["reproduce", "spirals", "--out", str(tmp_path), "--ray", "local"]) == 1
+    assert "start Ray yourself" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("extra", "module"), [("dask", "distributed"), ("ray", "ray")])

@@ -2,55 +2,21 @@
 
 import multiprocessing
 import os
-import site
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
-from unittest import mock
 
-import pebble
 from tqdm import tqdm
 
 from fastsb import _checks
-from fastsb._files import write_atomically
-from fastsb._types import Json, JsonObject, Untyped
+from fastsb._types import JsonObject, Untyped
 from fastsb.experiments.runner._job import Job, execute, failure
 
 Outcomes = Generator[tuple[Job, JsonObject], None, None]
 # The arguments are the jobs, their work folder and the device.
 Pool = Callable[[list[Job], Path, str], Outcomes]
-
-
-@contextmanager
-def start_ray(ray: ModuleType) -> Iterator[Json]:
-    """A Ray on this machine's loopback address, which asks nothing of any other host.
-
-    By default a head node listens on the network and reports its usage. Even with reports off, it
-    asks three clouds' metadata servers where it runs, unless it finds ~/ray_bootstrap_config.yaml.
-    So its processes get a home that has the file. It lasts, as Ray keeps its token there.
-    """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = cache / "fastsb" / "ray"
-    write_atomically(home / "ray_bootstrap_config.yaml", b"provider: {type: local}")
-    environment = {
-        **dict.fromkeys(("HOME", "USERPROFILE"), str(home)),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
-        # The jobs' packages and data must not move with the home.
-        "PYTHONUSERBASE": site.getuserbase(),
-        "XDG_CACHE_HOME": str(cache),
-    }
-    if data := os.environ.get("FASTSB_DATA"):
-        environment["FASTSB_DATA"] = str(Path(data).expanduser())
-    # This process read the loopback setting when it imported Ray.
-    with mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):
-        with mock.patch.dict(os.environ, environment):
-            context = ray.init("local", include_dashboard=False, logging_level="error")
-        with context:
-            yield context
 
 
 def _outcome(fetch: Callable[..., JsonObject], *arguments: object) -> JsonObject:
@@ -77,6 +43,7 @@ def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
 
     After `time_limit` seconds it stops the running jobs, and yields no more.
     """
+    pebble = _checks.installed("pebble", "studies", "running a study")
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
         context: Untyped = multiprocessing.get_context("spawn")
@@ -124,11 +91,16 @@ def dask_pool(address: str) -> Pool:
 
 
 def ray_pool(address: str) -> Pool:
-    """The address "local" starts a Ray of the study's own."""
+    """Return a pool on the Ray cluster at this address."""
+    if address == "local":  # Ray would start a head node that listens on the network.
+        raise ValueError(
+            "--ray must be the address of a running cluster, got 'local'; leave the flag out to "
+            "use this machine's cores, or start Ray yourself and pass --ray auto"
+        )
     ray = _checks.installed("ray", "ray", "a Ray cluster")
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
-        with start_ray(ray) if address == "local" else ray.init(address, logging_level="error"):
+        with ray.init(address, logging_level="error"):
             remote = ray.remote(num_cpus=1, num_gpus=int(device.startswith("cuda")))(execute)
             running = {remote.remote(job, work, device): job for job in jobs}
             while running:
