@@ -163,8 +163,10 @@ def eager_attributes(module: nn.Module) -> dict[str, object]:
 
     An eager module needs none.
     """
-    found: dict[str, object] = {"_compiled_call_impl": None} if module._compiled_call_impl else {}
-    return found | ({"forward": module._orig_mod} if is_compile_wrapper(module) else {})
+    replacements: dict[str, object] = (
+        {"_compiled_call_impl": None} if module._compiled_call_impl else {}
+    )
+    return replacements | ({"forward": module._orig_mod} if is_compile_wrapper(module) else {})
 
 
 class ForwardHook(NamedTuple):

@@ -50,10 +50,10 @@ def _join_parameters(flow: Propagation) -> None:
         if meeting.other.parameters and (dims := _met_dims(meeting, units)):
             joined: set[tuple[str, str]] = set()
             for (path, name, _), labels in meeting.other.parameters.items():
-                own = varying_dims(labels)
+                channel_dims = varying_dims(labels)
                 if (
-                    own & dims
-                    and own <= varying_dims(meeting.labels)
+                    channel_dims & dims
+                    and channel_dims <= varying_dims(meeting.labels)
                     and (path, name) not in joined
                 ):
                     flow.graph.join(meeting.labels, labels)
@@ -63,7 +63,7 @@ def _join_parameters(flow: Propagation) -> None:
 def _obstacles(flow: Propagation, units: Tensor) -> Iterator[tuple[Tensor, str]]:
     """Yield the channels that must stay, with the most telling reasons first."""
     for labels, reason in flow.mixed:
-        if bool(((found := units[labels]) == found.flatten()[0]).all()):
+        if bool(((read_units := units[labels]) == read_units.flatten()[0]).all()):
             yield labels, reason
     yield from flow.fixed
     yield units.new_full((1,), FIXED), FROM_INPUTS
@@ -79,8 +79,8 @@ def _by_reach(flow: Propagation, units: Tensor, is_free: Tensor) -> list[list[in
     """Return the free units in groups, each in the order of their first channels."""
     reached = collections.defaultdict[int, list[Axis]](list)
     for axis, channels in flow.axes.items():
-        own = units[channels]
-        for unit in dict.fromkeys(own[is_free[own]].tolist()):
+        channel_units = units[channels]
+        for unit in dict.fromkeys(channel_units[is_free[channel_units]].tolist()):
             reached[unit].append(axis)
     alike = collections.defaultdict[tuple[Axis, ...], list[int]](list)
     for unit, axes in reached.items():
@@ -95,9 +95,9 @@ def _in_order(groups: Sequence[Units], makers: Iterable[str]) -> list[Units]:
     """
     channels, ordered = [g for g in groups if not g.are_heads], dict[int, Units]()
     for path in makers:
-        for own in (g for g in channels if g.name == path):
-            ordered.setdefault(id(own), own)
-            for axis in own.axes:
+        for candidate in (g for g in channels if g.name == path):
+            ordered.setdefault(id(candidate), candidate)
+            for axis in candidate.axes:
                 sharing = [
                     (int((g.axes[axis] >= 0).byte().argmax()), id(g), g)
                     for g in channels
@@ -117,21 +117,24 @@ def couple(model: nn.Module, recordings: Sequence[Recording]) -> Coupling:
     units, obstacles = flow.graph.units().long(), list[str]()
     obstacle_of = torch.full_like(units, -1)
     for labels, reason in _obstacles(flow, units):
-        own = units[labels].flatten()
-        obstacle_of[own[obstacle_of[own] < 0]] = len(obstacles)
+        labelled_units = units[labels].flatten()
+        obstacle_of[labelled_units[obstacle_of[labelled_units] < 0]] = len(obstacles)
         obstacles.append(reason)
     makers = {p: units[flow.makers[p]] for p, _ in model.named_modules() if p in flow.makers}
-    found = _by_reach(flow, units, obstacle_of < 0)
+    grouping = _by_reach(flow, units, obstacle_of < 0)
     group_of, number = torch.full_like(units, -1), torch.full_like(units, -1)
-    for index, members in enumerate(found):
+    for index, members in enumerate(grouping):
         group_of[members], number[members] = index, torch.arange(len(members), device="cpu")
 
     def parts(channels: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield each group that has some of the channels, with their units in it or -1."""
-        own = units[channels].flatten()
-        for index in group_of[own].unique().tolist():
+        channel_units = units[channels].flatten()
+        for index in group_of[channel_units].unique().tolist():
             if index >= 0:
-                yield index, torch.where(group_of[own] == index, number[own], -1)
+                yield (
+                    index,
+                    torch.where(group_of[channel_units] == index, number[channel_units], -1),
+                )
 
     names, heads = dict[int, str](), dict[int, str]()
     for path in makers:
@@ -140,25 +143,25 @@ def couple(model: nn.Module, recordings: Sequence[Recording]) -> Coupling:
         heads = {index: op.path for index, _ in parts(labels)} | heads
     groups = [
         Units((names | heads).get(i, ""), i in heads, len(m), {}, {}, {})
-        for i, m in enumerate(found)
+        for i, m in enumerate(grouping)
     ]
     for axis, channels in flow.axes.items():
-        for index, own in parts(channels):
-            groups[index].axes[axis] = own
+        for index, labelled_units in parts(channels):
+            groups[index].axes[axis] = labelled_units
     for path, channels in flow.readers.items():
-        for index, own in parts(channels):
-            groups[index].reads[path] = own
+        for index, labelled_units in parts(channels):
+            groups[index].reads[path] = labelled_units
     for op, factors in flow.factors.items():
         for factor, channels in enumerate(factors):
-            for index, own in parts(channels):
-                groups[index].shares[op, factor] = float((own >= 0).double().mean())
+            for index, labelled_units in parts(channels):
+                groups[index].shares[op, factor] = float((labelled_units >= 0).double().mean())
     usable = {i for i in names if groups[i].reads}
     left = {
         path: obstacles[first]
-        if (first := int(obstacle_of[own[0]])) >= 0
+        if (first := int(obstacle_of[made[0]])) >= 0
         else "no layer reads them"
-        for path, own in makers.items()
-        if not usable & {*group_of[own].tolist()}
+        for path, made in makers.items()
+        if not usable & {*group_of[made].tolist()}
     }
     return Coupling(
         _in_order([groups[i] for i in sorted(usable)], makers), left, bool(flow.attention)

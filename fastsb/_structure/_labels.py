@@ -58,8 +58,8 @@ class ChannelGraph:
             return
         # Along an axis where only one of them varies, all its channels meet the same others.
         first, second = (with_rank(t, max(first.dim(), second.dim())) for t in (first, second))
-        own, others = varying_dims(first), varying_dims(second)
-        self._add_edges(self.mix(first, own - others), self.mix(second, others - own))
+        first_dims, others = varying_dims(first), varying_dims(second)
+        self._add_edges(self.mix(first, first_dims - others), self.mix(second, others - first_dims))
 
     def mix(self, labels: Tensor, dims: Iterable[int]) -> Tensor:
         """Join the channels along these axes, and return labels that are constant there."""

@@ -148,8 +148,10 @@ class Propagation:
         return contents
 
     def _fix(self, contents: Contents, reason: str) -> None:
-        own = [] if contents.labels is None else [contents.labels]
-        self.fixed += [(labels, reason) for labels in (*own, *contents.parameters.values())]
+        known_labels = [] if contents.labels is None else [contents.labels]
+        self.fixed += [
+            (labels, reason) for labels in (*known_labels, *contents.parameters.values())
+        ]
 
     def _unknown(self, op: Operation) -> Sequence[Contents]:
         verb = "normalises over them" if "norm" in op.name else f"calls {op.name} on them"
@@ -197,8 +199,8 @@ class Propagation:
                 others.append((Contents(None, parameters, contents.obstacle), dims))
         if labels:
             widest = max(labels, key=Tensor.numel)
-            for each in labels:
-                self.graph.join(widest, each)
+            for label_tensor in labels:
+                self.graph.join(widest, label_tensor)
             self.meetings += [Meeting(widest, dims, other) for other, dims in others if dims]
             return Contents(widest)
         obstacle = next((other.obstacle for other, _ in others if other.obstacle), "")
@@ -252,8 +254,12 @@ class Propagation:
             return self._unknown(op)  # The tensor that it is a view of would hide the channels.
         if changed | dims and any(self._of(value).parameters for value in op.operands):
             for value in op.operands:
-                own = self._of(value).parameters.values()
-                reduced = [t for t in own if varying_dims(with_rank(t, rank)) & (changed | dims)]
+                parameter_labels = self._of(value).parameters.values()
+                reduced = [
+                    t
+                    for t in parameter_labels
+                    if varying_dims(with_rank(t, rank)) & (changed | dims)
+                ]
                 self.fixed += [(labels, f"{self._place(op)} mixes them") for labels in reduced]
             if all(self._of(value).labels is None for value in op.operands):
                 return self._unknown(op)

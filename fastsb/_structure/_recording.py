@@ -174,14 +174,14 @@ class _Recorder(_compat.DispatchMode):
             len(self.recording.operations),
             self._first_value(args or (*kwargs.values(),)),
         )
-        own = Call(state, len(args) == 1 and not kwargs, range(start, start))
-        self.recording.calls.setdefault(path, []).append(own)
-        self.running.append((path, own))
+        started_call = Call(state, len(args) == 1 and not kwargs, range(start, start))
+        self.recording.calls.setdefault(path, []).append(started_call)
+        self.running.append((path, started_call))
 
     def leave(self, _module: nn.Module, _args: object, output: object) -> None:
-        own = self.running.pop()[1]
-        own.operations = range(own.operations.start, len(self.recording.operations))
-        own.output = self._first_value(output)
+        ended_call = self.running.pop()[1]
+        ended_call.operations = range(ended_call.operations.start, len(self.recording.operations))
+        ended_call.output = self._first_value(output)
 
 
 class _Finished(BaseException):

@@ -92,7 +92,9 @@ def axes_of_side(layer: nn.Module, side: str, entries: Tensor) -> dict[tuple[str
     axes |= {
         (name, 0): entries for name in ("bias", "running_mean", "running_var") if side == "out"
     }
-    present = {key: own for key, own in axes.items() if getattr(layer, key[0], None) is not None}
+    present = {
+        key: key_axes for key, key_axes in axes.items() if getattr(layer, key[0], None) is not None
+    }
     return present or {("num_features", 0): entries}
 
 
@@ -130,7 +132,7 @@ def _renumber(blocks: Sequence[nn.Module], removed: int) -> None:
     parts = [dict(block.named_modules()) for block in blocks]
     for path, module in parts[-1].items():
         for name in vars(module):
-            values = [vars(own[path]).get(name) if path in own else None for own in parts]
+            values = [vars(part[path]).get(name) if path in part else None for part in parts]
             if all(type(value) is int and value == index for index, value in enumerate(values)):
                 for index in range(removed + 1, len(blocks)):
                     setattr(parts[index][path], name, index - 1)
@@ -174,8 +176,8 @@ class Removal(NamedTuple):
         for axis, kept in self.entries.items():
             by_layer.setdefault(axis.path, {})[axis[1:]] = kept
             record["tensors"].append((*axis, len(kept), int(kept.sum())))
-        for path, own in by_layer.items():
-            keep_entries(model.get_submodule(path), own)
+        for path, layer_axes in by_layer.items():
+            keep_entries(model.get_submodule(path), layer_axes)
         for (path, name), new in self.attributes.items():
             record["attributes"].append((path, name, getattr(model.get_submodule(path), name), new))
             setattr(model.get_submodule(path), name, new)
@@ -187,8 +189,8 @@ class Removal(NamedTuple):
 
 def removals_of(model: nn.Module) -> dict[str, list[Record]]:
     """Return the records of each removal in order, by the path of the module that it changed."""
-    found = {path: vars(module).get(_RECORD) for path, module in model.named_modules()}
-    return {_compat.without_compile_wrappers(p): each for p, each in found.items() if each}
+    records = {path: vars(module).get(_RECORD) for path, module in model.named_modules()}
+    return {_compat.without_compile_wrappers(p): record for p, record in records.items() if record}
 
 
 def _repeated(model: nn.Module, record: Record) -> Removal:

@@ -16,14 +16,14 @@ from fastsb._structure._removal import axes_of_side, keep_entries
 from fastsb._types import AnyModule
 from fastsb.nn import ResponseNorm, Select, Winners, set_affine, with_tensors
 
-_VECTOR = 16  # The widest vector holds this many floats.
+_VECTOR_WIDTH = 16  # The widest vector holds this many floats.
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Dropout2d)
 # These modules may stand between two layers. Each keeps the channels apart, or mixes them in a
 # known way.
-_BETWEEN = (*_ELEMENTWISE, *_POOLS, *_NORMS, Winners, ResponseNorm, nn.Flatten)
+_TRANSPARENT_LAYERS = (*_ELEMENTWISE, *_POOLS, *_NORMS, Winners, ResponseNorm, nn.Flatten)
 
 
 def _inputs(layers: list[nn.Module], row: Tensor) -> list[Tensor]:
@@ -99,7 +99,7 @@ def _is_pair(layers: list[AnyModule], inputs: list[Tensor]) -> bool:
     if inputs[0].dim() != first.weight.dim() or inputs[-1].dim() != second.weight.dim():
         return False
     for layer, h in zip(between, inputs[1:], strict=False):
-        if type(layer) not in _BETWEEN or h.dim() not in (2, 4):
+        if type(layer) not in _TRANSPARENT_LAYERS or h.dim() not in (2, 4):
             return False
         if isinstance(layer, nn.Flatten) and layer.start_dim % h.dim() == 0:
             return False
@@ -203,7 +203,7 @@ def pad_channels(layers: list[AnyModule], row: Tensor) -> list[nn.Module]:
         pooled = nn.MaxPool2d in kinds and kinds <= {nn.ReLU, nn.MaxPool2d, nn.Flatten}
         if not (pooled and _is_pair([first, *between, second], inputs[i : j + 1 - selects])):
             continue
-        extra = -(channels := len(first.weight)) % _VECTOR
+        extra = -(channels := len(first.weight)) % _VECTOR_WIDTH
         bias = None if first.bias is None else F.pad(first.bias, (0, extra))
         set_affine(first, F.pad(first.weight, (0, 0) * 3 + (0, extra)), bias)
         # A selection needs no change, since its indices skip the new maps, which come last.

@@ -10,10 +10,12 @@ def affine_layers(model: nn.Module) -> list[nn.Module]:
 
     A lookup table is none, and neither is a layer that computes its weight from other tensors.
     """
-    own = ((module, dict(module.named_parameters(recurse=False))) for module in model.modules())
+    direct_parameters = (
+        (module, dict(module.named_parameters(recurse=False))) for module in model.modules()
+    )
     return [
         module
-        for module, parameters in own
+        for module, parameters in direct_parameters
         if "weight" in parameters and parameters["weight"].dim() > 1
         if not isinstance(module, _TABLES)
     ]

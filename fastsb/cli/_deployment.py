@@ -38,13 +38,13 @@ def read_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 if {"x", "y"} <= set(archive.files):
                     return np.asarray(archive["x"]), np.asarray(archive["y"])
-                found = ", ".join(archive.files) or "none"
+                array_names = ", ".join(archive.files) or "none"
         # The zip reader, zlib and NumPy's header parser each raise their own errors.
         except Exception as error:
             raise ValueError(
                 f"{path} must be an .npz file of numbers ({error}); {_REMEDY}"
             ) from error
-    raise ValueError(f"{path} must hold the arrays x and y, and holds {found}; {_REMEDY}")
+    raise ValueError(f"{path} must hold the arrays x and y, and holds {array_names}; {_REMEDY}")
 
 
 def _show(report: "fastsb.compression.Report", as_json: bool) -> None:

@@ -84,7 +84,10 @@ def _complete_stdout() -> Iterator[None]:
     stdout.flush()
     options: Options = {"encoding": stdout.encoding, "errors": stdout.errors, "closefd": False}
     by_line = stdout.line_buffering or stdout.write_through
-    with open(stdout.fileno(), "w", 1 if by_line else -1, **options) as own, redirect_stdout(own):
+    with (
+        open(stdout.fileno(), "w", 1 if by_line else -1, **options) as buffered_stdout,
+        redirect_stdout(buffered_stdout),
+    ):
         yield
 
 

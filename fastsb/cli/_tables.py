@@ -107,7 +107,7 @@ def _print_fit(estimator: "Estimator", arguments: argparse.Namespace) -> None:
         print(f"Predicts: {estimator._predictor.target_range} (--range overrides)")
     print(f"Depth: {estimator.depth_} of at most {estimator.max_depth}")
     shares = zip(estimator.columns_, estimator.feature_importances_, strict=True)
-    ranked = sorted(shares, key=lambda each: -each[1])[:_MOST_IMPORTANT]
+    ranked = sorted(shares, key=lambda item: -item[1])[:_MOST_IMPORTANT]
     if shown := [(_printable(c.name), f"{share:.0%}") for c, share in ranked if share >= 0.005]:
         print("Importance:", _listing(shown), sep="\n")
 
@@ -133,10 +133,10 @@ def _fit(arguments: argparse.Namespace) -> None:
     start = time.perf_counter()
     estimator.fit(X, y, weights, groups=arguments.group, order=arguments.time)
     fastsb.save(estimator, arguments.output)
-    for own in _by_target(estimator):
+    for single in _by_target(estimator):
         if several:
-            print(f"\n{_printable(own.target_.name)}")
-        _print_fit(own, arguments)
+            print(f"\n{_printable(single.target_.name)}")
+        _print_fit(single, arguments)
     print(f"Wrote {arguments.output} after {time.perf_counter() - start:.1f} s")
 
 
@@ -170,14 +170,16 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 def _evaluated(estimator: "Estimator", name: str | None) -> "Estimator":
     """Return the estimator of the target with that name."""
-    each = {own.target_.name: own for own in _by_target(estimator)}
-    if name not in each and f"column_{name}" in each:  # A table without a header numbers them.
+    by_name = {single.target_.name: single for single in _by_target(estimator)}
+    if (
+        name not in by_name and f"column_{name}" in by_name
+    ):  # A table without a header numbers them.
         name = f"column_{name}"
-    if len(each) > 1 and name not in each:
+    if len(by_name) > 1 and name not in by_name:
         raise ValueError(
-            f"--target must choose one of the model's targets, {[*each]}; got {name!r}"
+            f"--target must choose one of the model's targets, {[*by_name]}; got {name!r}"
         )
-    return each[str(name)] if len(each) > 1 else estimator
+    return by_name[str(name)] if len(by_name) > 1 else estimator
 
 
 def _print_table(rows: list[list[str]], headers: list[str]) -> None:
@@ -191,7 +193,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         inputs = arguments.model, arguments.table, arguments.train
         check_output(arguments.plot, *inputs, flag="--plot")
     estimator = _evaluated(_load(arguments.model), arguments.target)
-    found = fastsb.estimators.evaluate(
+    evaluation = fastsb.estimators.evaluate(
         estimator,
         _read(arguments.table, arguments),
         arguments.target,
@@ -200,24 +202,24 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         plot=arguments.plot,
     )
     if arguments.json:
-        facts = {"task": found.task, "rows": found.rows, "depth": estimator.depth_}
-        if found.confusion:
-            facts.update(classes=estimator.classes_.tolist(), confusion=found.confusion)
-        others = dict(found.scores)
+        facts = {"task": evaluation.task, "rows": evaluation.rows, "depth": estimator.depth_}
+        if evaluation.confusion:
+            facts.update(classes=estimator.classes_.tolist(), confusion=evaluation.confusion)
+        others = dict(evaluation.scores)
         print(json.dumps({**facts, **others.pop("fastsb"), "baselines": others}))
         return
-    shown = {key: style for key, style in SCORES.items() if key in found.scores["fastsb"]}
+    shown = {key: style for key, style in SCORES.items() if key in evaluation.scores["fastsb"]}
     rows = [
         [model.replace("_", " "), *(f"{scores[key]:{form}}" for key, (_, form) in shown.items())]
-        for model, scores in found.scores.items()
+        for model, scores in evaluation.scores.items()
     ]
-    _print_table(rows, [f"{found.rows:,} rows", *(name for name, _ in shown.values())])
-    if found.confusion:
+    _print_table(rows, [f"{evaluation.rows:,} rows", *(name for name, _ in shown.values())])
+    if evaluation.confusion:
         labels = [_printable(fastsb.tabular.as_text(label)) for label in estimator.classes_]
-        each = zip([*labels, "(another)"], found.confusion, strict=False)
+        labelled_rows = zip([*labels, "(another)"], evaluation.confusion, strict=False)
         print()
         _print_table(
-            [[label, *(f"{n:,.10g}" for n in row)] for label, row in each],
+            [[label, *(f"{n:,.10g}" for n in row)] for label, row in labelled_rows],
             ["actual \\ predicted", *labels],
         )
 

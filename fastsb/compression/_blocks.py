@@ -43,18 +43,18 @@ def find_blocks(
     def overlaps(path: str, others: Collection[str]) -> bool:
         return any(is_within(path, other) or is_within(other, path) for other in others)
 
-    found: list[str] = []
+    block_paths: list[str] = []
     for path in sorted(filter(None, calls), key=lambda p: (not is_item(p), -p.count("."))):
         is_removable = is_item(path) or calls[path][0].has_one_argument
         is_block = is_removable and any(True for _ in model.get_submodule(path).children())
-        if is_block and path not in refused and not overlaps(path, found):
-            found += [path] * _is_residual(recording, path)
-    blocks, groups = {path for path in found if not overlaps(path, skipped)}, []
+        if is_block and path not in refused and not overlaps(path, block_paths):
+            block_paths += [path] * _is_residual(recording, path)
+    blocks, groups = {path for path in block_paths if not overlaps(path, skipped)}, []
     for parent in dict.fromkeys(_parent(path) for path in calls if path in blocks):
         siblings = [path for path in calls if path and _parent(path) == parent]
         container = model.get_submodule(parent)
-        for gated, each in itertools.groupby(siblings, blocks.__contains__):
-            run = [*each]
+        for gated, neighbours in itertools.groupby(siblings, blocks.__contains__):
+            run = [*neighbours]
             # Code that loops over a list often reads its first item.
             fewest = int(isinstance(container, nn.ModuleList) and len(run) == len(container))
             if gated:

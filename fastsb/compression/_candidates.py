@@ -102,7 +102,9 @@ class Candidates:
     @torch.no_grad()
     def thresholds(self) -> list[float]:
         filters = _filter_scores(self.at(None)) if self._sparse_filters else ()
-        scores = (score for _, each in filters for score in each.unique().tolist())
+        scores = (
+            score for _, filter_scores in filters for score in filter_scores.unique().tolist()
+        )
         return sorted({*_structure.thresholds(self.model), *scores})
 
     def for_inference(self, small: nn.Module) -> nn.Module:

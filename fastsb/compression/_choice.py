@@ -16,10 +16,10 @@ ALWAYS = 1e4  # This is the score of a unit that must stay.
 def _places(groups: Sequence[Group], scores: Tensor) -> tuple[Tensor, list[int]]:
     """Order the sticks by their scores. Return the place of each unit's, and each place's group."""
     sticks, owners = [], list[int]()
-    for g, (group, own) in enumerate(
+    for g, (group, group_scores) in enumerate(
         zip(groups, scores.split([g.size for g in groups]), strict=True)
     ):
-        ranks = own.argsort(descending=True, stable=True).argsort()
+        ranks = group_scores.argsort(descending=True, stable=True).argsort()
         sticks.append(len(owners) + ranks // group.step)
         owners += [g] * group.sticks
     stick = torch.cat(sticks)

@@ -303,7 +303,7 @@ def compress(
         candidates = calibrated or Candidates(model, x, sparse_filters=sparse_filters)
         if x is not None and not calibrated:
             candidates.check(x)
-        error = None if metric is None else lambda each: metric(each, validation)
+        error = None if metric is None else lambda candidate: metric(candidate, validation)
         judge = Judge(candidates.original, x, rows, error, watches_others=not calibrated)
         timed = x
         if x is not None and not is_users_batch and (timing or speedup):

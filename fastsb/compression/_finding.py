@@ -61,33 +61,33 @@ def check_convertible(model: nn.Module) -> None:
 
 
 def skipped_paths(model: nn.Module, skip: Iterable[str | nn.Module]) -> list[str]:
-    paths, found = {module: path for path, module in model.named_modules()}, []
-    for each in [skip] if isinstance(skip, str | nn.Module) else skip:
-        if not isinstance(each, str | nn.Module) or each not in (*paths, *paths.values()):
-            got = repr(each) if isinstance(each, str) else f"a {type(each).__name__}"
+    paths, skipped = {module: path for path, module in model.named_modules()}, []
+    for entry in [skip] if isinstance(skip, str | nn.Module) else skip:
+        if not isinstance(entry, str | nn.Module) or entry not in (*paths, *paths.values()):
+            got = repr(entry) if isinstance(entry, str) else f"a {type(entry).__name__}"
             raise ValueError(
                 f"skip must list modules of the model or their names, got {got}, which is neither; "
                 "see model.named_modules()"
             )
-        found.append(each if isinstance(each, str) else paths[each])
-    return found
+        skipped.append(entry if isinstance(entry, str) else paths[entry])
+    return skipped
 
 
 def _objections(
     model: nn.Module, groups: list[Group], skipped: Collection[str]
 ) -> dict[Group, str]:
     owners = collections.Counter(p for m in model.modules() for p in m.parameters(recurse=False))
-    found = {group: "there is only one" for group in groups if group.size <= group.fewest}
+    reasons = {group: "there is only one" for group in groups if group.size <= group.fewest}
     for group in groups:
         for path, name, _ in group.axes:
             layer = model.get_submodule(path)
             if any(is_within(path, outer) for outer in skipped):
-                found[group] = f"{path} is in skip"
+                reasons[group] = f"{path} is in skip"
             elif isinstance(value := getattr(layer, name), nn.Parameter) and owners[value] > 1:
-                found[group] = f"the {name} of {path} is shared"
+                reasons[group] = f"the {name} of {path} is shared"
             elif name in _compat.unsaved_buffers(layer):
-                found[group] = f"they meet the {name} of {path}, which no state_dict holds"
-    return found
+                reasons[group] = f"they meet the {name} of {path}, which no state_dict holds"
+    return reasons
 
 
 def _recordings(model: nn.Module, example: Inputs) -> list[Recording]:

@@ -105,8 +105,8 @@ class GatedModel(Prunable):
             next(self.model.parameters()),
             (*self._moved_reference, *self._reference)[0],
         )
-        own = next(reference.parameters())
-        if (own.device, own.dtype) != (like.device, like.dtype):
+        first_parameter = next(reference.parameters())
+        if (first_parameter.device, first_parameter.dtype) != (like.device, like.dtype):
             self._moved_reference = (reference := copy_of(self._reference[0]).to(like),)
         return float_outputs(reference(*args, **kwargs))
 

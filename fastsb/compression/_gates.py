@@ -20,9 +20,9 @@ from fastsb.nn import POSTERIOR_LR, ScheduledModule, current_generator
 
 _STAGES, _DEFAULT_STEPS = 40, 500
 _SHARPNESS, _TEMPERATURE, _MOST_PRIOR_LOGIT = 8.0, 0.2, 8.0
-_MEMORY = 0.05  # One batch has this weight in a unit's evidence.
+_BATCH_WEIGHT = 0.05  # One batch has this weight in a unit's evidence.
 # Without a share of FLOPs to reach, all the FLOPs together cost this many nats of a row's loss.
-_PRICE = 0.05
+_NATS_FOR_ALL_FLOPS = 0.05
 _TINY = 1e-30
 _BLOCK_GAP = 1e-3  # Each block of a run scores so much below the one before, or more.
 # A smaller gate is drawn as zero. Its products would be subnormal, which a CPU is very slow at.
@@ -150,8 +150,13 @@ class Gates(ScheduledModule):
             SF.kumaraswamy_sticks(log_a, log_b, len(log_a), generator=current_generator())
             for log_a, log_b in sticks
         ]
-        each = zip(self._logits().split(self._sizes), self.groups, strict=True)
-        logits = torch.cat([own.sort(descending=True)[0][:: group.step] for own, group in each])
+        logits_by_group = zip(self._logits().split(self._sizes), self.groups, strict=True)
+        logits = torch.cat(
+            [
+                group_logits.sort(descending=True)[0][:: group.step]
+                for group_logits, group in logits_by_group
+            ]
+        )
         posterior = F.logsigmoid(torch.stack([logits, -logits]))
         prior = torch.cat([draw.log_probs for draw in draws], 1)
         gates = (posterior.exp() * (posterior - prior)).sum()
@@ -216,9 +221,9 @@ class Gates(ScheduledModule):
         self._steps_without_kl += not self._knows_scale
         self.steps.add_(usable)
         changes = (
-            (self.evidence, _MEMORY * (evidence / total - weight * self.evidence)),
-            (self.seen, _MEMORY * weight * (1 - self.seen)),
-            (self.total, (total - self.total) * self.steps.reciprocal().clamp(min=_MEMORY)),
+            (self.evidence, _BATCH_WEIGHT * (evidence / total - weight * self.evidence)),
+            (self.seen, _BATCH_WEIGHT * weight * (1 - self.seen)),
+            (self.total, (total - self.total) * self.steps.reciprocal().clamp(min=_BATCH_WEIGHT)),
         )
         for average, change in changes:
             average.add_(change.where(usable, 0))
@@ -233,7 +238,8 @@ class Gates(ScheduledModule):
         means = (c.lgamma() + (b + 1).lgamma() - (c + b).lgamma()).exp()
         bound = _MOST_PRIOR_LOGIT
         return [
-            own.cumprod(0).logit(1e-9).clamp(-bound, bound) for own in means.split(self._sticks)
+            group_means.cumprod(0).logit(1e-9).clamp(-bound, bound)
+            for group_means in means.split(self._sticks)
         ]
 
     def _scores(self) -> Tensor:
@@ -241,14 +247,14 @@ class Gates(ScheduledModule):
         # A unit within a closed block saves nothing, and must not look the better for it.
         savings = self.flops.savings(self.kept().cpu().float().clamp(min=1e-3))
         ratios, scores = (evidence + _TINY) / (savings + _TINY), []
-        for group, own, prior in zip(
+        for group, group_ratios, prior in zip(
             self.groups, self.by_group(ratios), self._prior_logits(), strict=True
         ):
             ranks = torch.arange(group.size, device="cpu")
             if not group.blocks:
-                ranks = own.argsort(descending=True, stable=True).argsort()
+                ranks = group_ratios.argsort(descending=True, stable=True).argsort()
             stick = ranks // group.step
-            means = torch.zeros_like(prior).index_add(0, stick, own) / stick.bincount()
+            means = torch.zeros_like(prior).index_add(0, stick, group_ratios) / stick.bincount()
             shared = means.log() + prior / _SHARPNESS
             # A block stays for as long as a later one does.
             shared = shared.flip(0).cummax(0)[0].flip(0)
@@ -292,6 +298,6 @@ class Gates(ScheduledModule):
         # The size falls quickly at first, while there is most to spare.
         done = 1 - (1 - stage / _STAGES) ** 2
         if self.max_flops is None:
-            self.threshold.fill_(math.log(_PRICE * done**2))
+            self.threshold.fill_(math.log(_NATS_FOR_ALL_FLOPS * done**2))
         else:
             self._keep_share(self.max_flops**done, fills_up=stage == _STAGES)

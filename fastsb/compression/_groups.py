@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastsb._structure import Axis, Removal
 
 # Matrix kernels run whole vectors of channels, so a wide group keeps a multiple of this many.
-_MULTIPLE, _WIDE = 8, 32
+_CHANNEL_MULTIPLE, _MIN_WIDE_GROUP = 8, 32
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Group:
     @property
     def step(self) -> int:
         """Return how many units, neighbours by rank, share a stick and open or close together."""
-        return _MULTIPLE if self.kind == "channels" and self.size >= _WIDE else 1
+        return _CHANNEL_MULTIPLE if self.kind == "channels" and self.size >= _MIN_WIDE_GROUP else 1
 
     @property
     def sticks(self) -> int:

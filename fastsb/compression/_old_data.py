@@ -28,8 +28,8 @@ def upgrade_groups(model: nn.Module, groups: Sequence[Group]) -> None:
         group.reads = {path: units for (path, side), units in sides.items() if side == "in"}
         group.axes, group.attributes = {}, {}
         for (path, side), units in sides.items():
-            for key, own in axes_of_side(model.get_submodule(path), side, units).items():
-                group.axes[Axis(path, *key)] = own
+            for key, side_axes in axes_of_side(model.get_submodule(path), side, units).items():
+                group.axes[Axis(path, *key)] = side_axes
         if group.kind == "heads":
             width = min(map(len, sides.values()))
             sizes = dict.fromkeys(HEAD_COUNTS, group.size) | dict.fromkeys(HEAD_WIDTHS, width)
@@ -62,14 +62,16 @@ def stored_groups(
     families: dict[str, list[Group]] = {}
     for group in gates.groups:
         families.setdefault(group.family, []).append(group)
-    known = {name for name, own in families.items() if _is_of_known_kind(model, own[0])}
+    known = {name for name, members in families.items() if _is_of_known_kind(model, members[0])}
     # The likeliest choice differs from the known kinds in the fewest families.
     changes = (c for count in range(4) for c in itertools.combinations(families, count))
     for changed in itertools.islice(changes, 5000):
         groups = [group for group in gates.groups if group.family in known ^ {*changed}]
         sizes = [group.size for group in groups]
         if (sum(sizes), sum(group.sticks for group in groups)) == (len(scores), len(sticks)):
-            counts = [int(own.sum()) for own in torch.eq(scores, ALWAYS).split(sizes)]
+            counts = [
+                int(group_flags.sum()) for group_flags in torch.eq(scores, ALWAYS).split(sizes)
+            ]
             if not any(counts) or counts == [int(group.least_kept().sum()) for group in groups]:
                 return [group in groups for group in gates.groups]
     return None

@@ -42,9 +42,11 @@ def drift(model: nn.Module, original: nn.Module, batches: Iterable[Inputs]) -> f
     """Return the largest mean squared change of any of the other outputs, over its variance."""
     means = []
     for x in batches:
-        pairs = zip(*(other_outputs(call(each, x)) for each in (model, original)), strict=True)
+        pairs = zip(
+            *(other_outputs(call(network, x)) for network in (model, original)), strict=True
+        )
         means.append([float(drift_loss(*pair).mean()) for pair in pairs])
-    return max(sum(each) / len(each) for each in zip(*means, strict=True))
+    return max(sum(paired_means) / len(paired_means) for paired_means in zip(*means, strict=True))
 
 
 class _Context(FunctionCtx):

@@ -65,16 +65,17 @@ class _Distillation(Likelihood):
         return self.likelihood._targets(name, y, self.likelihood._select(draws[0]))
 
     def log_prob(self, outputs: tuple[Inputs, list[Tensor]], y: Inputs) -> Tensor:
-        (own, (taught, *others)), likelihood = outputs, self.likelihood
-        result = likelihood.log_prob(likelihood._select(own), y)
+        (student_output, (taught, *others)), likelihood = outputs, self.likelihood
+        result = likelihood.log_prob(likelihood._select(student_output), y)
         if self._distils and isinstance(likelihood, CategoricalLikelihood):
             logits, taught = (
-                likelihood._logits(t[None])[0] / _TEMPERATURE for t in (main_output(own), taught)
+                likelihood._logits(t[None])[0] / _TEMPERATURE
+                for t in (main_output(student_output), taught)
             )
             soft = (taught.softmax(-1) * F.log_softmax(logits, -1)).sum(-1) * (y != IGNORED)
             result = _SOFT_SHARE * _TEMPERATURE**2 * soft + (1 - _SOFT_SHARE) * result
         result = result.reshape(len(result), -1).sum(1)
-        return result - sum(map(drift_loss, other_outputs(own), others))
+        return result - sum(map(drift_loss, other_outputs(student_output), others))
 
 
 def _with_taught_outputs(rows: LabelledRows, teacher: nn.Module) -> tuple[Inputs, ...]:

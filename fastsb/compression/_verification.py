@@ -38,9 +38,9 @@ def _candidates(model: nn.Module, group: Group) -> dict[tuple[str, str], int]:
     common = group.paths[0]
     while not all(is_within(path, common) for path in group.paths):
         common = common.rpartition(".")[0]
-    found = {}
+    attributes = {}
     for path, module in model.get_submodule(common).named_modules(prefix=common):
-        if not any(is_within(own, path) for own in group.paths):
+        if not any(is_within(member_path, path) for member_path in group.paths):
             continue
         is_layer = path in group.paths and not any(True for _ in module.children())
         axes = [units for axis, units in group.axes.items() if axis.path == path or not is_layer]
@@ -48,8 +48,8 @@ def _candidates(model: nn.Module, group: Group) -> dict[tuple[str, str], int]:
         for name, value in size_attributes(module).items():
             divides = value % group.size == 0 and any(w % value == 0 for w in widths.values())
             if value in widths or (divides and not is_layer):
-                found[path, name] = widths.get(value, value) // group.size
-    return found
+                attributes[path, name] = widths.get(value, value) // group.size
+    return attributes
 
 
 def _kept(
@@ -128,9 +128,11 @@ class Verifier:
     def _set_attributes(self, groups: Sequence[Group], chosen: set[tuple[str, str]]) -> None:
         names = {(without_numbers(path), name) for path, name in chosen}
         for group in groups:
-            own = _candidates(self._model, group).items() if names else ()
+            group_attributes = _candidates(self._model, group).items() if names else ()
             group.attributes = {
-                (p, n): size for (p, n), size in own if (without_numbers(p), n) in names
+                (p, n): size
+                for (p, n), size in group_attributes
+                if (without_numbers(p), n) in names
             }
 
     def _find_attributes(self, family: Sequence[Group]) -> bool:

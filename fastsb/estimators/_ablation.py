@@ -56,11 +56,11 @@ def ablate(
     categories = fitter.encoder.layout.categories
     blanks = BlankModel.for_rows(fitter.first_rows, categories, _count_blanks(fitter))
     rises, changes = np.zeros(x.shape[1]), []
-    for filled, column, found in _findings(blanks, x, measure):
-        blanks.effects[filled, column], blanks.variances[filled, column] = found[1:3]
+    for filled, column, finding in _findings(blanks, x, measure):
+        blanks.effects[filled, column], blanks.variances[filled, column] = finding[1:3]
         if not filled:
-            rises[column] = max(found.rise, 0) / blanks.repeats(column)
-            changes += [] if found.changes is None else [found.changes]
+            rises[column] = max(finding.rise, 0) / blanks.repeats(column)
+            changes += [] if finding.changes is None else [finding.changes]
     if changes:
         blanks.set_covariance(torch.stack(changes), blanks.variances[0].clone())
     return blanks, (rises / (rises.sum() or 1)).tolist()

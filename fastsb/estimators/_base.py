@@ -179,31 +179,31 @@ class SBEstimator(BaseEstimator, Storable):
                 f"y must have the {len(table.targets)} targets of split_target, got {len(targets)}"
             )
         used = {i: column for i, column in table.columns.items() if column.used}
-        rows, each = Rows(_as_matrix(table, used), y, weights, groups, order), []
+        rows, fitted = Rows(_as_matrix(table, used), y, weights, groups, order), []
         if used:
             _data_warnings.warn_of_ignored([*table.columns.values()])
         if groups is None:
             _data_warnings.warn_of_repeating_ids(table, rows.x, [*used.values()])
         for k, (column, (_, y)) in enumerate(zip(table.targets, targets, strict=True)):
-            each.append(own := self._unfitted())
+            fitted.append(single := self._unfitted())
             share = options.with_share_of_time(1 / (len(targets) - k))
-            own._fit(Features(table, table.columns, column), rows._replace(y=y[kept]), share)
+            single._fit(Features(table, table.columns, column), rows._replace(y=y[kept]), share)
             if not named:
-                del own.feature_names_in_
-        self._take_fit(each[0] if len(each) == 1 else self._holding(each))
+                del single.feature_names_in_
+        self._take_fit(fitted[0] if len(fitted) == 1 else self._holding(fitted))
         return self
 
     def _holding(self, estimators: list[Self]) -> Self:
         """Return a copy that holds one fitted estimator for each target."""
-        own, first = self._unfitted(), vars(estimators[0])
+        holder, first = self._unfitted(), vars(estimators[0])
         shared = "columns_", "n_features_in_", "feature_names_in_"
-        own.__dict__.update(
+        holder.__dict__.update(
             {name: first[name] for name in shared if name in first}, estimators_=estimators
         )
-        own.feature_importances_ = np.mean([e.feature_importances_ for e in estimators], 0)
+        holder.feature_importances_ = np.mean([e.feature_importances_ for e in estimators], 0)
         if "classes_" in first:
-            own.classes_ = [estimator.classes_ for estimator in estimators]
-        return own
+            holder.classes_ = [estimator.classes_ for estimator in estimators]
+        return holder
 
     def _has_feature_names(self, frame: pd.DataFrame) -> bool:
         """Return whether the frame has feature names by scikit-learn's rules, which refuse names of
@@ -275,8 +275,8 @@ class SBEstimator(BaseEstimator, Storable):
         if hasattr(self, "estimators_"):
             if len(targets := as_targets(y)) != len(self.estimators_):
                 raise ValueError(f"y must have {len(self.estimators_)} targets, got {len(targets)}")
-            each = zip(copy.deepcopy(self.estimators_), targets, strict=True)
-            self.estimators_ = [own.calibrate(X, y, sample_weight) for own, (_, y) in each]
+            pairs = zip(copy.deepcopy(self.estimators_), targets, strict=True)
+            self.estimators_ = [single.calibrate(X, y, sample_weight) for single, (_, y) in pairs]
             return self
         table, y, weights = labelled(self, X, y, sample_weight)
         classes = getattr(self, "classes_", None)
@@ -301,7 +301,7 @@ class SBEstimator(BaseEstimator, Storable):
     ) -> None:
         # More of torch's threads would only synchronise at each of many small operations.
         with on_cpu(n_jobs=1):
-            stacks = [summary(each.stack).stacks[0] for each in predictor.ensembles]
+            stacks = [summary(ensemble.stack).stacks[0] for ensemble in predictor.ensembles]
         self.keep_rates_ = predictor.weights @ np.array([s.keep_rates for s in stacks])
         self.depth_posterior_ = predictor.weights @ np.array([s.depth_posterior for s in stacks])
         self.depth_ = int((self.keep_rates_ >= MIN_KEEP_RATE).sum())
@@ -347,14 +347,14 @@ class SBEstimator(BaseEstimator, Storable):
         used = [column for column in self.columns_ if column.used]
         if isinstance(X, Table):
             X = match_columns(X, self.columns_)
-            found = {X.find(column.name, "the model's column"): column for column in used}
-            if len(found) < len(used):
-                name = next(c.name for c in used if c not in found.values())
+            by_position = {X.find(column.name, "the model's column"): column for column in used}
+            if len(by_position) < len(used):
+                name = next(c.name for c in used if c not in by_position.values())
                 raise ValueError(
                     f"the model's column {name!r} is not in the table, which has only another "
                     "that is spelt much like it; add it"
                 )
-            return X, found
+            return X, by_position
         table = Table(as_frame(X))
         if are_records(X):  # Their keys have no order.
             return self._locate(table)
@@ -400,11 +400,11 @@ class SBEstimator(BaseEstimator, Storable):
         with on_cpu(self.n_jobs), threads_for_kernels():
             explainer = predictor.kept("explainer", lambda: Explainer(predictor, value))
             for rows in np.array_split(np.arange(len(x)), 1 + len(x) // _EXPLAINED_AT_ONCE):
-                found = explainer(x[rows])
+                explained = explainer(x[rows])
                 outputs = (
-                    (found.sum(1) + explainer.baseline).argmax(1) if output is None else output
+                    (explained.sum(1) + explainer.baseline).argmax(1) if output is None else output
                 )
-                values[rows, :-1] = found[np.arange(len(rows)), :, outputs]
+                values[rows, :-1] = explained[np.arange(len(rows)), :, outputs]
                 values[rows, -1] = explainer.baseline[outputs]
         named = [(used[column], name, values[:, k]) for k, (column, name) in enumerate(parts)]
         named += [(i, c.name, np.zeros(len(x))) for i, c in enumerate(self.columns_) if not c.used]

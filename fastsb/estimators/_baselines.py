@@ -111,10 +111,10 @@ def fit_conformal(
     _, noise = fit_noise(residuals, spread, 0 * spread, shares, step, members=len(models))
 
     def predict(rows: np.ndarray) -> PredictiveDistribution:
-        each = np.stack([fold.predict(rows) for fold in models])
-        spread = torch.from_numpy(each.var(0, ddof=1))
+        predictions = np.stack([fold.predict(rows) for fold in models])
+        spread = torch.from_numpy(predictions.var(0, ddof=1))
         model_std, noise_std = (scale * std.numpy() for std in noise.stds(spread, 0 * spread))
-        mean = (centre + scale * each.mean(0)).clip(*(possible or TargetRange())[:2])
+        mean = (centre + scale * predictions.mean(0)).clip(*(possible or TargetRange())[:2])
         return PredictiveDistribution(mean, model_std, noise_std, noise.shape, possible)
 
     return predict

@@ -40,26 +40,26 @@ class BinnedRows(NamedTuple):
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         rows, bins = self._bin(level := self.marginal.cdf(y))
-        own = self.probabilities[rows, bins]
-        before = self.probabilities.cumsum(1)[rows, bins] - own
+        bin_probability = self.probabilities[rows, bins]
+        before = self.probabilities.cumsum(1)[rows, bins] - bin_probability
         return np.minimum(
-            before + own * (level - self.levels[bins]) / np.diff(self.levels)[bins], 1
+            before + bin_probability * (level - self.levels[bins]) / np.diff(self.levels)[bins], 1
         )
 
     def sf(self, y: np.ndarray) -> np.ndarray:
         rows, bins = self._bin(1 - (share := self.marginal.sf(y)))
-        own = self.probabilities[rows, bins]
-        after = self.probabilities[:, ::-1].cumsum(1)[:, ::-1][rows, bins] - own
+        bin_probability = self.probabilities[rows, bins]
+        after = self.probabilities[:, ::-1].cumsum(1)[:, ::-1][rows, bins] - bin_probability
         within = (share - (1 - self.levels[bins + 1])) / np.diff(self.levels)[bins]
-        return np.minimum(after + own * within, 1)
+        return np.minimum(after + bin_probability * within, 1)
 
     def ppf(self, q: np.ndarray) -> np.ndarray:
         reached, rows = self.probabilities.cumsum(1), np.arange(len(self.probabilities))
         bins = np.zeros(np.broadcast_shapes(np.shape(q), rows.shape), np.intp)
         for column in reached.T[:-1]:
             bins += column < q
-        own = self.probabilities[rows, bins]
-        within = np.clip(1 - (reached[rows, bins] - q) / np.maximum(own, 1e-300), 0, 1)
+        bin_probability = self.probabilities[rows, bins]
+        within = np.clip(1 - (reached[rows, bins] - q) / np.maximum(bin_probability, 1e-300), 0, 1)
         level = self.levels[bins] + within * np.diff(self.levels)[bins]
         return self.marginal.ppf(np.where(q >= 1, 1, np.where(q <= 0, 0, level)))
 
@@ -137,12 +137,12 @@ class Bins:
     def blended(self, mean: Tensor, probabilities: Tensor) -> Tensor:
         """Return the prediction. It keeps clear of a point mass at an end, which it would make
         certain."""
-        own, first, last = self.mean(probabilities), self.moments[1, 0], self.moments[1, -1]
-        mean = mean + self.blend * (own - mean)
+        bins_mean, first, last = self.mean(probabilities), self.moments[1, 0], self.moments[1, -1]
+        mean = mean + self.blend * (bins_mean - mean)
         if 0 in self.point_masses:
-            mean = mean.maximum(first + _CLEARANCE * (own - first))
+            mean = mean.maximum(first + _CLEARANCE * (bins_mean - first))
         if len(self.levels) - 2 in self.point_masses:
-            mean = mean.minimum(last + _CLEARANCE * (own - last))
+            mean = mean.minimum(last + _CLEARANCE * (bins_mean - last))
         return mean
 
     def applies(self, mean: Tensor, probabilities: Tensor) -> Tensor:

@@ -64,17 +64,26 @@ class BlankModel(nn.Module):
         centre, watched = x.nanmean(0).nan_to_num(), torch.from_numpy(blanks < _FEW_BLANKS).double()
         scale = (x - centre).square().nanmean(0).sqrt()
         scale = torch.where((scale > 0) & (is_category == 0), scale, torch.inf)
-        own = cls(columns, [])
+        blank_model = cls(columns, [])
         if 1 < columns <= min(_MOST_REGRESSED, len(x) / 10):
             z = ((x - centre) / scale).nan_to_num()
             correlation = (z.T @ z / len(z)).fill_diagonal_(1 + _RIDGE)
             precision = correlation.inverse().contiguous()
             redundant = watched * (1 - 1 / precision.diagonal() > _LEAST_EXPLAINED)
             if redundant.any():
-                own = cls(columns, redundant.nonzero()[:, 0].tolist())
-                own.is_redundant, own.correlation, own.precision = redundant, correlation, precision
-        own.watched, own.is_category, own.centre, own.scale = watched, is_category, centre, scale
-        return own
+                blank_model = cls(columns, redundant.nonzero()[:, 0].tolist())
+                blank_model.is_redundant, blank_model.correlation, blank_model.precision = (
+                    redundant,
+                    correlation,
+                    precision,
+                )
+        blank_model.watched, blank_model.is_category, blank_model.centre, blank_model.scale = (
+            watched,
+            is_category,
+            centre,
+            scale,
+        )
+        return blank_model
 
     def _standardised(self, x: Tensor) -> Tensor:
         z = torch.where(x.isnan(), 0.0, (x - self.centre) / self.scale)
@@ -136,9 +145,9 @@ class BlankModel(nn.Module):
         For a redundant one, that is the share of its regression that rests on other blanks, divided
         among the blanks that repeat it.
         """
-        own = torch.eye(len(self.precision), dtype=torch.float64)
-        diagonal = (self.precision * own).sum(0)
-        parts = -self.precision * (1 - own) * self.correlation / (diagonal - 1).clamp(min=1)
+        identity = torch.eye(len(self.precision), dtype=torch.float64)
+        diagonal = (self.precision * identity).sum(0)
+        parts = -self.precision * (1 - identity) * self.correlation / (diagonal - 1).clamp(min=1)
         shared = ((missing * self.is_redundant) @ self.correlation.square()).clamp(min=1)
         return blank * torch.where(self.is_redundant > 0, (missing @ parts).clamp(0, 1) / shared, 1)
 

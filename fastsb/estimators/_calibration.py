@@ -16,7 +16,7 @@ from fastsb.estimators._shapes import Shape, SkewedStudentT, central_interval
 
 _TINY, _FITTED_ROWS = 1e-7, 20_000
 _LEAST_REACH = 0.01  # A very skewed shape may have its mean outside its interval.
-_SIGNIFICANT = 2.0  # A noise that varies between rows must gain this much log-likelihood.
+_MIN_GAIN_NATS = 2.0  # A noise that varies between rows must gain this much log-likelihood.
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _maximum_likelihood(
     bounds = [(-0.5 * math.log(MEMBERS), 0.7), (-6, 2), (0.005, 1 / 3), (-1, 1)]
     flat = minimize(cost, [-0.3, -0.2, 0.1, 0, 0], method="L-BFGS-B", bounds=[*bounds, (0, 0)])
     sloped = minimize(cost, flat.x, method="L-BFGS-B", bounds=[*bounds, (0, 3)])
-    return build(sloped.x if (flat.fun - sloped.fun) * len(residuals) > _SIGNIFICANT else flat.x)
+    return build(sloped.x if (flat.fun - sloped.fun) * len(residuals) > _MIN_GAIN_NATS else flat.x)
 
 
 def fit_noise(

@@ -30,8 +30,12 @@ def _fit_temperature(
 
     def cost(log_inverse_temperature: float) -> float:
         scaling = TemperatureScaling(math.exp(log_inverse_temperature), label_smoothing)
-        each = (scaling(d[:, 0, few])[:, torch.arange(len(y)), y] for d in draws)
-        truth = torch.stack([share * p for share, p in zip(shares, each, strict=True)]).sum(0)
+        true_class_probabilities = (
+            scaling(d[:, 0, few])[:, torch.arange(len(y)), y] for d in draws
+        )
+        truth = torch.stack(
+            [share * p for share, p in zip(shares, true_class_probabilities, strict=True)]
+        ).sum(0)
         one, two = truth.log().mean(0) @ weights, truth.mean(0).log() @ weights
         # The extrapolation goes only half of the way, since a log-likelihood levels off sooner than
         # a variance does.
@@ -77,15 +81,21 @@ def add_blanks(predictor: ClassPredictor, fitter: CrossFitter) -> None:
         return float(np.average(np.square(probabilities - truth).sum(1), weights=weights))
 
     def best_share(probabilities: np.ndarray) -> float:
-        own, wanted = probabilities - predictor.priors, truth - predictor.priors
-        return float(weights @ (own * wanted).sum(1) / (weights @ np.square(own).sum(1) + 1e-30))
+        deviations, wanted = probabilities - predictor.priors, truth - predictor.priors
+        return float(
+            weights
+            @ (deviations * wanted).sum(1)
+            / (weights @ np.square(deviations).sum(1) + 1e-30)
+        )
 
     usual = predictor.point(x := fitter.first_rows[: len(weights)], route)[0].numpy()
 
     def measure(blanked: Tensor) -> _ablation.Finding:
-        found = predictor.point(blanked, route)[0].numpy()
-        kept = np.clip(best_share(found) / max(best_share(usual), _LEAST_KEPT), _LEAST_KEPT, 1)
-        return _ablation.Finding(brier(found) - brier(usual), math.log(kept))
+        blanked_probabilities = predictor.point(blanked, route)[0].numpy()
+        kept = np.clip(
+            best_share(blanked_probabilities) / max(best_share(usual), _LEAST_KEPT), _LEAST_KEPT, 1
+        )
+        return _ablation.Finding(brier(blanked_probabilities) - brier(usual), math.log(kept))
 
     predictor.blanks, predictor.importances = _ablation.ablate(fitter, x, measure)
 
@@ -94,16 +104,20 @@ def held_out_scores(
     predictor: ClassPredictor, probabilities: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
     """Return the scores of the held-out rows, and store the quantiles that `predict_set` needs."""
-    own = probabilities[np.arange(len(y)), y := y.astype(np.int64)]
+    true_probability = probabilities[np.arange(len(y)), y := y.astype(np.int64)]
     levels = np.arange(_SCORE_LEVELS) / _SCORE_LEVELS
-    predictor.conformal_scores = weighted_quantile(own, weights, levels).tolist()
+    predictor.conformal_scores = weighted_quantile(true_probability, weights, levels).tolist()
     predictor.class_scores = []
     for rows in (y == label for label in range(probabilities.shape[1])):
         count = (
             min(round(effective_rows(weights[rows])), _SCORE_LEVELS) if weights[rows].any() else 0
         )
         levels = (np.arange(count) + 0.5) / max(count, 1)
-        scores = weighted_quantile(own[rows], weights[rows], levels) if count else own[:0]
+        scores = (
+            weighted_quantile(true_probability[rows], weights[rows], levels)
+            if count
+            else true_probability[:0]
+        )
         predictor.class_scores.append(scores.tolist())
     return score_classes(probabilities, y, weights)
 

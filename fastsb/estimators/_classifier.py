@@ -158,9 +158,13 @@ class SBClassifier(ClassifierMixin, SBEstimator):
                 "call calibrate(X, y) with rows that it has not seen, or fit it again"
             )
         if per_class:  # A class with too few rows to tell is in every set.
-            ranks = (math.floor((1 - level) * (len(own) + 1) + 1e-9) for own in of_classes)
+            ranks = (
+                math.floor((1 - level) * (len(class_scores) + 1) + 1e-9)
+                for class_scores in of_classes
+            )
             return [
-                own[rank - 1] if rank else 0.0 for own, rank in zip(of_classes, ranks, strict=True)
+                class_scores[rank - 1] if rank else 0.0
+                for class_scores, rank in zip(of_classes, ranks, strict=True)
             ]
         missed = 1 - level * (1 + 1 / self._rows)
         return scores[math.floor(missed * len(scores))] if missed > 0 else 0.0

@@ -58,7 +58,9 @@ def _lasso_gates(
     options = {"alphas": penalties, "tol": 0.01, "max_iter": 10_000}
     sizes, errors = [], np.zeros(_PENALTIES)
     for rows in learns.T:
-        paths = np.stack([lasso_path(x[rows], own[rows], **options)[1] for own in y.T])
+        paths = np.stack(
+            [lasso_path(x[rows], target_column[rows], **options)[1] for target_column in y.T]
+        )
         errors += np.square(x[~rows] @ paths - y[~rows].T[..., None]).sum((0, 1))
         sizes.append(np.linalg.norm(paths, axis=0))
     chosen = np.stack(sizes)[..., errors.argmin()]

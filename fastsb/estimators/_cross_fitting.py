@@ -171,10 +171,10 @@ class CrossFitter:
         outputs: int | None = None,
     ) -> Candidate:
         """Learn from as many rows as `y` has. `gates` (members, features) scale the inputs."""
-        options, own, start = self.options, plan.hyperparameters, time.monotonic()
+        options, hyperparameters, start = self.options, plan.hyperparameters, time.monotonic()
         (steps, rows), most = self._affordable(plan, len(y)), options.max_depth
         width = options.width or round(self._width * plan.width)
-        inputs = InputPlan(self.encoder.layout, own)
+        inputs = InputPlan(self.encoder.layout, hyperparameters)
         x, scored = inputs.clipped(self.x[:rows]), self.x[: len(self.out_of_fold.y)]
         inputs.fit_whitener(x[: len(scored)])
         size = NetworkSize(outputs or self.outputs, width, most)
@@ -194,20 +194,20 @@ class CrossFitter:
             epochs=(epochs := math.ceil(steps / batches)),
             batch_size=self._batch_size,
             num_samples=1,
-            lr=own.lr,
-            weight_decay=own.weight_decay,
+            lr=hyperparameters.lr,
+            weight_decay=hyperparameters.weight_decay,
             progress=options.verbose and plan.name,
             seed=self._new_seed(),
             distributed=False,
         )
         fitted = FittedEnsemble.after_training(ensemble.cpu())
-        each = zip(
+        fold_pairs = zip(
             scored.split(_CHUNK_ROWS), self.out_of_fold.pairs.split(_CHUNK_ROWS), strict=True
         )
         draws = torch.cat(
             [
                 select_members(fitted.outputs(inputs.clipped(x), linked=False), pairs)
-                for x, pairs in each
+                for x, pairs in fold_pairs
             ],
             2,
         )

@@ -20,9 +20,9 @@ from fastsb.tabular import (
 )
 
 _MOST_NAMED = 5
-_FAR = 0.5  # A value is far if it lies this share of the training range beyond either end.
+_FAR_SHARE = 0.5  # A value is far if it lies this share of the training range beyond either end.
 _NEW_BLANK = "is blank, as it never was in training,"
-_DISTRUST = "their predictions may be far off, and too confident"
+_UNRELIABLE_NOTE = "their predictions may be far off, and too confident"
 _WIDENED = "their predictions are less accurate, and their uncertainty is raised to suit"
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|subject|patient|person|participant|user|customer))|.*[a-z]I[Dd]"
@@ -51,12 +51,12 @@ def _is_repeating_id(x: np.ndarray, k: int, name: str) -> bool:
 
 
 def warn_of_repeating_ids(table: Table, x: np.ndarray, columns: Sequence[Column]) -> None:
-    x, found = x[:_INSPECTED_ROWS], []
+    x, id_columns = x[:_INSPECTED_ROWS], []
     for k, column in enumerate(columns):
         whole = column.kind != "date" and not (x[:, k] % 1).any()
         if whole and _FEWEST_IDS <= len(pd.unique(x[:, k])) <= len(x) / 1.5:
-            found.append((not _ID_NAME.fullmatch(column.name), k, column.name))
-    for _, k, name in sorted(found)[:_INSPECTED_COLUMNS]:
+            id_columns.append((not _ID_NAME.fullmatch(column.name), k, column.name))
+    for _, k, name in sorted(id_columns)[:_INSPECTED_COLUMNS]:
         if _is_repeating_id(x, k, name):
             remedy = f"--group {name}" if table.in_file else "it as groups="
             return warn(
@@ -99,7 +99,7 @@ def _shown(value: float, column: Column) -> str:
 
 def familiar_bounds(low: float, high: float) -> tuple[float, float]:
     """Return the values beyond which a column with that training range is far outside it."""
-    reach = _FAR * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
+    reach = _FAR_SHARE * (high - low) + 1e-6 * max(abs(low), abs(high)) * (low == high)
     return low - reach, high + reach
 
 
@@ -138,5 +138,5 @@ def warn_of_unfamiliar(
                 warn(
                     f"column {column.name!r} {finding} in {rows.sum():,} of {len(table):,} rows, "
                     f"from row {table.frame.index[first_true(rows)]}; "
-                    f"{_WIDENED if widened else _DISTRUST}"
+                    f"{_WIDENED if widened else _UNRELIABLE_NOTE}"
                 )

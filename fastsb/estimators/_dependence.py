@@ -78,9 +78,9 @@ def choose_trends(predictor: Predictor, later: Rows, columns: Sequence[Column]) 
 
     def error(held: list[int]) -> float:
         predictor.encoder.hold_dates(held)
-        found = predictor.run(later.x, predictor.point)[0]
-        truth = later.y if found.ndim == 1 else np.eye(found.shape[1])[later.y.astype(int)]
-        return float(later.weights @ np.abs(found - truth).reshape(len(found), -1).sum(1))
+        predicted = predictor.run(later.x, predictor.point)[0]
+        truth = later.y if predicted.ndim == 1 else np.eye(predicted.shape[1])[later.y.astype(int)]
+        return float(later.weights @ np.abs(predicted - truth).reshape(len(predicted), -1).sum(1))
 
     if dates:
         predictor.encoder.hold_dates(min([], dates, key=error))

@@ -45,8 +45,10 @@ def _calibrated_classes(
     few = slice(_JUDGED_ROWS * 24 // logits.shape[2])
 
     def probabilities(matrix: np.ndarray, bias: np.ndarray, rows: slice) -> np.ndarray:
-        own = torch.from_numpy(((logits[:, rows] - centre) @ matrix.T + bias).astype(np.float32))
-        return pool_probabilities(own[:, None]).numpy() + 1e-30
+        mapped_logits = torch.from_numpy(
+            ((logits[:, rows] - centre) @ matrix.T + bias).astype(np.float32)
+        )
+        return pool_probabilities(mapped_logits[:, None]).numpy() + 1e-30
 
     def with_totals(matrix: np.ndarray, rounds: int, rows: slice) -> np.ndarray:
         bias = log_priors
@@ -56,8 +58,10 @@ def _calibrated_classes(
         return bias
 
     def cost(matrix: np.ndarray) -> float:
-        own = probabilities(matrix, with_totals(matrix, 3, few), few)[rows[few], labels[few]]
-        return float(-weights[few] @ np.log(own))
+        true_probability = probabilities(matrix, with_totals(matrix, 3, few), few)[
+            rows[few], labels[few]
+        ]
+        return float(-weights[few] @ np.log(true_probability))
 
     matrix = min((0.8 * smoothing for smoothing in smoothings), key=cost)
     matrix = min((factor * matrix for factor in (0.1, 0.4, 0.7, 1.0, 1.25, 1.6, 2.5)), key=cost)
@@ -71,8 +75,10 @@ def _calibrated_classes(
 def _plan_for_classes(runs: RegressionRuns, mix: Mix, name: str) -> Plan:
     """The best run for the mean has also found how the inputs are best seen."""
     fitter, best = runs.fitter, mix.best.plan
-    own = replace(best.hyperparameters, log_target=False, linear=False)
-    return Plan(name, own, min(best.steps, fitter.trial_steps), 1, 0.75, seconds=_TIME_SHARE)
+    hyperparameters = replace(best.hyperparameters, log_target=False, linear=False)
+    return Plan(
+        name, hyperparameters, min(best.steps, fitter.trial_steps), 1, 0.75, seconds=_TIME_SHARE
+    )
 
 
 def _largest_mass(predictor: RegressionPredictor, runs: RegressionRuns) -> float:
@@ -110,7 +116,7 @@ def add_bins(
     bins = Bins(marginal, levels, (runs.centre, runs.scale), signal=float(mean.var()) + 1e-6)
     change = (bins.mean(probabilities) - mean).numpy()
     errors = [np.square(mean.numpy() + share * change - z) for share in _BLENDS]
-    best = int(np.argmin([scored.weights @ own for own in errors]))
+    best = int(np.argmin([scored.weights @ run_errors for run_errors in errors]))
     # A blend costs each prediction a further ensemble. With a large point mass, that is run anyway.
     is_worth = lead(errors[best], errors[0], scored.weights) > 1
     blend = _BLENDS[best if is_worth or _largest_mass(predictor, runs) > _MUCH_OF_A_COUNT else 0]
@@ -153,10 +159,10 @@ def choose_form(predictor: RegressionPredictor, runs: RegressionRuns, held_out: 
         predictor.calibration = replace(noise.scaled(std), floor=noise.floor * std)
         # The histogram has seen these rows, and so it must win clearly.
         if (
-            lead(own := scores(), best, weights[few]) > 2
-            and own @ weights[few] < 0.997 * best @ weights[few]
+            lead(candidate_scores := scores(), best, weights[few]) > 2
+            and candidate_scores @ weights[few] < 0.997 * best @ weights[few]
         ):
-            best = own
+            best = candidate_scores
         else:
             predictor.target_model, predictor.calibration = with_t, noise
     if (bins := learned.bins) is None:
@@ -194,8 +200,15 @@ def add_remote_values(
     trials: list[tuple[float, int, Candidate, Tensor]] = []
     for name in _presets.FOR_RARE_EVENTS:
         preset = _presets.PRESETS[name]
-        own = replace(preset.hyperparameters, log_target=False)
-        plan = Plan("remote", own, runs.fitter.trial_steps, preset.depth, preset.width, _TIME_SHARE)
+        hyperparameters = replace(preset.hyperparameters, log_target=False)
+        plan = Plan(
+            "remote",
+            hyperparameters,
+            runs.fitter.trial_steps,
+            preset.depth,
+            preset.width,
+            _TIME_SHARE,
+        )
         run = runs.fitter.train(
             plan, "categorical", labels, folds.weights * share ** (-labels / 2), outputs=2
         )

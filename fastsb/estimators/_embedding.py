@@ -58,34 +58,45 @@ class Hyperparameters:
     weight_decay: float
 
 
-def _embedding(layout: FeatureLayout, own: Hyperparameters) -> tuple[Embedding, int]:
+def _embedding(layout: FeatureLayout, hyperparameters: Hyperparameters) -> tuple[Embedding, int]:
     """Return where each feature is read from the table of embeddings, and the number of rows that
     the table needs.
     """
-    binned = [i for i, bins in enumerate(layout.bins) if own.piecewise_linear and bins > 1]
+    binned = [
+        i for i, bins in enumerate(layout.bins) if hyperparameters.piecewise_linear and bins > 1
+    ]
     columns = [*binned, *range(len(layout.bins), len(layout.bins) + len(layout.levels))]
     fine = [layout.bins[i] for i in binned]
     # With few features, each carries much detail, and fine bins add few parameters.
     fine_from = (1.5 if len(layout.bins) <= _FEW_FEATURES else 4) * _COARSE_BINS
     default = [max(fine), _COARSE_BINS] if max(fine, default=0) >= fine_from else [_COARSE_BINS]
-    grids = own.grids if binned and own.grids else default
-    each = [[*(min(n, most) for n in fine), *layout.levels] for most in grids]
-    bins, kinds = torch.tensor(each).long().T, torch.tensor([len(binned), len(layout.levels)])
+    grids = hyperparameters.grids if binned and hyperparameters.grids else default
+    knots_by_grid = [[*(min(n, most) for n in fine), *layout.levels] for most in grids]
+    bins, kinds = (
+        torch.tensor(knots_by_grid).long().T,
+        torch.tensor([len(binned), len(layout.levels)]),
+    )
     # A level that is dropped is simply unknown. Were the others scaled up, as knots are, every
     # level's effect would come out too small in prediction.
-    of_knots = own.piecewise_linear, own.knot_dropout, 1 - own.knot_dropout
-    of_levels = own.level_strength / len(grids), own.level_dropout, 1.0
+    of_knots = (
+        hyperparameters.piecewise_linear,
+        hyperparameters.knot_dropout,
+        1 - hyperparameters.knot_dropout,
+    )
+    of_levels = hyperparameters.level_strength / len(grids), hyperparameters.level_dropout, 1.0
     rates = torch.tensor([of_knots, of_levels]).float().repeat_interleave(kinds, 0)
     strengths, dropouts, divisors = rates.T[:, :, None].repeat(1, 1, len(grids))
     sizes = bins + 1
-    if own.grids:  # The grids of a category share their rows, and only the last grid reads them.
+    if (
+        hyperparameters.grids
+    ):  # The grids of a category share their rows, and only the last grid reads them.
         sizes[len(binned) :, :-1] = strengths[len(binned) :, :-1] = 0
-        strengths[len(binned) :, -1] = own.level_strength
+        strengths[len(binned) :, -1] = hyperparameters.level_strength
     spec = Embedding(
         dense=layout.dense,
-        channels=max(1, min(own.channels, _MOST_CHANNELS // max(len(columns), 1))),
+        channels=max(1, min(hyperparameters.channels, _MOST_CHANNELS // max(len(columns), 1))),
         whitener=None,
-        jitter=own.jitter,
+        jitter=hyperparameters.jitter,
         columns=torch.tensor(columns).long() + layout.dense,
         first=sizes.flatten().cumsum(0).view(bins.shape) - sizes,
         last=bins - 1,
@@ -164,7 +175,7 @@ class FeatureEmbedding(nn.Module):
 
         A table of zeros would at first give no gradient to the weights that read it.
         """
-        own, spec = self.plan.hyperparameters, self.plan.embedding
+        hyperparameters, spec = self.plan.hyperparameters, self.plan.embedding
         if not (binned := len(spec.columns) - len(self.plan.layout.levels)):
             return
         knots = spec.last[:binned, 0] + 2
@@ -173,7 +184,9 @@ class FeatureEmbedding(nn.Module):
         drawn = self.table.new_empty(2, binned, spec.channels).normal_(generator=generator)
         speed, phase = drawn[:, feature]
         angles = (4 * knot / (knots[feature] - 1)).float()[:, None] * speed + 3 * phase
-        self.table[spec.first[feature, 0] + knot] = own.waves / own.piecewise_linear * angles.sin()
+        self.table[spec.first[feature, 0] + knot] = (
+            hyperparameters.waves / hyperparameters.piecewise_linear * angles.sin()
+        )
 
     @torch.no_grad()
     def set_gates(self, gates: Tensor) -> None:

@@ -205,7 +205,7 @@ def fit_encoder(
     categories = [i for i, column in enumerate(columns) if column.kind == "category"]
     with_missing = [i for i in numbers if np.isnan(x[:, i]).any()]
     codes = [embedded_codes(x[:, i], len(columns[i].levels)) for i in categories]
-    is_recoded = any(not own[1:].all() for own in codes)
+    is_recoded = any(not column_codes[1:].all() for column_codes in codes)
     cycles = calendar_cycles(x := x[:_FITTED_ROWS], columns)
     bins = min(max(len(x) // _ROWS_PER_KNOT, _FEWEST_KNOTS), _MOST_KNOTS - 1)
     features = numeric_features(torch.from_numpy(x), numbers, cycles).numpy()
@@ -217,7 +217,7 @@ def fit_encoder(
         cycles=cycles,
         with_missing=with_missing,
         categories=categories,
-        levels=[int(own.max()) for own in codes],
+        levels=[int(column_codes.max()) for column_codes in codes],
         bins=[len(knots) - 1 for *_, knots in described],
         recoded=[*map(len, codes)] * is_recoded,
         statistics=() if statistics is None else statistics.tables.shapes,

@@ -93,7 +93,10 @@ def _baseline_predictions(
         )
     used = [column for column in estimator.columns_ if column.used]
     cycles = estimator._predictor.encoder.layout.cycles
-    x, rows = (_baselines.with_calendar(estimator._read(each), cycles) for each in (table, test))
+    x, rows = (
+        _baselines.with_calendar(estimator._read(rows_table), cycles)
+        for rows_table in (table, test)
+    )
     categories = [i for i, column in enumerate(used) if column.kind == "category"]
     classes = len(getattr(estimator, "classes_", ()))
     for name in ("linear", "boosted_trees"):

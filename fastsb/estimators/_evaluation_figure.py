@@ -110,25 +110,25 @@ def _effects(figure: SubFigure, estimator: "Estimator", table: Table) -> None:
         if k is None:
             axes.set_axis_off()
             continue
-        (position, name), own = parts[k], values[k]
+        (position, name), column_effects = parts[k], values[k]
         column, effect = used[position], effects.loc[:, effects.columns == name].to_numpy()[:, 0]
         if column.levels:
-            codes, counts = np.unique(own.astype(int), return_counts=True)
+            codes, counts = np.unique(column_effects.astype(int), return_counts=True)
             shown = codes[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]]
             names = [
                 ("(rare)", *column.levels)[code][: _LONGEST_NAME // 2] or "(blank)"
                 for code in shown
             ]
             axes.set_xticks(range(len(shown)), names, parse_math=False, rotation=30)
-            rows, own = np.nonzero(own[:, None] == shown)
+            rows, column_effects = np.nonzero(column_effects[:, None] == shown)
             effect = effect[rows]
         elif k < len(used) and column.kind == "date":
-            own = pd.to_datetime(own, unit="D", errors="coerce").to_numpy()
+            column_effects = pd.to_datetime(column_effects, unit="D", errors="coerce").to_numpy()
             axes.tick_params("x", labelrotation=30)
         elif k >= len(used) and cycles[k - len(used)][1] == 7:
-            own = (own + 3) % 7  # 1 January 1970 was a Thursday.
+            column_effects = (column_effects + 3) % 7  # 1 January 1970 was a Thursday.
             axes.set_xticks(range(7), ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])
-        axes.scatter(own, effect, s=8, color=BLUE, alpha=0.5, linewidths=0)
+        axes.scatter(column_effects, effect, s=8, color=BLUE, alpha=0.5, linewidths=0)
         axes.axhline(0, linestyle=":", color="grey", linewidth=1)
         axes.set_title(f"Effect of {name[:_LONGEST_NAME]}", parse_math=False)
     figure.axes[0].set_ylabel(label)

@@ -85,19 +85,20 @@ class Explainer:
 
     def _predict(self, rows: Tensor) -> tuple[Tensor]:
         columns, encoder = rows.shape[1] - len(self._dates), self._predictor.encoder
-        own, days = rows[:, :columns], rows[:, columns:]
+        plain_columns, days = rows[:, :columns], rows[:, columns:]
 
         def encode(x: Tensor) -> Tensor:  # The model of blanks may have filled a date in.
             return encoder(
                 x,
                 days=torch.where(
                     days.isnan(),
-                    x[:, self._dates] * torch.where(own[:, self._dates].isnan(), 1, math.nan),
+                    x[:, self._dates]
+                    * torch.where(plain_columns[:, self._dates].isnan(), 1, math.nan),
                     days,
                 ),
             )
 
-        return self._predictor.point(own, Route(encode))
+        return self._predictor.point(plain_columns, Route(encode))
 
     def _values(self, rows: np.ndarray) -> np.ndarray:
         return self._value(self._predictor.run(rows, self._predict)[0])

@@ -92,7 +92,9 @@ class _Grouping:
         weights, size = self.weights * counted, len(self.keys)
         counts = np.bincount(self.entries, weights, size)
         sums = (np.bincount(self.entries, weights * r, size) for r in residuals.T)
-        return np.column_stack([*(own / (counts + self.prior_rows) for own in sums), counts])
+        return np.column_stack(
+            [*(level_sums / (counts + self.prior_rows) for level_sums in sums), counts]
+        )
 
 
 def _unexplained(features: list[np.ndarray], residuals: np.ndarray, weights: np.ndarray) -> float:
@@ -113,16 +115,17 @@ def _chosen(
     features, gains = {}, {}
     for grouping in candidates:
         features[grouping] = grouping.held_out_features(residuals)
-        own = weights * (
+        pair_weights = weights * (
             np.square(residuals) - np.square(residuals - features[grouping][:, :-1])
         ).sum(1)
         # The rows of an entry predict each other, so their gains are not independent.
-        if own.sum() > np.linalg.norm(np.bincount(grouping.entries, own)):
-            gains[grouping] = own.sum()
+        if pair_weights.sum() > np.linalg.norm(np.bincount(grouping.entries, pair_weights)):
+            gains[grouping] = pair_weights.sum()
     useful = sorted(gains, key=lambda grouping: (grouping.is_pair, -gains[grouping]))[:_MOST_TABLES]
     singles = [grouping for grouping in useful if not grouping.is_pair]
     before, after = (
-        _unexplained([features[g] for g in own], residuals, weights) for own in (singles, useful)
+        _unexplained([features[g] for g in chosen_columns], residuals, weights)
+        for chosen_columns in (singles, useful)
     )
     added = (len(useful) - len(singles)) * (residuals.shape[1] + 1)
     return (
@@ -184,10 +187,17 @@ def fit_level_statistics(
         for k, table in enumerate(_tables(groupings, residuals, ~is_held)):
             out_of_fold[is_held, k] = table[groupings[k].entries[is_held]]
     tables = LevelStatistics(
-        [(*own.columns, len(own.keys) - 1, out_of_fold.shape[2]) for own in groupings]
+        [
+            (*grouping.columns, len(grouping.keys) - 1, out_of_fold.shape[2])
+            for grouping in groupings
+        ]
     )
-    keys = np.concatenate([k * _CODES**2 + own.keys[1:] for k, own in enumerate(groupings)])
+    keys = np.concatenate(
+        [k * _CODES**2 + grouping.keys[1:] for k, grouping in enumerate(groupings)]
+    )
     values = _tables(groupings, residuals, np.ones(len(x), bool))
     tables.keys[: len(keys)] = torch.from_numpy(keys)
-    tables.values[: len(keys)] = torch.from_numpy(np.concatenate([own[1:] for own in values]))
+    tables.values[: len(keys)] = torch.from_numpy(
+        np.concatenate([statistic[1:] for statistic in values])
+    )
     return FittedStatistics(tables, out_of_fold.reshape(len(x), -1).astype(np.float64))

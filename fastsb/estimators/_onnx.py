@@ -40,9 +40,9 @@ class _QuantileTable(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         levels = special.expit(
-            np.linspace(-16, 16, _TABLE_LEVELS - len(own := getattr(shape, "levels", ())))
+            np.linspace(-16, 16, _TABLE_LEVELS - len(shape_levels := getattr(shape, "levels", ())))
         )
-        levels = np.sort(np.r_[levels, own])
+        levels = np.sort(np.r_[levels, shape_levels])
         self.register_buffer("levels", torch.from_numpy(levels))
         self.register_buffer("values", torch.from_numpy(shape.ppf(levels)))
 
@@ -91,19 +91,19 @@ class _RegressionGraph(nn.Module):
         assert self.marginal is not None
         return self.marginal(levels[bins] + within.clamp(0, 1) * (levels[bins + 1] - levels[bins]))
 
-    def _quantiles(self, own: RegressionOutputs) -> Tensor:
-        remote, share = self.predictor.target_model.remote, own.remote_share[:, None]
-        level = q = own.mean.new_tensor(self.levels) + 0 * share
+    def _quantiles(self, outputs: RegressionOutputs) -> Tensor:
+        remote, share = self.predictor.target_model.remote, outputs.remote_share[:, None]
+        level = q = outputs.mean.new_tensor(self.levels) + 0 * share
         if remote is not None:
             below = share * remote.share_below
             level = ((q - below) / (1 - share).clamp(min=1e-16)).clamp(0, 1)
         errors = q.new_tensor(self.errors) if self.shape is None else self.shape(level)
-        values = own.location[:, None] + own.scale[:, None] * errors
+        values = outputs.location[:, None] + outputs.scale[:, None] * errors
         if self.marginal is not None:
             values = torch.where(
-                own.is_binned[:, None] > 0, self._of_bins(own.probabilities, level), values
+                outputs.is_binned[:, None] > 0, self._of_bins(outputs.probabilities, level), values
             )
-        values = values.maximum(own.low[:, None]).minimum(own.high[:, None])
+        values = values.maximum(outputs.low[:, None]).minimum(outputs.high[:, None])
         if remote is None:
             return values
         for side, (beyond, total) in enumerate(((q, below), (1 - q, share - below))):
@@ -148,32 +148,35 @@ def _metadata(estimator: "Estimator") -> JsonObject:
     """Return the metadata that a reader needs to turn the outputs into labels, sets and
     quantiles.
     """
-    predictor, found = estimator._predictor, {}
+    predictor, metadata = estimator._predictor, {}
     if isinstance(predictor, RegressionPredictor):
         if _has_one_shape(predictor):
-            found["percentiles"] = predictor.shape.ppf(_PERCENTILES).tolist()
-        found["target_range"] = [
-            None if np.isinf(each) else each for each in predictor.target_range
+            metadata["percentiles"] = predictor.shape.ppf(_PERCENTILES).tolist()
+        metadata["target_range"] = [
+            None if np.isinf(end) else end for end in predictor.target_range
         ]
     else:
-        found["classes"] = estimator.classes_.tolist()
+        metadata["classes"] = estimator.classes_.tolist()
         if predictor.conformal_scores:
-            found["set_thresholds"] = [*map(estimator._set_threshold, _PERCENTILES)]
+            metadata["set_thresholds"] = [*map(estimator._set_threshold, _PERCENTILES)]
         if predictor.class_scores:
-            found["class_thresholds"] = [
+            metadata["class_thresholds"] = [
                 estimator._set_threshold(p, per_class=True) for p in _PERCENTILES
             ]
     if hasattr(estimator, "feature_importances_"):
-        found["feature_importances"] = estimator.feature_importances_.tolist()
-    return found
+        metadata["feature_importances"] = estimator.feature_importances_.tolist()
+    return metadata
 
 
 def _check_outputs(
-    names: Sequence[str], found: list[np.ndarray], expected: Sequence[Tensor], predictor: Predictor
+    names: Sequence[str],
+    graph_outputs: list[np.ndarray],
+    expected: Sequence[Tensor],
+    predictor: Predictor,
 ) -> None:
     tolerance = _TOLERANCE * max(getattr(predictor, "scale", 1.0), float(expected[1].max()))
     whole = isinstance(predictor, RegressionPredictor) and predictor.target_range.whole
-    for name, got, want in zip(names, found, expected, strict=True):
+    for name, got, want in zip(names, graph_outputs, expected, strict=True):
         rounded = whole and name in (
             "lower",
             "upper",
@@ -255,9 +258,12 @@ def _rename(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
 def export_estimator(estimator: "Estimator") -> bytes:
     if not (used := [column for column in estimator.columns_ if column.used]):
         raise ValueError("the estimator must use a column to be exported, and ignores them all")
-    each = getattr(estimator, "estimators_", [estimator])
-    prefixes = [f"{own.target_.name}_" * (len(each) > 1) for own in each]
-    model, x = _Outputs([own._predictor for own in each]).eval(), _example(each[0]._predictor, used)
+    singles = getattr(estimator, "estimators_", [estimator])
+    prefixes = [f"{single.target_.name}_" * (len(singles) > 1) for single in singles]
+    model, x = (
+        _Outputs([single._predictor for single in singles]).eval(),
+        _example(singles[0]._predictor, used),
+    )
     names = [
         prefix + kind for prefix, kinds in zip(prefixes, model.names, strict=True) for kind in kinds
     ]
@@ -277,15 +283,16 @@ def export_estimator(estimator: "Estimator") -> bytes:
     graph.input.extend(inputs)
     if any(column.levels for column in used):
         proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
-    metadata = zip(prefixes, map(_metadata, each), strict=True)
+    metadata = zip(prefixes, map(_metadata, singles), strict=True)
     helper.set_model_props(
-        proto, {prefix + key: json.dumps(v) for prefix, own in metadata for key, v in own.items()}
+        proto,
+        {prefix + key: json.dumps(v) for prefix, entries in metadata for key, v in entries.items()},
     )
     onnx.checker.check_model(proto)
     data = proto.SerializeToString()
-    found = open_session(data).run(None, feed)
+    graph_outputs = open_session(data).run(None, feed)
     start = 0
-    for own, kinds in zip(each, model.names, strict=True):
+    for single, kinds in zip(singles, model.names, strict=True):
         its = slice(start, start := start + len(kinds))
-        _check_outputs(kinds, found[its], expected[its], own._predictor)
+        _check_outputs(kinds, graph_outputs[its], expected[its], single._predictor)
     return data

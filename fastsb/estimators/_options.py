@@ -39,16 +39,26 @@ def _device(wanted: torch.device | str) -> str:
     return str(device)
 
 
-def checked_options(own: "Estimator") -> FitOptions:
+def checked_options(estimator: "Estimator") -> FitOptions:
     """Return the estimator's checked parameters. The time limit starts with this call."""
-    verbose = bool(own.verbose) if isinstance(own.verbose, numbers.Integral) else own.verbose
-    limit = math.inf if own.time_limit is None else _checks.positive("time_limit", own.time_limit)
+    verbose = (
+        bool(estimator.verbose)
+        if isinstance(estimator.verbose, numbers.Integral)
+        else estimator.verbose
+    )
+    limit = (
+        math.inf
+        if estimator.time_limit is None
+        else _checks.positive("time_limit", estimator.time_limit)
+    )
     return FitOptions(
-        width=None if own.width is None else _checks.integer("width", own.width, 1, 4096),
-        max_depth=_checks.integer("max_depth", own.max_depth, 1, 1000),
-        steps=None if own.steps is None else _checks.integer("steps", own.steps),
+        width=None
+        if estimator.width is None
+        else _checks.integer("width", estimator.width, 1, 4096),
+        max_depth=_checks.integer("max_depth", estimator.max_depth, 1, 1000),
+        steps=None if estimator.steps is None else _checks.integer("steps", estimator.steps),
         verbose=_checks.boolean("verbose", verbose),
-        seed=_seed(own.random_state),
+        seed=_seed(estimator.random_state),
         deadline=time.monotonic() + limit,
-        device=_device(own.device),
+        device=_device(estimator.device),
     )

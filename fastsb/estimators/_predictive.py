@@ -14,7 +14,9 @@ from fastsb.estimators._bins import BinnedRows
 from fastsb.estimators._shapes import Histogram, RemoteValues, Shape, SkewedStudentT
 from fastsb.estimators._target_range import TargetRange
 
-_WIDE = 100.0  # Beyond this standard deviation, a whole number's probability is its density.
+_CONTINUOUS_STD = (
+    100.0  # Beyond this standard deviation, a whole number's probability is its density.
+)
 
 
 class Parts(NamedTuple):
@@ -199,7 +201,7 @@ class PredictiveDistribution:
             below, above = self.cdf(y) - self.cdf(before), self.sf(before) - self.sf(y)
             mass = np.where(y <= self._mean, below, above)  # Each is precise in its own tail.
             is_end = (y == parts.low) | (y == parts.high)
-            is_exact = (parts.scale < _WIDE) | is_end if whole else is_atom & is_end
+            is_exact = (parts.scale < _CONTINUOUS_STD) | is_end if whole else is_atom & is_end
             is_exact = (mass > 0) & (is_exact | (is_atom & parts.is_binned))
             logs = np.where(is_exact, np.log(np.where(is_exact, mass, 1)), logs)
         if self._range_is_guessed and not whole:

@@ -61,19 +61,23 @@ PLAIN = Route()
 
 def pool_members(draws: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """Return each member's prediction (members, B), from each ensemble's (members, S, B, 1)."""
-    expected = torch.cat([own if own.shape[1] == 1 else own[:, :1] for own in draws], 1).double()
+    expected = torch.cat(
+        [run_draws if run_draws.shape[1] == 1 else run_draws[:, :1] for run_draws in draws], 1
+    ).double()
     return (expected[..., 0] * constants(*weights)[:, None]).sum(1)
 
 
 def pool_variances(draws: Sequence[Tensor], weights: Sequence[float], mean: Tensor) -> Tensor:
     """Return the variance (B,) between the members, the ensembles and a member's structures."""
-    expected = torch.stack([own[:, 0, :, 0] for own in draws]).double()
+    expected = torch.stack([run_draws[:, 0, :, 0] for run_draws in draws]).double()
     means = expected.mean(1)
     variances = (expected - means[:, None]).square().sum(1) / (expected.shape[1] - 1)
     total = ((variances + (means - mean).square()) * means.new_tensor(weights)[:, None]).sum(0)
-    for own, weight in zip(draws, weights, strict=True):
-        if own.shape[1] > 1:
-            total = total + weight * (own[:, 1:] - own[:, :1]).double().square().mean((0, 1, 3))
+    for run_draws, weight in zip(draws, weights, strict=True):
+        if run_draws.shape[1] > 1:
+            total = total + weight * (run_draws[:, 1:] - run_draws[:, :1]).double().square().mean(
+                (0, 1, 3)
+            )
     return total
 
 
@@ -83,9 +87,11 @@ def pool_scales(draws: Tensor) -> Tensor:
 
 def pool_probabilities(draws: Tensor) -> Tensor:
     """Return the mean probabilities (B, classes) of the members' expected networks."""
-    each = draws[:, 0].transpose(1, 2).contiguous().softmax(1)
+    member_probabilities = draws[:, 0].transpose(1, 2).contiguous().softmax(1)
     # torch's own sum would take the members in an order that depends on the number of rows.
-    return functools.reduce(torch.add, each.unbind()).T.contiguous().double() / len(each)
+    return functools.reduce(torch.add, member_probabilities.unbind()).T.contiguous().double() / len(
+        member_probabilities
+    )
 
 
 @dataclass(frozen=True)
@@ -118,10 +124,12 @@ def pool_classes(
 
     `draws` has each ensemble's logits (members, S, B, classes).
     """
-    logits = torch.cat([own.flatten(0, 1) for own in draws])
-    counts = [own.shape[0] * own.shape[1] for own in draws]
-    each = zip(weights, counts, strict=True)
-    shares = [weight / sum(weights) / count for weight, count in each for _ in range(count)]
+    logits = torch.cat([run_draws.flatten(0, 1) for run_draws in draws])
+    counts = [run_draws.shape[0] * run_draws.shape[1] for run_draws in draws]
+    weights_and_counts = zip(weights, counts, strict=True)
+    shares = [
+        weight / sum(weights) / count for weight, count in weights_and_counts for _ in range(count)
+    ]
     probabilities = scaling(logits)
     factors = constants(*shares)[:, None]
     means = (probabilities.movedim(-1, 0) * factors).sum(1).T
@@ -266,10 +274,11 @@ class RegressionPredictor(Predictor):
         """Take over the correction that `other` needed on the rows x, less the part that this
         predictor has since learned from them.
         """
-        own, wanted = (
-            each.run(x)[4] * np.ptp(central_interval(each.shape, LEVEL)) for each in (self, other)
+        present_width, wanted = (
+            predictor.run(x)[4] * np.ptp(central_interval(predictor.shape, LEVEL))
+            for predictor in (self, other)
         )
-        self.inflation = min(other.inflation, float(np.median(wanted / own)))
+        self.inflation = min(other.inflation, float(np.median(wanted / present_width)))
         theirs = other.target_model.bins
         if not (other.inflation < 1.1 if theirs is None else theirs.in_use):
             self.use_bins(NEVER)

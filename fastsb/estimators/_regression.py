@@ -40,7 +40,7 @@ _LEAST_RATIO = (
 )
 _LEAST_INFLATION, _CORRECTIONS = 0.1, (0.7, 16.0)
 _REMOTE_WEIGHT, JUDGED_LEVELS = 1e-9, 40
-_MARGIN = 0.05  # This is a share of the range of the held-out predictions.
+_RANGE_MARGIN = 0.05  # This is a share of the range of the held-out predictions.
 
 
 def _standardised(y: np.ndarray, centre: float, scale: float) -> np.ndarray:
@@ -140,7 +140,7 @@ def new_predictor(
         possible,
         TargetModel(
             ends=observed_ends(y, weights) if learns_ends else (-math.inf, math.inf),
-            familiar=(least, most, _MARGIN * max(most - least, 1.0)),
+            familiar=(least, most, _RANGE_MARGIN * max(most - least, 1.0)),
             atoms=(*atoms_of(y, weights).tolist(),),
         ),
     )
@@ -176,8 +176,8 @@ def add_noise(
     scales = fitter.train(plan, "residual_scale", sizes, scored.weights)
     log_scale, step = pool_scales(scales.draws), grid_step(scored.y) / runs.scale
     groups = None if scored.groups is None else scored.groups[is_body]
-    own = residuals[:, is_body], held_out.variance[is_body], log_scale[is_body]
-    of_pair, of_all = fit_noise(*own, scored.weights[is_body], step, groups=groups)
+    body = residuals[:, is_body], held_out.variance[is_body], log_scale[is_body]
+    of_pair, of_all = fit_noise(*body, scored.weights[is_body], step, groups=groups)
     predictor.calibration, predictor.scales = of_pair, scales.ensemble if of_pair.slope else None
     return held_out._replace(log_scale=log_scale), of_all.noise_scale / of_pair.noise_scale
 

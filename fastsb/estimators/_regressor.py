@@ -155,14 +155,14 @@ class SBRegressor(RegressorMixin, SBEstimator):
     def predict(self, X: TableLike, return_std: bool = False) -> Predictive:
         """Return the mean (rows,), and with `return_std` a new observation's standard deviation."""
         if _checks.boolean("return_std", return_std):
-            return (*self._summarised(X, lambda own: [own.mean(), own.std()]),)
+            return (*self._summarised(X, lambda dist: [dist.mean(), dist.std()]),)
         return self._run(X, point_only=True)[0]
 
     @for_each_target(stacked)
     def predict_interval(self, X: TableLike, confidence_level: float = 0.9) -> np.ndarray:
         """Return the bounds (rows, 2) that hold a new observation with that probability."""
         level = self._level(confidence_level, "an interval")
-        return self._summarised(X, lambda own: [np.column_stack(own.interval(level))])[0]
+        return self._summarised(X, lambda dist: [np.column_stack(dist.interval(level))])[0]
 
     @for_each_target(stacked)
     def predict_quantiles(
@@ -170,7 +170,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
     ) -> np.ndarray:
         """Return the values (rows, quantiles) that a new observation stays below so often."""
         levels = _probabilities(quantiles)
-        return self._summarised(X, lambda own: [own._quantiles(levels)])[0]
+        return self._summarised(X, lambda dist: [dist._quantiles(levels)])[0]
 
     @for_each_target(stacked)
     def explain(self, X: TableLike) -> pd.DataFrame:
@@ -193,7 +193,7 @@ class SBRegressor(RegressorMixin, SBEstimator):
 
         Their squares add up to the variance.
         """
-        model, noise = self._summarised(X, lambda own: [own.model_std, own.noise_std])
+        model, noise = self._summarised(X, lambda dist: [dist.model_std, dist.noise_std])
         return model, noise
 
     @for_each_target(stacked)
@@ -207,6 +207,6 @@ class SBRegressor(RegressorMixin, SBEstimator):
         levels = () if quantiles is None else _probabilities(quantiles).tolist()
         names = ["prediction", "std", "lower", "upper", *(f"quantile_{q}" for q in levels)]
         columns = self._summarised(
-            X, lambda own: [own.mean(), own.std(), *own.interval(level), *map(own.ppf, levels)]
+            X, lambda dist: [dist.mean(), dist.std(), *dist.interval(level), *map(dist.ppf, levels)]
         )
         return pd.DataFrame(dict(zip(names, columns, strict=True)))

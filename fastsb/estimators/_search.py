@@ -17,7 +17,7 @@ from fastsb.nn import standard_error
 
 _SMALLEST_WEIGHT, _PRIOR_ROWS = 0.08, 20
 # A second long run needs this share of the mix, and this many standard errors of gain.
-_MUCH, _CLEAR = 0.25, 1.5
+_MIN_MIX_SHARE, _MIN_STANDARD_ERRORS = 0.25, 1.5
 _MOST_DIRECTIONS, _LEAST_RARE_SHARE = 3, 0.02
 _FEWEST_TO_SELECT, _ROWS_PER_FEATURE = 20, 50  # With more rows than that, noise does little harm.
 _TRIALS_SHARE, _LONG_SHARE = 0.4, 0.45  # These are shares of the time that is left.
@@ -140,7 +140,7 @@ def _trials(fitter: CrossFitter) -> list[Plan]:
 
 def _is_clearly_better(errors: Tensor, others: Tensor, weights: np.ndarray) -> bool:
     gains = (others.mean(0).square() - errors.mean(0).square()).sum(1) * torch.from_numpy(weights)
-    return len(gains) > 1 and bool(gains.mean() > _CLEAR * standard_error(gains))
+    return len(gains) > 1 and bool(gains.mean() > _MIN_STANDARD_ERRORS * standard_error(gains))
 
 
 def search(runs: Runs) -> Mix:
@@ -152,31 +152,33 @@ def search(runs: Runs) -> Mix:
     fitter, options = runs.fitter, runs.fitter.options
     weights = runs.weights[: len(fitter.out_of_fold.y)]
 
-    def products(found: list[Candidate]) -> np.ndarray:
-        matrix = _error_products([runs.error(candidate.draws) for candidate in found], weights)
+    def products(candidates: list[Candidate]) -> np.ndarray:
+        matrix = _error_products([runs.error(candidate.draws) for candidate in candidates], weights)
         # A few rows cannot tell close runs apart, and an even mix of those is the safer guess.
-        return matrix + _PRIOR_ROWS / len(weights) * matrix.diagonal().min() * np.eye(len(found))
+        return matrix + _PRIOR_ROWS / len(weights) * matrix.diagonal().min() * np.eye(
+            len(candidates)
+        )
 
-    plans, found = _trials(fitter), list[Candidate]()
+    plans, trials = _trials(fitter), list[Candidate]()
     reserve = (1 - _TRIALS_SHARE) * options.seconds_left
     reserve = reserve or math.inf  # No further trial fits in a time that has run out already.
-    while len(found) < len(plans) and (len(found) < 2 or options.seconds_left >= reserve):
-        found.append(runs.train(plans[len(found)]))
-    ranked = (plans[i] for i in products(found).diagonal().argsort())
+    while len(trials) < len(plans) and (len(trials) < 2 or options.seconds_left >= reserve):
+        trials.append(runs.train(plans[len(trials)]))
+    ranked = (plans[i] for i in products(trials).diagonal().argsort())
     best = next(plan for plan in ranked if not plan.hyperparameters.linear)
     # A preset that stops early does so because the signal is weak, and more steps would not help.
     steps = min(fitter.steps, 4 * fitter.trial_steps) if PRESETS[best.name].epochs else fitter.steps
     name, seconds = f"{best.name}, at length", _LONG_SHARE
-    found.append(runs.train(Plan(name, best.hyperparameters, steps, depth=None, seconds=seconds)))
-    shares = _mix(products(found))
+    trials.append(runs.train(Plan(name, best.hyperparameters, steps, depth=None, seconds=seconds)))
+    shares = _mix(products(trials))
     used = np.flatnonzero(shares[:-1])
     for i in used:
-        if found[i].depth > found[-1].depth and options.seconds_left:
-            again = runs.train(plans[i]._replace(depth=found[-1].depth))
-            errors = runs.error(found[i].draws), runs.error(again.draws)
-            if shares[i] < _MUCH or not _is_clearly_better(*errors, weights):
-                found[i] = again
-    kept = [*(found[i] for i in used), found[-1]]
+        if trials[i].depth > trials[-1].depth and options.seconds_left:
+            again = runs.train(plans[i]._replace(depth=trials[-1].depth))
+            errors = runs.error(trials[i].draws), runs.error(again.draws)
+            if shares[i] < _MIN_MIX_SHARE or not _is_clearly_better(*errors, weights):
+                trials[i] = again
+    kept = [*(trials[i] for i in used), trials[-1]]
     # If the long run has overfitted, six more members of medium length help most.
     if (
         (top := shares.argmax()) in used
@@ -184,7 +186,7 @@ def search(runs: Runs) -> Mix:
         and options.seconds_left
     ):
         plan = plans[top]._replace(
-            steps=1.7 * fitter.trial_steps, depth=found[top].depth, seconds=_LONG_SHARE
+            steps=1.7 * fitter.trial_steps, depth=trials[top].depth, seconds=_LONG_SHARE
         )
         kept.append(runs.train(plan))
     shares = _mix(products(kept))

@@ -15,7 +15,9 @@ Method = TypeVar("Method", bound=Callable[..., Option])
 def stacked(results: list[Option], names: list[str]) -> Option:
     """Join the results of the targets' estimators along axis 1."""
     if isinstance(results[0], tuple):
-        return tuple(stacked([*each], names) for each in zip(*results, strict=True))
+        return tuple(
+            stacked([*same_position], names) for same_position in zip(*results, strict=True)
+        )
     if isinstance(results[0], pd.DataFrame):
         frames = (frame.add_prefix(f"{name}_") for frame, name in zip(results, names, strict=True))
         return pd.concat(frames, axis=1)
@@ -34,10 +36,10 @@ def for_each_target(
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def call(self: Option, *args: Option, **kwargs: Option) -> Option:
-            if not (each := getattr(self, "estimators_", None)):
+            if not (singles := getattr(self, "estimators_", None)):
                 return method(self, *args, **kwargs)
-            names = [estimator.target_.name for estimator in each]
-            return join([method(estimator, *args, **kwargs) for estimator in each], names)
+            names = [estimator.target_.name for estimator in singles]
+            return join([method(estimator, *args, **kwargs) for estimator in singles], names)
 
         return cast(Method, call)
 

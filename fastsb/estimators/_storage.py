@@ -64,9 +64,11 @@ def _axis_of_members(stored_name: str) -> int | None:
 def _stored_tensors(predictor: nn.Module) -> Tensors:
     tensors = {}
     for name, parts in _by_stored_name(predictor).items():
-        axis, each = _axis_of_members(name), [*parts.values()]
-        is_joined = axis is not None and len(each) > 1
-        tensors[name] = torch.cat(each, axis or 0) if is_joined else each[0].contiguous()
+        axis, member_tensors = _axis_of_members(name), [*parts.values()]
+        is_joined = axis is not None and len(member_tensors) > 1
+        tensors[name] = (
+            torch.cat(member_tensors, axis or 0) if is_joined else member_tensors[0].contiguous()
+        )
     return tensors
 
 
@@ -167,9 +169,9 @@ def store_predictor(predictor: AnyModule) -> tuple[Header, Tensors]:
     if predictor.blanks is not None:
         fields["redundant"] = predictor.blanks.redundant
     if isinstance(predictor, RegressionPredictor):
-        fields["range"] = [None if math.isinf(each) else each for each in predictor.target_range]
+        fields["range"] = [None if math.isinf(end) else end for end in predictor.target_range]
         further = {name: getattr(predictor, name) for name in _FURTHER_ENSEMBLES}
-        fields |= {name: own and describe(own) for name, own in further.items()}
+        fields |= {name: module and describe(module) for name, module in further.items()}
         fields["target_model"] = _target_fields(predictor.target_model)
         fields["units"] = [predictor.centre, predictor.scale]
     return fields, _stored_tensors(predictor)
@@ -193,8 +195,10 @@ def _build(fields: Header) -> AnyModule:
         setattr(predictor, name, build(fields[name]))
     if fields["target_model"]:
         predictor.target_model = _target_model(fields["target_model"], fields["units"])
-    each = zip(TargetRange._fields, fields["range"], strict=True)
-    predictor.target_range = TargetRange(**{name: end for name, end in each if end is not None})
+    named_ends = zip(TargetRange._fields, fields["range"], strict=True)
+    predictor.target_range = TargetRange(
+        **{name: end for name, end in named_ends if end is not None}
+    )
     return predictor
 
 

@@ -29,9 +29,13 @@ def store_estimator(estimator: "Estimator") -> tuple[Header, Tensors]:
         parameters["target_range"] = [None if e in (-math.inf, math.inf) else e for e in ends]
     fields: Header = {"type": estimator._stored_type, "parameters": parameters}
     if hasattr(estimator, "estimators_"):
-        each = [own._to_stored() for own in estimator.estimators_]
-        tensors = {f"{k}.{n}": t for k, (_, own) in enumerate(each) for n, t in own.items()}
-        return fields | {"estimators": [own for own, _ in each]}, tensors
+        stored = [single._to_stored() for single in estimator.estimators_]
+        tensors = {
+            f"{k}.{n}": t
+            for k, (_, single_tensors) in enumerate(stored)
+            for n, t in single_tensors.items()
+        }
+        return fields | {"estimators": [single_fields for single_fields, _ in stored]}, tensors
     of_predictor, tensors = store_predictor(estimator._predictor)
     fields.update(
         of_predictor,
@@ -58,12 +62,12 @@ def restore_estimator(kind: Untyped, fields: Header, tensors: Tensors) -> Untype
         parameters["target_range"] = (*parameters["target_range"],)
     estimator = kind(**parameters)
     if "estimators" in fields:
-        each = []
-        for k, own in enumerate(fields["estimators"]):
+        singles = []
+        for k, single_fields in enumerate(fields["estimators"]):
             prefix = f"{k}."
             its = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-            each.append(kind._from_stored(own, its))
-        return estimator._holding(each)
+            singles.append(kind._from_stored(single_fields, its))
+        return estimator._holding(singles)
     *columns, estimator.target_ = map(_restore_column, (*fields["columns"], fields["target"]))
     estimator._rows, used = fields["rows"], sum(column.used for column in columns)
     predictor = restore_predictor(fields, tensors, columns=used)

@@ -74,7 +74,7 @@ def target_range(declared: DeclaredRange, y: np.ndarray) -> TargetRange:
         if _checks.choice("target_range", declared, _KINDS) == "auto":
             return _recognised(y)
         low = -math.inf if declared == "real" else max(float(y.min()) / 10, 0.0)
-        found = TargetRange(0.0, whole=True) if declared == "count" else TargetRange(low)
+        possible = TargetRange(0.0, whole=True) if declared == "count" else TargetRange(low)
     else:
         if not (isinstance(declared, tuple | list) and len(declared) == 2):
             raise TypeError(
@@ -86,13 +86,13 @@ def target_range(declared: DeclaredRange, y: np.ndarray) -> TargetRange:
         )
         if low >= high:
             raise ValueError(f"target_range must have low < high, got {declared!r}; swap them")
-        found = TargetRange(low, high)
-    if (wrong := found.nearest(y) != y).any():
+        possible = TargetRange(low, high)
+    if (wrong := possible.nearest(y) != y).any():
         raise ValueError(
-            f"with target_range={declared!r}, y must be {found}; got {y[wrong][0]:g}, and "
+            f"with target_range={declared!r}, y must be {possible}; got {y[wrong][0]:g}, and "
             f"{wrong.sum():,} such rows in all. Correct them, or declare another range"
         )
-    return found
+    return possible
 
 
 def remote_rows(y: np.ndarray) -> np.ndarray:

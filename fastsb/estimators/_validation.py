@@ -101,5 +101,5 @@ def labelled(
             table = table.extended(pd.DataFrame({role: column_or_1d(np.asarray(values))}))
             names[role] = table.names[-1]
     classes = getattr(estimator, "classes_", None)
-    name, weight = (cast(str | None, each) for each in names.values())
+    name, weight = (cast(str | None, column_name) for column_name in names.values())
     return read_target(table, estimator.target_, classes, name=name, weight=weight)

@@ -62,18 +62,18 @@ def _depths_of(model: nn.Module | SBEstimator) -> list[tuple[Option, ...]]:
     """Return the arguments of `_depth_panels`, for each stack."""
     if isinstance(model, SBEstimator):
         check_is_fitted(model)
-        each = getattr(model, "estimators_", [model])
-        titles = [f"{e.target_.name}: depth" if len(each) > 1 else "Depth" for e in each]
+        singles = getattr(model, "estimators_", [model])
+        titles = [f"{e.target_.name}: depth" if len(singles) > 1 else "Depth" for e in singles]
         return [
             (f"{title} {e.depth_}", e.keep_rates_, e.depth_posterior_)
-            for title, e in zip(titles, each, strict=True)
+            for title, e in zip(titles, singles, strict=True)
         ]
-    found = []
+    panels = []
     for s in summary(model).stacks:
         state = f"depth {s.depth}, {s.supported_depth} supported" if s.trained else "untrained"
         title = f"{s.name or 'stack'}: {state}"
-        found.append((title, s.keep_rates, s.depth_posterior, s.supported_depth))
-    return found
+        panels.append((title, s.keep_rates, s.depth_posterior, s.supported_depth))
+    return panels
 
 
 def plot_depth(

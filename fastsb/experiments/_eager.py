@@ -46,10 +46,10 @@ class Kind(NamedTuple):
         return _normalise(y, gain, shift) if self.norm else torch.addcmul(shift, y, gain)
 
 
-_PAPERS = Kind()
+_PAPERS_BLOCK = Kind()
 
 
-def block(h: Tensor, z: Tensor, layer: Layer, kind: Kind = _PAPERS) -> Tensor:
+def block(h: Tensor, z: Tensor, layer: Layer, kind: Kind = _PAPERS_BLOCK) -> Tensor:
     """Run one block. h is (B, M) or (B, S, M), so that each sample's units are channels of one
     batch norm.
 
@@ -62,7 +62,11 @@ def block(h: Tensor, z: Tensor, layer: Layer, kind: Kind = _PAPERS) -> Tensor:
 
 
 def loop(
-    h: Tensor, masks: Tensor, layers: Sequence[Layer], depths: Sequence[int], kind: Kind = _PAPERS
+    h: Tensor,
+    masks: Tensor,
+    layers: Sequence[Layer],
+    depths: Sequence[int],
+    kind: Kind = _PAPERS_BLOCK,
 ) -> Tensor:
     """Run one sample at a time, each to its own depth, as the method's authors do."""
     outputs = []
@@ -74,7 +78,9 @@ def loop(
     return torch.stack(outputs)
 
 
-def batched(h: Tensor, masks: Tensor, layers: Sequence[Layer], kind: Kind = _PAPERS) -> Tensor:
+def batched(
+    h: Tensor, masks: Tensor, layers: Sequence[Layer], kind: Kind = _PAPERS_BLOCK
+) -> Tensor:
     """Run all the samples at once, sharing the first layer's work, and return (B, S, M)."""
     (weight, bias, gain, shift), z = layers[0], masks.unbind(1)
     y = kind.scale(kind.features(h, weight, bias), gain, shift)
@@ -190,8 +196,13 @@ class EagerTrainer:
 
     def loss(self, x: Tensor, y: Tensor, masks: Tensor | None = None) -> Tensor:
         masks, depths, kl = self._draw(masks)
-        each = depths.tolist()
-        return self._nll(x, y, masks, each if self.stack is None else [max(*each, 1)]) + kl
+        sample_depths = depths.tolist()
+        return (
+            self._nll(
+                x, y, masks, sample_depths if self.stack is None else [max(*sample_depths, 1)]
+            )
+            + kl
+        )
 
     def _nll(self, x: Tensor, y: Tensor, masks: Tensor, depths: list[int]) -> Tensor:
         """Return the negative log-likelihood.
@@ -258,9 +269,12 @@ def predict_images(
     """
 
     def folded(units: torch.nn.Module) -> tuple[Tensor, Tensor]:
-        own = units.state_dict()
-        gain, seen = own["gain"] * (own["running_var"] + 1e-5).rsqrt(), own["running_count"] > 0
-        return gain * seen, (own["shift"] - gain * own["running_mean"]) * seen
+        state = units.state_dict()
+        gain, seen = (
+            state["gain"] * (state["running_var"] + 1e-5).rsqrt(),
+            state["running_count"] > 0,
+        )
+        return gain * seen, (state["shift"] - gain * state["running_mean"]) * seen
 
     def branch(h: Tensor, k: int) -> Tensor:
         return F.conv2d(h, filters[k], model.stack.bias[k], padding=1)

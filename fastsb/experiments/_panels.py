@@ -49,7 +49,9 @@ def save_demo(path: Path, data: Split, fitted: Fitted, stacks: Mapping[int, Stac
     x, units = np.linspace(-_DEMO_LIMIT, _DEMO_LIMIT, 500), fitted.train_set
     predicted = fitted.predict(x[:, None], 100)
     lower, upper = predicted.interval(0.9)
-    curves = (units.centre + units.scale * each.numpy() for each in (lower, predicted.mean, upper))
+    curves = (
+        units.centre + units.scale * curve.numpy() for curve in (lower, predicted.mean, upper)
+    )
     band(axes["band"], data, x, *curves)
     title = "An ensemble's band widens where there are no data"
     axes["band"].set(xlim=(-_DEMO_LIMIT, _DEMO_LIMIT), ylim=(-4, 5), title=title)

@@ -83,8 +83,8 @@ def _results(jobs: list[Job], preset: str, store: Store) -> Results:
 
 def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Reading:
     results, defaults = (
-        _results([job for job in jobs if job.defaults is own], preset, store)
-        for own in (False, True)
+        _results([job for job in jobs if job.defaults is are_defaults], preset, store)
+        for are_defaults in (False, True)
     )
     counts = sorted({len(runs) for runs in results.values()})
     seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"

@@ -16,7 +16,9 @@ from fastsb.kernels import cpu, is_channels_last, kernels_for, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 _HAS_AMX = _compat.has_amx()
-_FROM = 1 << 24  # With fewer multiplications in a layer, torch's calls cost more than they save.
+_MIN_MULTIPLICATIONS = (
+    1 << 24
+)  # With fewer multiplications in a layer, torch's calls cost more than they save.
 
 
 def is_faster_in_bfloat16(inputs: StackInputs) -> bool:
@@ -28,7 +30,7 @@ def is_faster_in_bfloat16(inputs: StackInputs) -> bool:
         torch.get_autocast_dtype("cpu") is torch.bfloat16
         and masks.dim() == 3
         and masks.numel() > 0
-        and values * weight.shape[2:].numel() >= _FROM
+        and values * weight.shape[2:].numel() >= _MIN_MULTIPLICATIONS
         and values > weight.shape[1]  # Batch norm needs at least two values for each unit.
         and kernels_for(weight, h, masks) is cpu
     )
@@ -52,7 +54,7 @@ class _Walk:
 
     def _activate(self, h: Tensor, k: int, samples: list[int], z: Pytree) -> Tensor:
         """Return the layer's output times z, which is folded into the gain and the shift."""
-        (weight, bias, gain, shift), options = (each[k] for each in self._layers), self._options
+        (weight, bias, gain, shift), options = (packed[k] for packed in self._layers), self._options
         if options.layer_norm:
             h = F.layer_norm(h.movedim(1, -1), h.shape[1:2]).movedim(-1, 1)
         y = F.conv2d(h, weight, bias, padding="same") if self._images else F.linear(h, weight, bias)
@@ -83,9 +85,9 @@ class _Walk:
         if len(groups) == 1:
             return [(h + self._activate(h, k, samples, self._masks[samples[0], k]), samples)]
         y = self._activate(h, k, samples, torch.ones_like(self._masks[0, k]))
-        masks = (self._by_unit(self._masks[own[0], k]) for own in groups.values())
+        masks = (self._by_unit(self._masks[group[0], k]) for group in groups.values())
         return [
-            (torch.addcmul(h, y, z), own) for z, own in zip(masks, groups.values(), strict=True)
+            (torch.addcmul(h, y, z), group) for z, group in zip(masks, groups.values(), strict=True)
         ]
 
 
@@ -101,15 +103,15 @@ def stack_in_bfloat16(
     roots = [(given, samples)]
     if given.dim() == inputs[2].dim():
         roots = [(h, [s]) for s, h in enumerate(given.unbind())]
-    states = [(h.to(torch.bfloat16, memory_format=layout), own) for h, own in roots]
+    states = [(h.to(torch.bfloat16, memory_format=layout), group) for h, group in roots]
     for k in range(walk.depth):
-        states = [after for h, own in states for after in walk.advance(h, k, own)]
+        states = [after for h, group in states for after in walk.advance(h, k, group)]
         if stats is not None and not options.fixed_stats:
             mean, var = walk.moments[:, :, k]
             reference.track(stats, k, mean, var, walk.live[:, k])
     if options.pooled:
-        states = [(h.mean((2, 3), dtype=torch.float32), own) for h, own in states]
+        states = [(h.mean((2, 3), dtype=torch.float32), group) for h, group in states]
     last = images and not options.pooled and is_channels_last(given)
-    by_sample = {s: h.movedim(1, -1) if last else h for h, own in states for s in own}
+    by_sample = {s: h.movedim(1, -1) if last else h for h, group in states for s in group}
     out = torch.stack([by_sample[s] for s in samples]).contiguous().float()
     return out.movedim(-1, 2) if last else out

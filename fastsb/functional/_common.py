@@ -76,8 +76,10 @@ def reference_gradients(
     outputs = result[: len(grads)] if isinstance(result, tuple) else (result,)
     pairs = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
     outputs, grads = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))
-    return [next(found) if need else None for need in needs]
+    gradients = iter(
+        torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True)
+    )
+    return [next(gradients) if need else None for need in needs]
 
 
 def match_fake_layout(grad: Tensor, like: Tensor, arguments: Sequence[object]) -> Tensor:

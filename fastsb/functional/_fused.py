@@ -20,7 +20,7 @@ def schema(fields: KernelArguments) -> str:
 
 def _times(grad: Tensor, gradients: Pytree, *, on_host: bool) -> Pytree:
     if grad.dim():
-        return [each * grad for each in gradients]
+        return [gradient * grad for gradient in gradients]
     return gradients if on_host and grad.item() == 1 else _compat.foreach_mul(gradients, grad)
 
 
@@ -45,20 +45,23 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         op, saved = ctx.op, ctx.saved_tensors
         inputs, kept, grads = saved[: op.tensors], saved[op.tensors :], grads[: op.outputs]
-        found: Pytree = ()
+        input_grads: Pytree = ()
         if grads[0] is None:
             pass
         elif torch.is_grad_enabled():
             definition, needs = getattr(reference, op.name), ctx.needs_input_grad[1:]
-            found = reference_gradients(
-                lambda own: definition(op.arguments(*own, *ctx.options)), inputs, needs, grads
+            input_grads = reference_gradients(
+                lambda tensors: definition(op.arguments(*tensors, *ctx.options)),
+                inputs,
+                needs,
+                grads,
             )
         elif op.is_loss:
-            found = _times(grads[0], kept, on_host=ctx.kernels is cpu)
+            input_grads = _times(grads[0], kept, on_host=ctx.kernels is cpu)
         else:
             backward = getattr(ctx.kernels, f"{op.name}_backward")
-            found = backward(op.arguments(*inputs, *ctx.options), *grads, *kept)
-        return None, *found, *[None] * (op.tensors - len(found))
+            input_grads = backward(op.arguments(*inputs, *ctx.options), *grads, *kept)
+        return None, *input_grads, *[None] * (op.tensors - len(input_grads))
 
 
 class Fused:
@@ -133,8 +136,8 @@ class Fused:
             return getattr(fused_kernels(args[0]), self.name)(args)
 
         def backward(args: KernelArguments, *rest: Tensor) -> list[Tensor]:
-            found = getattr(fused_kernels(args[0]), f"{self.name}_backward")(args, *rest)
-            return [match_fake_layout(g, t, rest) for g, t in zip(found, args, strict=False)]
+            input_grads = getattr(fused_kernels(args[0]), f"{self.name}_backward")(args, *rest)
+            return [match_fake_layout(g, t, rest) for g, t in zip(input_grads, args, strict=False)]
 
         def fake_backward(args: KernelArguments, *_: Tensor) -> list[Tensor]:
             return [torch.empty_like(t) for t in args[: self.gradients]]
@@ -142,10 +145,10 @@ class Fused:
         def differentiate(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
             inputs, kept = ctx.saved_tensors[: self.tensors], ctx.saved_tensors[self.tensors :]
             if grads[0] is None or self.is_loss:
-                found = [each * grads[0] for each in kept if grads[0] is not None]
+                input_grads = [gradient * grads[0] for gradient in kept if grads[0] is not None]
             else:
-                found = backward_op(*inputs, *ctx.options, *grads[: self.outputs], *kept)
-            return *found, *[None] * (count - len(found))
+                input_grads = backward_op(*inputs, *ctx.options, *grads[: self.outputs], *kept)
+            return *input_grads, *[None] * (count - len(input_grads))
 
         name = f"fastsb::{self.name}"
         op = define(name, f") -> ({', '.join(['Tensor'] * results)})", forward, fake)

@@ -202,7 +202,7 @@ def layer_kl(
     """
     mean, log_std, logits = _posterior(*posterior[:3])
     log_a, log_b = (_converted_like("the sticks", t, "mean", posterior[0]) for t in posterior[3:])
-    for each in (log_a, log_b):
-        _checks.shape("the sticks", each, "(K,)", (len(logits),))
+    for logs in (log_a, log_b):
+        _checks.shape("the sticks", logs, "(K,)", (len(logits),))
     seed = draw_seed(mean, generator)
     return _layer_kl(arguments.LayerKL(mean, log_std, logits, log_a, log_b, seed, **options))[0]

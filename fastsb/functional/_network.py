@@ -121,7 +121,7 @@ class _KernelLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: AutogradContext, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(each * grad for each in ctx.saved_tensors)
+        return None, None, *(gradient * grad for gradient in ctx.saved_tensors)
 
 
 loss_of_kernel = _KernelLoss.apply

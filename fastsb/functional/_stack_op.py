@@ -102,7 +102,9 @@ def run_member_stacks(
         # A large stack fills the device by itself, and its kernels skip the layers that are off.
         parts = [[None] * len(h) if t is None else t.unbind() for t in (*inputs, *(stats or ()))]
         members = zip(*parts, strict=True)
-        return torch.stack([run_stack(own[:6], own[6:] or None, options) for own in members])
+        return torch.stack(
+            [run_stack(member[:6], member[6:] or None, options) for member in members]
+        )
     with without_autocast(h):
         return reference.member_stacks(inputs, stats, options, own_rows)
 
@@ -147,9 +149,11 @@ def _(*args: KernelArguments) -> list[Tensor]:
 )
 def _backward_op(grad: Tensor, tape: Tensor, *args: KernelArguments) -> list[Tensor]:
     inputs, needs, options = args[:6], args[6], StackOptions(*args[7:])
-    found = fused_kernels(grad).stack_backward(grad, tape, inputs, needs, options)
+    input_grads = fused_kernels(grad).stack_backward(grad, tape, inputs, needs, options)
     return [
-        match_fake_layout(g, t, ()) for g, t in zip(found, inputs, strict=True) if g is not None
+        match_fake_layout(g, t, ())
+        for g, t in zip(input_grads, inputs, strict=True)
+        if g is not None
     ]
 
 
@@ -169,8 +173,10 @@ def _setup_context(
 
 def _differentiate(ctx: AutogradContext, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     needs = list(ctx.needs_input_grad[:6])
-    found = iter(_backward_op(grads[0], *ctx.saved_tensors, needs, *ctx.options))
-    return *(next(found) if need else None for need in needs), *[None] * (4 + len(ctx.options))
+    input_grads = iter(_backward_op(grads[0], *ctx.saved_tensors, needs, *ctx.options))
+    return *(next(input_grads) if need else None for need in needs), *[None] * (
+        4 + len(ctx.options)
+    )
 
 
 _op.register_autograd(_differentiate, setup_context=_setup_context)

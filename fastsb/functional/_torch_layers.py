@@ -13,7 +13,7 @@ from fastsb.kernels import cpu
 # any, but only the operator that torch's compiler calls reaches it without a change of layout.
 # Elsewhere fastsb's own product is as fast, and does not collapse on a busy machine.
 _ONEDNN = _compat.onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
-_FROM = 1 << 22  # From this many multiplications on, oneDNN repays its set-up.
+_MIN_MULTIPLICATIONS = 1 << 22  # From this many multiplications on, oneDNN repays its set-up.
 
 
 class _Linear(torch.autograd.Function):
@@ -42,7 +42,12 @@ def _serves(*tensors: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `F.linear` of checked tensors, from the fastest product at hand."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    if _serves(*tensors) and x.dim() == 2 and x.numel() * len(weight) >= _FROM and len(x) >= 16:
+    if (
+        _serves(*tensors)
+        and x.dim() == 2
+        and x.numel() * len(weight) >= _MIN_MULTIPLICATIONS
+        and len(x) >= 16
+    ):
         return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -27,10 +27,10 @@ _BATCH_NORM = "num_features eps momentum affine track_running_stats"
 def _declared(name: str) -> dict[type, str]:
     """Return the classes of fastsb's that say how they are stored, by an attribute of this name."""
     packages = fastsb.nn, fastsb.models, fastsb.training
-    found = (value for package in packages for value in vars(package).values())
+    exported = (value for package in packages for value in vars(package).values())
     return {
         kind: getattr(kind, name)
-        for kind in found
+        for kind in exported
         if isinstance(kind, type) and hasattr(kind, name)
     }
 

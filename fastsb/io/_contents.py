@@ -80,11 +80,11 @@ def deserialise(
             )
         return assemble_with_rest(header, tensors)[0]
 
-    found = MODEL_FILE.read(data, source, build)
-    if isinstance(found, str):
-        raise ValueError(found)
-    if into is not None and isinstance(found, Storable):
+    loaded = MODEL_FILE.read(data, source, build)
+    if isinstance(loaded, str):
+        raise ValueError(loaded)
+    if into is not None and isinstance(loaded, Storable):
         raise ValueError(f"into is for networks, and {source} holds an estimator; leave it out")
-    model = found if into is None else load_into(into, found, source)
+    model = loaded if into is None else load_into(into, loaded, source)
     note_likelihood(model, likelihood)
     return model

@@ -40,11 +40,11 @@ def latencies(
         batch, times = repeat_rows(x, rows), [list[float]() for _ in models]
         end = time.perf_counter() + seconds
         while not times[0] or (len(times[0]) < _MOST_ROUNDS and time.perf_counter() < end):
-            for model, own in zip(models, times, strict=True):
+            for model, model_times in zip(models, times, strict=True):
                 taken = _seconds_of_call(model, batch)
-                own.append(taken if taken > seconds else _seconds_of_call(model, batch))
-        for result, own in zip(results, times, strict=True):
-            result[rows] = 1e3 * statistics.median(own)
+                model_times.append(taken if taken > seconds else _seconds_of_call(model, batch))
+        for result, model_times in zip(results, times, strict=True):
+            result[rows] = 1e3 * statistics.median(model_times)
     return results
 
 
@@ -86,10 +86,12 @@ def compare_onnx(
             rows = LabelledRows("validation", validation, model)
     times = latencies(runs, example_rows(model, example))
     layers = describe_layers(nn.Sequential(*lower(model, None)))
-    weights, found = sum(layer.weights for layer in layers), []
+    weights, measurements = sum(layer.weights for layer in layers), []
     for run, data, latency in zip(runs, files, times, strict=True):
         error, _, ece = (None, None, None) if rows is None else rows.score(run)
-        found.append(Measurements(error, ece, weights=weights, bytes=len(data), latency=latency))
+        measurements.append(
+            Measurements(error, ece, weights=weights, bytes=len(data), latency=latency)
+        )
     whole = tuple(replace(layer, bits=32, precision=23) for layer in layers)
     name = None if rows is None else rows.likelihood._error_name
-    return Report(found[0], found[1], whole, error_name=name)
+    return Report(measurements[0], measurements[1], whole, error_name=name)

@@ -172,12 +172,12 @@ def compare(model: nn.Module, stored: Records) -> list[tuple[nn.Module, str, Pla
     records = _describe(model, use)
     for path in records | stored:
         where = path or "the top"
-        own, wanted = records.get(path, ModuleRecord()), stored.get(path, ModuleRecord())
-        if own.get("type") != wanted.get("type"):
+        present, wanted = records.get(path, ModuleRecord()), stored.get(path, ModuleRecord())
+        if present.get("type") != wanted.get("type"):
             absent = type(modules[path]).__name__ if path in modules else "absent"
             raise ValueError(
                 f"the class at {where} must be {wanted.get('type', 'absent')}, and is "
-                f"{own.get('type', absent)}"
+                f"{present.get('type', absent)}"
             )
         if (module := modules.get(path)) is None:
             continue
@@ -185,7 +185,7 @@ def compare(model: nn.Module, stored: Records) -> list[tuple[nn.Module, str, Pla
         for patch in wanted.get("patches", []):
             if patch not in (*hooks, *_replaced_forward(module)):
                 raise ValueError(f"the module at {where} must have the hook or forward {patch}")
-        for name, value in own.get("attributes", {}).items():
+        for name, value in present.get("attributes", {}).items():
             if _is_same(value, expected := wanted.get("attributes", {}).get(name, value)):
                 continue
             if not _is_from_library(module):

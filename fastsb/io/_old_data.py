@@ -101,8 +101,8 @@ def upgraded_removal(model: nn.Module, stored: Header) -> Record:
     record = Record(tensors=[], attributes=[], blocks=stored["blocks"])
     for path, side, old, new in stored["channels"]:
         layer, entries = model.get_submodule(path), torch.empty(old, device="meta")
-        for (name, dim), own in axes_of_side(layer, side, entries).items():
-            record["tensors"].append((path, name, dim, len(own), new * len(own) // old))
+        for (name, dim), side_axis in axes_of_side(layer, side, entries).items():
+            record["tensors"].append((path, name, dim, len(side_axis), new * len(side_axis) // old))
     for path, (size, old, new) in stored["heads"].items():
         record["attributes"] += [(path, name, old, new) for name in HEAD_COUNTS]
         record["attributes"] += [(path, name, old * size, new * size) for name in HEAD_WIDTHS]

@@ -322,9 +322,11 @@ def _in_int8(
 ) -> tuple[bytes, QuantisationReport]:
     """Of several batches, the last is kept from the calibration and measures its effect."""
     tensors = [row_tensors(batch) for batch in batches]
-    feeds = [{n: t.numpy() for n, t in zip(names, own, strict=True)} for own in tensors]
+    feeds = [{n: t.numpy() for n, t in zip(names, tensor, strict=True)} for tensor in tensors]
     small = quantised(data, feeds[:-1] or feeds)
-    got, expected = (session_function(each, names)(*tensors[-1]) for each in (small, data))
+    got, expected = (
+        session_function(graph_bytes, names)(*tensors[-1]) for graph_bytes in (small, data)
+    )
     report = compare(got, expected, len(data), len(small))
     if not report.distance < _MOST_INT8_DISTANCE:
         warn(f"{report} Check its accuracy, or export it without int8")

@@ -19,10 +19,10 @@ Axis = tuple[int, int]
 Sizes = dict["Symbol", int]
 
 _TRIAL_ROWS = 3
-_NEAR = 16  # Conditions are tested at every size this close to 0 or to the example's.
+_NEAR_SIZES = 16  # Conditions are tested at every size this close to 0 or to the example's.
 _MAX_SIZE = 2**30
 # These are tried where the exporter has taken a size for a constant, which hides any branch on it.
-_LADDER = 33, 258, 2049, 8194
+_LARGE_SIZES = 33, 258, 2049, 8194
 
 
 class AxisCheck:
@@ -89,7 +89,11 @@ class AxisCheck:
         from sympy import Number
 
         size, breaking = self._example[symbols[0]], set[int]()
-        usual = {*range(1, _NEAR), *range(size - _NEAR, size + _NEAR), *(2**k for k in range(31))}
+        usual = {
+            *range(1, _NEAR_SIZES),
+            *range(size - _NEAR_SIZES, size + _NEAR_SIZES),
+            *(2**k for k in range(31)),
+        }
         for condition in self._conditions:
             if not condition.free_symbols & {*symbols}:
                 continue
@@ -126,7 +130,7 @@ class AxisCheck:
         breaking = self._breaking_sizes(self._batch)
         others = [1, 2, *(2 * rows for rows in breaking if rows > self._rows)]
         if any(map(self._is_pinned, self._batch)):
-            others += _LADDER
+            others += _LARGE_SIZES
         for rows in (*breaking, *others):
             if fault := self._fault(self._shapes({}, rows), is_required=rows in breaking):
                 return fault
@@ -140,7 +144,7 @@ class AxisCheck:
         if len(symbols) == 1:
             for size in (example[symbols[0]] // 2, 3 * example[symbols[0]] // 2 + 3, 1):
                 yield {symbols[0]: max(size, 1)}, False
-            for size in _LADDER if self._is_pinned(symbols[0]) else ():
+            for size in _LARGE_SIZES if self._is_pinned(symbols[0]) else ():
                 yield {symbols[0]: size}, False
         for size in self._breaking_sizes(symbols):
             yield dict.fromkeys(symbols, size), len(symbols) == 1

@@ -31,13 +31,13 @@ _plain = _compat.without_compile_wrappers
 
 def _replacements(model: nn.Module) -> JsonObject:
     """Return the modules that `compress` put in place of fastsb's layers, outer ones first."""
-    found = {}
+    replacements = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if type(module) is PlainLayers:
-            found[name] = _architecture.Description(module).node
+            replacements[name] = _architecture.Description(module).node
         elif type(module) is KeptBlocks:
-            found[name] = {"type": "KeptBlocks", "rates": module.rates}
-    return found
+            replacements[name] = {"type": "KeptBlocks", "rates": module.rates}
+    return replacements
 
 
 def _tied_names(state: Tensors) -> dict[str, str]:
@@ -192,19 +192,19 @@ def _matching_state(
     for name, stored_name in names.items():
         if (value := stored.tensors.get(stored_name)) is None:
             raise ValueError(f"the file has no {name}")
-        own = state.get(name, value)
-        if not (stored.has_sure_dtypes and torch.can_cast(value.dtype, own.dtype)):
-            _model_file.check_dtype(name, own.dtype, value.dtype)
+        present = state.get(name, value)
+        if not (stored.has_sure_dtypes and torch.can_cast(value.dtype, present.dtype)):
+            _model_file.check_dtype(name, present.dtype, value.dtype)
         if not stored.has_sure_dtypes:
-            _old_data.check_half_precision(name, own.dtype, value.dtype, dtypes)
-        if is_lazy(own):
+            _old_data.check_half_precision(name, present.dtype, value.dtype, dtypes)
+        if is_lazy(present):
             continue
-        if own.shape != value.shape:
+        if present.shape != value.shape:
             raise ValueError(
-                f"{name} must have shape {tuple(value.shape)}, and has {tuple(own.shape)}"
+                f"{name} must have shape {tuple(value.shape)}, and has {tuple(present.shape)}"
             )
-        first = owners.setdefault((own.data_ptr(), own.shape, own.stride()), name)
-        if own.data_ptr() and not _same(value, stored.tensors[names[first]]):
+        first = owners.setdefault((present.data_ptr(), present.shape, present.stride()), name)
+        if present.data_ptr() and not _same(value, stored.tensors[names[first]]):
             raise ValueError(f"it ties {name} to {first}, and the file does not")
     state.clear()  # Clearing the dict keeps its metadata.
     state.update({name: stored.tensors[stored_name] for name, stored_name in names.items()})

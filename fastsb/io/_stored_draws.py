@@ -77,7 +77,7 @@ class _PlanTape(_StructureTape):
 
 
 # The results of these methods decide what a call computes.
-_DECIDING = (
+_RECORDED_METHODS = (
     (Sticks, "forward", _StructureTape),
     (AdaptiveDepth, "_plan", _PlanTape),
     (GatedLayer, "_seed", _Tape),
@@ -119,7 +119,7 @@ class StoredDraws:
     @torch.no_grad()
     def __init__(self, model: nn.Module, x: Inputs, num_samples: int | None, seed: int) -> None:
         self._model, self._num_samples, self._tapes = model, num_samples, list[_Tape]()
-        for kind, name, make_tape in _DECIDING:
+        for kind, name, make_tape in _RECORDED_METHODS:
             for module in find_variational(model, kind):
                 self._tapes.append(tape := make_tape(getattr(module, name)))
                 setattr(module, name, tape)
@@ -168,8 +168,8 @@ class StoredDraws:
             draws = [*map(_tensors_in, samples)]
             self._results, self.looped = samples[0], [*map(torch.stack, zip(*draws, strict=True))]
             outputs = zip(*(self.run(x, draw) for draw in draws), strict=True)
-            stacked = [torch.stack(each, 1) for each in outputs]
-            if not disagreement(stacked, [each.movedim(0, 1) for each in expected]):
+            stacked = [torch.stack(output, 1) for output in outputs]
+            if not disagreement(stacked, [output.movedim(0, 1) for output in expected]):
                 return
         except Exception:  # A model that gets other draws than it expects may fail in any way.
             pass

@@ -49,12 +49,12 @@ def _check(operation: str, device: torch.device) -> str:
     # In a thread of its own the check sees none of the caller's modes, hooks or streams.
     with ThreadPoolExecutor(1) as pool:
         try:
-            found = pool.submit(_self_test.mismatch, kernels, operation, device).result()
+            problem = pool.submit(_self_test.mismatch, kernels, operation, device).result()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A compiler or a driver may raise anything.
-            found = f"{type(error).__name__}: {error}"
-    return found and f"the Triton kernel of {operation} failed its check on {device} ({found})"
+            problem = f"{type(error).__name__}: {error}"
+    return problem and f"the Triton kernel of {operation} failed its check on {device} ({problem})"
 
 
 @_compat.assume_constant_result

@@ -17,7 +17,7 @@ from fastsb.kernels._stack_variants import HALVES
 # This allows for TF32 and for a draw that rounds the other way. A broken kernel is far outside it.
 _TOLERANCE = 2e-2
 _MANY_SAMPLES = 19  # With this many, the small stack takes its wider tasks.
-_DEEP = 8  # With this many layers, the tiled stack runs the last two in one launch.
+_DEEP_STACK_LAYERS = 8  # With this many layers, the tiled stack runs the last two in one launch.
 
 
 # These are the shapes of h. There is a kernel for up to 128 rows and one for up to 256, and with
@@ -57,7 +57,7 @@ def _examples(operation: str) -> list[KernelArguments]:
         """
         fixed_stats, precision = activation > 0, HALVES.index(half)
         kernel = (1 if fixed_stats else 3, 3) * (len(h) == 4)
-        layers = 3 if kind == "small_stack" else 2 if fixed_stats else _DEEP
+        layers = 3 if kind == "small_stack" else 2 if fixed_stats else _DEEP_STACK_LAYERS
         inputs = normal(*h), normal(samples, layers, 37), normal(layers, 37, 37, *kernel) / 6
         options = arguments.StackOptions(
             norm=True, fixed_stats=fixed_stats, cutoff=0.5, slope=0.9, half=precision
@@ -130,11 +130,13 @@ def _compare_stack(
         lambda a: reference.stack(a[:6], stats, options), args
     )
     out, tape = kernels.stack(ours, our_stats, options, taped=True)
-    found = kernels.stack_backward(*_placed(upstream, device), tape, ours, [True] * 6, options)
+    input_grads = kernels.stack_backward(
+        *_placed(upstream, device), tape, ours, [True] * 6, options
+    )
     if not options.fixed_stats:
         # Batch statistics cancel nearly all of the bias's gradient, and leave rounding noise.
-        del found[3], grads[3]
-    return [out, *found, *our_stats], [*results, *grads, *stats]
+        del input_grads[3], grads[3]
+    return [out, *input_grads, *our_stats], [*results, *grads, *stats]
 
 
 def _compare(

@@ -320,14 +320,14 @@ def join_members(
     """
     join = join or (lambda tensors, axis: torch.cat([*tensors], axis))
 
-    def joined(*each: Operation) -> Operation:
-        if isinstance(first := each[0], Stack):
-            stacks = [op for op in each if isinstance(op, Stack)]
+    def joined(*counterparts: Operation) -> Operation:
+        if isinstance(first := counterparts[0], Stack):
+            stacks = [op for op in counterparts if isinstance(op, Stack)]
             layers = [layers for op in stacks for layers in op.layers]
             return first._replace(layers=layers, stats=[s for op in stacks for s in op.stats])
         fields = [
             join(values, int(name == "table")) if isinstance(values[0], Tensor) else values[0]
-            for name, *values in zip(first._fields, *each, strict=True)
+            for name, *values in zip(first._fields, *counterparts, strict=True)
         ]
         return type(first)._make(fields)
 

@@ -37,17 +37,17 @@ class _LayerFactory:
     def width(self, units: int) -> int:
         return -(-units // self._size) * self._size
 
-    def conv(self, inputs: int, outputs: int, kernel: int, **own: Option) -> nn.Module:
+    def conv(self, inputs: int, outputs: int, kernel: int, **layer_options: Option) -> nn.Module:
         if self._method == "sb_lwta":
             options = {k: v for k, v in self._hidden.items() if k != "unit_gates"}
-            return LWTAConv2d(inputs, self.width(outputs), kernel, **(own | options))
+            return LWTAConv2d(inputs, self.width(outputs), kernel, **(layer_options | options))
         shape = outputs, _checks.integer("in_channels", inputs), kernel, kernel
-        return ScaledLayer(self._method, shape, relu=True, **(own | self._hidden))
+        return ScaledLayer(self._method, shape, relu=True, **(layer_options | self._hidden))
 
     def dense(self, inputs: int, outputs: int, last: bool) -> nn.Module:
         if self._method == "sb_lwta":
-            own: Options = {"competitors": 1, "relu": False} if last else {}
-            return LWTALinear(inputs, outputs, **(self._dense | own))
+            layer_options: Options = {"competitors": 1, "relu": False} if last else {}
+            return LWTALinear(inputs, outputs, **(self._dense | layer_options))
         shape = outputs, _checks.integer("in_features", inputs)
         return ScaledLayer(self._method, shape, relu=not last, **self._dense)
 

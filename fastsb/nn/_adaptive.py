@@ -55,8 +55,8 @@ class PackedStack(ResidualLayers, AdaptiveStack, Describable):
         self._row_axes = self.weight.dim() - 2
 
     def _parameters_per_layer(self) -> list[int]:
-        each = sum(p[0].numel() for p in self.parameters(recurse=False))
-        return [0] * self.mask_input + [each] * (self.max_depth - self.mask_input)
+        per_layer = sum(p[0].numel() for p in self.parameters(recurse=False))
+        return [0] * self.mask_input + [per_layer] * (self.max_depth - self.mask_input)
 
     def _keep_rates(self) -> Tensor:
         rates = self.sticks.keep_rates().to(self.weight.dtype)

@@ -313,9 +313,9 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         for k in range(depth):
             # With gradients the first block always runs, so that the output depends on the masks.
             forced, after = k == 0 and torch.is_grad_enabled(), []
-            for h, own in states:
+            for h, sharing in states:
                 groups = defaultdict(list)
-                for s in own:
+                for s in sharing:
                     groups[s if forced and plan[s][k] is None else plan[s][k]].append(s)
                 after += [(h, groups.pop(None))] if None in groups else []
                 if groups:
@@ -324,7 +324,7 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
                         mask = z[group[0] * depth + k]
                         after.append((mask_residual(y, mask, h, axis, self.cutoff), group))
             states = after
-        outputs = {s: h for h, own in states for s in own}
+        outputs = {s: h for h, sharing in states for s in sharing}
         untouched = outputs[0] is inputs[0]
         return [outputs[s].clone() if untouched and not s else outputs[s] for s in samples]
 

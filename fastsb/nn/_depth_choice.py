@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-_LEAST_GAIN, _MANY_ROWS, _DEAREST_LAYER, _RESAMPLES = 0.032, 2500, 4, 1000
+_LEAST_GAIN, _MANY_ROWS, _MAX_LAYER_COST, _RESAMPLES = 0.032, 2500, 4, 1000
 # This is a share of the first prefix's. Layers would otherwise be free on separable classes.
 _LEAST_SPREAD = 0.25
 
@@ -34,7 +34,7 @@ def choose_depth(losses: Tensor, strictness: float, shallowest: int = 0) -> int:
     first, best = losses[0].std(), losses[losses.mean(1).argmin()].std()
     spread = best.clamp(_LEAST_SPREAD * first, first)
     unit = strictness * _LEAST_GAIN * spread / math.sqrt(min(rows, _MANY_ROWS))
-    charges = unit * depths.clamp(max=_DEAREST_LAYER).square().cumsum(0)
+    charges = unit * depths.clamp(max=_MAX_LAYER_COST).square().cumsum(0)
     charges[1:] += standard_error(losses.diff(dim=0)).cumsum(0)
     variances, axes = torch.linalg.eigh(losses.cov() / rows)
     noise = _resampling_noise(len(losses))

@@ -18,20 +18,20 @@ from fastsb.nn._variational import find_variational
 
 def share_sticks(network: nn.Module, source: nn.Module) -> None:
     """Give each adaptive stack of `network` the sticks of its counterpart in `source`."""
-    stacks = (find_variational(each, AdaptiveStack) for each in (network, source))
+    stacks = (find_variational(module, AdaptiveStack) for module in (network, source))
     for stack, original in zip(*stacks, strict=True):
         stack.sticks = original.sticks
 
 
 def _check_alike(member: nn.Module, first: nn.Module) -> None:
-    own, expected = ({n: p.shape for n, p in m.named_parameters()} for m in (member, first))
-    if own != expected:
-        name = next(name for name in own | expected if own.get(name) != expected.get(name))
+    shapes, expected = ({n: p.shape for n, p in m.named_parameters()} for m in (member, first))
+    if shapes != expected:
+        name = next(name for name in shapes | expected if shapes.get(name) != expected.get(name))
         raise ValueError(
             f"make must build the same architecture each time, got {name} of shape "
-            f"{tuple(expected.get(name, ()))} and then {tuple(own.get(name, ()))}"
+            f"{tuple(expected.get(name, ()))} and then {tuple(shapes.get(name, ()))}"
         )
-    if member is first or (own and {*member.parameters()} == {*first.parameters()}):
+    if member is first or (shapes and {*member.parameters()} == {*first.parameters()}):
         raise ValueError(
             "make must build a new module each time, got the same weights again; pass "
             "lambda: MyModel(...)"
@@ -101,7 +101,7 @@ class Ensemble(nn.Module):
                     parts.append(row_outputs(_call(member, inputs, named, num_samples=count)))
                     continue
                 outputs = (row_outputs(_call(member, inputs, named)) for _ in range(count))
-                parts += [map_rows(lambda tensor: tensor[None], each) for each in outputs]
+                parts += [map_rows(lambda tensor: tensor[None], output) for output in outputs]
             return map_rows(lambda *tensors: torch.cat(tensors), *parts)
         if uses_expectations(self, None):
             parts = [row_outputs(_call(member, inputs, named)) for member in self.members]

@@ -163,17 +163,18 @@ def split_rows(x: Inputs, size: int) -> list[Inputs]:
 
 
 def check_rows(name: str, x: Inputs) -> None:
-    found = [(path, leaf) for path, leaf in _compat.named_leaves(name, x) if has_rows(leaf)]
-    if not found:
+    row_leaves = [(path, leaf) for path, leaf in _compat.named_leaves(name, x) if has_rows(leaf)]
+    if not row_leaves:
         raise TypeError(
             f"{name} must hold a tensor with rows on its first axis, got a {type(x).__name__} with "
             "none; use torch.as_tensor, or a tokenizer's return_tensors='pt'"
         )
-    for path, leaf in found:
+    for path, leaf in row_leaves:
         _checks.tensor(path, leaf)
-        if len(leaf) != len(found[0][1]):
+        if len(leaf) != len(row_leaves[0][1]):
             raise ValueError(
-                f"{path} must have the {len(found[0][1])} rows of {found[0][0]} on its first axis, "
+                f"{path} must have the {len(row_leaves[0][1])} rows of {row_leaves[0][0]} on its "
+                "first axis, "
                 f"got shape {tuple(leaf.shape)}; wrap an input that has no rows in fastsb.Shared"
             )
 

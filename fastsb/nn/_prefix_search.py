@@ -120,7 +120,7 @@ def searchable_sticks(model: nn.Module) -> list[Sticks]:
 def _later_norms(sticks: Sticks, networks: Sequence[nn.Module]) -> list[nn.Module]:
     """Their running statistics mix all the prefixes of these sticks, and so suit none of them."""
     norms: list[nn.Module] = []
-    for network in (member for each in networks for member in members_of(each)):
+    for network in (member for whole in networks for member in members_of(whole)):
         modules = [*network.modules()]
         stack = next(m for m in modules if isinstance(m, AdaptiveStack) and m.sticks is sticks)
         inside = {*stack.modules()}

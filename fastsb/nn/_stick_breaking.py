@@ -33,7 +33,7 @@ MIN_KEEP_RATE = 0.05
 _OPEN, _ODDS_AGAINST_CLOSED = (100.0, 1.0), 200
 # The first is a + b of a stick that is almost surely 0 or 1. The second is the probability that
 # stands for never.
-_BINARY, _NEVER = 1e-4, 1e-9
+_BINARY_CONCENTRATION, _NEGLIGIBLE_CHANCE = 1e-4, 1e-9
 # A settled stick is this many times as likely to keep a unit as to drop it, or the reverse.
 _SETTLED_ODDS = 1e6
 _DROPOUT_CONCENTRATION = 1e3  # This is a + b of the stick that holds a settled keep rate.
@@ -92,7 +92,13 @@ def _prefix_logs(
     As a + b goes to 0, a stick is 1 with probability a / (a + b), and otherwise 0.
     """
     stops = [0 if k < least else 1 / max(most - k + 1, 1) for k in range(max_depth)]
-    pairs = [(_BINARY * max(1 - stop, _NEVER), _BINARY * max(stop, _NEVER)) for stop in stops]
+    pairs = [
+        (
+            _BINARY_CONCENTRATION * max(1 - stop, _NEGLIGIBLE_CHANCE),
+            _BINARY_CONCENTRATION * max(stop, _NEGLIGIBLE_CHANCE),
+        )
+        for stop in stops
+    ]
     if least and keep_rate < 1:
         pairs[0] = _first_stick(keep_rate)
     return _as_logs(pairs, device)

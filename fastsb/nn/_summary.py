@@ -160,7 +160,7 @@ def _supported_depth(sticks: Sticks) -> int:
     kl = reference.kl_by_stick(a.log(), b.log(), sticks.prior)
     moved = sticks.distance_from_start() >= _LEAST_MOVE
     opened = (moved & (kl >= _LEAST_KL) & (a / b > alpha / beta))[: sticks.depth()]
-    return max((k for k, each in enumerate(opened.tolist(), 1) if each), default=0)
+    return max((k for k, is_open in enumerate(opened.tolist(), 1) if is_open), default=0)
 
 
 def _summarise(name: str, stack: AdaptiveStack, sharing: list[AdaptiveStack]) -> StackSummary:
@@ -171,7 +171,7 @@ def _summarise(name: str, stack: AdaptiveStack, sharing: list[AdaptiveStack]) ->
     is_beta = keeps_method(sticks, Sticks, "draw")
     depth_posterior = _depth_posterior(a, b) if is_beta else _depths_of_draws(sticks)
     trained = stack.sticks.is_trained()
-    sizes = [*map(sum, zip(*(each._parameters_per_layer() for each in sharing), strict=True))]
+    sizes = [*map(sum, zip(*(sharer._parameters_per_layer() for sharer in sharing), strict=True))]
     return StackSummary(
         name=name,
         depth=sticks.depth(),

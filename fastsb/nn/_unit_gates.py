@@ -14,7 +14,7 @@ from fastsb.nn._generators import current_generator
 
 _TEMPERATURE = 0.5
 # The prior charges this many nats for each multiply-add of the dense layer that is left.
-_COST = 0.3
+_NATS_PER_MULTIPLY_ADD = 0.3
 # A unit of a small layer has too few multiply-adds for their cost to close it, so there each pair
 # of open hidden units costs this many nats too. The charge fades out as the layer grows.
 _PAIR_COST, _LARGE_LAYER_WEIGHTS = 1.0, 30_000
@@ -72,7 +72,7 @@ class UnitGates(nn.Module):
     def prior(self) -> UnitPrior:
         smallness = max(1 - self._inputs * self._outputs / _LARGE_LAYER_WEIGHTS, 0)
         is_hidden = len(self.logits) > self._inputs
-        return UnitPrior(_TEMPERATURE, _COST, is_hidden * smallness * _PAIR_COST)
+        return UnitPrior(_TEMPERATURE, _NATS_PER_MULTIPLY_ADD, is_hidden * smallness * _PAIR_COST)
 
     def kl(self) -> Tensor:
         """Return the KL divergence, up to the prior's normalising constant."""

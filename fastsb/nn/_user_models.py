@@ -32,7 +32,7 @@ def copy_of(model: Module, shared: Iterable[object] = ()) -> Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed | {id(each): each for each in shared})
+    return copy.deepcopy(model, computed | {id(part): part for part in shared})
 
 
 def float_copy(model: nn.Module) -> nn.Module:

@@ -12,7 +12,7 @@ from fastsb.tabular._numerals import Numerals
 
 _BLANK, _NUMBER, _DATE, _LABEL = range(4)
 _FEWEST_ROWS = 5  # that show which numbers a column holds
-_FAR = 5  # A value is far if it lies this many times the column's range beyond either end.
+_FAR_RANGES = 5  # A value is far if it lies this many times the column's range beyond either end.
 _LONG_SERIES, _LONG_RUN = 5, 8
 
 
@@ -68,7 +68,7 @@ def _numbers_are_names(first: np.ndarray, below: np.ndarray) -> bool:
         return bool(is_series and len(first) >= _LONG_SERIES)
     low, high = np.fmin.reduce(below), np.fmax.reduce(below)
     distance = np.maximum(low - first, first - high)
-    far = distance > _FAR * (high - low)
+    far = distance > _FAR_RANGES * (high - low)
     whole_over_fractions = (first % 1 == 0) & ((below % 1 > 0).mean(0) > 0.75)
     if is_series and (len(first) >= _LONG_SERIES or (far | whole_over_fractions).any()):
         return True

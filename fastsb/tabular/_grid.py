@@ -19,7 +19,7 @@ from fastsb.tabular._header import Header, find_header, name_columns, skip_title
 from fastsb.tabular._merges import MergedCells
 from fastsb.tabular._table import Cells, Table, cell_text, positional_name
 
-_MOST = {"rows": 5_000_000, "columns": 2000, "cells": 100_000_000}
+_SIZE_LIMITS = {"rows": 5_000_000, "columns": 2000, "cells": 100_000_000}
 INSPECTED_ROWS = 200
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 Row = tuple[int, list[Untyped]]  # A row is its number in the file, and its cells.
@@ -55,7 +55,9 @@ def check_bytes(size: int, most: int, what: str) -> None:
 
 
 def check_size(rows: int, columns: int) -> None:
-    for (what, most), count in zip(_MOST.items(), (rows, columns, rows * columns), strict=True):
+    for (what, most), count in zip(
+        _SIZE_LIMITS.items(), (rows, columns, rows * columns), strict=True
+    ):
         if count > most:
             raise ValueError(
                 f"a table must have at most {most:,} {what}, got {count:,}; split it, or drop some"

@@ -153,19 +153,19 @@ class Table:
         """Return the position of the column with that name, or else of the one that differs only in
         case or spacing.
         """
-        found = self._positions_of(name)
-        if len(found) > 1:
+        positions = self._positions_of(name)
+        if len(positions) > 1:
             raise ValueError(
-                f"{role} {name!r} must name one column, but columns {found[0] + 1} and "
-                f"{found[1] + 1} both have that name; rename one"
+                f"{role} {name!r} must name one column, but columns {positions[0] + 1} and "
+                f"{positions[1] + 1} both have that name; rename one"
             )
-        if not found:
+        if not positions:
             names = dict(zip(self._loose_names, self.names, strict=True))
             near = difflib.get_close_matches(_text.normalise(name), names, 1)
             some = ", ".join(map(shorten, self.names[:12])) + ", ..." * (len(self.names) > 12)
             hint = f"did you mean {names[near[0]]!r}?" if near else f"its columns are {some}"
             raise ValueError(f"{role} {name!r} is not in the table; {hint}")
-        return found[0]
+        return positions[0]
 
     def cells(self, i: int) -> pd.Series:
         cells = self.frame.iloc[:, i]
@@ -235,15 +235,17 @@ class Table:
         Its own cells decide first, then the user's choice, the other columns and what is `known`.
         """
         evidence = _text.decimal_evidence if topic == "decimal" else _text.order_evidence
-        found = evidence(texts := cells.values)
-        if len(found.shown) > 1:
-            early, late = sorted(_text.first_true(cells.codes == k) for k in found.only.values())
+        shown_by_cells = evidence(texts := cells.values)
+        if len(shown_by_cells.shown) > 1:
+            early, late = sorted(
+                _text.first_true(cells.codes == k) for k in shown_by_cells.only.values()
+            )
             example = _text.plain_numerals(self.texts(i, early + 1)[early:])[0].as_py()
             other = f"{shorten(example)} in row {self.frame.index[early]}"
             raise self.cell_error(i, late, f"is not written like {other}", "write both one way")
-        if found.shown or found.doubtful < 0:
-            return min(found.shown, default=known)
-        if self.given.get(topic) in found.only:
+        if shown_by_cells.shown or shown_by_cells.doubtful < 0:
+            return min(shown_by_cells.shown, default=known)
+        if self.given.get(topic) in shown_by_cells.only:
             return self.given[topic]
         if len(elsewhere := self._elsewhere(topic, evidence)) == 1:
             return min(elsewhere)
@@ -262,7 +264,7 @@ class Table:
             ),
             "dates": ("may have the day or the month first", "pass --dates dmy or --dates mdy"),
         }[topic]
-        row = _text.first_true(cells.codes == found.doubtful)
+        row = _text.first_true(cells.codes == shown_by_cells.doubtful)
         raise self.cell_error(i, row, problem, remedy if self.in_file else "convert it")
 
     def numbers(self, i: int, known: str = "", remedy: str = "") -> tuple[np.ndarray, str]:

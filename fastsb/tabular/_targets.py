@@ -184,19 +184,21 @@ def split_target(
                 f"the target {table.names[at]!r} cannot also be the weight, or be ignored"
             )
         kind = kind_of(table, at)
-        own = task or ("classification" if at in kinds else None)
-        numeric = own == "regression" or (kind == "number" and not own)
+        target_task = task or ("classification" if at in kinds else None)
+        numeric = target_task == "regression" or (kind == "number" and not target_task)
         declared = (
-            at in kinds or table.stored_as(at) == "category" or bool(own and kind != "number")
+            at in kinds
+            or table.stored_as(at) == "category"
+            or bool(target_task and kind != "number")
         )
         filled = _amounts_given(table, at) if numeric else _labelled_rows(table, at, declared)
         table, weights = _scored_rows(table, at, filled, weighed, may_be_labels=not numeric)
-        readings.append((at, kind, own, at in kinds))
-    found, values = zip(*(_target(table, *reading) for reading in readings), strict=True)
-    if len({column.kind for column in found}) > 1:
-        each = ", ".join(f"{column.name!r} ({column.kind})" for column in found)
+        readings.append((at, kind, target_task, at in kinds))
+    target_columns, values = zip(*(_target(table, *reading) for reading in readings), strict=True)
+    if len({column.kind for column in target_columns}) > 1:
+        listing = ", ".join(f"{column.name!r} ({column.kind})" for column in target_columns)
         raise ValueError(
-            f"the targets must be of one task, got {each}; pass --task, or fit each alone"
+            f"the targets must be of one task, got {listing}; pass --task, or fit each alone"
         )
     y, inputs = values[0], [i for i in range(len(table.names)) if i not in (*places, weighed)]
     wanted = {i: kinds.get(i) for i in inputs if i not in ignored}
@@ -211,14 +213,21 @@ def split_target(
         )
     for name in used:  # Predictions will look for each column by its name.
         table.find(name, "the column")
-    several = {column.name: own for column, own in zip(found, values, strict=True)}
+    several = {
+        column.name: target_values
+        for column, target_values in zip(target_columns, values, strict=True)
+    }
 
     def placed(i: int, column: Column) -> Column:
         return replace(column, position=i, table_width=len(table.names))
 
     return (
-        Features(table, {i: placed(i, c) for i, c in columns.items()}, *map(placed, places, found)),
-        y if len(found) == 1 else pd.DataFrame(several),
+        Features(
+            table,
+            {i: placed(i, c) for i, c in columns.items()},
+            *map(placed, places, target_columns),
+        ),
+        y if len(target_columns) == 1 else pd.DataFrame(several),
         weights,
     )
 

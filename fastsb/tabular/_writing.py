@@ -249,5 +249,7 @@ def write_table(
     if suffix == ".xlsx" and len(table) > _XLSX_ROWS:
         raise ValueError(f"xlsx holds {_XLSX_ROWS:,} rows, got {len(table):,}; write a .csv file")
     cells = [*_typed_cells(table, columns, suffix), *(c for _, c in added.items())]
-    typed = [_typed(each, table.has_points, may_mix=suffix == ".xlsx") for each in cells]
+    typed = [
+        _typed(cell_value, table.has_points, may_mix=suffix == ".xlsx") for cell_value in cells
+    ]
     write_atomically(path, (_xlsx if suffix == ".xlsx" else _parquet)(whole.names, typed))

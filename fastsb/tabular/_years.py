@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from fastsb.tabular import _text
 
 NO_YEAR = -1
-_MIDDLE = rf"(?:[-/.]\d\d?[-/.]|[- ]{_text.MONTH}[- ])"
+_MIDDLE_OF_DATE = rf"(?:[-/.]\d\d?[-/.]|[- ]{_text.MONTH}[- ])"
 _YEAR_LAST = (
-    rf"(?i)^(?P<head>\d\d?{_MIDDLE}|{_text.MONTH} \d\d?,? )(?P<year>\d\d)(?P<tail>$|[T ].*)"
+    rf"(?i)^(?P<head>\d\d?{_MIDDLE_OF_DATE}|{_text.MONTH} \d\d?,? )(?P<year>\d\d)(?P<tail>$|[T ].*)"
 )
-_YEAR_FIRST = rf"(?i)^(?P<head>)(?P<year>\d\d)(?P<tail>{_MIDDLE}\d\d(?:$|[T ].*))"
-_BOTH_ENDS = rf"(?i)^(?P<first>\d\d){_MIDDLE}(?P<last>\d\d)(?:$|[T ])"
+_YEAR_FIRST = rf"(?i)^(?P<head>)(?P<year>\d\d)(?P<tail>{_MIDDLE_OF_DATE}\d\d(?:$|[T ].*))"
+_BOTH_ENDS = rf"(?i)^(?P<first>\d\d){_MIDDLE_OF_DATE}(?P<last>\d\d)(?:$|[T ])"
 # A column runs through the present if it has years on both sides that are at most this far apart.
 _ORDINARY_GAP = 5
 

@@ -148,12 +148,12 @@ class Boundaries:
             shifts = all(map(can_shift, group))
             # One scale for all the columns keeps the weights alike, which suits rounding them.
             if group is readers and are_alike and (shifts or columns.differ_in_size()):
-                own = self._chosen(name, columns.own_scalings(centred=shifts))
-                parts = [part.view(-1, *[1] * (weight.dim() - 2)) for part in own]
+                scaling = self._chosen(name, columns.own_scalings(centred=shifts))
+                parts = [part.view(-1, *[1] * (weight.dim() - 2)) for part in scaling]
                 if read.shape != values.shape:
                     parts = [p.expand(read.shape)[: len(read) // len(values)] for p in parts]
                     parts = [part.reshape(values.shape[1:]) for part in parts]
-                yield Boundary(group, own, False), Scaling(*parts)
+                yield Boundary(group, scaling, False), Scaling(*parts)
             common = self._chosen(name, columns.common_scaling(centred=False))
             yield Boundary(group, common, False), common
 
@@ -232,7 +232,10 @@ class Boundaries:
             )
 
     def state_dict(self) -> StoredUnits:
-        return {name: [p.tolist() for p in each.scaling] for name, each in self._boundaries.items()}
+        return {
+            name: [p.tolist() for p in boundary.scaling]
+            for name, boundary in self._boundaries.items()
+        }
 
     @property
     def loss_shift(self) -> float:

@@ -75,21 +75,25 @@ class Boundary(NamedTuple):
 
     def _convert(self, scaling: Scaling) -> None:
         for layer in self.layers:
-            own = dict(layer.named_parameters(recurse=False))
-            weight, pixels = own["weight"], [1] * (own["weight"].dim() - 2)
+            parameters = dict(layer.named_parameters(recurse=False))
+            weight, pixels = parameters["weight"], [1] * (parameters["weight"].dim() - 2)
             shift, scale = (part.to(weight.device) for part in scaling)
             if self.writes_outputs:  # A likelihood may read further outputs, which have no units.
                 rows, factor = slice(len(scale)), scale[:, None]
-                new = {"bias": own["bias"][rows] * scale + shift} if "bias" in own else {}
+                new = (
+                    {"bias": parameters["bias"][rows] * scale + shift}
+                    if "bias" in parameters
+                    else {}
+                )
             else:
                 rows, factor = slice(None), 1 / scale.view(-1, *pixels)
                 moved = (weight * factor * shift.view(-1, *pixels)).flatten(1).sum(1)
-                new = {"bias": own["bias"] - moved} if "bias" in own else {}
+                new = {"bias": parameters["bias"] - moved} if "bias" in parameters else {}
             new["weight"] = weight[rows] * factor
-            if "log_std" in own:
-                new["log_std"] = own["log_std"][rows] + factor.log()
+            if "log_std" in parameters:
+                new["log_std"] = parameters["log_std"][rows] + factor.log()
             for name, values in new.items():
-                own[name][rows] = values
+                parameters[name][rows] = values
 
     def to_users_units(self) -> None:
         self._convert(self.scaling)

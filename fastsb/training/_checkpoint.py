@@ -178,8 +178,8 @@ class Checkpointer:
 
     def _identity(self) -> JsonObject:
         run = self._run
-        own = {"seed": run.seed, "processes": run.replicas.size, "data": self.data}
-        return run.settings.stored() | own
+        of_run = {"seed": run.seed, "processes": run.replicas.size, "data": self.data}
+        return run.settings.stored() | of_run
 
     def _epoch_state(self) -> dict[str, object]:
         run = self._run
@@ -226,8 +226,8 @@ class Checkpointer:
 
     def _check_description(self, header: JsonObject) -> None:
         if header["classes"] or header["attributes"]:
-            found = _model_identity.classes(self._run.modules)
-            check_matches(self._path, header["classes"], found)
+            class_names = _model_identity.classes(self._run.modules)
+            check_matches(self._path, header["classes"], class_names)
         saved, now = header["attributes"], self._at_start
         shared = saved.keys() & now.keys()  # Another version of torch has other attributes.
         check_matches(self._path, *({k: d[k] for k in shared} for d in (saved, now)))
@@ -261,8 +261,8 @@ class Checkpointer:
 
     def _load(self, header: Header, saved: Tensors) -> None:
         run, path = self._run, self._path
-        own = {name: value for name, value in saved.items() if not name.startswith("early.")}
-        check_matches(path, shapes_and_dtypes(own), shapes_and_dtypes(run.tensors()))
+        present = {name: value for name, value in saved.items() if not name.startswith("early.")}
+        check_matches(path, shapes_and_dtypes(present), shapes_and_dtypes(run.tensors()))
         self._check_description(header)
         if run.course:
             run.course.load_state_dict(header["course"])

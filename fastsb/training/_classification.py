@@ -231,8 +231,8 @@ class CategoricalLikelihood(_Tempered):
         probabilities = at_least_float32(self._logits(draws)).softmax(-1).mean(0)
         if y.dim() == 1:
             return (probabilities - F.one_hot(y, probabilities.shape[-1])).square()
-        own = probabilities.gather(-1, y.clamp(min=0)[..., None])[..., 0]
-        return row_means(probabilities.square().sum(-1) - 2 * own + 1, y != IGNORED)
+        true_probability = probabilities.gather(-1, y.clamp(min=0)[..., None])[..., 0]
+        return row_means(probabilities.square().sum(-1) - 2 * true_probability + 1, y != IGNORED)
 
     def _prediction_errors(self, draws: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         logits, counts = at_least_float32(self._logits(self._checked(draws))[0]), y != IGNORED

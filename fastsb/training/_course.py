@@ -119,7 +119,7 @@ class Course:
         self.stand_ins = make_stand_ins(model, source) if may_copy else []
 
         self._rule = _FOR_ENSEMBLES if len(members_of(model)) > 1 else _FOR_ONE_NETWORK
-        share, copies = _SEARCH_SHARE, [each.network for each in self.stand_ins]
+        share, copies = _SEARCH_SHARE, [stand_in.network for stand_in in self.stand_ins]
         if self._cross_fit:
             self._rule, share = _FOR_CROSS_FITS, _CROSS_FIT_SEARCH_SHARE
         length = math.ceil(share * steps)
@@ -174,9 +174,9 @@ class Course:
             start_training(stand_in.network)
         earlier = self._likelihood._fitted_log_spread()
         if earlier is not None and self.steps == 0 and self._has_trial:
-            found = self._held_out.score(with_spread=True).log_spread
-            assert found is not None
-            self._spread = SpreadEstimate.after_earlier_fit(earlier, found)
+            held_out_spread = self._held_out.score(with_spread=True).log_spread
+            assert held_out_spread is not None
+            self._spread = SpreadEstimate.after_earlier_fit(earlier, held_out_spread)
         for stack in self._search.stacks:
             stack.sticks.hold()
         self._search.set_sticks()

@@ -121,8 +121,10 @@ def _likelihood_for(
     x, y = first_batch(name, data, model, min(rows, _ROWS_TO_JUDGE))
     outputs = checked_outputs(f"{name} x", model, x)
     likelihood = copy.deepcopy(given if given is not None else noted_likelihood(model))
-    if likelihood is None and (own := likelihood_name(model)):
-        raise UnknownTaskError(f"the model was trained with a {own}; pass that as likelihood=")
+    if likelihood is None and (trained_with := likelihood_name(model)):
+        raise UnknownTaskError(
+            f"the model was trained with a {trained_with}; pass that as likelihood="
+        )
     if likelihood is None:
         _checks.floating("the model's output", main_output(outputs))
         likelihood = _certain_likelihood(name, main_output(outputs), as_tensor(f"{name} y", y))
@@ -175,14 +177,19 @@ class LabelledRows:
         for x, y in self.batches():
             outputs = row_outputs(call(model, x))
             draws = map_rows(lambda t, y=y: t[None].to(row_tensors(y)[0].device), outputs)
-            own, confidence = likelihood._prediction_errors(draws, y)
-            errors, positions = errors + float(own.double().sum()), positions + own.numel()
+            row_errors, confidence = likelihood._prediction_errors(draws, y)
+            errors, positions = (
+                errors + float(row_errors.double().sum()),
+                positions + row_errors.numel(),
+            )
             losses += float(likelihood(draws, y)) * count_rows(x)
             rows += count_rows(x)
             if not math.isfinite(errors + losses):
                 return Score(math.inf, math.inf, None)
             if confidence is not None:
-                gaps.append(calibration_gaps(confidence.cpu().double(), 1 - own.cpu().double()))
+                gaps.append(
+                    calibration_gaps(confidence.cpu().double(), 1 - row_errors.cpu().double())
+                )
         error, count = errors / max(positions, 1), max(positions, 1)
         ece = float(torch.stack(gaps).sum(0).abs().sum()) / count if gaps else None
         return Score(

@@ -12,7 +12,7 @@ from fastsb.training._scoring import Score
 _NEGLIGIBLE_ERROR = (
     0.01  # This is a share of the error of predictions that are dealt out by chance.
 )
-_DOUBT = 1.0  # The layers may be behind by so many standard errors.
+_ALLOWED_STANDARD_ERRORS = 1.0  # The layers may be behind by so many standard errors.
 _CLEAR_GAIN = 3.0  # They must be ahead by so many if there is next to nothing to gain.
 
 
@@ -68,7 +68,7 @@ class Fallback:
         gains, by_chance = errors - trial.errors, math.exp(min(trial.log_chance_error, 700))
         if not has_units and 0 <= errors.mean() < _NEGLIGIBLE_ERROR * by_chance:
             return bool(gains.mean() <= _CLEAR_GAIN * standard_error(gains))
-        return bool(gains.mean() < -_DOUBT * standard_error(gains))
+        return bool(gains.mean() < -_ALLOWED_STANDARD_ERRORS * standard_error(gains))
 
     def go_back(self, steps_left: int) -> None:
         """Further steps of the same length would mostly learn the noise, so they get shorter."""

@@ -10,7 +10,9 @@ from fastsb.training._scoring import Score
 
 _LEAST_ERROR_RATIO = 1.5  # With nearer errors on new and known rows, no dropout is tried.
 _DROPOUT_PER_GAP, _LEAST_DROPOUT, _MOST_DROPOUT = 2.0, 0.2, 0.5
-_DOUBT = 0.5  # Dropout may be behind by so many standard errors, as it also varies the samples.
+_ALLOWED_STANDARD_ERRORS = (
+    0.5  # Dropout may be behind by so many standard errors, as it also varies the samples.
+)
 _CLEAR_GAIN, _CLEAR_MAJORITY = 1.5, 2.5  # These are in standard errors too.
 
 
@@ -31,7 +33,9 @@ def _favour_dropout(gains: Tensor) -> bool:
     if gains.mean() > _CLEAR_GAIN * standard_error(gains):
         return True
     is_mostly_worse = gains.sign().sum() < -_CLEAR_MAJORITY * math.sqrt(len(gains))
-    return bool(gains.mean() > -_DOUBT * standard_error(gains) and not is_mostly_worse)
+    return bool(
+        gains.mean() > -_ALLOWED_STANDARD_ERRORS * standard_error(gains) and not is_mostly_worse
+    )
 
 
 @dataclass

@@ -124,21 +124,26 @@ class Likelihood(nn.Module):
         draws, rows = map_rows(float32_in_autocast, self._select(draws)), count_rows(y)
         samples, by_sample = range(count_rows(draws)), {t: _samples(t) for t in row_tensors(draws)}
         # A `log_prob` of the user's may change the targets in place.
-        each = [
+        sample_log_probs = [
             self.log_prob(map_rows(lambda t, s=s: by_sample[t][s], draws), copy_inputs(y))
             for s in samples
         ]
-        _checks.floating("the result of log_prob", each[0])
+        _checks.floating("the result of log_prob", sample_log_probs[0])
         # Outputs (B, 1) against targets (B,) broadcast to every pair of rows.
         shapes = {t.shape[1:] for t in row_tensors(draws)} | {t.shape for t in row_tensors(y)}
-        paired = rows > 1 and each[0].shape == (rows, rows) and {(rows, 1), (rows,)} <= shapes
-        if each[0].shape[:1] != (rows,) or (paired and (rows, rows) not in shapes):
+        paired = (
+            rows > 1
+            and sample_log_probs[0].shape == (rows, rows)
+            and {(rows, 1), (rows,)} <= shapes
+        )
+        if sample_log_probs[0].shape[:1] != (rows,) or (paired and (rows, rows) not in shapes):
             raise ValueError(
                 f"log_prob must return a value for each of the {rows} rows, got shape "
-                f"{tuple(each[0].shape)}; pass reduction='none' to a loss function, and give the "
+                f"{tuple(sample_log_probs[0].shape)}; pass reduction='none' to a loss function, "
+                "and give the "
                 "outputs the shape of y"
             )
-        log_probs = torch.stack(each)
+        log_probs = torch.stack(sample_log_probs)
         if log_probs.dim() == 2:
             return log_probs
         return log_probs.flatten(2).sum(2)

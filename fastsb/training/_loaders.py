@@ -246,9 +246,9 @@ class LoaderSource(Source):
 
     def read_epoch(self, epoch: Epoch) -> EpochReader:
         groups = self._epoch_of_all_turns(draw_seed(epoch.generator), epoch)
-        own = itertools.islice(groups, self._turn, None, self._turns)
+        turn_groups = itertools.islice(groups, self._turn, None, self._turns)
         limit = small_batch_limit(self.typical_rows)
-        return GroupReader(own, self.reader.demand, self._most_at_once, limit)
+        return GroupReader(turn_groups, self.reader.demand, self._most_at_once, limit)
 
     def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Batches]:
         """A pass that ends before the epoch does is followed by another."""

@@ -42,21 +42,28 @@ def split_into_members(
     """
     members: list[Member] = []
     for number, network in enumerate(members_of(model)):
-        own = copy.deepcopy(likelihood) if number and is_builtin(likelihood) else likelihood
+        member_likelihood = (
+            copy.deepcopy(likelihood) if number and is_builtin(likelihood) else likelihood
+        )
         named = nn.ModuleDict({"members": nn.ModuleDict({str(number): network})})
-        parts = {"model": model if network is model else named, f"likelihood{number or ''}": own}
-        members.append(Member(network, own, nn.ModuleDict(parts)))
+        parts = {
+            "model": model if network is model else named,
+            f"likelihood{number or ''}": member_likelihood,
+        }
+        members.append(Member(network, member_likelihood, nn.ModuleDict(parts)))
     for stand_in in stand_ins:
         for network in members_of(stand_in.network):
-            number, own = len(members), copy.deepcopy(likelihood)
-            parts = {f"stand_in{number}": network, f"likelihood{number}": own}
-            members.append(Member(network, own, nn.ModuleDict(parts), stand_in.row_map))
+            number, member_likelihood = len(members), copy.deepcopy(likelihood)
+            parts = {f"stand_in{number}": network, f"likelihood{number}": member_likelihood}
+            members.append(
+                Member(network, member_likelihood, nn.ModuleDict(parts), stand_in.row_map)
+            )
     return members
 
 
 def _mean_losses(losses: Sequence[Losses], counted: int) -> Losses:
     """Average those of the first members. Any that diverged ends the steps, and spoils the last."""
-    steps = [*zip(*(each.totals for each in losses), strict=False)]
+    steps = [*zip(*(member_losses.totals for member_losses in losses), strict=False)]
     totals = [sum(step[:counted]) / counted for step in steps]
     totals[-1] = totals[-1] + 0 * sum(steps[-1][counted:])
     return Losses(totals, losses[0].last_kl, losses[0].winner_kls)
@@ -90,8 +97,10 @@ class MembersInTurn(Step):
     def take(self, block: Block) -> Losses:
         losses = []
         for member, step in enumerate(self._steps):
-            own = block._replace(rows=self._own_rows(block, member), draws=[step.draw(block.sizes)])
-            losses.append(step.take(own))
+            member_block = block._replace(
+                rows=self._own_rows(block, member), draws=[step.draw(block.sizes)]
+            )
+            losses.append(step.take(member_block))
         self.route, self.reason = self._steps[0].route, self._steps[0].reason
         return _mean_losses(losses, self._counted)
 
@@ -136,8 +145,8 @@ class MembersInThreads(MembersInTurn):
                         return
                     part, own_seeds = parts[len(done[member])], seeds_of_parts[len(done[member])]
                     draws = [StepDraws(own_seeds[:, member].contiguous(), [])]
-                    own = part._replace(rows=self._own_rows(part, member), draws=draws)
-                    done[member].append(losses := steps[member].take(own))
+                    member_block = part._replace(rows=self._own_rows(part, member), draws=draws)
+                    done[member].append(losses := steps[member].take(member_block))
                     if len(done[member]) < len(parts) and math.isfinite(losses.totals[-1]):
                         waiting.append(member)
 
@@ -147,6 +156,11 @@ class MembersInThreads(MembersInTurn):
             for helper in helpers:
                 helper.result()
         return _mean_losses(
-            [Losses([t for part in own for t in part.totals], own[-1].last_kl) for own in done],
+            [
+                Losses(
+                    [t for part in member_result for t in part.totals], member_result[-1].last_kl
+                )
+                for member_result in done
+            ],
             self._counted,
         )

@@ -55,7 +55,7 @@ def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[s
 
     Text in a user's own module is left out, as it is often a path or a run's name.
     """
-    found = {}
+    settings = {}
     for prefix, module in root.named_modules():
         known = is_from(module, "torch.nn.modules.", "fastsb.")
         if not known and (not users or is_from(module, "torch.")):
@@ -66,8 +66,8 @@ def attributes(root: nn.Module, *, annealed: bool, users: bool = True) -> dict[s
         kinds = int | float | str | None if known else int | float
         for name, value in values.items():
             if _is_plain(value, kinds):
-                found[f"{prefix}.{name}"] = _spelling(as_plain(value))
-    return found
+                settings[f"{prefix}.{name}"] = _spelling(as_plain(value))
+    return settings
 
 
 def outputs(model: nn.Module, rows: Inputs) -> list[list[float]]:
@@ -86,13 +86,13 @@ def outputs(model: nn.Module, rows: Inputs) -> list[list[float]]:
     return values[:, :_PROBE_OUTPUTS].double().tolist() if bool(values.isfinite().all()) else []
 
 
-def same_outputs(saved: list[list[float]], found: list[list[float]]) -> bool:
+def same_outputs(saved: list[list[float]], present: list[list[float]]) -> bool:
     """Compare two models' outputs by the median row, since rounding can change the winner of a
     block in a few rows.
     """
-    if not saved or not found:
+    if not saved or not present:
         return True
-    if [*map(len, saved)] != [*map(len, found)]:
+    if [*map(len, saved)] != [*map(len, present)]:
         return False
-    old, new = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (saved, found))
+    old, new = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (saved, present))
     return not disagreement([new], [old], _TOLERANCE)

@@ -111,8 +111,8 @@ class ModelTrials:
         likelihood, draws = self._likelihood, self.draws(x)
         others = map_rows(lambda tensor: tensor.roll(len(tensor) // 2, 0), self.y)
         errors = (likelihood._row_errors(draws, y) for y in (self.y, others))
-        own, by_chance = map(likelihood._log_mean_error, errors)
-        return own - by_chance < math.log(_LEARNED_ERROR)
+        model_error, by_chance = map(likelihood._log_mean_error, errors)
+        return model_error - by_chance < math.log(_LEARNED_ERROR)
 
     def _norms(self) -> list[_compat.NormBase]:
         return [module for module in self._model.modules() if isinstance(module, _compat.NormBase)]

@@ -38,8 +38,10 @@ def _sampled_rows(reader: Reader) -> Iterable[object]:
     loader, dataset = reader.data, reader.dataset
     if not isinstance(loader, DataLoader) or reader.declared_size() is None:
         return loader
-    own = getattr(getattr(loader.batch_sampler, "sampler", None), "generator", None)
-    generator = own if isinstance(own, torch.Generator) else torch.Generator()
+    sampler_generator = getattr(getattr(loader.batch_sampler, "sampler", None), "generator", None)
+    generator = (
+        sampler_generator if isinstance(sampler_generator, torch.Generator) else torch.Generator()
+    )
     state = generator.get_state()
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
@@ -95,18 +97,18 @@ def _upgrade_search(header: Header, tensors: Tensors, run: Run, source: Source) 
         return
     for name in [name for name in tensors if re.match(r"optimizer\..*sticks\.log_[ab]\.", name)]:
         del tensors[name]
-    found, course = old["found"], run.course.state_dict()
+    old_search, course = old["found"], run.course.state_dict()
     fallback = {
-        "step": found["early_step"],
-        "lr_scale": found["lr_scale"] if found["lr_scale"] < 1 else None,
+        "step": old_search["early_step"],
+        "lr_scale": old_search["lr_scale"] if old_search["lr_scale"] < 1 else None,
     }
-    course |= {"steps": old["steps"], "fallback": fallback | {"errors": found["early_losses"]}}
+    course |= {"steps": old["steps"], "fallback": fallback | {"errors": old_search["early_losses"]}}
     is_searching = any(isinstance(stack, dict) for stack in old["stacks"])
     course["search"] = old if is_searching or old["steps"] else None
     if not is_searching:
         course["held_out_steps"] = old["steps"]
-        if found["error"] is not None and isinstance(run.likelihood, GaussianLikelihood):
-            log_scale = 0.5 * np.log(np.maximum(found["error"], 1e-24))
+        if old_search["error"] is not None and isinstance(run.likelihood, GaussianLikelihood):
+            log_scale = 0.5 * np.log(np.maximum(old_search["error"], 1e-24))
             course["spread"] = {"held_out": log_scale.tolist()}
     header["course"] = course
 

@@ -18,8 +18,8 @@ _HALF_PRECISION = torch.float16, torch.bfloat16
 
 
 def _backend(group: list[ParamState]) -> ModuleType:
-    found = {kernels_for(s.param) if s.param.is_contiguous() else reference for s in group}
-    return found.pop() if len(found) == 1 else reference
+    backends = {kernels_for(s.param) if s.param.is_contiguous() else reference for s in group}
+    return backends.pop() if len(backends) == 1 else reference
 
 
 def _treatments(root: nn.Module, decay_all: bool = False) -> dict[Tensor, tuple[float, float]]:
@@ -28,15 +28,15 @@ def _treatments(root: nn.Module, decay_all: bool = False) -> dict[Tensor, tuple[
     slow = {
         p: k for m in find_variational(root, HasSlowWeights) for p, k in m._slow_weights().items()
     }
-    found: dict[Tensor, tuple[float, float]] = {}
+    treatments: dict[Tensor, tuple[float, float]] = {}
     for module in root.modules():
         packed = isinstance(module, ResidualLayers) and module.packed
         for p in module.parameters(recurse=False):
-            if p.requires_grad and p not in found:
+            if p.requires_grad and p not in treatments:
                 decays = decay_all or (p.dim() - packed >= 2 and p not in special)
                 share = slow.get(p, 1.0)
-                found[p] = special.get(p, 1) * share, decays / share
-    return found
+                treatments[p] = special.get(p, 1) * share, decays / share
+    return treatments
 
 
 def parameter_groups(*modules: nn.Module, lr: float, weight_decay: float = 0.05) -> list[Options]:
@@ -104,11 +104,11 @@ class LayerwiseOptimizer:
         }
         self._groups: list[list[ParamState]] = []  # The states of a group share their depth.
         for module in root.modules():
-            own = [p for p in module.parameters(recurse=False) if p in names]
-            packed = bool(own) and isinstance(module, ResidualLayers) and module.packed
+            direct = [p for p in module.parameters(recurse=False) if p in names]
+            packed = bool(direct) and isinstance(module, ResidualLayers) and module.packed
             # Per-unit gradients tell a stack's depth at a fraction of the cost of reading dW.
-            sources = {p for p in own if p.dim() == 2} or {*own} if packed else set()
-            states = {names.pop(p): self._new_state(p, packed, p in sources) for p in own}
+            sources = {p for p in direct if p.dim() == 2} or {*direct} if packed else set()
+            states = {names.pop(p): self._new_state(p, packed, p in sources) for p in direct}
             self._states |= states
             self._groups += [[*states.values()]] if packed else [[s] for s in states.values()]
         self._build_updates()
@@ -118,7 +118,10 @@ class LayerwiseOptimizer:
         groups: dict[tuple[ModuleType, torch.device], list[list[ParamState]]] = {}
         for group in self._groups:
             groups.setdefault((_backend(group), group[0].param.device), []).append(group)
-        self._updates = [kernels.Update(own, self._rule) for (kernels, _), own in groups.items()]
+        self._updates = [
+            kernels.Update(backend_groups, self._rule)
+            for (kernels, _), backend_groups in groups.items()
+        ]
         # A step on the device never has to wait for it.
         on_host = any(isinstance(update, reference.Update | cpu.Update) for update in self._updates)
         self.on_device = len(self._updates) == 1 and not on_host
@@ -149,7 +152,7 @@ class LayerwiseOptimizer:
             )
 
         result = copy.copy(optimizers[0])
-        counterparts = zip(*(each._groups for each in optimizers), strict=True)
+        counterparts = zip(*(member._groups for member in optimizers), strict=True)
         result._groups = [[*map(joined, zip(*groups, strict=True))] for groups in counterparts]
         result.parameters = [state.param for group in result._groups for state in group]
         for optimizer in (result, *optimizers):
@@ -212,6 +215,6 @@ class LayerwiseOptimizer:
 
         Read them to save it, and copy into them to resume.
         """
-        each = {name: (state.steps, *state.moments) for name, state in self._states.items()}
-        state = {f"{name}.{i}": t for name, values in each.items() for i, t in enumerate(values)}
+        by_name = {name: (state.steps, *state.moments) for name, state in self._states.items()}
+        state = {f"{name}.{i}": t for name, values in by_name.items() for i, t in enumerate(values)}
         return state | self._master_names

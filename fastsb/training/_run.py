@@ -170,15 +170,19 @@ class Run:
         step = fused_or_general_step(parts)
         return self._captured(parts, step) if isinstance(step, GeneralStep) else step
 
-    def _step_of_members(self, each: Sequence[StepParts], maps: list[Tensor], counted: int) -> Step:
-        if self.replicas.size == 1 and all(parts.optimizer.can_stack for parts in each):
-            in_turn = MembersInTurn([GeneralStep(parts, "") for parts in each], maps, counted)
+    def _step_of_members(
+        self, member_parts: Sequence[StepParts], maps: list[Tensor], counted: int
+    ) -> Step:
+        if self.replicas.size == 1 and all(parts.optimizer.can_stack for parts in member_parts):
+            in_turn = MembersInTurn(
+                [GeneralStep(parts, "") for parts in member_parts], maps, counted
+            )
             with suppress(UnsupportedError):
-                step = StackedMembers(each, maps, counted, self._captured, in_turn)
+                step = StackedMembers(member_parts, maps, counted, self._captured, in_turn)
                 self._is_stacked = True
                 return step
-        steps = [*map(self._step_of, each)]
-        in_threads = MembersInThreads.suits(steps, self._members[: len(each)])
+        steps = [*map(self._step_of, member_parts)]
+        in_threads = MembersInThreads.suits(steps, self._members[: len(member_parts)])
         return (MembersInThreads if in_threads else MembersInTurn)(steps, maps, counted)
 
     def close(self) -> None:
@@ -192,18 +196,23 @@ class Run:
         members = (
             self._members if self.course and self.course.holds_out else self._members[:counted]
         )
-        each = [
-            StepParts(model, likelihood, self.settings.num_samples, own, *shared, self.fixed_norms)
-            for (model, likelihood, *_), own in zip(members, self._optimizers, strict=False)
+        member_parts = [
+            StepParts(
+                model, likelihood, self.settings.num_samples, optimizer, *shared, self.fixed_norms
+            )
+            for (model, likelihood, *_), optimizer in zip(members, self._optimizers, strict=False)
         ]
-        small = [SmallBatchStep(parts, "") for parts in each]
+        small = [SmallBatchStep(parts, "") for parts in member_parts]
         if len(members) == 1:
-            self.usual_step, self._small_batch_step = self._step_of(each[0]), cast(Step, small[0])
+            self.usual_step, self._small_batch_step = (
+                self._step_of(member_parts[0]),
+                cast(Step, small[0]),
+            )
         else:
             maps = self._row_maps(len(members), self.seed)
             for number, member in enumerate(members[counted:], counted):
                 maps[number] = cast(Tensor, member.row_map)[maps[number]]
-            self.usual_step = self._step_of_members(each, maps, counted)
+            self.usual_step = self._step_of_members(member_parts, maps, counted)
             self._small_batch_step = MembersInTurn(small, maps, counted)
         self._has_step = True
 

@@ -148,7 +148,7 @@ class _NetworkScorer:
                     select, trial = likelihood._select, self._joined_rows[0][:_TRIAL_ROWS]
                     self._fused[sticks] = [FusedPrefixes(m, select, trial) for m in self._members]
         fused = self._fused[sticks]
-        return fused if all(each.is_current() for each in fused) else []
+        return fused if all(prefixes.is_current() for prefixes in fused) else []
 
     def _fused_losses(self, members: list[Callable[[Tensor], Tensor]], depths: range) -> Tensor:
         assert self._joined_rows is not None

@@ -217,9 +217,11 @@ class IndexedSource(Source):
         self, rows: int, batch_size: int, replicas: Replicas, groups: ArrayLike | None
     ) -> None:
         self.rows, self.batch_size, self._replicas = rows, batch_size, replicas
-        each = _checks.integer("the number of rows for each process", rows // replicas.size)
-        self.steps = count_batches(each, batch_size)
-        self.typical_rows = each / self.steps
+        rows_per_process = _checks.integer(
+            "the number of rows for each process", rows // replicas.size
+        )
+        self.steps = count_batches(rows_per_process, batch_size)
+        self.typical_rows = rows_per_process / self.steps
         self._groups = None if groups is None else as_groups(groups, rows)
         self._held_out_rows = torch.empty(0, dtype=torch.int64, device=_CPU)
         self._training_rows = torch.arange(rows, device=_CPU)
@@ -351,10 +353,10 @@ class ArraySource(IndexedSource):
     def row_maps(self, members: int, seed: int) -> list[Tensor]:
         generator, maps = torch.Generator().manual_seed(seed), []
         for _ in range(members):
-            own = torch.empty(self.rows, dtype=torch.int64, device=_CPU)
+            row_map = torch.empty(self.rows, dtype=torch.int64, device=_CPU)
             for rows in (self._training_rows, self._held_out_rows):
-                own[rows] = rows[torch.randperm(len(rows), generator=generator, device=_CPU)]
-            maps.append(own.to(self._device))
+                row_map[rows] = rows[torch.randperm(len(rows), generator=generator, device=_CPU)]
+            maps.append(row_map.to(self._device))
         return maps
 
     def identity(self) -> list[Tensor]:

@@ -33,7 +33,7 @@ def own_storage(root: nn.Module) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _check_alike(each: Sequence[StepParts], steps: Sequence[NetworkStep]) -> None:
+def _check_alike(member_parts: Sequence[StepParts], steps: Sequence[NetworkStep]) -> None:
     """The members must differ in nothing but their tensors' values, and share only their sticks."""
 
     def outline(leaf: object) -> object:
@@ -41,7 +41,7 @@ def _check_alike(each: Sequence[StepParts], steps: Sequence[NetworkStep]) -> Non
 
     descriptions = [(step.loss.network, step.loss.objective) for step in steps]
     outlines = [_compat.tree_map(outline, description) for description in descriptions]
-    shapes = [[p.shape for p in parts.optimizer.parameters] for parts in each]
+    shapes = [[p.shape for p in parts.optimizer.parameters] for parts in member_parts]
     if any(other != outlines[0] for other in outlines) or any(s != shapes[0] for s in shapes):
         raise UnsupportedError("the members compute differently")
     network, objective = descriptions[0]
@@ -49,13 +49,15 @@ def _check_alike(each: Sequence[StepParts], steps: Sequence[NetworkStep]) -> Non
         raise UnsupportedError("the members have blocks or a dropout of torch's")
     rates = {*ops.tensors_in(ops.masks_of(network.operations))}
     seen: set[Tensor] = set()
-    for parts, description in zip(each, descriptions, strict=True):
-        own = {*ops.tensors_in(description), *parts.optimizer.parameters} - rates
+    for parts, description in zip(member_parts, descriptions, strict=True):
+        member_tensors = {*ops.tensors_in(description), *parts.optimizer.parameters} - rates
         if {*ops.tensors_in(ops.masks_of(description[0].operations))} != rates:
             raise UnsupportedError("the members have keep rates of their own")
-        if own & seen or own - {*_module_tensors(parts.model, parts.likelihood)}:
+        if member_tensors & seen or member_tensors - {
+            *_module_tensors(parts.model, parts.likelihood)
+        }:
             raise UnsupportedError("the members share a tensor, or use a constant")
-        seen |= own
+        seen |= member_tensors
 
 
 class StackedMembers(Step):
@@ -73,23 +75,25 @@ class StackedMembers(Step):
 
     def __init__(
         self,
-        each: Sequence[StepParts],
+        member_parts: Sequence[StepParts],
         row_maps: Sequence[Tensor],
         counted: int,
         capture: Callable[[StepParts, GeneralStep], StepByStep],
         in_turn: Step,
     ) -> None:
         self._in_turn = in_turn
-        self._described = [*map(described_step, each)]
-        _check_alike(each, self._described)
+        self._described = [*map(described_step, member_parts)]
+        _check_alike(member_parts, self._described)
         self._joined: dict[Tensor, Tensor] = {}
-        optimizer = LayerwiseOptimizer.stacked([parts.optimizer for parts in each], self._stack)
+        optimizer = LayerwiseOptimizer.stacked(
+            [parts.optimizer for parts in member_parts], self._stack
+        )
         descriptions = ((step.loss.network, step.loss.objective) for step in self._described)
         network, self._objective = _compat.tree_map(self._stack_leaves, *descriptions)
-        self._network = network._replace(members=len(each))
+        self._network = network._replace(members=len(member_parts))
         self._row_maps = torch.stack([*row_maps]) if row_maps else None
-        self._parts, self._counted = each[0]._replace(optimizer=optimizer), counted
-        self._trained = [p for parts in each for p in parts.optimizer.parameters]
+        self._parts, self._counted = member_parts[0]._replace(optimizer=optimizer), counted
+        self._trained = [p for parts in member_parts for p in parts.optimizer.parameters]
         general = GeneralStep(self._parts, "a fused step needs a CPU", self._elbo)
         self._step = capture(self._parts, general)
         self.route, self.reason = self._step.route, self._step.reason
@@ -130,8 +134,8 @@ class StackedMembers(Step):
         """Yield each step's x and y, with a first axis of members."""
         if block.rows is not None and self._row_maps is not None:
             for rows in block.rows.split_with_sizes(block.sizes):
-                own = self._row_maps.index_select(1, rows)
-                yield map_rows(lambda tensor, own=own: tensor[own], (block.x, block.y))
+                member_rows = self._row_maps.index_select(1, rows)
+                yield map_rows(lambda tensor, rows=member_rows: tensor[rows], (block.x, block.y))
             return
         members = self._network.members
         for pair in block.pairs():

@@ -60,11 +60,11 @@ def fit_in_two_stages(
     path = None if checkpoint is None else _ungated(Path(checkpoint))
     modes = {module: module.training for module in model.modules()}
 
-    def stage(*, gates: bool, **own: Option) -> History:
+    def stage(*, gates: bool, **stage_options: Option) -> History:
         set_gates(model, gates)
         for module, training in modes.items():  # The first stage has left everything in eval().
             module.training = training
-        return fit(model, likelihood, x, y, **own, **options)
+        return fit(model, likelihood, x, y, **stage_options, **options)
 
     ungated = stage(gates=False, epochs=first, temperature=(start, end), checkpoint=path)
     return ungated, stage(gates=True, epochs=second, temperature=(end, end), checkpoint=checkpoint)

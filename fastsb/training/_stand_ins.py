@@ -69,7 +69,7 @@ def _is_cheap_to_copy(model: nn.Module, source: ArraySource) -> bool:
     if not any(map(_compat.has_hooks, network.modules())):
         return True
     with restoring_generators(network, row_tensors(x)[0].device):
-        outputs = [row_tensors(sample_outputs(each, x, 1, seed=0)) for each in (network, plain)]
+        outputs = [row_tensors(sample_outputs(module, x, 1, seed=0)) for module in (network, plain)]
     return not disagreement(outputs[1], outputs[0], 1e-4, every_row=True)
 
 

@@ -156,7 +156,7 @@ def test_an_activation_over_its_whole_range(fused, activation):
 
 def test_the_bfloat16_route_has_them_too(monkeypatch):
     monkeypatch.setattr(_bfloat16, "_HAS_AMX", True)
-    monkeypatch.setattr(_bfloat16, "_FROM", 0)
+    monkeypatch.setattr(_bfloat16, "_MIN_MULTIPLICATIONS", 0)
     inputs, options = signal_inputs(), {"activation": "gelu", "layer_norm": True}
     expected = SF.masked_residual_conv1d_stack(*inputs, **options)
     with torch.autocast("cpu"):

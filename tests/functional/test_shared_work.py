@@ -154,7 +154,7 @@ def test_equal_samples_cost_one(isa):
 @pytest.mark.parametrize("shared", [False, True])
 def test_with_amx_autocast_hands_the_products_to_the_library(monkeypatch, shapes, options, shared):
     monkeypatch.setattr(_bfloat16, "_HAS_AMX", True)
-    monkeypatch.setattr(_bfloat16, "_FROM", 0)
+    monkeypatch.setattr(_bfloat16, "_MIN_MULTIPLICATIONS", 0)
     inputs = trained_inputs(**shapes, odd=0.1)
     if not shared:
         inputs[0] = torch.randn(6, *inputs[0].shape)

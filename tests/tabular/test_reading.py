@@ -174,7 +174,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 
 def test_the_limits_hold_for_every_format(read, monkeypatch):
-    monkeypatch.setitem(_grid._MOST, "cells", 19)
+    monkeypatch.setitem(_grid._SIZE_LIMITS, "cells", 19)
     for form in ("clean", "xlsx", "parquet"):
         with pytest.raises(ValueError, match="at most 19 cells"):
             read(SAVED[form])

@@ -174,8 +174,10 @@ class CalibratedCandidates(Candidates):
         least = max(self.structure.least_flops, 1e-3)
         shares = (least ** (step / _SIZES) for step in range(_SIZES + 1))
         groups, flops = self.structure.groups, self.structure.flops
-        found = (choose(groups, flops, self._scores, share, fills_up=False)[1] for share in shares)
-        return self._aim or sorted({*found, float(self._scores.min())})
+        choices = (
+            choose(groups, flops, self._scores, share, fills_up=False)[1] for share in shares
+        )
+        return self._aim or sorted({*choices, float(self._scores.min())})
 
     def _kept(self, scores: Tensor, threshold: float | None) -> dict[Group, Tensor]:
         groups, scores = self._whole.groups, torch.cat([scores, scores.new_full((1,), ALWAYS)])

@@ -52,14 +52,20 @@ def row_distances(original: nn.Module, x: Inputs, got: object, expected: object)
     logits the KL divergence for each token. The outputs count alike.
     """
     parts, ours = [], dict.fromkeys(float_outputs(got))
-    for own, (reference, counts) in zip(ours, masked_outputs(original, x, expected), strict=True):
+    for output, (reference, counts) in zip(
+        ours, masked_outputs(original, x, expected), strict=True
+    ):
         if is_over_words(original, expected, reference):
-            logs = [t.clamp(min=_LEAST_LOGIT).log_softmax(2) for t in (own, reference)]
+            logs = [t.clamp(min=_LEAST_LOGIT).log_softmax(2) for t in (output, reference)]
             divergences = F.kl_div(logs[0], logs[1], reduction="none", log_target=True)
             changes = torch.where(counts, divergences.sum(2, keepdim=True), 0)
         else:
-            changes = torch.where(counts, own - reference, 0).square() / variance(reference, counts)
-        parts.append(changes.reshape(len(own), -1).sum(1) * len(own) / counts.sum().clamp(min=1))
+            changes = torch.where(counts, output - reference, 0).square() / variance(
+                reference, counts
+            )
+        parts.append(
+            changes.reshape(len(output), -1).sum(1) * len(output) / counts.sum().clamp(min=1)
+        )
     return torch.stack(parts).mean(0)
 
 

@@ -56,9 +56,11 @@ class _Pupil(nn.Module):
         x, (teacher,), states = fastsb_inputs, self._teacher, self._states
         with torch.no_grad():
             expected, taught = _outputs_with_states(teacher, x, [s.original for s in states])
-        got, own = _outputs_with_states(self.student.eval(), x, [s.pruned for s in states])
+        got, student_states = _outputs_with_states(
+            self.student.eval(), x, [s.pruned for s in states]
+        )
         losses, masks = row_distances(teacher, x, got, expected), masks_of(teacher, x).values()
-        for state, ours, theirs in zip(states, own, taught, strict=True):
+        for state, ours, theirs in zip(states, student_states, taught, strict=True):
             if state.kept is not None:
                 theirs = theirs.index_select(
                     state.dim, state.kept.nonzero()[:, 0].to(theirs.device)

@@ -44,13 +44,15 @@ class Posterior:
         positions = moments.weight**2 / max(moments.squared_weight, 1e-30)
         share = _PRIOR + _PRIOR_OF_FEW * len(units) / max(positions, 1)
         factor = cholesky(squares, share * mean_square(squares, regression.has_constant))
-        own = (units >= 0).nonzero()[:, 0]
-        self._covariance, self._units = torch.cholesky_inverse(factor), units[own]
-        self._covariance = self._covariance[:, own][:, :, own]
+        prunable_columns = (units >= 0).nonzero()[:, 0]
+        self._covariance, self._units = torch.cholesky_inverse(factor), units[prunable_columns]
+        self._covariance = self._covariance[:, prunable_columns][:, :, prunable_columns]
         effects = moments.gradients
         even = effects.diagonal(0, 1, 2).mean(1)
         root = cholesky((1 - _EVEN_SHARE) * effects, _EVEN_SHARE * even)
-        self._weights = times_transposed(weights[..., own].mT, root.mT)  # (groups, inputs, outputs)
+        self._weights = times_transposed(
+            weights[..., prunable_columns].mT, root.mT
+        )  # (groups, inputs, outputs)
 
     def losses(self, size: int) -> Tensor:
         """Return the distance that removing each unit alone would cause."""
@@ -63,10 +65,10 @@ class Posterior:
                 self._weights[:, index],
             )
             if count == 1:
-                own = weights.square().sum((2, 3)) / blocks[..., 0, 0].clamp(min=1e-30)
+                unit_losses = weights.square().sum((2, 3)) / blocks[..., 0, 0].clamp(min=1e-30)
             else:
-                own = _whitened(blocks, weights)[0].square().sum((2, 3))
-            result[self._units[index[:, 0]]] = own.sum(0)
+                unit_losses = _whitened(blocks, weights)[0].square().sum((2, 3))
+            result[self._units[index[:, 0]]] = unit_losses.sum(0)
         return result
 
     def remove(self, is_removed: Tensor) -> float:
@@ -111,20 +113,24 @@ def cholesky(matrices: Tensor, added: Tensor) -> Tensor:
 
 def _whitened(covariance: Tensor, *values: Tensor) -> list[Tensor]:
     factor = cholesky(covariance, covariance.new_zeros(covariance.shape[:-2]))
-    return [torch.linalg.solve_triangular(factor, each, upper=False) for each in values]
+    return [torch.linalg.solve_triangular(factor, value, upper=False) for value in values]
 
 
 def eliminate(group: Group, posteriors: Sequence[Posterior]) -> tuple[Tensor, Tensor]:
     """Return the units in the order of their removal, and the distance that each one adds."""
     left, order, added = torch.ones(group.size, dtype=torch.bool, device="cpu"), [], []
     while count := int(left.sum()):
-        losses = torch.stack([each.losses(group.size).cpu() for each in posteriors]).sum(0)
+        losses = torch.stack([posterior.losses(group.size).cpu() for posterior in posteriors]).sum(
+            0
+        )
         removed = min(max(math.floor(_REMOVED_PER_ROUND * count), group.step // 2, 1), count)
         units = losses.masked_fill(~left, math.inf).argsort(stable=True)[:removed]
         left[units] = False
         is_removed = torch.zeros_like(left).index_fill(0, units, True)
-        total = sum(each.remove(is_removed.to(each._units.device)) for each in posteriors)
-        own = losses[units].double() + 1e-30
+        total = sum(
+            posterior.remove(is_removed.to(posterior._units.device)) for posterior in posteriors
+        )
+        positive_losses = losses[units].double() + 1e-30
         order.append(units)
-        added.append(own * total / own.sum())
+        added.append(positive_losses * total / positive_losses.sum())
     return torch.cat(order), torch.cat(added)

@@ -51,7 +51,7 @@ def lengths(model: nn.Module, x: Inputs) -> Tensor | None:
 
 def trimmed(model: nn.Module, x: Inputs) -> Inputs:
     """Cut off the positions at the end that are padding in every row."""
-    if (own := lengths(model, x)) is None:
+    if (row_lengths := lengths(model, x)) is None:
         return x
-    (mask,), longest = masks_of(model, x).values(), max(int(own.max()), 1)
+    (mask,), longest = masks_of(model, x).values(), max(int(row_lengths.max()), 1)
     return map_rows(lambda t: t[:, :longest].contiguous() if t.shape[:2] == mask.shape else t, x)

@@ -42,8 +42,10 @@ def _describe(model: nn.Module, recording: Recording, path: str, input_axis: int
             users.setdefault(operand, []).append(operation)
     value, norm, scales = cast(Value, calls[0].output), None, list[tuple[str, str]]()
     shape, skip = value.shape, list[tuple[str, str]]()
-    while len(own := [op for op in users.get(value, []) if op.results[0].shape == shape]) == 1:
-        op, layer = own[0], model.get_submodule(own[0].path)
+    while (
+        len(consumers := [op for op in users.get(value, []) if op.results[0].shape == shape]) == 1
+    ):
+        op, layer = consumers[0], model.get_submodule(consumers[0].path)
         other = next((operand for operand in op.operands if operand is not value), None)
         is_last = channel_dim(model.get_submodule(path)) == -1
         if op.name == "add" and other is not None and other.shape == shape and not op.kwargs:

@@ -27,8 +27,8 @@ _RIDGES, _CHECKING_PARTS = (1e-3, 1e-2, 1e-1, 1.0, 1e2), 4
 class _NormalEquations:
     """Sums for the change of a reader's weights, apart for the positions that check the ridge."""
 
-    def __init__(self, own: Regression) -> None:
-        self._regression, self._start = own, own.matrices()
+    def __init__(self, target_regression: Regression) -> None:
+        self._regression, self._start = target_regression, target_regression.matrices()
         groups, outputs, inputs = self._start.shape
         self._squares = self._start.new_zeros(2, groups, inputs, inputs)
         self._products = self._start.new_zeros(2, groups, inputs, outputs)
@@ -36,9 +36,11 @@ class _NormalEquations:
     def add(self, rows: Tensor, targets: Tensor, weights: Tensor, checks: Tensor) -> None:
         for part, is_own in enumerate((~checks, checks)):
             roots = weights[is_own].sqrt()[:, None]
-            own = rows[:, is_own] * roots
-            add_squares(self._squares[part], own)
-            self._products[part] += times_transposed(own.mT, (targets[:, is_own] * roots).mT)
+            weighted_inputs = rows[:, is_own] * roots
+            add_squares(self._squares[part], weighted_inputs)
+            self._products[part] += times_transposed(
+                weighted_inputs.mT, (targets[:, is_own] * roots).mT
+            )
 
     def solve(self) -> Tensor:
         squares, matrices = symmetric(self._squares), self._start.clone()
@@ -55,8 +57,10 @@ class _NormalEquations:
 
         best, least = _RIDGES[-1], torch.inf
         for ridge in _RIDGES:
-            found = change(squares[0], errors[0], ridge)
-            loss = float((found * (times_transposed(squares[1], found.mT) - 2 * errors[1])).sum())
+            correction = change(squares[0], errors[0], ridge)
+            loss = float(
+                (correction * (times_transposed(squares[1], correction.mT) - 2 * errors[1])).sum()
+            )
             if loss > least:
                 break
             best, least = ridge, loss
@@ -97,14 +101,17 @@ def refit(
     last = [*alive.values()][-1][1].path
     replays, stops = list[Replay](), list[dict[str, tuple[int, list[Value]]]]()
     for number, x in enumerate(batches):
-        recording, own = record(model, x, until=last), {}
+        recording, layer_regressions = record(model, x, until=last), {}
         for path, (_, reader) in alive.items():
             if calls := recording.calls.get(reader.path):
                 skip = [getattr(recording.calls[where][0], side) for where, side in reader.skip[:1]]
-                own[path] = calls[0].operations.start, [cast(Value, calls[0].state), *skip]
-        needed = {value: stop for stop, values in own.values() for value in values}
+                layer_regressions[path] = (
+                    calls[0].operations.start,
+                    [cast(Value, calls[0].state), *skip],
+                )
+        needed = {value: stop for stop, values in layer_regressions.values() for value in values}
         replays.append(Replay(model, recording, needed))
-        stops.append(own)
+        stops.append(layer_regressions)
         store["state", number] = replays[-1].first_state(recording)
     for path, (_, reader) in alive.items():
         equations = _NormalEquations(fitted := regression(model, reader))
@@ -112,12 +119,12 @@ def refit(
         if kept is not None and fitted.is_transposed:
             taps = cast(Tensor, fitted.layer.weight)[0, 0].numel()
             kept = kept.repeat(fitted.groups).repeat_interleave(taps)
-        for number, (replay, own) in enumerate(zip(replays, stops, strict=True)):
-            if path not in own or (stored := store[path, number]) is None:
+        for number, (replay, layer_regressions) in enumerate(zip(replays, stops, strict=True)):
+            if path not in layer_regressions or (stored := store[path, number]) is None:
                 continue
-            replay.advance(state := store["state", number], own[path][0])
+            replay.advance(state := store["state", number], layer_regressions[path][0])
             store["state", number] = state
-            x, *skipped = (state[replay.numbers[value]] for value in own[path][1])
+            x, *skipped = (state[replay.numbers[value]] for value in layer_regressions[path][1])
             positions, weights, targets = stored
             targets = targets if kept is None else targets[:, kept.to(targets.device)]
             if skipped and not fitted.is_transposed:

@@ -104,9 +104,9 @@ class CalibrationRows:
     def _may_trim(self) -> bool:
         """Return whether the model computes the same without the padding at the end."""
         model, x = self._model, self._first_chunk
-        if (own := lengths(model, x)) is None:
+        if (row_lengths := lengths(model, x)) is None:
             return False
-        x = take_rows(x, own.argsort()[:2])
+        x = take_rows(x, row_lengths.argsort()[:2])
         short = trimmed(model, x)
         try:
             got, expected = (masked_outputs(model, rows, call(model, rows)) for rows in (short, x))
@@ -126,8 +126,12 @@ class CalibrationRows:
             is_held = (numbers % _HELD_OUT_EVERY == 1) & (
                 numbers < _HELD_OUT_EVERY * _MOST_HELD_OUT
             )
-            own = lengths(self._model, chunk) if trims else None
-            order = numbers - numbers[0] if own is None else own.argsort(stable=True).cpu()
+            row_lengths = lengths(self._model, chunk) if trims else None
+            order = (
+                numbers - numbers[0]
+                if row_lengths is None
+                else row_lengths.argsort(stable=True).cpu()
+            )
             for batches, rows in (
                 (self.fitted, order[~is_held[order]]),
                 (self.held_out, order[is_held[order]]),

@@ -99,8 +99,8 @@ def unit_losses(
     """Return the distance that removing each unit adds, after the cheaper ones of its group."""
     losses, blocks = {}, [path for group in groups for path in group.blocks]
     for together in passes(model, groups, readers):
-        own = _readers_of(together, readers)
-        moments, of_blocks = measure(model, own, blocks, batches, store, step)
+        group_readers = _readers_of(together, readers)
+        moments, of_blocks = measure(model, group_readers, blocks, batches, store, step)
         for group in groups if blocks else ():
             if group.blocks:
                 losses[group] = torch.tensor(
@@ -109,7 +109,7 @@ def unit_losses(
         for group in together:
             posteriors = [
                 Posterior(regression(model, reader), moments[reader.path], group.reads[reader.path])
-                for reader in own
+                for reader in group_readers
                 if reader.path in group.reads
             ]
             losses[group] = _unit_losses(group, *eliminate(group, posteriors))
@@ -132,7 +132,7 @@ def scores_of(
         scores[group] = ((losses[group] + _TINY) / (costs[group].mean() + _TINY)).log()
         scores[group][losses[group].argsort(descending=True, stable=True)[: group.step]] = ALWAYS
     for group in (group for group in groups if group.blocks):
-        own = []
+        group_scores = []
         for path, loss, cost in zip(
             group.blocks, losses[group].tolist(), costs[group].tolist(), strict=True
         ):
@@ -141,8 +141,8 @@ def scores_of(
                 torch.cat([table[g] for g in inner] or [savings[:0]])
                 for table in (losses, costs, scores)
             ]
-            own.append(_block_score(loss, cost, parts[0], parts[1], parts[2] == ALWAYS))
-        scores[group] = savings.new_tensor(own)
+            group_scores.append(_block_score(loss, cost, parts[0], parts[1], parts[2] == ALWAYS))
+        scores[group] = savings.new_tensor(group_scores)
         if group not in free_runs:
             scores[group] = scores[group].flip(0).cummax(0)[0].flip(0)
             scores[group] -= _BLOCK_GAP * torch.arange(group.size, device="cpu")

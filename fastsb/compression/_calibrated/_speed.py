@@ -39,10 +39,10 @@ def share_for_speedup(
     for _ in range(_MOST_TRIALS):
         position = (1 / wanted - small[1]) / max(large[1] - small[1], 1e-9)
         share = small[0] + min(max(position, 0.1), 0.9) * (large[0] - small[0])
-        trials[share] = found = _speedup(original, pruned_to(share), x)
-        if abs(math.log(found / wanted)) < _TOLERANCE:
+        trials[share] = measured = _speedup(original, pruned_to(share), x)
+        if abs(math.log(measured / wanted)) < _TOLERANCE:
             break
         small, large = (
-            ((share, 1 / found), large) if found > wanted else (small, (share, 1 / found))
+            ((share, 1 / measured), large) if measured > wanted else (small, (share, 1 / measured))
         )
     return min(trials, key=lambda share: abs(math.log(trials[share] / wanted)))

@@ -119,7 +119,7 @@ def measure(
     path and the batch's number. A target is the residual sum, if the reader is a part of one.
     """
     regressions = {reader.path: regression(model, reader) for reader in readers}
-    moments = {path: Moments(own.matrices()) for path, own in regressions.items()}
+    moments = {path: Moments(regression.matrices()) for path, regression in regressions.items()}
     losses, capture, rows = (
         dict.fromkeys(blocks, 0.0),
         _Capture(model, readers, blocks),
@@ -135,8 +135,8 @@ def measure(
             tensors, output = capture.tensors, None
             ran = [path for path in paths if (path, "output") in tensors]
             outputs = [tensors[path, "output"] for path in ran]
-            found = torch.autograd.grad(projection, outputs, materialize_grads=True)
-            gradients = dict(zip(ran, found, strict=True))
+            output_gradients = torch.autograd.grad(projection, outputs, materialize_grads=True)
+            gradients = dict(zip(ran, output_gradients, strict=True))
             for path in (path for path in blocks if path in gradients):
                 products = gradients[path] * (tensors[path, "output"] - tensors[path, "state"])
                 losses[path] += float(products.sum(1 if products.dim() > 3 else -1).square().sum())

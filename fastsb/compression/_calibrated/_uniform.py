@@ -109,7 +109,7 @@ def _proposals(
     """Yield settings that may be multiples of the group's size, with any that must be fixed."""
     widths = {int((units >= 0).sum()) for units in group.axes.values()}
     for path, config in _configs(model.config):
-        own = {
+        knob_values = {
             (path, name): (value or group.size) // group.size
             for name, value in vars(config).items()
             if bool(_HEAD_COUNT.search(name)) == (group.kind == "heads") and name[0] != "_"
@@ -117,8 +117,8 @@ def _proposals(
             if any(width % (value or group.size) == 0 for width in widths)
         }
         for count in (1, 2) if group.kind == "heads" else (1,):
-            for chosen in itertools.combinations(own, count):
-                yield (per_unit := {setting: own[setting] for setting in chosen}), {}
+            for chosen in itertools.combinations(knob_values, count):
+                yield (per_unit := {setting: knob_values[setting] for setting in chosen}), {}
                 if group.kind == "heads" and getattr(config, "head_dim", None) is None:
                     width = min(width for width in widths if width > group.size)
                     yield (
@@ -142,15 +142,17 @@ def find_knobs(model: nn.Module, groups: Sequence[Group], x: Inputs) -> list[Kno
         for per_unit, fixed in _proposals(model, group) if group in left else ():
             knob = Knob([], per_unit, fixed, [*range(group.step, group.size, group.step)])
             trial = max(count for count in range(1, group.size) if group.size % count == 0)
-            found = _controlled(model, alike, knob.values(trial), trial)
-            if group in found and _computes_the_same(model, knob._replace(groups=found), trial, x):
+            controlled = _controlled(model, alike, knob.values(trial), trial)
+            if group in controlled and _computes_the_same(
+                model, knob._replace(groups=controlled), trial, x
+            ):
                 counts = [
                     n
                     for n in knob.counts
-                    if group.step > 1 or _controlled(model, found, knob.values(n), n)
+                    if group.step > 1 or _controlled(model, controlled, knob.values(n), n)
                 ]
-                knobs.append(Knob(found, per_unit, fixed, [*counts, group.size]))
-                left = [other for other in left if other not in found]
+                knobs.append(Knob(controlled, per_unit, fixed, [*counts, group.size]))
+                left = [other for other in left if other not in controlled]
                 break
     return knobs
 
@@ -207,8 +209,8 @@ def tie(
         )
         for group in knob.groups:
             ranks = losses[group].argsort(descending=True, stable=True).argsort()
-            gates[group] = first + (own := torch.bucketize(ranks, bounds, right=True))
-            total.index_add_(0, own, losses[group])
+            gates[group] = first + (level_of_unit := torch.bucketize(ranks, bounds, right=True))
+            total.index_add_(0, level_of_unit, losses[group])
         tied.append(Group(knob.groups[0].name, "heads", len(bounds)))
         tied_losses[tied[-1]], first = total, first + len(bounds)
     for run in runs:

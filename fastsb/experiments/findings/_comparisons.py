@@ -76,18 +76,18 @@ def matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
     cases: list[bool | None] = []
     lines, behind = [], list[str]()
     for key, name in scores.items():
-        each = {rival: no_worse(ours, runs, key) for rival, runs in rivals.items()}
+        by_rival = {rival: no_worse(ours, runs, key) for rival, runs in rivals.items()}
         means = sorted(abs(column(runs, key).mean()) for runs in rivals.values())
         place = 1 + sum(mean < abs(column(ours, key).mean()) for mean in means)
-        ahead = [rival for rival, fine in each.items() if fine is False]
-        unclear = [rival for rival, fine in each.items() if fine is None]
+        ahead = [rival for rival, fine in by_rival.items() if fine is False]
+        unclear = [rival for rival, fine in by_rival.items() if fine is None]
         lines.append(
             f"In {name} it is in place {place} of {len(rivals) + 1}"
             + f"; clearly behind {', '.join(ahead)}" * bool(ahead)
             + f"; too noisy to tell against {', '.join(unclear)}" * bool(unclear)
             + "."
         )
-        cases += each.values()
+        cases += by_rival.values()
         behind += ahead
     number = f"clearly behind {', '.join(dict.fromkeys(behind)) or 'none'}"
     return Outcome(all_hold(cases)[0], " ".join(lines), number)
@@ -97,6 +97,8 @@ def together(outcomes: Iterable[tuple[str, Outcome]]) -> Outcome:
     """Join the verdicts of several named groups into one."""
     if not (outcomes := [*outcomes]):
         return NO_RESULTS
-    evidence = " ".join(f"{TITLES.get(name, name)}: {each.evidence}" for name, each in outcomes)
-    number = "; ".join(f"{TITLES.get(name, name)}: {each.number}" for name, each in outcomes)
-    return Outcome(all_hold([each.holds for _, each in outcomes])[0], evidence, number)
+    evidence = " ".join(
+        f"{TITLES.get(name, name)}: {outcome.evidence}" for name, outcome in outcomes
+    )
+    number = "; ".join(f"{TITLES.get(name, name)}: {outcome.number}" for name, outcome in outcomes)
+    return Outcome(all_hold([outcome.holds for _, outcome in outcomes])[0], evidence, number)

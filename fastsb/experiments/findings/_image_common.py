@@ -46,7 +46,11 @@ def _variant(name: str, setting: str, runs: Runs) -> list[str]:
 
 def variants(groups: dict[str, Group], caption: str) -> Table:
     """Return a table of the adaptive method's results under each setting."""
-    rows = [_variant(name, *each) for name, group in groups.items() for each in group.items()]
+    rows = [
+        _variant(name, *setting_runs)
+        for name, group in groups.items()
+        for setting_runs in group.items()
+    ]
     header = ["Set", "Setting", "Seeds", *SCORES, "Depth", "Live maps", "Epoch, s", "Prediction, s"]
     return Table(caption, header, rows)
 

@@ -21,10 +21,12 @@ def outcome(group: Group) -> Outcome:
         ", ".join(f"{NAMES[method]} {cell(group[method], key, 0)}" for method in methods)
         for key in ("last_maps", "all_maps")
     )
-    own, others = (
-        means([group[m] for m in each], "last_maps", 0) for each in (["adaptive"], DROPOUTS)
+    adaptive_maps, others = (
+        means([group[m] for m in compared], "last_maps", 0) for compared in (["adaptive"], DROPOUTS)
     )
-    return Outcome(fewer, f"{last}. In all the layers: {whole}.", f"{own} against {others}")
+    return Outcome(
+        fewer, f"{last}. In all the layers: {whole}.", f"{adaptive_maps} against {others}"
+    )
 
 
 def figure(groups: dict[str, Group]) -> Figure | None:

@@ -23,7 +23,7 @@ CLAIMS = [
     ("E.6", "On CIFAR-10 against SVHN it reaches the AUROC of Table 6."),
     ("E.6", "There the ensemble rejects best, and the method beats DUN at high rejection rates."),
 ]
-_SINGLE = "mc_dropout", "concrete_dropout", "stochastic_depth", "dun"
+_SINGLE_NETWORKS = "mc_dropout", "concrete_dropout", "stochastic_depth", "dun"
 
 
 def measured(groups: dict[str, Group]) -> dict[str, Group]:
@@ -58,7 +58,7 @@ def outcomes(groups: dict[str, Group]) -> list[Outcome]:
     digits, colour = [NO_RESULTS], [NO_RESULTS] * 2
     if group := groups.get("mnist"):
         group = derived(group, "missed", lambda run: 1 - run["auroc"])
-        rivals = {NAMES[method]: group[method] for method in _SINGLE}
+        rivals = {NAMES[method]: group[method] for method in _SINGLE_NETWORKS}
         ours = group["adaptive"]
         digits = [matches(ours, rivals, {"missed": "1 - AUROC"})]
     if group := groups.get("cifar10"):

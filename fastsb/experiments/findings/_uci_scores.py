@@ -66,8 +66,8 @@ def published(key: str, name: str, method: str) -> tuple[float, ...] | None:
 
 
 def as_published(key: str, name: str, method: str) -> str:
-    found = published(key, name, method)
-    return "" if found is None else "{:.2f} ± {:.2f}".format(*found)
+    figures = published(key, name, method)
+    return "" if figures is None else "{:.2f} ± {:.2f}".format(*figures)
 
 
 def ranks(sets: Sets, key: str) -> np.ndarray:
@@ -88,7 +88,7 @@ def _comparison(sets: Sets, key: str, fitted: bool, caption: str) -> Table:
         if beside_paper and published(key, name, "adaptive"):
             rows.append(["published", *(as_published(key, name, method) for method in METHODS)])
     if key != "coverage":
-        rows.append(["Rank", *(spread(each, 2) for each in ranks(sets, key).T)])
+        rows.append(["Rank", *(spread(method_ranks, 2) for method_ranks in ranks(sets, key).T)])
     if beside_paper:
         rows.append(["published", *(as_published(key, "rank", method) for method in METHODS)])
     return Table(caption, ["Set (splits)", *NAMES.values()], rows)

@@ -89,9 +89,9 @@ def _reaches(group: Group) -> Outcome:
     ours, (error, kept, _) = group["sb_lwta_2"], VGG["sb_lwta_2"]
     limits = {"error": error, "kept": kept}
     close, _ = all_hold([at_most(100 * column(ours, key), 1.1 * limits[key]) for key in limits])
-    found = f"Error {percent(ours, 'error')}% and r_W {percent(ours, 'kept')}%"
-    evidence = f"{found}, against {error}% and {kept}%."
-    return Outcome(close, evidence, found.removeprefix("Error "))
+    measured = f"Error {percent(ours, 'error')}% and r_W {percent(ours, 'kept')}%"
+    evidence = f"{measured}, against {error}% and {kept}%."
+    return Outcome(close, evidence, measured.removeprefix("Error "))
 
 
 def _matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:

@@ -88,8 +88,8 @@ def _under_every_prior(results: Results, rule: Callable[[Results], Outcome]) -> 
         for prior in (DEFAULT, *PRIORS)
     }
     joined = in_every_setting(outcomes.values(), "the prior")
-    each = "; ".join(f"{prior}: {o.verdict}, {o.number}" for prior, o in outcomes.items())
-    return joined._replace(evidence=f"{joined.evidence} By prior, {each}.")
+    by_prior = "; ".join(f"{prior}: {o.verdict}, {o.number}" for prior, o in outcomes.items())
+    return joined._replace(evidence=f"{joined.evidence} By prior, {by_prior}.")
 
 
 def _prior(results: Results) -> Outcome:

@@ -90,14 +90,14 @@ def read(results: Results) -> Findings:
     winners = {name: _winners(runs) for name, runs in results.items()}
     behind = [name for name in ours if clearly_above(winners[name], ours[name], "log_likelihood")]
     gains = {name: paired(ours[name], winners[name], "log_likelihood") for name in ours}
-    gaps = (f"{name} {spread(each, 2)}" for name, each in gains.items())
+    gaps = (f"{name} {spread(set_gains, 2)}" for name, set_gains in gains.items())
     ratios = [winners[n][s]["seconds"] / run["seconds"] for n in ours for s, run in ours[n].items()]
     outcomes = [
         Outcome(
             all_hold([as_likely(ours[name], winners[name]) for name in ours])[0],
             f"Clearly behind on {len(behind)} of {len(ours)} sets. Its test log-likelihood less "
             f"the winner's: {', '.join(gaps)}.",
-            f"{', '.join(f'{each.mean():+.2f}' for each in gains.values())} nats",
+            f"{', '.join(f'{set_gains.mean():+.2f}' for set_gains in gains.values())} nats",
         ),
         Outcome(
             min(ratios) > 1,

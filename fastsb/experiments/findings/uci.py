@@ -103,22 +103,22 @@ def _single_networks_differ(sets: Sets, key: str) -> float:
 
 def _leads(sets: Sets, key: str) -> Outcome:
     """The ranks are paired by set, against the baseline with the best mean rank."""
-    each = ranks(sets, key)
-    mean = each.mean(0)
+    ranks_by_set = ranks(sets, key)
+    mean = ranks_by_set.mean(0)
     rival = 1 + int(mean[1:].argmin())
     pairs = [(runs["adaptive"], runs[METHODS[rival]]) for runs in sets.values()]
     above = sum(clearly_above(ours, theirs, key) for ours, theirs in pairs)
     below = sum(clearly_above(theirs, ours, key) for ours, theirs in pairs)
     wins, losses = (below, above) if key == "rmse" else (above, below)
-    lead, p_value = each[:, rival] - each[:, 0], _single_networks_differ(sets, key)
+    lead, p_value = ranks_by_set[:, rival] - ranks_by_set[:, 0], _single_networks_differ(sets, key)
     holds = True if clearly_positive(lead) else False if clearly_positive(-lead) else None
     return Outcome(
         holds,
-        f"Its rank over the sets is {spread(each[:, 0], 2)}, in place {_place(sets, key)} "
+        f"Its rank over the sets is {spread(ranks_by_set[:, 0], 2)}, in place {_place(sets, key)} "
         f"of {len(METHODS)} (published: {as_published(key, 'rank', 'adaptive')}). The best "
-        f"baseline, {NAMES[METHODS[rival]]}, has {spread(each[:, rival], 2)}; against it the "
-        f"method is clearly better on {wins} sets and clearly worse on {losses}. "
-        f"Friedman's test of the single networks gives p = {p_value:.2f}.",
+        f"baseline, {NAMES[METHODS[rival]]}, has {spread(ranks_by_set[:, rival], 2)}; "
+        f"against it the method is clearly better on {wins} sets and clearly worse on "
+        f"{losses}. Friedman's test of the single networks gives p = {p_value:.2f}.",
         f"mean rank {mean[0]:.1f}, against {mean[rival]:.1f} for {NAMES[METHODS[rival]]}; "
         f"Friedman p = {p_value:.2f} among the single networks",
     )
@@ -126,7 +126,7 @@ def _leads(sets: Sets, key: str) -> Outcome:
 
 def _leads_in_likelihood(sets: Sets) -> Outcome:
     scored = filter(None, (sets, _uci_scores.with_fitted_noise(sets)))
-    return in_every_setting([_leads(each, LIKELIHOOD) for each in scored], _NOISE_SCALE)
+    return in_every_setting([_leads(variant, LIKELIHOOD) for variant in scored], _NOISE_SCALE)
 
 
 def _reaches(ours: dict[str, Runs], key: str) -> Outcome:

@@ -27,13 +27,13 @@ _DIGITS = 6
 
 
 def versions() -> dict[str, str]:
-    found = {"fastsb": fastsb.__version__, "python": platform.python_version()}
+    by_package = {"fastsb": fastsb.__version__, "python": platform.python_version()}
     # The package's metadata may leave out the build, such as "+cu130".
-    found["torch"] = str(torch.__version__)
+    by_package["torch"] = str(torch.__version__)
     for name in ("numpy", "optuna"):
         with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            by_package[name] = metadata.version(name)
+    return by_package
 
 
 def _processor() -> str:

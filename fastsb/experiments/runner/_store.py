@@ -54,9 +54,9 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder, self.summary = folder.resolve(), folder / "summary.jsonl"
         lines = self.summary.read_bytes().splitlines() if self.summary.exists() else []
-        found = [_parse(text, f"line {i} of {self.summary}") for i, text in enumerate(lines, 1)]
-        found += [_parse(p.read_bytes(), str(p)) for p in sorted(folder.glob("jobs/*.json"))]
-        self.records = {record["name"]: record for record in found}
+        parsed = [_parse(text, f"line {i} of {self.summary}") for i, text in enumerate(lines, 1)]
+        parsed += [_parse(p.read_bytes(), str(p)) for p in sorted(folder.glob("jobs/*.json"))]
+        self.records = {record["name"]: record for record in parsed}
         self.failures = {
             path.stem: path.read_text("utf-8", "replace").partition("\n")[0]
             for path in folder.glob("failures/*.txt")

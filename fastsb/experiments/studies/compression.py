@@ -37,7 +37,7 @@ _MODELS = METHODS | {UNIT_GATES: {"competitors": 2, "unit_gates": True}}
 _MOST_DECISIVE_FIRST = "sb_lwta_2", "vibnet", "bc_gnj", "bc_ghs", "sb_relu", "sb_lwta_4"
 # Pruning may add this much validation error, and so may the choice of a smaller model.
 BUDGET = 0.002
-_MARGIN = 4  # A random crop moves by up to this many pixels.
+_CROP_MARGIN = 4  # A random crop moves by up to this many pixels.
 
 
 class _Plan(NamedTuple):
@@ -88,9 +88,9 @@ class _Jitter(nn.Module):
         if not self.training:
             return x
         count, side = len(x), torch.arange(x.shape[-1], device=x.device)
-        rows, columns = side + torch.randint(2 * _MARGIN + 1, (2, count, 1), device=x.device)
+        rows, columns = side + torch.randint(2 * _CROP_MARGIN + 1, (2, count, 1), device=x.device)
         columns = columns.where(torch.rand(count, 1, device=x.device) < 0.5, columns.flip(1))
-        padded = F.pad(x, (_MARGIN,) * 4, "reflect").movedim(1, -1)
+        padded = F.pad(x, (_CROP_MARGIN,) * 4, "reflect").movedim(1, -1)
         image = torch.arange(count, device=x.device)[:, None, None]
         return padded[image, rows[:, :, None], columns[:, None]].movedim(-1, 1)
 
@@ -147,7 +147,9 @@ def train_and_compress(settings: JsonObject, seed: int, workspace: JobState) -> 
             "layers": [vars(layer) for layer in layers],
         }
 
-    tried = [workspace.once(each, functools.partial(run, each)) for each in settings["kl_weights"]]
+    tried = [
+        workspace.once(weight, functools.partial(run, weight)) for weight in settings["kl_weights"]
+    ]
     limit = min(result["validation"]["error"] for result in tried) + settings["budget"]
     good = (result for result in tried if result["validation"]["error"] <= limit + 1e-9)
     return min(good, key=lambda result: result["kept"])

@@ -91,16 +91,18 @@ def learn_in_turn(settings: JsonObject, seed: int, workspace: JobState) -> JsonO
             seen = (fitted.scores(test, data.y_test, _SAMPLES) for test in tests[: task + 1])
             accuracy.append([1 - scores["error"] for scores in seen])
             sizes += [fitted.structure()] if config["method"] == "adaptive" else []
-        held_out = 1 - np.mean([fitted.scores(each, y_held, _SAMPLES)["error"] for each in held])
+        held_out = 1 - np.mean(
+            [fitted.scores(task_rows, y_held, _SAMPLES)["error"] for task_rows in held]
+        )
         result = {"chosen": candidate, "held_out": held_out, "accuracy": accuracy, "sizes": sizes}
         return result | summarise(accuracy)
 
     tried, diverged = [], []
-    for each in settings["candidates"]:
+    for option in settings["candidates"]:
         try:
-            tried.append(workspace.once(each, functools.partial(run, each)))
+            tried.append(workspace.once(option, functools.partial(run, option)))
         except FloatingPointError:
-            diverged.append(each)
+            diverged.append(option)
             if diverged == settings["candidates"]:
                 raise
     return max(tried, key=lambda result: result["held_out"]) | {"diverged": diverged}

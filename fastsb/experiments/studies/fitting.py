@@ -189,7 +189,9 @@ def train(
         )
     likelihood = likelihoods[0]
     if len(members) > 1 and not train_set.classes:
-        variances = [math.exp(2 * each.get_parameter("log_scale").item()) for each in likelihoods]
+        variances = [
+            math.exp(2 * member.get_parameter("log_scale").item()) for member in likelihoods
+        ]
         likelihood = GaussianLikelihood(math.sqrt(np.mean(variances))).to(train_set.device)
     return Fitted(train_set, model.eval(), likelihood, history)
 

@@ -100,7 +100,7 @@ def _fit(
     return fitted, fitted.structure() | {
         "validation_losses": fitted.history.validation_loss,
         "shares": [round(share, 3) for share, _ in trace],
-        "rates": [[round(rate, 3) for rate in each] for each in rates],
+        "rates": [[round(rate, 3) for rate in at_step] for at_step in rates],
     }
 
 
@@ -178,9 +178,9 @@ def with_defaults(preset: str, names: list[str], width: int) -> list[Job]:
         scale = SETS[preset][name]
         config = default_training({"width": width}, epochs=scale.epochs)
         for seed in range(scale.seeds):
-            own = job(preset, name, "defaults", config, seed)
-            settings = own.settings | {"foreign": scale.foreign}
-            listed.append(replace(own, settings=settings, label=name, defaults=True))
+            default_job = job(preset, name, "defaults", config, seed)
+            settings = default_job.settings | {"foreign": scale.foreign}
+            listed.append(replace(default_job, settings=settings, label=name, defaults=True))
     return listed
 
 

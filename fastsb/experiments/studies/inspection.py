@@ -84,8 +84,11 @@ def eager_seconds(
     masks = model.stack.sticks(samples)
     options = {"rows": len(train_set.y), "num_samples": fit["num_samples"], "lr": fit["lr"]}
     forms = itertools.product((None, conv_batched), _LAYOUTS)
-    steps = [EagerImageTrainer(model, stack=s, layout=each, **options).step for s, each in forms]
-    predictions = [functools.partial(predict, each) for each in _LAYOUTS]
+    steps = [
+        EagerImageTrainer(model, stack=s, layout=memory_format, **options).step
+        for s, memory_format in forms
+    ]
+    predictions = [functools.partial(predict, memory_format) for memory_format in _LAYOUTS]
     return {
         "epoch_seconds": per_row(steps) * len(train_set.y),
         "prediction_seconds": per_row(predictions) * test_rows,

@@ -68,8 +68,12 @@ def with_follow_ups(
     def jobs(config: RunConfig) -> list[Job]:
         return [job(config, *case) for case in cases]
 
-    listed = [each for each in jobs(published) if each.seed < _MOST_AUTHORS_SEEDS]
-    listed += [replace(each, follow_up=_OUR_START) for each in jobs(ours)]
+    listed = [
+        published_job
+        for published_job in jobs(published)
+        if published_job.seed < _MOST_AUTHORS_SEEDS
+    ]
+    listed += [replace(our_job, follow_up=_OUR_START) for our_job in jobs(ours)]
     if preset == "quick":
         return listed
     shorter = {"batch_size": 200, "epochs": math.ceil(published["fit"]["epochs"] / 3)}
@@ -85,8 +89,8 @@ def with_defaults(preset: str, data: dict[str, dict[str, int]]) -> list[Job]:
     """
     config = default_training({"width": WIDTH})
     return [
-        replace(adaptive_job(label, own | {"seed": seed}, config, seed), defaults=True)
-        for label, own in data.items()
+        replace(adaptive_job(label, source | {"seed": seed}, config, seed), defaults=True)
+        for label, source in data.items()
         for seed in range(_FEW_SEEDS * (preset in WITH_DEFAULTS))
     ]
 

@@ -22,7 +22,7 @@ from fastsb.models import METHODS
 
 SAMPLES, VALIDATION_SHARE = 10, 0.15
 
-_OWN: dict[str, Space] = {
+_METHOD_SPACES: dict[str, Space] = {
     "mc_dropout": {"p": between(5e-3, 0.5, 0.2)},
     "concrete_dropout": {"length_scale": between(1e-4, 2.0, 1e-2)},
     "ibp_dropout": {"concentration": between(0.54, 5.0, 1.1)},
@@ -174,13 +174,13 @@ def _job(preset: str, method: str, name: str, split: int) -> Job:
     model: JsonObject = {"width": 8 if preset == "quick" else 100}
     if method == "adaptive":
         model |= {"mask_input": True, "depth": 40}
-    own = {} if method == "adaptive" else {"depth": depth} | _OWN.get(method, {})
+    searched = {} if method == "adaptive" else {"depth": depth} | _METHOD_SPACES.get(method, {})
     rungs, trials = budgets(least, most), _TRIALS[preset]
     settings = {
         "data": name,
         "split": split,
         "recipe": {"method": method, "model": model, "fit": fit | {"batch_size": 128}},
-        "space": common | own,
+        "space": common | searched,
         "budgets": rungs,
         "trials": trials,
         "pruner": pruner,

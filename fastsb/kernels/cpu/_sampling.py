@@ -19,9 +19,9 @@ def _relaxed(
     """Return the draws or, given their gradient, the gradient of the logits."""
     logits, size, grad = args.logits.contiguous(), args.logits.numel(), dense(grad)
     out = empty(args.samples, *logits.shape) if grad is None else empty(*logits.shape)
-    own = args.hard if grad is None else address(grad, args.samples * size)
+    hard_or_grad = args.hard if grad is None else address(grad, args.samples * size)
     settings = args.samples, size // classes, classes, int(args.seed), args.temperature
-    kernel(address(logits, size), *settings, own, out.data_ptr(), get_num_threads())
+    kernel(address(logits, size), *settings, hard_or_grad, out.data_ptr(), get_num_threads())
     return out
 
 

@@ -38,7 +38,7 @@ class Update:
             for i, (state, group) in enumerate(states)
             if len(state.steps) > 1 and state.param.dim() > 2
         ]
-        self._kernel = native.Optimizer([_describe(*each) for each in states], **rule._asdict())
+        self._kernel = native.Optimizer([_describe(*state) for state in states], **rule._asdict())
 
     def _addresses(self, tensors: list) -> list[int]:
         return [*map(address, tensors, self._sizes)]

@@ -12,7 +12,7 @@ from fastsb.kernels.reference._philox import words
 
 _ATTEMPTS = 12  # Each is accepted at least 95% of the time, so all fail once in 1e15 draws.
 # The complex step f(x + ih) = f(x) + ih f'(x) gives a derivative without a subtraction.
-_STEP = 1e-100
+_COMPLEX_STEP = 1e-100
 
 
 def _log_gamma_draws(shape: Tensor, seed: Tensor, samples: int, stream: int) -> Tensor:
@@ -47,7 +47,7 @@ def _cdf_fraction(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
             lower, upper = 1 / (1 + term * lower), 1 + term / upper
             fraction = fraction * upper * lower
         change = fraction / before - 1
-        if known_to_hold(~(change.real.abs() + change.imag.abs() / _STEP >= 1e-11)):
+        if known_to_hold(~(change.real.abs() + change.imag.abs() / _COMPLEX_STEP >= 1e-11)):
             break
     return fraction
 
@@ -60,9 +60,9 @@ def _slopes(a: Tensor, b: Tensor, logit: Tensor) -> tuple[Tensor, Tensor]:
     mirrored = logit.sigmoid() > (a + 1) / (a + b + 2)
     a, b = torch.where(mirrored, b, a), torch.where(mirrored, a, b)
     logit = torch.where(mirrored, -logit, logit)
-    ih = _STEP * 1j
+    ih = _COMPLEX_STEP * 1j
     c = _cdf_fraction(torch.stack([a + ih, a]), torch.stack([b, b + ih]), logit.sigmoid())
-    value, slopes, both = c[0].real, c.imag / _STEP, (a + b).digamma()
+    value, slopes, both = c[0].real, c.imag / _COMPLEX_STEP, (a + b).digamma()
     da = (value * (F.logsigmoid(logit) + both - (a + 1).digamma()) + slopes[0]) / a
     db = (value * (F.logsigmoid(-logit) + both - b.digamma()) + slopes[1]) / a
     return torch.where(mirrored, db, -da), torch.where(mirrored, da, -db)

@@ -27,8 +27,8 @@ def _look_up(spec: Embedding, table: Tensor, x: Tensor, seed: Tensor | None) -> 
     knots = torch.stack([low, low + 1], 3).flatten(2)
     # An export turns indexing into GatherND, which onnxruntime runs far more slowly than Gather.
     rows = F.embedding(knots, table) if in_export() else table[knots]
-    found = (rows * shares.flatten(2)[..., None]).sum(2)
-    return found.unflatten(2, (-1, spec.channels)).permute(2, 0, 1, 3).flatten(2)
+    embedded = (rows * shares.flatten(2)[..., None]).sum(2)
+    return embedded.unflatten(2, (-1, spec.channels)).permute(2, 0, 1, 3).flatten(2)
 
 
 def embed(op: Embed, x: Tensor, members: int, seed: Tensor | None) -> Tensor:

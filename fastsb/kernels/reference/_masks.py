@@ -19,7 +19,7 @@ from fastsb.kernels.reference._relaxed import concrete
 from fastsb.kernels.reference._stack import member_stacks, stack
 from fastsb.kernels.reference._sticks import beta_kl, kl_by_stick, size_cost, structure
 
-_CERTAIN = 1e5  # It is a + b of a stick that all but equals its mean.
+_CAP_CONCENTRATION = 1e5  # It is a + b of a stick that all but equals its mean.
 
 
 class Operations(NamedTuple):
@@ -38,8 +38,8 @@ class Operations(NamedTuple):
 def capped_sticks(log_a: Tensor, log_b: Tensor, max_keep_rate: float) -> tuple[Tensor, Tensor]:
     """Return the sticks with a fixed one before the first, which has no layer of its own."""
     return (
-        F.pad(log_a, (1, 0), value=math.log(_CERTAIN * max_keep_rate)),
-        F.pad(log_b, (1, 0), value=math.log(_CERTAIN * (1 - max_keep_rate))),
+        F.pad(log_a, (1, 0), value=math.log(_CAP_CONCENTRATION * max_keep_rate)),
+        F.pad(log_b, (1, 0), value=math.log(_CAP_CONCENTRATION * (1 - max_keep_rate))),
     )
 
 

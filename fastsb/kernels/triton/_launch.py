@@ -82,8 +82,10 @@ class Kernel:
             if kind is tl.constexpr:
                 self._signature[name] = "constexpr"
             elif isinstance(kind, tuple):
-                self._arguments.append(each := [describe_argument(name, k, operands) for k in kind])
-                self._signature[name] = tuple(argument.type for argument in each)
+                self._arguments.append(
+                    described := [describe_argument(name, k, operands) for k in kind]
+                )
+                self._signature[name] = tuple(argument.type for argument in described)
             else:
                 self._arguments.append(describe_argument(name, kind, operands))
                 self._signature[name] = self._arguments[-1].type
@@ -188,6 +190,6 @@ def variants(settings: dict[Untyped, Options]) -> Callable[[Untyped], dict[Untyp
 
     def decorate(function: Untyped) -> dict[Untyped, Kernel]:
         build = functools.partial(Kernel, _jit(function))
-        return {key: build(str(key), **own) for key, own in settings.items()}
+        return {key: build(str(key), **variant) for key, variant in settings.items()}
 
     return decorate

@@ -122,13 +122,13 @@ def _backward(
     on_before, off_before = tl.zeros((), tl.float64), tl.full((), -float("inf"), tl.float64)
     for first in loop(0, depth, _LAYERS):
         layer = first + step
-        inside, own = layer < depth, work + layer.to(tl.int64) * 5
+        inside, layer_work = layer < depth, work + layer.to(tl.int64) * 5
         x, y = load_sticks(a + layer, inside, logs), load_sticks(b + layer, inside, logs)
         stick = draw_logits(x, y, seed, sample, layer)
         if role == 0:
             da, db = slopes(x, y, stick, inside)
-            tl.store(own, tl.where(logs != 0, da * x, da), inside)
-            tl.store(own + 1, tl.where(logs != 0, db * y, db), inside)
+            tl.store(layer_work, tl.where(logs != 0, da * x, da), inside)
+            tl.store(layer_work + 1, tl.where(logs != 0, db * y, db), inside)
         else:
             on, off, stick_off = _keep_rates(stick, on_before, off_before)
             logit, total = (on - off).to(tl.float32), tl.zeros((_LAYERS, _QUADS), tl.float32)
@@ -138,9 +138,9 @@ def _backward(
                     valid = inside[:, None] & (unit + i >= 0) & (unit + i < width)
                     slope = concrete(logit[:, None], centred(four[i]), temperature, 0)[1]
                     total += tl.load(grad + at + i, valid, 0.0) * slope
-            tl.store(own + 2, stick_off, inside)
-            tl.store(own + 3, off, inside)
-            tl.store(own + 4, tl.sum(total, 1), inside)
+            tl.store(layer_work + 2, stick_off, inside)
+            tl.store(layer_work + 3, off, inside)
+            tl.store(layer_work + 4, tl.sum(total, 1), inside)
             on_before, off_before = _last(on), _last(off)
     if role == 1:
         tl.debug_barrier()
@@ -172,10 +172,10 @@ def _add_samples(
     for first in loop(0, samples, 8):
         sample = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
         depth = tl.minimum(tl.load(depths + sample, sample < samples, 0), layers)
-        own, reached = work + (sample * layers + layer[None, :]) * 5, layer[None, :] < depth
-        g = tl.load(own + 2, reached, 0.0)
-        da += g * tl.load(own, reached, 0.0)
-        db += g * tl.load(own + 1, reached, 0.0)
+        layer_work, reached = work + (sample * layers + layer[None, :]) * 5, layer[None, :] < depth
+        g = tl.load(layer_work + 2, reached, 0.0)
+        da += g * tl.load(layer_work, reached, 0.0)
+        db += g * tl.load(layer_work + 1, reached, 0.0)
     tl.store(grad_a + layer, tl.sum(da, 0), layer < layers)
     tl.store(grad_b + layer, tl.sum(db, 0), layer < layers)
 

@@ -105,14 +105,18 @@ def _apply(
     slot = _owner(first_blocks)
     size, count = _pick(sizes, slot), _pick(depth_source_counts, slot)
     block, layer = split(tl.program_id(0) - _pick(first_blocks, slot), tl.cdiv(size, _BLOCK))
-    own = notes + (_pick(first_slices, slot) + layer).to(tl.int64) * 3
+    slice_notes = notes + (_pick(first_slices, slot) + layer).to(tl.int64) * 3
     lr, loss = tl.load(lrs) * _pick(lr_multipliers, slot), tl.load(losses)
-    unbias1, unbias2 = tl.load(own + 1), tl.load(own + 2)
+    unbias1, unbias2 = tl.load(slice_notes + 1), tl.load(slice_notes + 2)
     reached = tl.zeros((128,), tl.float32)
     for first in loop(0, count, 128):
         i = first + tl.arange(0, 128)
-        other, each = i % _pick(layer_counts, slot), _pick(member_layers, slot)
-        deeper = (i < count) & (other >= layer) & (other < (layer // each + 1) * each)
+        other, layers_per_member = i % _pick(layer_counts, slot), _pick(member_layers, slot)
+        deeper = (
+            (i < count)
+            & (other >= layer)
+            & (other < (layer // layers_per_member + 1) * layers_per_member)
+        )
         reached += tl.load(
             notes + (_pick(depth_source_starts, slot) + i).to(tl.int64) * 3, deeper, 0.0
         )

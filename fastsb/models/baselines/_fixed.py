@@ -87,8 +87,8 @@ class FixedStack(ResidualLayers):
         states, mask = [h], h.new_ones(self.width)
         packed: list[Pytree] = [self.weight, self.bias, self.gain, self.shift]
         packed += self.running_mean, self.running_var, self.running_count
-        each = ([None] * self.depth if values is None else values for values in packed)
-        for layer in zip(*each, strict=True):
+        by_layer = ([None] * self.depth if values is None else values for values in packed)
+        for layer in zip(*by_layer, strict=True):
             options: Options = {"norm": self.norm, "training": self._takes_batch_statistics}
             options["running_stats"] = layer[4:] if self.norm else None
             states.append(function(states[-1], mask, *layer[:4], **options))

@@ -98,8 +98,10 @@ class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
         mean, variance = self.scales.moments()
         if self.weight.dim() == 4:
             mean, variance = mean[:, None, None, None], variance[:, None, None, None]
-        own = (2 * self.log_std).exp()
-        product = variance * (own + self.weight.square()) + own * mean.square()
+        weight_variance = (2 * self.log_std).exp()
+        product = (
+            variance * (weight_variance + self.weight.square()) + weight_variance * mean.square()
+        )
         return product / mean.square().clamp(min=_LEAST_VARIANCE) if self.norm else product
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -31,7 +31,7 @@ from fastsb.kernels.triton._types import Aligned, Floats, Ints, Operands
 COLUMNS = tl.constexpr(32)
 _TILE = {"ROWS": 32, "warps": 8}
 _DTYPES = {dtype: {"operands": dtype, **_TILE} for dtype in OPERANDS.values()}
-_PASSES = {key: own | {"REDUCE": False} for key, own in _DTYPES.items()}
+_PASSES = {key: dtype_settings | {"REDUCE": False} for key, dtype_settings in _DTYPES.items()}
 
 
 @triton.jit
@@ -79,10 +79,10 @@ def _merge(
     for first in loop(0, tl.cdiv(rows, tall), ROWS):
         block = (first + tl.arange(0, ROWS)).to(tl.int64)[None, :]
         count = tl.minimum(rows - block * tall, tall).to(tl.float32)
-        own, valid = partial[:, None] + block * 2 * padded, (count > 0) & live[:, None]
-        offset = tl.where(valid, tl.load(own, valid, 0.0) - origin[:, None], 0.0)
+        tile_moments, valid = partial[:, None] + block * 2 * padded, (count > 0) & live[:, None]
+        offset = tl.where(valid, tl.load(tile_moments, valid, 0.0) - origin[:, None], 0.0)
         offsets += count * offset
-        squares += tl.load(own + padded, valid, 0.0) + count * offset * offset
+        squares += tl.load(tile_moments + padded, valid, 0.0) + count * offset * offset
     offset = tl.sum(offsets, 1) / rows
     return origin + offset, tl.maximum(tl.sum(squares, 1) / rows - offset * offset, 0.0)
 
@@ -129,8 +129,8 @@ def update(
     if layer < depth:
         unit, place = begin + tl.arange(0, COLUMNS), layer.to(tl.int64) * samples + sample
         source = tl.where((layer == 0) & (flags & SHARED != 0), 0, sample)
-        at, own = layer.to(tl.int64) * width + unit, sample * layers + layer
-        mask = tl.load(unit_masks + own * width + unit, unit < width, 0.0)
+        at, mask_row = layer.to(tl.int64) * width + unit, sample * layers + layer
+        mask = tl.load(unit_masks + mask_row * width + unit, unit < width, 0.0)
         live = (unit < width) & is_live(mask, cutoff)
         slot = tl.load(lists + (place * 2 + 1) * padded + unit, live, 0)
         gain, shift = gain_and_shift(gains, shifts, at, live, flags)
@@ -143,7 +143,7 @@ def update(
         tl.store(moments + unit, mean, live & (chunk == 0))
         tl.store(moments + padded + unit, variance, live & (chunk == 0))
         tl.store(moments + 2 * padded + unit, scale, live & (chunk == 0))
-        own_masks = masks + own * (rows // area) * width + unit
+        own_masks = masks + mask_row * (rows // area) * width + unit
         line = tl.arange(0, ROWS)[None, :]
         tile = line * padded + unit[:, None]
         for first in loop(chunk * span, tl.minimum(chunk * span + span, rows), ROWS):
@@ -201,12 +201,12 @@ def backward(
     writes the gradient of the pre-activations, with zeros up to the next multiple of 16 slots.
     """
     begin, chunk, sample = _locate(tl.program_id(0) + offset, rows, span, padded)
-    place, own = layer.to(tl.int64) * samples + sample, sample * layers + layer
+    place, mask_row = layer.to(tl.int64) * samples + sample, sample * layers + layer
     count, chunks = tl.load(counts + place), tl.cdiv(rows, span)
     if begin < count:
         slot, line = begin + tl.arange(0, COLUMNS), tl.arange(0, ROWS)[None, :]
         unit = tl.load(lists + place * 2 * padded + slot, slot < count, 0)
-        mask = tl.load(unit_masks + own * width + unit)
+        mask = tl.load(unit_masks + mask_row * width + unit)
         live = (slot < count) & is_live(mask, cutoff)
         mean = tl.load(moments + place * 3 * padded + unit, live, 0.0)
         scale = tl.load(moments + (place * 3 + 2) * padded + unit, live, 0.0)
@@ -231,10 +231,10 @@ def backward(
             )
             normal = (activate(pre, slope, flags) - mean[:, None]) * scale[:, None]
             if flags & PER_ROW != 0:
-                image = own * (rows // area) + row // area
+                image = mask_row * (rows // area) + row // area
                 z = tl.load(masks + image * width + unit[:, None], on, 0.0)
                 if REDUCE:
-                    at, y = (own * rows + row) * width + unit[:, None], normal * gain[:, None]
+                    at, y = (mask_row * rows + row) * width + unit[:, None], normal * gain[:, None]
                     tl.store(grad_masks + at, g * (y + shift[:, None]), on & is_live(z, cutoff))
                 g = tl.where(is_live(z, cutoff), g * z, 0.0)
             if REDUCE:

@@ -89,15 +89,15 @@ def forward(
     # These are the numbers at which each kind of task ends within a layer.
     normalised = tl.where(flags & LAYER_NORM != 0, samples * tl.cdiv(rows, ROWS), 0)
     products = normalised + samples * tl.cdiv(rows, TILE) * tl.cdiv(padded, TILE)
-    each = products + samples * tl.cdiv(padded, COLUMNS) * tl.cdiv(rows, span)
+    tasks_per_layer = products + samples * tl.cdiv(padded, COLUMNS) * tl.cdiv(rows, span)
     step = taped.to(tl.int64) * samples * rows * padded
-    tasks = (_deepest(counts, samples, layers) - first) * each
+    tasks = (_deepest(counts, samples, layers) - first) * tasks_per_layer
     ticket = draw_ticket(counters)
     while ticket < tasks:
-        done, task = ticket // each, ticket % each
-        layer, own, operand = first + done, pres + done * step, operands + done * step
+        done, task = ticket // tasks_per_layer, ticket % tasks_per_layer
+        layer, layer_pres, operand = first + done, pres + done * step, operands + done * step
         stage = tl.where(task < normalised, 0, normalised)
-        wait(counters, done * each + tl.where(task < products, stage, products))
+        wait(counters, done * tasks_per_layer + tl.where(task < products, stage, products))
         offset = task - tl.program_id(0)
         if task < normalised:
             _normalise(
@@ -133,7 +133,7 @@ def forward(
                 slope=slope,
                 layer=layer,
                 states=operand,
-                pres=own,
+                pres=layer_pres,
                 TALL=TILE,
                 WIDE=TILE,
                 DEEP=STEP,
@@ -169,7 +169,7 @@ def forward(
                 tall=TILE,
                 out=out,
                 layer=layer,
-                pres=own,
+                pres=layer_pres,
                 states=states,
                 following=operand + step,
                 ROWS=ROWS,
@@ -234,15 +234,15 @@ def backward(
     weighted = differentiated + samples * spans * across * tl.cdiv(taps * padded, TILE)
     multiplied = weighted + samples * across * tl.cdiv(rows, TILE)
     added = multiplied + width * tl.cdiv(taps * padded, 128)
-    each = added + tl.where(flags & LAYER_NORM != 0, samples * tl.cdiv(rows, ROWS), 0)
+    tasks_per_layer = added + tl.where(flags & LAYER_NORM != 0, samples * tl.cdiv(rows, ROWS), 0)
     deepest = _deepest(counts, samples, layers)
     ticket = draw_ticket(counters)
-    while ticket < (deepest - first) * each:
-        done, task = ticket // each, ticket % each
+    while ticket < (deepest - first) * tasks_per_layer:
+        done, task = ticket // tasks_per_layer, ticket % tasks_per_layer
         layer = deepest - 1 - done
         at = (layer - first).to(tl.int64) * samples * rows * padded
         stage = tl.where(task < differentiated, task // reduced * reduced, differentiated)
-        wait(counters, done * each + tl.where(task < multiplied, stage, multiplied))
+        wait(counters, done * tasks_per_layer + tl.where(task < multiplied, stage, multiplied))
         offset = task - tl.program_id(0)
         if task < reduced:
             _differentiate(

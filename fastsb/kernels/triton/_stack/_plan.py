@@ -29,9 +29,9 @@ def plan(
     UNITS: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64)
-    layer, own = place // samples, place % samples
+    layer, sample_number = place // samples, place % samples
     pooled = (layer == 0) & (flags & SHARED != 0)
-    begin, end = tl.where(pooled, 0, own), tl.where(pooled, samples, own + 1)
+    begin, end = tl.where(pooled, 0, sample_number), tl.where(pooled, samples, sample_number + 1)
     lists += place * 2 * padded
     count = tl.zeros((), tl.int32)
     for start in loop(0, padded, UNITS):

@@ -163,8 +163,8 @@ def input_gradient(
                 grad_pre_tile + shift, inside[:, None] & (step < written - first)[None, :], 0.0
             )
             unit = tl.load(lists + first + step, live, 0).to(tl.int64)[:, None]
-            own = weight_tile + (unit * taps + tap) * padded
-            right = tl.load(own, live[:, None] & (column < padded), 0.0)
+            unit_weights = weight_tile + (unit * taps + tap) * padded
+            right = tl.load(unit_weights, live[:, None] & (column < padded), 0.0)
             total = add_product(total, left, right, PRECISION)
         grad_state_tile = grad_states + start + line[:, None] * padded + column
         valid = (row < rows)[:, None] & (column < padded)
@@ -226,8 +226,8 @@ def weight_gradient(
             x += DEEP % pixels  # This advances to the next rows without a division.
             y += DEEP // pixels % lines + (x >= pixels).to(tl.int32)
             y, x = tl.where(y >= lines, y - lines, y), tl.where(x >= pixels, x - pixels, x)
-        own = ((part.to(tl.int64) * padded + slot) * taps + tap)[:, None] * padded
-        tl.store(parts + own + column, total, (tap < taps)[:, None] & (column < padded))
+        part_offsets = ((part.to(tl.int64) * padded + slot) * taps + tap)[:, None] * padded
+        tl.store(parts + part_offsets + column, total, (tap < taps)[:, None] & (column < padded))
 
 
 @kernel(PARTS=16, BLOCK=128)
@@ -258,8 +258,8 @@ def add_parts(
         slot = tl.load(
             slots + (part // spans).to(tl.int64) * 2 * padded, part < sources * spans, -1
         )
-        own = parts + (part.to(tl.int64) * padded + slot) * taps * padded + at[None, :]
-        total += tl.load(own, (slot >= 0) & (at[None, :] < taps * padded), 0.0)
+        part_values = parts + (part.to(tl.int64) * padded + slot) * taps * padded + at[None, :]
+        total += tl.load(part_values, (slot >= 0) & (at[None, :] < taps * padded), 0.0)
     column, tap = split(at, padded)
-    own = grad_weights + ((layer.to(tl.int64) * width + unit) * width + column) * taps + tap
-    tl.store(own, tl.sum(total, 0), (column < width) & (tap < taps))
+    part_values = grad_weights + ((layer.to(tl.int64) * width + unit) * width + column) * taps + tap
+    tl.store(part_values, tl.sum(total, 0), (column < width) & (tap < taps))

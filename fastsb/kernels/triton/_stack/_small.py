@@ -157,8 +157,8 @@ def _forward(
             source = states + (stage - 1) % 2 * padded * ROWS
             wait(counters, stage * tiles)
             state = tl.load(source + tile, cache_modifier=".cg")
-            own = weights + at.to(tl.int64) * width
-            pre = _product(own, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
+            unit_weights = weights + at.to(tl.int64) * width
+            pre = _product(unit_weights, 1, live, source, count, PRECISION, ROWS) + bias[:, None]
             valid_own = inside[:, None] & is_own
             y = tl.where(valid_own, activate(pre, slope, flags), 0.0)
             if flags & BATCH_STATS != 0:
@@ -170,12 +170,12 @@ def _forward(
             state += tl.where(valid_own & live[:, None], y * mask[:, None], 0.0)
             tl.store(target + tile, state)
             announce(counters)
-            own = moments + (place - samples) * 3 * padded + unit
-            tl.store(own, mean)
+            unit_weights = moments + (place - samples) * 3 * padded + unit
+            tl.store(unit_weights, mean)
             if flags & OWN_ROWS != 0:  # `track` removes the bias of a variance of all the rows.
                 variance *= batch / tl.maximum(batch - 1, 1.0) * (rows - 1) / rows
-            tl.store(own + padded, variance)
-            tl.store(own + 2 * padded, scale)
+            tl.store(unit_weights + padded, variance)
+            tl.store(unit_weights + 2 * padded, scale)
             if taped != 0:
                 tl.store(pres + (place - samples) * padded * ROWS + tile, pre)
         if stage == depth:
@@ -256,11 +256,11 @@ def _backward(
             g = tl.where(is_own & live[:, None], g, 0.0)
             tl.store(grad_pres + place * padded * ROWS + tile, g)
             announce(counters)
-            own = sums + place * 4 * padded + unit
-            tl.store(own, gain * moment + shift * total)
-            tl.store(own + padded, tl.sum(g, 1))
-            tl.store(own + 2 * padded, mask * moment)
-            tl.store(own + 3 * padded, mask * total)
+            unit_sums = sums + place * 4 * padded + unit
+            tl.store(unit_sums, gain * moment + shift * total)
+            tl.store(unit_sums + padded, tl.sum(g, 1))
+            tl.store(unit_sums + 2 * padded, mask * moment)
+            tl.store(unit_sums + 3 * padded, mask * total)
         ticket = draw_ticket(counters)
 
 
@@ -317,8 +317,8 @@ def _collect(
         column = (program % across * 32 + step)[None, :]
         deepest = tl.zeros((32,), tl.int32)
         for first in loop(0, draws, 32):
-            found = tl.load(depths + begin + first + step, first + step < draws, 0)
-            deepest = tl.maximum(deepest, found)
+            sample_depths = tl.load(depths + begin + first + step, first + step < draws, 0)
+            deepest = tl.maximum(deepest, sample_depths)
         blocks = tl.cdiv(rows, 32)
         total = tl.zeros((16, 32), tl.float32)
         for i in loop(0, tl.where(tl.max(deepest) > layer, draws * blocks, 0)):

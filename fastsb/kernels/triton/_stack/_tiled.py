@@ -89,11 +89,11 @@ class _Tiling:
         }
         return shared, pres.view(depth, -1), states.view(self.dtype).view(depth - 1, *self.states)
 
-    def launch_deep(self, kernels: dict[str, Kernel], shared: Options, **own: Untyped) -> None:
+    def launch_deep(self, kernels: dict[str, Kernel], shared: Options, **further: Untyped) -> None:
         counters = self.call.new(COUNTERS.value, dtype=torch.int32).zero_()
         programs = min(_DEEP_PROGRAMS, 2 * self.programs)
         kernels[self.variant](
-            programs, shared=shared, counters=counters, first=_OWN_LAUNCHES, **own
+            programs, shared=shared, counters=counters, first=_OWN_LAUNCHES, **further
         )
 
     def bind_layer_norm(self, kernels: dict[Untyped, Kernel], shared: Options) -> Untyped:
@@ -177,15 +177,15 @@ def forward(call: Call, taped: bool) -> tuple[Tensor, Tensor]:
     states = tiling.to_rows(call.h, tiling.sources(0), fresh=False)
     first = tiling.first_operand(states, shared)
     if taped:  # Nothing follows the last layer.
-        operands, own = [first, *later.unbind(), first], pres.unbind()
+        operands, layer_pres = [first, *later.unbind(), first], pres.unbind()
     else:
         reused = torch.empty_like(out, dtype=tiling.dtype) if apart else out
-        operands, own = [first, *[reused] * depth], (pres,) * depth
+        operands, layer_pres = [first, *[reused] * depth], (pres,) * depth
     for k in range(min(depth, _OWN_LAUNCHES)):
         if k and layer_norm:
             tiling.bind_layer_norm(_layer_norm.forward, shared)(k, states, operands[k])
-        product(tiling.sources(k) * tiles, k, operands[k], own[k])
-        update(tiling.programs, k, own[k], states, operands[k + 1])
+        product(tiling.sources(k) * tiles, k, operands[k], layer_pres[k])
+        update(tiling.programs, k, layer_pres[k], states, operands[k + 1])
         states = out if apart else operands[k + 1]
     if depth > _OWN_LAUNCHES:
         tiling.launch_deep(
@@ -207,7 +207,7 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
     depth = min(max((tape.numel() - one) // (two - one) + 1, 1), call.layers)
     shared, pres, later = tiling.unpack(tape, depth, unit_masks)
     first = tiling.first_operand(tiling.to_rows(call.h, tiling.sources(0), fresh=False), shared)
-    operands, own = [first, *later.unbind()], pres.unbind()
+    operands, layer_pres = [first, *later.unbind()], pres.unbind()
     grad_states = tiling.to_rows(grad, call.samples, fresh=True).view(tiling.states)
     grad_pres = call.new(*tiling.states, dtype=tiling.dtype)
     grad_weight, unit_grads = call.new(*call.weight.shape), call.unit_gradients()
@@ -249,8 +249,8 @@ def backward(call: Call, grad: Tensor, tape: Tensor, needs: Sequence[bool]) -> l
             weight_span=spans[call.samples],
         )
     for k in reversed(range(launched)):
-        reduce(tiling.programs, k, own[k])
-        differentiate(tiling.programs, k, own[k])
+        reduce(tiling.programs, k, layer_pres[k])
+        differentiate(tiling.programs, k, layer_pres[k])
         if (n := tiling.sources(k)) < call.samples:
             grad_pres, grad_states = grad_pres.sum(0, dtype=tiling.dtype), grad_states.sum(0)
         if needs[2]:

@@ -111,10 +111,10 @@ def track(
         sample, valid = member * draws + draw, (draw < draws) & inside[None, :]
         mask = tl.load(masks + (sample * layers + layer) * width + unit[None, :], valid, 0.0)
         live = valid & is_live(mask, cutoff)
-        own = moments + (layer * samples + sample) * 3 * padded + unit[None, :]
+        unit_moments = moments + (layer * samples + sample) * 3 * padded + unit[None, :]
         seen += live.to(tl.float32)
-        mean_sum += tl.load(own, live, 0.0)
-        variance_sum += tl.load(own + padded, live, 0.0)
+        mean_sum += tl.load(unit_moments, live, 0.0)
+        variance_sum += tl.load(unit_moments + padded, live, 0.0)
     times = tl.sum(seen, 0)
     rate = tl.maximum(tl.div_rn(1.0, count.to(tl.float32)), _MOMENTUM)
     observed = tl.div_rn(tl.sum(mean_sum, 0), times)
@@ -157,12 +157,12 @@ def add_sums(
         place = (sample * layers + layer) * width + unit[None, :]
         live = valid & is_live(tl.load(unit_masks + place, valid, 0.0), cutoff)
         # The first chunk holds the totals, except that of the bias.
-        own = sums + (layer * samples + sample) * chunks * 4 * padded + unit[None, :]
-        tl.store(grad_masks + place, tl.load(own, live, 0.0), valid)
-        parts = own[:, None, :] + (chunk * 4 + 1) * padded
+        unit_sums = sums + (layer * samples + sample) * chunks * 4 * padded + unit[None, :]
+        tl.store(grad_masks + place, tl.load(unit_sums, live, 0.0), valid)
+        parts = unit_sums[:, None, :] + (chunk * 4 + 1) * padded
         bias += tl.load(parts, live[:, None, :] & (chunk < chunks), 0.0)
-        gain += tl.load(own + 2 * padded, live, 0.0)
-        shift += tl.load(own + 3 * padded, live, 0.0)
+        gain += tl.load(unit_sums + 2 * padded, live, 0.0)
+        shift += tl.load(unit_sums + 3 * padded, live, 0.0)
     tl.store(grad_biases + at, tl.sum(tl.sum(bias, 1), 0), inside)
     tl.store(grad_gains + at, tl.sum(gain, 0), inside)
     tl.store(grad_shifts + at, tl.sum(shift, 0), inside)
