@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastsb
-from fastsb.kernels.cpu._extension import native
+from fastsb.kernels.cpu import native
 
 ROOT = Path(__file__).parent.parent
 ISAS = native.supported_isas() if native else []

@@ -15,7 +15,6 @@ from fastsb.nn._conv import (
     MaskedResidualConv2d,
 )
 from fastsb.nn._dense import AdaptiveDepthMLP, MaskedResidualLinear
-from fastsb.nn._depth_choice import standard_error
 from fastsb.nn._depth_scheduler import DepthScheduler
 from fastsb.nn._draws import (
     SampledRows,
@@ -73,7 +72,13 @@ from fastsb.nn._plain import (
     Winners,
     run_in_turn,
 )
-from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch, searchable_sticks
+from fastsb.nn._prefix_search import (
+    PrefixSearch,
+    SearchRule,
+    StackSearch,
+    searchable_sticks,
+    standard_error,
+)
 from fastsb.nn._prunable import (
     UNPRUNED,
     LayerChain,

@@ -62,7 +62,7 @@ _FOR_CROSS_FITS = SearchRule(strictness=0.15, drops_from=3)
 _HALVINGS = 7  # So often the search's length is halved to the first moment that it can go back to.
 _PLATEAU_ERROR = 0.9  # This is a share of the error of predictions that are dealt out by chance.
 _MOST_ROWS_TO_MIRROR = 2048  # More rows leave a unit little room to be silent in.
-_ROWS_TO_FOLLOW = 40  # Fewer held-out rows cannot tell whether a gain in the finish is memorised.
+_ROWS_TO_FOLLOW = 40  # Fewer held-out rows cannot tell whether a gain in the finish is overfitting.
 
 
 def _has_gates(model: nn.Module) -> bool:

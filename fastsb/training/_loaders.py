@@ -126,7 +126,7 @@ class DatasetSource(IndexedSource):
         return [*rows.tensor_split(count_batches(len(rows), self.batch_size))]
 
     def _groups_of_copies(self) -> Groups | None:
-        """A run of a few epochs memorises little, and is spared the reading."""
+        """A run of a few epochs overfits little, and is spared the reading."""
         if not self._affords_a_pass:
             return None
         pairs = self._read(self._in_batches(torch.arange(self.rows, device="cpu")), 0, 0)

@@ -24,7 +24,7 @@ class SpreadEstimate:
     Attributes:
         earlier: The spread that an earlier fit had left, if any.
         optimism: By this much the held-out rows understated that spread at the start of this fit.
-            The earlier fit ended on all its rows, and so may have memorised them.
+            The earlier fit ended on all its rows, and so may have overfitted them.
         held_out, trained_on: The spreads of the two kinds of rows when the held-out ones joined.
     """
 
@@ -55,7 +55,7 @@ class SpreadEstimate:
         """Return the spread of the finished network, given that of the same training rows now.
 
         The last steps change the error on the training rows. New rows share in that change as far
-        as the two errors had agreed before, which is not at all for a network that memorises.
+        as the two errors had agreed before, which is not at all for a network that overfits.
         """
         assert self.held_out is not None
         held_out = _tensor(self.held_out)

@@ -4,7 +4,7 @@ import matplotlib.image
 import pytest
 
 from fastsb.cli import main
-from fastsb.kernels.cpu._extension import native
+from fastsb.kernels.cpu import native
 
 
 def test_info(capsys):

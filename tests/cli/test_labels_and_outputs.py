@@ -13,8 +13,7 @@ import pytest
 
 import fastsb
 from fastsb.cli import main
-from fastsb.tabular._table import Table
-from fastsb.tabular._targets import split_target
+from fastsb.tabular import Table, split_target
 from tests.helpers import ROOT
 
 FIT = "fit t.csv --target y -q -o model --steps"

@@ -14,8 +14,7 @@ from scipy import stats
 
 import fastsb
 from fastsb.cli import main
-from fastsb.tabular._table import Table
-from fastsb.tabular._targets import split_target
+from fastsb.tabular import Table, split_target
 from tests.estimators.data import band, classifier, houses, regressor
 
 FIT = "fit train.csv --target price -o new --steps 10"

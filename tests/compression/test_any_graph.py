@@ -9,8 +9,8 @@ from torch import nn
 
 import fastsb
 from fastsb._structure import lower
+from fastsb.io import open_session
 from fastsb.io._model_file import MODEL_FILE
-from fastsb.io._onnx import open_session
 from fastsb.models import MLP, create
 from fastsb.nn import AdaptiveDepthConv1d, AdaptiveDepthMLP, Sticks, find_variational
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit

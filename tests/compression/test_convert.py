@@ -9,7 +9,7 @@ from torch import nn
 import fastsb
 from fastsb._structure import count_flops
 from fastsb.compression import BudgetError
-from fastsb.io._onnx import open_session
+from fastsb.io import open_session
 from fastsb.training import CategoricalLikelihood, fit
 from tests.compression.coupled import NETWORKS, Block, Transformer, conv, pooled
 

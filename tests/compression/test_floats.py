@@ -1,14 +1,8 @@
 import pytest
 import torch
 
-from fastsb.io._floats import (
-    FloatFormat,
-    choose_format,
-    pack,
-    precision_for,
-    quantise,
-    unpack,
-)
+from fastsb.io import choose_format, precision_for, quantise
+from fastsb.io._floats import FloatFormat, pack, unpack
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fastsb
-from fastsb.io._onnx import open_session
+from fastsb.io import open_session
 from fastsb.nn import LWTALinear
 
 

@@ -15,8 +15,7 @@ from fastsb._structure import (
 )
 from fastsb.compression import Candidates, CompressedModel, Residual, Select
 from fastsb.models import MLP
-from fastsb.nn import UNPRUNED, LWTAConv2d, LWTALinear
-from fastsb.nn._variational import find_variational
+from fastsb.nn import UNPRUNED, LWTAConv2d, LWTALinear, find_variational
 from tests.compression.nets import Branching, make
 
 

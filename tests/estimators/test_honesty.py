@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fastsb
-from fastsb.tabular._columns import infer_columns, level_codes
-from fastsb.tabular._table import Table
+from fastsb.tabular import Table, infer_columns
+from fastsb.tabular._columns import level_codes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -5,14 +5,21 @@ import pytest
 
 from bench import reproduction
 from fastsb.experiments import reproduce
-from fastsb.experiments.findings import Outcome, _growth, _uci_scores, images, not_run, uci
+from fastsb.experiments.findings import (
+    Outcome,
+    _growth,
+    _uci_scores,
+    images,
+    in_every_setting,
+    not_run,
+    uci,
+)
 from fastsb.experiments.findings._published import PUBLISHED
 from fastsb.experiments.findings._statistics import (
     all_hold,
     change_in,
     clearly_above,
     exceeds,
-    in_every_setting,
     more_likely,
     no_worse,
 )

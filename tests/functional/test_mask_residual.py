@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastsb.functional._mask_residual import mask_residual
+from fastsb.functional import mask_residual
 from tests.helpers import assert_matches_reference
 
 SHAPES = [((5, 17), 1), ((3, 129, 7), 1), ((33, 2), 0), ((2, 3, 1), 2), ((0, 4), 1), ((900, 70), 1)]

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fastsb.functional as SF
-from fastsb.functional._pruned import pooled_conv, sparse_linear
+from fastsb.functional import pooled_conv, sparse_linear
 
 
 @pytest.mark.parametrize("pairs", [False, True])

@@ -8,8 +8,7 @@ import torch
 from scipy import special, stats
 
 import fastsb.functional as SF
-from fastsb.functional._gaussian import gaussian_nll
-from fastsb.functional._sticks import draw_structure, stick_kl
+from fastsb.functional import draw_structure, gaussian_nll, stick_kl
 from fastsb.kernels import reference
 from tests.helpers import assert_matches_reference, evaluate
 from tests.property_based import given, settings, st

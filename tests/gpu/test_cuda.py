@@ -10,8 +10,7 @@ from torch import nn
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.kernels import _gpu
-from fastsb.kernels._selection import kernels_for
+from fastsb.kernels import _gpu, kernels_for
 from fastsb.models import MLP, ConvNet, LeNet300
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthConv2d, AdaptiveDepthMLP
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict

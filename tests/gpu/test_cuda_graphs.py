@@ -13,10 +13,9 @@ from torch.torch_version import TorchVersion
 from fastsb import _compat
 from fastsb.models import MLP
 from fastsb.nn import LWTALinear
-from fastsb.training import GaussianLikelihood, _cuda_graphs, fit
+from fastsb.training import GaussianLikelihood, Run, _cuda_graphs, fit
 from fastsb.training._cuda_graphs import CudaGraphRunner, CudaGraphStep, renew_gradient_accumulators
 from fastsb.training._optimizer import LayerwiseOptimizer
-from fastsb.training._run import Run
 from fastsb.training._steps import GeneralStep
 
 DEFAULT_STREAM = SimpleNamespace(wait_stream=lambda _: None)

@@ -13,10 +13,9 @@ from fastsb.kernels import reference
 from fastsb.kernels.arguments import StackOptions
 from fastsb.models import MLP, create
 from fastsb.nn import Ensemble, map_rows
-from fastsb.training import GaussianLikelihood, Run, fit
+from fastsb.training import GaussianLikelihood, Run, Settings, fit
 from fastsb.training._cross_fit import CrossFitSource
 from fastsb.training._replicas import Replicas
-from fastsb.training._settings import Settings
 from fastsb.training._sources import PairChecker
 from fastsb.training._stacked_members import StackedMembers
 from tests.gpu.test_step_counts import ROWS, new_run, work_of_second_call

@@ -9,8 +9,7 @@ import torch
 import fastsb
 import fastsb.functional as SF
 from fastsb.functional._fused import Fused
-from fastsb.kernels import _gpu, _self_test, cpu, reference
-from fastsb.kernels._selection import kernels_for
+from fastsb.kernels import _gpu, _self_test, cpu, kernels_for, reference
 from fastsb.kernels._self_test import OPERATIONS
 from tests.helpers import python, stack_inputs
 from tests.triton_backend import HAS_GPU, needs_triton, precision

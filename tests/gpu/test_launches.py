@@ -10,9 +10,7 @@ import fastsb.functional as SF
 from bench import workloads
 from fastsb.experiments import _eager
 from fastsb.nn import AdaptiveDepthConv2d, AdaptiveDepthMLP
-from fastsb.training import GaussianLikelihood
-from fastsb.training._run import Run
-from fastsb.training._settings import Settings
+from fastsb.training import GaussianLikelihood, Run, Settings
 from tests.helpers import assert_matches_reference, evaluate, stack_inputs
 from tests.triton_backend import precision
 

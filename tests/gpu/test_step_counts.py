@@ -10,9 +10,7 @@ from torch import nn
 
 import fastsb
 from fastsb.models import METHODS, MLP, CifarNet, LeNet5, LeNet300, baselines, create
-from fastsb.training import CategoricalLikelihood
-from fastsb.training._run import Run
-from fastsb.training._settings import Settings
+from fastsb.training import CategoricalLikelihood, Run, Settings
 from tests.gpu.counting import device_work
 
 ROWS, IMAGE = 128, (3, 32, 32)

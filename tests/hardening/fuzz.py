@@ -32,7 +32,7 @@ from fastsb.cli._deployment import read_pair
 from fastsb.datasets import _formats
 from fastsb.experiments.runner import _store
 from fastsb.io import _floats, _model_file
-from fastsb.tabular._reading import read_table
+from fastsb.tabular import read_table
 from fastsb.training import _checkpoint
 from tests.compression.nets import compressed, make
 from tests.helpers import ROOT

@@ -8,7 +8,7 @@ from torch import nn
 
 import fastsb
 from fastsb.io import _floats, _model_file, set_format
-from fastsb.tabular._reading import read_table
+from fastsb.tabular import read_table
 from tests.helpers import python
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastsb.kernels.cpu._extension import native
+from fastsb.kernels.cpu import native
 from fastsb.kernels.reference._philox import words
 
 

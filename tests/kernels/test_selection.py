@@ -7,8 +7,7 @@ import torch
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.kernels import cpu, reference
-from fastsb.kernels._selection import kernels_for
+from fastsb.kernels import cpu, kernels_for, reference
 from tests.helpers import python, stack_inputs
 
 

@@ -13,9 +13,8 @@ import torch
 
 import fastsb
 import fastsb.functional as SF
-from fastsb.functional._mask_residual import mask_residual
-from fastsb.kernels.cpu import native, using_threads
-from fastsb.kernels.cpu._openmp import openmp_address
+from fastsb.functional import mask_residual
+from fastsb.kernels.cpu import native, openmp_address, using_threads
 from tests.helpers import ROOT, evaluate, python, stack_inputs
 
 WORKERS = ["borrowed", "own"]
@@ -205,7 +204,7 @@ def test_the_kernels_borrow_from_llvms_runtime_as_on_macos_and_windows():
     if not (runtime := ctypes.util.find_library("omp")):
         pytest.skip("LLVM's OpenMP runtime is not installed")
     script = """
-from fastsb.kernels.cpu._openmp import openmp_address
+from fastsb.kernels.cpu._threads import openmp_address
 assert openmp_address("__kmpc_fork_call") and native.workers_are_borrowed()
 print(new_threads(lambda: is_right(3)), flush=True)
 if (child := os.fork()) == 0:

@@ -11,8 +11,7 @@ from torch.testing import assert_close
 import fastsb
 from fastsb._structure import lower
 from fastsb.models import VGG, CifarNet, LeNet5, LeNet300
-from fastsb.models.baselines._scaled import ScaledLayer
-from fastsb.models.baselines._scales import SCALES
+from fastsb.models.baselines import SCALES, ScaledLayer
 from fastsb.training import CategoricalLikelihood, fit
 
 EACH = pytest.mark.parametrize("method", SCALES)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastsb
-from fastsb.io._onnx import open_session
+from fastsb.io import open_session
 from fastsb.models import MLP, ConvNet
 from fastsb.nn import AdaptiveDepthMLP, Ensemble
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict

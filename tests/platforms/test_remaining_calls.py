@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fastsb
-from fastsb.functional._mask_residual import mask_residual
+from fastsb.functional import mask_residual
 from fastsb.kernels import cpu
 from fastsb.kernels.cpu import _memory
 from fastsb.training._optimizer import LayerwiseOptimizer

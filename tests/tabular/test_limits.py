@@ -6,8 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from fastsb.tabular import _reading, _workbook
-from fastsb.tabular._reading import read_table
+from fastsb.tabular import _reading, _workbook, read_table
 
 NOTES = pa.array(["x" * 2000] * 2000)
 

@@ -10,9 +10,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from fastsb.tabular import _grid, _workbook
-from fastsb.tabular._columns import infer_column, read_column
-from fastsb.tabular._reading import read_table
+from fastsb.tabular import _grid, _workbook, read_column, read_table
+from fastsb.tabular._columns import infer_column
 
 CLEAN = """\
 code,größe,city,day,price

@@ -5,9 +5,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from fastsb.tabular import _writing
-from fastsb.tabular._reading import read_table
-from fastsb.tabular._writing import write_table
+from fastsb.tabular import _writing, read_table, write_table
 
 TEXT = '=id,Prediction,n\n007,=1+1,-1.5\n-,"@a, ""b""\rc",\n12,-2+3,3\n'
 

@@ -5,11 +5,15 @@ import torch
 from torch import nn
 
 import fastsb
-from fastsb.nn import LWTAConv2d, LWTALinear
-from fastsb.nn._variational import find_variational
-from fastsb.training import CategoricalLikelihood, _checkpoint, fit, fit_in_two_stages
-from fastsb.training._run import Run
-from fastsb.training._settings import Settings
+from fastsb.nn import LWTAConv2d, LWTALinear, find_variational
+from fastsb.training import (
+    CategoricalLikelihood,
+    Run,
+    Settings,
+    _checkpoint,
+    fit,
+    fit_in_two_stages,
+)
 from fastsb.training._steps import elbo_of_modules
 
 

@@ -14,7 +14,7 @@ import fastsb
 from fastsb.datasets import periodic, spirals
 from fastsb.models import MLP, ConvNet
 from fastsb.nn import AdaptiveDepth, AdaptiveDepthMLP
-from fastsb.nn._depth_choice import choose_depth
+from fastsb.nn._prefix_search import choose_depth
 from fastsb.training import CategoricalLikelihood, GaussianLikelihood, fit, predict
 from tests.training.watching import before_each_step
 

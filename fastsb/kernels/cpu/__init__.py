@@ -23,7 +23,6 @@ from fastsb.kernels.cpu._mask_residual import mask_residual, mask_residual_backw
 from fastsb.kernels.cpu._memory import Workspace
 from fastsb.kernels.cpu._mixture import mixture_interval
 from fastsb.kernels.cpu._network import NetworkLoss, NetworkPredictor, PlainPredictor
-from fastsb.kernels.cpu._openmp import openmp_address
 from fastsb.kernels.cpu._sampling import (
     beta_kl,
     concrete,
@@ -35,5 +34,5 @@ from fastsb.kernels.cpu._sampling import (
     structure_backward,
 )
 from fastsb.kernels.cpu._stack import StackPlan, stack, stack_backward
-from fastsb.kernels.cpu._threads import get_num_threads, using_threads
+from fastsb.kernels.cpu._threads import get_num_threads, openmp_address, using_threads
 from fastsb.kernels.cpu._update import Update

@@ -7,7 +7,7 @@ import sys
 from fastsb import _checks
 from fastsb._types import Untyped
 from fastsb.kernels.cpu._compiler_advice import compiler_advice
-from fastsb.kernels.cpu._openmp import openmp_address
+from fastsb.kernels.cpu._threads import openmp_address
 
 native: Untyped = None
 unavailable = ""
