@@ -5,7 +5,8 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// Constant-initialised: loading the module runs no code compiled for this instruction set.
+// The table is constant-initialised, so loading the module runs no code that was compiled for this
+// instruction set.
 extern const Kernels kTable = {
     FASTSB_NAME(FASTSB_ISA),
     any_live,

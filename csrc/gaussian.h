@@ -16,10 +16,10 @@ struct GaussianNll {
   Index samples, rows, outputs;
 };
 
-// The value, and its gradients in the same pass.
+// Computes the value and its gradients in one pass.
 inline void gaussian_nll(const GaussianNll& g, float* out, float* grad_draws,
                          float* grad_log_scale) {
-  // The weight of one squared error in the mean of (error / scale)^2.
+  // This is the weight of one squared error in the mean of (error / scale)^2.
   const double precision = std::exp(-2.0 * *g.log_scale) / (g.samples * g.rows);
   // The squares go into several sums, so that no addition waits for the one before it.
   constexpr Index kSums = 8;

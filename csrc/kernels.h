@@ -17,13 +17,13 @@ struct BetaKL;
 struct FewRowsPlan;
 class NetworkCall;
 
-// The parameters of a layer or of a stack of them, or their gradients. Any may be null, but for
+// Holds the parameters of a layer or a stack, or their gradients. Any pointer may be null, except
 // the weight among the parameters.
 struct LayerArrays {
   float *weight, *bias, *gain, *shift;
 };
 
-// (L, M) each; null when nothing is tracked.
+// Each array is (L, M), or null if no statistics are tracked.
 struct RunningStats {
   float *mean, *var;
   std::int64_t* count;
@@ -31,11 +31,11 @@ struct RunningStats {
 
 struct Norm {
   bool on;
-  bool fixed;  // use the running statistics, and leave them as they are
+  bool fixed;  // If it is set, the running statistics normalise and are not updated.
   RunningStats running;
 };
 
-// As ACTIVATIONS in kernels/arguments.py. ReLU is a LeakyReLU of slope zero.
+// The order is that of ACTIVATIONS in kernels/arguments.py. ReLU is a LeakyReLU of slope zero.
 enum class Activation { kLeakyRelu, kGelu, kSilu };
 
 struct StackInputs {
@@ -43,26 +43,27 @@ struct StackInputs {
   LayerArrays layers;
   Norm norm;
   float slope;
-  bool channels_last;  // the layout of images: h, the output and the gradient of h
-  bool pooled;         // the output is the mean over the pixels
+  bool channels_last;  // It gives the layout of h, the output and the gradient of h.
+  bool pooled;         // If it is set, the output is the mean over the pixels.
 };
 
-// Shaped as the inputs; null where the gradient is not wanted. The small ones start at zero.
+// The gradients have their inputs' shapes, and are null where they are not wanted. The small ones
+// start at zero.
 struct StackGrads {
   float *h, *masks;
   LayerArrays layers;
-  bool weight_is_clear;       // dW already holds zeros
-  bool out_is_channels_last;  // of the incoming gradient
+  bool weight_is_clear;       // If it is set, dW already holds zeros.
+  bool out_is_channels_last;  // It gives the layout of the incoming gradient.
 };
 
-// A block's output y, (outer, width, inner), and its mask (width).
+// Holds a block's output y, (outer, width, inner), and its mask (width).
 struct MaskedBlock {
   const float *y, *mask;
   Index outer, width, inner;
   float cutoff;
 };
 
-// `samples` draws from logits of shape (rows, classes). Concrete draws have one class.
+// Describes `samples` draws from logits of shape (rows, classes). Concrete draws have one class.
 struct Relaxation {
   const float* logits;
   Index samples, rows, classes;
@@ -127,7 +128,7 @@ struct Blocks {
 struct WinnerNoise {
   std::uint64_t seed;
   float temperature;
-  bool scaled;  // the output is the draw times h
+  bool scaled;  // If it is set, the output is the draw times h.
 };
 
 // How a window moves along one axis of an image.
@@ -173,7 +174,7 @@ struct ConvMemory {
 struct PooledConv {
   const float *x, *weight, *bias;
   Index images, height, width, channels, filters, kernel_height, kernel_width;
-  bool pairs;  // neighbouring filters compete; otherwise the activation is a ReLU
+  bool pairs;  // If it is set, neighbouring filters compete. Otherwise the activation is a ReLU.
 };
 
 // x is (rows, features) and weight (outputs, inputs). Input j is feature index[j], or with a null
@@ -184,8 +185,8 @@ struct SparseLinear {
   Index rows, features, inputs, outputs;
 };
 
-// x (rows, inputs) times the transpose of weight (outputs, inputs), with at least one input. Either
-// may lie in memory as its transpose. bias may be null.
+// Describes x (rows, inputs) times the transpose of weight (outputs, inputs), with at least one
+// input. Either may lie in memory as its transpose. bias may be null.
 struct Linear {
   const float *x, *weight, *bias;
   Index rows, inputs, outputs;
@@ -208,7 +209,7 @@ struct Kumaraswamy {
   double alpha;
 };
 
-// The first `layers` slices, of `size` values each, of a parameter and its optimiser state.
+// Holds the first `layers` slices, of `size` values each, of a parameter and its optimiser state.
 struct Update {
   float* param;
   const float* grad;
@@ -218,7 +219,7 @@ struct Update {
   double lr, weight_decay;
 };
 
-// AdamW, or SGD with the momentum beta1.
+// Describes AdamW, or SGD with the momentum beta1.
 struct UpdateRule {
   bool adam;
   double beta1, beta2, eps;

@@ -5,11 +5,12 @@
 
 namespace fastsb {
 
-// The optimiser's state for every parameter, whose own memory never moves.
+// Holds the optimiser's state for every parameter, whose own memory never moves.
 class Optimizer {
  public:
-  // Moments, counts, (slices, size of each), multiple of the learning rate, weight decay, group,
-  // and whether the gradient shows how many of the group's slices a step reached.
+  // The fields are the two moments, the step counts, (slices, size of each), the multiple of the
+  // learning rate, the weight decay, the group, and whether the gradient shows how many of the
+  // group's slices a step reached.
   using State = std::tuple<A, A, A, std::array<Index, 2>, double, double, Index, bool>;
 
   Optimizer(std::vector<State> states, bool adam, double beta1, double beta2, double eps)

@@ -9,7 +9,7 @@ namespace {
 // The moments of a dead unit decay for ever, and subnormal arithmetic is slow on many CPUs.
 FASTSB_INLINE Vec flush(Vec v) { return abs(v) < 1e-36f ? Vec{} : v; }
 
-// 1 - beta^step, for the last step that was asked for: most slices have the same.
+// Caches 1 - beta^step for the last step that was asked for, which most slices share.
 struct BiasCorrection {
   std::int64_t step = 0;
   double first, second;

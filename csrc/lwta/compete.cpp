@@ -23,7 +23,7 @@ Index run_length(const Blocks& c) {
 }
 Index count_runs(const Blocks& c) { return ceil_div(c.outer * c.inner, run_length(c)); }
 
-// The blocks [first, first + n), and working memory for sets of planes.
+// Holds the blocks [first, first + n), and working memory for sets of planes.
 struct Run {
   const Blocks& c;
   Index number, first, n, stride;

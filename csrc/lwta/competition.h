@@ -69,7 +69,8 @@ struct Posterior {
   }
 };
 
-// Two competitors: the first's lead, and that lead with noise, over the temperature.
+// For two competitors, holds the first one's lead, and that lead plus noise divided by the
+// temperature.
 struct PairOdds {
   alignas(64) float lead[kLongestRun], noisy[kLongestRun];
   alignas(64) float of_lead[kLongestRun], of_noisy[kLongestRun];

@@ -10,7 +10,7 @@
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-constexpr Index kRun = 1024;  // inputs at a time, so that their gates stay in L1
+constexpr Index kRun = 1024;  // So many inputs go together, so that their gates stay in L1.
 
 // Calls body(k, j, n) for runs of n inputs from j on. One thread sees all of block k, in order.
 template <class Body>
@@ -60,7 +60,7 @@ void draw_gates(const GatedWeights& w, const GateNoise& noise, Index k, Index j,
   if (shared) std::fill_n(z + 1, padded - 1, z[0]);
 }
 
-// KL(N(mean, std^2) || N(0, 1))
+// Returns KL(N(mean, std^2) || N(0, 1)).
 FASTSB_INLINE Vec weight_kl(Vec mean, Vec log_std, Vec variance) {
   return fma(fma(mean, mean, variance - 1.0f), splat(0.5f), -log_std);
 }

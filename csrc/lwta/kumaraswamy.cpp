@@ -11,7 +11,7 @@ namespace fastsb::FASTSB_ISA {
 namespace {
 
 constexpr double kEuler = 0.5772156649015329;
-constexpr double kTiny = -36;  // below it, e^x vanishes beside 1
+constexpr double kTiny = -36;  // Below this, e^x is negligible beside 1.
 
 // Calls body(k, left) for each vector of sticks.
 template <class Body>
@@ -22,7 +22,8 @@ void for_sticks(Index n, int threads, Body body) {
   });
 }
 
-// digamma(b + 1) + Euler's constant and its derivative: eight steps up, then the asymptotic series.
+// Computes digamma(b + 1) plus Euler's constant, and its derivative, by eight steps of the
+// recurrence and then the asymptotic series.
 struct Harmonic {
   Wide value{}, slope{};
 
@@ -37,7 +38,7 @@ struct Harmonic {
   }
 };
 
-// t = ln(v) / b, the sticks, and their products.
+// Holds t = ln(v) / b, the sticks, and their products.
 struct Draw {
   std::vector<double> t, sticks, products;
 
@@ -49,7 +50,7 @@ struct Draw {
       const Wide stick = (x < kTiny ? x : log(-log1mexp(x))) - load_wide(q.log_a + k, left);
       store_wide(&t[k], x, left), store_wide(&sticks[k], stick, left);
     });
-    double top = sticks[0], total = 0;  // the sum so far is total e^top
+    double top = sticks[0], total = 0;  // The sum so far is total * e^top.
     for (Index k = 0; k < q.n; ++k) {
       if (sticks[k] > top) total *= std::exp(top - sticks[k]), top = sticks[k];
       total += std::exp(sticks[k] - top);

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kFilterVectors = kRegisters == 32 ? 5 : 3;
 
-// `taps` has a row of `stride` filters for the bias, and one for each value under the kernel.
-// The C vectors from filter `first` on, along one line of windows.
+// Computes the C vectors of filters from `first` on, along one line of windows. `taps` has a row of
+// `stride` filters for the bias, and one for each value under the kernel.
 template <int C>
 void pool_line(const PooledConv& p, const float* x, const float* taps, Index stride, Index first,
                float* out) {
@@ -42,7 +42,7 @@ void pool_line(const PooledConv& p, const float* x, const float* taps, Index str
     }
     FASTSB_UNROLL
     for (int c = 0; c < C; ++c) {
-      Vec best{};  // which is the ReLU
+      Vec best{};  // Starting the maximum at zero applies the ReLU.
       FASTSB_UNROLL
       for (int r = 0; r < 4; ++r) {
         const Vec v = p.pairs ? (Vec)((Ints)acc[r][c] & wins_pair(acc[r][c])) : acc[r][c];

@@ -5,14 +5,14 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// Whether b beats the best so far. As in torch.argmax, the first NaN wins.
+// Returns whether b beats the best so far. As in torch.argmax, the first NaN wins.
 FASTSB_INLINE Ints beats(Vec b, Vec best) { return ~(b <= best) & (best == best); }
 
 struct Swap {
   static constexpr int lane(int i) { return i ^ 1; }
 };
 
-// The lanes that win against their neighbours.
+// Returns the lanes that win against their neighbours.
 FASTSB_INLINE Ints wins_pair(Vec v) {
   const Vec rival = shuffle<Swap>(v, v, LaneSequence{});
   const Ints second = (lane_numbers() & 1) == 1;

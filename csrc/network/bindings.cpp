@@ -36,7 +36,7 @@ void predict_plain(const Network& net, A x, Index rows, A masks, A out, int thre
 
 using Terms = std::pair<double, double>;  // They are the negative log-likelihood and the KL term.
 
-// The negative ELBO of one batch after another, with its gradients in the same arrays.
+// Computes the negative ELBO of one batch after another, with its gradients in the same arrays.
 class Loss {
  public:
   Loss(const Network& net, int likelihood, Index samples, A log_scale, A grad_log_scale,

@@ -7,7 +7,7 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// What the members share of a batch: its dense features, and for each row and entry of
+// Holds what the members share of a batch: its dense features, and for each row and entry of
 // Embedding::knots a row of the table, with the shares of that and the next.
 struct EmbeddedBatch {
   const Embedding& spec;
@@ -65,7 +65,7 @@ struct EmbeddedBatch {
     }
   }
 
-  // A row's features, written in order as whole vectors. `table` is a member's first channel.
+  // Writes a row's features in order, as whole vectors. `table` points at a member's first channel.
   FASTSB_INLINE void features(Index row, const float* table, Index step, float* out) const {
     for (Index j = 0; j < spec.dense; j += kLanes) store(out + j, load(dense(row) + j));
     const Index channels = spec.channels, grids = spec.grids, count = spec.knots.size();

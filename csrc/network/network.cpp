@@ -31,7 +31,7 @@ std::vector<StackLayers> list_layers(NetworkCall& call) {
   return all;
 }
 
-// One member on one batch or chunk.
+// Runs one member on one batch or chunk.
 struct MemberWalk : Values {
   const StackLayers& layers;
   const EmbeddedBatch& embedded;

@@ -11,7 +11,7 @@ namespace {
 // The asymptotic series below are good to 1e-12 from here on; recurrences lift smaller arguments.
 constexpr int kSeriesFrom = 8;
 
-// c[0] + c[1] x + c[2] x^2 + ...
+// Evaluates c[0] + c[1] x + c[2] x^2 + ...
 template <int N>
 FASTSB_INLINE Wide polynomial(Wide x, const double (&c)[N]) {
   Wide total = wide(c[N - 1]);
@@ -50,7 +50,7 @@ Wide load_parameters(const float* values, Index n) {
   return v == 0.0 ? wide(1) : v;
 }
 
-// A value with its derivatives in a and b.
+// Holds a value with its derivatives in a and b.
 struct Dual {
   Wide value, a{}, b{};
 };
@@ -65,8 +65,8 @@ FASTSB_INLINE Dual inverse(Dual x) {
   return {r, -x.a * r * r, -x.b * r * r};
 }
 
-// C in F(x) = x^a (1 - x)^b C / (a B(a, b)): the continued fraction 1 / (1 + d1 / (1 + d2 / ...))
-// of DLMF 8.17.22, by Lentz's method. It converges quickly for x < (a + 1) / (a + b + 2).
+// Returns C in F(x) = x^a (1 - x)^b C / (a B(a, b)): the continued fraction 1 / (1 + d1 / (1 + d2 /
+// ...)) of DLMF 8.17.22, by Lentz's method. It converges quickly for x < (a + 1) / (a + b + 2).
 Dual cdf_fraction(Wide a_value, Wide b_value, Wide x) {
   const Dual a{a_value, wide(1), Wide{}}, b{b_value, Wide{}, wide(1)};
   Dual upper{wide(1)}, lower = inverse((a + b) * inverse(a + 1) * -x + 1), fraction = lower;

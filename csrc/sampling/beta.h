@@ -10,7 +10,7 @@
 
 namespace fastsb {
 
-// Beta parameters, given as themselves or as their logarithms.
+// Holds Beta parameters, which are given as themselves or as their logarithms.
 struct Sticks {
   std::vector<float> a, b;
   bool logs;
@@ -31,7 +31,8 @@ struct Sticks {
   }
 };
 
-// KL(Beta(a, b) || Beta(alpha, beta)) of each of n sticks or, given a weight, their weighted sum.
+// Describes KL(Beta(a, b) || Beta(alpha, beta)) of each of n sticks or, given a weight, their
+// weighted sum.
 struct BetaKL {
   const float *a, *b;
   Index n;

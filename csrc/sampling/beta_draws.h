@@ -6,7 +6,7 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// A probability p as ln p and ln(1 - p): either may be far below what a double can hold of p.
+// Holds a probability p as ln p and ln(1 - p), since p may be too near 0 or 1 for a double.
 struct LogProbability {
   Wide on, off;
 };

@@ -161,14 +161,14 @@ FASTSB_INLINE void fill_logistic(std::uint64_t seed, Index sample, Index first, 
 
 FASTSB_INLINE Vec gumbel(Vec u) { return -log(-log(u)); }
 
-// A Concrete draw, or the Bernoulli draw that it relaxes. A NaN logit stays NaN.
+// Returns a Concrete draw, or the Bernoulli draw that it relaxes. A NaN logit stays NaN.
 FASTSB_INLINE Vec concrete(Vec logit, Vec u, float temperature, bool hard) {
   const Vec x = logit + logistic(u);
   if (hard) return x > 0.0f ? splat(1) : x <= 0.0f ? Vec{} : x;
   return sigmoid(x / temperature);
 }
 
-// The derivative of the Concrete draw with respect to its logit.
+// Returns the derivative of the Concrete draw with respect to its logit.
 FASTSB_INLINE Vec concrete_slope(Vec logit, Vec u, float temperature) {
   return sigmoid_slope((logit + logistic(u)) / temperature) / temperature;
 }

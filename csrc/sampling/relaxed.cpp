@@ -45,7 +45,7 @@ void draw_hard(std::uint64_t seed, Index sample, Index first, Index n, const flo
   });
 }
 
-// y = logits + Gumbel noise
+// Sets y = logits + Gumbel noise.
 void perturb(const Relaxation& r, Index sample, Index first, Index n, float* y) {
   for_uniforms(r.seed, sample, first, n, [&](Index i, Vec u, Index left) {
     store(y + i, load(r.logits + first + i, left) + gumbel(u), left);
@@ -65,7 +65,7 @@ float row_max(const float* y, Index n) {
   return top;
 }
 
-// The sum of y, times `weights` if given.
+// Returns the sum of y, times `weights` if given.
 FASTSB_INLINE float row_sum(const float* y, const float* weights, Index n) {
   double total = 0;
   Index i = 0;
@@ -148,7 +148,7 @@ void gumbel_forward(const Relaxation& r, bool hard, float* out, int threads) {
   });
 }
 
-// dlogits = sum over samples of p (g - <p, g>) / temperature
+// Sets dlogits = sum over samples of p (g - <p, g>) / temperature.
 void gumbel_backward(const Relaxation& r, const float* grad_out, float* grad, int threads) {
   const Index classes = r.classes, block = rows_per_block(r) * classes;
   const float inverse_temperature = 1 / r.temperature;

@@ -9,7 +9,7 @@ namespace fastsb::FASTSB_ISA {
 
 constexpr Index kBlockDepth = 256, kBlockColumns = 256;
 
-// The left operand, as rows along the sum: a(r, k) = row(r)[k].
+// Reads the left operand as rows along the sum: a(r, k) = row(r)[k].
 template <class Row>
 struct LeftRows {
   static constexpr Index kStep = 1, kRowsAtOnce = Index{kTileRows} << 40;
@@ -22,7 +22,8 @@ struct LeftRows {
 template <class Row>
 LeftRows(Row) -> LeftRows<Row>;
 
-// As rows across it: a(r, k) = row(k)[r]. In place, a column would fall on few of the cache's sets.
+// Reads it as rows across the sum: a(r, k) = row(k)[r]. It is copied, since a column would fall on
+// few of the cache's sets.
 template <class Row>
 struct LeftColumns {
   static constexpr Index kStep = 8, kTiles = 8, kRowsAtOnce = kTiles * kTileRows;
@@ -57,7 +58,7 @@ struct LeftColumns {
   void fetch(Index, Range) const {}
 };
 
-// The right operand, as b(k, c) = row(k)[c]. A block is (panels, depth, kPanel).
+// Reads the right operand as b(k, c) = row(k)[c]. A block is (panels, depth, kPanel).
 template <class Row>
 struct RightRows {
   Row row;
@@ -77,7 +78,7 @@ struct RightRows {
 template <class Row>
 RightRows(Row) -> RightRows<Row>;
 
-// As b(k, c) = row(c)[k].
+// Reads it as b(k, c) = row(c)[k].
 template <class Row>
 struct RightColumns {
   Row row;
@@ -112,7 +113,8 @@ RightColumns(Row) -> RightColumns<Row>;
 // this many terms is added to the result by itself.
 constexpr Index kChain = 64;
 
-// A tile of rows against a whole block. With `initial`, row r starts from that and not from out[r].
+// Multiplies a tile of rows by a whole block. With `initial`, row r starts from that and not from
+// out[r].
 template <int R, Index Step>
 __attribute__((noinline)) void block_tiles(const float* const* left, const float* block,
                                            Index depth, Index columns, float* const* out,
@@ -153,11 +155,11 @@ __attribute__((noinline)) void block_tiles(const float* const* left, const float
   });
 }
 
-// For `initial` below: add to what the result holds.
+// Passing this as `initial` adds to what the result holds.
 struct Accumulate {};
 
-// out(r)[c] = initial(r) + sum over k < depth of a(r, k) b(k, c), for a depth of at least one. The
-// order of each sum follows from the depth and the chain alone.
+// Sets out(r)[c] = initial(r) + sum over k < depth of a(r, k) b(k, c), for a depth of at least one.
+// The order of each sum follows from the depth and the chain alone.
 template <class Left, class Right, class Out, class Initial>
 __attribute__((noinline)) void blocked_product(Range rows, Range columns, Index depth, Left&& left,
                                                const Right& right, Out out, Initial initial,
@@ -195,7 +197,8 @@ __attribute__((noinline)) void blocked_product(Range rows, Range columns, Index 
 // A column of a matrix wider than this falls on too few of the cache's sets to be read in place.
 constexpr Index kWideFrom = 128;
 
-// out(r) = bias(r) + sum over k < depth of weights(r)[k] h(k), over whole vectors of `columns`.
+// Sets out(r) = bias(r) + sum over k < depth of weights(r)[k] h(k), over whole vectors of
+// `columns`.
 template <class Weights, class H, class Out, class Bias>
 void layer_product(Range rows, Range columns, Index depth, Weights weights, H h, Out out,
                    Bias bias) {

@@ -11,7 +11,7 @@ using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 
 FASTSB_INLINE Wide wide(double x) { return x - Wide{}; }
 
-// The first n lanes; the others read as zero.
+// Loads the first n lanes, and sets the others to zero.
 template <class T>
 FASTSB_INLINE Wide load_wide(const T* p, Index n) {
   Wide v{};
@@ -39,12 +39,13 @@ FASTSB_INLINE Wide sqrt(Wide x) {
 
 constexpr double kLn2 = 0.6931471805599453;
 
-// e^x = scale (1 + rest), with scale a power of two. x is clamped to where that is finite.
+// Represents e^x = scale (1 + rest), with scale a power of two. x is clamped to where that is
+// finite.
 struct Exponential {
   Wide scale, rest;
 
   explicit Exponential(Wide x) {
-    constexpr double kRound = 0x1.8p52;  // adding it leaves round(x) in the low bits
+    constexpr double kRound = 0x1.8p52;  // Adding this leaves round(x) in the low bits.
     x = x < -700.0 ? wide(-700) : x > 700.0 ? wide(700) : x;
     const Wide shifted = x * (1 / kLn2) + kRound, r = x - (shifted - kRound) * kLn2;
     scale = (Wide)(((Longs)shifted + 1023) << 52), rest = Wide{};
@@ -63,7 +64,7 @@ inline Wide expm1(Wide x) {
   return e.scale * e.rest + (e.scale - 1.0);
 }
 
-// For normal x > 0, by the method of the float version. NaN stays NaN.
+// Returns ln x for normal x > 0, by the method of the float version. NaN stays NaN.
 inline Wide log(Wide x) {
   constexpr std::uint64_t kSqrtHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000;
   const Longs offset = (Longs)x + (kOne - kSqrtHalf);
@@ -90,10 +91,11 @@ inline Wide cos_of_turn(Wide u) {
   return angle * series;
 }
 
-// ln(1 - e^x) for x < 0.
+// Returns ln(1 - e^x) for x < 0.
 inline Wide log1mexp(Wide x) {
   const Wide e = exp(x), y = x > -kLn2 ? -expm1(x) : 1.0 - e;
-  return log(y) + (x > -kLn2 ? Wide{} : ((1.0 - y) - e) / y);  // what rounding y lost
+  // The second term restores what the rounding of y lost.
+  return log(y) + (x > -kLn2 ? Wide{} : ((1.0 - y) - e) / y);
 }
 
 }  // namespace fastsb::FASTSB_ISA

@@ -59,7 +59,7 @@ struct NineTaps {
 #endif
   }
 };
-// A 1 x 3 filter.
+// Describes a 1 x 3 filter.
 template <int Sign>
 struct ThreeTaps {
   static constexpr Index size() { return 3; }
@@ -148,9 +148,9 @@ __attribute__((noinline)) void product_tile(Index row, Index column, Range inner
   }
 }
 
-// emit(r)(b, sum over i in `inner` and taps t of left(r)[step(i) + t] * right(i)[b + taps[t]...])
-// for r in `rows` and each vector b of `columns`. Columns are the outer loop: their panel of
-// `right` stays in cache.
+// Calls emit(r)(b, sum over i in `inner` and taps t of left(r)[step(i) + t] * right(i)[b +
+// taps[t]...]) for r in `rows` and each vector b of `columns`. Columns are the outer loop: their
+// panel of `right` stays in cache.
 template <class T, class Left, class Step, class Right, class Emit>
 void product(Range rows, Range columns, Range inner, T taps, Left left, Step step, Right right,
              Emit emit) {
@@ -231,11 +231,12 @@ __attribute__((noinline)) void dot_tiles(Index row, Range others, Range span, co
   }
 }
 
-// out(r)[j * taps + t] += dot(left(r), right(j) + taps[t]) over `columns`, for r in `rows` and j in
-// `others`. The sum runs along the vector axis, so neither operand is transposed.
+// Computes out(r)[j * taps + t] += dot(left(r), right(j) + taps[t]) over `columns`, for r in `rows`
+// and j in `others`. The sum runs along the vector axis, so neither operand is transposed.
 template <class T, class Left, class Right, class Out>
 void add_dots(Range rows, Range others, Range columns, T taps, Left left, Right right, Out out) {
-  constexpr Index kSpan = 512, kCachedFloats = 7168;  // a block of `right` stays in L1
+  // A block of `right` of this size stays in L1.
+  constexpr Index kSpan = 512, kCachedFloats = 7168;
   const Index n = taps.size();
   for (Index begin = columns.begin; begin < columns.end; begin += kSpan) {
     const Range span{begin, std::min(begin + kSpan, columns.end)};

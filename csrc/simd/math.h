@@ -5,12 +5,13 @@
 
 namespace fastsb::FASTSB_ISA {
 
-// ln 2 in two parts; the first has few enough bits that its products with exponents are exact.
+// These add up to ln 2. The first has so few bits that its products with exponents are exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// e^x for x <= 88, as 2^n e^r with |r| <= ln 2 / 2. Results that would be subnormal are zero.
+// Returns e^x for x <= 88, as 2^n e^r with |r| <= ln 2 / 2. Results that would be subnormal are
+// zero.
 FASTSB_INLINE Vec exp_negative(Vec x) {
-  constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves round(x) in the low bits
+  constexpr float kRound = 12582912.0f;  // Adding 1.5 * 2^23 leaves round(x) in the low bits.
   const Vec shifted = fma(x, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
   const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
   Vec series = splat(1.0f / 5040);
@@ -21,10 +22,11 @@ FASTSB_INLINE Vec exp_negative(Vec x) {
   return x < -87.0f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
 }
 
-// e^x. Past 88 it is infinite.
+// Returns e^x, which is infinite past 88.
 FASTSB_INLINE Vec exp(Vec x) { return x > 88.0f ? splat(__builtin_inff()) : exp_negative(x); }
 
-// ln x for normal x > 0, as n ln 2 + 2 atanh((m - 1) / (m + 1)) with m in [sqrt(1/2), sqrt 2).
+// Returns ln x for normal x > 0, as n ln 2 + 2 atanh((m - 1) / (m + 1)) with m in [sqrt(1/2), sqrt
+// 2).
 FASTSB_INLINE Vec log(Vec x) {
   constexpr int kSqrtHalfBits = 0x3f3504f3;
   const Ints offset = (Ints)x - kSqrtHalfBits;
@@ -42,7 +44,7 @@ FASTSB_INLINE Vec sigmoid(Vec x) {
   return (x > 0.0f ? splat(1) : e) / (1.0f + e);
 }
 
-// sigmoid(x) (1 - sigmoid(x)), without the cancellation in 1 - sigmoid(x).
+// Returns sigmoid(x) (1 - sigmoid(x)), without the cancellation in 1 - sigmoid(x).
 FASTSB_INLINE Vec sigmoid_slope(Vec x) {
   const Vec e = exp_negative(-abs(x));
   return e / ((1.0f + e) * (1.0f + e));
@@ -66,9 +68,9 @@ FASTSB_INLINE Normal standard_normal(Vec x) {
   return {x > 0.0f ? 1.0f - tail : tail, e * 0.39894228f};
 }
 
-// The two probabilities of a logit, each without cancellation.
+// Holds the two probabilities of a logit, each without cancellation.
 struct Odds {
-  Vec e, likelier;  // e^-|x| and 1 / (1 + e)
+  Vec e, likelier;  // These are e^-|x| and 1 / (1 + e).
   Ints positive;
 
   FASTSB_INLINE Odds(Vec x, Vec e) : e(e), likelier(1.0f / (1.0f + e)), positive(x > 0.0f) {}
@@ -79,14 +81,14 @@ struct Odds {
   FASTSB_INLINE Vec entropy(Vec x) const { return fma(abs(x), e * likelier, log(1.0f + e)); }
 };
 
-// Each logit's `Odds::e`, in an array padded to whole vectors. One long chain of dependent
+// Writes each logit's `Odds::e`, in an array padded to whole vectors. One long chain of dependent
 // operations leaves the processor idle, where short loops like this let it overlap several vectors.
 FASTSB_INLINE void fill_odds(const float* logits, Index n, float* e) {
   for (Index i = 0; i < n; i += kLanes) store(e + i, exp_negative(-abs(load(logits + i))));
 }
 
-// The standard normal quantile sqrt(2) erfinv(x) at x = 2 u - 1, given w = -ln(1 - x^2), by the
-// polynomials of Giles (2010). One value in 300 needs the second.
+// Returns the standard normal quantile sqrt(2) erfinv(x) at x = 2 u - 1, given w = -ln(1 - x^2), by
+// the polynomials of Giles (2010). One value in 300 needs the second.
 FASTSB_INLINE Vec normal_quantile(Vec x, Vec w) {
   Vec p = splat(2.81022636e-08f);
   FASTSB_UNROLL
@@ -106,7 +108,7 @@ FASTSB_INLINE Vec normal_quantile(Vec x, Vec w) {
   return p * (x * 1.41421356f);
 }
 
-// The sum of n values, of an array padded to whole vectors.
+// Returns the sum of n values, of an array padded to whole vectors.
 FASTSB_INLINE double total(const float* values, Index n) {
   double all = 0;
   for (Index i = 0; i < n;) {

@@ -50,7 +50,7 @@ void to_unit_major(const float* source, Index batch, Index width, Range columns,
   gather_unit_major([=](Index b) { return source + b * width; }, batch, columns, units, row);
 }
 
-// The inverse: target[b * width + u] = row(u)[b] where b < batch.
+// Does the inverse: target[b * width + u] = row(u)[b] where b < batch.
 template <class Row>
 void to_row_major(float* target, Index batch, Index width, Range columns, Range units, Row row) {
   for (Index b = columns.begin; b < std::min(columns.end, batch); b += kLanes) {

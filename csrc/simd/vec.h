@@ -49,7 +49,7 @@ typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
 FASTSB_INLINE Vec load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
 FASTSB_INLINE void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v; }
 
-// The first n lanes, n >= 0; the others read as zero and their memory is not touched.
+// Loads the first n >= 0 lanes. The others are zero, and their memory is not touched.
 FASTSB_INLINE Vec load(const float* p, Index n) {
   if (n >= kLanes) return load(p);
 #if defined(__AVX512F__)
@@ -85,12 +85,12 @@ FASTSB_INLINE void prefetch(const float* p, Index n) {
   for (Index i = 0; i < n; i += 16) __builtin_prefetch(p + i);
 }
 
-// v with `fill` in the lanes from n on.
+// Returns v with `fill` in the lanes from n on.
 FASTSB_INLINE Vec first_lanes(Vec v, Index n, float fill = 0) {
   return n >= kLanes ? v : (lane_numbers() < static_cast<int>(n) ? v : splat(fill));
 }
 
-// a * b + c
+// Returns a * b + c.
 FASTSB_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -177,7 +177,7 @@ FASTSB_INLINE void transpose(Vec* v) {
   }
 }
 
-// The sum of the groups of four lanes.
+// Returns the sum of the groups of four lanes.
 FASTSB_INLINE Quad fold(Vec v) {
 #if defined(__AVX512F__)
   const __m256 half = _mm512_extractf32x8_ps(v, 0) + _mm512_extractf32x8_ps(v, 1);
@@ -194,7 +194,7 @@ FASTSB_INLINE float sum(Vec v) {
   return (q[0] + q[2]) + (q[1] + q[3]);
 }
 
-// The sums of four vectors.
+// Returns the sums of four vectors.
 FASTSB_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec ac = zip<0>(a, c) + zip<1>(a, c), bd = zip<0>(b, d) + zip<1>(b, d);
   return fold(zip<0>(ac, bd) + zip<1>(ac, bd));

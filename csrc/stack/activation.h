@@ -32,7 +32,7 @@ FASTSB_INLINE float value_or(const float* values, Index i, float fallback) {
 
 FASTSB_INLINE float inverse_std(float var) { return 1 / std::sqrt(var + kNormEpsilon); }
 
-// One layer. Without batch statistics it has the running ones, or none.
+// Describes one layer. Without batch statistics it has the running ones, or none.
 struct Layer {
   LayerArrays values, grads;
   const float *mean, *var;
@@ -52,7 +52,7 @@ inline Layer layer_of(const LayerArrays& values, const LayerArrays& grads, const
           norm.on && !norm.fixed};
 }
 
-// What follows the activation of one unit: gain * (a - mean) * inverse_std + shift.
+// Describes what follows one unit's activation: gain * (a - mean) * inverse_std + shift.
 struct Affine {
   float mean, inverse_std, gain, shift;
 
@@ -61,7 +61,7 @@ struct Affine {
   }
 };
 
-// The moments of the layers that do not measure their own.
+// Sets the moments of the layers that do not measure their own.
 inline void set_fixed_moments(const StackPlan& plan, const Layer* layers, float* moments) {
   for (const Node& node : plan.nodes) {
     if (node.is_leaf() || layers[node.layer].batch_stats) continue;

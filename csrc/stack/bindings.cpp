@@ -8,8 +8,9 @@
 namespace fastsb {
 namespace {
 
-using Arrays = std::array<A, 6>;  // h, masks, weight, bias, gain, shift
-// As in kernels/arguments.py.
+// These are h, the masks, the weight, the bias, the gain and the shift.
+using Arrays = std::array<A, 6>;
+// The fields are those of StackOptions in kernels/arguments.py.
 using Options = std::tuple<bool, bool, float, float, int, bool, bool, int, bool>;
 // Samples, layers, width, rows, lines, pixels and the filters' size, which is 0 for a dense stack.
 using Dimensions = std::array<Index, 7>;

@@ -10,7 +10,7 @@
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-// A vector of units of one sample in one layer.
+// Locates a vector of units of one sample in one layer.
 struct Cell {
   Index sample, unit, left;  // `left` units remain from this one on
   const float *pre, *moments;
@@ -113,7 +113,7 @@ struct FewRows {
 
   void forward(float* out) const {
     const Index rows = plan.rows, pitch = plan.pitch;
-    if (plan.taped) {  // so that none of it is undefined
+    if (plan.taped) {  // This leaves no part of the tape undefined.
       const Range share = team.share(plan.tape_size());
       std::fill_n(tape + share.begin, share.size(), 0.0f);
       team.barrier();
@@ -212,7 +212,8 @@ struct FewRows {
         }
       }
       if (k >= plan.depth) continue;
-      const Rows d = sheet(scratch + (1 + k % 2) * plan.sheet());  // the other may still be read
+      // The other sheet may still be read.
+      const Rows d = sheet(scratch + (1 + k % 2) * plan.sheet());
       const Index n = plan.sources(k) * plan.rows;
       differentiate(k, grads, g, d);
       // A tile of rows at a time, as the whole of dW is written once and in order.
@@ -233,7 +234,7 @@ struct FewRows {
     if (grads.h) copy(g.start, plan.pitch, grads.h, width, plan.sources(0) * plan.rows, false);
   }
 
-  // g += d W, from a copy of a few whole rows of W at a time, which are read in order.
+  // Computes g += d W, from a copy of a few whole rows of W at a time, which are read in order.
   void add_input_gradient(const float* weight, UnitList live, Index n, Rows d, Rows g) const {
     constexpr Index kTerms = 48, kColumns = 512, kPitch = kColumns + 16;
     alignas(64) float block[kTerms * kPitch];

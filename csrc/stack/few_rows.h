@@ -16,10 +16,10 @@ struct FewRowsPlan : StackShape {
   static constexpr Index kMostRows = 32;
 
   bool taped;
-  Index depth = 0, pitch, columns;  // the last is of a transposed sheet
+  Index depth = 0, pitch, columns;  // `columns` is that of a transposed sheet.
   int threads;
-  std::vector<std::vector<Index>> units;  // for each layer
-  std::vector<char> live;                 // by sample, layer and unit
+  std::vector<std::vector<Index>> units;  // There is a list for each layer.
+  std::vector<char> live;                 // It is indexed by sample, layer and unit.
 
   FewRowsPlan(const StackShape& shape, const float* masks, bool taped, int max_threads);
 

@@ -30,8 +30,8 @@ FewRowsPlan::FewRowsPlan(const StackShape& shape, const float* masks, bool taped
     for (Index u = 0; u < n; ++u) {
       if (needed[u]) units[k].push_back(u);
     }
-    // In terms of a product: fetching a weight, and the element-wise passes of a row in each
-    // layout.
+    // These are costs in multiply-adds: of fetching a weight, and of a row's element-wise passes in
+    // each layout.
     constexpr Index kFetch = 16, kUnitMajor = 1200, kRowMajor = 30;
     const Index count = units[k].size();
     if (count == 0) continue;

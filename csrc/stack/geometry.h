@@ -100,7 +100,7 @@ struct Padded : Geometry {
     }
   }
 
-  // The same for each (W, M) line of a channels-last one.
+  // Does the same for each (W, M) line of a channels-last image.
   template <class Body>
   void for_channels_last_lines(Body body) const {
     for (Index b = 0; b < batch; ++b) {
@@ -218,7 +218,7 @@ struct Interleaved : Geometry {
     });
   }
 
-  // The first pixel of a vector of images in a row.
+  // Returns the first pixel of a vector of images in a row.
   Index first_pixel(Index image) const {
     return (image - image % kRowGrain) * plan.area + image % kRowGrain;
   }

@@ -21,14 +21,15 @@ constexpr Index kRowGrain = 16;
 enum class Layout { kDense, kPadded, kInterleaved };
 
 struct Grid {
-  Index batch, lines, pixels;  // an image is (lines, pixels); a dense row is (1, 1)
+  Index batch, lines, pixels;  // An image is (lines, pixels), and a dense row is (1, 1).
   Layout layout;
-  bool square;            // the filters
-  Index pitch, area;      // from one line to the next, and from one image to the next
-  Range body;             // the columns that products cover
-  Index columns, stride;  // a whole row, and the distance between rows
+  bool square;            // It tells whether the filters are square.
+  Index pitch, area;      // These are the distances between lines and between images.
+  Range body;             // The products cover these columns.
+  Index columns, stride;  // These are the length of a whole row, and the distance between rows.
   std::vector<Index> taps;
-  std::vector<std::int32_t> valid;  // for padded images: all ones at a pixel, zero at padding
+  // For padded images, it has all ones at a pixel and zero at padding.
+  std::vector<std::int32_t> valid;
 
   // `kernel` is odd, or zero for a dense stack. A filter is square, or if `one_line` 1 x kernel.
   Grid(Index batch, Index lines, Index pixels, Index kernel, Index width, bool one_line = false)

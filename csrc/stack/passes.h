@@ -18,7 +18,7 @@ namespace fastsb::FASTSB_ISA {
 struct WalkArrays {
   const Layer* layers;
   const float* masks;
-  float* grad_masks;  // null if not wanted
+  float* grad_masks;  // It is null if that gradient is not wanted.
   float slope;
   float *tape, *moments, *scratch;
 };
@@ -40,7 +40,7 @@ struct Passes : WalkArrays {
   const StackPlan& plan;
   Geometry geometry;
   Range mine;
-  Rows spare;  // by unit
+  Rows spare;  // These rows are indexed by unit.
 
   // Rows go through one pass before the next in groups: a vector of them, if they stay in cache.
   Index rows_at_once() const { return std::clamp<Index>(4096 / plan.stride, 1, kLanes); }
@@ -68,7 +68,7 @@ struct Passes : WalkArrays {
   void clear(Rows rows, Range which) const {
     if (which.size() > 0) std::fill_n(rows(which.begin), which.size() * plan.stride, 0.0f);
   }
-  // target = a + factor b
+  // Sets target = a + factor b.
   FASTSB_INLINE void combine(float* target, const float* a, float factor, const float* b) const {
     for (Index i = 0, end = plan.columns; i < end; i += kLanes) {
       store(target + i, fma(splat(factor), load(b + i), load(a + i)));
@@ -94,7 +94,8 @@ struct Passes : WalkArrays {
       float* row = preactivations(node)(i);
       for (Index b = 0; b < end; b += kLanes) {
         const Activated a = activate(load(row + b), Kind, 1);
-        store(row + apart + b, a.derivative);  // overwritten next, if none is kept
+        // If no derivative is kept, the next store overwrites this.
+        store(row + apart + b, a.derivative);
         store(row + b, a.value);
       }
     }

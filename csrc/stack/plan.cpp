@@ -103,7 +103,8 @@ Index StackPlan::copy_table(Index from) {
 
 // The choice follows from the masks alone, so a row's result does not depend on the batch.
 void StackPlan::choose_base(Index parent, Free& free) {
-  // In terms of a product: to finish one row of a correction, and to keep one unit of the base.
+  // These are costs in multiply-adds: of finishing one row of a correction, and of keeping one unit
+  // of the base.
   constexpr Index kPerRow = 8, kPerUnit = 12;
   Node& node = nodes[parent];
   if (row_masks || node.children.size() < 2 || width <= 2 * kPerRow) return;

@@ -30,19 +30,19 @@ inline bool is_live(float z, float cutoff) { return !(__builtin_fabsf(z) <= cuto
 enum Moment { kMean, kVariance, kInverseStd, kMoments };
 
 enum class Pass {
-  kTaped,    // forward, or later backward
-  kForward,  // alone. With fixed statistics, the grid may hold a chunk of the rows
-  kFused,    // forward and backward in one walk
+  kTaped,    // A forward pass, or the backward pass that later reads its tape.
+  kForward,  // A forward pass alone. With fixed statistics, the grid may hold a chunk of the rows.
+  kFused,    // The forward and the backward pass in one walk.
 };
 
 struct StackShape {
-  Index samples, layers, width;  // of the masks
-  Index rows;                    // of the whole batch
+  Index samples, layers, width;  // These are the sizes of the masks.
+  Index rows;                    // These are the rows of the whole batch.
   bool shared_input, row_masks;
-  bool saturated;  // a mask of exactly 1 needs no gradient, so samples can be merged
+  bool saturated;  // If it is set, a mask of exactly 1 needs no gradient, so samples can be merged.
   float cutoff;
   Activation activation = Activation::kLeakyRelu;
-  bool layer_norm = false;  // of each layer's input, over the units
+  bool layer_norm = false;  // It normalises each layer's input over the units.
 
   bool is_smooth() const { return activation != Activation::kLeakyRelu; }
 };
@@ -52,7 +52,7 @@ struct UnitList {
   const Index* units;
   Index size;
   Index operator[](Index i) const { return units[i]; }
-  // The positions of those in `range`.
+  // Returns the positions of the listed units that lie in `range`.
   Range within(Range range) const {
     return {std::lower_bound(units, units + size, range.begin) - units,
             std::lower_bound(units, units + size, range.end) - units};
@@ -60,19 +60,19 @@ struct UnitList {
 };
 
 struct Node {
-  Index layer;        // the next in which one of its samples has a live unit
-  Range samples;      // positions in `order`
-  Range activations;  // of that layer
-  Range children;     // none at a leaf
-  Index state;        // its table
+  Index layer;        // It is the next layer in which one of the node's samples has a live unit.
+  Range samples;      // These are positions in `order`.
+  Range activations;  // These are the activations of that layer.
+  Range children;     // A leaf has none.
+  Index state;        // It is the number of the state's table.
   Index tape_row;
-  Index forks, bases;  // the ancestors with several children, and those with a base
+  Index forks, bases;  // These count the ancestors with several children, and those with a base.
 
-  Index base = -1;   // the table of its children's base
-  Range base_units;  // of the base's product
+  Index base = -1;   // It is the table of the children's base.
+  Range base_units;  // These are the units of the base's product.
 
-  bool corrects = false;  // its parent's base
-  Range changed;          // the units in which it differs from that
+  bool corrects = false;  // If it is set, the node corrects its parent's base.
+  Range changed;          // The node differs from that base in these units.
   Index difference_row;
 
   bool is_leaf() const { return children.size() == 0; }
@@ -90,20 +90,20 @@ class StackPlan : public StackShape, public Grid {
 
   Pass pass;
   Index depth = 0;   // layers up to the last with a live unit
-  int threads;       // that share one walk
+  int threads;       // So many threads share one walk.
   int sure_threads;  // So many pay even if the cores are slow to exchange rows.
   Index work;        // It estimates the operations of one forward walk.
-  int walkers = 1;   // that take chunks of their own; `threads` is then 1
+  int walkers = 1;   // So many threads take chunks of their own, and `threads` is then 1.
   Range roots;
   std::vector<Node> nodes;
-  std::vector<Index> order;       // the samples, with those of each node together
-  std::vector<Index> base_slots;  // where each activation lies in the base's product
+  std::vector<Index> order;       // It lists the samples, with those of each node together.
+  std::vector<Index> base_slots;  // They locate each activation in the base's product.
 
   UnitList live(const Node& node) const { return list(units_, node.activations); }
   UnitList base_units(const Node& node) const { return list(lists_, node.base_units); }
   UnitList changed(const Node& node) const { return list(lists_, node.changed); }
   UnitList all(Index n) const { return {counting_.data(), n}; }
-  // The offset of each unit's row in a state, and those of rows that lie in order.
+  // Returns the offset of each unit's row in a state, or the offsets of rows that lie in order.
   const Index* table(Index at) const { return tables_.data() + at; }
   const Index* in_order() const { return tables_.data(); }
 
@@ -120,7 +120,7 @@ class StackPlan : public StackShape, public Grid {
   // Sizes in floats.
   Index sheet() const { return width * stride; }
   Index norm_correction_size() const { return sheet() + 2 * (stride + round_up(width, kRowGrain)); }
-  // From an activation to its derivative; zero if none is kept.
+  // Returns the distance from an activation to its derivative, or zero if none is kept.
   Index to_derivative() const {
     return is_smooth() && pass != Pass::kForward ? tape_rows_ * stride : 0;
   }
@@ -148,17 +148,18 @@ class StackPlan : public StackShape, public Grid {
   void grow(Index index, Free free);
   Index copy_table(Index from);
 
-  std::vector<char> kinds_;   // of each mask, by sample, layer and unit
+  std::vector<char> kinds_;   // It holds each mask's kind, by sample, layer and unit.
   std::vector<char> needed_;  // It marks the units that any sample of the newest node needs.
   std::vector<Index> depths_, units_, lists_, tables_, counting_;
   Index state_rows_ = 0, tape_rows_ = 0, forks_ = 0, bases_ = 0;
   bool merges_ = false;
 };
 
-// The rows of a chunk: few enough that a path's rows stay in cache.
+// Returns the rows of a chunk, which are so few that a path's rows stay in the cache.
 Index chunk_rows(Index rows, Index width, Index pixels, bool images);
 
-// One observation of a unit. They are averaged evenly until the momentum outweighs 1 / count.
+// Adds one observation of a unit. Observations are averaged evenly until the momentum outweighs 1 /
+// count.
 inline void observe(const RunningStats& stats, Index i, double mean, double unbiased_variance) {
   const double rate = std::max<double>(kNormMomentum, 1.0 / ++stats.count[i]);
   stats.mean[i] = static_cast<float>((1 - rate) * stats.mean[i] + rate * mean);

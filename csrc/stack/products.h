@@ -10,7 +10,7 @@ namespace fastsb::FASTSB_ISA {
 // Each thread's run of units starts at a multiple of this.
 constexpr Index kUnitGrain = 4;
 
-// Evenly spaced rows.
+// Addresses evenly spaced rows.
 struct Rows {
   float* start;
   Index stride;
@@ -24,7 +24,7 @@ struct ListedRows {
   FASTSB_INLINE float* operator()(Index i) const { return start + offsets[i]; }
 };
 
-// The part W[units, inputs] of a weight with `fan_in` inputs.
+// Describes the part W[units, inputs] of a weight with `fan_in` inputs.
 struct WeightPart {
   const float* values;
   float* grads;
@@ -46,18 +46,18 @@ struct Products {
   Team team;
   float* scratch;
 
-  // The units, out of n, whose rows this thread writes.
+  // Returns the units, out of n, whose rows this thread writes.
   Range owned(Index n) const { return team.share(n, kUnitGrain); }
 
-  // out(i) = addend + sum over j of W[units[i], inputs[j]] h(j)
+  // Sets out(i) = addend + sum over j of W[units[i], inputs[j]] h(j).
   void multiply(const WeightPart& w, ListedRows h, const Addend& addend, Rows out) const;
-  // g(inputs[j]) += sum over i of W[units[i], inputs[j]]^T d(i)
+  // Computes g(inputs[j]) += sum over i of W[units[i], inputs[j]]^T d(i).
   void add_input_gradient(const WeightPart& w, Rows d, Rows g) const;
-  // dW[units[i], inputs[j]] += d(i) h(j)^T
+  // Computes dW[units[i], inputs[j]] += d(i) h(j)^T.
   void add_weight_gradient(const WeightPart& w, Rows d, ListedRows h) const;
 };
 
-// The same three, for interleaved images.
+// These are the same three products, for interleaved images.
 void winograd_multiply(const Products&, const WeightPart&, ListedRows h, const Addend&, Rows out);
 void winograd_input_gradient(const Products&, const WeightPart&, Rows d, Rows g);
 void winograd_weight_gradient(const Products&, const WeightPart&, Rows d, ListedRows h);

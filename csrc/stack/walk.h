@@ -51,7 +51,8 @@ class Walk : public Passes<Geometry> {
     return rows_from(scratch + start + number * plan.sheet());
   }
   Rows base_product(const Node& node) const { return sheet(at_.base_products, node.bases); }
-  // The sum of the correcting children's d, and what that adds to the gradient of the base.
+  // These return the sum of the correcting children's d, and what that adds to the gradient of the
+  // base.
   Rows base_d(const Node& node) const { return sheet(at_.base_gradients, 2 * node.bases); }
   Rows base_g(const Node& node) const { return sheet(at_.base_gradients, 2 * node.bases + 1); }
   NormCorrection norm_correction(const Node& node) const {
@@ -66,7 +67,7 @@ class Walk : public Passes<Geometry> {
     WeightPart part = weights(node.layer, plan.live(node));
     return part.inputs = plan.changed(node), part;
   }
-  // What a node's product reads. The whole team asks for it, after a barrier.
+  // Returns what a node's product reads. The whole team must call it, after a barrier.
   ListedRows inputs(const Node& node) const {
     if (plan.layer_norm) {
       layer_norm_.forward(state(node.state));
@@ -233,7 +234,8 @@ class Walk : public Passes<Geometry> {
     for (Index j = changed.begin; j < changed.end; ++j) {
       const Index u = part.inputs[j];
       this->combine(g(u), g(u), 1, spare(u));
-      this->combine(base_g(parent)(u), base_g(parent)(u), -1, spare(u));  // not to count twice
+      // This keeps it from counting twice.
+      this->combine(base_g(parent)(u), base_g(parent)(u), -1, spare(u));
     }
   }
 

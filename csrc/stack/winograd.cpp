@@ -14,7 +14,8 @@ namespace {
 
 alignas(64) constexpr float kZeros[kLanes] = {};
 
-// One vector of a tile's images: where its 4 x 4 pixels lie in a row, or -1 outside the image.
+// Locates the 4 x 4 pixels of a tile in a row, for one vector of images. A pixel outside the image
+// has -1.
 struct Patch {
   Index at[4][4];
 
@@ -49,7 +50,7 @@ struct Patch {
     }
   }
 
-  // B^T x B, with entry f at out + f * stride.
+  // Computes B^T x B, with entry f at out + f * stride.
   FASTSB_INLINE void transform_input(const float* row, float* out, Index stride) const {
     const auto finish = [&](int i, const Vec(&t)[4]) FASTSB_LAMBDA {
       float* line = out + 4 * i * stride;
@@ -65,7 +66,7 @@ struct Patch {
     each([&](int j) FASTSB_LAMBDA { t[j] = a[j] - read(row, 3, j); }), finish(3, t);
   }
 
-  // A d A^T, likewise.
+  // Computes A d A^T, in the same layout.
   FASTSB_INLINE void transform_gradient(const float* row, float* out, Index stride) const {
     const auto finish = [&](int i, Vec a, Vec b) FASTSB_LAMBDA {
       float* line = out + 4 * i * stride;
@@ -76,7 +77,7 @@ struct Patch {
     finish(0, a, b), finish(1, a + c, b + d), finish(2, a - c, b - d), finish(3, -c, -d);
   }
 
-  // target = A^T m A + (base, if there is one, or else bias).
+  // Sets target = A^T m A + (base, if there is one, or else bias).
   FASTSB_INLINE void write_output(const float* m, Index stride, const float* base, float bias,
                                   float* target) const {
     Vec t[2][4];
@@ -93,7 +94,8 @@ struct Patch {
   }
 };
 
-// c (R, kPanel) = or += the sum over k < n of a[r * RowStep + k * Step] b[k].
+// Sets c (R, kPanel) to the sum over k < n of a[r * RowStep + k * Step] b[k], or with Add adds
+// that.
 template <int R, Index RowStep, Index Step, bool Add>
 __attribute__((noinline)) void tile_product(const float* a, const float* b, Index n, float* c) {
   Vec acc[R][kTileVectors] = {};
@@ -112,7 +114,7 @@ __attribute__((noinline)) void tile_product(const float* a, const float* b, Inde
   });
 }
 
-// G w G^T of a filter, or of its mirror image.
+// Computes G w G^T of a filter, or of its mirror image.
 FASTSB_INLINE void transform_filter(const float* w, bool mirrored, float* out, Index stride) {
   const auto spread = [](auto a, auto b, auto c, auto* to) FASTSB_LAMBDA {
     to[0] = a, to[1] = (a + c + b) * 0.5f, to[2] = (a + c - b) * 0.5f, to[3] = c;
@@ -135,7 +137,7 @@ struct Output {
   float bias;
 };
 
-// output(i) from the sum over j < inputs of filter(i, j) applied to input(j).
+// Computes output(i) from the sum over j < inputs of filter(i, j) applied to input(j).
 template <class Filter, class Input, class Out>
 void convolve(const Products& p, Index outputs, Index inputs, bool mirrored, Filter filter,
               Input input, Out output) {
@@ -196,7 +198,7 @@ void convolve(const Products& p, Index outputs, Index inputs, bool mirrored, Fil
   p.team.barrier();
 }
 
-// An operand of the filters' gradient: the states, or the gradient of the outputs.
+// Describes an operand of the filters' gradient: the states, or the gradient of the outputs.
 struct Channels {
   ListedRows rows;
   Index count, step;  // `step` is a channel's distance in a partial sum
@@ -208,7 +210,7 @@ struct Channels {
   }
 };
 
-// G^T m G, for m at sums + f * stride.
+// Computes G^T m G, for m at sums + f * stride.
 FASTSB_INLINE void untransform_filters(const float* sums, Index stride, Vec (&taps)[3][3]) {
   const auto gather = [](Vec a, Vec b, Vec c, Vec d, Vec* to) FASTSB_LAMBDA {
     to[0] = a + (b + c) * 0.5f, to[1] = (b - c) * 0.5f, to[2] = (b + c) * 0.5f + d;
@@ -223,8 +225,8 @@ FASTSB_INLINE void untransform_filters(const float* sums, Index stride, Vec (&ta
   }
 }
 
-// The partial sum over some `vectors` of tiles, for the channels `down` of a and `across` of b. The
-// transforms of b are transposed, which makes its channels the vector axis.
+// Computes the partial sum over some `vectors` of tiles, for the channels `down` of a and `across`
+// of b. The transforms of b are transposed, which makes its channels the vector axis.
 void correlate(const Grid& grid, const Channels& a, Range down, const Channels& b, Range across,
                Range vectors, float* scratch, float* partial) {
   constexpr Index kColumns = WinogradScratch::kColumns, kVectors = kColumns / kLanes;

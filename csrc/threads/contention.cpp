@@ -8,8 +8,10 @@
 namespace fastsb {
 namespace {
 
-constexpr Nanoseconds kWakingUp = kMillisecond / 2;  // a longer delay is a wait for a core
-constexpr Nanoseconds kWindow = 40 * kMillisecond;   // of parallel work, for each verdict
+// A longer delay means that a thread waited for a core.
+constexpr Nanoseconds kWakingUp = kMillisecond / 2;
+// Contention is judged once for so much parallel work.
+constexpr Nanoseconds kWindow = 40 * kMillisecond;
 constexpr Nanoseconds kFirstPause = 100 * kMillisecond, kLongestPause = 3200 * kMillisecond;
 
 struct History {

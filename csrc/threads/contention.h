@@ -16,7 +16,7 @@ Nanoseconds wall_time();
 // Returns a thread's delay in starting to run if it is too long for a mere wake-up, and else 0.
 Nanoseconds wait_for_core(Nanoseconds delay);
 
-// The threads that the calling thread should use now.
+// Returns the threads that the calling thread should use now.
 int uncontended_threads(int wanted);
 
 // The time that a thread has spent off its core at barriers: in all, and waiting for a core after

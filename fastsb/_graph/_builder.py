@@ -61,11 +61,13 @@ class Transposed:
 
 
 class Builder:
-    """Args:
-    like: A tensor with the dtype and the device of all values.
+    """Collects the kernel's operations while a graph is lowered.
 
-    Attributes:
-        constants: The tensors whose present values the operations may have built in.
+    Args:
+        like: A tensor with the dtype and the device of all values.
+
+        Attributes:
+            constants: The tensors whose present values the operations may have built in.
     """
 
     def __init__(self, like: Tensor, inputs: int) -> None:

@@ -30,11 +30,14 @@ _NOT_NUMBERS = "the kernels take only inputs that are rows of floating-point num
 
 
 class Lowered(NamedTuple):
-    """Attributes:
-    network: Its input is the model's inputs side by side, with each row flattened. What `forward`
-        computes from buffers and frozen parameters is built in, and joins the graph's snapshot.
-    stacks: The module of each `Stack` and `Blocks`, in their order. In eval() the caller draws
-        their masks.
+    """A traced model in the kernel's terms.
+
+    Attributes:
+        network: Its input is the model's inputs side by side, with each row flattened. What
+            `forward` computes from buffers and frozen parameters is built in, and joins the graph's
+            snapshot.
+        stacks: The module of each `Stack` and `Blocks`, in their order. In eval() the caller draws
+            their masks.
     """
 
     network: ops.Network

@@ -77,11 +77,13 @@ class Node:
 
 
 class Graph(NamedTuple):
-    """Attributes:
-    inputs: One node for each tensor in the traced arguments, in the order of `tree_leaves`.
-    nodes: The calls, in the order in which `forward` makes them.
-    output: What `forward` returns, with nodes in the place of their results.
-    snapshot: It tells whether the Python values that `forward` read are still the same.
+    """The calls that a traced `forward` makes.
+
+    Attributes:
+        inputs: One node for each tensor in the traced arguments, in the order of `tree_leaves`.
+        nodes: The calls, in the order in which `forward` makes them.
+        output: What `forward` returns, with nodes in the place of their results.
+        snapshot: It tells whether the Python values that `forward` read are still the same.
     """
 
     inputs: list[Node]

@@ -53,14 +53,16 @@ class Meeting(NamedTuple):
 
 
 class Propagation:
-    """Attributes:
-    axes: The channels of each axis of the model's tensors.
-    makers, readers: By a layer's path, the channels of its outputs and of its inputs.
-    fixed: Channels that must stay, with the reason.
-    mixed: Channels that an operation other than a product has joined, with the reason.
-    attention: The channels of each product of two computed values, by its operation.
-    spread: All the labels that vary along several axes.
-    factors: For an operation with FLOPs, the channels to whose numbers those are proportional.
+    """Follows channels through a recorded call, to find those that are coupled.
+
+    Attributes:
+        axes: The channels of each axis of the model's tensors.
+        makers, readers: By a layer's path, the channels of its outputs and of its inputs.
+        fixed: Channels that must stay, with the reason.
+        mixed: Channels that an operation other than a product has joined, with the reason.
+        attention: The channels of each product of two computed values, by its operation.
+        spread: All the labels that vary along several axes.
+        factors: For an operation with FLOPs, the channels to whose numbers those are proportional.
     """
 
     def __init__(self, model: nn.Module) -> None:

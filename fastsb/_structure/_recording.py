@@ -36,9 +36,11 @@ class Value:
 
 @dataclass(eq=False)
 class Operation:
-    """Attributes:
-    args, kwargs: They have a `Value` in place of each tensor.
-    path: That of the innermost module that was running.
+    """One of torch's operations in a recorded call.
+
+    Attributes:
+        args, kwargs: They have a `Value` in place of each tensor.
+        path: That of the innermost module that was running.
     """
 
     function: _compat.Operator
@@ -82,9 +84,11 @@ class Call:
 
 @dataclass
 class Recording:
-    """Attributes:
-    calls: They are listed by path, in the order of each module's first.
-    constants: The tensors that no operation made and no module owns, such as the inputs.
+    """The operations and the module calls of one call of a model.
+
+    Attributes:
+        calls: They are listed by path, in the order of each module's first.
+        constants: The tensors that no operation made and no module owns, such as the inputs.
     """
 
     operations: list[Operation] = field(default_factory=list)

@@ -160,10 +160,12 @@ def _size(model: nn.Module, axis: Axis) -> int:
 
 
 class Removal(NamedTuple):
-    """Attributes:
-    entries: For each axis, which of its entries stay.
-    attributes: The new value of each integer, by its module's path and its name.
-    blocks: Those that go, the last of a container first.
+    """Describes what to take out of a model.
+
+    Attributes:
+        entries: For each axis, which of its entries stay.
+        attributes: The new value of each integer, by its module's path and its name.
+        blocks: Those that go, the last of a container first.
     """
 
     entries: dict[Axis, Tensor]

@@ -15,16 +15,19 @@ _CHANNEL_MULTIPLE, _MIN_WIDE_GROUP = 8, 32
 
 @dataclass(eq=False)
 class Group:
-    """Attributes:
-    name: The path of the layer that makes the channels, of the attention, or of the first block.
-    kind: "channels", "heads" or "blocks".
-    size: The number of units. A unit is a block, or channels that must go together, as those of a
-        head do, or of all the heads that share a key and a value.
-    axes: For each entry along an axis of a tensor, its unit, or -1.
-    reads: The same for each input channel of the layers that read the units, by path.
-    attributes: How much each unit adds to an integer, by its module's path and its name.
-    blocks: The paths of a run of blocks.
-    fewest: The number of sticks whose units always stay.
+    """Units that can be removed, with every tensor axis that they are coupled to.
+
+    Attributes:
+        name: The path of the layer that makes the channels, of the attention, or of the first
+            block.
+        kind: "channels", "heads" or "blocks".
+        size: The number of units. A unit is a block, or channels that must go together, as those of
+            a head do, or of all the heads that share a key and a value.
+        axes: For each entry along an axis of a tensor, its unit, or -1.
+        reads: The same for each input channel of the layers that read the units, by path.
+        attributes: How much each unit adds to an integer, by its module's path and its name.
+        blocks: The paths of a run of blocks.
+        fewest: The number of sticks whose units always stay.
     """
 
     name: str

@@ -17,12 +17,14 @@ _DRIFT_BATCHES = 4
 
 
 class Judge:
-    """Args:
-    original: The model as its user had it.
-    x: A batch of inputs, if there is one.
-    rows: They give the error, unless there is a metric.
-    metric: It maps a model to its error.
-    watches_others: Whether the outputs that neither of them scores are to be measured.
+    """Scores a smaller model against the original.
+
+    Args:
+        original: The model as its user had it.
+        x: A batch of inputs, if there is one.
+        rows: They give the error, unless there is a metric.
+        metric: It maps a model to its error.
+        watches_others: Whether the outputs that neither of them scores are to be measured.
     """
 
     def __init__(

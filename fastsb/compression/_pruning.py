@@ -30,9 +30,11 @@ class Goal(NamedTuple):
 
 
 class Pruned(NamedTuple):
-    """Attributes:
-    limit: The most error that the budget allows.
-    before: The original's score.
+    """The result of pruning.
+
+    Attributes:
+        limit: The most error that the budget allows.
+        before: The original's score.
     """
 
     model: nn.Module

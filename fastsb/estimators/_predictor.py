@@ -245,9 +245,11 @@ class _Body(NamedTuple):
 
 
 class RegressionPredictor(Predictor):
-    """Attributes:
-    scales, bin_logits, remote_logits: If there are any, these networks predict the noise's scale,
-        the probabilities of the bins, and that of a remote value.
+    """Predicts the distribution of a number from a mix of ensembles.
+
+    Attributes:
+        scales, bin_logits, remote_logits: If there are any, these networks predict the noise's
+            scale, the probabilities of the bins, and that of a remote value.
     """
 
     def __init__(

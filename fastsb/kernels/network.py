@@ -252,10 +252,12 @@ Operation: TypeAlias = (
 
 
 class Network(NamedTuple):
-    """Attributes:
-    separate_calls: If True, the samples stand for calls of the model, one after another. Each
-        has seeds of its own, and updates the running statistics. If False, they stand for one
-        call with `num_samples`, in which each operation draws once and updates once.
+    """A dense network as a list of operations.
+
+    Attributes:
+        separate_calls: If True, the samples stand for calls of the model, one after another. Each
+            has seeds of its own, and updates the running statistics. If False, they stand for one
+            call with `num_samples`, in which each operation draws once and updates once.
     """
 
     inputs: int

@@ -73,10 +73,12 @@ def choose_depth(losses: Tensor, strictness: float, shallowest: int = 0) -> int:
 
 
 class SearchRule(NamedTuple):
-    """Attributes:
-    strictness: `choose_depth` takes it.
-    drops_from: From this scoring on, prefixes that are well behind are no longer drawn.
-    deepens: Whether sticks that an earlier search opened may open further.
+    """How a search chooses among the prefixes.
+
+    Attributes:
+        strictness: `choose_depth` takes it.
+        drops_from: From this scoring on, prefixes that are well behind are no longer drawn.
+        deepens: Whether sticks that an earlier search opened may open further.
     """
 
     strictness: float = 1.0

@@ -47,10 +47,12 @@ Marker = Callable[[Pair, Sequence[int]], Mask]
 
 
 class HeldOut(NamedTuple):
-    """Attributes:
-    pairs: The held-out rows.
-    open_pass: Given a seed and an epoch, it returns the batches of a pass without them. They
-        come with a marker, unless they hold none of those rows.
+    """The rows of a loader that training leaves out.
+
+    Attributes:
+        pairs: The held-out rows.
+        open_pass: Given a seed and an epoch, it returns the batches of a pass without them. They
+            come with a marker, unless they hold none of those rows.
     """
 
     pairs: list[Pair]

@@ -104,12 +104,14 @@ class Run:
         cross_fit: bool = False,
         row_maps: Callable[[int, int], list[Tensor]] = lambda members, seed: [],
     ) -> None:
-        """Args:
-        typical_rows: The usual size of the batches, if they may differ from the batch size.
-        fixed_norms: The batch norms that the caller holds to their running statistics.
-        only_tensors: Whether x and y are one tensor each.
-        cross_fit: Whether the batches are a `CrossFitSource`'s, which the members take as one.
-        row_maps: See `Source.row_maps`.
+        """Set up a run, with its optimisers and generators.
+
+        Args:
+            typical_rows: The usual size of the batches, if they may differ from the batch size.
+            fixed_norms: The batch norms that the caller holds to their running statistics.
+            only_tensors: Whether x and y are one tensor each.
+            cross_fit: Whether the batches are a `CrossFitSource`'s, which the members take as one.
+            row_maps: See `Source.row_maps`.
         """
         self._typical_rows = typical_rows or min(settings.batch_size, rows)
         self._small_batch_limit = small_batch_limit(typical_rows or 0)

@@ -61,14 +61,16 @@ def _check_alike(member_parts: Sequence[StepParts], steps: Sequence[NetworkStep]
 
 
 class StackedMembers(Step):
-    """Args:
-    each: What each member's step would be built from.
-    row_maps, counted: As in `MembersInTurn`.
-    capture: It wraps a step in a CUDA graph, if the run has any.
-    in_turn: It takes the rows that the trace did not foresee.
+    """Trains the members of an ensemble as one network, with their parameters stacked.
 
-    Raises:
-        UnsupportedError: If the members cannot train as one. Nothing has changed then.
+    Args:
+        member_parts: What each member's step would be built from.
+        row_maps, counted: As in `MembersInTurn`.
+        capture: It wraps a step in a CUDA graph, if the run has any.
+        in_turn: It takes the rows that the trace did not foresee.
+
+        Raises:
+            UnsupportedError: If the members cannot train as one. Nothing has changed then.
     """
 
     runs_ahead = False

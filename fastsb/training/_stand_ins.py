@@ -31,10 +31,12 @@ _MEMBERS = 2  # Two members stand in for a whole ensemble, as they show how far 
 
 
 class StandIn(NamedTuple):
-    """Attributes:
-    network: It starts as the model does, and has the model's own sticks.
-    held_out: The rows of its fold.
-    row_map: The row that it trains on in place of each, so that it never sees its fold.
+    """A copy of the model that trains without one fold of the rows.
+
+    Attributes:
+        network: It starts as the model does, and has the model's own sticks.
+        held_out: The rows of its fold.
+        row_map: The row that it trains on in place of each, so that it never sees its fold.
     """
 
     network: nn.Module

@@ -39,9 +39,11 @@ class Scaling(NamedTuple):
 
 
 class Units(NamedTuple):
-    """Attributes:
-    inputs: The scalings of some tensors of x, by their positions among those that have rows.
-    targets: That of y, if it needs one.
+    """The conversions between the user's units and standard ones.
+
+    Attributes:
+        inputs: The scalings of some tensors of x, by their positions among those that have rows.
+        targets: That of y, if it needs one.
     """
 
     inputs: Mapping[int, Scaling]

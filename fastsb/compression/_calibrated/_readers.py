@@ -17,13 +17,15 @@ _KEEPING_VALUES = {"view", "unsafe_view", "clone", "detach", "alias", "to_copy"}
 
 
 class Reader(NamedTuple):
-    """Attributes:
-    input_axis: That of its weight.
-    runs_once: Only such a layer is refitted.
-    norm: The path of a batch norm that follows it directly.
-    scales: The module's path and the name of each vector that then multiplies its channels.
-    skip: If the result is added to another value, the paths of the modules that take that value
-        as their first argument, and so show it.
+    """A layer that reads the units of a group.
+
+    Attributes:
+        input_axis: That of its weight.
+        runs_once: Only such a layer is refitted.
+        norm: The path of a batch norm that follows it directly.
+        scales: The module's path and the name of each vector that then multiplies its channels.
+        skip: If the result is added to another value, the paths of the modules that take that value
+            as their first argument, and so show it.
     """
 
     path: str

@@ -88,11 +88,13 @@ def refit(
     store: Store,
     step: Callable[[], object],
 ) -> None:
-    """Args:
-    model: The pruned model, whose attention modules are open.
-    readers: Those of the original, under whose paths the store has the targets.
-    paths: The new path of each module that is left.
-    entries: Which of each axis's entries stayed.
+    """Refit the pruned model's layers by least squares, one after another.
+
+    Args:
+        model: The pruned model, whose attention modules are open.
+        readers: Those of the original, under whose paths the store has the targets.
+        paths: The new path of each module that is left.
+        entries: Which of each axis's entries stayed.
     """
     alive = {r.path: (r, _renamed(r, paths)) for r in readers if r.path in paths and r.runs_once}
     alive = {path: pair for path, pair in alive.items() if bool(pair[0].skip) == bool(pair[1].skip)}
