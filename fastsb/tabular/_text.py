@@ -1,5 +1,6 @@
 """Numbers, dates and blanks as people spell them. Everything works on Arrow string arrays."""
 
+import re
 import unicodedata
 from typing import NamedTuple
 
@@ -35,6 +36,9 @@ _MINUS_LAST = rf"^{_AMOUNT} *-(%?)$"
 _TIME = r"([T ] *\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AP]M|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _YEAR_LAST = r"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?:\d{4}|\d\d)"
+_FIRST_NEAR_YEAR, _DAYS_IN_400_YEARS = 1800, 146_097
+# It matches up to a year outside 1800 to 2199. No colon may come first, as one does before a zone.
+_REMOTE_YEAR = re.compile(r"([^:]*?)(?<!\d)(?!0000|1[89]|2[01])(\d{4})(?!\d)")
 _DATE = (
     rf"(?i)^((\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|\d\d?[- ]{MONTH}[- ](\d{{4}}|\d\d)"
     rf"|{MONTH} \d\d?,? (\d{{4}}|\d\d)){_TIME}|(19|20)\d\d-(0[1-9]|1[0-2]))$"
@@ -162,6 +166,20 @@ def days(moments: Untyped) -> np.ndarray:
     return (stamps - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
+def _parsed_days(cells: list[str], day_first: bool) -> np.ndarray:
+    """Parse dates in any year, although pandas before 3.0 reads only those from 1677 to 2262.
+
+    The calendar repeats every 400 years, so a remote date is read in a year that is like its own.
+    """
+    cycles, near = np.zeros(len(cells)), [*cells]
+    for i, match in enumerate(map(_REMOTE_YEAR.match, cells)):
+        if match:
+            cycles[i], year_in_cycle = divmod(int(match[2]) - _FIRST_NEAR_YEAR, 400)
+            near[i] = f"{match[1]}{_FIRST_NEAR_YEAR + year_in_cycle}{cells[i][match.end() :]}"
+    moments = pd.to_datetime(near, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+    return days(moments) + _DAYS_IN_400_YEARS * cycles
+
+
 def to_days(texts: pa.Array, order: str) -> np.ndarray:
     """Convert texts to days since 1970, with NaN for a null and for a day that does not exist."""
     codes = pc.dictionary_encode(texts)
@@ -169,7 +187,5 @@ def to_days(texts: pa.Array, order: str) -> np.ndarray:
     year_first = matches(distinct, r"^\d{4}")
     for chosen, day_first in ((year_first, False), (~year_first, order == "dmy")):
         cells = distinct.filter(chosen).to_pylist()
-        values[:-1][chosen] = days(
-            pd.to_datetime(cells, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
-        )
+        values[:-1][chosen] = _parsed_days(cells, day_first)
     return values[codes.indices.fill_null(-1).to_numpy()]

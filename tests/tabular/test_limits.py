@@ -1,5 +1,7 @@
 """Files that hold more, or less, than they appear to."""
 
+import datetime
+
 import numpy as np
 import openpyxl
 import pyarrow as pa
@@ -64,3 +66,21 @@ def test_a_cell_of_several_lines_is_no_fault(tmp_path):
 def test_the_dates_that_stand_for_never_and_always(tmp_path):
     (path := tmp_path / "t.csv").write_text("a,until\n1,9999-12-31\n2,1970-01-02\n3,1600-01-01\n")
     assert read_table(path).days(1)[0].tolist() == [2_932_896, 1, -135_140]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".parquet"])
+def test_dates_in_any_century(tmp_path, suffix):
+    dates = [datetime.datetime(year, 2, 28, 6) for year in (1900, 2024, 2300, 2400, 9999)]
+    dates[3] += datetime.timedelta(days=1)  # Of the whole centuries, only this is a leap year.
+    path, rows = tmp_path / f"t{suffix}", [["a", "until"], *map(list, enumerate(dates))]
+    if suffix == ".csv":
+        path.write_text("a,until\n" + "".join(f"1,{d:%d.%m.%Y %H:%M}+0000\n" for d in dates))
+    elif suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    else:
+        parquet.write_table(pa.table({"a": range(5), "until": dates}), path)
+    expected = [(d - datetime.datetime(1970, 1, 1)) / datetime.timedelta(days=1) for d in dates]
+    assert read_table(path).days(1)[0].tolist() == expected
