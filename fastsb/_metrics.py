@@ -92,7 +92,8 @@ def row_crps(predictive: Untyped, y: np.ndarray, levels: int = _CRPS_LEVELS) -> 
     for q in np.array_split(
         (np.arange(levels) + 0.5) / levels, min(1 + levels * len(y) // _CELLS, levels)
     ):
-        gaps = y[:, None] - predictive._quantiles(q)
+        # The levels get two axes of one, since a single column would be read as one for each row.
+        gaps = y[:, None] - predictive.ppf(q[:, None, None])[:, 0].T
         pinball += np.maximum(q * gaps, (q - 1) * gaps).sum(1)
     return 2 * pinball / levels
 
