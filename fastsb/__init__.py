@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fastsb.nn import DepthScheduler, Shared, kl_loss, sample, summary
     from fastsb.training import parameter_groups
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported at its first use, so that `fastsb --help` need not wait for torch.
 _PACKAGES = "compression datasets estimators functional io models nn tabular training"
