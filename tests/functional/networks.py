@@ -53,7 +53,9 @@ def replace_tensors(description, replace):
     if not isinstance(description, tuple | list):
         return description
     parts = [replace_tensors(part, replace) for part in description]
-    return type(description)(*parts) if hasattr(description, "_fields") else parts
+    return (
+        type(description)(*parts) if hasattr(description, "_fields") else type(description)(parts)
+    )
 
 
 class Case:
