@@ -127,9 +127,11 @@ def test_an_estimator_predicts_and_saves_again(release, name, suffix, tmp_path):
     check(release, name, stored.answers(fastsb.load(tmp_path / "again")))
 
 
-def test_a_study_has_nothing_left_to_do_and_reports(release, tmp_path, capsys):
+def test_a_study_keeps_its_results_and_runs_only_the_jobs_that_are_new(release, tmp_path, capsys):
     study = shutil.copytree(release / "study", tmp_path / "study")
+    before = (study / "summary.jsonl").read_text("utf-8").splitlines()
     assert main([*stored.STUDY, str(study)]) == 0
-    assert "6 jobs, 0 to do" in capsys.readouterr().out
+    after = (study / "summary.jsonl").read_text("utf-8").splitlines()
+    assert len(before) == 6 and set(before) <= set(after)
+    assert f"{len(after)} jobs, {len(after) - 6} to do" in capsys.readouterr().out
     assert "spirals" in (study / "report.html").read_text("utf-8").lower()
-    assert (study / "summary.jsonl").read_bytes() == (release / "study/summary.jsonl").read_bytes()
