@@ -108,13 +108,22 @@ def _read(module: ModuleType, preset: str, jobs: list[Job], store: Store) -> Rea
     return Reading(progress, claims, findings.tables, findings.plots)
 
 
-def _agreeing_with(main: Reading, script: Reading) -> Reading:
-    """Leave open each claim on which the supplement's settings and the script's disagree."""
-    setting, claims = "whether the supplement or the authors' script is followed", []
-    for claim, other in zip(main.claims, script.claims, strict=True):
-        is_decided = claim.outcome.holds is not None and other.outcome.ran
-        joined = in_every_setting([claim.outcome, other.outcome], setting)
-        claims.append(claim._replace(outcome=joined) if is_decided else claim)
+def _agreeing_with(main: Reading, follow_ups: dict[str, Reading]) -> Reading:
+    """Leave open each claim on which the readings of the supplement disagree.
+
+    The authors' script can undo either verdict. Our own choices, where the supplement is silent,
+    can undo only a verdict against the paper.
+    """
+    claims = []
+    for index, claim in enumerate(main.claims):
+        outcome = claim.outcome
+        others = {name: reading.claims[index].outcome for name, reading in follow_ups.items()}
+        if outcome.holds is not None and others[AUTHORS_CODE].ran:
+            setting = "whether the supplement or the authors' script is followed"
+            outcome = in_every_setting([outcome, others[AUTHORS_CODE]], setting)
+        if any(other.ran and other.holds is not False for other in others.values()):
+            outcome = outcome.unless_caused_by("the sticks' start and the loss")
+        claims.append(claim._replace(outcome=outcome))
     return main._replace(claims=claims)
 
 
@@ -131,7 +140,7 @@ def section(name: str, preset: str, jobs: list[Job], store: Store) -> Section:
     ]
     main, departures = readings.pop(""), module.departures(preset)
     if AUTHORS_CODE in readings:
-        main = _agreeing_with(main, readings[AUTHORS_CODE])
+        main = _agreeing_with(main, readings)
     return Section(
         name, module, main, follow_ups=readings, departures=departures, failures=failures
     )

@@ -20,7 +20,8 @@ DEPARTURES = [
     "error learns no noise scale, so for a log-likelihood one is fitted on 500 fresh points.",
     "The authors' script has AdamW, torch's initialisation and 1,000 epochs, where the supplement "
     "has SGD, He's initialisation and 3,000. A verdict on which the two disagree is inconclusive.",
-    "The other follow-ups count the layers with a keep rate of at least 0.05 as the depth.",
+    "The other follow-ups have fastsb's sticks, start and loss, and count the layers with a keep "
+    "rate of at least 0.05 as the depth. A claim is refuted only if they refute it too.",
 ]
 OWN_DEPTH = "With fastsb's defaults the input layer is not masked, and does not count."
 

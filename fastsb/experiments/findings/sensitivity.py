@@ -152,7 +152,7 @@ def _seed(results: Results) -> Outcome:
         for depth, runs in zip(depths, series, strict=True)
     )
     widest = float(max(map(np.ptp, depths)))
-    return Outcome(widest <= 1, f"At {_by_size(ranges)}.", f"{widest:.1f} layers apart at most")
+    return Outcome(widest <= 1, f"At {_by_size(ranges)}.", f"{widest:.2f} layers apart at most")
 
 
 def _figure(results: Results) -> Figure:
