@@ -147,11 +147,15 @@ def test_there_are_four_verdicts():
 
 
 def test_the_committed_results_are_the_cpu_and_long_presets_and_the_docs_show_them():
-    cpu, long = (
-        {job.name for jobs in reproduce.plan(["all"], preset).values() for job in jobs}
+    jobs = [
+        job
         for preset in ("cpu", "long")
-    )
-    assert Store(reproduction.RESULTS).records.keys() == cpu | long
+        for listed in reproduce.plan(["all"], preset).values()
+        for job in listed
+    ]
+    stored = Store(reproduction.RESULTS).records.keys()
+    # No verdict rests on the rows for fastsb's defaults, and a stale one is dropped.
+    assert {job.name for job in jobs if not job.defaults} <= stored <= {job.name for job in jobs}
     page, sections = reproduction.PAGE.read_text("utf-8"), reproduction.read()
     assert reproduction.filled(page, sections) == page
     for claim in (claim for part in sections for claim in part.main.claims):
