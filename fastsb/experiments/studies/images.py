@@ -26,7 +26,7 @@ AUTHORS_EPOCHS = 50
 _MNIST_PLANS = {  # Each has the images, the width, the epochs and the seeds.
     "quick": (DIGITS, 4, 2, 2),
     "cpu": ("mnist", 64, 16, 2),
-    "long": ("mnist", 64, 16, 3),
+    "long": ("mnist", 64, 16, 2),
     "paper": ("mnist", 64, AUTHORS_EPOCHS, 5),
 }
 
