@@ -132,6 +132,7 @@ def test_a_study_keeps_its_results_and_runs_only_the_jobs_that_are_new(release, 
     before = (study / "summary.jsonl").read_text("utf-8").splitlines()
     assert main([*stored.STUDY, str(study)]) == 0
     after = (study / "summary.jsonl").read_text("utf-8").splitlines()
-    assert len(before) == 6 and set(before) <= set(after)
+    assert len(before) == 6
+    assert set(before) <= set(after)
     assert f"{len(after)} jobs, {len(after) - 6} to do" in capsys.readouterr().out
     assert "spirals" in (study / "report.html").read_text("utf-8").lower()
