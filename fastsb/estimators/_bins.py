@@ -83,7 +83,7 @@ def bin_levels(marginal: Histogram, atoms: np.ndarray, rows: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Bins:
-    """What turns the networks' probabilities into those of a row's distribution.
+    """The bins turn the networks' probabilities into each row's distribution of the target.
 
     Attributes:
         marginal, levels: As in `BinnedRows`.

@@ -137,7 +137,7 @@ def pool_classes(
 
 
 class Predictor(nn.Module):
-    """What the predictors of numbers and of classes share.
+    """This is the base class of the regressor's and the classifier's predictors.
 
     Attributes:
         blanks: It is None in files of formats 2 and 3.

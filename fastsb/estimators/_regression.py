@@ -94,7 +94,9 @@ class RegressionRuns(Runs):
 
 
 class HeldOut(NamedTuple):
-    """What the pair of members that has not seen each scored row says of it, in standard units.
+    """These are out-of-fold predictions, in standard units.
+
+    Each scored row is predicted by the pair of members that did not train on it.
 
     Attributes:
         members: (2, rows) predictions of the body's mean.

@@ -1,4 +1,4 @@
-"""What a regressor has learned of its target's distribution, besides the mean and the noise."""
+"""This module models the shape of a regression's target, beyond its mean and its noise."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,9 @@ def constants(*values: float) -> Tensor:
 
 @dataclass(frozen=True)
 class TargetModel:
-    """With the defaults, a row's distribution is just the noise model's skewed t.
+    """A target model holds what a regressor has learned of its target's distribution.
+
+    If every field has its default, a row's distribution is the noise model's skewed t.
 
     Attributes:
         ends: The body of the distribution stays within these, in the target's units.
