@@ -21,15 +21,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before -m selects by them.
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter is slow, so its quick tests are the first case of each fixed grid."""
-    seen = set()
+    """Mark the cases that only `make test-full` runs.
+
+    Of a long grid, the quick tests keep the first case. Every grid of a kernel is long in Triton's
+    interpreter. A kernel's property-based tests are quick only on the widest instruction set.
+    """
+    started_grids = set()
     for item in items:
-        if item.get_closest_marker("triton") and item.path.parent.name == "functional":
-            if item.function in seen or is_hypothesis_test(item.function):
+        marks = {mark.name for mark in item.iter_markers()}
+        if "full" in marks:
+            continue
+        tests_a_kernel = item.path.parent.name == "functional"
+        is_interpreted = tests_a_kernel and "triton" in marks
+        if is_interpreted or "long_grid" in marks:
+            grid = item.function, is_interpreted
+            if grid in started_grids or (is_interpreted and "slow_to_interpret" in marks):
                 item.add_marker("full")
-            seen.add(item.function)
+            started_grids.add(grid)
+        if tests_a_kernel and is_hypothesis_test(item.function):
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            if is_interpreted or parameters.get("fused", parameters.get("isa")) in ISAS[1:]:
+                item.add_marker("full")
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 

@@ -22,7 +22,6 @@ PAGES = [
         page,
         ROOT / page.relative_to(release),
         id=page.relative_to(release.parent).as_posix(),
-        marks=[] if page.name == "README.md" else [pytest.mark.full],
     )
     for release in RELEASES
     for page in sorted(release.rglob("*.md"))
@@ -30,6 +29,7 @@ PAGES = [
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("page", "todays_page"), PAGES)
 def test_a_released_pages_code_runs(page, todays_page, tmp_path):
     script = page_script(page)

@@ -60,6 +60,7 @@ def fitted(target):
 
 
 @each_target
+@pytest.mark.long_grid
 def test_every_quantile_is_calibrated(target):
     (x, y), levels = rows(target, 4000, 1), np.r_[0.01, np.arange(1, 10) / 10, 0.99]
     quantiles = fitted(target).predict_quantiles(x, levels)

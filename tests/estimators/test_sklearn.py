@@ -16,6 +16,7 @@ ESTIMATORS = [kind(steps=12, width=16, max_depth=5) for kind in (SBRegressor, SB
 
 
 @parametrize_with_checks(ESTIMATORS)
+@pytest.mark.full
 def test_the_estimator_checks(estimator, check):
     check(estimator)
 

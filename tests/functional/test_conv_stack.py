@@ -60,6 +60,7 @@ def test_values_and_gradients(fused, seed, norm, shapes):
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("per_row", [True, False])
 @pytest.mark.too_long_to_interpret
+@pytest.mark.long_grid
 def test_samples_that_run_in_several_groups(fused, shared, per_row):
     inputs = conv_inputs((14, 14), batch=40, width=20, shared=shared, per_row=per_row)
     # With no kink, since among this many values one would fall on either side of it.
@@ -110,6 +111,7 @@ def test_running_statistics_and_chunked_prediction(fused, channels_last, per_row
 
 
 @pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.slow_to_interpret
 def test_running_statistics(fused, per_row):
     def train(*inputs):
         stats = fresh_stats(2, 9, dtype=inputs[0].dtype)
@@ -119,6 +121,7 @@ def test_running_statistics(fused, per_row):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow_to_interpret
 def test_half_precision_loses_no_more_than_its_rounding(fused, dtype):
     inputs = [t.to(dtype) for t in conv_inputs(samples=2, layers=2)]
     function = functools.partial(SF.masked_residual_conv_stack, negative_slope=1.0)  # no kink
@@ -128,6 +131,7 @@ def test_half_precision_loses_no_more_than_its_rounding(fused, dtype):
         assert rms(got[i] - exact[i]) < 4 * torch.finfo(dtype).eps * rms(exact[i])
 
 
+@pytest.mark.slow_to_interpret
 def test_gradients_with_running_statistics(fused):
     stats = torch.randn(3, 9), torch.rand(3, 9) + 0.5, torch.randint(3, (3, 9))
 
@@ -148,6 +152,7 @@ def test_gradients_with_running_statistics(fused):
         torch.relu_,
     ],
 )
+@pytest.mark.slow_to_interpret
 def test_incoming_gradients_in_any_layout(fused, channels_last, after):
     assert_matches_reference(
         lambda h, *rest: after(SF.masked_residual_conv_stack(h[..., 1:, :], *rest)),

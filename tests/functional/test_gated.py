@@ -81,6 +81,7 @@ def test_any_layout_and_any_threads():
     assert all(map(torch.equal, evaluate(everything, strided), expected))
 
 
+@pytest.mark.slow_to_interpret
 def test_draws_follow_their_distributions(backend):
     ones = torch.ones(100, 400)
     w = SF.gated_weights(2 * ones, ones * math.log(3), None, 1.0).flatten()

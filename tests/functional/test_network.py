@@ -199,6 +199,7 @@ def test_threads_change_nothing_in_random_graphs(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(4, 20))
+@pytest.mark.long_grid
 def test_siblings_share_their_products_under_layer_norm(isa, seed):
     assert_kernel_matches_reference(NormalisedSiblings(seed, width=37 + 11 * seed))
 
@@ -210,6 +211,7 @@ def test_threads_change_nothing_under_layer_norm(seed):
 
 @pytest.mark.parametrize("width", [5, 130])
 @pytest.mark.parametrize("ending", FaintBlocks.ENDINGS)
+@pytest.mark.long_grid
 def test_a_blocks_last_layer_makes_only_the_live_units(isa, ending, width):
     assert_kernel_matches_reference(FaintBlocks(width, ending, width=width))
     assert_predicts_as_the_reference(FaintBlocks(width, ending, width=width, fixed=True))

@@ -94,6 +94,7 @@ def test_concrete_follows_its_distribution(backend):
     assert stats.binomtest(int(hard.sum()), 20_000, stats.logistic.cdf(0.7)).pvalue > 1e-3
 
 
+@pytest.mark.slow_to_interpret
 def test_gumbel_softmax_follows_its_distribution(backend):
     p = torch.tensor([0.5, 0.3, 0.2, 0.0])
     counts = SF.gumbel_softmax(p.log(), 1.0, num_samples=20_000, hard=True).sum(0)

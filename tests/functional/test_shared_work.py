@@ -83,6 +83,7 @@ IMAGES = [
 
 @pytest.mark.parametrize("shapes", IMAGES, ids=str)
 @pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.long_grid
 def test_images(isa, shapes, pooled):
     inputs = trained_inputs(**shapes, odd=0.08)
     if pooled:

@@ -111,10 +111,12 @@ def test_running_statistics_pool_the_live_samples(backend):
     ],
     ids=["sum", "cat", "transpose", "slice"],
 )
+@pytest.mark.slow_to_interpret
 def test_incoming_gradients_of_any_layout(fused, use):
     assert_matches_reference(lambda *t: use(SF.masked_residual_stack(*t)), stack_inputs())
 
 
+@pytest.mark.slow_to_interpret
 def test_inputs_of_any_layout(fused):
     h, masks, weight, *units = inputs = stack_inputs(shared=False, per_row=True)
     awkward = [
@@ -129,6 +131,7 @@ def test_inputs_of_any_layout(fused):
 
 
 @pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.slow_to_interpret
 def test_nothing_is_overwritten(backend, per_row):
     inputs = [t.requires_grad_() for t in stack_inputs(per_row=per_row)]
     upstream = torch.randn(3, 19, 21)
@@ -151,6 +154,7 @@ def test_second_derivatives():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.slow_to_interpret
 def test_autocast_computes_in_float32(backend, dtype, bias):
     h, masks, weight, offset, gain, shift = stack_inputs()
     h, rest = h.to(dtype).requires_grad_(), (masks, weight, offset if bias else None, gain, shift)

@@ -78,6 +78,7 @@ def test_edge_shapes(fused, batch, width, per_row):
 
 @pytest.mark.parametrize(("batch", "width"), [(128, 100), (40, 512), (5000, 9)])
 @pytest.mark.interpreted_tiles(rows=512)
+@pytest.mark.slow_to_interpret
 def test_large_shapes(fused, batch, width):
     assert_matches_reference(make_stack("tracked", 2, width), stack_inputs(2, 2, batch, width), 2)
 
@@ -140,6 +141,7 @@ def test_an_output_too_large_for_the_caches(fused):
     assert torch.equal(out, torch.cat(parts, 1))
 
 
+@pytest.mark.slow_to_interpret
 def test_variance_does_not_cancel(fused):
     h, masks, weight, bias, gain, shift = stack_inputs(2, 1, 500, 24, density=1)
     inputs = [h, masks, weight, bias + 1e3, gain, shift]
@@ -168,6 +170,7 @@ def test_results_do_not_depend_on_the_threads(fused, per_row, shared, mode):
 
 @pytest.mark.parametrize("only", range(6))
 @pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.slow_to_interpret
 def test_each_gradient_alone(fused, only, per_row):
     inputs = stack_inputs(per_row=per_row)
 

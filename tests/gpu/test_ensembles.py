@@ -58,6 +58,7 @@ def results(function, case, own_rows, device, dtype):
 @pytest.mark.parametrize(
     "sizes", [(1, 20, 5), (2, 37, 19), pytest.param((1, 260, 4), marks=pytest.mark.full)], ids=str
 )
+@pytest.mark.long_grid
 def test_values_gradients_and_statistics(device, sizes, has_own_rows):
     case = stacks(*sizes)
     own_rows = torch.rand(MEMBERS, sizes[1]).sub(0.3).relu() if has_own_rows else None

@@ -63,6 +63,7 @@ def test_calls_from_several_python_threads():
         ("FASTSB_BACKEND", "gpu", "fastsb: FASTSB_BACKEND must be one of"),
     ],
 )
+@pytest.mark.long_grid
 def test_environment_variables(variable, value, shown):
     result = python("-m", "fastsb", "info", check=False, **{variable: value})
     assert shown in result.stdout + result.stderr

@@ -134,6 +134,7 @@ def test_lowering_keeps_the_output_and_drops_a_pruned_filter(method, norm):
 
 
 @EACH
+@pytest.mark.long_grid
 def test_it_learns_to_drop_the_inputs_that_do_not_matter(method, tmp_path):
     x = torch.randn(2500, 20)
     y = x[:, :3].argmax(1)

@@ -22,6 +22,7 @@ def test_it_learns_a_product_through_its_stack(method):
     assert [name for name, p in model.named_parameters() if torch.equal(p, before[name])] == []
 
 
+@pytest.mark.long_grid
 def test_it_learns_the_direction_of_stripes(method):
     y = torch.arange(320) % 2
     x = torch.randn(320, 1, 8, 1) + 0.3 * torch.randn(320, 1, 8, 8)

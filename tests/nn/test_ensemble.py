@@ -86,6 +86,7 @@ def test_threads_and_blocks_change_nothing():
 
 @pytest.mark.parametrize("epoch", [5, 27])
 @pytest.mark.parametrize("rows", ["few", "many", "loader"])
+@pytest.mark.long_grid
 def test_a_run_resumes(tmp_path, rows, epoch):
     loader = DataLoader(TensorDataset(X, Y), 100, shuffle=True)
     data = {"few": (X[:200], Y[:200]), "many": (X, Y), "loader": (loader,)}[rows]
@@ -136,6 +137,7 @@ def test_it_is_stored_and_copied_whole(name, tmp_path):
 
 @pytest.mark.parametrize("samples", [None, pytest.param(3, marks=pytest.mark.full), 6])
 @pytest.mark.parametrize("name", ["MLP", pytest.param("plain", marks=pytest.mark.full)])
+@pytest.mark.long_grid
 def test_onnx(name, samples, tmp_path):
     model, path = trained(name)[0], tmp_path / "ensemble.onnx"
     for sticks in fastsb.nn.searchable_sticks(model):

@@ -104,6 +104,7 @@ def test_opcheck(poisoned, name, arguments):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.long_grid
 def test_export_with_a_free_batch(case, strict):
     net, x = case
     gradients(net, x)
@@ -114,6 +115,7 @@ def test_export_with_a_free_batch(case, strict):
         torch.testing.assert_close(program.module()(rows), net(rows))
 
 
+@pytest.mark.long_grid
 def test_export_in_training_mode(case):
     net, x = case
     exported = torch.export.export(copy.deepcopy(net), (x,)).module()

@@ -306,6 +306,7 @@ def test_validation_does_not_change_the_search():
 
 @pytest.mark.parametrize("stop_at", [4, 30, 70, 90])
 @pytest.mark.parametrize("noise", [False, True])
+@pytest.mark.long_grid
 def test_a_run_resumes_within_and_after_the_search(tmp_path, stop_at, noise):
     y, model = torch.randn(300) if noise else None, MLP(1, width=8)
     history, weights, _ = run(y=y)

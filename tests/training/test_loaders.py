@@ -77,6 +77,7 @@ def test_a_dataset_trains_exactly_as_its_arrays():
 
 
 @pytest.mark.parametrize("name", DATA)
+@pytest.mark.long_grid
 def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path):
     options = {"validation": DataLoader(TensorDataset(X[:30] + 0.1, Y[:30]), 16)}
     whole, history = trained(DATA[name](), **options)

@@ -44,6 +44,7 @@ def test_a_rows_loss_is_the_sum_over_the_positions_that_count():
     ],
 )
 @pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.long_grid
 def test_a_default_fit_learns_and_predicts_each_token(make, outputs, y, ragged):
     stack = fastsb.nn.AdaptiveDepthMLP(12, 4)
     model, likelihood = nn.Sequential(nn.Linear(4, 12), stack, nn.Linear(12, outputs)), make()

@@ -187,6 +187,7 @@ def interrupt(data, stop_at, **options):
 
 
 @pytest.mark.parametrize("name", SEEDED)
+@pytest.mark.long_grid
 def test_a_run_resumes_exactly_from_within_an_epoch(name, saving):
     whole, history = train(SEEDED[name](Y))
     for stop_at in (4, 13):  # The second run stops within the search, and in another epoch.

@@ -40,6 +40,7 @@ class Rescaling(nn.Module):
 
 
 @pytest.mark.parametrize("form", ["tensor", "array", "mapping", "batches"])
+@pytest.mark.long_grid
 def test_a_forward_in_place_trains_and_predicts_as_one_that_copies(form, tmp_path):
     results = []
     for in_place in (False, True):
@@ -94,6 +95,7 @@ NAMES = {
 @pytest.mark.parametrize("kind", NAMES)
 @settings(max_examples=3)
 @given(rows=st.integers(12, 40), as_mapping=st.booleans())
+@pytest.mark.long_grid
 def test_a_list_with_an_item_for_each_row_stays_with_its_rows(kind, rows, as_mapping):
     x = {"x": torch.arange(float(rows))[:, None], "names": NAMES[kind](rows), "sizes": [3, 5]}
     y, model = x["x"] / rows, Labelled()
