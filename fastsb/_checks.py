@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsb._types import Option
-
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -27,7 +25,7 @@ class InvalidSticksError(ValueError):
         )
 
 
-def integer(name: str, value: Option, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+def integer(name: str, value: object, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
             raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -38,7 +36,7 @@ def integer(name: str, value: Option, minimum: int = 1, maximum: int = 2**31 - 1
     return value
 
 
-def boolean(name: str, value: Option) -> bool:
+def boolean(name: str, value: object) -> bool:
     """Return the value as a bool. NumPy's and torch's booleans, 0, 1 and None are accepted too."""
     if type(value) is bool:
         return value
@@ -50,19 +48,19 @@ def boolean(name: str, value: Option) -> bool:
     return bool(plain)
 
 
-def progress(value: Option) -> bool | str | None:
+def progress(value: object) -> bool | str | None:
     """Return whether to show a progress bar, or its label. None means only on a terminal."""
     return value if value is None or isinstance(value, str) else boolean("progress", value)
 
 
-def seed(value: Option) -> int:
+def seed(value: object) -> int:
     """Return the user's seed, or draw one from torch's generator if it is None."""
     if value is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
     return integer("seed", value, 0, 2**63 - 1)
 
 
-def number(name: str, value: Option, minimum: float = -math.inf, below: float = math.inf) -> float:
+def number(name: str, value: object, minimum: float = -math.inf, below: float = math.inf) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, got {value!r}")
@@ -74,38 +72,40 @@ def number(name: str, value: Option, minimum: float = -math.inf, below: float = 
     return value
 
 
-def positive(name: str, value: Option) -> float:
+def positive(name: str, value: object) -> float:
     value = number(name, value)
     if not 1e-30 <= value <= 1e30:  # The kernels take both the value and its inverse as float32.
         raise ValueError(f"{name} must be positive (1e-30 to 1e30), got {value}")
     return value
 
 
-def share(name: str, value: Option) -> float | None:
+def share(name: str, value: object) -> float | None:
     """Return a number above 0 and at most 1, or None if the value is None."""
-    if value is not None and not 0 < (value := number(name, value)) <= 1:
+    if value is None:
+        return None
+    if not 0 < (value := number(name, value)) <= 1:
         raise ValueError(f"{name} must be a share above 0 and at most 1, got {value}")
     return value
 
 
-def share_of_run(name: str, value: Option) -> float:
+def share_of_run(name: str, value: object) -> float:
     if (value := number(name, value, 0.0)) > 1:
         raise ValueError(f"{name} must be a share of the run, 0 to 1, got {value}")
     return value
 
 
-def positive_pair(name: str, value: Option) -> tuple[float, float]:
+def positive_pair(name: str, value: object) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair of positive numbers, got {value!r}")
     return positive(f"{name}[0]", value[0]), positive(f"{name}[1]", value[1])
 
 
-def xy_pair(name: str, value: Option) -> None:
+def xy_pair(name: str, value: object) -> None:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair (x, y), got {type(value).__name__}")
 
 
-def choice(name: str, value: Option, options: Collection[str]) -> str:
+def choice(name: str, value: object, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
     return value
@@ -126,12 +126,12 @@ def installed(package: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-def module(name: str, value: Option) -> None:
+def module(name: str, value: object) -> None:
     if not isinstance(value, torch.nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")
 
 
-def tensor(name: str, value: Option) -> None:
+def tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{name} must be a torch.Tensor, got {type(value).__name__}; use torch.as_tensor"
@@ -139,14 +139,16 @@ def tensor(name: str, value: Option) -> None:
     if value.layout is not torch.strided or value.is_nested:
         kind = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, got {kind}; make it dense first")
+    return value
 
 
-def floating(name: str, value: Option) -> None:
-    tensor(name, value)
+def floating(name: str, value: object) -> Tensor:
+    value = tensor(name, value)
     if value.dtype not in _FLOATS:
         raise TypeError(
             f"{name} must have a floating-point dtype, got {value.dtype}; call .float() on it"
         )
+    return value
 
 
 def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
@@ -157,7 +159,7 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
         )
 
 
-def alike(name: str, value: Option, other_name: str, other: Tensor) -> None:
+def alike(name: str, value: object, other_name: str, other: Tensor) -> None:
     """Check that the value is a floating-point tensor with the device and the dtype of `other`.
 
     Under autocast the dtypes may differ.
@@ -166,7 +168,7 @@ def alike(name: str, value: Option, other_name: str, other: Tensor) -> None:
         dtype, dense = value.dtype, value.layout is torch.strided and not value.is_nested
         if dtype is other.dtype and dense and dtype in _FLOATS:
             return
-    floating(name, value)
+    value = floating(name, value)
     same_device(name, value, other_name, other)
     if value.dtype is not other.dtype and not autocasting(other):
         raise TypeError(

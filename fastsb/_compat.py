@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map as tree_map
 from fastsb._types import AnyModule, JsonObject, Options, Pytree, Untyped
 
 Function = TypeVar("Function", bound=Callable[..., Pytree])
+Module = TypeVar("Module", bound=nn.Module)
 
 NormBase = nn.modules.batchnorm._NormBase  # This is the base class of batch and instance norms.
 DropoutBase = nn.modules.dropout._DropoutNd
@@ -137,7 +138,7 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def with_parameters(module: AnyModule, convert: Callable[[Tensor], Tensor]) -> AnyModule:
+def with_parameters(module: Module, convert: Callable[[Tensor], Tensor]) -> Module:
     """Return a shallow copy of the module and its children, with each parameter converted."""
     result = object.__new__(type(module))
     vars(result).update(

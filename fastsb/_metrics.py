@@ -1,15 +1,23 @@
 """Scores of predictions. Each is a mean over the rows, with weights if there are any."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
-
-from fastsb._types import Untyped
 
 LEVEL = 0.9  # The score "coverage" refers to intervals of this level.
 _BINS, _CRPS_LEVELS, _CELLS = 15, 256, 1 << 16
+
+
+class Distribution(Protocol):
+    """One distribution for each row, with the methods of a frozen SciPy distribution."""
+
+    def mean(self) -> np.ndarray: ...
+    def logpdf(self, y: ArrayLike, /) -> np.ndarray: ...
+    def ppf(self, q: ArrayLike, /) -> np.ndarray: ...
+    def interval(self, confidence: float, /) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 class ClassScores(NamedTuple):
@@ -76,15 +84,15 @@ def score_classes(
 
 
 def coverage(
-    predictive: Untyped, y: np.ndarray, level: float, weights: np.ndarray | None = None
+    predictive: Distribution, y: np.ndarray, level: float, weights: np.ndarray | None = None
 ) -> float:
-    """Return the share of `y` within the central intervals of a distribution like SciPy's."""
+    """Return the share of `y` within the central intervals at this level."""
     lower, upper = predictive.interval(level)
     inside = (lower <= y) & (y <= upper)
     return float(np.average(inside, weights=weights))
 
 
-def row_crps(predictive: Untyped, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
+def row_crps(predictive: Distribution, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
     """Return each row's CRPS, which is twice the pinball loss integrated over the levels by the
     midpoint rule.
     """
@@ -99,7 +107,7 @@ def row_crps(predictive: Untyped, y: np.ndarray, levels: int = _CRPS_LEVELS) -> 
 
 
 def score_regression(
-    predictive: Untyped, y: np.ndarray, weights: np.ndarray | None = None
+    predictive: Distribution, y: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, float]:
     return {
         "rmse": float(np.hypot(*moments(predictive.mean() - y, weights))),

@@ -1,9 +1,9 @@
 """Any model whose layers run one after another, as the list of those layers."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,6 @@ from torch import Tensor, fx, nn
 from fastsb._structure._comparison import disagreement
 from fastsb._structure._isolation import Isolation, with_values, without_values
 from fastsb._structure._unknown import MayChangeTensorError
-from fastsb._types import Option
 from fastsb.nn import LayerChain, members_of, unwrapped
 
 
@@ -61,11 +60,12 @@ class _Size(NamedTuple):
     """
 
     tensor: fx.Node
-    dim: Option  # None stands for the whole shape.
+    dim: object  # None stands for the whole shape.
 
 
 def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
-    source: Option = node.args[0] if node.args else None
+    if not node.args or not isinstance(source := node.args[0], fx.Node):
+        return None
     if node.op == "call_method" and node.target == "size":
         return _Size(source, node.args[1] if node.args[1:] else node.kwargs.get("dim"))
     if node.target is getattr and node.args[1] == "shape":
@@ -76,7 +76,7 @@ def _size(node: fx.Node, sizes: dict[fx.Node, _Size]) -> _Size | None:
     return None
 
 
-def _reshape(shape: Option, steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
+def _reshape(shape: list[object], steps: list[fx.Node], layers: list[nn.Module]) -> nn.Module:
     """Return the module for a reshape to two axes.
 
     `layers[i]` turned `steps[i]` into `steps[i + 1]`.
@@ -112,10 +112,10 @@ def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn
 
 
 def _max_pool(
-    kernel_size: Option,
-    stride: Option = None,
-    padding: Option = 0,
-    dilation: Option = 1,
+    kernel_size: int | tuple[int, int],
+    stride: int | tuple[int, int] | None = None,
+    padding: int | tuple[int, int] = 0,
+    dilation: int | tuple[int, int] = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> nn.Module:
@@ -163,7 +163,7 @@ def _as_module(
     if node.op == "call_module" or not ours or name not in (*_MODULES, "view", "reshape"):
         raise ValueError(f"it calls {name}")
     if name not in _MODULES:
-        shape: Option = node.args[1] if len(node.args) == 2 else node.args[1:]
+        shape = cast(Sequence[fx.Node], node.args[1] if len(node.args) == 2 else node.args[1:])
         return _reshape([sizes.get(length, length) for length in shape], steps, layers)
     if len(node.all_input_nodes) > 1:
         hint = "; adaptive_avg_pool2d needs none" if "pool" in name else ""

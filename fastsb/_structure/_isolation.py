@@ -14,7 +14,14 @@ import inspect
 import numbers
 import sys
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import TypeVar
 
 import numpy as np
@@ -54,8 +61,7 @@ def _origin(value: object) -> tuple[str, str]:
     """Return the module and the name of a function or a class, or else of the value's class."""
     if is_numpy_function(value):
         return "numpy", value.__name__  # type: ignore[attr-defined]
-    has_name = isinstance(value, type | FunctionType | type(len))
-    named: Untyped = value if has_name else type(value)
+    named = value if isinstance(value, type | FunctionType | BuiltinFunctionType) else type(value)
     return str(named.__module__), named.__name__
 
 

@@ -6,6 +6,7 @@ moves into the next layer's bias, and the block is then dead too.
 """
 
 from itertools import pairwise
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ def _inputs(layers: list[nn.Module], row: Tensor) -> list[Tensor]:
     return values
 
 
-def _is_affine(layer: AnyModule) -> bool:
+def _is_affine(layer: nn.Module | None) -> TypeGuard[nn.Linear | nn.Conv2d]:
     return type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
 
 
@@ -49,7 +50,7 @@ def _keep(layer: nn.Module, side: str, kept: Tensor) -> None:
         keep_entries(layer, axes)
 
 
-def _absorb(second: AnyModule, constant: Tensor, arriving: Tensor) -> None:
+def _absorb(second: nn.Linear | nn.Conv2d, constant: Tensor, arriving: Tensor) -> None:
     """Move the constant channels of `arriving` (channels, pixels) into the bias, where that is
     exact.
     """
@@ -108,14 +109,14 @@ def _is_pair(layers: list[AnyModule], inputs: list[Tensor]) -> bool:
     return True
 
 
-def _by_position(layer: AnyModule, h: Tensor) -> nn.Module:
+def _by_position(layer: nn.Module, h: Tensor) -> nn.Module:
     if type(layer) is not nn.LocalResponseNorm or h.dim() != 4:
         return layer
     norm = ResponseNorm(h.shape[1], layer.size, layer.alpha, layer.beta, layer.k)
     return with_tensors(norm, positions=torch.arange(h.shape[1], device=h.device)).eval()
 
 
-def _with_flatten(layers: list[AnyModule], row: Tensor) -> list[nn.Module]:
+def _with_flatten(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
     """Replace a traced `view(-1, n)` by nn.Flatten() where each row has n values."""
     if not any(type(layer) is nn.Unflatten for layer in layers):
         return layers
@@ -163,27 +164,29 @@ def shrink(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
 @torch.no_grad()
 def for_inference(layers: list[nn.Module], row: Tensor) -> list[nn.Module]:
     """Drop dropout, and fold each batch norm into an affine layer right before it."""
-    result: list[AnyModule] = []
+    result: list[nn.Module] = []
     for layer, h in zip(layers, _inputs(layers, row), strict=False):
         before = result[-1] if result else None
         if isinstance(layer, nn.Dropout | nn.Dropout2d):
             continue
-        fixed = isinstance(layer, _NORMS) and layer.running_var is not None
-        if not (fixed and before is not None and _is_affine(before)) or (
-            h.dim() != before.weight.dim()
+        if not (
+            isinstance(norm := layer, _NORMS)
+            and norm.running_mean is not None
+            and norm.running_var is not None
+            and _is_affine(before)
+            and h.dim() == before.weight.dim()
         ):
             result.append(layer)
             continue
-        norm: AnyModule = layer
         ones = torch.ones_like(norm.running_var)
         gain, shift = (norm.weight, norm.bias) if norm.affine else (ones, 0 * ones)
         moments = norm.running_mean, norm.running_var, norm.eps
         set_affine(
             before, *fusion.fuse_conv_bn_weights(before.weight, before.bias, *moments, gain, shift)
         )
-        if hasattr(before, "variance"):
+        if isinstance(variance := getattr(before, "variance", None), Tensor):
             factors = gain.square() / (norm.running_var + norm.eps)
-            before.variance = before.variance * factors.view(-1, *[1] * (h.dim() - 1))
+            before.variance = variance * factors.view(-1, *[1] * (h.dim() - 1))
     return result
 
 

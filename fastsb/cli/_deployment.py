@@ -4,13 +4,16 @@ import argparse
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import fastsb
-from fastsb._types import Untyped
 from fastsb.cli._outputs import check_output
 from fastsb.cli._tables import is_estimator
+
+if TYPE_CHECKING:
+    from fastsb.estimators import SBClassifier, SBRegressor
 
 _REMEDY = "write it with numpy.savez(path, x=inputs, y=targets)"
 # This gives each option's type, default and help. A test checks the defaults against those of
@@ -74,7 +77,7 @@ def _compress(arguments: argparse.Namespace) -> None:
     _show(small.report, arguments.json)
 
 
-def _export_estimator(model: Untyped, arguments: argparse.Namespace) -> None:
+def _export_estimator(model: "SBClassifier | SBRegressor", arguments: argparse.Namespace) -> None:
     if arguments.validation or arguments.shape:
         raise ValueError("an estimator knows its inputs; leave out --validation and --shape")
     fastsb.export_onnx(model, arguments.output)
@@ -95,7 +98,7 @@ def _export(arguments: argparse.Namespace) -> None:
     _show(fastsb.io.compare_onnx(*paths, validation=pair, example=example), arguments.json)
 
 
-def add_commands(commands: Untyped) -> None:
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def command(name: str, summary: str, output: str, needs_rows: bool) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=summary)
         parser.add_argument("model", type=Path, metavar="MODEL", help="a file from fastsb.save")

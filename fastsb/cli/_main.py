@@ -52,7 +52,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fastsb", description=fastsb.__doc__)
+    parser: argparse.ArgumentParser = _Parser(prog="fastsb", description=fastsb.__doc__)
     parser.add_argument("--version", action="version", version=f"fastsb {fastsb.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "show the backend, instruction set and threads, and why"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
-from fastsb._types import Untyped
 from fastsb.cli._outputs import check_output
 from fastsb.experiments.studies import PRESETS, STUDIES
 
@@ -60,7 +59,7 @@ def _reproduce(arguments: argparse.Namespace) -> None:
         print(f"Stopped at the time limit, with {len(left)} jobs to do; the same command goes on")
 
 
-def add_commands(commands: Untyped) -> None:
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("reproduce", help="rerun the papers' experiments, and report")
     parser.set_defaults(run=_reproduce)
     add = parser.add_argument

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 import fastsb
-from fastsb._types import Option, Options, Untyped
+from fastsb._types import Options
 from fastsb.cli._outputs import check_output
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def _listing(rows: Iterable[Sequence[object]]) -> str:
     return textwrap.indent(tabulate(rows, tablefmt="plain", disable_numparse=True), "  ")
 
 
-def _range(text: str) -> Option:
+def _range(text: str) -> tuple[float | None, ...] | str:
     low, colon, high = text.partition(":")
     try:
         return tuple(float(end) if end else None for end in (low, high)) if colon else text
@@ -224,7 +224,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         )
 
 
-def add_commands(commands: Untyped) -> None:
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def command(
         name: str, summary: str, run: Callable[[argparse.Namespace], object]
     ) -> Callable[..., argparse.Action]:

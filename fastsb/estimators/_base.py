@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_consistent_length
+from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastsb import _checks
@@ -92,7 +92,7 @@ class SBEstimator(BaseEstimator, Storable):
     # Under metadata routing, the groups that a splitter gets reach the estimator too.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True, "order": True}
 
-    def __sklearn_tags__(self) -> Untyped:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.multi_output = True
         return tags
@@ -103,7 +103,7 @@ class SBEstimator(BaseEstimator, Storable):
     def _encode_target(self, table: Features, y: np.ndarray, weights: np.ndarray) -> Target:
         raise NotImplementedError
 
-    def _weighted(self, classes: Untyped, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _weighted(self, classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights
 
     def _learn(self, fitter: CrossFitter, target: Target) -> tuple[Predictor, Scores]:
@@ -282,7 +282,8 @@ class SBEstimator(BaseEstimator, Storable):
         classes = getattr(self, "classes_", None)
         if classes is not None and (y == len(classes)).any():
             raise ValueError(f"y must have only the classes of fit, {classes}; drop the other rows")
-        weights = self._weighted(classes, y, weights)
+        if classes is not None:
+            weights = self._weighted(classes, y, weights)
         if round(count := effective_rows(weights)) < FEW_ROWS:
             raise ValueError(f"calibrate needs at least {FEW_ROWS} rows, got {count:.0f}; add some")
         rows, predictor = (

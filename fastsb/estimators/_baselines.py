@@ -13,7 +13,6 @@ from sklearn.model_selection import RepeatedKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
-from fastsb._types import Untyped
 from fastsb.estimators._calibration import fit_noise, grid_step, target_moments
 from fastsb.estimators._encoding import numeric_features
 from fastsb.estimators._predictive import PredictiveDistribution
@@ -122,7 +121,7 @@ def fit_conformal(
 
 def fit_probabilities(
     model: Pipeline, x: np.ndarray, y: np.ndarray, weights: np.ndarray, classes: int
-) -> Callable[[np.ndarray], Untyped]:
+) -> Callable[[np.ndarray], np.ndarray]:
     """Fit a classifier, and return a function that predicts a column for every class, including
     those that `y` lacks.
     """

@@ -12,11 +12,12 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.utils.validation import check_is_fitted
 
 from fastsb._metrics import score_classes, score_regression
-from fastsb._types import Option, Options, Untyped
+from fastsb._types import Option, Options
 from fastsb._warnings import warn
 from fastsb.estimators import _baselines
 from fastsb.estimators._argument_types import TableLike, TargetLike
 from fastsb.estimators._base import SBEstimator
+from fastsb.estimators._predictive import PredictiveDistribution
 from fastsb.estimators._predictor import RegressionPredictor
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.estimators._validation import labelled
@@ -85,7 +86,7 @@ def _warn_of_impossible(estimator: "Estimator", y: np.ndarray) -> None:
 
 def _baseline_predictions(
     estimator: "Estimator", train: Labelled, test: Table
-) -> Iterator[tuple[str, Untyped]]:
+) -> Iterator[tuple[str, np.ndarray | PredictiveDistribution]]:
     table, y, weights = train
     if len(y) < _FEWEST_TRAINING_ROWS:
         raise ValueError(

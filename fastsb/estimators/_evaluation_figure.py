@@ -164,5 +164,5 @@ def save_evaluation(
         _of_classes(errors, estimator.classes_, np.array(confusion), residuals)
     _calibration(calibration, {k: p for k, p in predicted.items() if k != "constant"}, y, weights)
     _importance(importance, estimator)
-    _depth_panels(depths, *_depths_of(estimator)[0])
+    _depth_panels(depths, _depths_of(estimator)[0])
     save_figure(figure, path)

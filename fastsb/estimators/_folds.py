@@ -9,7 +9,6 @@ import torch
 from sklearn.model_selection import GroupKFold
 from torch import Tensor, nn
 
-from fastsb._types import Option
 from fastsb.estimators._network import MEMBERS
 from fastsb.kernels.reference import residual_scale_nll
 from fastsb.training import FusedLikelihood, Likelihood
@@ -40,8 +39,8 @@ class Rows(NamedTuple):
     order: np.ndarray | None = None
 
     def take(self, rows: np.ndarray | slice) -> "Rows":
-        taken: Option = (None if part is None else part[rows] for part in self)
-        return Rows(*taken)
+        groups, order = (None if part is None else part[rows] for part in (self.groups, self.order))
+        return Rows(self.x[rows], self.y[rows], self.weights[rows], groups, order)
 
 
 def effective_rows(weights: np.ndarray, groups: np.ndarray | None = None) -> float:

@@ -227,10 +227,6 @@ class PredictiveDistribution:
             raise ValueError(f"q must be a probability, 0 to 1, got {q[wrong][0]}")
         return self._range.nearest(self._unrounded_quantile(q))
 
-    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
-        """Return `ppf` at each of the probabilities `levels`, as (rows, levels)."""
-        return self._range.nearest(self._unrounded_quantile(levels[:, None])).T
-
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the lower and the upper ends of the central intervals.
 

@@ -148,6 +148,7 @@ class Predictor(nn.Module):
     """
 
     reference: Tensor | None
+    calibration: "NoiseModel | TemperatureScaling"
 
     def __init__(
         self, encoder: Encoder, ensembles: Sequence[FittedEnsemble], weights: Sequence[float]
@@ -251,6 +252,8 @@ class RegressionPredictor(Predictor):
         scales, bin_logits, remote_logits: If there are any, these networks predict the noise's
             scale, the probabilities of the bins, and that of a remote value.
     """
+
+    calibration: NoiseModel
 
     def __init__(
         self,
@@ -422,6 +425,8 @@ class ClassPredictor(Predictor):
             own class.
         class_scores: The same for the rows of each class, with at most one for each row.
     """
+
+    calibration: TemperatureScaling
 
     def __init__(
         self,

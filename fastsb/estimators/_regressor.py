@@ -169,8 +169,9 @@ class SBRegressor(RegressorMixin, SBEstimator):
         self, X: TableLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
     ) -> np.ndarray:
         """Return the values (rows, quantiles) that a new observation stays below so often."""
-        levels = _probabilities(quantiles)
-        return self._summarised(X, lambda dist: [dist._quantiles(levels)])[0]
+        # The levels get two axes of one, since a single column would be read as one for each row.
+        levels = _probabilities(quantiles)[:, None, None]
+        return self._summarised(X, lambda dist: [dist.ppf(levels)[:, 0].T])[0]
 
     @for_each_target(stacked)
     def explain(self, X: TableLike) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import asdict
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ from torch import nn
 
 from fastsb import _checks
 from fastsb._container import Header, Tensors
-from fastsb._types import AnyModule, Option, Untyped
 from fastsb.estimators._bins import Bins
 from fastsb.estimators._blanks import BlankModel
 from fastsb.estimators._calibration import NoiseModel
@@ -18,12 +18,22 @@ from fastsb.estimators._embedding import Hyperparameters, InputPlan
 from fastsb.estimators._encoding import Encoder, FeatureLayout
 from fastsb.estimators._network import FittedEnsemble, NetworkSize, new_ensemble
 from fastsb.estimators._old_data import migrate_predictor
-from fastsb.estimators._predictor import ClassPredictor, RegressionPredictor, TemperatureScaling
+from fastsb.estimators._predictor import (
+    ClassPredictor,
+    Predictor,
+    RegressionPredictor,
+    TemperatureScaling,
+)
 from fastsb.estimators._shapes import Histogram, RemoteValues
 from fastsb.estimators._target_model import TargetModel
 from fastsb.estimators._target_range import TargetRange
 from fastsb.estimators._torch_settings import on_cpu
 from fastsb.io import check_shapes, without_weights
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record")
 
 # A file has these names for the fields of the dataclasses.
 _FIELD_NAMES = {
@@ -89,11 +99,11 @@ def _load_tensors(predictor: nn.Module, tensors: Tensors) -> None:
     predictor.load_state_dict(state, assign=True)
 
 
-def _fields(value: Option) -> Header:
+def _fields(value: "DataclassInstance") -> Header:
     return {_FIELD_NAMES.get(name, name): field for name, field in asdict(value).items()}
 
 
-def _from_fields(kind: Untyped, fields: Header) -> Option:
+def _from_fields(kind: type[Record], fields: Header) -> Record:
     stored = {name: _FIELD_NAMES.get(name, name) for name in kind.__annotations__}
     return kind(**{name: fields[key] for name, key in stored.items()})
 
@@ -144,7 +154,7 @@ def _target_model(fields: Header, units: list[float]) -> TargetModel:
     return TargetModel(**fields | restored)
 
 
-def store_predictor(predictor: AnyModule) -> tuple[Header, Tensors]:
+def store_predictor(predictor: Predictor) -> tuple[Header, Tensors]:
     def describe(ensemble: FittedEnsemble) -> Header:
         recipe, (_, structures, layers, _) = (
             _fields(ensemble.plan.hyperparameters),
@@ -157,7 +167,7 @@ def store_predictor(predictor: AnyModule) -> tuple[Header, Tensors]:
             "structures": structures,
         }
 
-    fields = {
+    fields: Header = {
         "layout": _fields(predictor.encoder.layout),
         "ensembles": [*map(describe, predictor.ensembles)],
         "weights": predictor.weights,
@@ -177,7 +187,7 @@ def store_predictor(predictor: AnyModule) -> tuple[Header, Tensors]:
     return fields, _stored_tensors(predictor)
 
 
-def _build(fields: Header) -> AnyModule:
+def _build(fields: Header) -> Predictor:
     layout = _from_fields(FeatureLayout, fields["layout"])
 
     def build(part: Header) -> FittedEnsemble:
@@ -202,7 +212,7 @@ def _build(fields: Header) -> AnyModule:
     return predictor
 
 
-def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> AnyModule:
+def restore_predictor(fields: Header, tensors: Tensors, *, columns: int) -> Predictor:
     """Rebuild a predictor from its stored fields.
 
     `columns` is the number of columns that it reads.

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,10 +13,10 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
+from torch.distributions import Bernoulli, Categorical
 
 from fastsb import _checks
 from fastsb._files import write_atomically
-from fastsb._types import Option, Untyped
 from fastsb.estimators._base import SBEstimator
 from fastsb.nn import MIN_KEEP_RATE, summary
 from fastsb.training import GaussianMixture, reliability
@@ -29,7 +30,9 @@ def render(figure: Figure, kind: str = "png") -> bytes:
     return image.getvalue()
 
 
-def keep_rates(axes: Axes, rates: np.ndarray | list[float], supported: int | None = None) -> None:
+def keep_rates(
+    axes: Axes, rates: np.ndarray | Sequence[float], supported: int | None = None
+) -> None:
     """Draw the keep rates as bars. The layers after the first `supported` are grey."""
     number = np.arange(1, len(rates) + 1)
     colours = [BLUE if supported is None or k <= supported else "0.7" for k in number]
@@ -46,9 +49,15 @@ def save_figure(figure: Figure, path: Path) -> None:
     write_atomically(path, render(figure, path.suffix[1:].lower()))
 
 
-def _depth_panels(
-    axes: Sequence[Axes], title: str, rates: Option, posterior: Option, supported: int | None = None
-) -> None:
+class _Depths(NamedTuple):
+    title: str
+    rates: np.ndarray | Sequence[float]
+    posterior: np.ndarray | Sequence[float]
+    supported: int | None = None
+
+
+def _depth_panels(axes: Sequence[Axes], depths: _Depths) -> None:
+    title, rates, posterior, supported = depths
     depth = int((np.asarray(rates) >= MIN_KEEP_RATE).sum())
     keep_rates(axes[0], rates[: depth + 4], supported)
     axes[0].set_title(title, parse_math=False)
@@ -58,21 +67,21 @@ def _depth_panels(
     axes[1].xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _depths_of(model: nn.Module | SBEstimator) -> list[tuple[Option, ...]]:
-    """Return the arguments of `_depth_panels`, for each stack."""
+def _depths_of(model: nn.Module | SBEstimator) -> list[_Depths]:
+    """Return what `_depth_panels` draws of each stack."""
     if isinstance(model, SBEstimator):
         check_is_fitted(model)
         singles = getattr(model, "estimators_", [model])
         titles = [f"{e.target_.name}: depth" if len(singles) > 1 else "Depth" for e in singles]
         return [
-            (f"{title} {e.depth_}", e.keep_rates_, e.depth_posterior_)
+            _Depths(f"{title} {e.depth_}", e.keep_rates_, e.depth_posterior_)
             for title, e in zip(titles, singles, strict=True)
         ]
     panels = []
     for s in summary(model).stacks:
         state = f"depth {s.depth}, {s.supported_depth} supported" if s.trained else "untrained"
         title = f"{s.name or 'stack'}: {state}"
-        panels.append((title, s.keep_rates, s.depth_posterior, s.supported_depth))
+        panels.append(_Depths(title, s.keep_rates, s.depth_posterior, s.supported_depth))
     return panels
 
 
@@ -99,14 +108,16 @@ def plot_depth(
         )
     figure = Figure(figsize=(9, 3.4 * len(stacks)), layout="constrained")
     for axes, stack in zip(figure.subplots(len(stacks), 2, squeeze=False), stacks, strict=True):
-        _depth_panels(axes, *stack)
+        _depth_panels(axes, stack)
     if path is not None:
         save_figure(figure, Path(path))
     return figure
 
 
 def plot_reliability(
-    predicted: Untyped, y: ArrayLike | Tensor, path: str | os.PathLike[str] | None = None
+    predicted: GaussianMixture | Bernoulli | Categorical | ArrayLike | Tensor,
+    y: ArrayLike | Tensor,
+    path: str | os.PathLike[str] | None = None,
 ) -> Figure:
     """A matplotlib figure of accuracy against confidence, or of intervals' coverage against their
     level, with the expected calibration error.

@@ -1,6 +1,7 @@
 """One route from checked tensors to a backend, under autograd and under torch.compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ def schema(fields: KernelArguments) -> str:
     return ", ".join(f"{_TYPES[t]} {name}" for name, t in fields.__annotations__.items())
 
 
-def _times(grad: Tensor, gradients: Pytree, *, on_host: bool) -> Pytree:
+def _times(grad: Tensor, gradients: tuple[Tensor, ...], *, on_host: bool) -> Sequence[Tensor]:
     if grad.dim():
         return [gradient * grad for gradient in gradients]
     return gradients if on_host and grad.item() == 1 else _compat.foreach_mul(gradients, grad)
@@ -33,7 +34,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: AutogradContext,
-        call: tuple["Fused", KernelArguments, KernelArguments],
+        call: tuple["Fused", ModuleType, KernelArguments],
         *inputs: Tensor,
     ) -> Pytree:
         ctx.op, ctx.kernels, args = call
@@ -45,7 +46,7 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         op, saved = ctx.op, ctx.saved_tensors
         inputs, kept, grads = saved[: op.tensors], saved[op.tensors :], grads[: op.outputs]
-        input_grads: Pytree = ()
+        input_grads: Sequence[Tensor | None] = ()
         if grads[0] is None:
             pass
         elif torch.is_grad_enabled():
@@ -118,7 +119,9 @@ class Fused:
         value = args[0].new_empty(args[0].shape if getattr(args, "weight", 1) is None else ())
         return value, *(t.new_empty(t.shape) for t in args[: self.gradients])
 
-    def _register(self, fake: Callable[[KernelArguments], KernelArguments]) -> Pytree:
+    def _register(
+        self, fake: Callable[[KernelArguments], KernelArguments]
+    ) -> torch.library.CustomOpDef:
         count, results = len(self.arguments._fields), self.outputs + self.kept
 
         def define(

@@ -28,7 +28,7 @@ def _predicting(*given: Tensor | None) -> bool:
 
 
 def pooled_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], pairs: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...], pairs: bool
 ) -> Tensor | None:
     """Return max_pool2d(f(conv2d(x, weight, bias, padding=padding)), 2), where f is `winners` of
     pairs of filters or else a ReLU.

@@ -26,7 +26,7 @@ def _stack(inputs: Sequence[Pytree], stats: RunningStats | None, options: StackO
     dtype = torch.float64 if weight.dtype is torch.float64 else torch.float32
     if weight.dtype is not dtype:
         options = options._replace(half=HALF_OPTIONS[weight.dtype])
-    working: Pytree = stats
+    working = stats
     if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
         # These are copies, since a later training step may update the statistics before this call's
         # backward pass.
@@ -45,7 +45,7 @@ def _stack(inputs: Sequence[Pytree], stats: RunningStats | None, options: StackO
     else:
         inputs = [t if t is None or t.dtype is dtype else t.to(dtype) for t in inputs]
         out = run_stack(inputs, working, options)
-    if stats is not None and not options.fixed_stats and working[0] is not stats[0]:
+    if stats and working and not options.fixed_stats and working[0] is not stats[0]:
         stats[0].copy_(working[0])
         stats[1].copy_(working[1])
     return to_dtype_of(out, weight)

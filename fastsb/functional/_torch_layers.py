@@ -1,11 +1,13 @@
 """Layers of torch's own, in forms that are faster on a CPU."""
 
+from typing import Protocol
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastsb import _compat
-from fastsb._types import AnyModule, AutogradContext
+from fastsb._types import AutogradContext
 from fastsb.functional._common import on_cpu_kernels
 from fastsb.kernels import cpu
 
@@ -52,7 +54,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def response_norm(h: Tensor, positions: Tensor, layer: AnyModule) -> Tensor:
+class _ResponseNormSettings(Protocol):
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+
+def response_norm(h: Tensor, positions: Tensor, layer: _ResponseNormSettings) -> Tensor:
     """Apply an `nn.LocalResponseNorm` as a 1 x 1 convolution, which is faster than torch's pooling
     in three dimensions. `h` is (B, C, H, W), with its channels at `positions` (C,).
     """

@@ -14,7 +14,7 @@ import fastsb.training
 from fastsb import _compat
 from fastsb._container import as_json
 from fastsb._structure import is_layer, traced
-from fastsb._types import AnyModule, Json, JsonObject, Option, Options
+from fastsb._types import Json, JsonObject, Option, Options
 from fastsb.io import _old_data
 from fastsb.nn import unwrapped
 
@@ -80,7 +80,7 @@ class UnknownLayerError(TypeError):
     """The model holds a layer of torch's or fastsb's that a file cannot rebuild."""
 
 
-def _argument(module: AnyModule, name: str) -> Json:
+def _argument(module: nn.Module, name: str) -> Json:
     value = getattr(module if hasattr(module, name) else module.sticks, name)
     return value is not None if name == "bias" else value
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks, _compat, _structure
-from fastsb._types import Pytree, Untyped
+from fastsb._types import Pytree
 from fastsb._warnings import warn
 from fastsb.io._hooks import check_unpatched
 from fastsb.io._onnx_axes import Axis, AxisCheck
@@ -48,12 +48,13 @@ from fastsb.training import as_inputs
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from onnxruntime import InferenceSession
 
 _OPSET, _CHECKED_ROWS = 18, 9
 _INT8_BATCH, _MOST_INT8_DISTANCE = 32, 0.1
 
 
-def open_session(data: bytes) -> Untyped:
+def open_session(data: bytes) -> "InferenceSession":
     require_onnx()
     import onnxruntime
 
@@ -131,7 +132,7 @@ def _naming_the_cause(model: nn.Module) -> Iterator[None]:
 
 def trace_to_onnx(
     model: nn.Module, x: Tensor, input_name: str, output_names: Sequence[str]
-) -> Untyped:
+) -> "ModelProto":
     flat, shapes = FlatModel(model, x), ({0: torch.export.Dim("batch")},)
     return _proto(_trace(flat, {input_name: x}, output_names, shapes))
 

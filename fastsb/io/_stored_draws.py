@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -149,7 +150,7 @@ class StoredDraws:
     def _drop_unreached_layers(self) -> None:
         stacks = find_variational(self._model, PackedStack)
         for stack in stacks:
-            draws = stack.sticks.forward.results
+            draws = cast(_Tape, stack.sticks.forward).results
             readers = {(s.cutoff, s.mask_input) for s in stacks if s.sticks is stack.sticks}
             if not draws or len(readers) > 1:
                 continue

@@ -3,20 +3,21 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
-from fastsb._types import Option
+Value = TypeVar("Value")
 
 
-class Override(threading.local):
+class Override(threading.local, Generic[Value]):
     """A setting that a `with` block overrides for the calling thread.
 
     `value` is None outside any block.
     """
 
-    value: Option = None
+    value: Value | None = None
 
     @contextmanager
-    def using(self, value: Option) -> Iterator[None]:
+    def using(self, value: Value) -> Iterator[None]:
         outer, self.value = self.value, value
         try:
             yield

@@ -19,7 +19,7 @@ from fastsb.kernels.arguments import StackOptions
 _NAMES = ("auto", "cpu", "triton", "reference")
 _CPU = torch.device("cpu")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_choice = Override()
+_choice = Override[str]()
 
 
 def backend(name: str) -> AbstractContextManager[None]:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fastsb._types import Untyped
 from fastsb.kernels.arguments import StackOptions
 
 SMALL = 256  # The stack that runs in one launch takes at most this many rows and units.
@@ -34,5 +33,5 @@ def uses_tf32(images: bool) -> bool:
 
     It has one setting for matrix products and another for convolutions.
     """
-    owner: Untyped = torch.backends.cudnn if images else torch.backends.cuda
-    return (owner.conv if images else owner.matmul).fp32_precision == "tf32"
+    settings = torch.backends.cudnn.conv if images else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return settings.fp32_precision == "tf32"

@@ -13,7 +13,7 @@ from fastsb.kernels._crowding import yielding_cores
 from fastsb.kernels._override import Override
 from fastsb.kernels._selection import kernels_for
 
-_available = Override()  # It holds torch's threads from before the rationing began.
+_available = Override[int]()  # It holds torch's threads from before the rationing began.
 
 
 @functools.cache
@@ -80,7 +80,7 @@ def rationed_torch_threads(all_pay: bool) -> AbstractContextManager[None]:
     There is no size between the two, as GCC's runtime would end and start threads whenever a team
     of torch's and a larger one of the kernels' took turns.
     """
-    threads = _available.value if all_pay else 1
-    if _available.value is None or threads == torch.get_num_threads():
+    if _available.value is None:
         return nullcontext()
-    return limit_torch_threads(threads)
+    threads = _available.value if all_pay else 1
+    return nullcontext() if threads == torch.get_num_threads() else limit_torch_threads(threads)

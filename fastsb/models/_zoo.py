@@ -26,7 +26,7 @@ METHODS = ("adaptive", *_STACKS)
 DROPOUTS = ("mc_dropout", "concrete_dropout", "ibp_dropout")
 
 
-def _check_shape(input_shape: Option) -> tuple[int, bool]:
+def _check_shape(input_shape: object) -> tuple[int, bool]:
     """Return the number of features or channels, and whether the rows are images."""
     shape = input_shape if isinstance(input_shape, tuple | list) else (input_shape,)
     if len(shape) not in (1, 3):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastsb import _checks, _compat
 from fastsb._graph import keeps_method
-from fastsb._types import Option, Options
+from fastsb._types import Options
 from fastsb.functional import (
     convolution,
     draw_seed,
@@ -25,7 +25,7 @@ from fastsb.nn._generators import current_generator, winner_generator
 from fastsb.nn._unit_gates import UnitGates
 
 
-def _pair(name: str, value: Option, minimum: int = 1) -> tuple[int, int]:
+def _pair(name: str, value: object, minimum: int = 1) -> tuple[int, int]:
     both = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
     return _checks.integer(name, both[0], minimum), _checks.integer(name, both[1], minimum)
 

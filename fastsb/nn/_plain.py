@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb._graph import is_builtin
-from fastsb._types import AnyModule, Option
+from fastsb._types import Option
 from fastsb.functional import linear, may_repay_a_kernel, pooled_conv, response_norm, sparse_linear
 from fastsb.nn._block_calls import call_block
 
@@ -29,39 +29,45 @@ def run_in_turn(layers: nn.Sequential, x: Tensor) -> Tensor:
     return x
 
 
-def _in_one_pass(x: Tensor, layers: list[AnyModule]) -> tuple[Tensor | None, int]:
+def _in_one_pass(x: Tensor, layers: Sequence[nn.Module]) -> tuple[Tensor | None, int]:
     """Return the output of the first few layers, if one kernel computes it, and the number of those
     layers.
     """
-    first, second, third, *_ = *layers, None, None
+    first, (second, third, *_) = layers[0], (*layers[1:3], None, None)
     if type(first) is nn.Linear:
         is_large = x.numel() * first.out_features >= _FEWEST_MULTIPLICATIONS
         if not (is_large and is_builtin(first) and x.shape[-1] == first.weight.shape[1]):
             return None, 1
         out = sparse_linear(x, None, first.weight, first.bias)
         return linear(x, first.weight, first.bias) if out is None else out, 1
-    selects = type(first) is Select and first.dim == -1 and type(second) is nn.Linear
-    if selects and is_builtin(first) and is_builtin(second):
+    if (
+        type(first) is Select
+        and first.dim == -1
+        and type(second) is nn.Linear
+        and is_builtin(first)
+        and is_builtin(second)
+    ):
         return sparse_linear(x, first.index, second.weight, second.bias), 2
     return _convolve_and_pool(x, first, second, third), 3
 
 
 def _convolve_and_pool(
-    x: Tensor, conv: AnyModule, activation: AnyModule, pool: AnyModule
+    x: Tensor, conv: nn.Module, activation: nn.Module | None, pool: nn.Module | None
 ) -> Tensor | None:
     if type(conv) is not nn.Conv2d or type(pool) is not nn.MaxPool2d:
+        return None
+    if activation is None or isinstance(conv.padding, str):
         return None
     pairs = isinstance(activation, Winners) and activation.competitors == 2
     fits = (
         ((pairs and not activation.pooled and activation.dim == -3) or type(activation) is nn.ReLU)
         and (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
-        and (conv.padding_mode == "zeros" and not isinstance(conv.padding, str))
+        and conv.padding_mode == "zeros"
         and (pool.kernel_size in (2, (2, 2)) and pool.stride in (2, (2, 2)))
         and (pool.padding, pool.dilation, pool.ceil_mode) == (0, 1, False)
         and all(map(is_builtin, (conv, activation, pool)))
     )
-    padding: Option = conv.padding
-    return pooled_conv(x, conv.weight, conv.bias, padding, pairs) if fits else None
+    return pooled_conv(x, conv.weight, conv.bias, conv.padding, pairs) if fits else None
 
 
 class Winners(nn.Module):

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsb import _compat
-from fastsb._types import Untyped
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -56,9 +55,9 @@ def unsharded(module: Module) -> Module:
 def overwrite(parameter: Tensor, values: Tensor) -> None:
     """Copy whole `values` into a parameter, of which FSDP2 may have left only a shard here."""
     if hasattr(parameter, "full_tensor"):
-        from torch.distributed.tensor import distribute_tensor
+        from torch.distributed.tensor import DTensor, distribute_tensor
 
-        sharded: Untyped = parameter
+        sharded = cast(DTensor, parameter)
         layout = sharded.device_mesh, sharded.placements
         values = distribute_tensor(values.to(parameter.dtype), *layout, src_data_rank=None)
     parameter.copy_(values)

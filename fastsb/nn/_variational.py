@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Self
+from typing import Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._types import AnyModule, Option, Options
+from fastsb._types import Option, Options
 from fastsb.kernels.network import Network
 from fastsb.nn._user_models import unsharded
+
+Kind = TypeVar("Kind")
 
 
 class VariationalModule(nn.Module):
@@ -43,7 +45,13 @@ class AnnealedModule(VariationalModule):
     the weight `winner_kl_weight`.
     """
 
+    temperature: float
+    winner_kl_weight: float
     _competes = False
+
+    @property
+    def winner_kl(self) -> Tensor:
+        raise NotImplementedError
 
     def _scale_kl(self, scale: float | None) -> None:
         """Set a scheduler's factor on `kl`. None removes it."""
@@ -93,7 +101,12 @@ class Fusable(nn.Module):
         raise NotImplementedError
 
 
-def find_variational(model: nn.Module, kind: type = VariationalModule) -> list[AnyModule]:
+@overload
+def find_variational(model: nn.Module) -> list[VariationalModule]: ...
+@overload
+def find_variational(model: nn.Module, kind: type[Kind]) -> list[Kind]: ...
+def find_variational(model: nn.Module, kind: type = VariationalModule) -> Sequence[object]:
+    """Return the model's modules of this kind, itself included."""
     return [module for module in model.modules() if isinstance(module, kind)]
 
 

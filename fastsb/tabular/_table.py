@@ -13,7 +13,6 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.extensions import ExtensionArray
 
-from fastsb._types import Untyped
 from fastsb.tabular import _dates, _old_data, _text, _years
 from fastsb.tabular._distinct import Distinct, digit_shapes, distinct
 from fastsb.tabular._numerals import Numerals
@@ -24,7 +23,7 @@ _EVIDENCE_ROWS = 5000
 Cells = ExtensionArray | np.ndarray
 
 
-def as_text(value: Untyped) -> str:
+def as_text(value: object) -> str:
     """Return one spelling for a value, whichever type of cell it came in."""
     if isinstance(value, str | bool | np.bool_ | numbers.Integral):
         return str(value)

@@ -9,8 +9,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsb._types import Untyped
-
 INVISIBLE = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff\u200b"
 _BLANKS = [
     *("", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "nat", "<na>", "null", "missing", r"\n"),
@@ -159,7 +157,7 @@ def order_evidence(texts: pa.Array) -> Evidence:
     return Evidence(only, first_true(a != b))
 
 
-def days(moments: Untyped) -> np.ndarray:
+def days(moments: pd.Series | pd.Index | np.ndarray) -> np.ndarray:
     """Convert pandas datetimes to days since 1970. One with a time zone counts in UTC."""
     moments = pd.DatetimeIndex(moments)
     stamps = (moments if moments.tz is None else moments.tz_convert(None)).to_numpy("M8[us]")

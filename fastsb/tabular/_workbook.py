@@ -7,11 +7,11 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from fastsb._types import Untyped
 from fastsb._warnings import warn
 from fastsb.tabular._grid import (
     INSPECTED_ROWS,
@@ -25,12 +25,17 @@ from fastsb.tabular._grid import (
 from fastsb.tabular._merges import MergedCells, MergedRange
 from fastsb.tabular._table import Table, cell_text
 
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+
 _MOST_UNPACKED_BYTES, _MOST_CHARACTERS = 1 << 28, 1 << 30
 _LAST_ROW, _LAST_COLUMN = 1_048_576, 16_384
 _MERGE_ELEMENT = re.compile(rb"""<(?:\w+:)?mergeCell\s[^<>]*?\bref\s*=\s*["']([^"'<>]*)""")
 
 
-def _shown(cell: Untyped) -> Untyped:
+def _shown(cell: "ReadOnlyCell") -> object:
     """Return a cell's value. A number that is formatted as 007 becomes that text."""
     padded = type(cell.value) is int and re.fullmatch("00+", cell.number_format)
     return str(cell.value).zfill(len(padded[0])) if padded else cell.value
@@ -52,7 +57,7 @@ def _within_text_limit(rows: Iterable[list[object]], merges: MergedCells) -> Ite
         yield cells
 
 
-def _merged_ranges(sheet: Untyped) -> Iterator[MergedRange]:
+def _merged_ranges(sheet: "ReadOnlyWorksheet") -> Iterator[MergedRange]:
     """Yield the ranges that the sheet's XML lists after its cells.
 
     openpyxl's streaming reader drops them, and its other reader makes an object for each cell of
@@ -69,13 +74,13 @@ def _merged_ranges(sheet: Untyped) -> Iterator[MergedRange]:
         yield MergedRange(top, bottom, left - 1, right - 1)
 
 
-def _choose_sheet(book: Untyped, name: str | None) -> Untyped:
+def _choose_sheet(book: "Workbook", name: str | None) -> "ReadOnlyWorksheet":
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name is not None:
         if name not in sheets:
             raise ValueError(f"--sheet must be one of {', '.join(map(repr, sheets))}; got {name!r}")
         return sheets[name]
-    by_width: dict[int, list[Untyped]] = {1: [], 2: []}
+    by_width: dict[int, list[ReadOnlyWorksheet]] = {1: [], 2: []}
     for sheet in (sheet for sheet in sheets.values() if sheet.sheet_state == "visible"):
         sheet.reset_dimensions()
         rows = itertools.islice(sheet.iter_rows(values_only=True), 100)

@@ -47,8 +47,8 @@ def check_format(path: str | os.PathLike[str]) -> None:
         )
 
 
-def _as_dates(table: Table, i: int, order: str) -> Untyped:
-    """Unchanged if a spreadsheet's dates would lose or invent a zone, a day or a century."""
+def _as_dates(table: Table, i: int, order: str) -> pd.Series:
+    """Return a column as dates, unless those would lose or invent a zone, a day or a century."""
     texts = table.texts(i)
     if table.years_from is None and has_short_years(table, i):
         return table.frame.iloc[:, i]
@@ -178,7 +178,7 @@ def _xlsx(names: list[str], columns: list[pd.Series]) -> bytes:
     book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
     sheet = book.create_sheet("predictions")
 
-    def cell(value: Untyped) -> Untyped:
+    def cell(value: Untyped) -> object:
         if pd.isna(value):
             return None
         too_long = isinstance(value, int) and abs(value) >= 10**15

@@ -9,10 +9,12 @@ from torch.distributions import Bernoulli, Categorical
 
 from fastsb import _checks
 from fastsb._metrics import reliability_bins
-from fastsb._types import Untyped
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
 from fastsb.training._data import as_tensor
 from fastsb.training._gaussian_mixture import GaussianMixture
+
+# A prediction is a result of `predict`, or class probabilities.
+Prediction = GaussianMixture | Bernoulli | Categorical | ArrayLike | Tensor
 
 _LEVELS = 19  # The intervals' levels are 5%, 10%, ..., 95%.
 
@@ -28,7 +30,7 @@ class Reliability(NamedTuple):
         return float((self.observed - self.stated).abs() @ self.weights)
 
 
-def _probabilities(predicted: Untyped) -> Tensor:
+def _probabilities(predicted: ArrayLike | Tensor) -> Tensor:
     p = as_tensor("predicted", predicted).cpu().double()
     if p.dim() != 2 or not bool(((p >= 0).all(1) & ((p.sum(1) - 1).abs() < 0.02)).all()):
         raise ValueError(
@@ -40,7 +42,7 @@ def _probabilities(predicted: Untyped) -> Tensor:
 
 
 @torch.no_grad()
-def reliability(predicted: Untyped, y: ArrayLike | Tensor) -> Reliability:
+def reliability(predicted: Prediction, y: ArrayLike | Tensor) -> Reliability:
     if isinstance(predicted, GaussianMixture):
         _checks.integer("the number of rows", predicted.mean.numel())
         levels = torch.arange(1, _LEVELS + 1, dtype=torch.float64, device="cpu") / (_LEVELS + 1)
@@ -62,7 +64,7 @@ def reliability(predicted: Untyped, y: ArrayLike | Tensor) -> Reliability:
     return Reliability(*reliability_bins(p.flatten(), y.flatten(), p.new_ones(p.numel())))
 
 
-def expected_calibration_error(predicted: Untyped, y: ArrayLike | Tensor) -> float:
+def expected_calibration_error(predicted: Prediction, y: ArrayLike | Tensor) -> float:
     """The mean gap between what predictions state and what happens, from 0 to 1.
 
     For classes that is between the top probability and the accuracy, and for separate labels

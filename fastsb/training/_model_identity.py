@@ -4,13 +4,14 @@ Classes and attributes show a prior, a dropout rate or an activation module. The
 rows show what only the code of a `forward` holds.
 """
 
+from types import UnionType
+
 import torch
 from torch import nn
 
 from fastsb import _compat
 from fastsb._attributes import Plain, as_plain, is_from, own_attributes
 from fastsb._structure import disagreement
-from fastsb._types import Option
 from fastsb.functional import without_autocast
 from fastsb.nn import (
     AnnealedModule,
@@ -38,7 +39,7 @@ def classes(root: nn.Module) -> dict[str, str]:
     return {name: type(m).__name__ for name, m in layers.items() if not _compat.children(m)}
 
 
-def _is_plain(value: Option, kinds: Option) -> bool:
+def _is_plain(value: object, kinds: type | UnionType) -> bool:
     parts = value if isinstance(value, tuple | list) else [value]
     return len(parts) <= 16 and all(isinstance(part, kinds) for part in parts)
 

@@ -5,13 +5,16 @@ entropy of its components. It is in nats, and high where the structures disagree
 """
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fastsb import _checks
-from fastsb._types import AnyModule
 from fastsb.nn import Inputs
+
+if TYPE_CHECKING:
+    from fastsb.training._likelihood import Likelihood
 
 # Rows are reduced in blocks of about this many values, so that temporaries stay in the cache.
 _VALUES_PER_BLOCK = 1 << 17
@@ -43,7 +46,7 @@ class Mixture:
     """
 
     def __init__(
-        self, draws: Inputs, likelihood: AnyModule, log_weights: Tensor | None = None
+        self, draws: Inputs, likelihood: "Likelihood", log_weights: Tensor | None = None
     ) -> None:
         self.draws, self._likelihood, self._log_weights = draws, likelihood, log_weights
 

@@ -7,12 +7,16 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from fastsb import _checks
-from fastsb._types import JsonObject, Untyped
+from fastsb._types import JsonObject
 from fastsb.experiments.runner._job import Job, execute, failure
+
+if TYPE_CHECKING:
+    from distributed import Worker
 
 Outcomes = Generator[tuple[Job, JsonObject], None, None]
 # The arguments are the jobs, their work folder and the device.
@@ -46,12 +50,12 @@ def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
     pebble = _checks.installed("pebble", "studies", "running a study")
 
     def run(jobs: list[Job], work: Path, device: str) -> Outcomes:
-        context: Untyped = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn")
         pool = pebble.ProcessPool(
             min(workers, len(jobs)), initializer=_end_with_the_study, context=context
         )
         try:
-            running: Untyped = {pool.schedule(execute, [job, work, device]): job for job in jobs}
+            running = {pool.schedule(execute, [job, work, device]): job for job in jobs}
             with suppress(TimeoutError):
                 for future in as_completed(running, time_limit):
                     yield running[future], _outcome(future.result)
@@ -62,7 +66,7 @@ def local_pool(workers: int, *, time_limit: float | None = None) -> Pool:
     return run
 
 
-def _add_executor(dask_worker: Untyped) -> None:
+def _add_executor(dask_worker: "Worker") -> None:
     """Give the worker an executor with one thread, however many it has for other tasks."""
     dask_worker.executors.setdefault("fastsb", ThreadPoolExecutor(1))
 

@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fastsb import _checks
-from fastsb._types import Json, JsonObject, Untyped
+from fastsb._types import Json, JsonObject
+
+if TYPE_CHECKING:
+    from optuna import Trial
 
 # Each name maps to "low", "high", "log" and "default", or to "choices" and "default". The values
 # are integers if the default is one.
@@ -26,7 +30,7 @@ def budgets(least: int, most: int) -> list[int]:
     return [most // _ETA**i for i in reversed(range(count))]
 
 
-def _suggest(trial: Untyped, name: str, span: JsonObject) -> Json:
+def _suggest(trial: "Trial", name: str, span: JsonObject) -> Json:
     if "choices" in span:
         return trial.suggest_categorical(name, span["choices"])
     suggest = trial.suggest_int if isinstance(span["default"], int) else trial.suggest_float
@@ -50,9 +54,10 @@ def search(
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, trials // 2))
     study = optuna.create_study(sampler=sampler, pruner=judge, study_name=f"seed {seed}")
     study.enqueue_trial({name: span["default"] for name, span in space.items()})
-    scored, spent = [], 0
+    scored: list[JsonObject] = []
+    spent = 0
 
-    def attempt(trial: Untyped) -> float:
+    def attempt(trial: "Trial") -> float:
         nonlocal spent
         values = {name: _suggest(trial, name, span) for name, span in space.items()}
         for budget in rungs:

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from fastsb._types import AnyModule, JsonObject, Options
+from fastsb._types import JsonObject, Options
 from fastsb.experiments.runner import Job, JobState
 from fastsb.experiments.studies import WITH_DEFAULTS
 from fastsb.experiments.studies._data import DIGITS, ImageSet, load_images
@@ -80,7 +81,7 @@ def learn_in_turn(settings: JsonObject, seed: int, workspace: JobState) -> JsonO
         config = with_overrides(settings["recipe"], model=candidate)
         if settings.get("softplus"):
             config = with_overrides(config, model={"sticks": "softplus"})
-        model: AnyModule = None
+        model: nn.Module | None = None
         accuracy, sizes = [], []
         for task, rows in enumerate(taught):
             train_set = ImageSet(rows, y, workspace.device, standardise=False)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import fastsb
 from fastsb._metrics import LEVEL, class_scores
-from fastsb._types import AnyModule, JsonObject, Option, Untyped
+from fastsb._types import AnyModule, JsonObject, Option, Predictive
 from fastsb.datasets import Split
 from fastsb.models import create
 from fastsb.nn import SoftplusSticks, members_of
@@ -19,6 +19,7 @@ from fastsb.training import (
     CategoricalLikelihood,
     GaussianLikelihood,
     History,
+    Likelihood,
     count_batches,
     fit,
     predict,
@@ -103,7 +104,7 @@ class Fitted(NamedTuple):
     likelihood: AnyModule
     history: History
 
-    def predict(self, x: np.ndarray, samples: int) -> Untyped:
+    def predict(self, x: np.ndarray, samples: int) -> Predictive:
         """Return the predictive distribution, in the units of training."""
         return predict(self.model, self.likelihood, self.train_set.inputs(x), num_samples=samples)
 
@@ -173,7 +174,7 @@ def train(
     members = members_of(model)
     paper = {"num_samples": 5 if config["method"] == "adaptive" else 1, "depth_search": False}
     options = paper | config["fit"] | options
-    likelihoods: list[AnyModule] = []
+    likelihoods: list[Likelihood] = []
     for i, member in enumerate(members):
         likelihoods.append(train_set.likelihood(config))
         history = fit(

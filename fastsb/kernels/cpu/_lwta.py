@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastsb._types import KernelArguments
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
@@ -19,11 +18,13 @@ def checked_temperature(temperature: float) -> float:
     return temperature
 
 
-def _noise(args: KernelArguments) -> tuple[int, float]:
+def _noise(args: arguments.GatedWeights | arguments.Compete) -> tuple[int, float]:
     return int(args.seed), checked_temperature(args.temperature.item())
 
 
-def _on_weights(kernel: Callable[..., object], args: KernelArguments, *rest: object) -> None:
+def _on_weights(
+    kernel: Callable[..., object], args: arguments.GatedWeights | arguments.GatedKL, *rest: object
+) -> None:
     mean, log_std, logits = dense(args.mean), dense(args.log_std), dense(args.logits)
     (blocks, gates), inputs = logits.shape, math.prod(mean.shape[1:])
     rows = mean.shape[0] // blocks

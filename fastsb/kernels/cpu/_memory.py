@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-from fastsb._types import Pytree, Untyped
+from fastsb._types import Pytree
 from fastsb.kernels.cpu._extension import native
 
 _HUGE_FROM = 1 << 20  # Buffers of this many floats ask for huge pages.
@@ -64,7 +64,9 @@ def scratch(size: int) -> Tensor:
 
     It is kept to avoid page faults: by the thread up to 64 MiB, and beyond that by a training run.
     """
-    owner: Untyped = _thread if size <= _KEPT_SCRATCH else _thread.workspace
+    owner: _ThreadMemory | Workspace | None = (
+        _thread if size <= _KEPT_SCRATCH else _thread.workspace
+    )
     if owner is None:
         return empty(size)
     if size > owner.scratch.numel():

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastsb._checks import InvalidSticksError
-from fastsb._types import KernelArguments
 from fastsb.kernels import arguments
 from fastsb.kernels.cpu._extension import native
 from fastsb.kernels.cpu._memory import address, dense, empty, pointers
@@ -41,7 +40,9 @@ def gumbel_backward(args: arguments.Relaxed, grad: Tensor) -> tuple[Tensor]:
     return (_relaxed(native.gumbel_backward, args, args.logits.shape[-1], grad),)
 
 
-def _on_sticks(kernel: Callable[..., object], args: KernelArguments, *rest: object) -> None:
+def _on_sticks(
+    kernel: Callable[..., object], args: arguments.Structure | arguments.BetaKL, *rest: object
+) -> None:
     a, b, size = args.a.contiguous(), args.b.contiguous(), args.a.numel()
     if not kernel(address(a, size), address(b, size), size, args.logs, *rest):
         raise InvalidSticksError(a.exp(), b.exp()) if args.logs else InvalidSticksError(a, b)

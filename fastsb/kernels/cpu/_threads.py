@@ -9,7 +9,7 @@ import torch
 
 from fastsb.kernels._override import Override
 
-_threads = Override()
+_threads = Override[int]()
 
 
 # Where to look a function up, so that it is torch's even if another package has loaded a second

@@ -1,8 +1,10 @@
 """The tensors that a launcher hands to a kernel, and the sums that come back in parts."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
-from fastsb._types import KernelArguments, Options
+from fastsb._types import Options
 
 REMEDY = "do not convert, resize or free a tensor between the forward and the backward pass"
 
@@ -18,7 +20,7 @@ def sized(tensor: Tensor, size: int) -> Tensor:
     return tensor.contiguous()
 
 
-def by_name(args: KernelArguments, **sizes: int) -> Options:
+def by_name(args: NamedTuple, **sizes: int) -> Options:
     """Return an operation's arguments by name, for `shared`.
 
     A tensor must have the size given for it, or else one value.

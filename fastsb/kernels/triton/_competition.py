@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb._types import KernelArguments, Options
+from fastsb._types import Options
 from fastsb.kernels import arguments
 from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum, sized
 from fastsb.kernels.triton._launch import PASSES, kernel, loop, variants
@@ -116,7 +116,7 @@ def _keep_winners(
         tl.store(out + at, tl.load(kept + at, valid & (winner == u), 0.0), valid)
 
 
-def _grid(args: KernelArguments) -> tuple[int, Options]:
+def _grid(args: arguments.Compete | arguments.Winners) -> tuple[int, Options]:
     """Return the number of programs, and the arguments that all the kernels take."""
     outer, competitors, inner = args.h.shape
     sizes = {"blocks": outer * inner, "competitors": competitors, "inner": inner}

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb._types import KernelArguments
 from fastsb.kernels import arguments
 from fastsb.kernels.triton._arrays import add_up, by_name, ceil_div, parts_of_sum, sized
 from fastsb.kernels.triton._kumaraswamy import kumaraswamy, kumaraswamy_backward
@@ -133,7 +132,7 @@ def _kl(
 class _Weights:
     """The checked arguments and the grid of one call."""
 
-    def __init__(self, args: KernelArguments) -> None:
+    def __init__(self, args: arguments.GatedWeights | arguments.GatedKL) -> None:
         (blocks, gates), inputs = args.logits.shape, math.prod(args.mean.shape[1:])
         rows, gates = args.mean.shape[0] // blocks, inputs if gates > 1 else gates
         size, self._mean = blocks * rows * inputs, args.mean

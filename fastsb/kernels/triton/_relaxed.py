@@ -4,11 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastsb._types import Untyped
 from fastsb.kernels import arguments
 from fastsb.kernels.triton import _noise
 from fastsb.kernels.triton._arrays import by_name, ceil_div, sized
-from fastsb.kernels.triton._launch import kernel, loop, variants
+from fastsb.kernels.triton._launch import Kernel, kernel, loop, variants
 from fastsb.kernels.triton._math import exp, split
 from fastsb.kernels.triton._types import Floats, Longs
 
@@ -162,7 +161,9 @@ def concrete_backward(args: arguments.Relaxed, grad: Tensor) -> tuple[Tensor]:
     return (out,)
 
 
-def _over_rows(kernels: Untyped, args: arguments.Relaxed, copies: int, **named: Tensor) -> None:
+def _over_rows(
+    kernels: dict[str, Kernel], args: arguments.Relaxed, copies: int, **named: Tensor
+) -> None:
     size, classes = args.logits.numel(), args.logits.shape[-1]
     launch, rows = kernels["few" if classes <= 16 else "many"], size // classes
     programs = ceil_div(copies * rows, launch.constants["ROWS"])
