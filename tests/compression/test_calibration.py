@@ -19,7 +19,7 @@ from fastsb.io import open_session
 from fastsb.training import CategoricalLikelihood, fit
 from tests.compression.coupled import NETWORKS
 from tests.compression.families import FAMILIES, tokens
-from tests.compression.test_structure import Block, blocks
+from tests.compression.test_couplings import Block, blocks
 from tests.helpers import python
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

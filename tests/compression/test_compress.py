@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import fastsb
-from fastsb._structure import affine_layers
 from fastsb.compression import BudgetError, Residual
 from fastsb.io import precision_for
 from fastsb.training import GaussianLikelihood, fit
@@ -27,7 +26,8 @@ def test_the_report_is_of_the_reloaded_file(tmp_path):
     assert report.after.error == error(loaded, *VALIDATION) <= report.before.error + 0.01
     assert report.after.bytes == (tmp_path / "small").stat().st_size < report.before.bytes / 4
     assert report.before.weights == 20 * 64 + 64 * 32 + 32 * 3
-    assert report.after.weights == sum(m.weight.count_nonzero() for m in affine_layers(loaded))
+    layers = [module for module in loaded.modules() if isinstance(module, nn.Linear)]
+    assert report.after.weights == sum(layer.weight.count_nonzero() for layer in layers)
     assert report.weights_kept < 0.2
     assert report.layers[0].shape[0] < 64
     assert report.layers[0].shape[1] < 20

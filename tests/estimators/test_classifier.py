@@ -4,9 +4,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 from fastsb import SBClassifier
-from fastsb._metrics import score_classes
+from fastsb.training import expected_calibration_error
 from tests.estimators.data import QUICK, band, classifier, houses, plane
 
 
@@ -30,9 +31,11 @@ def test_known_probabilities_are_recovered():
     assert model.predict(x).dtype == bool
     assert np.abs(probabilities[:, 1] - truth[1000:]).mean() < 0.05
     ideal = LogisticRegression().fit(x[:1000], y[:1000]).predict_proba(x[1000:])  # the true family
-    ours, theirs = (score_classes(p, y[1000:].astype(int)) for p in (probabilities, ideal))
-    assert ours["ece"] < theirs["ece"] + 0.01
-    assert ours["log_likelihood"] > theirs["log_likelihood"] - 0.01
+    ours, theirs = (
+        expected_calibration_error(p, y[1000:].astype(int)) for p in (probabilities, ideal)
+    )
+    assert ours < theirs + 0.01
+    assert log_loss(y[1000:], probabilities) < log_loss(y[1000:], ideal) + 0.01
 
 
 def test_a_class_of_one_row():

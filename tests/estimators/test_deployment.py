@@ -10,9 +10,9 @@ from sklearn.exceptions import NotFittedError
 
 import fastsb
 from fastsb import SBClassifier, SBRegressor
-from tests.compression.test_model_file import rewrite
 from tests.estimators.data import QUICK, classifier, everything, houses, plane, regressor
 from tests.helpers import python
+from tests.io.test_model_file import rewrite
 
 
 @pytest.fixture

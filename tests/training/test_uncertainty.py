@@ -7,7 +7,6 @@ import torch
 from torch.distributions import Bernoulli, Categorical
 
 import fastsb
-from fastsb._metrics import class_scores
 from fastsb.models import MLP
 from fastsb.training import (
     BernoulliLikelihood,
@@ -85,7 +84,10 @@ def test_the_temperature_is_the_best_for_the_predicted_mixture(make, outputs):
 
 def test_the_calibration_error_of_plain_probabilities():
     p, y = torch.randn(200, 3).softmax(1), torch.randint(3, (200,))
-    assert expected_calibration_error(p.numpy(), y) == pytest.approx(class_scores(p.log(), y).ece)
+    confidence, guess = p.double().max(1)
+    gaps, bins = (guess == y).double() - confidence, (15 * confidence).ceil()
+    expected = sum(gaps[bins == number].sum().abs() for number in bins.unique()) / len(y)
+    assert expected_calibration_error(p.numpy(), y) == pytest.approx(float(expected))
     assert expected_calibration_error([[0.9, 0.1]] * 4, [0, 0, 0, 1]) == pytest.approx(0.15)
     with pytest.raises(ValueError, match="take the softmax of logits"):
         expected_calibration_error(p.log(), y)

@@ -16,7 +16,12 @@ from fastsb._structure import (
 from fastsb.compression import Candidates, CompressedModel, Residual, Select
 from fastsb.models import MLP
 from fastsb.nn import UNPRUNED, LWTAConv2d, LWTALinear, find_variational
-from tests.compression.nets import Branching, make
+from tests.compression.nets import KINDS, Branching, make
+
+
+@pytest.fixture(params=KINDS)
+def case(request):
+    return make(request.param)
 
 
 def plain(model, x, threshold=None):

@@ -12,10 +12,15 @@ import fastsb
 from fastsb.io import _model_file
 from fastsb.nn import LWTALinear
 from fastsb.training import GaussianLikelihood, _checkpoint
-from tests.compression.nets import compressed, make
+from tests.compression.nets import KINDS, compressed, make
 from tests.helpers import python
 
 FORMAT_1 = Path(__file__).parent / "format-1.fastsb"
+
+
+@pytest.fixture(params=KINDS)
+def case(request):
+    return make(request.param)
 
 
 @pytest.fixture
