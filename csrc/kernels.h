@@ -43,7 +43,7 @@ struct StackInputs {
   LayerArrays layers;
   Norm norm;
   float slope;
-  bool channels_last;  // It gives the layout of h, the output and the gradient of h.
+  bool channels_last;  // This is the layout of h, the output and the gradient of h.
   bool pooled;         // If it is set, the output is the mean over the pixels.
 };
 
@@ -53,7 +53,7 @@ struct StackGrads {
   float *h, *masks;
   LayerArrays layers;
   bool weight_is_clear;       // If it is set, dW already holds zeros.
-  bool out_is_channels_last;  // It gives the layout of the incoming gradient.
+  bool out_is_channels_last;  // This is the layout of the incoming gradient.
 };
 
 // Holds a block's output y, (outer, width, inner), and its mask (width).
@@ -160,12 +160,12 @@ struct Convolution {
   float temperature;
 };
 
-// Those of x and the bias may be null, and that of x may overwrite x.
+// The gradients of x and of the bias may be null, and that of x may overwrite x.
 struct ConvGrads {
   float *x, *weight, *bias;
 };
 
-// Numbers of floats.
+// These sizes count floats.
 struct ConvMemory {
   Index output, tape, scratch;
 };
@@ -273,13 +273,13 @@ struct Kernels {
   void (*kumaraswamy_backward)(const Kumaraswamy&, const float* grad_log_probs, double grad_kl,
                                float* grad_a, float* grad_b, int threads);
   void (*update)(const Update*, Index count, const UpdateRule&, int threads);
-  // The first draws a step's masks, and returns false if some sticks are not valid. The third
-  // returns the weighted KL term, and writes the gradients of the masks' parameters.
+  // The first function draws a step's masks, and returns false if some sticks are not valid. The
+  // third returns the weighted KL term, and writes the gradients of the masks' parameters.
   bool (*network_draw)(NetworkCall&, const std::int64_t* seeds, int threads);
   void (*network_loss)(NetworkCall&);
   double (*network_kl)(NetworkCall&, double kl_weight);
   void (*network_predict)(NetworkCall&);
-  // It returns false, and does nothing, for a network that it has no code for.
+  // This function returns false, and does nothing, for a network that it has no code for.
   bool (*network_predict_rows)(const Network&, const float* x, Index rows, const float* masks,
                                float* out);
 };

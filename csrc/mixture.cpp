@@ -63,7 +63,7 @@ Vec lower_end(const Columns& columns) {
     low = at_most(end, low), high = at_least(end, high), least_scale = at_most(scale, least_scale);
     shift = fma(weight, offset, shift);
     square = fma(weight, fma(offset, offset, scale * scale), square);
-    poison = fma(end, Vec{}, poison);  // It becomes NaN unless the component is finite.
+    poison = fma(end, Vec{}, poison);  // `poison` becomes NaN unless the component is finite.
   }
   Vec x = first + shift + all.z * sqrt(at_least(square - shift * shift, Vec{}));
   x = at_most(at_least(x, low), high);

@@ -12,7 +12,7 @@ from torch import nn
 
 Plain = None | bool | int | float | str | list["Plain"] | dict[str, "Plain"]
 
-# These say how a module is being used, and not what it computes.
+# These attributes say how a module is being used, and not what it computes.
 _MODES = {"training", "inplace"}
 _TORCH_BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_NESTING = 4
@@ -34,7 +34,10 @@ def own_attributes(holder: object) -> dict[str, object]:
 
 
 def function_name(function: Callable[..., object]) -> str:
-    """Return its name. A lambda has none, so it is known by the words and numbers in its code."""
+    """Return the function's name.
+
+    A lambda has none, so it is known by the words and numbers in its code.
+    """
     if isinstance(function, functools.partial):
         return function_name(function.func)
     name = getattr(function, "__name__", type(function).__name__)
@@ -50,7 +53,7 @@ def function_name(function: Callable[..., object]) -> str:
 
 
 def _plain_function(function: Callable[..., object]) -> Plain:
-    """Describe it by its name, and by the numbers and text that were bound to it."""
+    """Describe a function by its name, and by the numbers and text that were bound to it."""
     bound: list[object] = []
     if isinstance(function, functools.partial):
         bound = [*function.args, *(function.keywords[key] for key in sorted(function.keywords))]

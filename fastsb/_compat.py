@@ -55,12 +55,17 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def set_packed_attention(attention: nn.MultiheadAttention, is_packed: bool) -> None:
-    """torch's transformer layers bypass the `forward` of an attention that is marked as packed."""
+    """Mark an attention module as having packed projections, or remove that mark.
+
+    torch's transformer layers bypass the `forward` of an attention that is marked as packed.
+    """
     attention._qkv_same_embed_dim = is_packed
 
 
 def padding_of(convolution: nn.Conv2d) -> list[int]:
-    """Return its padding as `F.pad` takes it, also where that is given as "same"."""
+    """Return a convolution's padding as `F.pad` takes it, also where the padding is given as
+    "same".
+    """
     return convolution._reversed_padding_repeated_twice
 
 
@@ -214,7 +219,9 @@ def bypass_hooks(module: nn.Module) -> None:
 def traced_sizes(
     program: torch.export.ExportedProgram,
 ) -> tuple[list[list[Untyped]], list[Untyped]]:
-    """Return its inputs' shapes, and what it assumes of them, as SymPy expressions."""
+    """Return an exported program's input shapes, and its assumptions about them, as SymPy
+    expressions.
+    """
     import sympy  # type: ignore[import-untyped]
 
     names = program.graph_signature.user_inputs

@@ -3,7 +3,8 @@
 import inspect
 import warnings
 
-_LIBRARIES = "fastsb", "torch", "contextlib"  # The last wraps functions in decorators.
+# contextlib is listed because it wraps functions in decorators.
+_LIBRARIES = "fastsb", "torch", "contextlib"
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

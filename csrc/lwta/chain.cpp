@@ -21,7 +21,7 @@ struct ChainLayer {
   float *grad_bias, *grad_log_a, *grad_log_b, *winner_kl;
   bool relu, weighted;
   double alpha;
-  UnitGates units;  // Their logits are null if the layer has none.
+  UnitGates units;  // The gates' logits are null if the layer has no unit gates.
 
   Index outputs() const { return values.blocks * values.rows; }
   bool competes() const { return values.rows > 1; }
@@ -48,7 +48,7 @@ double cross_entropy(float* logits, const std::int64_t* labels, Index rows, Inde
   std::vector<double> e(classes);
   for (Index b = 0; b < rows; ++b, logits += classes) {
     const double most = *std::max_element(logits, logits + classes);
-    double total = 0, labelled = NAN;  // It stays NaN for a label that is out of range.
+    double total = 0, labelled = NAN;  // `labelled` stays NaN for a label that is out of range.
     for (Index c = 0; c < classes; ++c) {
       total += e[c] = std::exp(logits[c] - most);
       if (c == labels[b]) labelled = logits[c] - most;

@@ -10,7 +10,8 @@
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-constexpr Index kRun = 1024;  // So many inputs go together, so that their gates stay in L1.
+// This many inputs are processed together, so that their gates stay in L1.
+constexpr Index kRun = 1024;
 
 // Calls body(k, j, n) for runs of n inputs from j on. One thread sees all of block k, in order.
 template <class Body>

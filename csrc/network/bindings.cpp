@@ -34,7 +34,8 @@ void predict_plain(const Network& net, A x, Index rows, A masks, A out, int thre
   predict(net, x, rows, {masks}, 1, out, threads);
 }
 
-using Terms = std::pair<double, double>;  // They are the negative log-likelihood and the KL term.
+// The terms are the negative log-likelihood and the KL term.
+using Terms = std::pair<double, double>;
 
 // Computes the negative ELBO of one batch after another, with its gradients in the same arrays.
 class Loss {

@@ -320,7 +320,8 @@ void NetworkCall::lay_out(int threads) {
   const Index knot_count = embedded_rows * embedding.knots.size();
   dense = take(embedded_rows * round_up(embedding.dense, kRowGrain));
   shares = take(2 * knot_count), knots = take(knot_count);
-  // It holds the embedding's noise, then its features, and in the end its table's gradient too.
+  // This memory holds the embedding's noise, then its features, and in the end its table's gradient
+  // too.
   const Index features = embedded_rows * (round_up(embedding.features(), kRowGrain) + kRowGrain);
   staging = take(net.embeds() * std::max(features, 2 * knot_count) +
                  learns * embedding.table_rows * round_up(embedding.channels, kRowGrain));

@@ -20,18 +20,20 @@ struct MaskValues {
   Index sample_stride = 0, layer_stride = 0;
   std::vector<float> drawn, grads;
   std::vector<std::int64_t> depths;
-  std::vector<std::uint64_t> seeds;  // Each call of the model has its own, and they lie in turn.
+  // Each call of the model has its own masks, and they lie one after another.
+  std::vector<std::uint64_t> seeds;
   std::optional<Sticks> sticks;
   std::vector<float> logits, uniforms, slopes;
 };
 
 struct Path {
-  Range operations;  // They run in a line. If the next exists, it parts the samples.
+  // These operations run in a line. The next one, if there is one, parts the samples.
+  Range operations;
   Range samples;     // These are positions in the member's `samples`.
-  Index moments;     // Its batch norms' moments lie in turn from this offset.
-  Index end;         // Its descendants follow it, up to this path.
-  Index stack = -1;  // It ends in that entry of the member's `stacks`.
-  // That operation, a linear layer, makes only these entries of the member's `live_units`.
+  Index moments;     // The moments of the path's batch norms start at this offset.
+  Index end;         // The path's descendants follow it, up to this path.
+  Index stack = -1;  // The path ends in this entry of the member's `stacks`.
+  // This linear layer computes only these entries of the member's `live_units`.
   Index partial_linear = -1;
   Range live{};
 };
@@ -39,16 +41,17 @@ struct Path {
 // A stack on the samples of one path.
 struct StackCall {
   Index operation;
-  std::vector<float> gathered, gathered_grads;  // They are empty if the masks are read in place.
+  // These copies are empty if the masks are read in place.
+  std::vector<float> gathered, gathered_grads;
   const float* masks;
   float* grad_masks;
   std::optional<StackPlan> plan;
   Index moments;
-  std::vector<Index> path_of_leaf;  // It has an entry for each node.
+  std::vector<Index> path_of_leaf;  // This has an entry for each node.
 };
 
 struct Member {
-  std::vector<Index> rows;  // It learns from these rows of the batch.
+  std::vector<Index> rows;  // The member learns from these rows of the batch.
   Index batch, columns, stride;
   std::vector<Index> in_order;  // These are the offsets of evenly spaced rows.
   std::vector<Path> paths;
@@ -82,7 +85,7 @@ class NetworkCall {
   NetworkCall(const Network& net, Index samples, bool learns);
 
   const Network& net;
-  const Index samples;  // Each member has so many.
+  const Index samples;  // Each member has this many samples.
   const bool learns;
   Batch batch{};
   std::vector<MaskValues> masks;
@@ -98,8 +101,8 @@ class NetworkCall {
 
   // Threads take whole members or whole chunks of rows. Only a lone member's step is shared.
   int workers = 1, team = 1;
-  int sure_team = 1;           // So many pay even if the cores are slow to exchange rows.
-  Index work = 0;              // It estimates the operations of the forward pass.
+  int sure_team = 1;           // This many threads pay even if the cores are slow to exchange rows.
+  Index work = 0;              // This estimates the operations of the forward pass.
   std::vector<Sheets> sheets;  // Each value has an entry.
   Index staging, targets, dense, shares, knots;
 

@@ -9,7 +9,7 @@
 namespace fastsb::FASTSB_ISA {
 namespace {
 
-constexpr double kCertain = 1e5;  // It is a + b of the stick that caps the keep rate.
+constexpr double kCertain = 1e5;  // This is a + b of the stick that caps the keep rate.
 
 float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
 float sigmoid_of(float x) { return 1 / (1 + std::exp(-x)); }

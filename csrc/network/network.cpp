@@ -223,7 +223,8 @@ struct MemberWalk : Values {
     walk.run(plan.nodes[0], [&](const Node& leaf, Rows g) {
       place(value, walk.state(leaf.state), g);
       run_path(stack.path_of_leaf[&leaf - plan.nodes.data()]);
-      if (backward) gradient(value);  // The walk reads it, even if nothing was added.
+      // The walk reads this gradient, even if nothing was added to it.
+      if (backward) gradient(value);
     });
     if (!to_source) return;
     add_gradient(op.sources[0], [g = walk.gradient()](Index u) { return row_term(g(u)); });
@@ -285,7 +286,7 @@ struct MemberWalk : Values {
     if (member.batch > 0) return run_path(0);
     if (!net.embeds() || !net.operations[0].needs_gradient) return;
     start_value(1), gradient(1);
-    embed_backward();  // It writes the zeros of the table's gradient.
+    embed_backward();  // This call writes the zeros of the table's gradient.
   }
 };
 

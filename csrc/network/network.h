@@ -74,15 +74,15 @@ struct Masks {
   const float *first = nullptr, *second = nullptr;
   float *grad_first = nullptr, *grad_second = nullptr;
   double temperature = 1;
-  double rate = 1;   // It is the sticks' greatest keep rate, or a Bernoulli's p.
-  double alpha = 1;  // It is IBP dropout's concentration, or Concrete dropout's length scale.
+  double rate = 1;   // This is the sticks' greatest keep rate, or a Bernoulli's p.
+  double alpha = 1;  // This is IBP dropout's concentration, or Concrete dropout's length scale.
   // The sticks' prior has one pair of values for all the sticks, or one for each.
   std::vector<double> prior_alpha, prior_beta;
   // If it is positive, a = softplus(first) + softplus_floor, and b follows from `second` likewise.
   double softplus_floor = 0;
   double kl_scale = 1, layer_cost = 0;
   Index free_layers = 0;
-  Index stack = 0;  // It is the operation whose weights a Concrete dropout's KL term reads.
+  Index stack = 0;  // A Concrete dropout's KL term reads the weights of this operation.
 
   bool per_row() const { return kind == MaskKind::kFactors || kind >= MaskKind::kBernoulli; }
   bool learns() const { return grad_first || grad_second; }
@@ -94,9 +94,9 @@ struct Masks {
 // The last three kinds may part the samples, which then go on one group after another.
 enum class Kind {
   kLinear,
-  kEmbed,  // It makes the features. Its table and its gains' logarithms are `weight` and `gain`.
+  kEmbed,  // Makes the features. The table and the gains' logarithms are `weight` and `gain`.
   kActivate,
-  kPRelu,  // Its slopes are `gain`.
+  kPRelu,  // The slopes are `gain`.
   kScale,
   kBatchNorm,
   kLayerNorm,
@@ -106,7 +106,7 @@ enum class Kind {
   kJoin,
   kUnits,
   kMask,   // With one source y it gives z y. With a second, h, it gives h + z (y - a h).
-  kBlock,  // It passes its source on. Samples with dead masks skip to the kMask at `block_end`.
+  kBlock,  // Passes its source on. Samples with dead masks skip to the kMask at `block_end`.
   kStack,
 };
 
@@ -118,17 +118,19 @@ struct Operation {
   std::vector<LayerArrays> values, grads;
   std::vector<RunningStats> stats;
   Index layers = 1;
-  Index weight_size = 0, vector_size = 0;  // They count the values in one layer of one member.
+  // These sizes count the values in one layer of one member.
+  Index weight_size = 0, vector_size = 0;
   bool needs_gradient = false;
 
   Function function = Function::kAffine;
   Activation activation = Activation::kLeakyRelu;
   float a = 0, b = 0;  // A stack's slope and kAdd's factor are `a`.
   float eps = 0, cutoff = -1;
-  double momentum = -1;  // A negative one averages all the batches evenly.
+  double momentum = -1;  // A negative momentum averages all the batches evenly.
   bool transposed = false, centred = true, norm = false, fixed = false, layer_norm = false;
   Index groups = 1, start = 0;
-  Index masks = -1, layer = 0;  // It reads that entry of the network's masks, from that layer on.
+  // The operation reads this entry of the network's masks, from this layer on.
+  Index masks = -1, layer = 0;
   Index block_end = 0;
 
   bool parts_samples() const { return kind >= Kind::kMask; }

@@ -22,7 +22,7 @@ struct Values {
   NetworkCall& call;
   Index member_number;
   float* scratch;
-  Slot* slots;  // They belong to this thread.
+  Slot* slots;  // The slots belong to this thread.
   Team team;
   const Network& net = call.net;
   Member& member = call.members[member_number];

@@ -97,7 +97,7 @@ Index draw_masks(const Structure& st, bool hard, Index sample, LayerOdds* odds, 
 // One stick of one sample.
 struct Link {
   double nu_on, nu_off, pi_on, pi_off;
-  double grad_logit;  // of nu
+  double grad_logit;  // This is the gradient of logit(nu).
 };
 
 bool is_zero(const float* values, Index n) { return !any_live(values, n, 0); }

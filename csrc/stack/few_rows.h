@@ -19,7 +19,7 @@ struct FewRowsPlan : StackShape {
   Index depth = 0, pitch, columns;  // `columns` is that of a transposed sheet.
   int threads;
   std::vector<std::vector<Index>> units;  // There is a list for each layer.
-  std::vector<char> live;                 // It is indexed by sample, layer and unit.
+  std::vector<char> live;                 // This is indexed by sample, layer and unit.
 
   FewRowsPlan(const StackShape& shape, const float* masks, bool taped, int max_threads);
 
@@ -32,7 +32,7 @@ struct FewRowsPlan : StackShape {
     return (row_masks ? (sample * layers + layer) * rows + row : sample * layers + layer) * width;
   }
 
-  // Sizes in floats.
+  // These sizes count floats.
   Index sheet() const { return samples * rows * pitch; }
   Index layer_size() const { return 2 * sheet() + samples * kMoments * pitch; }
   Index tape_size() const { return (taped ? depth : 1) * layer_size(); }

@@ -23,12 +23,12 @@ enum class Layout { kDense, kPadded, kInterleaved };
 struct Grid {
   Index batch, lines, pixels;  // An image is (lines, pixels), and a dense row is (1, 1).
   Layout layout;
-  bool square;            // It tells whether the filters are square.
+  bool square;            // This tells whether the filters are square.
   Index pitch, area;      // These are the distances between lines and between images.
   Range body;             // The products cover these columns.
   Index columns, stride;  // These are the length of a whole row, and the distance between rows.
   std::vector<Index> taps;
-  // For padded images, it has all ones at a pixel and zero at padding.
+  // For padded images, this has all bits set at a pixel and none at padding.
   std::vector<std::int32_t> valid;
 
   // `kernel` is odd, or zero for a dense stack. A filter is square, or if `one_line` 1 x kernel.

@@ -26,9 +26,9 @@ struct NormCorrection {
         gradient_offsets(weight_sums + round_up(plan.width, kRowGrain)) {}
 
   float *mean, *inverse_std;  // These rows belong to the sibling that is being walked.
-  Rows centred_product;       // It is that sibling's v, by slot.
-  float* weight_sums;         // It is w, by unit.
-  float* gradient_offsets;    // It is the sum of d' . m over the siblings, by unit.
+  Rows centred_product;       // This is that sibling's v, by slot.
+  float* weight_sums;         // This is w, by unit.
+  float* gradient_offsets;    // This is the sum of d' . m over the siblings, by unit.
 };
 
 class LayerNorm {
@@ -127,8 +127,8 @@ class LayerNorm {
     }
   }
 
-  // Sums what body(row, vector, first, second) adds for so many rows, in short chains, and divides
-  // the sums by the width.
+  // Sums what body(row, vector, first, second) adds for the given number of rows, in short chains,
+  // and divides the sums by the width.
   template <class Body>
   FASTSB_INLINE void means(Index rows, Vec* first, Vec* second, Body body) const {
     constexpr Index kChain = 16;

@@ -18,7 +18,7 @@ namespace fastsb::FASTSB_ISA {
 struct WalkArrays {
   const Layer* layers;
   const float* masks;
-  float* grad_masks;  // It is null if that gradient is not wanted.
+  float* grad_masks;  // This is null if the masks' gradient is not wanted.
   float slope;
   float *tape, *moments, *scratch;
 };

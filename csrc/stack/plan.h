@@ -42,7 +42,7 @@ struct StackShape {
   bool saturated;  // If it is set, a mask of exactly 1 needs no gradient, so samples can be merged.
   float cutoff;
   Activation activation = Activation::kLeakyRelu;
-  bool layer_norm = false;  // It normalises each layer's input over the units.
+  bool layer_norm = false;  // Layer norm normalises each layer's input over the units.
 
   bool is_smooth() const { return activation != Activation::kLeakyRelu; }
 };
@@ -60,15 +60,15 @@ struct UnitList {
 };
 
 struct Node {
-  Index layer;        // It is the next layer in which one of the node's samples has a live unit.
+  Index layer;        // This is the next layer in which one of the node's samples has a live unit.
   Range samples;      // These are positions in `order`.
   Range activations;  // These are the activations of that layer.
   Range children;     // A leaf has none.
-  Index state;        // It is the number of the state's table.
+  Index state;        // This is the number of the state's table.
   Index tape_row;
   Index forks, bases;  // These count the ancestors with several children, and those with a base.
 
-  Index base = -1;   // It is the table of the children's base.
+  Index base = -1;   // This is the table of the children's base.
   Range base_units;  // These are the units of the base's product.
 
   bool corrects = false;  // If it is set, the node corrects its parent's base.
@@ -89,15 +89,15 @@ class StackPlan : public StackShape, public Grid {
   StackPlan(const StackShape& shape, Grid grid, const float* masks, Pass pass, int max_threads);
 
   Pass pass;
-  Index depth = 0;   // layers up to the last with a live unit
-  int threads;       // So many threads share one walk.
-  int sure_threads;  // So many pay even if the cores are slow to exchange rows.
-  Index work;        // It estimates the operations of one forward walk.
-  int walkers = 1;   // So many threads take chunks of their own, and `threads` is then 1.
+  Index depth = 0;   // This counts the layers up to the last with a live unit.
+  int threads;       // This many threads share one walk.
+  int sure_threads;  // This many threads pay even if the cores are slow to exchange rows.
+  Index work;        // This estimates the operations of one forward walk.
+  int walkers = 1;   // This many threads take chunks of their own, and `threads` is then 1.
   Range roots;
   std::vector<Node> nodes;
-  std::vector<Index> order;       // It lists the samples, with those of each node together.
-  std::vector<Index> base_slots;  // They locate each activation in the base's product.
+  std::vector<Index> order;       // This lists the samples, with those of each node together.
+  std::vector<Index> base_slots;  // These locate each activation in the base's product.
 
   UnitList live(const Node& node) const { return list(units_, node.activations); }
   UnitList base_units(const Node& node) const { return list(lists_, node.base_units); }
@@ -117,7 +117,7 @@ class StackPlan : public StackShape, public Grid {
   Index sample_of(const Node& node) const { return order[node.samples.begin]; }
   Index chunks() const { return batch ? ceil_div(rows, batch) : 0; }
 
-  // Sizes in floats.
+  // These sizes count floats.
   Index sheet() const { return width * stride; }
   Index norm_correction_size() const { return sheet() + 2 * (stride + round_up(width, kRowGrain)); }
   // Returns the distance from an activation to its derivative, or zero if none is kept.
@@ -148,8 +148,8 @@ class StackPlan : public StackShape, public Grid {
   void grow(Index index, Free free);
   Index copy_table(Index from);
 
-  std::vector<char> kinds_;   // It holds each mask's kind, by sample, layer and unit.
-  std::vector<char> needed_;  // It marks the units that any sample of the newest node needs.
+  std::vector<char> kinds_;   // This holds each mask's kind, by sample, layer and unit.
+  std::vector<char> needed_;  // This marks the units that any sample of the newest node needs.
   std::vector<Index> depths_, units_, lists_, tables_, counting_;
   Index state_rows_ = 0, tape_rows_ = 0, forks_ = 0, bases_ = 0;
   bool merges_ = false;

@@ -12,7 +12,7 @@ namespace fastsb::FASTSB_ISA {
 
 struct Directions {
   bool forward, backward;
-  bool input_gradient;  // of the root's state
+  bool input_gradient;  // If it is set, the root's state needs a gradient.
 };
 
 template <class Geometry>

@@ -10,7 +10,7 @@ namespace {
 
 // A longer delay means that a thread waited for a core.
 constexpr Nanoseconds kWakingUp = kMillisecond / 2;
-// Contention is judged once for so much parallel work.
+// Contention is judged once for this much parallel work.
 constexpr Nanoseconds kWindow = 40 * kMillisecond;
 constexpr Nanoseconds kFirstPause = 100 * kMillisecond, kLongestPause = 3200 * kMillisecond;
 

@@ -46,7 +46,7 @@ class Pool {
     Job* job = nullptr;
     int rank = 0, size = 0;
     EventCount started, finished;
-    Worker* next = nullptr;  // in the list of idle workers, or in that of a team
+    Worker* next = nullptr;  // This links the list of idle workers, or that of a team.
 
     void serve() {
       for (std::uint64_t jobs = 0;; ++jobs) {
@@ -81,7 +81,7 @@ class Pool {
 // GOMP_parallel. Those of LLVM and Intel have the __kmpc functions, and on Windows only these.
 struct OpenMP {
   struct SourceLocation {
-    std::int32_t reserved = 0, flags = 2, unused[2] = {};  // 2 marks a call from C
+    std::int32_t reserved = 0, flags = 2, unused[2] = {};  // The value 2 marks a call from C.
     const char* text = ";fastsb;parallel;0;0;;";
   };
   using Microtask = void (*)(std::int32_t*, std::int32_t*, void*);
@@ -118,7 +118,7 @@ void before_fork() {
 }
 
 void after_fork_in_child() {
-  new (pool) Pool;  // The old one lists workers that are gone, and its mutex may be held.
+  new (pool) Pool;  // The old pool lists workers that are gone, and its mutex may be held.
   if (!paused_for_fork) openmp = {};
 }
 

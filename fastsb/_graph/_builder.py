@@ -20,8 +20,8 @@ class Memory:
     """What a tensor and its views share.
 
     Attributes:
-        number: The value that it holds at present. An operation in place changes it.
-        is_writable: It is False if torch may have copied what looks like a view here.
+        number: The value that the memory holds at present. An operation in place changes it.
+        is_writable: This is False if torch may have copied what looks like a view here.
     """
 
     number: int
@@ -112,7 +112,9 @@ class Builder:
         return target
 
     def tensor(self, tensor: object, *shapes: tuple[int, ...]) -> Tensor:
-        """Check that it is one of the model's tensors, with one of the shapes if there are any."""
+        """Check that the argument is one of the model's tensors, with one of the given shapes if
+        there are any.
+        """
         if not isinstance(tensor, Tensor):
             raise NoKernelError("with computed weights")
         if tensor.dtype is not self.like.dtype or tensor.device != self.like.device:
@@ -128,7 +130,10 @@ class Builder:
         return None if tensor is None else self.tensor(tensor, (value.width,))
 
     def value(self, operand: object) -> Value:
-        """Return it as a value. A vector of the model's is a linear layer on a unit that is 1."""
+        """Return the operand as a `Value`.
+
+        A vector of the model's becomes a linear layer on a constant input of 1.
+        """
         if isinstance(operand, Value):
             return operand
         if not isinstance(operand, Tensor):
@@ -145,13 +150,13 @@ class Builder:
         return self.emit(ops.Activate(self.read(first_unit), "affine", 0.0, 1.0), first_unit)
 
     def rows(self, operand: object) -> Value:
-        """Check that it has rows, and one axis of units."""
+        """Check that the operand has rows, and one axis of units."""
         if not (isinstance(operand, Value) and operand.lead and len(operand.row_shape) == 1):
             raise NoKernelError("on anything but rows of units")
         return operand
 
     def along_units(self, operand: object, dim: object) -> Value:
-        """Check that it has one axis of units, and that `dim` names it."""
+        """Check that the operand has one axis of units, and that `dim` names that axis."""
         x = self.value(operand)
         axes = [*dim] if isinstance(dim, tuple | list) else [dim]
         if len(x.row_shape) != 1 or isinstance(dim, bool) or axes not in ([-1], [len(x.lead)]):
@@ -200,7 +205,7 @@ class Builder:
 
 
 def _renumbered(operation: Operation, numbers: dict[int, int]) -> Operation:
-    """The sources are an operation's first fields."""
+    """Return the operation with new numbers for its sources, which are its first fields."""
     sources = tuple(numbers[source] for source in ops.sources_of(operation))
     if isinstance(operation, ops.Join):
         return ops.Join(sources)

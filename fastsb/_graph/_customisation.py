@@ -49,7 +49,10 @@ def _methods(kind: type) -> dict[str, object]:
 
 @_compat.assume_constant_result
 def _is_library_code(method: object) -> bool:
-    """Judge by a function's globals, because `functools.wraps` copies its `__module__`."""
+    """Return whether torch or fastsb defines the method.
+
+    The function's globals decide, because `functools.wraps` copies its `__module__`.
+    """
     return inspect.isfunction(method) and all(
         getattr(function, "__globals__", {}).get("__name__", "").startswith(_PACKAGES)
         for function in (method, inspect.unwrap(method))
@@ -214,7 +217,7 @@ def _is_torchs_own(namespace: object, name: str, value: object) -> bool:
     if not (inspect.isbuiltin(value) or inspect.ismethoddescriptor(value)):
         if not _is_library_code(value):
             return False
-        if namespace is Tensor:  # Its operators are other names for its methods.
+        if namespace is Tensor:  # The operators of `Tensor` are other names for its methods.
             return True
     return getattr(value, "__name__", "").replace("_", "") == name.replace("_", "")
 

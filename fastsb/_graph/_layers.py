@@ -16,16 +16,18 @@ from fastsb._graph._elementwise import add, clamp, div, exp, mul, power, sqrt, s
 from fastsb._graph._nodes import map_leaves
 from fastsb.kernels import network as ops
 
-ROWS = object()  # It stands for the number of rows.
-_VIEWS = {"view", "view_as", "unflatten", "squeeze", "unsqueeze"}  # These never copy.
+ROWS = object()  # This marker stands for the number of rows.
+# These methods always return a view, and never a copy.
+_VIEWS = {"view", "view_as", "unflatten", "squeeze", "unsqueeze"}
 RESHAPES = {
     *_VIEWS,
     *("reshape", "reshape_as", "flatten", "contiguous"),
     *("to", "type", "type_as", "as_tensor", "float", "double", "cpu"),
 }
-# Each of these cuts along an axis, which is the argument at this position.
+# Each of these functions cuts a tensor along an axis, which is the argument at this position.
 CUTS = {"chunk": 2, "split": 2, "tensor_split": 2, "unbind": 1, "narrow": 1, "select": 1}
-_TRIAL_ROWS = 1009  # It is a prime, so no reshaping that mixes the rows can keep this length.
+# This number is a prime, so no reshaping that mixes the rows can keep it as a length.
+_TRIAL_ROWS = 1009
 
 
 def _transpose(weight: object) -> object:
@@ -182,7 +184,10 @@ def var(
 
 
 def _root(net: Builder, squares: Value) -> Value:
-    """torch gives a norm or a deviation of zero no gradient, where that of `sqrt` is infinite."""
+    """Take a square root whose gradient at zero is zero.
+
+    torch gives a norm or a deviation of zero no gradient, whereas that of `sqrt` is infinite there.
+    """
     return sqrt(net, clamp(net, squares, min=torch.finfo(torch.float32).tiny))
 
 
@@ -235,7 +240,10 @@ def reshape(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> Value:
-    """Try the call on memory that is never touched. It must keep each row's values as they are."""
+    """Lower a reshaping, which must keep each row's values as they are.
+
+    The call is tried on memory that is never touched, to find the new shape.
+    """
 
     def trial(leaf: object) -> object:
         if isinstance(leaf, Value):
@@ -256,7 +264,9 @@ def reshape(
 
 
 def as_row(net: Builder, vector: Tensor, view: object) -> Value:
-    """Of the reshapings of a parameter, only that of a vector to (1, units) is lowered."""
+    """Lower the reshaping of a vector to (1, units), which is the only one allowed for a
+    parameter.
+    """
     if vector.dim() == 1 and isinstance(view, Tensor) and view.is_set_to(vector[None]):
         return replace(net.value(vector), row_shape=tuple(view.shape))
     raise NoKernelError("on a parameter")

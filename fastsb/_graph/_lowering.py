@@ -22,9 +22,10 @@ _RULES: dict[str, Callable[..., object]] = {
     **_layers.LAYER_RULES,
     "stack": _layers.stack,
 }
-# These read their tensors in place. Any other rule may compute with a constant as it lowers.
+# These operations read their tensors in place. Any other rule may compute with a constant as it
+# lowers.
 _READING_IN_PLACE = {"linear", "matmul", "mm", "layer_norm", "group_norm", "rms_norm"}
-# These come from arguments that a rule does not have, or that are wrong.
+# These errors come from arguments that a rule does not have, or that are wrong.
 _ARGUMENT_ERRORS = TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError
 _NOT_NUMBERS = "the kernels take only inputs that are rows of floating-point numbers"
 
@@ -63,8 +64,10 @@ class _Lowering:
             self.results[node] = Value(self.memory, (None,), row_shape, self.memory.width)
             self.memory.width += math.prod(row_shape)
         self.builder = Builder(like, self.memory.width)
-        self.modules: list[nn.Module] = []  # Their attributes are built in.
-        self.stacks: dict[nn.Module, int | None] = {}  # Each has its number of samples.
+        # The attributes of these modules are built into the operations.
+        self.modules: list[nn.Module] = []
+        # This maps each stack to its number of samples.
+        self.stacks: dict[nn.Module, int | None] = {}
 
     def result(self, node: Node) -> object:
         if node.name == "rows":
@@ -132,7 +135,10 @@ class _Lowering:
         num_samples: int | None = None,
         sample_dim: int | None = None,
     ) -> Value:
-        """A stack describes itself by `_as_operation(source, width)`, or returns None."""
+        """Lower a call of a stack.
+
+        A stack describes itself by `_as_operation(source, width)`, or returns None.
+        """
         net, x = self.builder, self.builder.rows(x)
         if sample_dim in (0, -3) and len(x.lead) == 2:
             num_samples = x.lead[0]

@@ -37,14 +37,14 @@ class Node:
         name: The name of the function or method, such as "relu", or of the module's class.
         target: A function, or a module that runs only torch's and fastsb's code, or the `forward`
             that a subclass of a stack has inherited. It is None for an input.
-        args, kwargs: They hold nodes, the model's own tensors and constants, perhaps in tuples,
-            lists, dicts and slices.
+        args, kwargs: The arguments, which hold nodes, the model's own tensors and constants,
+            perhaps in tuples, lists, dicts and slices.
         place: The path of the module that is called or that makes the call, such as "model.head".
         is_random: Whether the call may draw random numbers. In eval(), fastsb's layers draw only
             inside `sample` or with `num_samples`, but they are marked in any case.
         in_place: Whether the call overwrites its first argument, and so every view of that.
         blocks: For an `AdaptiveDepth`, the graph of each block.
-        layout: That of an input, if it is known.
+        layout: The layout of an input, if it is known.
     """
 
     name: str
@@ -83,7 +83,8 @@ class Graph(NamedTuple):
         inputs: One node for each tensor in the traced arguments, in the order of `tree_leaves`.
         nodes: The calls, in the order in which `forward` makes them.
         output: What `forward` returns, with nodes in the place of their results.
-        snapshot: It tells whether the Python values that `forward` read are still the same.
+        snapshot: A record that tells whether the Python values that `forward` read are still the
+            same.
     """
 
     inputs: list[Node]

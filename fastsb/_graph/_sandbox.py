@@ -41,7 +41,7 @@ CONSTANT_TYPES = frozenset(
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
     | {np.bool_, np.int32, np.int64, np.float32, np.float64}
 )
-# These act on nothing but their arguments, which are inside the sandbox.
+# These functions act on nothing but their arguments, which are inside the sandbox.
 _PURE = (
     *(abs, all, any, bool, dict, divmod, enumerate, filter, float, frozenset, getattr, hasattr),
     *(int, iter, list, map, max, min, next, pow, range, reversed, round, set, setattr, slice),
@@ -63,7 +63,7 @@ _GLOBAL_WRITES = dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]
 class _Viewed(NamedTuple):
     sandbox: "Sandbox"
     value: object
-    label: str  # It names the value in a refusal.
+    label: str  # The label names the value in an error message.
 
 
 class _Super(NamedTuple):
@@ -107,14 +107,16 @@ class View:
 
     def __hash__(self) -> int:
         _, value, label = _viewed(self)
-        if type(value).__eq__ is not object.__eq__:  # It would miss a key that is merely equal.
+        # A view would not match a key that is only equal to the original.
+        if type(value).__eq__ is not object.__eq__:
             raise UnsupportedError(f"forward uses {label} as a key")
         return id(self)
 
     def __or__(self, other: object) -> object:
         if not isinstance(unwrap(self), type):
             return _call_special(self, "__or__", other)
-        return (self, *other) if type(other) is tuple else (self, other)  # It is for isinstance.
+        # `isinstance` takes this tuple in place of a union.
+        return (self, *other) if type(other) is tuple else (self, other)
 
     __ror__ = __or__
 
@@ -152,7 +154,9 @@ def _class_attribute(classes: Sequence[type], name: str) -> object:
 
 
 def _is_plain_named_tuple(kind: type) -> bool:
-    """Methods of the user's would run outside the sandbox, so it must have none."""
+    """Return whether the class is a named tuple without methods of the user's, which would run
+    outside the sandbox.
+    """
     fields = getattr(kind, "_fields", None)
     if kind.__bases__ != (tuple,) or fields is None:
         return False
@@ -184,10 +188,12 @@ class _Globals(dict[str, object]):
 
 
 class Sandbox:
-    """A subclass may admit further values and calls. Call `check_unchanged` after the code.
+    """Runs a user's code so that it cannot change anything outside.
+
+    A subclass may admit further values and calls. Call `check_unchanged` after the code.
 
     Attributes:
-        snapshot: It has the values that the code has read.
+        snapshot: A record of the values that the code has read.
     """
 
     def __init__(self) -> None:
@@ -245,7 +251,7 @@ class Sandbox:
                 raise UnsupportedError(f"forward changes {label}")
 
     def attribute(self, value: object, label: str, name: str) -> object:
-        """Look it up as Python would, but run any getter inside the sandbox."""
+        """Look up an attribute as Python would, but run any getter inside the sandbox."""
         path = f"{label}.{name}"
         if isinstance(value, ModuleType):
             if name not in vars(value):
@@ -328,7 +334,11 @@ class Sandbox:
         raise UnsupportedError(f"forward calls {label}, which cannot be traced")
 
     def may_enter(self, function: FunctionType) -> bool:
-        """Any function could run safely. A library's is refused by the name that its user knows."""
+        """Return whether the sandbox should run this function.
+
+        Any function could run safely there. A library's function is refused so that the error names
+        the call that the user wrote.
+        """
         return str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
 
     def _copy_function(self, function: FunctionType) -> FunctionType:

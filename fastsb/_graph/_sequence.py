@@ -19,7 +19,10 @@ def _is_shape(value: object) -> bool:
 
 
 def _counts_rows(value: object) -> bool:
-    """Every tensor of a chain has the rows on its first axis."""
+    """Return whether the value is the number of rows.
+
+    Every tensor of a chain has the rows on its first axis.
+    """
     if not isinstance(value, Node) or value.kwargs:
         return False
     if value.name == "getitem":
@@ -28,7 +31,10 @@ def _counts_rows(value: object) -> bool:
 
 
 def _flattens_rows(node: Node, graph: Graph) -> bool:
-    """A width that is given as a number is taken on trust, as the next dense layer checks it."""
+    """Return whether the node flattens each row.
+
+    A width that is given as a number is taken on trust, as the next dense layer checks it.
+    """
     if node.name == "flatten":
         named = {"end_dim": -1, **dict(zip(("start_dim", "end_dim"), node.args[1:], strict=False))}
         if named | node.kwargs == {"start_dim": 1, "end_dim": -1}:

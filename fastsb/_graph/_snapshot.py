@@ -43,7 +43,7 @@ class Snapshot:
         self._copies: dict[Tensor, Tensor] = {}
 
     def watch(self, read: Callable[[], object]) -> None:
-        """The function must go on returning the same object."""
+        """Record what `read` returns. It must go on returning the same object."""
         self._results.append(read())
         self._readers.append(read)
 
@@ -56,11 +56,16 @@ class Snapshot:
             self._items += part
 
     def watch_tensor(self, tensor: Tensor) -> None:
-        """The tensor must keep its memory, gain no hook, and be neither frozen nor thawed."""
+        """Record a tensor.
+
+        It must keep its memory, gain no hook, and be neither frozen nor unfrozen.
+        """
         self._states.setdefault(tensor, _state(tensor))
 
     def watch_values(self, tensor: Tensor) -> None:
-        """It keeps a copy, since a write through `.data` or NumPy changes no version counter."""
+        """Record a copy of a tensor's values, since a write through `.data` or NumPy changes no
+        version counter.
+        """
         if tensor not in self._copies:
             self._copies[tensor] = tensor.clone()
 

@@ -23,7 +23,7 @@ _OTHER_OPERATORS = "neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "getit
 
 
 class Recorder(Protocol):
-    place: str  # It is the path of the module that is being traced.
+    place: str  # This is the path of the module that is being traced.
 
     def record(
         self,
@@ -62,7 +62,9 @@ def unpack(sequence: Sequence[object], count: int) -> tuple[object, ...]:
 
 
 class Symbol:
-    """It records what is done with it. It refuses to give Python anything that could vary.
+    """A stand-in for a tensor, which records what is done with it.
+
+    It refuses to give Python anything that could vary.
 
     Attributes:
         _value: The node that computes it, or a tensor that the model holds.
@@ -99,7 +101,9 @@ class Symbol:
         return shape if name == "shape" else shape.numel
 
     def __iter__(self) -> Iterator[object]:
-        """Only an assignment such as `a, b = symbol` tells how many items there are."""
+        """Unpack the symbol in an assignment such as `a, b = symbol`, which alone tells how many
+        items there are.
+        """
         caller = sys._getframe(1)
         operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         if dis.opname[operation] != "UNPACK_SEQUENCE":
@@ -131,7 +135,10 @@ class Symbol:
 
 @functools.cache
 def _method(name: str) -> Callable[..., object]:
-    """The receiver may turn out to be a `torch.Size` or a tuple, and not a tensor."""
+    """Return a function that calls the method of this name.
+
+    The receiver may turn out to be a `torch.Size` or a tuple, and not a tensor.
+    """
     return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
 
 

@@ -22,7 +22,7 @@ _RANDOM = re.compile(
     "rand|dropout|rrelu|bernoulli|nomial|normal$|poisson|uniform|exponential|cauchy|geometric"
     "|gumbel|fractional|attention|lstm|gru|rnn"
 )
-# These update their arguments although their names do not say so, or change their shapes.
+# These functions update their arguments although their names do not say so, or change their shapes.
 _STATEFUL = re.compile(
     "batch_norm|instance_norm|fused_moving"
     "|^((un)?squeeze|t|transpose|swapaxes|swapdims|resize|resize_as|as_strided|set)_$"
@@ -45,7 +45,7 @@ _ACTIVATIONS = frozenset(
     and kind not in (nn.MultiheadAttention, nn.Softmax2d)
 )
 _WITHOUT_PARAMETERS = _ACTIVATIONS - {nn.PReLU} | {nn.Identity, nn.Flatten, nn.Dropout}
-# These are recorded as the functions that they call, so that each operation has one form.
+# These modules are recorded as the functions that they call, so that each operation has one form.
 _TRACED_THROUGH = (
     *(nn.Sequential, nn.Linear, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Unflatten),
     *_WITHOUT_PARAMETERS,
@@ -57,7 +57,10 @@ def _is_named_random(name: str) -> bool:
 
 
 def _may_draw(module: nn.Module) -> bool:
-    """Judge a builtin module without its children. One of fastsb's draws unless it denies that."""
+    """Return whether a builtin module, apart from its children, may draw random numbers.
+
+    One of fastsb's modules counts as drawing unless it declares that it does not.
+    """
     kind = _customisation.library_class(type(module))
     if kind.__module__.startswith("fastsb."):
         return getattr(module, "_may_draw", True)
@@ -78,7 +81,10 @@ def _named_arguments(
 
 
 def _without_unread_rows(graph: Graph) -> Graph:
-    """Any look at a shape records the number of rows, which the code seldom goes on to use."""
+    """Return the graph without unused nodes for the number of rows.
+
+    Every look at a shape records such a node, and the code seldom goes on to use it.
+    """
     sources = (source for node in graph.all_nodes() for source in node.sources)
     read = {*nodes_in(graph.output), *sources}
     return graph._replace(nodes=[n for n in graph.nodes if n.name != "rows" or n in read])
@@ -272,7 +278,10 @@ class Tracer(Sandbox):
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> object:
-        """A leaf's `_user_blocks` are traced too. Any other code that it calls must be builtin."""
+        """Record the call of a module as one node.
+
+        The module's `_user_blocks` are traced too. Any other code that it calls must be builtin.
+        """
         blocks = getattr(module, "_user_blocks", ())
         in_blocks = {part for block in blocks for part in block.modules()}
         parts = {p: m for p, m in module.named_modules(prefix=self.place) if m not in in_blocks}
@@ -321,4 +330,5 @@ def trace(model: nn.Module, /, *args: object, **kwargs: object) -> Graph:
     try:
         return tracer.trace(args, kwargs)
     finally:
-        vars(tracer).clear()  # Its stand-ins refer back to it, and would keep the model alive.
+        # The tracer's stand-ins refer back to it, and would keep the model alive.
+        vars(tracer).clear()

@@ -199,7 +199,8 @@ def _check_same(model: nn.Module, layers: list[nn.Module]) -> None:
 
 @torch.no_grad()
 def traced(model: nn.Module) -> list[nn.Module]:
-    """The layers that a user's `forward` runs in eval(), with its functions turned into modules.
+    """Return the layers that a user's `forward` runs in eval(), with its functions turned into
+    modules.
 
     Only isolated copies of the model are run, and without their hooks.
     """

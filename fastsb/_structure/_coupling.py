@@ -20,7 +20,8 @@ class Units(NamedTuple):
         name: The path of the first layer that makes them, or of the module whose heads they are.
         axes: For each entry along an axis of a tensor, its unit, or -1.
         reads: The same for each input channel of the layers that read them, by path.
-        shares: For each operation and each factor of its FLOPs, the share that is these units'.
+        shares: For each operation and each factor of its FLOPs, the share that these units account
+            for.
     """
 
     name: str
@@ -44,7 +45,10 @@ def _met_dims(meeting: Meeting, units: Tensor) -> set[int]:
 
 
 def _join_parameters(flow: Propagation) -> None:
-    """A tensor that units meet loses entries with them, unless all the units share its entries."""
+    """Join the axes of the model's tensors to the channels that meet them.
+
+    A tensor that units meet loses entries with them, unless all the units share its entries.
+    """
     units = flow.graph.units()
     for meeting in flow.meetings:
         if meeting.other.parameters and (dims := _met_dims(meeting, units)):
@@ -89,7 +93,9 @@ def _by_reach(flow: Propagation, units: Tensor, is_free: Tensor) -> list[list[in
 
 
 def _in_order(groups: Sequence[Units], makers: Iterable[str]) -> list[Units]:
-    """Channels follow their layers, and those that meet on an axis stay together. Heads come last.
+    """Sort the groups.
+
+    Channels follow their layers, and those that meet on an axis stay together. Heads come last.
 
     The gates of a stored model are in this order.
     """

@@ -47,7 +47,8 @@ _PURE_MODULES = {
 }
 _IMPURE_BUILTINS = {"print", "input", "breakpoint", "exec", "eval", "__import__"}
 _PURE_CLASSES = Tensor, nn.Module, torch.autocast, SimpleNamespace, argparse.Namespace
-# These belong to one class object, or would run as a class or an instance comes and goes.
+# These attributes belong to one class object, or would run as a class or an instance comes and
+# goes.
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__init_subclass__", "__del__", "__doc__"}
 
 
@@ -212,7 +213,7 @@ class Isolation:
     def _import(
         self, name: str, _globals: object, _locals: object, names: object, level: int
     ) -> object:
-        """Stands for an import statement. Importing a new module could have any effect."""
+        """Take the place of an import statement. Importing a new module could have any effect."""
         if level or name not in sys.modules:
             return Unknown(self.choose)
         return self.copy(sys.modules[name if names else name.partition(".")[0]])
@@ -229,7 +230,7 @@ class Isolation:
 
     def _copy_instance(self, value: object) -> object:
         kind = self.copy(type(value))
-        if id(value) in self._copies:  # Its class has referred to it.
+        if id(value) in self._copies:  # Copying the value's class has already copied the value.
             return self.copy(value)
         copy = self._remember(value, kind.__new__(kind))
         state = vars(value)

@@ -51,7 +51,7 @@ def lower_within(model: nn.Module, threshold: float | None) -> nn.Module:
 
 @torch.no_grad()
 def thresholds(model: nn.Module) -> list[float]:
-    """Return one for each distinct plain form of the model, in rising order."""
+    """Return a threshold for each distinct plain form of the model, in rising order."""
     scores = [module._unit_scores() for module in find_variational(model, Prunable)]
     return (
         torch.cat([s.flatten().float().cpu() for s in scores or [torch.zeros(1)]]).unique().tolist()

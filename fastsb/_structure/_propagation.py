@@ -131,7 +131,11 @@ class Propagation:
         return self._contents[value]
 
     def _zeros(self, op: Operation) -> Sequence[Contents]:
-        """Layers that share such a tensor, as a bias of their heads, must keep equal sizes."""
+        """Describe a new tensor of zeros.
+
+        Layers that share such a tensor, for example as a bias of their heads, must keep equal
+        sizes.
+        """
         shape, contents = op.results[0].shape, Contents()
         for dim in op.results[0].real_dims:
             channels = along(self.graph.new_channels(shape[dim]), dim, len(shape))
@@ -139,7 +143,10 @@ class Propagation:
         return [contents]
 
     def _tidied(self, contents: Contents, op: Operation) -> Contents:
-        """A value with one channel, such as a map of spatial attention, applies to all others."""
+        """Simplify what is known of an operation's result.
+
+        A value with one channel, such as a map of spatial attention, applies to all others.
+        """
         if (labels := contents.labels) is None:
             return contents
         if labels.numel() <= 1:
@@ -235,7 +242,9 @@ class Propagation:
         return self.graph.mix(labels, dims)
 
     def _combination(self, op: Operation) -> Sequence[Contents]:
-        """This covers what works on each element, along a `dim`, or on windows of positions."""
+        """Describe the result of an operation that works on each element, along a `dim`, or on
+        windows of positions.
+        """
         if not op.results:
             return []
         first, shape = op.operands[0], op.results[0].shape
@@ -293,7 +302,8 @@ class Propagation:
             operands.append((contents, real - {dim}))
             shapes.append(shape)
         present = [contents.labels for contents, _ in operands if contents.labels is not None]
-        if not any(labels.shape[dim] > 1 for labels in present):  # It joins rows or positions.
+        # The operation joins rows or positions, and not channels.
+        if not any(labels.shape[dim] > 1 for labels in present):
             for contents, _ in operands:
                 spanning = {a: t for a, t in contents.parameters.items() if t.shape[dim] > 1}
                 self._fix(Contents(None, spanning), f"{self._place(op)} concatenates them")
@@ -391,7 +401,10 @@ class Propagation:
         return [self._merge(operands, rank) if result.labels is not None else result]
 
     def _product_of_values(self, op: Operation, left: Value, right: Value) -> Contents:
-        """Each matrix of the batch is a head, whose channels all go together."""
+        """Describe the product of two computed values, as in attention.
+
+        Each matrix of the batch is a head, whose channels all go together.
+        """
         rank, sides = len(left.shape), (self._of(left).labels, self._of(right).labels)
         if any(
             labels is not None and varying_dims(labels) - {rank - 2, rank - 1} for labels in sides
@@ -431,7 +444,7 @@ class Propagation:
         first, second = (self._weight_channels(weight, dim, rank) for dim in (0, 1))
         read: Tensor | None
         made: Tensor | None
-        if groups > 1 and second is None and first is not None:  # It is depthwise.
+        if groups > 1 and second is None and first is not None:  # The convolution is depthwise.
             if is_transposed and len(first) > groups:
                 return self._unknown(op)
             if (labels := self._of(x).labels) is None:

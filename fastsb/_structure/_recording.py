@@ -20,7 +20,7 @@ class Value:
 
     Attributes:
         real_dims: The axes that are longer than one, and are not just expanded.
-        operation: It made the value, or is None for one that existed before.
+        operation: The operation that made the value, or None for one that existed before.
         owner: The path of a module and a name, if it is a parameter or a buffer.
         integers: Its contents if they are integers or booleans, which may be used as an index.
     """
@@ -39,8 +39,8 @@ class Operation:
     """One of torch's operations in a recorded call.
 
     Attributes:
-        args, kwargs: They have a `Value` in place of each tensor.
-        path: That of the innermost module that was running.
+        args, kwargs: The arguments, with a `Value` in place of each tensor.
+        path: The path of the innermost module that was running.
     """
 
     function: _compat.Operator
@@ -54,7 +54,7 @@ class Operation:
 
     @functools.cached_property
     def name(self) -> str:
-        """It is the same for an operation and for its form in place."""
+        """Return the operation's name, which is the same for its in-place form."""
         return self.function.overloadpacket.__name__.strip("_")
 
     @property
@@ -87,7 +87,7 @@ class Recording:
     """The operations and the module calls of one call of a model.
 
     Attributes:
-        calls: They are listed by path, in the order of each module's first.
+        calls: The calls by the module's path, in the order of each module's first call.
         constants: The tensors that no operation made and no module owns, such as the inputs.
     """
 
@@ -97,7 +97,7 @@ class Recording:
     constants: dict[Value, Tensor] = field(default_factory=dict)
 
     def live_operations(self) -> Iterator[Operation]:
-        """Yield those that the outputs may depend on, in their order."""
+        """Yield the operations that the outputs may depend on, in their order."""
         pending = [value.operation for value in self.outputs]
         pending += [op for op in self.operations if op.is_in_place and op.operands[0].is_view]
         live: set[Operation] = set()
@@ -189,7 +189,10 @@ class _Recorder(_compat.DispatchMode):
 
 
 class _Finished(BaseException):
-    """It is no Exception, so that a `try` in the user's code cannot hide it."""
+    """Ends a recording early.
+
+    It does not derive from Exception, so a `try` in the user's code cannot hide it.
+    """
 
 
 def _finish(*_: object) -> None:

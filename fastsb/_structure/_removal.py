@@ -149,7 +149,7 @@ def _remove_block(model: nn.Module, path: str) -> None:
         _forget_block(settings, outer, names.index(name), len(names))
     _renumber([*parent], names.index(name))
     if names == [*map(str, range(len(parent)))]:
-        del parent[int(name)]  # This numbers the others afresh.
+        del parent[int(name)]  # Deleting a block renumbers the later ones.
     else:
         delattr(parent, name)
 
@@ -165,7 +165,7 @@ class Removal(NamedTuple):
     Attributes:
         entries: For each axis, which of its entries stay.
         attributes: The new value of each integer, by its module's path and its name.
-        blocks: Those that go, the last of a container first.
+        blocks: The paths of the blocks to remove, with the last of a container first.
     """
 
     entries: dict[Axis, Tensor]

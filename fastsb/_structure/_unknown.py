@@ -27,11 +27,15 @@ _NEW_VALUES = {
 }
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor".split()  # noqa: SIM905
 _OTHER_OPERATORS = "lt le gt ge eq ne neg abs invert round".split()  # noqa: SIM905
-_MAX_ITEMS = 4  # of an unknown sequence, which is enough for the shape of a batch of images
+# An unknown sequence yields this many items, which is enough for the shape of a batch of images.
+_MAX_ITEMS = 4
 
 
 class MayChangeTensorError(BaseException):
-    """It is no Exception, so that a `try` in the user's code cannot hide it."""
+    """Signals that the code may change a tensor.
+
+    It does not derive from Exception, so a `try` in the user's code cannot hide it.
+    """
 
     def __init__(self) -> None:
         super().__init__("it runs code that may change a tensor in place")
@@ -53,7 +57,7 @@ def is_probably_none(value: object) -> bool:
 
 
 class Unknown:
-    """Any operation on it gives another `Unknown`.
+    """A stand-in for an object outside the model. Any operation on it gives another `Unknown`.
 
     Args:
         choose: Gives the outcome of a condition on it.

@@ -23,7 +23,10 @@ _CONVERSIONS = float, int, len, isinstance
 
 
 class _TooManyConditions(BaseException):
-    """It is no Exception, so that a loop in a hook cannot catch it and go on."""
+    """Signals that a hook has too many branches to follow.
+
+    It does not derive from Exception, so a loop in the hook cannot catch it and go on.
+    """
 
 
 class _Count(int):

@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _complete_stdout():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             warnings.filterwarnings("default", category=UserWarning)
-            # These come from other packages, and mean nothing to the user.
+            # These warnings come from other packages, and mean nothing to the user.
             warnings.filterwarnings("ignore", category=DeprecationWarning)
             arguments.run(arguments)
     # The reader has gone, as after `| head`. Python would complain again when it flushes at exit.

@@ -33,8 +33,10 @@ def _parent(path: str) -> str:
 def find_blocks(
     model: nn.Module, recording: Recording, skipped: Collection[str], refused: Collection[str]
 ) -> list[Group]:
-    """Return the innermost ones that are not `refused`. An item of a list comes before a module
-    that is an attribute."""
+    """Return the innermost residual blocks that are not `refused`.
+
+    An item of a list comes before a module that is an attribute.
+    """
     calls = recording.calls
 
     def is_item(path: str) -> bool:

@@ -70,7 +70,10 @@ class Candidates:
 
     @torch.no_grad()
     def at(self, threshold: float | None) -> nn.Module:
-        """Without a threshold, the result computes what the model does."""
+        """Return the model pruned at this threshold.
+
+        Without a threshold, the result computes what the model does.
+        """
         if self._row is None:
             small = lower_within(self.model, threshold)
         else:
@@ -89,7 +92,7 @@ class Candidates:
 
     @functools.cached_property
     def unpruned(self) -> nn.Module:
-        """The plain model that a pruned one is compared with."""
+        """Return the plain model that a pruned one is compared with."""
         if self._row is None:
             return lower_within(self.model, UNPRUNED)
         return self._chain(for_inference(lower(self.model, UNPRUNED), self._row))

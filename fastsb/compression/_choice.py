@@ -14,7 +14,10 @@ ALWAYS = 1e4  # This is the score of a unit that must stay.
 
 
 def _places(groups: Sequence[Group], scores: Tensor) -> tuple[Tensor, list[int]]:
-    """Order the sticks by their scores. Return the place of each unit's, and each place's group."""
+    """Order the sticks by their scores.
+
+    Return the place of each unit's stick, and each place's group.
+    """
     sticks, owners = [], list[int]()
     for g, (group, group_scores) in enumerate(
         zip(groups, scores.split([g.size for g in groups]), strict=True)

@@ -12,7 +12,8 @@ from fastsb.compression._groups import Group
 
 
 class FlopModel:
-    """It is a sum with a term for each product, convolution and attention.
+    """A model's FLOPs as a function of its gates: a sum with a term for each product, convolution
+    and attention.
 
     A term shrinks with its inputs and with its outputs, and goes with its block.
     """

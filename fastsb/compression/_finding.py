@@ -91,7 +91,10 @@ def _objections(
 
 
 def _recordings(model: nn.Module, example: Inputs) -> list[Recording]:
-    """A layer that runs only in training, such as an auxiliary head, must keep fitting too."""
+    """Record the model's calls in eval() and in training.
+
+    A layer that runs only in training, such as an auxiliary head, must still fit the pruned model.
+    """
     recordings = [record(model, example)]
     used = {value.owner for op in recordings[0].operations for value in op.operands}
     weights = (name.rpartition(".") for name, p in model.named_parameters() if p.dim() > 1)
@@ -104,7 +107,10 @@ def _recordings(model: nn.Module, example: Inputs) -> list[Recording]:
 def find_structure(
     model: nn.Module, example: Inputs, *, width: bool, depth: bool, skipped: Collection[str]
 ) -> Structure:
-    """The model is a float32 one in eval() on the CPU. It is not changed."""
+    """Find the groups of units that can be removed.
+
+    The model must be in float32, in eval() and on the CPU. It is not changed.
+    """
     name, opened = type(model).__name__, light_copy(model)
     opened.apply(open_attention)
     recordings = _recordings(opened, example)

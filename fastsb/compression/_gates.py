@@ -24,7 +24,7 @@ _BATCH_WEIGHT = 0.05  # One batch has this weight in a unit's evidence.
 # Without a share of FLOPs to reach, all the FLOPs together cost this many nats of a row's loss.
 _NATS_FOR_ALL_FLOPS = 0.05
 _TINY = 1e-30
-_BLOCK_GAP = 1e-3  # Each block of a run scores so much below the one before, or more.
+_BLOCK_GAP = 1e-3  # Each block of a run scores at least this much below the block before it.
 # A smaller gate is drawn as zero. Its products would be subnormal, which a CPU is very slow at.
 _LEAST_GATE = 1e-10
 
@@ -167,7 +167,10 @@ class Gates(ScheduledModule):
 
     @torch.no_grad()
     def _note_loss_scale(self, gradient: Tensor) -> None:
-        """A loop that adds the KL term once for several passes has divided their losses more."""
+        """Read the factor on this pass's loss from the gradient of the KL term.
+
+        A loop that adds the KL term once for several passes has divided their losses more.
+        """
         scale, self._passes = gradient.float() / max(self._passes, 1), 0
         torch.where(scale > 0, scale, self.loss_scale, out=self.loss_scale)
         if not self._knows_scale and 0 < self._steps_without_kl == self._counts().max_steps:
@@ -208,7 +211,9 @@ class Gates(ScheduledModule):
 
     @torch.no_grad()
     def _observe(self, z: Tensor, gradient: Tensor) -> None:
-        """Closing a gate adds about (g z)² / 2 to a row's loss, where g is that loss's gradient.
+        """Add a batch's evidence of how much loss each open unit saves.
+
+        Closing a gate adds about (g z)² / 2 to a row's loss, where g is that loss's gradient.
 
         Evidence is kept as shares of a batch's total, and only while the gate is open, so that a
         closed unit's last value stays comparable as the loss falls.

@@ -45,7 +45,7 @@ class Group:
 
     @property
     def family(self) -> str:
-        """It is the same for the groups that have the same place in repeated blocks."""
+        """Return a label that is the same for the groups at the same place in repeated blocks."""
         return without_numbers(self.label)
 
     @property

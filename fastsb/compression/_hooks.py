@@ -45,8 +45,8 @@ def channel_dim(layer: nn.Module) -> int:
 @dataclass(eq=False)
 class InputGate:
     gates: GateValues
-    units: Tensor  # It has the unit of each channel.
-    first: int | None = None  # It is the first unit, if they are known to be consecutive.
+    units: Tensor  # This holds the unit of each channel.
+    first: int | None = None  # This is the first unit, if the units are known to be consecutive.
     _device_units: Tensor | None = None
 
     def __getstate__(self) -> dict[str, object]:

@@ -22,8 +22,8 @@ class Judge:
     Args:
         original: The model as its user had it.
         x: A batch of inputs, if there is one.
-        rows: They give the error, unless there is a metric.
-        metric: It maps a model to its error.
+        rows: The labelled rows that give the error, unless there is a metric.
+        metric: A function that maps a model to its error.
         watches_others: Whether the outputs that neither of them scores are to be measured.
     """
 
@@ -66,7 +66,10 @@ class Judge:
         return 0.0 if (score := self.score(model)) is None else score.error
 
     def allowance(self, budget: float, error: float) -> float:
-        """The budget of an RMSE is a share of it, since that has the targets' units."""
+        """Return how much the error may rise.
+
+        For an RMSE the budget is a share of the error, since that has the targets' units.
+        """
         return budget * error if self.error_name == "RMSE" else budget
 
     def _batches(self) -> Iterator[Inputs]:

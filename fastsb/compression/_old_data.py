@@ -39,7 +39,10 @@ def upgrade_groups(model: nn.Module, groups: Sequence[Group]) -> None:
 
 
 def _is_of_known_kind(model: nn.Module, group: Group) -> bool:
-    """The release gated torch's own layers, and heads whose queries had keys of their own."""
+    """Return whether release 0.2.0 could have gated this group.
+
+    It gated torch's own layers, and heads whose queries had keys of their own.
+    """
     layers = [model.get_submodule(axis.path) for axis in group.axes]
     is_plain = all(
         type(m).__module__.startswith("torch.nn") and not [*m.children()] for m in layers

@@ -21,13 +21,13 @@ def other_outputs(output: object) -> list[Tensor]:
 
 
 def _variance(reference: Tensor) -> Tensor:
-    """A constant output is measured by its size."""
+    """Return the variance of an output. A constant output is measured by its size instead."""
     variance, square = reference.var(correction=0), reference.square().mean()
     return torch.where(variance > 1e-6 * square, variance, square).clamp(min=1e-12)
 
 
 def drift_loss(output: Tensor, reference: Tensor) -> Tensor:
-    """Return each row's mean squared change over the variance, which counts as so many nats.
+    """Return each row's mean squared change over the variance, which counts as a loss in nats.
 
     Masked values, such as -inf, are left out.
     """

@@ -17,11 +17,11 @@ from fastsb.nn import Inputs
 from fastsb.training import Score
 
 _ROUNDING_SHARE = 0.25  # Rounding may use this much of the budget.
-_USUAL_BUDGET = 0.002  # It stands for the budget where there is none.
+_USUAL_BUDGET = 0.002  # This value stands in for the budget if the user gave none.
 
 
 class Goal(NamedTuple):
-    """These are the checked options of `compress` that say what is wanted."""
+    """The checked options of `compress` that say what is wanted."""
 
     budget: float | None
     max_kept: float | None = None

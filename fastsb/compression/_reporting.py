@@ -54,7 +54,10 @@ def with_report(
     x: Inputs,
     timed: Inputs,
 ) -> nn.Module:
-    """The FLOPs are counted on rows of `x`. The batch `timed` and one row are timed, if given."""
+    """Return the pruned model with its report.
+
+    The FLOPs are counted on rows of `x`. The batch `timed` and one row are timed, if given.
+    """
     source, unpruned = candidates.model, candidates.unpruned
     is_converted, device = candidates.gateable_flops is not None, next(source.parameters()).device
     note_likelihood(pruned.model, likelihood_name(source))

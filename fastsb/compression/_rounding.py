@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from fastsb._structure import affine_layers
 from fastsb.io import MOST_PRECISION, choose_format, precision_for, quantise, set_format
 
-_FIRST_PRECISION = 3  # A layer without a posterior starts with so many bits of fraction.
-_UNCHECKED_PRECISION = 10  # It gets those of float16 if no rows can check the result.
+_FIRST_PRECISION = 3  # A layer without a posterior starts with this many bits of fraction.
+# Such a layer gets the bits of float16 if there are no rows to check the result on.
+_UNCHECKED_PRECISION = 10
 
 
 def layers_to_round(model: nn.Module, round_weights: bool | None) -> list[nn.Module]:
-    """By default, only a posterior gives a reason to round."""
+    """Return the layers whose weights are to be rounded.
+
+    By default those are the layers that had a posterior.
+    """
     layers = affine_layers(model) if round_weights is not False else []
     return [layer for layer in layers if round_weights or hasattr(layer, "variance")]
 

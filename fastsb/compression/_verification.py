@@ -18,8 +18,9 @@ from fastsb.compression._groups import Group, is_within, without_numbers
 from fastsb.compression._hooks import add_gates, light_copy, without_units
 from fastsb.nn import Inputs
 
-_TOLERANCE = 1e-4  # This is a share of an output's largest value.
-_SHARES_KEPT = (0.6, 1.0), (0.2, 0.7), (0.0, 0.0)  # Each group draws its own from such a range.
+_TOLERANCE = 1e-4  # The tolerance is a share of an output's largest value.
+# In each trial, every group draws the share that it keeps from one of these ranges.
+_SHARES_KEPT = (0.6, 1.0), (0.2, 0.7), (0.0, 0.0)
 _MOST_ATTRIBUTE_TRIALS = 48
 # The search starts by shrinking the attributes with these names, and those of the layers.
 _LIKELY_SIZES = re.compile(r"(^|_)n?heads?$|^(all_head_size|attn_dim|inner_dim|dim)$")

@@ -96,7 +96,9 @@ def svhn(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     from joblib import Parallel, delayed
     from scipy.io import loadmat
 
-    try:  # It runs in another process, since a wrong type code in the file crashes SciPy's reader.
+    # The parser runs in another process, since a wrong type code in the file crashes SciPy's
+    # reader.
+    try:
         (arrays,) = Parallel(2)([delayed(loadmat)(io.BytesIO(data), variable_names=["X", "y"])])
         x, y = arrays["X"], arrays["y"].ravel()
     except Exception as error:  # zlib and each part of the reader raise their own errors.

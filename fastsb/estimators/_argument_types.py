@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from fastsb.tabular import Table
 
-Record: TypeAlias = Mapping[str, object]  # It is one row, by the columns' names.
+# A record is one row, with the columns' names as its keys.
+Record: TypeAlias = Mapping[str, object]
 TableLike: TypeAlias = pd.DataFrame | Table | ArrayLike | Record | Sequence[Record]
 # A string names a column of X.
 TargetLike: TypeAlias = pd.DataFrame | pd.Series | ArrayLike | str

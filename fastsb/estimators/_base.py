@@ -82,7 +82,7 @@ class SBEstimator(BaseEstimator, Storable):
     held_out_: dict[str, float]
     estimators_: list[Self]
     feature_importances_: np.ndarray
-    classes_: Untyped  # It is an array, or with several targets a list of arrays.
+    classes_: Untyped  # The classes are an array, or with several targets a list of arrays.
     max_depth: int
     n_jobs: int | None
     random_state: RandomState
@@ -339,7 +339,7 @@ class SBEstimator(BaseEstimator, Storable):
             warn(f"{cause}, so all rows get the same prediction")
 
     def _locate(self, X: TableLike) -> tuple[Table, dict[int, Column]]:
-        """The used columns, by their position in the table.
+        """Return the table, and the used columns by their position in the table.
 
         A `Table` is matched by name, or by position if it has no header. Anything else follows
         scikit-learn's rules, except that a DataFrame may leave out the columns that `fit` ignored.
@@ -357,7 +357,7 @@ class SBEstimator(BaseEstimator, Storable):
                 )
             return X, by_position
         table = Table(as_frame(X))
-        if are_records(X):  # Their keys have no order.
+        if are_records(X):  # The keys of records have no order, so they are matched by name.
             return self._locate(table)
         names = {*table.frame.columns}
         present = [c for c in self.columns_ if c.used or c.name in names]

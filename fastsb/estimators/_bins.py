@@ -91,8 +91,8 @@ class Bins:
         blend: The bins' own mean has this share in the prediction.
         signal: The variance of the predictions over the rows.
         point_masses: The numbers of the bins that hold a single value.
-        least_mass: A row takes its distribution from the bins if those have at least so much of its
-            probability. With 0 every row does, and with NEVER the bins only add to the mean.
+        least_mass: A row takes its distribution from the bins if those have at least this share of
+            its probability. With 0 every row does, and with NEVER the bins only add to the mean.
     """
 
     marginal: Histogram
@@ -113,7 +113,7 @@ class Bins:
 
     @cached_property
     def moments(self) -> Tensor:
-        """These are each bin's probability, mean and mean square, and the statistic of the tilt."""
+        """Return each bin's probability, mean and mean square, and the statistic of the tilt."""
         masses, bins = (
             self.marginal.masses,
             np.searchsorted(self.levels, self.marginal.levels, "right"),

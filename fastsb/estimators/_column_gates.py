@@ -10,7 +10,9 @@ from scipy.special import softmax
 from sklearn.linear_model import lasso_path
 
 _MOST_CHOSEN, _PATIENCE, _LEAST_GATE = 60, 8, 0.02
-_PENALTIES, _LEAST_PENALTY = 12, 0.02  # The second is a share of the one that closes every gate.
+# The lasso tries this many penalties. The least is this share of the penalty that closes every
+# gate.
+_PENALTIES, _LEAST_PENALTY = 12, 0.02
 _FITTED_ROWS = 4000
 
 
@@ -50,7 +52,10 @@ def _prefix_gates(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarr
 def _lasso_gates(
     x: np.ndarray, y: np.ndarray, weights: np.ndarray, learns: np.ndarray
 ) -> np.ndarray:
-    """A ridge on features scaled by the roots of the lasso's coefficients is that lasso."""
+    """Return gates from the lasso's coefficients.
+
+    A ridge on features scaled by the roots of the lasso's coefficients is that lasso.
+    """
     x, y = _centred(x, weights), _centred(y, weights)
     penalties = np.abs(x.T @ y).max() / len(x) * np.geomspace(1, _LEAST_PENALTY, _PENALTIES)
     if not penalties[0] > 0:

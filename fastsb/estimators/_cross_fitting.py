@@ -20,7 +20,7 @@ from fastsb.tabular import Column
 from fastsb.training import CrossFitRows, count_batches, fit, select_members
 
 _CHUNK_ROWS, _SCORED_ROWS, _SCORED_CELLS = 2048, 100_000, 2_000_000
-_FEWEST_STEPS, _SCORED_ROWS_A_SECOND = 40, 1000  # These apply under a time limit.
+_FEWEST_STEPS, _SCORED_ROWS_A_SECOND = 40, 1000  # These two limits apply only under a time limit.
 
 
 class FitOptions(NamedTuple):
@@ -113,7 +113,9 @@ class CrossFitter:
         self.x = torch.cat(parts)
 
     def _encode_held_out(self, x: Tensor, start: int = 0) -> Tensor:
-        """The rows are the fitter's from `start` on, and their own targets must not reach them."""
+        """Encode the fitter's rows from `start` on, with level statistics that do not depend on
+        their own targets.
+        """
         if self._statistics is None or self.encoder.statistics is None:
             return self.encoder(x)
         statistics, known = self.encoder.statistics(x), self._statistics[start : start + len(x)]
@@ -122,7 +124,9 @@ class CrossFitter:
         return self.encoder(x, statistics)
 
     def held_out_route(self, rows: int) -> Route:
-        """On this route, the first rows are predicted by networks that know nothing of them."""
+        """Return a route on which each of the first rows is predicted by networks that have not
+        seen it.
+        """
         return Route(self._encode_held_out, self.folds.first(rows).pairs)
 
     def rare_levels(self) -> dict[int, np.ndarray]:

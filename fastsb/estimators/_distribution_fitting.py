@@ -28,7 +28,7 @@ _FEWEST_FOR_BINS, _FEWEST_FOR_A_HISTOGRAM, _JUDGED_ROWS, _FEWEST_REMOTE_TO_PREDI
 _LEAST_NOISE_FOR_BINS = 0.15  # With a smaller usual error, bins of the target are too coarse.
 _BLENDS, _SMOOTHINGS = (0.0, 0.25, 0.5, 0.75, 1.0), (0.0, 1.0, 2.0)
 _MUCH_MASS, _MUCH_OF_A_COUNT, _LIKELY_MASS = 0.03, 0.15, 0.3
-_TIME_SHARE = 0.2  # A run may take so much of the time that is left.
+_TIME_SHARE = 0.2  # A run may take this share of the time that is left.
 
 
 def _calibrated_classes(
@@ -73,7 +73,10 @@ def _calibrated_classes(
 
 
 def _plan_for_classes(runs: RegressionRuns, mix: Mix, name: str) -> Plan:
-    """The best run for the mean has also found how the inputs are best seen."""
+    """Return the plan for networks that predict classes of the target.
+
+    It takes the input encoding of the best run for the mean.
+    """
     fitter, best = runs.fitter, mix.best.plan
     hyperparameters = replace(best.hyperparameters, log_target=False, linear=False)
     return Plan(

@@ -28,12 +28,14 @@ class Hyperparameters:
         grids: The most bins of each of the embeddings that are added up for a feature. By default
             there is a coarse one, and a fine one if the rows allow it.
         waves: The size of the random sine waves that the first of those starts as.
-        channels: The most that an embedding has.
+        channels: The most channels that an embedding has.
         knot_dropout: The share of the embeddings' knots that a training row loses.
         level_strength, level_dropout: The same two for the levels of a category.
         jitter: The standard deviation of the noise added to the numeric features in training.
-        soft_clip: The standard deviations that those approach and never reach. Zero leaves them.
-        whiten: Decorrelate them, which exposes small differences between similar ones.
+        soft_clip: A bound in standard deviations, which the numeric features approach and never
+            reach. Zero leaves them unclipped.
+        whiten: Decorrelate the numeric features, which exposes small differences between similar
+            ones.
         relevance: Learn a gain for each input.
         linear: Leave out the activation, so that the inputs' effects add up.
         log_target: Learn the logarithm of the target, so that they multiply.
@@ -125,7 +127,9 @@ class InputPlan:
         self.whitener = torch.zeros(size, size, dtype=torch.float32) if whitens else None
 
     def fit_whitener(self, x: Tensor) -> None:
-        """It is the covariance's symmetric inverse root, which keeps each input near its axis."""
+        """Set the whitener to the symmetric inverse root of the covariance, which keeps each input
+        near its own axis.
+        """
         if self.whitener is not None and self.layout.dense:
             dense = x[:, : self.layout.dense].double()
             values, vectors = torch.linalg.eigh(dense.T @ dense / len(x))
@@ -149,7 +153,7 @@ class FeatureEmbedding(nn.Module):
     A category is such an embedding that is only ever read at its knots.
 
     Args:
-        generator: It is None if the weights are going to be loaded.
+        generator: The source of the initial weights, or None if the weights are going to be loaded.
     """
 
     whitener: Tensor | None

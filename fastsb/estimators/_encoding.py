@@ -15,8 +15,10 @@ from fastsb.estimators._level_statistics import FittedStatistics, LevelStatistic
 from fastsb.tabular import Column
 
 CYCLES = {1.0: "time of day", 7.0: "weekday", 365.2425: "season"}  # The periods are in days.
-_LEAST_TURNS = 0.9  # A date gets the features of a cycle if it spans so much of one.
-# In a category with more levels than these, only those with so many rows are embedded.
+# A date gets the features of a cycle if it spans at least this share of the period.
+_LEAST_TURNS = 0.9
+# In a category with more levels than the first number, a level is embedded only if it has the
+# second number of rows.
 _FEW_LEVELS, _ROWS_TO_EMBED = 32, 100
 _LINEAR_WITHIN = 4.0  # Beyond this many standard deviations, values grow logarithmically.
 _FEW_VALUES = 2048
@@ -65,7 +67,10 @@ def numeric_features(
     cycles: Sequence[tuple[int, float]],
     days: Tensor | None = None,
 ) -> Tensor:
-    """`days` (rows, cycles) stand in for the dates from which the cycles are read."""
+    """Return the numeric columns, and the cosine and sine of each cycle.
+
+    `days` (rows, cycles) stand in for the dates from which the cycles are read.
+    """
     if not cycles:
         return _columns(x, numbers)
     days = x[:, [column for column, _ in cycles]] if days is None else days
@@ -124,7 +129,7 @@ class Encoder(nn.Module):
 
     @functools.cached_property
     def _knot_ranges(self) -> tuple[Tensor, Tensor]:
-        """These are the places of each feature's first and last bin among all the knots."""
+        """Return the places of each feature's first and last bin among all the knots."""
         first = torch.arange(len(self.layout.bins)) * (1 << self._bits)
         return first, first + torch.tensor(self.layout.bins) - 1
 
@@ -141,7 +146,11 @@ class Encoder(nn.Module):
     def forward(
         self, x: Tensor, statistics: Tensor | None = None, days: Tensor | None = None
     ) -> Tensor:
-        """`statistics` stand in for those that are looked up, and `days` for the cycles' dates."""
+        """Encode the rows.
+
+        If given, `statistics` replace the level statistics that would be looked up, and `days`
+        replace the cycles' dates.
+        """
         layout, parts = self.layout, []
         if layout.bins:
             features = numeric_features(x, layout.numbers, layout.cycles, days)
@@ -200,7 +209,10 @@ def calendar_cycles(x: np.ndarray, columns: Sequence[Column]) -> list[tuple[int,
 def fit_encoder(
     x: np.ndarray, columns: Sequence[Column], statistics: FittedStatistics | None = None
 ) -> Encoder:
-    """`x` must be in random order, as only its first rows are measured."""
+    """Return an encoder that is fitted to these rows.
+
+    `x` must be in random order, as only its first rows are measured.
+    """
     numbers = [i for i, column in enumerate(columns) if column.kind in ("number", "date")]
     categories = [i for i, column in enumerate(columns) if column.kind == "category"]
     with_missing = [i for i in numbers if np.isnan(x[:, i]).any()]

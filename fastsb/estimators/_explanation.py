@@ -18,9 +18,10 @@ _CALLS_AT_ONCE, _CENTRING_CALLS = 1 << 14, 1 << 16
 
 
 def reference_rows(x: np.ndarray) -> Tensor:
-    """Return rows with these ones' quantiles and rank correlations, none of which is a real row.
+    """Return made-up rows that have the quantiles and the rank correlations of x.
 
-    This is Iman and Conover's method. A model file thus gives nobody's record away.
+    This is Iman and Conover's method. No real row is copied, so a model file gives nobody's record
+    away.
     """
     x, generator = x[:_SAMPLED_ROWS], np.random.default_rng(0)
     ranks = x.argsort(0, kind="stable").argsort(0)
@@ -41,7 +42,7 @@ def part_names(predictor: Predictor, columns: Sequence[Column]) -> list[tuple[in
 
 
 def _balanced(rows: np.ndarray, count: int) -> np.ndarray:
-    """Return so many of the rows, chosen in turn to keep each column's ranks in balance."""
+    """Return `count` of the rows, chosen in turn to keep each column's ranks in balance."""
     ranks = rows.argsort(0).argsort(0) / len(rows) - 0.5
     features = np.hstack([ranks, 4 * np.square(ranks)])
     features -= features.mean(0)
@@ -60,7 +61,8 @@ class Explainer:
     contributions on all the reference rows, over which Shapley values average zero.
 
     Args:
-        value: It maps the predictor's outputs to what is explained, as (rows, outputs).
+        value: A function that maps the predictor's outputs to what is explained, as (rows,
+            outputs).
     """
 
     def __init__(self, predictor: Predictor, value: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -71,7 +73,8 @@ class Explainer:
         parts = reference.shape[1]
         walks = min(max(_CALLS_PER_ROW // max(2 * parts, 1), _FEWEST_WALKS), _MOST_WALKS)
         orders = np.random.default_rng(0).random((walks, parts)).argsort(1)
-        self._places = np.concatenate([orders, parts - 1 - orders])  # Each part's turn in a walk.
+        # This holds each part's turn in each walk.
+        self._places = np.concatenate([orders, parts - 1 - orders])
         self._starts = np.tile(_balanced(reference, walks), (2, 1))
         self._first = self._values(self._starts)
         most = max(_CENTRING_CALLS // max(2 * walks * parts, 1), 8)
@@ -80,7 +83,9 @@ class Explainer:
         self.baseline = self._first.mean(0) + self._offsets.sum(0)
 
     def _with_cycles(self, x: np.ndarray) -> np.ndarray:
-        """Each cycle of a date gets a copy of its column, and so it can change by itself."""
+        """Give each cycle of a date its own copy of the column, so that the cycle can change by
+        itself.
+        """
         return np.hstack([x, x[:, self._dates]])
 
     def _predict(self, rows: Tensor) -> tuple[Tensor]:

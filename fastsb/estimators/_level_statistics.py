@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 FOLDS = 5
-_CODES = 1 << 15  # No column has more levels.
+_CODES = 1 << 15  # No column has more levels than this.
 _PRIOR_ROWS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # Held-out rows choose one of these shrinkages.
 _MOST_TABLES, _MOST_PAIRS, _BACKFITS = 40, 64, 4
-_LEAST_F, _LEAST_CHI_SQUARE = 5.0, 10.0  # The pairs must gain so much for each feature, and in all.
+# The pairs of columns must gain at least this much for each feature, and this much in all.
+_LEAST_F, _LEAST_CHI_SQUARE = 5.0, 10.0
 _JUDGED_ROWS = 30_000
 
 
@@ -55,7 +56,7 @@ class LevelStatistics(nn.Module):
 
 
 class FittedStatistics(NamedTuple):
-    """`out_of_fold` has the features of the training rows."""
+    """Fitted level statistics. `out_of_fold` holds the features of the training rows."""
 
     tables: LevelStatistics
     out_of_fold: np.ndarray
@@ -108,7 +109,7 @@ def _unexplained(features: list[np.ndarray], residuals: np.ndarray, weights: np.
 def _chosen(
     candidates: list[_Grouping], residuals: np.ndarray, weights: np.ndarray
 ) -> list[_Grouping]:
-    """Return those that predict held-out residuals, the columns before the pairs.
+    """Return the candidates that predict held-out residuals, the columns before the pairs.
 
     A pair also predicts what its columns do, so the pairs must together add to those.
     """
@@ -163,7 +164,7 @@ def fit_level_statistics(
     Args:
         is_rare: For each column of categories, whether each row's level lacks an embedding.
         residuals: (rows, outputs), from networks that have not seen the row.
-        folds: Each row's, below FOLDS.
+        folds: Each row's fold, which is below FOLDS.
     """
 
     def grouping(columns: tuple[int, int], rows: slice) -> _Grouping:

@@ -81,7 +81,8 @@ class FittedEnsemble(nn.Module):
     Attributes:
         masks: (members, S, layers, width). The first of the S are the expected masks. Estimators of
             earlier releases also have three hard draws.
-        link: With `log_target` it is (a, s, b, top): an output o predicts a exp(s min(o, top)) + b.
+        link: With `log_target`, the tuple (a, s, b, top): an output o predicts a exp(s min(o, top))
+            + b.
     """
 
     masks: Tensor
@@ -113,7 +114,10 @@ class FittedEnsemble(nn.Module):
 
     @functools.cached_property
     def _networks(self) -> Callable[[Tensor], Tensor]:
-        """Preparing them costs as much as predicting a thousand rows, and so they are kept."""
+        """Return the prepared networks.
+
+        They are cached, since preparing them costs as much as predicting a thousand rows.
+        """
         return prepare_network(joined_network(self.ensemble), [self.masks])
 
     def map_outputs(self, matrix: Tensor, bias: Tensor) -> None:

@@ -130,7 +130,7 @@ class _RegressionGraph(nn.Module):
 
 
 class _Outputs(nn.Module):
-    """It joins those of one predictor for each target."""
+    """Joins the outputs of the predictors of several targets."""
 
     def __init__(self, predictors: list[Predictor]) -> None:
         super().__init__()

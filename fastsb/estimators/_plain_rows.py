@@ -17,8 +17,11 @@ _EPOCH, _DAY = datetime.datetime(1970, 1, 1), datetime.timedelta(days=1)
 
 
 class PlainRows:
-    """A plain cell is a number or a date within the familiar range, a level exactly as training
-    spelt it, or a blank where training had some."""
+    """Reads rows of plain cells without building a table.
+
+    A plain cell is a number or a date within the familiar range, a level exactly as training spelt
+    it, or a blank where training had some.
+    """
 
     def __init__(self, predictor: Predictor, columns: Sequence[Column], is_named: bool) -> None:
         self._names, self._is_named = [column.name for column in columns], is_named

@@ -14,9 +14,8 @@ from fastsb.estimators._bins import BinnedRows
 from fastsb.estimators._shapes import Histogram, RemoteValues, Shape, SkewedStudentT
 from fastsb.estimators._target_range import TargetRange
 
-_CONTINUOUS_STD = (
-    100.0  # Beyond this standard deviation, a whole number's probability is its density.
-)
+# Beyond this standard deviation, a whole number's probability is its density.
+_CONTINUOUS_STD = 100.0
 
 
 class Parts(NamedTuple):
@@ -26,7 +25,7 @@ class Parts(NamedTuple):
         location, scale: The body is the shape, moved and stretched by these.
         low, high: What the body would have beyond these lies on them.
         atoms: At these values, `logpdf` is that of a probability.
-        bins: They are the body instead, in the rows that are `is_binned`.
+        bins: The bins that are the body instead, in the rows that are `is_binned`.
     """
 
     location: np.ndarray
@@ -79,7 +78,7 @@ class PredictiveDistribution:
         return unbounded
 
     def __getstate__(self) -> dict[str, object]:
-        """A pickle holds plain values, and so it names no private class."""
+        """Return plain values, so that a pickle names no private class."""
         parts, shape = self._parts, self._shape
         bins = parts.bins and ((*parts.bins.marginal,), *parts.bins[1:])
         return vars(self) | {
@@ -150,7 +149,11 @@ class PredictiveDistribution:
         return np.logaddexp(np.log1p(-share) + body, np.log(share) + parts.remote.logpdf(y))
 
     def _unrounded_quantile(self, q: np.ndarray) -> np.ndarray:
-        """Remote values lie outside the body, so each of the parts has a range of levels."""
+        """Return the quantile before it is rounded or kept within the range.
+
+        Remote values lie outside the body, so each part of the distribution has its own range of
+        levels.
+        """
         parts, remote, level = self._parts, self._parts.remote, q
         if remote is not None:
             below = parts.remote_share * remote.share_below
@@ -199,7 +202,8 @@ class PredictiveDistribution:
         if whole or is_atom.any():
             before = y - 1 if whole else np.nextafter(y, -np.inf)
             below, above = self.cdf(y) - self.cdf(before), self.sf(before) - self.sf(y)
-            mass = np.where(y <= self._mean, below, above)  # Each is precise in its own tail.
+            # Each of the two differences is precise in its own tail.
+            mass = np.where(y <= self._mean, below, above)
             is_end = (y == parts.low) | (y == parts.high)
             is_exact = (parts.scale < _CONTINUOUS_STD) | is_end if whole else is_atom & is_end
             is_exact = (mass > 0) & (is_exact | (is_atom & parts.is_binned))

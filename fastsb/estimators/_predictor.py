@@ -34,8 +34,8 @@ class Route(NamedTuple):
     """How rows reach the networks, where that is not as in an ordinary prediction.
 
     Attributes:
-        encode: It stands in for the encoder.
-        members: (rows, 2). Only these predict each row.
+        encode: A function that replaces the encoder.
+        members: (rows, 2) the two members that predict each row.
     """
 
     encode: Callable[[Tensor], Tensor] | None = None
@@ -140,11 +140,11 @@ class Predictor(nn.Module):
     """This is the base class of the regressor's and the classifier's predictors.
 
     Attributes:
-        blanks: It is None in files of formats 2 and 3.
+        blanks: The model of blanks, which is None in files of formats 2 and 3.
         reference: The made-up rows that an explanation compares with. Older files have none.
-        inflation: What other rows than the held-out ones have asked for: it multiplies the standard
+        inflation: The correction from calibrating on further rows. It multiplies the standard
             deviations, or divides the logits.
-        importances: Those of the columns that it reads.
+        importances: The importances of the columns that the predictor reads.
     """
 
     reference: Tensor | None
@@ -186,7 +186,10 @@ class Predictor(nn.Module):
         raise NotImplementedError
 
     def adopt_calibration(self, other: Self, x: np.ndarray) -> None:
-        """The other was calibrated on the rows `x`, which this one has learned from."""
+        """Take over the calibration of `other`, which was calibrated on the rows `x`.
+
+        This predictor has trained on those rows.
+        """
         raise NotImplementedError
 
     def chunks(
@@ -221,7 +224,10 @@ def joined(chunks: Iterator[list[np.ndarray]], rows: int) -> list[np.ndarray]:
 
 
 class RegressionOutputs(NamedTuple):
-    """The first three describe the whole distribution, and the others are its `Parts`."""
+    """A regressor's outputs.
+
+    The first three describe the whole distribution, and the others are its `Parts`.
+    """
 
     mean: Tensor
     model_std: Tensor
@@ -241,7 +247,7 @@ class _Body(NamedTuple):
     mean: Tensor
     low: Tensor
     high: Tensor
-    is_familiar: Tensor  # (2, rows), for the lower and the upper side
+    is_familiar: Tensor  # The shape is (2, rows), for the lower and the upper side.
     probabilities: Tensor | None
 
 
@@ -402,7 +408,10 @@ class RegressionPredictor(Predictor):
         return self.outputs(body, model, noise, self._remote_share(encoded))
 
     def distribution(self, outputs: Sequence[np.ndarray]) -> PredictiveDistribution:
-        """The arrays are the fields of `RegressionOutputs`."""
+        """Return the distribution that these arrays describe.
+
+        They are the fields of `RegressionOutputs`.
+        """
         mean, model, noise, location, scale, low, high, share, is_binned, probabilities = outputs
         learned, binned = self.target_model, None
         if learned.bins is not None and probabilities.shape[1]:

@@ -34,17 +34,19 @@ from fastsb.estimators._search import Mix, Runs
 from fastsb.estimators._target_model import TargetModel
 from fastsb.estimators._target_range import TargetRange, atoms_of, observed_ends, remote_rows
 
-_NOISE_EPOCHS, _NOISE_SHARE = 12, 0.2  # The share is of the time that is left.
-_LEAST_RATIO = (
-    3.0  # Below this ratio of the largest target to the least, a logarithm changes little.
-)
+_NOISE_EPOCHS, _NOISE_SHARE = 12, 0.2  # The share is a share of the time that is left.
+# Below this ratio of the largest target to the least, a logarithm changes little.
+_LEAST_RATIO = 3.0
 _LEAST_INFLATION, _CORRECTIONS = 0.1, (0.7, 16.0)
 _REMOTE_WEIGHT, JUDGED_LEVELS = 1e-9, 40
 _RANGE_MARGIN = 0.05  # This is a share of the range of the held-out predictions.
 
 
 def _standardised(y: np.ndarray, centre: float, scale: float) -> np.ndarray:
-    """It is rounded as the networks see it, so that the target's unit changes no later bit."""
+    """Return the standardised target.
+
+    It is rounded as the networks see it, so that the target's unit changes no later result.
+    """
     return ((y - centre) / scale).astype(np.float32).astype(np.float64)
 
 
@@ -94,13 +96,13 @@ class RegressionRuns(Runs):
 
 
 class HeldOut(NamedTuple):
-    """These are out-of-fold predictions, in standard units.
+    """Out-of-fold predictions, in standard units.
 
     Each scored row is predicted by the pair of members that did not train on it.
 
     Attributes:
         members: (2, rows) predictions of the body's mean.
-        variance: That between the networks.
+        variance: The variance between the networks.
     """
 
     members: Tensor
@@ -227,7 +229,9 @@ def add_blanks(predictor: RegressionPredictor, runs: RegressionRuns) -> None:
     predictor.blanks = blanks
 
     def correction(count: int) -> float:
-        """The summed variances only approximate what several blanks do together."""
+        """Return the correction for rows with this many blanks, since summed variances only
+        approximate their joint effect.
+        """
         errors, std = predict(blanked := blanks.with_random_blanks(x, count))
         added = blanks(blanked)[2].numpy() + 1e-12
         factors = 1 + (reach(errors, shape) ** 2 - std**2) / added

@@ -19,7 +19,8 @@ _SMALLEST_WEIGHT, _PRIOR_ROWS = 0.08, 20
 # A second long run needs this share of the mix, and this many standard errors of gain.
 _MIN_MIX_SHARE, _MIN_STANDARD_ERRORS = 0.25, 1.5
 _MOST_DIRECTIONS, _LEAST_RARE_SHARE = 3, 0.02
-_FEWEST_TO_SELECT, _ROWS_PER_FEATURE = 20, 50  # With more rows than that, noise does little harm.
+# With more rows for each feature than this, overfitting to noise does little harm.
+_FEWEST_TO_SELECT, _ROWS_PER_FEATURE = 20, 50
 _TRIALS_SHARE, _LONG_SHARE = 0.4, 0.45  # These are shares of the time that is left.
 
 
@@ -94,7 +95,8 @@ def learn_rare_levels(runs: Runs) -> None:
 
 
 def _error_products(errors: list[Tensor], weights: np.ndarray) -> np.ndarray:
-    """G such that w'Gw estimates the squared error of all the members, mixed with weights w.
+    """Return a matrix G such that w'Gw estimates the squared error of all the members, mixed with
+    weights w.
 
     Half the gap between a pair is distributed as the part of its mean's error that is the
     members' own, and that part falls as 1 / members. The rows measure that gain only to within a

@@ -12,8 +12,9 @@ import numpy as np
 from scipy import special
 
 _TAIL_INDEX = 3  # A histogram's tails fall as this power, which leaves their variance finite.
-_TAIL_ROWS = 3  # So many rows lie beyond a histogram's outermost edge.
-_PRIOR_ROWS = 0.1  # Every bin gets so many rows more than it has, so that none is impossible.
+_TAIL_ROWS = 3  # This many rows lie beyond a histogram's outermost edge.
+# Every bin gets this many rows more than it has, so that no bin has a probability of zero.
+_PRIOR_ROWS = 0.1
 _MOST_EVEN_BINS = 100
 
 
@@ -40,7 +41,7 @@ class SkewedStudentT:
 
     @property
     def peak(self) -> float:
-        """This is the density at the mode."""
+        """Return the density at the mode."""
         return math.exp(self._log_peak) * 2 * self._moments[1] / (self.skew + 1 / self.skew)
 
     def _unskewed(self, z: np.ndarray) -> np.ndarray:
@@ -82,7 +83,7 @@ class Histogram(NamedTuple):
 
     @property
     def masses(self) -> np.ndarray:
-        """These are the probabilities of the lower tail, the bins and the upper tail."""
+        """Return the probabilities of the lower tail, the bins and the upper tail."""
         return np.diff(self.levels, prepend=0, append=1)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +106,7 @@ class Histogram(NamedTuple):
         )
 
     def logpdf(self, z: np.ndarray) -> np.ndarray:
-        """A point mass does not count here."""
+        """Return the log density, which leaves out the point masses."""
         widths = (_TAIL_INDEX - 1) / _TAIL_INDEX * self.tails
         part = np.searchsorted(self.edges, z, "right")
         widths = np.r_[widths[0], np.diff(self.edges), widths[1]][part]
@@ -157,7 +158,9 @@ def _cuts(values: np.ndarray, weights: np.ndarray, *, whole: bool) -> np.ndarray
 def fit_histogram(
     values: np.ndarray, weights: np.ndarray, atoms: np.ndarray | None = None, *, whole: bool = False
 ) -> Histogram:
-    """The values must not all be equal. Each of the `atoms` gets a bin of its own.
+    """Fit a histogram to weighted values.
+
+    The values must not all be equal. Each of the `atoms` gets a bin of its own.
 
     With `whole`, the edges lie between whole numbers, so that rounding a draw gives the value.
     """
@@ -229,7 +232,10 @@ class RemoteValues(NamedTuple):
 
 
 def fit_remote_values(values: np.ndarray, weights: np.ndarray, centre: float) -> RemoteValues:
-    """Each side's mean is that of its values, so that the totals add up."""
+    """Fit the distribution of the remote values.
+
+    Each side's mean is that of its values, so that the totals add up.
+    """
     medians, spreads, is_above = np.ones(2), np.full(2, 0.2), values > centre
     for side, rows in enumerate((~is_above, is_above)):
         if rows.any():

@@ -57,7 +57,10 @@ def _stored_name(name: str) -> str:
 
 
 def _by_stored_name(predictor: nn.Module) -> dict[str, Tensors]:
-    """A file joins the members' tensors of one name, apart from those of their stacks."""
+    """Return the names of the predictor's tensors, grouped by their name in a file.
+
+    A file joins the members' tensors of one name, apart from those of their stacks.
+    """
     parts: dict[str, Tensors] = {}
     for name, tensor in predictor.state_dict().items():
         parts.setdefault(_stored_name(name), {})[name] = tensor
@@ -65,7 +68,9 @@ def _by_stored_name(predictor: nn.Module) -> dict[str, Tensors]:
 
 
 def _axis_of_members(stored_name: str) -> int | None:
-    """Return None for a tensor that the members share."""
+    """Return the axis along which the members' tensors are joined, or None for a tensor that the
+    members share.
+    """
     if "sticks." in stored_name or stored_name.endswith(".whitener"):
         return None
     return int(stored_name.endswith(".table"))
@@ -83,7 +88,10 @@ def _stored_tensors(predictor: nn.Module) -> Tensors:
 
 
 def _load_tensors(predictor: nn.Module, tensors: Tensors) -> None:
-    """The predictor has no weights yet, so the shapes are checked before any memory is taken."""
+    """Load the stored tensors.
+
+    The predictor has no weights yet, so the shapes are checked before any memory is allocated.
+    """
     groups, expected, state = _by_stored_name(predictor), Tensors(), Tensors()
     for name, parts in groups.items():
         shape, axis = [*(first := next(iter(parts.values()))).shape], _axis_of_members(name)
@@ -113,7 +121,10 @@ def _as_lists(values: Histogram | RemoteValues | None) -> list[object] | None:
 
 
 def _target_fields(learned: TargetModel) -> Header:
-    """JSON has no infinity, so an end or a limit that is not there is null."""
+    """Return the target model as JSON.
+
+    JSON has no infinity, so a missing end or limit becomes null.
+    """
     bins = learned.bins and {
         "marginal": _as_lists(learned.bins.marginal),
         "levels": learned.bins.levels.tolist(),

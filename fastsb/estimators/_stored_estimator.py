@@ -49,7 +49,7 @@ def store_estimator(estimator: "Estimator") -> tuple[Header, Tensors]:
 
 
 def _restore_column(fields: Header) -> Column:
-    """JSON has turned the column's tuples into lists."""
+    """Rebuild a column from JSON, which has turned its tuples into lists."""
     restored: Header = {
         name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
     }

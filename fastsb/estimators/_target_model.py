@@ -27,7 +27,8 @@ class TargetModel:
         familiar: The least and the greatest standardised prediction of a held-out row, and a
             margin. Beyond that margin, the inputs call for a value that training never had, and
             so neither that end nor the bins apply.
-        gain, offset: They correct the standardised prediction, so that the totals add up.
+        gain, offset: Two numbers that correct the standardised prediction, so that the totals add
+            up.
         atoms: The values that have a probability of their own.
         histogram: If there is one, it is the shape of the errors in place of the t.
         remote_share: The probability of a `remote` value, unless networks predict it.

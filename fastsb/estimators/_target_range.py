@@ -61,7 +61,10 @@ def observed_ends(y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
 
 
 def _recognised(y: np.ndarray) -> TargetRange:
-    """Counts, and amounts that are often zero, cannot be negative."""
+    """Return the range that the targets suggest.
+
+    Counts, and amounts that are often zero, cannot be negative.
+    """
     if len(y) < _LEAST_ROWS or y.min() < 0 or y.min() == y.max():
         return TargetRange()
     whole = not (y % 1).any()

@@ -40,7 +40,10 @@ def _limit_threads(threads: int) -> Iterator[None]:
 
 @contextmanager
 def on_cpu(n_jobs: int | None = None, *, uses_blas: bool = True) -> Iterator[None]:
-    """Turn off autocast and gradients. It never adds threads, as a forked child would hang."""
+    """Turn off autocast and gradients, and limit the threads.
+
+    The number of threads is never raised, as a forked child would then hang.
+    """
     if n_jobs is not None and not (n_jobs := _checks.integer("n_jobs", n_jobs, -(2**31))):
         raise ValueError("n_jobs must be a number of threads, or -1 for all of torch's, got 0")
     threads = None if n_jobs == -1 else n_jobs

@@ -40,7 +40,7 @@ def save_demo(path: Path, data: Split, fitted: Fitted, stacks: Mapping[int, Stac
     """Draw an ensemble's band on the periodic function, over the keep rates of some other fits.
 
     Args:
-        stacks: They are listed by the number of their training rows.
+        stacks: The stacks to draw, keyed by the number of their training rows.
     """
     figure = Figure(figsize=(9, 6.4), layout="constrained")
     axes = figure.subplot_mosaic(

@@ -15,7 +15,8 @@ from fastsb import _compat
 from fastsb._types import AutogradContext
 
 _FEWEST_MULTIPLICATIONS = 1 << 19  # A smaller product takes less time than oneDNN's set-up.
-_SECONDS_OF_A_PYTHON_FUNCTION = 1e-5  # A custom autograd Function must save more than this.
+# A custom autograd Function is worth its overhead only if it saves more than this.
+_SECONDS_OF_A_PYTHON_FUNCTION = 1e-5
 
 
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,7 +49,10 @@ def _seconds_saved(x: Tensor, weight: Tensor) -> float:
 
 @functools.cache
 def _measure(rows: int, inputs: int, outputs: int, threads: int) -> tuple[bool, ...]:
-    """`threads` serves only as a key of the cache."""
+    """Time the products of this shape in both libraries.
+
+    `threads` serves only as a key of the cache.
+    """
     x, weight = torch.ones(rows, inputs), torch.ones(outputs, inputs)
     grad = torch.ones(rows, outputs)
     saved = [_seconds_saved(*pair) for pair in ((x, weight), (grad, weight.T), (grad.T, x.T))]
@@ -57,7 +61,9 @@ def _measure(rows: int, inputs: int, outputs: int, threads: int) -> tuple[bool, 
 
 @torch.compiler.assume_constant_result
 def _onednn_is_faster(rows: int, inputs: int, outputs: int) -> tuple[bool, ...]:
-    """Return the answers for the output, the input's gradient and the weight's gradient."""
+    """Return whether oneDNN is the faster for the output, for the input's gradient and for the
+    weight's gradient.
+    """
     return _measure(rows, inputs, outputs, torch.get_num_threads())
 
 

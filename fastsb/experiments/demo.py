@@ -45,7 +45,7 @@ def _periodic_with_gap(seed: int) -> Split:
 
 
 def _noisy_table(rows: int, seed: int) -> Split:
-    """Three of the columns decide the target."""
+    """Return a noisy table in which three of the columns decide the target."""
     generator = np.random.default_rng(seed)
     x = generator.normal(size=(rows + _TEST_ROWS, _TABLE_COLUMNS))
     y = x[:, 0] * np.sin(x[:, 1]) + np.cos(2 * x[:, 2]) + generator.normal(0, _TABLE_NOISE, len(x))
@@ -92,7 +92,7 @@ def fit_all(figure: Path, seed: int) -> Iterator[Result]:
         stacks[rows] = summary(fitted.model).stacks[0]
         yield result
     save_demo(figure, curve, ensemble, stacks)
-    # These are alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them.
+    # These are Alpaydin and Kaynak's 8 x 8 handwritten digits, as scikit-learn bundles them.
     x, y = load_digits(return_X_y=True)
     train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [len(x) * 4 // 5])
     data = Split(x[train], y[train], x[test], y[test])

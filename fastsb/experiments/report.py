@@ -52,7 +52,7 @@ class Section(NamedTuple):
     """
 
     name: str
-    study: ModuleType  # It is a module of `findings`.
+    study: ModuleType  # The study is a module of `findings`.
     main: Reading
     follow_ups: dict[str, Reading]
     departures: list[str]

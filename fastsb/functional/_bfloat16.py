@@ -16,9 +16,8 @@ from fastsb.kernels import cpu, is_channels_last, kernels_for, reference
 from fastsb.kernels.arguments import RunningStats, StackInputs, StackOptions
 
 _HAS_AMX = _compat.has_amx()
-_MIN_MULTIPLICATIONS = (
-    1 << 24
-)  # With fewer multiplications in a layer, torch's calls cost more than they save.
+# With fewer multiplications in a layer, torch's calls cost more than they save.
+_MIN_MULTIPLICATIONS = 1 << 24
 
 
 def is_faster_in_bfloat16(inputs: StackInputs) -> bool:

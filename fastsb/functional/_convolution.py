@@ -27,7 +27,7 @@ _MOST_VALUES = 1 << 17
 _FUSED_PASSES, _SEPARATE_PASSES = 60, 170
 # The kernel's products are this much slower than oneDNN's when no lane of either is empty.
 _SLOWER_PRODUCTS = 1.15
-# So many multiply-adds take less time than the Python calls that a fused chain saves on a layer.
+# This many multiply-adds take less time than the Python calls that a fused chain saves on a layer.
 _NEGLIGIBLE_WORK = 1 << 23
 
 

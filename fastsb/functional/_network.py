@@ -40,8 +40,11 @@ def _tracks_batches(op: Operation) -> bool:
 
 
 def _has_kernel_semantics(network: Network) -> bool:
-    """The kernel gives each distribution of masks one stack. It also updates a batch norm once for
-    each group of merged samples, which one call with `num_samples` would count otherwise."""
+    """Return whether the kernel computes just what the modules do for this network.
+
+    The kernel gives each distribution of masks one stack. It also updates a batch norm once for
+    each group of merged samples, which one call with `num_samples` would count otherwise.
+    """
     rates = [*ops.tensors_in(ops.masks_of(network.operations))]
     if len({*rates}) < len(rates):
         return False
@@ -128,7 +131,10 @@ loss_of_kernel = _KernelLoss.apply
 
 
 class Optimizer(Protocol):
-    """`cpu_update` is there if one call of the CPU's kernel makes the whole of a step."""
+    """An optimiser for `NetworkLoss`.
+
+    It has a `cpu_update` if one call of the CPU's kernel can make a whole step.
+    """
 
     parameters: list[Tensor]
 
@@ -142,7 +148,7 @@ class NetworkLoss:
     """The negative ELBO of a network on one batch after another, with its KL term.
 
     Attributes:
-        kernel: It is the CPU's, or None where that does not serve.
+        kernel: The CPU's kernel, or None where that cannot be used.
     """
 
     def __init__(self, network: Network, objective: Objective) -> None:

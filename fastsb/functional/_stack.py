@@ -28,8 +28,8 @@ def _stack(inputs: Sequence[Pytree], stats: RunningStats | None, options: StackO
         options = options._replace(half=HALF_OPTIONS[weight.dtype])
     working = stats
     if stats is not None and (options.fixed_stats or not stats[0].dtype is stats[1].dtype is dtype):
-        # These are copies, since a later training step may update the statistics before this call's
-        # backward pass.
+        # The statistics are copied, since a later training step may update the statistics before
+        # this call's backward pass.
         working = stats[0].to(dtype, copy=True), stats[1].to(dtype, copy=True), stats[2]
         if options.fixed_stats:
             seen = stats[2] > 0

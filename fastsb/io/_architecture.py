@@ -94,7 +94,7 @@ class Description:
     """A model as a tree of nodes. A class of the user's own is the nn.Sequential that it runs.
 
     Attributes:
-        node: That of the whole model.
+        node: The node of the whole model.
         tensors: Its state, under the names that the rebuilt model's state_dict has.
         prefixes: For each module in it, the start of those names.
     """

@@ -24,8 +24,8 @@ class _Assignments(NamedTuple):
     """The attributes that one function changes.
 
     Attributes:
-        changed: Those that it assigns, or whose items it changes.
-        accumulated: Those that it assigns with an operator such as `+=`.
+        changed: The attributes that it assigns, or whose items it changes.
+        accumulated: The attributes that it assigns with an operator such as `+=`.
         constants: The values of those that it assigns once, and to a literal.
     """
 
@@ -90,7 +90,9 @@ def _methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
 
 
 def _helpers(function: FunctionType, names: set[str]) -> Iterator[FunctionType]:
-    """Yield the functions outside any class that it refers to, except for those of libraries."""
+    """Yield the functions outside any class that the function refers to, except for those of
+    libraries.
+    """
     cells = [cell for cell in function.__closure__ or () if cell != CellType()]
     values = [function.__globals__.get(name) for name in names]
     values += [vars(part).get(name) for part in values if inspect.ismodule(part) for name in names]
@@ -144,7 +146,7 @@ class AttributeUse:
 
     @functools.cached_property
     def changed(self) -> set[str]:
-        """The names of the attributes that a call may change."""
+        """Return the names of the attributes that a call may change."""
         return {name for code in self._reached for name in _assignments(code).changed}
 
     def is_adjusted_in_use(self, module: nn.Module, name: str) -> bool:

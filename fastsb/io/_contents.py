@@ -41,7 +41,7 @@ def serialise_any(model: nn.Module) -> bytes:
         return serialise(model)
     except (NotAChainError, UnknownLayerError) as error:
         return serialise_state(model, getattr(error, "cause", str(error)))
-    # These come from layers that only seemed to be storable.
+    # These errors come from layers that only seemed to be storable.
     except (TypeError, ValueError) as error:
         data = serialise_state(model, str(error).partition(";")[0])
         warn(

@@ -19,7 +19,7 @@ from fastsb.io._report import Measurements, Report, describe_layers
 from fastsb.nn import Inputs, call, repeat_rows
 from fastsb.training import Forward, LabelledRows, UnknownTaskError, first_batch
 
-_MOST_ROUNDS, _SECONDS = 15, 0.1  # The time is for each batch size.
+_MOST_ROUNDS, _SECONDS = 15, 0.1  # This much time is spent on each batch size.
 _BATCH_SIZE = 256
 
 

@@ -175,7 +175,7 @@ def assemble_with_rest(header: Header, tensors: Tensors) -> tuple[nn.Module, Ten
     unused = [n for n in state.keys() - expected.keys() if n.startswith(_architecture.UNUSED)]
     rest = {name: state.pop(name) for name in unused}
     check_shapes(expected, state)
-    expected.update(state)  # Its metadata tells the layers that the state needs no migration.
+    expected.update(state)  # The state's metadata tells the layers that it needs no migration.
     model.load_state_dict(expected, assign=True)
     for name, fields in header["packed"].items():
         set_format(model.get_submodule(name.rpartition(".")[0]), FloatFormat(*fields))

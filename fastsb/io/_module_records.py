@@ -58,7 +58,10 @@ Records = dict[str, ModuleRecord]
 
 
 def _modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Return them by path. A compiled module takes the place of its wrapper."""
+    """Return the model's modules by their paths.
+
+    A compiled module takes the place of its wrapper.
+    """
     named = model.named_modules(remove_duplicate=False)
     return {_compat.without_compile_wrappers(path): module for path, module in named}
 
@@ -78,7 +81,7 @@ def _candidates(module: nn.Module, read: set[str], seen: set[int]) -> Iterator[t
             {"p"} if isinstance(module, _compat.DropoutBase) else set()
         )
         if isinstance(module, AdaptiveDepth) and module.adds_residual is None:
-            names -= {"adds_residual"}  # Its first call will decide.
+            names -= {"adds_residual"}  # The stack's first call will decide this attribute.
         yield from ((n, v) for n, v in values.items() if n in names and not n.startswith("_"))
         return
     for base in type(module).__mro__:
@@ -110,7 +113,8 @@ def _attributes(module: nn.Module, read: set[str], seen: set[int]) -> dict[str, 
                 attributes[name] = (
                     f"a value of hash {hashlib.sha256(text.encode()).hexdigest()[:16]}"
                 )
-    if isinstance(module, LazyModuleMixin):  # It learns these from its input or from the file.
+    # A lazy module learns these attributes from its input or from the file.
+    if isinstance(module, LazyModuleMixin):
         for name in ("in_features", "in_channels", "num_features"):
             attributes.pop(name, None)
     return attributes
@@ -157,7 +161,8 @@ def checked(records: Records) -> Records:
 
 
 def _is_same(first: Plain, second: Plain) -> bool:
-    return first == second or json.dumps(first) == json.dumps(second)  # The second holds for NaN.
+    # The second comparison makes NaN equal to itself.
+    return first == second or json.dumps(first) == json.dumps(second)
 
 
 def compare(model: nn.Module, stored: Records) -> list[tuple[nn.Module, str, Plain]]:

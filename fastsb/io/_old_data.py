@@ -38,7 +38,9 @@ def is_old(header: Header) -> bool:
 
 
 def checksum(header: Header, tensors: Tensors) -> str:
-    """The checksum of these formats omits the version and the tensors' names, dtypes and shapes.
+    """Return the checksum of formats 1 to 5.
+
+    The checksum of these formats omits the version and the tensors' names, dtypes and shapes.
 
     It is shorter than that of format 6, so a newer file whose version was lowered cannot match it.
     """
@@ -95,7 +97,10 @@ def stored_residuals(settings: Mapping[str, str]) -> dict[str, bool]:
 
 
 def upgraded_removal(model: nn.Module, stored: Header) -> Record:
-    """Format 4 has the sides of layers and the counts of heads, in place of tensors and names."""
+    """Convert a removal of format 4 to today's form.
+
+    Format 4 has the sides of layers and the counts of heads, in place of tensors and names.
+    """
     if "channels" not in stored:
         return cast(Record, stored)
     record = Record(tensors=[], attributes=[], blocks=stored["blocks"])

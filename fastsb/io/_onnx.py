@@ -106,7 +106,7 @@ def _quietly() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            # This one concerns inputs that share the batch axis.
+            # This warning concerns inputs that share the batch axis.
             warnings.filterwarnings("ignore", "# The axis name")
             yield
     finally:
@@ -115,7 +115,10 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def _naming_the_cause(model: nn.Module) -> Iterator[None]:
-    """The exporter's own error fills pages, and has the cause at the end of its chain."""
+    """Raise an exporter's error with only its cause.
+
+    The exporter's own message fills pages, and has the cause at the end of its chain.
+    """
     try:
         yield
     except torch.onnx.OnnxExporterError as error:
@@ -162,7 +165,7 @@ def _proto(program: torch.onnx.ONNXProgram) -> "ModelProto":
     proto = program.model_proto
     graph = proto.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
-        # These are stack traces, which would reveal the user's file paths.
+        # These properties are stack traces, which would reveal the user's file paths.
         part.ClearField("metadata_props")
     return proto
 
@@ -176,7 +179,10 @@ def _verify(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
 
 
 def require_onnx() -> None:
-    """Call this before onnxruntime is imported, which is when it reads the variable."""
+    """Check that the ONNX packages are installed, and turn off onnxruntime's telemetry.
+
+    Call this before onnxruntime is imported, which is when it reads the variable.
+    """
     # onnxruntime would otherwise send usage reports to its makers.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for package in ("onnxruntime", "onnxscript"):
@@ -195,7 +201,7 @@ def _as_chain(model: nn.Module, x: Inputs) -> nn.Module | None:
     except (TypeError, ValueError):
         return None
     if any(find_variational(layer, Ensemble) for layer in layers):
-        return None  # Its members have not been lowered.
+        return None  # The ensemble's members have not been lowered.
     try:
         for step in (_structure.shrink, _structure.for_inference, _structure.pad_channels):
             layers = step(layers, x[:1])
@@ -218,7 +224,7 @@ def _unwatched(model: nn.Module, x: Inputs) -> nn.Module:
         expected = _structure.outputs_of(model, rows)
         try:
             outputs = _structure.outputs_of(copy, rows)
-        except Exception:  # It misses what a hook stores, and may fail in any way.
+        except Exception:  # The copy lacks what a hook stores, and may fail in any way.
             return model
         if _structure.disagreement(outputs, expected, 0.0, every_row=True):
             return model
@@ -321,7 +327,10 @@ class _Export:
 def _in_int8(
     data: bytes, names: Sequence[str], batches: Sequence[Inputs]
 ) -> tuple[bytes, QuantisationReport]:
-    """Of several batches, the last is kept from the calibration and measures its effect."""
+    """Quantise the graph, and measure the change.
+
+    Of several batches, the last is held out from the calibration for that.
+    """
     tensors = [row_tensors(batch) for batch in batches]
     feeds = [{n: t.numpy() for n, t in zip(names, tensor, strict=True)} for tensor in tensors]
     small = quantised(data, feeds[:-1] or feeds)

@@ -21,7 +21,8 @@ Sizes = dict["Symbol", int]
 _TRIAL_ROWS = 3
 _NEAR_SIZES = 16  # Conditions are tested at every size this close to 0 or to the example's.
 _MAX_SIZE = 2**30
-# These are tried where the exporter has taken a size for a constant, which hides any branch on it.
+# These sizes are tried where the exporter has taken a size for a constant, which hides any branch
+# on it.
 _LARGE_SIZES = 33, 258, 2049, 8194
 
 
@@ -29,7 +30,7 @@ class AxisCheck:
     """The sizes of the inputs, as expressions of the exporter's symbols.
 
     Args:
-        trials: For the graph.
+        trials: They run the model and the graph at other sizes.
         shapes: The expression of each axis of each input.
         conditions: What the exporter assumed of the symbols.
         is_lowered: Whether the graph is of plain layers, which were fitted to the example's size
@@ -165,7 +166,11 @@ class AxisCheck:
     def _try_together(
         self, symbols: list["Symbol"], rows: int, confirmed: set["Symbol"]
     ) -> str | None:
-        """Add to `confirmed`, and return any fault. The user need not hear of an empty one."""
+        """Try other sizes for symbols that change together, add them to `confirmed`, and return any
+        fault.
+
+        An empty fault needs no warning.
+        """
         for sizes, is_required in self._sizes_to_try(symbols):
             changed = {symbol for symbol in symbols if sizes[symbol] != self._example[symbol]}
             shapes = self._shapes(self._changes(sizes), rows)

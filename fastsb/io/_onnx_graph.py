@@ -87,7 +87,10 @@ def names_of(stem: str, tree: Pytree) -> list[str]:
 
 
 class _ContiguousAttention(TorchFunctionMode):
-    """The exporter fails where a reshape relies on the strides of a fused attention's output."""
+    """Makes attention's output contiguous.
+
+    The exporter fails where a reshape relies on the strides of a fused attention's output.
+    """
 
     def __torch_function__(
         self,

@@ -18,7 +18,7 @@ class QuantisationReport:
     Attributes:
         distance: The mean squared change of an output over its variance, for the one that moved
             most.
-        largest_change: That of any one value.
+        largest_change: The largest change of any one value.
         float_bytes, int8_bytes: The size of the graph before and after.
     """
 
@@ -36,7 +36,7 @@ class QuantisationReport:
 
 
 class _Feeds:
-    """This is the reader of calibration data that onnxruntime asks for."""
+    """The reader of calibration data that onnxruntime asks for."""
 
     def __init__(self, feeds: Sequence[Feed]) -> None:
         self._feeds: Iterator[Feed] = iter(feeds)
@@ -46,8 +46,11 @@ class _Feeds:
 
 
 def quantised(data: bytes, feeds: Sequence[Feed]) -> bytes:
-    """Matrix products find their inputs' ranges as they run. onnxruntime's convolutions are quick
-    only with fixed ranges, so a graph that has several takes them from the `feeds`."""
+    """Return the graph with int8 weights and products.
+
+    Matrix products find their inputs' ranges as they run. onnxruntime's convolutions are quick only
+    with fixed ranges, so a graph that has several takes them from the `feeds`.
+    """
     import onnx
     from onnxruntime import quantization
 

@@ -9,7 +9,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto, ValueInfoProto
 
-SAMPLE_SUFFIX = ".sample"  # It ends the names of one sample's outputs.
+SAMPLE_SUFFIX = ".sample"  # This suffix ends the names of one sample's outputs.
 
 
 def _split(

@@ -38,7 +38,10 @@ def _resized(tensor: Tensor, shape: tuple[int, ...], from_end: bool) -> Tensor:
 
 
 def _with_noise(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """An example of zeros, or one that was stretched, would hide a wrong window or stride."""
+    """Return the tensor with noise added.
+
+    An example of zeros, or a stretched one, would hide a wrong window or stride.
+    """
     if not tensor.is_floating_point():
         return tensor
     spread = float(tensor.nan_to_num(0, 0, 0).std(correction=0)) or 1.0

@@ -18,12 +18,12 @@ class Measurements:
         error: The share of wrong classes or labels, the RMSE of a regression, the loss of a
             likelihood of your own, or your metric. It is None with nothing to score.
         ece: The expected calibration error of a classifier, over 15 bins.
-        weights: Those of its matrices and filters, with tied ones counted once and lookup tables
-            left out; after compression, those that are not zero.
+        weights: The number of weights in its matrices and filters, with tied ones counted once and
+            lookup tables left out; after compression, those that are not zero.
         bytes: The size of its file.
         latency: Median milliseconds on the CPU, for each batch size that was timed.
-        flops: Of its products, convolutions and attention for one row, with zeros counted; two for
-            each multiply-add. None where they were not counted.
+        flops: The FLOPs of its products, convolutions and attention for one row, with zeros
+            counted; two for each multiply-add. None where they were not counted.
     """
 
     error: float | None

@@ -158,7 +158,9 @@ def _described(model: nn.Module) -> _architecture.Description:
 
 
 def _compare_modules(model: nn.Module, stored: StoredState) -> list[tuple[nn.Module, str, Plain]]:
-    """Raise ValueError if they differ, and else return the attributes to take from the file."""
+    """Raise ValueError if the model's modules differ from the stored ones, and else return the
+    attributes to take from the file.
+    """
     if stored.old_settings is None:
         return _module_records.compare(model, stored.modules)
     _old_data.check_settings(model, stored.old_settings, _architecture.arguments_of)

@@ -57,7 +57,7 @@ class _Tape:
 
 
 class _StructureTape(_Tape):
-    """Each result has an item for each of the structures that its call drew."""
+    """A tape whose every result has an item for each of the structures that the call drew."""
 
     def by_sample(self, samples: int) -> list[list[Pytree]]:
         if any(len(result) != samples for result in self.results):
@@ -66,7 +66,10 @@ class _StructureTape(_Tape):
 
 
 class _PlanTape(_StructureTape):
-    """Every sample runs the blocks that any of them does. Its masks silence the other ones."""
+    """A tape on which every sample runs the blocks that any sample does.
+
+    A sample's masks silence the blocks that it would skip.
+    """
 
     def by_sample(self, samples: int) -> list[list[Pytree]]:
         shared = []

@@ -71,7 +71,7 @@ def _watch(threads: int, start_team: Callable[[int], None], stop: threading.Even
 
 @contextmanager
 def yielding_cores(threads: int) -> Iterator[None]:
-    """Within the block, a team of so many threads does not spin on cores that others need."""
+    """Within the block, a team of this many threads does not spin on cores that others need."""
     if threads == 1 or (start_team := _team_starter()) is None:
         yield
         return

@@ -16,7 +16,7 @@ from fastsb.kernels._stack_variants import HALVES
 
 # This allows for TF32 and for a draw that rounds the other way. A broken kernel is far outside it.
 _TOLERANCE = 2e-2
-_MANY_SAMPLES = 19  # With this many, the small stack takes its wider tasks.
+_MANY_SAMPLES = 19  # With this many samples, the small stack takes its wider tasks.
 _DEEP_STACK_LAYERS = 8  # With this many layers, the tiled stack runs the last two in one launch.
 
 
@@ -168,7 +168,7 @@ def _compare_update(kernels: ModuleType, device: torch.device) -> tuple[list, li
 
 
 def _compare_interval(kernels: ModuleType, device: torch.device) -> tuple[list, list]:
-    """The ends are roots, whose gradients need no kernel."""
+    """Compare the ends of a mixture's intervals. They are roots, whose gradients need no kernel."""
     means = torch.arange(4 * 150, dtype=torch.float64).view(4, -1).cos()
     args = arguments.MixtureInterval(3 * means, means.exp(), means[:, 0].softmax(0), tail=0.05)
     ends = kernels.mixture_interval(type(args)(*_placed(args, device)))

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastsb.kernels.arguments import StackOptions
 
 SMALL = 256  # The stack that runs in one launch takes at most this many rows and units.
-HALVES = ("", "float16", "bfloat16")  # It is indexed by `StackOptions.half`.
+HALVES = ("", "float16", "bfloat16")  # This tuple is indexed by `StackOptions.half`.
 
 
 def is_small(h: Tensor, masks: Tensor, weight: Tensor, options: StackOptions) -> bool:

@@ -13,7 +13,8 @@ from fastsb.kernels._crowding import yielding_cores
 from fastsb.kernels._override import Override
 from fastsb.kernels._selection import kernels_for
 
-_available = Override[int]()  # It holds torch's threads from before the rationing began.
+# This holds torch's number of threads from before the rationing began.
+_available = Override[int]()
 
 
 @functools.cache

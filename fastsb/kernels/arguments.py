@@ -26,15 +26,15 @@ class StackOptions(NamedTuple):
     # If it is set, the result is each image's mean over the pixels. Only the CPU kernels offer
     # that.
     pooled: bool = False
-    activation: int = 0  # It is an index into ACTIVATIONS.
-    layer_norm: bool = False  # It normalises each layer's input over the units.
+    activation: int = 0  # This is an index into ACTIVATIONS.
+    layer_norm: bool = False  # Layer norm normalises each layer's input over the units.
 
 
 class MaskResidual(NamedTuple):
     y: Tensor
     mask: Tensor
     h: Tensor
-    axis: int  # It is the axis of the units, counted from the front.
+    axis: int  # This is the axis of the units, counted from the front.
     cutoff: float
 
 
@@ -63,7 +63,8 @@ class BetaKL(NamedTuple):
     logs: bool
     alpha: float
     beta: float
-    weight: float | None  # It multiplies the sum over the sticks. None gives each stick's own KL.
+    # The weight multiplies the sum over the sticks. None gives each stick's own KL.
+    weight: float | None
 
 
 class GaussianNLL(NamedTuple):
@@ -77,12 +78,12 @@ class MixtureInterval(NamedTuple):
 
     means: Tensor  # (C, N)
     scales: Tensor  # (C, N), or (1, N) if the components share them, or (1, 1)
-    weights: Tensor  # (C,), which add up to one
-    tail: float  # It is above 0 and at most 0.5.
+    weights: Tensor  # The shape is (C,), and the weights add up to one.
+    tail: float  # The tail's probability is above 0 and at most 0.5.
 
     @property
     def z(self) -> float:
-        """The lower end for a standard normal distribution."""
+        """Return the interval's lower end for a standard normal distribution."""
         return NormalDist().inv_cdf(self.tail)
 
     def scale_layout(self) -> tuple[tuple[int, int], int]:
@@ -95,7 +96,7 @@ class MixtureInterval(NamedTuple):
 
 class UpdateRule(NamedTuple):
     adam: bool  # The rule is AdamW if it is set, and otherwise SGD.
-    beta1: float  # For SGD it is the momentum.
+    beta1: float  # For SGD, this is the momentum.
     beta2: float
     eps: float
 
@@ -104,13 +105,13 @@ class ParamState(NamedTuple):
     """A parameter as an `Update` sees it. Its slices are a stack's layers, or else the whole."""
 
     param: Tensor
-    steps: Tensor  # It holds an int64 count for each slice.
+    steps: Tensor  # This holds an int64 count for each slice.
     moments: tuple[Tensor, ...]
     lr_multiplier: float
     weight_decay: float
     # If it is set, the gradient shows how many slices of the group a step reached.
     shows_depth: bool
-    members: int = 1  # Triton's update takes so many networks at once, each with its own slices.
+    members: int = 1  # Triton's update takes this many networks at once, each with its own slices.
 
 
 class GatedWeights(NamedTuple):
@@ -128,7 +129,7 @@ class GatedKL(NamedTuple):
     logits: Tensor
     prior: Tensor  # (2, K): ln π and ln(1 - π)
     weighted: bool  # If it is set, each weight's KL is multiplied by the probability of its gate.
-    weight: float  # It multiplies the whole sum.
+    weight: float  # The weight multiplies the whole sum.
 
 
 class Kumaraswamy(NamedTuple):
@@ -162,7 +163,7 @@ class Compete(NamedTuple):
     kl_weight: Tensor
     seed: Tensor
     scaled: bool  # If it is set, the result is ξ h and not ξ.
-    rows: int  # The KL is divided by it.
+    rows: int  # The KL is divided by this number.
 
 
 class Winners(NamedTuple):
@@ -184,7 +185,7 @@ class Sweep(NamedTuple):
 class ConvOptions(NamedTuple):
     """A convolution, the competition of its filters or a ReLU, and max pooling without dilation."""
 
-    filter: tuple[Sweep, Sweep]  # Down, and then across.
+    filter: tuple[Sweep, Sweep]  # The first sweep goes down, and the second across.
     pool: tuple[Sweep, Sweep]
     competitors: int
     relu: bool
@@ -242,14 +243,14 @@ class Embedding(NamedTuple):
     dense: int
     channels: int
     whitener: Tensor | None  # (dense, dense)
-    jitter: float  # It scales the noise on the dense features in training.
+    jitter: float  # The jitter scales the noise on the dense features in training.
     columns: Tensor  # (C,)
     first: Tensor  # Its shape is (C, grids), as is that of the fields below.
     last: Tensor
-    stretch: Tensor  # It converts a column's values to positions among a grid's knots.
+    stretch: Tensor  # The stretch converts a column's values to positions among a grid's knots.
     strength: Tensor
-    dropout: Tensor  # It is the chance that training drops a knot.
-    divisor: Tensor  # The knots that are not dropped are divided by it.
+    dropout: Tensor  # This is the chance that training drops a knot.
+    divisor: Tensor  # The knots that are not dropped are divided by this number.
 
 
 class SticksObjective(NamedTuple):
@@ -271,7 +272,7 @@ class UnitPrior(NamedTuple):
 
 
 class ChainParameters(NamedTuple):
-    """Those of an SB-LWTA layer. Without gates it has no logits and no sticks."""
+    """The parameters of an SB-LWTA layer. A layer without gates has no logits and no sticks."""
 
     mean: Tensor
     log_std: Tensor
@@ -291,7 +292,8 @@ class ChainLayer(NamedTuple):
     relu: bool
     weighted: bool
     alpha: float
-    convolution: ConvOptions | None = None  # Its layout is replaced by that of each batch.
+    # The layout in these options is replaced by that of each batch.
+    convolution: ConvOptions | None = None
     unit_prior: UnitPrior = UnitPrior()
 
 

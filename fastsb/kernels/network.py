@@ -23,7 +23,7 @@ FUNCTIONS = (
     "affine",  # a x + b
     "leaky_relu",  # The slope is a.
     "clamp",  # The limits are a and b, and have no gradient, as in hardtanh.
-    "elu",  # a (exp(b x) - 1) below zero, and x above.
+    "elu",  # The result is a (exp(b x) - 1) below zero, and x above.
     "softplus",  # The sharpness is a, and the threshold is b.
     "gelu",
     "gelu_tanh",
@@ -36,8 +36,8 @@ FUNCTIONS = (
     "hardswish",
     "hardsigmoid",
     "clip",  # The limits are a and b, and pass the gradient, as in torch.clamp.
-    "threshold",  # x above a, and b elsewhere.
-    "hardshrink",  # Zero within a of zero, and x elsewhere.
+    "threshold",  # The result is x above a, and b elsewhere.
+    "hardshrink",  # The result is zero within a of zero, and x elsewhere.
     "log",
     "sqrt",
     "reciprocal",
@@ -122,7 +122,7 @@ class Dropout(NamedTuple):
 
     source: int
     p: float
-    per_sample: bool  # If not, all the samples share one draw.
+    per_sample: bool  # If this is False, all the samples share one draw.
 
 
 class Add(NamedTuple):
@@ -228,7 +228,7 @@ class Blocks(NamedTuple):
     source: int
     blocks: Sequence[Sequence["Operation"]]
     masks: StickMasks
-    cutoff: float  # A negative one keeps every mask.
+    cutoff: float  # A negative cutoff keeps every mask.
     adds_residual: bool
 
 
@@ -267,8 +267,8 @@ class Network(NamedTuple):
 
 
 class Objective(NamedTuple):
-    likelihood: str  # It is one of LIKELIHOODS.
-    samples: int  # Each member draws so many.
+    likelihood: str  # The likelihood is one of LIKELIHOODS.
+    samples: int  # Each member draws this many samples.
     log_scale: Tensor | None = None  # A Gaussian has one value, or one for each output.
     least_log_scale: float = -math.inf  # Each step first raises `log_scale` to this.
 

@@ -179,7 +179,10 @@ class ConvResidualNetwork(ResidualNetwork):
         return [norm for name, norm in self.named_children() if name == "input_norm"]
 
     def _pools_first(self) -> bool:
-        """Max pooling commutes with an increasing activation, which then has fewer values."""
+        """Return whether the input layer can pool before its activation.
+
+        Max pooling commutes with an increasing activation, which then has fewer values.
+        """
         return self.pooling == "max" and self.stack.negative_slope >= 0 and not self._input_norms()
 
     def _read_out(self, h: Tensor) -> Tensor:
@@ -256,7 +259,9 @@ class MLP(ResidualNetwork, HasSlowWeights):
             weight.detach().mul_(math.sqrt(6))
 
     def _slow_weights(self) -> dict[Tensor, float]:
-        """Adam moves every weight about as far, so a unit changes in proportion to its inputs.
+        """Return the factor on the input layer's learning rate.
+
+        Adam moves every weight about as far, so a unit changes in proportion to its inputs.
 
         With hundreds of them and no norm, the input layer would outgrow the stack.
         """

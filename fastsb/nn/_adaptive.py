@@ -20,7 +20,7 @@ STICK_ARGUMENTS = "max_depth prior temperature start start_depth max_keep_rate"
 class AdaptiveStack(nn.Module):
     sticks: Sticks
     max_depth: int
-    mask_input = False  # If so, the first stick belongs to the input and not to a layer.
+    mask_input = False  # If this is set, the first stick belongs to the input and not to a layer.
     _first_deepest = 4  # A search for the depth starts with prefixes of up to this many layers.
 
     def _parameters_per_layer(self) -> list[int]:

@@ -15,12 +15,12 @@ class Annealing:
     Args:
         model: Any module.
         rows: The number of training rows.
-        kl_weight, kl_warmup, temperature: They mean what they do in `fit`.
+        kl_weight, kl_warmup, temperature: As in `fit`.
         samples: The number of forward passes whose losses a step averages.
 
     Attributes:
         layers: The model's layers that have a temperature.
-        competing: Those of them whose units compete.
+        competing: Those of the layers whose units compete.
         scheduled: Its modules whose structure changes during the run.
         progress: The last value that `set` was given.
     """

@@ -9,8 +9,9 @@ class BatchNormalised(nn.Module):
     torch's norms do that in eval(), but in these layers eval() would also stop the random draws.
     """
 
-    running_mean: Tensor | None  # It is None if the layer was built without a norm.
-    _statistics_are_fixed = False  # If so, training uses the running ones and leaves them alone.
+    running_mean: Tensor | None  # This is None if the layer was built without a norm.
+    # If this is set, training uses the running statistics and does not update them.
+    _statistics_are_fixed = False
 
     @property
     def _takes_batch_statistics(self) -> bool:

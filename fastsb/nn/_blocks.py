@@ -134,7 +134,10 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         self.blocks = blocks.to(device, dtype)
 
     def _residual_of_copies(self, blocks: nn.ModuleList) -> bool | None:
-        """Return None if some block can be examined only in a real call."""
+        """Return whether the blocks add their own residual, as tried on copies.
+
+        Return None if some block can be examined only in a real call.
+        """
         survey = ResidualSurvey()
         tried = all(survey.try_copy(block, self.features, self.feature_dim) for block in blocks)
         return survey.adds_residual if tried else None
@@ -153,8 +156,11 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
     ) -> None:
-        """The metadata records `adds_residual`. Formats such as safetensors drop metadata, so an
-        entry repeats an inferred value that could otherwise be misread."""
+        """Store `adds_residual` with the state.
+
+        The metadata records `adds_residual`. Formats such as safetensors drop metadata, so an entry
+        repeats an inferred value that could otherwise be misread.
+        """
         super()._save_to_state_dict(destination, prefix, keep_vars)
         state_metadata(destination, prefix)["adds_residual"] = self.adds_residual
         if self._infers_residual and self.adds_residual and not self._unrecorded_residual():
@@ -329,13 +335,16 @@ class AdaptiveDepth(OldAdaptiveDepth, AdaptiveStack, Prunable):
         return [outputs[s].clone() if untouched and not s else outputs[s] for s in samples]
 
     def _unit_scores(self) -> Tensor:
-        """A block scores its keep rate."""
+        """Return each block's keep rate as its score."""
         rates = self.sticks.keep_rates()
         rates = torch.where(rates < self.min_keep_rate * self.sticks.max_keep_rate, 0, rates)
         return rates if self.cutoff is None else torch.where(rates <= self.cutoff, 0, rates)
 
     def _plain_module(self, threshold: float | None) -> KeptBlocks:
-        """It has this stack's own blocks. Keep rates only fall, so the first ones are left."""
+        """Return a plain module that has this stack's own blocks.
+
+        Keep rates only fall with depth, so the first blocks are the ones that are left.
+        """
         rates = self._unit_scores()
         kept = rates[is_kept(rates, threshold)].tolist()
         return KeptBlocks([*self.blocks][: len(kept)], kept, bool(self.adds_residual))

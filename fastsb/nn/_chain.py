@@ -51,7 +51,7 @@ class GatedChain:
     Args:
         links: Builtin modules and changes of layout, which run in turn. An `nn.MaxPool2d` may
             follow each convolution.
-        shape: That of a typical batch.
+        shape: The shape of a typical batch.
 
     Raises:
         UnsupportedError: The kernel does not have this chain, or is slow for this shape.

@@ -107,11 +107,11 @@ class DepthScheduler:
 
     @property
     def searching(self) -> bool:
-        """Whether the draws in training are still prefixes."""
+        """Return whether the draws in training are still prefixes."""
         return bool(self._search.searches)
 
     def step(self) -> None:
-        """Call it after each step of the optimiser."""
+        """Advance the schedule. Call this after each step of the optimiser."""
         self._set_gates(self._all_steps + 1)
         if not self.searching:
             return
@@ -177,7 +177,7 @@ class DepthScheduler:
         return at_least_float32(losses).reshape(len(losses), -1).mean(1)
 
     def _prefix_losses(self, sticks: Sticks, keep_rate: float, depths: range) -> Tensor:
-        """The result is the same in every process."""
+        """Return the held-out losses of the prefixes, which are the same in every process."""
         by_depth = []
         for depth in depths:
             sticks.settle(depth, keep_rate)

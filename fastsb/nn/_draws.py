@@ -33,15 +33,15 @@ _ROWS_PER_CHUNK = 16_384  # This limits the rows times the samples.
 # This limits the pixels, or the steps of a sequence, times the samples.
 _PIXELS_PER_CHUNK = 1 << 19
 _VALUES_PER_CHUNK = 1 << 24  # This limits the output of one linear layer.
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # It keeps the seeds of an ensemble's members far apart.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # This stride keeps the seeds of an ensemble's members far apart.
 
 
 class SampledRows(NamedTuple):
     """A model's outputs, which are made as they are read, so that a reader can reduce them.
 
     Attributes:
-        blocks: They follow one another along the rows. Each yields its samples in one or more
-            parts, and must be read to its end before the next.
+        blocks: The blocks of rows, which follow one another along the rows. Each yields its samples
+            in one or more parts, and must be read to its end before the next.
     """
 
     rows: int
@@ -65,7 +65,9 @@ def inference(model: nn.Module, generator: torch.Generator | None) -> Iterator[N
 
 
 def rows_per_chunk(inputs: Inputs, samples: int) -> int:
-    """Return the number of rows for one call of a model that computes so many samples together."""
+    """Return the number of rows for one call of a model that computes this many samples
+    together.
+    """
     if isinstance(inputs, OutputRows):
         return max(count_rows(inputs), 1)
     return min(_rows_per_chunk(x, samples) for x in row_tensors(inputs))
@@ -82,7 +84,11 @@ def _rows_per_chunk(x: Tensor, samples: int) -> int:
 
 
 def _default_chunk_size(model: nn.Module, x: Inputs, num_samples: int) -> int:
-    """One call for all the samples gets fewer rows if it has a layer of thousands of outputs."""
+    """Return the number of rows in a chunk.
+
+    A model that takes all the samples in one call gets fewer rows if it has a layer of thousands of
+    outputs.
+    """
     if isinstance(x, OutputRows) or not takes_num_samples(model):
         return rows_per_chunk(x, 8)
     together = min(num_samples, SAMPLES_PER_CALL)

@@ -113,13 +113,16 @@ class Ensemble(nn.Module):
 
 
 def members_of(model: nn.Module) -> list[nn.Module]:
-    """Return the networks that can be run apart. Any model but a plain `Ensemble` is one."""
+    """Return the networks that can be run apart.
+
+    Any model but a plain `Ensemble` counts as a single network.
+    """
     return [*cast(Ensemble, model).members] if is_unmodified(model, Ensemble) else [model]
 
 
 def _call(
     member: nn.Module, inputs: tuple[Inputs, ...], named: dict[str, Inputs], **more: int
 ) -> Inputs:
-    """Each member gets a copy of the inputs, as its `forward` may change them in place."""
+    """Call one member on a copy of the inputs, as its `forward` may change them in place."""
     inputs, named = copy_inputs((inputs, named))
     return member(*inputs, **named, **more)

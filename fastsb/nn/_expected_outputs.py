@@ -36,7 +36,10 @@ class Describable(nn.Module):
     """A module whose plain call in eval() may be a dense network with one stack."""
 
     def _expected_network(self) -> ops.Network | None:
-        """Return None if it is not. The module and its parts are builtin, and in eval()."""
+        """Describe the module as such a network, or return None if it is none.
+
+        The module and its parts are builtin, and in eval().
+        """
         raise NotImplementedError
 
     def _expected_masks(self) -> Tensor:
@@ -45,8 +48,11 @@ class Describable(nn.Module):
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
-    """Copy the module's attributes. Any object of the user's, such as a trainer that refers back to
-    the module, is left out for a value that equals everything."""
+    """Copy the module's attributes, to compare them later.
+
+    Any object of the user's, such as a trainer that refers back to the module, is replaced by a
+    value that equals everything.
+    """
     return {
         name: value if name in _MODULE_ATTRIBUTES or isinstance(value, _SETTING_TYPES) else ANY
         for name, value in vars(module).items()
@@ -135,7 +141,10 @@ def _with_tensors(description: object, replacements: dict[Tensor, Tensor]) -> ob
 
 
 class _ExpectedOutputs(torch.autograd.Function):
-    """Few calls in eval() are ever differentiated, so backward runs the network again."""
+    """The autograd Function of a fused call in eval().
+
+    Few such calls are ever differentiated, so the backward pass runs the network again.
+    """
 
     @staticmethod
     def forward(ctx: AutogradContext, bound: _Bound, x: Tensor, *tensors: Tensor) -> Tensor:
@@ -172,7 +181,7 @@ def _masks_of_sticks(operations: Sequence[ops.Operation]) -> list[Tensor]:
 
 
 _apply = _compat.direct_apply(_ExpectedOutputs)
-_bound_networks: dict[int, _Bound | None] = {}  # An entry goes when its module does.
+_bound_networks: dict[int, _Bound | None] = {}  # An entry is removed when its module is freed.
 
 
 def _bind(module: Describable) -> _Bound | None:

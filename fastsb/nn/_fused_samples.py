@@ -73,7 +73,10 @@ class FusedSamples:
 
 
 def _draws_only_structures(network: ops.Network) -> bool:
-    """The baselines' masks differ from row to row, and torch's dropout has its own generator."""
+    """Return whether the network draws nothing but structures that all rows share.
+
+    The baselines' masks differ from row to row, and torch's dropout has its own generator.
+    """
     if any(isinstance(op, ops.Dropout) for op in network.operations):
         return False
     return all(isinstance(masks, ops.StickMasks) for masks in ops.masks_of(network.operations))

@@ -132,7 +132,10 @@ class GatedLayer(AnnealedModule, Prunable):
 
     @property
     def winner_kl_weight(self) -> float:
-        """A backward pass through the layer adds the gradient of this times `winner_kl`."""
+        """Return the weight on the winners' KL.
+
+        A backward pass through the layer adds the gradient of this weight times `winner_kl`.
+        """
         return self._numbers[1]
 
     @winner_kl_weight.setter
@@ -149,7 +152,10 @@ class GatedLayer(AnnealedModule, Prunable):
 
     @property
     def gates(self) -> bool:
-        """While False, every weight is used, and the gates and sticks need no gradient."""
+        """Return whether the gates are in use.
+
+        While they are not, every weight is used, and the gates and sticks need no gradient.
+        """
         return self._gates
 
     @gates.setter
@@ -242,7 +248,7 @@ class GatedLayer(AnnealedModule, Prunable):
         """Draw the Philox key of this call's weights and gates, or return None if their expected
         values are wanted.
         """
-        # That happens after load_state_dict(assign=True).
+        # The devices differ after load_state_dict(assign=True).
         if self._scalars[0].device != self.weight.device:
             self._place_scalars()
         exact = uses_expectations(self, None)

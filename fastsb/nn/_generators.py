@@ -72,7 +72,9 @@ def drawing_winners(draw_winners: bool, seed: int) -> Iterator[None]:
 
 
 def winner_generator() -> torch.Generator | None:
-    """Return None unless the winners in eval() are to be drawn."""
+    """Return the generator from which the winners are drawn in eval(), or None if they are not
+    drawn.
+    """
     return None if torch.compiler.is_compiling() else _scope.for_winners
 
 

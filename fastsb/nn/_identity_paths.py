@@ -19,11 +19,13 @@ from fastsb import _compat
 class _Path(Enum):
     """How a tensor depends on the block's input."""
 
-    CONSTANT = auto()  # It does not, or only through a statistic such as the mean.
-    INPUT = auto()  # It is the input, perhaps reshaped, cast or copied.
-    MAPPED = auto()  # It is the input after an activation, a norm or a scaling.
-    BRANCH = auto()  # Every path to it passes through a layer that mixes the input's values.
-    SUM = auto()  # It is the input plus something else, perhaps mapped afterwards.
+    # The tensor does not depend on the input, or only through a statistic such as the mean.
+    CONSTANT = auto()
+    INPUT = auto()  # The tensor is the input, perhaps reshaped, cast or copied.
+    MAPPED = auto()  # The tensor is the input after an activation, a norm or a scaling.
+    # Every path from the input passes through a layer that mixes the input's values.
+    BRANCH = auto()
+    SUM = auto()  # The tensor is the input plus something else, perhaps mapped afterwards.
     UNCLEAR = auto()
 
 
@@ -79,7 +81,10 @@ def _of_sum(first: _Path, second: _Path) -> _Path:
 
 
 def _of_product(first: _Path, second: _Path) -> _Path:
-    """A gate that a branch computes makes the path unclear, as in a highway layer."""
+    """Return the path of a product.
+
+    A gate that a branch computes makes the path unclear, as in a highway layer.
+    """
     factors = {_mapped(first), _mapped(second)} - {_Path.CONSTANT}
     return factors.pop() if len(factors) == 1 else _of_unknown_operation([first, second])
 

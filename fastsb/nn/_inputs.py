@@ -227,6 +227,6 @@ def call(model: Callable[..., Inputs], x: Inputs, **more: Option) -> Inputs:
 
 
 def repeat_rows(x: Inputs, rows: int) -> Inputs:
-    """Return so many rows on the CPU, starting over where `x` has fewer."""
+    """Return `rows` rows on the CPU, starting over where `x` has fewer."""
     repeated = take_rows(x, torch.arange(rows) % count_rows(x))
     return map_rows(lambda tensor: tensor.cpu().contiguous(), repeated)

@@ -40,7 +40,7 @@ def _sweeps(*settings: object) -> tuple[Sweep, Sweep] | None:
 
 
 def _pooling_sweeps(pool: nn.MaxPool2d | None) -> tuple[Sweep, Sweep] | None:
-    """Return None for options that the kernel does not have."""
+    """Return the pooling's sweeps, or None if it has options that the kernel does not have."""
     if pool is None:
         return Sweep(), Sweep()
     if pool.ceil_mode or pool.return_indices:
@@ -268,7 +268,9 @@ class LWTAConv2d(GatedLayer, BatchNormalised):
         return self._gated(column, torch.full_like(column, -math.inf), seed)[:, 0]
 
     def _filter_sweeps(self) -> tuple[Sweep, Sweep] | None:
-        """Return None if the two sides of an axis are padded differently."""
+        """Return the filter's sweeps, or None if the two sides of an axis are padded
+        differently.
+        """
         padding = self.padding if not isinstance(self.padding, str) else 0
         sweeps = _sweeps(self.weight.shape[2:], self.stride, padding, self.dilation)
         if sweeps is None or self.padding != "same":

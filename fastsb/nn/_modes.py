@@ -36,7 +36,8 @@ class _Holders:
                 self._count -= 1
                 if not self._count:
                     vars(module).update(self._before)
-                    self._before = {}  # They refer to the module, and would keep it alive.
+                    # The stored values refer to the module, and would keep it alive.
+                    self._before = {}
                     # A compile wrapper's mode is that of its child.
                     if not _compat.is_compile_wrapper(module):
                         module.training = self._training

@@ -19,24 +19,36 @@ _CLASSES_KNOWN_AS_RESIDUAL = {
 
 
 class OldSticks:
-    """Release 0.1.0 did not cap the keep rates."""
+    """Migrates the sticks of earlier releases.
+
+    Release 0.1.0 did not cap the keep rates.
+    """
 
     max_keep_rate = 1.0
 
     @staticmethod
     def _stores_prefixes(log_a: Tensor) -> bool:
-        """During a search, release 0.2.0 kept its draws of prefixes in the parameters."""
+        """Return whether these stored logarithms are those of a search.
+
+        During a search, release 0.2.0 kept its draws of prefixes in the parameters.
+        """
         return bool(log_a.max() < math.log(1e-3))
 
 
 class OldResidualLayers:
-    """Release 0.1.0 had one activation and no layer norm, and 0.2.0 had one initialisation."""
+    """Migrates the residual layers of earlier releases.
+
+    Release 0.1.0 had one activation and no layer norm, and 0.2.0 had one initialisation.
+    """
 
     activation, layer_norm, initialisation = "leaky_relu", False, "near_identity"
 
 
 class OldStackSummary:
-    """Release 0.1.0 did not report the depth that the data support."""
+    """Migrates a stack's summary from an earlier release.
+
+    Release 0.1.0 did not report the depth that the data support.
+    """
 
     def __setstate__(self, state: dict[str, tuple[float, ...]]) -> None:
         # Such a pickle has no sticks to judge by, but only data raise a keep rate this far.
@@ -45,7 +57,9 @@ class OldStackSummary:
 
 
 class OldAdaptiveDepth:
-    """Release 0.1.0 ran every block in eval(), and added the input to every block's output.
+    """Migrates an `AdaptiveDepth` of an earlier release.
+
+    Release 0.1.0 ran every block in eval(), and added the input to every block's output.
 
     Release 0.2.0 chose `adds_residual` by the blocks' class, and its state_dicts, of version 2, do
     not record the choice.

@@ -15,7 +15,8 @@ from fastsb._types import Option
 from fastsb.functional import linear, may_repay_a_kernel, pooled_conv, response_norm, sparse_linear
 from fastsb.nn._block_calls import call_block
 
-_FEWEST_MULTIPLICATIONS = 1 << 19  # torch does fewer in the time that choosing a kernel takes.
+# Below this many multiplications, torch is done in the time that choosing a kernel takes.
+_FEWEST_MULTIPLICATIONS = 1 << 19
 
 
 def run_in_turn(layers: nn.Sequential, x: Tensor) -> Tensor:
@@ -94,7 +95,8 @@ class Winners(nn.Module):
 
 
 def _take(h: Tensor, dim: int, index: Tensor) -> Tensor:
-    if dim == -1:  # There `gather` is several times as quick as `index_select` in onnxruntime.
+    # On that axis, `gather` is several times as quick as `index_select` in onnxruntime.
+    if dim == -1:
         return h.gather(-1, index.expand(*h.shape[:-1], -1))
     return h.index_select(dim, index)
 

@@ -26,17 +26,17 @@ from fastsb.nn._variational import find_variational
 # The prefixes are scored at the end of each eighth of the search but the first. Until the fifth,
 # deeper ones can join; from then on, each keeps its best score.
 _SCORINGS, _LAST_TO_DEEPEN = 8, 5
-_FURTHER_LAYERS = 2  # A search from a trained depth starts with so many more.
+_FURTHER_LAYERS = 2  # A search from a trained depth starts with this many further layers.
 _SLIGHT_CHANGE = 0.5  # Sticks whose logs have moved less, as in a few trial steps, decide nothing.
-_WORST_LOSS = 1e15  # It stands for a loss that is not finite.
+_WORST_LOSS = 1e15  # This value stands for a loss that is not finite.
 
-# It gives the held-out losses (prefixes, rows) with each of these numbers of the sticks' layers on.
-# The second argument is the keep rate of those layers.
+# This function gives the held-out losses (prefixes, rows) with each of these numbers of the sticks'
+# layers on. The second argument is the keep rate of those layers.
 PrefixLosses = Callable[[Sticks, float, range], Tensor]
 
 
 _LEAST_GAIN, _MANY_ROWS, _MAX_LAYER_COST, _RESAMPLES = 0.032, 2500, 4, 1000
-# This is a share of the first prefix's. Layers would otherwise be free on separable classes.
+# This is a share of the first prefix's spread. Layers would otherwise be free on separable classes.
 _LEAST_SPREAD = 0.25
 
 
@@ -52,7 +52,7 @@ def _resampling_noise(prefixes: int) -> Tensor:
 
 
 def choose_depth(losses: Tensor, strictness: float, shallowest: int = 0) -> int:
-    """Choose by float64 losses (prefixes, rows), whose scale and offset do not matter.
+    """Choose the depth from float64 losses (prefixes, rows), whose scale and offset do not matter.
 
     Layer k is charged one standard error of its gain, and a share of the standard error of the
     best prefix's loss that grows as k² up to k = 4. Gains fall off slowly, and a rising charge
@@ -76,7 +76,7 @@ class SearchRule(NamedTuple):
     """How a search chooses among the prefixes.
 
     Attributes:
-        strictness: `choose_depth` takes it.
+        strictness: The argument of `choose_depth`.
         drops_from: From this scoring on, prefixes that are well behind are no longer drawn.
         deepens: Whether sticks that an earlier search opened may open further.
     """
@@ -91,10 +91,10 @@ class StackSearch:
     """The search for one stack's depth.
 
     Attributes:
-        deepest, shallowest: They bound the prefixes that are drawn.
+        deepest, shallowest: The bounds on the prefixes that are drawn.
         depth: The best prefix so far.
-        trained_depth, keep_rate: The stack had these before the search, and keeps those layers.
-        losses: It holds each prefix from `trained_depth` on at its best scoring, (prefixes, rows).
+        trained_depth, keep_rate: The stack's values before the search. It keeps those layers.
+        losses: (prefixes, rows) the best losses so far of each prefix from `trained_depth` on.
     """
 
     deepest: int
@@ -158,7 +158,10 @@ def searchable_sticks(model: nn.Module) -> list[Sticks]:
 
 
 def _later_norms(sticks: Sticks, networks: Sequence[nn.Module]) -> list[nn.Module]:
-    """Their running statistics mix all the prefixes of these sticks, and so suit none of them."""
+    """Return the batch norms that come after these sticks' stack.
+
+    Their running statistics mix all the prefixes, and so suit none of them.
+    """
     norms: list[nn.Module] = []
     for network in (member for whole in networks for member in members_of(whole)):
         modules = [*network.modules()]
@@ -185,13 +188,16 @@ def _batch_statistics(norms: list[nn.Module]) -> Iterator[None]:
 
 
 class PrefixSearch:
-    """While it goes on, a draw in training is a random prefix, and eval() uses the best so far.
+    """The search for the depths of a model's stacks.
+
+    While it goes on, a draw in training is a random prefix, and eval() uses the best prefix so far.
 
     Args:
-        model: It holds the stacks. Only those with `searchable_sticks` take part.
-        prefix_losses: It is called in eval() and without gradients.
+        model: The model that holds the stacks. Only those with `searchable_sticks` take part.
+        prefix_losses: The function that scores prefixes. It is called in eval() and without
+            gradients.
         length: The number of steps that the search takes.
-        rule: How it chooses.
+        rule: How the search chooses among the prefixes.
         stand_ins: `prefix_losses` runs these copies of the model, which have its sticks.
 
     Attributes:
@@ -216,7 +222,7 @@ class PrefixSearch:
 
     @property
     def searches(self) -> dict[AdaptiveStack, StackSearch]:
-        """The stacks whose search is going on."""
+        """Return the stacks whose search is going on."""
         pairs = zip(self.stacks, self.states, strict=True)
         return {stack: state for stack, state in pairs if isinstance(state, StackSearch)}
 
@@ -289,7 +295,10 @@ class PrefixSearch:
         return {"steps": 0, "search_steps": self.length, "stacks": depths}
 
     def load_state_dict(self, state_dict: Mapping[str, Json]) -> None:
-        """A state of another model raises KeyError, TypeError or ValueError, and is not taken."""
+        """Resume from a stored state.
+
+        A state of another model raises KeyError, TypeError or ValueError, and changes nothing.
+        """
         steps = _checks.integer("steps", state_dict["steps"], 0)
         length = _checks.integer("search_steps", state_dict["search_steps"], max(steps, 1))
         states: Sequence[StackSearch | int] = [

@@ -20,7 +20,8 @@ class Prunable(nn.Module):
     form computes what the module does in eval().
     """
 
-    _plain_module_is_a_copy = False  # If so, that shares no tensor with this module.
+    # If this is set, the plain form shares no tensor with this module.
+    _plain_module_is_a_copy = False
 
     def _unit_scores(self) -> Tensor:
         """Return the scores, in any shape and order."""
@@ -43,7 +44,7 @@ class LayerChain(nn.Module):
     """A network whose own `forward` runs a list of layers one after another."""
 
     def _as_layers(self) -> list[nn.Module]:
-        """Return those layers. Any that have parameters are the network's own, and not copies."""
+        """Return the layers. Those that have parameters are the network's own, and not copies."""
         raise NotImplementedError
 
 
@@ -89,7 +90,10 @@ class _WithScales(Protocol):
 def scaled_layers(
     layer: _WithScales, scales: Tensor, bias: Tensor | None, variance: Tensor | None, group: int
 ) -> Iterator[nn.Module]:
-    """`scales` multiply a dense layer's weights, or a convolution's maps after any batch norm."""
+    """Yield the plain layers that compute a layer with scaled units.
+
+    `scales` multiply a dense layer's weights, or a convolution's maps after any batch norm.
+    """
     weight, norm = layer.weight, None
     if weight.dim() == 2:
         plain = affine_layer(weight * scales, bias)

@@ -21,7 +21,7 @@ from fastsb.nn._prunable import Prunable, affine_layer, is_kept, scale_layer, wi
 # them before they have learned anything.
 _INITIAL_GAIN = 0.1
 _INITIALISATIONS = "near_identity", "he", "torch"
-_EPSILON = 1e-5  # This is that of the batch norm.
+_EPSILON = 1e-5  # This is the epsilon of the batch norm.
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 UNIT_ARGUMENTS = "bias norm cutoff negative_slope activation layer_norm"
 # The key tells a stack from one layer, and the index is the number of axes that a filter slides
@@ -95,7 +95,10 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
 
     @torch.no_grad()
     def _initialise(self, generator: torch.Generator | None) -> None:
-        """Without batch norm there is no gain, so the weights themselves start small."""
+        """Initialise the parameters.
+
+        Without batch norm there is no gain, so the weights themselves start small.
+        """
         gain = _INITIAL_GAIN if self.initialisation == "near_identity" else 1.0
         starts = {"gain": gain, "running_var": 1}
         for name in ("bias", "gain", "shift", "running_mean", "running_var", "running_count"):
@@ -136,7 +139,10 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
         return (self.running_mean, self.running_var, self.running_count) if self.norm else None
 
     def _accept_initial_statistics(self) -> None:
-        """A unit whose count is zero would add nothing under the running statistics."""
+        """Let the running statistics be used although no batch has updated them.
+
+        A unit whose count is zero would add nothing under the running statistics.
+        """
         if self.norm:
             self.get_buffer("running_count").clamp_(min=1)
 
@@ -171,7 +177,9 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
         return self.weight.new_ones(len(self._by_layer("weight")))
 
     def _unit_scores(self) -> Tensor:
-        """Each unit (L, M) scores its layer's keep rate, times the relative size of its output."""
+        """Return a score (L, M) for each unit: its layer's keep rate, times the relative size of
+        its output.
+        """
         if self.norm:
             size = torch.hypot(self._by_layer("gain"), self._by_layer("shift"))
             size = size * (self._by_layer("running_count") > 0)
@@ -208,7 +216,10 @@ class ResidualLayers(OldResidualLayers, BatchNormalised, Prunable):
             yield Residual(branch)
 
     def _plain_module(self, threshold: float | None) -> nn.Module:
-        """A layer that is called with a mask of the user's stays as it is."""
+        """Return the plain form.
+
+        A layer that is called with a mask of the user's stays as it is.
+        """
         return super()._plain_module(threshold) if hasattr(self, "sticks") else self
 
     def extra_repr(self) -> str:

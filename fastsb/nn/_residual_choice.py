@@ -44,7 +44,10 @@ def _trial_inputs(block: nn.Module, features: int, feature_dim: int) -> Iterator
 
 
 def _can_be_copied_for_a_trial(block: nn.Module) -> bool:
-    """A copy shares the original's hooks and replaced methods, which must see no made-up input."""
+    """Return whether a copy of the block can safely run on a made-up input.
+
+    A copy shares the original's hooks and replaced methods, which must see no made-up input.
+    """
     return not any(
         _compat.has_hooks(part)
         or ("forward" in vars(part) and not _compat.is_compile_wrapper(part))
@@ -53,7 +56,9 @@ def _can_be_copied_for_a_trial(block: nn.Module) -> bool:
 
 
 def _required_arguments(block: nn.Module) -> list[str]:
-    """Name those after the input that have no default, such as a decoder layer's `memory`."""
+    """Return the names of the block's arguments after the input that have no default, such as a
+    decoder layer's `memory`.
+    """
     _, *parameters = inspect.signature(unwrapped(block).forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return [parameter.name for parameter in named if parameter.default is parameter.empty]

@@ -28,11 +28,14 @@ from fastsb.nn._randomness import (
 from fastsb.nn._split_forward import SplitForward, trace_call
 from fastsb.nn._user_models import unwrapped
 
-Select = Callable[[Inputs], Inputs]  # It takes the part of a model's output that is wanted.
+# This function takes the part of a model's output that is wanted.
+Select = Callable[[Inputs], Inputs]
 
-SAMPLES_PER_CALL = 256  # Each has masks and buffers of its own, however few the rows.
+# A call is limited to this many samples, since each has masks and buffers of its own, however few
+# the rows.
+SAMPLES_PER_CALL = 256
 VALUES_PER_PART = 1 << 22
-_MOST_TRACES = 256  # Batches that are padded to their longest rows need one for each length.
+_MOST_TRACES = 256  # Batches that are padded to their longest rows need a trace for each length.
 
 
 class Draws(NamedTuple):
@@ -121,7 +124,7 @@ def _key(draws: Iterable[StructureDraw], masks: Iterable[Tensor]) -> tuple[objec
 
 
 class _Caller(NamedTuple):
-    run: Callable[[], Inputs]  # It makes one sample's call.
+    run: Callable[[], Inputs]  # This function makes one sample's call.
     x: Inputs
     is_opaque: bool  # The call runs code of the user's that could not be traced.
     is_split: bool  # The work that the samples share has been done for all of them.
@@ -155,7 +158,7 @@ class Sampler:
         self._is_one_call = takes_num_samples(model)
         self._has_repeated = False
         self._ran_once = False  # A CUDA graph captures what the last step before it did.
-        self._layers_drew = False  # They did so in the last step, so they probably will again.
+        self._layers_drew = False  # The layers drew in the last step, so they probably will again.
         self._splits: dict[str, SplitForward | None] = {}
 
     @functools.cached_property
@@ -171,7 +174,9 @@ class Sampler:
         return has_private_generator(self.model)
 
     def split(self, x: Inputs) -> SplitForward | None:
-        """Return None if a plain call of the model cannot be traced on such inputs."""
+        """Return the model's call split into shared and sampled work, or None if it cannot be
+        traced on such inputs.
+        """
         if row_lists(x):
             return None
         signature = _signature(x)
@@ -251,9 +256,10 @@ class Sampler:
                 self._has_repeated = True
                 break
         if self._has_repeated:
-            for buffer, values in buffers:  # Nothing can have written to an expanded one.
+            for buffer, values in buffers:  # Nothing can have written to an expanded buffer.
                 if buffer.layout is not torch.strided or 0 not in buffer.stride():
-                    buffer.data.copy_(values)  # Autograd has saved it, and must not see this.
+                    # Autograd has saved the buffer, and must not notice this write.
+                    buffer.data.copy_(values)
         return self._has_repeated
 
     def in_inference(self, x: Inputs, num_samples: int) -> Iterator[Draws]:

@@ -98,7 +98,7 @@ def _overwritten(nodes: Iterable[Node]) -> set[Node]:
 
 @contextmanager
 def _updating(norm: nn.BatchNorm1d, times: int) -> Iterator[None]:
-    """Make one call of a batch norm update its statistics as so many equal calls would."""
+    """Make one call of a batch norm update its statistics as `times` equal calls would."""
     momentum, count = norm.momentum, norm.num_batches_tracked
     assert count is not None
     norm.momentum = (
@@ -144,7 +144,7 @@ class SplitForward:
     """Does what S calls of a model would, with the same random numbers and running statistics.
 
     Attributes:
-        graph: That of one call.
+        graph: The graph of one call.
         saves_work: Whether any call is shared, and any is not.
     """
 

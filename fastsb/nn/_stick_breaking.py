@@ -166,7 +166,7 @@ class Sticks(OldSticks, VariationalModule):
         self._add_parameters(
             torch.empty(_checks.integer("max_depth", max_depth), device=device, dtype=dtype)
         )
-        self.prior = cast(Prior, prior)  # The assignment checks and converts it.
+        self.prior = cast(Prior, prior)  # The assignment checks and converts the prior.
         self.temperature = _checks.positive("temperature", temperature)
         self.start = _checks.positive_pair("start", start)
         self.start_depth = _checks.integer("start_depth", start_depth, 0)
@@ -194,7 +194,11 @@ class Sticks(OldSticks, VariationalModule):
 
     @property
     def _is_searchable(self) -> bool:
-        """A search overwrites the logarithms and ignores the prior, so others are left out."""
+        """Return whether a search may choose the depth.
+
+        A search overwrites the logarithms and ignores the prior, so it leaves sticks of other kinds
+        alone.
+        """
         is_plain = all(keeps_method(self, Sticks, name) for name in _DEFINING_METHODS)
         if not (is_plain and self._has_one_prior) or is_parametrized(self):
             return False
@@ -220,7 +224,11 @@ class Sticks(OldSticks, VariationalModule):
         return (logs - self._start_logs(self.start, self.start_depth)).abs().amax(0)
 
     def is_trained(self, least_change: float = 0.0) -> bool:
-        """Return False at the start, during a first search, and if no log has changed so much."""
+        """Return whether the sticks have learned.
+
+        They have not at the start, during a first search, or if no logarithm has changed by
+        `least_change`.
+        """
         whole = unsharded(self)
         rounding = 8 * max(torch.finfo(self.log_a.dtype).eps, torch.finfo(torch.float32).eps)
         if self._training_logs is not None or self._stores_prefixes(whole.log_a):
@@ -254,7 +262,10 @@ class Sticks(OldSticks, VariationalModule):
         return round(rates[0], 3) if rates[-1] >= _SAME_RATE * rates[0] else None
 
     def hold(self) -> None:
-        """Until `release`, training gives the sticks no gradient, and they add no KL term."""
+        """Freeze the sticks until `release`.
+
+        Training then gives them no gradient, and they add no KL term.
+        """
         self._is_held = True
         self.stop_prefixes()
         self.set_objective(kl_scale=0.0)
@@ -374,7 +385,8 @@ class Sticks(OldSticks, VariationalModule):
         expected = samples, len(self.log_a), self.width
         _checks.shape("the result of draw", masks, "(num_samples, K, M)", expected)
         if not self.training and is_logging_structures() and keeps_method(self, Sticks, "draw"):
-            logs = self.log_a.clone(), self.log_b.clone()  # FSDP2 frees them after the call.
+            # FSDP2 frees the whole parameters after the call.
+            logs = self.log_a.clone(), self.log_b.clone()
             log_structure(StructureDraw(self, masks, lambda: self._draw(*logs, samples, generator)))
         return masks.to(self.log_a.dtype)
 

@@ -20,7 +20,8 @@ from fastsb.nn._stick_breaking import MIN_KEEP_RATE, Sticks
 from fastsb.nn._user_models import unsharded
 
 _DRAWS, _LEAST_KL, _LEAST_MOVE = 2000, 1.0, 0.25
-_OWN_DRAWS = 256  # Each has a mask for every unit, so there are fewer.
+# Each draw of a user's sticks has a mask for every unit, so there are fewer of them.
+_OWN_DRAWS = 256
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,10 @@ class Summary:
 
 
 def _depth_posterior(a: Tensor, b: Tensor) -> tuple[float, ...]:
-    """Estimate it from fixed draws. A stick is drawn only for the networks that reach it."""
+    """Estimate the depth's posterior from fixed draws.
+
+    A stick is drawn only for the networks that reach it.
+    """
     generator, keep_rates, reaching = np.random.default_rng(0), np.ones(_DRAWS), [_DRAWS]
     for concentrations in zip(a.tolist(), b.tolist(), strict=True):
         if not all(0 < value < math.inf for value in concentrations):
@@ -164,7 +168,10 @@ def _supported_depth(sticks: Sticks) -> int:
 
 
 def _summarise(name: str, stack: AdaptiveStack, sharing: list[AdaptiveStack]) -> StackSummary:
-    """`sharing` has all the stacks with these sticks, as the members of an ensemble do."""
+    """Summarise one stack.
+
+    `sharing` holds all the stacks that have its sticks, as the members of an ensemble do.
+    """
     sticks = unsharded(stack.sticks)
     rates = sticks.keep_rates().cpu()
     a, b = (value.cpu() for value in sticks.concentrations())

@@ -23,7 +23,9 @@ _STRETCH = 1 + math.exp(-START_LOGIT) + 1e-6
 
 
 class UnitGates(nn.Module):
-    """Their prior is proportional to exp(-cost × open inputs × open outputs).
+    """Gates on a dense layer's whole inputs and blocks.
+
+    Their prior is proportional to exp(-cost × open inputs × open outputs).
 
     The prior of a small hidden layer also charges for the square of its open outputs. That removes
     units which only duplicate others, and asks little of the last few.

@@ -24,7 +24,10 @@ class VariationalModule(nn.Module):
         raise NotImplementedError
 
     def _kl_batch_key(self) -> Hashable | None:
-        """Modules with equal keys get the sum of their terms from one call of `_batched_kl`."""
+        """Return a key for batching the KL terms.
+
+        Modules with equal keys get the sum of their terms from one call of `_batched_kl`.
+        """
         return None
 
     @classmethod
@@ -90,7 +93,7 @@ class HasSlowWeights(nn.Module):
     """A model some of whose weights take shorter steps than the others, and decay as fast."""
 
     def _slow_weights(self) -> dict[Tensor, float]:
-        """Return their multiples of the learning rate."""
+        """Return those weights, each with its multiple of the learning rate."""
         raise NotImplementedError
 
 

@@ -130,7 +130,8 @@ def _split(text: bytes | memoryview, delimiter: str, width: int) -> pa.Table:
     )
     types = dict.fromkeys(names, pa.string())
     conversion = arrow_csv.ConvertOptions(check_utf8=False, column_types=types)
-    # It reserves the size of all the rows for each column. The default pool is slow to shrink that.
+    # Arrow reserves the size of all the rows for each column. The default pool is slow to shrink
+    # that.
     return arrow_csv.read_csv(rows, reading, parsing, conversion, pa.system_memory_pool())[1:]
 
 

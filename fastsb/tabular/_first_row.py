@@ -11,7 +11,7 @@ from fastsb.tabular._distinct import distinct
 from fastsb.tabular._numerals import Numerals
 
 _BLANK, _NUMBER, _DATE, _LABEL = range(4)
-_FEWEST_ROWS = 5  # that show which numbers a column holds
+_FEWEST_ROWS = 5  # This many rows show which numbers a column holds.
 _FAR_RANGES = 5  # A value is far if it lies this many times the column's range beyond either end.
 _LONG_SERIES, _LONG_RUN = 5, 8
 

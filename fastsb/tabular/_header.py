@@ -71,7 +71,10 @@ def find_header(rows: Sequence[TextRow], merges: MergedCells, *, trusted: bool) 
         return len(places := _filled(rows[k])) == 1 and places[0] <= columns[0]
 
     def joins_next_row(k: int) -> bool:
-        """Two of three signs are needed: groups in row k, a merge downwards, and names below."""
+        """Return whether row k is a part of the header with the next row.
+
+        That takes two of three signs: groups in row k, a merge downwards, and names below.
+        """
         signs = bool(grouped_columns(k)) + merges.continues_into(rows[k + 1][0])
         return signs == 2 or (signs == 1 and not is_data(k + 1))
 

@@ -118,7 +118,10 @@ def _quoted_bytes(
 
 
 def _mark(text: bytes, delimiter: str, *, is_last: bool) -> _Marks:
-    """Each step is left out if the text lacks its character, which is quick to find out."""
+    """Mark the parts that the text's bytes play.
+
+    Each step is skipped if the text lacks its character, which is quick to find out.
+    """
     codes = np.frombuffer(text, np.uint8)
     ends_cell = is_delimiter = codes == ord(delimiter)
     ends_row = ends_line = is_break = codes == _LINE_FEED
@@ -190,7 +193,8 @@ def _whole_rows(
     # Bytes that are to go become NUL, which no row may hold.
     original, codes = np.frombuffer(text, np.uint8, size), marks.codes[:size].copy()
     if _RETURN in text:
-        codes[ends] = _LINE_FEED  # A lone carriage return must not come to stand before one.
+        # A lone carriage return must not come to stand before a line feed.
+        codes[ends] = _LINE_FEED
         stops = ends - ((original[ends - 1] == _RETURN) & (ends > starts))
     if (is_long := lengths > width).any():
         first_delimiters = np.cumsum(lengths - 1) - (lengths - 1)

@@ -35,7 +35,8 @@ _TIME = r"([T ] *\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AP]M|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _YEAR_LAST = r"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?:\d{4}|\d\d)"
 _FIRST_NEAR_YEAR, _DAYS_IN_400_YEARS = 1800, 146_097
-# It matches up to a year outside 1800 to 2199. No colon may come first, as one does before a zone.
+# This pattern matches up to a year outside 1800 to 2199. No colon may come first, as one does
+# before a zone.
 _REMOTE_YEAR = re.compile(r"([^:]*?)(?<!\d)(?!0000|1[89]|2[01])(\d{4})(?!\d)")
 _DATE = (
     rf"(?i)^((\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR_LAST}|\d\d?[- ]{MONTH}[- ](\d{{4}}|\d\d)"

@@ -121,7 +121,7 @@ def read_workbook(data: bytes, name: str | None, header: bool | None) -> Table:
         unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
         check_bytes(unpacked, _MOST_UNPACKED_BYTES, "a workbook, unpacked,")
         with warnings.catch_warnings():
-            # These are about styles that it skips.
+            # These warnings are about styles that openpyxl skips.
             warnings.filterwarnings("ignore", module="openpyxl")
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             with closing(book):

@@ -131,7 +131,10 @@ def _csv_cells(cells: pd.Series, delimiter: str) -> pa.Array:
 
 
 def _csv_lines(columns: Sequence[pa.Array], delimiter: str) -> str:
-    """Arrow's own writer would put quotes around every text, and these columns are all text."""
+    """Join the columns into lines.
+
+    Arrow's own writer would put quotes around every text, and these columns are all text.
+    """
 
     def joined(parts: Sequence[pa.Array | pa.Scalar], separator: str) -> pa.Array:
         large = [part.cast(pa.large_string()) for part in (*parts, pa.scalar(separator))]

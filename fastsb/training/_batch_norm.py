@@ -20,7 +20,7 @@ from fastsb.training._sources import Source
 _TORCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 FEWEST_ROWS = 4  # The statistics of fewer rows are mostly noise.
 _FEWEST_IMAGES = 2  # A norm of images also averages over the pixels.
-_ENOUGH_ROWS = 32  # A batch of this many is never too small, however large the others are.
+_ENOUGH_ROWS = 32  # A batch of this many rows is never too small, however large the others are.
 _ESTIMATION_BATCHES, _ESTIMATION_ROUNDS = 16, 3
 
 
@@ -31,7 +31,9 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
 
 
 def small_batch_limit(typical_rows: float) -> float:
-    """A batch with fewer rows than this is small, as the last of an epoch may be."""
+    """Return the number of rows below which a batch counts as small, as the last of an epoch may
+    be.
+    """
     return min(typical_rows / 2, _ENOUGH_ROWS)
 
 
@@ -42,7 +44,7 @@ def norms_without_usable_batches(model: nn.Module, source: Source) -> list[nn.Mo
 
     def fewest_rows(norm: nn.Module) -> int:
         if isinstance(norm, nn.SyncBatchNorm):
-            return 1  # It pools the batches of all processes.
+            return 1  # This norm pools the batches of all the processes.
         return _FEWEST_IMAGES if isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d) else FEWEST_ROWS
 
     rows = round(source.typical_rows)
@@ -62,7 +64,10 @@ def running_statistics(norms: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _track_pooled_moments(norm: nn.BatchNorm1d, inputs: tuple[Tensor, ...]) -> None:
-    """Unlike torch's own estimate, this variance includes the spread between the batches."""
+    """Update a norm's running statistics with a batch.
+
+    Unlike torch's own estimate, this variance includes the spread between the batches.
+    """
     mean, variance, count = norm.running_mean, norm.running_var, norm.num_batches_tracked
     if mean is None or variance is None or count is None:
         return

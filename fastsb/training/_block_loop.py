@@ -27,7 +27,11 @@ class _Pace:
         self._steps, self._seconds = self._steps / 2 + steps, self._seconds / 2 + seconds + 1e-9
 
     def steps_in(self, seconds: float) -> int:
-        """A step's time follows the depths that it draws, so a few steps vouch for only a few."""
+        """Return how many steps fit into this time.
+
+        A step's time follows the depths that it draws, so the pace of a few steps is trusted for
+        only a few more.
+        """
         return max(int(self._steps * min(seconds / self._seconds, _MAX_GROWTH)), 1)
 
 

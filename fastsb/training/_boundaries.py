@@ -46,7 +46,8 @@ from fastsb.training._units import (
     sample_rows,
 )
 
-StoredUnits = Mapping[str, Sequence[Sequence[float]]]  # The shift and the scale of each boundary.
+# This holds the shift and the scale of each boundary.
+StoredUnits = Mapping[str, Sequence[Sequence[float]]]
 
 _FEWEST_ROWS_TO_JUDGE, _MOST_BATCHES_TO_READ = 8, 2048
 
@@ -120,7 +121,10 @@ class Boundaries:
         return weights >= TELLING_WEIGHTS or not self._trials.beats_chance(x)
 
     def _chosen(self, name: str, measured: Scaling) -> Scaling:
-        """A resumed run goes on in its own units, since a loader may now yield other rows."""
+        """Return the stored scaling, or else the measured one.
+
+        A resumed run keeps its own units, since a loader may now yield other rows.
+        """
         stored = (self._stored or {}).get(name)
         if stored is None or [*map(len, stored)] != [*map(len, measured)]:
             return measured
@@ -171,12 +175,15 @@ class Boundaries:
                     self._trained.append(boundary)
                     boundary.to_standard_units()
                 elif isinstance(first, AFFINE):
-                    return  # Its weights may be pretrained, or may come from any initialisation.
+                    # The layer's weights may be pretrained, or may come from any initialisation.
+                    return
             self._boundaries[name], self._inputs[position] = boundary, scaling
             return
 
     def _check_first_layer(self) -> None:
-        """Raise ValueError if it has yet to learn from values that are far from standard."""
+        """Raise ValueError if the first layer has yet to learn from values that are far from
+        standard.
+        """
         x = self.units.standard_inputs(self._x)
         for layer, read in itertools.islice(self._trials.calls(x).items(), 1):
             learns = all(parameter.requires_grad for parameter in layer.parameters())
@@ -221,7 +228,7 @@ class Boundaries:
                 self._trained.append(boundary)
             self._boundaries["y"], self.units = boundary, self.units._replace(targets=scaling)
             return
-        # The model may scale its outputs itself. Any new network's have a size of about 0.1.
+        # The model may scale its outputs itself. A new network's outputs have a size of about 0.1.
         size = Columns(draws.mean(0)[:, :targets]).root_mean_square
         wanted = columns.root_mean_square
         is_scaled = FAR_RANGE[0] * wanted < size < FAR_RANGE[1] * wanted
@@ -239,7 +246,7 @@ class Boundaries:
 
     @property
     def loss_shift(self) -> float:
-        """A row's negative log-likelihood is so much larger in the user's units."""
+        """Return how much larger a row's negative log-likelihood is in the user's units."""
         return 0.0 if self.units.targets is None else float(self.units.targets.scale.log().sum())
 
     def _log_units(self) -> list[tuple[Tensor, Tensor]]:

@@ -27,7 +27,10 @@ def has_weights(module: nn.Module) -> bool:
 
 
 def can_shift(layer: nn.Module) -> bool:
-    """A convolution would pad with other values afterwards."""
+    """Return whether the layer can absorb a shift of its inputs.
+
+    A padded convolution cannot, as it would pad with other values afterwards.
+    """
     is_padded = getattr(layer, "padding", "valid") not in ("valid", (0,), (0, 0), (0, 0, 0))
     return isinstance(layer, AFFINE) and layer.bias is not None and not is_padded
 

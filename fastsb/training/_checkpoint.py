@@ -41,7 +41,8 @@ _CHECKPOINT = FileFormat(
 
 
 def write(path: Path, header: Header, tensors: Tensors) -> None:
-    # These are copies, since safetensors refuses tensors that share memory, as tied weights do.
+    # The tensors are copied, since safetensors refuses tensors that share memory, as tied weights
+    # do.
     copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
     write_atomically(path, _CHECKPOINT.write({"version": _CHECKPOINT.newest, **header}, copies))
 
@@ -133,7 +134,10 @@ class Checkpointer:
             self._save()
 
     def end_epoch(self) -> None:
-        """Every process calls this, as the first collects the others' digests here."""
+        """Record the end of an epoch.
+
+        Every process calls this, as the first one collects the others' digests here.
+        """
         if self._passes:
             self._digests_by_rank = self._run.replicas.all_gather(self._digests())
         if self._path and self._run.done:
@@ -150,7 +154,10 @@ class Checkpointer:
         check_matches(self._path, header["run"], self._identity())
 
     def _check_loaded_data(self, digests_by_rank: list[dict[str, PassesState]]) -> None:
-        """Each process reads again what it had read when the checkpoint was written."""
+        """Check that the data are those of the checkpoint.
+
+        Each process reads again what it had read when the checkpoint was written.
+        """
         replicas = self._run.replicas
         path, digests_by_rank = replicas.all_gather((self._path, digests_by_rank))[0]
         changed: list[str] = []
@@ -192,8 +199,11 @@ class Checkpointer:
         }
 
     def _save(self) -> None:
-        """An attribute that changes as the model trains is its state, and not its identity. Before
-        the first step there is no telling which of a user's attributes do."""
+        """Write the checkpoint.
+
+        An attribute that changes as the model trains is its state, and not its identity. Before the
+        first step there is no telling which of a user's attributes do.
+        """
         assert self._path is not None
         run, started = self._run, bool(self._run.history.loss or self._run.progress.steps)
         # A run that has diverged must not replace the last good checkpoint.
@@ -234,7 +244,7 @@ class Checkpointer:
 
     @torch.no_grad()
     def _resume(self, header: Header, saved: Tensors) -> None:
-        """Change nothing unless the whole file fits this run."""
+        """Load the checkpoint into the run. Nothing changes unless the whole file fits this run."""
         run = self._run
         before = [(value, value.to("cpu", copy=True)) for value in run.tensors().values()]
         fresh = run.course.state_dict() if run.course else {}

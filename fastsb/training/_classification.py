@@ -63,7 +63,10 @@ class _Tempered(TensorLikelihood):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _takes_logits(self) -> bool:
-        """A `log_prob` of the user's may be written for probabilities."""
+        """Return whether the model's outputs must be logits.
+
+        A `log_prob` of the user's may be written for probabilities.
+        """
         return self.log_prob.__module__ == __name__
 
     def _logits(self, outputs: Tensor) -> Tensor:
@@ -117,7 +120,7 @@ class _Tempered(TensorLikelihood):
         self.temperature = math.exp(self._best_log_temperature(*self._held_out(draws, y), 0.0))
 
     def _best_log_temperature(self, draws: Tensor, y: Tensor, precision: float) -> float:
-        """The logarithm has a normal prior around 0, with this precision."""
+        """Return the best log temperature, under a normal prior around 0 with this precision."""
         from scipy.optimize import minimize_scalar
 
         score = self._mixture_type._scorer(*as_rows(self._logits(draws), y))

@@ -44,10 +44,10 @@ from fastsb.training._spread import SpreadEstimate
 from fastsb.training._stand_ins import StandIn, make_stand_ins
 from fastsb.training._validation import Validation
 
-_LEAST_STEPS = 50  # With fewer, held-out rows would have nothing to judge.
+_LEAST_STEPS = 50  # With fewer steps than this, held-out rows would have nothing to judge.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 4096
 _MOST_HELD_OUT_VALUES, _FEWEST_HELD_OUT = 1 << 25, 4  # A row may have logits for each token.
-_VISITS_PER_HELD_OUT_ROW = 64  # It keeps the scoring a small part of a short run.
+_VISITS_PER_HELD_OUT_ROW = 64  # This limit keeps the scoring a small part of a short run.
 # These are shares of the run's steps.
 _SEARCH_SHARE, _CROSS_FIT_SEARCH_SHARE, _PROBE_SHARE = 0.35, 0.25, 0.1
 _FINISH_SHARE, _SHORT_FINISH_SHARE = 0.2, 0.08
@@ -59,9 +59,12 @@ _FOR_ONE_NETWORK = SearchRule(deepens=True)
 # An ensemble averages away what a spare layer overfits, and its scores are steadier.
 _FOR_ENSEMBLES = SearchRule(strictness=0.5, drops_from=3, deepens=True)
 _FOR_CROSS_FITS = SearchRule(strictness=0.15, drops_from=3)
-_HALVINGS = 7  # So often the search's length is halved to the first moment that it can go back to.
-_PLATEAU_ERROR = 0.9  # This is a share of the error of predictions that are dealt out by chance.
-_MOST_ROWS_TO_MIRROR = 2048  # More rows leave a unit little room to be silent in.
+# The search's length is halved this many times to get the earliest moment that the run can go back
+# to.
+_HALVINGS = 7
+# This is a share of the error that predictions have when they are shuffled among the rows.
+_PLATEAU_ERROR = 0.9
+_MOST_ROWS_TO_MIRROR = 2048  # With more rows than this, a unit is seldom inactive on all of them.
 _ROWS_TO_FOLLOW = 40  # Fewer held-out rows cannot tell whether a gain in the finish is overfitting.
 
 
@@ -86,7 +89,10 @@ def _weights(model: nn.Module, stand_ins: Sequence[StandIn]) -> dict[str, Tensor
 
 
 class Course:
-    """From `start` until `close`, the sticks learn nothing from the training rows.
+    """The stages of a fit that held-out rows decide: the depth search, the choice of dropout and
+    the calibration.
+
+    From `start` until `close`, the sticks learn nothing from the training rows.
 
     Args:
         steps: The steps of the whole run.
@@ -94,7 +100,8 @@ class Course:
 
     Attributes:
         steps: The steps that are done. They are counted only while rows are held out.
-        held_out_steps: So many first steps of the run do not see the held-out rows.
+        held_out_steps: The number of steps at the start of the run that do not see the held-out
+            rows.
     """
 
     def __init__(
@@ -169,7 +176,10 @@ class Course:
         return self.steps < self.held_out_steps
 
     def start(self) -> None:
-        """Call it before the first step of this process, once any checkpoint is loaded."""
+        """Begin the course.
+
+        Call this before the first step of this process, once any checkpoint is loaded.
+        """
         for stand_in in self.stand_ins:
             start_training(stand_in.network)
         earlier = self._likelihood._fitted_log_spread()
@@ -218,13 +228,15 @@ class Course:
         return [self._search_steps >> halving for halving in range(_HALVINGS + 1)]
 
     def steps_to_next_event(self) -> int:
-        """Call it only while `holds_out`."""
+        """Return the number of steps until the next decision. Call this only while `holds_out`."""
         events = [*self._moments_to_note(), *self._probe.ends, self.held_out_steps]
         events += [self.steps + self._search.steps_to_next_scoring()] if self.searching else []
         return min(step for step in events if step > self.steps) - self.steps
 
     def advance(self, count: int) -> None:
-        """Call it after `count` steps, which are at most `steps_to_next_event`."""
+        """Move on by `count` steps that have been taken, which are at most
+        `steps_to_next_event`.
+        """
         self.steps += count
         stacks = self._search.stacks
         if self.steps in self._moments_to_note():
@@ -244,7 +256,10 @@ class Course:
         stack.sticks.stop_prefixes()
 
     def _stacks_with_free_rate(self) -> list[AdaptiveStack]:
-        """A cap is the user's own choice of the rate, and fading rates are another objective's."""
+        """Return the stacks whose keep rate may be chosen.
+
+        A cap is the user's own choice of the rate, and fading rates come from another objective.
+        """
         stacks = (s for s in self._search.stacks if s.sticks.max_keep_rate == 1)
         return [stack for stack in stacks if stack.sticks.common_keep_rate() is not None]
 
@@ -298,7 +313,7 @@ class Course:
         return self._search.scored_afresh()
 
     def finish(self, validation: Validation | None) -> None:
-        """Call it once the model has its last weights."""
+        """End the course. Call this once the model has its last weights."""
         source, self._is_finished = self._source, True
         if self._cross_fit:
             return  # The caller has held-out predictions of every row to calibrate on.
@@ -336,7 +351,7 @@ class Course:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Json]) -> None:
-        """The sticks are left as they are until `start`."""
+        """Resume from a stored state. The sticks are left as they are until `start`."""
         self.steps, self.held_out_steps = state_dict["steps"], state_dict["held_out_steps"]
         self._has_search = state_dict["search"] is not None
         self._search.load_state_dict(state_dict["search"] or self._search.ended_state())

@@ -43,7 +43,7 @@ def joined_network(ensemble: nn.Module) -> ops.Network:
 
 
 class CrossFitSource(ArraySource):
-    """Its batches' targets come with each row's weight (B, G) in each member's loss."""
+    """A source whose batches' targets come with each row's weight (B, G) in each member's loss."""
 
     def __init__(
         self, data: CrossFitRows, check: PairChecker, batch_size: int, replicas: Replicas

@@ -16,13 +16,15 @@ from fastsb.nn import Inputs, is_builtin, map_rows, row_tensors
 from fastsb.training._likelihood import Likelihood
 from fastsb.training._steps import GeneralStep, Scalar, StepByStep, StepParts
 
-# It maps x, y and the learning rate to the loss.
+# A step function maps x, y and the learning rate to the loss.
 _StepFunction = Callable[[Tensor, Inputs, Tensor], Tensor]
-_BatchKind = tuple[tuple[torch.Size, torch.dtype], ...]  # It describes each tensor of x and y.
+# A kind of batch is the shape and the dtype of each tensor of x and y.
+_BatchKind = tuple[tuple[torch.Size, torch.dtype], ...]
 
 # The first step compiles and checks the kernels, and the second reveals any synchronisation.
 _WARM_UPS = 2
-_MAX_CAPTURES = 8  # Each holds a batch and a graph, and takes the time of several steps to make.
+# Each capture holds a batch and a graph, and takes the time of several steps to make.
+_MAX_CAPTURES = 8
 _ERROR_MODE = "thread_local"  # A loader's thread may pin memory during a capture.
 _SYNC_WARNING = "called a synchronizing CUDA operation"
 
@@ -72,8 +74,9 @@ class CudaGraphRunner:
 
     Args:
         step: A whole training step, which leaves no gradients behind.
-        parameters: Those that it trains.
-        generator: It draws from this one, and perhaps from torch's default generator.
+        parameters: The parameters that the step trains.
+        generator: The generator that the step draws from, perhaps besides torch's default
+            generator.
         required: Whether to capture in any case, and to raise if that fails.
     """
 
@@ -134,7 +137,10 @@ class CudaGraphRunner:
         return loss
 
     def _try_to_capture(self, kind: _BatchKind, x: Tensor, y: Inputs) -> None:
-        """A capture only records the step, so the step is still to be taken if it fails."""
+        """Try to capture the step.
+
+        A capture only records the step, so the step is still to be taken if the capture fails.
+        """
         try:
             self.captures[kind] = self._capture(x.clone(), map_rows(Tensor.clone, y))
         except RuntimeError as error:
@@ -196,7 +202,7 @@ class CudaGraphStep(StepByStep):
         kl_varies: Whether the KL's weight changes, so that the graph must read it from a tensor.
     """
 
-    most_steps = 1  # A replay overwrites the loss of the last.
+    most_steps = 1  # A replay overwrites the loss of the previous one.
 
     def __init__(
         self, parts: StepParts, general: GeneralStep, *, required: bool, kl_varies: bool

@@ -73,7 +73,7 @@ def predictive(
         yield first
         yield from block
 
-    members = len(members_of(model))  # Each must weigh the same.
+    members = len(members_of(model))  # Each member must have the same weight.
     num_samples = members * math.ceil(_checks.integer("num_samples", num_samples) / members)
     with sampling(model, x, num_samples, seed=seed, select=likelihood._select) as sampled:
         blocks = (block if i else checked(iter(block)) for i, block in enumerate(sampled.blocks))

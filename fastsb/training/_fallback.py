@@ -9,21 +9,21 @@ from fastsb._types import Json
 from fastsb.nn import standard_error
 from fastsb.training._scoring import Score
 
-_NEGLIGIBLE_ERROR = (
-    0.01  # This is a share of the error of predictions that are dealt out by chance.
-)
-_ALLOWED_STANDARD_ERRORS = 1.0  # The layers may be behind by so many standard errors.
-_CLEAR_GAIN = 3.0  # They must be ahead by so many if there is next to nothing to gain.
+# This is a share of the error that predictions have when they are shuffled among the rows.
+_NEGLIGIBLE_ERROR = 0.01
+_ALLOWED_STANDARD_ERRORS = 1.0  # The layers may be behind by this many standard errors.
+# The layers must be ahead by this many standard errors if there is almost nothing to gain.
+_CLEAR_GAIN = 3.0
 
 
 class Fallback:
     """Keeps the weights of the last moment when the network without layers had clearly improved.
 
     Args:
-        live_weights: It returns the tensors of the networks that train, by name.
+        live_weights: A function that returns the tensors of the networks that train, by name.
 
     Attributes:
-        step: That moment.
+        step: The step of that moment.
         lr_scale: The factor on the learning rate once the run has gone back, and None until then.
     """
 
@@ -34,7 +34,7 @@ class Fallback:
 
     @property
     def is_open(self) -> bool:
-        """Whether the run can still go back."""
+        """Return whether the run can still go back."""
         return bool(self._errors)
 
     def weights(self) -> dict[str, Tensor]:
@@ -56,8 +56,10 @@ class Fallback:
         self.weights()
 
     def is_better_than(self, trial: Score, *, has_units: bool) -> bool:
-        """A few rows may be all that a rare class has among the held-out ones. So the layers get
-        the benefit of the doubt, unless a classifier without them is all but always right.
+        """Return whether the network without layers is better than the trial with them.
+
+        A few rows may be all that a rare class has among the held-out ones. So the layers get the
+        benefit of the doubt, unless a classifier without them is all but always right.
 
         Args:
             has_units: Whether the targets have any, so that even a small error can be improved on.
@@ -71,7 +73,9 @@ class Fallback:
         return bool(gains.mean() < -_ALLOWED_STANDARD_ERRORS * standard_error(gains))
 
     def go_back(self, steps_left: int) -> None:
-        """Further steps of the same length would mostly learn the noise, so they get shorter."""
+        """Restore the kept weights, and lower the learning rate, since further steps of the same
+        size would mostly fit the noise.
+        """
         for name, value in self._live_weights().items():
             value.copy_(self.weights()[name])
         self.lr_scale = min(2 * self.step / max(steps_left, 1), 1.0)

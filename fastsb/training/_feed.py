@@ -37,7 +37,7 @@ class Feed:
         return reader
 
     def end_epoch(self) -> None:
-        """Call it once all the epoch's batches are read. `read` does so within a block."""
+        """End the epoch, once all its batches are read. `read` does this itself within a block."""
         assert self._reader is not None
         self._reader.finish()
         self._epoch, self._steps_read, self._reader = self._epoch + 1, 0, None

@@ -45,8 +45,8 @@ class NetworkStep(Step):
     Args:
         parts: What the step is built from.
         network: The description of the model.
-        likelihood: That of the likelihood.
-        is_current: It tells whether the model is still as it was described.
+        likelihood: The description of the likelihood.
+        is_current: A function that tells whether the model is still as it was described.
     """
 
     route = "fused"

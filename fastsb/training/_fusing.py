@@ -50,7 +50,10 @@ def _described(likelihood: Likelihood, graph: Graph) -> FusedLikelihood:
 
 
 def _check_ownership(parts: StepParts, graph: Graph) -> None:
-    """The kernels would add the KL term of any stack, and leave a `grad` on no tensor."""
+    """Check that the modules and the learning tensors in the graph belong to the model.
+
+    The kernels would add the KL term of any stack, and leave a `grad` on no tensor.
+    """
     modules, parameters = {*parts.model.modules()}, {*parts.optimizer.parameters}
     for node in graph.all_nodes():
         if node.module is not None and node.module not in modules:
@@ -121,7 +124,10 @@ def _check_against_modules(parts: StepParts, fused: Elbo, graph: Graph) -> None:
     has_dropout = any(node.is_random and node.module is None for node in graph.nodes)
 
     def of_modules(x: Inputs, y: Tensor, kl_weight: float) -> tuple[Tensor, Tensor]:
-        """Unlike the general route, it takes no shortcut that relies on the trace."""
+        """Return the modules' loss.
+
+        Unlike the general route, this takes no shortcut that relies on the trace.
+        """
         draws = run_samples(parts.model, x, parts.num_samples, parts.likelihood._select)
         kl = total_kl(find_variational(parts.model), kl_weight)
         return parts.likelihood(draws, y) + kl, kl
@@ -131,7 +137,7 @@ def _check_against_modules(parts: StepParts, fused: Elbo, graph: Graph) -> None:
         with _without_effects(parts, has_dropout):
             try:
                 results.append([float(term) for term in elbo(x, y, 1e-3)])
-            except (ValueError, RuntimeError) as error:  # The general route will report it.
+            except (ValueError, RuntimeError) as error:  # The general route will report this error.
                 raise UnsupportedError(f"a trial step failed ({error})") from error
     for general, ours in zip(*results, strict=True):
         if not math.isclose(general, ours, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE):

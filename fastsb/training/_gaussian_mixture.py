@@ -17,9 +17,10 @@ from fastsb.training._predictive import log_shares, rows_per_block, targets_like
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _HERMITE_NODES = 24
 _GRID_STEP = 0.5  # The trapezoid rule's steps are at most this much of the smallest scale.
-_GRID_MULTIPLE = 8  # Its number of nodes is rounded up, so that many rows have the same.
+# The grid's number of nodes is rounded up to a multiple of this, so that many rows share a grid.
+_GRID_MULTIPLE = 8
 _MOST_GRID_NODES = 4096
-_LEAST_EXPONENT = -60.0  # Lower ones add nothing to a sum, and subnormal numbers are slow.
+_LEAST_EXPONENT = -60.0  # Lower exponents add nothing to a sum, and subnormal numbers are slow.
 
 
 def normal_log_prob(standardised: Tensor, log_scale: Tensor | float) -> Tensor:
@@ -66,7 +67,10 @@ def _log_prob(mixtures: _Columns, y: Tensor) -> Tensor:
 
 
 def _cdf(mixtures: _Columns, y: Tensor) -> Tensor:
-    """erfc keeps its relative precision in the lower tail."""
+    """Return the distribution function at y.
+
+    It uses erfc, which keeps its relative precision in the lower tail.
+    """
     return 0.5 * mixtures.average(((mixtures.means - y) / (math.sqrt(2) * mixtures.scales)).erfc())
 
 
@@ -91,7 +95,10 @@ def _grid_nodes(mixtures: _Columns) -> Tensor:
 
 
 def _information_on_grid(mixtures: _Columns, nodes: int) -> Tensor:
-    """The trapezoid rule converges geometrically here, and all the components share its nodes."""
+    """Return the mutual information, from the trapezoid rule.
+
+    The trapezoid rule converges geometrically here, and all the components share its nodes.
+    """
     mixtures, low, high = _grid_ends(mixtures)
     step = (high - low) / nodes
     y = low + step * (torch.arange(nodes, device=low.device)[:, None, None] + 0.5)
@@ -103,7 +110,10 @@ def _information_on_grid(mixtures: _Columns, nodes: int) -> Tensor:
 
 
 def _information_by_component(mixtures: _Columns) -> Tensor:
-    """Each component gets a Gauss-Hermite rule of its own, which costs C times as much per node."""
+    """Return the mutual information, from Gauss-Hermite quadrature.
+
+    Each component gets a Gauss-Hermite rule of its own, which costs C times as much per node.
+    """
     means, scales = mixtures.means, mixtures.scales.expand_as(mixtures.means)
     rule = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES)
     nodes, weights = means.new_tensor(rule[0])[:, None, None], means.new_tensor(rule[1])[:, None]
@@ -116,7 +126,10 @@ def _information_by_component(mixtures: _Columns) -> Tensor:
 
 
 def _mutual_information(mixtures: _Columns) -> Tensor:
-    """The grid is the more exact rule where scales differ, so only the widest mixtures leave it."""
+    """Return each mixture's mutual information.
+
+    The grid is the more exact rule where scales differ, so only the widest mixtures leave it.
+    """
     information = 0 * mixtures.means[0]
     if len(mixtures.means) == 1:
         return information
@@ -153,7 +166,10 @@ class GaussianMixture:
 
     @classmethod
     def _of_distinct(cls, means: Draws, scale: Tensor) -> Self:
-        """`scale` has the shape of the components, or else has no axis for them."""
+        """Build the mixture from its distinct components.
+
+        `scale` has the shape of the components, or else has no axis for them.
+        """
         if not means.is_merged:
             return cls(means.components, scale)
         mixture = cls.__new__(cls)
@@ -226,7 +242,9 @@ class GaussianMixture:
         return self._evaluate(_cdf, y)
 
     def mutual_information(self) -> Tensor:
-        """The part of the entropy that comes from the structures' disagreement, by quadrature."""
+        """Return the part of the entropy that comes from the structures' disagreement, by
+        quadrature.
+        """
         mixtures, like = self._columns()
         return _mutual_information(mixtures).view(like.shape).to(like.dtype)
 

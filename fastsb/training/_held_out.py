@@ -39,10 +39,10 @@ MEMORY_BYTES = 1 << 28  # This bounds the held-out rows, and also a pass that is
 _TABLE_SIZE = 1 << 16
 
 Mask = NDArray[np.bool_]
-# It maps the arguments of `Reader.read` to the batches of one pass.
+# This function maps the arguments of `Reader.read` to the batches of one pass.
 Read = Callable[..., Iterator[Pair]]
-# It takes a pass's next batches, joined, and their sizes. It returns a mask of the held-out rows
-# among them.
+# A marker takes a pass's next batches, joined, and their sizes. It returns a mask of the held-out
+# rows among them.
 Marker = Callable[[Pair, Sequence[int]], Mask]
 
 
@@ -51,15 +51,15 @@ class HeldOut(NamedTuple):
 
     Attributes:
         pairs: The held-out rows.
-        open_pass: Given a seed and an epoch, it returns the batches of a pass without them. They
-            come with a marker, unless they hold none of those rows.
+        open_pass: A function of a seed and an epoch that returns the batches of a pass without
+            them. They come with a marker, unless they hold none of those rows.
     """
 
     pairs: list[Pair]
     open_pass: Callable[[int, int], tuple[Iterator[Pair], Marker | None]]
 
     def training_sample(self, count: int) -> list[Pair]:
-        """Return about so many of the other rows, from the start of a pass."""
+        """Return about `count` of the rows that are not held out, from the start of a pass."""
         pairs, marker = self.open_pass(0, 0)
         sample = []
         for pair in pairs:
@@ -95,7 +95,7 @@ def rows_to_train_on(is_held_out: Mask, sizes: Sequence[int]) -> tuple[Tensor, l
 
 
 def _candidates(survey: Survey, rows: int) -> Mask:
-    """Mark about so many rows, in evenly spaced batches, so that few batches have to be scored."""
+    """Mark about `rows` rows, in evenly spaced batches, so that few batches have to be scored."""
     sizes = survey.batch_sizes
     batches = min(math.ceil(rows * len(sizes) / sum(sizes)), len(sizes))
     chosen = np.linspace(0, len(sizes) - 1, batches).round()
@@ -110,7 +110,10 @@ def _by_content(
     count: int,
     are_copies: bool,
 ) -> HeldOut | None:
-    """A pass leaves out all the copies of a chosen row, or else as many as were chosen."""
+    """Hold rows out by their hashes.
+
+    A pass leaves out all the copies of a chosen row, or else as many as were chosen.
+    """
     # The hashes are in a random order once they are sorted, whatever the order of the pass.
     ordered = np.sort(hashes[candidates])
     if are_copies:
@@ -171,7 +174,10 @@ def _by_position(
     scored: Mask,
     repeats: frozenset[int],
 ) -> HeldOut | None:
-    """`read` is meant to repeat the order of the survey. If it does not, the result is None."""
+    """Hold rows out by their positions in a pass.
+
+    `read` is meant to repeat the order of the survey. If it does not, the result is None.
+    """
     boundaries = np.cumsum(survey.batch_sizes)[:-1]
     parts = survey.input_hashes, survey.target_hashes, scored
     pairs = []
@@ -277,12 +283,13 @@ def hold_out(
     """Choose about `count` rows, which are `share` of those in the batches that they come from.
 
     Args:
-        read: It makes a pass. `survey` has the first batches of `read(0, 0)`.
-        read_groups: It reads as far as the survey did, and joins batches to save time.
+        read: A function that makes a pass. `survey` has the first batches of `read(0, 0)`.
+        read_groups: A function that reads as far as the survey did, and joins batches to save time.
         is_whole_pass: Whether the survey has all the batches.
         in_order: False if the batches may overtake each other, however often they have not.
         dataset_rows: The number of rows that the sampler draws from, as far as it is known.
-        validation: It reads the user's validation rows, which serve in place of the third way.
+        validation: A function that reads the user's validation rows, which serve if no rows can be
+            held out by their content or position.
         example: Some of the rows.
     """
     hashes = join_hashes(survey.input_hashes, survey.target_hashes)

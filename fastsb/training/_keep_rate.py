@@ -8,12 +8,12 @@ from torch import Tensor
 from fastsb.nn import standard_error
 from fastsb.training._scoring import Score
 
-_LEAST_ERROR_RATIO = 1.5  # With nearer errors on new and known rows, no dropout is tried.
+# If the errors on new and on known rows are closer than this, no dropout is tried.
+_LEAST_ERROR_RATIO = 1.5
 _DROPOUT_PER_GAP, _LEAST_DROPOUT, _MOST_DROPOUT = 2.0, 0.2, 0.5
-_ALLOWED_STANDARD_ERRORS = (
-    0.5  # Dropout may be behind by so many standard errors, as it also varies the samples.
-)
-_CLEAR_GAIN, _CLEAR_MAJORITY = 1.5, 2.5  # These are in standard errors too.
+# Dropout may be behind by this many standard errors, as it also makes the samples more diverse.
+_ALLOWED_STANDARD_ERRORS = 0.5
+_CLEAR_GAIN, _CLEAR_MAJORITY = 1.5, 2.5  # These thresholds are in standard errors too.
 
 
 def candidate_keep_rate(held_out: Score, trained_on: Score, log_optimism: float) -> float:
@@ -29,7 +29,10 @@ def candidate_keep_rate(held_out: Score, trained_on: Score, log_optimism: float)
 
 
 def _favour_dropout(gains: Tensor) -> bool:
-    """A few large errors can make the mean a tie although dropout harms most of the rows."""
+    """Return whether the rows' gains speak for dropout.
+
+    A few large errors can make the mean a tie although dropout harms most of the rows.
+    """
     if gains.mean() > _CLEAR_GAIN * standard_error(gains):
         return True
     is_mostly_worse = gains.sign().sum() < -_CLEAR_MAJORITY * math.sqrt(len(gains))

@@ -61,7 +61,7 @@ class Likelihood(nn.Module):
     """
 
     _initial_log_spread = 0.0
-    _error_name = "loss"  # A report calls the mean of `_prediction_errors` so.
+    _error_name = "loss"  # A report gives this name to the mean of `_prediction_errors`.
 
     def log_prob(self, outputs: Inputs, y: Inputs) -> Tensor:
         """Return the log-likelihood of each row, (B,), or of each of its parts, (B, ...).
@@ -155,7 +155,8 @@ class Likelihood(nn.Module):
     def _row_errors(self, draws: Inputs, y: Inputs) -> Tensor:
         """Return a proper score of the draws' mixture for each row, or for each of its parts.
 
-        It must be comparable between stages of training. Any but this log loss is a distance.
+        It must be comparable between stages of training. The default is the log loss, and the
+        scores of the subclasses are distances.
         """
         return -self.predictive(draws).log_prob(y)
 
@@ -206,7 +207,9 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
     def _log_margin(self, rows: int) -> float:
-        """Return what to add to a spread that is uncertain, as it comes from so many rows."""
+        """Return what to add to a spread that is uncertain, as it comes from only this many
+        rows.
+        """
         return 0.0
 
 

@@ -36,11 +36,11 @@ from fastsb.training._sources import (
 from fastsb.training._survey import Survey, survey
 from fastsb.training._validation import Validation
 
-_FEWEST_HELD_OUT = 64  # So many rows are held out, however large they are.
+_FEWEST_HELD_OUT = 64  # At least this many rows are held out, however large they are.
 # A run of this many epochs can afford to survey a whole pass. A shorter one surveys the first
 # batches, a twelfth of those that it will train on.
 _EPOCHS_FOR_WHOLE_SURVEY, _SHORT_SURVEY_SHARE = 5, 1 / 12
-_SHORT_SURVEY_ROWS = 320, 20_480  # These are the fewest and the most.
+_SHORT_SURVEY_ROWS = 320, 20_480  # These are the fewest and the most rows of a short survey.
 _MOST_SURVEYED_ROWS = 1 << 22
 _READ_AHEAD_BYTES = 1 << 20
 
@@ -62,7 +62,10 @@ def _most_at_once(reader: Reader, example: Pair) -> int:
 
 
 def _weakly(method: Callable[..., Iterator[Pair]]) -> Callable[..., Iterator[Pair]]:
-    """A source that referred to itself would keep the user's data and workers alive after `fit`."""
+    """Wrap a method with a weak reference.
+
+    A source that referred to itself would keep the user's data and workers alive after `fit`.
+    """
     assert inspect.ismethod(method)
     return functools.partial(method.__func__, weakref.proxy(method.__self__))
 
@@ -126,7 +129,10 @@ class DatasetSource(IndexedSource):
         return [*rows.tensor_split(count_batches(len(rows), self.batch_size))]
 
     def _groups_of_copies(self) -> Groups | None:
-        """A run of a few epochs overfits little, and is spared the reading."""
+        """Return the groups of repeated rows.
+
+        A run of a few epochs overfits little, so it does not read the data for them.
+        """
         if not self._affords_a_pass:
             return None
         pairs = self._read(self._in_batches(torch.arange(self.rows, device="cpu")), 0, 0)
@@ -171,7 +177,10 @@ class LoaderSource(Source):
         self.passes, self._read = {"training": passes}, passes.read
 
     def _differs_between_processes(self) -> bool:
-        """Inputs that differ between two readings are random, and so show nothing."""
+        """Return whether the processes have different data.
+
+        Inputs that differ between two readings are random, and so show nothing.
+        """
         x, y, x_again = (
             fingerprint(*row_tensors(part)) for part in (*self.example, next(self.reader.read())[0])
         )
@@ -201,7 +210,8 @@ class LoaderSource(Source):
             fewest, most = _SHORT_SURVEY_ROWS
             rows = min(max(_SHORT_SURVEY_SHARE * epochs * self.rows, fewest), most)
             batches = max(math.ceil(rows / self.typical_rows), 8)
-        self._survey_limit = batches if batches < whole_pass else None  # None is a whole pass.
+        # None stands for a whole pass.
+        self._survey_limit = batches if batches < whole_pass else None
         self._survey = survey(self._surveyed_groups(0, 0))
         self.is_mixed = all(self._replicas.all_gather(self._survey.is_mixed))
 
@@ -251,7 +261,10 @@ class LoaderSource(Source):
         return GroupReader(turn_groups, self.reader.demand, self._most_at_once, limit)
 
     def _epoch_of_all_turns(self, seed: int, epoch: Epoch) -> Iterator[Batches]:
-        """A pass that ends before the epoch does is followed by another."""
+        """Return one epoch's batches for all the processes.
+
+        A pass that ends before the epoch does is followed by another.
+        """
         done, holding_out, wanted = 0, epoch.holding_out * self._turns, self.steps * self._turns
         demand, is_alone = self.reader.demand, self._replicas.size == 1
         for repeat in itertools.count():
@@ -285,7 +298,10 @@ def open_source(
     records: bool,
     groups: ArrayLike | None,
 ) -> Source:
-    """`records` says whether a checkpoint needs a digest of the data."""
+    """Return the source for these data.
+
+    `records` says whether a checkpoint needs a digest of them.
+    """
     arrays = hasattr(data, "__array__") or isinstance(data, Mapping | tuple | str)
     arrays = arrays or (isinstance(data, list) and not row_tensors(data[:1]) and bool(data))
     if not is_dataset(data) and (arrays or not isinstance(data, Iterable)):

@@ -22,8 +22,10 @@ class Member(NamedTuple):
     """A network that trains by itself.
 
     Attributes:
-        root: It holds both modules, under the names that a checkpoint knows them by.
-        row_map: That of the stand-in which it is a part of, or None for a part of the model.
+        root: A container of the model and the likelihood, under the names that a checkpoint knows
+            them by.
+        row_map: The row map of the stand-in that the member belongs to, or None for a part of the
+            model.
     """
 
     model: nn.Module
@@ -62,7 +64,10 @@ def split_into_members(
 
 
 def _mean_losses(losses: Sequence[Losses], counted: int) -> Losses:
-    """Average those of the first members. Any that diverged ends the steps, and spoils the last."""
+    """Average the losses of the first `counted` members.
+
+    If any member has diverged, the steps end there and the last loss is not finite.
+    """
     steps = [*zip(*(member_losses.totals for member_losses in losses), strict=False)]
     totals = [sum(step[:counted]) / counted for step in steps]
     totals[-1] = totals[-1] + 0 * sum(steps[-1][counted:])
@@ -76,7 +81,8 @@ class MembersInTurn(Step):
         steps: The step object of each member.
         row_maps: For each member, the row that it takes in place of each that a block names. If
             there are none, the members share their batches.
-        counted: So many first members are the model's, and only their losses are reported.
+        counted: The number of members, at the start of the list, that are the model's. Only their
+            losses are reported.
     """
 
     most_steps = 1

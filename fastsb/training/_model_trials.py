@@ -28,10 +28,11 @@ from fastsb.training._seeding import restoring_generators
 from fastsb.training._units import Scaling, Units, joined
 
 NORMS = _compat.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm
-# These need standard inputs too, but cannot take a conversion.
+# These layers need standard inputs too, but cannot take a conversion.
 _OTHER_LAYERS = nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Bilinear, ResidualLayers
 _TRIAL_ROWS, _TOLERANCE, _FINAL_TOLERANCE = 8, 0.02, 0.2
-_LEARNED_ERROR = 0.7  # This is a share of the error of predictions that are dealt out by chance.
+# This is a share of the error that predictions have when they are shuffled among the rows.
+_LEARNED_ERROR = 0.7
 _BATCHES_OF_TRAINING = 10  # Norms that have seen fewer batches may only have been tried.
 
 
@@ -54,7 +55,9 @@ def _agree(standard: Inputs, given: Inputs, targets: Scaling | None, tolerance: 
 
 
 class ModelTrials:
-    """Each method takes the sample's inputs in some units, and leaves the model as it was.
+    """Tries a model on a sample of the rows.
+
+    Each method takes the sample's inputs in some units, and leaves the model as it was.
 
     Attributes:
         x, y: The sample's batches, joined. The model still sees them one at a time.

@@ -87,12 +87,18 @@ def old_stacks(header: Header, model: nn.Module) -> Iterator[None]:
 
 
 def predates_held_out_rows(header: Header, model: nn.Module) -> bool:
-    """Up to format 3, no rows were held out from a model without learning sticks."""
+    """Return whether an old checkpoint's run held out no rows.
+
+    Up to format 3, no rows were held out from a model without learning sticks.
+    """
     return header["version"] < 4 and not searchable_sticks(model)
 
 
 def _upgrade_search(header: Header, tensors: Tensors, run: Run, source: Source) -> None:
-    """Up to format 3, the held-out rows joined as the search ended, and the sticks then learned."""
+    """Migrate the state of an old checkpoint's search.
+
+    Up to format 3, the held-out rows joined as the search ended, and the sticks then learned.
+    """
     if not (run.course and (old := header["depth_search"])):
         return
     for name in [name for name in tensors if re.match(r"optimizer\..*sticks\.log_[ab]\.", name)]:
@@ -114,7 +120,10 @@ def _upgrade_search(header: Header, tensors: Tensors, run: Run, source: Source) 
 
 
 def _upgrade_members(header: Header, tensors: Tensors, run: Run) -> None:
-    """Up to format 3, the members of an ensemble shared one likelihood, and drew no samples."""
+    """Migrate an old checkpoint of an ensemble.
+
+    Up to format 3, the members of an ensemble shared one likelihood, and drew no samples.
+    """
     if len(members_of(run.model)) > 1:
         header["run"]["num_samples"] = run.settings.num_samples
     for name in run.tensors().keys() - tensors.keys():

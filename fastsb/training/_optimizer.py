@@ -13,7 +13,7 @@ from fastsb.kernels import cpu, kernels_for, reference
 from fastsb.kernels.arguments import ParamState, UpdateRule
 from fastsb.nn import HasSlowWeights, ResidualLayers, find_variational
 
-MASTER_SUFFIX = ".master"  # It follows the parameter's name in a checkpoint.
+MASTER_SUFFIX = ".master"  # This suffix follows the parameter's name in a checkpoint.
 _HALF_PRECISION = torch.float16, torch.bfloat16
 
 
@@ -67,7 +67,9 @@ def parameter_groups(*modules: nn.Module, lr: float, weight_decay: float = 0.05)
 
 
 class LayerwiseOptimizer:
-    """A packed parameter has a step count for each layer; layers past the last one with a gradient
+    """An optimiser that updates only the layers that a step has reached.
+
+    A packed parameter has a step count for each layer; layers past the last one with a gradient
     keep their weights, moments and counts. Reading that depth from the gradients makes it the
     maximum over whatever was added into them: samples, accumulation steps or processes.
 
@@ -87,7 +89,7 @@ class LayerwiseOptimizer:
         *,
         decay_all: bool = False,
     ) -> None:
-        """The `held` parameters are left alone, as frozen ones are."""
+        """Set up the optimiser. The `held` parameters are left alone, as frozen ones are."""
         adam, self._weight_decay = kind == "adamw", weight_decay
         self._rule = UpdateRule(adam, beta1=0.9 if adam else momentum, beta2=0.999 * adam, eps=1e-8)
         self._treatments = _treatments(root, decay_all)
@@ -137,8 +139,9 @@ class LayerwiseOptimizer:
         """Return one optimiser that takes the steps of all these, which go on sharing its state.
 
         Args:
-            optimizers: They `can_stack`, and train networks of one architecture.
-            stack: It moves some tensors into one along a new first axis, and returns that.
+            optimizers: Optimisers that `can_stack`, and that train networks of one architecture.
+            stack: A function that moves some tensors into one along a new first axis, and returns
+                that.
         """
 
         def joined(states: Sequence[ParamState]) -> ParamState:
@@ -192,7 +195,7 @@ class LayerwiseOptimizer:
 
     @property
     def cpu_update(self) -> cpu.Update | None:
-        """The CPU's kernel, if one call of it makes the whole of a step."""
+        """Return the CPU's kernel, if one call of it can make a whole step."""
         alone = not self._masters and len(self._updates) == 1
         return self._updates[0] if alone and isinstance(self._updates[0], cpu.Update) else None
 

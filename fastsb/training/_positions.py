@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastsb import _checks
 
-IGNORED = -100  # It is the label of a position that does not count, as in torch's losses.
+IGNORED = -100  # This label marks a position that does not count, as in torch's losses.
 
 
 def class_axis(rank: int, class_dim: int | None) -> int:

@@ -24,12 +24,14 @@ def _uses_batch(op: ops.Operation) -> bool:
 
 
 class FusedPrefixes:
-    """Make it and call it in eval() without gradients. It raises UnsupportedError unless the
-    kernels have the model.
+    """Scores a stack's prefixes with the fused kernel.
+
+    Make it and call it in eval() without gradients. It raises UnsupportedError unless the kernels
+    have the model.
 
     Args:
         model: A module with adaptive stacks.
-        select: It takes the tensor (rows, outputs) from the model's outputs.
+        select: A function that takes the tensor (rows, outputs) from the model's outputs.
         x: Some rows, on which the kernels must agree with the modules.
     """
 

@@ -12,7 +12,7 @@ from fastsb.nn import count_rows
 from fastsb.training._row_hashes import Pair
 from fastsb.training._sources import Batches, EpochReader
 
-Group = tuple[Pair, list[int]]  # These are some batches joined, and their sizes.
+Group = tuple[Pair, list[int]]  # A group is some batches joined together, and their sizes.
 
 
 class Demand:
@@ -62,7 +62,7 @@ class GroupReader(EpochReader):
 
     Args:
         groups: The batches of the epoch.
-        demand: The iterator reads it.
+        demand: The number of batches wanted, which the iterator reads.
         most_at_once: The limit on the demand.
         small_batch_limit: A batch with fewer rows than this comes by itself.
     """

@@ -44,7 +44,7 @@ class Reader:
     """Reads batches as checked pairs on the model's device. A Dataset gets a plain DataLoader.
 
     Attributes:
-        demand: It says how many batches to read at once.
+        demand: The number of batches to read at once.
     """
 
     def __init__(

@@ -87,8 +87,11 @@ class _Gaussian(TensorLikelihood):
         return GaussianMixture(*self._components(self._checked(draws, log_weights)), log_weights)
 
     def _log_margin(self, rows: int) -> float:
-        """The first term widens a 90% interval about as Student's t does. The second is for a
-        handful of rows, which flatter the network that was chosen on them."""
+        """Return the margin for a spread that comes from few rows.
+
+        The first term widens a 90% interval about as Student's t does. The second is for a handful
+        of rows, which flatter the network that was chosen on them.
+        """
         return min(0.75 / rows + 20 / rows**2, 0.7)
 
     @torch.no_grad()

@@ -31,7 +31,10 @@ def _multipliers(count: int) -> Hashes:
 
 
 def hash_items(items: Sequence[object]) -> Hashes:
-    """An object that JSON cannot hold counts by its type, as its repr may hold an address."""
+    """Hash the items of a list.
+
+    An object that JSON cannot hold counts by its type, as its repr may hold an address.
+    """
     encode = json.JSONEncoder(skipkeys=True, default=lambda value: type(value).__name__).encode
     return np.array([zlib.crc32(encode(item).encode()) for item in items], np.uint64)
 
@@ -63,7 +66,8 @@ class _Digest(NamedTuple):
 
     batches: int = 0
     rows: int = 0
-    # They cover the inputs, the targets, the two together, and the targets with their positions.
+    # The sums cover the inputs, the targets, the two together, and the targets with their
+    # positions.
     sums: tuple[int, ...] = (0, 0, 0, 0)
 
     def add(self, pair: Pair) -> "_Digest":
@@ -89,7 +93,8 @@ class RecordedPasses:
     The digest comes from batches that are read anyway, so only resuming costs a further reading.
 
     Args:
-        open_pass: It starts a pass, given numbers such as seeds that decide its batches.
+        open_pass: A function that starts a pass, given numbers such as seeds that decide its
+            batches.
         records: Without a checkpoint this is False, and nothing is hashed.
         in_order: If the batches may overtake each other, only a whole pass can be compared.
     """

@@ -192,7 +192,7 @@ class Run:
             own_storage(self.modules)
 
     def choose_step(self, example: Pair) -> None:
-        """Call it once the modules are in their training modes."""
+        """Choose the route of the steps. Call this once the modules are in their training modes."""
         shared = self.generators, self.annealing, self.replicas, example, self._typical_rows
         counted = len(members_of(self.model))
         members = (
@@ -247,7 +247,10 @@ class Run:
             raise self._diverged("the sticks are no longer positive and finite") from error
 
     def check_losses(self, losses: Losses) -> None:
-        """A loss on a GPU is left alone, for `record` to check at the end of the epoch."""
+        """Raise an error if a loss is not finite.
+
+        A loss on a GPU is left for `record` to check at the end of the epoch.
+        """
         if isinstance(loss := losses.totals[-1], float) and not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}, with a KL term of {float(losses.last_kl):g}")
 

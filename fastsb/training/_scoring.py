@@ -66,7 +66,10 @@ class _RowErrors:
             self._variances = torch.where(variances > 0, variances, 1)
 
     def clipped(self, draws: Inputs) -> Inputs:
-        """One wild extrapolation would otherwise outweigh all the other rows."""
+        """Return the draws within plausible bounds.
+
+        One wild extrapolation would otherwise outweigh all the other rows.
+        """
         return draws if self._bounds is None else draws.clamp(*self._bounds)
 
     def __call__(self, draws: Inputs, y: Inputs) -> Tensor:
@@ -140,7 +143,9 @@ class _NetworkScorer:
         return (x, y) if is_whole and isinstance(x, Tensor) and isinstance(y, Tensor) else None
 
     def _fused_prefixes(self, sticks: Sticks) -> list[FusedPrefixes]:
-        """Return one for each member, or none if the prefixes must go through the modules."""
+        """Return a fused scorer for each member, or none if the prefixes must go through the
+        modules.
+        """
         if sticks not in self._fused:
             self._fused[sticks], likelihood = [], self._likelihood
             if isinstance(likelihood, TensorLikelihood) and self._joined_rows:

@@ -120,7 +120,10 @@ class Generators:
         return states
 
     def load_state_dict(self, states: Mapping[str, Json]) -> None:
-        """A generator that has no state there, as after a change of device, keeps its seed."""
+        """Restore the generators.
+
+        One that has no stored state, as after a change of device, keeps its seed.
+        """
         for name, generator in self._of_steps.items():
             if name in states:
                 generator.set_state(

@@ -53,7 +53,10 @@ def _note(seen: list[Tensor], stack: nn.Module, arguments: tuple[Tensor, ...]) -
 
 
 def mirror_silent_units(model: nn.Module, x: Inputs) -> None:
-    """`x` must hold all the rows that the model has trained on."""
+    """Mirror the units that were never active in training.
+
+    `x` must hold all the rows that the model has trained on.
+    """
     for network in members_of(model):
         inputs: dict[nn.Module, list[Tensor]] = {m: [] for m in network.modules() if _is_exposed(m)}
         if not inputs:

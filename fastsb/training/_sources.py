@@ -105,11 +105,11 @@ class PairChecker:
 
 
 class Epoch(NamedTuple):
-    """These values decide the batches of one epoch.
+    """The values that decide the batches of one epoch.
 
     Attributes:
-        generator: It has just been seeded, with the same seed in every process.
-        holding_out: So many first steps must not see the held-out rows.
+        generator: A generator that has just been seeded, with the same seed in every process.
+        holding_out: The number of steps at the start that must not see the held-out rows.
     """
 
     number: int
@@ -137,7 +137,10 @@ class EpochReader(ABC):
         """Return the epoch's next batches, from one to `most` of them."""
 
     def finish(self) -> None:  # noqa: B027
-        """Call it once all the batches are used. A loader's code may go on after its last one."""
+        """End the epoch, once all the batches are used.
+
+        A loader's code may go on after its last batch.
+        """
 
 
 class Source(ABC):
@@ -150,7 +153,7 @@ class Source(ABC):
         is_mixed: Whether each batch is like a random sample of the rows. `survey` finds that out.
         spans_epochs: Whether a block of steps may reach into further epochs.
         example: Some checked rows.
-        reader: It is None for data in memory.
+        reader: The reader of the batches, or None for data in memory.
         passes: A checkpoint knows data that are not in memory by the digests of these.
     """
 
@@ -189,7 +192,7 @@ class Source(ABC):
 
     @abstractmethod
     def training_sample(self, count: int) -> list[Pair]:
-        """Return about so many of the rows that are not held out, and the same ones each time."""
+        """Return about `count` of the rows that are not held out, and the same ones each time."""
 
     def row_maps(self, members: int, seed: int) -> list[Tensor]:
         """Return a map of the row numbers for each member of an ensemble, if the rows have any.
@@ -258,7 +261,7 @@ class IndexedSource(Source):
         return super().identity() + self._identity_of_groups()
 
     def survey(self, epochs: int) -> None:
-        """These rows are shuffled here, so there is nothing to find out."""
+        """Do nothing, since these rows are shuffled here."""
 
     def surveyed_batches(self) -> Iterator[Pair]:
         reader = self.read_epoch(Epoch(0, torch.Generator().manual_seed(0), 0))

@@ -19,7 +19,9 @@ def _tensor(logs: Logs) -> Tensor:
 
 @dataclass
 class SpreadEstimate:
-    """It holds plain numbers, so that a checkpoint can store them.
+    """The state of the estimate of the spread.
+
+    It holds plain numbers, so that a checkpoint can store them.
 
     Attributes:
         earlier: The spread that an earlier fit had left, if any.

@@ -34,7 +34,9 @@ def own_storage(root: nn.Module) -> None:
 
 
 def _check_alike(member_parts: Sequence[StepParts], steps: Sequence[NetworkStep]) -> None:
-    """The members must differ in nothing but their tensors' values, and share only their sticks."""
+    """Check that the members differ in nothing but their tensors' values, and share only their
+    sticks.
+    """
 
     def outline(leaf: object) -> object:
         return (leaf.shape, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
@@ -66,8 +68,8 @@ class StackedMembers(Step):
     Args:
         member_parts: What each member's step would be built from.
         row_maps, counted: As in `MembersInTurn`.
-        capture: It wraps a step in a CUDA graph, if the run has any.
-        in_turn: It takes the rows that the trace did not foresee.
+        capture: A function that wraps a step in a CUDA graph, if the run has any.
+        in_turn: The step that takes the rows that the trace did not foresee.
 
         Raises:
             UnsupportedError: If the members cannot train as one. Nothing has changed then.
@@ -116,7 +118,10 @@ class StackedMembers(Step):
         return all(step.is_current() for step in self._described)
 
     def _elbo(self, x: Inputs, y: Tensor, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
-        """Each member gets the gradient of its own loss. The value is the mean of those counted."""
+        """Return the mean loss of the counted members.
+
+        Each member gets the gradient of its own loss.
+        """
         network, generator = self._network, self._parts.generators.for_layers
         columns = [part.reshape(*part.shape[:2], -1) for part in row_tensors(x)]
         x = columns[0] if len(columns) == 1 else torch.cat(columns, 2)
@@ -151,7 +156,8 @@ class StackedMembers(Step):
         schedules = block.learning_rates, block.kl_weights
         for (x, y), lr, kl_weight in zip(self._batches(block), *schedules, strict=True):
             loss, kl = self._step.take_one(x, y, lr, kl_weight)
-            totals.append(loss.clone() if isinstance(loss, Tensor) else loss)  # A replay reuses it.
+            # A replay reuses the loss's memory.
+            totals.append(loss.clone() if isinstance(loss, Tensor) else loss)
         torch.autograd.graph.increment_version(self._trained)
         self.route, self.reason = self._step.route, self._step.reason
         return Losses(totals, kl)

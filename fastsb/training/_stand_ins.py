@@ -26,7 +26,8 @@ from fastsb.training._sources import ArraySource, Source
 from fastsb.training._threads import LayerSizes
 
 _FOLDS, _MOST_ROWS = 5, 256
-_MOST_MULTIPLICATIONS = 1 << 24  # This is for the largest layer, on all the rows.
+# This limits the multiplications of the largest layer, on all the rows.
+_MOST_MULTIPLICATIONS = 1 << 24
 _MEMBERS = 2  # Two members stand in for a whole ensemble, as they show how far members disagree.
 
 
@@ -34,7 +35,7 @@ class StandIn(NamedTuple):
     """A copy of the model that trains without one fold of the rows.
 
     Attributes:
-        network: It starts as the model does, and has the model's own sticks.
+        network: The copy, which starts as the model does and has the model's own sticks.
         held_out: The rows of its fold.
         row_map: The row that it trains on in place of each, so that it never sees its fold.
     """
@@ -45,7 +46,10 @@ class StandIn(NamedTuple):
 
 
 def _copy_without_hooks(network: nn.Module, sticks: Sequence[Sticks]) -> nn.Module:
-    """A hook watches the user's network, and must not see a copy's calls."""
+    """Copy the network without its hooks.
+
+    A hook watches the user's network, and must not see a copy's calls.
+    """
     registries = [r for module in network.modules() for r in _compat.hook_registries(module)]
     copy = copy_of(network, [*sticks, *registries])
     for module in {*copy.modules()} - {*sticks}:

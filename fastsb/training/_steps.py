@@ -25,12 +25,12 @@ from fastsb.training._row_hashes import Pair
 from fastsb.training._seeding import Generators
 
 Scalar = float | Tensor  # A GPU keeps its values as tensors, so that nothing waits for it.
-# It maps x, y and the KL's weight to the differentiable loss and its KL term.
+# This function maps x, y and the KL's weight to the differentiable loss and its KL term.
 Elbo = Callable[[Inputs, Inputs, Scalar], tuple[Tensor, Tensor]]
 
 
 class StepParts(NamedTuple):
-    """What a step is built from. The modules are in their training modes by then.
+    """The parts that a step is built from. The modules are in their training modes by then.
 
     Attributes:
         example: Some checked rows of x and y, which may be all of them.
@@ -55,10 +55,10 @@ class Block(NamedTuple):
     """Consecutive steps, whose rows lie one step after another.
 
     Attributes:
-        x, y: They hold just those rows, unless there are `rows`.
+        x, y: The inputs and the targets of just those rows, unless there are `rows`.
         rows: The int64 numbers of the steps' rows in x and y.
-        sizes, learning_rates, kl_weights, progress: They have an entry for each step. `progress` is
-            the share of the run that is done, from which `Annealing` gives the temperatures.
+        sizes, learning_rates, kl_weights, progress: One entry for each step. `progress` is the
+            share of the run that is done, from which `Annealing` gives the temperatures.
         draws: The results of the calls of `Step.draw` that cover these steps, in order.
     """
 
@@ -119,7 +119,7 @@ class Step(ABC):
     """Trains a model on one block after another.
 
     Attributes:
-        route, reason: `History` reports them.
+        route, reason: The values that `History` reports.
         most_steps: The longest block that it takes.
         runs_ahead: Whether a block may span epochs, or hold several batches of a loader. Each
             epoch seeds the generators anew, so the step must then get all its random numbers in
@@ -179,7 +179,8 @@ def elbo_of_modules(model: nn.Module, likelihood: Likelihood, num_samples: int) 
     variational, expected_nll = find_variational(model), ExpectedNLL(model, likelihood, num_samples)
 
     def elbo(x: Inputs, y: Inputs, kl_weight: Scalar) -> tuple[Tensor, Tensor]:
-        torch.clear_autocast_cache()  # It holds copies of the weights from before the last step.
+        # The autocast cache holds copies of the weights from before the last step.
+        torch.clear_autocast_cache()
         nll = expected_nll(x, y)
         if isinstance(kl_weight, Tensor):
             kl = kl_weight * total_kl(variational, 1.0)

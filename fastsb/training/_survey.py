@@ -22,7 +22,7 @@ class Survey(NamedTuple):
     """A description of the rows in the first batches of a pass.
 
     Attributes:
-        input_hashes, target_hashes: They have a value for each row, in the order of the pass.
+        input_hashes, target_hashes: A hash for each row, in the order of the pass.
         batch_sizes: The number of rows in each batch.
         is_mixed: Whether each batch looks like a random sample of the rows.
     """
@@ -42,7 +42,7 @@ class _VarianceAnalysis:
         self._mean = self._between = self._within = np.zeros(1)
 
     def add(self, features: NDArray[np.float64]) -> None:
-        """`features` has the shape (rows, features)."""
+        """Add a batch, whose `features` have the shape (rows, features)."""
         rows, mean = len(features), features.mean(0)
         if 2 * rows * self._batches < self._rows:
             return  # One outlier would set such a small batch apart from the others.

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from fastsb.kernels import rationed_torch_threads
 from fastsb.nn import Inputs, ResidualLayers, count_rows, row_tensors
 
-# A second thread starts to gain from about so many multiplications in a network's largest layer.
+# A second thread starts to gain from about this many multiplications in a network's largest layer.
 _MIN_MULTIPLICATIONS = 1 << 22
 
 
 def _sequence_length(x: Tensor) -> int:
-    """Tokens are (rows, length) integers, and their embeddings (rows, length, features)."""
+    """Return the length of the sequences in x.
+
+    Tokens are (rows, length) integers, and their embeddings (rows, length, features).
+    """
     return x.shape[1] if x.dim() == 2 + x.is_floating_point() else 1
 
 
@@ -31,7 +34,9 @@ class LayerSizes:
         self._filters = max((shape.numel() for shape in shapes if len(shape) > 2), default=0)
 
     def multiplications(self, x: Inputs, rows: float | None = None) -> float:
-        """Return those of the largest layer in a pass over `x`, or over so many rows like those."""
+        """Return the multiplications of the largest layer in a pass over `x`, or over `rows` rows
+        like those.
+        """
         per_row = max(
             max(self._matrix * _sequence_length(part), self._filters * math.prod(part.shape[2:]))
             for part in row_tensors(x)

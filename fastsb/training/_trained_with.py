@@ -31,7 +31,10 @@ class _Note(str):
 
 
 def note_likelihood(model: nn.Module, likelihood: Likelihood | str | None) -> None:
-    """`likelihood` may also be the result of `likelihood_name`."""
+    """Record on the model which likelihood it was trained with.
+
+    `likelihood` may also be the result of `likelihood_name`.
+    """
     if isinstance(likelihood, Likelihood):
         names = (name for name, kind in LIKELIHOODS.items() if type(likelihood) is kind)
         note = _Note(next(names, type(likelihood).__name__))
@@ -46,7 +49,10 @@ def likelihood_name(model: nn.Module) -> str | None:
 
 
 def noted_likelihood(model: nn.Module) -> Likelihood | None:
-    """Return None if `fit` has not trained the model, or a file knows no more than a name."""
+    """Return the likelihood that `fit` trained the model with.
+
+    Return None if there is none, or if a file knows only its name.
+    """
     if isinstance(name := likelihood_name(model), _Note):
         return name.likelihood
     return LIKELIHOODS[name]() if name in LIKELIHOODS else None

@@ -16,7 +16,7 @@ from fastsb.training._row_hashes import Pair
 
 # Training copes with a standard deviation in these ranges, and with a mean below their tops.
 INPUT_RANGE, TARGET_RANGE = (0.05, 4.0), (0.1, 4.0)
-FAR_RANGE = 0.02, 30.0  # Outside this range it fails.
+FAR_RANGE = 0.02, 30.0  # Outside this range, training fails.
 _MOST_SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, (64, 512)
 _SAMPLED_BATCHES, _FEWEST_ROWS_TO_CLIP = 16, 20
 _LEAST_VARIATION = 0.1  # Without a shift, values that vary by less of their size are hard to learn.
@@ -43,7 +43,7 @@ class Units(NamedTuple):
 
     Attributes:
         inputs: The scalings of some tensors of x, by their positions among those that have rows.
-        targets: That of y, if it needs one.
+        targets: The scaling of y, if it needs one.
     """
 
     inputs: Mapping[int, Scaling]
@@ -82,7 +82,10 @@ class Columns:
         return float((self.mean.square() + self.deviation.square()).mean().sqrt())
 
     def are_within(self, limits: tuple[float, float]) -> bool:
-        """Values that are not finite are no measurements, as those of an attention mask are not."""
+        """Return whether the columns are within these limits.
+
+        Values that are not finite, as in an attention mask, are no measurements.
+        """
         is_large = self.deviation.maximum(self.mean.abs()) > limits[1]
         is_small = (self.deviation < limits[0]) & ~self.is_sparse
         return not (self.mean.isfinite().all() and (is_large | is_small).any())
@@ -132,7 +135,7 @@ def _shapes(pair: Pair) -> list[torch.Size]:
 
 
 def sample_rows(pairs: Iterable[Pair], batches: int) -> list[Pair]:
-    """Return an even sample of so many batches, without those unlike the first in shape.
+    """Return an even sample of `batches` batches, without those unlike the first in shape.
 
     Rows of different batches stay apart, as a model may rely on how a loader groups them.
     """

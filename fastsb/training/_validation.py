@@ -23,7 +23,8 @@ class Validation:
     """The user's validation rows, given as (x, y), a Dataset or a DataLoader.
 
     Attributes:
-        reader: It is None for arrays. With a reader, each process may have rows of its own.
+        reader: The reader of the batches, or None for arrays. With a reader, each process may have
+            rows of its own.
         identity, passes: A checkpoint knows arrays by the first, and a loader by the second.
     """
 
@@ -50,7 +51,10 @@ class Validation:
     def score(
         self, model: nn.Module, likelihood: Likelihood, seed: int, replicas: Replicas
     ) -> float:
-        """The score is the same in every process, so that all stop at the same epoch."""
+        """Return the validation loss.
+
+        It is the same in every process, so that all stop at the same epoch.
+        """
         torch.clear_autocast_cache()
         total, rows, layer_sizes = 0.0, 0, LayerSizes(model)
         for x, y in self.read():

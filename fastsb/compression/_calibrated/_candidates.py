@@ -29,12 +29,12 @@ from fastsb.nn import Inputs, copy_of, count_rows, map_rows
 
 _VALUES_PER_BATCH, _MOST_ROWS_PER_BATCH = 1 << 26, 256  # The values are the products' outputs.
 _STEP_ROWS = 32  # Calibration rows are few, so distillation takes small steps.
-_DISTILLING_RATE = (
-    0.1  # The refit is near the optimum. A model with attention has a low rate anyway.
-)
-_SIZES = 48  # A budget chooses among so many shares, in even ratios.
-# The refit has overfitted if new rows are so many times as far off, and that distance matters.
-# Any model is a little closer on its own rows, so with many of those it takes a larger distance.
+# The refit is near the optimum. A model with attention has a low rate anyway.
+_DISTILLING_RATE = 0.1
+_SIZES = 48  # A budget chooses among this many shares of the FLOPs, which form a geometric series.
+# The refit has overfitted if the distance on new rows is this many times that on the fitted rows,
+# and is large enough to matter. Every model fits its own rows a little better, so with many rows it
+# takes a larger distance to matter.
 _MOST_OVERFITTING, _HARMLESS_DISTANCE, _OF_FEW_ROWS, _FEW_ROWS = 3.0, 0.1, 0.01, 200
 
 

@@ -30,7 +30,10 @@ def masked_outputs(model: nn.Module, x: Inputs, output: object) -> list[tuple[Te
 
 
 def variance(values: Tensor, counts: Tensor) -> Tensor:
-    """An output that hardly varies is measured by its size."""
+    """Return the variance of an output.
+
+    An output that hardly varies is measured by its size instead.
+    """
     values, count = torch.where(counts, values.detach(), 0), counts.sum().clamp(min=1)
     square = values.square().sum() / count
     spread = square - (values.sum() / count).square()
@@ -85,7 +88,8 @@ def random_projection(
             continue
         share = len(tensor) / counts.sum().clamp(min=1)
         if is_over_words(model, output, tensor):
-            slopes = tensor.detach().softmax(2)  # They are those of the loss of a drawn word.
+            # The slopes are the gradient of the loss of a word that is drawn from the model.
+            slopes = tensor.detach().softmax(2)
             levels = torch.rand(counts.shape, generator=generator, device="cpu").to(tensor)
             words = torch.searchsorted(slopes.cumsum(2), levels).clamp(max=tensor.shape[2] - 1)
             slopes.scatter_add_(2, words, -torch.ones_like(levels)).mul_(

@@ -15,7 +15,8 @@ from fastsb.compression._calibrated._rows import Batches
 from fastsb.nn import Inputs, call, count_rows, split_rows
 from fastsb.training import Likelihood, fit
 
-_STATES_WEIGHT = 1.0  # All the hidden states together weigh so much beside the outputs.
+# This is the weight of all the hidden states together, relative to the outputs.
+_STATES_WEIGHT = 1.0
 
 
 class HiddenState(NamedTuple):

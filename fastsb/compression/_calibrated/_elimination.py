@@ -18,12 +18,12 @@ from fastsb.compression._groups import Group
 
 # The prior's precision is this share of the inputs' mean square, and more if positions are few.
 _PRIOR, _PRIOR_OF_FEW = 0.01, 0.02
-_EVEN_SHARE = 0.05  # So much of the gradients' moments is spread evenly over the outputs.
+_EVEN_SHARE = 0.05  # This share of the gradients' moments is spread evenly over the outputs.
 _REMOVED_PER_ROUND = 0.1
 
 
 class Posterior:
-    """That of one reader, as far as it concerns the inputs that belong to one group.
+    """The posterior over one reader's weights, for the inputs that belong to one group.
 
     Args:
         units: The unit of each input channel, or -1.
@@ -90,7 +90,7 @@ class Posterior:
 
 
 def mean_square(squares: Tensor, has_constant: bool) -> Tensor:
-    """Return that of each group's inputs, without the constant one."""
+    """Return the mean square of each group's inputs, without the constant input."""
     diagonal = squares.diagonal(0, 1, 2)
     return diagonal[:, : max(diagonal.shape[1] - has_constant, 1)].mean(1)
 

@@ -20,8 +20,8 @@ class Reader(NamedTuple):
     """A layer that reads the units of a group.
 
     Attributes:
-        input_axis: That of its weight.
-        runs_once: Only such a layer is refitted.
+        input_axis: The axis of its weight that runs over the inputs.
+        runs_once: Whether the layer runs once in a call. Only such a layer is refitted.
         norm: The path of a batch norm that follows it directly.
         scales: The module's path and the name of each vector that then multiplies its channels.
         skip: If the result is added to another value, the paths of the modules that take that value
@@ -70,7 +70,10 @@ def _describe(model: nn.Module, recording: Recording, path: str, input_axis: int
 
 
 def _input_axis(model: nn.Module, recording: Recording, path: str) -> int:
-    """A dense layer has its inputs first if it multiplies by its weight without transposing it."""
+    """Return the axis of a layer's weight that runs over its inputs.
+
+    A dense layer has its inputs first if it multiplies by its weight without transposing it.
+    """
     layer, numbers = model.get_submodule(path), recording.calls[path][0].operations
     if cast(Tensor, layer.weight).dim() > 2:
         return int(not layer.transposed)
@@ -81,7 +84,7 @@ def _input_axis(model: nn.Module, recording: Recording, path: str) -> int:
 
 
 def find_readers(model: nn.Module, recording: Recording, groups: Sequence[Group]) -> list[Reader]:
-    """Return them in the order in which they run."""
+    """Return the layers that read the groups' units, in the order in which they run."""
     read = {path for group in groups for path in group.reads}
     paths = (path for path in recording.calls if path in read)
     return [_describe(model, recording, p, _input_axis(model, recording, p)) for p in paths]

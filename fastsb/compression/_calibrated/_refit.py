@@ -69,7 +69,7 @@ class _NormalEquations:
 
 
 def _renamed(reader: Reader, paths: Mapping[str, str]) -> Reader:
-    """Blocks have been removed, so the modules that are left may have other paths."""
+    """Return the reader with the paths that its modules have now that blocks have been removed."""
     return reader._replace(
         path=paths[reader.path],
         norm=None if reader.norm is None else paths[reader.norm],
@@ -92,7 +92,7 @@ def refit(
 
     Args:
         model: The pruned model, whose attention modules are open.
-        readers: Those of the original, under whose paths the store has the targets.
+        readers: The original model's readers, under whose paths the store has the targets.
         paths: The new path of each module that is left.
         entries: Which of each axis's entries stayed.
     """

@@ -17,7 +17,8 @@ from fastsb.compression._choice import ALWAYS
 from fastsb.compression._finding import Structure
 from fastsb.compression._groups import Group, is_within
 
-_MOST_VALUES = 1 << 27  # The moments of one pass hold so many, unless one group needs more.
+# The moments of one pass hold at most this many values, unless one group needs more.
+_MOST_VALUES = 1 << 27
 _TINY, _BLOCK_GAP = 1e-30, 1e-3
 
 
@@ -38,7 +39,10 @@ def passes(
 
 
 def _unit_losses(group: Group, order: Tensor, added: Tensor) -> Tensor:
-    """The losses rise along the order of removal, and the units of a stick share theirs."""
+    """Return each unit's loss.
+
+    The losses rise along the order of removal, and the units of one stick have the same loss.
+    """
     rising = torch.from_numpy(isotonic_regression(added.numpy())).flip(0)
     stick = torch.arange(group.size, device="cpu") // group.step
     means = rising.new_zeros(group.sticks).index_add(0, stick, rising) / stick.bincount()

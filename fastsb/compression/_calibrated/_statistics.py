@@ -24,7 +24,8 @@ from fastsb.nn import call
 # A few positions have most of the effect. The weights are this power of it, so that more count.
 _WEIGHT_POWER = 0.25
 _ROWS_PER_INPUT, _FEWEST_POSITIONS = 8, 8192  # Beyond these, positions are sampled by weight.
-_LEAST_GAIN = 1e-3  # This is a share of the largest. Below it, a channel cannot repair the sum.
+# This is a share of the largest gain. A channel with less cannot repair the residual sum.
+_LEAST_GAIN = 1e-3
 
 
 def skip_in_own_units(model: nn.Module, reader: Reader, skipped: Tensor) -> Tensor:
@@ -37,9 +38,9 @@ class Moments:
     """Weighted sums over the positions of one reader.
 
     Attributes:
-        inputs: Of x xᵀ, for the rows x of its regression.
-        gradients: Of g gᵀ, for the gradients g at its outputs, without weights.
-        weight, squared_weight: Of the weights, and of their squares.
+        inputs: The sum of x xᵀ, for the rows x of its regression.
+        gradients: The sum of g gᵀ, for the gradients g at its outputs, without weights.
+        weight, squared_weight: The sums of the weights, and of their squares.
     """
 
     def __init__(self, matrices: Tensor) -> None:

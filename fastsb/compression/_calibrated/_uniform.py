@@ -20,7 +20,8 @@ from fastsb.compression._hooks import light_copy
 from fastsb.nn import Inputs
 
 _HEAD_COUNT = re.compile(r"heads?$")
-Setting = tuple[tuple[str, ...], str]  # It has the names of nested configs, and then its own.
+# A setting is the names of the nested configs that lead to it, and then its own name.
+Setting = tuple[tuple[str, ...], str]
 
 
 class Knob(NamedTuple):
@@ -128,7 +129,10 @@ def _proposals(
 
 
 def _computes_the_same(model: nn.Module, knob: Knob, count: int, x: Inputs) -> bool:
-    """Narrower heads would give the same shapes as fewer ones do."""
+    """Return whether the config describes what the pruned model computes.
+
+    Shapes cannot tell, as narrower heads would give the same shapes as fewer heads do.
+    """
     kept = {group: torch.arange(group.size, device="cpu") < count for group in knob.groups}
     small = removal(model, knob.groups, kept.values()).apply(light_copy(model))
     describe(small, [knob], kept)

@@ -58,7 +58,10 @@ class Outcome(NamedTuple):
         return Outcome(None, evidence, f"{self.number}; turns on {setting}")
 
     def unless_caused_by(self, setting: str | None) -> "Outcome":
-        """A claim is not refuted by a run in which this setting departs from the authors'."""
+        """Return the outcome, as inconclusive if it is a refutation.
+
+        A run in which this setting departs from the authors' refutes nothing.
+        """
         return self.turning_on(setting) if setting and self.holds is False else self
 
 

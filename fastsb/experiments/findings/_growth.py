@@ -27,7 +27,7 @@ OWN_DEPTH = "With fastsb's defaults the input layer is not masked, and does not 
 
 
 def grows(series: Results) -> Outcome:
-    """Each step must have clearly more layers and clearly more live units."""
+    """Judge whether each step of the series has clearly more layers and clearly more live units."""
     steps = [
         exceeds(b, a, key) for a, b in pairwise(series.values()) for key in ("depth", "live_units")
     ]

@@ -60,14 +60,16 @@ def paired(a: Runs, b: Runs, key: str) -> np.ndarray:
 
 
 def margin(differences: np.ndarray) -> float:
-    """Return half the width of the 95% interval of their mean."""
+    """Return half the width of the 95% interval of the differences' mean."""
     if len(differences) < 2:
         return math.inf
     return float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
 
 
 def at_most(values: np.ndarray, limit: float) -> bool | None:
-    """Return whether their mean is within the limit, or None if its interval holds the limit."""
+    """Return whether the values' mean is within the limit, or None if the mean's interval contains
+    the limit.
+    """
     mean, noise = values.mean(), margin(values)
     return True if mean + noise <= limit else False if mean - noise > limit else None
 

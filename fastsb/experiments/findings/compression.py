@@ -95,7 +95,10 @@ def _reaches(group: Group) -> Outcome:
 
 
 def _matches(ours: Runs, rivals: Group, scores: dict[str, str]) -> Outcome:
-    """A model that is behind in one of error and size, and ahead in the other, is not worse."""
+    """Judge whether our model is no worse than the rivals.
+
+    A model that is behind in one of error and size, and ahead in the other, is not worse.
+    """
 
     def is_beaten_by(theirs: Runs) -> bool:
         is_behind = any(no_worse(ours, theirs, key) is False for key in scores)

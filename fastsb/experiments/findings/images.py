@@ -67,7 +67,10 @@ def departures(preset: str) -> list[str]:
 
 
 def _against_baselines(group: Group, scores: dict[str, str]) -> Outcome:
-    """Some of the baselines can refute a claim about all of them, but cannot confirm it."""
+    """Judge the method against the baselines that have run.
+
+    Some of the baselines can refute a claim about all of them, but cannot confirm it.
+    """
     rivals = {NAMES[method]: runs for method, runs in group.items() if method != "adaptive"}
     outcome = matches(group["adaptive"], rivals, scores)
     if outcome.holds and len(group) < len(METHODS):

@@ -71,7 +71,10 @@ def _by_size(cells: Iterable[str]) -> str:
 
 
 def _near_published(series: Results) -> Outcome:
-    """The published depths are of one run, so they may differ from our mean as a run does."""
+    """Judge whether our depths are near the published ones.
+
+    The published depths are of one run, so they may differ from our mean as a run does.
+    """
     cases: list[bool | None] = []
     for runs, published in zip(series.values(), _PUBLISHED_DEPTHS, strict=True):
         depths = column(runs, "depth")

@@ -22,7 +22,7 @@ CLAIMS = [("implied", "For the same number of weights, SB-LWTA-2 is as accurate 
 _NAMES = compression.NAMES | {UNIT_GATES: "SB-LWTA-2 with unit gates (ours)"}
 _COMPARED_SIZES = 9
 
-Curve = list[Runs]  # It has the runs of each weight on the KL.
+Curve = list[Runs]  # A curve holds the runs for each weight on the KL term.
 
 
 def departures(preset: str) -> list[str]:

@@ -102,7 +102,10 @@ def _single_networks_differ(sets: Sets, key: str) -> float:
 
 
 def _leads(sets: Sets, key: str) -> Outcome:
-    """The ranks are paired by set, against the baseline with the best mean rank."""
+    """Judge whether the method has the best mean rank.
+
+    The ranks are paired by set, against the baseline with the best mean rank.
+    """
     ranks_by_set = ranks(sets, key)
     mean = ranks_by_set.mean(0)
     rival = 1 + int(mean[1:].argmin())
@@ -148,7 +151,10 @@ def _reaches(ours: dict[str, Runs], key: str) -> Outcome:
 
 
 def _reaches_likelihood(ours: dict[str, Runs]) -> Outcome:
-    """The supplement does not say whether the noise scale is learned or fitted afterwards."""
+    """Judge whether the method reaches the published log-likelihoods.
+
+    The supplement does not say whether the noise scale is learned or fitted afterwards.
+    """
     outcome = _reaches(ours, LIKELIHOOD)
     fitted = _uci_scores.with_fitted_noise({"adaptive": ours}).get("adaptive")
     if not (outcome.ran and fitted):
@@ -162,7 +168,10 @@ def _reaches_likelihood(ours: dict[str, Runs]) -> Outcome:
 
 
 def _trails(sets: Sets) -> Outcome:
-    """The order of the single networks means something only if they differ at all."""
+    """Judge whether the baselines that the paper ranks last do so here.
+
+    The order of the single networks means something only if they differ at all.
+    """
     mean, p_value = ranks(sets, LIKELIHOOD).mean(0), _single_networks_differ(sets, LIKELIHOOD)
     last = {METHODS[i]: mean[i] for i in np.argsort(mean, kind="stable")[-3:]}
     return Outcome(

@@ -34,7 +34,7 @@ RunConfig = JsonObject
 LONGER = "twice as long"
 _SHOWN_LAYERS = 12
 _POINTS = 30
-_STRUCTURES = 100  # A sampled depth is the mean of so many.
+_STRUCTURES = 100  # A sampled depth is the mean over this many structures.
 # With this scale, the Gaussian's negative log-likelihood is the squared error plus a constant.
 _SQUARED_ERROR_SCALE = math.sqrt(0.5)
 # These arguments of a stack give the sticks of the authors' code, which all start at the prior.

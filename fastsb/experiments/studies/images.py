@@ -23,7 +23,7 @@ _SAMPLE_PLANS = {
     "paper": (["svhn", "cifar10"], (1, 5, 10, 15, 20)),
 }
 AUTHORS_EPOCHS = 50
-_MNIST_PLANS = {  # Each has the images, the width, the epochs and the seeds.
+_MNIST_PLANS = {  # Each plan has the images, the width, the epochs and the seeds.
     "quick": (DIGITS, 4, 2, 2),
     "cpu": ("mnist", 64, 16, 2),
     "long": ("mnist", 64, 16, 2),

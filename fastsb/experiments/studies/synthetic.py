@@ -44,7 +44,7 @@ def against_dropout(settings: JsonObject, seed: int, workspace: JobState) -> Jso
     data = protocol.generate(settings["data"])
     train_set = protocol.training_set(data, settings["recipe"], workspace.device)
     held_out = protocol.fresh_rows(seed)
-    layers = max(round(ours["depth"]), 2)  # They include the input layer.
+    layers = max(round(ours["depth"]), 2)  # The number of layers includes the input layer.
 
     def dropout(p: float) -> JsonObject:
         model = {"width": WIDTH, "depth": layers - 1, "p": p}

@@ -110,7 +110,10 @@ def generate(data: JsonObject) -> Split:
 
 
 def training_set(data: Split, config: RunConfig, device: str) -> TrainingSet:
-    """The authors leave the periodic function in its own units, and standardise the spirals."""
+    """Return the training set.
+
+    The authors leave the periodic function in its own units, and standardise the spirals.
+    """
     is_raw = bool(config.get("squared_error")) and data.y_train.dtype.kind == "f"
     return TrainingSet(data.x_train, data.y_train, device, standardise=not is_raw)
 
@@ -121,14 +124,17 @@ def fresh_rows(seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def with_noise(fitted: Fitted, config: RunConfig, seed: int) -> Fitted:
-    """Squared error learns no noise scale, so fresh rows give one to the predictions."""
+    """Return the fit with a noise scale.
+
+    Squared error learns none, so it is estimated on fresh rows.
+    """
     if fitted.train_set.classes or not config.get("squared_error"):
         return fitted
     return fitted.with_noise_scale(fitted.noise_scale(*fresh_rows(seed), SAMPLES))
 
 
 def evidence(fitted: Fitted, units: float) -> dict[str, float]:
-    """Theorem 1's BIC = ln p(D | W, Z) - |Z| / 2 ln(N / 2π), and the ELBO, both in nats.
+    """Return Theorem 1's BIC = ln p(D | W, Z) - |Z| / 2 ln(N / 2π), and the ELBO, both in nats.
 
     Each is an expectation over hard structures, in the units of training. |Z| is `units`. Under
     squared error the likelihood's term is the authors', which leaves out the Gaussian's constant.

@@ -27,7 +27,10 @@ def _on_kernel(
 
 @functools.cache
 def _draws_as_torch_does() -> bool:
-    """Build of torch differ in this, since some draw with MKL."""
+    """Return whether the kernel draws the same numbers as torch.
+
+    Builds of torch differ in this, since some draw with MKL.
+    """
     results = []
     for draw in (_on_kernel, reference.dropout_factors):
         generator = torch.Generator().manual_seed(0)

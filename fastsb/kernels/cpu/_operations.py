@@ -48,9 +48,9 @@ class FlatNetwork:
     Attributes:
         native: The kernels' description. It is valid for as long as this object lives.
         gradients: For each tensor that learns, the kernels leave its gradient here.
-        users: For each of those tensors, it lists the flat operations that read it.
-        mask_shapes: It has the layers and the width of each operation's masks, in their order.
-        given_masks: In prediction, it has the number of each of those among the kernels' masks.
+        users: For each of those tensors, the flat operations that read it.
+        mask_shapes: The number of layers and the width of each operation's masks, in their order.
+        given_masks: In prediction, the position of each operation's masks among the kernels' masks.
     """
 
     def __init__(self, network: Network, *, learns: bool) -> None:
@@ -59,7 +59,8 @@ class FlatNetwork:
         self.users: dict[Tensor, list[int]] = {}
         self.mask_shapes: list[tuple[int, int]] = []
         self.given_masks: list[int] = []
-        self._aliases: list[Tensor] = []  # They keep the memory, whatever becomes of the tensors.
+        # The aliases keep the memory alive, whatever becomes of the tensors.
+        self._aliases: list[Tensor] = []
         self._operations: list[native.NetworkOperation] = []
         self._masks: list[native.NetworkMasks] = []
         self._learning_masks: set[int] = set()
@@ -163,7 +164,10 @@ class FlatNetwork:
         /,
         **fields: float,
     ) -> int:
-        """The arrays are the weight, bias, gain and shift, with the members one after another."""
+        """Add a layer.
+
+        The arrays are the weight, bias, gain and shift, with the members one after another.
+        """
         values, grads = self._addresses(arrays, self._members)
         strides = [4 * size for _, size in arrays]
         starts = self._stats(stats, self._members * width, self._members)

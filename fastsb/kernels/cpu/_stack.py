@@ -26,7 +26,9 @@ class _Layout(NamedTuple):
     """The sizes and flags that follow from the shapes of a call."""
 
     dimensions: tuple[int, ...]  # These are the `Dimensions` of csrc/stack/bindings.cpp.
-    flags: tuple[bool, bool, bool]  # They say: filters of one line, a shared input, row masks.
+    # The flags say whether filters have one line, whether the input is shared, and whether each row
+    # has its own masks.
+    flags: tuple[bool, bool, bool]
     input_sizes: tuple[int, ...]
     out_shape: tuple[int, ...]
     out_size: int

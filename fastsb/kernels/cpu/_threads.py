@@ -12,9 +12,9 @@ from fastsb.kernels._override import Override
 _threads = Override[int]()
 
 
-# Where to look a function up, so that it is torch's even if another package has loaded a second
-# runtime. macOS searches a library's dependencies, and Windows only the library itself. Elsewhere
-# torch takes the first definition in the whole process, which None stands for.
+# This says where to look a function up, so that it is torch's even if another package has loaded a
+# second runtime. macOS searches a library's dependencies, and Windows only the library itself.
+# Elsewhere torch takes the first definition in the whole process, which None stands for.
 _LIBRARY = {
     "darwin": str(Path(torch.__file__).parent / "lib" / "libtorch_python.dylib"),
     "win32": "libiomp5md.dll",

@@ -10,7 +10,7 @@ from fastsb._compat import known_to_hold
 from fastsb._types import AutogradContext, Pytree
 from fastsb.kernels.reference._philox import words
 
-_ATTEMPTS = 12  # Each is accepted at least 95% of the time, so all fail once in 1e15 draws.
+_ATTEMPTS = 12  # Each attempt is accepted at least 95% of the time, so all fail once in 1e15 draws.
 # The complex step f(x + ih) = f(x) + ih f'(x) gives a derivative without a subtraction.
 _COMPLEX_STEP = 1e-100
 

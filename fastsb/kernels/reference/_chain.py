@@ -16,7 +16,9 @@ from fastsb.kernels.reference._unit_gates import unit_gates_kl, unit_sides
 
 
 def _gate_logits(layer: arguments.ChainLayer) -> Tensor:
-    """Return them with a row for each block, which is empty if the layer has no gates."""
+    """Return the gates' logits with a row for each block, which is empty if the layer has
+    no gates.
+    """
     mean, logits = layer.parameters.mean, layer.parameters.logits
     return mean.new_empty(len(mean), 0) if logits is None else logits.view(len(logits), -1)
 

@@ -14,7 +14,7 @@ def dropout_factors(
     Args:
         calls: The number of rows in each call, which runs the layers in turn.
         layers: Each has its keep rate, and the number of its factors for one row.
-        generator: They are drawn from it.
+        generator: The source of the random numbers.
     """
     factors: list[list[Tensor]] = [[] for _ in layers]
     for rows in calls:

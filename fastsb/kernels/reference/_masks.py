@@ -19,7 +19,7 @@ from fastsb.kernels.reference._relaxed import concrete
 from fastsb.kernels.reference._stack import member_stacks, stack
 from fastsb.kernels.reference._sticks import beta_kl, kl_by_stick, size_cost, structure
 
-_CAP_CONCENTRATION = 1e5  # It is a + b of a stick that all but equals its mean.
+_CAP_CONCENTRATION = 1e5  # This is a + b for a stick whose draws almost equal its mean.
 
 
 class Operations(NamedTuple):

@@ -21,7 +21,11 @@ from fastsb.kernels.reference._network import Member, draw_all_masks, row_losses
 
 
 def can_run_as_one(net: Network, samples: int) -> bool:
-    """Blocks choose their work on the host, and a dropout's factors are drawn there."""
+    """Return whether the members can run as one batched network.
+
+    They cannot if they have blocks, which choose their work on the host, or dropout, whose factors
+    are drawn there.
+    """
     if any(isinstance(op, ops.Blocks | ops.Dropout) for op in net.operations):
         return False
     # Each sample would update a batch norm's statistics, where they differ or stand for calls.
@@ -33,7 +37,7 @@ def can_run_as_one(net: Network, samples: int) -> bool:
 
 
 def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
-    """A single entry holds the values of all the members already."""
+    """Join the members' entries. A single entry already holds the values of all the members."""
     present = [part for part in parts if part is not None]
     return torch.stack(present) if len(present) > 1 else parts[0]
 

@@ -16,7 +16,7 @@ from fastsb.kernels.network import Batch, Network, Objective, Operation
 from fastsb.kernels.reference._embedding import embed
 from fastsb.kernels.reference._masks import Operations, draw_masks, masks_kl
 
-_LEAST_SCALE = 1e-6  # It is the floor of the heteroscedastic likelihood's scale.
+_LEAST_SCALE = 1e-6  # This is the floor of the heteroscedastic likelihood's scale.
 _FUNCTIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "affine": lambda x, a, b: a * x + b,
     "leaky_relu": lambda x, a, _: F.leaky_relu(x, a),
@@ -50,7 +50,10 @@ class Member:
         self._masks, self._factors = masks, factors
 
     def run(self, operations: Sequence[Operation], x: Tensor) -> Tensor:
-        """An embedding is shared by the members, so `x` is its output if the network has one."""
+        """Run the operations on x.
+
+        An embedding is shared by the members, so `x` is its output if the network has one.
+        """
         values = [x]
         for op in operations:
             values.append(self._apply(op, [values[source] for source in ops.sources_of(op)]))
@@ -131,7 +134,9 @@ class Member:
         return self._parts.stack((h.squeeze(0), masks, *layers), stats, options)
 
     def _blocks(self, op: ops.Blocks, x: Tensor) -> Tensor:
-        """A block runs once for the samples that share a state, unless all their masks are dead.
+        """Run an `AdaptiveDepth`'s blocks.
+
+        A block runs once for the samples that share a state, unless all their masks are dead.
 
         With gradients the first block always runs.
         """
@@ -213,7 +218,10 @@ def draw_all_masks(
 
 
 def total_kl(net: Network, batch: Batch, parts: Operations) -> Tensor:
-    """Masks that several operations share have one term. No term's value depends on its seed."""
+    """Return the weighted sum of the KL terms.
+
+    Masks that several operations share have one term. No term's value depends on its seed.
+    """
     terms: dict[Tensor | None, Tensor | None] = {}
     for op in net.operations:
         if isinstance(op, ops.Stack | ops.Blocks) and op.masks:

@@ -66,7 +66,10 @@ def size_cost(log_a: Tensor, log_b: Tensor, terms: arguments.SticksObjective) ->
 def _beta_kl(
     a: Tensor, b: Tensor, alpha: Tensor | float, beta: Tensor | float, log_norm: Tensor | float
 ) -> Tensor:
-    """`log_norm` is the logarithm of the prior's Beta function."""
+    """Return the KL divergence from a Beta prior.
+
+    `log_norm` is the logarithm of the prior's Beta function.
+    """
     posterior, both = a.lgamma() + b.lgamma() - (a + b).lgamma(), (a + b).digamma()
     slopes = a.digamma() - both, b.digamma() - both
     return log_norm - posterior + (a - alpha) * slopes[0] + (b - beta) * slopes[1]

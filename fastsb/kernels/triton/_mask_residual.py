@@ -18,12 +18,12 @@ _ROWS, _COLUMNS = tl.constexpr(32), tl.constexpr(64)
 def _apply(
     y: Floats,
     mask: Floats,
-    h: Floats,  # For BACKWARD it is the output's gradient.
+    h: Floats,  # In the backward pass, this is the output's gradient.
     rows: tl.int64,
     columns: tl.int64,
     inner: tl.int64,
     cutoff: tl.float32,
-    out: Floats,  # For BACKWARD it is the gradient of y.
+    out: Floats,  # In the backward pass, this is the gradient of y.
     grad_mask: Floats,
     BACKWARD: tl.constexpr,
 ) -> None:

@@ -10,13 +10,13 @@ from fastsb._types import Untyped
 Floats: Untyped = tl.pointer_type(tl.float32)
 Aligned: Untyped = tl.pointer_type(
     tl.float32
-)  # It is aligned to 16 bytes, which allows wide loads.
-# It is aligned, and has the dtype that the variant multiplies.
+)  # The address is aligned to 16 bytes, which allows wide loads.
+# The address is aligned, and the dtype is the one that the variant multiplies.
 Operands: Untyped = tl.pointer_type(tl.float32)
 Doubles: Untyped = tl.pointer_type(tl.float64)
 Ints: Untyped = tl.pointer_type(tl.int32)
 Longs: Untyped = tl.pointer_type(tl.int64)
-Padded: Untyped = tl.dtype("int32")  # Its value is a multiple of 16.
+Padded: Untyped = tl.dtype("int32")  # The value is a multiple of 16.
 
 _NAMES = {
     torch.float16: "fp16",
@@ -32,7 +32,7 @@ _DTYPES = {name.replace("i", "int"): dtype for dtype, name in _NAMES.items()}
 class Argument(NamedTuple):
     name: str
     type: str
-    dtype: torch.dtype | None  # For a pointer, it is the dtype of its tensor.
+    dtype: torch.dtype | None  # For a pointer, this is the dtype of its tensor.
     unit: int  # The address or the value is a multiple of this.
 
 

@@ -26,7 +26,7 @@ OPERANDS = {
 
 def _tiles(**shapes: tuple[int, int, int, int, int]) -> dict[str, dict[str, object]]:
     """Return the settings of each variant, which multiplies a TALL x DEEP tile by a DEEP x WIDE one
-    with so many warps and stages.
+    with the given numbers of warps and stages.
     """
     keys = "TALL", "WIDE", "DEEP", "warps", "stages"
     return {

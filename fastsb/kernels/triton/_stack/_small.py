@@ -213,8 +213,11 @@ def _backward(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """A stage completes the gradient of one state, and takes it through the layer below as far as
-    the pre-activations. Both steps concern the same units."""
+    """Differentiate the stack.
+
+    A stage completes the gradient of one state, and takes it through the layer below as far as the
+    pre-activations. Both steps concern the same units.
+    """
     sample = (tl.program_id(0) % samples).to(tl.int64)
     counters += sample * COUNTERS
     masks += sample * layers * width

@@ -76,7 +76,7 @@ class _Tiling:
             "counts": counts.view(torch.int32),
             "lists": lists.view(torch.int32),
             "moments": moments,
-            # Without a layer norm it is never read.
+            # Without a layer norm, this array is never read.
             "scales": scales if call.options.layer_norm else moments,
             "unit_masks": unit_masks,
             "taps": self.taps,
