@@ -45,7 +45,8 @@ def test_a_pickled_network_is_saved_again_and_trains_on(name, tmp_path):
     model, (build, shape) = pickled(name), stored.NETWORKS[name]
     fastsb.save(model, tmp_path / "again")
     check(RELEASE, name, outputs(fastsb.load(tmp_path / "again", into=build()), shape))
-    losses = fit(model, CategoricalLikelihood(), *rows(shape), epochs=30, num_samples=2).loss
+    options = {"epochs": 30, "num_samples": 2, "kl_weight": 1, "kl_warmup": 0}
+    losses = fit(model, CategoricalLikelihood(), *rows(shape), **options).loss
     assert np.mean(losses[-5:]) < np.mean(losses[:5])
 
 

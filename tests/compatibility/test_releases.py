@@ -55,7 +55,8 @@ def test_a_pickled_network_predicts_and_trains_on(release, name):
     check_network(release, name, model)
     x, y = stored.rows(stored.IMAGE if name in ("convnet", "lwta", "compressed") else stored.ROW)
     likelihood = fastsb.training.CategoricalLikelihood()
-    losses = fastsb.training.fit(model, likelihood, x, y, epochs=30, num_samples=2).loss
+    options = {"epochs": 30, "num_samples": 2, "kl_weight": 1, "kl_warmup": 0}
+    losses = fastsb.training.fit(model, likelihood, x, y, **options).loss
     assert np.mean(losses[-5:]) < np.mean(losses[:5])
 
 

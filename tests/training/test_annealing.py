@@ -43,8 +43,8 @@ def test_the_schedules():
 
 
 def test_the_kl_in_the_loss_follows_its_weight():
-    def first_loss(**options):
-        return fit(*problem(), epochs=1, seed=0, **options).loss[0]
+    def first_loss(kl_weight=1, kl_warmup=0):
+        return fit(*problem(), epochs=1, seed=0, kl_weight=kl_weight, kl_warmup=kl_warmup).loss[0]
 
     none, half, whole = (first_loss(kl_weight=w) for w in (0, 0.5, 1))
     assert whole - none == pytest.approx(2 * (half - none), rel=1e-4)
