@@ -21,7 +21,7 @@ TINY_LR = 1e-7  # The weights hardly move, so that every step has the same mean 
 def test_lwta_step(race, compiled, name, build, steps):
     model, (x, y) = build(), images(BATCH * steps)
     options = {"lr": TINY_LR, "kl_weight": KL_WEIGHT, "temperature": (TEMPERATURE, TEMPERATURE)}
-    options |= {"epochs": 1, "batch_size": BATCH, "dataset_size": ROWS}
+    options |= {"epochs": 1, "batch_size": BATCH, "dataset_size": ROWS, "kl_warmup": 0.0}
     fitter = Fitter(model, x, y, likelihood="Categorical", **options)
     scalars = torch.tensor(TEMPERATURE), torch.tensor(KL_WEIGHT / ROWS)
 

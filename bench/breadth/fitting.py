@@ -170,7 +170,8 @@ IMAGE_OPTIONS = {"likelihood": "Categorical", "epochs": 1, "lr": 1e-7, "dataset_
 @job("`fit`", "`LeNet5`", "PyTorch", (13, 173), close(0.1), kind=LeNet5, steps=5)
 def fit_competing(batch_size: int, kind: type[nn.Module], steps: int) -> Pair:
     model, (x, y) = kind(), jobs.images(batch_size * steps)
-    fitter = Fitter(model, x, y, batch_size=batch_size, temperature=(0.7, 0.7), **IMAGE_OPTIONS)
+    schedules = {"temperature": (0.7, 0.7), "kl_weight": 1.0, "kl_warmup": 0.0}
+    fitter = Fitter(model, x, y, batch_size=batch_size, **schedules, **IMAGE_OPTIONS)
     batches = layers.ShuffledBatches(x, y, batch_size)
     scalars = torch.tensor(0.7), torch.tensor(1 / 50_000)
 

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastsb import _checks
 from fastsb._container import Header, Tensors
-from fastsb._types import AnyModule, Options, Untyped
+from fastsb._types import AnyModule, Options
 from fastsb._warnings import warn
 from fastsb.estimators import _data_warnings, _old_data
 from fastsb.estimators._argument_types import RandomState, TableLike, TargetLike
@@ -82,7 +82,7 @@ class SBEstimator(BaseEstimator, Storable):
     held_out_: dict[str, float]
     estimators_: list[Self]
     feature_importances_: np.ndarray
-    classes_: Untyped  # The classes are an array, or with several targets a list of arrays.
+    classes_: np.ndarray  # With several targets, this is a list of arrays.
     max_depth: int
     n_jobs: int | None
     random_state: RandomState
@@ -202,7 +202,7 @@ class SBEstimator(BaseEstimator, Storable):
         )
         holder.feature_importances_ = np.mean([e.feature_importances_ for e in estimators], 0)
         if "classes_" in first:
-            holder.classes_ = [estimator.classes_ for estimator in estimators]
+            holder.classes_ = [estimator.classes_ for estimator in estimators]  # type: ignore[assignment]
         return holder
 
     def _has_feature_names(self, frame: pd.DataFrame) -> bool:

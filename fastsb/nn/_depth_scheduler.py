@@ -11,6 +11,7 @@ from fastsb import _checks
 from fastsb._types import Json, JsonObject
 from fastsb.functional import at_least_float32
 from fastsb.nn._annealing import Annealing
+from fastsb.nn._gated import KL_WARMUP, KL_WEIGHT
 from fastsb.nn._prefix_search import PrefixSearch, SearchRule, StackSearch
 from fastsb.nn._stick_breaking import Sticks
 
@@ -70,8 +71,8 @@ class DepthScheduler:
         total_steps: int,
         dataset_size: int,
         distributed: bool | None = None,
-        kl_weight: float = 0.2,
-        kl_warmup: float = 0.3,
+        kl_weight: float = KL_WEIGHT,
+        kl_warmup: float = KL_WARMUP,
         temperature: tuple[float, float] | None = (1.0, 0.5),
     ) -> None:
         _checks.module("model", model)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import fastsb.functional as SF
 from fastsb import _checks, _compat
-from fastsb._types import Option, Options
+from fastsb._types import Options
 from fastsb.functional import draw_gated, draw_seed, gated_weights_kl, layer_kl
 from fastsb.nn._generators import current_generator, uses_expectations, winner_generator
 from fastsb.nn._plain import Winners
@@ -21,6 +21,9 @@ START_LOG_STD, START_LOGIT = -5.0, 3.0
 # This multiplies the learning rate of logits and logarithms, which must move by several units where
 # weights move by a tenth.
 POSTERIOR_LR = 10.0
+# These are the defaults of `fit` and of `DepthScheduler`. Under the whole KL term, or without a
+# warm-up, the gates close before their weights have learned, and on few rows all of them do.
+KL_WEIGHT, KL_WARMUP = 0.2, 0.3
 GATED_ARGUMENTS = "competitors bias relu gates alpha temperature threshold weighted_kl"
 
 
@@ -32,7 +35,9 @@ class GatedLayer(AnnealedModule, Prunable):
     """
 
     bias: Tensor | None
-    _fit_defaults: Mapping[str, Option] = MappingProxyType({"num_samples": 1, "lr": 2e-3})
+    _fit_defaults: Mapping[str, float] = MappingProxyType(
+        {"num_samples": 1, "lr": 2e-3, "kl_weight": KL_WEIGHT, "kl_warmup": KL_WARMUP}
+    )
     _kl_scale: Tensor | None = None
 
     def __init__(

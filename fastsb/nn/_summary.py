@@ -204,7 +204,7 @@ def warn_of_dead_layers(model: nn.Module) -> None:
         if isinstance(layer, GatedLayer) and not _summarise_gated(name, layer).live_blocks:
             warn(
                 f"{name or 'the layer'} has no live block: every gate is more likely closed than "
-                "open. Lower kl_weight or set kl_warmup. A batch norm after a gated layer undoes "
+                "open. Lower kl_weight or raise kl_warmup. A batch norm after a gated layer undoes "
                 "its gates, so that nothing keeps them open; use LWTAConv2d(norm=True) in its place"
             )
 

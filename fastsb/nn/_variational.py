@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsb import _checks
-from fastsb._types import Option, Options
+from fastsb._types import Options
 from fastsb.kernels.network import Network
 from fastsb.nn._user_models import unsharded
 
@@ -18,7 +18,7 @@ Kind = TypeVar("Kind")
 class VariationalModule(nn.Module):
     """A module with a term in `kl_loss`. `_fit_defaults` replace the defaults of `fit`."""
 
-    _fit_defaults: Mapping[str, Option] = {}
+    _fit_defaults: Mapping[str, float] = {}
 
     def kl(self, weight: float) -> Tensor:
         raise NotImplementedError

@@ -88,8 +88,8 @@ def fit(
     decay_all: bool = False,
     momentum: float = 0.9,
     schedule: str = "cosine",
-    kl_weight: float = 1.0,
-    kl_warmup: float = 0.0,
+    kl_weight: float | None = None,
+    kl_warmup: float | None = None,
     temperature: tuple[float, float] | None = (1.0, 0.5),
     depth_search: bool | None = None,
     validation: Inputs = None,
@@ -132,7 +132,7 @@ def fit(
             a length is otherwise read once to count them, and an endless one needs it.
         num_samples: Structures drawn for each step: by default 5, or 1 with gates and for
             each member of an `Ensemble`.
-            The compression baselines have the defaults of SB-LWTA layers.
+            The compression baselines count as having gates, here and for `lr`.
         optimizer: "adamw" or "sgd". Either updates only the layers that a step reached.
         lr: The initial learning rate: by default 0.01, or 0.002 with gates, or 0.0001 for a
             converted model with attention. Variances, gates and sticks learn ten times faster.
@@ -142,8 +142,10 @@ def fit(
             torch optimiser does when it is given `model.parameters()`.
         momentum: Of SGD.
         schedule: "cosine" decay to zero, or "constant".
-        kl_weight: Multiplies every KL term. SB-LWTA layers prune more as it grows.
-        kl_warmup: The share of the run over which the KL's weight rises linearly from zero.
+        kl_weight: Multiplies every KL term. SB-LWTA layers prune more as it grows. By default it
+            is 1, or 0.2 with such layers, and a checkpoint goes on with the value that it has.
+        kl_warmup: The share of the run over which the KL's weight rises linearly from zero. By
+            default it is 0, or 0.3 with SB-LWTA layers, or that of a checkpoint.
         temperature: The first and last temperature of SB-LWTA layers, annealed geometrically. None
             leaves each layer its own.
         depth_search: Let held-out rows choose the depth, the dropout, and the likelihood's noise
@@ -228,6 +230,9 @@ def fit(
     defaults = {"num_samples": 5 if len(members_of(model)) == 1 else 1, "lr": 1e-2}
     for module in find_variational(model):
         defaults.update(module._fit_defaults)
+    kl_defaults = saved[0]["run"] if saved else defaults
+    kl_schedule = kl_defaults.get("kl_weight", 1.0), kl_defaults.get("kl_warmup", 0.0)
+    default_kl_weight, default_kl_warmup = replicas.all_gather(kl_schedule)[0]
     settings = Settings(
         epochs=epochs,
         batch_size=source.batch_size,
@@ -239,8 +244,8 @@ def fit(
         momentum=momentum,
         schedule=schedule,
         patience=patience,
-        kl_weight=kl_weight,
-        kl_warmup=kl_warmup,
+        kl_weight=default_kl_weight if kl_weight is None else kl_weight,
+        kl_warmup=default_kl_warmup if kl_warmup is None else kl_warmup,
         temperature=temperature if find_variational(model, AnnealedModule) else None,
         depth_search=depth_search and has_course(model, likelihood, steps),
     )

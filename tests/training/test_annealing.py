@@ -8,11 +8,13 @@ import fastsb
 from fastsb.nn import LWTAConv2d, LWTALinear, find_variational
 from fastsb.training import (
     CategoricalLikelihood,
+    GaussianLikelihood,
     Run,
     Settings,
     _checkpoint,
     fit,
     fit_in_two_stages,
+    predict,
 )
 from fastsb.training._steps import elbo_of_modules
 
@@ -93,6 +95,31 @@ def test_gates_close_on_the_inputs_that_do_not_matter():
     assert open_gates[:, :2].float().mean() > 0.5
     assert open_gates[:, 2:].float().mean() < 0.25
     assert fastsb.training.predict(model, likelihood, x[:5]).probs.shape == (5, 2)
+
+
+@pytest.mark.long_grid
+@pytest.mark.parametrize("rows", [100, 300])
+def test_a_default_fit_on_few_rows_does_not_prune_everything(rows):
+    x = torch.randn(rows + 2000, 6)
+    y = x[:, 0].abs() - x[:, 1] + 0.3 * torch.randn(len(x))
+    model = nn.Sequential(LWTALinear(6, 96), LWTALinear(96, 96), LWTALinear(96, 1, 1))
+    fit(model, noise := GaussianLikelihood(), x[:rows], y[:rows])
+    predicted = predict(model, noise, x[rows:])
+    assert (predicted.mean - y[rows:]).square().mean().sqrt() < 0.5 * y.std()
+    assert ((predicted.cdf(y[rows:]) - 0.5).abs() < 0.45).float().mean() > 0.85
+
+
+def test_the_default_schedule_of_the_kl_is_the_schedulers():
+    options = {"epochs": 10, "seed": 0}
+    assert fit(*problem(), **options) == fit(*problem(), kl_weight=0.2, kl_warmup=0.3, **options)
+
+
+def test_a_checkpoint_keeps_its_schedule_of_the_kl(tmp_path):
+    options = {"epochs": 3, "seed": 0, "checkpoint": tmp_path / "run"}
+    plain_elbo = fit(*problem(), kl_weight=1, kl_warmup=0, **options)
+    assert fit(*problem(), **options) == plain_elbo
+    with pytest.raises(ValueError, match="kl_weight"):
+        fit(*problem(), kl_weight=0.2, **options)
 
 
 def test_two_stages_resume_from_an_interruption(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The layer of the compression baselines, which prune whole units and filters."""
 
 from collections.abc import Iterator
+from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,10 @@ class ScaledLayer(VariationalModule, BatchNormalised, Prunable):
     running_mean: Tensor
     running_var: Tensor
     stride = dilation = 1
-    _fit_defaults = GatedLayer._fit_defaults
+    # Each method has a weight on its KL term that suits it, so SB-LWTA's is not taken over.
+    _fit_defaults = MappingProxyType(
+        {name: GatedLayer._fit_defaults[name] for name in ("num_samples", "lr")}
+    )
 
     def __init__(
         self,
