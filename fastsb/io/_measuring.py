@@ -20,6 +20,8 @@ from fastsb.nn import Inputs, call, repeat_rows
 from fastsb.training import Forward, LabelledRows, UnknownTaskError, first_batch
 
 _MOST_ROUNDS, _SECONDS = 15, 0.1  # This much time is spent on each batch size.
+# A median needs this many rounds to ignore a disturbed one. They may take this many times as long.
+_FEWEST_ROUNDS, _OVERTIME = 3, 10
 _BATCH_SIZE = 256
 
 
@@ -32,17 +34,23 @@ def latencies(
 ) -> list[dict[int, float]]:
     """Return each model's median milliseconds for each batch size.
 
-    The models take turns, so that all see the same drift of the machine. Each quick call follows
-    one that is not timed, and a slow model is called only once.
+    The models take turns, so that all see the same drift of the machine. A model's first call
+    allocates its memory, and is never timed. Each later call of a quick model also follows one
+    that is not timed, which brings it back into the cache.
     """
     results: list[dict[int, float]] = [{} for _ in models]
     for rows in dict.fromkeys(sizes):
         batch, times = repeat_rows(x, rows), [list[float]() for _ in models]
-        end = time.perf_counter() + seconds
-        while not times[0] or (len(times[0]) < _MOST_ROUNDS and time.perf_counter() < end):
+        start = time.perf_counter()
+        for rounds in range(1, _MOST_ROUNDS + 1):
             for model, model_times in zip(models, times, strict=True):
-                taken = _seconds_of_call(model, batch)
-                model_times.append(taken if taken > seconds else _seconds_of_call(model, batch))
+                if not model_times or model_times[-1] <= seconds:
+                    call(model, batch)
+                model_times.append(_seconds_of_call(model, batch))
+            if time.perf_counter() - start > seconds * (
+                _OVERTIME if rounds < _FEWEST_ROUNDS else 1
+            ):
+                break
         for result, model_times in zip(results, times, strict=True):
             result[rows] = 1e3 * statistics.median(model_times)
     return results
