@@ -11,21 +11,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastsb import _checks, _compat
+from fastsb import _compat
 from fastsb._container import FileFormat, Header, Tensors, checksum, fingerprint
 from fastsb._files import check_replaceable, write_atomically
 from fastsb._types import JsonObject
 from fastsb.nn import adopting_residuals, row_tensors
 from fastsb.training import _model_identity, _old_data
 from fastsb.training._boundaries import StoredUnits
+from fastsb.training._checkpoint_header import CURVES, checked_header
 from fastsb.training._row_hashes import PassesState
 from fastsb.training._run import EpochProgress, History, Run, shapes_and_dtypes
 from fastsb.training._seeding import restoring_generators
 from fastsb.training._sources import Source, data_identity
 from fastsb.training._validation import Validation
 
-_CURVES = "loss", "validation_loss", "winner_kl"
-_PARTS = "classes", "attributes", "depth_search", "course", "epoch", "units"
 REMEDY = "pass another checkpoint path, or delete the file to start again"
 
 
@@ -47,23 +46,11 @@ def write(path: Path, header: Header, tensors: Tensors) -> None:
     write_atomically(path, _CHECKPOINT.write({"version": _CHECKPOINT.newest, **header}, copies))
 
 
-def _checked(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
-    """Check a checkpoint's header. In format 1 it describes the model only by its tensors."""
-    run, history = dict(header["run"]), dict(header["history"])
-    _checks.integer("its seed", run["seed"], 0, 2**63 - 1)
-    for name, values in history.items():
-        if name not in _CURVES or not isinstance(values, list) or {*map(type, values)} - {float}:
-            raise ValueError(f"its history's {name} is not a list of losses")
-    outputs = [[float(value) for value in row] for row in header.get("outputs", [])]
-    described = {part: dict(header.get(part, {})) for part in _PARTS}
-    passes = [dict(digests) for digests in header.get("passes", [])]
-    checked = {"run": run, "history": history, **described, "outputs": outputs, "passes": passes}
-    return header | checked, tensors
-
-
 def read(path: Path) -> tuple[Header, Tensors]:
     check_replaceable(path)
-    return _CHECKPOINT.read(path.read_bytes(), path, _checked)
+    return _CHECKPOINT.read(
+        path.read_bytes(), path, lambda header, tensors: (checked_header(header), tensors)
+    )
 
 
 def check_matches(path: Path | None, saved: JsonObject, expected: JsonObject) -> None:
@@ -215,7 +202,7 @@ class Checkpointer:
         steady = {name: value for name, value in now.items() if self._at_start.get(name) == value}
         header = {
             "run": self._identity(),
-            "history": {name: getattr(run.history, name) for name in _CURVES},
+            "history": {name: getattr(run.history, name) for name in CURVES},
             "classes": _model_identity.classes(run.modules),
             "attributes": steady,
             "outputs": self._outputs() if started and steady == now else [],
@@ -274,8 +261,19 @@ class Checkpointer:
         present = {name: value for name, value in saved.items() if not name.startswith("early.")}
         check_matches(path, shapes_and_dtypes(present), shapes_and_dtypes(run.tensors()))
         self._check_description(header)
+        if (steps := header["epoch"].get("steps", 0)) >= self._source.steps:
+            raise ValueError(
+                f"{path} belongs to another run: it stopped {steps} steps into an epoch, and this "
+                f"run's epochs have {self._source.steps}; {REMEDY}"
+            )
         if run.course:
-            run.course.load_state_dict(header["course"])
+            try:
+                run.course.load_state_dict(header["course"])
+            except (KeyError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"{path} belongs to another run: its search for the depth does not suit this "
+                    f"model ({error!r}); {REMEDY}"
+                ) from error
         tensors = self._tensors()
         check_matches(path, shapes_and_dtypes(saved), shapes_and_dtypes(tensors))
         for name, value in tensors.items():

@@ -20,12 +20,14 @@ import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import psutil
 import torch
 from scipy.io import savemat
+from torch.utils.data import DataLoader, TensorDataset
 
 import fastsb
 from fastsb.cli._deployment import read_pair
@@ -33,9 +35,10 @@ from fastsb.datasets import _formats
 from fastsb.experiments.runner import _store
 from fastsb.io import _floats, _model_file
 from fastsb.tabular import read_table
-from fastsb.training import _checkpoint
+from fastsb.training import GaussianLikelihood, _checkpoint
 from tests.compression.nets import compressed, make
 from tests.helpers import ROOT
+from tests.training.watching import in_blocks_of
 
 SECONDS, BYTES = 5, 3 << 30  # of the processor, and beyond what the imports take
 VALUES = [-1, 0, 1, 2, 7, 10**6, 2**31, 10**12, 2**70, 0.5, 1e300, float("nan"), float("inf")]
@@ -145,7 +148,7 @@ def bit_packing(_):
 
 
 def checkpoints(path):
-    x, likelihood = torch.randn(8, 2), fastsb.training.GaussianLikelihood()
+    x, likelihood = torch.randn(8, 2), GaussianLikelihood()
 
     def fit():
         model = fastsb.models.MLP(2, width=4, max_depth=2)
@@ -162,6 +165,35 @@ def checkpoints(path):
             _checkpoint.write(path, altered(header, rng), tensors)
         with suppress(FloatingPointError):  # `write` gives an altered header a good checksum
             fit()
+
+    return case
+
+
+def interrupted_checkpoints(path):
+    """The run reads a loader in large units, and stops within an epoch of its depth search."""
+    x = 100 * torch.randn(64, 2)
+    loader = DataLoader(TensorDataset(x, 5 + x[:, 0]), 8, shuffle=True)
+
+    def fit(steps):
+        """Take this many steps, from the checkpoint if there is one."""
+        model, likelihood = fastsb.models.MLP(2, width=4, max_depth=2), GaussianLikelihood()
+        writes = [*[mock.DEFAULT] * steps, KeyboardInterrupt]
+        with (
+            mock.patch.object(_checkpoint, "write", wraps=_checkpoint.write, side_effect=writes),
+            in_blocks_of(1),
+            suppress(KeyboardInterrupt, FloatingPointError),
+        ):
+            options = {"epochs": 8, "checkpoint": path, "checkpoint_seconds": 0, "seed": 0}
+            fastsb.training.fit(model, likelihood, loader, **options)
+
+    fit(12)
+    header, tensors = _checkpoint.read(path)
+    assert all(header[part] for part in ("course", "epoch", "passes", "units"))
+
+    def case(rng):
+        part = rng.choice(["course", "epoch", "passes", "units"])
+        _checkpoint.write(path, header | altered({part: header[part]}, rng), tensors)
+        fit(2)
 
     return case
 
@@ -252,7 +284,16 @@ def study_results(_):
 
 
 TARGETS = {
-    f.__name__: f for f in (model_files, bit_packing, checkpoints, tables, images, study_results)
+    f.__name__: f
+    for f in (
+        model_files,
+        bit_packing,
+        checkpoints,
+        interrupted_checkpoints,
+        tables,
+        images,
+        study_results,
+    )
 }
 
 

@@ -9,6 +9,7 @@ from torch import nn
 import fastsb
 from fastsb.io import _floats, _model_file, set_format
 from fastsb.tabular import read_table
+from fastsb.training import GaussianLikelihood, _checkpoint, fit
 from tests.helpers import python
 
 
@@ -41,6 +42,29 @@ def test_a_network_too_sparse_to_be_believed_is_stored_whole(monkeypatch):
     with pytest.raises(ValueError, match=r"holds at most [\d,]+ weights, got 1,000,000"):
         fastsb.io.deserialise(packed)
     assert torch.equal(fastsb.io.deserialise(_model_file.serialise(layer)).weight, layer.weight)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"epoch": {"a": 1}},
+        {"probe": None},
+        {"units": {"y": [[0.0], ["1"]]}},
+        {"passes": [{"training": {"batches": 1}}]},
+        {"course": {"steps": 3}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_checkpoint_with_a_malformed_entry_is_refused_by_name(change, tmp_path):
+    def run():
+        x, model = torch.ones(8, 2), nn.Linear(2, 1)
+        fit(model, GaussianLikelihood(), x, x[:, 0], epochs=2, checkpoint=tmp_path / "run")
+
+    run()
+    header, tensors = _checkpoint.read(tmp_path / "run")
+    _checkpoint.write(tmp_path / "run", header | change, tensors)
+    with pytest.raises(ValueError, match=f"not a whole fastsb checkpoint.*'{next(iter(change))}'"):
+        run()
 
 
 def test_a_header_nested_too_deeply(tmp_path):
