@@ -67,7 +67,14 @@ def grid_step(y: np.ndarray) -> float:
 
 
 def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: ArrayLike) -> np.ndarray:
-    return np.quantile(values, np.minimum(level, 1), weights=weights, method="inverted_cdf")
+    """Return the least value with at least that share of the weight at or below it.
+
+    `np.quantile` takes weights only from NumPy 2.0 on.
+    """
+    order = np.argsort(values)
+    order = order[weights[order] > 0]
+    cumulative = np.cumsum(weights[order], dtype=np.float64)
+    return values[order][np.searchsorted(cumulative / cumulative[-1], np.minimum(level, 1))]
 
 
 def reach(residuals: np.ndarray, shape: Shape) -> np.ndarray:
