@@ -64,7 +64,8 @@ def test_a_splitters_groups_are_routed_to_the_estimator():
 
 def test_with_an_order_the_scores_and_the_intervals_are_of_later_rows():
     x, y = plane(800)
-    y = y + np.r_[np.zeros(600), np.random.default_rng(1).normal(size=200)]
+    noise = np.random.default_rng(1).normal(size=200)
+    y = y + np.r_[np.zeros(600), noise / noise.std()]
     shuffle, days = np.random.default_rng(2).permutation(800), pd.date_range("2020", periods=800)
     model = SBRegressor(**SHORT).fit(x[shuffle], y[shuffle], order=days[shuffle].astype(str))
     assert model.held_out_["rmse"] == pytest.approx(np.hypot(1, 0.3), rel=0.15)

@@ -135,7 +135,8 @@ def test_records_are_read_as_a_frame_is(make):
     expected, records = everything(model, x)[:20], x[:20].to_dict("records")
     assert_array_equal(everything(model, records), expected)
     assert_array_equal(everything(model, dict(reversed(records[5].items()))), expected[5:6])
-    assert_array_equal(everything(model, x[:20].to_dict("list")), expected)
+    columns = {name: [record[name] for record in records] for name in x}
+    assert_array_equal(everything(model, columns), expected)
     as_text = records[0] | {"area": str(records[0]["area"]), "sold": str(records[0]["sold"].date())}
     assert_array_equal(everything(model, as_text), expected[:1])
     with pytest.raises(ValueError, match="'area' is not in the table"):
