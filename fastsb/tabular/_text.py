@@ -72,8 +72,16 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     return flags(pc.match_substring_regex(texts, pattern))
 
 
+def null_where(is_blank: pa.Array, texts: pa.Array) -> pa.Array:
+    """Return the texts with null where the flag is set.
+
+    The nulls are an array, since with a scalar some versions of Arrow corrupt a slice of strings.
+    """
+    return pc.if_else(is_blank, pa.nulls(len(texts), texts.type), texts)
+
+
 def _without(texts: pa.Array, words: list[str]) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(words)), None, texts)
+    return null_where(pc.is_in(pc.utf8_lower(texts), pa.array(words)), texts)
 
 
 def strip_blanks(texts: pa.Array, verbatim: bool = False) -> pa.Array:

@@ -164,7 +164,7 @@ def _typed(cells: pd.Series, numbers: bool, may_mix: bool) -> pd.Series:
         shapes = digit_shapes(texts := _strings(cells)).values
         if numbers and _text.matches(shapes, _PLAIN_NUMBER).all():
             if _text.matches(shapes, "^$").any():
-                texts = pc.if_else(pc.equal(texts, ""), None, texts)
+                texts = _text.null_where(pc.equal(texts, ""), texts)
             dtype = pa.int64() if _text.matches(shapes, r"^-?\d+$").all() else pa.float64()
             return pd.Series(texts.cast(dtype).to_numpy(zero_copy_only=False), cells.index)
     elif pd.api.types.infer_dtype(cells) in ("mixed", "mixed-integer"):
