@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._pytree import SUPPORTED_NODES, keystr, tree_flatten_with_path
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -30,9 +30,23 @@ cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
+def _lacks_keys(value: object) -> bool:
+    """Return True for a mapping that is registered as a pytree without its keys.
+
+    Many releases of Hugging Face's transformers register their models' outputs in that way.
+    """
+    node = SUPPORTED_NODES.get(type(value))
+    return node is not None and node.flatten_with_keys_fn is None and isinstance(value, Mapping)
+
+
 def named_leaves(name: str, tree: Pytree) -> list[tuple[str, Pytree]]:
     """Return each leaf with its path as Python writes it, such as x['mask']."""
-    return [(name + keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
+    pairs = tree_flatten_with_path(tree, is_leaf=_lacks_keys)[0]
+    leaves: list[tuple[str, Pytree]] = []
+    for path, leaf in pairs:
+        place = name + keystr(path)
+        leaves += named_leaves(place, dict(leaf)) if _lacks_keys(leaf) else [(place, leaf)]
+    return leaves
 
 
 Operator = torch._ops.OpOverload

@@ -39,5 +39,5 @@ demo dist/*.whl lowest-versions
 rm -r source/fastsb # so that the tests import the wheel
 cd source
 OMP_NUM_THREADS=1 ../venv/bin/pytest -q -n logical --maxprocesses 8 -m 'not full and not triton' \
-    tests/{tabular,estimators,cli,compression,compatibility,training,nn,datasets}
+    tests/{tabular,estimators,cli,compression,structure,io,compatibility,training,nn,datasets}
 echo "passed: the tests with the lowest versions"

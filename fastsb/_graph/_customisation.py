@@ -8,7 +8,7 @@ instance or on its class.
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_origin
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +43,10 @@ def _methods(kind: type) -> dict[str, object]:
     return {
         name: member
         for name, member in members.items()
-        if (callable(member) or inspect.ismethoddescriptor(member)) and not inspect.isclass(member)
+        if callable(member) or inspect.ismethoddescriptor(member)
+        if not inspect.isclass(
+            get_origin(member) or member
+        )  # An alias such as tuple[int] is a type.
     }
 
 

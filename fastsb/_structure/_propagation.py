@@ -364,6 +364,9 @@ class Propagation:
         owners = {(axis.path, axis.name) for axis in weight.parameters}
         return owners.pop() if len(owners) == 1 else None
 
+    def _is_buffer(self, path: str, name: str) -> bool:
+        return name in dict(self._model.get_submodule(path).named_buffers(recurse=False))
+
     def _read(
         self, op: Operation, x: Value, dim: int, channels: Tensor | None, owner: tuple[str, str]
     ) -> None:
@@ -389,6 +392,10 @@ class Propagation:
             result = self._product_of_values(op, left, right)
         elif (owner := self._owner(weight)) is None:
             return self._unknown(op)
+        elif left.shape[-1] == 1 and not biases and self._is_buffer(*owner):
+            # An outer product with a buffer, such as that of positions and rotary frequencies, is
+            # a broadcast multiplication and no layer.
+            return self._combination(op)
         else:
             inner, outer = (-2, -1) if is_right else (-1, -2)
             read, made = (self._weight_channels(weight, dim, rank) for dim in (inner, outer))

@@ -65,9 +65,12 @@ def quantised(data: bytes, feeds: Sequence[Feed]) -> bytes:
             options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
             quantization.quantize_static(folded, result, used, **options)
         else:
+            # The quantiser transposes some weights, and older ones then trip over the old shapes.
+            model = onnx.load(folded)
+            model.graph.ClearField("value_info")
             kinds = ["MatMul", "Gather"]
             quantization.quantize_dynamic(
-                folded, result, op_types_to_quantize=kinds, per_channel=True
+                model, result, op_types_to_quantize=kinds, per_channel=True
             )
         return result.read_bytes()
 

@@ -45,6 +45,19 @@ def biased_heads(self, h):
     return ((q @ k.mT + self.slopes[:, None, None]).softmax(-1) @ v).transpose(1, 2).flatten(2)
 
 
+def rotary_heads(self, h):
+    """Normalise each head's queries and keys, and turn them by a product with a buffer."""
+    q, k, v = h.view(*h.shape[:2], self.count, 3, -1).permute(3, 0, 2, 1, 4)
+    angles = (self.rotary.frequencies[:, None] @ torch.arange(h.shape[1]).float()[None]).T
+    q, k = (F.rms_norm(t, [4]) * torch.cat([angles, angles], -1).cos() for t in (q, k))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def rotary():
+    (holder := nn.Module()).register_buffer("frequencies", torch.tensor([1.0, 0.1]))
+    return holder
+
+
 def scaled(self, h):
     return F.relu(h, inplace=True) * self.gain
 
@@ -64,6 +77,7 @@ CASES = {
     ),
     "flipped channels": (lambda: Around(12, 12, lambda _, h: h.flip(2)), "channels", 12),
     "grouped queries": (lambda: Around(48, 24, grouped_queries, q=24, kv=12), "heads", 3),
+    "rotary heads": (lambda: Around(60, 20, rotary_heads, count=5, rotary=rotary()), "heads", 5),
     "heads with a bias": (
         lambda: Around(45, 15, biased_heads, count=5, slopes=nn.Parameter(torch.rand(5))),
         "heads",

@@ -1,3 +1,4 @@
+import collections
 import os
 
 import numpy as np
@@ -63,3 +64,29 @@ def test_telemetry_is_off_before_onnxruntime_loads(monkeypatch):
     )
     _onnx.require_onnx()
     assert seen["onnxruntime"] == "1"
+
+
+class Outputs(collections.OrderedDict):
+    """A mapping that is registered as a pytree without keys, as older transformers' outputs are."""
+
+
+torch.utils._pytree.register_pytree_node(
+    Outputs,
+    lambda outputs: ([*outputs.values()], [*outputs]),
+    lambda values, names: Outputs(zip(names, values, strict=True)),
+)
+
+
+class Named(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 2)
+
+    def forward(self, x):
+        return Outputs(logits=self.layer(x), hidden=(x.tanh(),))
+
+
+def test_outputs_that_are_registered_without_keys_keep_their_names(tmp_path):
+    fastsb.export_onnx(Named(), path := tmp_path / "named.onnx", torch.randn(4, 3))
+    outputs = _onnx.open_session(path.read_bytes()).get_outputs()
+    assert [output.name for output in outputs] == ["logits", "hidden_0"]
