@@ -52,11 +52,11 @@ def test_a_short_fit_follows_the_reference(device, method):
     else:
         start = nn.Sequential(LWTALinear(4, 8), LWTALinear(8, 2, 1))
         likelihood, y = CategoricalLikelihood(), (x[:, 0] > 0).long()
-    runs = []
+    runs, options = [], {"epochs": 4, "batch_size": 24, "kl_weight": 1, "kl_warmup": 0}
     for backend in ("triton", "reference"):
         model, own = copy.deepcopy((start.to(device), likelihood))
         with fastsb.backend(backend):
-            history = fit(model, own, x, y, epochs=4, batch_size=24, num_samples=2, seed=0)
+            history = fit(model, own, x, y, num_samples=2, seed=0, **options)
         # In train(): Adam moves a bias that batch norm cancels by the sign of rounding errors.
         torch.manual_seed(0)
         with fastsb.backend("reference"):
