@@ -131,7 +131,8 @@ class Sticks(OldSticks, VariationalModule):
         prior, temperature, start, start_depth, max_keep_rate: As in `AdaptiveDepthMLP`.
 
     Attributes:
-        log_a, log_b: ln a and ln b, each of shape (K,).
+        log_a: ln a of each stick, with shape (K,).
+        log_b: ln b of each stick, likewise.
         prior: (α, β), as two numbers or two tuples. It can be assigned at any time, in any form
             that the argument takes.
 
