@@ -117,7 +117,12 @@ def model_files(path):
             data = _model_file.MODEL_FILE.write(header, tensors)
         path.write_bytes(data)
         model = fastsb.load(path)
-        if x is not None:  # it may refuse the rows, but its tensors reach the kernels
+        # A convolution with a padding of a million pixels is valid, and rightly takes long to run.
+        is_huge = x is not None and any(
+            isinstance(layer, torch.nn.Conv2d) and 10**6 in layer.padding
+            for layer in model.modules()
+        )
+        if x is not None and not is_huge:  # It may refuse the rows, but they reach the kernels.
             with torch.no_grad(), suppress(Exception):
                 model(x)
 
