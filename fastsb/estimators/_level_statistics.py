@@ -102,7 +102,9 @@ def _unexplained(features: list[np.ndarray], residuals: np.ndarray, weights: np.
     roots = np.sqrt(weights)[:, None]
     design = np.column_stack([np.ones(len(weights)), *features]) * roots
     return float(
-        np.square(design @ np.linalg.lstsq(design, residuals * roots)[0] - residuals * roots).sum()
+        np.square(
+            design @ np.linalg.lstsq(design, residuals * roots, rcond=None)[0] - residuals * roots
+        ).sum()
     )
 
 
