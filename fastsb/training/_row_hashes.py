@@ -1,6 +1,7 @@
 """Hashes of rows. A loader does not say which rows a batch holds, so `fit` knows them by these."""
 
 import functools
+import inspect
 import itertools
 import json
 import zlib
@@ -139,6 +140,11 @@ class RecordedPasses:
 
     def resume(self, state: PassesState) -> bool:
         """Go on from a checkpoint's digest, or return False if that came from other data."""
+        try:
+            if state["batches"]:
+                inspect.signature(self._open_pass).bind(*state["arguments"])
+        except TypeError:  # The digest is of another kind of source.
+            return False
         saved = _Digest(state["batches"], state["rows"], tuple(state["sums"]))
         if (matches := self._matches(saved, state["arguments"])) and (
             saved.batches > self._digest.batches
