@@ -119,7 +119,7 @@ def model_files(path):
         model = fastsb.load(path)
         # A convolution with a padding of a million pixels is valid, and rightly takes long to run.
         is_huge = x is not None and any(
-            isinstance(layer, torch.nn.Conv2d) and 10**6 in layer.padding
+            isinstance(layer, torch.nn.Conv2d) and 10**6 in [*layer.padding]
             for layer in model.modules()
         )
         if x is not None and not is_huge:  # It may refuse the rows, but they reach the kernels.
