@@ -92,6 +92,12 @@ def coverage(
     return float(np.average(inside, weights=weights))
 
 
+def row_quantiles(predictive: Distribution, levels: np.ndarray) -> np.ndarray:
+    """Return each row's quantile at each of the levels, with shape (rows, levels)."""
+    # The levels get two axes of one, since a single column would be read as one for each row.
+    return predictive.ppf(levels[:, None, None])[:, 0].T
+
+
 def row_crps(predictive: Distribution, y: np.ndarray, levels: int = _CRPS_LEVELS) -> np.ndarray:
     """Return each row's CRPS, which is twice the pinball loss integrated over the levels by the
     midpoint rule.
@@ -100,8 +106,7 @@ def row_crps(predictive: Distribution, y: np.ndarray, levels: int = _CRPS_LEVELS
     for q in np.array_split(
         (np.arange(levels) + 0.5) / levels, min(1 + levels * len(y) // _CELLS, levels)
     ):
-        # The levels get two axes of one, since a single column would be read as one for each row.
-        gaps = y[:, None] - predictive.ppf(q[:, None, None])[:, 0].T
+        gaps = y[:, None] - row_quantiles(predictive, q)
         pinball += np.maximum(q * gaps, (q - 1) * gaps).sum(1)
     return 2 * pinball / levels
 

@@ -104,7 +104,8 @@ class SBEstimator(BaseEstimator, Storable):
         raise NotImplementedError
 
     def _weighted(self, classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return weights
+        """Return the rows' weights times those of their classes. Only a classifier has any."""
+        raise NotImplementedError
 
     def _learn(self, fitter: CrossFitter, target: Target) -> tuple[Predictor, Scores]:
         """Return a predictor of the fitter's rows, and its held-out scores."""

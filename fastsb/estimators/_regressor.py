@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
 from fastsb import _checks
+from fastsb._metrics import row_quantiles
 from fastsb._types import Predictive
 from fastsb.estimators import _data_warnings, _distribution_fitting, _regression
 from fastsb.estimators._argument_types import RandomState, RangeLike, TableLike
@@ -169,9 +170,8 @@ class SBRegressor(RegressorMixin, SBEstimator):
         self, X: TableLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
     ) -> np.ndarray:
         """Return the values (rows, quantiles) that a new observation stays below so often."""
-        # The levels get two axes of one, since a single column would be read as one for each row.
-        levels = _probabilities(quantiles)[:, None, None]
-        return self._summarised(X, lambda dist: [dist.ppf(levels)[:, 0].T])[0]
+        levels = _probabilities(quantiles)
+        return self._summarised(X, lambda dist: [row_quantiles(dist, levels)])[0]
 
     @for_each_target(stacked)
     def explain(self, X: TableLike) -> pd.DataFrame:

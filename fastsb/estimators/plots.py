@@ -13,13 +13,12 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Categorical
 
 from fastsb import _checks
 from fastsb._files import write_atomically
 from fastsb.estimators._base import SBEstimator
 from fastsb.nn import MIN_KEEP_RATE, summary
-from fastsb.training import GaussianMixture, reliability
+from fastsb.training import GaussianMixture, Prediction, reliability
 
 BLUE, RED = "#2166ac", "#b2182b"
 
@@ -115,7 +114,7 @@ def plot_depth(
 
 
 def plot_reliability(
-    predicted: GaussianMixture | Bernoulli | Categorical | ArrayLike | Tensor,
+    predicted: Prediction,
     y: ArrayLike | Tensor,
     path: str | os.PathLike[str] | None = None,
 ) -> Figure:

@@ -72,12 +72,12 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     return flags(pc.match_substring_regex(texts, pattern))
 
 
-def null_where(is_blank: pa.Array, texts: pa.Array) -> pa.Array:
+def null_where(is_null: pa.Array, texts: pa.Array) -> pa.Array:
     """Return the texts with null where the flag is set.
 
     The nulls are an array, since with a scalar some versions of Arrow corrupt a slice of strings.
     """
-    return pc.if_else(is_blank, pa.nulls(len(texts), texts.type), texts)
+    return pc.if_else(is_null, pa.nulls(len(texts), texts.type), texts)
 
 
 def _without(texts: pa.Array, words: list[str]) -> pa.Array:

@@ -1,7 +1,7 @@
 """The training loop, likelihoods and predictive distributions."""
 
 from fastsb import _pickles
-from fastsb.training._calibration import expected_calibration_error, reliability
+from fastsb.training._calibration import Prediction, expected_calibration_error, reliability
 from fastsb.training._class_mixture import BernoulliMixture, CategoricalMixture
 from fastsb.training._classification import BernoulliLikelihood, CategoricalLikelihood
 from fastsb.training._cross_fit import CrossFitRows, joined_network, select_members
